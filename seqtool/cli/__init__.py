@@ -1,0 +1,1 @@
+"""From argv to a typed config, and from errors to exit codes."""

@@ -1,0 +1,1 @@
+"""Batch planning and the collators."""

@@ -1,0 +1,1 @@
+"""One module for each subcommand. They only wire the layers below together."""

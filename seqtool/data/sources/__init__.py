@@ -1,0 +1,1 @@
+"""Readers: each file format, streamed as Rows."""

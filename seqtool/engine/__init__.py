@@ -1,0 +1,1 @@
+"""What log-probability does this model give these tokens?"""

@@ -1,0 +1,38 @@
+"""Errors that the command line shows as a few plain lines, each with its exit code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class SeqtoolError(Exception):
+    """An expected failure. Its message says what happened, where, and how to fix it."""
+
+    exit_code = 1
+
+
+class RunError(SeqtoolError):
+    """The run could not finish, though its config and input were in order."""
+
+
+class ConfigError(SeqtoolError, ValueError):
+    """Bad usage or a bad setting."""
+
+    exit_code = 2
+
+
+class DataError(SeqtoolError, ValueError):
+    """Input that cannot be used. The message names the file, and the line where there is one."""
+
+    exit_code = 2
+
+
+class BadRecord(DataError):
+    """One record is unusable. The message is the cause alone: the catcher knows the place."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest of `known`, to append to a message; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Totals, intervals and comparisons, from scored records."""

@@ -1,0 +1,1 @@
+"""What people see: the console, HTML pages and trackers."""

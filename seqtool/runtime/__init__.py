@@ -1,0 +1,1 @@
+"""Ranks, collectives, durable files and stop signals."""

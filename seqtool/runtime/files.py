@@ -1,0 +1,57 @@
+"""Files that appear whole or not at all, and the strict JSON that goes into them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from seqtool.errors import DataError
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def whole_file(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+    """Write beside `path`, and take its name only once all is on disk. `mode` is "w" or "wb"."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    # A lone surrogate is written as its \u escape, which JSON reads back unchanged.
+    text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": "\n"}
+    try:
+        with open(partial, mode, **({} if "b" in mode else text)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def json_line(value: Any) -> str:
+    """`value` as one line of strict JSON: NaN and infinity raise ValueError."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write a result file, with its format version first."""
+    versioned = {"format_version": FORMAT_VERSION, **content}
+    with whole_file(path) as file:
+        file.write(json.dumps(versioned, ensure_ascii=False, allow_nan=False, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read back what `write_json` wrote."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise DataError(f"{path} cannot be read: {error}") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise DataError(f"{path} has no format_version, so seqtool did not write it.")
+    if version > FORMAT_VERSION:
+        raise DataError(f"{path} has format version {version}. Upgrade seqtool to read it.")
+    return dict(content)

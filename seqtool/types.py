@@ -1,0 +1,186 @@
+"""What travels between the layers.
+
+    file -> Row -> Encoded (Parts of Examples) -> Batch -> TokenScores -> Scored
+
+Targets are unshifted everywhere: `targets[i]` says that token i is scored, given the tokens
+before it. The one shift happens where a Batch is built.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+IGNORE_INDEX = -100
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Floats = NDArray[np.float32]
+
+Shape = Literal["text", "completion", "group", "pair", "chat", "tokens", "rollout"]
+# `eval` reads a pair's chosen side alone; `train` also ends text with EOS and cuts from the right.
+Purpose = Literal["score", "eval", "train"]
+
+
+@dataclass(slots=True)
+class Row:
+    """One input record as its file has it, or the reason why it could not be read."""
+
+    index: int  # from 0, across all the files of a data set
+    place: str  # for messages, such as "chats.jsonl, line 12"
+    fields: dict[str, Any]
+    error: str | None = None
+    folder: Path | None = None  # what relative image paths start from
+    size: int = 0  # roughly its bytes, to bound the look-ahead
+
+
+@dataclass(slots=True)
+class Vocabulary:
+    """All that tokenising needs to know of a model. Loading it loads no weights."""
+
+    tokenizer: Any  # None where only token ids can be scored
+    size: int  # rows of the model's embedding: ids from here on are out of range
+    context: int | None  # most positions the model takes; None where it states no limit
+    processor: Any = None  # a vision-language model's processor
+
+
+@dataclass(slots=True, eq=False)
+class Example:
+    """One sequence that fits the model. Its last token is only a target, and is never fed."""
+
+    tokens: Ints  # [n]
+    targets: Bools  # [n], False at 0
+    # The processor's tensors. One named `*token_type_ids` is [n]; the rest are per image or patch.
+    images: dict[str, Tensor] | None = None
+
+    @property
+    def num_targets(self) -> int:
+        return int(np.count_nonzero(self.targets))
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """One thing that gets a score: a document, a chat, a completion or a side of a pair.
+
+    It has several examples when it is cut into windows. Their targets, in order, are the part's k
+    targets. An example without targets may be kept for display; the engine never sees it.
+    """
+
+    examples: list[Example]
+    num_bytes: int | None = None  # of the scored text; None for bare token ids
+    num_words: int | None = None
+    spans: Ints | None = None  # [k, 2] character spans, on request
+    channels: list[str] | None = None  # [k] Harmony channel of each target
+    sampler_logprobs: Floats | None = None  # [k] a rollout's own `action_log_probs`
+
+    @property
+    def num_targets(self) -> int:
+        return sum(example.num_targets for example in self.examples)
+
+    def target_ids(self) -> Ints:
+        """[k] the scored tokens."""
+        ids = [example.tokens[example.targets] for example in self.examples]
+        return np.concatenate(ids) if ids else np.empty(0, np.int64)
+
+    def tokens_hash(self) -> str:
+        """Identifies the tokens and which of them are targets. Stored in files: never change it."""
+        digest = hashlib.blake2b(digest_size=8)
+        for example in self.examples:
+            digest.update(len(example.tokens).to_bytes(8, "little"))
+            digest.update(example.tokens.astype("<i8").tobytes())
+            digest.update(example.targets.tobytes())
+        return digest.hexdigest()
+
+
+@dataclass(slots=True, eq=False)
+class Encoded:
+    """A tokenised record, or with `error` set, the reason why there is none."""
+
+    row: Row
+    shape: Shape | None = None
+    # A pair has two (chosen first; one under purpose `eval`), a group one for each completion.
+    parts: list[Part] = field(default_factory=list)
+    label: int | None = None  # a group's right completion
+    flags: dict[str, str] = field(default_factory=dict)  # a collate-check rule's name -> detail
+    error: str | None = None
+
+    def examples(self) -> Iterator[Example]:
+        return (example for part in self.parts for example in part.examples)
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """The engine's input: B rows of T positions, packed (B is 1) or padded.
+
+    A packed row is a prefix tree laid out depth first, so position j is visible to position i
+    exactly when `j <= i < visible_until[j]`.
+    """
+
+    input_ids: Tensor  # [B, T]
+    position_ids: Tensor  # [B, T]
+    # The head's work, already shifted: flat position `sources[u]` predicts `target_ids[u]`.
+    sources: Tensor  # [U] ascending
+    target_ids: Tensor  # [U]
+    target_slots: Tensor  # [N] the examples' targets in order, as indices into the U above
+    target_counts: list[int]  # how many of the N each example has
+    paths: list[Ints]  # for each example, the flat position of each token that is fed
+    visible_until: Ints | None = None  # [T], packed only
+    attention_mask: Tensor | None = None  # [B, T], padded only
+    images: dict[str, Tensor] = field(default_factory=dict)  # further inputs of the model
+
+
+@dataclass(slots=True, eq=False)
+class TokenScores:
+    """What the engine says of k targets. The optional fields are filled on request."""
+
+    logprobs: Floats  # [k]
+    greedy: Bools  # [k] the target is the argmax
+    entropy: Floats | None = None  # [k]
+    top_ids: Ints | None = None  # [k, top_k]
+    top_logprobs: Floats | None = None  # [k, top_k]
+    reference_logprobs: Floats | None = None  # [k]
+    kl: Floats | None = None  # [k] KL(reference || model)
+    top1_agrees: Bools | None = None  # [k] both models have the same argmax
+
+    def arrays(self) -> dict[str, Any]:
+        """The fields that are filled, by name."""
+        values = ((entry.name, getattr(self, entry.name)) for entry in fields(self))
+        return {name: value for name, value in values if value is not None}
+
+    @classmethod
+    def join(cls, pieces: list[TokenScores]) -> TokenScores:
+        if not pieces:
+            return cls(np.empty(0, np.float32), np.empty(0, np.bool_))
+        if len(pieces) == 1:
+            return pieces[0]
+        names = pieces[0].arrays()
+        return cls(**{name: np.concatenate([getattr(p, name) for p in pieces]) for name in names})
+
+
+@dataclass(slots=True, eq=False)
+class Scored:
+    """A record with one TokenScores for each part; with none if `encoded.error` is set."""
+
+    encoded: Encoded
+    scores: list[TokenScores]
+
+
+@dataclass(slots=True)
+class Timing:
+    """Where one pass over a data set spent its time. Work restored from a save is left out."""
+
+    data_seconds: float = 0.0  # reading, tokenising and planning
+    total_seconds: float = 0.0
+    batches: int = 0
+    tokens: int = 0  # targets
+    sequences: int = 0  # examples
+    ranks: int = 1

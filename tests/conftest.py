@@ -1,0 +1,25 @@
+import os
+
+# Before the libraries load: tests run side by side, and nothing may leave the machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+
+import hypothesis
+import pytest
+
+from tests import models
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with SmolLM2-Instruct's tokenizer and chat template."""
+    folder = tmp_path_factory.mktemp("tiny-model")
+    tokenizer = models.tokenizer(models.SMOL_INSTRUCT)
+    models.tiny("llama", vocab_size=len(tokenizer), hidden_size=16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
