@@ -1,0 +1,149 @@
+"""Decide which examples go through the model together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from seqtool.collate.packing import shared_length
+from seqtool.collate.padding import round_up
+from seqtool.config.collate import CollatorConfig
+from seqtool.errors import ConfigError
+from seqtool.types import Encoded, Example, Ints
+
+Layout = Literal["packed", "right", "left"]  # the last two are padded on that side
+
+CPU_BUDGET = 1024  # enough rows for a full-speed matmul, and activations stay near the cache
+_SHARING_HEADROOM = 4
+_MOST_PADDING = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    """How batches are formed. None of it changes a score."""
+
+    layout: Layout = "packed"
+    max_tokens: int = CPU_BUDGET  # an example longer than this goes alone
+    max_shared_tokens: int = 0  # a batch may grow to this rather than repeat a long prefix
+    share_prefixes: bool = True
+    alone_above: int | None = None  # longer examples get a batch of their own
+    multiple: int = 1  # of the width
+    pad_id: int = 0
+    feed_all: bool = False  # also feed the tokens that predict no target
+
+    def fed(self, example: Example) -> Ints:
+        """The tokens that go through the model: those before the last target."""
+        if self.feed_all or example.images:  # a model counts its image tokens, so none may go
+            return example.tokens
+        return example.tokens[: len(example.targets) - 1 - int(example.targets[::-1].argmax())]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    members: list[int]  # indices of examples, in the order in which they are laid out
+    positions: int  # that the model computes, padding included
+
+
+def batching_for(
+    collator: CollatorConfig, sp_degree: int = 1, auto_budget: int = CPU_BUDGET
+) -> Batching:
+    """What a `collator=` option means to the planner."""
+    layouts: dict[str, Layout] = {"auto": "packed", "packed": "packed", "serving": "left"}
+    return Batching(
+        layout=layouts.get(collator.name, "right"),
+        max_tokens=collator.max_tokens or auto_budget,
+        max_shared_tokens=collator.max_tokens or auto_budget * _SHARING_HEADROOM,
+        multiple=sp_degree,
+    )
+
+
+def check_fit(collator: CollatorConfig, record: Encoded) -> None:
+    """Refuse a collator that has no place for this record."""
+    if record.error is not None:
+        return
+    if collator.name == "preference" and record.shape != "pair":
+        cause = f"takes pairs, and this is a {record.shape} record"
+    elif collator.name not in ("auto", "vlm") and any(e.images for e in record.examples()):
+        cause = "has no place for this record's images"
+    else:
+        return
+    raise ConfigError(f"{record.row.place}: collator={collator.name} {cause}. Use collator=auto.")
+
+
+def plan_batches(examples: Sequence[Example], batching: Batching) -> list[Plan]:
+    """Put each example, all of which have targets, into exactly one batch."""
+    fed = [batching.fed(example) for example in examples]
+    plans: list[Plan] = []
+    packed: list[int] = []
+    padded: list[int] = []
+    for index, tokens in enumerate(fed):
+        if batching.alone_above is not None and len(tokens) > batching.alone_above:
+            plans.append(Plan([index], round_up(len(tokens), batching.multiple)))
+        elif batching.layout == "packed" and not examples[index].images:
+            packed.append(index)
+        else:
+            padded.append(index)
+    return [*plans, *_plan_packed(packed, fed, batching), *_plan_padded(padded, fed, batching)]
+
+
+def _plan_padded(indices: list[int], fed: list[Ints], batching: Batching) -> Iterator[Plan]:
+    members: list[int] = []
+    longest = width = 0
+    for index in sorted(indices, key=lambda index: -len(fed[index])):
+        full = (len(members) + 1) * width > batching.max_tokens
+        much_shorter = longest - len(fed[index]) > max(16, longest * _MOST_PADDING)
+        if members and (full or much_shorter):
+            yield Plan(members, len(members) * width)
+            members = []
+        if not members:
+            longest = len(fed[index])
+            width = round_up(longest, batching.multiple)
+        members.append(index)
+    if members:
+        yield Plan(members, len(members) * width)
+
+
+def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Iterator[Plan]:
+    shared = [0] * len(indices)
+    if batching.share_prefixes:
+        # Big-endian bytes compare as the ids do, so equal prefixes become neighbours.
+        indices = sorted(indices, key=lambda index: fed[index].astype(">u4").tobytes())
+        for place in range(1, len(indices)):
+            shared[place] = shared_length(fed[indices[place - 1]], fed[indices[place]])
+    lengths = [len(fed[index]) for index in indices]
+    start = 0
+    while start < len(indices):
+        end, positions = _next_cut(start, lengths, shared, batching)
+        yield Plan(indices[start:end], round_up(positions, batching.multiple))
+        start = end
+
+
+def _next_cut(
+    start: int, lengths: list[int], shared: list[int], batching: Batching
+) -> tuple[int, int]:
+    """Where the batch that begins at `start` ends, and its size.
+
+    A cut repeats the prefix that its two sides share, which is weighed against a batch far from
+    its budget.
+    """
+    limit = max(batching.max_tokens, batching.max_shared_tokens)
+    # One long prompt must not be repeated for each of its completions.
+    if batching.max_shared_tokens > batching.max_tokens:
+        limit = max(limit, lengths[start] + batching.max_tokens)
+    best, lowest_cost = (start + 1, lengths[start]), np.inf
+    positions = lengths[start]
+    for end in range(start + 1, len(lengths) + 1):
+        last = end == len(lengths)
+        distance = positions - batching.max_tokens
+        cost = (0 if last else shared[end]) + (max(distance, 0) if last else abs(distance)) / 16
+        if cost <= lowest_cost:
+            best, lowest_cost = (end, positions), cost
+        if last or (distance >= 0 and not shared[end]):
+            break
+        positions += lengths[end] - shared[end]
+        if positions > limit or (positions > batching.max_tokens and not shared[end]):
+            break
+    return best

@@ -1,0 +1,24 @@
+"""The bounded look-ahead: rows are tokenised and planned one block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from seqtool.types import Row
+
+_MOST_ROWS = 1024
+_MOST_BYTES = 2**19
+
+
+def in_blocks(rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
+    """Consecutive rows. `scale` enlarges a block, so that it can fill more or larger devices."""
+    block: list[Row] = []
+    size = 0
+    for row in rows:
+        block.append(row)
+        size += row.size
+        if len(block) >= _MOST_ROWS * scale or size >= _MOST_BYTES * scale:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
