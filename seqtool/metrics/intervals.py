@@ -1,0 +1,102 @@
+"""The 95% interval of a ratio of sums, such as loss over tokens.
+
+Tokens of one document are correlated, so the document is the unit. The variance is the
+jackknife's, and the quantile is Student's with fewer degrees of freedom the more a few long
+documents outweigh the rest. docs/statistics.md gives the evidence for both choices.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+MIN_UNITS = 5
+
+
+class RatioSample:
+    """Units of (amount, size). Units of one size are pooled, so memory hardly grows."""
+
+    def __init__(self) -> None:
+        self.units = 0
+        self.amount = 0.0
+        self.size = 0
+        self._pools: dict[int, tuple[int, float, float]] = {}  # count, mean, squared deviations
+
+    def add(self, amount: float, size: int) -> None:
+        self.units += 1
+        self.amount += amount
+        self.size += size
+        count, mean, squares = self._pools.get(size, (0, 0.0, 0.0))
+        moved = mean + (amount - mean) / (count + 1)
+        self._pools[size] = (count + 1, moved, squares + (amount - mean) * (amount - moved))
+
+    def ratio(self) -> float | None:
+        return self.amount / self.size if self.size else None
+
+    def margin(self) -> float | None:
+        """Half the interval's width; None with too few units."""
+        if self.units < MIN_UNITS or max(self._pools) == self.size:
+            return None
+        sizes = np.array(list(self._pools), np.float64)
+        counts, means, squares = np.array(list(self._pools.values())).T
+        residuals = squares + counts * (means - sizes * (self.amount / self.size)) ** 2
+        # Leaving a unit out moves the ratio by its residual over the size that remains.
+        variance = (residuals / (self.size - sizes) ** 2).sum() * (1 - 1 / self.units)
+        effective_units = self.size**2 / (counts * sizes**2).sum()
+        return t_quantile(max(effective_units - 1, 1.0)) * math.sqrt(variance)
+
+
+class Estimate:
+    """A ratio whose interval is by document, or by window while documents are too few."""
+
+    def __init__(self) -> None:
+        self.documents = RatioSample()
+        self._windows = RatioSample()
+
+    def add(self, amount: float, size: int, windows: Iterable[tuple[float, int]] = ()) -> None:
+        """Add a document, with the (amount, size) of each of its windows."""
+        self.documents.add(amount, size)
+        if self.documents.units < MIN_UNITS:
+            for window in windows:
+                self._windows.add(*window)
+
+    def value(self) -> float | None:
+        return self.documents.ratio()
+
+    def interval(self, lowest: float = -math.inf) -> list[float] | None:
+        value, margin = self.value(), self._sample().margin()
+        if value is None or margin is None:
+            return None
+        return [max(value - margin, lowest), value + margin]
+
+    def basis(self) -> dict[str, str | int | None]:
+        """What the interval rests on, or why there is none."""
+        documents, sample = self.documents.units, self._sample()
+        unit: str | None = "document"
+        reason = None
+        if sample.units < MIN_UNITS:
+            unit = None
+            reason = (
+                f"it takes {MIN_UNITS} documents or windows, "
+                f"and there are {documents} and {sample.units}"
+            )
+        elif sample is not self.documents:
+            unit, reason = "window", f"there are fewer than {MIN_UNITS} documents"
+        return {"unit": unit, "units": sample.units if unit else None, "reason": reason}
+
+    def _sample(self) -> RatioSample:
+        # Windows stand in only if they cover every document.
+        whole = self._windows.size == self.documents.size
+        return self._windows if self.documents.units < MIN_UNITS and whole else self.documents
+
+
+def t_quantile(freedom: float) -> float:
+    """Student's 97.5% point, for any real `freedom` from 1 up, to five digits."""
+    # With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine.
+    angles = np.linspace(0, math.atan(13 / math.sqrt(freedom)), 4097)
+    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
+    density = scale * np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
+    mass = np.cumsum(density) * angles[1]
+    return math.sqrt(freedom) * math.tan(np.interp(0.475, mass, angles[1:]))

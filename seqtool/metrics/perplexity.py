@@ -1,0 +1,180 @@
+"""Documents to loss and perplexity. Sums and counts are carried, and divided once at the end."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from seqtool.config import IntervalConfig
+from seqtool.metrics.bootstrap import Bootstrap
+from seqtool.metrics.documents import Document, known_sum, measure
+from seqtool.metrics.intervals import Estimate, RatioSample
+from seqtool.types import Scored
+
+LN2 = math.log(2)
+NAMED_ROWS = 20  # of each flag; documents.jsonl names them all
+
+
+class LossTotals:
+    """The headline figures of any set of documents that have targets."""
+
+    def __init__(self) -> None:
+        self._loss = Estimate()
+        self._per_byte = RatioSample()
+        self._bytes: int | None = 0
+        self._words: int | None = 0
+        self._sequences = 0
+        self._reference: defaultdict[str, Estimate] = defaultdict(Estimate)
+
+    def add(self, document: Document) -> None:
+        self._loss.add(document.nll, document.tokens, document.by_window(document.losses))
+        self._per_byte.add(document.nll, document.num_bytes or 0)
+        self._bytes = known_sum((self._bytes, document.num_bytes))
+        self._words = known_sum((self._words, document.num_words))
+        self._sequences += len(document.sizes)
+        scores = document.scores
+        if scores.reference_logprobs is None:
+            return
+        for name, values in (
+            ("loss", -scores.reference_logprobs),
+            ("loss_difference", document.losses + scores.reference_logprobs),
+            ("kl", scores.kl),
+            ("top1_agreement", scores.top1_agrees),
+        ):
+            if values is not None:
+                windows = document.by_window(values)
+                total = sum(amount for amount, _ in windows)
+                self._reference[name].add(total, document.tokens, windows)
+
+    def result(self) -> dict[str, Any]:
+        sample, loss, interval = self._loss.documents, self._loss.value(), self._loss.interval(0.0)
+        result = {
+            "loss": loss,
+            "loss_ci": interval,
+            "perplexity": perplexity(loss),
+            "perplexity_ci": perplexity_interval(interval),
+            "bits_per_byte": sample.amount / self._bytes / LN2 if self._bytes else None,
+            "bits_per_byte_ci": self._bits_per_byte_interval(),
+            "word_perplexity": perplexity(sample.amount / self._words) if self._words else None,
+            "interval": self._loss.basis(),
+            "nll": sample.amount,
+            "tokens": sample.size,
+            "sequences": self._sequences,
+            "documents": sample.units,
+            "bytes": self._bytes,
+            "words": self._words,
+        }
+        return result | ({"reference": self._reference_result()} if self._reference else {})
+
+    def _bits_per_byte_interval(self) -> list[float] | None:
+        interval = self._loss.interval(0.0)
+        if not self._bytes or interval is None:
+            return None
+        margin = self._per_byte.margin()
+        if margin is None:
+            # By window. A window's bytes are not known, so tokens per byte is taken as fixed.
+            return [end * self._loss.documents.size / self._bytes / LN2 for end in interval]
+        nats = self._per_byte.amount / self._bytes
+        return [max(nats - margin, 0.0) / LN2, (nats + margin) / LN2]
+
+    def _reference_result(self) -> dict[str, Any]:
+        values = {name: estimate.value() for name, estimate in self._reference.items()}
+        return values | {
+            "perplexity": perplexity(values["loss"]),
+            "loss_difference_ci": self._reference["loss_difference"].interval(),
+            "kl_ci": self._reference["kl"].interval(0.0) if "kl" in values else None,
+        }
+
+
+class PerplexityTotals:
+    """A stream of scored records to the "overall" object of results.json."""
+
+    def __init__(self, interval: IntervalConfig | None = None, seed: int = 0) -> None:
+        interval = interval or IntervalConfig()
+        settings = (interval.iterations, interval.max_population, seed)
+        self._by_sequence = Bootstrap(*settings) if interval.sequences else None
+        self._by_token = Bootstrap(*settings) if interval.tokens else None
+        self._totals = LossTotals()
+        self._sequence_losses = 0.0
+        self._channels: defaultdict[str, RatioSample] = defaultdict(RatioSample)
+        self._records = self._skipped = self._without_targets = 0
+        self._flags: Counter[str] = Counter()
+        self._flagged_rows: defaultdict[str, list[int]] = defaultdict(list)
+
+    def add(self, scored: Scored) -> dict[str, Any]:
+        """Count one record, and return its line of documents.jsonl."""
+        document = measure(scored)
+        self.add_document(document)
+        return document.line()
+
+    def add_document(self, document: Document) -> None:
+        encoded = document.encoded
+        self._records += 1
+        for flag in encoded.flags if encoded.error is None else ["bad-record"]:
+            self._flags[flag] += 1
+            if self._flags[flag] <= NAMED_ROWS:
+                self._flagged_rows[flag].append(encoded.row.index)
+        if encoded.error is not None:
+            self._skipped += 1
+        elif not document.tokens:
+            self._without_targets += 1
+        else:
+            self._totals.add(document)
+            self._add_channels(document)
+            means = [nll / size for nll, size in document.by_window(document.losses)]
+            self._sequence_losses += sum(means)
+            if self._by_sequence:
+                self._by_sequence.add(means)
+            if self._by_token:
+                self._by_token.add(document.losses.tolist())
+
+    def result(self) -> dict[str, Any]:
+        """With no targets at all, the figures are None."""
+        result = self._totals.result()
+        sequences = result["sequences"]
+        result["loss_sequences"] = self._sequence_losses / sequences if sequences else None
+        for name, bootstrap in (("sequences", self._by_sequence), ("tokens", self._by_token)):
+            lower, upper = bootstrap.interval() if bootstrap else (None, None)
+            result |= {f"loss_{name}_lower_95": lower, f"loss_{name}_upper_95": upper}
+        if self._channels:
+            result["channels"] = {
+                name: {"loss": sums.ratio(), "tokens": sums.size}
+                for name, sums in sorted(self._channels.items())
+            }
+        return result | {
+            "records": self._records,
+            "skipped": self._skipped,
+            "without_targets": self._without_targets,
+            "flags": {
+                flag: {"count": count, "rows": list(self._flagged_rows[flag])}
+                for flag, count in sorted(self._flags.items())
+            },
+        }
+
+    def _add_channels(self, document: Document) -> None:
+        if all(part.channels is None for part in document.encoded.parts):
+            return
+        start = 0
+        for part in document.encoded.parts:
+            losses = document.losses[start : start + part.num_targets]
+            start += len(losses)
+            channels = np.array(part.channels or [])
+            for name in set(part.channels or []):
+                own = losses[channels == name]
+                self._channels[name].add(float(own.sum()), len(own))
+
+
+def perplexity(loss: float | None) -> float | None:
+    """exp(loss), or None where no float holds it."""
+    try:
+        return None if loss is None else math.exp(loss)
+    except OverflowError:
+        return None
+
+
+def perplexity_interval(loss_interval: list[float] | None) -> list[float | None] | None:
+    ends = [perplexity(end) for end in loss_interval or [None]]
+    return None if None in ends else ends
