@@ -1,0 +1,227 @@
+"""The public collators: each names the fields of one convention, over the engine's own padding.
+
+Labels are unshifted, and -100 where a token is masked or padded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqtool.collate.batches import join_images
+from seqtool.collate.packing import pack
+from seqtool.collate.padding import pad_rows, position_ids, real_positions, round_up
+from seqtool.collate.samples import (
+    Named,
+    Sample,
+    alike,
+    any_has,
+    as_row,
+    as_tensor,
+    check_fields,
+    ids_of,
+    masks_of,
+    named,
+)
+from seqtool.types import IGNORE_INDEX
+
+_MASKS = ("attention_mask", "loss_mask")
+_STATES = ("hidden_state", "target")
+_TEXT_FIELDS = ("input_ids", *_MASKS, *_STATES, "labels", "position_ids")
+
+
+@runtime_checkable
+class Collator(Protocol):
+    """Makes a batch of samples, and so serves as a DataLoader's `collate_fn`."""
+
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any] | None: ...
+
+    def __call__(self, samples: Sequence[Sample]) -> dict[str, Any] | None: ...
+
+
+@dataclass(eq=False)
+class PaddingSettings:
+    pad_id: int = 0
+    sp_degree: int = 1  # the width is rounded up to a multiple of it
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pad_id, int | np.integer):
+            raise ValueError(f"pad_id must be a token id, not {self.pad_id}. EOS's will do.")
+        if not isinstance(self.sp_degree, int | np.integer) or self.sp_degree < 1:
+            raise ValueError(f"sp_degree must be a whole number from 1, not {self.sp_degree}.")
+
+    def _width(self, rows: Sequence[Tensor]) -> int:
+        return round_up(max(map(len, rows)), self.sp_degree)
+
+
+class _TextCollator(PaddingSettings):
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __call__(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        return self.collate_batch(samples)
+
+
+def _tokens_and_labels(samples: Named) -> tuple[list[Tensor], list[Tensor]]:
+    tokens = ids_of(samples, "tokens")
+    masks = masks_of(samples, "masks", tokens)
+    return tokens, [row.where(mask, IGNORE_INDEX) for row, mask in zip(tokens, masks, strict=True)]
+
+
+class TrainingCollator(_TextCollator):
+    """`tokens` and `masks` to right-padded `tokens` and `labels`, both [B, T]."""
+
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        tokens, labels = _tokens_and_labels(named(samples))
+        width = self._width(tokens)
+        return {
+            "tokens": pad_rows(tokens, width, self.pad_id),
+            "labels": pad_rows(labels, width, IGNORE_INDEX),
+        }
+
+
+class PreferenceCollator(_TextCollator):
+    """`chosen` and `rejected`, each with `tokens` and `masks`, to four [B, T] of one width."""
+
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        pairs, sides = named(samples), {}
+        for side in ("chosen", "rejected"):
+            for name, pair in pairs.items():
+                if not isinstance(pair.get(side), Mapping):
+                    raise ValueError(f"{name} needs '{side}', a dict with 'tokens' and 'masks'.")
+            halves = {f"{name}, {side}": pair[side] for name, pair in pairs.items()}
+            check_fields(halves)
+            sides[side] = _tokens_and_labels(halves)
+        width = max(self._width(tokens) for tokens, _ in sides.values())
+        batch = {}
+        for side, (tokens, labels) in sides.items():
+            batch[f"{side}_tokens"] = pad_rows(tokens, width, self.pad_id)
+            batch[f"{side}_labels"] = pad_rows(labels, width, IGNORE_INDEX)
+        return batch
+
+
+class ServingCollator(_TextCollator):
+    """`tokens` to left-padded `tokens`, `padding_mask` (True if real) and `position_ids`."""
+
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        prompts = named(samples)
+        tokens = ids_of(prompts, "tokens")
+        if any_has(prompts, "masks"):
+            masks_of(prompts, "masks", tokens)  # unused here, but a wrong length betrays bad data
+        width = self._width(tokens)
+        real = real_positions([len(row) for row in tokens], width, "left").to(tokens[0].device)
+        return {
+            "tokens": pad_rows(tokens, width, self.pad_id, "left"),
+            "padding_mask": real,
+            "position_ids": position_ids(real),
+        }
+
+
+class PackedCollator(_TextCollator):
+    """`tokens` and `masks` to one row: `tokens`, `labels` and `position_ids`, all [1, T].
+
+    Sample i lies at `cu_seqlens[i]:cu_seqlens[i + 1]`, and any padding after the last. A sample's
+    first token is never a label, as it would be predicted from the sample before.
+    """
+
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        tokens, labels = _tokens_and_labels(named(samples))
+        row = pack([ids.cpu().numpy() for ids in tokens], False, self.sp_degree, self.pad_id)
+        device, lengths = tokens[0].device, [len(ids) for ids in tokens]
+        positions = torch.as_tensor(row.positions, device=device)[None]
+        flat_labels = pad_rows([torch.cat(labels)], len(row.tokens), IGNORE_INDEX)
+        return {
+            "tokens": torch.as_tensor(row.tokens, device=device)[None],
+            "labels": flat_labels.where(positions > 0, IGNORE_INDEX),
+            "position_ids": positions,
+            "cu_seqlens": torch.tensor([0, *lengths], device=device).cumsum(0, dtype=torch.int32),
+            "max_seqlen": max(lengths),
+        }
+
+
+class PaddedCollator(_TextCollator):
+    """Right-pads `input_ids`, `attention_mask` and `loss_mask` to [B, T].
+
+    `hidden_state` and `target` come together or not at all, and become [B, T, H] or None.
+    """
+
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        return self._padded(named(samples, optional=_STATES))[0]
+
+    def _padded(self, samples: Named) -> tuple[dict[str, Any], list[int]]:
+        """The batch, and each sample's length."""
+        ids = ids_of(samples, "input_ids")
+        width, lengths = self._width(ids), [len(row) for row in ids]
+        batch: dict[str, Any] = {"input_ids": pad_rows(ids, width, self.pad_id)}
+        for key in _MASKS:
+            batch[key] = pad_rows(masks_of(samples, key, ids), width, False).long()
+        batch |= dict.fromkeys(_STATES)
+        for key in _STATES if any_has(samples, *_STATES) else ():
+            states = {
+                name: as_row(sample.get(key), name, key, ndim=2, length=length)
+                for (name, sample), length in zip(samples.items(), lengths, strict=True)
+            }
+            batch[key] = pad_rows(alike(states, key, from_axis=1), width, 0)
+        return batch, lengths
+
+
+class VisionCollator(PaddedCollator):
+    """As PaddedCollator, with the processor's image fields. Text-only samples may be mixed in."""
+
+    def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        dicts = [sample for sample in samples if isinstance(sample, Mapping)]
+        by_name = named(samples, optional=[key for sample in dicts for key in sample])
+        batch, lengths = self._padded(by_name)
+        images = {
+            name: _image_fields(sample, name, length)
+            for (name, sample), length in zip(by_name.items(), lengths, strict=True)
+        }
+        _check_images(images)
+        joined = join_images(list(images.values()), lengths, batch["input_ids"].shape[1])
+        return batch | {"pixel_values": None, "image_grid_thw": None} | joined
+
+
+def _image_fields(sample: Sample, name: str, length: int) -> dict[str, Tensor]:
+    """Every array of numbers that is not a text field. Processors name theirs as they like."""
+    fields = {}
+    for key, value in sample.items():
+        leaf = value
+        while isinstance(leaf, list | tuple) and leaf:
+            leaf = leaf[0]
+        numbers = isinstance(leaf, Tensor | np.ndarray | np.number | int | float)
+        if key in _TEXT_FIELDS or not numbers:
+            continue
+        tensor = as_tensor(value, name, key)
+        if key.endswith("token_type_ids"):
+            fields[key] = as_row(tensor, name, key, length=length)
+        elif key.endswith("grid_thw"):
+            if tensor.shape[-1:] != (3,):
+                raise ValueError(f"{name}: '{key}' must have the shape (3,) or (images, 3).")
+            fields[key] = tensor.reshape(-1, 3)
+        elif tensor.ndim:
+            fields[key] = tensor
+    return fields
+
+
+def _check_images(images: Mapping[str, dict[str, Tensor]]) -> None:
+    """The samples that have images all have the same image fields, in shapes that can be joined."""
+    marks = ("pixel", "image")
+    pictured = {
+        name: fields
+        for name, fields in images.items()
+        if any(mark in key for key in fields for mark in marks)
+    }
+    check_fields(pictured)
+    for key in ("pixel_values", "image_grid_thw"):
+        given = {name: fields[key] for name, fields in pictured.items() if key in fields}
+        if given and all(tensor.ndim < 5 for tensor in given.values()):
+            for name, tensor in zip(given, alike(given, key, from_axis=1), strict=True):
+                images[name][key] = tensor
+    for name, fields in pictured.items():
+        if "image_grid_thw" in fields and "pixel_values" not in fields:
+            raise ValueError(f"{name} has 'image_grid_thw' but no 'pixel_values'.")

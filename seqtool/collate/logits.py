@@ -1,0 +1,130 @@
+"""Log-probs from logits that the user's own model made, whole or in vocabulary shards."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from seqtool.types import IGNORE_INDEX
+
+_CHUNK_SIZE = 2048
+
+
+def log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tensor:
+    """[...] fp32 log-probs of `labels` [...] under `logits` [..., V]. No shift; -100 gives 0."""
+    if logits.shape[:-1] != labels.shape:
+        raise ValueError(_shapes_differ(logits, labels, "labels"))
+    flat = logits.reshape(1, labels.numel(), logits.shape[-1])
+    return _log_probs(flat, labels.reshape(1, -1), _CHUNK_SIZE, None, None).view(labels.shape)
+
+
+def action_log_probs(
+    logits: Tensor,
+    input_ids: Tensor,
+    num_actions: int,
+    chunk_size: int = _CHUNK_SIZE,
+    vocab_size: int | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """[B, num_actions] fp32 log-probs of the last tokens of `input_ids` [B, S].
+
+    `logits` are [B, S, V], of which `chunk_size` tokens at a time are held in fp32. Columns from
+    `vocab_size` on are ignored. With `group`, each rank gives its own columns, in rank order and
+    of any width; all ranks get the whole result, and are to compute the same loss from it.
+    """
+    if logits.ndim != 3 or logits.shape[:2] != input_ids.shape:
+        raise ValueError(_shapes_differ(logits, input_ids, "input_ids"))
+    length = input_ids.shape[1]
+    if not 0 <= num_actions < length:
+        raise ValueError(
+            f"num_actions must be from 0 to {length - 1}, not {num_actions}: "
+            "the first token has no logits before it."
+        )
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}.")
+    first = length - num_actions
+    before = logits[:, first - 1 : length - 1]
+    return _log_probs(before, input_ids[:, first:], chunk_size, vocab_size, group)
+
+
+def _shapes_differ(logits: Tensor, ids: Tensor, name: str) -> str:
+    return f"logits of shape {tuple(logits.shape)} do not go with {name} of {tuple(ids.shape)}."
+
+
+def _log_probs(
+    logits: Tensor,
+    labels: Tensor,
+    chunk_size: int,
+    vocab_size: int | None,
+    group: dist.ProcessGroup | None,
+) -> Tensor:
+    offset, total = 0, logits.shape[-1]
+    if group is not None:
+        widths = torch.zeros(dist.get_world_size(group), dtype=torch.int64, device=logits.device)
+        widths[dist.get_rank(group)] = total
+        dist.all_reduce(widths, group=group)
+        offset, total = int(widths[: dist.get_rank(group)].sum()), int(widths.sum())
+    if vocab_size is not None:
+        if vocab_size < 1:
+            raise ValueError(f"vocab_size must be at least 1, not {vocab_size}.")
+        total = min(total, vocab_size)
+        logits = logits[..., : max(total - offset, 0)]
+    scored = labels != IGNORE_INDEX
+    outside = labels[scored & ((labels < 0) | (labels >= total))]
+    if len(outside):
+        raise ValueError(f"Token id {int(outside[0])} is outside the vocabulary of {total}.")
+    step = max(chunk_size // max(len(logits), 1), 1)
+    result: Tensor = _ChunkedLogProbs.apply(logits, labels.long() - offset, scored, step, group)
+    return result
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """Keeps two numbers a token for the backward pass, where autograd would keep the softmax."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,  # [B, N, columns of this rank], which may be none
+        columns: Tensor,  # [B, N] each label's column, out of range where another rank has it
+        scored: Tensor,  # [B, N]
+        step: int,
+        group: dist.ProcessGroup | None,
+    ) -> Tensor:
+        width = logits.shape[-1]
+        here = scored & (columns >= 0) & (columns < width)
+        columns = columns.where(here, 0)[..., None]
+        top = logits.new_full(here.shape, -torch.inf, dtype=torch.float32)
+        if width:
+            top = logits.amax(-1).float()
+        if group is not None:
+            dist.all_reduce(top, dist.ReduceOp.MAX, group)
+        sums = top.new_zeros(2, *top.shape)  # of the exponentials, and the label's own logit
+        for start in range(0, logits.shape[1], step):
+            part = slice(start, start + step)
+            sums[0, :, part] = (logits[:, part].float() - top[:, part, None]).exp_().sum(-1)
+        if width:
+            sums[1] = (logits.gather(-1, columns)[..., 0].float() - top).where(here, 0)
+        if group is not None:
+            dist.all_reduce(sums, group=group)
+        ctx.save_for_backward(logits, columns, here, scored, top, sums[0])
+        ctx.step = step
+        return (sums[1] - sums[0].log()).where(scored, 0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        logits, columns, here, scored, top, total = ctx.saved_tensors
+        gradient = torch.empty_like(logits)
+        for start in range(0, logits.shape[1] if logits.shape[-1] else 0, ctx.step):
+            part = slice(start, start + ctx.step)
+            chunk = (logits[:, part].float() - top[:, part, None]).exp_()
+            chunk.div_(-total[:, part, None])
+            chunk.scatter_add_(-1, columns[:, part], here[:, part, None].float())
+            unused = ~scored[:, part] | (upstream[:, part] == 0)  # padding may hold NaN logits
+            chunk.mul_(upstream[:, part, None]).masked_fill_(unused[..., None], 0)
+            gradient[:, part] = chunk
+        return gradient, None, None, None, None

@@ -1,0 +1,56 @@
+"""Run a plain function in several real processes that form a gloo group on loopback."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+# Forked from a server that has imported torch once and done nothing else, a rank starts at once.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "torch.distributed"])
+
+
+def in_ranks(size, function, *arguments, timeout=120):
+    """What `function(rank, *arguments)` returns on each rank. It must be importable."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        job = pickle.dumps((function, arguments))
+        ranks = [
+            PROCESSES.Process(target=_rank, args=(rank, size, folder, job, timeout))
+            for rank in range(size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(timeout)
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+        errors = [path.read_text() for path in sorted(folder.glob("*.error"))]
+        assert not errors, "\n".join(errors)
+        assert [process.exitcode for process in ranks] == [0] * size
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
+
+
+def _rank(rank, size, folder, job, timeout):
+    import torch
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group(
+            "gloo", f"file://{folder}/store", timedelta(seconds=timeout), size, rank
+        )
+        function, arguments = pickle.loads(job)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank, *arguments)))
+        dist.barrier()
+        dist.destroy_process_group()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        raise
