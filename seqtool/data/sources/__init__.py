@@ -1,1 +1,11 @@
-"""Readers: each file format, streamed as Rows."""
+"""From a `data.path` to a stream of Rows, whatever the format.
+
+    path -> files (paths) -> unpacked UTF-8 (streams) -> records (a module a format) -> Rows
+
+pyarrow and datasets are imported only when a source needs them.
+"""
+
+from seqtool.data.sources.reading import check_source, fingerprint, read_rows
+from seqtool.data.sources.sets import data_sets
+
+__all__ = ["check_source", "data_sets", "fingerprint", "read_rows"]

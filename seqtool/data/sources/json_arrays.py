@@ -1,0 +1,158 @@
+"""A JSON array, or objects that span lines, read one record at a time.
+
+Most records lie whole in the buffer and are parsed there at C speed. For one that does not, only
+its brackets and quotes are followed, so that the limits apply before it is read to its end.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from seqtool.data.sources.found import MAX_DEPTH, TOO_DEEP, Found, not_utf8, too_large
+from seqtool.data.sources.json_values import DECODER, as_fields, syntax_fault, too_deep
+from seqtool.errors import DataError
+
+_BETWEEN = re.compile(r"[ \t\r\n,\x1a]*")
+_IN_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*)*', re.DOTALL)
+_STRUCTURE = re.compile(r'[\[\]{}"]')
+_END_OF_SCALAR = re.compile(r'[\[\]{}",\s]')
+
+
+def read_json_values(chunks: Iterable[bytes], path: Path, limit: int) -> Iterator[Found]:
+    cursor = _Cursor(chunks, path)
+    in_array = cursor.next_character() == "["
+    if in_array:
+        cursor.advance(cursor.at + 1)
+    for row in count():
+        character = cursor.next_character()
+        if in_array and character == "]":
+            cursor.advance(cursor.at + 1)
+            if cursor.next_character():
+                raise cursor.fault("more follows the end of the JSON array")
+            return
+        if not character:
+            if in_array:
+                raise cursor.fault("the file is truncated: its JSON array is never closed")
+            return
+        place = f"line {cursor.line}, row {row}"
+        if found := _in_buffer(cursor, limit):
+            yield place, *found
+        else:
+            yield from _across_buffers(cursor, place, limit)
+
+
+class _Cursor:
+    """A position in the decoded file, of which one chunk is held."""
+
+    def __init__(self, chunks: Iterable[bytes], path: Path) -> None:
+        self._texts = codecs.iterdecode(chunks, "utf-8")
+        self.path = path
+        self.buffer = ""
+        self.at = 0
+        self.line = 1
+
+    def advance(self, to: int) -> None:
+        self.line += self.buffer.count("\n", self.at, to)
+        self.at = to
+
+    def refill(self) -> bool:
+        """Drop what is behind, and add a chunk. False at the end of the file."""
+        try:
+            text = next(self._texts, "")
+        except UnicodeDecodeError as error:
+            self.line += error.object.count(b"\n", 0, error.start)
+            raise self.fault(not_utf8(error)) from error
+        self.buffer, self.at = self.buffer[self.at :] + text, 0
+        return bool(text)
+
+    def next_character(self) -> str:
+        """Move to the next value or closing bracket. Empty at the end of the file."""
+        while True:
+            self.advance(_end_of(_BETWEEN, self.buffer, self.at))
+            if self.at < len(self.buffer) or not self.refill():
+                return self.buffer[self.at : self.at + 1]
+
+    def fault(self, cause: str, line: int | None = None) -> DataError:
+        return DataError(f"{self.path}, line {line or self.line}: {cause}.")
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    found = pattern.match(text, start)
+    return found.end() if found else start
+
+
+def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any], int] | None:
+    """The next record and its size, if it is sound and all in the buffer."""
+    try:
+        value, end = DECODER.raw_decode(cursor.buffer, cursor.at)
+    except (ValueError, RecursionError):
+        return None
+    raw = cursor.buffer[cursor.at : end].encode()
+    if not isinstance(value, dict) or len(raw) > limit or too_deep(raw):
+        return None
+    cursor.advance(end)
+    return value, len(raw)
+
+
+def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[Found]:
+    first_line = cursor.line
+    held: list[str] = []
+    size = 0
+    pieces = _pieces_of_value(cursor)
+    for piece, depth in pieces:
+        held.append(piece)
+        size += len(piece.encode())
+        if size > limit or depth > MAX_DEPTH:
+            held.clear()
+            yield place, TOO_DEEP if depth > MAX_DEPTH else too_large(limit), 0
+            deque(pieces, maxlen=0)  # only a caller that goes on pays for finding its end
+            return
+    try:
+        value = DECODER.decode("".join(held))
+    except json.JSONDecodeError as error:
+        # Where the next record starts is now a guess, so skipping this one could lose others.
+        cause = f"not valid JSON: {error.msg.removesuffix(' at')}"
+        if cursor.at == len(cursor.buffer) and not cursor.refill():
+            cause += ". The file may be truncated"
+        raise cursor.fault(cause, first_line + error.lineno - 1) from error
+    except ValueError as error:
+        yield place, syntax_fault(error), 0
+    else:
+        yield place, as_fields(value), size
+
+
+def _pieces_of_value(cursor: _Cursor) -> Iterator[tuple[str, int]]:
+    """Move past one value. Yields its text a buffer at a time, with the deepest nesting so far."""
+    depth = deepest = 0
+    in_string = done = False
+    is_scalar = cursor.buffer[cursor.at] not in '[{"'
+    while True:
+        text, at = cursor.buffer, cursor.at
+        while at < len(text) and not done:
+            if is_scalar:
+                mark = _END_OF_SCALAR.search(text, at)
+                at, done = (mark.start(), True) if mark else (len(text), False)
+            elif in_string:
+                at = _end_of(_IN_STRING, text, at)
+                if text[at : at + 1] != '"':
+                    break  # a last backslash stays in the buffer, to meet what it escapes
+                at, in_string, done = at + 1, False, depth == 0
+            elif mark := _STRUCTURE.search(text, at):
+                at, in_string = mark.end(), mark[0] == '"'
+                depth += (mark[0] in "[{") - (mark[0] in "]}")
+                deepest = max(deepest, depth)
+                done = depth == 0 and not in_string
+            else:
+                at = len(text)
+        piece = text[cursor.at : at]
+        cursor.advance(at)
+        yield piece, deepest
+        if done or not cursor.refill():
+            return

@@ -1,0 +1,98 @@
+"""A data set as numbered Rows; the check that comes before, and the hash that identifies it."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from seqtool.config.data import DataConfig
+from seqtool.data.blocks import in_blocks
+from seqtool.data.sources.formats import format_of
+from seqtool.data.sources.found import Found
+from seqtool.data.sources.json_lines import read_json
+from seqtool.data.sources.paths import HUB, data_files
+from seqtool.data.sources.sets import data_sets
+from seqtool.data.sources.text import read_text
+from seqtool.errors import ConfigError, DataError
+from seqtool.types import Row
+
+
+def check_source(data: DataConfig) -> None:
+    """Raise for a source that is missing, empty or of no known format. Reads only first bytes."""
+    for each in data_sets(data).values():
+        _check_encoding(each.encoding)
+        if (each.path or "").startswith(HUB):
+            continue
+        for file in data_files(each):
+            format_of(file, each)
+
+
+def read_rows(data: DataConfig) -> Iterator[Row]:
+    """Stream the records of `data.path`. One that is bad comes as a Row with its `error` set."""
+    index = 0
+    for name, folder, records in _sources(data):
+        first = index
+        for where, content, size in records:
+            place = f"{name}, {where}" if where else name
+            if isinstance(content, str):
+                yield Row(index, place, {}, content, folder, size)
+            else:
+                yield Row(index, place, content, None, folder, size)
+            index += 1
+            if index == data.limit:
+                return
+        if index == first:
+            raise DataError(f"{name} is empty: it holds no records.")
+
+
+def fingerprint(data: DataConfig) -> str:
+    """A hash of the records that `read_rows` gives, and of the columns chosen from them.
+
+    Hashing records, not files, covers every setting that selects rows, stops at the limit, and
+    lets data be moved, compressed or converted. Stored in files: never change it.
+    """
+    encode = json.JSONEncoder(sort_keys=True, check_circular=False, default=_hashable).encode
+    columns = {key: name for key, name in asdict(data.columns).items() if name is not None}
+    digest = hashlib.sha256(encode(columns).encode())
+    for block in in_blocks(read_rows(data)):
+        # Without its brackets, so that the hash does not depend on where blocks end.
+        records = encode([None if row.error else row.fields for row in block])[1:-1]
+        digest.update(f", {records}".encode())
+    return digest.hexdigest()[:16]
+
+
+def _hashable(value: Any) -> str:
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+
+def _sources(data: DataConfig) -> Iterator[tuple[str, Path | None, Iterator[Found]]]:
+    """For each file: its name in messages, the folder of its images, and its records."""
+    if not data.path:
+        raise ConfigError("data.path is not set.")
+    _check_encoding(data.encoding)
+    for file in data_files(data):
+        yield str(file), file.absolute().parent, _read_file(file, data)
+
+
+def _read_file(path: Path, data: DataConfig) -> Iterator[Found]:
+    kind = format_of(path, data)
+    if kind == "json":
+        return read_json(path, data)
+    if kind == "text":
+        return read_text(path, data)
+    raise DataError(f"{path}: the format {kind} is not supported.")
+
+
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        if encoding is not None:
+            "a".encode(codecs.lookup(encoding).name)  # refuses codecs such as zip and hex, too
+    except (LookupError, ValueError) as error:
+        raise ConfigError(
+            f"data.encoding '{encoding}' is not a text encoding, such as cp1252 or shift_jis."
+        ) from error

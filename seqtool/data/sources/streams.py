@@ -1,0 +1,174 @@
+"""A file as bounded chunks: unpacked, then as UTF-8, then as lines."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import zstandard
+
+from seqtool.errors import DataError
+
+CHUNK = 2**16
+
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+
+
+def unpacked(path: Path) -> Generator[bytes]:
+    """The file's content. Compression is known by its first bytes, whatever the name says."""
+    try:
+        with open(path, "rb") as file:
+            magic = file.peek(10)
+            stream: io.BufferedIOBase = file
+            if _ZSTD.match(magic):
+                yield from _unzstd(file)
+                return
+            if magic.startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=file)
+            elif _BZIP2.match(magic):
+                stream = bz2.BZ2File(file)
+            elif magic.startswith(b"\xfd7zXZ\x00"):
+                stream = lzma.LZMAFile(file)  # noqa: SIM115 (the file under it is closed)
+            while chunk := stream.read1(CHUNK):
+                yield chunk
+    except EOFError as error:
+        raise DataError(f"{path} is truncated: it ends inside its compressed data.") from error
+    except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+        raise DataError(f"{path} is corrupt: {error}.") from error
+
+
+def _unzstd(file: io.BufferedIOBase) -> Iterator[bytes]:
+    # zstandard's stream reader takes a truncated frame for a whole one, so frames are followed
+    # here. Their output has no cap, but 512 bytes of input cannot make more than 16 MiB.
+    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+    frame = decompressor.decompressobj()
+    packed = b""
+    while packed := packed or file.read(512):
+        if frame.eof:
+            frame = decompressor.decompressobj()
+        output = frame.decompress(packed)
+        for start in range(0, len(output), CHUNK):
+            yield output[start : start + CHUNK]
+        packed = frame.unused_data if frame.eof else b""
+    if not frame.eof:
+        raise EOFError
+
+
+def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
+    """At least the first `size` bytes, if there are so many, and all the chunks again."""
+    head = b""
+    while len(head) < size and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    return head, chain([head], chunks)
+
+
+def first_bytes(path: Path, size: int = 512) -> bytes:
+    with closing(unpacked(path)) as chunks:
+        return peek(chunks, size)[0][:size]
+
+
+def as_utf8(path: Path, encoding: str | None) -> Iterator[bytes]:
+    """A text file's content as UTF-8 without a byte-order mark. UTF-8 itself passes unchecked."""
+    head, chunks = peek(unpacked(path), 512)
+    mark, encoding = detect_encoding(head, encoding)
+    chunks = chain([next(chunks)[len(mark) :]], chunks)
+    if encoding != "utf-8":
+        chunks = _transcode(chunks, encoding, path)
+    head, chunks = peek(chunks, 4096)
+    if b"\n" not in head and b"\r" in head[:-1]:  # the line ends of old Macs
+        return _without_carriage_returns(chunks)
+    return chunks
+
+
+def detect_encoding(head: bytes, stated: str | None) -> tuple[bytes, str]:
+    """The byte-order mark that `head` starts with, if any, and the file's encoding."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if head.startswith(mark):
+            return mark, encoding
+    if stated:
+        return b"", codecs.lookup(stated).name.removesuffix("-sig")
+    # Unmarked UTF-16 has a zero beside each ASCII character, always on the same side.
+    even, odd = head[:512:2].count(0), head[1:512:2].count(0)
+    if max(even, odd) > len(head[:512]) / 20 + 4 * min(even, odd):
+        return b"", "utf-16-le" if odd > even else "utf-16-be"
+    return b"", "utf-8"
+
+
+def _transcode(chunks: Iterable[bytes], encoding: str, path: Path) -> Iterator[bytes]:
+    line = 1
+    try:
+        for text in codecs.iterdecode(chunks, encoding):
+            line += text.count("\n")
+            yield text.encode()
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise DataError(
+            f"{path}, line {line}: not valid {encoding} ({getattr(error, 'reason', error)}). "
+            "The file is damaged, or needs another data.encoding."
+        ) from error
+
+
+def _without_carriage_returns(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    after_return = False
+    for chunk in chunks:
+        rest = chunk.removeprefix(b"\n") if after_return else chunk
+        after_return = chunk.endswith(b"\r")
+        yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+@dataclass(slots=True)
+class Overlong:
+    """Stands for a line over the limit, which is never held whole."""
+
+    quotes: int  # how many `"` it has, known once the next line is read: CSV needs that to go on
+
+
+def lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes | Overlong]:
+    """Lines without their `\\n`. One over `limit` bytes is reported as soon as that is known."""
+    pieces: list[bytes] = []
+    size = 0
+    overlong: Overlong | None = None
+    for chunk in chunks:
+        start, *others = chunk.split(b"\n")
+        if overlong:
+            overlong.quotes += start.count(b'"')
+        else:
+            pieces.append(start)
+            size += len(start)
+            if size > limit:
+                overlong = Overlong(sum(piece.count(b'"') for piece in pieces))
+                pieces = []
+                yield overlong
+        if not others:
+            continue
+        if not overlong:
+            yield b"".join(pieces)
+        pieces, overlong = [others.pop()], None
+        size = len(pieces[0])
+        if len(chunk) <= limit:
+            yield from others
+        else:
+            yield from (Overlong(x.count(b'"')) if len(x) > limit else x for x in others)
+    if size and not overlong:
+        yield Overlong(pieces[0].count(b'"')) if size > limit else b"".join(pieces)
