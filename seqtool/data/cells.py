@@ -1,0 +1,123 @@
+"""Check one cell's value, and give it its type. Each function raises BadRecord, naming the key."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqtool.errors import BadRecord
+from seqtool.types import Bools, Ints
+
+_KINDS = {
+    str: "text",
+    int: "a number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+    type(None): "null",
+}
+
+
+class IdOutOfRange(BadRecord):
+    """A token id has no row in the model's embedding."""
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), type(value).__name__)
+
+
+def optional(cells: dict[str, Any], key: str) -> Any | None:
+    """A cell that may be left out. CSV has no null, so an empty cell is left out too."""
+    value = cells.get(key)
+    return None if isinstance(value, str) and not value else value
+
+
+def as_text(value: Any, key: str) -> str:
+    if not isinstance(value, str):
+        raise BadRecord(f"'{key}' must be text, not {kind_of(value)}.")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecord(
+                f"'{key}' has a lone surrogate (U+{ord(value[error.start]):04X}) at character "
+                f"{error.start}, which is not valid Unicode."
+            ) from None
+    return value
+
+
+def as_list(value: Any, key: str) -> list[Any]:
+    """A list, also from an array, a tensor, or the JSON text that a CSV cell holds."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise BadRecord(f"'{key}' must be a list, but it is text that is not JSON.") from None
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        raise BadRecord(f"'{key}' must be a list, not {kind_of(value)}.")
+    return value if isinstance(value, list) else list(value)
+
+
+def is_nested(values: list[Any]) -> bool:
+    return bool(values) and (
+        isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) > 0
+    )
+
+
+def as_ids(value: Any, key: str) -> Ints:
+    values = _flat(value, key, "token ids", (int, np.integer))
+    if bool in map(type, values):
+        raise BadRecord(f"'{key}' must hold token ids, not true or false.")
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:
+        raise IdOutOfRange(f"'{key}' holds a number too large to be a token id.") from None
+
+
+def as_numbers(value: Any, key: str) -> NDArray[np.float64]:
+    """Null becomes NaN."""
+    values = _flat(value, key, "numbers", (int, float, np.number, np.bool_, type(None)))
+    try:
+        return np.array(values, np.float64)
+    except OverflowError:
+        raise BadRecord(f"'{key}' holds a number that is too large.") from None
+
+
+def as_mask(value: Any, key: str, length: int | None = None) -> Bools:
+    numbers = as_numbers(value, key)
+    if length is not None and len(numbers) != length:
+        raise BadRecord(f"'{key}' has {len(numbers)} entries for {length} tokens.")
+    mask: Bools = numbers == 1
+    if (wrong := ~mask & (numbers != 0)).any():
+        raise BadRecord(f"'{key}' must hold only 0 and 1, but has {numbers[wrong][0]:g}.")
+    return mask
+
+
+def as_label(value: Any, choices: int) -> int | None:
+    """The index of a group's right completion."""
+    if value is None:
+        return None
+    digits = str(value.item() if hasattr(value, "item") else value).strip().removesuffix(".0")
+    if not (digits.isdecimal() and len(digits) < 10 and int(digits) < choices):
+        raise BadRecord(
+            f"'label' must be the right completion's index, from 0 to {choices - 1}, "
+            f"not {repr(value)[:40]}."
+        )
+    return int(digits)
+
+
+def _flat(value: Any, key: str, what: str, types: tuple[type, ...]) -> list[Any]:
+    """A list of scalars, from one shaped (n,) or (1, n)."""
+    values = as_list(value, key)
+    if len(values) == 1 and is_nested(values):
+        values = as_list(values[0], key)
+    if not all(issubclass(kind, types) for kind in set(map(type, values))):
+        wrong = next(item for item in values if not isinstance(item, types))
+        raise BadRecord(f"'{key}' must hold {what}, not {repr(wrong)[:40]}.")
+    return values

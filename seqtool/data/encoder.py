@@ -1,0 +1,256 @@
+"""From rows to examples that fit the model.
+
+Row -> Record (shapes) -> Uncut parts (texts, chat, token_rows) -> windows -> Encoded
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from seqtool.config.data import DataConfig
+from seqtool.config.protocol import ProtocolConfig
+from seqtool.data import chat
+from seqtool.data.cells import IdOutOfRange
+from seqtool.data.parts import PartBuilder
+from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord, Uncut
+from seqtool.data.rules import resolve_rules
+from seqtool.data.shapes import RecordReader
+from seqtool.data.texts import TextEncoder
+from seqtool.data.tokenizing import TextTokenizer
+from seqtool.data.truncation import fit
+from seqtool.data.windows import lay_out
+from seqtool.errors import BadRecord, ConfigError
+from seqtool.types import Encoded, Part, Purpose, Row, Vocabulary
+
+_DATA_SETTINGS = (
+    *("turns", "channels", "template_args", "template_date"),
+    *("mask_left", "mask_token", "squash"),
+)
+
+
+class Encoder:
+    """Tokenises records for one model and purpose. It keeps nothing from one call to the next.
+
+    With `offsets`, a part's `spans` index the document, the prompt joined to the completion, or
+    the rendered chat. Raises ConfigError for settings that cannot work with this model.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        data: DataConfig,
+        protocol: ProtocolConfig,
+        purpose: Purpose,
+        offsets: bool = False,
+    ) -> None:
+        tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
+        if offsets and tokenizer is not None and not tokenizer.has_offsets:
+            raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")
+        self._vocabulary, self._data, self._protocol = vocabulary, data, protocol
+        self._purpose, self._offsets, self._tokenizer = purpose, offsets, tokenizer
+        self._rules = resolve_rules(data, protocol, purpose, vocabulary.context, tokenizer)
+        self._reader = RecordReader(data)
+        self._texts = tokenizer and TextEncoder(tokenizer, protocol, self._rules, offsets)
+        self._builder = PartBuilder(tokenizer, protocol.words, offsets)
+
+    def prepare(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """The rows as they are, or where the protocol joins them: each bad one, then the rest."""
+        if self._protocol.join is None:
+            yield from rows
+            return
+        texts: list[str] = []
+        joined = None
+        for row in rows:
+            try:
+                record = self._read(row)
+            except BadRecord as error:
+                yield Row(row.index, row.place, row.fields, str(error), row.folder, row.size)
+                continue
+            assert isinstance(record, TextRecord)
+            texts.append(record.text)
+            if joined is None:
+                joined = row
+            elif self._purpose == "score":
+                raise ConfigError(
+                    f"protocol={self._protocol.name} joins all rows into one text, so they have "
+                    "no scores of their own. Use protocol=default, or eval-ppl."
+                )
+        if joined is not None and len(texts) > 1:
+            text = self._protocol.join.join(texts)
+            place = f"{joined.place} and the {len(texts) - 1:,} rows joined to it"
+            texts.clear()
+            fields = {self._data.columns.text or "text": text}
+            joined = Row(joined.index, place, fields, size=len(text))
+        if joined is not None:
+            yield joined
+
+    def encode(self, rows: Sequence[Row]) -> list[Encoded]:
+        """One result for each row, in order. A bad record has `error` set."""
+        results = [Encoded(row) for row in rows]
+        by_kind: dict[type, list[tuple[Encoded, Any]]] = {}
+        for result in results:
+            try:
+                record = self._read(result.row)
+            except BadRecord as error:
+                _fail(result, error)
+                continue
+            result.shape, result.label, result.flags = record.shape, record.label, record.flags
+            by_kind.setdefault(type(record), []).append((result, record))
+        for members in by_kind.values():
+            tokenised = self._tokenise([record for _, record in members])
+            for (result, record), parts in zip(members, tokenised, strict=True):
+                try:
+                    if isinstance(parts, BadRecord):
+                        raise parts
+                    result.parts = self._finish(record, parts)
+                except BadRecord as error:
+                    _fail(result, error)
+        return results
+
+    def protocol(self) -> dict[str, Any]:
+        """The protocol as resolved. Its fingerprint leaves out the name and the tokenizer."""
+        rules = self._rules
+        resolved = {**asdict(self._protocol), "window": rules.window, "stride": rules.stride}
+        # How many targets fit a window depends on the tokenizer; that all of them are taken doesn't.
+        slides = self._protocol.layout in ("sliding", "rolling")
+        all_that_fit = rules.stride == rules.window - (len(rules.reopening) if slides else 0)
+        identity = {**resolved, "name": None, "stride": None if all_that_fit else rules.stride}
+        return {**resolved, "fingerprint": _digest(identity)}
+
+    def settings(self) -> dict[str, Any]:
+        """Every resolved setting that affects tokens or targets, by its config name."""
+        protocol, tokenizer = self.protocol(), self._tokenizer
+        del protocol["name"], protocol["fingerprint"]
+        columns = asdict(self._data.columns).items()
+        template = getattr(self._vocabulary.tokenizer, "chat_template", None) or getattr(
+            self._vocabulary.processor, "chat_template", None
+        )
+        return {
+            **{f"protocol.{key}": value for key, value in protocol.items()},
+            "data.max_length": self._rules.max_length,
+            "data.truncate": self._rules.truncate,
+            "data.append_eos": self._rules.append_eos,
+            "data.columns": {key: name for key, name in columns if name and key != "id"},
+            "data.format": "harmony" if self._data.format == "harmony" else None,
+            **{f"data.{key}": getattr(self._data, key) for key in _DATA_SETTINGS},
+            "start_token": self._rules.opening[0] if self._rules.opening else None,
+            "tokenizer_adds_bos": bool(tokenizer and tokenizer.head),
+            "chat_template": _digest(template) if template else None,
+        }
+
+    def _read(self, row: Row) -> Record:
+        record = self._reader.read(row)
+        if self._protocol.join is not None and not isinstance(record, TextRecord):
+            raise BadRecord(
+                f"protocol={self._protocol.name} joins plain text, and this is a {record.shape} "
+                "record. Use protocol=default."
+            )
+        if self._purpose == "eval" and record.shape == "pair":
+            assert not isinstance(record, TextRecord)
+            del record.sides[1:]
+        return record
+
+    def _tokenise(self, records: list[Any]) -> Sequence[list[Uncut] | BadRecord]:
+        """Records of one kind, in one batch."""
+        if isinstance(records[0], TokenRecord):
+            return [self._with_stops(record) for record in records]
+        if self._texts is None:
+            cause = "the model has no tokenizer, so it takes only token ids. Set model.tokenizer."
+            return [BadRecord(cause) for _ in records]
+        if isinstance(records[0], TextRecord):
+            return self._texts.documents(records)
+        if isinstance(records[0], PromptRecord):
+            return self._texts.completions(records)
+        sides = iter(self._chats.encode([side for record in records for side in record.sides]))
+        return [self._chat_parts(r, [next(sides) for _ in r.sides]) for r in records]
+
+    @cached_property
+    def _chats(self) -> chat.ChatEncoder:
+        return chat.ChatEncoder(self._vocabulary, self._data, self._offsets)
+
+    def _chat_parts(
+        self, record: ChatRecord, sides: list[chat.ChatTokens | BadRecord]
+    ) -> list[Uncut] | BadRecord:
+        assert self._tokenizer is not None
+        parts, head = [], self._tokenizer.head
+        for side in sides:
+            if isinstance(side, BadRecord):
+                return side
+            record.flags.update(side.flags)
+            size = (side.num_bytes, side.num_words)
+            part = Uncut(side.tokens, side.targets, side.text, size, offsets=side.offsets)
+            part.head = len(head) if side.tokens[: len(head)].tolist() == head else 0
+            part.stops, part.channels = tuple(side.turn_ends), side.channels
+            part.images, part.image_tokens = side.images, side.image_tokens
+            parts.append(part)
+        if "image-mismatch" in record.flags:
+            return BadRecord(record.flags["image-mismatch"])
+        return parts
+
+    def _with_stops(self, record: TokenRecord) -> list[Uncut]:
+        if self._tokenizer is not None and (eos := self._tokenizer.eos) is not None:
+            for part in record.sides:
+                part.stops = tuple((part.targets & (part.tokens == eos)).nonzero()[0][-1:])
+        return record.sides
+
+    def _finish(self, record: Record, uncut: list[Uncut]) -> list[Part]:
+        for part in uncut:
+            self._check(record, part)
+        if isinstance(record, TextRecord):
+            parts = [self._document(uncut[0], record.flags)]
+        else:
+            parts = self._fitted(record, uncut)
+        if not any(part.num_targets for part in parts):
+            had_some = any(part.targets.any() for part in uncut)
+            cause = "no target is left within the limit" if had_some else "nothing is a target"
+            record.flags["no-targets"] = cause
+        return parts
+
+    def _check(self, record: Record, part: Uncut) -> None:
+        tokens, size = part.tokens, self._vocabulary.size
+        # As unsigned numbers, negative ids are too large as well.
+        if len(tokens) and tokens.view("u8").max() >= size:
+            wrong = tokens[tokens.view("u8") >= size][0]
+            raise IdOutOfRange(f"token id {wrong} is outside the model's 0 to {size - 1}.")
+        if self._tokenizer is None or isinstance(record, ChatRecord):
+            return
+        if len(tokens) > 1 and tokens[0] == tokens[1] == self._tokenizer.bos:
+            record.flags["double-bos"] = "the sequence starts with two BOS tokens"
+        if self._purpose == "train" and not part.stops and part.targets.any():
+            record.flags["missing-eos"] = "no EOS is a target, so the model never learns to stop"
+
+    def _document(self, uncut: Uncut, flags: dict[str, str]) -> Part:
+        rules, layout, length = self._rules, self._protocol.layout, len(uncut.tokens)
+        if rules.truncate != "left" and rules.max_length and length > rules.max_length:
+            length = fit([uncut], rules.max_length, rules.truncate, None, flags)[0][0].end
+        elif length <= rules.window and layout != "chunks":
+            return self._builder.whole(uncut)
+        windows = lay_out(layout, length, rules.window, rules.stride, len(rules.reopening))
+        return self._builder.cut(uncut, windows, rules.reopening)
+
+    def _fitted(self, record: Record, uncut: list[Uncut]) -> list[Part]:
+        rules, limit = self._rules, self._rules.max_length
+        if isinstance(record, TokenRecord):
+            limit = rules.max_ids
+            if record.is_document and rules.truncate == "left" and self._protocol.window:
+                limit = rules.window + 1
+        if limit is None or all(len(part.tokens) <= limit for part in uncut):
+            return [self._builder.whole(part) for part in uncut]
+        windows = fit(uncut, limit, rules.truncate, self._protocol.stride, record.flags)
+        head = uncut[0].tokens[: uncut[0].head]
+        return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+
+
+def _fail(result: Encoded, error: BadRecord) -> None:
+    result.error = str(error)
+    if isinstance(error, IdOutOfRange):
+        result.flags["id-out-of-range"] = result.error
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
