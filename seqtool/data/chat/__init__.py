@@ -1,1 +1,21 @@
-"""Chats: messages, templates and assistant masks."""
+"""Chats to tokens, with the assistant's turns as targets.
+
+    messages -> Conversation -> the template's render -> slots -> turns -> ChatTokens
+
+The ids are always those of one full render. `slots` finds where each message's text went in that
+render, and `turns` widens the assistant's slots to its header and end-of-turn token.
+"""
+
+from seqtool.data.chat.conversation import Conversation, conversation_from_harmony
+from seqtool.data.chat.encoder import ChatEncoder, ChatTokens
+from seqtool.data.chat.images import ImageMismatch
+from seqtool.data.chat.messages import read_messages
+
+__all__ = [
+    "ChatEncoder",
+    "ChatTokens",
+    "Conversation",
+    "ImageMismatch",
+    "conversation_from_harmony",
+    "read_messages",
+]

@@ -1,0 +1,114 @@
+"""A row's chat, and its whole list of messages: system prompt in front, Harmony spelled out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seqtool.data.chat.harmony import HEADER, parse_harmony
+from seqtool.data.chat.messages import Message, read_messages
+from seqtool.errors import BadRecord
+
+
+@dataclass(slots=True)
+class Conversation:
+    """`system`, `tools` and `images` are the row's raw values."""
+
+    messages: list[Message]
+    system: Any = None
+    tools: Any = None
+    images: Any = None
+    folder: Path | None = None  # what relative image paths start from
+    first_scored: int = 0  # assistant turns before this index are context
+    harmony: bool = False  # the messages come from Harmony text
+
+
+def conversation_from_harmony(text: str) -> Conversation:
+    if not HEADER.search(text):
+        raise BadRecord("the text has no Harmony message, such as <|start|>user<|message|>...")
+    return Conversation(_from_channels(parse_harmony(text)), harmony=True)
+
+
+def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], set[int], bool]:
+    """All the messages, the indices of the scored ones, and whether any of them was Harmony."""
+    given = read_messages(conversation.messages)
+    if not given:
+        raise BadRecord("the chat has no messages")
+    replies = [index for index, message in enumerate(given) if message["role"] == "assistant"]
+    wanted = set(replies[-1:] if turns == "last" else replies)
+
+    messages = _system_prompt(conversation.system, given[0])
+    scored: set[int] = set()
+    harmony = conversation.harmony
+    for index, message in enumerate(given):
+        start, content = len(messages), message["content"]
+        if message["role"] == "assistant" and isinstance(content, str) and HEADER.search(content):
+            messages += _expand(message)
+            harmony = True
+        else:
+            messages.append(message)
+        # `weight: 0` is how OpenAI's fine-tuning format leaves a turn out.
+        if index in wanted and index >= conversation.first_scored and message.get("weight") != 0:
+            scored.update(range(start, len(messages)))
+    return messages, scored, harmony
+
+
+def _system_prompt(system: Any, first: Message) -> list[Message]:
+    if system is None or system == "":
+        return []
+    try:
+        prompt = read_messages([{"role": "system", "content": system}])
+    except BadRecord:
+        raise BadRecord(f"the system prompt must be text, not {type(system).__name__}") from None
+    if first["role"] != "system":
+        return prompt
+    if first["content"] != prompt[0]["content"]:
+        raise BadRecord("the `system` column and the first message give different system prompts")
+    return []
+
+
+def _expand(message: Message) -> list[Message]:
+    """An assistant message whose content is Harmony. Its own reasoning and calls are kept."""
+    parts = parse_harmony(message["content"])
+    if reasoning := message.get("reasoning_content"):
+        parts.insert(0, {"role": "assistant", "channel": "analysis", "content": reasoning})
+    expanded = _from_channels(parts)
+    if calls := message.get("tool_calls"):
+        if expanded[-1]["role"] != "assistant":
+            expanded.append({"role": "assistant", "content": ""})
+        expanded[-1].setdefault("tool_calls", []).extend(calls)
+    return expanded
+
+
+def _from_channels(parts: Iterable[dict[str, str]]) -> list[Message]:
+    """Gather Harmony's messages into turns. A turn ends with its final answer or its call."""
+    messages: list[Message] = []
+    turn: Message | None = None
+    for part in parts:
+        role, content = part["role"], part["content"]
+        if role in ("system", "developer", "user"):
+            turn = None
+            messages.append({"role": role, "content": content})
+        elif role != "assistant":
+            turn = None
+            name = role.removeprefix("functions.")
+            messages.append({"role": "tool", "name": name, "content": content})
+        else:
+            if turn is None:
+                turn = {"role": "assistant", "content": ""}
+                messages.append(turn)
+            if part.get("recipient", "all") != "all":
+                name = part["recipient"].removeprefix("functions.")
+                function = {"name": name, "arguments": content}
+                if "content_type" in part:
+                    function["content_type"] = part["content_type"]
+                turn["tool_calls"] = [{"type": "function", "function": function}]
+                turn = None
+                continue
+            key = "reasoning_content" if part["channel"] == "analysis" else "content"
+            turn[key] = f"{turn[key]}\n\n{content}" if turn.get(key) else content
+            if part["channel"] == "final":
+                turn = None
+    return messages

@@ -1,0 +1,212 @@
+"""Tokenise rendered chats in batches, and turn their scored stretches into token masks."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from seqtool.config.data import DataConfig
+from seqtool.data.chat.channels import CHANNELS
+from seqtool.data.chat.conversation import Conversation
+from seqtool.data.chat.harmony import NO_CHANNEL
+from seqtool.data.chat.rendering import Rendered, Renderer
+from seqtool.data.chat.turns import shared_length
+from seqtool.data.chat.vision import Pictured, check_placeholders, process
+from seqtool.errors import BadRecord, ConfigError, did_you_mean
+from seqtool.types import Bools, Ints, Vocabulary
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Offsets = list[tuple[int, int]]
+_START, _END = itemgetter(0), itemgetter(1)
+
+
+@dataclass(slots=True, eq=False)
+class ChatTokens:
+    """A whole chat of n tokens, not yet cut to any limit."""
+
+    tokens: Ints  # [n]
+    targets: Bools  # [n]
+    text: str  # the render
+    offsets: Ints | None  # [n, 2] character spans in `text`, on request
+    num_bytes: int  # of the scored text, without its end-of-turn tokens
+    num_words: int
+    channels: list[str] | None  # [n] `text` where a token is no target
+    images: dict[str, Tensor] | None  # as Example.images
+    image_tokens: Bools | None  # [n] a cut must not fall inside a run of these
+    turn_ends: list[int]  # positions of the scored end-of-turn tokens
+    flags: dict[str, str]
+
+
+class ChatEncoder:
+    def __init__(self, vocabulary: Vocabulary, data: DataConfig, offsets: bool = False) -> None:
+        for channel in data.channels or ():
+            if channel not in CHANNELS:
+                raise ConfigError(
+                    f"data.channels takes {', '.join(CHANNELS)}, not '{channel}'."
+                    + did_you_mean(str(channel), CHANNELS)
+                )
+        self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
+        self._renderer = Renderer(vocabulary, data)
+        self._offsets = offsets
+
+    def encode(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
+        """One result for each conversation. A model without a chat template is a ConfigError."""
+        results: dict[int, ChatTokens | BadRecord] = {}
+        waiting: dict[int, Rendered] = {}
+        for index, conversation in enumerate(conversations):
+            try:
+                rendered = self._renderer.render(conversation)
+                _check_unicode(rendered.text)
+                if self._processor is None:
+                    waiting[index] = rendered
+                else:
+                    results[index] = self._through_processor(rendered)
+            except BadRecord as error:
+                results[index] = error
+        tokenised = self._tokenise([rendered.text for rendered in waiting.values()])
+        for (index, rendered), (ids, offsets) in zip(waiting.items(), tokenised, strict=True):
+            results[index] = self._masked(rendered, ids, offsets)
+        return [results[index] for index in range(len(conversations))]
+
+    def _tokenise(
+        self, texts: list[str], add_special_tokens: bool = False
+    ) -> list[tuple[list[int], _Offsets | None]]:
+        if not texts:
+            return []
+        batch = self._tokenizer(
+            texts,
+            add_special_tokens=add_special_tokens,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )
+        if not batch.encodings:
+            return [(ids, None) for ids in batch["input_ids"]]
+        return list(zip(batch["input_ids"], [e.offsets for e in batch.encodings], strict=True))
+
+    def _through_processor(self, rendered: Rendered) -> ChatTokens:
+        check_placeholders(self._processor, rendered.text, len(rendered.images))
+        # A processor lets the tokenizer add BOS where the template has none.
+        bos = self._tokenizer.bos_token
+        add_special_tokens = not (bos and rendered.text.startswith(bos))
+        pictured = None
+        if rendered.images:
+            pictured = process(self._processor, rendered.text, rendered.images, add_special_tokens)
+            _move_to(pictured, rendered)
+        ((ids, offsets),) = self._tokenise([rendered.text], add_special_tokens)
+        if offsets is None or (pictured and ids != pictured.ids):
+            raise BadRecord("the processor's tokens cannot be matched with the chat's text")
+        for index in range(1, len(offsets)):  # a token that the tokenizer adds has the span (0, 0)
+            if offsets[index] == (0, 0):
+                offsets[index] = (offsets[index - 1][1],) * 2
+        chat = self._masked(rendered, ids, offsets)
+        if pictured:
+            chat.images, chat.image_tokens = pictured.tensors, np.zeros(len(ids), np.bool_)
+            for start, end in pictured.spans:
+                chat.image_tokens[slice(*_overlapping(offsets, start, end))] = True
+            chat.targets &= ~chat.image_tokens
+        return chat
+
+    def _masked(self, rendered: Rendered, ids: list[int], offsets: _Offsets | None) -> ChatTokens:
+        text, flags = rendered.text, rendered.flags
+        targets = np.zeros(len(ids), np.bool_)
+        channels = [NO_CHANNEL] * len(ids) if rendered.has_channels else None
+        turn_ends = []
+        num_bytes = num_words = 0
+        previous_end = -1
+        for start, end, channel, said in rendered.stretches:
+            if start == end:
+                continue
+            if offsets is None:
+                first, last, merged = self._by_prefixes(text, ids, start, end)
+            else:
+                first, last, merged = self._by_offsets(text, ids, offsets, start, end)
+            if merged and start != previous_end:
+                flags["boundary-merge"] = f"the token {merged!r} spans the start of a reply"
+            targets[first:last] = True
+            if channels is not None:
+                channels[first:last] = [channel] * (last - first)
+            if end in rendered.turn_ends:
+                turn_ends.append(last - 1)
+            num_bytes += len(said.encode())
+            num_words += len(said.split())
+            previous_end = end
+        targets[:1] = False
+        if len(ids) > 1 and ids[0] == ids[1] == self._bos_id:
+            flags["double-bos"] = "the rendered chat starts with two BOS tokens"
+        spans = np.array(offsets, np.int64).reshape(-1, 2) if self._offsets and offsets else None
+        tokens = np.array(ids, np.int64)
+        return ChatTokens(
+            tokens,
+            targets,
+            text,
+            spans,
+            num_bytes,
+            num_words,
+            channels,
+            None,
+            None,
+            turn_ends,
+            flags,
+        )
+
+    def _by_offsets(
+        self, text: str, ids: list[int], offsets: _Offsets, start: int, end: int
+    ) -> tuple[int, int, str | None]:
+        """The tokens of text[start:end], and the first of them if it reaches into the header."""
+        first, last = _overlapping(offsets, start, end)
+        if first == last or text[offsets[first][0] : start] in ("", " "):
+            return first, last, None  # a space goes with the word after it, in any text
+        token = text[slice(*offsets[first])]
+        if ids[first] in self._added_ids and not text[start : offsets[first][1]].strip():
+            # A header's own token can swallow the whitespace after it.
+            return first + bool(token.strip()), last, None if token.strip() else token
+        return first, last, token
+
+    def _by_prefixes(
+        self, text: str, ids: list[int], start: int, end: int
+    ) -> tuple[int, int, str | None]:
+        """As `_by_offsets`, for a tokenizer that gives none."""
+        (before, _), (through, _) = self._tokenise([text[:start], text[:end]])
+        first, last = shared_length(before, ids), shared_length(through, ids)
+        last += last < len(through)
+        merged = first < len(before) and not text.endswith(" ", 0, start)
+        return first, last, self._tokenizer.decode(ids[first : first + 1]) if merged else None
+
+    @cached_property
+    def _bos_id(self) -> Any:
+        return self._tokenizer.bos_token_id
+
+    @cached_property
+    def _added_ids(self) -> set[int]:
+        return set(self._tokenizer.added_tokens_decoder)
+
+
+def _overlapping(offsets: _Offsets, start: int, end: int) -> tuple[int, int]:
+    first = bisect_right(offsets, start, key=_END)
+    return first, bisect_left(offsets, end, first, key=_START)
+
+
+def _move_to(pictured: Pictured, rendered: Rendered) -> None:
+    rendered.text = pictured.text
+    rendered.turn_ends = [pictured.moved(end) for end in rendered.turn_ends]
+    rendered.stretches = [
+        stretch._replace(start=pictured.moved(stretch.start), end=pictured.moved(stretch.end))
+        for stretch in rendered.stretches
+    ]
+
+
+def _check_unicode(text: str) -> None:
+    """One lone surrogate would fail the tokenizer's whole batch."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(f"the text holds a lone surrogate, {text[error.start]!a}") from None

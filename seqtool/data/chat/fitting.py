@@ -1,0 +1,126 @@
+"""Put messages and tools into the form that one template reads. What it can read is left alone."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from seqtool.data.chat.messages import CALL_TEXT, Message
+from seqtool.data.chat.template import CallStyle, Template, Tools
+from seqtool.errors import BadRecord
+
+_INSTRUCTIONS = "# Instructions\n\n"
+
+
+def fit_messages(
+    template: Template, messages: list[Message], harmony: bool, flags: dict[str, str]
+) -> list[Message]:
+    """One message for each of `messages`, which are not changed."""
+    fitted = []
+    waiting: list[str] = []  # ids of the calls that have no result yet
+    for index, message in enumerate(messages):
+        if len(message) > 2 or message["role"] == "tool":
+            message = dict(message)
+            if "tool_calls" in message:
+                waiting = _fit_calls(template, message, index, flags)
+            if harmony and "reasoning_content" in message:
+                _fit_analysis(template, message)
+            if message["role"] == "tool":
+                _fit_result(template, message, waiting, flags)
+        fitted.append(template.with_content(message))
+    return fitted
+
+
+def fit_tools(template: Template, tools: Tools) -> Tools:
+    if tools is None or template.takes_bare_tools:
+        return tools
+    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+
+
+def fit_harmony_opening(template: Template, messages: list[Message]) -> list[Message]:
+    """Harmony opens with a system and a developer message. Templates take one system prompt."""
+    count = next(
+        (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")),
+        len(messages),
+    )
+    texts = [message["content"] for message in messages[:count]]
+    if template.is_harmony:  # it writes its own system message, and this heading
+        own = [text for text in texts if f"<|message|>{text}<|end|>" in template.plain_text]
+        texts = [text.removeprefix(_INSTRUCTIONS) for text in texts if text not in own]
+    opening = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+    return opening + messages[count:]
+
+
+def add_flag(flags: dict[str, str], rule: str, detail: str) -> None:
+    """A rule keeps each of its different details."""
+    if detail not in flags.setdefault(rule, detail):
+        flags[rule] += f"; {detail}"
+
+
+def _fit_calls(
+    template: Template, message: Message, index: int, flags: dict[str, str]
+) -> list[str]:
+    """Returns the calls' ids, where the template needs them."""
+    as_written = message.pop(CALL_TEXT, None)
+    if (style := template.calls) is None:
+        functions = [call["function"] for call in message.pop("tool_calls")]
+        calls = as_written or "\n".join(
+            _dumps({"name": f["name"], "arguments": _parsed(f["arguments"])}) for f in functions
+        )
+        if not isinstance(message["content"], str):
+            raise BadRecord("the chat template has no place for tool calls")
+        message["content"] = "\n".join(filter(None, [message["content"], calls]))
+        add_flag(flags, "dropped-tools", "the template has no tool calls: they are kept as text")
+        return []
+    message["tool_calls"] = [
+        _fit_call(style, call, f"c{index:05}{number:03}")
+        for number, call in enumerate(message["tool_calls"])
+    ]
+    return [call["id"] for call in message["tool_calls"]] if style.ids else []
+
+
+def _fit_call(style: CallStyle, call: dict[str, Any], spare_id: str) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, str) and not style.strings:
+        arguments = _parsed(arguments)
+    elif not isinstance(arguments, str) and not style.objects:
+        arguments = _dumps(arguments)
+    fitted = {**call, "function": {**call["function"], "arguments": arguments}}
+    if style.ids:
+        fitted.setdefault("id", spare_id)
+    return fitted
+
+
+def _fit_analysis(template: Template, message: Message) -> None:
+    """Harmony's analysis is text to be scored, so it gets a place in any template."""
+    analysis, content = message["reasoning_content"], message["content"]
+    if not isinstance(content, str):
+        return
+    if not template.takes_reasoning:
+        del message["reasoning_content"]
+        message["content"] = f"<think>\n{analysis}\n</think>\n\n{content}"
+    elif template.is_harmony and "tool_calls" in message and content:
+        # gpt-oss has one place for what comes before a call, and refuses to get both.
+        message.update(reasoning_content=f"{analysis}\n\n{content}", content="")
+
+
+def _fit_result(
+    template: Template, message: Message, waiting: list[str], flags: dict[str, str]
+) -> None:
+    if waiting:
+        message.setdefault("tool_call_id", waiting.pop(0))
+    if not template.takes_results:
+        message["role"] = "user"
+        add_flag(flags, "dropped-tools", "the template has no tool results: they are user turns")
+
+
+def _parsed(arguments: Any) -> Any:
+    """Arguments that are not JSON, such as code, stay a string."""
+    try:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,191 @@
+"""Where each message's text stands in a render.
+
+Searching the render for a text fails when a reply quotes other text. So the texts are wrapped in
+marks and rendered again, and the marks count only if removing them gives back the real render.
+Plain chats skip that second render: the template's own text around their messages, the frame, is
+learnt once for each pattern of roles, and counts only if filling it in gives the real render.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+from seqtool.data.chat.messages import Message
+from seqtool.data.chat.template import Template, Tools
+from seqtool.errors import BadRecord
+
+Kind = Literal["content", "thought", "call", "argument"]
+
+# ASCII without letters or quotes, so that a template's `tojson` or `upper` leaves them alone.
+_OPEN, _CLOSE = "@86421_{}_@", "@97531@"
+_MARKED = re.compile(r"@86421_(\d+)_@(.*?)@97531@", re.DOTALL)
+_THINK_TAGS = re.compile(r"(</?think>)")
+_MOST_TRIALS = 256
+
+_Pattern = tuple[tuple[str, str, str], ...]  # each message's role, and the whitespace at its ends
+
+
+class Field(NamedTuple):
+    """A piece of a message's text, without the whitespace around it."""
+
+    message: int
+    kind: Kind
+    text: str
+
+
+class Layout(NamedTuple):
+    fields: list[Field]
+    slots: list[tuple[int, int, int]]  # a field's number, start and end, in the render's order
+    unmarked: Collection[int] = ()  # fields that the template examines, whose place is unknown
+
+
+class SlotFinder:
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._frame = lru_cache(maxsize=4096)(self._learn_frame)
+
+    def find(self, messages: list[Message], tools: Tools, text: str) -> Layout:
+        """`text` is the render of `messages` and `tools`."""
+        return (
+            self._from_frame(messages, text)
+            or self._from_marks(messages, tools, text, ())
+            or self._from_fewer_marks(messages, tools, text)
+        )
+
+    def _from_frame(self, messages: list[Message], text: str) -> Layout | None:
+        fields, pattern = [], []
+        for index, message in enumerate(messages):
+            content = message["content"]
+            if len(message) > 2 or not isinstance(content, str):
+                return None
+            before, core, after = _trim(content)
+            fields.append(Field(index, "content", core))
+            pattern.append((message["role"], before, after))
+        frame = self._frame(tuple(pattern))
+        if frame is None:
+            return None
+        pieces, slots = [frame[0]], []
+        position = len(frame[0])
+        for number, following in frame[1]:
+            core = fields[number].text
+            slots.append((number, position, position + len(core)))
+            pieces += (core, following)
+            position += len(core) + len(following)
+        return Layout(fields, slots) if "".join(pieces) == text else None
+
+    def _learn_frame(self, pattern: _Pattern) -> tuple[str, list[tuple[int, str]]] | None:
+        """The text before the first slot; then each slot's message, and the text after it."""
+        chat = [
+            {"role": role, "content": before + _OPEN.format(index) + _CLOSE + after}
+            for index, (role, before, after) in enumerate(pattern)
+        ]
+        try:
+            pieces = _MARKED.split(self._template.render(chat))
+        except BadRecord:
+            return None
+        return pieces[0], list(zip(map(int, pieces[1::3]), pieces[3::3], strict=True))
+
+    def _from_marks(
+        self, messages: list[Message], tools: Tools, text: str, unmarked: Collection[int]
+    ) -> Layout | None:
+        marker = _Marker(unmarked)
+        try:
+            pieces = _MARKED.split(self._template.render(marker.mark(messages), tools))
+        except BadRecord:
+            return None
+        numbers = list(map(int, pieces[1::3]))
+        del pieces[1::3]
+        if "".join(pieces) != text:
+            return None
+        slots = []
+        position = len(pieces[0])
+        for number, core, following in zip(numbers, pieces[1::2], pieces[2::2], strict=True):
+            slots.append((number, position, position + len(core)))
+            position += len(core) + len(following)
+        return Layout(marker.fields, slots, unmarked)
+
+    def _from_fewer_marks(self, messages: list[Message], tools: Tools, text: str) -> Layout:
+        """Leave out each mark that changes the render, as one does where a text is compared."""
+        marker = _Marker(())
+        marker.mark(messages)
+        every = set(range(len(marker.fields)))
+        if len(every) <= _MOST_TRIALS:
+            unmarked = {
+                n for n in every if not self._from_marks(messages, tools, text, every - {n})
+            }
+            if layout := self._from_marks(messages, tools, text, unmarked):
+                return layout
+        raise BadRecord("the chat template rewrites the messages so that their place is unknown")
+
+
+class _Marker:
+    """Copies messages with their texts in marks, and lists those texts."""
+
+    def __init__(self, unmarked: Collection[int]) -> None:
+        self.fields: list[Field] = []
+        self._unmarked = unmarked
+        self._index = 0
+
+    def mark(self, messages: list[Message]) -> list[Message]:
+        marked = []
+        for index, message in enumerate(messages):
+            self._index = index
+            copy = dict(message)
+            if "reasoning_content" in message:
+                copy["reasoning_content"] = self._wrap(message["reasoning_content"], "thought")
+            if isinstance(message["content"], str):
+                copy["content"] = self._content(message["content"], message)
+            else:
+                copy["content"] = [
+                    {**part, "text": self._content(part["text"], message)}
+                    if "text" in part
+                    else part
+                    for part in message["content"]
+                ]
+            if "tool_calls" in message:
+                copy["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+            marked.append(copy)
+        return marked
+
+    def _content(self, text: str, message: Message) -> str:
+        if "tool_calls" in message and not text.strip():
+            return text
+        if message["role"] != "assistant" or "</think>" not in text:
+            return self._wrap(text, "content")
+        # Templates cut a reply at these tags, so no pair of marks may span one.
+        thoughts, tag, answer = text.rpartition("</think>")
+        pieces = _THINK_TAGS.split(thoughts)
+        pieces[::2] = [self._wrap(p, "thought") if p.strip() else p for p in pieces[::2]]
+        return "".join(pieces) + tag + self._content(answer, message)
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        name = self._wrap(call["function"]["name"], "call")
+        arguments = self._arguments(call["function"]["arguments"])
+        return {**call, "function": {**call["function"], "name": name, "arguments": arguments}}
+
+    def _arguments(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._arguments(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._arguments(item) for item in value]
+        return self._wrap(value, "argument") if isinstance(value, str) and value.strip() else value
+
+    def _wrap(self, text: str, kind: Kind) -> str:
+        """The whitespace stays outside the marks, where a template can trim it."""
+        before, core, after = _trim(text)
+        number = len(self.fields)
+        self.fields.append(Field(self._index, kind, core))
+        if number in self._unmarked:
+            return text
+        return before + _OPEN.format(number) + core + _CLOSE + after
+
+
+def _trim(text: str) -> tuple[str, str, str]:
+    core = text.strip()
+    if len(core) == len(text):
+        return "", core, ""
+    start = len(text) - len(text.lstrip())
+    return text[:start], core, text[start + len(core) :]

@@ -1,0 +1,146 @@
+"""Render a chat template, and learn by trying what it has a place for."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from seqtool.config.data import DataConfig
+from seqtool.data.chat.messages import REASONING_KEYS, Message
+from seqtool.errors import BadRecord, ConfigError
+
+Tools = list[dict[str, Any]] | None
+
+# Texts for trial chats, which no template holds by itself.
+ASKED, ANSWERED, CALLED = "3917asked", "3917answered", "called3917"
+USER: Message = {"role": "user", "content": ASKED}
+REPLY: Message = {"role": "assistant", "content": ANSWERED}
+
+_OWN_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
+_ARGUMENTS = '{"key":"value3917"}'
+
+
+class CallStyle(NamedTuple):
+    """How a template wants a tool call."""
+
+    objects: bool  # it takes arguments as an object
+    strings: bool  # it writes arguments that are a JSON string as they are
+    ids: bool  # it needs an id on each call and result
+    trial: list[Message]  # a question, a call and its result in that style
+
+
+class Template:
+    def __init__(self, source: str, tokenizer: Any, data: DataConfig) -> None:
+        from jinja2 import TemplateError
+
+        # apply_chat_template compiles with this too, but gives no way to pin the clock.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        try:
+            self._compiled = _compile_jinja_template(source)
+        except TemplateError as error:
+            raise ConfigError(f"The chat template is not valid Jinja: {error}") from None
+        try:
+            today = datetime.fromisoformat(data.template_date)
+        except ValueError:
+            raise ConfigError(
+                f"data.template_date must be like 2025-01-31, not '{data.template_date}'."
+            ) from None
+        if taken := [name for name in _OWN_ARGUMENTS if name in data.template_args]:
+            raise ConfigError(f"data.template_args cannot set '{taken[0]}': the record decides it.")
+        self._variables = {
+            **tokenizer.special_tokens_map,
+            "documents": None,
+            "strftime_now": lambda pattern: today.strftime(pattern),
+            **data.template_args,
+        }
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """What `apply_chat_template` gives. `prompt` is its `add_generation_prompt`."""
+        named = [
+            {**m, **dict.fromkeys(REASONING_KEYS, m["reasoning_content"])}
+            if "reasoning_content" in m
+            else m
+            for m in messages
+        ]
+        try:
+            text: str = self._compiled.render(
+                self._variables, messages=named, tools=tools, add_generation_prompt=prompt
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRecord(f"the chat template refuses this chat: {error}") from None
+        return text
+
+    def attempt(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """The render of a trial chat; empty if the template refuses it."""
+        try:
+            return self.render([self.with_content(m) for m in messages], tools, prompt)
+        except BadRecord:
+            return ""
+
+    def with_content(self, message: Message) -> Message:
+        """`message`, with its text as a content part if the template reads nothing else."""
+        if self.needs_parts and isinstance(message["content"], str):
+            return {**message, "content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+    @cached_property
+    def needs_parts(self) -> bool:
+        try:
+            takes_text = ASKED in self.render([USER, REPLY])
+        except BadRecord:
+            takes_text = False
+        return not takes_text and self.takes_parts
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        chat = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in (USER, REPLY)]
+        try:
+            text = self.render(chat)
+        except BadRecord:
+            return False
+        return ASKED in text and f"'{ASKED}'" not in text  # quoted, it is the list's repr
+
+    @cached_property
+    def plain_text(self) -> str:
+        return self.attempt([USER, REPLY])
+
+    @cached_property
+    def is_harmony(self) -> bool:
+        return "<|channel|>final<|message|>" in self.plain_text
+
+    @cached_property
+    def takes_reasoning(self) -> bool:
+        return CALLED in self.attempt([USER, {**REPLY, "reasoning_content": CALLED}])
+
+    @cached_property
+    def takes_bare_tools(self) -> bool:
+        """Whether a function's schema may come without its {"type", "function"} wrapper."""
+        parameters = {"type": "object", "properties": {"key": {"type": "string"}}, "required": []}
+        tool = {"name": CALLED, "description": "A tool.", "parameters": parameters}
+        return CALLED in self.attempt([USER, REPLY], [tool])
+
+    @cached_property
+    def calls(self) -> CallStyle | None:
+        """None if the template has no place for tool calls."""
+        for ids in (False, True):
+            as_object, as_string = _tool_use({"key": "value3917"}, ids), _tool_use(_ARGUMENTS, ids)
+            objects = "value3917" in self.attempt(as_object[:2])
+            strings = _ARGUMENTS in self.attempt(as_string[:2])
+            if objects or strings:
+                return CallStyle(objects, strings, ids, as_object if objects else as_string)
+        return None
+
+    @cached_property
+    def takes_results(self) -> bool:
+        trial = self.calls.trial if self.calls else [USER, REPLY, _tool_use({}, False)[2]]
+        return "result3917" in self.attempt([*trial, REPLY])
+
+
+def _tool_use(arguments: Any, ids: bool) -> list[Message]:
+    call = {"type": "function", "function": {"name": CALLED, "arguments": arguments}}
+    result = {"role": "tool", "name": CALLED, "content": "result3917"}
+    if ids:
+        call["id"] = result["tool_call_id"] = "call00001"
+    return [USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
