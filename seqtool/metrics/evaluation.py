@@ -1,0 +1,154 @@
+"""An evaluation's results: each data set with its breakdowns, and the averages over them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from seqtool.config import IntervalConfig
+from seqtool.data.columns import lookup
+from seqtool.metrics.documents import Document, measure
+from seqtool.metrics.extremes import Extremes
+from seqtool.metrics.perplexity import LossTotals, PerplexityTotals, perplexity, perplexity_interval
+from seqtool.types import Row, Scored, Timing
+
+MAX_GROUPS = 1000
+NO_GROUP = "(none)"
+OTHER_GROUPS = "(other groups)"
+
+
+class Evaluation:
+    """Totals over the records of one or more named data sets."""
+
+    def __init__(
+        self, group_by: dict[str, str | None], interval: IntervalConfig, seed: int
+    ) -> None:
+        """`group_by` maps the name of each data set to its column, if it has one."""
+        self._sets = {name: _DataSet(column, interval, seed) for name, column in group_by.items()}
+        self._pooled = PerplexityTotals(interval, seed) if len(group_by) > 1 else None
+        self.extremes = Extremes()
+
+    def add(self, name: str, scored: Scored) -> dict[str, Any]:
+        """Count one record, and return its line of documents.jsonl."""
+        document, data_set = measure(scored), self._sets[name]
+        line = {"dataset": name} | document.line()
+        data_set.totals.add_document(document)
+        if self._pooled:
+            self._pooled.add_document(document)
+        if document.tokens:
+            data_set.positions.add(document)
+            self.extremes.add(name, document)
+            if data_set.column is not None:
+                line["group"] = group_of(scored.encoded.row, data_set.column)
+                data_set.groups[capped(line["group"], data_set.groups)].add(document)
+        return line
+
+    def result(self) -> dict[str, Any]:
+        """The keys "overall", "macro" and "datasets" of results.json."""
+        totals = {name: data_set.totals.result() for name, data_set in self._sets.items()}
+        return {
+            "overall": self._pooled.result() if self._pooled else next(iter(totals.values())),
+            "macro": _macro_average(list(totals.values())),
+            "datasets": {
+                name: totals[name] | data_set.breakdowns() for name, data_set in self._sets.items()
+            },
+        }
+
+
+class _DataSet:
+    def __init__(self, column: str | None, interval: IntervalConfig, seed: int) -> None:
+        self.column = column
+        self.totals = PerplexityTotals(interval, seed)
+        self.groups: defaultdict[str, LossTotals] = defaultdict(LossTotals)
+        self.positions = _Positions()
+
+    def breakdowns(self) -> dict[str, Any]:
+        return {
+            "group_by": self.column,
+            "groups": {name: totals.result() for name, totals in sorted(self.groups.items())},
+            "positions": self.positions.result(),
+        }
+
+
+class _Positions:
+    """Loss by how many tokens of context a target had."""
+
+    def __init__(self) -> None:
+        self._nll, self._counts = np.zeros(0), np.zeros(0, np.int64)
+
+    def add(self, document: Document) -> None:
+        start = 0
+        for example in document.examples:
+            if (missing := len(example.tokens) - len(self._nll)) > 0:
+                self._nll = np.pad(self._nll, (0, missing))
+                self._counts = np.pad(self._counts, (0, missing))
+            (positions,) = example.targets.nonzero()
+            self._nll[positions] += document.losses[start : start + len(positions)]
+            self._counts[positions] += 1
+            start += len(positions)
+
+    def result(self) -> list[dict[str, Any]]:
+        """Ranges that double: 1, 2, 3 to 4, 5 to 8 and so on."""
+        ranges, first, last = [], 1, 1
+        while first < len(self._nll):
+            if tokens := int(self._counts[first : last + 1].sum()):
+                loss = float(self._nll[first : last + 1].sum()) / tokens
+                end = min(last, len(self._nll) - 1)
+                ranges.append({"first": first, "last": end, "loss": loss, "tokens": tokens})
+            first, last = last + 1, last * 2
+        return ranges
+
+
+def group_of(row: Row, column: str) -> str:
+    """The row's value in `column`, as text. `meta.source` reaches into a nested object."""
+    value = lookup(row.fields, column)
+    if value is None:
+        value = row.fields
+        for key in column.split("."):
+            value = lookup(value, key) if isinstance(value, dict) else None
+    if value is None:
+        return NO_GROUP
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def capped(group: str, groups: dict[str, Any]) -> str:
+    """The name to count `group` under, so that a column of unique values cannot fill memory."""
+    return group if group in groups or len(groups) < MAX_GROUPS else OTHER_GROUPS
+
+
+def speed(timing: Timing) -> dict[str, float | None]:
+    """open_lm's timing keys, as totals over total time. None if nothing was left to score."""
+
+    def per(amount: float, count: float) -> float | None:
+        return amount / count if count and timing.batches else None
+
+    seconds = timing.total_seconds
+    return {
+        "data_time": per(timing.data_seconds, timing.batches),
+        "batch_time": per(seconds, timing.batches),
+        "tokens_per_second": per(timing.tokens, seconds),
+        "tokens_per_second_per_gpu": per(timing.tokens, seconds * timing.ranks),
+        "samples_per_second": per(timing.sequences, seconds),
+        "samples_per_second_per_gpu": per(timing.sequences, seconds * timing.ranks),
+    }
+
+
+def _macro_average(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """Every data set weighs the same. Their errors are independent, so margins add in squares."""
+    macro: dict[str, Any] = {}
+    for key in ("loss", "bits_per_byte"):
+        values = [result[key] for result in results]
+        macro[key] = None if None in values else fmean(values)
+        macro[f"{key}_ci"] = None
+        if all(result[f"{key}_ci"] for result in results):
+            margin = math.hypot(*(r[f"{key}_ci"][1] - r[key] for r in results)) / len(results)
+            macro[f"{key}_ci"] = [max(macro[key] - margin, 0.0), macro[key] + margin]
+    return macro | {
+        "perplexity": perplexity(macro["loss"]),
+        "perplexity_ci": perplexity_interval(macro["loss_ci"]),
+    }

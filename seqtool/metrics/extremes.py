@@ -1,0 +1,72 @@
+"""The hardest and the easiest documents of a stream, each kept as a short excerpt."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqtool.metrics.documents import Document
+
+KEPT = 4
+EXCERPT_TOKENS = 200
+CONTEXT_TOKENS = 24
+# The mean of a few tokens is mostly noise, so shorter documents only fill spare places.
+SHORT = 10
+
+
+@dataclass(slots=True)
+class Excerpt:
+    dataset: str
+    place: str
+    loss: float  # of the whole document
+    tokens: int
+    ids: list[int]
+    losses: list[float | None]  # for each id; None where it is only context
+
+
+class Extremes:
+    def __init__(self) -> None:
+        self._hardest: list[Excerpt] = []
+        self._easiest: list[Excerpt] = []
+        self._seen = 0
+
+    def add(self, dataset: str, document: Document) -> None:
+        self._seen += 1
+        for kept, sign in ((self._hardest, -1), (self._easiest, 1)):
+            rank = _ranking(sign)
+            own = (document.tokens < SHORT, sign * document.nll / document.tokens)
+            if len(kept) < KEPT or own < rank(kept[-1]):
+                insort(kept, _excerpt(dataset, document, sign), key=rank)
+                del kept[KEPT:]
+
+    def hardest(self) -> list[Excerpt]:
+        return self._hardest[: max(self._seen // 2, 1)]
+
+    def easiest(self) -> list[Excerpt]:
+        shown = self.hardest()
+        return [excerpt for excerpt in self._easiest if excerpt not in shown]
+
+
+def _ranking(sign: int) -> Callable[[Excerpt], tuple[bool, float]]:
+    return lambda excerpt: (excerpt.tokens < SHORT, sign * excerpt.loss)
+
+
+def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
+    """The start of the document's easiest window (`sign` 1) or of its hardest (-1)."""
+    ranks = [(size < SHORT, sign * nll / size) for nll, size in document.by_window(document.losses)]
+    chosen = ranks.index(min(ranks))
+    example = document.examples[chosen]
+    start = max(int(np.argmax(example.targets)) - CONTEXT_TOKENS, 0)
+    shown = slice(start, start + EXCERPT_TOKENS)
+    losses = iter(document.losses[sum(document.sizes[:chosen]) :][:EXCERPT_TOKENS].tolist())
+    return Excerpt(
+        dataset,
+        document.encoded.row.place,
+        document.nll / document.tokens,
+        document.tokens,
+        example.tokens[shown].tolist(),
+        [next(losses) if target else None for target in example.targets[shown]],
+    )

@@ -1,0 +1,31 @@
+"""How numbers and names read, the same in the console and in a page."""
+
+from __future__ import annotations
+
+from seqtool.report.terminal import printable
+
+MISSING = "–"
+
+
+def figure(value: float | None, decimals: int = 4, signed: bool = False) -> str:
+    if value is None:
+        return MISSING
+    sign = "+" if signed and value else ""
+    if abs(value) >= 1e6 or 0 < abs(value) < 10**-decimals:
+        return f"{value:{sign}.2e}"
+    return f"{value:{sign},.{0 if abs(value) >= 1000 else decimals}f}"
+
+
+def interval(ends: list[float] | None, decimals: int = 4, signed: bool = False) -> str:
+    return " to ".join(figure(end, decimals, signed) for end in ends) if ends else MISSING
+
+
+def label(text: str, width: int = 60) -> str:
+    """A user's name for something, on one line. A long one keeps both of its ends."""
+    text = printable(text).replace("\n", "\\n").replace("\t", "\\t") or '""'
+    head = width // 3
+    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

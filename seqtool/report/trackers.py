@@ -1,0 +1,130 @@
+"""wandb and TensorBoard. A tracker that fails costs one warning, and is then left out."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from seqtool.config import LoggerConfig
+from seqtool.report.eval_table import SHOWN_GROUPS
+from seqtool.report.terminal import printable, progress_console
+
+Values = Mapping[str, float | str]
+
+
+class Trackers:
+    """The chosen trackers of one run, as a context manager. Open it on rank 0 only."""
+
+    def __init__(self, logger: LoggerConfig, folder: Path, config: dict[str, Any]) -> None:
+        self._open: dict[str, _Wandb | _TensorBoard] = {}
+        root = Path(logger.dir).expanduser() if logger.dir else folder
+
+        def start(name: str, kind: type[_Wandb | _TensorBoard]) -> None:
+            self._attempt(name, lambda: self._open.update({name: kind(logger, root, config)}))
+
+        if logger.wandb:
+            start("wandb", _Wandb)
+        if logger.tensorboard:
+            start("tensorboard", _TensorBoard)
+
+    def log(self, values: Mapping[str, float | str | None], step: int) -> None:
+        """Steps may come in any order. A value of None is left out."""
+        known = {key: value for key, value in values.items() if value is not None}
+        for name, tracker in list(self._open.items()):
+            if not self._attempt(name, tracker.log, known, step):
+                self._attempt(name, self._open.pop(name).close)
+
+    def close(self) -> None:
+        while self._open:
+            name, tracker = self._open.popitem()
+            self._attempt(name, tracker.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @staticmethod
+    def _attempt(name: str, action: Callable[..., None], *arguments: object) -> bool:
+        try:
+            action(*arguments)
+        except Exception as error:  # whatever a tracker raises, the results matter more
+            cause = printable(f"{type(error).__name__}: {error}")
+            message = f"Warning: {name} failed, and the run goes on without it. {cause}"
+            progress_console().print(message, style="yellow", soft_wrap=True)
+            return False
+        return True
+
+
+def validation_values(datasets: Mapping[str, Mapping[str, Any]]) -> dict[str, float | str]:
+    """Data sets' results as `valid/<data set>/<key>`. An interval becomes its two ends."""
+    values: dict[str, float | str] = {}
+
+    def add(prefix: str, result: Mapping[str, Any]) -> None:
+        for key, value in result.items():
+            if isinstance(value, int | float | str):
+                values[f"{prefix}/{key}"] = value
+            elif key.endswith("_ci") and value:
+                stem = f"{prefix}/{key.removesuffix('_ci')}"
+                values[f"{stem}_lower_95"], values[f"{stem}_upper_95"] = value
+
+    for name, result in datasets.items():
+        add(f"valid/{name}", result)
+        add(f"valid/{name}/reference", result.get("reference", {}))
+        for kind in ("groups", "channels"):
+            parts = sorted(result.get(kind, {}).items(), key=lambda part: -part[1]["tokens"])
+            for part, own in parts[:SHOWN_GROUPS]:
+                values[f"valid/{name}/{kind}/{part}/loss"] = own["loss"]
+    return values
+
+
+class _Wandb:
+    def __init__(self, logger: LoggerConfig, root: Path, config: dict[str, Any]) -> None:
+        import wandb
+
+        root.mkdir(parents=True, exist_ok=True)
+        self._run = wandb.init(
+            project=logger.project or os.environ.get("WANDB_PROJECT") or "seqtool",
+            name=logger.name,
+            id=hashlib.sha256(logger.name.encode()).hexdigest()[:16] if logger.name else None,
+            resume="allow" if logger.name else None,
+            dir=root,
+            config=config,
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+        # wandb drops a row whose own step is lower than the last, so ours is a metric.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, values: Values, step: int) -> None:
+        self._run.log({**values, "step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class _TensorBoard:
+    def __init__(self, logger: LoggerConfig, root: Path, config: dict[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        run = re.sub(r"[^\w.-]|^\.", "_", logger.name or "")
+        self._writer = SummaryWriter(str(root / "tensorboard" / run), flush_secs=10)
+        self.log({"config": json.dumps(config, indent=2)}, logger.step or 0)
+
+    def log(self, values: Values, step: int) -> None:
+        for key, value in values.items():
+            if isinstance(value, str):  # indented, as TensorBoard reads text as Markdown
+                self._writer.add_text(key, textwrap.indent(value, "    "), step)
+            else:
+                self._writer.add_scalar(key, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
