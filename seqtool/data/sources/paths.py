@@ -24,8 +24,27 @@ _COMPANIONS = re.compile(
 )
 
 
+def hub_id(data: DataConfig) -> str:
+    """What follows `hf:`, also where it is spelled as the Hub's own hf://datasets/<id>."""
+    return os.path.expanduser((data.path or "").removeprefix(HUB).removeprefix("//datasets/"))
+
+
+def needs_datasets(data: DataConfig) -> bool:
+    # `datasets` would read a save_to_disk folder's state.json as the data, or refuse it.
+    return (data.path or "").startswith(HUB) and not is_saved_data_set(Path(hub_id(data)))
+
+
+def check_hub_id(data: DataConfig) -> None:
+    """All that can be known without the network."""
+    name = hub_id(data)
+    if os.path.isfile(name):
+        raise DataError(f"{name} is a file. Name it without '{HUB}'.")
+    if not os.path.isdir(name) and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise DataError(f"{data.path} is neither a folder nor a Hub id, such as hf:owner/name.")
+
+
 def data_files(data: DataConfig) -> list[Path]:
-    spec = data.path or ""
+    spec = hub_id(data) if (data.path or "").startswith(HUB) else data.path or ""
     if os.path.lexists(spec):  # a real name wins over whatever pattern it looks like
         return _files_at(Path(spec), data)
     return [
@@ -143,8 +162,8 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 def is_saved_data_set(folder: Path) -> bool:
     """Whether `datasets` wrote this folder with `save_to_disk`."""
-    return (folder / "dataset_dict.json").is_file() or all(
-        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    return os.path.isfile(folder / "dataset_dict.json") or all(
+        os.path.isfile(folder / name) for name in ("state.json", "dataset_info.json")
     )
 
 

@@ -12,11 +12,14 @@ from typing import Any
 
 from seqtool.config.data import DataConfig
 from seqtool.data.blocks import in_blocks
+from seqtool.data.sources.csv_header import stated_delimiter
+from seqtool.data.sources.csv_rows import read_table
 from seqtool.data.sources.formats import format_of
 from seqtool.data.sources.found import Found
 from seqtool.data.sources.json_lines import read_json
-from seqtool.data.sources.paths import HUB, data_files
+from seqtool.data.sources.paths import check_hub_id, data_files, hub_id, needs_datasets
 from seqtool.data.sources.sets import data_sets
+from seqtool.data.sources.shards import read_shard
 from seqtool.data.sources.text import read_text
 from seqtool.errors import ConfigError, DataError
 from seqtool.types import Row
@@ -26,7 +29,9 @@ def check_source(data: DataConfig) -> None:
     """Raise for a source that is missing, empty or of no known format. Reads only first bytes."""
     for each in data_sets(data).values():
         _check_encoding(each.encoding)
-        if (each.path or "").startswith(HUB):
+        stated_delimiter(each)
+        if needs_datasets(each):
+            check_hub_id(each)
             continue
         for file in data_files(each):
             format_of(file, each)
@@ -75,6 +80,13 @@ def _sources(data: DataConfig) -> Iterator[tuple[str, Path | None, Iterator[Foun
     if not data.path:
         raise ConfigError("data.path is not set.")
     _check_encoding(data.encoding)
+    if needs_datasets(data):
+        check_hub_id(data)
+        from seqtool.data.sources.hub import read_hub
+
+        folder = Path(hub_id(data))
+        yield data.path, folder.absolute() if folder.is_dir() else None, read_hub(data)
+        return
     for file in data_files(data):
         yield str(file), file.absolute().parent, _read_file(file, data)
 
@@ -85,7 +97,13 @@ def _read_file(path: Path, data: DataConfig) -> Iterator[Found]:
         return read_json(path, data)
     if kind == "text":
         return read_text(path, data)
-    raise DataError(f"{path}: the format {kind} is not supported.")
+    if kind in ("csv", "tsv"):
+        return read_table(path, data, "," if kind == "csv" else "\t")
+    if kind == "shards":
+        return read_shard(path, data)
+    from seqtool.data.sources.arrow import read_arrow, read_parquet
+
+    return read_parquet(path, data) if kind == "parquet" else read_arrow(path, data)
 
 
 def _check_encoding(encoding: str | None) -> None:

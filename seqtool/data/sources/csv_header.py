@@ -1,0 +1,83 @@
+"""Finding a table's header and delimiter in its first lines, under any titles."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from seqtool.config.data import DataConfig
+from seqtool.errors import ConfigError
+
+_DELIMITERS = ",;\t|"
+# Beside the keys that `data.columns` can rename.
+_OTHER_KEYS = (
+    *("instruction", "input", "output", "conversations", "labels", "tokens", "masks"),
+    *("prompt_ids", "completion_ids", "attention_mask", "action_mask", "image", "regions"),
+)
+
+
+@dataclass(slots=True)
+class Header:
+    at: int  # which of the lines it is
+    delimiter: str
+    names: list[str]
+
+
+def stated_delimiter(data: DataConfig) -> str | None:
+    delimiter = "\t" if data.delimiter in ("tab", "\\t") else data.delimiter
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ConfigError(f"data.delimiter is one character, or tab, not {delimiter!r}.")
+    return delimiter
+
+
+def find_header(lines: list[str], usual: str, data: DataConfig) -> Header | None:
+    """The first line that names a known column and fits the rows, else the first line of all."""
+    columns = asdict(data.columns)
+    names = (*columns, *columns.values(), *_OTHER_KEYS, data.group_by)
+    known = {name.casefold() for name in names if name}
+    delimiters = stated_delimiter(data) or usual + _DELIMITERS
+
+    def count_known(header: Header) -> int:
+        return sum(name.casefold() in known for name in header.names)
+
+    readings = [
+        max(_readings(line, at, delimiters), key=lambda each: (count_known(each), len(each.names)))
+        for at, line in enumerate(lines)
+    ]
+    readings = [header for header in readings if any(header.names)]
+    first = None
+    for header in readings:
+        if count_known(header) <= (count_known(first) if first else 0):
+            continue
+        if count_known(header) < _filled(header.names) and _follows_a_row(header, lines):
+            continue  # a record with a cell such as "text", under a header of unknown names
+        if first and sum(line.count('"') for line in lines[first.at : header.at]) % 2:
+            continue  # a line inside a quoted cell
+        if _fits_the_rows(header, lines):
+            return header
+        first = first or header
+    return first or next(iter(readings), None)
+
+
+def _readings(line: str, at: int, delimiters: str) -> Iterator[Header]:
+    for delimiter in delimiters:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        yield Header(at, delimiter, [cell.strip() for cell in cells])
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _follows_a_row(header: Header, lines: list[str]) -> bool:
+    if header.at == 0:
+        return False
+    above = next(csv.reader([lines[header.at - 1]], delimiter=header.delimiter), [])
+    return _filled(above) >= _filled(header.names) and len(above) == len(header.names)
+
+
+def _fits_the_rows(header: Header, lines: list[str]) -> bool:
+    rows = csv.reader(lines[header.at + 1 :], delimiter=header.delimiter)
+    fits = [len(row) == len(header.names) for row in rows if _filled(row)]
+    return 2 * sum(fits) > len(fits) or not fits
