@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,8 +79,8 @@ def _log_probs(
     if len(outside):
         raise ValueError(f"Token id {int(outside[0])} is outside the vocabulary of {total}.")
     step = max(chunk_size // max(len(logits), 1), 1)
-    result: Tensor = _ChunkedLogProbs.apply(logits, labels.long() - offset, scored, step, group)
-    return result
+    apply: Callable[..., Tensor] = _ChunkedLogProbs.apply
+    return apply(logits, labels.long() - offset, scored, step, group)
 
 
 class _ChunkedLogProbs(torch.autograd.Function):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _FILES_A_FOLDER = 2000
+_ROW_SIZE = 2**13  # a nominal one: a Row holds only a path, so a block may take many files
 _FILES = "rows_*-*/data_*.ckpt"
 _STORED = ("input_ids", "loss_mask", "aux_hidden_state", "hidden_state")
 
@@ -93,4 +94,4 @@ def feature_rows(folder: Path, limit: int | None = None) -> Iterator[Row]:
         if files.setdefault(int(number[1]), path) != path:
             raise DataError(f"{path} and {files[int(number[1])]} have the same index.")
     for index, path in islice(sorted(files.items()), limit):
-        yield Row(index, str(path.relative_to(folder)), {"path": path}, size=path.stat().st_size)
+        yield Row(index, str(path.relative_to(folder)), {"path": path}, size=_ROW_SIZE)

@@ -1,0 +1,122 @@
+"""collate-check's rules: what each means, how grave it is, and how to fix what it finds."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from seqtool.config.collate import CheckConfig
+from seqtool.errors import ConfigError, did_you_mean
+from seqtool.types import Encoded
+
+Severity = Literal["error", "warning"]
+
+
+class Rule(NamedTuple):
+    severity: Severity
+    hint: str
+
+
+_COLLATE = "Fix the collate function. If it is seqtool's own, please report this."
+_EXPORT = "Export these rows again with score-logprobs score.hidden_states=true."
+
+RULES = {
+    "bad-record": Rule(
+        "error", "Fix or remove these rows. The other commands skip them with data.on_error=skip."
+    ),
+    "no-targets": Rule(
+        "error",
+        "Nothing in these rows is scored. Remove them or, if a cut took their targets, raise "
+        "data.max_length or set data.truncate=left.",
+    ),
+    "id-out-of-range": Rule(
+        "error", "The model has no such token. Set model= to the one that these ids are meant for."
+    ),
+    "image-mismatch": Rule(
+        "error", "Give each image one placeholder, and use the processor that the model came with."
+    ),
+    "feature-length": Rule("error", _EXPORT),
+    "feature-width": Rule("error", "Export the whole folder from one model and one set of layers."),
+    "feature-nan": Rule("error", "Export these rows again with precision=bf16 or precision=fp32."),
+    "collate-error": Rule("error", _COLLATE),
+    "batch-shape": Rule("error", _COLLATE),
+    "batch-width": Rule(
+        "error", "Round each batch's width up to a multiple of parallel.sp_degree."
+    ),
+    "padding-target": Rule("error", "Pad labels with -100, and loss masks with 0."),
+    "batch-mismatch": Rule(
+        "error",
+        "Make masks from lengths, never by comparing ids with the pad, and shift no labels.",
+    ),
+    "truncated": Rule("warning", "Raise data.max_length, or shorten these rows."),
+    "missing-eos": Rule(
+        "warning",
+        "A model learns to stop only from a scored end token. Keep data.append_eos on, and raise "
+        "data.max_length if a cut took it.",
+    ),
+    "double-bos": Rule("warning", "Remove the start token from the text, as it is added for you."),
+    "boundary-merge": Rule(
+        "warning",
+        "One token spans prompt and completion, and is scored. End the prompt at a word's end, and "
+        "start the completion with the space.",
+    ),
+    "identical-pair": Rule("warning", "A pair with equal sides teaches nothing. Remove it."),
+    "empty-side": Rule("warning", "Fill the empty side in, or remove the pair."),
+    "special-token": Rule(
+        "warning",
+        "This text becomes a control token, not plain text. Remove it if that is not meant.",
+    ),
+    "role-order": Rule("warning", "Let user and assistant take turns, after any system message."),
+    "dropped-tools": Rule(
+        "warning", "The template has no place for tools. Set model.chat_template to one that has."
+    ),
+    "dropped-content": Rule(
+        "warning", "The model never sees this text. Set model.chat_template to one that renders it."
+    ),
+    "duplicate": Rule("warning", "A repeated row counts more than once. Remove the repeats."),
+    "box-outside": Rule(
+        "warning",
+        "Boxes are [x, y, width, height] in pixels of the stored image. Check or clip them.",
+    ),
+    "empty-box": Rule("warning", "Give each box a width and a height above 0."),
+    "missing-box": Rule("warning", "A caption without a box is left out. Give it one."),
+    "missing-caption": Rule("warning", "A box without a caption is left out. Give it one."),
+    "dropped-regions": Rule("warning", "Set collator.regions=pad, which loses no region."),
+}
+# These say why a record is unusable more exactly than `bad-record` does.
+_CAUSES = ("id-out-of-range", "image-mismatch", "feature-length", "feature-width")
+
+
+def record_faults(record: Encoded) -> dict[str, str]:
+    """The rules that one record breaks by itself, each with its detail."""
+    if record.error is not None:
+        causes = {rule: record.flags[rule] for rule in _CAUSES if rule in record.flags}
+        return causes or {"bad-record": record.error}
+    return record.flags
+
+
+class Rules:
+    """The rules as `check.ignore` and `check.fatal` leave them."""
+
+    def __init__(self, config: CheckConfig) -> None:
+        for key, names in (("check.ignore", config.ignore), ("check.fatal", config.fatal)):
+            for name in names:
+                if name not in RULES:
+                    hint = did_you_mean(name, RULES) or f" The rules are {', '.join(RULES)}."
+                    raise ConfigError(f"{key}: there is no rule '{name}'.{hint}")
+                if name in config.ignore and name in config.fatal:
+                    raise ConfigError(f"'{name}' is in both check.ignore and check.fatal.")
+        self._config = config
+
+    def severity(self, rule: str) -> Severity | None:
+        """None where the rule is switched off."""
+        if rule in self._config.ignore:
+            return None
+        return "error" if rule in self._config.fatal else RULES[rule].severity
+
+    def errors(self, record: Encoded) -> list[str]:
+        """A message, with place, cause and fix, for each error rule that `record` breaks."""
+        return [
+            f"{record.row.place}: {rule}: {detail.rstrip('.')}. {RULES[rule].hint}"
+            for rule, detail in record_faults(record).items()
+            if self.severity(rule) == "error"
+        ]

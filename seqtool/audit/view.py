@@ -1,0 +1,175 @@
+"""Batches and records cut into runs of targets, context and padding, for people to look at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seqtool.types import Batch, Bools, Encoded, Example, Ints, Row
+
+ROLES = ("context", "target", "padding", "scored padding", "shared")
+_PADDING, _SHARED = ROLES.index("padding"), ROLES.index("shared")
+_LONG_REPEAT = 8
+
+
+class Member(NamedTuple):
+    """An example, and where it came from."""
+
+    example: Example
+    record: Encoded
+
+    def name(self) -> str:
+        """Such as "row 3, rejected, window 2"."""
+        words = [f"row {self.record.row.index}"]
+        for index, part in enumerate(self.record.parts):
+            if self.example not in part.examples:
+                continue
+            if self.record.shape == "pair":
+                words.append(("chosen", "rejected")[index])
+            elif len(self.record.parts) > 1:
+                words.append(f"{'completion' if self.record.shape else 'region'} {index}")
+            if len(part.examples) > 1:
+                words.append(f"window {part.examples.index(self.example) + 1}")
+            break
+        return ", ".join(words)
+
+
+@dataclass(slots=True)
+class Grid:
+    """A collator's batch, whatever its field names."""
+
+    ids: Ints  # [B, T]
+    targets: Bools  # [B, T] unshifted
+    paths: list[Ints]  # for each member, the flat positions of its tokens
+
+
+@dataclass(slots=True)
+class Run:
+    role: str
+    tokens: list[int]
+    before: list[int]  # some tokenizers decode a leading space only after another token
+
+    def text(self, tokenizer: Any, most: int | None = None) -> list[str | int]:
+        """The text in pieces, between which a number stands for that many tokens left out."""
+        if most is not None and len(self.tokens) > most + most // 2:
+            head, tail = self.tokens[: most // 2], self.tokens[-(most // 2) :]
+            left_out = len(self.tokens) - len(head) - len(tail)
+            before_tail = [self.tokens[-len(tail) - 1]]
+            return [
+                *_pieces(tokenizer, self.before, head),
+                left_out,
+                *_pieces(tokenizer, before_tail, tail),
+            ]
+        return _pieces(tokenizer, self.before, self.tokens)
+
+
+def _pieces(tokenizer: Any, before: list[int], tokens: list[int]) -> list[str | int]:
+    """Decode `tokens`, with a long repeat (padding, an image) as one token and a count."""
+    pieces: list[str | int] = []
+    pending: list[int] = []
+    for token, same in groupby(tokens):
+        count = len(list(same))
+        pending += [token] * (count if count < _LONG_REPEAT else 1)
+        if count >= _LONG_REPEAT:
+            pieces += [_decode(tokenizer, before, pending), count - 1]
+            before, pending = [token], []
+    return [*pieces, _decode(tokenizer, before, pending)] if pending else pieces
+
+
+def _decode(tokenizer: Any, before: list[int], tokens: list[int]) -> str:
+    both = before + tokens
+    if tokenizer is None or min(both) < 0 or max(both) >= len(tokenizer):
+        return " ".join(map(str, tokens))
+    lead, whole, alone = (
+        str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        for ids in (before, both, tokens)
+    )
+    return whole.removeprefix(lead) if whole.startswith(lead) else alone
+
+
+@dataclass(slots=True)
+class Line:
+    """One sequence."""
+
+    row: int
+    name: str
+    runs: list[Run]
+
+    def count(self, *roles: str) -> int:
+        return sum(len(run.tokens) for run in self.runs if run.role in roles)
+
+
+@dataclass(slots=True)
+class Shown:
+    """A batch, or a record that was asked for."""
+
+    order: tuple[int, ...]
+    title: str
+    lines: list[Line]
+    whole: bool = False  # asked for, so nothing of it is left out
+
+
+def show_record(record: Encoded) -> Shown:
+    lines = [
+        _line(Member(example, record), example.tokens, example.targets.astype(np.int64))
+        for example in record.examples()
+    ]
+    cause = "" if record.error is None else f": {record.error}"
+    return Shown((record.row.index,), f"{_named(record.row)}{cause}", lines, whole=True)
+
+
+def _named(row: Row) -> str:
+    return f"Row {row.index} ({row.place})"
+
+
+def show_batch(order: tuple[int, ...], members: Sequence[Member], batch: Batch) -> Shown:
+    """The engine's batch. Tokens from a sequence's last target on are shown, though not fed."""
+    ids = batch.input_ids.numpy().ravel()
+    rows, width = batch.input_ids.shape
+    packed = batch.visible_until is not None
+    lines, end = [], 0
+    for index, (member, path) in enumerate(zip(members, batch.paths, strict=True)):
+        roles = member.example.targets.astype(np.int64)
+        roles[: len(path)][(path < end) & (roles[: len(path)] == 0)] = _SHARED
+        end = max(end, int(path[-1]) + 1)
+        if packed:
+            left, right = ids[:0], ids[end if index == len(members) - 1 else width :]
+        else:
+            left, right = ids[index * width : path[0]], ids[end : (index + 1) * width]
+        tokens = np.concatenate([left, member.example.tokens, right])
+        roles = np.pad(roles, (len(left), len(right)), constant_values=_PADDING)
+        lines.append(_line(member, tokens, roles))
+    return Shown(order, _title(packed, rows, width, len(lines)), lines)
+
+
+def show_grid(order: tuple[int, ...], members: Sequence[Member], grid: Grid) -> Shown:
+    """A collator's own batch, as it came out."""
+    rows, width = grid.ids.shape
+    packed = rows < len(members)
+    roles = grid.targets.ravel() + _PADDING
+    roles[np.concatenate(grid.paths)] -= _PADDING
+    lines = []
+    for member, path in zip(members, grid.paths, strict=True):
+        start = path[0] if packed else path[0] - path[0] % width
+        end = path[-1] + 1 if packed and path is not grid.paths[-1] else start + width
+        lines.append(_line(member, grid.ids.ravel()[start:end], roles[start:end]))
+    return Shown(order, _title(packed, rows, width, len(lines)), lines)
+
+
+def _title(packed: bool, rows: int, width: int, sequences: int) -> str:
+    if packed:
+        return f"A packed batch: {sequences:,} sequence{'s' * (sequences > 1)}, {width:,} positions"
+    return f"A padded batch: {rows:,} × {width:,} positions"
+
+
+def _line(member: Member, tokens: Ints, roles: Ints) -> Line:
+    cuts = [0, *(np.flatnonzero(np.diff(roles)) + 1), len(tokens)] if len(tokens) else []
+    runs = [
+        Run(ROLES[roles[start]], tokens[start:end].tolist(), tokens[:start][-1:].tolist())
+        for start, end in pairwise(cuts)
+    ]
+    return Line(member.record.row.index, member.name(), runs)
