@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,12 @@ def read_arrow(path: Path, data: DataConfig) -> Iterator[Found]:
             batches = map(file.get_batch, range(file.num_record_batches))
         else:
             batches = pa.ipc.open_stream(source)
-        yield from read_batches(batches, str(path), data.max_record_bytes)
+        yield from read_batches(map(_validated, batches), str(path), data.max_record_bytes)
+
+
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    batch.validate(full=True)  # pyarrow trusts a file's offsets, and crashes on damaged ones
+    return batch
 
 
 @contextmanager
@@ -56,7 +62,7 @@ def _opened(path: Path, kind: str) -> Iterator[Any]:
             copy.writelines(unpacked(path))
             copy.seek(0)
             yield copy
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError, MemoryError) as error:
         raise DataError(f"{path} is truncated, corrupt or not {kind}: {error}") from error
 
 
@@ -81,7 +87,7 @@ def _rows_at_a_time(rows: int, size: int) -> int:
 def _records(batch: Any, limit: int) -> Iterator[tuple[dict[str, Any] | str, int]]:
     """Convert all rows at once; where that fails, one by one, to name the row at fault."""
     try:
-        if batch.nbytes > limit:
+        if (size := _size(batch)) > limit:
             raise BadRecord(too_large(limit))
         records = _as_python(batch)
     except (ValueError, KeyError, OverflowError) as error:
@@ -91,8 +97,14 @@ def _records(batch: Any, limit: int) -> Iterator[tuple[dict[str, Any] | str, int
             for row in range(batch.num_rows):
                 yield from _records(batch.slice(row, 1), limit)
     else:
-        size = batch.nbytes // batch.num_rows
-        yield from ((record, size) for record in records)
+        yield from zip(records, repeat(size // batch.num_rows))
+
+
+def _size(batch: Any) -> int:
+    # A slice of these types counts the buffers that it shares with all other rows.
+    if any(word in str(kind) for kind in batch.schema.types for word in ("_view", "dictionary<")):
+        return len(repr(batch.to_pylist()))
+    return int(batch.nbytes)
 
 
 def _as_python(batch: Any) -> list[dict[str, Any]]:

@@ -22,6 +22,7 @@ class Header:
     at: int  # which of the lines it is
     delimiter: str
     names: list[str]
+    spaced: bool  # written as `a, b`: the space is part of the delimiter
 
 
 def stated_delimiter(data: DataConfig) -> str | None:
@@ -32,7 +33,7 @@ def stated_delimiter(data: DataConfig) -> str | None:
 
 
 def find_header(lines: list[str], usual: str, data: DataConfig) -> Header | None:
-    """The first line that names a known column and fits the rows, else the first line of all."""
+    """The first line that names known columns, else the first line of all."""
     columns = asdict(data.columns)
     names = (*columns, *columns.values(), *_OTHER_KEYS, data.group_by)
     known = {name.casefold() for name in names if name}
@@ -46,24 +47,31 @@ def find_header(lines: list[str], usual: str, data: DataConfig) -> Header | None
         for at, line in enumerate(lines)
     ]
     readings = [header for header in readings if any(header.names)]
-    first = None
-    for header in readings:
-        if count_known(header) <= (count_known(first) if first else 0):
+    candidates = [
+        header
+        for header in readings
+        if count_known(header) == _filled(header.names)
+        # Not a record with a cell such as "text", under a header of unknown names.
+        or (count_known(header) and not _follows_a_row(header, lines))
+    ]
+    if not candidates:
+        return next(iter(readings), None)
+    best, *later = candidates
+    for header in later:  # a title can hold a known word too
+        in_a_cell = sum(line.count('"') for line in lines[best.at : header.at]) % 2
+        same_table = (header.delimiter, len(header.names)) == (best.delimiter, len(best.names))
+        if in_a_cell or same_table:
             continue
-        if count_known(header) < _filled(header.names) and _follows_a_row(header, lines):
-            continue  # a record with a cell such as "text", under a header of unknown names
-        if first and sum(line.count('"') for line in lines[first.at : header.at]) % 2:
-            continue  # a line inside a quoted cell
-        if _fits_the_rows(header, lines):
-            return header
-        first = first or header
-    return first or next(iter(readings), None)
+        if count_known(header) > count_known(best) and _fits_the_rows(header, lines):
+            best = header
+    return best
 
 
 def _readings(line: str, at: int, delimiters: str) -> Iterator[Header]:
     for delimiter in delimiters:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        yield Header(at, delimiter, [cell.strip() for cell in cells])
+        spaced = 0 < line.count(delimiter) == line.count(delimiter + " ") and delimiter != "\t"
+        yield Header(at, delimiter, [cell.strip() for cell in cells], spaced)
 
 
 def _filled(cells: list[str]) -> int:
@@ -80,4 +88,4 @@ def _follows_a_row(header: Header, lines: list[str]) -> bool:
 def _fits_the_rows(header: Header, lines: list[str]) -> bool:
     rows = csv.reader(lines[header.at + 1 :], delimiter=header.delimiter)
     fits = [len(row) == len(header.names) for row in rows if _filled(row)]
-    return 2 * sum(fits) > len(fits) or not fits
+    return 2 * sum(fits) > len(fits)

@@ -15,7 +15,7 @@ from seqtool.data.sources.paths import HUB, choose_split, hub_id
 from seqtool.errors import DataError
 
 _ROWS_AT_A_TIME = 64
-_MOST_CSV_COLUMNS = 4096
+_MOST_COLUMNS = 4096
 
 
 def read_hub(data: DataConfig) -> Iterator[Found]:
@@ -39,7 +39,7 @@ def _load(data: DataConfig, source: str) -> Any:
     if builder.name == "csv":  # pandas would read `NA` as nothing, and `007` as 7
         options: dict[str, Any] = {"keep_default_na": False, "na_values": [""]}
         if builder.info.features is None:  # types that the data set states are kept
-            options["converters"] = dict.fromkeys(range(_MOST_CSV_COLUMNS), str)
+            options = {"na_filter": False, "converters": dict.fromkeys(range(_MOST_COLUMNS), str)}
         builder = load(**options)
     if data.streaming:
         splits = builder.as_streaming_dataset()

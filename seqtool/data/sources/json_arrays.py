@@ -119,8 +119,6 @@ def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[Found]:
     except json.JSONDecodeError as error:
         # Where the next record starts is now a guess, so skipping this one could lose others.
         cause = f"not valid JSON: {error.msg.removesuffix(' at')}"
-        if cursor.at == len(cursor.buffer) and not cursor.refill():
-            cause += ". The file may be truncated"
         raise cursor.fault(cause, first_line + error.lineno - 1) from error
     except ValueError as error:
         yield place, syntax_fault(error), 0
@@ -130,7 +128,7 @@ def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[Found]:
 
 def _pieces_of_value(cursor: _Cursor) -> Iterator[tuple[str, int]]:
     """Move past one value. Yields its text a buffer at a time, with the deepest nesting so far."""
-    depth = deepest = 0
+    line, depth, deepest = cursor.line, 0, 0
     in_string = done = False
     is_scalar = cursor.buffer[cursor.at] not in '[{"'
     while True:
@@ -154,5 +152,7 @@ def _pieces_of_value(cursor: _Cursor) -> Iterator[tuple[str, int]]:
         piece = text[cursor.at : at]
         cursor.advance(at)
         yield piece, deepest
-        if done or not cursor.refill():
+        if done:
             return
+        if not cursor.refill():
+            raise cursor.fault("the file is truncated, or a quote or bracket is never closed", line)

@@ -87,7 +87,7 @@ def first_bytes(path: Path, size: int = 512) -> bytes:
         return peek(chunks, size)[0][:size]
 
 
-def as_utf8(path: Path, encoding: str | None) -> Iterator[bytes]:
+def as_utf8(path: Path, encoding: str | None, table: bool = False) -> Iterator[bytes]:
     """A text file's content as UTF-8 without a byte-order mark. UTF-8 itself passes unchecked."""
     head, chunks = peek(unpacked(path), 512)
     mark, encoding = detect_encoding(head, encoding)
@@ -95,7 +95,9 @@ def as_utf8(path: Path, encoding: str | None) -> Iterator[bytes]:
     if encoding != "utf-8":
         chunks = _transcode(chunks, encoding, path)
     head, chunks = peek(chunks, 4096)
-    if b"\n" not in head and b"\r" in head[:-1]:  # the line ends of old Macs
+    # The line ends of old Macs. Their spreadsheets still break lines inside a cell with `\n`.
+    first_line, newline, _ = head.partition(b"\n")
+    if b"\r" in first_line[:-1] and (table or not newline):
         return _without_carriage_returns(chunks)
     return chunks
 

@@ -1,6 +1,7 @@
 import datetime
 import gzip
 import json
+import struct
 
 import datasets
 import pyarrow as pa
@@ -52,6 +53,20 @@ def test_a_cut_file_is_named_and_a_large_row_is_refused(read, write, kind):
     assert "1,000 bytes" in large
     with pytest.raises(DataError, match=r"a\.bin is truncated"):
         read(write("a.bin", content[:-40]))
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.int8(), pa.string())])
+def test_a_row_is_not_charged_for_shared_buffers(read, write, kind):
+    texts = [letter * 300 for letter in "abcdef"]
+    path = write("a.arrow", saved(pa.table({"text": pa.array(texts, kind)}), "new_file", 6))
+    assert read(path, max_record_bytes=1000) == [{"text": text} for text in texts]
+
+
+def test_damaged_offsets_are_an_error_and_no_crash(read, write):
+    content = saved(pa.table({"text": ["abc", "defg"]}), "new_stream")
+    damaged = content.replace(struct.pack("<3i", 0, 3, 7), struct.pack("<3i", 0, 2**30, 7))
+    with pytest.raises(DataError, match="corrupt"):
+        read(write("a.arrow", damaged))
 
 
 def test_values_are_what_json_can_hold(read, write):

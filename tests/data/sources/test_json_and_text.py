@@ -159,6 +159,7 @@ def test_bad_items_of_an_array_are_named(write):
         ('[\n{"a": 1},\n{"a": "b', "line 3: .*truncated"),
         ('[\n{"a": 1},\n{"a":\n oops}, {"a": 2}]', "line 4: not valid JSON"),
         ('[\n{"a": 1}}, {"a": 2}]', "line 2: not valid JSON"),
+        ('{\n"a": 1}\n{"a": ' + "[" * 101 + '\n{"a": 2}', "line 3: .*never closed"),
         ('[\n{"a": 1}]\n[{"a": 2}]', "line 3: more follows"),
         (b'[\n{"a": 1},\n{"a": "\xe9"}]', "line 3: .*data.encoding"),
     ],
