@@ -9,6 +9,7 @@ from seqtool.data.chat.messages import CALL_TEXT, Message
 from seqtool.data.chat.template import CallStyle, Template, Tools
 from seqtool.errors import BadRecord
 
+_Call = dict[str, Any]
 _INSTRUCTIONS = "# Instructions\n\n"
 
 
@@ -17,7 +18,7 @@ def fit_messages(
 ) -> list[Message]:
     """One message for each of `messages`, which are not changed."""
     fitted = []
-    waiting: list[str] = []  # ids of the calls that have no result yet
+    waiting: list[_Call] = []  # the calls that have no result yet
     for index, message in enumerate(messages):
         if len(message) > 2 or message["role"] == "tool":
             message = dict(message)
@@ -59,8 +60,8 @@ def add_flag(flags: dict[str, str], rule: str, detail: str) -> None:
 
 def _fit_calls(
     template: Template, message: Message, index: int, flags: dict[str, str]
-) -> list[str]:
-    """Returns the calls' ids, where the template needs them."""
+) -> list[_Call]:
+    """Returns the calls, if the template needs their results to name them."""
     as_written = message.pop(CALL_TEXT, None)
     if (style := template.calls) is None:
         functions = [call["function"] for call in message.pop("tool_calls")]
@@ -76,10 +77,10 @@ def _fit_calls(
         _fit_call(style, call, f"c{index:05}{number:03}")
         for number, call in enumerate(message["tool_calls"])
     ]
-    return [call["id"] for call in message["tool_calls"]] if style.ids else []
+    return list(message["tool_calls"]) if style.ids else []
 
 
-def _fit_call(style: CallStyle, call: dict[str, Any], spare_id: str) -> dict[str, Any]:
+def _fit_call(style: CallStyle, call: _Call, spare_id: str) -> _Call:
     arguments = call["function"]["arguments"]
     if isinstance(arguments, str) and not style.strings:
         arguments = _parsed(arguments)
@@ -105,10 +106,13 @@ def _fit_analysis(template: Template, message: Message) -> None:
 
 
 def _fit_result(
-    template: Template, message: Message, waiting: list[str], flags: dict[str, str]
+    template: Template, message: Message, waiting: list[_Call], flags: dict[str, str]
 ) -> None:
     if waiting:
-        message.setdefault("tool_call_id", waiting.pop(0))
+        call = next((c for c in waiting if c["id"] == message.get("tool_call_id")), waiting[0])
+        waiting.remove(call)
+        message.setdefault("tool_call_id", call["id"])
+        message.setdefault("name", call["function"]["name"])
     if not template.takes_results:
         message["role"] = "user"
         add_flag(flags, "dropped-tools", "the template has no tool results: they are user turns")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from seqtool.errors import BadRecord, ConfigError
 
@@ -41,7 +41,7 @@ def load_image(value: Any, folder: Path | None, max_pixels: int) -> Image.Image:
                 return _decoded(image, name, max_pixels)
     except BadRecord:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadRecord(f"{name} is corrupt, or not one of {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError as error:
         raise BadRecord(f"{name} is too large: {error}") from None

@@ -100,10 +100,13 @@ class SlotFinder:
         del pieces[1::3]
         if "".join(pieces) != text:
             return None
-        slots = []
+        slots, seen = [], set()
         position = len(pieces[0])
         for number, core, following in zip(numbers, pieces[1::2], pieces[2::2], strict=True):
-            slots.append((number, position, position + len(core)))
+            # A call's name can come again, such as in the header of its result.
+            if number not in seen or marker.fields[number].kind != "call":
+                slots.append((number, position, position + len(core)))
+            seen.add(number)
             position += len(core) + len(following)
         return Layout(marker.fields, slots, unmarked)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,20 +14,22 @@ from seqtool.errors import BadRecord, ConfigError
 Tools = list[dict[str, Any]] | None
 
 # Texts for trial chats, which no template holds by itself.
-ASKED, ANSWERED, CALLED = "3917asked", "3917answered", "called3917"
+ASKED, ANSWERED, THOUGHT = "3917-1", "3917-2", "3917-3"
+CALLED, ARGUMENT, RESULT = "called3917", "argument3917", "result3917"
 USER: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": ANSWERED}
 
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string"}}, "required": []}
+_TOOL = {"name": "tool3917", "description": "A tool.", "parameters": _SCHEMA}
 _OWN_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
-_ARGUMENTS = '{"key":"value3917"}'
 
 
 class CallStyle(NamedTuple):
     """How a template wants a tool call."""
 
     objects: bool  # it takes arguments as an object
-    strings: bool  # it writes arguments that are a JSON string as they are
-    ids: bool  # it needs an id on each call and result
+    strings: bool  # it takes them as a JSON string
+    ids: bool  # it needs an id on each call, and that id and the name on its result
     trial: list[Message]  # a question, a call and its result in that style
 
 
@@ -77,7 +80,9 @@ class Template:
         try:
             return self.render([self.with_content(m) for m in messages], tools, prompt)
         except BadRecord:
-            return ""
+            # A model's separate template for tools can fail without any.
+            spare = [{"type": "function", "function": _TOOL}]
+            return "" if tools else self.attempt(messages, spare, prompt)
 
     def with_content(self, message: Message) -> Message:
         """`message`, with its text as a content part if the template reads nothing else."""
@@ -112,35 +117,41 @@ class Template:
 
     @cached_property
     def takes_reasoning(self) -> bool:
-        return CALLED in self.attempt([USER, {**REPLY, "reasoning_content": CALLED}])
+        return THOUGHT in self.attempt([USER, {**REPLY, "reasoning_content": THOUGHT}])
 
     @cached_property
     def takes_bare_tools(self) -> bool:
         """Whether a function's schema may come without its {"type", "function"} wrapper."""
-        parameters = {"type": "object", "properties": {"key": {"type": "string"}}, "required": []}
-        tool = {"name": CALLED, "description": "A tool.", "parameters": parameters}
-        return CALLED in self.attempt([USER, REPLY], [tool])
+        return "tool3917" in self.attempt([USER, REPLY], [_TOOL])
 
     @cached_property
     def calls(self) -> CallStyle | None:
         """None if the template has no place for tool calls."""
+        styles = []
         for ids in (False, True):
-            as_object, as_string = _tool_use({"key": "value3917"}, ids), _tool_use(_ARGUMENTS, ids)
-            objects = "value3917" in self.attempt(as_object[:2])
-            strings = _ARGUMENTS in self.attempt(as_string[:2])
-            if objects or strings:
-                return CallStyle(objects, strings, ids, as_object if objects else as_string)
-        return None
+            as_object = _tool_use({"key": ARGUMENT}, ids)
+            as_string = _tool_use(json.dumps({"key": ARGUMENT}), ids)
+            from_object, from_string = self.attempt(as_object[:2]), self.attempt(as_string[:2])
+            if ARGUMENT in from_object:
+                styles.append(CallStyle(True, from_string == from_object, ids, as_object))
+            elif ARGUMENT in from_string:
+                styles.append(CallStyle(False, True, ids, as_string))
+        return max(styles, key=lambda style: RESULT in self.attempt(style.trial), default=None)
+
+    @cached_property
+    def result_trial(self) -> list[Message]:
+        """A trial chat that ends in a tool's result."""
+        return self.calls.trial if self.calls else [USER, REPLY, _tool_use({}, False)[2]]
 
     @cached_property
     def takes_results(self) -> bool:
-        trial = self.calls.trial if self.calls else [USER, REPLY, _tool_use({}, False)[2]]
-        return "result3917" in self.attempt([*trial, REPLY])
+        return RESULT in self.attempt([*self.result_trial, REPLY])
 
 
 def _tool_use(arguments: Any, ids: bool) -> list[Message]:
     call = {"type": "function", "function": {"name": CALLED, "arguments": arguments}}
-    result = {"role": "tool", "name": CALLED, "content": "result3917"}
+    result = {"role": "tool", "content": RESULT}
     if ids:
         call["id"] = result["tool_call_id"] = "call00001"
+        result["name"] = CALLED
     return [USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 from seqtool.data.chat.messages import Message
 from seqtool.data.chat.slots import Layout
-from seqtool.data.chat.template import ANSWERED, ASKED, REPLY, USER, Template
+from seqtool.data.chat.template import (
+    ANSWERED,
+    ARGUMENT,
+    ASKED,
+    REPLY,
+    RESULT,
+    THOUGHT,
+    USER,
+    Template,
+)
 from seqtool.errors import BadRecord
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -41,29 +50,29 @@ class TurnFinder:
         closed = template.attempt([USER]).rpartition(ASKED)[2]
         prompt = template.attempt([USER], prompt=True).rpartition(ASKED)[2]
         self._headers = _headers(closed, prompt, gaps[1])
-        stops = _stops(markers, tokenizer.eos_token, closed, gaps[2], gaps[-1])
+        if template.takes_reasoning:
+            thinking = template.attempt([USER, {**REPLY, "reasoning_content": THOUGHT}])
+            gap = thinking.partition(THOUGHT)[0].rpartition(ASKED)[2]
+            if not any(header in gap for header in self._headers):
+                self._headers.append(gap[shared_length(closed, gap) :])
+        # Some templates go straight from a tool's result to the reply.
+        after_result = template.attempt(template.result_trial, prompt=True).partition(RESULT)[2]
+        found = list(markers.finditer(after_result))
+        self._after_result = after_result[found[-1].start() :] if found else ""
 
-        self._after_result = None
+        stops = _stops(markers, tokenizer.eos_token, closed, gaps[2], gaps[-1])
         if template.calls:
-            trial = template.calls.trial
-            after_call = template.attempt(trial[:2]).rpartition("value3917")[2]
+            after_call = template.attempt(template.calls.trial[:2]).rpartition(ARGUMENT)[2]
             if not any(stop in after_call for stop in stops):
                 stops += markers.findall(after_call)[-1:]
-            after_result = template.attempt(trial, prompt=True).partition("result3917")[2]
-            if found := list(markers.finditer(after_result)):
-                self._after_result = after_result[found[-1].start() :]
         self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
 
     def find(self, messages: list[Message], text: str, layout: Layout) -> list[Turn]:
         """The assistant's turns in order, but for those that the template leaves out."""
         fields, slots, unmarked = layout
         owned: dict[int, list[int]] = {}  # a message -> the indices of its slots
-        seen = set()
         for at, (number, _, _) in enumerate(slots):
-            # A call's name can come again, in the header of its result.
-            if number not in seen or fields[number].kind != "call":
-                owned.setdefault(fields[number].message, []).append(at)
-            seen.add(number)
+            owned.setdefault(fields[number].message, []).append(at)
         hidden = {
             fields[n].message for n in unmarked if fields[n].text and fields[n].kind != "call"
         }
@@ -108,7 +117,7 @@ class TurnFinder:
             return start
         if previous == "assistant" and not text[floor:slot].strip():
             return floor
-        header = self._after_result or ""
+        header = self._after_result
         if previous == "tool" and header and (at := text.rfind(header, floor, slot)) >= 0:
             return at + len(header)
         raise _unsure(index, "no assistant header comes before it")
