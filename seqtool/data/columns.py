@@ -81,12 +81,16 @@ def _resolve(
         if key not in mapped and (found := _find(key, free)) is not None:
             names[key] = found
 
-    if "instruction" in names and "prompt" not in names and "completion" in mapped.keys() & names:
-        names["output"], mapped["output"] = names.pop("completion"), mapped.pop("completion")
+    if "completion" in mapped and "completion" in names and "prompt" not in mapped:
+        # The named completion may be one whose prompt has another key.
+        for own, prompt in (("output", "instruction"), ("completion_ids", "prompt_ids")):
+            if prompt in names and ("prompt" not in names or _fold(names["completion"]) == own):
+                names[own], mapped[own] = names.pop("completion"), mapped.pop("completion")
+                break
 
     forms = _forms(names, mapped)
     if not forms:
-        raise BadRecord(_no_shape(names, keys, filled))
+        raise BadRecord(_no_shape(names, mapped, keys, filled))
     if len(forms) > 1:
         raise BadRecord(_ambiguous(forms, names))
     if forms == ["pair"] and "chosen" not in mapped and not _PAIR_PROMPTS & names.keys():
@@ -132,7 +136,7 @@ def _ambiguous(forms: list[str], names: dict[str, str]) -> str:
         "group": "completions={completions}",
         "sharegpt": "messages={conversations}",
         "tokens": "input_ids={tokens} data.columns.loss_mask={masks}",
-        "prompt_ids": "prompt={prompt_ids} data.columns.completion={completion_ids}",
+        "prompt_ids": "completion={completion_ids}",
     }
     fixes = [
         "data.columns." + settings.get(form, "{0}={{{0}}}".format(_FORMS[form][0])).format(**names)
@@ -144,11 +148,13 @@ def _ambiguous(forms: list[str], names: dict[str, str]) -> str:
     )
 
 
-def _no_shape(names: dict[str, str], keys: tuple[str, ...], filled: tuple[str, ...]) -> str:
+def _no_shape(
+    names: dict[str, str], mapped: dict[str, str], keys: tuple[str, ...], filled: tuple[str, ...]
+) -> str:
     unused = [str(key) for key in filled if key not in names.values()]
-    for needed in _FORMS.values():
-        if empty := [key for key in needed if key not in names and _find(key, keys)]:
-            return f"{empty[0]!r} is null."
+    wanted = (mapped.get(key, key) for key in _REQUIRED if key not in names)
+    if nulls := tuple(name for name in wanted if _find(name, keys) and not _find(name, filled)):
+        return f"the record has no known shape, as it has null under {_listed(nulls)}."
     for needed in _FORMS.values():
         have = [key for key in needed if key in names]
         if have and (lacks := next((key for key in needed if key not in names), None)):

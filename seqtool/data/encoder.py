@@ -55,7 +55,7 @@ class Encoder:
         self._purpose, self._offsets, self._tokenizer = purpose, offsets, tokenizer
         self._rules = resolve_rules(data, protocol, purpose, vocabulary.context, tokenizer)
         self._reader = RecordReader(data)
-        self._texts = tokenizer and TextEncoder(tokenizer, protocol, self._rules, offsets)
+        self._texts = TextEncoder(tokenizer, protocol, self._rules, offsets) if tokenizer else None
         self._builder = PartBuilder(tokenizer, protocol.words, offsets)
 
     def prepare(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -106,20 +106,27 @@ class Encoder:
             for (result, record), parts in zip(members, tokenised, strict=True):
                 try:
                     if isinstance(parts, BadRecord):
-                        raise parts
-                    result.parts = self._finish(record, parts)
+                        _fail(result, parts)
+                    else:
+                        result.parts = self._finish(record, parts)
                 except BadRecord as error:
                     _fail(result, error)
         return results
 
     def protocol(self) -> dict[str, Any]:
-        """The protocol as resolved. Its fingerprint leaves out the name and the tokenizer."""
-        rules = self._rules
-        resolved = {**asdict(self._protocol), "window": rules.window, "stride": rules.stride}
-        # How many targets fit a window depends on the tokenizer; that all of them are taken doesn't.
-        slides = self._protocol.layout in ("sliding", "rolling")
-        all_that_fit = rules.stride == rules.window - (len(rules.reopening) if slides else 0)
-        identity = {**resolved, "name": None, "stride": None if all_that_fit else rules.stride}
+        """The protocol as resolved, with a fingerprint of its rules.
+
+        The fingerprint is the same for any tokenizer and model: where the window is the model's
+        own, or the stride all that fits, it covers that rule and not the number it comes to.
+        """
+        rules, asked = self._rules, self._protocol
+        resolved = {**asdict(asked), "window": rules.window, "stride": rules.stride}
+        identity = {
+            **resolved,
+            "name": None,
+            "window": rules.window if asked.window or self._data.max_length else None,
+            "stride": None if asked.stride == rules.window else asked.stride,
+        }
         return {**resolved, "fingerprint": _digest(identity)}
 
     def settings(self) -> dict[str, Any]:
@@ -159,14 +166,15 @@ class Encoder:
         """Records of one kind, in one batch."""
         if isinstance(records[0], TokenRecord):
             return [self._with_stops(record) for record in records]
-        if self._texts is None:
+        if self._texts is None or self._tokenizer is None:
             cause = "the model has no tokenizer, so it takes only token ids. Set model.tokenizer."
             return [BadRecord(cause) for _ in records]
         if isinstance(records[0], TextRecord):
             return self._texts.documents(records)
         if isinstance(records[0], PromptRecord):
             return self._texts.completions(records)
-        sides = iter(self._chats.encode([side for record in records for side in record.sides]))
+        with self._tokenizer.settings_kept():
+            sides = iter(self._chats.encode([side for r in records for side in r.sides]))
         return [self._chat_parts(r, [next(sides) for _ in r.sides]) for r in records]
 
     @cached_property
@@ -188,8 +196,6 @@ class Encoder:
             part.stops, part.channels = tuple(side.turn_ends), side.channels
             part.images, part.image_tokens = side.images, side.image_tokens
             parts.append(part)
-        if "image-mismatch" in record.flags:
-            return BadRecord(record.flags["image-mismatch"])
         return parts
 
     def _with_stops(self, record: TokenRecord) -> list[Uncut]:
@@ -219,7 +225,7 @@ class Encoder:
             raise IdOutOfRange(f"token id {wrong} is outside the model's 0 to {size - 1}.")
         if self._tokenizer is None or isinstance(record, ChatRecord):
             return
-        if len(tokens) > 1 and tokens[0] == tokens[1] == self._tokenizer.bos:
+        if len(tokens) > 2 and tokens[0] == tokens[1] == self._tokenizer.bos:
             record.flags["double-bos"] = "the sequence starts with two BOS tokens"
         if self._purpose == "train" and not part.stops and part.targets.any():
             record.flags["missing-eos"] = "no EOS is a target, so the model never learns to stop"
@@ -250,6 +256,8 @@ def _fail(result: Encoded, error: BadRecord) -> None:
     result.error = str(error)
     if isinstance(error, IdOutOfRange):
         result.flags["id-out-of-range"] = result.error
+    elif isinstance(error, chat.ImageMismatch):
+        result.flags["image-mismatch"] = result.error
 
 
 def _digest(value: Any) -> str:

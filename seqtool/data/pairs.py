@@ -14,7 +14,7 @@ _ASSISTANT_MARK = "\n\nAssistant:"
 
 def implicit_prompt_length(chosen: str, rejected: str) -> int:
     """The common prefix, cut back to its last assistant mark, else to the end of a word."""
-    common = commonprefix([chosen, rejected])
+    common = commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
     if (mark := common.rfind(_ASSISTANT_MARK)) >= 0:
         return mark + len(_ASSISTANT_MARK)
     end = len(common)

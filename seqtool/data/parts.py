@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _COUNTED_AT_ONCE = 2**18
-# The bytes 0x80 to 0xBF, which go on a character, as byte-level and byte-fallback tokens spell them.
+# UTF-8's continuation bytes (0x80 to 0xBF), as byte-level and byte-fallback tokens spell them.
 _CONTINUATION = re.compile(r"(?:[\u0122-\u0143\u00a1-\u00ac\u00ae-\u00bf]|<0x[89AB][0-9A-F]>)")
 
 

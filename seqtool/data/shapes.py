@@ -128,8 +128,8 @@ def _of_messages(
     context = [] if prompt is None or prompt == "" else _messages(prompt, "user", "prompt")
     if context and all(reply[: len(context)] == context for reply in replies):
         shared = len(context)  # the sides repeat the prompt
-    elif not context or (isinstance(prompt, str) and _all_hold(replies, context[0])):
-        shared = pairs.implicit_prompt_turns(*replies) if shape == "pair" else 0
+    elif not context or (isinstance(prompt, str) and all(map(_is_whole_chat, replies))):
+        shared = _prompt_turns(shape, context, replies)
         context = replies[0][:shared]
     else:
         shared = 0
@@ -144,9 +144,19 @@ def _of_messages(
     return ChatRecord(shape, chats, flags=flags)
 
 
-def _all_hold(chats: list[list[Message]], question: Message) -> bool:
-    """Each side is a whole chat, and the prompt only a copy of one of its turns."""
-    return all(question in messages for messages in chats)
+def _is_whole_chat(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "developer", "user")
+
+
+def _prompt_turns(shape: Shape, question: list[Message], chats: list[list[Message]]) -> int:
+    """Where the prompt ends in sides that are whole chats. `question` copies one of its turns."""
+    shared = min(pairs.implicit_prompt_turns(chats[0], other) for other in chats[1:] or chats)
+    if not question:
+        return shared if shape == "pair" else 0
+    asked = str(question[0]["content"]).strip()
+    if not any(str(turn["content"]).strip() == asked for turn in chats[0][:shared]):
+        raise BadRecord("'prompt' is not among the messages that its continuations start with.")
+    return shared
 
 
 def _messages(value: Any, role: str, key: str) -> list[Message]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,19 @@ class TextTokenizer:
     def pieces(self, ids: Ints) -> list[str]:
         """The tokens as the vocabulary spells them."""
         return list(self._tokenizer.convert_ids_to_tokens(ids.tolist()))
+
+    @contextmanager
+    def settings_kept(self) -> Iterator[None]:
+        """For code that calls the user's tokenizer, which resets its padding and truncation."""
+        backend = self._tokenizer.backend_tokenizer if self.has_offsets else None
+        padding, truncation = (backend.padding, backend.truncation) if backend else (None, None)
+        try:
+            yield
+        finally:
+            if backend and padding:
+                backend.enable_padding(**padding)
+            if backend and truncation:
+                backend.enable_truncation(**truncation)
 
     def encode(self, texts: list[str], offsets: bool = False) -> list[Tokenised]:
         """A slow tokenizer gives no offsets."""
@@ -124,7 +138,8 @@ class TextTokenizer:
     def _slow_joined(self, text: str, join: int) -> Tokenised:
         """Without offsets, the join is where the tokens no longer spell the prompt."""
         ids, alone = self._slow_ids(text), self._slow_ids(text[:join])
-        first = shared = len(commonprefix([ids.tolist(), alone.tolist()]))
+        differs = np.append(ids[: len(alone)] != alone[: len(ids)], True)
+        first = shared = int(differs.argmax())
         rest = self.decode(alone[shared:])
         while rest and first < len(ids) and rest.startswith(self.decode(ids[shared : first + 1])):
             first += 1

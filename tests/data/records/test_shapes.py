@@ -1,0 +1,260 @@
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seqtool.data.columns import lookup
+from seqtool.types import Row
+from tests.data.records.tools import chatml, encode, encoder, rows, spelled
+
+START = "<|endoftext|>"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def reply(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("record", "shape", "expected"),
+    [
+        ({"text": "Hi there", "url": "x"}, "text", [(START, "Hi there")]),
+        ({" TEXT": "Hi", "prompt": None, "messages": None}, "text", [(START, "Hi")]),
+        ({"Prompt": "1 +", "COMPLETION": " 1"}, "completion", [("1 +", " 1")]),
+        ({"instruction": "Add", "input": "", "output": "2"}, "completion", [("Add\n\n", "2")]),
+        (
+            {"instruction": "Add", "input": "1 1", "output": "2"},
+            "completion",
+            [("Add\n\n1 1\n\n", "2")],
+        ),
+        ({"prompt": "A", "completions": [" b", " c"]}, "group", [("A", " b"), ("A", " c")]),
+        ({"prompt": "A", "completions": '[" b"]'}, "group", [("A", " b")]),
+        ({"prompt": "A", "chosen": " b", "rejected": " c"}, "pair", [("A", " b"), ("A", " c")]),
+        ({"chosen": "A blue", "rejected": "A black"}, "pair", [("A", " blue"), ("A", " black")]),
+    ],
+)
+def test_shapes(record, shape, expected):
+    result = encode(record)
+    assert (result.shape, spelled(result), result.flags) == (shape, expected, {})
+
+
+@pytest.mark.parametrize(("label", "expected"), [(1, 1), ("0", 0), (1.0, 1), ("", None)])
+def test_label(label, expected):
+    assert encode({"prompt": "A", "completions": [" b", " c"], "label": label}).label == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"txt": "a"}, "Did you mean 'text'"),
+        ({}, "no keys"),
+        ({"prompt": "a", "response": "b"}, "data.columns.completion=<key>"),
+        ({"text": None}, "null under 'text'"),
+        ({"text": 7}, "'text' must be text, not a number"),
+        ({"Text": "a", "TEXT": "b"}, "could each be 'text'"),
+        ({"text": "a\ud800"}, "lone surrogate (U+D800) at character 1"),
+        ({"prompt": "\udc00", "completion": "a"}, "lone surrogate"),
+        ({"prompt": "a", "completions": ["b", "\udc00"]}, "'completions[1]' has a lone"),
+        ({"prompt": "a", "completions": []}, "'completions' is empty"),
+        ({"prompt": "a", "completions": "b"}, "not JSON"),
+        ({"prompt": "a", "completions": ["b", None]}, "must be text, not null"),
+        ({"prompt": "a", "completions": ["b"], "label": 1}, "from 0 to 0"),
+        ({"prompt": "a", "completions": ["b", "c"], "label": -1}, "from 0 to 1"),
+        ({"prompt": "a", "completions": ["b", "c"], "label": True}, "from 0 to 1"),
+        ({"prompt": "a", "completion": "b", "images": ["x.png"]}, "images need"),
+        ({"question": "a", "chosen": "b", "rejected": "c"}, "data.columns.prompt=question"),
+        ({"instruction": "a", "output": "b", "history": [["c", "d"]]}, "'history'"),
+    ],
+)
+def test_a_bad_record_names_its_cause_and_spares_its_neighbours(record, cause):
+    before, bad, after = encoder().encode(rows([{"text": "a"}, record, {"text": "b"}]))
+    assert cause in bad.error
+    assert bad.parts == []
+    assert spelled(before) + spelled(after) == [(START, "a"), (START, "b")]
+
+
+def test_a_row_that_could_not_be_read_keeps_its_error():
+    assert encoder().encode([Row(0, "x", {}, "not valid JSON")])[0].error == "not valid JSON"
+
+
+@pytest.mark.parametrize(
+    ("record", "shapes"),
+    [
+        ({"Text": "a", "prompt": "b", "completion": " c"}, ["text", "completion"]),
+        ({"text": "a", "instruction": "b", "input": "c", "output": "d"}, ["text", "completion"]),
+        ({"text": "a", "input_ids": [1, 2]}, ["text", "tokens"]),
+        ({"text": "a", "tokens": [1, 2], "masks": [0, 1]}, ["text", "tokens"]),
+        ({"prompt": "a", "completion": " b", "completions": [" c"]}, ["completion", "group"]),
+        (
+            {"prompt": "a", "completion": " b", "prompt_ids": "[1]", "completion_ids": "[2]"},
+            ["completion", "tokens"],
+        ),
+        ({"text": "a", "conversations": [user("a"), reply("b")]}, ["text", "chat"]),
+        (
+            {"prompt": "a", "chosen": "b", "rejected": "c", "messages": [user("a"), reply("b")]},
+            ["pair", "chat"],
+        ),
+    ],
+)
+def test_each_fix_for_an_ambiguous_record_works(record, shapes):
+    fixes = encode(record, chatml).error.partition("Choose with ")[2].split(" or ")
+    choices = [dict(re.findall(r"data\.columns\.(\w+)=(\w+)", fix)) for fix in fixes]
+    results = [encode(record, chatml, columns=columns) for columns in choices]
+    assert [(result.shape, result.error) for result in results] == [(s, None) for s in shapes]
+
+
+def test_named_columns():
+    record = {"sentence_good": "She sees herself", "Sentence_Bad": "She sees himself", "text": "x"}
+    named = {"chosen": "sentence_good", "rejected": "sentence_bad"}
+    expected = [("She sees", " herself"), ("She sees", " himself")]
+    assert spelled(encode(record, columns=named)) == expected
+    as_text = encode({"chosen": "a", "rejected": "b"}, columns={"text": "chosen"})
+    assert spelled(as_text) == [(START, "a")]
+    assert "Did you mean 'body'" in encode({"body": "a"}, columns={"text": "bdy"}).error
+    assert "names 'mask'" in encode({"input_ids": [1, 2]}, columns={"loss_mask": "mask"}).error
+
+
+def test_lookup_prefers_the_exact_name():
+    assert lookup({"ID": 1, "id": 2}, "id") == 2
+    assert lookup({"id": None, "Id": 0}, "id") == 0
+    assert lookup({"idx": 1}, "id") is None
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "prompt", "flags"),
+    [
+        ("The sky", "The sky is blue", "The sky", {"empty-side"}),
+        ("Paris ", "London", START, set()),
+        ("The cat", "The cats", "The", set()),
+        ("It is so", "It is so", "It is", {"identical-pair"}),
+        ("Q\n\nAssistant: I do", "Q\n\nAssistant: I don't", "Q\n\nAssistant:", set()),
+        ("Q\n\nAssistant: ", "Q\n\nAssistant: No", "Q\n\nAssistant:", {"empty-side"}),
+    ],
+)
+def test_implicit_prompts(chosen, rejected, prompt, flags):
+    result = encode({"chosen": chosen, "rejected": rejected})
+    assert [context for context, _ in spelled(result)] == [prompt, prompt]
+    assert set(result.flags) == flags
+
+
+fragments = st.lists(st.sampled_from(["a", "b", " ", "\n", "é", "\n\nAssistant:"]), max_size=6)
+
+
+@given(fragments, fragments, fragments)
+def test_prompt_and_side_rebuild_each_text(common, one, other):
+    texts = ["".join(common + one), "".join(common + other)]
+    result = encode({"chosen": texts[0], "rejected": texts[1]})
+    assert ["".join(side).removeprefix(START) for side in spelled(result)] == texts
+
+
+HISTORY = [user("Hi"), reply("Hello"), user("Sky?")]
+SHAREGPT = [
+    {"from": "human" if m["role"] == "user" else "gpt", "value": m["content"]} for m in HISTORY
+]
+WHOLE = {"chosen": [*HISTORY, reply("Blue")], "rejected": [*HISTORY, reply("Red")]}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        WHOLE,
+        {"prompt": "Sky?", **WHOLE},
+        {"prompt": HISTORY, **WHOLE},
+        {"prompt": HISTORY, "chosen": [reply("Blue")], "rejected": [reply("Red")]},
+        {"prompt": HISTORY, "chosen": "Blue", "rejected": reply("Red")},
+        {"prompt": HISTORY, "completions": ["Blue", [reply("Red")]]},
+        {"prompt": "Sky?", "completions": list(WHOLE.values())},
+        {
+            "conversations": SHAREGPT,
+            "chosen": {"from": "gpt", "value": "Blue"},
+            "rejected": {"from": "gpt", "value": "Red"},
+        },
+    ],
+)
+@pytest.mark.parametrize("from_csv", [False, True])
+def test_only_the_turns_after_a_prompt_of_messages_are_scored(record, from_csv):
+    if from_csv:
+        record = {k: v if isinstance(v, str) else json.dumps(v) for k, v in record.items()}
+    result = encode(record, chatml, file="data.csv" if from_csv else "data.jsonl")
+    assert [side for _, side in spelled(result, chatml)] == ["Blue<|im_end|>", "Red<|im_end|>"]
+    renders = [chatml().apply_chat_template(side)["input_ids"] for side in WHOLE.values()]
+    assert [example.tokens.tolist() for example in result.examples()] == renders
+    assert [(part.num_bytes, part.num_words) for part in result.parts] == [(4, 1), (3, 1)]
+
+
+def test_text_that_looks_like_messages_stays_text_outside_csv():
+    completion = json.dumps(reply("a"))
+    result = encode({"prompt": "Write JSON:\n", "completion": completion})
+    assert spelled(result) == [("Write JSON:\n", completion)]
+
+
+def test_flags_of_message_pairs():
+    def flags(chosen, rejected):
+        record = {"chosen": [user("a"), reply(chosen)], "rejected": [user("a"), reply(rejected)]}
+        return set(encode(record, chatml).flags)
+
+    assert flags("b", "b") == {"identical-pair"}
+    assert flags("b", "") == {"empty-side"}
+    assert "'prompt' is not among" in encode({"prompt": "Sea?", **WHOLE}, chatml).error
+
+
+def test_chats_score_every_reply():
+    result = encode({"Conversations": SHAREGPT[:2] * 2, "system": "Be brief"}, chatml)
+    ((context, targets),) = spelled(result, chatml)
+    assert (result.shape, targets) == ("chat", "Hello<|im_end|>" * 2)
+    assert "Be brief" in context
+    assert "no-targets" in encode({"messages": [user("a")]}, chatml).flags
+
+
+def test_harmony_text_is_a_chat():
+    text = (
+        "<|start|>user<|message|>Hi<|end|><|start|>assistant<|channel|>final<|message|>Yes<|end|>"
+    )
+    result = encode({"text": text}, chatml, format="harmony")
+    assert (result.shape, spelled(result, chatml)[0][1]) == ("chat", "Yes<|im_end|>")
+    assert result.parts[0].channels == ["final", "final"]
+
+
+def test_purposes():
+    pair = {"prompt": "A", "chosen": " b", "rejected": " c"}
+    assert spelled(encode(pair, purpose="eval")) == [("A", " b")]
+    assert spelled(encode(pair, purpose="train")) == [("A", " b" + START), ("A", " c" + START)]
+
+
+json_values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 2**64)
+    | st.floats()
+    | st.text("a [1]\ud800", max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["role", "content", "tokens", "masks"]), inner)
+    ),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "prompt completion images",
+        "prompt completions label",
+        "prompt chosen rejected",
+        "messages system tools",
+        "instruction input output",
+        "input_ids labels attention_mask",
+        "input_ids action_mask action_log_probs",
+        "prompt_ids completion_ids",
+    ],
+)
+@given(data=st.data())
+def test_no_value_raises(keys, data):
+    records = [{key: data.draw(json_values) for key in keys.split()} for _ in range(2)]
+    for result in encoder(chatml).encode(rows(records)):
+        assert bool(result.error) != bool(result.parts)

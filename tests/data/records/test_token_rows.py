@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+
+from tests.data.records.tools import encode, gpt2, llama_style, protocol, windows
+
+ROLLOUT = {
+    "input_ids": [0, 0, 5, 6, 7, 8, 0],
+    "attention_mask": [0, 0, 1, 1, 1, 1, 0],
+    "action_mask": [1, 1, 0],
+    "action_log_probs": [-0.5, -1.5, None],
+}
+
+
+@pytest.mark.parametrize("tokenizer", [None, llama_style])
+@pytest.mark.parametrize(
+    ("record", "targets"),
+    [
+        ({"input_ids": [5, 6, 7]}, [6, 7]),
+        ({"input_ids": "[5, 6, 7]", "loss_mask": ""}, [6, 7]),
+        ({"input_ids": np.array([[5, 6, 7]]), "loss_mask": np.array([[1.0, 0, 1]])}, [7]),
+        ({"input_ids": [5, 6, 7], "labels": [-100, 6, -100]}, [6]),
+        ({"input_ids": [0, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 0]}, [6, 7]),
+        ({"Tokens": [5, 6, 7], "Masks": [False, False, True]}, [7]),
+        ({"prompt_ids": [5, 6], "completion_ids": [7]}, [7]),
+    ],
+)
+def test_spellings_add_no_token(record, targets, tokenizer):
+    result = encode(record, tokenizer, append_eos=True)
+    (part,) = result.parts
+    assert (result.shape, windows(part)) == ("tokens", [([5, 6, 7], targets)])
+    assert (part.num_bytes, part.num_words) == (None, None)
+
+
+def test_groups_and_pairs_of_ids():
+    expected = [[([5, 6], [6])], [([5, 7, 8], [7, 8])]]
+    group = encode({"prompt_ids": [5], "completion_ids": [[6], [7, 8]], "label": 1}, None)
+    assert (group.shape, group.label, [windows(p) for p in group.parts]) == ("group", 1, expected)
+    sides = {"chosen": {"tokens": [5, 6], "masks": [0, 1]}, "rejected": {"input_ids": [5, 7, 8]}}
+    pair = encode(sides, None)
+    assert (pair.shape, [windows(part) for part in pair.parts]) == ("pair", expected)
+
+
+def test_rollouts_lose_their_padding_and_keep_the_samplers_scores():
+    single = encode(ROLLOUT, None)
+    assert (single.shape, windows(single.parts[0])) == ("rollout", [([5, 6, 7, 8], [7, 8])])
+    other = {
+        "input_ids": [0, 0, 5, 6, 9, 4, 3],
+        "attention_mask": [0, 0, 1, 1, 1, 1, 1],
+        "action_mask": [1, 0, 1],
+        "action_log_probs": [-1, -2, -3],
+    }
+    group = encode({key: [ROLLOUT[key], other[key]] for key in ROLLOUT}, None)
+    assert (group.shape, windows(group.parts[1])) == ("group", [([5, 6, 9, 4, 3], [9, 3])])
+    assert [part.sampler_logprobs.tolist() for part in group.parts] == [[-0.5, -1.5], [-1, -3]]
+    cut = encode(ROLLOUT, None, max_length=3, truncate="right")
+    assert cut.parts[0].sampler_logprobs.tolist() == [-0.5]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"input_ids": [1, 2.5]}, "must hold token ids, not 2.5"),
+        ({"input_ids": [1, True]}, "not true or false"),
+        ({"input_ids": [[1], [2]]}, "must hold token ids"),
+        ({"input_ids": [1, 2], "loss_mask": [1]}, "1 entries for 2 tokens"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 0.5]}, "only 0 and 1"),
+        ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
+        ({"input_ids": [1, 2], "labels": [1, 2], "loss_mask": [0, 0]}, "different tokens"),
+        ({"prompt_ids": [], "completion_ids": [1, 2]}, "'prompt_ids' is empty"),
+        ({**ROLLOUT, "action_mask": [1, 1, 1]}, "calls padding"),
+        ({**ROLLOUT, "action_mask": [1, 1, 1, 1, 0]}, "nothing predicts"),
+        ({**ROLLOUT, "action_log_probs": [-1.0]}, "has 1 entries"),
+        ({**ROLLOUT, "action_log_probs": [-1.0, None, 0]}, "not a finite number"),
+        ({**ROLLOUT, "input_ids": [ROLLOUT["input_ids"]] * 2}, "needs 2 lists"),
+        ({"text": "a"}, "no tokenizer"),
+    ],
+)
+def test_bad_rows(record, cause):
+    assert cause in encode(record, None).error
+
+
+@pytest.mark.parametrize("wrong", [100, -1, 2**70])
+def test_ids_out_of_range(wrong):
+    result = encode({"input_ids": [99, wrong]}, None)
+    assert result.flags == {"id-out-of-range": result.error}
+    assert encode({"input_ids": [99, 0]}, None).error is None
+
+
+@pytest.mark.parametrize("record", [{"input_ids": [1, 2], "loss_mask": [1, 0]}, {"input_ids": []}])
+def test_a_fully_masked_row_is_flagged_and_no_error(record):
+    result = encode(record, None)
+    assert (result.error, list(result.flags)) == (None, ["no-targets"])
+
+
+@pytest.mark.parametrize(
+    ("ids", "squash", "expected"),
+    [
+        ([1, 2, 9, 3, 4, 0], False, ([1, 2, 9, 3, 4, 0], [3, 4])),
+        ([1, 2, 9, 3, 4, 0], True, ([1, 2, 3, 4, 0], [3, 4])),
+        ([9, 1, 2, 3, 4, 5], True, ([1, 2, 3, 4, 5], [2, 3, 4, 5])),
+        ([1, 9, 2, 9, 3], True, ([1, 2, 3], [3])),
+        ([1, 2, 3], False, ([1, 2, 3], [2, 3])),
+    ],
+)
+def test_shard_masks(ids, squash, expected):
+    result = encode({"input_ids": ids}, None, mask_left=9, mask_token=0, squash=squash)
+    assert windows(result.parts[0]) == [expected]
+
+
+def test_a_row_one_longer_than_the_context_fits_and_a_longer_one_is_windowed():
+    fits = encode({"input_ids": [0, 1, 2, 3, 4]}, None, "eval", context=4)
+    assert (len(fits.parts[0].examples), fits.flags) == (1, {})
+    expected = [([0, 1, 2, 3, 4], [1, 2, 3, 4]), ([4, 5, 6], [5, 6])]
+    for settings in ({"context": 4}, {"rule": protocol(window=4)}):
+        longer = encode({"input_ids": list(range(7))}, None, "eval", **settings)
+        assert (windows(longer.parts[0]), list(longer.flags)) == (expected, ["truncated"])
+
+
+def test_special_token_flags():
+    assert "double-bos" in encode({"input_ids": [1, 1, 7]}, llama_style).flags
+    assert list(encode({"input_ids": [5, 6]}, gpt2, "train").flags) == ["missing-eos"]
+    assert encode({"input_ids": [5, 6, 50256]}, gpt2, "train").flags == {}

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seqtool.data.parts import PartBuilder
+from seqtool.data.records import Uncut
+from seqtool.data.truncation import fit
+from seqtool.errors import BadRecord
+from tests.data.records.tools import PROSE, chatml, encode, gpt2, llama_style, spelled, windows
+
+PAIR = {"prompt": "a b c d e", "chosen": " x", "rejected": " y z w"}
+
+
+def test_left_gives_a_pair_one_cut_of_its_prompt():
+    result = encode(PAIR, max_length=5)
+    assert spelled(result) == [(" d e", " x"), (" d e", " y z w")]
+    assert "3 tokens of the oldest context" in result.flags["truncated"]
+    assert encode(PAIR, max_length=8).flags == {}
+
+
+def test_right_drops_the_end_with_its_bytes_and_reports_the_lost_stop_token():
+    result = encode(PAIR, purpose="train", max_length=7)
+    assert spelled(result) == [("a b c d e", " x<|endoftext|>"), ("a b c d e", " y z")]
+    assert [(part.num_bytes, part.num_words) for part in result.parts] == [(2, 1), (4, 2)]
+    assert set(result.flags) == {"truncated", "missing-eos"}
+
+
+def test_error_names_the_length():
+    for record in (PAIR, {"text": "a b c d e f g"}):
+        error = encode(record, max_length=7, truncate="error").error
+        assert "has 8 tokens, over data.max_length=7" in error
+
+
+def test_training_cuts_a_document_where_evaluation_windows_it():
+    record = {"text": "a b c d é f"}
+    cut = encode(record, purpose="train", context=6)
+    assert (spelled(cut)[0][1], cut.parts[0].num_bytes) == ("a b c d é", 10)
+    assert set(cut.flags) == {"truncated", "missing-eos"}
+    whole = encode(record, purpose="train", context=4, truncate="left")
+    assert gpt2().decode(whole.parts[0].target_ids()) == "a b c d é f<|endoftext|>"
+
+
+@pytest.mark.parametrize("style", [gpt2, llama_style])
+@given(join=st.integers(10, len(PROSE) - 1), limit=st.integers(3, 40))
+def test_left_loses_no_target_and_keeps_bos(style, join, limit):
+    record = {"prompt": PROSE[:join], "completion": PROSE[join:]}
+    (whole,) = encode(record, style).parts
+    (cut,) = encode(record, style, max_length=limit).parts
+    assert cut.target_ids().tolist() == whole.target_ids().tolist()
+    assert cut.num_bytes == whole.num_bytes
+    ids, bos = whole.examples[0].tokens.tolist(), [1] if style is llama_style else []
+    end = len(ids) - whole.num_targets
+    for tokens, targets in windows(cut):
+        end += len(targets)
+        assert len(tokens) - len(bos) > len(targets)
+        assert tokens == bos + ids[end - len(tokens) + len(bos) : end]
+    assert len(cut.examples[0].tokens) == min(limit, len(ids))
+
+
+def chat(question, answer):
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return {"messages": turns}
+
+
+def test_a_chat_whose_question_fills_the_limit():
+    record = chat("word " * 200, "Yes")
+    assert {"no-targets", "truncated"} <= set(encode(record, chatml, "train", max_length=64).flags)
+    kept = encode(record, chatml, "eval", max_length=64)
+    assert spelled(kept, chatml)[0][1] == "Yes<|im_end|>"
+    assert len(kept.parts[0].examples[0].tokens) == 64
+
+
+def test_a_cut_inside_a_reply():
+    result = encode(chat("Hi", "go" + " on" * 99), chatml, "train", max_length=64)
+    ((_, targets),) = spelled(result, chatml)
+    assert targets == "go" + " on" * (result.parts[0].num_targets - 1)
+    assert (result.parts[0].num_bytes, set(result.flags)) == (
+        len(targets),
+        {"truncated", "missing-eos"},
+    )
+
+
+@pytest.mark.parametrize("truncate", ["left", "right"])
+@pytest.mark.parametrize("limit", range(2, 14))
+@pytest.mark.parametrize("scored", [[11, 12], [1, 11, 12], [1]])
+def test_no_cut_falls_inside_an_image(truncate, limit, scored):
+    tokens = np.arange(14)
+    image = (tokens >= 3) & (tokens < 8)
+    images = {"pixel_values": np.ones((5, 2)), "mm_token_type_ids": image.astype(int)}
+    uncut = Uncut(tokens, np.isin(tokens, scored), images=images, image_tokens=image)
+    flags = {}
+    try:
+        (kept,) = fit([uncut], limit, truncate, None, flags)
+    except BadRecord:
+        assert (truncate, scored) == ("left", [1, 11, 12]) and limit < 13
+        return
+    (example,) = PartBuilder(None, "split", False).cut(uncut, kept, []).examples[-1:]
+    assert len(example.tokens) <= limit
+    assert image[example.tokens].sum() == (5 if example.images else 0)
+    assert ("images" in flags["truncated"]) == (example.images is None)
+    if example.images:
+        assert example.images["mm_token_type_ids"].tolist() == image[example.tokens].tolist()
