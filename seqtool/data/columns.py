@@ -173,4 +173,5 @@ def _no_shape(
 
 def _listed(keys: tuple[str, ...]) -> str:
     shown = ", ".join(repr(str(key)[:40]) for key in keys[:_MOST_KEYS_SHOWN])
-    return shown + (", ..." if len(keys) > _MOST_KEYS_SHOWN else "") if keys else "no keys"
+    more = len(keys) - _MOST_KEYS_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown or "no keys"
