@@ -9,8 +9,6 @@ from seqtool.data.chat.harmony import HEADER, TERMINATOR, read_header
 from seqtool.data.chat.slots import Layout
 from seqtool.data.chat.turns import Turn
 
-CHANNELS = ("analysis", "commentary", "final")
-
 
 class Stretch(NamedTuple):
     start: int

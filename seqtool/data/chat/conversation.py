@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seqtool.data.chat.harmony import HEADER, parse_harmony
+from seqtool.data.chat.harmony import CHANNELS, HEADER, parse_harmony
 from seqtool.data.chat.messages import Message, read_messages
 from seqtool.errors import BadRecord
 
@@ -42,9 +42,16 @@ def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], se
     messages = _system_prompt(conversation.system, given[0])
     scored: set[int] = set()
     harmony = conversation.harmony
+    parts: list[Message] = []
     for index, message in enumerate(given):
         start, content = len(messages), message["content"]
-        if message["role"] == "assistant" and isinstance(content, str) and HEADER.search(content):
+        if "channel" in message and _is_part(message):
+            parts.append(message)
+            if index + 1 < len(given) and _is_part(given[index + 1]):
+                continue
+            messages += _from_channels(parts)
+            parts, harmony = [], True
+        elif message["role"] == "assistant" and isinstance(content, str) and HEADER.search(content):
             messages += _expand(message)
             harmony = True
         else:
@@ -67,6 +74,17 @@ def _system_prompt(system: Any, first: Message) -> list[Message]:
     if first["content"] != prompt[0]["content"]:
         raise BadRecord("the `system` column and the first message give different system prompts")
     return []
+
+
+def _is_part(message: Message) -> bool:
+    """Whether it is one channel of a turn, as `split_harmony` gives them."""
+    return (
+        message["role"] == "assistant"
+        and message.get("channel") in CHANNELS
+        and isinstance(message["content"], str)
+        and isinstance(message.get("recipient", ""), str)
+        and not {"tool_calls", "reasoning_content"} & message.keys()
+    )
 
 
 def _expand(message: Message) -> list[Message]:

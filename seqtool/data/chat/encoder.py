@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seqtool.config.data import DataConfig
-from seqtool.data.chat.channels import CHANNELS
 from seqtool.data.chat.conversation import Conversation
-from seqtool.data.chat.harmony import NO_CHANNEL
+from seqtool.data.chat.harmony import CHANNELS, NO_CHANNEL
 from seqtool.data.chat.rendering import Rendered, Renderer
 from seqtool.data.chat.turns import shared_length
 from seqtool.data.chat.vision import Pictured, check_placeholders, process
@@ -71,6 +70,8 @@ class ChatEncoder:
                     results[index] = self._through_processor(rendered)
             except BadRecord as error:
                 results[index] = error
+            except RecursionError:
+                results[index] = BadRecord("a tool or its call is nested too deeply")
         tokenised = self._tokenise([rendered.text for rendered in waiting.values()])
         for (index, rendered), (ids, offsets) in zip(waiting.items(), tokenised, strict=True):
             results[index] = self._masked(rendered, ids, offsets)
@@ -78,9 +79,10 @@ class ChatEncoder:
 
     def _tokenise(
         self, texts: list[str], add_special_tokens: bool = False
-    ) -> list[tuple[list[int], _Offsets | None]]:
+    ) -> Iterator[tuple[list[int], _Offsets | None]]:
+        """Lazy, as a whole batch of offsets would keep the garbage collector busy."""
         if not texts:
-            return []
+            return
         batch = self._tokenizer(
             texts,
             add_special_tokens=add_special_tokens,
@@ -88,9 +90,9 @@ class ChatEncoder:
             return_token_type_ids=False,
             verbose=False,
         )
-        if not batch.encodings:
-            return [(ids, None) for ids in batch["input_ids"]]
-        return list(zip(batch["input_ids"], [e.offsets for e in batch.encodings], strict=True))
+        encodings = batch.encodings
+        for index, ids in enumerate(batch["input_ids"]):
+            yield ids, encodings[index].offsets if encodings else None
 
     def _through_processor(self, rendered: Rendered) -> ChatTokens:
         check_placeholders(self._processor, rendered.text, len(rendered.images))

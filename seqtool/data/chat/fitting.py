@@ -28,6 +28,8 @@ def fit_messages(
                 _fit_analysis(template, message)
             if message["role"] == "tool":
                 _fit_result(template, message, waiting, flags)
+                if harmony and template.is_harmony and template.quotes_results:
+                    message["content"] = _unquoted(message["content"])
         fitted.append(template.with_content(message))
     return fitted
 
@@ -116,6 +118,12 @@ def _fit_result(
     if not template.takes_results:
         message["role"] = "user"
         add_flag(flags, "dropped-tools", "the template has no tool results: they are user turns")
+
+
+def _unquoted(result: Any) -> Any:
+    """A rendered result is JSON already, and would be quoted twice. Only parts are a list."""
+    value = _parsed(result) if isinstance(result, str) else None
+    return result if value is None else tuple(value) if isinstance(value, list) else value
 
 
 def _parsed(arguments: Any) -> Any:

@@ -12,6 +12,7 @@ HEADER = re.compile(
     r"(?:<\|constrain\|>(?P<type>[^<]*+))?<\|message\|>"
 )
 TERMINATOR = re.compile(r"<\|(?:end|call|return)\|>")
+CHANNELS = ("analysis", "commentary", "final")
 NO_CHANNEL = "text"
 
 _GENERATION_PROMPT = "<|start|>assistant"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import logging
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from seqtool.errors import BadRecord, ConfigError
+from seqtool.errors import BadRecord
 
 # Pillow reads some other formats, such as EPS, by running a program on the file.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
@@ -79,7 +80,8 @@ def load_processor(
 ) -> Any:
     """A vision-language model's processor, around `tokenizer`.
 
-    A tokenizer without a chat template gets the processor's.
+    A tokenizer without a chat template gets the processor's. Where there is no processor to load,
+    the result is None, with a warning: the model can still score text.
     """
     from transformers import AutoProcessor
 
@@ -92,7 +94,14 @@ def load_processor(
                 path, tokenizer=tokenizer, **options
             )
     except (ImportError, KeyError, OSError, TypeError, ValueError) as error:
-        raise ConfigError(f"The image processor of '{path}' cannot be loaded: {error}") from error
+        logging.getLogger(__name__).warning(
+            "The image processor of %s cannot be loaded, so it takes only text: %s",
+            path,
+            str(error).strip().partition("\n")[0],
+        )
+        return None
+    if not hasattr(processor, "image_processor"):  # AutoProcessor falls back on a tokenizer
+        return None
     if tokenizer.chat_template is None:
         tokenizer.chat_template = getattr(processor, "chat_template", None)
     return processor

@@ -21,6 +21,7 @@ _ROLE_NAMES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
@@ -48,6 +49,8 @@ def read_messages(raw: Any) -> list[Message]:
             messages.append(_read_message(item, raw))
         except BadRecord as error:
             raise BadRecord(f"message {index}: {error}") from None
+        except RecursionError:
+            raise BadRecord(f"message {index}: it is nested too deeply") from None
     return messages
 
 
@@ -74,7 +77,7 @@ def _read_message(item: Any, chat: Any) -> Message:
     if content is None and not (calls or reasoning):
         raise BadRecord("it has no content (`content`, or ShareGPT's `value`)")
 
-    if role == "tool" and isinstance(content, Mapping | int | float):
+    if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(_plain(content), ensure_ascii=False)
     elif isinstance(content, list | tuple):
         content, thoughts = _read_parts(content)
@@ -95,18 +98,29 @@ def _read_message(item: Any, chat: Any) -> Message:
     return message
 
 
+def _are_parts(content: Any) -> bool:
+    """A tool's result can also be a list of its own data."""
+    return (
+        isinstance(content, list | tuple)
+        and len(content) > 0
+        and all(
+            isinstance(p, Mapping) and p.get("type") in _TEXT_PARTS + _IMAGE_PARTS for p in content
+        )
+    )
+
+
 def _read_parts(parts: Any) -> tuple[str | list[dict[str, Any]], str]:
     """The content, and any reasoning that was among its parts."""
     read: list[dict[str, Any]] = []
     thoughts = ""
     for given in parts:
         part = {"text": given} if isinstance(given, str) else _present(given, "a content part")
-        kind = str(part.get("type", "text" if "text" in part else "image")).lower()
+        kind = str(part.get("type", "image" if "image" in part else "text")).lower()
         text = part.get("text", part.get(kind))
         if kind in _IMAGE_PARTS:
             source = next((part[k] for k in (*_IMAGE_PARTS, "url", "path") if k in part), None)
             read.append({"type": "image"} if source is None else {"type": "image", "image": source})
-        elif kind not in ("text", "input_text", "output_text", *REASONING_KEYS):
+        elif kind not in _TEXT_PARTS + REASONING_KEYS:
             raise BadRecord(f"content parts of type '{kind}' cannot be read, only text and images")
         elif not isinstance(text, str):
             raise BadRecord(f"a part of type '{kind}' has no text")

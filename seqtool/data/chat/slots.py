@@ -141,6 +141,8 @@ class _Marker:
                 copy["reasoning_content"] = self._wrap(message["reasoning_content"], "thought")
             if isinstance(message["content"], str):
                 copy["content"] = self._content(message["content"], message)
+            elif not isinstance(message["content"], list):
+                copy["content"] = self._arguments(message["content"])
             else:
                 copy["content"] = [
                     {**part, "text": self._content(part["text"], message)}
@@ -172,7 +174,7 @@ class _Marker:
     def _arguments(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._arguments(item) for key, item in value.items()}
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return [self._arguments(item) for item in value]
         return self._wrap(value, "argument") if isinstance(value, str) and value.strip() else value
 

@@ -53,6 +53,7 @@ class Template:
         if taken := [name for name in _OWN_ARGUMENTS if name in data.template_args]:
             raise ConfigError(f"data.template_args cannot set '{taken[0]}': the record decides it.")
         self._variables = {
+            **self._compiled.globals,
             **tokenizer.special_tokens_map,
             "documents": None,
             "strftime_now": lambda pattern: today.strftime(pattern),
@@ -67,13 +68,13 @@ class Template:
             else m
             for m in messages
         ]
+        given = {"messages": named, "tools": tools, "add_generation_prompt": prompt}
+        # Jinja's `render` would copy the globals first, which takes as long as a short chat.
+        context = self._compiled.new_context(self._variables | given, shared=True)
         try:
-            text: str = self._compiled.render(
-                self._variables, messages=named, tools=tools, add_generation_prompt=prompt
-            )
+            return "".join(self._compiled.root_render_func(context))
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRecord(f"the chat template refuses this chat: {error}") from None
-        return text
 
     def attempt(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """The render of a trial chat; empty if the template refuses it."""
@@ -146,6 +147,11 @@ class Template:
     @cached_property
     def takes_results(self) -> bool:
         return RESULT in self.attempt([*self.result_trial, REPLY])
+
+    @cached_property
+    def quotes_results(self) -> bool:
+        """Whether it writes a tool's result as JSON."""
+        return f'"{RESULT}"' in self.attempt(self.result_trial)
 
 
 def _tool_use(arguments: Any, ids: bool) -> list[Message]:

@@ -73,7 +73,7 @@ class TurnFinder:
         owned: dict[int, list[int]] = {}  # a message -> the indices of its slots
         for at, (number, _, _) in enumerate(slots):
             owned.setdefault(fields[number].message, []).append(at)
-        hidden = {
+        hidden = unmarked and {
             fields[n].message for n in unmarked if fields[n].text and fields[n].kind != "call"
         }
 
@@ -87,7 +87,7 @@ class TurnFinder:
                 continue
             if index in hidden or (own and own[-1] - own[0] >= len(own)):
                 raise _unsure(index)
-            if own and len({slots[at][0] for at in own}) < len(own):
+            if own and len(own) > 1 and len({slots[at][0] for at in own}) < len(own):
                 raise _unsure(index, "the template writes its text twice")
             if not own and any(f.message == index and f.text for f in fields):
                 continue

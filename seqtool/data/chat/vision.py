@@ -41,7 +41,9 @@ def place_images(
     has_parts = any(not isinstance(message["content"], str) for message in messages)
     if not sees_images:
         if column or has_parts:
-            raise BadRecord("the chat has images, but the model reads only text")
+            raise BadRecord(
+                "the chat has images, but the model has no image processor, and reads only text"
+            )
         return messages, []
 
     contents = [_parts(message["content"]) for message in messages]

@@ -115,7 +115,12 @@ def by_channel(chat):
 
 
 @pytest.mark.parametrize(
-    "chat", [conversation_from_harmony(RENDERED), [user("2 + 2?"), reply(COMPLETION)]]
+    "chat",
+    [
+        conversation_from_harmony(RENDERED),
+        [user("2 + 2?"), reply(COMPLETION)],
+        split_harmony([user("2 + 2?"), reply(COMPLETION)]),
+    ],
 )
 @pytest.mark.parametrize(
     ("style", "analysis", "final"),
@@ -145,6 +150,12 @@ def test_a_render_comes_back_as_itself():
     first = encode("gpt-oss", messages)
     again = encode("gpt-oss", conversation_from_harmony(first.text))
     assert (again.text, again.channels) == (first.text, first.channels)
+
+
+@pytest.mark.parametrize("body", ['"dry"', '{"rain": "no"}', '[1, "a"]', "0"])
+def test_a_rendered_result_is_not_quoted_again(body):
+    chat = encode("gpt-oss", conversation_from_harmony(CALLING.replace("dry", body)))
+    assert chat.text.endswith(f"<|message|>{body}<|end|>")
 
 
 def test_a_call_is_commentary_and_its_result_is_context():

@@ -150,6 +150,14 @@ def test_image_tokens_are_checked_against_patches(tmp_path):
     )
 
 
+def test_a_checkpoint_without_its_processor_still_takes_text(qwen_folder, tmp_path, caplog):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(qwen_folder / name)
+    vocabulary = load_vocabulary(ModelConfig(str(tmp_path)))
+    assert vocabulary.processor is None
+    assert "takes only text" in caplog.text
+
+
 def test_a_text_model_refuses_images():
     messages = [user("<image>Who?"), reply("Me.")]
     assert "only text" in str(encode("chatml", Conversation(messages, images=[noise(9, 9)])))

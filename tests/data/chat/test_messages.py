@@ -38,6 +38,11 @@ def test_reasoning_has_one_name():
     assert read_messages(given) == [reply("Yo", reasoning_content="Hm")] * 3
 
 
+@pytest.mark.parametrize("data", [{"a": 1}, [{"type": "cloud"}, {"text": "b"}], ["a", "b"], [], 3])
+def test_a_result_that_is_data_becomes_json(data):
+    assert read_messages([result(data)]) == [result(json.dumps(data))]
+
+
 def test_reading_twice_changes_nothing():
     picture = user([{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "image"}])
     once = read_messages([*SHAREGPT, picture])
@@ -64,6 +69,10 @@ def test_a_table_adds_no_arguments_and_json_keeps_its_nulls():
         ([user([{"type": "audio", "audio": "a.wav"}])], "'audio'"),
         ([{"role": "user", "content": "a", "Content": "b"}], "letter case"),
         ([{"from": "function_call", "value": "look("}], "JSON"),
+        (
+            [{"from": "function_call", "value": CALL.replace('"sky"', "[" * 600 + "]" * 600)}],
+            "deep",
+        ),
         ([reply("", tool_calls=[{"function": {}}])], "no name"),
     ],
 )
