@@ -38,6 +38,8 @@ class Batching:
         """The tokens that go through the model: those before the last target."""
         if self.feed_all or example.images:  # a model counts its image tokens, so none may go
             return example.tokens
+        if self.alone_above:  # the row's length sets this model's RoPE
+            return example.tokens[:-1]
         return example.tokens[: len(example.targets) - 1 - int(example.targets[::-1].argmax())]
 
 

@@ -8,16 +8,18 @@ from seqtool.types import Row
 
 _MOST_ROWS = 1024
 _MOST_BYTES = 2**19
+_MOST_IMAGE_ROWS = 16  # a processed image can take 50 MB
 
 
-def in_blocks(rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
+def in_blocks(rows: Iterable[Row], scale: int = 1, images: bool = False) -> Iterator[list[Row]]:
     """Consecutive rows. `scale` enlarges a block, so that it can fill more or larger devices."""
+    most_rows = (_MOST_IMAGE_ROWS if images else _MOST_ROWS) * scale
     block: list[Row] = []
     size = 0
     for row in rows:
         block.append(row)
         size += row.size
-        if len(block) >= _MOST_ROWS * scale or size >= _MOST_BYTES * scale:
+        if len(block) >= most_rows or size >= _MOST_BYTES * scale:
             yield block
             block, size = [], 0
     if block:

@@ -1,0 +1,2 @@
+path: seqtool:sample-chat-heldout.jsonl
+name: sample-chat-heldout

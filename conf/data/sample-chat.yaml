@@ -1,0 +1,2 @@
+path: seqtool:sample-chat.jsonl
+name: sample-chat

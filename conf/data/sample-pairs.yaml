@@ -1,0 +1,2 @@
+path: seqtool:sample-pairs.jsonl
+name: sample-pairs

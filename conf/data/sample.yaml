@@ -1,0 +1,2 @@
+path: seqtool:sample.jsonl
+name: sample

@@ -1,0 +1,1 @@
+path: HuggingFaceTB/SmolVLM-256M-Instruct

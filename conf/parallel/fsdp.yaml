@@ -1,0 +1,2 @@
+sp_degree: 1
+shard_weights: true

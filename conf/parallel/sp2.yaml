@@ -1,0 +1,2 @@
+sp_degree: 2
+shard_weights: false

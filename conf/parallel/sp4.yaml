@@ -1,0 +1,2 @@
+sp_degree: 4
+shard_weights: false

@@ -1,0 +1,2 @@
+sp_degree: 8
+shard_weights: false

@@ -1,0 +1,1 @@
+name: amp_bf16

@@ -1,0 +1,1 @@
+name: amp_fp16

@@ -1,0 +1,87 @@
+"""The help texts. They read conf/ directly, so that they import nothing slow."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import fields, is_dataclass
+from importlib.resources import files
+
+from seqtool.config import Config
+
+COMMANDS = {
+    "collate-check": "Are my batches and loss masks right? Loads no weights.",
+    "eval-ppl": "How good is this model on this data, and how sure is that?",
+    "score-logprobs": "What log-probability does it give each token?",
+    "compare": "Is one run really better than another?",
+    "train": "Fine-tune with SFT or DPO, on the batches that were checked.",
+}
+_EXAMPLES = """\
+seqtool eval-ppl +data=sample
+seqtool eval-ppl +data=wiki.test.raw model=gpt2 protocol.window=1024 protocol.stride=512
+seqtool eval-ppl -m +data=sample model=gpt2,smollm2-135m output.dir=sweep
+seqtool score-logprobs +data=pairs.jsonl model=./checkpoint output.dir=scored
+seqtool score-logprobs +data=sample score.top_k=5 score.entropy=true score.offsets=true
+seqtool collate-check +data=sample-chat model=smollm2-135m-instruct collator=training
+seqtool compare sweep
+seqtool train +data=sample-pairs objective=dpo
+torchrun --nproc-per-node 8 -m seqtool eval-ppl +data=books.jsonl parallel=sp4"""
+_DIRECT = {"model": "or a Hub id or folder", "data": "or a file, folder, glob or hf:<id>"}
+_SECTIONS = {
+    "collate-check": "model data protocol collator parallel check output",
+    "eval-ppl": "model reference data protocol collator chunk parallel interval logger output",
+    "score-logprobs": "model reference data protocol collator chunk parallel score output",
+    "train": "model data collator chunk parallel objective train logger output",
+}
+_FLAGS = """\
+Flags:
+  -m, --multirun     sweep over comma lists; hydra/launcher=slurm sends the jobs to SLURM
+  --cfg job          print the config instead of running (--resolve fills in interpolations)
+  --config-dir DIR   add your own options, which take precedence over those above"""
+
+
+def overview() -> str:
+    commands = "\n".join(f"  {name:<16}{purpose}" for name, purpose in COMMANDS.items())
+    parts = ["Usage: seqtool COMMAND [key=value ...]", f"Commands:\n{commands}"]
+    parts += [_examples(""), _groups(), _FLAGS, "`seqtool COMMAND --help` lists a command's keys."]
+    return "\n\n".join(parts)
+
+
+def command_help(command: str) -> str:
+    defaults = Config()
+    rows = [_row(name, _keys(getattr(defaults, name))) for name in _SECTIONS[command].split()]
+    keys = "\n".join(["Keys (section.key=value), beside seed and device:", *rows])
+    usage = f"Usage: seqtool {command} [key=value ...]"
+    return "\n\n".join(
+        [usage, COMMANDS[command], _examples(f" {command} "), _groups(), keys, _FLAGS]
+    )
+
+
+def _examples(containing: str) -> str:
+    lines = [f"  {line}" for line in _EXAMPLES.splitlines() if containing in line]
+    return "\n".join(["Examples:", *lines])
+
+
+def _groups() -> str:
+    rows = ["Groups (group=option):"]
+    for group in sorted(files("seqtool.conf").iterdir(), key=lambda entry: entry.name):
+        names = [entry.name for entry in group.iterdir()] if group.is_dir() else []
+        options = sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+        if options:
+            rows.append(_row(group.name, [*options, *filter(None, [_DIRECT.get(group.name)])]))
+    return "\n".join(rows)
+
+
+def _keys(section: object) -> list[str]:
+    assert is_dataclass(section)
+    names = [entry.name for entry in fields(section)]
+    return [f"{name}.*" if is_dataclass(getattr(section, name)) else name for name in names]
+
+
+def _row(label: str, items: list[str]) -> str:
+    return textwrap.fill(
+        ", ".join(items),
+        88,
+        initial_indent=f"  {label:<11}",
+        subsequent_indent=" " * 13,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,37 @@
+"""Process-wide settings. The command line owns its process; the Python API sets none of these."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import os
+import sys
+import warnings
+
+from seqtool.cli.failures import DEBUG
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare_process() -> None:
+    """Call this before importing torch or transformers."""
+    _reuse_freed_memory()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    if os.environ.get(DEBUG):
+        return
+    warnings.simplefilter("ignore")
+    for library in ("TRANSFORMERS", "DATASETS", "HF_HUB"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+def _reuse_freed_memory() -> None:
+    """glibc returns a freed activation to the kernel, and the next layer faults it in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

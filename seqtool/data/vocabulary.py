@@ -1,0 +1,89 @@
+"""Load a model's tokenizer and limits, without its weights."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from seqtool.config.model import ModelConfig
+from seqtool.errors import ConfigError
+from seqtool.runtime.hub import explained, hub_options, split_adapter
+from seqtool.types import Vocabulary
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
+# Some tokenizers list a few added tokens that the embedding lacks. They fail where they are used.
+_SPARE_TOKENS = 16
+
+
+def load_vocabulary(model: ModelConfig) -> Vocabulary:
+    from transformers import AutoConfig
+
+    model = split_adapter(model)
+    with explained(str(model.path)):
+        config = AutoConfig.from_pretrained(model.path, **hub_options(model))
+    tokenizer = _load_tokenizer(model)
+    processor = None
+    if tokenizer is not None and getattr(config, "vision_config", None) is not None:
+        from seqtool.data.chat.images import load_processor
+
+        with explained(str(model.path)):
+            processor = load_processor(
+                str(model.path), tokenizer, model.revision, model.trust_remote_code
+            )
+    if model.chat_template is not None and tokenizer is not None:
+        tokenizer.chat_template = _read_template(model.chat_template)
+    vocabulary = vocabulary_of(config, tokenizer, processor)
+    if tokenizer is not None and tokenizer.vocab_size > vocabulary.size + _SPARE_TOKENS:
+        raise ConfigError(
+            f"The tokenizer of {model.tokenizer or model.path} has {len(tokenizer):,} tokens, but "
+            f"{model.path} knows {vocabulary.size:,}. Name the model's own with model.tokenizer."
+        )
+    return vocabulary
+
+
+def vocabulary_of(config: Any, tokenizer: Any, processor: Any = None) -> Vocabulary:
+    """`config` is a transformers model config."""
+    text = config.get_text_config()
+    limits = (getattr(text, key, None) for key in _CONTEXT_KEYS)
+    context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    return Vocabulary(tokenizer, text.vocab_size, context, processor)
+
+
+def tokenizer_fingerprint(vocabulary: Vocabulary) -> str | None:
+    """Equal for tokenizers that give the same id to each token."""
+    if vocabulary.tokenizer is None:
+        return None
+    entries = sorted(vocabulary.tokenizer.get_vocab().items())
+    return xxhash.xxh3_64_hexdigest(json.dumps(entries).encode())
+
+
+def _load_tokenizer(model: ModelConfig) -> Any:
+    """None for a checkpoint folder saved without one, which can still score token ids."""
+    from transformers import AutoTokenizer
+
+    path = model.tokenizer or str(model.path)
+    if Path(path).is_dir() and not _has_tokenizer(Path(path)):
+        if model.tokenizer is None:
+            return None
+        raise ConfigError(f"model.tokenizer: {path} holds no tokenizer files.")
+    revision = None if model.tokenizer else model.revision
+    with explained(path):
+        return AutoTokenizer.from_pretrained(
+            path, revision=revision, trust_remote_code=model.trust_remote_code
+        )
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(name)) for name in ("*token*", "vocab*", "*.model", "tekken.json"))
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"model.chat_template: {given} cannot be read: {error}") from error

@@ -1,0 +1,71 @@
+"""What a model's structure and config say, including all that a short probe cannot see."""
+
+from __future__ import annotations
+
+import inspect
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from seqtool.engine.logits import Tail
+
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
+# Each makes attention depend on a token's place in the row, but only far into it.
+_LONG_RANGE_KEYS = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_MULTIPLIER_KEYS = ("logit_scale", "lm_head_multiplier", "logits_scaling", "output_multiplier")
+_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+class Anatomy:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft
+        self.config = self.inner.config.get_text_config()
+
+    @cached_property
+    def arguments(self) -> set[str]:
+        """The named arguments of the model's forward."""
+        return set(inspect.signature(self.inner.forward).parameters)
+
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        """The decoder's layers; none where they cannot be told."""
+        count = getattr(self.config, "num_hidden_layers", None)
+        for module in self.inner.get_decoder().modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count:
+                return list(module)
+        return []
+
+    @property
+    def has_experts(self) -> bool:
+        return any(getattr(self.config, key, None) for key in _EXPERT_KEYS)
+
+    def why_not_packed(self) -> str | None:
+        kinds = set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+        if kinds:
+            return f"it has {', '.join(sorted(kinds))} layers"
+        keys = [key for key in _LONG_RANGE_KEYS if getattr(self.config, key, None)]
+        return f"its config sets {keys[0]}" if keys else None
+
+    def rope_switch(self) -> int | None:
+        """The length past which RoPE changes for a whole batch, as Phi-3's longrope does."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        lengths = [
+            settings.get("original_max_position_embeddings") or self.config.max_position_embeddings
+            for settings in (rope, *rope.values())  # some models have a set for each layer type
+            if isinstance(settings, dict)
+            and (settings.get("rope_type") == "longrope" or "long_mscale" in settings)
+        ]
+        return min(lengths, default=None)
+
+    def possible_tails(self) -> list[Tail]:
+        """What the config suggests may follow the head. The self-check finds out which does."""
+
+        def numbers(keys: tuple[str, ...]) -> list[float]:
+            return [float(value) for key in keys if (value := getattr(self.config, key, None))]
+
+        factors = numbers(_MULTIPLIER_KEYS)
+        scales = [1.0, *factors, *(1 / factor for factor in factors)]
+        return [Tail(scale, cap) for cap in (None, *numbers(_CAP_KEYS)) for scale in scales]

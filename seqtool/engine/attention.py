@@ -1,0 +1,111 @@
+"""The one attention function that seqtool registers with transformers.
+
+The row's layout reaches it in place of the attention mask. Every layer passes its mask on, even in
+models that drop custom keyword arguments and when activation checkpointing runs a layer again, and
+the mask is also where a model states a layer's sliding window.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from seqtool.engine.kernels import FlexKernel, Softmax, SpanKernel
+from seqtool.engine.ulysses import attend_across
+from seqtool.engine.visibility import Visibility
+
+NAME = "seqtool_packed"
+_HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "token_type_ids"}
+
+
+class Unsupported(Exception):
+    """The model does something that a fast path cannot."""
+
+
+class PackedLayout:
+    """How one packed row is attended to. Its kernels are prepared once, and serve all layers."""
+
+    def __init__(
+        self, visibility: Visibility, device: torch.device, fused: bool, group: ProcessGroup | None
+    ) -> None:
+        self.visibility, self.device, self.fused, self.group = visibility, device, fused, group
+        self.calls = [0]  # shared with the windowed copies
+
+    def with_window(self, window: int | None) -> PackedLayout:
+        if window is None or window > self.visibility.positions.max():
+            return self
+        visibility = replace(self.visibility, window=window)
+        windowed = PackedLayout(visibility, self.device, self.fused, self.group)
+        windowed.calls = self.calls
+        return windowed
+
+    @cached_property
+    def _spans(self) -> SpanKernel:
+        return SpanKernel(self.visibility)
+
+    @cached_property
+    def _flex(self) -> FlexKernel:
+        return FlexKernel(self.visibility, self.device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        self.calls[0] += 1
+        kernel = self._flex if self.fused and not softmax.dropout else self._spans
+        if self.group is None:
+            return kernel(query, key, value, softmax)
+        return attend_across(self.group, kernel, query, key, value, softmax)
+
+
+_current: ContextVar[PackedLayout] = ContextVar("packed_layout")
+
+
+@contextmanager
+def packed_attention(text_config: Any, layout: PackedLayout) -> Iterator[None]:
+    """Within this block, the model that reads `text_config` attends by `layout`."""
+    # The public setter would also overwrite sub-configs, which could not then be put back.
+    own = text_config._attn_implementation_internal
+    text_config._attn_implementation_internal = NAME
+    token = _current.set(layout)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        text_config._attn_implementation_internal = own
+
+
+def _mask(local_size: int | None = None, use_vmap: bool = False, **unused: Any) -> PackedLayout:
+    if use_vmap:  # transformers' sign that the model adds a rule of its own to the mask
+        raise Unsupported("it has a mask rule of its own")
+    return _current.get().with_window(local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, PackedLayout):
+        raise Unsupported("it builds its own attention mask")
+    for name, other in others.items():
+        if isinstance(other, Tensor) and name not in _HARMLESS_TENSORS:
+            raise Unsupported(f"its attention takes `{name}`")
+    return attention_mask.attend(query, key, value, Softmax(scaling, dropout, softcap, s_aux)), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

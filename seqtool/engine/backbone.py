@@ -1,0 +1,179 @@
+"""Run a batch through the model, as far as the logits of its targets.
+
+The model's own forward is always what runs. A hook takes the head's input and hands the head an
+empty slice, so that whatever an architecture does before its head is kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from seqtool.engine import shortcuts
+from seqtool.engine.anatomy import Anatomy
+from seqtool.engine.attention import PackedLayout, Unsupported, packed_attention
+from seqtool.engine.logits import LinearLogits, Logits, ReadyLogits, Tail
+from seqtool.engine.precision import Precision
+from seqtool.engine.ulysses import join_shards
+from seqtool.engine.visibility import Visibility
+from seqtool.types import Batch
+
+_WORTH_TRIMMING = 0.9  # of the positions, scored
+
+
+@dataclass(frozen=True)
+class Paths:
+    """The fast paths in use. With none, each example goes alone through the plain forward."""
+
+    tiled_head: bool = False
+    right_padding: bool = False
+    left_padding: bool = False
+    packed: bool = False
+    shared_prefixes: bool = False
+    fused_attention: bool = False
+    fused_activations: bool = False
+    trimmed_last_layer: bool = False
+
+
+class Root(nn.Module):
+    """FSDP gathers weights around a module's forward, and the head runs after the model's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class Backbone:
+    def __init__(self, model: Any, precision: Precision, device: torch.device) -> None:
+        self.model, self.precision, self.device = model, precision, device
+        self.anatomy = Anatomy(model)
+        self.root = Root(model)
+        self.paths = Paths()
+        self.tail = Tail()
+        self.group: ProcessGroup | None = None  # the ranks that share each packed row
+
+    @cached_property
+    def unfused_activations(self) -> list[tuple[nn.Module, str]]:
+        return shortcuts.unfused_activations(self.anatomy)
+
+    @property
+    def head(self) -> Any:
+        return self.anatomy.inner.get_output_embeddings()
+
+    def call(self, **inputs: Any) -> Tensor:
+        """The model's own forward, to its logits."""
+        with self.precision.context(self.device):
+            logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
+        return logits
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        if self.device.type != "cuda":
+            return tensor.to(self.device)
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    @contextmanager
+    def prepared(self, batch: Batch, whole: bool = False) -> Iterator[Pass]:
+        """Switch the fast paths on. Backward belongs inside too, as it may run layers again.
+
+        `whole` computes the last layer at all positions, not only where a target needs it.
+        """
+        work = Pass(self, batch)
+        with ExitStack() as stack:
+            if work.layout is not None:
+                stack.enter_context(packed_attention(self.anatomy.config, work.layout))
+            if self.paths.fused_activations:
+                stack.enter_context(shortcuts.fused_activations(self.unfused_activations))
+            mlp = shortcuts.last_mlp(self.anatomy) if self.paths.trimmed_last_layer else None
+            needed = work.sources.unique_consecutive()
+            if mlp is not None and not whole and 0 < len(needed) < work.size * _WORTH_TRIMMING:
+                stack.enter_context(shortcuts.only_at(mlp, self.to_device(needed), work.size))
+            yield work
+
+
+class Pass:
+    """This rank's share of one batch: all of it, or under sequence parallelism a slice."""
+
+    def __init__(self, backbone: Backbone, batch: Batch) -> None:
+        self._backbone, self._batch = backbone, batch
+        self._group = backbone.group
+        rank, degree = (self._group.rank(), self._group.size()) if self._group else (0, 1)
+        self.size = batch.input_ids.numel() // degree
+        self._start = rank * self.size
+        bounds = torch.tensor([self._start, self._start + self.size])
+        self._first, last = torch.searchsorted(batch.sources, bounds).tolist()
+        self.sources = batch.sources[self._first : last] - self._start
+        self.targets = backbone.to_device(batch.target_ids[self._first : last])
+        self.layout = None
+        if batch.visible_until is not None:
+            visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy())
+            fused = backbone.paths.fused_attention
+            self.layout = PackedLayout(visibility, backbone.device, fused, self._group)
+        elif self._group is not None:
+            raise Unsupported("a padded batch cannot be split between ranks")
+
+    def logits(self) -> Logits:
+        """Run the model. The result has a row for each of `targets`."""
+        backbone = self._backbone
+        sources = backbone.to_device(self.sources)
+        logits: Logits
+        if backbone.paths.tiled_head:
+            hidden = self._head_input().flatten(0, 1).index_select(0, sources)
+            if hidden.is_cuda:
+                hidden = hidden.to(backbone.precision.compute)
+            logits = LinearLogits(hidden, backbone.head.weight, backbone.head.bias, backbone.tail)
+        else:
+            values = backbone.call(**self._inputs()).flatten(0, 1)
+            logits = ReadyLogits(values.index_select(0, sources.to(values.device)))
+        if self.layout is not None and not self.layout.calls[0]:
+            raise Unsupported("it does not use transformers' attention interface")
+        return logits
+
+    def by_target(self, values: Tensor) -> Tensor:
+        """From a row for each of `targets` to [N, ...], the examples' targets in order."""
+        if self._group is not None:
+            values = join_shards(self._group, values, self._first, len(self._batch.sources))
+        return values.index_select(0, self._backbone.to_device(self._batch.target_slots))
+
+    def by_position(self, states: Tensor) -> Tensor:
+        """From this rank's states [B, T / N, H] to the whole batch's [B * T, H]."""
+        flat = states.flatten(0, 1)
+        if self._group is None:
+            return flat
+        return join_shards(self._group, flat, self._start, self._batch.input_ids.numel())
+
+    def _head_input(self) -> Tensor:
+        taken = []
+
+        def take(module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            taken.append(arguments[0])
+            return arguments[0][:, :0]
+
+        with self._backbone.head.register_forward_pre_hook(take):
+            self._backbone.call(**self._inputs())
+        if len(taken) != 1 or taken[0].shape[:-1].numel() != self.size:
+            raise Unsupported("its head does not run once on all positions")
+        return taken[0]
+
+    def _inputs(self) -> dict[str, Tensor]:
+        batch, backbone = self._batch, self._backbone
+        columns = slice(self._start, self._start + self.size)
+        inputs = {"input_ids": batch.input_ids[:, columns], **batch.images}
+        # With no mask, transformers would search the positions for packed sequences of its own.
+        ones = torch.ones_like(inputs["input_ids"])
+        inputs["attention_mask"] = ones if batch.attention_mask is None else batch.attention_mask
+        # A model with images lays out its own positions: Qwen2-VL's have three axes.
+        takes_positions = "position_ids" in backbone.anatomy.arguments and not batch.images
+        needs_none = not (backbone.paths.right_padding or backbone.paths.left_padding)
+        if self.layout is not None or (takes_positions and not needs_none):
+            inputs["position_ids"] = batch.position_ids[:, columns]
+        return {name: backbone.to_device(value) for name, value in inputs.items()}

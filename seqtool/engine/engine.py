@@ -1,0 +1,213 @@
+"""A model with its proven fast paths: batches in, token scores out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seqtool.collate.batches import build_batch
+from seqtool.collate.plan import CPU_BUDGET, Batching, batching_for
+from seqtool.config import Config
+from seqtool.config.collate import CollatorConfig
+from seqtool.config.model import ModelConfig, ParallelConfig
+from seqtool.data.vocabulary import vocabulary_of
+from seqtool.engine.backbone import Backbone
+from seqtool.engine.head import Request, score_targets
+from seqtool.engine.loading import load_model, shard_weights
+from seqtool.engine.log_probs import differentiable_log_probs
+from seqtool.engine.precision import Precision
+from seqtool.engine.selfcheck import SelfCheck, in_use, restricted
+from seqtool.errors import ConfigError
+from seqtool.runtime.world import World
+from seqtool.types import Batch, Example, TokenScores
+
+_ACTIVATION_BYTES = 128  # a token and hidden unit, at a layer's peak without gradients; generous
+_GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
+
+
+class Engine:
+    """Every rank makes one. To shard its weights, hand in a model that is still on the host."""
+
+    def __init__(
+        self,
+        model: Any,
+        precision: Precision,
+        device: torch.device,
+        collator: CollatorConfig | None = None,
+        chunk_size: int | None = None,
+        parallel: ParallelConfig | None = None,
+        world: World | None = None,
+    ) -> None:
+        collator, parallel = collator or CollatorConfig(), parallel or ParallelConfig()
+        self._world = world or World()
+        self.chunk_size = chunk_size
+        self.sp_degree = parallel.sp_degree
+        self.sharded = parallel.shard_weights and self._world.size > 1
+        self.backbone = Backbone(model, precision, device)
+        if self.sharded:
+            shard_weights(self.backbone.root, self.backbone.anatomy.layers, device)
+        self.switched_off: dict[str, str] = {}  # a fast path's name -> why
+        self._prove(batching_for(collator, self.sp_degree, self._budget() * self.sp_degree))
+        if collator.name == "packed" and not self.backbone.paths.packed:
+            why = self.switched_off["packed"]
+            raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
+
+    @classmethod
+    def load(
+        cls,
+        source: ModelConfig,
+        precision: Precision,
+        device: torch.device,
+        config: Config,
+        world: World,
+    ) -> Engine:
+        """Load `source`, to run as the collator, chunk and parallel groups of `config` say."""
+        sharded = config.parallel.shard_weights and world.size > 1
+        model = load_model(source, precision.weights, torch.device("cpu") if sharded else device)
+        return cls(
+            model, precision, device, config.collator, config.chunk.size, config.parallel, world
+        )
+
+    def _prove(self, wanted: Batching) -> None:
+        backbone = self.backbone
+        rope_switch = backbone.anatomy.rope_switch()
+        with self.evaluating():
+            check = SelfCheck(
+                backbone, self._world, vocabulary_of(backbone.model.config, None).context
+            )
+            check.choose_paths(wanted.layout)
+            self.switched_off |= check.switched_off
+            if self.sp_degree > 1:
+                backbone.group = self._world.sequence_group(self.sp_degree)
+                why = "its RoPE depends on the row's length" if rope_switch else None
+                if why := why or check.why_not_sequence_parallel():
+                    raise ConfigError(
+                        f"This model cannot run sequence-parallel here: {why}. "
+                        "Use parallel=data or parallel=fsdp."
+                    )
+        self.batching = restricted(replace(wanted, alone_above=rope_switch), backbone.paths)
+
+    def pair_with(self, reference: Engine) -> None:
+        """Narrow this engine's batches to those that `reference` can take too."""
+        if self.batching.layout != reference.batching.layout:
+            for engine in (self, reference):
+                engine._prove(replace(engine.batching, layout="right"))
+        both = (self.batching, reference.batching)
+        limits = [b.alone_above for b in both if b.alone_above is not None]
+        self.batching = replace(
+            min(both, key=lambda batching: batching.max_tokens),
+            share_prefixes=all(batching.share_prefixes for batching in both),
+            alone_above=min(limits, default=None),
+        )
+
+    @property
+    def fast_paths(self) -> list[str]:
+        return in_use(self.backbone.paths)
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether a forward pass waits on other ranks."""
+        return self.sharded or self.sp_degree > 1
+
+    def _budget(self) -> int:
+        if self.backbone.device.type != "cuda":
+            return CPU_BUDGET
+        # Total memory, not free: every rank must come to the same budget.
+        memory = torch.cuda.get_device_properties(self.backbone.device).total_memory // 8
+        tokens = memory // (self.backbone.anatomy.config.hidden_size * _ACTIVATION_BYTES)
+        return int(np.clip(tokens // CPU_BUDGET * CPU_BUDGET, CPU_BUDGET, _GPU_BUDGET))
+
+    def filler(self) -> Batch:
+        """A tiny batch for a rank that has no work, but must keep step with the others."""
+        return build_batch([Example(np.zeros(2, np.int64), np.array([False, True]))], self.batching)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No dropout and no gradients. Each module gets its own mode back afterwards."""
+        training = [module for module in self.backbone.model.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def score(
+        self, batch: Batch, request: Request, reference: Engine | None = None, whole: bool = False
+    ) -> dict[str, Tensor]:
+        """TokenScores' fields for the batch's N targets, still on the device. See `split_scores`."""
+        with ExitStack() as stack:
+            stack.enter_context(self.evaluating())
+            ours = stack.enter_context(self.backbone.prepared(batch, whole))
+
+            def alone() -> dict[str, Tensor]:
+                return score_targets(ours.logits(), ours.targets, request, self.chunk_size)
+
+            def paired() -> dict[str, Tensor]:
+                assert reference is not None
+                logits = ours.logits()
+                with reference.evaluating(), reference.backbone.prepared(batch) as theirs:
+                    found: dict[str, Tensor] = reference.backbone.root(
+                        lambda: score_targets(
+                            logits, ours.targets, request, self.chunk_size, theirs.logits()
+                        )
+                    )
+                return found
+
+            scores = self.backbone.root(alone if reference is None else paired)
+            return {name: ours.by_target(values) for name, values in scores.items()}
+
+    @contextmanager
+    def log_probs(self, batch: Batch) -> Iterator[Tensor]:
+        """[N] the targets' log-probs, with gradients. Call `backward` inside the block.
+
+        Sequence-parallel peers all get the N values, and each the gradient of its own slice.
+        """
+        with self.backbone.prepared(batch) as work:
+            yield work.by_target(
+                self.backbone.root(
+                    lambda: differentiable_log_probs(work.logits(), work.targets, self.chunk_size)
+                )
+            )
+
+    @contextmanager
+    def recording(self, batch: Batch, layers: Sequence[int]) -> Iterator[list[Tensor]]:
+        """Around `score(batch, whole=True)`: the outputs of `layers`, then the head's input.
+
+        The list is filled with their [B * T, H] when the block ends.
+        """
+        seen: dict[nn.Module, Tensor] = {}
+
+        def keep_output(module: nn.Module, arguments: Any, output: Any) -> None:
+            seen[module] = output[0] if isinstance(output, tuple) else output
+
+        def keep_input(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            seen[module] = arguments[0]
+
+        modules = [self.backbone.anatomy.layers[index] for index in layers]
+        states: list[Tensor] = []
+        with ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(module.register_forward_hook(keep_output))
+            stack.enter_context(self.backbone.head.register_forward_pre_hook(keep_input))
+            yield states
+        with self.backbone.prepared(batch) as work:
+            states += [work.by_position(seen[m]).cpu() for m in (*modules, self.backbone.head)]
+
+
+def split_scores(scores: dict[str, Tensor], counts: list[int]) -> list[TokenScores]:
+    """One TokenScores for each example. This waits for the device."""
+    arrays = {name: values.cpu().numpy() for name, values in scores.items()}
+    ends = np.cumsum(counts).tolist()
+    return [
+        TokenScores(**{name: array[end - count : end] for name, array in arrays.items()})
+        for count, end in zip(counts, ends, strict=True)
+    ]

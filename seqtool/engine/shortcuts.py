@@ -1,0 +1,60 @@
+"""Savings inside the backbone. Each lasts for one `with` block, and leaves no trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
+
+from seqtool.engine.anatomy import Anatomy
+
+_FUSED_GELU = nn.GELU(approximate="tanh")
+
+
+def unfused_activations(anatomy: Anatomy) -> list[tuple[nn.Module, str]]:
+    """Where the model spells the tanh GELU out in eight passes: (parent, attribute) for each."""
+    return [
+        (parent, name)
+        for layer in anatomy.layers
+        for parent in layer.modules()
+        for name, child in parent.named_children()
+        if type(child) in (NewGELUActivation, FastGELUActivation)
+    ]
+
+
+@contextmanager
+def fused_activations(places: list[tuple[nn.Module, str]]) -> Iterator[None]:
+    originals = [getattr(parent, name) for parent, name in places]
+    try:
+        for parent, name in places:
+            setattr(parent, name, _FUSED_GELU)
+        yield
+    finally:
+        for (parent, name), original in zip(places, originals, strict=True):
+            setattr(parent, name, original)
+
+
+def last_mlp(anatomy: Anatomy) -> nn.Module | None:
+    return getattr(anatomy.layers[-1], "mlp", None) if anatomy.layers else None
+
+
+@contextmanager
+def only_at(mlp: nn.Module, sources: Tensor, positions: int) -> Iterator[None]:
+    """Run the last layer's MLP at the flat positions `sources` alone: nothing reads the others."""
+    shapes = []
+
+    def select(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        shapes.append(arguments[0].shape[:-1])
+        return arguments[0].flatten(0, -2).index_select(0, sources)[None], *arguments[1:]
+
+    def scatter(module: nn.Module, arguments: Any, output: Any) -> Any:
+        values, *rest = output if isinstance(output, tuple) else (output,)
+        whole = values.new_zeros(positions, values.shape[-1])
+        whole = whole.index_copy_(0, sources, values[0]).view(*shapes.pop(), -1)
+        return (whole, *rest) if isinstance(output, tuple) else whole
+
+    with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(scatter):
+        yield

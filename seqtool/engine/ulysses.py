@@ -1,0 +1,81 @@
+"""Sequence parallelism as in DeepSpeed-Ulysses.
+
+Outside attention a rank holds all the heads of 1/N of the row. Inside, after an all-to-all, it
+holds 1/N of the heads of the whole row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqtool.engine.kernels import Softmax
+
+
+def attend_across(
+    group: dist.ProcessGroup,
+    kernel: Callable[[Tensor, Tensor, Tensor, Softmax], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    softmax: Softmax,
+) -> Tensor:
+    """Shards [1, heads, T / N, D] in, [1, T / N, heads, D] out."""
+    degree, heads = group.size(), query.shape[1]
+    spare = -heads % degree
+    if key.shape[1] % degree:
+        # A rank's query heads would straddle KV groups, so each gets its own copy. Heads of zeros
+        # fill out the last rank.
+        key, value = (s.repeat_interleave(heads // s.shape[1], 1) for s in (key, value))
+        query, key, value = (F.pad(s, (0, 0, 0, 0, 0, spare)) for s in (query, key, value))
+    if softmax.sinks is not None:
+        sinks = F.pad(softmax.sinks, (0, spare)).chunk(degree)[group.rank()]
+        softmax = replace(softmax, sinks=sinks)
+
+    def whole_row(states: Tensor) -> Tensor:
+        by_rank = states[0].unflatten(0, (degree, -1)).transpose(1, 2)  # [N, T / N, heads / N, D]
+        received: Tensor = _AllToAll.apply(by_rank, group)
+        return received.flatten(0, 1).transpose(0, 1)[None]
+
+    output = kernel(whole_row(query), whole_row(key), whole_row(value), softmax)
+    returned: Tensor = _AllToAll.apply(output[0].unflatten(0, (degree, -1)), group)
+    return returned.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
+
+
+def join_shards(group: dist.ProcessGroup, values: Tensor, start: int, total: int) -> Tensor:
+    """[total, ...] on every rank, of which this rank has the rows from `start`.
+
+    Gradients flow to this rank's rows only, so when every rank differentiates the same loss, their
+    weight gradients add up to its gradient.
+    """
+    dtype = torch.uint8 if values.dtype == torch.bool else values.dtype
+    before, after = (
+        values.new_zeros((count, *values.shape[1:]), dtype=dtype)
+        for count in (start, total - start - len(values))
+    )
+    ours = values.to(dtype)
+    everyone = torch.cat([before, ours.detach(), after])
+    dist.all_reduce(everyone, group=group)
+    return torch.cat([everyone[:start], ours, everyone[start + len(values) :]]).to(values.dtype)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Slice r of axis 0 goes to rank r. The exchange is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        sent = states.contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(upstream, ctx.group), None

@@ -1,0 +1,78 @@
+"""Which keys each query of a packed row may see, in the forms that attention kernels take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqtool.types import Bools, Ints
+
+_MERGED_QUERIES = 96  # short sequences share a call, which costs less than a call for each
+_MASKED_QUERIES = 256  # bounds the size of a mask
+
+
+@dataclass(frozen=True)
+class Span:
+    """Neighbouring queries, and the keys that any of them sees."""
+
+    start: int
+    end: int
+    keys: Ints | None  # None for one whole sequence, which needs no mask but the causal one
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Key j is visible to query i when `j <= i < until[j]` and it lies within the window."""
+
+    until: Ints  # [T]
+    positions: Ints  # [T]
+    window: int | None = None
+
+    def mask(self, start: int, end: int, keys: Ints) -> Bools:
+        """[end - start, keys]"""
+        queries = np.arange(start, end)[:, None]
+        visible: Bools = (keys <= queries) & (queries < self.until[keys])
+        if self.window is not None:
+            visible &= self.positions[queries] - self.positions[keys] < self.window
+        return visible
+
+    def spans(self, always_masked: bool) -> Iterator[Span]:
+        """Cover the row, skipping nearly all pairs that cannot see each other."""
+        for start, end, single in self._runs():
+            whole = single and self.positions[start] == 0 and not always_masked
+            if whole and end - start <= (self.window or end):
+                yield Span(start, end, None)
+                continue
+            pieces = -(-(end - start) // _MASKED_QUERIES)
+            step = -(-(end - start) // pieces)
+            for first in range(start, end, step):
+                last = min(first + step, end)
+                seen = self.until[:last] > first
+                if self.window is not None:
+                    seen &= self.positions[:last] > self.positions[first:last].min() - self.window
+                yield Span(first, last, np.flatnonzero(seen))
+
+    def _runs(self) -> Iterator[tuple[int, int, bool]]:
+        """Each sequence's own tokens, short ones merged, and whether the run is a single one's."""
+        ends = np.flatnonzero(self.until == np.arange(1, len(self.until) + 1)) + 1
+        start = previous = count = 0
+        for end in ends.tolist():
+            if count and end - start > _MERGED_QUERIES:
+                yield start, previous, count == 1
+                start, count = previous, 0
+            previous, count = end, count + 1
+        yield start, previous, count == 1
+
+    def blocks(self, size: int) -> tuple[Bools, Bools]:
+        """[T / size, T / size] the blocks that need the mask, and those that are wholly visible."""
+        until, positions = self.until.reshape(-1, size), self.positions.reshape(-1, size)
+        keys = np.arange(len(until))
+        queries = keys[:, None]
+        some = (keys <= queries) & (until.max(1) > queries * size)
+        whole = (keys < queries) & (until.min(1) >= (queries + 1) * size)
+        if self.window is not None:
+            some &= positions.min(1)[:, None] - positions.max(1) < self.window
+            whole &= positions.max(1)[:, None] - positions.min(1) < self.window
+        return some & ~whole, whole

@@ -1,0 +1,100 @@
+"""The summary of a score-logprobs run."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from seqtool.metrics.perplexity import perplexity
+from seqtool.types import Floats, Part, Scored, TokenScores
+
+
+class ScoreSummary:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._flags: Counter[str] = Counter()
+        self._sums: dict[str, float] = {}  # each is divided by the count of the same name
+        self._log_ratios = [math.inf, -math.inf]
+
+    def add(self, scored: Scored) -> None:
+        record = scored.encoded
+        self._counts["records"] += 1
+        self._flags.update(record.flags.keys())
+        filled = [
+            (p, s) for p, s in zip(record.parts, scored.scores, strict=False) if len(s.logprobs)
+        ]
+        if not filled:
+            self._counts["skipped"] += 1
+            return
+        totals = [self._add_part(part, scores) for part, scores in filled]
+        if record.shape != "pair" and record.label is None:
+            return
+        if len(filled) < len(record.parts):  # a side without tokens would win with a log-prob of 0
+            self._counts["unranked"] += 1
+        elif record.label is None:
+            self._add("chosen_win_rate", totals[0] > totals[1])
+            references = [scores.reference_logprobs for scores in scored.scores]
+            if references[0] is not None and references[1] is not None:
+                gap = references[0].sum(dtype=np.float64) - references[1].sum(dtype=np.float64)
+                self._add("dpo_margin", totals[0] - totals[1] - gap)
+                self._add("dpo_accuracy", totals[0] - totals[1] > gap)
+        else:
+            lengths = [part.num_bytes or len(scores.logprobs) for part, scores in filled]
+            self._add("accuracy", np.argmax(totals) == record.label)
+            self._add("accuracy_normalised", np.argmax(np.divide(totals, lengths)) == record.label)
+
+    def _add_part(self, part: Part, scores: TokenScores) -> float:
+        total, tokens = float(scores.logprobs.sum(dtype=np.float64)), len(scores.logprobs)
+        self._add("mean_logprob", total)
+        self._add("mean_token_logprob", total, tokens)
+        self._add("greedy_rate", scores.greedy.all())
+        for name, values in (
+            ("mean_entropy", scores.entropy),
+            ("kl", scores.kl),
+            ("top1_agreement", scores.top1_agrees),
+        ):
+            if values is not None:
+                self._add(name, values.sum(dtype=np.float64), tokens)
+        if scores.reference_logprobs is not None:
+            self._add(
+                "loss_difference", scores.reference_logprobs.sum(dtype=np.float64) - total, tokens
+            )
+        if part.sampler_logprobs is not None:
+            self._add_sampler(scores.logprobs, part.sampler_logprobs)
+        return total
+
+    def _add_sampler(self, model: Floats, sampler: Floats) -> None:
+        log_ratio = model.astype(np.float64) - sampler
+        self._add("sampler_mean_gap", np.abs(log_ratio).sum(), len(log_ratio))
+        # r - 1 - log r is never negative, and its mean over sampled tokens is KL(sampler || model).
+        with np.errstate(over="ignore"):
+            self._add("sampler_kl", (np.expm1(log_ratio) - log_ratio).sum(), len(log_ratio))
+        lowest, highest = self._log_ratios
+        self._log_ratios = [min(lowest, log_ratio.min()), max(highest, log_ratio.max())]
+
+    def _add(self, name: str, amount: Any, count: int = 1) -> None:
+        self._sums[name] = self._sums.get(name, 0.0) + float(amount)
+        self._counts[name] += count
+
+    def result(self) -> dict[str, Any]:
+        """A figure is present only where the data has what it needs."""
+        counts = self._counts
+        result: dict[str, Any] = {
+            "records": counts["records"],
+            "skipped": counts["skipped"],
+            "scores": counts["mean_logprob"],
+            "tokens": counts["mean_token_logprob"],
+        }
+        for name, amount in self._sums.items():
+            result[name] = amount / counts[name] if math.isfinite(amount) else None
+        if "mean_logprob" in result:
+            result["score_perplexity"] = perplexity(-result["mean_logprob"])
+        if "sampler_kl" in result:
+            result["sampler_max_gap"] = float(np.abs(self._log_ratios).max())
+            result["importance_ratio_range"] = [perplexity(end) for end in self._log_ratios]
+        if counts["unranked"]:
+            result["unranked"] = counts["unranked"]
+        return result | {"flags": dict(sorted(self._flags.items()))}

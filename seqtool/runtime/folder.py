@@ -1,0 +1,53 @@
+"""A run's folder: one run in it at a time, and never two runs mixed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from seqtool.errors import ConfigError
+from seqtool.runtime.world import World
+
+
+@contextmanager
+def claimed(folder: Path, world: World) -> Iterator[None]:
+    """Rank 0 holds the folder. The system frees the lock of a killed run."""
+    lock = FileLock(folder / ".lock", timeout=0)
+
+    def acquire() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise ConfigError(
+                f"{folder} is in use by another run. Wait for it, or choose another output.dir."
+            ) from None
+
+    world.on_main(acquire)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def starts_over(overwrite: bool) -> bool:
+    """A requeued SLURM job repeats its command line, but must not discard its own progress."""
+    return overwrite and os.environ.get("SLURM_RESTART_COUNT", "0") == "0"
+
+
+def refuse_changes(folder: Path, stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Raise if the run in `folder` had other settings. Both map a setting's name to JSON."""
+    changes = [
+        f"  {key}: was {stored.get(key)}, is now {current.get(key)}"
+        for key in {**stored, **current}
+        if stored.get(key) != current.get(key)
+    ]
+    if changes:
+        lines = [f"{folder} holds a run that differs from this one:", *changes]
+        lines.append("Choose another output.dir, or add output.overwrite=true to replace it.")
+        raise ConfigError("\n".join(lines))

@@ -1,0 +1,123 @@
+"""The processes of one run. With a single process, nothing here touches torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from seqtool.errors import ConfigError, RunError, SeqtoolError
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    timeout: int = 600
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(values, value)
+        except RuntimeError as error:
+            raise RunError(
+                f"Rank {self.rank} lost the others: one has failed, or has been silent for "
+                f"{self.timeout} s (parallel.timeout). Run the command again to resume."
+            ) from error
+        return values
+
+    def from_main(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        return cast(T, self.gather(value if self.is_main else None)[0])
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0. All ranks get its result, or raise its expected error."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = work()
+            except SeqtoolError as error:
+                outcome = error
+        outcome = self.from_main(outcome)
+        if isinstance(outcome, SeqtoolError):
+            raise outcome
+        return cast(T, outcome)
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def sequence_group(self, degree: int) -> ProcessGroup | None:
+        """The `degree` neighbouring ranks that share this rank's rows; None at degree 1."""
+        self.check_degree(degree)
+        return _subgroup(degree, self.timeout) if degree > 1 else None
+
+    def check_degree(self, degree: int) -> None:
+        if self.size % degree:
+            ranks = -(-self.size // degree) * degree
+            raise ConfigError(
+                f"parallel.sp_degree={degree} does not divide the {self.size} running rank(s). "
+                f"Start the command with `torchrun --nproc-per-node {ranks} -m seqtool`, "
+                "or use parallel=data."
+            )
+
+
+def launched_size() -> int:
+    """How many ranks torchrun, or a launcher that sets the same variables, has started."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def launched_rank() -> int:
+    return int(os.environ["RANK"]) if launched_size() > 1 else 0
+
+
+def join_world(timeout: int) -> World:
+    """Join the launched ranks. The group is made once a process: remaking it races in a sweep."""
+    if launched_size() == 1:
+        return World()
+    import torch
+    import torch.distributed as dist
+
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if not dist.is_initialized():
+        backend = "gloo"
+        if torch.cuda.is_available():
+            # A scheduler may show each task only its own GPU.
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())
+            backend = "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+    return World(dist.get_rank(), dist.get_world_size(), local_rank, timeout)
+
+
+def leave_world() -> None:
+    if launched_size() > 1:
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            _subgroup.cache_clear()
+            dist.destroy_process_group()
+
+
+@cache
+def _subgroup(degree: int, timeout: int) -> ProcessGroup:
+    import torch.distributed as dist
+
+    group: ProcessGroup = dist.new_subgroups(degree, timeout=timedelta(seconds=timeout))[0]
+    return group

@@ -1,0 +1,118 @@
+"""A scored record as its line of scores.jsonl."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from seqtool.data.columns import lookup
+from seqtool.types import Part, Scored, TokenScores
+
+
+@dataclass
+class LineWriter:
+    tokenizer: Any = None  # given to spell out the tokens
+    id_column: str | None = None
+    keep: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self._spelled = cache(self._spell)
+
+    def line(self, scored: Scored) -> dict[str, Any]:
+        record = scored.encoded
+        line: dict[str, Any] = {"index": record.row.index}
+        if (identifier := lookup(record.row.fields, self.id_column or "id")) is not None:
+            line["id"] = strict_json(identifier)
+        line |= self._scores(scored)
+        if record.flags:
+            line["flags"] = list(record.flags)
+        for name in self.keep:
+            if name != "id":  # a column must not take a score's place
+                key = f"input_{name}" if name in RESERVED else name
+                line[key] = strict_json(lookup(record.row.fields, name))
+        return line
+
+    def _scores(self, scored: Scored) -> dict[str, Any]:
+        record = scored.encoded
+        if record.error is not None:
+            return {"error": record.error}
+        if not any(len(found.logprobs) for found in scored.scores):
+            return {"error": "the record has no token to score"}
+        scores = [self._score(*pair) for pair in zip(record.parts, scored.scores, strict=True)]
+        if record.shape == "pair":
+            pair: dict[str, Any] = dict(zip(("chosen", "rejected"), scores, strict=True))
+            if any("reference_logprob" in score for score in scores):
+                gains = [s["logprob"] - s.get("reference_logprob", 0.0) for s in scores]
+                pair["dpo_margin"] = gains[0] - gains[1]
+            return pair
+        if record.shape == "group" or len(scores) > 1:
+            label = {} if record.label is None else {"label": record.label}
+            return {"completions": scores, **label}
+        return scores[0]
+
+    def _score(self, part: Part, found: TokenScores) -> dict[str, Any]:
+        ids = part.target_ids().tolist()
+        score = {
+            "logprob": total(found.logprobs),
+            "num_tokens": len(ids),
+            "greedy": bool(ids and found.greedy.all()),
+            "token_ids": ids,
+            "token_logprobs": found.logprobs.tolist(),
+            "tokens_hash": part.tokens_hash(),
+        }
+        if self.tokenizer is not None:
+            score["tokens"] = [self._spelled(token) for token in ids]
+            score["offsets"] = None if part.spans is None else part.spans.tolist()
+        if part.channels is not None:
+            score["channels"] = part.channels
+        if found.entropy is not None:
+            score["token_entropy"] = found.entropy.tolist()
+        if found.top_ids is not None and found.top_logprobs is not None:
+            score["top_ids"] = found.top_ids.tolist()
+            score["top_logprobs"] = found.top_logprobs.tolist()
+        if found.reference_logprobs is not None:
+            assert found.kl is not None and found.top1_agrees is not None
+            score["reference_logprob"] = total(found.reference_logprobs)
+            score["reference_token_logprobs"] = found.reference_logprobs.tolist()
+            score["token_kl"] = found.kl.tolist()
+            score["top1_agreement"] = float(found.top1_agrees.mean())
+        if part.sampler_logprobs is not None and ids:
+            gaps = np.abs(found.logprobs - part.sampler_logprobs)
+            score["sampler_gap"] = strict_json({"mean": gaps.mean(), "max": gaps.max()})
+        return score
+
+    def _spell(self, token: int) -> str:
+        # After another token, since SentencePiece drops a text's leading space.
+        anchor = self.tokenizer.encode("a", add_special_tokens=False)
+        before, after = (self.tokenizer.decode(ids) for ids in (anchor, [*anchor, token]))
+        return str(after.removeprefix(before))
+
+
+RESERVED = frozenset(
+    "index dataset error flags chosen rejected completions dpo_margin logprob num_tokens greedy "  # noqa: SIM905
+    "token_ids token_logprobs tokens_hash tokens offsets channels token_entropy top_ids "
+    "top_logprobs reference_logprob reference_token_logprobs token_kl top1_agreement "
+    "sampler_gap".split()
+)
+
+
+def total(values: Any) -> float:
+    return float(values.sum(dtype=np.float64))
+
+
+def strict_json(value: Any) -> Any:
+    """`value` with what JSON lacks replaced: NaN and infinity by null, other objects by text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,201 @@
+"""Rows in, scored records out, in input order, on any number of ranks.
+
+For each block of rows:
+
+1. Each rank tokenises a share, and the ranks exchange the results.
+2. Scores that an earlier run saved are looked up.
+3. Every rank makes the same plan of the rest, and runs its share in rounds of about half a second.
+4. After a round the ranks exchange their scores and stop signals, and rank 0 saves them.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from seqtool.collate.plan import CPU_BUDGET, Plan, check_fit, plan_batches
+from seqtool.config.collate import CollatorConfig
+from seqtool.data.blocks import in_blocks
+from seqtool.data.encoder import Encoder
+from seqtool.errors import ConfigError, DataError, RunError
+from seqtool.runtime.journal import Journal, Key
+from seqtool.runtime.stop import StopFlag, Stopped
+from seqtool.runtime.world import World
+from seqtool.scoring.drafts import why_no_features
+from seqtool.scoring.runner import Runner
+from seqtool.types import Encoded, Example, Row, Scored, Timing, TokenScores
+
+_ROUND_SECONDS = 0.5
+_MOST_STEPS_A_ROUND = 64
+
+
+class Watcher:
+    """Told how a pass is going. This one does nothing with it."""
+
+    def advance(self, tokens: int, logprob: float, size: float, restored: bool = False) -> None:
+        """So many more targets are done, with this summed log-prob, from so much of `Row.size`."""
+
+    def note(self, message: str) -> None:
+        """Something that the user should know."""
+
+
+def encode_block(encoder: Encoder, rows: list[Row], world: World) -> list[Encoded]:
+    """Tokenise `rows` with the work divided among the ranks. Each rank gets them all."""
+    if world.size == 1:
+        return encoder.encode(rows)
+    share = encoder.encode(rows[world.rank :: world.size])
+    shares = world.gather([replace(record, row=Row(0, "", {})) for record in share])
+    return [
+        replace(shares[place % world.size][place // world.size], row=row)
+        for place, row in enumerate(rows)
+    ]
+
+
+@dataclass
+class Pipeline:
+    """One pass over one data set. Every rank must run it to the end, and rank 0 gets the records."""
+
+    runner: Runner
+    encoder: Encoder
+    skip_errors: bool = False
+    images: bool = False  # the model takes them
+    collator: CollatorConfig = field(default_factory=CollatorConfig)
+    world: World = field(default_factory=World)
+    watcher: Watcher = field(default_factory=Watcher)
+    stop: StopFlag = field(default_factory=StopFlag)
+    journal: Journal | None = None  # on rank 0
+    name: str = ""  # of the data set, in the journal
+    timing: Timing = field(default_factory=Timing)
+
+    def __post_init__(self) -> None:
+        self._group, self._peer = divmod(self.world.rank, self.runner.engine.sp_degree)
+        self._groups = self.world.size // self.runner.engine.sp_degree
+        self._steps = 1
+        self.timing.ranks = self.world.size
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Scored]:
+        # A block should make several batches for each rank.
+        scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
+        started = time.perf_counter()
+        for block in in_blocks(self.encoder.prepare(rows), scale, self.images):
+            records = [self._vetted(r) for r in encode_block(self.encoder, block, self.world)]
+            bad = None if self.skip_errors else next((r for r in records if r.error), None)
+            if bad is not None:  # what comes before it is still scored, and saved
+                records = records[: records.index(bad)]
+            scores = self._score(records, started)
+            if self.world.is_main:
+                yield from (_assemble(record, scores) for record in records)
+            if bad is not None:
+                raise DataError(
+                    f"{bad.row.place}: {bad.error}\n"
+                    "Mend the record, or add data.on_error=skip to go on without it."
+                )
+            started = time.perf_counter()
+
+    def _vetted(self, record: Encoded) -> Encoded:
+        check_fit(self.collator, record)
+        if self.runner.engine.sp_degree > 1 and any(e.images for e in record.examples()):
+            raise ConfigError(
+                f"{record.row.place}: images cannot run sequence-parallel. Use parallel=data."
+            )
+        if self.runner.drafts is not None and record.error is None:
+            record.error = why_no_features(record)
+        return record
+
+    def _score(self, records: list[Encoded], started: float) -> dict[Key, TokenScores]:
+        wanted = {
+            (record.row.index, number): example
+            for record in records
+            if record.error is None
+            for number, example in enumerate(record.examples())
+            if example.targets.any()
+        }
+        scores = self.journal.restore(self.name, wanted) if self.journal else {}
+        restored = self.world.from_main(set(scores))
+        keys = [key for key in wanted if key not in restored]
+        examples = [wanted[key] for key in keys]
+        plans = sorted(plan_batches(examples, self.runner.batching), key=lambda p: -p.positions)
+        self.timing.data_seconds += time.perf_counter() - started
+
+        size = sum(record.row.size for record in records)
+        targets = sum(example.num_targets for example in wanted.values())
+        if scores or not wanted:
+            tokens, logprob = _sums(scores.values())
+            self.watcher.advance(
+                tokens, logprob, size * tokens / targets if targets else size, True
+            )
+        for done in self._rounds(plans, examples, [key[0] for key in keys]):
+            tokens, logprob = _sums(done.values())
+            if not np.isfinite(logprob):
+                bad = min(keys[i][0] for i, s in done.items() if not np.isfinite(s.logprobs).all())
+                raise self._not_finite(next(r for r in records if r.row.index == bad))
+            if self.journal is not None:
+                self.journal.save(self.name, ((keys[i], examples[i], s) for i, s in done.items()))
+            scores.update((keys[index], found) for index, found in done.items())
+            self.watcher.advance(tokens, logprob, size * tokens / targets)
+            self.timing.tokens += tokens
+        self.timing.batches += len(plans)
+        self.timing.sequences += len(examples)
+        self.timing.total_seconds += time.perf_counter() - started
+        return scores
+
+    def _rounds(
+        self, plans: list[Plan], examples: Sequence[Example], records: Sequence[int]
+    ) -> Iterator[dict[int, TokenScores]]:
+        """What all ranks finished in each round. The caller saves it before a stop is raised."""
+        groups = self._groups
+        steps: list[list[Plan | None]] = [
+            [*plans[at : at + groups], *[None] * (at + groups - len(plans))]
+            for at in range(0, len(plans), groups)
+        ]
+        # Plans come largest first, so alternating the order evens out the ranks' shares.
+        mine = [step[-1 - self._group if n % 2 else self._group] for n, step in enumerate(steps)]
+        while True:
+            now, mine = mine[: self._steps], mine[self._steps :]
+            started = time.perf_counter()
+            found = self.runner.run(now, examples, records, self.watcher.note)
+            report = ({} if self._peer else found, time.perf_counter() - started)
+            shares, seconds, signals = zip(
+                *self.world.gather((*report, self.stop.signal_number)), strict=True
+            )
+            if now:
+                fitting = int(len(now) * _ROUND_SECONDS / max(*seconds, 1e-6))
+                self._steps = max(1, min(fitting, 2 * self._steps, _MOST_STEPS_A_ROUND))
+                yield {index: scores for share in shares for index, scores in share.items()}
+            if any(signals):
+                raise Stopped(max(signals))
+            if not mine:
+                return
+
+    def _not_finite(self, record: Encoded) -> RunError:
+        precision = self.runner.engine.backbone.precision.name
+        advice = "Check the model's weights." if precision == "fp32" else "Try precision=fp32."
+        return RunError(
+            f"{record.row.place}: the model gives NaN or infinity in {precision}, "
+            f"on this record or one in its batch. {advice}"
+        )
+
+
+def _sums(scores: Iterable[TokenScores]) -> tuple[int, float]:
+    """The count and sum of the log-probs. The sum is NaN if a reference's is not finite."""
+    joined = TokenScores.join(list(scores))
+    broken = joined.kl is not None and not np.isfinite(joined.kl).all()
+    return len(joined.logprobs), np.nan if broken else float(joined.logprobs.sum(dtype=np.float64))
+
+
+def _assemble(record: Encoded, scores: dict[Key, TokenScores]) -> Scored:
+    if record.error is not None:
+        return Scored(record, [])
+    by_part, first = [], 0
+    for part in record.parts:
+        keys = [
+            (record.row.index, number)
+            for number, example in enumerate(part.examples, first)
+            if example.targets.any()
+        ]
+        by_part.append(TokenScores.join([scores[key] for key in keys]))
+        first += len(part.examples)
+    return Scored(record, by_part)

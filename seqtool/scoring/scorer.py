@@ -1,0 +1,220 @@
+"""The Python API over the same pipeline as the commands. It needs no Hydra or process group."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from importlib.resources import files
+from os import PathLike, fspath
+from typing import Any
+
+import yaml
+
+from seqtool.config import CollatorConfig, DataConfig, ModelConfig, ProtocolConfig, ScoreConfig
+from seqtool.config.data import Columns
+from seqtool.config.model import ChunkConfig
+from seqtool.config.schema import validate
+from seqtool.data.encoder import Encoder
+from seqtool.data.vocabulary import load_vocabulary, vocabulary_of
+from seqtool.engine.engine import Engine
+from seqtool.engine.head import Request
+from seqtool.engine.loading import load_model
+from seqtool.engine.precision import Precision, choose_device, choose_precision
+from seqtool.errors import ConfigError, DataError, did_you_mean
+from seqtool.metrics.perplexity import PerplexityTotals
+from seqtool.runtime.hub import check_model
+from seqtool.scoring.lines import LineWriter
+from seqtool.scoring.pipeline import Pipeline, Watcher
+from seqtool.scoring.runner import Runner
+from seqtool.types import Purpose, Row, Scored
+
+_log = logging.getLogger("seqtool")
+
+# The `data.*` keys that are not about reading files.
+_RECORD_KEYS = (
+    *("columns", "append_eos", "max_length", "truncate", "on_error", "format", "turns", "channels"),
+    *("template_args", "template_date", "max_image_pixels", "mask_left", "mask_token", "squash"),
+)
+
+
+class Scorer:
+    """Scores records with a causal language model, which it leaves as it was.
+
+    Fast paths are proved on the model when the scorer is made. The model runs on its own device
+    and in its own dtype; `precision` may only add autocast to an fp32 model. `collator`,
+    `max_tokens` and `chunk_size` change speed and memory, never a score.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        processor: Any = None,
+        precision: str | None = None,
+        collator: str = "auto",
+        max_tokens: int | None = None,
+        chunk_size: int | None = None,
+    ) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self._collator = CollatorConfig(collator, max_tokens)
+        validate(self._collator, "collator.")
+        validate(ChunkConfig(chunk_size), "chunk.")
+        if collator == "regions":
+            raise ConfigError("Region captions cannot be scored. Use collator='auto'.")
+        chosen = Precision.of_weights(model.dtype)
+        if precision is not None:
+            chosen = choose_precision(precision, model.device)
+            if chosen.weights != model.dtype:
+                raise ConfigError(
+                    f"precision={chosen.name} needs weights in {chosen.weights}, and the model's "
+                    f"are in {model.dtype}. Convert the model, or leave precision out."
+                )
+        self._vocabulary = vocabulary_of(model.config, tokenizer, processor)
+        engine = Engine(model, chosen, model.device, self._collator, chunk_size)
+        self._engine = engine
+        for name, why in engine.switched_off.items():
+            _log.warning("The fast path %s is off for this model: %s.", name, why)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | PathLike[str],
+        *,
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        adapter: str | None = None,
+        chat_template: str | None = None,
+        trust_remote_code: bool = False,
+        precision: str = "auto",
+        device: str = "auto",
+        collator: str = "auto",
+        max_tokens: int | None = None,
+        chunk_size: int | None = None,
+    ) -> Scorer:
+        """Load a Hub id or a folder. The arguments mean what the config keys of their names do."""
+        source = ModelConfig(
+            fspath(path), revision, tokenizer, adapter, chat_template, trust_remote_code
+        )
+        check_model(source)
+        place = choose_device(str(device))
+        chosen = choose_precision(precision, place)
+        vocabulary = load_vocabulary(source)
+        return cls(
+            load_model(source, chosen.weights, place),
+            vocabulary.tokenizer,
+            processor=vocabulary.processor,
+            precision=chosen.name,
+            collator=collator,
+            max_tokens=max_tokens,
+            chunk_size=chunk_size,
+        )
+
+    @property
+    def fast_paths(self) -> list[str]:
+        """The names of the fast paths that passed the self-check."""
+        return self._engine.fast_paths
+
+    def score(
+        self,
+        records: Iterable[Mapping[str, Any]],
+        *,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        entropy: bool = False,
+        offsets: bool = False,
+        keep: Sequence[str] = (),
+        protocol: str = "default",
+        window: int | None = None,
+        stride: int | None = None,
+        **data: Any,
+    ) -> Iterator[dict[str, Any]]:
+        """The lines of scores.jsonl, lazily and in order.
+
+        Further keywords are `data.*` settings, such as `max_length=512` or `on_error="skip"`.
+        """
+        validate(ScoreConfig(temperature, top_k), "score.")
+        settings, rules = _data_config(data), _protocol(protocol, window, stride)
+        if offsets and self.tokenizer is None:
+            raise ConfigError("offsets=True needs a tokenizer.")
+        writer = LineWriter(self.tokenizer if offsets else None, settings.columns.id, keep)
+        request = Request(temperature, top_k, entropy)
+        return map(writer.line, self._run(records, "score", settings, rules, request, offsets))
+
+    def perplexity(
+        self,
+        records: Iterable[Mapping[str, Any]],
+        *,
+        protocol: str = "default",
+        window: int | None = None,
+        stride: int | None = None,
+        **data: Any,
+    ) -> dict[str, Any]:
+        """The "overall" object of results.json. The keywords are as for `score`."""
+        totals = PerplexityTotals()
+        settings, rules = _data_config(data), _protocol(protocol, window, stride)
+        for scored in self._run(records, "eval", settings, rules, Request()):
+            totals.add(scored)
+        result = totals.result()
+        if not result["tokens"]:
+            raise DataError("The records have no token to score.")
+        return result
+
+    def _run(
+        self,
+        records: Iterable[Mapping[str, Any]],
+        purpose: Purpose,
+        data: DataConfig,
+        protocol: ProtocolConfig,
+        request: Request,
+        offsets: bool = False,
+    ) -> Iterator[Scored]:
+        if isinstance(records, str | Mapping):
+            raise DataError("Pass a list of records, such as [{'text': 'Hello.'}].")
+        pipeline = Pipeline(
+            Runner(self._engine, request),
+            Encoder(self._vocabulary, data, protocol, purpose, offsets),
+            skip_errors=data.on_error == "skip",
+            images=self._vocabulary.processor is not None,
+            collator=self._collator,
+            watcher=_Logging(),
+        )
+        return pipeline.run(_row(index, record) for index, record in enumerate(records))
+
+
+class _Logging(Watcher):
+    def note(self, message: str) -> None:
+        _log.warning(message)
+
+
+def _row(index: int, record: Any) -> Row:
+    if not isinstance(record, Mapping):
+        cause = f"a record is a dict, such as {{'text': 'Hello.'}}, not a {type(record).__name__}."
+        return Row(index, f"record {index}", {}, cause)
+    size = sum(len(value) for value in record.values() if isinstance(value, str | list))
+    return Row(index, f"record {index}", dict(record), size=size)
+
+
+def _data_config(given: dict[str, Any]) -> DataConfig:
+    columns = given.get("columns") or {}
+    for keys, known in [(given, _RECORD_KEYS), (columns, [f.name for f in fields(Columns)])]:
+        for key in keys:
+            if key not in known:
+                raise ConfigError(f"There is no setting '{key}'.{did_you_mean(key, known)}")
+    data = DataConfig(**{**given, "columns": Columns(**columns)})
+    validate(data, "data.")
+    return data
+
+
+def _protocol(name: str, window: int | None, stride: int | None) -> ProtocolConfig:
+    presets = {
+        f.name.removesuffix(".yaml"): f for f in (files("seqtool.conf") / "protocol").iterdir()
+    }
+    if name not in presets:
+        raise ConfigError(f"There is no protocol '{name}'.{did_you_mean(name, presets)}")
+    protocol = ProtocolConfig(**yaml.safe_load(presets[name].read_text(encoding="utf-8")))
+    given: dict[str, Any] = {"window": window, "stride": stride}
+    protocol = replace(protocol, **{key: n for key, n in given.items() if n is not None})
+    validate(protocol, "protocol.")
+    return protocol
