@@ -24,6 +24,7 @@ class Pass:
     blocks: Iterator[list[Row]]  # the same on every rank
     audit: Callable[[list[Row], Tally], None]
     settings: dict[str, Any]  # all that decides tokens and targets
+    protocol: dict[str, Any] | None = None
 
 
 def pass_over(data: DataConfig, config: Config, vocabulary: Vocabulary) -> Pass:
@@ -34,15 +35,15 @@ def pass_over(data: DataConfig, config: Config, vocabulary: Vocabulary) -> Pass:
     folder = features_folder(data.path)
     records = RecordAudit(config, vocabulary, features=folder is not None)
     if folder is not None:
-        rows, settings = feature_rows(folder, data.limit), {}
-        encode = FeatureReader(folder, vocabulary.size).encode
-    else:
-        training = config.check.purpose == "train"
-        encoder = Encoder(vocabulary, data, config.protocol, "train" if training else "eval")
-        rows, settings, encode = (
-            encoder.prepare(read_rows(data)),
-            encoder.settings(),
-            encoder.encode,
-        )
-    blocks = in_blocks(rows, images=vocabulary.processor is not None)
-    return Pass(blocks, lambda block, tally: records.audit(encode(block), tally), settings)
+        reader = FeatureReader(folder, vocabulary.size)
+        blocks = in_blocks(feature_rows(folder, data.limit))
+        return Pass(blocks, lambda rows, tally: records.audit(reader.encode(rows), tally), {})
+
+    training = config.check.purpose == "train"
+    encoder = Encoder(vocabulary, data, config.protocol, "train" if training else "eval")
+    return Pass(
+        in_blocks(encoder.prepare(read_rows(data)), images=vocabulary.processor is not None),
+        lambda rows, tally: records.audit(encoder.encode(rows), tally),
+        encoder.settings(),
+        encoder.protocol(),
+    )

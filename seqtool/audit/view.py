@@ -13,7 +13,7 @@ from seqtool.types import Batch, Bools, Encoded, Example, Ints, Row
 
 ROLES = ("context", "target", "padding", "scored padding", "shared")
 _PADDING, _SHARED = ROLES.index("padding"), ROLES.index("shared")
-_LONG_REPEAT = 8
+_LONG_REPEAT = 4
 
 
 class Member(NamedTuple):

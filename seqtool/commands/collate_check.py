@@ -1,26 +1,29 @@
-"""seqtool collate-check: audit the batches that the other commands would run, with no weights."""
+"""`seqtool collate-check`: audit the batches that the other commands would run, with no weights."""
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seqtool.audit.rules import Rules
 from seqtool.audit.summary import Summary, statistics, summarise
 from seqtool.audit.tally import Tally
-from seqtool.config import Config
-from seqtool.config.collate import CollatorConfig
-from seqtool.config.data import DataConfig
+from seqtool.commands import provenance
+from seqtool.config import Config, DataConfig
 from seqtool.data.features import features_folder
-from seqtool.data.sources import check_source, data_sets
-from seqtool.data.vocabulary import load_vocabulary
+from seqtool.data.sources import check_source, data_sets, fingerprint
+from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.report.check_console import print_check
 from seqtool.report.check_page import write_check_page
+from seqtool.report.figures import counted
 from seqtool.report.terminal import progress_console
 from seqtool.runtime.files import write_json
+from seqtool.runtime.folder import claimed
+from seqtool.runtime.hub import check_model, weights_fingerprint
 from seqtool.runtime.world import World
+from seqtool.types import Vocabulary
 
 if TYPE_CHECKING:
     from seqtool.audit.passes import Pass
@@ -28,54 +31,83 @@ if TYPE_CHECKING:
 
 def run(config: Config, world: World, folder: Path) -> int:
     rules = Rules(config.check)
-    sets = data_sets(config.data)
-    for data in sets.values():
-        _check_source(data, config.collator)
+    sets = _checked_sets(config)
+    with claimed(folder, world):
+        from seqtool.audit.passes import pass_over
 
-    from seqtool.audit.passes import pass_over
+        vocabulary = load_vocabulary(config.model)
+        passes = {name: pass_over(data, config, vocabulary) for name, data in sets.items()}
+        opening = _opening(config, sets, next(iter(passes.values())))
+        if world.is_main:
+            provenance.print_opening(opening)
+        summaries, total = [], Tally()
+        for name, work in passes.items():
+            tally = _shared_pass(name, work, world)
+            total.add_counts(tally)
+            summaries.append(summarise(name, tally, rules, config.check.batches))
 
-    vocabulary = load_vocabulary(config.model)
-    passes = {name: pass_over(data, config, vocabulary) for name, data in sets.items()}
-    summaries, total = [], Tally()
-    for name, work in passes.items():
-        tally = _shared_pass(work, world)
-        total.add_counts(tally)
-        summaries.append(summarise(name, tally, rules, config.check.batches))
+        def report() -> None:
+            content = {
+                "findings": [finding for summary in summaries for finding in summary.findings],
+                "stats": statistics(total),
+                "datasets": {summary.name: summary.stats for summary in summaries},
+                "provenance": _provenance(config, vocabulary, sets, passes),
+                "config": provenance.stored_config(config),
+            }
+            files = [folder / "check.json", _page_path(folder)]
+            write_json(files[0], content)
+            subtitle = f"{opening['model']} · {opening['batches']}"
+            write_check_page(files[1], summaries, vocabulary.tokenizer, subtitle)
+            print_check(summaries, vocabulary.tokenizer, files)
+            _warn_of_absent_rows(config.check.rows, summaries)
 
-    if world.is_main:
-        content = {
-            "findings": [finding for summary in summaries for finding in summary.findings],
-            "stats": statistics(total),
-            "datasets": {summary.name: summary.stats for summary in summaries},
-            "config": asdict(config),
-        }
-        write_json(folder / "check.json", content)
-        subtitle = f"{config.model.path}, collator={config.collator.name}"
-        write_check_page(folder / "report.html", summaries, vocabulary.tokenizer, subtitle)
-        print_check(summaries, vocabulary.tokenizer, folder)
-        _warn_of_absent_rows(config.check.rows, summaries)
-    world.barrier()  # torchrun ends every rank as soon as one leaves with an error code
+        world.on_main(report)
     return int(any(summary.count("error") for summary in summaries))
 
 
-def _check_source(data: DataConfig, collator: CollatorConfig) -> None:
-    if collator.name == "regions" and collator._target_ is not None:
+def _checked_sets(config: Config) -> dict[str, DataConfig]:
+    """The data sets, once all is checked that can be without importing torch."""
+    if not config.data.path and not config.data.sets:
+        raise ConfigError("No data was given. Add +data=<file>, or try +data=sample.")
+    if config.collator.name == "regions" and config.collator._target_ is not None:
         raise ConfigError("collator._target_ cannot be audited on region captions.")
-    if features_folder(data.path) is None:
-        check_source(data)
-    elif collator.name not in ("auto", "padded"):
-        raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
+    sets = data_sets(config.data)
+    for data in sets.values():
+        if features_folder(data.path) is None:
+            check_source(data)
+        elif config.collator.name not in ("auto", "padded"):
+            raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
+    check_model(config.model)
+    return sets
 
 
-def _shared_pass(work: Pass, world: World) -> Tally:
+def _opening(config: Config, sets: dict[str, DataConfig], first: Pass) -> dict[str, str]:
+    collator = config.collator._target_ or config.collator.name
+    lines = {"model": f"{config.model.path}", "precision": "none, as no weights are loaded"}
+    if first.protocol is not None:
+        lines["window"] = f"{first.protocol['window']:,} (protocol {config.protocol.name})"
+    return lines | {
+        "data": ", ".join(str(data.name or data.path) for data in sets.values()),
+        "batches": f"collator={collator} check.purpose={config.check.purpose}",
+    }
+
+
+def _shared_pass(name: str, work: Pass, world: World) -> Tally:
     """The whole data set's tally, on every rank. Ranks take the blocks in turn."""
-    tally, failure, number = Tally(), None, -1
-    try:
-        for number, block in enumerate(work.blocks):
-            if number % world.size == world.rank:
-                work.audit(block, tally)
-    except SeqtoolError as error:
-        failure = (number, error)  # held back, or the other ranks would wait for this one
+    from seqtool.report.progress import ProgressLine
+
+    tally, failure, rows = Tally(), None, 0
+    with ExitStack() as stack:
+        progress = stack.enter_context(ProgressLine(name)) if world.is_main else None
+        try:
+            for number, block in enumerate(work.blocks):
+                if number % world.size == world.rank:
+                    work.audit(block, tally)
+                rows += len(block)
+                if progress is not None:
+                    progress.show(None, [counted(rows, "record")], None)
+        except SeqtoolError as error:
+            failure = (rows, error)  # held back, or the other ranks would wait for this one
     tallies, failures = zip(*world.gather((tally, failure)), strict=True)
     if any(failures):
         raise min(filter(None, failures), key=lambda failure: failure[0])[1]
@@ -85,7 +117,37 @@ def _shared_pass(work: Pass, world: World) -> Tally:
     return merged
 
 
+def _provenance(
+    config: Config, vocabulary: Vocabulary, sets: dict[str, DataConfig], passes: dict[str, Pass]
+) -> dict[str, Any]:
+    # A folder's revision is a hash of its weights, which this command does not read.
+    local = any(Path(path).is_dir() for path in (config.model.path, config.model.adapter) if path)
+    return {
+        "model": {
+            "path": config.model.path,
+            "revision": None if local else weights_fingerprint(config.model),
+            "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
+        },
+        "data": {
+            name: {
+                "path": data.path,
+                "fingerprint": None if features_folder(data.path) else fingerprint(data),
+                "protocol": passes[name].protocol,
+                "settings": provenance.data_settings(data, passes[name].settings),
+            }
+            for name, data in sets.items()
+        },
+        "versions": provenance.library_versions(),
+    }
+
+
+def _page_path(folder: Path) -> Path:
+    """Where eval-ppl or train has a report.html of its own, leave it be."""
+    taken = any((folder / name).exists() for name in ("results.json", "metrics.jsonl"))
+    return folder / ("check.html" if taken else "report.html")
+
+
 def _warn_of_absent_rows(rows: list[int], summaries: list[Summary]) -> None:
     shown = {view.order[0] for summary in summaries for view in summary.shown if view.whole}
     for row in sorted(set(rows) - shown):
-        progress_console().print(f"Warning: check.rows: there is no row {row} to show.")
+        progress_console().print(f"check.rows: there is no row {row} to show.", style="yellow")

@@ -33,7 +33,7 @@ _MOST_CASES, _MOST_ROWS = 3, 12
 _BAR_WIDTH = 30
 
 
-def print_check(summaries: Sequence[Summary], tokenizer: Any, folder: Path) -> None:
+def print_check(summaries: Sequence[Summary], tokenizer: Any, files: Sequence[Path]) -> None:
     """The findings come last, where a long output leaves the eye."""
     console = results_console()
     for summary in summaries:
@@ -53,7 +53,7 @@ def print_check(summaries: Sequence[Summary], tokenizer: Any, folder: Path) -> N
     rows = [finding["rows"][0] for summary in summaries for finding in summary.findings]
     if rows and not any(shown.whole for summary in summaries for shown in summary.shown):
         console.print(f"To see a row in full, add 'check.rows=[{rows[0]}]'.")
-    console.print(printable(f"Wrote check.json and report.html in {folder}"), soft_wrap=True)
+    console.print(printable(f"Wrote {' and '.join(map(str, files))}"), soft_wrap=True)
 
 
 def _grid(label_width: int | None = None) -> Table:
