@@ -32,10 +32,12 @@ class Document:
     def tokens(self) -> int:
         return len(self.losses)
 
+    def windows(self) -> list[tuple[float, int]]:
+        """Each window's summed loss, with its count of targets."""
+        return [(self.nll, self.tokens)] if len(self.sizes) == 1 else self.by_window(self.losses)
+
     def by_window(self, values: NDArray[Any]) -> list[tuple[float, int]]:
         """Each window's sum of `values` [k], with its count of targets."""
-        if len(self.sizes) == 1:
-            return [(float(values.sum(dtype=np.float64)), self.tokens)]
         sums = np.add.reduceat(values, np.cumsum([0, *self.sizes[:-1]]), dtype=np.float64)
         return list(zip(sums.tolist(), self.sizes, strict=True))
 
@@ -52,7 +54,7 @@ class Document:
             line |= {"bytes": self.num_bytes, "words": self.num_words}
             line["targets_hash"] = digest.hexdigest()
         if len(self.sizes) > 1:
-            line["windows"] = [list(window) for window in self.by_window(self.losses)]
+            line["windows"] = [list(window) for window in self.windows()]
         if self.scores.reference_logprobs is not None:
             line["reference_nll"] = -float(self.scores.reference_logprobs.sum(dtype=np.float64))
         if self.scores.kl is not None:

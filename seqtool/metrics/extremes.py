@@ -56,7 +56,7 @@ def _ranking(sign: int) -> Callable[[Excerpt], tuple[bool, float]]:
 
 def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
     """The start of the document's easiest window (`sign` 1) or of its hardest (-1)."""
-    ranks = [(size < SHORT, sign * nll / size) for nll, size in document.by_window(document.losses)]
+    ranks = [(size < SHORT, sign * nll / size) for nll, size in document.windows()]
     chosen = ranks.index(min(ranks))
     example = document.examples[chosen]
     start = max(int(np.argmax(example.targets)) - CONTEXT_TOKENS, 0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqtool.config import IntervalConfig
+from seqtool.config.evaluation import IntervalConfig
 from seqtool.metrics.bootstrap import Bootstrap
 from seqtool.metrics.documents import Document, known_sum, measure
 from seqtool.metrics.intervals import Estimate, RatioSample
@@ -30,7 +30,7 @@ class LossTotals:
         self._reference: defaultdict[str, Estimate] = defaultdict(Estimate)
 
     def add(self, document: Document) -> None:
-        self._loss.add(document.nll, document.tokens, document.by_window(document.losses))
+        self._loss.add(document.nll, document.tokens, document.windows())
         self._per_byte.add(document.nll, document.num_bytes or 0)
         self._bytes = known_sum((self._bytes, document.num_bytes))
         self._words = known_sum((self._words, document.num_words))
@@ -124,7 +124,7 @@ class PerplexityTotals:
         else:
             self._totals.add(document)
             self._add_channels(document)
-            means = [nll / size for nll, size in document.by_window(document.losses)]
+            means = [nll / size for nll, size in document.windows()]
             self._sequence_losses += sum(means)
             if self._by_sequence:
                 self._by_sequence.add(means)
@@ -176,5 +176,5 @@ def perplexity(loss: float | None) -> float | None:
 
 
 def perplexity_interval(loss_interval: list[float] | None) -> list[float | None] | None:
-    ends = [perplexity(end) for end in loss_interval or [None]]
-    return None if None in ends else ends
+    ends = [perplexity(end) for end in loss_interval or ()]
+    return ends if ends and None not in ends else None

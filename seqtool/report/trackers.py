@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from seqtool.config import LoggerConfig
+from seqtool.config.evaluation import LoggerConfig
 from seqtool.report.eval_table import SHOWN_GROUPS
 from seqtool.report.terminal import printable, progress_console
 

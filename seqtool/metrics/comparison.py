@@ -1,0 +1,151 @@
+"""The paired difference of two runs, from one pass over both of their documents.
+
+Both models find the same documents hard, so the interval of the difference is far narrower
+than either run's own.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from typing import Any
+
+from seqtool.metrics.evaluation import capped
+from seqtool.metrics.intervals import Estimate, RatioSample
+from seqtool.metrics.perplexity import LN2
+from seqtool.metrics.runs import Line, Run, matching_sets, other_settings, refusal
+
+MOVERS = 5
+# Tokenizers may draw the edge of the scored text a little apart, as where a token spans the end
+# of a prompt. Beyond this share of the bytes, the runs did not score the same thing.
+UNSHARED_BYTES = 0.01
+
+
+class _Difference:
+    """Sums over pairs of lines: `a` of the first run, `b` of the other."""
+
+    def __init__(self) -> None:
+        self.same_tokens = self.has_bytes = True
+        self.unshared_bytes = self.unshared_documents = 0
+        self._nll, self._bytes = [0.0, 0.0], [0, 0]
+        self._per_token, self._per_byte = Estimate(), RatioSample()
+
+    def add(self, a: Line, b: Line) -> None:
+        self._nll = [self._nll[0] + a["nll"], self._nll[1] + b["nll"]]
+        self.same_tokens &= a["targets_hash"] == b["targets_hash"]
+        self._per_token.add(b["nll"] - a["nll"], a["tokens"], _paired_windows(a, b))
+        self.has_bytes &= a["bytes"] is not None and b["bytes"] is not None
+        if self.has_bytes:
+            self._bytes = [self._bytes[0] + a["bytes"], self._bytes[1] + b["bytes"]]
+            self.unshared_bytes += abs(a["bytes"] - b["bytes"])
+            self.unshared_documents += a["bytes"] != b["bytes"]
+            scale = a["bytes"] / b["bytes"] if b["bytes"] else 1.0
+            self._per_byte.add(b["nll"] * scale - a["nll"], a["bytes"])
+
+    def comparable(self) -> bool:
+        shared = self.has_bytes and self.unshared_bytes <= UNSHARED_BYTES * self._bytes[0]
+        return self.same_tokens or (shared and all(self._bytes))
+
+    def result(self) -> dict[str, Any]:
+        tokens, documents = self._per_token.documents.size, self._per_token.documents.units
+        result: dict[str, Any] = dict.fromkeys(
+            f"{metric}{ending}"
+            for metric in ("loss", "bits_per_byte")
+            for ending in ("", "_baseline", "_difference", "_difference_ci")
+        )
+        if self.same_tokens:
+            result["loss_baseline"], result["loss"] = (nll / tokens for nll in self._nll)
+            result["loss_difference"] = self._per_token.value()
+            result["loss_difference_ci"] = self._per_token.interval()
+        if self.has_bytes and all(self._bytes):
+            before, after = (n / size / LN2 for n, size in zip(self._nll, self._bytes, strict=True))
+            change, margin = after - before, self._margin_per_byte()
+            result["bits_per_byte_baseline"], result["bits_per_byte"] = before, after
+            result["bits_per_byte_difference"] = change
+            if margin is not None:
+                result["bits_per_byte_difference_ci"] = [change - margin, change + margin]
+        return result | {"interval": self._basis(), "documents": documents}
+
+    def _margin_per_byte(self) -> float | None:
+        margin, ends = self._per_byte.margin(), self._per_token.interval()
+        if margin is None and ends and self.same_tokens:  # by window
+            margin = (ends[1] - ends[0]) / 2 * self._per_token.documents.size / self._bytes[0]
+        return None if margin is None else margin / LN2
+
+    def _basis(self) -> dict[str, str | int | None]:
+        basis = self._per_token.basis()
+        if basis["unit"] is None and not self.same_tokens:
+            basis["reason"] = "there are too few documents, and windows of other tokens don't pair"
+        return basis
+
+
+def compare(first: Run, other: Run) -> dict[str, Any]:
+    """`other` minus `first`. DataError, saying what differs, if they cannot be compared."""
+    overall = _Difference()
+    datasets = {}
+    movers: list[tuple[float, int, str, Line, Line]] = []
+    seen = 0
+    pairs = matching_sets(first, other)
+    settings = sorted({line for names in pairs for line in other_settings(first, other, *names)})
+    for name, other_name in pairs:
+        whole = _Difference()
+        groups: defaultdict[str, _Difference] = defaultdict(_Difference)
+        retokenised = first.tokenisation(name) != other.tokenisation(other_name)
+        for a, b in zip(first.lines(name), other.lines(other_name), strict=True):
+            if problem := _mismatch(a, b, retokenised):
+                raise refusal(first, other, f"record {a['index']} of {name} {problem}", settings)
+            if not a.get("tokens"):
+                continue
+            overall.add(a, b)
+            whole.add(a, b)
+            if (group := a.get("group", b.get("group"))) is not None:
+                groups[capped(group, groups)].add(a, b)
+            if change := abs(b["nll"] - a["nll"]):
+                seen += 1
+                keep = heapq.heappush if len(movers) < MOVERS else heapq.heappushpop
+                keep(movers, (change, -seen, name, a, b))
+        if not whole.comparable():
+            why = "as other text" if whole.has_bytes else "has no bytes to compare by"
+            raise refusal(first, other, f"{name} was scored as other tokens, and {why}", settings)
+        by_group = {group: own.result() for group, own in sorted(groups.items())}
+        datasets[name] = whole.result() | {"groups": by_group}
+    if not overall.comparable():
+        raise refusal(first, other, "the tokens differ, and not every data set has bytes", settings)
+    return {
+        "baseline": str(first.folder),
+        "run": str(other.folder),
+        "metric": "loss" if overall.same_tokens else "bits_per_byte",
+        **overall.result(),
+        "documents_with_other_bytes": overall.unshared_documents,
+        "settings_that_differ": settings,
+        "datasets": datasets,
+        "moved_most": [_mover(*mover[2:]) for mover in sorted(movers, reverse=True)],
+    }
+
+
+def _mismatch(a: Line, b: Line, retokenised: bool) -> str | None:
+    if a["index"] != b["index"]:
+        return "is missing from one run"
+    if bool(a.get("tokens")) != bool(b.get("tokens")):
+        return f"was scored in one run only ({a.get('error') or b.get('error') or 'no targets'})"
+    if not retokenised and a.get("targets_hash") != b.get("targets_hash"):
+        return f"has other targets ({a['tokens']} and {b['tokens']} tokens)"
+    return None
+
+
+def _paired_windows(a: Line, b: Line) -> list[tuple[float, int]]:
+    ours, theirs = (line.get("windows") or [[line["nll"], line["tokens"]]] for line in (a, b))
+    if a["targets_hash"] != b["targets_hash"] or [w[1] for w in ours] != [w[1] for w in theirs]:
+        return []
+    return [(after - before, size) for (before, size), (after, _) in zip(ours, theirs, strict=True)]
+
+
+def _mover(dataset: str, a: Line, b: Line) -> dict[str, Any]:
+    return {
+        "dataset": dataset,
+        **{key: a[key] for key in ("index", "id") if key in a},
+        "tokens": a["tokens"],
+        "nll_baseline": a["nll"],
+        "nll": b["nll"],
+        "nll_difference": b["nll"] - a["nll"],
+    }

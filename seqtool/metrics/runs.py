@@ -1,0 +1,140 @@
+"""Finished eval-ppl runs on disk, and whether two of them measured the same thing."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from seqtool.errors import DataError
+from seqtool.runtime.files import read_json
+
+Line = dict[str, Any]  # of documents.jsonl
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        results = read_json(folder / "results.json")
+        try:
+            provenance, model = results["provenance"], results["provenance"]["model"]
+            self.title = " + ".join(filter(None, (model["path"], model["adapter"])))
+            self.title += f", {provenance['precision']}"
+            self.totals: dict[str, Any] = results["datasets"]
+            self.sources = {name: provenance["data"][name] for name in self.totals}
+            self._tokenizer = model["tokenizer_fingerprint"]
+            self._temperature = results["config"]["score"]["temperature"]
+        except (KeyError, TypeError) as error:
+            raise DataError(f"{folder / 'results.json'} is not a result of eval-ppl.") from error
+
+    def tokenisation(self, name: str) -> tuple[object, ...]:
+        """Runs that agree on this must agree on every record's targets."""
+        return self._tokenizer, self.sources[name]["settings"].get("chat_template")
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """What a user can set, outside the protocol, that changes a score."""
+        given = self.sources[name]["settings"].items()
+        return {key: value for key, value in given if key.startswith(("data.", "chat_"))} | {
+            "score.temperature": self._temperature
+        }
+
+    def lines(self, name: str) -> Iterator[Line]:
+        """One data set's lines of documents.jsonl, checked against results.json."""
+        path, names = self.folder / "documents.jsonl", list(self.totals)
+        start = sum(self.totals[earlier]["records"] for earlier in names[: names.index(name)])
+        totals, records, tokens = self.totals[name], 0, 0
+        try:
+            with open(path, "rb") as file:
+                for text in islice(file, start, start + totals["records"]):
+                    line = json.loads(text)
+                    if not _is_whole(line) or line["dataset"] != name:
+                        raise ValueError(f"it is not a line for {name}")
+                    records, tokens = records + 1, tokens + line.get("tokens", 0)
+                    yield line
+        except OSError as error:
+            raise DataError(f"{path} cannot be read: {error.strerror}.") from error
+        except ValueError as error:
+            raise DataError(f"{path}, line {start + records + 1} is damaged: {error}") from error
+        if (records, tokens) != (totals["records"], totals["tokens"]):
+            raise DataError(f"{path} does not add up to results.json. Run eval-ppl again.")
+
+
+def find_runs(folder: Path) -> tuple[list[Run], list[Path]]:
+    """The run in `folder`, or those below it in job order; and a sweep's unfinished jobs."""
+    if not folder.is_dir():
+        raise DataError(f"{folder} is not a folder. Give the output.dir of an eval-ppl run.")
+    if (folder / "results.json").exists():
+        return [Run(folder)], []
+    found = sorted((path.parent for path in folder.rglob("results.json")), key=_job_order)
+    if not found:
+        raise DataError(f"{folder} holds no results.json, so no finished eval-ppl run.")
+    jobs = [job for job in folder.iterdir() if job.is_dir() and job.name.isdigit()]
+    unfinished = [job for job in jobs if not any(run.is_relative_to(job) for run in found)]
+    return [Run(run) for run in found], sorted(unfinished, key=_job_order)
+
+
+def matching_sets(first: Run, other: Run) -> list[tuple[str, str]]:
+    """Each data set's name in both runs. DataError for other data or another protocol."""
+    ours, theirs = list(first.sources), list(other.sources)
+    if len(ours) == len(theirs) == 1:  # a file may have been renamed: its content decides
+        pairs = [(ours[0], theirs[0])]
+    elif set(ours) == set(theirs):
+        pairs = [(name, name) for name in ours]
+    else:
+        raise refusal(first, other, "they have other data sets", [f"{ours} and {theirs}"])
+    for names in pairs:
+        _check_set(first, other, *names)
+    return pairs
+
+
+def other_settings(first: Run, other: Run, name: str, other_name: str) -> list[str]:
+    return _differences(first.settings(name), other.settings(other_name))
+
+
+def refusal(first: Run, other: Run, problem: str, details: list[str]) -> DataError:
+    opening = f"{first.folder} and {other.folder} cannot be compared: {problem}."
+    return DataError("\n  ".join([opening, *details]))
+
+
+def _check_set(first: Run, other: Run, name: str, other_name: str) -> None:
+    a, b = first.sources[name], other.sources[other_name]
+    totals = (first.totals[name], other.totals[other_name])
+    settings = other_settings(first, other, name, other_name)
+    if a["fingerprint"] != b["fingerprint"]:
+        data = [f"{own['path']} (fingerprint {own['fingerprint']})" for own in (a, b)]
+        raise refusal(first, other, "they ran on other data", [" and ".join(data), *settings])
+
+    ours, theirs = a["protocol"], b["protocol"]
+    keys = [key for key in ours if key not in ("name", "fingerprint") and ours[key] != theirs[key]]
+    details = [f"protocol.{key}: {ours[key]} and {theirs[key]}" for key in keys]
+    if keys and ours["fingerprint"] != theirs["fingerprint"]:
+        raise refusal(first, other, "they used another protocol", details)
+    # A window left to each model's context does no harm if every document fitted both.
+    if "window" in keys and any(own["sequences"] > own["documents"] for own in totals):
+        details.append("Give both runs the same protocol.window.")
+        raise refusal(first, other, "their documents were cut into other windows", details)
+
+    binding = ["data.append_eos"]
+    if any("truncated" in own["flags"] for own in totals):
+        binding += ["data.max_length", "data.truncate"]
+    if any(a["settings"].get(key) != b["settings"].get(key) for key in binding):
+        raise refusal(first, other, f"the records of {name} were cut or ended otherwise", settings)
+
+
+def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
+
+
+def _is_whole(line: Any) -> bool:
+    if not isinstance(line, dict) or not {"dataset", "index"} <= line.keys():
+        return False
+    return not line.get("tokens") or {"nll", "bytes", "targets_hash"} <= line.keys()
+
+
+def _job_order(folder: Path) -> list[str]:
+    """Job 2 comes before job 10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in folder.parts]
