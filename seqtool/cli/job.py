@@ -10,19 +10,32 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from seqtool.cli import slurm
 from seqtool.cli.compose import typed_config
 from seqtool.cli.failures import reported
-from seqtool.runtime.world import join_world, launched_size
+from seqtool.runtime.stop import Stopped
+from seqtool.runtime.world import join_world, launched_size, watching_ranks
 
 
 @dataclass(frozen=True)
 class Job:
     command: str
+    submitted: bool = False  # it runs as a task of a submitit job
 
-    def __call__(self, composed: DictConfig) -> int:
-        code = reported(lambda: self._run(composed))
+    def __call__(self, composed: DictConfig) -> int | slurm.Outcome:
+        if self.submitted:
+            return slurm.run_task(lambda: self._run(composed))
+        finished = False
+
+        def run() -> int:
+            nonlocal finished
+            code = self._run(composed)
+            finished = True
+            return code
+
+        code = reported(run)
         # Hydra goes on to the next job. After a stop it must not, and a rank cannot go on alone.
-        if code > 128 or (code and launched_size() > 1):
+        if code > 128 or (not finished and launched_size() > 1):
             raise SystemExit(code)
         return code
 
@@ -30,13 +43,20 @@ class Job:
         config = typed_config(composed)
         world = join_world(config.parallel.timeout)
         hydra = HydraConfig.get()
+        sweeping = hydra.mode == RunMode.MULTIRUN
         folder = Path(hydra.runtime.output_dir)
         if config.output.dir is not None:
-            own = str(hydra.sweep.subdir) if hydra.mode == RunMode.MULTIRUN else ""
+            own = str(hydra.sweep.subdir) if sweeping else ""
             folder = Path(hydra.runtime.cwd, Path(config.output.dir).expanduser(), own)
         if folder.is_relative_to(Path.cwd()):
             folder = folder.relative_to(Path.cwd())  # shorter in messages
+        resume_in = config.output.dir or str(hydra.sweep.dir if sweeping else folder)
+        folder, resume_in = world.from_main((folder, resume_in))
         command = import_module(f"seqtool.commands.{self.command.replace('-', '_')}")
-        code: int = command.run(config, world, world.from_main(folder))
-        world.barrier()  # so that a late failure on one rank fails them all
-        return code
+        try:
+            with watching_ranks(world.timeout):
+                code: int = command.run(config, world, folder)
+        except Stopped as stop:
+            stop.folder = resume_in
+            raise
+        return max(world.gather(code))  # also, a late failure on one rank fails them all

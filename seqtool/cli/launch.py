@@ -6,7 +6,7 @@ import argparse
 import itertools
 import tempfile
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
@@ -15,12 +15,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from seqtool.cli import slurm
 from seqtool.cli.compose import config_errors, hydra_for, typed_config
 from seqtool.cli.job import Job
 from seqtool.cli.overrides import quoted, rewrite
 from seqtool.config import Config
 from seqtool.errors import ConfigError
-from seqtool.runtime.world import launched_rank, launched_size
+from seqtool.runtime.world import launched_rank
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -59,23 +60,26 @@ def launch(command: str, arguments: list[str]) -> int:
             mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
             composed = hydra.compose_config(name, overrides, mode)
             sweeping = sweeping or composed.hydra.mode == RunMode.MULTIRUN
+            submits = "submitit" in composed.hydra.launcher._target_
+            if submits:
+                slurm.check_launcher(composed.hydra.launcher._target_, sweeping)
             configs = (
                 _check_jobs(hydra, composed, overrides) if sweeping else [typed_config(composed)]
             )
             overrides += _folder_overrides(composed, configs[0], sweeping, scratch)
         if not sweeping:
             return int(hydra.run(name, Job(command), overrides).return_value)
-        batches = hydra.multirun(name, Job(command), [*overrides, "hydra.mode=MULTIRUN"])
-    return max((job.return_value for batch in batches or [] for job in batch), default=0)
+
+        def sweep() -> list[Any]:
+            job = Job(command, submits)
+            batches = hydra.multirun(name, job, [*overrides, "hydra.mode=MULTIRUN"])
+            return [done.return_value for batch in batches or [] for done in batch]
+
+        return slurm.submit(sweep) if submits else int(max(sweep(), default=0))
 
 
 def _check_jobs(hydra: Hydra, composed: DictConfig, overrides: list[str]) -> list[Config]:
     """Every job's config, so that a bad value in the last job stops a sweep before the first."""
-    if launched_size() > 1 and "submitit" in composed.hydra.launcher._target_:
-        raise ConfigError(
-            "Under torchrun each rank would submit the whole sweep. Run it without torchrun, "
-            "and set the ranks of a job with hydra.launcher.tasks_per_node."
-        )
     parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
     own = [override for override in parsed if not override.is_hydra_override()]
     return [
@@ -90,7 +94,7 @@ def _folder_overrides(
     """Where Hydra's own files go. Only rank 0's are kept."""
     key = "hydra.sweep.dir" if sweeping else "hydra.run.dir"
     if launched_rank():
-        return [f"{key}={quoted(scratch)}", "hydra/hydra_logging=disabled"]
+        return [f"{key}={quoted(scratch)}", "++hydra.hydra_logging.handlers.console.level=ERROR"]
     if config.output.dir is not None:
         folder = Path(config.output.dir).expanduser()
         if folder.exists() and not folder.is_dir():

@@ -91,6 +91,7 @@ class ScoringRun:
         self._result_path = folder / _FILES[purpose][0]
         self._journal_path = folder / f"progress-{purpose}.sqlite"
         self._journal: Journal | None = None
+        self._starts_over = starts_over(config.output.overwrite)
         self._device = choose_device(config.device, world.size)
         self._precision = choose_precision(config.precision.name, self._device)
         self._reference_precision = choose_precision(
@@ -150,7 +151,7 @@ class ScoringRun:
                 pass
 
     def finish(self, content: dict[str, Any]) -> dict[str, Any]:
-        """On rank 0: write the result file, which marks the run as finished. Returns its content."""
+        """On rank 0: write and return the result, whose file marks the run as finished."""
         result = {
             **content,
             "provenance": self.provenance(),
@@ -252,8 +253,17 @@ class ScoringRun:
 
     def _look_in_folder(self) -> dict[str, Any] | None:
         """The finished run's result, if there is one. A different run in the folder is refused."""
-        if starts_over(self.config.output.overwrite):
+        if self._starts_over:
             return None
+        try:
+            return self._earlier_run()
+        except (ConfigError, DataError):
+            if not self.config.output.overwrite:
+                raise
+        self._starts_over = True  # a restarted job that had not yet replaced the old run
+        return None
+
+    def _earlier_run(self) -> dict[str, Any] | None:
         if self._result_path.exists():
             stored = read_json(self._result_path)
             settings = stored.get("provenance", {}).get("settings", {})
@@ -267,7 +277,10 @@ class ScoringRun:
 
     def _begin(self) -> None:
         """Only now that the model has loaded may an old run's files go."""
-        if starts_over(self.config.output.overwrite):
+        if self._starts_over:
+            if self._journal is not None:
+                self._journal.close()
+                self._journal = None
             for name in _FILES[self._purpose]:
                 (self.folder / name).unlink(missing_ok=True)
             discard_journal(self._journal_path)

@@ -36,8 +36,9 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
 
 
 def starts_over(overwrite: bool) -> bool:
-    """A requeued SLURM job repeats its command line, but must not discard its own progress."""
-    return overwrite and os.environ.get("SLURM_RESTART_COUNT", "0") == "0"
+    """A restarted job repeats its command line, but must not discard its own progress."""
+    restarts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    return overwrite and all(os.environ.get(name, "0") == "0" for name in restarts)
 
 
 def refuse_changes(folder: Path, stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:

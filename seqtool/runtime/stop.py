@@ -12,7 +12,8 @@ from types import FrameType
 from seqtool.errors import SeqtoolError
 
 # SLURM warns with USR1 or USR2. Windows has neither.
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_WARNINGS = ("SIGUSR1", "SIGUSR2")
+_NAMES = ("SIGINT", "SIGTERM", *_WARNINGS)
 
 
 class Stopped(SeqtoolError):
@@ -22,15 +23,25 @@ class Stopped(SeqtoolError):
         super().__init__(signal_number)
         self.signal_number = signal_number
         self.exit_code = 128 + signal_number
+        self.folder: str | None = None  # the output.dir that resumes, where it is known
 
     def __str__(self) -> str:
         name = signal.Signals(self.signal_number).name
-        return f"Stopped by {name}. Progress is saved: run again with the same output.dir to go on."
+        where = f"output.dir={self.folder}" if self.folder else "the same output.dir"
+        return f"Stopped by {name}. Progress is saved: run again with {where} to go on."
 
 
 @dataclass
 class StopFlag:
     signal_number: int = 0  # 0 until a signal has come
+    impatient: bool = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.impatient and number == self.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt
+        # A preempted job gets SIGTERM and the warning in either order, and the warning requeues.
+        if not self.signal_number or signal.Signals(number).name in _WARNINGS:
+            self.signal_number = number
 
 
 @contextmanager
@@ -38,18 +49,14 @@ def deferred_stops(impatient: bool = True) -> Iterator[StopFlag]:
     """Catch the stop signals. With `impatient`, a second Ctrl-C still interrupts at once.
 
     Ranks must not be impatient: one Ctrl-C can reach them from the terminal and from torchrun.
+    A block inside another shares its flag, and so sees a signal that came earlier.
     """
-    flag = StopFlag()
-
-    def note(number: int, frame: FrameType | None) -> None:
-        if impatient and number == flag.signal_number == signal.SIGINT:
-            raise KeyboardInterrupt
-        flag.signal_number = flag.signal_number or number
-
+    outer = signal.getsignal(signal.SIGTERM)
+    flag = outer if isinstance(outer, StopFlag) else StopFlag(impatient=impatient)
     numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
     if threading.current_thread() is not threading.main_thread():
         numbers = []
-    previous = {number: signal.signal(number, note) for number in numbers}
+    previous = {number: signal.signal(number, flag) for number in numbers}
     try:
         yield flag
     finally:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -12,9 +15,15 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from seqtool.errors import ConfigError, RunError, SeqtoolError
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    from torch.distributed import ProcessGroup, Store
 
 T = TypeVar("T")
+
+LOOPBACK = "127.0.0.1"
+
+
+class LostRanks(RunError):
+    """Another rank failed or fell silent. If it left a message, that one says more."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +44,8 @@ class World:
         import torch.distributed as dist
 
         values: list[Any] = [None] * self.size
-        try:
+        with watching_ranks(self.timeout):
             dist.all_gather_object(values, value)
-        except RuntimeError as error:
-            raise RunError(
-                f"Rank {self.rank} lost the others: one has failed, or has been silent for "
-                f"{self.timeout} s (parallel.timeout). Run the command again to resume."
-            ) from error
         return values
 
     def from_main(self, value: T) -> T:
@@ -102,8 +106,40 @@ def join_world(timeout: int) -> World:
             # A scheduler may show each task only its own GPU.
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
             backend = "cpu:gloo,cuda:nccl"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        wait = timedelta(seconds=timeout)
+        with watching_ranks(timeout):
+            dist.init_process_group(
+                backend,
+                timeout=wait,
+                world_size=launched_size(),
+                rank=launched_rank(),
+                store=_loopback_store(wait),
+            )
     return World(dist.get_rank(), dist.get_world_size(), local_rank, timeout)
+
+
+def under_torchrun() -> bool:
+    """Whether torchrun hosts the store at which the ranks meet, so that it outlives them."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+@contextmanager
+def watching_ranks(timeout: int) -> Iterator[None]:
+    """Explain a broken collective."""
+    try:
+        yield
+    except RuntimeError as error:
+        dist = sys.modules.get("torch.distributed") if launched_size() > 1 else None
+        # gloo raises a plain RuntimeError that names its source file.
+        if dist is None or not (
+            isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+        ):
+            raise
+        cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+        raise LostRanks(
+            f"Another rank has died, or was silent for {timeout} s (parallel.timeout): {cause}\n"
+            "What was saved is kept: run again with the same output.dir to go on."
+        ) from error
 
 
 def leave_world() -> None:
@@ -113,6 +149,17 @@ def leave_world() -> None:
         if dist.is_initialized():
             _subgroup.cache_clear()
             dist.destroy_process_group()
+
+
+def _loopback_store(timeout: timedelta) -> Store | None:
+    """torch's own store would listen on every interface, even for ranks that meet on loopback."""
+    if under_torchrun() or os.environ.get("MASTER_ADDR") != LOOPBACK:
+        return None
+    from torch.distributed import TCPStore
+
+    port, hosts = int(os.environ["MASTER_PORT"]), launched_rank() == 0
+    listener = socket.create_server((LOOPBACK, port)).detach() if hosts else None
+    return TCPStore(LOOPBACK, port, launched_size(), hosts, timeout, master_listen_fd=listener)
 
 
 @cache

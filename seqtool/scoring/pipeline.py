@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from seqtool.collate.plan import CPU_BUDGET, Plan, check_fit, plan_batches
+from seqtool.collate.plan import CPU_BUDGET, check_fit
 from seqtool.config.collate import CollatorConfig
 from seqtool.data.blocks import in_blocks
 from seqtool.data.encoder import Encoder
@@ -26,6 +26,7 @@ from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.drafts import why_no_features
 from seqtool.scoring.runner import Runner
+from seqtool.scoring.schedule import Step, schedule
 from seqtool.types import Encoded, Example, Row, Scored, Timing, TokenScores
 
 _ROUND_SECONDS = 0.5
@@ -56,7 +57,7 @@ def encode_block(encoder: Encoder, rows: list[Row], world: World) -> list[Encode
 
 @dataclass
 class Pipeline:
-    """One pass over one data set. Every rank must run it to the end, and rank 0 gets the records."""
+    """One pass over one data set. Every rank runs it to the end, and rank 0 gets the records."""
 
     runner: Runner
     encoder: Encoder
@@ -117,7 +118,7 @@ class Pipeline:
         restored = self.world.from_main(set(scores))
         keys = [key for key in wanted if key not in restored]
         examples = [wanted[key] for key in keys]
-        plans = sorted(plan_batches(examples, self.runner.batching), key=lambda p: -p.positions)
+        steps = schedule(examples, self.runner.batching, self._groups, self.runner.engine.sharded)
         self.timing.data_seconds += time.perf_counter() - started
 
         size = sum(record.row.size for record in records)
@@ -127,7 +128,7 @@ class Pipeline:
             self.watcher.advance(
                 tokens, logprob, size * tokens / targets if targets else size, True
             )
-        for done in self._rounds(plans, examples, [key[0] for key in keys]):
+        for done in self._rounds(steps, examples, [key[0] for key in keys]):
             tokens, logprob = _sums(done.values())
             if not np.isfinite(logprob):
                 bad = min(keys[i][0] for i, s in done.items() if not np.isfinite(s.logprobs).all())
@@ -137,26 +138,20 @@ class Pipeline:
             scores.update((keys[index], found) for index, found in done.items())
             self.watcher.advance(tokens, logprob, size * tokens / targets)
             self.timing.tokens += tokens
-        self.timing.batches += len(plans)
+        self.timing.batches += sum(p is not None for step in steps for share in step for p in share)
         self.timing.sequences += len(examples)
         self.timing.total_seconds += time.perf_counter() - started
         return scores
 
     def _rounds(
-        self, plans: list[Plan], examples: Sequence[Example], records: Sequence[int]
+        self, steps: list[Step], examples: Sequence[Example], records: Sequence[int]
     ) -> Iterator[dict[int, TokenScores]]:
         """What all ranks finished in each round. The caller saves it before a stop is raised."""
-        groups = self._groups
-        steps: list[list[Plan | None]] = [
-            [*plans[at : at + groups], *[None] * (at + groups - len(plans))]
-            for at in range(0, len(plans), groups)
-        ]
-        # Plans come largest first, so alternating the order evens out the ranks' shares.
-        mine = [step[-1 - self._group if n % 2 else self._group] for n, step in enumerate(steps)]
         while True:
-            now, mine = mine[: self._steps], mine[self._steps :]
+            now, steps = steps[: self._steps], steps[self._steps :]
             started = time.perf_counter()
-            found = self.runner.run(now, examples, records, self.watcher.note)
+            mine = [plan for step in now for plan in step[self._group]]
+            found = self.runner.run(mine, examples, records, self.watcher.note)
             report = ({} if self._peer else found, time.perf_counter() - started)
             shares, seconds, signals = zip(
                 *self.world.gather((*report, self.stop.signal_number)), strict=True
@@ -167,7 +162,7 @@ class Pipeline:
                 yield {index: scores for share in shares for index, scores in share.items()}
             if any(signals):
                 raise Stopped(max(signals))
-            if not mine:
+            if not steps:
                 return
 
     def _not_finite(self, record: Encoded) -> RunError:

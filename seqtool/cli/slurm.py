@@ -1,0 +1,158 @@
+"""Sweeps through submitit: what each task of a job does, and what the submitting command shows.
+
+Hydra hands back only the result of a job's first task, so that task speaks for all of them.
+"""
+
+from __future__ import annotations
+
+import atexit
+import io
+import os
+import shutil
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seqtool.cli.failures import explained, report
+from seqtool.cli.process import prepare_process
+from seqtool.errors import ConfigError, RunError, SeqtoolError
+from seqtool.runtime.stop import Stopped, deferred_stops
+from seqtool.runtime.world import LOOPBACK, LostRanks, launched_size, leave_world
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    stdout: str
+    failure: str | None
+
+
+def check_launcher(target: str, sweeping: bool) -> None:
+    if launched_size() > 1:
+        raise ConfigError(
+            "Under torchrun each rank would submit the whole sweep. Run it without torchrun, "
+            "and set the ranks of a job with hydra.launcher.tasks_per_node."
+        )
+    if not sweeping:
+        raise ConfigError("hydra/launcher submits only sweeps. Add -m, also for a single job.")
+    if target.endswith("SlurmLauncher") and not (shutil.which("sbatch") and shutil.which("srun")):
+        raise ConfigError(
+            "There is no sbatch or srun here. Submit from a node of a SLURM cluster, "
+            "or leave out hydra/launcher to run the sweep on this machine."
+        )
+
+
+def submit(sweep: Callable[[], list[Outcome]]) -> int:
+    """Wait for the jobs that `sweep` submits, and show their results and failures."""
+    from submitit.core.utils import FailedJobError, UncompletedJobError
+
+    from seqtool.report.terminal import printable
+
+    try:
+        outcomes = sweep()
+    except KeyboardInterrupt:
+        print("Jobs that were submitted go on: `scancel` ends them.", file=sys.stderr)
+        raise
+    except UncompletedJobError as error:
+        if isinstance(error, FailedJobError) and "failed during processing" not in str(error):
+            raise ConfigError(f"SLURM refused the sweep:\n{str(error).strip()}") from error
+        raise RunError(
+            f"A job ended without a result. It was cancelled or killed, or could not start.\n"
+            f"{_gist(str(error))}\nOther jobs go on. Run again with the same output.dir to resume."
+        ) from error
+    for number, outcome in enumerate(outcomes):
+        if outcome.stdout:
+            print(f"Job #{number}\n{outcome.stdout}", flush=True)
+        if outcome.failure:
+            print(f"Job #{number} failed {printable(outcome.failure)}", file=sys.stderr)
+    return max((outcome.code for outcome in outcomes), default=0)
+
+
+def _gist(message: str) -> str:
+    """submitit's message names the job and its state, then quotes a whole log."""
+    lines = message.strip().splitlines()
+    return " ".join(lines[:2]) if "has not produced" in message else "\n".join(lines[-7:])
+
+
+def run_task(work: Callable[[], int]) -> Outcome:
+    """Do `work` as one rank of the job."""
+    import submitit
+
+    job = submitit.JobEnvironment()
+    _export_ranks(job)
+    prepare_process()
+    _failure_file(job, job.global_rank).unlink(missing_ok=True)  # from before a requeue
+    warning = job._usr_sig()
+    requeue = signal.getsignal(warning)
+    stdout = io.StringIO()
+    # From the start: submitit's own handler would requeue at once, and save nothing.
+    with deferred_stops(impatient=False) as stop:
+        try:
+            with redirect_stdout(stdout):
+                code, failure = work(), None
+            leave_world()
+        except Exception as error:
+            stopped_by = error.signal_number if isinstance(error, Stopped) else 0
+            warned = stopped_by and warning in (stopped_by, stop.signal_number)
+            code, failure = _fail(job, _requeue(job, requeue, warning) if warned else error)
+    print(stdout.getvalue(), end="", flush=True)
+    if code:  # submitit stores the outcome and then exits with 0, which SLURM would call success
+        atexit.register(os._exit, code)
+    return Outcome(code, stdout.getvalue(), failure)
+
+
+def _export_ranks(job: Any) -> None:
+    from submitit.helpers import TorchDistributedEnvironment
+
+    TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
+    if job.num_nodes == 1:
+        os.environ["MASTER_ADDR"] = LOOPBACK
+        if sys.platform == "linux":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # Where SLURM does not bind tasks to cores, each would start a thread for every core.
+    os.environ.setdefault("OMP_NUM_THREADS", os.environ.get("SLURM_CPUS_PER_TASK", "1"))
+
+
+def _requeue(job: Any, submitits_handler: Any, warning: int) -> RunError:
+    """Leave with no result, so that the submitting command waits on. Else, why that failed."""
+    from submitit.core.utils import UncompletedJobError
+
+    print("Warned by SLURM. Progress is saved.", file=sys.stderr, flush=True)
+    try:
+        submitits_handler(warning, None)  # on the first task it requeues the job, and exits
+    except UncompletedJobError:
+        return RunError(
+            "Out of time, with no requeue left (hydra.launcher.max_num_timeout). "
+            "Progress is saved: run again with the same output.dir to go on."
+        )
+    raise SystemExit(0)  # a cluster may kill a job's other tasks when one exits with more
+
+
+def _fail(job: Any, error: Exception) -> tuple[int, str]:
+    """Log the error. The exit code and message are those of the rank that failed first."""
+    if isinstance(error, SeqtoolError | OSError):
+        error = explained(error)
+        code, message = report(error), str(error)
+    else:  # a bug, whose traceback belongs in the log
+        traceback.print_exception(error)
+        code, message = 1, f"{type(error).__name__}: {error}"
+    failure = f"on rank {job.global_rank}: {message}\nIts log is {job.paths.stderr}"
+    with suppress(OSError):
+        if not isinstance(error, LostRanks):
+            _failure_file(job, job.global_rank).write_text(f"{code} {failure}", "utf-8", "replace")
+            return code, failure
+        for path in filter(Path.exists, (_failure_file(job, r) for r in range(job.num_tasks))):
+            theirs, _, text = path.read_text("utf-8").partition(" ")
+            if theirs.isdigit():
+                return int(theirs), text
+    return code, failure
+
+
+def _failure_file(job: Any, rank: int) -> Path:
+    return Path(job.paths.folder, f"{job.job_id}_{rank}_failure.txt")

@@ -1,0 +1,88 @@
+"""Share a block's batches among data-parallel ranks, so that none waits long for another.
+
+Ranks may meet after any step, so it is each step that must be even, not only the totals.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+
+from seqtool.collate.plan import Batching, Plan, plan_batches
+from seqtool.types import Example
+
+Step = Sequence[Sequence[Plan | None]]  # for each rank, its batches; None only keeps step
+
+_PIECES_A_RANK = 16
+
+
+def schedule(
+    examples: Sequence[Example], batching: Batching, ranks: int, lockstep: bool = False
+) -> list[Step]:
+    """Steps that hold each example once, the largest batches first.
+
+    With `lockstep` the ranks meet inside every batch, so each gets the same number of them.
+    """
+    plans = sorted(plan_batches(examples, batching), key=_positions)
+    left = _load(plans)
+    steps: list[Step] = []
+    while plans:
+        if left < ranks * plans[-1].positions and not (lockstep and len(plans) > ranks):
+            shares = min(_deal(plans, ranks), _recut(plans, examples, batching, ranks), key=_span)
+            plans = []
+        else:
+            shares = _fill(plans, ranks, top_up=not lockstep)
+            left -= sum(map(_load, shares))
+        count = max(map(len, shares)) if lockstep else 0
+        steps.append([[*share, *[None] * (count - len(share))] for share in shares])
+    return steps
+
+
+def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:
+    """Take a step out of the ascending `plans`: the largest, and as much for each other rank."""
+    shares = [[plans.pop()] if plans else [] for _ in range(ranks)]
+    for share in shares[1:] if top_up else ():
+        while fitting := bisect_right(plans, _load(shares[0]) - _load(share), key=_positions):
+            share.append(plans.pop(fitting - 1))
+    return shares
+
+
+def _deal(plans: list[Plan], ranks: int) -> list[list[Plan]]:
+    shares: list[list[Plan]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for plan in sorted(plans, key=_positions, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(plan)
+        loads[lightest] += plan.positions
+    return shares
+
+
+def _recut(
+    plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
+) -> list[list[Plan]]:
+    """Too few batches to go round: cut them small, deal the pieces, and batch each share anew."""
+
+    def again(some: list[Plan], how: Batching) -> list[Plan]:
+        members = [index for plan in some for index in plan.members]
+        return [
+            Plan([members[place] for place in plan.members], plan.positions)
+            for plan in plan_batches([examples[index] for index in members], how)
+        ]
+
+    even = _load(plans) // ranks
+    # A piece may still grow to a rank's share where a cut would repeat a prefix.
+    small = replace(batching, max_tokens=even // _PIECES_A_RANK + 1, max_shared_tokens=even)
+    return [again(share, batching) for share in _deal(again(plans, small), ranks)]
+
+
+def _positions(plan: Plan) -> int:
+    return plan.positions
+
+
+def _load(share: list[Plan]) -> int:
+    return sum(map(_positions, share))
+
+
+def _span(shares: list[list[Plan]]) -> int:
+    return max(map(_load, shares))
