@@ -2,7 +2,6 @@
 
 import copy
 import json
-from pathlib import Path
 
 from tests import models
 
@@ -49,27 +48,16 @@ def save_tiny_qwen2_vl(folder):
     return folder
 
 
-def link_small_smolvlm(folder):
-    """The real SmolVLM, set to see each image as one small tile."""
-    from huggingface_hub import snapshot_download
+def smolvlm_processor(side):
+    """SmolVLM's processor, set to see each image as one tile. It was trained on a side of 512."""
+    from transformers import AutoProcessor
 
-    source = Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    size = {"longest_edge": 128}
-    changes = {
-        "preprocessor_config.json": {
-            "do_image_splitting": False,
-            "size": size,
-            "max_image_size": size,
-        },
-        "processor_config.json": {"image_seq_len": 4},
-    }
-    for file in source.iterdir():
-        if file.name in changes:
-            settings = {**json.loads(file.read_text()), **changes[file.name]}
-            (folder / file.name).write_text(json.dumps(settings))
-        else:
-            (folder / file.name).symlink_to(file)
-    return folder
+    processor = AutoProcessor.from_pretrained(SMOLVLM)
+    processor.image_processor.do_image_splitting = False
+    processor.image_processor.size = {"longest_edge": side}
+    processor.image_processor.max_image_size = {"longest_edge": side}
+    processor.image_seq_len = (side // 64) ** 2
+    return processor
 
 
 def noise(width, height):

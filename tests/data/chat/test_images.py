@@ -11,8 +11,9 @@ from seqtool.data.chat import ChatEncoder, Conversation, ImageMismatch
 from seqtool.data.chat.images import load_image
 from seqtool.data.vocabulary import load_vocabulary
 from seqtool.errors import BadRecord
+from seqtool.types import Vocabulary
 from tests.chat_templates import encode, reply, scored, user
-from tests.vision_models import SMOLVLM, link_small_smolvlm, noise, save_tiny_qwen2_vl
+from tests.vision_models import SMOLVLM, noise, save_tiny_qwen2_vl, smolvlm_processor
 
 IMAGE = {"type": "image"}
 
@@ -140,8 +141,9 @@ def test_images_and_placeholders_must_agree(qwen, content, count):
     assert isinstance(encode_with(qwen, conversation), ImageMismatch)
 
 
-def test_image_tokens_are_checked_against_patches(tmp_path):
-    vocabulary = load_vocabulary(ModelConfig(str(link_small_smolvlm(tmp_path))))
+def test_image_tokens_are_checked_against_patches():
+    processor = smolvlm_processor(128)
+    vocabulary = Vocabulary(processor.tokenizer, len(processor.tokenizer), None, processor)
     vocabulary.processor.replace_image_token = lambda *_, **__: "<image>" * 3
     error = encode_with(vocabulary, Conversation([user("a"), reply("b")], images=[noise(9, 9)]))
     assert (error.rule, str(error)) == (
