@@ -10,7 +10,7 @@ import heapq
 from collections import defaultdict
 from typing import Any
 
-from seqtool.metrics.evaluation import capped
+from seqtool.metrics.evaluation import NO_GROUP, capped
 from seqtool.metrics.intervals import Estimate, RatioSample
 from seqtool.metrics.perplexity import LN2
 from seqtool.metrics.runs import Line, Run, matching_sets, other_settings, refusal
@@ -104,10 +104,15 @@ def compare(first: Run, other: Run) -> dict[str, Any]:
                 seen += 1
                 keep = heapq.heappush if len(movers) < MOVERS else heapq.heappushpop
                 keep(movers, (change, -seen, name, a, b))
+        if not whole.same_tokens and first.sources[name]["protocol"]["layout"] == "chunks":
+            problem = "half of each chunk is scored, and that is other text for each tokenizer"
+            raise refusal(first, other, problem, settings)
         if not whole.comparable():
             why = "as other text" if whole.has_bytes else "has no bytes to compare by"
             raise refusal(first, other, f"{name} was scored as other tokens, and {why}", settings)
         by_group = {group: own.result() for group, own in sorted(groups.items())}
+        if list(groups) == [NO_GROUP]:
+            by_group = {}
         datasets[name] = whole.result() | {"groups": by_group}
     if not overall.comparable():
         raise refusal(first, other, "the tokens differ, and not every data set has bytes", settings)

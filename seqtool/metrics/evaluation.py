@@ -68,9 +68,11 @@ class _DataSet:
         self.positions = _Positions()
 
     def breakdowns(self) -> dict[str, Any]:
+        # Among several data sets, one may lack the column altogether.
+        groups = {} if list(self.groups) == [NO_GROUP] else self.groups
         return {
             "group_by": self.column,
-            "groups": {name: totals.result() for name, totals in sorted(self.groups.items())},
+            "groups": {name: totals.result() for name, totals in sorted(groups.items())},
             "positions": self.positions.result(),
         }
 

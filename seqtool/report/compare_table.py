@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from seqtool.report.eval_table import SHOWN_GROUPS, plain_table
+from seqtool.report.eval_table import SHOWN_GROUPS, plain_table, small_groups
 from seqtool.report.figures import counted, figure, interval, label
 
 
@@ -86,5 +86,6 @@ def _notes(comparison: dict[str, Any]) -> Iterator[str]:
             yield f"{label(name)}: the interval is paired over {units}."
         else:
             yield f"{label(name)}: no interval, as {basis['reason']}."
+        yield from (f"{label(name)}: {note}" for note in small_groups(result["groups"]))
         if (hidden := len(result["groups"]) - SHOWN_GROUPS) > 0:
             yield f"{label(name)}: --json has {counted(hidden, 'smaller group')} too."

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from seqtool.metrics.evaluation import MAX_GROUPS, OTHER_GROUPS
+from seqtool.metrics.intervals import MIN_UNITS
 from seqtool.report.figures import counted, figure, interval, label
 
 SHOWN_GROUPS = 20
@@ -64,6 +65,13 @@ def notes(results: dict[str, Any]) -> Iterator[str]:
         yield from (prefix + note for note in _notes(result))
 
 
+def small_groups(groups: dict[str, Any]) -> Iterator[str]:
+    units = [group["interval"]["unit"] for group in groups.values()]
+    for unit, outcome in (("window", "an interval over windows"), (None, "no interval")):
+        if count := units.count(unit):
+            yield f"Under {MIN_UNITS} documents, so {outcome}: {counted(count, 'group')}."
+
+
 def _notes(result: dict[str, Any]) -> Iterator[str]:
     basis, documents = result["interval"], counted(result["documents"], "document")
     if basis["unit"] == "document":
@@ -81,6 +89,7 @@ def _notes(result: dict[str, Any]) -> Iterator[str]:
     for channel, own in list(result.get("channels", {}).items())[:SHOWN_GROUPS]:
         tokens = counted(own["tokens"], "token")
         yield f"Channel {label(channel)}: loss {figure(own['loss'])} on {tokens}."
+    yield from small_groups(result["groups"])
     if (hidden := len(result["groups"]) - SHOWN_GROUPS) > 0:
         yield f"results.json has {counted(hidden, 'smaller group')} too."
     if len(result["groups"]) > MAX_GROUPS:

@@ -244,6 +244,11 @@ def test_a_refusal_says_what_differs(evaluate, setting, message):
     assert message in refused("compare", evaluate("a", GROUPED), evaluate("a", setting))
 
 
+def test_half_chunks_of_other_tokenizers_are_refused(evaluate):
+    runs = [evaluate(model, "protocol=llama_cpp", "protocol.window=32") for model in "ac"]
+    assert "other text" in refused("compare", *runs)
+
+
 def test_other_targets_in_the_same_data_are_refused(evaluate, home):
     data = f"+data={write_jsonl(home / 'ids.jsonl', [{'input_ids': [5, 6, 7, 8, 9]}])}"
     message = refused("compare", evaluate("a", data), evaluate("a", data, "data.mask_left=7"))

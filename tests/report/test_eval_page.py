@@ -14,10 +14,10 @@ from seqtool.config import IntervalConfig
 from seqtool.metrics.evaluation import Evaluation
 from seqtool.metrics.extremes import Excerpt
 from seqtool.report.eval_page import pieces, write_report
-from seqtool.report.eval_table import print_results
+from seqtool.report.eval_table import notes, print_results
 from seqtool.report.plots import line_plot
 from tests import models
-from tests.metrics.records import document
+from tests.metrics.records import document, part, record
 
 MARKUP = '</script><script>document.title="ran"</script><img src=x> {{ 7*7 }} &amp; [/red]'
 
@@ -129,6 +129,16 @@ def test_a_long_curve_is_thinned_and_falls_where_its_values_fall():
     assert len(x) == 500
     assert (np.diff(x) > 0).all() and (np.diff(y) > 0).all()  # y grows downwards
     assert line_plot({"loss": []}, "x", "y") == ""
+
+
+def test_a_group_whose_interval_is_not_by_document_says_so():
+    records = [document([1.0], kind="many")] * 5 + [document([1.0], kind="one")]
+    records.append(record(part([[1.0]] * 5), kind="long"))
+    assert list(notes(evaluate(records).result())) == [
+        "The interval is over 7 documents.",
+        "Under 5 documents, so an interval over windows: 1 group.",
+        "Under 5 documents, so no interval: 1 group.",
+    ]
 
 
 def test_the_console_table_keeps_its_numbers_whole_at_80_columns():
