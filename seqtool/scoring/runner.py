@@ -70,7 +70,7 @@ class Runner:
             try:
                 return [self._score(plan, members, records)]
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             # Out here the failed attempt's tensors are free again.
             self._halve(plan, note)
@@ -111,7 +111,7 @@ class Runner:
             torch.cuda.empty_cache()
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA has a class for it.
     worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
