@@ -47,7 +47,10 @@ RULES = {
         "error",
         "Make masks from lengths, never by comparing ids with the pad, and shift no labels.",
     ),
-    "truncated": Rule("warning", "Raise data.max_length, or shorten these rows."),
+    "truncated": Rule(
+        "warning",
+        "Raise data.max_length, or set data.truncate=left, which keeps every target.",
+    ),
     "missing-eos": Rule(
         "warning",
         "A model learns to stop only from a scored end token. Keep data.append_eos on, and raise "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -98,6 +99,9 @@ def _shared_pass(name: str, work: Pass, world: World) -> Tally:
 
     tally, failure, rows = Tally(), None, 0
     with ExitStack() as stack:
+        # Else the collector keeps walking the libraries' objects, for a tenth of the pass's time.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         progress = stack.enter_context(ProgressLine(name)) if world.is_main else None
         try:
             for number, block in enumerate(work.blocks):
