@@ -23,3 +23,11 @@ def tiny_model(tmp_path_factory):
     models.tiny("llama", vocab_size=len(tokenizer), hidden_size=16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -18,6 +18,25 @@ from seqtool.config.protocol import ProtocolConfig
 from seqtool.config.results import OutputConfig, ScoreConfig
 from seqtool.config.train import ObjectiveConfig, TrainConfig
 
+__all__ = [
+    "CheckConfig",
+    "ChunkConfig",
+    "CollatorConfig",
+    "Config",
+    "DataConfig",
+    "IntervalConfig",
+    "LoggerConfig",
+    "ModelConfig",
+    "ObjectiveConfig",
+    "OutputConfig",
+    "ParallelConfig",
+    "PrecisionConfig",
+    "ProtocolConfig",
+    "ReferenceConfig",
+    "ScoreConfig",
+    "TrainConfig",
+]
+
 
 @dataclass
 class Config:

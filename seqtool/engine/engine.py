@@ -143,7 +143,7 @@ class Engine:
     def score(
         self, batch: Batch, request: Request, reference: Engine | None = None, whole: bool = False
     ) -> dict[str, Tensor]:
-        """TokenScores' fields for the batch's N targets, still on the device. See `split_scores`."""
+        """TokenScores' fields for the batch's N targets, on the device. See `split_scores`."""
         with ExitStack() as stack:
             stack.enter_context(self.evaluating())
             ours = stack.enter_context(self.backbone.prepared(batch, whole))

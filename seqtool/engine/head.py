@@ -78,7 +78,7 @@ class RowSummary:
         self.argmax = torch.stack(self._argmaxima, 1).gather(1, best_tile)[:, 0]
 
     def cross_entropy(self, other: RowSummary, products: list[Tensor]) -> Tensor:
-        """[n] -E_self[log other], from each tile's sum of our exponential times its centred logits."""
+        """[n] -E_self[log other], from each tile's sum of our exp times its centred logits."""
         offsets = other.maxima - other.log_total[:, None]
         weights = (self.maxima - self.log_total[:, None]).exp()
         return -(weights * (_wide(products) + self.sums * offsets)).sum(1)

@@ -15,7 +15,7 @@ from seqtool.runtime.hub import explained, hub_options, split_adapter
 def load_model(
     source: ModelConfig, dtype: torch.dtype, device: torch.device, trainable: bool = False
 ) -> Any:
-    """The model in eval mode, with its adapter. `trainable` leaves an adapter's weights unfrozen."""
+    """The model in eval mode, with its adapter. `trainable` leaves the adapter unfrozen."""
     import transformers
 
     source = split_adapter(source)

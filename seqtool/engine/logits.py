@@ -11,7 +11,6 @@ from torch import Tensor
 
 _CPU_TILE = (1024, 2048)  # 8 MB, which stays in the last-level cache between passes
 _GPU_TILE = (4096, 16384)
-_WIDEST_TILE = 32768
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,6 @@ class Tiling:
         # Equal heights: a last tile of a few rows would read all the weights for little work.
         tiles = max(1, -(-count // (chunk_size or most)))
         height = max(1, -(-count // tiles))
-        width = max(width, min(width * (most // height), _WIDEST_TILE))
         return cls(logits.shape, height, min(width, vocabulary))
 
     @property

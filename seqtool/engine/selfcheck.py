@@ -43,7 +43,8 @@ class SelfCheck:
         # Special and image tokens lie at the two ends of a vocabulary.
         low = min(size // 4, 300)
         ids = np.arange(low, min(max(size * 3 // 4, low + 1), 3000))
-        self._rows = np.resize(self._random.permutation(ids), (5, length))
+        offsets = np.arange(5)[:, None] * max(1, len(ids) // 5)  # so that rows differ everywhere
+        self._rows = ids[(self._random.integers(len(ids), size=length) + offsets) % len(ids)]
         # Row 0 is a stranger, and rows 1 and 2 start alike. Rows 3 and 4 stand in for 0 and 1.
         self._shared = length // 3
         self._rows[[2, 4], : self._shared] = self._rows[1, : self._shared]

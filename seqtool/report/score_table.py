@@ -40,6 +40,11 @@ def score_table(summaries: dict[str, dict[str, Any]]) -> Table:
     for name in summaries:
         table.add_column(printable(name), justify="right", overflow="fold")
     for key, (label, style) in _ROWS.items():
+        # exp(-mean log-prob) is LAMBADA's perplexity, and means nothing for long targets.
+        if key == "score_perplexity" and all(
+            s["tokens"] > 4 * s["scores"] for s in summaries.values()
+        ):
+            continue
         if any(key in summary for summary in summaries.values()):
             table.add_row(label, *(_cell(s.get(key), style) for s in summaries.values()))
     for flag in sorted({flag for summary in summaries.values() for flag in summary["flags"]}):

@@ -1,0 +1,175 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests import models
+from tests.cli import seqtool, write_jsonl
+
+CONF = Path(__file__).parents[2] / "conf"
+OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def composed(*arguments):
+    outcome = seqtool("eval-ppl", *arguments, "--cfg", "job", "--resolve")
+    assert outcome.code == 0, outcome.stderr
+    return yaml.safe_load(outcome.stdout)
+
+
+def in_a_process(*arguments, **environment):
+    """The outcome, and whether torch was imported."""
+    command = [sys.executable, "-X", "importtime", "-m", "seqtool", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    lines = done.stderr.splitlines()
+    done.stderr = "\n".join(line for line in lines if not line.startswith("import time:"))
+    return done, any(line.endswith(" torch") for line in lines if line.startswith("import time:"))
+
+
+def test_help_lists_every_option_without_importing_torch():
+    done, imported_torch = in_a_process("--help")
+    assert done.returncode == 0 and not imported_torch
+    assert all(option.split("=")[1] in done.stdout for option in OPTIONS)
+
+
+@pytest.mark.parametrize(
+    "command", ["eval-ppl", "score-logprobs", "collate-check", "train", "compare"]
+)
+def test_each_command_has_help(command):
+    outcome = seqtool(command, "--help")
+    assert outcome.code == 0 and f"seqtool {command}" in outcome.stdout
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_composes(option):
+    group, name = option.split("=")
+    expected = yaml.safe_load((CONF / group / f"{name}.yaml").read_text())
+    assert expected.items() <= composed(option)[group].items()
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["eval-pl"], "Did you mean 'eval-ppl'?"),
+        (["eval-ppl"], "No data was given"),
+        (["eval-ppl", "rows.jsonl"], "+data=rows.jsonl"),
+        (["eval-ppl", "--batch-size", "4"], "key=value"),
+        (["eval-ppl", "+data=sampel"], "Did you mean 'sample'?"),
+        (["eval-ppl", "protocol.windw=4"], "Did you mean 'protocol.window'?"),
+        (["eval-ppl", "+temperature=2"], "Did you mean 'score.temperature'?"),
+        (["eval-ppl", "precision=bf61"], "Did you mean 'bf16'?"),
+        (["eval-ppl", "precision=bf16,fp32"], "multirun"),
+        (["eval-ppl", "model=gtp2"], "Did you mean 'gpt2'?"),
+        (["eval-ppl", "model=gpt2,distilgpt2"], "add -m"),
+        (["eval-ppl", "protocol.window=big"], "protocol.window: Value 'big'"),
+        (["eval-ppl", "score.temperature=0"], "must be above 0"),
+        (["eval-ppl", "score.temperature=nan"], "finite"),
+        (["eval-ppl", "data.truncate=lfet"], "Did you mean 'left'?"),
+        (["eval-ppl", "output.dir=${nothing}"], "nothing"),
+        (["eval-ppl", "+data=sample", "model=./missing"], "no folder ./missing"),
+        (["eval-ppl", "+data=sample", "model=."], "no config.json"),
+        (["eval-ppl", "+data=sample", "device=tpu"], "device=tpu is not available"),
+        (["eval-ppl", "+data=sample", "parallel=sp2"], "torchrun --nproc-per-node 2"),
+        (["eval-ppl", "-m", "+data=sample", "chunk.size=4,0"], "chunk.size must be at least 1"),
+    ],
+)
+def test_bad_usage_gets_a_short_message(arguments, message):
+    outcome = seqtool(*arguments)
+    assert (outcome.code, outcome.stdout) == (2, "")
+    assert message in outcome.stderr and len(outcome.stderr.splitlines()) <= 6
+
+
+@pytest.mark.parametrize("command", ["eval-ppl", "score-logprobs", "collate-check", "train"])
+def test_a_bad_data_path_is_refused_before_torch_is_imported(command):
+    done, imported_torch = in_a_process(command, "+data=missing.jsonl")
+    assert done.returncode == 2 and "missing.jsonl" in done.stderr and not imported_torch
+
+
+@pytest.mark.parametrize(
+    "name", ["a b.jsonl", "é=1,2.jsonl", "[x](y).jsonl", "${x}.jsonl", "it's.jsonl"]
+)
+@pytest.mark.parametrize("key", ["data", "+data"])
+def test_any_file_name_works(key, name):
+    Path(name).touch()
+    assert composed(f"{key}={name}")["data"]["path"] == name
+
+
+def test_values_that_hydras_grammar_would_reject():
+    config = composed(
+        "output.dir=résultats/a=b",
+        "data.delimiter=,",
+        "data.sets.web=c4.jsonl",
+        "data.sets.wiki.limit=3",
+    )
+    assert (config["output"]["dir"], config["data"]["delimiter"]) == ("résultats/a=b", ",")
+    assert config["data"]["sets"] == {"web": "c4.jsonl", "wiki": {"limit": 3}}
+    assert composed("data.sets={a: x.jsonl}")["data"]["sets"] == {"a": "x.jsonl"}
+
+
+def test_a_reference_and_several_loggers():
+    config = composed("reference=gpt2", "logger=[wandb,tensorboard]", "model=owner/name")
+    assert config["reference"]["path"] == "openai-community/gpt2"
+    assert config["model"]["path"] == "owner/name"
+    assert config["logger"]["wandb"] and config["logger"]["tensorboard"]
+
+
+def test_a_config_dir_adds_options_and_wins_over_the_packaged_ones():
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/gpt2.yaml").write_text("path: my/gpt2\n")
+    Path("mine/model/typo.yaml").write_text("pth: my/gpt2\n")
+    assert composed("--config-dir", "mine", "model=gpt2")["model"]["path"] == "my/gpt2"
+    outcome = seqtool("eval-ppl", "--config-dir", "mine", "model=typo")
+    assert outcome.code == 2 and "Did you mean 'model.path'?" in outcome.stderr
+
+
+def test_a_sweep_mixes_presets_and_paths_and_outlives_a_failed_job(tiny_model):
+    write_jsonl(Path("mine.jsonl"), [{"text": "Hello there."}])
+    outcome = seqtool(
+        "eval-ppl", "+data=sample,missing.jsonl,mine.jsonl", "-m", f"model={tiny_model}",
+        "data.limit=2", "output.dir=sweep",
+    )  # fmt: skip
+    assert outcome.code == 2 and "missing.jsonl" in outcome.stderr
+    results = {
+        p.parent.name: json.loads(p.read_text()) for p in Path().glob("sweep/*/results.json")
+    }
+    assert {job: list(result["datasets"]) for job, result in results.items()} == {
+        "0": ["sample"],
+        "2": ["mine"],
+    }
+
+
+def test_a_run_prints_no_clutter_and_lands_in_hydras_folder(tiny_model):
+    done, _ = in_a_process("eval-ppl", "+data=sample", f"model={tiny_model}", "data.limit=3")
+    assert done.returncode == 0 and "perplexity" in done.stdout.lower()
+    labels = [line.split()[0] for line in done.stderr.splitlines()]
+    assert labels[:4] == ["model", "precision", "window", "data"] and set(labels[4:]) == {"sample:"}
+    (results,) = Path("outputs").glob("*/*/results.json")
+    assert (results.parent / ".hydra/config.yaml").exists()
+
+
+def test_without_a_network_a_model_gets_one_message():
+    done, _ = in_a_process("eval-ppl", "+data=sample", "model=owner/name", HF_HUB_OFFLINE="1")
+    assert done.returncode == 1 and "cannot be reached" in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+
+
+def test_models_that_cannot_give_right_numbers_are_refused(tiny_model):
+    model = models.tiny("llama")
+    model.save_pretrained("small")
+    model.model.save_pretrained("headless")
+    write_jsonl(Path("ids.jsonl"), [{"input_ids": [4, 5]}])
+    for settings, message in [
+        (["model=small", "+data=sample"], "model.tokenizer"),
+        (["model=small", "+data=sample", f"model.tokenizer={tiny_model}"], "knows 97"),
+        (["model=headless", "+data=ids.jsonl"], "lm_head.weight"),
+    ]:
+        outcome = seqtool("eval-ppl", *settings)
+        assert outcome.code == 2 and message in outcome.stderr

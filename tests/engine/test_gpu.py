@@ -1,0 +1,51 @@
+"""Random weights and no network. Run them with `pytest -m gpu`."""
+
+import numpy as np
+import pytest
+import torch
+
+import seqtool
+from tests import models, reference
+
+pytestmark = pytest.mark.gpu
+
+WIDE = {"hidden_size": 64, "head_dim": 16, "max_position_embeddings": 1024}
+ARCHITECTURES = {
+    "llama": {},
+    "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 2.0},
+    "gpt_oss": {"sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+FAST = {"packed", "shared_prefixes", "tiled_head", "fused_attention"}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_fused_attention_equals_the_plain_forward(name):
+    model = models.tiny(name, **WIDE, **ARCHITECTURES[name]).cuda()
+    scorer = seqtool.Scorer(model)
+    assert set(scorer.fast_paths) >= FAST
+    random = np.random.default_rng(0)
+    header = random.integers(3, 97, 300).tolist()
+    rows = [header[:shared] + random.integers(3, 97, 150).tolist() for shared in (0, 140, 300, 300)]
+    for ids, line in zip(rows, scorer.score({"input_ids": ids} for ids in rows), strict=True):
+        np.testing.assert_allclose(
+            line["token_logprobs"], reference.log_probs(model, ids), atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "amp_bf16", "amp_fp16"])
+def test_half_precision_stays_on_the_fast_path(precision, tmp_path):
+    models.tiny("llama", **WIDE).save_pretrained(tmp_path)
+    assert set(seqtool.Scorer.from_pretrained(tmp_path, precision=precision).fast_paths) >= FAST
+
+
+def test_the_tiled_head_in_bf16():
+    torch.manual_seed(0)
+    inputs = [torch.randn(n, 64).cuda().bfloat16().requires_grad_() for n in (300, 40_000)]
+    targets = torch.randint(40_000, (300,)).cuda()
+    found = seqtool.token_log_probs(*inputs, targets, chunk_size=128)
+    logits = inputs[0].double() @ inputs[1].double().T
+    expected = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
+    torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=0)
+    gradients = (torch.autograd.grad(values.sum(), inputs) for values in (found, expected))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() < 2**-6 * theirs.norm()  # two roundings to bf16

@@ -1,0 +1,104 @@
+"""Models that break a fast path in ways that no list of architectures foresees."""
+
+import numpy as np
+import pytest
+import torch
+
+import seqtool
+from tests import models, reference
+
+ROWS = [np.random.default_rng(n).integers(3, 97, n).tolist() for n in (30, 7, 19)]
+
+
+def paths_with_right_scores(model):
+    scorer = seqtool.Scorer(model)
+    for ids, line in zip(ROWS, scorer.score({"input_ids": ids} for ids in ROWS), strict=True):
+        np.testing.assert_allclose(
+            line["token_logprobs"], reference.log_probs(model, ids), atol=1e-4
+        )
+    return set(scorer.fast_paths)
+
+
+def test_an_unknown_step_after_the_head(caplog):
+    model = models.tiny("llama")
+
+    def clamp(module, arguments, output):
+        output.logits = output.logits.clamp(max=50)  # far above any logit of the probe
+
+    model.register_forward_hook(clamp)
+    paths = paths_with_right_scores(model)
+    assert "packed" in paths and "tiled_head" not in paths
+    assert "tiled_head is off" in caplog.text
+
+
+def test_a_head_with_an_adapter():
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False)
+    paths = paths_with_right_scores(get_peft_model(models.tiny("llama"), lora).eval())
+    assert "packed" in paths and "tiled_head" not in paths
+
+
+def test_a_model_that_ignores_positions():
+    model = models.tiny("gpt2")
+    model.transformer.wpe.register_forward_pre_hook(
+        lambda module, arguments: torch.arange(arguments[0].shape[1])[None]
+    )
+    paths = paths_with_right_scores(model)
+    assert "packed" not in paths and "right_padding" in paths
+
+
+def test_a_leak_that_is_smaller_than_bf16s_noise():
+    model = models.tiny("llama").bfloat16()
+    assert "packed" in seqtool.Scorer(model).fast_paths
+    model.model.embed_tokens.register_forward_hook(
+        lambda module, arguments, output: output + 0.001 * output.cumsum(1)
+    )
+    assert "packed" not in seqtool.Scorer(model).fast_paths
+
+
+def test_a_model_that_ignores_padding_masks_still_scores_under_the_serving_collator():
+    model = models.tiny("llama")
+    model.register_forward_pre_hook(
+        lambda module, _, inputs: ((), {**inputs, "attention_mask": inputs["input_ids"] >= 0}),
+        with_kwargs=True,
+    )
+    scorer = seqtool.Scorer(model, collator="serving")
+    assert "right_padding" in scorer.fast_paths and "left_padding" not in scorer.fast_paths
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    with pytest.raises(seqtool.ConfigError, match="not causal"):
+        seqtool.Scorer(models.tiny("bert"))
+
+
+def test_packing_by_name_is_refused_where_it_would_be_wrong():
+    with pytest.raises(seqtool.ConfigError, match="collator=auto"):
+        seqtool.Scorer(models.tiny("bloom"), collator="packed")
+
+
+def test_the_model_is_left_as_it_was():
+    model = models.tiny("gpt2").train()
+    model.transformer.h[0].eval()
+
+    def state():
+        modules = [
+            (
+                name,
+                module,
+                module.training,
+                len(module._forward_hooks),
+                len(module._forward_pre_hooks),
+            )
+            for name, module in model.named_modules()
+        ]
+        return modules, model.config._attn_implementation, torch.get_rng_state().tolist()
+
+    before = state()
+    scorer = seqtool.Scorer(model)
+    lines = scorer.score([{"prompt_ids": ROWS[0], "completion_ids": ROWS[1]}] * 2)
+    first = next(lines)
+    assert {"fused_activations", "trimmed_last_layer"} <= set(scorer.fast_paths)
+    assert state() == before and torch.is_grad_enabled()
+    expected = reference.log_probs(model.eval(), ROWS[0] + ROWS[1])[-len(ROWS[1]) :]
+    np.testing.assert_allclose(first["token_logprobs"], expected, atol=1e-4)
