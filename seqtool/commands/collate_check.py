@@ -11,7 +11,8 @@ from seqtool.audit.rules import Rules
 from seqtool.audit.summary import Summary, statistics, summarise
 from seqtool.audit.tally import Tally
 from seqtool.commands import provenance
-from seqtool.config import Config, DataConfig
+from seqtool.config import Config
+from seqtool.config.data import DataConfig
 from seqtool.data.features import features_folder
 from seqtool.data.sources import check_source, data_sets, fingerprint
 from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
