@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: setup demo test lint format
+.PHONY: setup demo test test-slurm lint format
 
 setup: $(READY)
 
@@ -19,6 +19,10 @@ demo: setup
 test: setup
 	$(BIN)/pytest -q -n 2
 
+# As root, with Debian's slurm-wlm, munge and iproute2.
+test-slurm: setup
+	scripts/with_slurm.sh $(BIN)/pytest -q -m slurm tests/scale/test_slurm.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,3 +32,32 @@ lint: setup
 format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Benchmarks and parity checks. DATA is the folder of public files; ARGS goes to the script.
+PEERS := .venv-peers
+NEED_DATA = $(or $(DATA),$(error Name the folder of public files: make $@ DATA=<folder>))
+
+.PHONY: peers bench bench-train bench-gpu bench-size parity
+
+peers: $(PEERS)/.installed
+
+$(PEERS)/.installed: scripts/peers.txt .ci/constraints.txt
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0 --constraint .ci/constraints.txt
+	$(PEERS)/bin/python -m pip install --quiet --requirement $< --constraint .ci/constraints.txt
+	touch $@
+
+bench: setup peers
+	$(BIN)/python -m scripts.bench.scoring --data "$(NEED_DATA)" $(ARGS)
+
+bench-train: setup peers
+	$(BIN)/python -m scripts.bench.training --data "$(NEED_DATA)" $(ARGS)
+
+bench-gpu: setup
+	$(BIN)/python -m scripts.bench.gpu $(ARGS)
+
+bench-size: setup
+	$(BIN)/python -m scripts.bench_size $(ARGS)
+
+parity: setup peers
+	$(BIN)/python -m scripts.parity --data "$(NEED_DATA)" $(ARGS)

@@ -1,0 +1,28 @@
+"""Whole commands: a fresh process that imports, loads the model, scores once and exits."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from scripts.bench.inputs import read_jsonl, write_jsonl
+from scripts.bench.processes import Usage, Worker, run_seqtool
+from scripts.bench.records import Record, logprobs_of
+
+
+def seqtool_command(model: str, records: list[Record]) -> tuple[list[float], Usage]:
+    """`seqtool score-logprobs`, with its self-check and its files."""
+    with tempfile.TemporaryDirectory() as name:
+        data, output = write_jsonl(Path(name, "data.jsonl"), map(dict, records)), Path(name, "run")
+        settings = (f"model={model}", "device=cpu", "precision=fp32")
+        usage = run_seqtool("score-logprobs", data, output, *settings)
+        return logprobs_of(read_jsonl(output / "scores.jsonl")), usage
+
+
+def peer_command(
+    tool: str, model: str, records: list[Record], batch_size: int
+) -> tuple[list[float], Usage]:
+    """The least script that gets the scores from a peer. It writes no file."""
+    with Worker(tool, model=model) as worker:
+        scores, _ = worker.call("score", records=records, batch_size=batch_size)
+        return scores, worker.finish()

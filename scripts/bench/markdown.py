@@ -1,0 +1,37 @@
+"""Results go to stdout as Markdown, and progress to stderr."""
+
+from __future__ import annotations
+
+import platform
+import re
+import statistics
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+
+def progress(message: str) -> None:
+    print(f"  ... {message}", file=sys.stderr, flush=True)
+
+
+def paragraph(text: str) -> None:
+    print(f"{text}\n", flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in [header, *rows]]
+    paragraph("\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]))
+
+
+def spread(seconds: Sequence[float]) -> str:
+    """The median, then the fastest and slowest run."""
+    ends = f" ({min(seconds):.2f} to {max(seconds):.2f})" if len(seconds) > 1 else ""
+    return f"{statistics.median(seconds):.2f}{ends}"
+
+
+def machine(threads: int) -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    return f"{named[1] if named else platform.machine()}, threads: {threads}; {libraries}"

@@ -1,0 +1,96 @@
+"""The child processes that are measured: a tool's long-lived worker, and seqtool's command line.
+
+Linux counts a parent's peak RSS into its child's, so a script that reports memory imports no torch.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+_PEER_TOOLS = ("lm-eval", "minicons", "trl")
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float  # from the process's start to its end
+    peak_gb: float
+
+
+def set_threads(threads: int) -> None:
+    """For every child, whichever tool it runs."""
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"):
+        os.environ[name] = str(threads)
+
+
+class _Child:
+    """Its output is shown only if it fails."""
+
+    def __init__(self, name: str, command: list[str], *, talks: bool = False) -> None:
+        self.name = name
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._started = time.perf_counter()
+        self._process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env={**os.environ, "HF_HUB_OFFLINE": "1"},  # no time goes to the network
+            text=True,
+            stdin=subprocess.PIPE if talks else subprocess.DEVNULL,
+            stdout=subprocess.PIPE if talks else self._log,
+            stderr=self._log,
+        )
+
+    def finish(self) -> Usage:
+        if self._process.stdin:
+            self._process.stdin.close()
+        _, status, used = os.wait4(self._process.pid, 0)
+        seconds = time.perf_counter() - self._started
+        code = self._process.returncode = os.waitstatus_to_exitcode(status)
+        with self._log as log:
+            if code:
+                log.seek(0)
+                raise SystemExit(f"{self.name} failed with status {code}:\n{log.read()[-4000:]}")
+        return Usage(seconds, used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
+
+
+class Worker(_Child):
+    """`Tool(**settings)` of a module in tools/, in a process of its own."""
+
+    def __init__(self, tool: str, **settings: Any) -> None:
+        python = PEERS_PYTHON if tool in _PEER_TOOLS else Path(sys.executable)
+        if not python.exists():
+            raise SystemExit(f"{tool} needs the peers' environment. Run `make peers`.")
+        super().__init__(tool, [str(python), "-m", "scripts.bench.worker", tool], talks=True)
+        self.call("__init__", **settings)
+
+    def call(self, method: str, **arguments: Any) -> tuple[Any, float]:
+        """The method's result, and the seconds that it took inside the worker."""
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            self.finish()
+            raise SystemExit(f"{self.name} ended without an answer.")
+        result, seconds = json.loads(line)
+        return result, seconds
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process.returncode is None:
+            self._process.kill()
+            self._process.wait()
+
+
+def run_seqtool(command: str, data: Path, output: Path, *overrides: str) -> Usage:
+    arguments = [command, f"+data={data}", f"output.dir={output}", *overrides]
+    return _Child(f"seqtool {command}", [sys.executable, "-m", "seqtool", *arguments]).finish()

@@ -1,0 +1,39 @@
+"""One model's races as Markdown."""
+
+from __future__ import annotations
+
+from scripts.bench.markdown import paragraph, spread, table
+from scripts.bench.race import Entry, Result
+from scripts.bench.records import length
+
+
+def print_races(model: str, results: dict[str, Result]) -> None:
+    rates = [2 * result.matmul_rate / 1e9 for result in results.values()]
+    paragraph(f"### {model}")
+    paragraph(
+        "Engine time in seconds: the median, with the fastest and slowest run. The matmul rate, "
+        f"measured before each workload, was {min(rates):,.0f} to {max(rates):,.0f} GFLOP/s."
+    )
+    header = ["Workload", "Tokens", "seqtool", "Share of the floor"]
+    if any(result.peers for result in results.values()):
+        header += ["Fastest peer", "Its time", "Speed-up"]
+    table(header, [[name, *_headline(result)] for name, result in results.items()])
+    rows = [[name, *_peer(peer)] for name, result in results.items() for peer in result.peers]
+    if rows:
+        header = ["Workload", "Peer", "Heats: projected time by batch size", "Measured time"]
+        table([*header, "Largest score gap a token"], rows)
+
+
+def _headline(result: Result) -> list[str]:
+    ours = result.seqtool
+    tokens = sum(map(length, result.requests))
+    cells = [f"{tokens:,}", spread(ours.seconds), f"{result.floor_seconds / ours.median:.0%}"]
+    if peer := result.fastest_peer:
+        name = f"{peer.tool}, batch {peer.batch_size}"
+        cells += [name, spread(peer.seconds), f"{peer.median / ours.median:.2f}x"]
+    return cells
+
+
+def _peer(peer: Entry) -> list[str]:
+    heats = ", ".join(f"{size}: {seconds:.2f}" for size, seconds in peer.heats.items())
+    return [peer.tool, heats, spread(peer.seconds) if peer.seconds else "-", f"{peer.gap:.0e}"]

@@ -1,0 +1,113 @@
+"""`make bench`: seqtool's scoring beside a plain transformers loop, lm-eval and minicons.
+
+Every tool gets the same token ids, fp32 weights and threads, in a process of its own that loads
+the model once. Heats on a sample choose each peer's batch size. Then seqtool and the fastest peer
+(or more, with --finalists) take turns on the whole workload. Every run's scores are checked.
+
+    python -m scripts.bench.scoring --data DATA --tools seqtool --parts speed   # needs no peer
+"""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import ExitStack
+
+from scripts.bench.commands import peer_command, seqtool_command
+from scripts.bench.inputs import MODELS, count, make_parser
+from scripts.bench.markdown import machine, paragraph, progress, table
+from scripts.bench.processes import Worker, set_threads
+from scripts.bench.race import Result, Rules, check_scores, race, warm_up
+from scripts.bench.race_tables import print_races
+from scripts.bench.records import Record, requests_of
+from scripts.bench.workloads import WORKLOADS, PublicText, build, describe, window
+
+TOOLS = ("seqtool", "transformers", "lm-eval", "minicons")
+PARTS = ("speed", "commands", "memory")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser(__doc__)
+    choices = {"parts": PARTS, "models": MODELS, "workloads": WORKLOADS, "tools": TOOLS}
+    for name, known in choices.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=list(known), default=list(known))
+    parser.add_argument("--repeats", type=count, default=3)
+    parser.add_argument("--batch-sizes", type=count, nargs="+", default=[1, 4, 8])
+    parser.add_argument("--finalists", type=count, default=1, help="peers timed in full")
+    parser.add_argument("--scale", type=float, default=1.0, help="times each workload's records")
+    parser.add_argument("--document-tokens", type=count, default=8192, help="of the memory part")
+    arguments = parser.parse_args()
+    if "seqtool" not in arguments.tools:
+        parser.error("--tools must include seqtool: the others are checked against it")
+    if "commands" in arguments.parts and "speed" not in arguments.parts:
+        parser.error("the commands part needs the speed part, for its engine times")
+    arguments.peers = [tool for tool in TOOLS[1:] if tool in arguments.tools]
+    return arguments
+
+
+def speed(name: str, arguments: argparse.Namespace, rules: Rules) -> None:
+    source = PublicText(arguments.data, MODELS[name])
+    workloads, results = {}, {}
+    for workload in arguments.workloads:
+        source.rewind()
+        workloads[workload] = build(workload, source, arguments.scale)
+    with ExitStack() as stack:
+        tools = ["seqtool", *arguments.peers]
+        workers = [stack.enter_context(Worker(tool, model=MODELS[name])) for tool in tools]
+        for worker in workers:
+            warm_up(worker)
+        for workload, records in workloads.items():
+            progress(f"{name}, {workload}")
+            results[workload] = race(records, workers[0], workers[1:], rules)
+    print_races(name, results)
+    if "commands" in arguments.parts:  # start-up is the same for all, so one workload shows it
+        workload = "docs" if "docs" in workloads else arguments.workloads[0]
+        commands(MODELS[name], workload, workloads[workload], results[workload], rules)
+
+
+def commands(model: str, name: str, records: list[Record], result: Result, rules: Rules) -> None:
+    runs = [(result.seqtool, *seqtool_command(model, records))]
+    for peer in result.peers:
+        if peer.seconds:
+            runs.append((peer, *peer_command(peer.tool, model, records, peer.batch_size)))
+    for entry, scores, _ in runs:
+        check_scores(entry.tool, result.requests, scores, result.scores, rules.tolerance)
+    table(
+        [f"One run of {name}", "Engine, s", "Whole command, s", "Peak RSS, GB"],
+        [[e.tool, f"{e.median:.2f}", f"{u.seconds:.2f}", f"{u.peak_gb:.2f}"] for e, _, u in runs],
+    )
+
+
+def memory(arguments: argparse.Namespace, rules: Rules) -> None:
+    model, tokens = MODELS["SmolLM2-135M"], arguments.document_tokens
+    records = [window(PublicText(arguments.data, model), tokens)]
+    expected, ours = seqtool_command(model, records)
+    rows = [["seqtool", f"{ours.peak_gb:.2f}", "-", f"{ours.seconds:.1f}"]]
+    for peer in arguments.peers:
+        progress(f"memory, {peer}")
+        scores, usage = peer_command(peer, model, records, 1)
+        check_scores(peer, requests_of(records), scores, expected, rules.tolerance)
+        share = f"{ours.peak_gb / usage.peak_gb:.0%}"
+        rows.append([peer, f"{usage.peak_gb:.2f}", share, f"{usage.seconds:.1f}"])
+    paragraph(f"### One {tokens:,}-token document in one window, SmolLM2-135M")
+    table(["Tool", "Peak RSS, GB", "seqtool's share of it", "Whole command, s"], rows)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    set_threads(arguments.threads)
+    rules = Rules(arguments.repeats, arguments.batch_sizes, arguments.finalists)
+    paragraph(
+        f"{machine(arguments.threads)}; fp32; timed runs: {rules.repeats}. seqtool's worker sets "
+        "glibc's allocator as its command line does; the peers keep the default."
+    )
+    if "speed" in arguments.parts:
+        rows = [[name, describe(name, arguments.scale)] for name in arguments.workloads]
+        table(["Workload", "Records"], rows)
+        for name in arguments.models:
+            speed(name, arguments, rules)
+    if "memory" in arguments.parts:
+        memory(arguments, rules)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""`make bench-train`: seqtool's SFT and DPO beside TRL's, on hh pairs with SmolLM2-135M.
+
+Both take the same steps on the same batches, and their losses are checked equal. TRL tries its
+micro-batch sizes until one is slower than the one before, and its best run counts. With --repeats
+the two then take turns. Every run has a fresh process, for its peak RSS.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+
+from scripts.bench.inputs import count, hh_pairs, make_parser
+from scripts.bench.markdown import machine, paragraph, progress, spread, table
+from scripts.bench.processes import set_threads
+from scripts.bench.trainers import LOSS_TOLERANCE, OBJECTIVES, Recipe, Run, train
+
+RATES = {"sft": 2e-5, "dpo": 1e-6}  # both tools' defaults
+
+
+def compare(recipe: Recipe, pairs: list[dict[str, str]], arguments: argparse.Namespace) -> None:
+    def run(tool: str, **options: int) -> Run:
+        found = train(tool, recipe, pairs, **options)
+        progress(f"{recipe.objective}, {tool} {options or ''}: {found.seconds:.1f} s")
+        return found
+
+    ours = [run("seqtool-train")]
+    theirs: dict[int, list[Run]] = {}
+    best = None
+    for size in sorted(arguments.micro_batches) if "trl" in arguments.tools else []:
+        theirs[size] = [run("trl", micro_batch=size)]
+        if best and theirs[size][0].seconds > theirs[best][0].seconds:
+            break
+        best = size
+    for _ in range(arguments.repeats - 1):
+        ours.append(run("seqtool-train"))
+        if best:
+            theirs[best].append(run("trl", micro_batch=best))
+
+    paragraph(f"### {recipe.objective.upper()}")
+    named = {"seqtool": ours} | {f"TRL, micro-batch {size}": runs for size, runs in theirs.items()}
+    header = ["Tool", "Time, s", "seqtool's speed-up", "Whole process, s", "Peak RSS, GB", "Losses"]
+    table(header, [[name, *_cells(runs, ours)] for name, runs in named.items()])
+    for name, runs in named.items():
+        for each in runs:
+            both = zip(each.losses, ours[0].losses, strict=True)
+            if not all(abs(a - b) <= LOSS_TOLERANCE for a, b in both):
+                raise SystemExit(f"Losses differ: {name} {each.losses}, seqtool {ours[0].losses}.")
+
+
+def _cells(runs: list[Run], ours: list[Run]) -> list[str]:
+    time, our_time = (statistics.median(run.seconds for run in each) for each in (runs, ours))
+    return [
+        spread([run.seconds for run in runs]),
+        "-" if runs is ours else f"{time / our_time:.2f}x",
+        spread([run.whole_seconds for run in runs]),
+        f"{max(run.peak_gb for run in runs):.2f}",
+        ", ".join(f"{loss:.5f}" for loss in runs[0].losses),
+    ]
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    for name, known in {"objectives": OBJECTIVES, "tools": ("seqtool", "trl")}.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=known, default=known)
+    parser.add_argument("--repeats", type=count, default=1)
+    parser.add_argument("--steps", type=count, default=2)
+    parser.add_argument("--batch-size", type=count, default=8, help="pairs in a step")
+    parser.add_argument("--micro-batches", type=count, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument(
+        "--checkpointing",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="of activations, in both tools; on, as in TRL",
+    )
+    arguments = parser.parse_args()
+    size, steps = arguments.batch_size, arguments.steps
+    arguments.micro_batches = [micro for micro in arguments.micro_batches if size % micro == 0]
+    if "seqtool" not in arguments.tools or not arguments.micro_batches:
+        parser.error("--tools must include seqtool, and a micro-batch size divide --batch-size")
+    set_threads(arguments.threads)
+    pairs = hh_pairs(arguments.data, size * steps)
+    paragraph(
+        f"{machine(arguments.threads)}; SmolLM2-135M in fp32; the first {len(pairs)} hh pairs in "
+        f"steps of {size}; activation checkpointing {'on' if arguments.checkpointing else 'off'}; "
+        f"runs: {arguments.repeats}. Time covers the steps and DPO's reference pass. The whole "
+        "process adds start-up, and for seqtool saving the model."
+    )
+    for objective in arguments.objectives:
+        recipe = Recipe(objective, size, steps, RATES[objective], arguments.checkpointing)
+        compare(recipe, pairs, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""seqtool's command line against published values and against other tools."""

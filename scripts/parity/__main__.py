@@ -1,0 +1,60 @@
+"""`make parity`: seqtool's command line against published values, lm-eval and TRL.
+
+The parts lambada and wikitext take several minutes each on a CPU; their -quick forms read the
+first 100 rows. It exits with 1 if any figure differs by more than is allowed.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from scripts.bench.inputs import make_parser
+from scripts.bench.markdown import machine, paragraph
+from scripts.bench.processes import set_threads
+from scripts.parity.checks import Check, print_checks
+from scripts.parity.losses import first_losses
+from scripts.parity.published import lambada, wikitext
+from scripts.parity.rolling import rolling
+
+# For each part: its title, whose figures it is held to, and what runs it.
+PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
+    "lambada-quick": ("GPT-2 on 100 rows of LAMBADA", "Reference", partial(lambada, quick=True)),
+    "wikitext-quick": (
+        "GPT-2 on 100 rows of WikiText-2, protocol=hf_guide",
+        "Reference",
+        partial(wikitext, quick=True),
+    ),
+    "lm-eval": ("Documents' log-likelihoods, protocol=lm_eval", "lm-eval", rolling),
+    "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
+    "lambada": ("GPT-2 on LAMBADA", "Reference", partial(lambada, quick=False)),
+    "wikitext": (
+        "GPT-2 on WikiText-2, protocol=hf_guide",
+        "Reference",
+        partial(wikitext, quick=False),
+    ),
+}
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
+    arguments = parser.parse_args()
+    set_threads(arguments.threads)
+    paragraph(f"{machine(arguments.threads)}; fp32.")
+    failed = []
+    for part in arguments.parts:
+        title, reference, run = PARTS[part]
+        paragraph(f"### {title}")
+        with tempfile.TemporaryDirectory() as scratch:
+            checks = run(arguments.data, Path(scratch))
+        print_checks(reference, checks)
+        failed += [f"{part}: {check.name}" for check in checks if not check.holds]
+    if failed:
+        raise SystemExit("These differ: " + "; ".join(failed))
+
+
+if __name__ == "__main__":
+    main()
