@@ -1,1 +1,1 @@
-"""Objectives, the training loop and checkpoints."""
+"""Objectives, steps and checkpoints, on the same records, batches and engine as scoring."""

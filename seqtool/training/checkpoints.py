@@ -1,0 +1,129 @@
+"""Checkpoints by torch.distributed.checkpoint, which any number of ranks can load.
+
+All ranks write into a hidden folder, and only then does it get its name. So a folder named
+`step-N` is always whole, and a kill at any moment leaves the earlier ones as they were.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from seqtool.errors import DataError, RunError
+from seqtool.runtime.files import read_json, write_json
+from seqtool.runtime.world import World
+
+_NAME = re.compile(r"step-(\d+)")
+_PROGRESS = "progress.json"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int, world: World) -> None:
+        self.folder, self._keep, self._world = folder, keep, world
+
+    def saved(self) -> list[Path]:
+        """Oldest first."""
+        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
+        return [path for _, path in sorted((int(m[1]), path) for m, path in matches if m)]
+
+    def save(self, tensors: dict[str, Any], progress: dict[str, Any]) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        path = self.folder / f"step-{progress['step']:06d}"
+        if self._world.on_main(path.exists):  # stopped again before the next step
+            self._world.on_main(lambda: write_json(path / _PROGRESS, progress))
+            return
+        with whole_folder(path, self._world) as partial:
+            try:
+                dcp.save(tensors, checkpoint_id=partial, no_dist=self._world.size == 1)
+            except dcp.CheckpointException as error:
+                raise _unwritable(path, _first_cause(error)) from error
+            self._world.on_main(lambda: write_json(partial / _PROGRESS, progress))
+        self._world.on_main(lambda: self.prune(self._keep))
+
+    def load(self, path: Path, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Fill `tensors` in place, and return the progress that was saved with them."""
+        import torch.distributed.checkpoint as dcp
+
+        progress = read_json(path / _PROGRESS)
+        try:
+            dcp.load(tensors, checkpoint_id=path, no_dist=self._world.size == 1)
+        except (dcp.CheckpointException, Exception) as error:
+            raise DataError(
+                f"{path} is damaged: {_first_cause(error)}\n"
+                "Remove it, and the run goes on from the checkpoint before."
+            ) from error
+        del progress["format_version"]
+        return progress
+
+    def prune(self, keep: int) -> None:
+        """Remove all but the last `keep`, and whatever a killed run left half done."""
+        for path in self.folder.glob(".step-*"):
+            shutil.rmtree(path)
+        for path in self.saved()[: -keep or None]:
+            remove_folder(path)
+
+
+@contextmanager
+def whole_folder(path: Path, world: World) -> Iterator[Path]:
+    """A folder for the ranks of `world` to fill, which becomes `path` once all is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+
+    def begin() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def end() -> None:
+        for written in (*partial.rglob("*"), partial):
+            _sync(written)
+        remove_folder(path)
+        partial.rename(path)
+        _sync(path.parent)
+
+    world.on_main(begin)
+    try:
+        yield partial
+        world.barrier()
+        world.on_main(end)
+    except Exception as error:
+        if world.is_main:  # on a full disk, the space is needed
+            shutil.rmtree(partial, ignore_errors=True)
+        if type(error).__name__ == "SafetensorError":
+            raise _unwritable(path, error) from error
+        raise
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that it is never seen half gone."""
+    hidden = path.with_name(f".{path.name}.removed")
+    shutil.rmtree(hidden, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.rename(hidden))
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    for cause, _ in getattr(error, "failures", {}).values():
+        # torch.save meets a full disk as an OSError, then fails again as it closes the file.
+        return cause.__context__ if isinstance(cause.__context__, OSError) else cause  # type: ignore[no-any-return]
+    return error
+
+
+def _unwritable(path: Path, cause: BaseException) -> RunError:
+    return RunError(
+        f"{path} cannot be written: {cause}\nCheck the disk's space and quota. What was saved "
+        "before is kept, and the same command resumes."
+    )

@@ -1,0 +1,143 @@
+"""The tokenised training data, at four bytes a token.
+
+An item is what `train.batch_size` counts: one example, or for DPO all the examples of one pair.
+Image tensors are not kept. A record with images goes to a temporary file as it was read, and is
+encoded again by the rank that runs it.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from seqtool.data.encoder import Encoder
+from seqtool.errors import DataError
+from seqtool.types import Encoded, Example, Ints
+
+_NOT_LOADED: Any = {"not loaded": True}  # tells the planner that an example has images
+
+
+@dataclass(slots=True, eq=False)
+class GlobalBatch:
+    """The P items of one step over all ranks, as E examples."""
+
+    items: Ints  # [P] in the training set
+    examples: list[Example]
+    numbers: Ints  # [E] each example's number in the training set
+    owners: Ints  # [E] which of the P items it belongs to, ascending
+    sides: Ints  # [E] 1 on a pair's rejected side, else 0
+
+    @property
+    def num_targets(self) -> int:
+        return sum(example.num_targets for example in self.examples)
+
+
+class TrainingSet:
+    def __init__(self, encoders: Mapping[str, Encoder], pairs: bool) -> None:
+        self.encoders, self.pairs = encoders, pairs
+        self._names = list(encoders)
+        self._tokens = array("i")  # a token that is no target is stored as ~id
+        self._token_starts, self._sides = array("q", [0]), array("b")  # by example
+        self._example_starts = array("q", [0])  # by item, as are the next two
+        self._sets, self._rows = array("i"), array("q")
+        self._hashes = array("Q")  # two for each pair
+        self._with_images: dict[int, tuple[int, int]] = {}  # example -> file offset, its number
+        self._encoded_again = lru_cache(maxsize=1)(self._encode_again)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, name: str, record: Encoded) -> None:
+        """Add a record of the data set `name` that has something to learn from."""
+        parts = record.parts[:1] if record.shape == "pair" and not self.pairs else record.parts
+        examples = [(side, e) for side, part in enumerate(parts) for e in part.examples]
+        offset = 0
+        if any(example.images for _, example in examples):
+            offset = self._image_rows.seek(0, os.SEEK_END)
+            pickle.dump((name, record.row), self._image_rows)
+        for number, (side, example) in enumerate(examples):
+            if not example.targets.any():
+                continue
+            if example.images:
+                self._with_images[len(self._sides)] = offset, number
+            stored = np.where(example.targets, example.tokens, ~example.tokens)
+            self._tokens.frombytes(stored.astype(np.int32).tobytes())
+            self._token_starts.append(len(self._tokens))
+            self._sides.append(side if self.pairs else 0)
+            if not self.pairs:
+                self._end_item(name, record)
+        if self.pairs:
+            self._end_item(name, record)
+            self._hashes.extend(int(part.tokens_hash(), 16) for part in parts)
+
+    def _end_item(self, name: str, record: Encoded) -> None:
+        self._example_starts.append(len(self._sides))
+        self._sets.append(self._names.index(name))
+        self._rows.append(record.row.index)
+
+    def origin(self, item: int) -> tuple[str, int]:
+        """The name of an item's data set, and its record's index there."""
+        return self._names[self._sets[item]], self._rows[item]
+
+    def items_by_row(self, name: str, among: Iterable[int]) -> dict[int, int]:
+        """For those pairs of `among` that are in the data set `name`: record index -> item."""
+        number = self._names.index(name)
+        return {self._rows[item]: item for item in among if self._sets[item] == number}
+
+    def tokens_hashes(self, item: int) -> list[str]:
+        """Of a pair's two sides, as scores.jsonl has them."""
+        return [f"{value:016x}" for value in self._hashes[2 * item : 2 * item + 2]]
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        for values in (self._tokens, self._token_starts, self._sides, self._example_starts):
+            digest.update(values)
+        return digest.hexdigest()
+
+    def batch(self, items: Ints) -> GlobalBatch:
+        """Its examples can be planned. Before they run, each must go through `with_images`."""
+        ranges = [range(*self._example_starts[item : item + 2]) for item in items.tolist()]
+        numbers = [number for each in ranges for number in each]
+        return GlobalBatch(
+            items,
+            [self._example(number) for number in numbers],
+            np.array(numbers),
+            np.repeat(np.arange(len(items)), [len(each) for each in ranges]),
+            np.array([self._sides[number] for number in numbers]),
+        )
+
+    def _example(self, number: int) -> Example:
+        start, end = self._token_starts[number : number + 2]
+        stored = np.array(self._tokens[start:end], np.int64)
+        targets = stored >= 0
+        images = _NOT_LOADED if number in self._with_images else None
+        return Example(np.where(targets, stored, ~stored), targets, images)
+
+    def with_images(self, number: int, example: Example) -> Example:
+        if not example.images:
+            return example
+        offset, place = self._with_images[number]
+        record = self._encoded_again(offset)
+        again = list(record.examples())[place : place + 1]
+        if not again or not np.array_equal(again[0].tokens, example.tokens):
+            cause = record.error or "its images have changed since the run began"
+            raise DataError(f"{record.row.place}: {cause}")
+        return again[0]
+
+    def _encode_again(self, offset: int) -> Encoded:
+        self._image_rows.seek(offset)
+        name, row = pickle.load(self._image_rows)
+        return self.encoders[name].encode([row])[0]
+
+    @cached_property
+    def _image_rows(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()

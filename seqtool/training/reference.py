@@ -1,0 +1,135 @@
+"""DPO's reference log-probs: from one scoring pass, or from the output of score-logprobs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqtool.config import DataConfig
+from seqtool.data.sources import read_rows
+from seqtool.errors import DataError
+from seqtool.runtime.files import read_json
+from seqtool.scoring.lines import total
+from seqtool.training.examples import TrainingSet
+from seqtool.training.objectives import PairScores
+from seqtool.types import Row, Scored
+
+_SIDES = ("chosen", "rejected")
+_KEY = "objective.reference_scores"
+# Scoring has other defaults for these, which bear on a pair only if it is cut into windows.
+_SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
+
+
+def score_reference(
+    training: TrainingSet,
+    items: list[int],
+    sets: Mapping[str, DataConfig],
+    score: Callable[[str, Callable[[], Iterable[Row]]], Iterable[Scored]],
+) -> PairScores:
+    """On rank 0, the scores of `items` and NaN for the pairs that the run never reaches.
+
+    `score` makes one pass over a data set, given its name and a function that reads its rows.
+    """
+    scores = np.full((len(training), 2), np.nan)
+    for name, data in sets.items():
+        wanted = training.items_by_row(name, items)
+        for scored in score(name, partial(_rows_among, data, wanted)):
+            item = wanted[scored.encoded.row.index]
+            hashes = [part.tokens_hash() for part in scored.encoded.parts]
+            if hashes != training.tokens_hashes(item):
+                raise DataError(f"{scored.encoded.row.place} has changed since the run began.")
+            scores[item] = [total(side.logprobs) for side in scored.scores]
+    return scores
+
+
+def _rows_among(data: DataConfig, wanted: Container[int]) -> Iterator[Row]:
+    return (row for row in read_rows(data) if row.index in wanted)
+
+
+def scores_file(given: str) -> Path:
+    path = Path(given).expanduser()
+    path = path / "scores.jsonl" if path.is_dir() else path
+    if not path.is_file():
+        raise DataError(f"{_KEY}: there is no {path}. Give an output.dir of score-logprobs.")
+    return path
+
+
+def read_reference(
+    path: Path, training: TrainingSet, items: list[int], settings: Mapping[str, Mapping[str, Any]]
+) -> PairScores:
+    """The scores of `items`, each checked by its tokens' hash.
+
+    `settings` is all that decides each data set's tokens, to say why a hash differs.
+    """
+    run = path.with_name("run.json")
+    provenance = read_json(run).get("provenance", {}) if run.is_file() else {}
+    if (temperature := provenance.get("settings", {}).get("score.temperature", 1)) != 1:
+        raise DataError(f"{_KEY}: {path} has score.temperature={temperature}, and DPO needs 1.")
+    wanted = {training.origin(item): item for item in items}
+    only = next(iter(settings)) if len(settings) == 1 else None
+    scores = np.full((len(training), 2), np.nan)
+    for place, line in _lines(path):
+        try:
+            name = line.get("dataset", only)
+            item = wanted.pop((name, line["index"]), None)
+            if item is None:
+                continue
+            if "error" in line:
+                raise DataError(f"{place}: row {line['index']} was not scored: {line['error']}")
+            hashes = [line[side]["tokens_hash"] for side in _SIDES]
+            scores[item] = [float(line[side]["logprob"]) for side in _SIDES]
+        except DataError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise DataError(f"{place} is not a pair's line from score-logprobs.") from None
+        if hashes != training.tokens_hashes(item):
+            raise DataError(
+                f"{place}: row {line['index']} was scored on other tokens than training uses.\n"
+                + _differences(provenance, name, settings[name])
+            )
+        if not math.isfinite(scores[item].sum()):
+            raise DataError(f"{place}: a log-prob is NaN or infinite.")
+    if wanted:
+        name, row = min(wanted)
+        raise DataError(
+            f"{_KEY}: {path} lacks {len(wanted):,} of the pairs, first row {row} of {name}. "
+            "Score the same data, with the same data.limit."
+        )
+    return scores
+
+
+def _lines(path: Path) -> Iterator[tuple[str, Any]]:
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                if text.strip():
+                    yield f"{path}, line {number}", json.loads(text)
+            except ValueError as error:
+                raise DataError(f"{path}, line {number} is not JSON: {error}") from error
+
+
+def _differences(provenance: Mapping[str, Any], name: str, ours: Mapping[str, Any]) -> str:
+    sets = provenance.get("data", {})
+    found = next(iter(sets.values())) if len(sets) == 1 else sets.get(name)
+    if found is None:
+        return (
+            "There is no run.json beside it to say why. Training's defaults are "
+            "data.append_eos=true and data.truncate=right: score with these."
+        )
+    theirs = {
+        **found["settings"],
+        "model.tokenizer": provenance["model"]["tokenizer_fingerprint"],
+        "data": found["fingerprint"],
+    }
+    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
+    lines = [
+        f"  {key}: {json.dumps(theirs.get(key))} there, {json.dumps(ours.get(key))} here"
+        for key in [key for key in keys if key not in _SELDOM_AT_FAULT] or keys
+    ]
+    return "\n".join([*lines, f"Score again with training's settings, or leave {_KEY} out."])

@@ -1,0 +1,66 @@
+"""A step's items, learning rate and random numbers, as functions of the seed and its number.
+
+Nothing here has state or knows the rank count, so a step's number is all that a resume needs.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from seqtool.config.train import TrainConfig
+from seqtool.types import Ints
+
+_DEFAULT_LR = {"sft": 2e-5, "dpo": 1e-6}
+_LORA_LR_FACTOR = 10
+
+
+def peak_lr(train: TrainConfig, objective: str, adapter: bool) -> float:
+    if train.lr is not None:
+        return train.lr
+    return round(_DEFAULT_LR[objective] * (_LORA_LR_FACTOR if adapter else 1), 12)
+
+
+class Schedule:
+    """Steps count from 1."""
+
+    def __init__(self, train: TrainConfig, size: int, seed: int, lr: float) -> None:
+        self._train, self._size, self._seed, self._peak = train, size, seed % 2**64, lr
+        self._steps_an_epoch = -(-size // train.batch_size)
+        self.steps = train.steps or train.epochs * self._steps_an_epoch
+        self._order = lru_cache(maxsize=1)(self._order_of)
+
+    def items(self, step: int) -> Ints:
+        """An epoch's last batch may be short."""
+        epoch, place = divmod(step - 1, self._steps_an_epoch)
+        start = place * self._train.batch_size
+        return self._order(epoch)[start : start + self._train.batch_size]
+
+    def used_items(self) -> Ints:
+        """All that the run will ever see, ascending."""
+        return np.sort(self._order(0)[: self.steps * self._train.batch_size])
+
+    def epochs(self, step: int) -> float:
+        """How often the data has been seen after this step."""
+        epoch, place = divmod(step, self._steps_an_epoch)
+        return epoch + place * self._train.batch_size / self._size
+
+    def lr(self, step: int) -> float:
+        """It rises to its peak on the step after the warm-up. No step is wasted on a rate of 0."""
+        warmup = self._train.warmup_steps
+        if step <= warmup:
+            return self._peak * step / (warmup + 1)
+        done = (step - 1 - warmup) / (self.steps - warmup)
+        shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+        return self._peak * shares[self._train.schedule]
+
+    def dropout_seed(self, step: int, rank: int) -> int:
+        sequence = np.random.SeedSequence(self._seed, spawn_key=(step, rank))
+        return int(sequence.generate_state(1, np.uint64)[0])
+
+    def _order_of(self, epoch: int) -> Ints:
+        if not self._train.shuffle:
+            return np.arange(self._size)
+        return np.random.default_rng([self._seed, epoch]).permutation(self._size)
