@@ -21,7 +21,7 @@ from seqtool.runtime.files import read_json, write_json
 from seqtool.runtime.folder import claimed, refuse_changes, starts_over
 from seqtool.runtime.hub import check_model
 from seqtool.runtime.journal import Journal, discard_journal
-from seqtool.runtime.stop import deferred_stops
+from seqtool.runtime.stop import StopFlag, Stopped, deferred_stops
 from seqtool.runtime.world import World
 from seqtool.types import Purpose, Scored, Timing, Vocabulary
 
@@ -42,6 +42,8 @@ def checked_sets(config: Config, world: World) -> dict[str, DataConfig]:
         raise ConfigError("No data was given. Add +data=<file>, or try +data=sample.")
     if config.collator.name == "regions":
         raise ConfigError("collator=regions works only in collate-check. Use collator=auto.")
+    if config.collator._target_ is not None:
+        raise ConfigError("collator._target_ works only in collate-check, which audits it.")
     sets = data_sets(config.data)
     for data in sets.values():
         check_source(data)
@@ -68,7 +70,11 @@ def open_run(
     """
     sets = checked_sets(config, world)
     with claimed(folder, world), ExitStack() as stack:
-        yield ScoringRun(config, world, folder, purpose, sets, outputs, stack)
+        run = ScoringRun(config, world, folder, purpose, sets, outputs, stack)
+        yield run
+        # A signal after the last batch lets the files be written, but must still end a sweep.
+        if signal_number := max(world.gather(run.stop.signal_number)):
+            raise Stopped(signal_number)
 
 
 class ScoringRun:
@@ -91,6 +97,7 @@ class ScoringRun:
         self._result_path = folder / _FILES[purpose][0]
         self._journal_path = folder / f"progress-{purpose}.sqlite"
         self._journal: Journal | None = None
+        self.stop = StopFlag()
         self._starts_over = starts_over(config.output.overwrite)
         self._device = choose_device(config.device, world.size)
         self._precision = choose_precision(config.precision.name, self._device)
@@ -111,7 +118,7 @@ class ScoringRun:
         if self.stored is None:
             self._runner = self._load_runner()
             world.on_main(self._begin)
-            self._stop = stack.enter_context(deferred_stops(impatient=world.size == 1))
+            self.stop = stack.enter_context(deferred_stops(impatient=world.size == 1))
 
     def score(self, name: str) -> Iterator[Scored]:
         """One data set's records in input order on rank 0, and nothing on the other ranks."""
@@ -126,7 +133,7 @@ class ScoringRun:
             images=self.vocabulary.processor is not None,
             collator=self.config.collator,
             world=self.world,
-            stop=self._stop,
+            stop=self.stop,
             journal=self._journal,
             name=name,
             timing=self.timings[name],

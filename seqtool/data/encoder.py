@@ -141,6 +141,7 @@ class Encoder:
             **{f"protocol.{key}": value for key, value in protocol.items()},
             "data.max_length": self._rules.max_length,
             "data.truncate": self._rules.truncate,
+            "text_is_cut": self._rules.cuts_text,
             "data.append_eos": self._rules.append_eos,
             "data.columns": {key: name for key, name in columns if name and key != "id"},
             "data.format": "harmony" if self._data.format == "harmony" else None,
@@ -232,7 +233,7 @@ class Encoder:
 
     def _document(self, uncut: Uncut, flags: dict[str, str]) -> Part:
         rules, layout, length = self._rules, self._protocol.layout, len(uncut.tokens)
-        if rules.truncate != "left" and rules.max_length and length > rules.max_length:
+        if rules.cuts_text and rules.max_length and length > rules.max_length:
             length = fit([uncut], rules.max_length, rules.truncate, None, flags)[0][0].end
         elif length <= rules.window and layout != "chunks":
             return self._builder.whole(uncut)

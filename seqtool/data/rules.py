@@ -23,6 +23,7 @@ class Rules:
     reopening: list[int]  # and before each of its later windows
     append_eos: bool
     truncate: str
+    cuts_text: bool  # else a long document becomes windows, and loses nothing
     max_length: int | None  # most tokens in an example that is not a window of text
     max_ids: int | None  # the same for token rows, which are often one longer than the context
 
@@ -47,13 +48,15 @@ def resolve_rules(
     opening, reopening = _openings(protocol, tokenizer) if tokenizer else ([], [])
     window = _window(data, protocol, purpose, context)
     trains = purpose == "train"
+    truncate = data.truncate or ("right" if trains and protocol.join is None else "left")
     return Rules(
         window=window,
         stride=_stride(protocol, window, len(reopening)),
         opening=opening,
         reopening=reopening,
         append_eos=has_eos and (trains if data.append_eos is None else data.append_eos),
-        truncate=data.truncate or ("right" if trains and protocol.join is None else "left"),
+        truncate=truncate,
+        cuts_text=truncate != "left" and bool(data.truncate or data.max_length),
         max_length=data.max_length or context,
         max_ids=data.max_length or (context and context + 1),
     )
@@ -102,7 +105,9 @@ def _window(
     if data.max_length is not None:
         # These layouts feed `window` tokens, and hold one more that is only a target.
         limits.append(data.max_length - (protocol.layout in ("sliding", "rolling")))
-    if protocol.layout == "sliding" and purpose != "train":
+    if protocol.layout == "sliding" and not (
+        purpose == "train" and (data.truncate or data.max_length)
+    ):
         limits.append(_USUAL_WINDOW)
     unlimited = _LM_EVAL_WINDOW if protocol.layout == "rolling" else _USUAL_WINDOW
     return min((limit for limit in limits if limit is not None), default=unlimited)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from seqtool.collate.batches import build_batch
 from seqtool.collate.plan import Batching, Layout
 from seqtool.engine import shortcuts
-from seqtool.engine.attention import Unsupported
+from seqtool.engine.attention import PackedLayout, Unsupported
 from seqtool.engine.backbone import Backbone, Paths
 from seqtool.engine.head import Request, score_targets
 from seqtool.errors import ConfigError, RunError
@@ -84,8 +84,9 @@ class SelfCheck:
             names.append("tiled_head")
         else:
             self.switched_off["tiled_head"] = failure
-        if layout == "packed" and (failure := backbone.anatomy.why_not_packed()):
-            self.switched_off["packed"] = failure
+        # Left padding too moves a token from its place in the row.
+        if layout != "right" and (failure := backbone.anatomy.why_not_packed()):
+            self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
             layout = "right"
         names += ["packed", "shared_prefixes"] if layout == "packed" else [f"{layout}_padding"]
         if layout == "packed" and backbone.device.type == "cuda":
@@ -174,10 +175,7 @@ class SelfCheck:
         try:
             failure = self._disagreement()
         except Exception as error:  # a model may fail in any way on input that it never expected
-            cause = str(error).strip().partition("\n")[0][:120]
-            failure = (
-                cause if isinstance(error, Unsupported) else f"{type(error).__name__}: {cause}"
-            )
+            failure = _cause(error)
             if hasattr(self.backbone.root, "reset_iter_state"):
                 self.backbone.root.reset_iter_state()  # type: ignore[operator]
         return next(filter(None, self.world.gather(failure)), None)
@@ -218,6 +216,15 @@ def restricted(batching: Batching, paths: Paths) -> Batching:
 
 def in_use(paths: Paths) -> list[str]:
     return [name for name, used in asdict(paths).items() if used]
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    if PackedLayout.__name__ in str(error):  # it took the layout for a tensor
+        return "it applies the attention mask itself"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"
 
 
 def _size(values: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,7 +39,9 @@ def fused_activations(places: list[tuple[nn.Module, str]]) -> Iterator[None]:
 
 
 def last_mlp(anatomy: Anatomy) -> nn.Module | None:
-    return getattr(anatomy.layers[-1], "mlp", None) if anatomy.layers else None
+    """None where there is none, or it takes more than the hidden states, as Bloom's does."""
+    mlp = getattr(anatomy.layers[-1], "mlp", None) if anatomy.layers else None
+    return mlp if mlp is not None and len(inspect.signature(mlp.forward).parameters) == 1 else None
 
 
 @contextmanager

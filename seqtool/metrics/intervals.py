@@ -80,7 +80,7 @@ class Estimate:
             unit = None
             reason = (
                 f"it takes {MIN_UNITS} documents or windows, "
-                f"and there are {documents} and {sample.units}"
+                f"and the data has {documents} document(s) in {sample.units} window(s)"
             )
         elif sample is not self.documents:
             unit, reason = "window", f"there are fewer than {MIN_UNITS} documents"

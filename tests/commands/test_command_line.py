@@ -76,6 +76,7 @@ def test_every_option_composes(option):
         (["eval-ppl", "output.dir=${nothing}"], "nothing"),
         (["eval-ppl", "+data=sample", "model=./missing"], "no folder ./missing"),
         (["eval-ppl", "+data=sample", "model=."], "no config.json"),
+        (["eval-ppl", "+data=sample", "collator._target_=a.b"], "only in collate-check"),
         (["eval-ppl", "+data=sample", "device=tpu"], "device=tpu is not available"),
         (["eval-ppl", "+data=sample", "parallel=sp2"], "torchrun --nproc-per-node 2"),
         (["eval-ppl", "-m", "+data=sample", "chunk.size=4,0"], "chunk.size must be at least 1"),
