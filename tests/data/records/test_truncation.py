@@ -32,9 +32,9 @@ def test_error_names_the_length():
         assert "has 8 tokens, over data.max_length=7" in error
 
 
-def test_training_cuts_a_document_where_evaluation_windows_it():
+def test_a_document_is_cut_from_the_right_or_windowed_from_the_left():
     record = {"text": "a b c d é f"}
-    cut = encode(record, purpose="train", context=6)
+    cut = encode(record, purpose="train", context=6, truncate="right")
     assert (spelled(cut)[0][1], cut.parts[0].num_bytes) == ("a b c d é", 10)
     assert set(cut.flags) == {"truncated", "missing-eos"}
     whole = encode(record, purpose="train", context=4, truncate="left")
