@@ -10,7 +10,15 @@ from pathlib import Path
 
 # Forked from a server that has imported torch once and done nothing else, a rank starts at once.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch", "torch.distributed"])
+PROCESSES.set_forkserver_preload(
+    [
+        "torch.distributed.fsdp",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.auto.tokenization_auto",
+        "seqtool.cli.launch",
+        "seqtool.scoring.pipeline",
+    ]
+)
 
 
 def in_ranks(size, function, *arguments, timeout=120):

@@ -21,6 +21,7 @@ from seqtool.cli.job import Job
 from seqtool.cli.overrides import quoted, rewrite
 from seqtool.config import Config
 from seqtool.errors import ConfigError
+from seqtool.runtime.folder import in_use
 from seqtool.runtime.world import launched_rank
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -100,7 +101,7 @@ def _folder_overrides(
         if folder.exists() and not folder.is_dir():
             raise ConfigError(f"output.dir: {folder} is a file, not a folder.")
         # A rerun that is refused must not replace the config of the run that is there.
-        keep = (folder / ".hydra").exists() and not config.output.overwrite
+        keep = (folder / ".hydra").exists() and (not config.output.overwrite or in_use(folder))
         return [f"{key}={quoted(str(folder))}", *(["hydra.output_subdir=null"] if keep else [])]
     section = composed.hydra.sweep if sweeping else composed.hydra.run
     if "${now:" not in str(section._get_node("dir")):

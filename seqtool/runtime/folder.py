@@ -35,6 +35,14 @@ def claimed(folder: Path, world: World) -> Iterator[None]:
         lock.release()
 
 
+def in_use(folder: Path) -> bool:
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
 def starts_over(overwrite: bool) -> bool:
     """A restarted job repeats its command line, but must not discard its own progress."""
     restarts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")

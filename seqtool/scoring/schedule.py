@@ -6,7 +6,7 @@ Ranks may meet after any step, so it is each step that must be even, not only th
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from seqtool.collate.plan import Batching, Plan, plan_batches
@@ -29,7 +29,7 @@ def schedule(
     steps: list[Step] = []
     while plans:
         if left < ranks * plans[-1].positions and not (lockstep and len(plans) > ranks):
-            shares = min(_deal(plans, ranks), _recut(plans, examples, batching, ranks), key=_span)
+            shares = min(_last_steps(plans, examples, batching, ranks), key=_span)
             plans = []
         else:
             shares = _fill(plans, ranks, top_up=not lockstep)
@@ -58,10 +58,10 @@ def _deal(plans: list[Plan], ranks: int) -> list[list[Plan]]:
     return shares
 
 
-def _recut(
+def _last_steps(
     plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
-) -> list[list[Plan]]:
-    """Too few batches to go round: cut them small, deal the pieces, and batch each share anew."""
+) -> Iterator[list[list[Plan]]]:
+    """Ways to share too few batches: whole, or cut small, dealt out and batched anew."""
 
     def again(some: list[Plan], how: Batching) -> list[Plan]:
         members = [index for plan in some for index in plan.members]
@@ -70,10 +70,11 @@ def _recut(
             for plan in plan_batches([examples[index] for index in members], how)
         ]
 
+    yield _deal(plans, ranks)
     even = _load(plans) // ranks
-    # A piece may still grow to a rank's share where a cut would repeat a prefix.
-    small = replace(batching, max_tokens=even // _PIECES_A_RANK + 1, max_shared_tokens=even)
-    return [again(share, batching) for share in _deal(again(plans, small), ranks)]
+    for family in (even, 0):  # keep the examples that share a prefix together, or part them
+        small = replace(batching, max_tokens=even // _PIECES_A_RANK + 1, max_shared_tokens=family)
+        yield [again(share, batching) for share in _deal(again(plans, small), ranks)]
 
 
 def _positions(plan: Plan) -> int:

@@ -1,0 +1,128 @@
+"""Run seqtool in real processes: under torchrun, or as forked ranks, which start far sooner."""
+
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.cli import Outcome
+from tests.ranks import PROCESSES
+
+PATIENCE = 600  # seconds until a test calls it a hang
+
+
+@contextmanager
+def torchrun_started(ranks, *arguments, module="seqtool", cwd=None):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += ["--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}", "-m", module]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, *map(str, arguments)], cwd=cwd, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # torchrun ends its ranks
+
+
+def torchrun(ranks, *arguments, **options):
+    with torchrun_started(ranks, *arguments, **options) as process:
+        stdout, stderr = process.communicate(timeout=PATIENCE)
+    return Outcome(process.returncode, stdout, stderr)
+
+
+def forked(size, *arguments, faults=None, env=None):
+    """Each rank's Outcome of one command line. `faults` maps a rank to a function to run first."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {**os.environ, **(env or {}), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    with tempfile.TemporaryDirectory() as name:
+        logs = [Path(name, str(rank)) for rank in range(size)]
+        ranks = [
+            PROCESSES.Process(
+                target=_rank,
+                args=(
+                    {**shared, "RANK": str(rank), "WORLD_SIZE": str(size)},
+                    [str(argument) for argument in arguments],
+                    (faults or {}).get(rank),
+                    logs[rank],
+                ),
+            )
+            for rank in range(size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(PATIENCE)
+            assert not any(process.is_alive() for process in ranks), "a rank hangs"
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+        return [
+            Outcome(process.exitcode, *(log.with_suffix(s).read_text() for s in (".out", ".err")))
+            for process, log in zip(ranks, logs, strict=True)
+        ]
+
+
+def succeeds(size, *arguments, **options):
+    """Rank 0's Outcome of a command that every rank finishes."""
+    outcomes = forked(size, *arguments, **options)
+    assert [o.code for o in outcomes] == [0] * size, "\n".join(o.stderr for o in outcomes)
+    return outcomes[0]
+
+
+def _rank(env, arguments, fault, log):
+    import transformers
+
+    from seqtool.cli.main import main
+
+    gc.freeze()  # or each collection would walk, and so copy, all that the server imported
+    os.environ.update(env)
+    for descriptor, suffix in [(1, ".out"), (2, ".err")]:
+        os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
+    # transformers was imported before the command line could quieten it.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if fault is not None:
+        fault()
+    sys.argv = ["seqtool", *arguments]
+    main()
+
+
+def before_batch(number, action):
+    """A fault: call `action` when this rank comes to its batch `number`, counted from 1."""
+    from seqtool.engine.engine import Engine
+
+    score, calls = Engine.score, iter(range(1, sys.maxsize))
+
+    def watched(*arguments, **options):
+        if next(calls) == number:
+            action()
+        return score(*arguments, **options)
+
+    Engine.score = watched
+
+
+def signal_at_batch(number, signal_number):
+    before_batch(number, lambda: os.kill(os.getpid(), signal_number))
+
+
+def kill_at_moment(batch, seconds):
+    """A fault: SIGKILL so long after a batch, in whatever the rank is then doing."""
+    timer = threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGKILL])
+    before_batch(batch, timer.start)
+    before_batch(batch + 12, lambda: time.sleep(PATIENCE))  # a fast machine must not outrun it
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)

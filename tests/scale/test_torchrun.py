@@ -1,0 +1,88 @@
+"""Under real torchrun, SmolLM2-135M (9 heads, 3 KV heads) gets the scores of one process."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests import models
+from tests.cli import seqtool, write_jsonl
+from tests.scale import cases
+from tests.scale.cases import assert_plain_scores, assert_same_scores, read_json
+from tests.scale.launch import torchrun
+
+ROOT = Path(__file__).parents[2]
+HEADER = "Answer in one word. "
+GROUPS = [
+    {"prompt": HEADER + "The capital of France is", "completions": [" Paris", " a big city."]},
+    {"prompt": HEADER + "Snow is", "completions": [" white", " cold", " white and cold"]},
+    {"prompt": "Hi", "completions": ["!", ", and welcome to the show, everybody."]},
+    {"prompt": "One, two, three, four, five, six, seven,", "completions": [" eight", " ten"]},
+    {"prompt": "def add(a, b):\n    return", "completions": [" a + b", " a - b"]},
+]
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    """The command line, and the folder of its run in one process."""
+    folder = tmp_path_factory.mktemp("alone")
+    data = write_jsonl(folder / "groups.jsonl", GROUPS)
+    command = ["score-logprobs", f"data={data}", f"model={models.SMOL}"]
+    assert seqtool(*command, f"output.dir={folder}").code == 0
+    return command, folder
+
+
+def several(ranks, *commands):
+    outcome = torchrun(ranks, json.dumps(commands), module="tests.scale.driver", cwd=ROOT)
+    assert outcome.code == 0, outcome.stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_data_parallel_makes_one_folder_and_one_report(smol, tmp_path, ranks):
+    command, alone = smol
+    outcome = torchrun(ranks, *command, cwd=tmp_path)
+    assert outcome.code == 0, outcome.stderr
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert_same_scores(folder, alone)
+    assert read_json(folder / "run.json")["provenance"]["ranks"] == ranks
+    assert outcome.stdout.count("Scores are in") == outcome.stderr.count("groups: 100%") == 1
+
+
+def test_two_ranks_sweep_over_data_sp2_and_fsdp(smol, saved, tmp_path):
+    command, alone = smol
+    ids = cases.documents(1, 22, 22)[0]["input_ids"]
+    edge = [{"prompt_ids": ids[:12], "completion_ids": [ids[12:]]}]  # fills the first shard
+    tiny = ["score-logprobs", f"data={write_jsonl(tmp_path / 'edge.jsonl', edge)}"]
+    several(
+        2,
+        [*command, "-m", "parallel=data,sp2,fsdp", f"output.dir={tmp_path / 'sweep'}"],
+        [*tiny, f"model={saved()[1]}", "parallel=sp2", f"output.dir={tmp_path / 'edge'}"],
+    )
+    for job in "012":
+        assert_same_scores(tmp_path / "sweep" / job, alone)
+        assert (
+            "packed" in read_json(tmp_path / "sweep" / job / "run.json")["provenance"]["fast_paths"]
+        )
+    assert_plain_scores(tmp_path / "edge", saved()[0], edge)
+
+
+def test_four_ranks_as_two_times_sp2_and_with_one_row(smol, saved, tmp_path):
+    command, alone = smol
+    row = cases.documents(1)
+    tiny = ["score-logprobs", f"data={write_jsonl(tmp_path / 'row.jsonl', row)}"]
+    several(
+        4,
+        [*command, "parallel=sp2", f"output.dir={tmp_path / 'sp'}"],
+        [*tiny, f"model={saved()[1]}", f"output.dir={tmp_path / 'row'}"],
+    )
+    assert_same_scores(tmp_path / "sp", alone)
+    assert_plain_scores(tmp_path / "row", saved()[0], row)
+
+
+def test_an_error_is_said_once_and_ends_torchruns_report(tmp_path):
+    outcome = torchrun(2, "eval-ppl", "data=absent.jsonl", cwd=tmp_path)
+    lines = outcome.stderr.splitlines()
+    assert outcome.code != 0
+    assert sum(line.startswith("Error on rank") for line in lines) == 1
+    assert "absent.jsonl does not exist" in lines[-2]
+    assert "seqtool/cli" not in outcome.stderr  # the one traceback is torchrun's own
