@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from seqtool.engine.anatomy import Anatomy
 
-_FUSED_GELU = nn.GELU(approximate="tanh")
+_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+
+
+class TanhGELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+            return F.gelu(x, approximate="tanh")
+        # torch's CPU tanh is slow. This is the same function, x * sigmoid(2u), in one new tensor.
+        u = x * x
+        torch.add(x.new_tensor(_SLOPE), u, alpha=0.044715 * _SLOPE, out=u)
+        return torch.div(x, u.mul_(x).exp2_().add_(1), out=u)
+
+
+_FUSED_GELU = TanhGELU()
 
 
 def unfused_activations(anatomy: Anatomy) -> list[tuple[nn.Module, str]]:

@@ -10,7 +10,9 @@ import numpy as np
 from seqtool.types import Bools, Ints
 
 _MERGED_QUERIES = 96  # short sequences share a call, which costs less than a call for each
-_MASKED_QUERIES = 256  # bounds the size of a mask
+_MASKED_QUERIES = 192  # the fewest at which the CPU kernel takes its larger blocks
+# The causal kernel skips keys 512 at a time, so below this length masked spans do less work.
+_CAUSAL_FROM = 1536
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,11 @@ class Visibility:
         """Cover the row, skipping nearly all pairs that cannot see each other."""
         for start, end, single in self._runs():
             whole = single and self.positions[start] == 0 and not always_masked
-            if whole and end - start <= (self.window or end):
+            length = end - start
+            if whole and length <= (self.window or end) and not 256 < length < _CAUSAL_FROM:
                 yield Span(start, end, None)
                 continue
-            pieces = -(-(end - start) // _MASKED_QUERIES)
-            step = -(-(end - start) // pieces)
+            step = -(-length // max(1, length // _MASKED_QUERIES))
             for first in range(start, end, step):
                 last = min(first + step, end)
                 seen = self.until[:last] > first
