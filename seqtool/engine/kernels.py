@@ -101,7 +101,8 @@ def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Softmax)
     if how.sinks is not None:
         scores = torch.cat([scores, how.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
     weights = F.dropout(scores.softmax(-1)[..., : key.shape[2]], how.dropout).to(value.dtype)
-    return (weights.unflatten(1, (key.shape[1], -1)) @ value[:, :, None]).flatten(1, 2)
+    output: Tensor = weights.unflatten(1, (key.shape[1], -1)) @ value[:, :, None]
+    return output.flatten(1, 2)
 
 
 class FlexKernel:
@@ -130,7 +131,9 @@ class FlexKernel:
             for blocks in padded.blocks(_FLEX_BLOCK)
             for array in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
         ]
-        self.block_mask = BlockMask.from_kv_blocks(*lists, _FLEX_BLOCK, visible)  # type: ignore[call-arg]
+        self.block_mask = BlockMask.from_kv_blocks(
+            lists[0], lists[1], lists[2], lists[3], _FLEX_BLOCK, visible
+        )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         from torch.nn.attention.flex_attention import AuxRequest

@@ -58,7 +58,7 @@ def differentiable_log_probs(logits: Logits, targets: Tensor, chunk_size: int | 
         scaled = logits.values.float() / logits.temperature
         return scaled.log_softmax(1).gather(1, targets[:, None])[:, 0]
     assert isinstance(logits, LinearLogits)
-    values: Tensor = _TiledHead.apply(
+    values: Tensor = _TiledHead.apply(  # type: ignore[no-untyped-call]
         logits.hidden, logits.weight, logits.bias, targets, logits.tail, chunk_size
     )
     return values
