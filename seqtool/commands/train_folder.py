@@ -18,7 +18,7 @@ from seqtool.training.checkpoints import Checkpoints, remove_folder
 class TrainFolder:
     def __init__(self, path: Path, checkpoints: Checkpoints, overwrite: bool) -> None:
         self.path, self.checkpoints = path, checkpoints
-        self._overwrite = starts_over(overwrite)
+        self._overwrite = overwrite
         self.record = path / "train.json"  # written at the start; `result` is added at the end
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model"
@@ -28,8 +28,16 @@ class TrainFolder:
 
     def stored(self, settings: dict[str, Any]) -> dict[str, Any] | None:
         """train.json of the run to go on with, if there is one. A different run is refused."""
-        if self._overwrite:
+        if starts_over(self._overwrite):
             return None
+        try:
+            return self._earlier_run(settings)
+        except (ConfigError, DataError):
+            if not self._overwrite:
+                raise
+        return None  # a restarted job that had not yet replaced the old run
+
+    def _earlier_run(self, settings: dict[str, Any]) -> dict[str, Any] | None:
         work = [p for p in (self.model, self.metrics, *self.checkpoints.saved()) if p.exists()]
         if not self.record.exists():
             if work:
@@ -61,8 +69,14 @@ class TrainFolder:
         if not count:
             self.metrics.unlink(missing_ok=True)
             return
+        self.metrics.touch()
         with whole_file(self.metrics, "wb") as file, self.metrics.open("rb") as old:
-            file.writelines(islice(old, count))
+            kept = sum(bool(file.write(line)) for line in islice(old, count))
+            if kept < count:
+                raise DataError(
+                    f"{self.metrics} has {kept} lines, but the checkpoint is after step {count}. "
+                    "Restore the file, or add output.overwrite=true to start over."
+                )
 
     def lines(self) -> Iterator[dict[str, Any]]:
         with self.metrics.open("rb") as file:

@@ -87,7 +87,14 @@ class TrainingRun:
             if not trainer.weights.are_finite():
                 raise RunError("The last update overflowed the weights. Try a lower train.lr.")
             export(engine, setup.vocabulary, self._files.model, world)
-            return world.on_main(self._finish)
+            result = world.on_main(self._finish)
+            self._heed(stop)  # a signal this late lets the run finish, but must still end a sweep
+        return result
+
+    def _heed(self, stop: StopFlag) -> None:
+        """If any rank has had a signal, all of them stop."""
+        if signal_number := max(self._world.gather(stop.signal_number)):
+            raise Stopped(signal_number)
 
     def _take_in_data(self) -> dict[str, Any]:
         setup, datasets = self._setup, {}
@@ -161,8 +168,7 @@ class TrainingRun:
                 with whole_file(files.reference, "wb") as file:
                     np.save(file, scores)
         world.on_main(lambda: discard_journal(files.reference_journal))
-        if signal_number := max(world.gather(stop.signal_number)):
-            raise Stopped(signal_number)
+        self._heed(stop)
         return world.from_main(scores)
 
     def _pipeline(self, runner: Runner, name: str, stop: StopFlag, training: bool) -> Pipeline:
@@ -217,8 +223,7 @@ class TrainingRun:
                         trackers.log({k: v for k, v in line.items() if k != "step"}, progress.step)
                         bar.advance(line)
                     progress.unlogged = None
-                    if signal_number := max(self._world.gather(stop.signal_number)):
-                        raise Stopped(signal_number)
+                    self._heed(stop)
                     if progress.step % train.save_every == 0:
                         save()
             except Stopped:

@@ -116,12 +116,16 @@ class Setup:
         return self.world.on_main(self._sources)
 
     def _sources(self) -> dict[str, Any]:
+        from seqtool.training.reference import scores_fingerprint
+
         config, reference = self.config, None
+        scores = config.objective.reference_scores
         if config.reference.path:
             reference = provenance.model_provenance(config.reference, self.vocabulary)
         return {
             "model": provenance.model_provenance(config.model, self.vocabulary),
             "reference": reference,
+            "reference_scores": None if scores is None else scores_fingerprint(scores),
             "data": {
                 name: {
                     "path": data.path,
@@ -157,7 +161,7 @@ class Setup:
         }
         if config.objective.name == "dpo":
             settings["objective.beta"] = config.objective.beta
-            settings["objective.reference_scores"] = config.objective.reference_scores
+            settings["objective.reference_scores"] = sources["reference_scores"]
         if sources["reference"]:
             settings["reference"] = sources["reference"]["revision"]
             settings["reference.precision"] = config.reference.precision

@@ -32,7 +32,8 @@ class Checkpoints:
         return [path for _, path in sorted((int(m[1]), path) for m, path in matches if m)]
 
     def save(self, tensors: dict[str, Any], progress: dict[str, Any]) -> None:
-        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.api import CheckpointException
+        from torch.distributed.checkpoint.state_dict_saver import save
 
         path = self.folder / f"step-{progress['step']:06d}"
         if self._world.on_main(path.exists):  # stopped again before the next step
@@ -40,20 +41,21 @@ class Checkpoints:
             return
         with whole_folder(path, self._world) as partial:
             try:
-                dcp.save(tensors, checkpoint_id=partial, no_dist=self._world.size == 1)
-            except dcp.CheckpointException as error:
+                save(tensors, checkpoint_id=partial, no_dist=self._world.size == 1)
+            except CheckpointException as error:
                 raise _unwritable(path, _first_cause(error)) from error
             self._world.on_main(lambda: write_json(partial / _PROGRESS, progress))
         self._world.on_main(lambda: self.prune(self._keep))
 
     def load(self, path: Path, tensors: dict[str, Any]) -> dict[str, Any]:
         """Fill `tensors` in place, and return the progress that was saved with them."""
-        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.api import CheckpointException
+        from torch.distributed.checkpoint.state_dict_loader import load
 
         progress = read_json(path / _PROGRESS)
         try:
-            dcp.load(tensors, checkpoint_id=path, no_dist=self._world.size == 1)
-        except (dcp.CheckpointException, Exception) as error:
+            load(tensors, checkpoint_id=path, no_dist=self._world.size == 1)
+        except (CheckpointException, Exception) as error:
             raise DataError(
                 f"{path} is damaged: {_first_cause(error)}\n"
                 "Remove it, and the run goes on from the checkpoint before."
@@ -116,10 +118,9 @@ def _sync(path: Path) -> None:
 
 
 def _first_cause(error: BaseException) -> BaseException:
-    for cause, _ in getattr(error, "failures", {}).values():
-        # torch.save meets a full disk as an OSError, then fails again as it closes the file.
-        return cause.__context__ if isinstance(cause.__context__, OSError) else cause  # type: ignore[no-any-return]
-    return error
+    cause: BaseException = next(iter(getattr(error, "failures", {}).values()), (error,))[0]
+    # torch.save meets a full disk as an OSError, then fails again as it closes the file.
+    return cause.__context__ if isinstance(cause.__context__, OSError) else cause
 
 
 def _unwritable(path: Path, cause: BaseException) -> RunError:

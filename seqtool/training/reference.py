@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -58,6 +59,11 @@ def scores_file(given: str) -> Path:
     if not path.is_file():
         raise DataError(f"{_KEY}: there is no {path}. Give an output.dir of score-logprobs.")
     return path
+
+
+def scores_fingerprint(given: str) -> str:
+    with scores_file(given).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def read_reference(

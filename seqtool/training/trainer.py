@@ -182,5 +182,5 @@ class Trainer:
         fp32 = self._engine.backbone.precision.compute == torch.float32
         return RunError(
             f"Step {step} has a NaN or infinite {what}, on {rows}. It did not reach the weights. "
-            f"Try a lower train.lr{'' if fp32 else ', or precision=fp32'}."
+            f"Try a lower train.lr{'' if fp32 else ' or precision=fp32'}, in another output.dir."
         )
