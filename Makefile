@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: setup demo test test-slurm lint format
+.PHONY: setup demo test test-install test-slurm lint format
 
 setup: $(READY)
 
@@ -18,6 +18,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -q -n 2
+
+test-install: setup
+	scripts/check_install.sh $(BIN)/python
 
 # As root, with Debian's slurm-wlm, munge and iproute2.
 test-slurm: setup
