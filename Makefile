@@ -40,7 +40,7 @@ format: setup
 PEERS := .venv-peers
 NEED_DATA = $(or $(DATA),$(error Name the folder of public files: make $@ DATA=<folder>))
 
-.PHONY: peers bench bench-train bench-gpu bench-size parity
+.PHONY: peers bench bench-train bench-gpu bench-scale bench-size parity
 
 peers: $(PEERS)/.installed
 
@@ -58,6 +58,9 @@ bench-train: setup peers
 
 bench-gpu: setup
 	$(BIN)/python -m scripts.bench.gpu $(ARGS)
+
+bench-scale: setup
+	$(BIN)/python -m scripts.bench_scale $(ARGS)
 
 bench-size: setup
 	$(BIN)/python -m scripts.bench_size $(ARGS)

@@ -46,9 +46,11 @@ def resident_mb(key: str) -> float:
 
 def measure_rank(length: int) -> None:
     """Under torchrun. Prints the largest rank's activation memory, and the row's mean log-prob."""
-    from seqtool.cli.process import prepare_process
+    from seqtool.cli.process import prepare_process, reuse_freed_memory
 
-    prepare_process()  # the allocator settings of the command line
+    # The allocator as under parallel=sp2, at both degrees: holes in the heap would flatter sp2.
+    prepare_process()
+    reuse_freed_memory(thrifty=True)
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -62,7 +64,7 @@ def measure_rank(length: int) -> None:
 
     world = join_world(timeout=600)
     torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(MODEL, num_hidden_layers=3)
+    config = AutoConfig.from_pretrained(MODEL, num_hidden_layers=2)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     parallel = ParallelConfig(sp_degree=world.size)
     engine = Engine(

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from seqtool.cli import slurm
 from seqtool.cli.compose import typed_config
 from seqtool.cli.failures import reported
+from seqtool.cli.process import reuse_freed_memory
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import join_world, launched_size, watching_ranks
 
@@ -42,6 +43,8 @@ class Job:
     def _run(self, composed: DictConfig) -> int:
         config = typed_config(composed)
         world = join_world(config.parallel.timeout)
+        if world.size > 1:  # whoever splits rows is short of memory
+            reuse_freed_memory(thrifty=config.parallel.sp_degree > 1)
         hydra = HydraConfig.get()
         sweeping = hydra.mode == RunMode.MULTIRUN
         folder = Path(hydra.runtime.output_dir)

@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def prepare_process() -> None:
     """Call this before importing torch or transformers."""
-    _reuse_freed_memory()
+    reuse_freed_memory()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
@@ -29,9 +29,12 @@ def prepare_process() -> None:
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 
-def _reuse_freed_memory() -> None:
-    """glibc returns a freed activation to the kernel, and the next layer faults it in again."""
+def reuse_freed_memory(thrifty: bool = False) -> None:
+    """glibc returns a freed activation to the kernel, and the next layer faults it in again.
+
+    Keeping them is faster, but leaves holes in the heap. `thrifty` keeps only the small ones.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is not None:
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_MMAP_THRESHOLD, (2 if thrifty else 32) * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

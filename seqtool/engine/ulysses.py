@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from seqtool.engine.kernels import Softmax
@@ -28,19 +27,21 @@ def attend_across(
 ) -> Tensor:
     """Shards [1, heads, T / N, D] in, [1, T / N, heads, D] out."""
     degree, heads = group.size(), query.shape[1]
-    spare = -heads % degree
-    if key.shape[1] % degree:
-        # A rank's query heads would straddle KV groups, so each gets its own copy. Heads of zeros
-        # fill out the last rank.
-        key, value = (s.repeat_interleave(heads // s.shape[1], 1) for s in (key, value))
-        query, key, value = (F.pad(s, (0, 0, 0, 0, 0, spare)) for s in (query, key, value))
+    # Each rank's query heads. The last head fills out the last rank, and its copies are dropped.
+    dealt = torch.arange(heads + -heads % degree, device=query.device).clamp_(max=heads - 1)
+    dealt = dealt.view(degree, -1)
+    straddles = key.shape[1] % degree != 0  # then each query head gets its own copy of its KV head
     if softmax.sinks is not None:
-        sinks = F.pad(softmax.sinks, (0, spare)).chunk(degree)[group.rank()]
-        softmax = replace(softmax, sinks=sinks)
+        softmax = replace(softmax, sinks=softmax.sinks[dealt[group.rank()]])
 
     def whole_row(states: Tensor) -> Tensor:
-        by_rank = states[0].unflatten(0, (degree, -1)).transpose(1, 2)  # [N, T / N, heads / N, D]
-        received: Tensor = _AllToAll.apply(by_rank, group)
+        by_position = states[0].transpose(0, 1)
+        if straddles:  # one gather, as each further copy would cost as much memory again
+            rows = torch.arange(len(by_position), device=states.device)
+            by_rank = by_position[rows[:, None], dealt[:, None] // (heads // states.shape[1])]
+        else:
+            by_rank = by_position.unflatten(1, (degree, -1)).transpose(0, 1)
+        received: Tensor = _AllToAll.apply(by_rank, group)  # [N, T / N, heads / N, D]
         return received.flatten(0, 1).transpose(0, 1)[None]
 
     output = kernel(whole_row(query), whole_row(key), whole_row(value), softmax)

@@ -1,4 +1,4 @@
-"""Several command lines in one launch, as `torchrun -m tests.scale.driver <a JSON list of them>`."""
+"""Several command lines in one launch: `torchrun -m tests.scale.driver <a JSON list>`."""
 
 import json
 import sys

@@ -16,7 +16,7 @@ from tests.scale.cases import assert_plain_scores, read_json
 from tests.scale.launch import PATIENCE, forked, wait_for
 
 LAUNCHER = ["-m", "hydra/launcher=slurm", "hydra.launcher.tasks_per_node=2"]
-MANY = cases.documents(3000, 30, 40)  # some seconds of work, in batches of one
+MANY = cases.documents(1500, 30, 40)  # some seconds of work, in batches of one
 SBATCH_EXAMPLE = Path(__file__).parents[2] / "scripts/torchrun.sbatch"
 
 
@@ -124,8 +124,19 @@ def test_a_killed_job_and_a_refused_one_are_explained(saved, tmp_path):
         assert "invalid partition" in ended(process, 2)[1]
     with submitted(tmp_path, *command) as process:
         wait_for(lambda: has_saved(out / "0") or process.poll() is not None)
-        slurm("scancel", "--signal=KILL", *job_ids(out))
+        (job,) = job_ids(out)
+        slurm("scancel", "--signal=KILL", f"{job}.0")  # its tasks; the job itself would get SIGTERM
         assert "ended without a result" in ended(process, 1)[1]
+
+
+@pytest.mark.slurm
+def test_a_job_with_no_requeue_left_saves_and_says_so(saved, tmp_path):
+    out, limits = tmp_path / "out", ["timeout_min=10", "max_num_timeout=0"]
+    command = [*long_run(saved, tmp_path), *(f"hydra.launcher.{limit}" for limit in limits)]
+    with submitted(tmp_path, *command) as process:
+        wait_for(lambda: has_saved(out / "0") or process.poll() is not None)
+        slurm("scancel", "--signal=USR2", *job_ids(out))
+        assert "no requeue left" in ended(process, 1)[1]
 
 
 @pytest.mark.slurm
