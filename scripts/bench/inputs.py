@@ -6,7 +6,7 @@ import argparse
 import gzip
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -49,13 +49,21 @@ def fetch_model(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=wanted))
 
 
+def shared_length(*sequences: Sequence[object]) -> int:
+    """Of their common prefix."""
+    differing = (
+        at for at, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1
+    )
+    return next(differing, min(map(len, sequences)))
+
+
 def hh_pairs(folder: Path, limit: int) -> list[dict[str, str]]:
     """The first pairs, with the prompt made explicit so that every tool cuts them alike."""
     with gzip.open(public_file(folder, "hh-harmless-test.jsonl.gz"), "rt") as file:
         rows = [json.loads(line) for line in islice(file, limit)]
     pairs = []
     for row in rows:
-        shared = os.path.commonprefix([row["chosen"], row["rejected"]])
+        shared = row["chosen"][: shared_length(row["chosen"], row["rejected"])]
         cut = shared.rindex(_REPLY) + len(_REPLY)
         pairs.append({"prompt": shared[:cut]} | {s: row[s][cut:] for s in ("chosen", "rejected")})
     return pairs

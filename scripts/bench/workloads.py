@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import json
-import os
 import random
 from pathlib import Path
 from typing import Protocol
 
-from scripts.bench.inputs import fetch_model, hh_pairs, public_file
+from scripts.bench.inputs import fetch_model, hh_pairs, public_file, shared_length
 from scripts.bench.records import Ids, Record
 
 # The records in each, and what they are.
 WORKLOADS = {
-    "corpus": (4, "windows of 1,024 WikiText tokens"),
-    "docs": (32, "hh chosen texts"),
-    "pairs": (24, "hh pairs"),
-    "groups": (2, "prompts of 384 tokens, each with 8 completions of 32 to 88"),
-    "few-shot": (32, "separate rows with one 400-token header and 30 tokens of their own"),
+    "corpus": (4, "window of 1,024 WikiText tokens"),
+    "docs": (32, "hh chosen text"),
+    "pairs": (24, "hh pair"),
+    "groups": (2, "prompt of 384 tokens with 8 completions of 32 to 88"),
+    "few-shot": (32, "separate row with the same 400-token header and 30 tokens of its own"),
 }
 
 
@@ -31,7 +30,7 @@ class Source(Protocol):
 
 
 def describe(name: str, scale: float) -> str:
-    return f"{_count(name, scale)} {WORKLOADS[name][1]}"
+    return f"{_count(name, scale):,} × {WORKLOADS[name][1]}"
 
 
 def _count(name: str, scale: float) -> int:
@@ -95,7 +94,7 @@ class PublicText:
         for pair in hh_pairs(self._folder, count):
             prompt = self._ids(pair["prompt"])
             sides = [self._ids(pair["prompt"] + pair[side]) for side in ("chosen", "rejected")]
-            cut = len(os.path.commonprefix([prompt, *sides]))  # a token may span the join
+            cut = shared_length(prompt, *sides)  # a token may span the join
             records.append(_record(prompt[:cut], *(side[cut:] for side in sides)))
         return records
 

@@ -31,7 +31,7 @@ def print_checks(reference: str, checks: list[Check]) -> None:
             f"{check.found:,.8g}",
             f"{check.expected:,.8g}",
             f"{check.gap:.2g}",
-            f"{check.allowed:g}{' relative' if check.relative else ''}",
+            f"{check.allowed:.2g}{' relative' if check.relative else ''}",
             "yes" if check.holds else "NO",
         ]
         for check in checks
