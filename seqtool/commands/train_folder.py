@@ -56,7 +56,7 @@ class TrainFolder:
         """Only once a model has loaded may an old run's files go."""
         if fresh:
             # The old record first: whatever a kill leaves here is then refused, and never resumed.
-            for file in (self.record, self.metrics, self.reference):
+            for file in (self.record, self.metrics, self.report, self.reference):
                 file.unlink(missing_ok=True)
             discard_journal(self.reference_journal)
             self.checkpoints.prune(0)

@@ -1,0 +1,59 @@
+"""Run several command lines in one process, alone or under torchrun, to import torch only once.
+
+The argument is a JSON list of {"argv", "code", "fault"}. A fault strikes the last rank alone.
+"""
+
+import json
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from unittest.mock import patch
+
+from torch.distributed.checkpoint import FileSystemWriter
+
+from seqtool.cli.main import run
+from seqtool.runtime.world import launched_rank, launched_size, leave_world
+from seqtool.training.schedule import Schedule
+from seqtool.training.weights import Weights
+
+
+def sigterm_in_step_2():
+    lr = Schedule.lr
+
+    def signalling(self, step):
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return lr(self, step)
+
+    return patch.object(Schedule, "lr", signalling)
+
+
+def sigkill_while_saving_step_4():
+    finish = FileSystemWriter.finish
+
+    def killing(self, *arguments, **options):
+        if "step-000004" in str(self.path):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return finish(self, *arguments, **options)
+
+    return patch.object(FileSystemWriter, "finish", killing)
+
+
+def nan_gradient():
+    sum_gradients = Weights.sum_gradients
+
+    def spoiling(self):
+        self._local_gradients()[-1].view(-1)[0] = float("nan")
+        return sum_gradients(self)
+
+    return patch.object(Weights, "sum_gradients", spoiling)
+
+
+if __name__ == "__main__":
+    for case in json.loads(sys.argv[1]):
+        struck = case.get("fault") and launched_rank() == launched_size() - 1
+        with globals()[case["fault"]]() if struck else nullcontext():
+            code = run(case["argv"])
+        assert code == case.get("code", 0), (code, case)
+    leave_world()
