@@ -51,8 +51,8 @@ def save_random_model(shape: str, layers: int | None, folder: str) -> int:
 
 def main() -> None:
     parser = make_parser(__doc__, data=False)
-    for name, known in {"models": SHAPES, "workloads": WORKLOADS}.items():
-        parser.add_argument(f"--{name}", nargs="+", choices=list(known), default=list(known))
+    for name, known in {"models": list(SHAPES), "workloads": list(WORKLOADS)}.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=known, default=known)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--precision", choices=list(TOLERANCES), default="bf16")
     parser.add_argument("--repeats", type=count, default=5)
