@@ -80,7 +80,7 @@ def _turn_to_speak() -> Iterator[bool]:
     store, first = None, True
     key = f"seqtool/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     if launched_size() > 1 and under_torchrun():
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         with suppress(RuntimeError):  # the store's node may be the one that failed
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -41,11 +41,11 @@ def attend_across(
             by_rank = by_position[rows[:, None], dealt[:, None] // (heads // states.shape[1])]
         else:
             by_rank = by_position.unflatten(1, (degree, -1)).transpose(0, 1)
-        received: Tensor = _AllToAll.apply(by_rank, group)  # [N, T / N, heads / N, D]
+        received = _exchange(by_rank, group)  # [N, T / N, heads / N, D]
         return received.flatten(0, 1).transpose(0, 1)[None]
 
     output = kernel(whole_row(query), whole_row(key), whole_row(value), softmax)
-    returned: Tensor = _AllToAll.apply(output[0].unflatten(0, (degree, -1)), group)
+    returned = _exchange(output[0].unflatten(0, (degree, -1)), group)
     return returned.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
 
 
@@ -66,6 +66,10 @@ def join_shards(group: dist.ProcessGroup, values: Tensor, start: int, total: int
     return torch.cat([everyone[:start], ours, everyone[start + len(values) :]]).to(values.dtype)
 
 
+def _exchange(states: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return cast(Tensor, cast(Any, _AllToAll).apply(states, group))
+
+
 class _AllToAll(torch.autograd.Function):
     """Slice r of axis 0 goes to rank r. The exchange is its own transpose."""
 
@@ -79,4 +83,4 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(upstream, ctx.group), None
+        return _exchange(upstream, ctx.group), None

@@ -86,7 +86,7 @@ class Journal:
             ).fetchall()
         # Tokens can differ under equal settings, as after a tokenizer's upgrade: score those anew.
         return {
-            (record, number): _unpack(*stored, example.num_targets)
+            (record, number): _unpack(example.num_targets, *stored)
             for record, number, checksum, *stored in rows
             if (example := examples.get((record, number))) and checksum == _checksum(example)
         }
@@ -129,7 +129,7 @@ def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
     return fields, 0 if scores.top_ids is None else scores.top_ids.shape[1], b"".join(pieces)
 
 
-def _unpack(fields: int, top_k: int, value: bytes, count: int) -> TokenScores:
+def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:
     arrays, offset = {}, 0
     for bit, (name, dtype) in enumerate(_FIELDS.items()):
         if fields >> bit & 1:

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from seqtool.errors import ConfigError, RunError, SeqtoolError
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch._C._distributed_c10d import Store
+    from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
 
@@ -155,7 +156,7 @@ def _loopback_store(timeout: timedelta) -> Store | None:
     """torch's own store would listen on every interface, even for ranks that meet on loopback."""
     if under_torchrun() or os.environ.get("MASTER_ADDR") != LOOPBACK:
         return None
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     port, hosts = int(os.environ["MASTER_PORT"]), launched_rank() == 0
     listener = socket.create_server((LOOPBACK, port)).detach() if hosts else None
