@@ -7,7 +7,7 @@ the mask is also where a model states a layer's sliding window.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -31,20 +31,37 @@ class Unsupported(Exception):
     """The model does something that a fast path cannot."""
 
 
+def cause_of(error: Exception) -> str:
+    """Why a fast path failed, in one line."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    if PackedLayout.__name__ in str(error):  # the model took the layout for a tensor
+        return "it applies the attention mask itself"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"
+
+
 class PackedLayout:
-    """How one packed row is attended to. Its kernels are prepared once, and serve all layers."""
+    """How one packed row is attended to. Its kernels are prepared once, and serve all layers.
+
+    With `unfuse`, attention is fused, and `unfuse` is told if the fused kernel fails.
+    """
 
     def __init__(
-        self, visibility: Visibility, device: torch.device, fused: bool, group: ProcessGroup | None
+        self,
+        visibility: Visibility,
+        device: torch.device,
+        unfuse: Callable[[Exception], None] | None,
+        group: ProcessGroup | None,
     ) -> None:
-        self.visibility, self.device, self.fused, self.group = visibility, device, fused, group
+        self.visibility, self.device, self.unfuse, self.group = visibility, device, unfuse, group
         self.calls = [0]  # shared with the windowed copies
 
     def with_window(self, window: int | None) -> PackedLayout:
         if window is None or window > self.visibility.positions.max():
             return self
         visibility = replace(self.visibility, window=window)
-        windowed = PackedLayout(visibility, self.device, self.fused, self.group)
+        windowed = PackedLayout(visibility, self.device, self.unfuse, self.group)
         windowed.calls = self.calls
         return windowed
 
@@ -58,10 +75,20 @@ class PackedLayout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         self.calls[0] += 1
-        kernel = self._flex if self.fused and not softmax.dropout else self._spans
         if self.group is None:
-            return kernel(query, key, value, softmax)
-        return attend_across(self.group, kernel, query, key, value, softmax)
+            return self._kernel(query, key, value, softmax)
+        return attend_across(self.group, self._kernel, query, key, value, softmax)
+
+    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        if self.unfuse is not None and not softmax.dropout:
+            try:
+                return self._flex(query, key, value, softmax)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a new shape can compile anew, long after the self-check
+                self.unfuse(error)
+                self.unfuse = None
+        return self._spans(query, key, value, softmax)
 
 
 _current: ContextVar[PackedLayout] = ContextVar("packed_layout")

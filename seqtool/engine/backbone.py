@@ -6,9 +6,10 @@ empty slice, so that whatever an architecture does before its head is kept.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.distributed import ProcessGroup
 
 from seqtool.engine import shortcuts
 from seqtool.engine.anatomy import Anatomy
-from seqtool.engine.attention import PackedLayout, Unsupported, packed_attention
+from seqtool.engine.attention import PackedLayout, Unsupported, cause_of, packed_attention
 from seqtool.engine.logits import LinearLogits, Logits, ReadyLogits, Tail
 from seqtool.engine.precision import Precision
 from seqtool.engine.ulysses import join_shards
@@ -59,6 +60,8 @@ class Backbone:
         self.anatomy = Anatomy(model)
         self.root = Root(model)
         self.paths = Paths()
+        self.proven = False  # the self-check is over
+        self.switched_off: dict[str, str] = {}  # a path's name -> why
         self.tail = Tail()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
 
@@ -75,6 +78,15 @@ class Backbone:
         with self.precision.context(self.device):
             logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
         return logits
+
+    def unfuse(self, error: Exception) -> None:
+        """The fused kernel failed. In the self-check that is a verdict; after it, work goes on."""
+        if not self.proven:
+            raise error
+        if self.paths.fused_attention:
+            self.paths = replace(self.paths, fused_attention=False)
+            why = self.switched_off["fused_attention"] = cause_of(error)
+            logging.getLogger("seqtool").warning("fused_attention is off from here on: %s.", why)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda":
@@ -116,8 +128,8 @@ class Pass:
         self.layout = None
         if batch.visible_until is not None:
             visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy())
-            fused = backbone.paths.fused_attention
-            self.layout = PackedLayout(visibility, backbone.device, fused, self._group)
+            unfuse = backbone.unfuse if backbone.paths.fused_attention else None
+            self.layout = PackedLayout(visibility, backbone.device, unfuse, self._group)
         elif self._group is not None:
             raise Unsupported("a padded batch cannot be split between ranks")
 

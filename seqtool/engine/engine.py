@@ -52,7 +52,7 @@ class Engine:
         self.backbone = Backbone(model, precision, device)
         if self.sharded:
             shard_weights(self.backbone.root, self.backbone.anatomy.layers, device)
-        self.switched_off: dict[str, str] = {}  # a fast path's name -> why
+        self.switched_off = self.backbone.switched_off
         self._prove(batching_for(collator, self.sp_degree, self._budget() * self.sp_degree))
         if collator.name == "packed" and not self.backbone.paths.packed:
             why = self.switched_off["packed"]
@@ -76,13 +76,13 @@ class Engine:
 
     def _prove(self, wanted: Batching) -> None:
         backbone = self.backbone
+        backbone.proven = False
         rope_switch = backbone.anatomy.rope_switch()
         with self.evaluating():
             check = SelfCheck(
                 backbone, self._world, vocabulary_of(backbone.model.config, None).context
             )
             check.choose_paths(wanted.layout)
-            self.switched_off |= check.switched_off
             if self.sp_degree > 1:
                 backbone.group = self._world.sequence_group(self.sp_degree)
                 why = "its RoPE depends on the row's length" if rope_switch else None
@@ -91,6 +91,7 @@ class Engine:
                         f"This model cannot run sequence-parallel here: {why}. "
                         "Use parallel=data or parallel=fsdp."
                     )
+        backbone.proven = True
         self.batching = restricted(replace(wanted, alone_above=rope_switch), backbone.paths)
 
     def pair_with(self, reference: Engine) -> None:

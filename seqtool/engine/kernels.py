@@ -111,9 +111,9 @@ class FlexKernel:
     def __init__(self, visibility: Visibility, device: torch.device) -> None:
         from torch.nn.attention.flex_attention import BlockMask
 
-        # Whole blocks keep the compiled kernel the same for every row.
+        # Whole blocks, and never just one, keep the compiled kernel the same for every row.
         length = len(visibility.until)
-        self._spare = round_up(length, _FLEX_BLOCK) - length
+        self._spare = max(round_up(length, _FLEX_BLOCK), 2 * _FLEX_BLOCK) - length
         padded = Visibility(
             np.concatenate([visibility.until, np.arange(self._spare) + length + 1]),
             np.pad(visibility.positions, (0, self._spare)),
@@ -142,7 +142,7 @@ class FlexKernel:
         # Under autocast, RoPE can leave queries and keys wider than the values.
         states = [F.pad(s.to(value.dtype), (0, 0, 0, self._spare)) for s in (query, key, value)]
         output, auxiliary = _flex_attention(query.is_cuda)(
-            *states,
+            *(s.contiguous() for s in states),  # other strides would compile again
             score_mod=None if softmax.cap is None else _capping(softmax.cap),
             block_mask=self.block_mask,
             scale=softmax.scale,
@@ -160,7 +160,13 @@ class FlexKernel:
 def _flex_attention(compiled: bool) -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, dynamic=True) if compiled else flex_attention
+    if not compiled:
+        return flex_attention
+    # Without `fullgraph`, torch would silently go on uncompiled, with [heads, T, T] scores.
+    kernel = torch.compile(flex_attention, fullgraph=True, dynamic=True, recompile_limit=64)
+    # The scale and the cap are constants of the kernel, not inputs that live on the host.
+    constant: Callable[..., Any] = torch._dynamo.config.patch(specialize_float=True)(kernel)
+    return constant
 
 
 @cache

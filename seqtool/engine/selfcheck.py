@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from seqtool.collate.batches import build_batch
 from seqtool.collate.plan import Batching, Layout
 from seqtool.engine import shortcuts
-from seqtool.engine.attention import PackedLayout, Unsupported
+from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, Paths
 from seqtool.engine.head import Request, score_targets
 from seqtool.errors import ConfigError, RunError
@@ -29,6 +29,7 @@ _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
 _LENGTH = 16
+_FUSED_LENGTH = 300  # spans several of the fused kernel's blocks
 
 
 class SelfCheck:
@@ -36,7 +37,7 @@ class SelfCheck:
 
     def __init__(self, backbone: Backbone, world: World, context: int | None) -> None:
         self.backbone, self.world = backbone, world
-        self.switched_off: dict[str, str] = {}  # a path's name -> why
+        self.switched_off = backbone.switched_off
         self._random = np.random.default_rng(0)
         size = backbone.anatomy.config.vocab_size
         length = min(_LENGTH, context or _LENGTH)
@@ -49,6 +50,7 @@ class SelfCheck:
         self._shared = length // 3
         self._rows[[2, 4], : self._shared] = self._rows[1, : self._shared]
         self._lengths = [length - length // 4, length - length // 8, length]
+        self._ids, self._long = ids, min(_FUSED_LENGTH, context or _FUSED_LENGTH)
         self._measure_plain()
 
     def choose_paths(self, layout: Layout) -> None:
@@ -175,7 +177,7 @@ class SelfCheck:
         try:
             failure = self._disagreement()
         except Exception as error:  # a model may fail in any way on input that it never expected
-            failure = _cause(error)
+            failure = cause_of(error)
             if hasattr(self.backbone.root, "reset_iter_state"):
                 self.backbone.root.reset_iter_state()  # type: ignore[operator]
         return next(filter(None, self.world.gather(failure)), None)
@@ -191,6 +193,19 @@ class SelfCheck:
         error = _size(scores - self._expected)
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
+        return self._fused_disagreement() if self.backbone.paths.fused_attention else None
+
+    def _fused_disagreement(self) -> str | None:
+        """Short rows lie in one block, so they cannot show a block wrongly skipped or unmasked."""
+        rows = np.random.default_rng(0).choice(self._ids, (3, self._long))
+        rows[2, : self._long // 2] = rows[1, : self._long // 2]
+        examples = [Example(row, np.arange(self._long) > 0) for row in rows]
+        paths, fused = self.backbone.paths, self._fast(examples)
+        self.backbone.paths = replace(paths, fused_attention=False)
+        error = _size(fused - self._fast(examples))
+        self.backbone.paths = paths
+        if not error <= self.tolerance:
+            return f"on long rows it is {error:.1e} from unfused attention"
         return None
 
     def _fast(self, examples: list[Example]) -> Tensor:
@@ -216,15 +231,6 @@ def restricted(batching: Batching, paths: Paths) -> Batching:
 
 def in_use(paths: Paths) -> list[str]:
     return [name for name, used in asdict(paths).items() if used]
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, Unsupported):
-        return str(error)
-    if PackedLayout.__name__ in str(error):  # it took the layout for a tensor
-        return "it applies the attention mask itself"
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:120]}"
 
 
 def _size(values: Tensor) -> float:

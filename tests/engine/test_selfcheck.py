@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import seqtool
+from seqtool.engine import kernels, selfcheck
+from seqtool.engine.visibility import Visibility
 from tests import models, reference
 
 ROWS = [np.random.default_rng(n).integers(3, 97, n).tolist() for n in (30, 7, 19)]
@@ -102,3 +104,49 @@ def test_the_model_is_left_as_it_was():
     assert state() == before and torch.is_grad_enabled()
     expected = reference.log_probs(model.eval(), ROWS[0] + ROWS[1])[-len(ROWS[1]) :]
     np.testing.assert_allclose(first["token_logprobs"], expected, atol=1e-4)
+
+
+@pytest.fixture
+def fusing(monkeypatch, recwarn):
+    """Offer fused attention on the CPU, where it runs uncompiled."""
+    usual = selfcheck.SelfCheck._candidates
+    monkeypatch.setattr(
+        selfcheck.SelfCheck, "_candidates", lambda *given: [*usual(*given), "fused_attention"]
+    )
+
+
+def broken_compiler(compiled):
+    raise RuntimeError("no C compiler")
+
+
+def test_fused_attention_that_fails_after_the_self_check(fusing, monkeypatch, caplog):
+    model = models.tiny("mistral", sliding_window=24, head_dim=8)
+    scorer = seqtool.Scorer(model)
+    assert "fused_attention" in scorer.fast_paths
+    monkeypatch.setattr(kernels, "_flex_attention", broken_compiler)
+    (line,) = scorer.score([{"input_ids": ROWS[0]}])
+    np.testing.assert_allclose(
+        line["token_logprobs"], reference.log_probs(model, ROWS[0]), atol=1e-4
+    )
+    assert "fused_attention" not in scorer.fast_paths
+    assert caplog.text.count("off from here on: RuntimeError: no C compiler") == 1
+
+
+def test_fused_attention_that_never_compiles(fusing, monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "_flex_attention", broken_compiler)
+    paths = paths_with_right_scores(models.tiny("llama"))
+    assert "shared_prefixes" in paths and "fused_attention" not in paths
+    assert "fused_attention is off for this model: RuntimeError: no C compiler" in caplog.text
+
+
+def test_fused_attention_that_is_wrong_only_past_its_first_block(fusing, monkeypatch, caplog):
+    def forgetful(self, query, key, value, softmax):
+        return kernels.SpanKernel(self.seen)(query, key, value, softmax)
+
+    def remember(self, seen, device):
+        self.seen = Visibility(seen.until, seen.positions, window=128)
+
+    monkeypatch.setattr(kernels.FlexKernel, "__init__", remember)
+    monkeypatch.setattr(kernels.FlexKernel, "__call__", forgetful)
+    assert "fused_attention" not in paths_with_right_scores(models.tiny("llama"))
+    assert "on long rows" in caplog.text
