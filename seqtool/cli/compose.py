@@ -22,6 +22,7 @@ from seqtool.cli.overrides import all_keys
 from seqtool.config import Config
 from seqtool.config.schema import validate
 from seqtool.errors import ConfigError, did_you_mean
+from seqtool.runtime.hub import expand_home
 
 _SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
 
@@ -56,6 +57,7 @@ def typed_config(composed: DictConfig) -> Config:
     validate(config)
     _find_samples(vars(config.data))
     _find_samples(vars(config.train))
+    config.model, config.reference = expand_home(config.model), expand_home(config.reference)
     return config
 
 

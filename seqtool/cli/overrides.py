@@ -11,18 +11,21 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from seqtool.config import Config
+from seqtool.config import Config, DataConfig
 from seqtool.errors import ConfigError, did_you_mean
 
+_SECTIONS = {entry.name for entry in fields(Config)}
 _PATH_GROUPS = {"data": "data", "model": "model", "reference": "model"}
+_REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
 _LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
 
 
@@ -38,15 +41,13 @@ def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
     if "@" in key or "/" in key:
         return argument
     if options := loader.get_group_options(key):
-        for option in re.split(r"\s*,\s*", value.strip("[]")) if "(" not in value else []:
-            if option not in (*options, "null", ""):
-                hint = did_you_mean(option, options) or f" Its options are {', '.join(options)}."
-                raise ConfigError(f"{key} has no option '{option}'.{hint}")
-        return f"{key}={value}" if hasattr(Config(), key) else argument
-    default = _default_of(key, loader)
-    if not _parses(value) or ("," in value and not sweeping and _is_text(value, default)):
-        value = quoted(value)
-    return f"++{key}={value}"  # the key is known to be valid, and may be new inside a mapping
+        value = _group_choice(key, value, options, sweeping)
+        return f"{key if key in _SECTIONS else spelled}={value}"
+    kind = _type_of(key, loader)
+    is_list = sweeping and "(" not in value and _parsed(value) is not None
+    items = _LIST_ITEM.findall(value) if is_list and "," in value else [value]
+    # The key is known to be valid, and may be new inside a mapping.
+    return f"++{key}={','.join(_spelled_as(kind, key, item, sweeping) for item in items)}"
 
 
 def quoted(text: str) -> str:
@@ -58,31 +59,77 @@ def _escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _is_text(value: str, default: Any) -> bool:
-    is_literal = value.startswith(("[", "{", "'", '"', "${"))
-    return not is_literal and (default is None or isinstance(default, str))
+def _group_choice(key: str, value: str, options: list[str], sweeping: bool) -> str:
+    if "(" in value:  # one of Hydra's functions, such as glob(*)
+        return value
+    chosen = re.findall(r"[^\s,\[\]]+", value)
+    if key == "logger":
+        if chosen == ["null"]:
+            return "none"
+        if len(chosen) > 1 and not sweeping:
+            value = f"[{','.join(chosen)}]"
+    elif key in _SECTIONS and ("[" in value or ("," in value and not sweeping)):
+        raise ConfigError(f"{key} takes one option. To sweep, add -m and write {key}=a,b.")
+    for option in chosen or ([] if "[" in value else [""]):
+        if option not in options:
+            hint = did_you_mean(option, options) or f" Its options are {', '.join(options)}."
+            raise ConfigError(f"{key} has no option '{option}'.{hint}")
+    return value
 
 
-def _parses(value: str) -> bool:
+def _spelled_as(kind: Any, key: str, text: str, sweeping: bool) -> str:
+    """Hydra guesses a type from the spelling, and would make 1.1 of the folder `1.10`."""
+    override = _parsed(text)
+    is_sweep = override is not None and override.is_sweep_override()
+    if is_sweep and sweeping:
+        return text
+    value = text if override is None or is_sweep else override.value()
+    if value is None or (text.startswith("${") and override is not None and not is_sweep):
+        return text
+    if kind is list and not isinstance(value, list):
+        return text if text.startswith("[") else f"[{text}]"
+    if kind is int and isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, dict) and kind is not str:
+        return text
+    if kind is dict or (is_dataclass(kind) and kind is not DataConfig):
+        example = f"{key}.<name>=..." if kind is dict else f"{key}.{fields(kind)[0].name}=..."
+        raise ConfigError(f"{key} holds keys of its own, and cannot be {text}. Write {example}")
+    if is_sweep and kind in (int, float, bool):
+        raise ConfigError(f"{key} takes one value, not {text}. To sweep over a list, add -m.")
+    is_text = isinstance(value, str | QuotedString) and text == text.strip()
+    mistyped = kind in (str, DataConfig) and not is_text  # a set is a path, or a mapping
+    return quoted(text) if override is None or is_sweep or mistyped else text
+
+
+def _parsed(value: str) -> Override | None:
     try:
-        OverridesParser.create().parse_override(f"key={value}")
+        return OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
-        return False
-    return True
+        return None
 
 
-def _default_of(key: str, loader: ConfigLoader) -> Any:
-    value: Any = Config()
-    for name in key.split("."):
-        if isinstance(value, dict):  # its keys are the user's to choose
-            return None
-        if not is_dataclass(value) or name not in [entry.name for entry in fields(value)]:
+def _type_of(key: str, loader: ConfigLoader) -> Any:
+    """The setting's type, without `| None` or item types. Any where its keys are the user's."""
+    kind: Any = Config
+    names = key.split(".")
+    for place, name in enumerate(names):
+        in_a_set = names[:2] == ["data", "sets"] and place > 1
+        hints = get_type_hints(kind) if is_dataclass(kind) else {}
+        if in_a_set and place == 2:
+            kind = DataConfig
+        elif name in hints:
+            hint = hints[name]
+            hint = get_args(hint)[0] if isinstance(hint, UnionType) else hint
+            kind = get_origin(hint) or hint
+        elif kind is dict or in_a_set:  # a set's keys are checked when it is read
+            return Any
+        else:
             known = [*all_keys(Config()), *loader.list_groups("")]
             same_ending = [other for other in known if other.endswith(f".{key}")]
             hint = f" Did you mean '{same_ending[0]}'?" if same_ending else did_you_mean(key, known)
             raise ConfigError(f"There is no setting '{key}'.{hint}")
-        value = getattr(value, name)
-    return value
+    return kind
 
 
 def all_keys(section: Any, prefix: str = "") -> Iterator[str]:
@@ -96,7 +143,7 @@ def all_keys(section: Any, prefix: str = "") -> Iterator[str]:
 
 def _path_override(key: str, value: str, loader: ConfigLoader, sweeping: bool) -> str:
     group = _PATH_GROUPS[key]
-    options = loader.get_group_options(group)
+    options = [name for name in loader.get_group_options(group) if not _REGISTERED.search(name)]
     items = _LIST_ITEM.findall(value) if sweeping and not os.path.exists(value) else [value]
     if not value or not items:
         raise ConfigError(f"{key}= needs a value: a path, or one of {', '.join(options)}.")
@@ -111,19 +158,25 @@ def _unquoted(item: str) -> str:
 
 
 def _option_for(key: str, given: str, options: list[str]) -> str:
-    if given in options or given == "null":
+    if given in options:
         return given
+    if given == "null":  # Hydra takes no null for a group
+        return _register(key, given, {})
     path = os.path.expanduser(given)
     is_word = re.fullmatch(r"[\w-]+" if key == "data" else r"[\w.-]+", path)
     if is_word and not os.path.exists(path):
         others = "file or folder" if key == "data" else "folder, and a Hub id reads owner/name"
         hint = did_you_mean(given, options) or f" The presets are {', '.join(options)}."
-        if "," in given:
-            hint = " To sweep over a list, add -m."
         raise ConfigError(f"{key}: '{given}' is no preset, nor a {others}.{hint}")
     if "," in path and not os.path.exists(path) and "{" not in path:
-        raise ConfigError(f"{key}: there is no '{given}'. To sweep over a list, add -m.")
+        sets = " For several data sets in one run, write data.sets.<name>=<path> for each."
+        hint = f"To sweep over a list, add -m.{sets if key == 'data' else ''}"
+        raise ConfigError(f"{key}: there is no '{given}'. {hint}")
+    return _register(key, path, {"path": _escaped(path)})
+
+
+def _register(key: str, path: str, content: dict[str, str]) -> str:
     readable = re.sub(r"[^A-Za-z0-9]+", "-", path)[-40:].strip("-")
     name = f"{readable or 'path'}-{zlib.crc32(os.fsencode(path)):08x}_"
-    ConfigStore.instance().store(name, {"path": _escaped(path)}, _PATH_GROUPS[key])
+    ConfigStore.instance().store(name, content, _PATH_GROUPS[key])
     return name

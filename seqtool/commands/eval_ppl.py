@@ -19,11 +19,13 @@ from seqtool.report.eval_table import print_results
 from seqtool.report.terminal import printable, results_console
 from seqtool.report.trackers import Trackers, validation_values
 from seqtool.runtime.files import json_line, whole_file
+from seqtool.runtime.hub import check_reference_named
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import strict_json
 
 
 def run(config: Config, world: World, folder: Path) -> int:
+    check_reference_named(config.reference)
     sets = checked_sets(config, world)
     _check_groups(config, sets)
     with open_run(config, world, folder, "eval", _outputs(config, sets)) as scoring:

@@ -13,11 +13,13 @@ from seqtool.metrics.scores import ScoreSummary
 from seqtool.report.score_table import score_table
 from seqtool.report.terminal import printable, progress_console, results_console
 from seqtool.runtime.files import json_line, whole_file
+from seqtool.runtime.hub import check_reference_named
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import LineWriter
 
 
 def run(config: Config, world: World, folder: Path) -> int:
+    check_reference_named(config.reference)
     outputs = {
         "output.keep": config.output.keep,
         "score.offsets": config.score.offsets,

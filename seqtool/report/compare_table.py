@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from seqtool.report.eval_table import SHOWN_GROUPS, plain_table, small_groups
+from seqtool.report.eval_table import SHOWN_GROUPS, plain_table, rows_by_set, small_groups
 from seqtool.report.figures import counted, figure, interval, label
 
 
@@ -18,7 +18,10 @@ def print_comparison(console: Console, comparison: dict[str, Any], name: str) ->
     metric = comparison["metric"]
     title = "loss" if metric == "loss" else "bits/byte"
     table = plain_table(title, "A", name, f"{name} - A", "95% interval", f"{name} is")
-    for row_name, nested, row in _rows(comparison):
+    rows = list(rows_by_set(comparison["datasets"], "documents"))
+    if len(comparison["datasets"]) > 1:
+        rows.append(("micro average", False, comparison))
+    for row_name, nested, row in rows:
         ends = row[f"{metric}_difference_ci"]
         table.add_row(
             "  " * nested + label(row_name),
@@ -36,16 +39,6 @@ def print_comparison(console: Console, comparison: dict[str, Any], name: str) ->
     console.print()
     for note in _notes(comparison):
         console.print(note, style="dim")
-
-
-def _rows(comparison: dict[str, Any]) -> Iterator[tuple[str, bool, dict[str, Any]]]:
-    for name, result in comparison["datasets"].items():
-        yield name, False, result
-        groups = result["groups"]
-        largest = sorted(groups, key=lambda group: -groups[group]["documents"])[:SHOWN_GROUPS]
-        yield from ((group, True, groups[group]) for group in sorted(largest))
-    if len(comparison["datasets"]) > 1:
-        yield "micro average", False, comparison
 
 
 def _verdict(ends: list[float] | None) -> Text:

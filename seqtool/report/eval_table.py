@@ -15,6 +15,8 @@ from seqtool.report.figures import counted, figure, interval, label
 
 SHOWN_GROUPS = 20
 
+TableRow = tuple[str, bool, dict[str, Any]]  # a name, whether it is a group's, and figures
+
 
 def print_results(console: Console, results: dict[str, Any]) -> None:
     table = plain_table("data", "perplexity", "95% interval", "loss", "bits/byte", "tokens")
@@ -46,16 +48,21 @@ def plain_table(first: str, *numeric: str) -> Table:
     return table
 
 
-def result_rows(results: dict[str, Any]) -> Iterator[tuple[str, bool, dict[str, Any]]]:
-    """(name, whether it is a group, figures) for data sets, their largest groups and averages."""
-    for name, result in results["datasets"].items():
-        yield name, False, result
-        groups = result["groups"]
-        largest = sorted(groups, key=lambda group: -groups[group]["tokens"])[:SHOWN_GROUPS]
-        yield from ((group, True, groups[group]) for group in sorted(largest))
+def result_rows(results: dict[str, Any]) -> Iterator[TableRow]:
+    """The data sets, their largest groups and the averages."""
+    yield from rows_by_set(results["datasets"], "tokens")
     if len(results["datasets"]) > 1:
         yield "micro average", False, results["overall"]
         yield "macro average", False, results["macro"]
+
+
+def rows_by_set(datasets: dict[str, Any], size: str) -> Iterator[TableRow]:
+    """Each data set, then those of its groups that are largest by the key `size`."""
+    for name, result in datasets.items():
+        yield name, False, result
+        groups = result["groups"]
+        largest = sorted(groups, key=lambda group: -groups[group][size])[:SHOWN_GROUPS]
+        yield from ((group, True, groups[group]) for group in sorted(largest))
 
 
 def notes(results: dict[str, Any]) -> Iterator[str]:

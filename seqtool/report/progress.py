@@ -91,6 +91,8 @@ class ScoringProgress(ProgressLine, Watcher):
 
     def __exit__(self, *error: object) -> None:
         self._ended = True
+        if error[0] is None:  # sizes are rough, and may not have been added up yet
+            self._show(1.0)
         super().__exit__(*error)
         if restored := self._tokens - self._fresh_tokens:
             self.note(f"Resumed: {restored:,} tokens were already scored.")
@@ -111,6 +113,9 @@ class ScoringProgress(ProgressLine, Watcher):
         if not restored:
             self._fresh_tokens += tokens
             self._fresh_size += size
+        self._show(min(self._size / self._total_size, 1.0) if self._total_size else None)
+
+    def _show(self, share: float | None) -> None:
         if not self._tokens:
             return
         seconds = time.monotonic() - self._started
@@ -120,9 +125,7 @@ class ScoringProgress(ProgressLine, Watcher):
             f"{self._fresh_tokens / seconds:,.0f} tokens/s",
             f"ppl {math.exp(loss):.2f}" if loss < 20 else f"loss {loss:.1f}",
         ]
-        share = left = None
-        if self._total_size:
-            share = min(self._size / self._total_size, 1.0)
-            if self._fresh_size and share < 0.999:
-                left = (self._total_size - self._size) * seconds / self._fresh_size
+        left = None
+        if share and share < 0.999 and self._fresh_size:
+            left = self._size * (1 / share - 1) * seconds / self._fresh_size
         self.show(share, figures, left)

@@ -3,19 +3,39 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
-from seqtool.config.model import ModelConfig
+from seqtool.config.model import ModelConfig, ReferenceConfig
 from seqtool.errors import ConfigError, RunError, SeqtoolError
+
+Model = TypeVar("Model", bound=ModelConfig)
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_FILES = ("*config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py")
+
+
+def expand_home(model: Model) -> Model:
+    """A shell leaves the ~ of `model.adapter=~/lora` as it is."""
+    paths = {key: getattr(model, key) for key in ("path", "tokenizer", "adapter", "chat_template")}
+    expanded: dict[str, Any] = {key: os.path.expanduser(at) for key, at in paths.items() if at}
+    return replace(model, **expanded)
+
+
+def check_reference_named(reference: ReferenceConfig) -> None:
+    """Refuse settings for a reference that would never be loaded."""
+    given = [key for key, value in asdict(reference).items() if value]
+    if given and not reference.path:
+        raise ConfigError(
+            f"reference.{given[0]} is set, but there is no reference. "
+            "Add reference=<preset, Hub id or folder>, which may be the model itself."
+        )
 
 
 def check_model(model: ModelConfig, key: str = "model") -> None:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from importlib.resources import files
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any
 
 import yaml
@@ -23,7 +23,7 @@ from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_device, choose_precision
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.metrics.perplexity import PerplexityTotals
-from seqtool.runtime.hub import check_model
+from seqtool.runtime.hub import check_model, expand_home
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.pipeline import Pipeline, Watcher
 from seqtool.scoring.runner import Runner
@@ -57,6 +57,8 @@ class Scorer:
         max_tokens: int | None = None,
         chunk_size: int | None = None,
     ) -> None:
+        if isinstance(model, str | PathLike) or isinstance(tokenizer, str | PathLike):
+            raise ConfigError("Scorer takes loaded objects. For names, use Scorer.from_pretrained.")
         self.model, self.tokenizer = model, tokenizer
         self._collator = CollatorConfig(collator, max_tokens)
         validate(self._collator, "collator.")
@@ -83,9 +85,9 @@ class Scorer:
         path: str | PathLike[str],
         *,
         revision: str | None = None,
-        tokenizer: str | None = None,
-        adapter: str | None = None,
-        chat_template: str | None = None,
+        tokenizer: str | PathLike[str] | None = None,
+        adapter: str | PathLike[str] | None = None,
+        chat_template: str | PathLike[str] | None = None,
         trust_remote_code: bool = False,
         precision: str = "auto",
         device: str = "auto",
@@ -94,9 +96,8 @@ class Scorer:
         chunk_size: int | None = None,
     ) -> Scorer:
         """Load a Hub id or a folder. The arguments mean what the config keys of their names do."""
-        source = ModelConfig(
-            fspath(path), revision, tokenizer, adapter, chat_template, trust_remote_code
-        )
+        given: list[Any] = [path, revision, tokenizer, adapter, chat_template, trust_remote_code]
+        source = expand_home(ModelConfig(*given))  # which also makes text of a Path
         check_model(source)
         place = choose_device(str(device))
         chosen = choose_precision(precision, place)
@@ -138,6 +139,7 @@ class Scorer:
         settings, rules = _data_config(data), _protocol(protocol, window, stride)
         if offsets and self.tokenizer is None:
             raise ConfigError("offsets=True needs a tokenizer.")
+        keep = [keep] if isinstance(keep, str) else keep
         writer = LineWriter(self.tokenizer if offsets else None, settings.columns.id, keep)
         request = Request(temperature, top_k, entropy)
         return map(writer.line, self._run(records, "score", settings, rules, request, offsets))

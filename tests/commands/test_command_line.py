@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from tests import models
 from tests.cli import seqtool, write_jsonl
@@ -66,7 +67,16 @@ def test_every_option_composes(option):
         (["eval-ppl", "protocol.windw=4"], "Did you mean 'protocol.window'?"),
         (["eval-ppl", "+temperature=2"], "Did you mean 'score.temperature'?"),
         (["eval-ppl", "precision=bf61"], "Did you mean 'bf16'?"),
-        (["eval-ppl", "precision=bf16,fp32"], "multirun"),
+        (["eval-ppl", "precision=bf16,fp32"], "add -m"),
+        (["eval-ppl", "precision=[bf16,fp32]"], "takes one option"),
+        (["eval-ppl", "precision=null"], "no option 'null'"),
+        (["eval-ppl", "protocol="], "Its options are default"),
+        (["eval-ppl", "protocol.window=8,16"], "add -m"),
+        (["eval-ppl", "output=here"], "Write output.dir=..."),
+        (["eval-ppl", "data.sets=[a.txt,b.txt]"], "Write data.sets.<name>=..."),
+        (["eval-ppl", "data=a.txt,b.txt"], "data.sets.<name>=<path>"),
+        (["eval-ppl", "+data=sample", "reference.precision=fp32"], "there is no reference"),
+        (["score-logprobs", "+data=sample", "reference.revision=v1"], "there is no reference"),
         (["eval-ppl", "model=gtp2"], "Did you mean 'gpt2'?"),
         (["eval-ppl", "model=gpt2,distilgpt2"], "add -m"),
         (["eval-ppl", "protocol.window=big"], "protocol.window: Value 'big'"),
@@ -115,11 +125,62 @@ def test_values_that_hydras_grammar_would_reject():
     assert composed("data.sets={a: x.jsonl}")["data"]["sets"] == {"a": "x.jsonl"}
 
 
+@pytest.mark.parametrize(
+    "setting, expected",
+    [
+        ("output.dir=1.10", "1.10"),
+        ("output.dir=1e-4", "1e-4"),
+        ("output.dir=runs/${seed}", "runs/0"),
+        ("output.dir=null", None),
+        ("model.revision=1234e56", "1234e56"),
+        ("logger.name=true", "true"),
+        ("logger.name=range(3)", "range(3)"),
+        ("data.path=[ab]", "[ab]"),
+        ("data.delimiter=\t", "\t"),
+        ("data.sets.year=2024", "2024"),
+        ("data.sets.web.path=1_000", "1_000"),
+        ("data.sets.web={path:a.txt,limit:2}", {"path": "a.txt", "limit": 2}),
+        ("data.template_args.think=false", False),
+        ("logger.train_tokens=2.5e9", 2_500_000_000),
+        ("output.keep=source", ["source"]),
+        ("output.keep=source,year", ["source", "year"]),
+        ("output.keep=[source]", ["source"]),
+    ],
+)
+def test_a_value_is_read_as_its_setting_needs(setting, expected):
+    outcome = seqtool("eval-ppl", setting, "--cfg", "job", "--resolve")
+    value = OmegaConf.select(OmegaConf.create(outcome.stdout), setting.partition("=")[0])
+    assert value == expected
+
+
+def test_null_means_no_reference_and_no_logger():
+    config = composed("reference=gpt2", "reference=null", "logger=null")
+    assert config["reference"]["path"] is None and not config["logger"]["wandb"]
+
+
+def test_a_sweep_keeps_each_items_spelling(tiny_model, monkeypatch):
+    monkeypatch.setenv("HOME", str(tiny_model.parent))
+    outcome = seqtool(
+        "eval-ppl", "-m", "+data=sample", "data.limit=1", f"model.path=~/{tiny_model.name}",
+        "data.name=1.10,1e-4", "output.dir=sweep",
+    )  # fmt: skip
+    assert outcome.code == 0, outcome.stderr
+    results = [json.loads(Path(f"sweep/{job}/results.json").read_text()) for job in (0, 1)]
+    assert [list(result["datasets"]) for result in results] == [["1.10"], ["1e-4"]]
+
+
+def test_progress_ends_whole_when_rows_are_joined(tiny_model):
+    write_jsonl(Path("short.jsonl"), [{"text": "Hello there."}] * 9)
+    outcome = seqtool("eval-ppl", "+data=short.jsonl", f"model={tiny_model}", "protocol=hf_guide")
+    assert "short: 100%" in outcome.stderr
+
+
 def test_a_reference_and_several_loggers():
     config = composed("reference=gpt2", "logger=[wandb,tensorboard]", "model=owner/name")
     assert config["reference"]["path"] == "openai-community/gpt2"
     assert config["model"]["path"] == "owner/name"
     assert config["logger"]["wandb"] and config["logger"]["tensorboard"]
+    assert composed("logger=wandb,tensorboard")["logger"] == config["logger"]
 
 
 def test_a_config_dir_adds_options_and_wins_over_the_packaged_ones():
