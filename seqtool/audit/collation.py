@@ -7,6 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ _PUBLIC = {
     "vlm": collators.VisionCollator,
 }
 _PADDED_KEYS = ("input_ids", "attention_mask", "loss_mask")
+_FOREIGN = ("tokens", "masks", "loss_mask")
 _SAMPLE_KEYS = {
     "auto": ("tokens", "masks", *_PADDED_KEYS, "labels"),
     "padded": _PADDED_KEYS,
@@ -62,7 +64,7 @@ class Collation:
         if self.name == "preference":
             samples[0] = [{"chosen": a, "rejected": b} for a, b in zip(*samples, strict=True)]
         try:
-            batch = self.collate(samples[0])
+            batch = self._collated(samples[0])
         except Exception as error:  # the user's code may raise anything
             return [(Fault("collate-error", f"{type(error).__name__}: {error}"), members)], None
 
@@ -83,6 +85,17 @@ class Collation:
         if grids[0]:
             blames += [(fault, members) for fault in _image_faults(batch, engines)]
         return blames, grids[0]
+
+    def _collated(self, samples: list[dict[str, Any]]) -> Any:
+        try:
+            return self.collate([dict(sample) for sample in samples])
+        except ValueError:
+            if self.name == "auto":
+                # transformers' collators make a tensor of every key, but pad only their own.
+                bare = [{k: v for k, v in s.items() if k not in _FOREIGN} for s in samples]
+                with suppress(Exception):  # the first error says more
+                    return self.collate(bare)
+            raise
 
     def _sample(self, member: Member) -> dict[str, Any]:
         if self.features:

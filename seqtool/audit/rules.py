@@ -70,10 +70,11 @@ RULES = {
     ),
     "role-order": Rule("warning", "Let user and assistant take turns, after any system message."),
     "dropped-tools": Rule(
-        "warning", "The template has no place for tools. Set model.chat_template to one that has."
+        "warning", "Tools need messages, and a model.chat_template that has a place for them."
     ),
     "dropped-content": Rule(
-        "warning", "The model never sees this text. Set model.chat_template to one that renders it."
+        "warning",
+        "The model never sees this text. It needs messages, and a template that renders it.",
     ),
     "duplicate": Rule("warning", "A repeated row counts more than once. Remove the repeats."),
     "box-outside": Rule(
@@ -94,6 +95,9 @@ def record_faults(record: Encoded) -> dict[str, str]:
     if record.error is not None:
         causes = {rule: record.flags[rule] for rule in _CAUSES if rule in record.flags}
         return causes or {"bad-record": record.error}
+    chosen_alone = record.shape == "pair" and len(record.parts) == 1
+    if chosen_alone and record.flags.keys() == {"empty-side", "no-targets"}:
+        return {"empty-side": record.flags["empty-side"]}  # a warning in evaluation too
     return record.flags
 
 

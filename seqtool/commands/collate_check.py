@@ -100,9 +100,11 @@ def _shared_pass(name: str, work: Pass, world: World) -> Tally:
 
     tally, failure, rows = Tally(), None, 0
     with ExitStack() as stack:
-        # Else the collector keeps walking the libraries' objects, for a tenth of the pass's time.
+        # Else the collector keeps walking the libraries' objects, and each block's many times over.
         gc.freeze()
         stack.callback(gc.unfreeze)
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)
         progress = stack.enter_context(ProgressLine(name)) if world.is_main else None
         try:
             for number, block in enumerate(work.blocks):

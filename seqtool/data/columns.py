@@ -28,6 +28,12 @@ _OPTIONAL = (
     *("input", "history", "label", "system", "tools", "images"),
     *("loss_mask", "labels", "attention_mask", "action_mask", "action_log_probs"),
 )
+# LLaVA's, OpenAI's and TRL's names for these. Passing them over would change what is scored.
+_SYNONYMS = {
+    "images": ("image",),
+    "tools": ("functions",),
+    "loss_mask": ("completion_mask", "assistant_masks"),
+}
 # Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
 _PROMPT_LIKE = ("question", "query", "input", "context")
 _PAIR_PROMPTS = {"prompt", "messages", "conversations", "instruction"}
@@ -78,7 +84,7 @@ def _resolve(
                 )
     free = tuple(key for key in filled if key not in names.values())
     for key in (*_REQUIRED, *_OPTIONAL):
-        if key not in mapped and (found := _find(key, free)) is not None:
+        if key not in mapped and (found := _find(key, free) or _synonym(key, free)) is not None:
             names[key] = found
 
     if "completion" in mapped and "completion" in names and "prompt" not in mapped:
@@ -110,6 +116,13 @@ def _find(name: str, keys: tuple[str, ...]) -> str | None:
     if len(matches) > 1:
         raise BadRecord(f"the keys {_listed(tuple(matches))} could each be {name!r}. Rename one.")
     return matches[0] if matches else None
+
+
+def _synonym(key: str, keys: tuple[str, ...]) -> str | None:
+    found = tuple(filter(None, (_find(name, keys) for name in _SYNONYMS.get(key, ()))))
+    if len(found) > 1:
+        raise BadRecord(f"{_listed(found)} could each be {key!r}. Choose with data.columns.{key}.")
+    return found[0] if found else None
 
 
 def _forms(names: dict[str, str], mapped: dict[str, str]) -> list[str]:
@@ -155,6 +168,8 @@ def _no_shape(
     wanted = (mapped.get(key, key) for key in _REQUIRED if key not in names)
     if nulls := tuple(name for name in wanted if _find(name, keys) and not _find(name, filled)):
         return f"the record has no known shape, as it has null under {_listed(nulls)}."
+    if _find("regions", filled):
+        return "the record has 'regions', which only `collate-check collator=regions` reads."
     for needed in _FORMS.values():
         have = [key for key in needed if key in names]
         if have and (lacks := next((key for key in needed if key not in names), None)):

@@ -80,7 +80,12 @@ class RecordReader:
             length = pairs.implicit_prompt_length(*texts)
             prompt, texts = texts[0][:length], [text[length:] for text in texts]
         flags = pairs.side_flags(shape, texts, [not text.strip() for text in texts])
-        return PromptRecord(shape, as_text(prompt, "prompt"), texts, flags=flags)
+        prompt = as_text(prompt, "prompt")
+        if str(cells.get("system", "")).strip() not in prompt:
+            flags["dropped-content"] = "a plain prompt has no place for the system prompt"
+        if optional(cells, "tools") not in (None, [], "[]"):
+            flags["dropped-tools"] = "a plain prompt has no place for tool definitions"
+        return PromptRecord(shape, prompt, texts, flags=flags)
 
     def _parsed(self, value: Any, row: Row) -> Any:
         """Messages that a CSV cell holds as JSON. In other files, text that looks so is text."""

@@ -26,24 +26,35 @@ def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
 
 
 def read_prompt_ids(cells: dict[str, Any], data: DataConfig) -> TokenRecord:
+    """A `loss_mask` has the shape of `completion_ids`."""
     completions = as_list(cells["completion_ids"], "completion_ids")
+    mask = optional(cells, "loss_mask")
     if not is_nested(completions):
-        return continue_ids("tokens", cells["prompt_ids"], [completions], data)
-    record = continue_ids("group", cells["prompt_ids"], completions, data)
+        return continue_ids("tokens", cells["prompt_ids"], [completions], data, [mask])
+    masks = None if mask is None else as_list(mask, "loss_mask")
+    if masks is not None and len(masks) != len(completions):
+        raise BadRecord(f"'loss_mask' needs a list for each of {len(completions)} completions.")
+    record = continue_ids("group", cells["prompt_ids"], completions, data, masks)
     record.label = as_label(optional(cells, "label"), len(completions))
     return record
 
 
-def continue_ids(shape: Shape, prompt: Any, sides: list[Any], data: DataConfig) -> TokenRecord:
+def continue_ids(
+    shape: Shape, prompt: Any, sides: list[Any], data: DataConfig, masks: list[Any] | None = None
+) -> TokenRecord:
     context = as_ids(prompt, "prompt_ids")
     if not len(context):
         raise BadRecord(
             "'prompt_ids' is empty, so nothing predicts the completion's first token. "
             "Put the model's start token there."
         )
-    completions = [as_ids(side, "completion_ids") for side in sides]
-    runs = [np.concatenate([context, completion]) for completion in completions]
-    parts = [_with_shard_masks(run, np.arange(len(run)) >= len(context), data) for run in runs]
+    parts = []
+    for side, mask in zip(sides, masks or [None] * len(sides), strict=True):
+        run = np.concatenate([context, as_ids(side, "completion_ids")])
+        targets = np.arange(len(run)) >= len(context)
+        if mask is not None:
+            targets[len(context) :] = as_mask(mask, "loss_mask", len(run) - len(context))
+        parts.append(_with_shard_masks(run, targets, data))
     return TokenRecord(shape, parts, flags=_flags(shape, parts))
 
 

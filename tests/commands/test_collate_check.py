@@ -278,3 +278,16 @@ def test_another_commands_report_is_left_alone(tmp_path, tiny_model):
     collate_check(f"data={data}", f"model={tiny_model}", f"output.dir={tmp_path}")
     assert (tmp_path / "report.html").read_text() == "{}"
     assert "Passed" in (tmp_path / "check.html").read_text()
+
+
+@pytest.mark.parametrize("purpose", ["train", "eval"])
+def test_one_empty_side_is_a_warning_for_either_purpose(check, purpose):
+    records = [*PAIRS, {"prompt": "Say", "chosen": "", "rejected": " no"}]
+    outcome, result = check(records, f"check.purpose={purpose}")
+    assert (outcome.code, rows_by_rule(result)) == (0, {"empty-side": [2]})
+
+
+def test_transformers_own_collator_can_be_audited(check):
+    outcome, result = check(CHATS, "collator._target_=transformers.DataCollatorForSeq2Seq")
+    assert (outcome.code, result["findings"]) == (0, [])
+    assert "A padded batch: 2 ×" in outcome.stdout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _Offsets = list[tuple[int, int]]
+_SLICE = 128
 _START, _END = itemgetter(0), itemgetter(1)
 
 
@@ -58,31 +60,47 @@ class ChatEncoder:
 
     def encode(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
         """One result for each conversation. A model without a chat template is a ConfigError."""
-        results: dict[int, ChatTokens | BadRecord] = {}
-        waiting: dict[int, Rendered] = {}
-        for index, conversation in enumerate(conversations):
-            try:
-                rendered = self._renderer.render(conversation)
-                _check_unicode(rendered.text)
-                if self._processor is None:
-                    waiting[index] = rendered
-                else:
-                    results[index] = self._through_processor(rendered)
-            except BadRecord as error:
-                results[index] = error
-            except RecursionError:
-                results[index] = BadRecord("a tool or its call is nested too deeply")
-        tokenised = self._tokenise([rendered.text for rendered in waiting.values()])
-        for (index, rendered), (ids, offsets) in zip(waiting.items(), tokenised, strict=True):
-            results[index] = self._masked(rendered, ids, offsets)
-        return [results[index] for index in range(len(conversations))]
+        if self._processor is not None:
+            return [self._alone(conversation) for conversation in conversations]
+        results: list[ChatTokens | BadRecord] = []
+        # The tokenizer lets go of the GIL, so it works on one slice while the next is rendered.
+        with ThreadPoolExecutor(1) as worker:
+            slices = []
+            for start in range(0, len(conversations), _SLICE):
+                renders = list(map(self._render, conversations[start : start + _SLICE]))
+                texts = [each.text for each in renders if isinstance(each, Rendered)]
+                slices.append((renders, worker.submit(self._tokenise, texts)))
+            for renders, job in slices:
+                tokenised = job.result()
+                results += [
+                    self._masked(each, *next(tokenised)) if isinstance(each, Rendered) else each
+                    for each in renders
+                ]
+        return results
+
+    def _render(self, conversation: Conversation) -> Rendered | BadRecord:
+        try:
+            rendered = self._renderer.render(conversation)
+            _check_unicode(rendered.text)
+        except BadRecord as error:
+            return error
+        except RecursionError:
+            return BadRecord("a tool or its call is nested too deeply")
+        return rendered
+
+    def _alone(self, conversation: Conversation) -> ChatTokens | BadRecord:
+        rendered = self._render(conversation)
+        try:
+            return self._through_processor(rendered) if isinstance(rendered, Rendered) else rendered
+        except BadRecord as error:
+            return error
 
     def _tokenise(
         self, texts: list[str], add_special_tokens: bool = False
     ) -> Iterator[tuple[list[int], _Offsets | None]]:
-        """Lazy, as a whole batch of offsets would keep the garbage collector busy."""
+        """Offsets come lazily, as a whole batch of them would keep the garbage collector busy."""
         if not texts:
-            return
+            return iter(())
         batch = self._tokenizer(
             texts,
             add_special_tokens=add_special_tokens,
@@ -91,8 +109,10 @@ class ChatEncoder:
             verbose=False,
         )
         encodings = batch.encodings
-        for index, ids in enumerate(batch["input_ids"]):
-            yield ids, encodings[index].offsets if encodings else None
+        return (
+            (ids, encodings[index].offsets if encodings else None)
+            for index, ids in enumerate(batch["input_ids"])
+        )
 
     def _through_processor(self, rendered: Rendered) -> ChatTokens:
         check_placeholders(self._processor, rendered.text, len(rendered.images))

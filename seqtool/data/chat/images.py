@@ -21,8 +21,6 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 class ImageMismatch(BadRecord):
     """A chat's images and its image tokens do not agree."""
 
-    rule = "image-mismatch"
-
 
 def load_image(value: Any, folder: Path | None, max_pixels: int) -> Image.Image:
     """An upright RGB image, or BadRecord.

@@ -16,6 +16,10 @@ from seqtool.errors import DataError
 
 _ROWS_AT_A_TIME = 64
 _MOST_COLUMNS = 4096
+_TEXT_KEYS = (
+    *("text", "prompt", "completion", "completions", "chosen", "rejected"),
+    *("system", "instruction", "input", "output"),
+)
 
 
 def read_hub(data: DataConfig) -> Iterator[Found]:
@@ -24,6 +28,8 @@ def read_hub(data: DataConfig) -> Iterator[Found]:
         # As Arrow, nothing is decoded: no image is opened, and no URL in a row is fetched.
         rows = _load(data, source).with_format("arrow")
         batches = rows.iter(min(_ROWS_AT_A_TIME, data.limit or _ROWS_AT_A_TIME))
+        if rows.info.builder_name == "json":
+            batches = map(partial(_not_retyped, data), batches)
         yield from read_batches(batches, source, data.max_record_bytes)
     except DataError:
         raise
@@ -47,3 +53,16 @@ def _load(data: DataConfig, source: str) -> Any:
         builder.download_and_prepare()
         splits = builder.as_dataset()
     return splits[choose_split(list(map(str, splits)), data.split, source)]
+
+
+def _not_retyped(data: DataConfig, batch: Any) -> Any:
+    """`datasets` reads JSON text such as 2020-01-01 as a time, and its spelling is then lost."""
+    scored = {(getattr(data.columns, key, None) or key).casefold() for key in _TEXT_KEYS}
+    for column in batch.schema:
+        kind = getattr(column.type, "value_type", column.type)
+        if column.name.casefold() in scored and str(kind).startswith("timestamp"):
+            raise DataError(
+                f"{data.path}: the datasets library turns the text of {column.name!r} into dates. "
+                f"Name the JSON files themselves, without '{HUB}'."
+            )
+    return batch

@@ -146,10 +146,8 @@ def test_image_tokens_are_checked_against_patches():
     vocabulary = Vocabulary(processor.tokenizer, len(processor.tokenizer), None, processor)
     vocabulary.processor.replace_image_token = lambda *_, **__: "<image>" * 3
     error = encode_with(vocabulary, Conversation([user("a"), reply("b")], images=[noise(9, 9)]))
-    assert (error.rule, str(error)) == (
-        "image-mismatch",
-        "there are 3 image tokens, but the patches make 4",
-    )
+    assert isinstance(error, ImageMismatch)
+    assert str(error) == "there are 3 image tokens, but the patches make 4"
 
 
 def test_a_checkpoint_without_its_processor_still_takes_text(qwen_folder, tmp_path, caplog):

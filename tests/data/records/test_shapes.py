@@ -258,3 +258,27 @@ def test_no_value_raises(keys, data):
     records = [{key: data.draw(json_values) for key in keys.split()} for _ in range(2)]
     for result in encoder(chatml).encode(rows(records)):
         assert bool(result.error) != bool(result.parts)
+
+
+def test_what_a_record_has_no_place_for_is_never_passed_over():
+    pair = {"prompt": "Q:", "chosen": " a", "rejected": " b"}
+    assert set(encode({**pair, "system": "Be terse."}).flags) == {"dropped-content"}
+    assert set(encode({**pair, "tools": [{"name": "f"}]}).flags) == {"dropped-tools"}
+    assert encode({**pair, "system": "", "tools": "[]"}).flags == {}
+    assert encode({"system": "Be terse.", "instruction": "Q", "output": "A"}).flags == {}
+    chat = {"messages": [user("Q"), reply("A")]}
+    assert set(encode({**chat, "functions": [{"name": "f"}]}, chatml).flags) == {"dropped-tools"}
+    assert "has images" in encode({**chat, "image": "a.png"}, chatml).error
+    assert encode({**chat, "image": "a.png"}, chatml, columns={"images": "none"}).error is None
+
+
+def test_region_captions_point_to_their_collator():
+    assert "collator=regions" in encode({"image": "a.png", "regions": []}).error
+
+
+def test_many_chats_keep_their_order_around_bad_ones():
+    bad = {3, *range(128, 256), 299}  # one whole slice of them, too
+    records = [{"messages": [] if i in bad else [user("Q"), reply(str(i))]} for i in range(300)]
+    for index, result in enumerate(encoder(chatml).encode(rows(records))):
+        expected = "the chat has no messages" if index in bad else f"{index}<|im_end|>"
+        assert (result.error or spelled(result, chatml)[0][1]) == expected

@@ -120,3 +120,23 @@ def test_special_token_flags():
     assert "double-bos" in encode({"input_ids": [1, 1, 7]}, llama_style).flags
     assert list(encode({"input_ids": [5, 6]}, gpt2, "train").flags) == ["missing-eos"]
     assert encode({"input_ids": [5, 6, 50256]}, gpt2, "train").flags == {}
+
+
+@pytest.mark.parametrize("key", ["loss_mask", "completion_mask", "Assistant_Masks"])
+def test_a_mask_counts_under_each_of_its_names(key):
+    def scored(record):
+        return [part.target_ids().tolist() for part in encode(record).parts]
+
+    assert scored({"input_ids": [5, 6, 7], key: [0, 0, 1]}) == [[7]]
+    assert scored({"prompt_ids": [5], "completion_ids": [6, 7, 0], key: [1, 1, 0]}) == [[6, 7]]
+    group = {"prompt_ids": [5], "completion_ids": [[6, 0], [7, 8]]}
+    assert scored({**group, key: [[1, 0], [0, 1]]}) == [[6], [8]]
+    assert "each of 2 completions" in encode({**group, key: [[1, 0]]}).error
+    assert "3 entries for 2" in encode({**group, key: [[1, 0], [0, 1, 1]]}).error
+
+
+def test_two_names_for_a_mask_need_a_choice():
+    record = {"input_ids": [5, 6, 7], "completion_mask": [0, 1, 1], "assistant_masks": [0, 0, 1]}
+    assert "data.columns.loss_mask" in encode(record).error
+    (part,) = encode(record, columns={"loss_mask": "assistant_masks"}).parts
+    assert part.target_ids().tolist() == [7]

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seqtool.config.data import Columns
 from seqtool.errors import DataError
 
 # Neither is an image or a reachable address, so decoding or fetching them would fail.
@@ -128,3 +129,11 @@ def test_hub_images_are_not_decoded_or_fetched(read, tmp_path):
     schema = datasets.Features({"images": datasets.List(datasets.Image())}).arrow_schema
     pq.write_table(pa.Table.from_pylist(rows, schema), tmp_path / "train.parquet")
     assert read(f"hf:{tmp_path}") == read(tmp_path) == rows
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_hub_text_that_datasets_takes_for_dates_is_refused(read, tmp_path, streaming):
+    (tmp_path / "train.jsonl").write_text('{"text": "a", "day": "2020-01-01"}')
+    assert read(f"hf:{tmp_path}", streaming=streaming)[0]["text"] == "a"
+    with pytest.raises(DataError, match="'day' into dates"):
+        read(f"hf:{tmp_path}", streaming=streaming, columns=Columns(text="day"))
