@@ -99,7 +99,7 @@ def run_task(work: Callable[[], int]) -> Outcome:
         except Exception as error:
             stopped_by = error.signal_number if isinstance(error, Stopped) else 0
             warned = stopped_by and warning in (stopped_by, stop.signal_number)
-            code, failure = _fail(job, _requeue(job, requeue, warning) if warned else error)
+            code, failure = _requeue(job, requeue, warning) if warned else _fail(job, error)
     print(stdout.getvalue(), end="", flush=True)
     if code:  # submitit stores the outcome and then exits with 0, which SLURM would call success
         atexit.register(os._exit, code)
@@ -119,19 +119,20 @@ def _export_ranks(job: Any) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", os.environ.get("SLURM_CPUS_PER_TASK", "1"))
 
 
-def _requeue(job: Any, submitits_handler: Any, warning: int) -> RunError:
-    """Leave with no result, so that the submitting command waits on. Else, why that failed."""
+def _requeue(job: Any, submitits_handler: Any, warning: int) -> tuple[int, str | None]:
+    """The first task leaves with no result, so that the submitting command waits on."""
     from submitit.core.utils import UncompletedJobError
 
     print("Warned by SLURM. Progress is saved.", file=sys.stderr, flush=True)
     try:
         submitits_handler(warning, None)  # on the first task it requeues the job, and exits
     except UncompletedJobError:
-        return RunError(
+        message = (
             "Out of time, with no requeue left (hydra.launcher.max_num_timeout). "
             "Progress is saved: run again with the same output.dir to go on."
         )
-    raise SystemExit(0)  # a cluster may kill a job's other tasks when one exits with more
+        return _fail(job, RunError(message))
+    return 0, None  # a cluster may kill a job's other tasks when one exits with more
 
 
 def _fail(job: Any, error: Exception) -> tuple[int, str]:
