@@ -92,7 +92,9 @@ class Engine:
                         "Use parallel=data or parallel=fsdp."
                     )
         backbone.proven = True
-        self.batching = restricted(replace(wanted, alone_above=rope_switch), backbone.paths)
+        # Past this length Doge keeps only its best keys, and padding changes how ties fall.
+        alone_above = rope_switch or getattr(backbone.anatomy.config, "keep_window_size", None)
+        self.batching = restricted(replace(wanted, alone_above=alone_above), backbone.paths)
 
     def pair_with(self, reference: Engine) -> None:
         """Narrow this engine's batches to those that `reference` can take too."""

@@ -163,7 +163,9 @@ def _flex_attention(compiled: bool) -> Callable[..., Any]:
     if not compiled:
         return flex_attention
     # Without `fullgraph`, torch would silently go on uncompiled, with [heads, T, T] scores.
-    kernel = torch.compile(flex_attention, fullgraph=True, dynamic=True, recompile_limit=64)
+    kernel = torch.compile(  # type: ignore[call-overload]  # its overloads lack the last argument
+        flex_attention, fullgraph=True, dynamic=True, recompile_limit=64
+    )
     # The scale and the cap are constants of the kernel, not inputs that live on the host.
     constant: Callable[..., Any] = torch._dynamo.config.patch(specialize_float=True)(kernel)
     return constant

@@ -46,6 +46,7 @@ PACKED = {
 }
 PADDED = {
     "bloom": {},
+    "doge": {"keep_window_size": 24},
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama4_text": {"attention_chunk_size": 24, "intermediate_size_mlp": 48, "head_dim": 8},
