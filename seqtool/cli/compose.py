@@ -55,6 +55,8 @@ def typed_config(composed: DictConfig) -> Config:
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), given))
     assert isinstance(config, Config)
     validate(config)
+    if config.output.dir == "":  # most likely a shell variable that is not set
+        raise ConfigError("output.dir is empty. For the current folder, write output.dir=./")
     _find_samples(vars(config.data))
     _find_samples(vars(config.train))
     config.model, config.reference = expand_home(config.model), expand_home(config.reference)

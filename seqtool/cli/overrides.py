@@ -93,7 +93,7 @@ def _spelled_as(kind: Any, key: str, text: str, sweeping: bool) -> str:
     if isinstance(value, dict) and kind is not str:
         return text
     if kind is dict or (is_dataclass(kind) and kind is not DataConfig):
-        example = f"{key}.<name>=..." if kind is dict else f"{key}.{fields(kind)[0].name}=..."
+        example = f"{key}.{next(iter(get_type_hints(kind)), '<name>')}=..."
         raise ConfigError(f"{key} holds keys of its own, and cannot be {text}. Write {example}")
     if is_sweep and kind in (int, float, bool):
         raise ConfigError(f"{key} takes one value, not {text}. To sweep over a list, add -m.")

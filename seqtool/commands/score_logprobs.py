@@ -20,6 +20,9 @@ from seqtool.scoring.lines import LineWriter
 
 def run(config: Config, world: World, folder: Path) -> int:
     check_reference_named(config.reference)
+    if world.is_main and (config.logger.wandb or config.logger.tensorboard):
+        warning = "logger: score-logprobs sends nothing to trackers. Its summary is in run.json."
+        progress_console().print(warning, style="yellow")
     outputs = {
         "output.keep": config.output.keep,
         "score.offsets": config.score.offsets,

@@ -13,6 +13,7 @@ from seqtool.errors import DataError
 from seqtool.runtime.files import read_json
 
 Line = dict[str, Any]  # of documents.jsonl
+_CUT_KEYS: tuple[str, ...] = ("data.max_length", "data.truncate")
 
 
 class Run:
@@ -91,7 +92,13 @@ def matching_sets(first: Run, other: Run) -> list[tuple[str, str]]:
 
 
 def other_settings(first: Run, other: Run, name: str, other_name: str) -> list[str]:
-    return _differences(first.settings(name), other.settings(other_name))
+    """The settings that differ, but for those that cannot have touched a record."""
+    ours, theirs = first.settings(name), other.settings(other_name)
+    idle = () if _was_cut(first.totals[name], other.totals[other_name]) else _CUT_KEYS
+    if None in (ours.get("chat_template"), theirs.get("chat_template")):  # so there were no chats
+        idle += ("chat_template",)
+    keys = [key for key in ours | theirs if key not in idle and ours.get(key) != theirs.get(key)]
+    return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
 
 
 def refusal(first: Run, other: Run, problem: str, details: list[str]) -> DataError:
@@ -117,16 +124,13 @@ def _check_set(first: Run, other: Run, name: str, other_name: str) -> None:
         details.append("Give both runs the same protocol.window.")
         raise refusal(first, other, "their documents were cut into other windows", details)
 
-    binding = ["data.append_eos"]
-    if any("truncated" in own["flags"] for own in totals):
-        binding += ["data.max_length", "data.truncate"]
+    binding = ["data.append_eos", *(_CUT_KEYS if _was_cut(*totals) else ())]
     if any(a["settings"].get(key) != b["settings"].get(key) for key in binding):
         raise refusal(first, other, f"the records of {name} were cut or ended otherwise", settings)
 
 
-def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
-    return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
+def _was_cut(*totals: Mapping[str, Any]) -> bool:
+    return any("truncated" in own["flags"] for own in totals)
 
 
 def _is_whole(line: Any) -> bool:

@@ -59,6 +59,11 @@ class Scorer:
     ) -> None:
         if isinstance(model, str | PathLike) or isinstance(tokenizer, str | PathLike):
             raise ConfigError("Scorer takes loaded objects. For names, use Scorer.from_pretrained.")
+        if getattr(model, "get_output_embeddings", lambda: None)() is None:
+            raise ConfigError(
+                f"A {type(model).__name__} has no language-model head. "
+                "Pass a model from AutoModelForCausalLM, then its tokenizer."
+            )
         self.model, self.tokenizer = model, tokenizer
         self._collator = CollatorConfig(collator, max_tokens)
         validate(self._collator, "collator.")

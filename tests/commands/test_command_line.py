@@ -72,6 +72,8 @@ def test_every_option_composes(option):
         (["eval-ppl", "precision=null"], "no option 'null'"),
         (["eval-ppl", "protocol="], "Its options are default"),
         (["eval-ppl", "protocol.window=8,16"], "add -m"),
+        (["eval-ppl", "output.dir="], "output.dir is empty"),
+        (["score-logprobs", "logger=tensorboard"], "sends nothing to trackers"),
         (["eval-ppl", "output=here"], "Write output.dir=..."),
         (["eval-ppl", "data.sets=[a.txt,b.txt]"], "Write data.sets.<name>=..."),
         (["eval-ppl", "data=a.txt,b.txt"], "data.sets.<name>=<path>"),

@@ -214,6 +214,12 @@ def test_other_tokenizers_are_compared_by_bits_per_byte(evaluate, losses):
     assert comparison["bits_per_byte_difference_ci"] == pytest.approx(ends, abs=1e-5)
 
 
+def test_only_settings_that_touched_a_record_are_named(evaluate):
+    other = evaluate("a", "data.truncate=right", "score.temperature=2")
+    (comparison,) = compared(evaluate("a", GROUPED), other)
+    assert comparison["settings_that_differ"] == ["score.temperature: 1.0 and 2.0"]
+
+
 def test_one_long_document_is_paired_by_window(evaluate, home):
     (home / "long.txt").write_text(" ".join(TEXTS * 3))
     data = f"+data={home}/long.txt"

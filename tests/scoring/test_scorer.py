@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqtool
+from seqtool.errors import ConfigError
 from tests import models, reference
 
 LONG = " ".join(f"Bell {n} rang." for n in range(50))
@@ -233,3 +234,16 @@ for name in seqtool.__all__:
 assert not {"hydra", "omegaconf", "datasets", "wandb"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_what_is_no_language_model_is_refused():
+    with pytest.raises(ConfigError, match="from_pretrained"):
+        seqtool.Scorer("gpt2")
+    with pytest.raises(ConfigError, match="LlamaModel has no language-model head"):
+        seqtool.Scorer(models.tiny("llama").model)
+
+
+def test_paths_as_objects_and_one_kept_column(tiny_model):
+    scorer = seqtool.Scorer.from_pretrained(tiny_model, tokenizer=tiny_model)
+    (line,) = scorer.score([{"text": "Hello.", "source": "web"}], keep="source")
+    assert line["source"] == "web" and "s" not in line
