@@ -29,8 +29,8 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def torchrun(ranks: int, module: str, *arguments: str) -> str:
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}", "-m", module, *arguments]
+    command = [sys.executable, "-m", "scripts.loopback_torchrun"]
+    command += [f"--nproc-per-node={ranks}", "-m", module, *arguments]
     env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     progress(f"{ranks} rank(s): {module} {arguments[0]}")
     done = subprocess.run(command, cwd=ROOT, env=env, text=True, capture_output=True, check=False)

@@ -2,9 +2,12 @@
 
 import io
 import json
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+
+TORCHRUN = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "loopback_torchrun.py")]
 
 
 class Outcome(NamedTuple):

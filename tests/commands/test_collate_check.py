@@ -14,7 +14,7 @@ from seqtool.data import blocks
 from seqtool.types import Encoded, Row
 from tests import models
 from tests.audit.direct import collate_check
-from tests.cli import seqtool, write_jsonl
+from tests.cli import TORCHRUN, seqtool, write_jsonl
 
 
 def chat(question, answer):
@@ -252,12 +252,10 @@ def test_two_ranks_give_one_processs_result(check, tmp_path, tiny_model):
     # Three blocks, with duplicates and faults in each rank's share and across them.
     records = [ids(3 + index % 1500, 2) if index % 700 else {"other": 1} for index in range(2100)]
     alone, expected = check(records)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     folder = tmp_path / "ranks"
     settings = [f"data={tmp_path / 'data.jsonl'}", f"model={tiny_model}", f"output.dir={folder}"]
     ranks = subprocess.run(
-        [*torchrun, "-m", "seqtool", "collate-check", *settings],
+        [*TORCHRUN, "--nproc-per-node=2", "-m", "seqtool", "collate-check", *settings],
         env=os.environ | {"COLUMNS": "200"},
         capture_output=True,
         text=True,

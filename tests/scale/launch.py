@@ -12,7 +12,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.cli import Outcome
+from tests.cli import TORCHRUN, Outcome
 from tests.ranks import PROCESSES
 
 PATIENCE = 600  # seconds until a test calls it a hang
@@ -20,8 +20,7 @@ PATIENCE = 600  # seconds until a test calls it a hang
 
 @contextmanager
 def torchrun_started(ranks, *arguments, module="seqtool", cwd=None):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}", "-m", module]
+    command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", module]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, *map(str, arguments)], cwd=cwd, **pipes) as process:
         try:

@@ -2,13 +2,12 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests import vision_models
-from tests.cli import write_jsonl
+from tests.cli import TORCHRUN, write_jsonl
 from tests.training import plain
 from tests.training.plain import FOUR_STEPS, assert_equals_plain, assert_same_run, metrics, train
 
@@ -52,8 +51,7 @@ def runs(tmp_path_factory, llama, dropping, longrope, pairs):
     train(llama, pairs, root / "from-one", *ADAMW, "train.save_every=3")
     (root / "from-one" / "model").rename(root / "one-rank-model")
     (root / "one-rank.json").write_text(json.dumps(metrics(root / "from-one")))
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    launch += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.training.driver"]
+    launch = [*TORCHRUN, "--nproc-per-node=2", "-m", "tests.training.driver"]
     done = subprocess.run(
         [*launch, json.dumps(cases)],
         cwd=Path(__file__).parents[2],
