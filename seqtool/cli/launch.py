@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
@@ -69,7 +70,10 @@ def launch(command: str, arguments: list[str]) -> int:
             )
             overrides += _folder_overrides(composed, configs[0], sweeping, scratch)
         if not sweeping:
-            return int(hydra.run(name, Job(command), overrides).return_value)
+            done = hydra.run(name, Job(command), overrides)
+            if done.return_value and configs[0].output.dir is None:
+                _remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir))  # type: ignore[union-attr]
+            return int(done.return_value)
 
         def sweep() -> list[Any]:
             job = Job(command, submits)
@@ -120,3 +124,9 @@ def _new_folder(name: str) -> str:
         except FileExistsError:
             continue
     return candidate
+
+
+def _remove_if_unused(folder: Path) -> None:
+    """A refused run leaves no folder with nothing in it but Hydra's copy of the config."""
+    if {entry.name for entry in folder.iterdir()} <= {".hydra", ".lock"} and not in_use(folder):
+        shutil.rmtree(folder)

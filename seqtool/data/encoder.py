@@ -64,7 +64,7 @@ class Encoder:
             yield from rows
             return
         texts: list[str] = []
-        joined = None
+        joined, size = None, 0
         for row in rows:
             try:
                 record = self._read(row)
@@ -73,6 +73,7 @@ class Encoder:
                 continue
             assert isinstance(record, TextRecord)
             texts.append(record.text)
+            size += row.size
             if joined is None:
                 joined = row
             elif self._purpose == "score":
@@ -85,7 +86,7 @@ class Encoder:
             place = f"{joined.place} and the {len(texts) - 1:,} rows joined to it"
             texts.clear()
             fields = {self._data.columns.text or "text": text}
-            joined = Row(joined.index, place, fields, size=len(text))
+            joined = Row(joined.index, place, fields, size=size)
         if joined is not None:
             yield joined
 

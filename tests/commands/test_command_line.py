@@ -104,6 +104,7 @@ def test_bad_usage_gets_a_short_message(arguments, message):
 def test_a_bad_data_path_is_refused_before_torch_is_imported(command):
     done, imported_torch = in_a_process(command, "+data=missing.jsonl")
     assert done.returncode == 2 and "missing.jsonl" in done.stderr and not imported_torch
+    assert list(Path().glob("outputs/*/*")) == []
 
 
 @pytest.mark.parametrize(
