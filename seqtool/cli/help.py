@@ -30,7 +30,9 @@ _SECTIONS = {
     "collate-check": "model data protocol collator parallel check output",
     "eval-ppl": "model reference data protocol collator chunk parallel interval logger output",
     "score-logprobs": "model reference data protocol collator chunk parallel score output",
-    "train": "model reference data protocol collator chunk parallel check objective train logger output",
+    "train": (
+        "model reference data protocol collator chunk parallel check objective train logger output"
+    ),
 }
 _FLAGS = """\
 Flags:
