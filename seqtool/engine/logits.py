@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 _CPU_TILE = (1024, 2048)  # 8 MB, which stays in the last-level cache between passes
-_GPU_TILE = (4096, 16384)
+_GPU_TILE = (4096, 16384)  # at most
+_GPU_TILE_SHARE = 1 / 256  # of the device's memory
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Tiling:
     @classmethod
     def of(cls, logits: Logits, chunk_size: int | None) -> Tiling:
         count, vocabulary = logits.shape
-        most, width = _CPU_TILE if logits.buffer(0).is_cpu else _GPU_TILE
+        most, width = _tile_for(logits.buffer(0).device)
         # Equal heights: a last tile of a few rows would read all the weights for little work.
         tiles = max(1, -(-count // (chunk_size or most)))
         height = max(1, -(-count // tiles))
@@ -132,6 +133,14 @@ class Tiling:
 
     def columns(self) -> Iterator[slice]:
         return (slice(at, at + self.width) for at in range(0, self.shape[1], self.width))
+
+
+def _tile_for(device: torch.device) -> tuple[int, int]:
+    if device.type != "cuda":
+        return _CPU_TILE
+    height, widest = _GPU_TILE
+    cells = int(torch.cuda.get_device_properties(device).total_memory * _GPU_TILE_SHARE) // 4
+    return height, min(max(cells // height // 1024, 1) * 1024, widest)
 
 
 def locate(targets: Tensor, columns: slice, width: int) -> tuple[Tensor, Tensor]:
