@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/seqtool eval-ppl +data=sample
 
 test: setup
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-install: setup
 	scripts/check_install.sh $(BIN)/python
