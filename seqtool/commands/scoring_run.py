@@ -6,15 +6,14 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqtool.commands import provenance
+from seqtool.commands.inputs import Inputs
 from seqtool.config import Config, DataConfig
-from seqtool.data.sources import check_source, data_sets, fingerprint, read_rows
-from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.data.sources import check_source, data_sets, read_rows
 from seqtool.errors import ConfigError, DataError
 from seqtool.report.terminal import progress_console
 from seqtool.runtime.files import read_json, write_json
@@ -23,7 +22,7 @@ from seqtool.runtime.hub import check_model
 from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.stop import StopFlag, Stopped, deferred_stops
 from seqtool.runtime.world import World
-from seqtool.types import Purpose, Scored, Timing, Vocabulary
+from seqtool.types import Purpose, Scored, Timing
 
 if TYPE_CHECKING:
     from seqtool.scoring.runner import Runner
@@ -88,9 +87,6 @@ class ScoringRun:
         outputs: dict[str, Any],
         stack: ExitStack,
     ) -> None:
-        from seqtool.data.encoder import Encoder
-        from seqtool.engine.precision import choose_device, choose_precision
-
         self.config, self.world, self.folder, self.sets = config, world, folder, sets
         self.timings = {name: Timing() for name in sets}
         self._purpose, self._outputs, self._stack = purpose, json.loads(json.dumps(outputs)), stack
@@ -99,21 +95,10 @@ class ScoringRun:
         self._journal: Journal | None = None
         self.stop = StopFlag()
         self._starts_over = starts_over(config.output.overwrite)
-        self._device = choose_device(config.device, world.size)
-        self._precision = choose_precision(config.precision.name, self._device)
-        self._reference_precision = choose_precision(
-            config.reference.precision or config.precision.name, self._device
-        )
-        self.vocabulary = self._load_vocabulary()
-        offsets = purpose == "score" and config.score.offsets
-        if offsets and self.vocabulary.tokenizer is None:
-            raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
-        self._encoders = {
-            name: Encoder(self.vocabulary, data, config.protocol, purpose, offsets)
-            for name, data in sets.items()
-        }
+        self._inputs = Inputs(config, world, sets, purpose)
+        self.vocabulary = self._inputs.vocabulary
         if world.is_main:
-            provenance.print_opening(self._opening())
+            provenance.print_opening(self._inputs.opening())
         self.stored: dict[str, Any] | None = world.on_main(self._look_in_folder)
         if self.stored is None:
             self._runner = self._load_runner()
@@ -128,7 +113,7 @@ class ScoringRun:
         data = self.sets[name]
         pipeline = Pipeline(
             self._runner,
-            self._encoders[name],
+            self._inputs.encoders[name],
             skip_errors=data.on_error == "skip",
             images=self.vocabulary.processor is not None,
             collator=self.config.collator,
@@ -173,9 +158,9 @@ class ScoringRun:
     def provenance(self) -> dict[str, Any]:
         engine = self._runner.engine
         return {
-            **self._sources,
-            "precision": self._precision.name,
-            "device": self._device.type,
+            **self._inputs.fingerprints,
+            "precision": self._inputs.precision.name,
+            "device": self._inputs.device.type,
             "ranks": self.world.size,
             "fast_paths": engine.fast_paths,
             "switched_off": engine.switched_off,
@@ -184,34 +169,13 @@ class ScoringRun:
         }
 
     @cached_property
-    def _sources(self) -> dict[str, Any]:
-        config = self.config
-        reference = None
-        if config.reference.path:
-            reference = provenance.model_provenance(config.reference, self.vocabulary)
-            reference["precision"] = self._reference_precision.name
-        return {
-            "model": provenance.model_provenance(config.model, self.vocabulary),
-            "reference": reference,
-            "data": {
-                name: {
-                    "path": data.path,
-                    "fingerprint": fingerprint(data),
-                    "protocol": self._encoders[name].protocol(),
-                    "settings": provenance.data_settings(data, self._encoders[name].settings()),
-                }
-                for name, data in self.sets.items()
-            },
-        }
-
-    @cached_property
     def _settings(self) -> dict[str, Any]:
         """All that the scores depend on, by a name that a user knows."""
-        score, sources = self.config.score, self._sources
+        score, sources = self.config.score, self._inputs.fingerprints
         settings = {
             "model": sources["model"]["revision"],
             "model.tokenizer": sources["model"]["tokenizer_fingerprint"],
-            "precision": self._precision.name,
+            "precision": self._inputs.precision.name,
             "score.temperature": score.temperature,
         }
         if self._purpose == "score":
@@ -225,38 +189,6 @@ class ScoringRun:
             own = {"data name": name, "data": data["fingerprint"], **data["settings"]}
             settings |= {key + where: value for key, value in own.items()}
         return dict(json.loads(json.dumps(settings)))
-
-    def _load_vocabulary(self) -> Vocabulary:
-        config = self.config
-        vocabulary = load_vocabulary(config.model)
-        contexts = [vocabulary.context]
-        if config.reference.path:
-            other = load_vocabulary(config.reference)
-            prints = {tokenizer_fingerprint(each) for each in (vocabulary, other)} - {None}
-            if other.size != vocabulary.size or len(prints) > 1:
-                raise ConfigError(
-                    f"The reference {config.reference.path} has another vocabulary than "
-                    f"{config.model.path}, so their predictions cannot be compared token by token. "
-                    "Run eval-ppl on each, then `seqtool compare`."
-                )
-            contexts.append(other.context)
-        context = min(filter(None, contexts), default=None)
-        if context and self._purpose == "score" and config.score.hidden_states:
-            context -= 1  # the last token is fed too
-        return replace(vocabulary, context=context)
-
-    def _opening(self) -> dict[str, str]:
-        config = self.config
-        settings = next(iter(self._encoders.values())).settings()
-        ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
-        lines = {"model": f"{config.model.path}"}
-        if config.reference.path:
-            lines["reference"] = f"{config.reference.path} in {self._reference_precision.name}"
-        return lines | {
-            "precision": f"{self._precision.name} on {self._device.type}{ranks}",
-            "window": f"{settings['protocol.window']:,} (protocol {config.protocol.name})",
-            "data": ", ".join(str(data.name or data.path) for data in self.sets.values()),
-        }
 
     def _look_in_folder(self) -> dict[str, Any] | None:
         """The finished run's result, if there is one. A different run in the folder is refused."""
@@ -309,11 +241,13 @@ class ScoringRun:
         from seqtool.scoring.runner import Runner
 
         config, world, score = self.config, self.world, self.config.score
-        engine = Engine.load(config.model, self._precision, self._device, config, world)
+        engine = Engine.load(
+            config.model, self._inputs.precision, self._inputs.device, config, world
+        )
         reference = None
         if config.reference.path:
-            precision = self._reference_precision
-            reference = Engine.load(config.reference, precision, self._device, config, world)
+            precision = self._inputs.reference_precision
+            reference = Engine.load(config.reference, precision, self._inputs.device, config, world)
             engine.pair_with(reference)
         if world.is_main:
             provenance.print_switched_off(engine.switched_off, "the model")

@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.audit.rules import Rules
-from seqtool.commands import provenance
+from seqtool.commands.inputs import Inputs
 from seqtool.commands.scoring_run import checked_sets
 from seqtool.config import Config, DataConfig
 from seqtool.config.train import LoraConfig
-from seqtool.data.sources import check_source, data_sets, fingerprint
-from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.data.sources import check_source, data_sets
 from seqtool.errors import ConfigError
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
-from seqtool.types import Vocabulary
 
 Sets = dict[str, DataConfig]
 
@@ -73,69 +71,45 @@ def _validation_sets(config: Config) -> Sets:
     return sets
 
 
-class Setup:
+class Setup(Inputs):
     def __init__(self, config: Config, world: World, sets: Sets, valid_sets: Sets) -> None:
         from seqtool.data.encoder import Encoder
-        from seqtool.engine.precision import choose_device
         from seqtool.training.model import training_precision, trains_adapter
         from seqtool.training.schedule import peak_lr
 
-        self.config, self.world, self.sets, self.valid_sets = config, world, sets, valid_sets
-        self.device = choose_device(config.device, world.size)
+        super().__init__(config, world, sets, "train")
         self.precision = training_precision(config, self.device)
+        if not config.reference.precision:  # it rounds as the model does
+            self.reference_precision = self.precision
         self.adapter = trains_adapter(config)
         self.lr = peak_lr(config.train, config.objective.name, self.adapter)
-        self.vocabulary = _shared_vocabulary(config)
-        self.encoders = {
-            name: Encoder(self.vocabulary, data, config.protocol, "train")
-            for name, data in sets.items()
-        }
+        self.valid_sets = valid_sets
         self.valid_encoders = {
             name: Encoder(self.vocabulary, data, config.protocol, "eval")
             for name, data in valid_sets.items()
         }
 
     def opening(self) -> dict[str, str]:
-        config = self.config
-        ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
-        window = next(iter(self.encoders.values())).settings()["protocol.window"]
+        objective = self.config.objective
         lines = {
-            "model": config.model.path,
-            "reference": config.reference.path or config.objective.reference_scores,
-            "precision": f"{self.precision.name} on {self.device.type}{ranks}",
-            "window": f"{window:,} (protocol {config.protocol.name})",
-            "data": ", ".join(self.sets),
             "validation": ", ".join(self.valid_sets),
-            "objective": config.objective.name + (" with LoRA" if self.adapter else ""),
+            "objective": objective.name + (" with LoRA" if self.adapter else ""),
+            "reference": objective.reference_scores,
         }
-        return {label: text for label, text in lines.items() if text}
+        return super().opening() | {label: text for label, text in lines.items() if text}
 
     @cached_property
     def sources(self) -> dict[str, Any]:
-        """Rank 0 works these out for all: they read all the data and weights once."""
-        return self.world.on_main(self._sources)
-
-    def _sources(self) -> dict[str, Any]:
+        """The fingerprints, which rank 0 works out for all."""
         from seqtool.training.reference import scores_fingerprint
 
-        config, reference = self.config, None
-        scores = config.objective.reference_scores
-        if config.reference.path:
-            reference = provenance.model_provenance(config.reference, self.vocabulary)
-        return {
-            "model": provenance.model_provenance(config.model, self.vocabulary),
-            "reference": reference,
-            "reference_scores": None if scores is None else scores_fingerprint(scores),
-            "data": {
-                name: {
-                    "path": data.path,
-                    "fingerprint": fingerprint(data),
-                    "protocol": self.encoders[name].protocol(),
-                    "settings": provenance.data_settings(data, self.encoders[name].settings()),
-                }
-                for name, data in self.sets.items()
-            },
-        }
+        scores = self.config.objective.reference_scores
+        return self.world.on_main(
+            lambda: {
+                **self.fingerprints,
+                "reference_scores": None if scores is None else scores_fingerprint(scores),
+            }
+        )
 
     def token_settings(self) -> dict[str, dict[str, Any]]:
         """For each data set, all that decides its tokens."""
@@ -169,18 +143,3 @@ class Setup:
             where = f" of {name}" if len(self.sets) > 1 else ""
             settings |= {key + where: value for key, value in own.items()}
         return settings
-
-
-def _shared_vocabulary(config: Config) -> Vocabulary:
-    vocabulary = load_vocabulary(config.model)
-    if not config.reference.path:
-        return vocabulary
-    other = load_vocabulary(config.reference)
-    prints = {tokenizer_fingerprint(each) for each in (vocabulary, other)} - {None}
-    if other.size != vocabulary.size or len(prints) > 1:
-        raise ConfigError(
-            f"The reference {config.reference.path} has another vocabulary than "
-            f"{config.model.path}, so it cannot score the same tokens."
-        )
-    context = min(filter(None, (vocabulary.context, other.context)), default=None)
-    return replace(vocabulary, context=context)

@@ -37,6 +37,12 @@ def test_another_model_is_freed_before_training(llama, other, pairs, tmp_path, m
     assert_equals_plain(tmp_path, llama, "dpo", reference=other)
 
 
+def test_a_reference_with_another_vocabulary_is_refused(llama, pairs, tmp_path):
+    wider = plain.save_model(tmp_path / "wider", vocab_size=120)
+    refusal = train(llama, pairs, tmp_path / "run", *DPO, f"reference={wider}", code=2).stderr
+    assert "another vocabulary" in refusal
+
+
 def test_the_output_of_score_logprobs_serves(llama, other, pairs, tmp_path):
     given = scored(other, pairs, tmp_path / "scores", "data.append_eos=true")
     assert "reference on" not in train(llama, pairs, tmp_path / "run", *DPO, given).stderr

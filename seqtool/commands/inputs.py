@@ -1,0 +1,92 @@
+"""The models and data of a run that scores or trains, as settled before any weights load."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from seqtool.commands import provenance
+from seqtool.config import Config, DataConfig
+from seqtool.data.sources import fingerprint
+from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.errors import ConfigError
+from seqtool.runtime.world import World
+from seqtool.types import Purpose, Vocabulary
+
+
+class Inputs:
+    def __init__(
+        self, config: Config, world: World, sets: dict[str, DataConfig], purpose: Purpose
+    ) -> None:
+        from seqtool.data.encoder import Encoder
+        from seqtool.engine.precision import choose_device, choose_precision
+
+        self.config, self.world, self.sets = config, world, sets
+        self.device = choose_device(config.device, world.size)
+        self.precision = choose_precision(config.precision.name, self.device)
+        self.reference_precision = choose_precision(
+            config.reference.precision or config.precision.name, self.device
+        )
+        self.vocabulary = _shared_vocabulary(config, purpose)
+        offsets = purpose == "score" and config.score.offsets
+        if offsets and self.vocabulary.tokenizer is None:
+            raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
+        self.encoders = {
+            name: Encoder(self.vocabulary, data, config.protocol, purpose, offsets)
+            for name, data in sets.items()
+        }
+
+    def opening(self) -> dict[str, str]:
+        config = self.config
+        settings = next(iter(self.encoders.values())).settings()
+        ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
+        lines = {"model": f"{config.model.path}"}
+        if config.reference.path:
+            lines["reference"] = f"{config.reference.path} in {self.reference_precision.name}"
+        return lines | {
+            "precision": f"{self.precision.name} on {self.device.type}{ranks}",
+            "window": f"{settings['protocol.window']:,} (protocol {config.protocol.name})",
+            "data": ", ".join(str(data.name or data.path) for data in self.sets.values()),
+        }
+
+    @cached_property
+    def fingerprints(self) -> dict[str, Any]:
+        """Of the models and the data. This reads them all once, so it is for rank 0 alone."""
+        config, reference = self.config, None
+        if config.reference.path:
+            reference = provenance.model_provenance(config.reference, self.vocabulary)
+            reference["precision"] = self.reference_precision.name
+        return {
+            "model": provenance.model_provenance(config.model, self.vocabulary),
+            "reference": reference,
+            "data": {
+                name: {
+                    "path": data.path,
+                    "fingerprint": fingerprint(data),
+                    "protocol": self.encoders[name].protocol(),
+                    "settings": provenance.data_settings(data, self.encoders[name].settings()),
+                }
+                for name, data in self.sets.items()
+            },
+        }
+
+
+def _shared_vocabulary(config: Config, purpose: Purpose) -> Vocabulary:
+    """The model's, with no more context than the reference has."""
+    vocabulary = load_vocabulary(config.model)
+    contexts = [vocabulary.context]
+    if config.reference.path:
+        other = load_vocabulary(config.reference)
+        prints = {tokenizer_fingerprint(each) for each in (vocabulary, other)} - {None}
+        if other.size != vocabulary.size or len(prints) > 1:
+            advice = "" if purpose == "train" else " Run eval-ppl on each, then `seqtool compare`."
+            raise ConfigError(
+                f"The reference {config.reference.path} has another vocabulary than "
+                f"{config.model.path}, so it cannot score the same tokens.{advice}"
+            )
+        contexts.append(other.context)
+    context = min(filter(None, contexts), default=None)
+    if context and purpose == "score" and config.score.hidden_states:
+        context -= 1  # the last token is fed too
+    return replace(vocabulary, context=context)
