@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -47,6 +48,8 @@ class Job:
             reuse_freed_memory(thrifty=config.parallel.sp_degree > 1)
         hydra = HydraConfig.get()
         sweeping = hydra.mode == RunMode.MULTIRUN
+        if sweeping:  # the last job's model and optimiser are held in reference cycles
+            gc.collect()
         folder = Path(hydra.runtime.output_dir)
         if config.output.dir is not None:
             own = str(hydra.sweep.subdir) if sweeping else ""

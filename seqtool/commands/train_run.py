@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -17,8 +17,7 @@ from seqtool.commands.train_folder import TrainFolder
 from seqtool.commands.train_setup import Setup
 from seqtool.data.sources import read_rows
 from seqtool.engine.engine import Engine
-from seqtool.engine.precision import choose_precision
-from seqtool.errors import RunError
+from seqtool.errors import RunError, SeqtoolError
 from seqtool.metrics.evaluation import Evaluation
 from seqtool.report.figures import counted
 from seqtool.report.progress import ScoringProgress
@@ -133,8 +132,7 @@ class TrainingRun:
 
     def _score_other_model(self) -> PairScores:
         config, setup = self._config, self._setup
-        name = config.reference.precision
-        precision = choose_precision(name, setup.device) if name else setup.precision
+        precision = setup.reference_precision
         engine = Engine.load(config.reference, precision, setup.device, config, self._world)
         self._begin(engine, "the reference")
         scores = self._score_reference(engine)
@@ -203,7 +201,7 @@ class TrainingRun:
 
     def _take_steps(self, trainer: Trainer, runner: Runner, stop: StopFlag) -> None:
         train, progress, last = self._config.train, trainer.progress, self._schedule.steps
-        main = self._world.is_main
+        main, first = self._world.is_main, progress.step
 
         def save() -> None:
             self._files.checkpoints.save(trainer.weights.state(), asdict(progress))
@@ -228,6 +226,12 @@ class TrainingRun:
                         save()
             except Stopped:
                 save()
+                raise
+            except SeqtoolError:
+                # Other ranks may be waiting inside a batch, and could not join in a save.
+                if self._world.size == 1 and progress.step > first and trainer.weights.are_finite():
+                    with suppress(SeqtoolError, OSError):  # the first cause is the one to tell
+                        save()
                 raise
 
     def _validate(self, runner: Runner, stop: StopFlag) -> dict[str, Any]:

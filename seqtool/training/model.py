@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from seqtool.config import Config
+from seqtool.config import Config, ModelConfig
 from seqtool.engine.engine import Engine
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_precision
@@ -44,6 +44,8 @@ def load_trainable(
     model = load_model(config.model, precision.weights, home, trainable=True)
     if config.train.lora.rank is not None:
         model = _with_lora(model, config)
+    if trains_adapter(config):
+        _name_base(model, split_adapter(config.model))
     engine = Engine(
         model, precision, device, config.collator, config.chunk.size, config.parallel, world
     )
@@ -58,7 +60,7 @@ def load_trainable(
 def _with_lora(model: Any, config: Config) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    lora, base = config.train.lora, Path(str(config.model.path))
+    lora = config.train.lora
     assert lora.rank is not None
     settings = LoraConfig(
         task_type="CAUSAL_LM",
@@ -69,16 +71,21 @@ def _with_lora(model: Any, config: Config) -> Any:
     )
     torch.manual_seed(config.seed % 2**64)  # every rank starts from the same adapter
     try:
-        model = get_peft_model(model, settings, revision=config.model.revision)
+        model = get_peft_model(model, settings)
     except ValueError as error:
         raise ConfigError(f"train.lora.modules: {error}") from error
     # peft is content if any one name matches.
     for name in lora.modules or ():
         if not any(f".{found}".endswith(f".{name}") for found in model.targeted_module_names):
             raise ConfigError(f"train.lora.modules: the model has no layer named '{name}'.")
-    if base.is_dir():  # so that the adapter loads from any working folder
-        model.active_peft_config.base_model_name_or_path = str(base.resolve())
     return model
+
+
+def _name_base(model: Any, source: ModelConfig) -> None:
+    """The adapter must name the base that it learns on now, as found from any working folder."""
+    settings, base = model.active_peft_config, Path(str(source.path))
+    settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.path
+    settings.revision = source.revision
 
 
 def _sum_gradients(engine: Engine) -> None:

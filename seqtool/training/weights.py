@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +13,9 @@ from torch import Tensor
 
 from seqtool.config.train import TrainConfig
 from seqtool.engine.engine import Engine
+from seqtool.errors import RunError
 from seqtool.runtime.world import World
+from seqtool.scoring.runner import is_out_of_memory
 
 
 class Weights:
@@ -33,7 +37,8 @@ class Weights:
         """Add up the ranks' gradients in place, and return the norm, equal on every rank."""
         for weight in self._trained.values():
             if weight.grad is None:  # unused here, though perhaps not on another rank
-                weight.grad = torch.zeros_like(weight)
+                with _holding_state():
+                    weight.grad = torch.zeros_like(weight)
         gradients = self._local_gradients()
         if self._world.size > 1 and not self._engine.sharded:
             for pending in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
@@ -45,7 +50,8 @@ class Weights:
             torch._foreach_mul_(self._local_gradients(), gradient_factor)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._optimizer.step()
+        with _holding_state():
+            self._optimizer.step()
         self.clear_gradients()
 
     def are_finite(self) -> bool:
@@ -68,7 +74,8 @@ class Weights:
         state: dict[str, Tensor] = self._optimizer.state[weight]
         if not state:  # AdamW makes these at its first step
             state["step"] = torch.zeros((), device=weight.device)
-            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in range(2))
+            with _holding_state():
+                state.update({key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")})
         return state
 
     def _local_gradients(self) -> list[Tensor]:
@@ -90,6 +97,20 @@ def reshard(engine: Engine) -> None:
     if engine.sharded:
         root: Any = engine.backbone.root
         root.reshard()
+
+
+@contextmanager
+def _holding_state() -> Iterator[None]:
+    """What is kept for each weight takes the same memory, however small the micro-batches are."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "Out of memory for the gradients and the optimiser's state. With AdamW a trained "
+            "weight takes 16 bytes in all. Try train.lora.rank=16, or parallel=fsdp on more ranks."
+        ) from error
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """What `seqtool train` takes in, refuses and writes."""
 
+import gc
 import json
 import math
+import weakref
 from importlib.resources import files
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 from seqtool.config.train import TrainConfig
+from seqtool.training import model as training_model
 from seqtool.training.schedule import Schedule
 from tests import vision_models
 from tests.cli import seqtool, write_jsonl
@@ -134,6 +137,35 @@ def test_an_adapter_is_evaluated_and_trained_further(llama, pairs, tmp_path, mon
     assert metrics(tmp_path / "two")[0]["loss"] == pytest.approx(loss, abs=1e-5)
     further = evaluated(tmp_path / "two" / "model", pairs, tmp_path / "2", "data.append_eos=true")
     assert further["loss"] < loss
+
+
+def test_an_adapter_names_the_base_that_it_was_last_trained_on(llama, pairs, tmp_path):
+    train(llama, pairs, tmp_path / "one", "train.lora.rank=2")
+    other = plain.save_model(tmp_path / "other", seed=1)
+    more = [f"model.adapter={tmp_path / 'one' / 'model'}", f"train.valid.all={pairs}"]
+    train(other, pairs, tmp_path / "two", *more)
+    loss = evaluated(tmp_path / "two" / "model", pairs, tmp_path / "eval")["loss"]
+    assert loss == pytest.approx(metrics(tmp_path / "two")[0]["valid/all/loss"], abs=1e-5)
+
+
+def test_a_sweep_frees_each_model_before_the_next_loads(llama, pairs, tmp_path, monkeypatch):
+    weights, alive, load = [], [], training_model.load_model
+
+    def watching(*arguments, **options):
+        alive.append(sum(weight() is not None for weight in weights))
+        model = load(*arguments, **options)
+        weights.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    monkeypatch.setattr(training_model, "load_model", watching)
+    gc.disable()  # Python collects by counts of objects, and knows nothing of a device's memory
+    try:
+        more = ["-m", "train.lr=0.1,0.2", "train.activation_checkpointing=true"]
+        train_by_cli(llama, pairs, tmp_path, *more)
+    finally:
+        gc.enable()
+    assert alive == [0, 0]
+    assert [metrics(tmp_path / job)[0]["lr"] for job in "01"] == [0.1, 0.2]
 
 
 GOOD = {"input_ids": [4, 5, 6]}

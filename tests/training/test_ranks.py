@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import vision_models
 from tests.cli import TORCHRUN, write_jsonl
@@ -13,6 +14,10 @@ from tests.training.plain import FOUR_STEPS, assert_equals_plain, assert_same_ru
 
 ADAMW = ["train.lr=0.003", "train.batch_size=3", "train.steps=5"]
 LORA = ["train.lora.rank=2", "train.activation_checkpointing=true", "objective=dpo"]
+# A GPU's default: FSDP then gathers a 16-bit base together with its fp32 adapter.
+LORA_BF16 = [*FOUR_STEPS, "train.lora.rank=2", "precision=bf16"]
+UNEVEN = [[5, 6, 7], [3 + number * 7 % 90 for number in range(201)]]
+ONE_GRADIENT = ["train.optimizer=sgd", "train.lr=1", "train.max_grad_norm=null"]
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +29,7 @@ def runs(tmp_path_factory, llama, dropping, longrope, pairs):
     text = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
     rows = [{"messages": turns, "images": ["noise.png"]}, {"messages": text}]
     chats = write_jsonl(root / "chats.jsonl", rows)
+    uneven = write_jsonl(root / "uneven.jsonl", [{"input_ids": row} for row in UNEVEN])
 
     def case(name, model, *more, data=pairs, **outcome):
         return {"argv": plain.arguments(model, data, root / name, *more), **outcome}
@@ -39,6 +45,8 @@ def runs(tmp_path_factory, llama, dropping, longrope, pairs):
         case("nan", llama, "parallel=fsdp", fault="nan_gradient", code=1),
         case("sweep", llama, *FOUR_STEPS, *sweep),
         case("lora", llama, *FOUR_STEPS, *LORA, "parallel=fsdp"),
+        case("lora-bf16", llama, *LORA_BF16, "parallel=fsdp"),
+        case("uneven", llama, *ONE_GRADIENT, data=uneven),
         case("both", llama, *FOUR_STEPS, *both, "train.activation_checkpointing=true"),
         case("longrope", longrope, *FOUR_STEPS, "objective=dpo", "parallel=fsdp"),
         case("images", vision, *plain.SGD, "train.steps=2", "parallel=fsdp", data=chats),
@@ -69,6 +77,10 @@ def test_two_ranks(runs, llama, longrope, pairs, tmp_path, subtests):
     check_updates_equal_the_plain_loop(runs, llama, longrope, subtests)
     with subtests.test("images"):
         check_one_rank_has_images_and_the_other_none(runs, tmp_path)
+    with subtests.test("2 and 200 targets"):
+        check_ranks_weigh_by_their_targets(runs, llama)
+    with subtests.test("bf16"):
+        check_a_16_bit_base_shards_with_its_adapter(runs, llama, pairs)
     with subtests.test("resume"):
         check_a_signal_to_one_rank_saves_and_the_resume_is_bit_for_bit(runs)
     with subtests.test("rank count"):
@@ -94,6 +106,21 @@ def check_one_rank_has_images_and_the_other_none(runs, tmp_path):
     train(runs / "vision", runs / "chats.jsonl", tmp_path, *plain.SGD, "train.steps=2")
     for found, expected in zip(metrics(runs / "images"), metrics(tmp_path), strict=True):
         assert found == pytest.approx(expected, rel=1e-5)
+
+
+def check_ranks_weigh_by_their_targets(runs, llama):
+    model = plain.load(llama)
+    losses = [model(input_ids=(ids := torch.tensor([row])), labels=ids).loss for row in UNEVEN]
+    ((2 * losses[0] + 200 * losses[1]) / 202).backward()
+    expected = {name: weight - weight.grad for name, weight in model.named_parameters()}
+    found = dict(plain.load(runs / "uneven" / "model").named_parameters())
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def check_a_16_bit_base_shards_with_its_adapter(runs, llama, pairs):
+    train(llama, pairs, runs / "alone-bf16", *LORA_BF16)
+    for found, alone in zip(metrics(runs / "lora-bf16"), metrics(runs / "alone-bf16"), strict=True):
+        assert found == pytest.approx(alone, rel=4 * torch.finfo(torch.bfloat16).eps)
 
 
 def check_a_signal_to_one_rank_saves_and_the_resume_is_bit_for_bit(runs):

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 
+from seqtool.engine.engine import Engine
 from tests.cli import write_jsonl
 from tests.training import plain
 from tests.training.plain import assert_same_run, metrics, train
@@ -85,6 +87,26 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(llama, pairs, tmp_path, monkey
     assert saved(tmp_path) == ["step-000001"]
     train(llama, pairs, tmp_path, *more)
     assert saved(tmp_path) == ["step-000006"] and len(metrics(tmp_path)) == 6
+
+
+@pytest.mark.parametrize(("method", "step"), [("log_probs", 2), ("score", 4)])
+def test_a_failed_step_or_validation_keeps_the_steps_before(
+    dropping, pairs, tmp_path, monkeypatch, method, step
+):
+    more, folder = [*RUN, f"train.valid.all={pairs}", "train.valid_every=4"], tmp_path / "failed"
+    run = getattr(Engine, method)
+
+    def failing(*arguments):
+        if (folder / "metrics.jsonl").exists() and len(metrics(folder)) >= 2:
+            raise torch.OutOfMemoryError
+        return run(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, method, failing)
+        assert "Error: Out of memory" in train(dropping, pairs, folder, *more, code=1).stderr
+    assert f"Resumed after step {step}" in train(dropping, pairs, folder, *more).stderr
+    train(dropping, pairs, tmp_path / "unbroken", *more)
+    assert_same_run(folder, tmp_path / "unbroken")
 
 
 def test_a_damaged_or_newer_checkpoint_is_named(llama, pairs, tmp_path, sigterm_in_step):

@@ -165,6 +165,14 @@ def test_out_of_memory_halves_the_micro_batches(llama, pairs, tmp_path, monkeypa
     assert_equals_plain(tmp_path, llama, "sft")
 
 
+def test_no_memory_for_the_optimiser_is_explained(llama, pairs, tmp_path, monkeypatch):
+    def failing(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.optim.AdamW, "_init_group", failing)
+    assert "Try train.lora.rank=16" in train(llama, pairs, tmp_path, code=1).stderr
+
+
 def test_a_nan_loss_stops_the_run_and_names_the_row(tmp_path, monkeypatch):
     model = load(plain.save_model(tmp_path / "start"))
     model.get_input_embeddings().weight.data[96] = torch.nan
