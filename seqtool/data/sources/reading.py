@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -23,6 +25,9 @@ from seqtool.data.sources.shards import read_shard
 from seqtool.data.sources.text import read_text
 from seqtool.errors import ConfigError, DataError
 from seqtool.types import Row
+
+_IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm")
+_ENDS_AS_IMAGE = re.compile(rf'\.(?:{"|".join(_IMAGE_SUFFIXES)})"', re.IGNORECASE)  # in JSON
 
 
 def check_source(data: DataConfig) -> None:
@@ -56,7 +61,7 @@ def read_rows(data: DataConfig) -> Iterator[Row]:
 
 
 def fingerprint(data: DataConfig) -> str:
-    """A hash of the records that `read_rows` gives, and of the columns chosen from them.
+    """A hash of the records that `read_rows` gives, their image files and the chosen columns.
 
     Hashing records, not files, covers every setting that selects rows, stops at the limit, and
     lets data be moved, compressed or converted. Stored in files: never change it.
@@ -64,11 +69,31 @@ def fingerprint(data: DataConfig) -> str:
     encode = json.JSONEncoder(sort_keys=True, check_circular=False, default=_hashable).encode
     columns = {key: name for key, name in asdict(data.columns).items() if name is not None}
     digest = hashlib.sha256(encode(columns).encode())
+    images = 0
     for block in in_blocks(read_rows(data)):
         # Without its brackets, so that the hash does not depend on where blocks end.
         records = encode([None if row.error else row.fields for row in block])[1:-1]
         digest.update(f", {records}".encode())
+        for row in block if _ENDS_AS_IMAGE.search(records) else ():
+            for file in _image_files(row.fields, row.folder or Path()):
+                with file.open("rb") as stream:
+                    content = hashlib.file_digest(stream, "sha256").hexdigest()
+                # A sum, which the order of a record's keys cannot change.
+                images += int(hashlib.sha256(f"{file.name} {content}".encode()).hexdigest(), 16)
+    if images:
+        digest.update(str(images).encode())
     return digest.hexdigest()[:16]
+
+
+def _image_files(value: Any, folder: Path) -> Iterator[Path]:
+    """The existing image files that any string inside `value` names."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _image_files(item, folder)
+    elif isinstance(value, str) and value.rpartition(".")[2].lower() in _IMAGE_SUFFIXES:
+        file = folder / value.removeprefix("file://")
+        if os.path.isfile(file):  # unlike Path's, False for a text too long to be a name
+            yield file
 
 
 def _hashable(value: Any) -> str:

@@ -163,3 +163,13 @@ def test_a_path_beside_sets_is_never_ignored():
     with pytest.raises(ConfigError, match="would go unread"):
         data_sets(DataConfig(path="a.txt", sets={"b": "b.txt"}))
     assert data_sets(DataConfig(path="a.txt", sets={"b": {"limit": 1}}))["b"].path == "a.txt"
+
+
+@pytest.mark.parametrize("record", ['{"images": ["a.PNG"]}', '{"m": [{"c": [{"url": "a.PNG"}]}]}'])
+def test_the_fingerprint_covers_image_files(tmp_path, record):
+    (tmp_path / "rows.jsonl").write_text(f'{record}\n{{"text": "{"long " * 999}.png"}}\n')
+    found = []
+    for content in (b"red", b"tan", b"red"):
+        (tmp_path / "a.PNG").write_bytes(content)
+        found.append(fingerprint(DataConfig(path=str(tmp_path / "rows.jsonl"))))
+    assert found[0] == found[2] != found[1]
