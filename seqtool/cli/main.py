@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ def main() -> NoReturn:
     code = run(sys.argv[1:])
     if code == 0:  # after a failure the others may never come, and leaving would wait for them
         leave_world()
+    gc.freeze()  # else Python spends a second on its way out, collecting what torch imported
     sys.exit(code)
 
 
