@@ -18,6 +18,8 @@ from seqtool.cli.process import reuse_freed_memory
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import join_world, launched_size, watching_ranks
 
+_LONG_ROW = 4096
+
 
 @dataclass(frozen=True)
 class Job:
@@ -44,8 +46,9 @@ class Job:
     def _run(self, composed: DictConfig) -> int:
         config = typed_config(composed)
         world = join_world(config.parallel.timeout)
-        if world.size > 1:  # whoever splits rows is short of memory
-            reuse_freed_memory(thrifty=config.parallel.sp_degree > 1)
+        # Long rows are short of memory, and beside their attention a page fault costs little.
+        longest = max(config.protocol.window or 0, config.data.max_length or 0)
+        reuse_freed_memory(thrifty=config.parallel.sp_degree > 1 or longest > _LONG_ROW)
         hydra = HydraConfig.get()
         sweeping = hydra.mode == RunMode.MULTIRUN
         if sweeping:  # the last job's model and optimiser are held in reference cycles

@@ -72,7 +72,11 @@ class World:
     def sequence_group(self, degree: int) -> ProcessGroup | None:
         """The `degree` neighbouring ranks that share this rank's rows; None at degree 1."""
         self.check_degree(degree)
-        return _subgroup(degree, self.timeout) if degree > 1 else None
+        if degree == 1:
+            return None
+        group = _subgroup(degree, self.timeout)
+        self.barrier()  # see `join_world`
+        return group
 
     def check_degree(self, degree: int) -> None:
         if self.size % degree:
@@ -116,7 +120,11 @@ def join_world(timeout: int) -> World:
                 rank=launched_rank(),
                 store=_loopback_store(wait),
             )
-    return World(dist.get_rank(), dist.get_world_size(), local_rank, timeout)
+    world = World(dist.get_rank(), dist.get_world_size(), local_rank, timeout)
+    # If rank 0 met an error and left while others were still connecting, they would report its
+    # death instead of the error.
+    world.barrier()
+    return world
 
 
 def under_torchrun() -> bool:
