@@ -12,6 +12,7 @@ git clone --quiet "$checkout" source
 "$python" -m pip wheel --quiet --no-deps --wheel-dir dist ./source
 rm -rf source
 "$python" -m venv env
+env/bin/python -m pip uninstall --quiet --yes setuptools  # it would hide the newer, borrowed one
 site='import sysconfig; print(sysconfig.get_path("purelib"))'
 "$python" -c "$site" >"$(env/bin/python -c "$site")/dependencies.pth"
 
