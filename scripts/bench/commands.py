@@ -10,11 +10,11 @@ from scripts.bench.processes import Usage, Worker, run_seqtool
 from scripts.bench.records import Record, logprobs_of
 
 
-def seqtool_command(model: str, records: list[Record]) -> tuple[list[float], Usage]:
+def seqtool_command(model: str, records: list[Record], *more: str) -> tuple[list[float], Usage]:
     """`seqtool score-logprobs`, with its self-check and its files."""
     with tempfile.TemporaryDirectory() as name:
         data, output = write_jsonl(Path(name, "data.jsonl"), map(dict, records)), Path(name, "run")
-        settings = (f"model={model}", "device=cpu", "precision=fp32")
+        settings = (f"model={model}", "device=cpu", "precision=fp32", *more)
         usage = run_seqtool("score-logprobs", data, output, *settings)
         return logprobs_of(read_jsonl(output / "scores.jsonl")), usage
 

@@ -80,7 +80,7 @@ def commands(model: str, name: str, records: list[Record], result: Result, rules
 def memory(arguments: argparse.Namespace, rules: Rules) -> None:
     model, tokens = MODELS["SmolLM2-135M"], arguments.document_tokens
     records = [window(PublicText(arguments.data, model), tokens)]
-    expected, ours = seqtool_command(model, records)
+    expected, ours = seqtool_command(model, records, f"protocol.window={tokens}")
     rows = [["seqtool", f"{ours.peak_gb:.2f}", "-", f"{ours.seconds:.1f}"]]
     for peer in arguments.peers:
         progress(f"memory, {peer}")
