@@ -6,11 +6,13 @@ reference mask, and the product only ever gets the template without them.
 
 import copy
 import re
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
 from seqtool.config.data import DataConfig
-from seqtool.data.chat import ChatEncoder, Conversation
+from seqtool.data.chat import ChatEncoder, Conversation, read_messages
+from seqtool.data.tokenizing import TextTokenizer
 from seqtool.types import Vocabulary
 from tests import models
 
@@ -208,15 +210,24 @@ def tokenizer_with(template):
     return tokenizer
 
 
+def encoder_of(tokenizer, processor=None, offsets=False, **settings):
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), None, processor)
+    return ChatEncoder(vocabulary, TextTokenizer(tokenizer), DataConfig(**settings), offsets)
+
+
 def encoder_for(template, **settings):
-    tokenizer = tokenizer_with(template)
-    return ChatEncoder(Vocabulary(tokenizer, len(tokenizer), None), DataConfig(**settings))
+    return encoder_of(tokenizer_with(template), **settings)
+
+
+def as_read(chat):
+    """Messages or a Conversation, as the record reader hands them on."""
+    conversation = chat if isinstance(chat, Conversation) else Conversation(chat)
+    return replace(conversation, messages=read_messages(conversation.messages))
 
 
 def encode(template, chat, **settings):
     """One chat's tokens, or the BadRecord."""
-    conversation = chat if isinstance(chat, Conversation) else Conversation(chat)
-    return encoder_for(template, **settings).encode([conversation])[0]
+    return encoder_for(template, **settings).encode([as_read(chat)])[0]
 
 
 def scored(chat, tokenizer=None):

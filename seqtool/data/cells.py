@@ -39,15 +39,21 @@ def optional(cells: dict[str, Any], key: str) -> Any | None:
 def as_text(value: Any, key: str) -> str:
     if not isinstance(value, str):
         raise BadRecord(f"'{key}' must be text, not {kind_of(value)}.")
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise BadRecord(
-                f"'{key}' has a lone surrogate (U+{ord(value[error.start]):04X}) at character "
-                f"{error.start}, which is not valid Unicode."
-            ) from None
+    check_unicode(value, repr(key))
     return value
+
+
+def check_unicode(text: str, what: str) -> None:
+    """One lone surrogate would fail the tokenizer's whole batch."""
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(
+            f"{what} has a lone surrogate (U+{ord(text[error.start]):04X}) at character "
+            f"{error.start}, which is not valid Unicode."
+        ) from None
 
 
 def as_list(value: Any, key: str) -> list[Any]:

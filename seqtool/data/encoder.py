@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -69,7 +69,7 @@ class Encoder:
             try:
                 record = self._read(row)
             except BadRecord as error:
-                yield Row(row.index, row.place, row.fields, str(error), row.folder, row.size)
+                yield replace(row, error=str(error))
                 continue
             assert isinstance(record, TextRecord)
             texts.append(record.text)
@@ -168,37 +168,20 @@ class Encoder:
         """Records of one kind, in one batch."""
         if isinstance(records[0], TokenRecord):
             return [self._with_stops(record) for record in records]
-        if self._texts is None or self._tokenizer is None:
+        if self._texts is None:
             cause = "the model has no tokenizer, so it takes only token ids. Set model.tokenizer."
             return [BadRecord(cause) for _ in records]
         if isinstance(records[0], TextRecord):
             return self._texts.documents(records)
         if isinstance(records[0], PromptRecord):
             return self._texts.completions(records)
-        with self._tokenizer.settings_kept():
-            sides = iter(self._chats.encode([side for r in records for side in r.sides]))
-        return [self._chat_parts(r, [next(sides) for _ in r.sides]) for r in records]
+        sides = iter(self._chats.encode([side for r in records for side in r.sides]))
+        return [_chat_parts(r, [next(sides) for _ in r.sides]) for r in records]
 
     @cached_property
     def _chats(self) -> chat.ChatEncoder:
-        return chat.ChatEncoder(self._vocabulary, self._data, self._offsets)
-
-    def _chat_parts(
-        self, record: ChatRecord, sides: list[chat.ChatTokens | BadRecord]
-    ) -> list[Uncut] | BadRecord:
         assert self._tokenizer is not None
-        parts, head = [], self._tokenizer.head
-        for side in sides:
-            if isinstance(side, BadRecord):
-                return side
-            record.flags.update(side.flags)
-            size = (side.num_bytes, side.num_words)
-            part = Uncut(side.tokens, side.targets, side.text, size, offsets=side.offsets)
-            part.head = len(head) if side.tokens[: len(head)].tolist() == head else 0
-            part.stops, part.channels = tuple(side.turn_ends), side.channels
-            part.images, part.image_tokens = side.images, side.image_tokens
-            parts.append(part)
-        return parts
+        return chat.ChatEncoder(self._vocabulary, self._tokenizer, self._data, self._offsets)
 
     def _with_stops(self, record: TokenRecord) -> list[Uncut]:
         if self._tokenizer is not None and (eos := self._tokenizer.eos) is not None:
@@ -252,6 +235,18 @@ class Encoder:
         windows = fit(uncut, limit, rules.truncate, self._protocol.stride, record.flags)
         head = uncut[0].tokens[: uncut[0].head]
         return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+
+
+def _chat_parts(
+    record: ChatRecord, sides: list[chat.ChatTokens | BadRecord]
+) -> list[Uncut] | BadRecord:
+    parts: list[Uncut] = []
+    for side in sides:
+        if isinstance(side, BadRecord):
+            return side
+        record.flags.update(side.flags)
+        parts.append(side)
+    return parts
 
 
 def _fail(result: Encoded, error: BadRecord) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
-from seqtool.data.records import Message
+from seqtool.data.chat import Message
+from seqtool.data.prefixes import common_length
 from seqtool.types import Shape
 
 _ASSISTANT_MARK = "\n\nAssistant:"
@@ -14,7 +14,7 @@ _ASSISTANT_MARK = "\n\nAssistant:"
 
 def implicit_prompt_length(chosen: str, rejected: str) -> int:
     """The common prefix, cut back to its last assistant mark, else to the end of a word."""
-    common = commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
+    common = chosen[: common_length(chosen, rejected)]
     if (mark := common.rfind(_ASSISTANT_MARK)) >= 0:
         return mark + len(_ASSISTANT_MARK)
     end = len(common)
@@ -28,10 +28,7 @@ def implicit_prompt_length(chosen: str, rejected: str) -> int:
 
 def implicit_prompt_turns(chosen: list[Message], rejected: list[Message]) -> int:
     """How many whole messages the sides share. Equal sides keep their last one."""
-    if chosen == rejected:
-        return max(len(chosen) - 1, 0)
-    differences = (i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b)
-    return next(differences, min(len(chosen), len(rejected)))
+    return max(len(chosen) - 1, 0) if chosen == rejected else common_length(chosen, rejected)
 
 
 def side_flags(shape: Shape, sides: Sequence[Any], blank: Sequence[bool]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from seqtool.types import Bools, Floats, Ints, Shape
 
@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from seqtool.data.chat import Conversation
-
-Message = dict[str, Any]
 
 
 @dataclass(slots=True, eq=False)

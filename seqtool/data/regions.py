@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqtool.config.data import DataConfig
-from seqtool.data.chat.images import load_image
+from seqtool.data.cells import as_text
 from seqtool.data.columns import lookup
+from seqtool.data.images import load_image
+from seqtool.data.tokenizing import TextTokenizer
 from seqtool.errors import BadRecord, ConfigError
-from seqtool.types import Encoded, Example, Part, Row, Vocabulary
+from seqtool.types import Encoded, Example, Ints, Part, Row, Vocabulary
 
 _GENOME_BOX = ("x", "y", "width", "height")
 _GENOME_FOLDERS = ("", "VG_100K", "VG_100K_2", "images", "images/VG_100K", "images2/VG_100K_2")
@@ -34,18 +36,14 @@ class RegionEncoder:
         from transformers.models.sam.image_processing_pil_sam import SamImageProcessorPil
         from transformers.models.sam.processing_sam import SamProcessor
 
-        self.tokenizer, self.data, self.vocabulary_size = (
-            vocabulary.tokenizer,
-            data,
-            vocabulary.size,
-        )
-        if getattr(self.tokenizer, "eos_token_id", None) is None:
+        if getattr(vocabulary.tokenizer, "eos_token_id", None) is None:
             raise ConfigError("Captions need a tokenizer with an EOS token. Set model.tokenizer.")
+        self.tokenizer = TextTokenizer(vocabulary.tokenizer)
+        self.data, self.vocabulary_size = data, vocabulary.size
         self.processor = SamProcessor(SamImageProcessorPil())
         self.limit = data.max_length or vocabulary.context
         # Without a virtual BOS, a real start token predicts the caption's first.
-        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        self.start = [] if virtual_bos else [eos if bos is None else bos]
+        self.start = [] if virtual_bos else [self.tokenizer.start]
 
     def settings(self) -> dict[str, Any]:
         return {"data.max_length": self.limit, "start_token": next(iter(self.start), None)}
@@ -62,7 +60,8 @@ class RegionEncoder:
     def _sample(self, record: Encoded) -> dict[str, Any]:
         row, flags = record.row, record.flags
         regions = _read_regions(lookup(row.fields, "regions"), flags)
-        image_id = lookup(row.fields, "image_id") or lookup(row.fields, "id")
+        if (image_id := lookup(row.fields, "image_id")) is None:
+            image_id = lookup(row.fields, "id")
         source = lookup(row.fields, self.data.columns.images or "image")
         if source is None:
             source = _genome_image(image_id, row.folder or Path())
@@ -89,11 +88,9 @@ class RegionEncoder:
             "metadata_captions": [region.caption for region in regions],
         }
 
-    def _tokenise(self, regions: list[_Region], flags: dict[str, str]) -> list[Any]:
-        texts = [region.caption for region in regions]
-        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    def _tokenise(self, regions: list[_Region], flags: dict[str, str]) -> list[Ints]:
+        encoded = [each.ids for each in self.tokenizer.encode([r.caption for r in regions])]
         room = None if self.limit is None else self.limit - 2  # for a BOS, virtual or real, and EOS
-        special = set(self.tokenizer.all_special_ids)
         captions = []
         for region, ids in zip(regions, encoded, strict=True):
             if room is not None and len(ids) > room:
@@ -101,9 +98,9 @@ class RegionEncoder:
                 if self.data.truncate == "error":
                     raise BadRecord(cut)
                 flags.setdefault("truncated", cut)
-            if not special.isdisjoint(ids):
+            if self.tokenizer.is_special(ids).any():
                 flags.setdefault("special-token", f"in region {region.number}'s caption")
-            tokens = np.array([*self.start, *ids[:room], self.tokenizer.eos_token_id], np.int64)
+            tokens = np.array([*self.start, *ids[:room], self.tokenizer.eos], np.int64)
             if tokens.max() >= self.vocabulary_size:
                 flags["id-out-of-range"] = f"id {tokens.max()} in region {region.number}'s caption"
                 raise BadRecord(flags["id-out-of-range"])
@@ -118,11 +115,10 @@ def _read_regions(entries: Any, flags: dict[str, str]) -> list[_Region]:
     lacking: dict[str, list[int]] = {"missing-box": [], "missing-caption": []}
     for number, entry in enumerate(entries):
         caption = lookup(entry, "caption") or lookup(entry, "phrase") or ""
+        caption = as_text(caption, f"regions[{number}].caption")
         box = lookup(entry, "bbox")
         if box is None and any(lookup(entry, key) is not None for key in _GENOME_BOX):
             box = [lookup(entry, key) for key in _GENOME_BOX]
-        if not isinstance(caption, str) or any("\ud800" <= char <= "\udfff" for char in caption):
-            raise BadRecord(f"region {number}'s caption is not valid text")
         if not caption.strip():
             lacking["missing-caption"].append(number)
         elif box is None or box == []:

@@ -9,8 +9,9 @@ from typing import Any
 from seqtool.config.data import DataConfig
 from seqtool.data import chat, pairs, token_rows
 from seqtool.data.cells import as_label, as_list, as_text, optional
+from seqtool.data.chat import Message
 from seqtool.data.columns import ColumnMap
-from seqtool.data.records import ChatRecord, Message, PromptRecord, Record, TextRecord
+from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord
 from seqtool.errors import BadRecord
 from seqtool.types import Row, Shape
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from seqtool.data.prefixes import common_length
 from seqtool.errors import ConfigError
 from seqtool.types import Ints
 
@@ -16,6 +17,8 @@ from seqtool.types import Ints
 _PIECE = 2**17
 _OVERLAP = 2**11
 _FEWEST_DISTINCT = 4  # tokens in a seam: pieces of one repeated character agree by chance
+
+Spans = list[tuple[int, int]]
 
 
 @dataclass(slots=True, eq=False)
@@ -87,6 +90,16 @@ class TextTokenizer:
             for text, encoding in zip(texts, encodings, strict=True)
         ]
 
+    def encode_spanned(self, texts: list[str]) -> Iterator[tuple[list[int], Spans | None]]:
+        """Each text's ids and character spans as plain lists, which are quicker to search.
+
+        The texts are tokenised at once. The lists are made as they are asked for, since a whole
+        batch of them would keep the garbage collector busy.
+        """
+        if self._backend is None:
+            return iter([(self._slow_ids(text).tolist(), None) for text in texts])
+        return ((each.ids, each.offsets) for each in self._backend.encode_batch(texts))
+
     def encode_joined(self, texts: list[str], joins: list[int], offsets: bool) -> list[Tokenised]:
         """Each text is a prompt of `join` characters followed by its completion."""
         if self._backend is None:
@@ -138,8 +151,7 @@ class TextTokenizer:
     def _slow_joined(self, text: str, join: int) -> Tokenised:
         """Without offsets, the join is where the tokens no longer spell the prompt."""
         ids, alone = self._slow_ids(text), self._slow_ids(text[:join])
-        differs = np.append(ids[: len(alone)] != alone[: len(ids)], True)
-        first = shared = int(differs.argmax())
+        first = shared = common_length(ids.tolist(), alone.tolist())
         rest = self.decode(alone[shared:])
         while rest and first < len(ids) and rest.startswith(self.decode(ids[shared : first + 1])):
             first += 1

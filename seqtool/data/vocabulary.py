@@ -27,7 +27,7 @@ def load_vocabulary(model: ModelConfig) -> Vocabulary:
     tokenizer = _load_tokenizer(model)
     processor = None
     if tokenizer is not None and getattr(config, "vision_config", None) is not None:
-        from seqtool.data.chat.images import load_processor
+        from seqtool.data.chat.processor import load_processor
 
         with explained(str(model.path)):
             processor = load_processor(
@@ -84,6 +84,6 @@ def _read_template(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
     try:
-        return Path(given).read_text(encoding="utf-8-sig")
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"model.chat_template: {given} cannot be read: {error}") from error

@@ -14,7 +14,7 @@ from seqtool.errors import BadRecord
 
 @dataclass(slots=True)
 class Conversation:
-    """`system`, `tools` and `images` are the row's raw values."""
+    """`messages` come from `read_messages`. `system`, `tools` and `images` are raw cells."""
 
     messages: list[Message]
     system: Any = None
@@ -28,12 +28,12 @@ class Conversation:
 def conversation_from_harmony(text: str) -> Conversation:
     if not HEADER.search(text):
         raise BadRecord("the text has no Harmony message, such as <|start|>user<|message|>...")
-    return Conversation(_from_channels(parse_harmony(text)), harmony=True)
+    return Conversation(read_messages(_from_channels(parse_harmony(text))), harmony=True)
 
 
 def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], set[int], bool]:
     """All the messages, the indices of the scored ones, and whether any of them was Harmony."""
-    given = read_messages(conversation.messages)
+    given = conversation.messages
     if not given:
         raise BadRecord("the chat has no messages")
     replies = [index for index, message in enumerate(given) if message["role"] == "assistant"]

@@ -3,65 +3,57 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from seqtool.config.data import DataConfig
+from seqtool.data.cells import check_unicode
 from seqtool.data.chat.conversation import Conversation
 from seqtool.data.chat.harmony import CHANNELS, NO_CHANNEL
+from seqtool.data.chat.processor import Pictured, check_placeholders, process
 from seqtool.data.chat.rendering import Rendered, Renderer
-from seqtool.data.chat.turns import shared_length
-from seqtool.data.chat.vision import Pictured, check_placeholders, process
+from seqtool.data.prefixes import common_length
+from seqtool.data.records import Uncut
+from seqtool.data.tokenizing import Spans, TextTokenizer
 from seqtool.errors import BadRecord, ConfigError, did_you_mean
-from seqtool.types import Bools, Ints, Vocabulary
+from seqtool.types import Vocabulary
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_Offsets = list[tuple[int, int]]
 _SLICE = 128
 _START, _END = itemgetter(0), itemgetter(1)
 
 
 @dataclass(slots=True, eq=False)
-class ChatTokens:
-    """A whole chat of n tokens, not yet cut to any limit."""
+class ChatTokens(Uncut):
+    """A whole chat. Its `text` is the render, and its `stops` are the end-of-turn tokens."""
 
-    tokens: Ints  # [n]
-    targets: Bools  # [n]
-    text: str  # the render
-    offsets: Ints | None  # [n, 2] character spans in `text`, on request
-    num_bytes: int  # of the scored text, without its end-of-turn tokens
-    num_words: int
-    channels: list[str] | None  # [n] `text` where a token is no target
-    images: dict[str, Tensor] | None  # as Example.images
-    image_tokens: Bools | None  # [n] a cut must not fall inside a run of these
-    turn_ends: list[int]  # positions of the scored end-of-turn tokens
-    flags: dict[str, str]
+    flags: dict[str, str] = field(default_factory=dict)
 
 
 class ChatEncoder:
-    def __init__(self, vocabulary: Vocabulary, data: DataConfig, offsets: bool = False) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, tokenizer: TextTokenizer, data: DataConfig, offsets: bool
+    ) -> None:
         for channel in data.channels or ():
             if channel not in CHANNELS:
                 raise ConfigError(
                     f"data.channels takes {', '.join(CHANNELS)}, not '{channel}'."
                     + did_you_mean(str(channel), CHANNELS)
                 )
-        self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
+        self._tokenizer, self._processor = tokenizer, vocabulary.processor
+        self._bos_text = vocabulary.tokenizer.bos_token
+        self._added_ids = set(vocabulary.tokenizer.added_tokens_decoder)
         self._renderer = Renderer(vocabulary, data)
         self._offsets = offsets
 
     def encode(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
         """One result for each conversation. A model without a chat template is a ConfigError."""
         if self._processor is not None:
-            return [self._alone(conversation) for conversation in conversations]
+            with self._tokenizer.settings_kept():
+                return [self._alone(conversation) for conversation in conversations]
         results: list[ChatTokens | BadRecord] = []
         # The tokenizer lets go of the GIL, so it works on one slice while the next is rendered.
         with ThreadPoolExecutor(1) as worker:
@@ -69,7 +61,7 @@ class ChatEncoder:
             for start in range(0, len(conversations), _SLICE):
                 renders = list(map(self._render, conversations[start : start + _SLICE]))
                 texts = [each.text for each in renders if isinstance(each, Rendered)]
-                slices.append((renders, worker.submit(self._tokenise, texts)))
+                slices.append((renders, worker.submit(self._tokenizer.encode_spanned, texts)))
             for renders, job in slices:
                 tokenised = job.result()
                 results += [
@@ -81,7 +73,7 @@ class ChatEncoder:
     def _render(self, conversation: Conversation) -> Rendered | BadRecord:
         try:
             rendered = self._renderer.render(conversation)
-            _check_unicode(rendered.text)
+            check_unicode(rendered.text, "the rendered chat")
         except BadRecord as error:
             return error
         except RecursionError:
@@ -95,41 +87,25 @@ class ChatEncoder:
         except BadRecord as error:
             return error
 
-    def _tokenise(
-        self, texts: list[str], add_special_tokens: bool = False
-    ) -> Iterator[tuple[list[int], _Offsets | None]]:
-        """Offsets come lazily, as a whole batch of them would keep the garbage collector busy."""
-        if not texts:
-            return iter(())
-        batch = self._tokenizer(
-            texts,
-            add_special_tokens=add_special_tokens,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-            verbose=False,
-        )
-        encodings = batch.encodings
-        return (
-            (ids, encodings[index].offsets if encodings else None)
-            for index, ids in enumerate(batch["input_ids"])
-        )
-
     def _through_processor(self, rendered: Rendered) -> ChatTokens:
         check_placeholders(self._processor, rendered.text, len(rendered.images))
         # A processor lets the tokenizer add BOS where the template has none.
-        bos = self._tokenizer.bos_token
-        add_special_tokens = not (bos and rendered.text.startswith(bos))
+        add_special_tokens = not (self._bos_text and rendered.text.startswith(self._bos_text))
         pictured = None
         if rendered.images:
             pictured = process(self._processor, rendered.text, rendered.images, add_special_tokens)
             _move_to(pictured, rendered)
-        ((ids, offsets),) = self._tokenise([rendered.text], add_special_tokens)
+        ((ids, offsets),) = self._tokenizer.encode_spanned([rendered.text])
+        head, tail = (
+            (self._tokenizer.head, self._tokenizer.tail) if add_special_tokens else ([], [])
+        )
+        ids = head + ids + tail
         if offsets is None or (pictured and ids != pictured.ids):
             raise BadRecord("the processor's tokens cannot be matched with the chat's text")
-        for index in range(1, len(offsets)):  # a token that the tokenizer adds has the span (0, 0)
-            if offsets[index] == (0, 0):
-                offsets[index] = (offsets[index - 1][1],) * 2
+        length = len(rendered.text)
+        offsets = [(0, 0)] * len(head) + offsets + [(length, length)] * len(tail)
         chat = self._masked(rendered, ids, offsets)
+        chat.added = len(head)
         if pictured:
             chat.images, chat.image_tokens = pictured.tensors, np.zeros(len(ids), np.bool_)
             for start, end in pictured.spans:
@@ -137,11 +113,11 @@ class ChatEncoder:
             chat.targets &= ~chat.image_tokens
         return chat
 
-    def _masked(self, rendered: Rendered, ids: list[int], offsets: _Offsets | None) -> ChatTokens:
+    def _masked(self, rendered: Rendered, ids: list[int], offsets: Spans | None) -> ChatTokens:
         text, flags = rendered.text, rendered.flags
         targets = np.zeros(len(ids), np.bool_)
         channels = [NO_CHANNEL] * len(ids) if rendered.has_channels else None
-        turn_ends = []
+        stops = []
         num_bytes = num_words = 0
         previous_end = -1
         for start, end, channel, said in rendered.stretches:
@@ -157,31 +133,28 @@ class ChatEncoder:
             if channels is not None:
                 channels[first:last] = [channel] * (last - first)
             if end in rendered.turn_ends:
-                turn_ends.append(last - 1)
+                stops.append(last - 1)
             num_bytes += len(said.encode())
             num_words += len(said.split())
             previous_end = end
         targets[:1] = False
-        if len(ids) > 1 and ids[0] == ids[1] == self._bos_id:
+        if len(ids) > 1 and ids[0] == ids[1] == self._tokenizer.bos:
             flags["double-bos"] = "the rendered chat starts with two BOS tokens"
-        spans = np.array(offsets, np.int64).reshape(-1, 2) if self._offsets and offsets else None
-        tokens = np.array(ids, np.int64)
+        head = self._tokenizer.head
         return ChatTokens(
-            tokens,
+            np.array(ids, np.int64),
             targets,
             text,
-            spans,
-            num_bytes,
-            num_words,
-            channels,
-            None,
-            None,
-            turn_ends,
-            flags,
+            size=(num_bytes, num_words),
+            head=len(head) if ids[: len(head)] == head else 0,
+            stops=tuple(stops),
+            offsets=np.array(offsets, np.int64) if self._offsets and offsets else None,
+            channels=channels,
+            flags=flags,
         )
 
     def _by_offsets(
-        self, text: str, ids: list[int], offsets: _Offsets, start: int, end: int
+        self, text: str, ids: list[int], offsets: Spans, start: int, end: int
     ) -> tuple[int, int, str | None]:
         """The tokens of text[start:end], and the first of them if it reaches into the header."""
         first, last = _overlapping(offsets, start, end)
@@ -197,22 +170,14 @@ class ChatEncoder:
         self, text: str, ids: list[int], start: int, end: int
     ) -> tuple[int, int, str | None]:
         """As `_by_offsets`, for a tokenizer that gives none."""
-        (before, _), (through, _) = self._tokenise([text[:start], text[:end]])
-        first, last = shared_length(before, ids), shared_length(through, ids)
+        (before, _), (through, _) = self._tokenizer.encode_spanned([text[:start], text[:end]])
+        first, last = common_length(before, ids), common_length(through, ids)
         last += last < len(through)
         merged = first < len(before) and not text.endswith(" ", 0, start)
         return first, last, self._tokenizer.decode(ids[first : first + 1]) if merged else None
 
-    @cached_property
-    def _bos_id(self) -> Any:
-        return self._tokenizer.bos_token_id
 
-    @cached_property
-    def _added_ids(self) -> set[int]:
-        return set(self._tokenizer.added_tokens_decoder)
-
-
-def _overlapping(offsets: _Offsets, start: int, end: int) -> tuple[int, int]:
+def _overlapping(offsets: Spans, start: int, end: int) -> tuple[int, int]:
     first = bisect_right(offsets, start, key=_END)
     return first, bisect_left(offsets, end, first, key=_START)
 
@@ -224,11 +189,3 @@ def _move_to(pictured: Pictured, rendered: Rendered) -> None:
         stretch._replace(start=pictured.moved(stretch.start), end=pictured.moved(stretch.end))
         for stretch in rendered.stretches
     ]
-
-
-def _check_unicode(text: str) -> None:
-    """One lone surrogate would fail the tokenizer's whole batch."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRecord(f"the text holds a lone surrogate, {text[error.start]!a}") from None

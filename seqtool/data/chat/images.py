@@ -1,114 +1,68 @@
-"""Load images and a model's processor. Nothing is fetched, and torch is imported only on use."""
+"""Give each of a chat's images its place among the messages."""
 
 from __future__ import annotations
 
-import base64
-import io
-import logging
-import warnings
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.Image import Image
 
+from seqtool.data.chat.conversation import Conversation
+from seqtool.data.chat.messages import Message
+from seqtool.data.images import load_image
 from seqtool.errors import BadRecord
 
-# Pillow reads some other formats, such as EPS, by running a program on the file.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_PLACEHOLDER = "<image>"
 
 
 class ImageMismatch(BadRecord):
     """A chat's images and its image tokens do not agree."""
 
 
-def load_image(value: Any, folder: Path | None, max_pixels: int) -> Image.Image:
-    """An upright RGB image, or BadRecord.
-
-    `value` is a path (relative to `folder`), a `data:` URL, bytes, a PIL image, or a dict with
-    `bytes`, `path` or `url`. The size is checked before any pixel is decoded.
-    """
-    if isinstance(value, Mapping):
-        value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
-    is_path = isinstance(value, str | Path) and not str(value).startswith("data:")
-    name = f"the image '{str(value)[:200]}'" if is_path else "an image"
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            if isinstance(value, Image.Image):
-                return _decoded(value, name, max_pixels)
-            with Image.open(_source(value, folder, name), formats=_FORMATS) as image:
-                return _decoded(image, name, max_pixels)
-    except BadRecord:
-        raise
-    except UnidentifiedImageError:
-        raise BadRecord(f"{name} is corrupt, or not one of {', '.join(_FORMATS)}") from None
-    except Image.DecompressionBombError as error:
-        raise BadRecord(f"{name} is too large: {error}") from None
-    except Exception as error:  # each of Pillow's decoders has its own ways to fail
-        raise BadRecord(f"{name} cannot be read: {error}") from None
-
-
-def _source(value: Any, folder: Path | None, name: str) -> Path | io.BytesIO:
-    if isinstance(value, bytes):
-        return io.BytesIO(value)
-    if not isinstance(value, str | Path):
-        raise BadRecord(f"an image must be a path, bytes or an image, not {type(value).__name__}")
-    text = str(value).removeprefix("file://")
-    if text.startswith("data:"):
-        return io.BytesIO(base64.b64decode(text.partition(",")[2]))
-    if "://" in text:
-        raise BadRecord(f"{name} is a URL, and URLs are not fetched. Download it and give its path")
-    path = (folder or Path()) / text
-    if not path.is_file():
-        raise BadRecord(f"{name} is missing: there is no file {path}")
-    return path
-
-
-def _decoded(image: Image.Image, name: str, max_pixels: int) -> Image.Image:
-    if image.width * image.height > max_pixels:
-        raise BadRecord(
-            f"{name} is too large: {image.width} x {image.height} pixels is more than "
-            f"data.max_image_pixels={max_pixels}"
-        )
-    return ImageOps.exif_transpose(image).convert("RGB")  # as transformers' load_image does
-
-
-def load_processor(
-    path: str, tokenizer: Any, revision: str | None = None, trust_remote_code: bool = False
-) -> Any:
-    """A vision-language model's processor, around `tokenizer`.
-
-    A tokenizer without a chat template gets the processor's. Where there is no processor to load,
-    the result is None, with a warning: the model can still score text.
-    """
-    from transformers import AutoProcessor
-
-    options = {"revision": revision or "main", "trust_remote_code": trust_remote_code}
-    try:
-        try:
-            processor = AutoProcessor.from_pretrained(path, tokenizer=tokenizer, **options)
-        except (ImportError, OSError, TypeError, ValueError):
-            processor = _without_video(path, options).from_pretrained(
-                path, tokenizer=tokenizer, **options
+def place_images(
+    messages: list[Message], conversation: Conversation, sees_images: bool, max_pixels: int
+) -> tuple[list[Message], list[Image]]:
+    """The messages with an empty image part for each image, and the images in that order."""
+    given = conversation.images
+    column = list(given) if isinstance(given, list | tuple) else [given]
+    column = [] if given is None or (isinstance(given, str) and not given) else column
+    has_parts = any(not isinstance(message["content"], str) for message in messages)
+    if not sees_images:
+        if column or has_parts:
+            raise BadRecord(
+                "the chat has images, but the model has no image processor, and reads only text"
             )
-    except (ImportError, KeyError, OSError, TypeError, ValueError) as error:
-        logging.getLogger(__name__).warning(
-            "The image processor of %s cannot be loaded, so it takes only text: %s",
-            path,
-            str(error).strip().partition("\n")[0],
+        return messages, []
+
+    contents = [_parts(message["content"]) for message in messages]
+    wanted = [part for parts in contents for part in parts if part["type"] == "image"]
+    if column and not wanted:  # with no place given, they open the first question
+        first = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
+        wanted = [{"type": "image"} for _ in column]
+        contents[first] = wanted + contents[first]
+    places = sum("image" not in part for part in wanted)
+    if len(column) not in (places, len(wanted)):
+        raise ImageMismatch(
+            f"the messages have a place for {places} images, but {len(column)} came"
         )
-        return None
-    if not hasattr(processor, "image_processor"):  # AutoProcessor falls back on a tokenizer
-        return None
-    if tokenizer.chat_template is None:
-        tokenizer.chat_template = getattr(processor, "chat_template", None)
-    return processor
+    rest = iter(column)
+    sources = (
+        column if len(column) > places else [p.get("image") or next(rest, None) for p in wanted]
+    )
+
+    placed = []
+    for message, parts in zip(messages, contents, strict=True):
+        bare = [{"type": "image"} if part["type"] == "image" else part for part in parts]
+        placed.append({**message, "content": bare} if {"type": "image"} in bare else message)
+    return placed, [load_image(source, conversation.folder, max_pixels) for source in sources]
 
 
-def _without_video(path: str, options: dict[str, Any]) -> Any:
-    """The model's processor class less its video part, which needs torchvision."""
-    from transformers import PROCESSOR_MAPPING, AutoConfig
-
-    full = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(path, **options))]
-    parts = [name for name in full.get_attributes() if name != "video_processor"]
-    return type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: parts)})
+def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if not isinstance(content, str):
+        return content
+    parts: list[dict[str, Any]] = []
+    for index, text in enumerate(content.split(_PLACEHOLDER)):
+        if index:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return parts

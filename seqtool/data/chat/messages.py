@@ -25,16 +25,12 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
-def read_messages(raw: Any) -> list[Message]:
-    """OpenAI or ShareGPT messages as role/content dicts. Reading them again changes nothing.
+def read_messages(raw: list[Any]) -> list[Message]:
+    """OpenAI or ShareGPT messages as role/content dicts.
 
     `content` is a string, or a list of parts where it holds an image. Reasoning is under
     `reasoning_content`. Keys whose value is None are left out.
     """
-    if isinstance(raw, str):
-        raw = _from_json(raw, "the messages")
-    if not isinstance(raw, list | tuple):
-        raise BadRecord(f"the messages must be a list, not {type(raw).__name__}")
     messages = []
     for index, item in enumerate(raw):
         if (

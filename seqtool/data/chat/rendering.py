@@ -13,11 +13,11 @@ from seqtool.config.data import DataConfig
 from seqtool.data.chat.channels import Stretch, harmony_stretches, plain_stretches
 from seqtool.data.chat.conversation import Conversation, spell_out
 from seqtool.data.chat.fitting import add_flag, fit_harmony_opening, fit_messages, fit_tools
+from seqtool.data.chat.images import place_images
 from seqtool.data.chat.messages import Message, read_tools, role_order_fault
 from seqtool.data.chat.slots import Layout, SlotFinder
 from seqtool.data.chat.template import Template
 from seqtool.data.chat.turns import TurnFinder
-from seqtool.data.chat.vision import place_images
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import Vocabulary
 

@@ -7,7 +7,6 @@ says can pass for one.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from seqtool.data.chat.messages import Message
@@ -22,6 +21,7 @@ from seqtool.data.chat.template import (
     USER,
     Template,
 )
+from seqtool.data.prefixes import common_length
 from seqtool.errors import BadRecord
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -54,7 +54,7 @@ class TurnFinder:
             thinking = template.attempt([USER, {**REPLY, "reasoning_content": THOUGHT}])
             gap = thinking.partition(THOUGHT)[0].rpartition(ASKED)[2]
             if not any(header in gap for header in self._headers):
-                self._headers.append(gap[shared_length(closed, gap) :])
+                self._headers.append(gap[common_length(closed, gap) :])
         # Some templates go straight from a tool's result to the reply.
         after_result = template.attempt(template.result_trial, prompt=True).partition(RESULT)[2]
         found = list(markers.finditer(after_result))
@@ -149,8 +149,8 @@ def _headers(closed: str, prompt: str, gap: str) -> list[str]:
     before a reply. A turn starts where the generation prompt ends, as that is where the model
     takes over.
     """
-    asking = prompt[shared_length(closed, prompt) :]
-    opening = gap[shared_length(closed, gap) :]
+    asking = prompt[common_length(closed, prompt) :]
+    opening = gap[common_length(closed, gap) :]
     if asking.strip():
         # A prompt may go further than earlier turns do, such as by opening a <think> block.
         return [asking] if gap.startswith(prompt) else [asking, opening if opening.strip() else gap]
@@ -168,12 +168,6 @@ def _stops(markers: re.Pattern[str], eos: str | None, user: str, mid: str, last:
     if stops and (earlier := markers.findall(mid)[:1]) == markers.findall(user)[:1]:
         stops += earlier
     return stops
-
-
-def shared_length(some: Sequence[object], others: Sequence[object]) -> int:
-    """The length of the prefix that both have."""
-    pairs = enumerate(zip(some, others, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(some), len(others)))
 
 
 def _unsure(index: int, why: str = "the template rewrites or moves its text") -> BadRecord:

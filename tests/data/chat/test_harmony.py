@@ -139,9 +139,9 @@ def test_channels_under_any_template(chat, style, analysis, final):
     assert by_channel(whole) == [("analysis", analysis), ("final", final)]
     assert whole.flags == {}
     answer = encode(style, chat, channels=["final"])
-    assert (scored(answer), answer.num_bytes, len(answer.turn_ends)) == ([final], 4, 1)
+    assert (scored(answer), answer.size[0], len(answer.stops)) == ([final], 4, 1)
     thought = encode(style, chat, channels=["analysis"])
-    assert (scored(thought), thought.turn_ends) == ([analysis], [])
+    assert (scored(thought), thought.stops) == ([analysis], ())
     assert answer.tokens.tolist() == thought.tokens.tolist() == whole.tokens.tolist()
 
 

@@ -5,14 +5,13 @@ import pytest
 import torch
 from PIL import Image
 
-from seqtool.config.data import DataConfig
 from seqtool.config.model import ModelConfig
-from seqtool.data.chat import ChatEncoder, Conversation, ImageMismatch
-from seqtool.data.chat.images import load_image
+from seqtool.data.chat import Conversation, ImageMismatch
+from seqtool.data.images import load_image
 from seqtool.data.vocabulary import load_vocabulary
 from seqtool.errors import BadRecord
 from seqtool.types import Vocabulary
-from tests.chat_templates import encode, reply, scored, user
+from tests.chat_templates import as_read, encode, encoder_of, reply, scored, user
 from tests.vision_models import SMOLVLM, noise, save_tiny_qwen2_vl, smolvlm_processor
 
 IMAGE = {"type": "image"}
@@ -39,7 +38,7 @@ def qwen(qwen_folder):
 
 
 def encode_with(vocabulary, conversation):
-    return ChatEncoder(vocabulary, DataConfig()).encode([conversation])[0]
+    return encoder_of(vocabulary.tokenizer, vocabulary.processor).encode([as_read(conversation)])[0]
 
 
 def test_every_form_of_an_image_gives_its_pixels(tmp_path):
@@ -99,7 +98,7 @@ def test_smolvlm_gets_its_processors_own_ids_and_tensors():
     assert chat.images["pixel_values"].shape[:2] == (1, 6)
     ends = [" Who?<end_of_utterance>", " Me.<end_of_utterance>"]
     assert scored(chat, vocabulary.tokenizer) == ends
-    assert chat.tokens[chat.turn_ends].tolist() == [vocabulary.tokenizer.eos_token_id] * 2
+    assert chat.tokens[list(chat.stops)].tolist() == [vocabulary.tokenizer.eos_token_id] * 2
     assert chat.image_tokens[chat.tokens == vocabulary.processor.image_token_id].all()
     assert chat.flags == {}
 

@@ -4,18 +4,18 @@ from datetime import date
 
 import numpy as np
 import pytest
+from tokenizers import AddedToken, processors
 
-from seqtool.config.data import DataConfig
-from seqtool.data.chat import ChatEncoder, Conversation
+from seqtool.data.chat import Conversation
 from seqtool.data.chat.template import Template
 from seqtool.errors import BadRecord, ConfigError
-from seqtool.types import Vocabulary
 from tests import models
 from tests.chat_templates import (
     STYLES,
     call,
     encode,
     encoder_for,
+    encoder_of,
     reply,
     result,
     scored,
@@ -75,7 +75,7 @@ def test_random_chats_equal_the_generation_tags(style):
         expected = tagged.apply_chat_template(messages, tools, return_assistant_tokens_mask=True)
         assert chat.tokens.tolist() == expected["input_ids"], messages
         assert chat.targets.tolist() == expected["assistant_masks"], messages
-        assert len(chat.turn_ends) == sum(m["role"] == "assistant" for m in messages)
+        assert len(chat.stops) == sum(m["role"] == "assistant" for m in messages)
         assert set(chat.flags) <= {"special-token", "boundary-merge"}
     assert chats == untouched
 
@@ -95,7 +95,7 @@ def test_a_turn_is_its_reply_and_end_of_turn_token(style, expected):
     assert scored(chat) == expected
     assert chat.flags == {}
     assert chat.channels is None
-    assert chat.turn_ends == np.flatnonzero(np.diff(chat.targets * 1, append=0) < 0).tolist()
+    assert list(chat.stops) == np.flatnonzero(np.diff(chat.targets * 1, append=0) < 0).tolist()
     assert scored(encode(style, TWO_TURNS, turns="last")) == expected[1:]
     assert (
         scored(encode(style, Conversation(TWO_TURNS, "Be brief", first_scored=2))) == expected[1:]
@@ -104,7 +104,7 @@ def test_a_turn_is_its_reply_and_end_of_turn_token(style, expected):
 
 def test_smollm2_scores_its_eos_though_that_is_also_its_pad():
     tokenizer = models.tokenizer(models.SMOL_INSTRUCT)
-    encoder = ChatEncoder(Vocabulary(tokenizer, len(tokenizer), None), DataConfig(), offsets=True)
+    encoder = encoder_of(tokenizer, offsets=True)
     messages = [user("Say: é b"), reply("é b")]
     (chat,) = encoder.encode([Conversation(messages)])
     assert tokenizer.pad_token == tokenizer.eos_token
@@ -112,7 +112,17 @@ def test_smollm2_scores_its_eos_though_that_is_also_its_pad():
     assert scored(chat) == ["é b<|im_end|>"]
     spans = chat.offsets[chat.targets]
     assert chat.text[spans[0, 0] : spans[-1, 1]] == "é b<|im_end|>"
-    assert (chat.num_bytes, chat.num_words) == (4, 2)
+    assert chat.size == (4, 2)
+
+
+def test_spans_keep_the_spaces_that_a_tokenizer_would_trim():
+    tokenizer = copy.deepcopy(models.tokenizer(models.GPT2))
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
+    tokenizer.chat_template = lines("{{ m.role }}: {{ m.content }}")
+    encoder = encoder_of(tokenizer, offsets=True)
+    (chat,) = encoder.encode([Conversation([user("Hi\n"), reply("a b ")])])
+    assert scored(chat, tokenizer) == [" a b "]
+    assert [chat.text[a:b] for a, b in chat.offsets[chat.targets]] == [" a", " b", " "]
 
 
 def test_a_plain_chat_costs_one_render(monkeypatch):
@@ -131,8 +141,6 @@ def test_a_token_that_spans_header_and_reply_is_scored_and_flagged():
 
 
 def test_a_header_token_that_swallows_whitespace_is_no_target():
-    from tokenizers import AddedToken
-
     tokenizer = copy.deepcopy(models.tokenizer(models.GPT2))
     names = ["<|user|>", "<|assistant|>", "<|end|>"]
     tokenizer.add_tokens([AddedToken(name, rstrip=True, special=True) for name in names])
@@ -140,7 +148,7 @@ def test_a_header_token_that_swallows_whitespace_is_no_target():
         "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
         "{{ '<|assistant|>\n' if add_generation_prompt else eos_token }}"
     )
-    encoder = ChatEncoder(Vocabulary(tokenizer, len(tokenizer), None), DataConfig())
+    encoder = encoder_of(tokenizer)
     (chat,) = encoder.encode([Conversation([user("Hi"), reply(" One")])])
     assert scored(chat, tokenizer) == ["One<|end|>"]
 
@@ -150,7 +158,7 @@ def test_a_tokenizer_without_offsets():
 
     tokenizer = ByT5Tokenizer()
     tokenizer.chat_template = stock("chatml")
-    encoder = ChatEncoder(Vocabulary(tokenizer, len(tokenizer), None), DataConfig())
+    encoder = encoder_of(tokenizer)
     (chat,) = encoder.encode([Conversation([user("é"), reply("é"), user("b"), reply("b")])])
     assert scored(chat, tokenizer) == ["é<|im_end|>", "b<|im_end|>"]
 

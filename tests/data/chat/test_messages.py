@@ -25,7 +25,6 @@ SHAREGPT = [
         [user([{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]), reply("Yo")],
         [user([{"type": "text", "text": "Hi", "image": None}]), reply("Yo", tool_calls=None)],
         [user("Hi"), reply("Yo", tool_calls=[], thinking="")],
-        json.dumps([user("Hi"), reply("Yo")]),
     ],
 )
 def test_every_spelling_gives_the_same_messages(raw):
@@ -43,12 +42,6 @@ def test_a_result_that_is_data_becomes_json(data):
     assert read_messages([result(data)]) == [result(json.dumps(data))]
 
 
-def test_reading_twice_changes_nothing():
-    picture = user([{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "image"}])
-    once = read_messages([*SHAREGPT, picture])
-    assert read_messages(once) == once
-
-
 def test_a_table_adds_no_arguments_and_json_keeps_its_nulls():
     calls = [call("look", {"at": "sky"}), call("count", {"to": 3})]
     messages = [user("Hi"), reply("", tool_calls=calls)]
@@ -60,7 +53,6 @@ def test_a_table_adds_no_arguments_and_json_keeps_its_nulls():
 @pytest.mark.parametrize(
     ("raw", "cause"),
     [
-        ({"role": "user"}, "must be a list"),
         (["Hi"], "message 0: a message must be an object"),
         ([user("a"), {"content": "b"}], "message 1: it has no role"),
         ([{"role": ["user"], "content": "b"}], "no role"),

@@ -60,6 +60,7 @@ def test_label(label, expected):
         ({"text": "a\ud800"}, "lone surrogate (U+D800) at character 1"),
         ({"prompt": "\udc00", "completion": "a"}, "lone surrogate"),
         ({"prompt": "a", "completions": ["b", "\udc00"]}, "'completions[1]' has a lone"),
+        ({"messages": {"role": "user"}}, "'messages' must be a list"),
         ({"prompt": "a", "completions": []}, "'completions' is empty"),
         ({"prompt": "a", "completions": "b"}, "not JSON"),
         ({"prompt": "a", "completions": ["b", None]}, "must be text, not null"),

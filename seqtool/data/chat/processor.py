@@ -1,20 +1,17 @@
-"""Images in a chat: their place among the messages, and the processor's tokens and tensors."""
+"""A vision-language model's processor: loading it, and the tokens and tensors that it makes."""
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL.Image import Image
 
-from seqtool.data.chat.conversation import Conversation
-from seqtool.data.chat.images import ImageMismatch, load_image
-from seqtool.data.chat.messages import Message
+from seqtool.data.chat.images import ImageMismatch
 from seqtool.errors import BadRecord
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-PLACEHOLDER = "<image>"
 
 
 class Pictured(NamedTuple):
@@ -31,54 +28,45 @@ class Pictured(NamedTuple):
         return position + sum(added for end, added in self.growth if end <= position)
 
 
-def place_images(
-    messages: list[Message], conversation: Conversation, sees_images: bool, max_pixels: int
-) -> tuple[list[Message], list[Image]]:
-    """The messages with an empty image part for each image, and the images in that order."""
-    given = conversation.images
-    column = list(given) if isinstance(given, list | tuple) else [given]
-    column = [] if given is None or (isinstance(given, str) and not given) else column
-    has_parts = any(not isinstance(message["content"], str) for message in messages)
-    if not sees_images:
-        if column or has_parts:
-            raise BadRecord(
-                "the chat has images, but the model has no image processor, and reads only text"
+def load_processor(
+    path: str, tokenizer: Any, revision: str | None = None, trust_remote_code: bool = False
+) -> Any:
+    """A vision-language model's processor, around `tokenizer`.
+
+    A tokenizer without a chat template gets the processor's. Where there is no processor to load,
+    the result is None, with a warning: the model can still score text.
+    """
+    from transformers import AutoProcessor
+
+    options = {"revision": revision or "main", "trust_remote_code": trust_remote_code}
+    try:
+        try:
+            processor = AutoProcessor.from_pretrained(path, tokenizer=tokenizer, **options)
+        except (ImportError, OSError, TypeError, ValueError):
+            processor = _without_video(path, options).from_pretrained(
+                path, tokenizer=tokenizer, **options
             )
-        return messages, []
-
-    contents = [_parts(message["content"]) for message in messages]
-    wanted = [part for parts in contents for part in parts if part["type"] == "image"]
-    if column and not wanted:  # with no place given, they open the first question
-        first = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
-        wanted = [{"type": "image"} for _ in column]
-        contents[first] = wanted + contents[first]
-    places = sum("image" not in part for part in wanted)
-    if len(column) not in (places, len(wanted)):
-        raise ImageMismatch(
-            f"the messages have a place for {places} images, but {len(column)} came"
+    except (ImportError, KeyError, OSError, TypeError, ValueError) as error:
+        logging.getLogger(__name__).warning(
+            "The image processor of %s cannot be loaded, so it takes only text: %s",
+            path,
+            str(error).strip().partition("\n")[0],
         )
-    rest = iter(column)
-    sources = (
-        column if len(column) > places else [p.get("image") or next(rest, None) for p in wanted]
-    )
-
-    placed = []
-    for message, parts in zip(messages, contents, strict=True):
-        bare = [{"type": "image"} if part["type"] == "image" else part for part in parts]
-        placed.append({**message, "content": bare} if {"type": "image"} in bare else message)
-    return placed, [load_image(source, conversation.folder, max_pixels) for source in sources]
+        return None
+    if not hasattr(processor, "image_processor"):  # AutoProcessor falls back on a tokenizer
+        return None
+    if tokenizer.chat_template is None:
+        tokenizer.chat_template = getattr(processor, "chat_template", None)
+    return processor
 
 
-def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
-    if not isinstance(content, str):
-        return content
-    parts: list[dict[str, Any]] = []
-    for index, text in enumerate(content.split(PLACEHOLDER)):
-        if index:
-            parts.append({"type": "image"})
-        if text:
-            parts.append({"type": "text", "text": text})
-    return parts
+def _without_video(path: str, options: dict[str, Any]) -> Any:
+    """The model's processor class less its video part, which needs torchvision."""
+    from transformers import PROCESSOR_MAPPING, AutoConfig
+
+    full = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(path, **options))]
+    parts = [name for name in full.get_attributes() if name != "video_processor"]
+    return type(full.__name__, (full,), {"get_attributes": classmethod(lambda _: parts)})
 
 
 def check_placeholders(processor: Any, text: str, images: int) -> None:
