@@ -26,6 +26,10 @@ class IdOutOfRange(BadRecord):
     """A token id has no row in the model's embedding."""
 
 
+class TableCells(dict[str, Any]):
+    """The fields of a CSV row. Every cell is text, so a list can only be there as JSON."""
+
+
 def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), type(value).__name__)
 
@@ -34,6 +38,12 @@ def optional(cells: dict[str, Any], key: str) -> Any | None:
     """A cell that may be left out. CSV has no null, so an empty cell is left out too."""
     value = cells.get(key)
     return None if isinstance(value, str) and not value else value
+
+
+def has_entries(cells: dict[str, Any], key: str) -> bool:
+    """Whether a list is there, and is not empty."""
+    value = optional(cells, key)
+    return value is not None and not (isinstance(value, str | list) and value in ([], "[]"))
 
 
 def as_text(value: Any, key: str) -> str:

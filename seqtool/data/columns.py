@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from seqtool.config.data import Columns
@@ -26,7 +27,8 @@ _FORMS = {
 _REQUIRED = tuple(dict.fromkeys(key for keys in _FORMS.values() for key in keys))
 _OPTIONAL = (
     *("input", "history", "label", "system", "tools", "images"),
-    *("loss_mask", "labels", "attention_mask", "action_mask", "action_log_probs"),
+    *("loss_mask", "labels", "attention_mask", "prompt_mask"),
+    *("action_mask", "action_log_probs"),
 )
 # LLaVA's, OpenAI's and TRL's names for these. Passing them over would change what is scored.
 _SYNONYMS = {
@@ -34,6 +36,8 @@ _SYNONYMS = {
     "tools": ("functions",),
     "loss_mask": ("completion_mask", "assistant_masks"),
 }
+KNOWN_KEYS = (*_REQUIRED, *_OPTIONAL, *chain(*_SYNONYMS.values()), "regions", "id")
+_TOKEN_KEYS = ("input_ids", "tokens", "masks", "loss_mask", "labels", "attention_mask")
 # Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
 _PROMPT_LIKE = ("question", "query", "input", "context")
 _PAIR_PROMPTS = {"prompt", "messages", "conversations", "instruction"}
@@ -48,12 +52,23 @@ def lookup(fields: Mapping[str, Any], name: str) -> Any | None:
     return next((v for key, v in fields.items() if v is not None and _fold(key) == folded), None)
 
 
+def token_cells(side: Mapping[str, Any]) -> dict[str, Any]:
+    """The ids and masks that a pair's side holds, by standard key."""
+    keys = tuple(key for key, value in side.items() if value is not None)
+    names = ((key, _find(key, keys) or _synonym(key, keys)) for key in _TOKEN_KEYS)
+    return {key: side[name] for key, name in names if name}
+
+
+def named_columns(columns: Columns) -> dict[str, str]:
+    """The names that the user gave, but for `id`, which changes no token."""
+    return {key: name for key, name in asdict(columns).items() if name and key != "id"}
+
+
 class ColumnMap:
     """Renames a row's columns to the standard keys, and tells which form they make."""
 
     def __init__(self, columns: Columns) -> None:
-        named = asdict(columns).items()
-        self._named = tuple((key, name) for key, name in named if name and key != "id")
+        self._named = tuple(named_columns(columns).items())
 
     def read(self, fields: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         """The form's name, and the cells by standard key. A null cell counts as absent."""

@@ -16,6 +16,7 @@ from seqtool.config.data import DataConfig
 from seqtool.config.protocol import ProtocolConfig
 from seqtool.data import chat
 from seqtool.data.cells import IdOutOfRange
+from seqtool.data.columns import named_columns
 from seqtool.data.parts import PartBuilder
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord, Uncut
 from seqtool.data.rules import resolve_rules
@@ -134,7 +135,6 @@ class Encoder:
         """Every resolved setting that affects tokens or targets, by its config name."""
         protocol, tokenizer = self.protocol(), self._tokenizer
         del protocol["name"], protocol["fingerprint"]
-        columns = asdict(self._data.columns).items()
         template = getattr(self._vocabulary.tokenizer, "chat_template", None) or getattr(
             self._vocabulary.processor, "chat_template", None
         )
@@ -144,7 +144,7 @@ class Encoder:
             "data.truncate": self._rules.truncate,
             "text_is_cut": self._rules.cuts_text,
             "data.append_eos": self._rules.append_eos,
-            "data.columns": {key: name for key, name in columns if name and key != "id"},
+            "data.columns": named_columns(self._data.columns),
             "data.format": "harmony" if self._data.format == "harmony" else None,
             **{f"data.{key}": getattr(self._data, key) for key in _DATA_SETTINGS},
             "start_token": self._rules.opening[0] if self._rules.opening else None,

@@ -8,15 +8,15 @@ from typing import Any
 
 from seqtool.config.data import DataConfig
 from seqtool.data import chat, pairs, token_rows
-from seqtool.data.cells import as_label, as_list, as_text, optional
+from seqtool.data.cells import TableCells, as_label, as_list, as_text, has_entries, optional
 from seqtool.data.chat import Message
 from seqtool.data.columns import ColumnMap
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord
 from seqtool.errors import BadRecord
 from seqtool.types import Row, Shape
 
-_CSV_PLACE = re.compile(r"\.[ct]sv\b", re.IGNORECASE)
-_MESSAGES_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"(role|content|from|value)"\s*:')
+# As JSON, or as Python prints them, which is what pandas writes.
+_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(\[)?\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 
 
 class RecordReader:
@@ -69,12 +69,12 @@ class RecordReader:
         self, shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], row: Row
     ) -> Record:
         """A prompt (None if implicit) and what follows it: strings, messages or ids."""
-        prompt, *sides = (self._parsed(value, row) for value in (prompt, *sides))
+        prompt, *sides = (_parsed(value, row) for value in (prompt, *sides))
         if _holds_ids(prompt):
-            return token_rows.continue_ids(shape, prompt, sides, self._data)
+            return token_rows.continue_ids(shape, prompt, sides, cells, self._data)
         if any(isinstance(value, list | dict) for value in (prompt, *sides)):
             return _of_messages(shape, prompt, sides, cells, row)
-        if optional(cells, "images") not in (None, [], "[]"):
+        if has_entries(cells, "images"):
             raise BadRecord("images need a prompt made of messages, and this one is plain text.")
         texts = [as_text(side, pairs.side_name(shape, i)) for i, side in enumerate(sides)]
         if prompt is None:
@@ -84,22 +84,27 @@ class RecordReader:
         prompt = as_text(prompt, "prompt")
         if str(cells.get("system", "")).strip() not in prompt:
             flags["dropped-content"] = "a plain prompt has no place for the system prompt"
-        if optional(cells, "tools") not in (None, [], "[]"):
+        if has_entries(cells, "history"):
+            flags["dropped-content"] = "a plain prompt has no place for 'history'"
+        if has_entries(cells, "tools"):
             flags["dropped-tools"] = "a plain prompt has no place for tool definitions"
         return PromptRecord(shape, prompt, texts, flags=flags)
 
-    def _parsed(self, value: Any, row: Row) -> Any:
-        """Messages that a CSV cell holds as JSON. In other files, text that looks so is text."""
-        if not isinstance(value, str):
-            return list(value) if isinstance(value, tuple) else _unwrapped(value)
-        if _MESSAGES_AS_JSON.match(value) and (
-            self._data.format in ("csv", "tsv") or _CSV_PLACE.search(row.place)
-        ):
-            try:
-                return json.loads(value)
-            except (ValueError, RecursionError):
-                pass
-        return value
+
+def _parsed(value: Any, row: Row) -> Any:
+    """Messages that a CSV cell holds as JSON. In other files, text that looks so is text."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, tuple) else _unwrapped(value)
+    if isinstance(row.fields, TableCells) and (opening := _LOOKS_LIKE_MESSAGES.match(value)):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            if opening[1]:
+                raise BadRecord(
+                    f"the cell {value[:30]!r}... starts as a list of messages, but is not valid "
+                    "JSON. Write it with json.dumps, or save the data as JSONL."
+                ) from None
+    return value
 
 
 def _unwrapped(value: Any) -> Any:
@@ -121,7 +126,7 @@ def _prompt(cells: dict[str, Any]) -> Any:
 
 
 def _alpaca_prompt(cells: dict[str, Any]) -> str:
-    if optional(cells, "history") not in (None, [], "[]"):
+    if has_entries(cells, "history"):
         raise BadRecord("Alpaca's 'history' has no place in a plain prompt. Write it as messages.")
     pieces = (as_text(cells.get(key, ""), key) for key in ("system", "instruction", "input"))
     return "".join(f"{piece}\n\n" for piece in pieces if piece)

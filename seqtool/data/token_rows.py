@@ -8,48 +8,43 @@ import numpy as np
 
 from seqtool.config.data import DataConfig
 from seqtool.data.cells import as_ids, as_label, as_list, as_mask, as_numbers, is_nested, optional
-from seqtool.data.columns import lookup
+from seqtool.data.columns import token_cells
 from seqtool.data.pairs import side_flags
 from seqtool.data.records import TokenRecord, Uncut
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Ints, Shape
 
 _ROLLOUT_KEYS = ("input_ids", "attention_mask", "action_mask", "action_log_probs")
-_SIDE_KEYS = ("input_ids", "tokens", "masks", "loss_mask", "labels", "attention_mask")
 
 
 def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
     """One run of ids under `key`, with its optional masks; or one or more rollouts."""
-    if key == "input_ids" and optional(cells, "action_mask") is not None:
-        return _read_rollouts(cells)
+    if optional(cells, "action_mask") is not None:
+        return _read_rollouts({**cells, "input_ids": cells[key]})
     return TokenRecord("tokens", [_masked_run(cells, key, data)], is_document=True)
 
 
 def read_prompt_ids(cells: dict[str, Any], data: DataConfig) -> TokenRecord:
-    """A `loss_mask` has the shape of `completion_ids`."""
     completions = as_list(cells["completion_ids"], "completion_ids")
-    mask = optional(cells, "loss_mask")
     if not is_nested(completions):
-        return continue_ids("tokens", cells["prompt_ids"], [completions], data, [mask])
-    masks = None if mask is None else as_list(mask, "loss_mask")
-    if masks is not None and len(masks) != len(completions):
-        raise BadRecord(f"'loss_mask' needs a list for each of {len(completions)} completions.")
-    record = continue_ids("group", cells["prompt_ids"], completions, data, masks)
+        return continue_ids("tokens", cells["prompt_ids"], [completions], cells, data)
+    record = continue_ids("group", cells["prompt_ids"], completions, cells, data)
     record.label = as_label(optional(cells, "label"), len(completions))
     return record
 
 
 def continue_ids(
-    shape: Shape, prompt: Any, sides: list[Any], data: DataConfig, masks: list[Any] | None = None
+    shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], data: DataConfig
 ) -> TokenRecord:
-    context = as_ids(prompt, "prompt_ids")
-    if not len(context):
-        raise BadRecord(
-            "'prompt_ids' is empty, so nothing predicts the completion's first token. "
-            "Put the model's start token there."
-        )
+    """A `loss_mask` covers the completion, or has a list for each of several."""
+    context = _unpadded_prompt(as_ids(prompt, "prompt_ids"), cells)
+    masks: list[Any] = [None] * len(sides)
+    if (given := optional(cells, "loss_mask")) is not None:
+        masks = as_list(given, "loss_mask") if shape in ("group", "pair") else [given]
+        if len(masks) != len(sides):
+            raise BadRecord(f"'loss_mask' needs a list for each of {len(sides)} completions.")
     parts = []
-    for side, mask in zip(sides, masks or [None] * len(sides), strict=True):
+    for side, mask in zip(sides, masks, strict=True):
         run = np.concatenate([context, as_ids(side, "completion_ids")])
         targets = np.arange(len(run)) >= len(context)
         if mask is not None:
@@ -58,17 +53,36 @@ def continue_ids(
     return TokenRecord(shape, parts, flags=_flags(shape, parts))
 
 
+def _unpadded_prompt(ids: Ints, cells: dict[str, Any]) -> Ints:
+    if (mask := optional(cells, "prompt_mask")) is not None:
+        real = as_mask(mask, "prompt_mask", len(ids))
+        ids = ids[real] if real.any() else ids  # all zeros is a loss mask, and marks no padding
+    if (mask := optional(cells, "attention_mask")) is not None:
+        given = as_list(mask, "attention_mask")
+        rows = given if is_nested(given) else [given]
+        if not all(as_mask(row, "attention_mask").all() for row in rows):
+            raise BadRecord(
+                "'attention_mask' marks padding, but goes only with 'input_ids'. Beside a prompt's "
+                "ids, mark padding with 'prompt_mask' and 'completion_mask'."
+            )
+    if not len(ids):
+        raise BadRecord(
+            "'prompt_ids' is empty, so nothing predicts the completion's first token. "
+            "Put the model's start token there."
+        )
+    return ids
+
+
 def is_token_side(value: Any) -> bool:
-    return isinstance(value, dict) and any(lookup(value, k) is not None for k in _SIDE_KEYS[:2])
+    return isinstance(value, dict) and bool(token_cells(value).keys() & {"input_ids", "tokens"})
 
 
 def read_token_pair(sides: list[dict[str, Any]], data: DataConfig) -> TokenRecord:
     """A pair as PreferenceCollator takes it: each side has its own ids and mask."""
-    parts = []
-    for side in sides:
-        cells = {key: lookup(side, key) for key in _SIDE_KEYS}
-        key = "tokens" if cells["input_ids"] is None else "input_ids"
-        parts.append(_masked_run(cells, key, data))
+    parts = [
+        _masked_run(cells, "input_ids" if "input_ids" in cells else "tokens", data)
+        for cells in map(token_cells, sides)
+    ]
     return TokenRecord("pair", parts, flags=_flags("pair", parts))
 
 

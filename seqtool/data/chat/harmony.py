@@ -27,8 +27,10 @@ def parse_harmony(text: str) -> list[dict[str, str]]:
     is on channel `text`, as is any text outside a message. Only whitespace between messages and
     a closing `<|start|>assistant`, which merely asks for a reply, yield nothing.
     """
-    messages: list[dict[str, str]] = []
     role = "assistant"
+    if not _has_markers(text):
+        return [{"role": role, "channel": NO_CHANNEL, "content": text}]
+    messages: list[dict[str, str]] = []
     fields: dict[str, str] | None = None
     # The prompt ends after the role, so a completion can open with the rest of that header.
     opening = _RECIPIENT.match(text)
@@ -36,8 +38,6 @@ def parse_harmony(text: str) -> list[dict[str, str]]:
         text = _GENERATION_PROMPT + " " + text
     if text.rstrip().endswith(_GENERATION_PROMPT):
         text = text[: text.rindex(_GENERATION_PROMPT)]
-    elif not HEADER.search(text) and not TERMINATOR.search(text):
-        return [{"role": role, "channel": NO_CHANNEL, "content": text}]
 
     position = 0
     for header in [*HEADER.finditer(text), None]:
@@ -53,6 +53,11 @@ def parse_harmony(text: str) -> list[dict[str, str]]:
             fields = read_header(header, role)
             role, position = fields["role"], header.end()
     return messages
+
+
+def _has_markers(text: str) -> bool:
+    found = HEADER.search(text) or TERMINATOR.search(text)
+    return bool(found) or text.rstrip().endswith(_GENERATION_PROMPT)
 
 
 def read_header(header: re.Match[str], role: str = "assistant") -> dict[str, str]:
@@ -81,7 +86,7 @@ def split_harmony(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]
     split: list[dict[str, Any]] = []
     for message in messages:
         content = message.get("content")
-        marked = isinstance(content, str) and "<|" in content
+        marked = isinstance(content, str) and _has_markers(content)
         if message.get("role") == "assistant" and marked:
             parts = parse_harmony(message["content"]) or [{"channel": NO_CHANNEL, "content": ""}]
             split += [{**message, **part} for part in parts]

@@ -2,7 +2,8 @@
 
     path -> files (paths) -> unpacked UTF-8 (streams) -> records (a module a format) -> Rows
 
-pyarrow and datasets are imported only when a source needs them.
+Files do not go through `datasets`, which retypes cells and fails a whole file for one bad line.
+It and pyarrow are imported only when a source needs them.
 """
 
 from seqtool.data.sources.reading import check_source, fingerprint, read_rows

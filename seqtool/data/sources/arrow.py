@@ -128,9 +128,18 @@ def _converter(kind: pa.DataType) -> Callable[[Any], Any] | None:
         inner = {field.name: found for field in kind if (found := _converter(field.type))}
         if inner:
             return lambda value: value and value | {k: to(value[k]) for k, to in inner.items()}
+    elif pa.types.is_dictionary(kind):
+        return _converter(kind.value_type)
+    elif pa.types.is_map(kind):
+        to_key, to_item = (_converter(part) or _same for part in (kind.key_type, kind.item_type))
+        return lambda value: value and {to_key(k): to_item(v) for k, v in value.items()}
     elif hasattr(kind, "value_field") and (convert := _converter(kind.value_type)):
         return lambda values: values and list(map(convert, values))
     return None
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _parse_json(text: str | None) -> Any:

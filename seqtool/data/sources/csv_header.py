@@ -1,20 +1,19 @@
-"""Finding a table's header and delimiter in its first lines, under any titles."""
+"""Finding a table's header and delimiter in its first lines, under any titles.
+
+csv.Sniffer goes by how often a character occurs, which prose in the cells defeats.
+"""
 
 from __future__ import annotations
 
 import csv
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass
 
 from seqtool.config.data import DataConfig
+from seqtool.data.columns import KNOWN_KEYS
 from seqtool.errors import ConfigError
 
 _DELIMITERS = ",;\t|"
-# Beside the keys that `data.columns` can rename.
-_OTHER_KEYS = (
-    *("instruction", "input", "output", "conversations", "labels", "tokens", "masks"),
-    *("prompt_ids", "completion_ids", "attention_mask", "action_mask", "image", "regions"),
-)
 
 
 @dataclass(slots=True)
@@ -34,8 +33,7 @@ def stated_delimiter(data: DataConfig) -> str | None:
 
 def find_header(lines: list[str], usual: str, data: DataConfig) -> Header | None:
     """The first line that names known columns, else the first line of all."""
-    columns = asdict(data.columns)
-    names = (*columns, *columns.values(), *_OTHER_KEYS, data.group_by)
+    names = (*KNOWN_KEYS, *astuple(data.columns), data.group_by)
     known = {name.casefold() for name in names if name}
     delimiters = stated_delimiter(data) or usual + _DELIMITERS
 

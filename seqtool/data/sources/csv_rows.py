@@ -1,4 +1,7 @@
-"""CSV and TSV. Every cell stays the text that it is: `007` and `NA` are never retyped."""
+"""CSV and TSV. Every cell stays the text that it is: `007` and `NA` are never retyped.
+
+The csv module is fed line by line, so that a bad row is named and the next one is still read.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from seqtool.config.data import DataConfig
+from seqtool.data.cells import TableCells
 from seqtool.data.sources.csv_header import Header, find_header
 from seqtool.data.sources.found import Found, not_utf8, too_large
 from seqtool.data.sources.streams import CHUNK, Overlong, as_utf8, lines, peek
@@ -51,7 +55,7 @@ def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[F
             hint = f"; quote a cell that holds {header.delimiter!r}" if len(cells) > needed else ""
             yield place, f"the header has {len(names)} columns, this row {len(cells)}{hint}", 0
         else:
-            fields = dict(zip(names, cells, strict=False))
+            fields = TableCells(zip(names, cells, strict=False))
             for name in unnamed:
                 if fields.get(name) == "":
                     del fields[name]

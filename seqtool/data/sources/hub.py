@@ -9,6 +9,7 @@ from typing import Any
 import datasets
 
 from seqtool.config.data import DataConfig
+from seqtool.data.cells import TableCells
 from seqtool.data.sources.arrow import read_batches
 from seqtool.data.sources.found import Found
 from seqtool.data.sources.paths import HUB, choose_split, hub_id
@@ -30,7 +31,9 @@ def read_hub(data: DataConfig) -> Iterator[Found]:
         batches = rows.iter(min(_ROWS_AT_A_TIME, data.limit or _ROWS_AT_A_TIME))
         if rows.info.builder_name == "json":
             batches = map(partial(_not_retyped, data), batches)
-        yield from read_batches(batches, source, data.max_record_bytes)
+        is_table = rows.info.builder_name == "csv"
+        for place, found, size in read_batches(batches, source, data.max_record_bytes):
+            yield place, TableCells(found) if is_table and isinstance(found, dict) else found, size
     except DataError:
         raise
     except Exception as error:  # datasets passes on whatever the network or a parser raises

@@ -7,12 +7,12 @@ from collections import Counter
 from itertools import accumulate
 from typing import Any
 
+from seqtool.data.cells import kind_of
 from seqtool.data.sources.found import MAX_DEPTH
 from seqtool.errors import BadRecord
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
-_KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -39,8 +39,7 @@ def too_deep(raw: bytes) -> bool:
 def as_fields(value: Any) -> dict[str, Any] | str:
     if isinstance(value, dict):
         return value
-    kind = _KINDS.get(type(value), "a number")
-    return f'a record is a JSON object, such as {{"text": "..."}}, but this is {kind}'
+    return f'a record is a JSON object, such as {{"text": "..."}}, but this is {kind_of(value)}'
 
 
 def syntax_fault(error: ValueError) -> str:

@@ -96,6 +96,7 @@ def test_split_expands_only_the_assistants_text():
         reply(None, channel="text"),
         reply("a > b", channel="text"),
     ]
+    split.append(reply("a <|b|> c", channel="final"))
     assert split_harmony(split) == split
     assert given[1] == reply(COMPLETION, id=7)
 

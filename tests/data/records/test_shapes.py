@@ -5,7 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seqtool.config.data import DataConfig
+from seqtool.data.cells import TableCells
 from seqtool.data.columns import lookup
+from seqtool.data.sources import read_rows
 from seqtool.types import Row
 from tests.data.records.tools import chatml, encode, encoder, rows, spelled
 
@@ -180,18 +183,25 @@ WHOLE = {"chosen": [*HISTORY, reply("Blue")], "rejected": [*HISTORY, reply("Red"
 @pytest.mark.parametrize("from_csv", [False, True])
 def test_only_the_turns_after_a_prompt_of_messages_are_scored(record, from_csv):
     if from_csv:
-        record = {k: v if isinstance(v, str) else json.dumps(v) for k, v in record.items()}
-    result = encode(record, chatml, file="data.csv" if from_csv else "data.jsonl")
+        record = TableCells({k: v if type(v) is str else json.dumps(v) for k, v in record.items()})
+    result = encode(record, chatml)
     assert [side for _, side in spelled(result, chatml)] == ["Blue<|im_end|>", "Red<|im_end|>"]
     renders = [chatml().apply_chat_template(side)["input_ids"] for side in WHOLE.values()]
     assert [example.tokens.tolist() for example in result.examples()] == renders
     assert [(part.num_bytes, part.num_words) for part in result.parts] == [(4, 1), (3, 1)]
 
 
-def test_text_that_looks_like_messages_stays_text_outside_csv():
-    completion = json.dumps(reply("a"))
-    result = encode({"prompt": "Write JSON:\n", "completion": completion})
-    assert spelled(result) == [("Write JSON:\n", completion)]
+def test_the_format_and_not_the_name_says_whether_a_cell_holds_messages(tmp_path):
+    cell = json.dumps([reply("a")])
+    (tmp_path / "a.tab").write_text(f"prompt\tcompletion\nQ\t{cell}\n")
+    (tmp_path / "b.csv.jsonl").write_text(json.dumps({"prompt": "Q\n", "completion": cell}))
+    results = encoder(chatml).encode(list(read_rows(DataConfig(path=str(tmp_path)))))
+    assert [spelled(result, chatml)[0][1] for result in results] == ["a<|im_end|>", cell]
+
+
+@pytest.mark.parametrize("cell", [str([reply("a")]), json.dumps([reply("a")])[:-3]])
+def test_messages_that_pandas_printed_or_a_spreadsheet_cut_are_not_scored_as_text(cell):
+    assert "not valid JSON" in encode(TableCells(prompt="Q", completion=cell), chatml).error
 
 
 def test_flags_of_message_pairs():
@@ -265,7 +275,8 @@ def test_what_a_record_has_no_place_for_is_never_passed_over():
     pair = {"prompt": "Q:", "chosen": " a", "rejected": " b"}
     assert set(encode({**pair, "system": "Be terse."}).flags) == {"dropped-content"}
     assert set(encode({**pair, "tools": [{"name": "f"}]}).flags) == {"dropped-tools"}
-    assert encode({**pair, "system": "", "tools": "[]"}).flags == {}
+    assert set(encode({**pair, "history": [["Hi", "Yo"]]}).flags) == {"dropped-content"}
+    assert encode({**pair, "system": "", "tools": "[]", "history": []}).flags == {}
     assert encode({"system": "Be terse.", "instruction": "Q", "output": "A"}).flags == {}
     chat = {"messages": [user("Q"), reply("A")]}
     assert set(encode({**chat, "functions": [{"name": "f"}]}, chatml).flags) == {"dropped-tools"}

@@ -21,7 +21,9 @@ ROLLOUT = {
         ({"input_ids": [5, 6, 7], "labels": [-100, 6, -100]}, [6]),
         ({"input_ids": [0, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 0]}, [6, 7]),
         ({"Tokens": [5, 6, 7], "Masks": [False, False, True]}, [7]),
-        ({"prompt_ids": [5, 6], "completion_ids": [7]}, [7]),
+        ({"prompt_ids": [5, 6], "completion_ids": [7], "attention_mask": [1, 1]}, [7]),
+        ({"prompt_ids": [0, 5, 6], "prompt_mask": [0, 1, 1], "completion_ids": [7]}, [7]),
+        ({"prompt_ids": [5, 6], "prompt_mask": [0, 0], "completion_ids": [7]}, [7]),
     ],
 )
 def test_spellings_add_no_token(record, targets, tokenizer):
@@ -43,6 +45,8 @@ def test_groups_and_pairs_of_ids():
 def test_rollouts_lose_their_padding_and_keep_the_samplers_scores():
     single = encode(ROLLOUT, None)
     assert (single.shape, windows(single.parts[0])) == ("rollout", [([5, 6, 7, 8], [7, 8])])
+    renamed = encode({"tokens": [5, 6, 7], "action_mask": [1]}, None)
+    assert windows(renamed.parts[0]) == [([5, 6, 7], [7])]
     other = {
         "input_ids": [0, 0, 5, 6, 9, 4, 3],
         "attention_mask": [0, 0, 1, 1, 1, 1, 1],
@@ -67,6 +71,7 @@ def test_rollouts_lose_their_padding_and_keep_the_samplers_scores():
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
         ({"input_ids": [1, 2], "labels": [1, 2], "loss_mask": [0, 0]}, "different tokens"),
         ({"prompt_ids": [], "completion_ids": [1, 2]}, "'prompt_ids' is empty"),
+        ({"prompt_ids": [0, 1], "completion_ids": [2], "attention_mask": [0, 1]}, "'prompt_mask'"),
         ({**ROLLOUT, "action_mask": [1, 1, 1]}, "calls padding"),
         ({**ROLLOUT, "action_mask": [1, 1, 1, 1, 0]}, "nothing predicts"),
         ({**ROLLOUT, "action_log_probs": [-1.0]}, "has 1 entries"),
@@ -129,6 +134,9 @@ def test_a_mask_counts_under_each_of_its_names(key):
 
     assert scored({"input_ids": [5, 6, 7], key: [0, 0, 1]}) == [[7]]
     assert scored({"prompt_ids": [5], "completion_ids": [6, 7, 0], key: [1, 1, 0]}) == [[6, 7]]
+    assert scored({"prompt": [5], "completion": [6, 7], key: [0, 1]}) == [[7]]
+    side = {"input_ids": [5, 6, 7], key: [0, 0, 1]}
+    assert scored({"chosen": side, "rejected": side}) == [[7], [7]]
     group = {"prompt_ids": [5], "completion_ids": [[6, 0], [7, 8]]}
     assert scored({**group, key: [[1, 0], [0, 1]]}) == [[6], [8]]
     assert "each of 2 completions" in encode({**group, key: [[1, 0]]}).error

@@ -66,12 +66,12 @@ def encoder(tokenizer=gpt2, purpose="score", rule=None, context=1024, offsets=Fa
     return Encoder(vocabulary, DataConfig(**data), rule or protocol(), purpose, offsets)
 
 
-def rows(records, file="data.jsonl"):
-    return [Row(i, f"{file}, line {i + 1}", copy.deepcopy(r)) for i, r in enumerate(records)]
+def rows(records):
+    return [Row(i, f"data.jsonl, line {i + 1}", copy.deepcopy(r)) for i, r in enumerate(records)]
 
 
-def encode(record, *arguments, file="data.jsonl", **settings):
-    (result,) = encoder(*arguments, **settings).encode(rows([record], file))
+def encode(record, *arguments, **settings):
+    (result,) = encoder(*arguments, **settings).encode(rows([record]))
     return result
 
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtool.config.data import Columns
+from seqtool.data.cells import TableCells
 from seqtool.errors import DataError
 
 # Neither is an image or a reachable address, so decoding or fetching them would fail.
@@ -71,14 +72,17 @@ def test_damaged_offsets_are_an_error_and_no_crash(read, write):
 
 
 def test_values_are_what_json_can_hold(read, write):
+    day, text = datetime.date(2024, 1, 2), "2024-01-02"
     table = pa.table(
         {
-            "day": [datetime.date(2024, 1, 2)],
+            "day": [day],
             "meta": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())),
+            "seen": pa.array([[("a", day)]], pa.map_(pa.string(), pa.date32())),
+            "coded": pa.array([day]).dictionary_encode(),
         }
     )
-    expected = [{"day": "2024-01-02", "meta": {"a": 1}}]
-    assert read(write("a.parquet", saved(table, "parquet"))) == expected
+    expected = [{"day": text, "meta": {"a": 1}, "seen": {"a": text}, "coded": text}]
+    assert read(write("a.arrow", saved(table, "new_file"))) == expected
 
 
 def test_saved_folders_give_their_own_files_and_undecoded_images(read, tmp_path):
@@ -121,7 +125,9 @@ def test_hub_configs_and_splits(read, tmp_path, streaming):
 def test_hub_cells_stay_text(read, tmp_path, streaming):
     (tmp_path / "train.csv").write_text("text,id\nNA,007\n,1.50\n")
     expected = [{"text": "NA", "id": "007"}, {"text": "", "id": "1.50"}]
-    assert read(f"hf:{tmp_path}", streaming=streaming) == expected
+    rows = read(f"hf:{tmp_path}", streaming=streaming)
+    assert rows == expected
+    assert isinstance(rows[0], TableCells)
 
 
 def test_hub_images_are_not_decoded_or_fetched(read, tmp_path):

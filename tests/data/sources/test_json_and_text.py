@@ -82,7 +82,7 @@ def test_lines_equal_a_plain_split(chunks, limit):
         (b'{"text": "a", "text": "b"}', "'text' appears more than once"),
         (b'{"m": [{"a": 1, "a": 2}]}', "'a' appears more than once"),
         (b"[1, 2]", "this is a list"),
-        (b'"words"', "this is a string"),
+        (b'"words"', "this is text"),
         (b'{"text": "caf\xe9"}', "data.encoding"),
         (b'{"n": ' + b"9" * 5000 + b"}", "too many digits"),
         (b"[" * 100_000, "more than 100 deep"),
