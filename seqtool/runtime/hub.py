@@ -1,4 +1,4 @@
-"""Find a model's files, in a folder or on the Hub, and say plainly why when that fails."""
+"""Find a model's files, in a folder or on the Hub, and identify them."""
 
 from __future__ import annotations
 
@@ -13,11 +13,15 @@ from typing import Any, TypeVar
 import xxhash
 
 from seqtool.config.model import ModelConfig, ReferenceConfig
-from seqtool.errors import ConfigError, RunError, SeqtoolError
+from seqtool.errors import ConfigError, SeqtoolError
+from seqtool.runtime.hub_access import cache_only_if_unserved, hub_commit
+from seqtool.runtime.hub_errors import explain
 
 Model = TypeVar("Model", bound=ModelConfig)
 
+_CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _MODEL_FILES = ("*config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py")
 
 
@@ -39,37 +43,69 @@ def check_reference_named(reference: ReferenceConfig) -> None:
 
 
 def check_model(model: ModelConfig, key: str = "model") -> None:
-    """Refuse what can be neither a model folder nor a Hub id. This imports no torch."""
+    """Refuse a model that is in no folder, nor on the Hub or in its cache. Imports no torch."""
     if not model.path:
         raise ConfigError(f"No {key} was given. Pass {key}=<preset, Hub id or folder>.")
-    for name, value in [
-        ("path", model.path),
-        ("tokenizer", model.tokenizer),
-        ("adapter", model.adapter),
-    ]:
-        if value is None or Path(value).is_dir():
-            continue
-        if Path(value).exists():
-            raise ConfigError(f"{key}.{name}: {value} is a file. Give the folder that holds it.")
-        if value.startswith((".", "/", "~")) or value.count("/") > 1:
-            raise ConfigError(f"{key}.{name}: there is no folder {value}.")
-    folder = Path(model.path)
-    if folder.is_dir() and not any((folder / n).exists() for n in ("config.json", _ADAPTER_CONFIG)):
-        hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
-        raise ConfigError(f"{key}.path: {folder} has no config.json, so it is not a model.{hint}")
+    _check_place(f"{key}.path", model.path)
+    whole = split_adapter(model)
+    path = str(whole.path)
+    if path != model.path:
+        _check_place(f"the base model in {Path(model.path, _ADAPTER_CONFIG)}", path)
+    for name, place in [("tokenizer", whole.tokenizer), ("adapter", whole.adapter)]:
+        if place is not None:
+            _check_place(f"{key}.{name}", place)
+    if Path(path).is_dir() and model.revision not in (None, "main"):
+        raise ConfigError(f"{key}.revision is for a Hub id, and {path} is a folder. Remove it.")
+    if not _holds(path, _CONFIG, whole.revision):
+        hint = f" Did you mean {Path(path, 'model')}?" if Path(path, "model").is_dir() else ""
+        if _holds(path, _ADAPTER_CONFIG, whole.revision):
+            hint = f" It is a peft adapter: write {key}=<its base> {key}.adapter={path}"
+        raise ConfigError(f"{key}.path: {path} has no {_CONFIG}, so it is not a model.{hint}")
+    if whole.adapter and not _holds(whole.adapter, _ADAPTER_CONFIG):
+        raise ConfigError(
+            f"{key}.adapter: {whole.adapter} has no {_ADAPTER_CONFIG}, so it is not a peft adapter."
+        )
+    if whole.tokenizer:  # old tokenizers lack this file: what counts is that the Hub answers
+        _holds(whole.tokenizer, _TOKENIZER_CONFIG)
+
+
+def _check_place(label: str, place: str) -> None:
+    """Refuse what can be neither a folder nor a Hub id."""
+    if Path(place).is_dir():
+        return
+    if Path(place).exists():
+        raise ConfigError(f"{label}: {place} is a file. Give the folder that holds it.")
+    if place.startswith((".", "/", "~")) or place.count("/") > 1:
+        raise ConfigError(f"{label}: there is no folder {place}.")
+
+
+def _holds(place: str, file: str, revision: str | None = None) -> bool:
+    return Path(place, file).is_file() or _commit(place, file, revision) is not None
+
+
+def _commit(place: str, file: str, revision: str | None) -> str | None:
+    """None for a folder, and for a repository without `file`."""
+    if Path(place).is_dir():
+        return None
+    with explained(place):
+        return hub_commit(place, file, revision)
 
 
 def split_adapter(model: ModelConfig) -> ModelConfig:
     """Read a path that is a peft adapter's folder as its base model with that adapter."""
     folder = Path(model.path or "")
-    if not (folder / _ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
+    if not (folder / _ADAPTER_CONFIG).is_file() or (folder / _CONFIG).is_file():
         return model
     if model.adapter:
         raise ConfigError(f"{folder} is an adapter already, so model.adapter cannot be set too.")
     with explained(str(folder)):
         adapter = json.loads((folder / _ADAPTER_CONFIG).read_text(encoding="utf-8"))
-        base = adapter["base_model_name_or_path"]
-    own_tokenizer = str(folder) if (folder / "tokenizer_config.json").is_file() else None
+        base = adapter.get("base_model_name_or_path")
+    if not base:
+        raise ConfigError(
+            f"The adapter {folder} names no base model. Write model=<base> model.adapter={folder}"
+        )
+    own_tokenizer = str(folder) if (folder / _TOKENIZER_CONFIG).is_file() else None
     return replace(
         model,
         path=base,
@@ -80,24 +116,23 @@ def split_adapter(model: ModelConfig) -> ModelConfig:
 
 
 def hub_options(model: ModelConfig) -> dict[str, Any]:
-    return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    """For `from_pretrained`. A commit spares it requests, and is what provenance records."""
+    commit = _commit(str(model.path), _CONFIG, model.revision)
+    return {"revision": commit, "trust_remote_code": model.trust_remote_code}
 
 
 def weights_fingerprint(model: ModelConfig) -> str:
     """The Hub's commit, or a hash of a folder's weights; with the adapter's where there is one."""
     model = split_adapter(model)
-    fingerprint = _fingerprint(str(model.path), model.revision, "config.json")
+    fingerprint = _fingerprint(str(model.path), model.revision, _CONFIG)
     if model.adapter:
         fingerprint += "+" + _fingerprint(model.adapter, None, _ADAPTER_CONFIG)
     return fingerprint
 
 
 def _fingerprint(path: str, revision: str | None, config_name: str) -> str:
-    if not Path(path).is_dir():
-        from huggingface_hub import hf_hub_download
-
-        with explained(path):  # the cache names a snapshot's folder after its commit
-            return Path(str(hf_hub_download(path, config_name, revision=revision))).parent.name
+    if commit := _commit(path, config_name, revision):
+        return commit
     digest = xxhash.xxh3_128()
     files = {file for pattern in _MODEL_FILES for file in Path(path).glob(pattern)}
     for file in sorted(files - {Path(path, "generation_config.json")}):
@@ -109,40 +144,11 @@ def _fingerprint(path: str, revision: str | None, config_name: str) -> str:
 
 @contextmanager
 def explained(path: str) -> Iterator[None]:
-    """Turn whatever the libraries raise while loading `path` into one helpful message."""
+    """Wrap each load of `path`: it waits on no dead network, and fails with one helpful message."""
     try:
-        yield
+        with cache_only_if_unserved(path):
+            yield
     except SeqtoolError:
         raise
     except Exception as error:
-        raise _explain(path, error) from error
-
-
-def _explain(path: str, error: BaseException) -> SeqtoolError:
-    kinds: set[str] = set()
-    cause: BaseException | None = error
-    while cause is not None:
-        kinds.update(kind.__name__ for kind in type(cause).__mro__)
-        cause = cause.__cause__ or cause.__context__
-    detail = " ".join(str(error).split())[:400]
-    if "GatedRepoError" in kinds:
-        return ConfigError(f"{path} is gated. Accept its terms on the Hub, then `hf auth login`.")
-    if "RevisionNotFoundError" in kinds:
-        return ConfigError(f"{path} has no such revision. Check model.revision.")
-    if kinds & {"RepositoryNotFoundError", "HFValidationError", "HfHubHTTPError"}:
-        return ConfigError(
-            f"{path} is not a folder here, and the Hub did not serve it as a model. "
-            "Check the spelling. For a private model, run `hf auth login`."
-        )
-    if kinds & {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "TransportError"}:
-        return RunError(
-            f"{path} is not in the local cache, and the Hub cannot be reached. "
-            "Check the network and HF_HUB_OFFLINE, or give a local folder."
-        )
-    if "trust_remote_code" in str(error):
-        return ConfigError(
-            f"{path} runs code of its own. If you trust it, add model.trust_remote_code=true."
-        )
-    if kinds & {"MemoryError", "OutOfMemoryError"}:
-        return RunError(f"{path} does not fit in memory. Try precision=bf16 or parallel=fsdp.")
-    return ConfigError(f"{path} cannot be loaded: {detail}")
+        raise explain(path, error) from error

@@ -1,0 +1,188 @@
+"""Models that are missing, gated or out of reach, against a Hub on loopback and an empty cache."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from seqtool import Scorer
+from seqtool.errors import RunError
+from seqtool.runtime import hub_access
+from seqtool.runtime.hub import explained
+from tests import mock_hub, models
+from tests.cli import read_jsonl, seqtool, write_jsonl
+
+COMMANDS = ["eval-ppl", "score-logprobs", "collate-check", "train"]
+each_outage = pytest.mark.parametrize(
+    "command, stalls", [*((command, False) for command in COMMANDS), ("eval-ppl", True)]
+)
+
+
+@pytest.fixture(scope="module")
+def repos(tmp_path_factory):
+    """A model with a tokenizer of 97 words, which loads at once, and an adapter for it."""
+    from peft import LoraConfig, get_peft_model
+    from tokenizers import Tokenizer, pre_tokenizers
+    from tokenizers.models import WordLevel
+    from transformers import PreTrainedTokenizerFast
+
+    root = tmp_path_factory.mktemp("repos")
+    for name, count in [("model", 97), ("large-tokenizer", 200)]:
+        words = Tokenizer(WordLevel({f"w{n}": n for n in range(count)}, "w0"))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(root / name)
+    model = models.tiny("llama")
+    model.save_pretrained(root / "model")
+    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(model, lora).save_pretrained(root / "adapter")
+    return {f"acme/{folder.name}": folder for folder in root.iterdir()}
+
+
+@pytest.fixture
+def point_at(tmp_path, monkeypatch):
+    """Do what a new process with HF_ENDPOINT would: the libraries read it only on import."""
+
+    def point(url, timeout=30):
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", timeout)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        hub_access.forget_answers()
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield point
+    hub_access.forget_answers()
+
+
+@pytest.fixture(autouse=True)
+def hub(repos, point_at, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(Path("rows.jsonl"), [{"text": "w5 w6 w7"}, {"text": "w8 w9"}])
+    with mock_hub.serving() as hub:
+        hub.repos = dict(repos)
+        hub.refusals = {"acme/gated": (401, "GatedRepo"), "acme/busy": (503, "")}
+        point_at(hub.url)
+        yield hub
+
+
+@pytest.fixture
+def no_retries(monkeypatch):
+    """A library that pauses to try again fails the test."""
+    monkeypatch.setattr("huggingface_hub.utils._http.time", _NoSleep())
+
+
+class _NoSleep:
+    def sleep(self, _):
+        pytest.fail("a request was retried")
+
+
+def run(command, *settings):
+    return seqtool(command, "+data=rows.jsonl", *settings)
+
+
+def assert_refused(outcome, code, message):
+    assert (outcome.code, outcome.stdout) == (code, ""), outcome.stderr
+    assert message in outcome.stderr and len(outcome.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    "settings, code, message",
+    [
+        ("model=acme/missing", 2, "acme/missing is not a folder here, and the Hub did not serve"),
+        ("model=./missing", 2, "there is no folder ./missing"),
+        ("model=acme/gated", 2, "acme/gated is gated"),
+        ("model=acme/model model.tokenizer=acme/large-tokenizer", 2, "200 tokens"),
+    ],
+)
+def test_each_command_refuses_a_bad_model(command, settings, code, message, no_retries):
+    assert_refused(run(command, *settings.split()), code, message)
+
+
+@pytest.mark.parametrize(
+    "settings, code, message",
+    [
+        ("model=acme/busy", 1, "the Hub answered 503"),
+        ("model=acme/model model.revision=v9", 2, "no such revision"),
+        ("model=acme/model model.tokenizer=acme/gated", 2, "acme/gated is gated"),
+        ("model=acme/model reference=acme/gated", 2, "acme/gated is gated"),
+        ("model=acme/model model.adapter=acme/missing", 2, "acme/missing is not a folder"),
+        ("model=acme/model model.adapter=acme/model", 2, "not a peft adapter"),
+        ("model=acme/adapter", 2, "model.adapter=acme/adapter"),
+        ("model=acme/large-tokenizer", 2, "has no config.json"),
+    ],
+)
+def test_each_part_of_a_model_is_checked(settings, code, message, no_retries):
+    assert_refused(run("eval-ppl", *settings.split()), code, message)
+
+
+def test_folders_that_would_mislead_are_refused(repos):
+    outcome = run("eval-ppl", f"model={repos['acme/model']}", "model.revision=step1000")
+    assert_refused(outcome, 2, "model.revision is for a Hub id")
+    config = shutil.copytree(repos["acme/adapter"], Path("lora")) / "adapter_config.json"
+    for base, message in [("/moved/base", "no folder /moved/base"), (None, "names no base")]:
+        config.write_text(json.dumps({"base_model_name_or_path": base}))
+        assert_refused(run("eval-ppl", "model=lora"), 2, message)
+
+
+@each_outage
+def test_no_network_and_no_cached_model(command, stalls, point_at, no_retries):
+    with mock_hub.dead_port(stalls) as url:
+        point_at(url, timeout=0.05)
+        assert_refused(run(command, "model=acme/model"), 1, "the Hub cannot be reached")
+
+
+@each_outage
+def test_a_cached_model_needs_no_network(command, stalls, point_at, no_retries):
+    model = ["model=acme/model", "model.adapter=acme/adapter"]
+    Scorer.from_pretrained("acme/model", adapter="acme/adapter")
+    with mock_hub.dead_port(stalls) as url:
+        point_at(url, timeout=0.05)
+        outcome = run(command, *model)
+    assert outcome.code == 0, outcome.stderr
+    assert not constants.HF_HUB_OFFLINE
+
+
+@pytest.mark.parametrize("refusal", [(401, "GatedRepo"), (429, "")])
+def test_a_cached_model_outlives_the_hubs_refusal(refusal, hub, point_at, no_retries):
+    records = read_jsonl("rows.jsonl")
+    served = list(Scorer.from_pretrained("acme/model").score(records))
+    hub.refusals["acme/model"], hub.requests = refusal, []
+    point_at(hub.url)
+    assert list(Scorer.from_pretrained("acme/model").score(records)) == served
+    assert len(hub.requests) == 1
+
+
+def test_cached_tokenizer_without_weights_says_that_the_network_is_missing(point_at, no_retries):
+    assert run("collate-check", "model=acme/model").code == 0
+    with mock_hub.dead_port(stalls=False) as url:
+        point_at(url)
+        outcome = run("eval-ppl", "model=acme/model")
+    assert outcome.code == 1 and "cannot be reached" in outcome.stderr.splitlines()[-1]
+
+
+def test_a_cached_model_costs_few_requests_and_follows_a_new_commit(hub, point_at):
+    def recorded_commit(folder):
+        hub.requests.clear()
+        point_at(hub.url)
+        assert run("eval-ppl", "model=acme/model", f"output.dir={folder}").code == 0
+        return json.loads(Path(folder, "results.json").read_text())["provenance"]["model"][
+            "revision"
+        ]
+
+    assert recorded_commit("cold") == recorded_commit("warm") == hub.commit
+    assert len(hub.requests) <= 4, hub.requests  # all but one are the tokenizer's
+    hub.commit = "b" * 40
+    assert recorded_commit("updated") == hub.commit
+
+
+def test_a_full_disk_is_not_blamed_on_the_model():
+    with pytest.raises(RunError, match="the disk is full"), explained("acme/model"):
+        raise OSError(28, "No space left on device")
