@@ -9,8 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 
 # Forked from a server that has imported torch once and done nothing else, a rank starts at once.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(
     [
         "torch.distributed.fsdp",
         "transformers.models.llama.modeling_llama",
@@ -21,27 +21,32 @@ PROCESSES.set_forkserver_preload(
 )
 
 
+def exit_codes(target, calls, timeout):
+    """Run `target` in a process for each of `calls`. One that hangs is killed, and gives None."""
+    processes = [_PROCESSES.Process(target=target, args=arguments) for arguments in calls]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(timeout)
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+
+
 def in_ranks(size, function, *arguments, timeout=120):
     """What `function(rank, *arguments)` returns on each rank. It must be importable."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = pickle.dumps((function, arguments))
-        ranks = [
-            PROCESSES.Process(target=_rank, args=(rank, size, folder, job, timeout))
-            for rank in range(size)
-        ]
-        try:
-            for process in ranks:
-                process.start()
-            for process in ranks:
-                process.join(timeout)
-        finally:
-            for process in ranks:
-                if process.is_alive():
-                    process.kill()
+        codes = exit_codes(
+            _rank, [(rank, size, folder, job, timeout) for rank in range(size)], timeout
+        )
         errors = [path.read_text() for path in sorted(folder.glob("*.error"))]
         assert not errors, "\n".join(errors)
-        assert [process.exitcode for process in ranks] == [0] * size
+        assert codes == [0] * size
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
 
 

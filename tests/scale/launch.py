@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.cli import TORCHRUN, Outcome
-from tests.ranks import PROCESSES
+from tests.ranks import exit_codes
 
 PATIENCE = 600  # seconds until a test calls it a hang
 
@@ -42,31 +42,16 @@ def forked(size, *arguments, faults=None, env=None):
     shared = {**os.environ, **(env or {}), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     with tempfile.TemporaryDirectory() as name:
         logs = [Path(name, str(rank)) for rank in range(size)]
-        ranks = [
-            PROCESSES.Process(
-                target=_rank,
-                args=(
-                    {**shared, "RANK": str(rank), "WORLD_SIZE": str(size)},
-                    [str(argument) for argument in arguments],
-                    (faults or {}).get(rank),
-                    logs[rank],
-                ),
-            )
-            for rank in range(size)
+        argv, faults = list(map(str, arguments)), faults or {}
+        calls = [
+            ({**shared, "RANK": str(rank), "WORLD_SIZE": str(size)}, argv, faults.get(rank), log)
+            for rank, log in enumerate(logs)
         ]
-        try:
-            for process in ranks:
-                process.start()
-            for process in ranks:
-                process.join(PATIENCE)
-            assert not any(process.is_alive() for process in ranks), "a rank hangs"
-        finally:
-            for process in ranks:
-                if process.is_alive():
-                    process.kill()
+        codes = exit_codes(_rank, calls, PATIENCE)
+        assert None not in codes, "a rank hangs"
         return [
-            Outcome(process.exitcode, *(log.with_suffix(s).read_text() for s in (".out", ".err")))
-            for process, log in zip(ranks, logs, strict=True)
+            Outcome(code, *(log.with_suffix(suffix).read_text() for suffix in (".out", ".err")))
+            for code, log in zip(codes, logs, strict=True)
         ]
 
 
