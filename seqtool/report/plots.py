@@ -73,7 +73,7 @@ class _Axis:
         self._start, self._end, self._log = start, end, log
         low, high = self._scaled(values.min()), self._scaled(values.max())
         if high - low < 1e-6 * max(abs(high), 1e-6):
-            high = low + max(abs(low) / 100, 1)
+            high = low + (max(abs(low) / 100, min(abs(low), 1)) or 1)
         rough = (high - low) / 5
         unit = 10.0 ** math.floor(math.log10(rough))
         step = (

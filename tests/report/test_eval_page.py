@@ -131,6 +131,12 @@ def test_a_long_curve_is_thinned_and_falls_where_its_values_fall():
     assert line_plot({"loss": []}, "x", "y") == ""
 
 
+def test_a_small_constant_gets_an_axis_of_its_own_size():
+    plot = line_plot({"lr": [(1, 2e-5), (2, 2e-5)]}, "step", "lr")
+    ticks = [float(tick) for tick in re.findall(r'"end">(.*?)<', plot)]
+    assert 0 < min(ticks) <= 2e-5 < max(ticks) < 1e-4
+
+
 def test_a_group_whose_interval_is_not_by_document_says_so():
     records = [document([1.0], kind="many")] * 5 + [document([1.0], kind="one")]
     records.append(record(part([[1.0]] * 5), kind="long"))
