@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,16 +12,18 @@ from seqtool.audit.rules import Rules
 from seqtool.audit.summary import Summary, statistics, summarise
 from seqtool.audit.tally import Tally
 from seqtool.commands import provenance
+from seqtool.commands.checks import Sets, given_sets
 from seqtool.config import Config
-from seqtool.config.data import DataConfig
 from seqtool.data.features import features_folder
-from seqtool.data.sources import check_source, data_sets, fingerprint
+from seqtool.data.sources import check_source, fingerprint
 from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.report.check_console import print_check
 from seqtool.report.check_page import write_check_page
 from seqtool.report.figures import counted
-from seqtool.report.terminal import progress_console
+from seqtool.report.opening import print_opening
+from seqtool.report.progress import ProgressLine
+from seqtool.report.terminal import say
 from seqtool.runtime.files import write_json
 from seqtool.runtime.folder import claimed
 from seqtool.runtime.hub import check_model, weights_fingerprint
@@ -41,7 +44,7 @@ def run(config: Config, world: World, folder: Path) -> int:
         passes = {name: pass_over(data, config, vocabulary) for name, data in sets.items()}
         opening = _opening(config, sets, next(iter(passes.values())))
         if world.is_main:
-            provenance.print_opening(opening)
+            print_opening(opening)
         summaries, total = [], Tally()
         for name, work in passes.items():
             tally = _shared_pass(name, work, world)
@@ -54,7 +57,7 @@ def run(config: Config, world: World, folder: Path) -> int:
                 "stats": statistics(total),
                 "datasets": {summary.name: summary.stats for summary in summaries},
                 "provenance": _provenance(config, vocabulary, sets, passes),
-                "config": provenance.stored_config(config),
+                "config": asdict(config),
             }
             files = [folder / "check.json", _page_path(folder)]
             write_json(files[0], content)
@@ -67,13 +70,11 @@ def run(config: Config, world: World, folder: Path) -> int:
     return int(any(summary.count("error") for summary in summaries))
 
 
-def _checked_sets(config: Config) -> dict[str, DataConfig]:
+def _checked_sets(config: Config) -> Sets:
     """The data sets, once all is checked that can be without importing torch."""
-    if not config.data.path and not config.data.sets:
-        raise ConfigError("No data was given. Add +data=<file>, or try +data=sample.")
+    sets = given_sets(config)
     if config.collator.name == "regions" and config.collator._target_ is not None:
         raise ConfigError("collator._target_ cannot be audited on region captions.")
-    sets = data_sets(config.data)
     for data in sets.values():
         if features_folder(data.path) is None:
             check_source(data)
@@ -83,7 +84,7 @@ def _checked_sets(config: Config) -> dict[str, DataConfig]:
     return sets
 
 
-def _opening(config: Config, sets: dict[str, DataConfig], first: Pass) -> dict[str, str]:
+def _opening(config: Config, sets: Sets, first: Pass) -> dict[str, str]:
     collator = config.collator._target_ or config.collator.name
     lines = {"model": f"{config.model.path}", "precision": "none, as no weights are loaded"}
     if first.protocol is not None:
@@ -96,8 +97,6 @@ def _opening(config: Config, sets: dict[str, DataConfig], first: Pass) -> dict[s
 
 def _shared_pass(name: str, work: Pass, world: World) -> Tally:
     """The whole data set's tally, on every rank. Ranks take the blocks in turn."""
-    from seqtool.report.progress import ProgressLine
-
     tally, failure, rows = Tally(), None, 0
     with ExitStack() as stack:
         # Else the collector keeps walking the libraries' objects, and each block's many times over.
@@ -125,7 +124,7 @@ def _shared_pass(name: str, work: Pass, world: World) -> Tally:
 
 
 def _provenance(
-    config: Config, vocabulary: Vocabulary, sets: dict[str, DataConfig], passes: dict[str, Pass]
+    config: Config, vocabulary: Vocabulary, sets: Sets, passes: dict[str, Pass]
 ) -> dict[str, Any]:
     # A folder's revision is a hash of its weights, which this command does not read.
     local = any(Path(path).is_dir() for path in (config.model.path, config.model.adapter) if path)
@@ -157,4 +156,4 @@ def _page_path(folder: Path) -> Path:
 def _warn_of_absent_rows(rows: list[int], summaries: list[Summary]) -> None:
     shown = {view.order[0] for summary in summaries for view in summary.shown if view.whole}
     for row in sorted(set(rows) - shown):
-        progress_console().print(f"check.rows: there is no row {row} to show.", style="yellow")
+        say(f"check.rows: there is no row {row} to show.", "yellow")

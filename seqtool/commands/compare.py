@@ -11,7 +11,7 @@ from seqtool.errors import ConfigError
 from seqtool.metrics.comparison import compare
 from seqtool.metrics.runs import Run, find_runs
 from seqtool.report.compare_table import print_comparison
-from seqtool.report.terminal import printable, progress_console, results_console
+from seqtool.report.terminal import printable, results_console, say
 from seqtool.runtime.files import FORMAT_VERSION
 
 EXAMPLES = """examples:
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
         finished, unfinished = find_runs(folder)
         runs += finished
         for job in unfinished:
-            progress_console().print(printable(f"Warning: {job} has no results, and is left out."))
+            say(f"Warning: {job} has no results, and is left out.")
     if len(runs) < 2:
         raise ConfigError(f"compare needs two runs or more, and found only {runs[0].folder}.")
     comparisons = [compare(runs[0], run) for run in runs[1:]]

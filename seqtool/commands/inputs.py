@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seqtool.commands import provenance
 from seqtool.config import Config, DataConfig
@@ -14,6 +16,9 @@ from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
 from seqtool.types import Purpose, Vocabulary
 
+if TYPE_CHECKING:
+    from seqtool.engine.engine import Engine
+
 
 class Inputs:
     def __init__(
@@ -22,7 +27,7 @@ class Inputs:
         from seqtool.data.encoder import Encoder
         from seqtool.engine.precision import choose_device, choose_precision
 
-        self.config, self.world, self.sets = config, world, sets
+        self.config, self.world, self.sets, self.purpose = config, world, sets, purpose
         self.device = choose_device(config.device, world.size)
         self.precision = choose_precision(config.precision.name, self.device)
         self.reference_precision = choose_precision(
@@ -70,6 +75,46 @@ class Inputs:
                 for name, data in self.sets.items()
             },
         }
+
+    def settings(self) -> dict[str, Any]:
+        """On rank 0: all that the models and data give to a result, by names that a user knows."""
+        model, reference = self.fingerprints["model"], self.fingerprints["reference"]
+        settings = {
+            "model": model["revision"],
+            "model.tokenizer": model["tokenizer_fingerprint"],
+            "precision": self.precision.name,
+        }
+        if reference:
+            settings["reference"] = reference["revision"]
+            settings["reference.precision"] = reference["precision"]
+        return settings | by_set({name: self.data_settings(name) for name in self.sets})
+
+    def data_settings(self, name: str) -> dict[str, Any]:
+        """On rank 0: a data set's part in its tokens, as it reads back from a JSON file."""
+        data = self.fingerprints["data"][name]
+        return dict(json.loads(json.dumps({"data": data["fingerprint"], **data["settings"]})))
+
+    def provenance(self, engine: Engine, settings: dict[str, Any]) -> dict[str, Any]:
+        """On rank 0. `settings` are all that a rerun in the same folder must repeat."""
+        return {
+            **self.fingerprints,
+            "precision": self.precision.name,
+            "device": self.device.type,
+            "ranks": self.world.size,
+            "fast_paths": engine.fast_paths,
+            "switched_off": engine.switched_off,
+            "versions": provenance.library_versions(),
+            "settings": settings,
+        }
+
+
+def by_set(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Each data set's settings in one mapping. Among several sets, a key names its own."""
+    return {
+        f"{key} of {name}" if len(settings) > 1 else key: value
+        for name, own in settings.items()
+        for key, value in own.items()
+    }
 
 
 def _shared_vocabulary(config: Config, purpose: Purpose) -> Vocabulary:

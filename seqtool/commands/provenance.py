@@ -1,4 +1,4 @@
-"""What a result file records of how it was made, and the lines that open a run."""
+"""What a result file records of how it was made."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from seqtool.config import Config, DataConfig, ModelConfig
+from seqtool.config import DataConfig, ModelConfig
 from seqtool.data.vocabulary import tokenizer_fingerprint
-from seqtool.report.terminal import printable, progress_console
 from seqtool.runtime.hub import weights_fingerprint
 from seqtool.types import Vocabulary
 
@@ -48,19 +47,3 @@ def data_settings(data: DataConfig, resolved: Mapping[str, Any]) -> dict[str, An
     return {f"data.{key}": value for key, value in given.items() if value is not None} | {
         **resolved
     }
-
-
-def stored_config(config: Config) -> dict[str, Any]:
-    return asdict(config)
-
-
-def print_opening(lines: Mapping[str, str]) -> None:
-    console = progress_console()
-    for label, text in lines.items():
-        console.print(f"{label:<10} {printable(text)}", soft_wrap=True)
-
-
-def print_switched_off(switched_off: Mapping[str, str], whose: str) -> None:
-    for name, why in switched_off.items():
-        line = f"The fast path {name} is off for {whose}: {why}."
-        progress_console().print(printable(line), soft_wrap=True, style="yellow")

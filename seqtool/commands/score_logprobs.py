@@ -5,34 +5,33 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from seqtool.commands.scoring_run import ScoringRun, open_run
+from seqtool.commands.checks import checked_sets
+from seqtool.commands.inputs import by_set
+from seqtool.commands.scoring_run import ScoringRun, scoring_result
 from seqtool.config import Config
 from seqtool.data.columns import lookup
 from seqtool.errors import did_you_mean
 from seqtool.metrics.scores import ScoreSummary
 from seqtool.report.score_table import score_table
-from seqtool.report.terminal import printable, progress_console, results_console
+from seqtool.report.terminal import printable, results_console, say
 from seqtool.runtime.files import json_line, whole_file
-from seqtool.runtime.hub import check_reference_named
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import LineWriter
 
 
 def run(config: Config, world: World, folder: Path) -> int:
-    check_reference_named(config.reference)
+    sets = checked_sets(config, world)
     if world.is_main and (config.logger.wandb or config.logger.tensorboard):
         warning = "logger: score-logprobs sends nothing to trackers. Its summary is in run.json."
-        progress_console().print(warning, style="yellow")
-    outputs = {
+        say(warning, "yellow")
+    settings = {
         "output.keep": config.output.keep,
         "score.offsets": config.score.offsets,
-        "data.columns.id": config.data.columns.id,
+        **by_set({name: {"data.columns.id": data.columns.id} for name, data in sets.items()}),
     }
-    with open_run(config, world, folder, "score", outputs) as scoring:
-        if not world.is_main:
-            scoring.assist()
-            return 0
-        result = scoring.stored or scoring.finish(_write_scores(scoring))
+    result = scoring_result(config, world, folder, "score", sets, settings, _write_scores)
+    if result is None:
+        return 0
     console = results_console()
     console.print(score_table(result["datasets"]))
     console.print(f"\nScores are in {printable(str(folder / 'scores.jsonl'))}", soft_wrap=True)
@@ -40,14 +39,14 @@ def run(config: Config, world: World, folder: Path) -> int:
 
 
 def _write_scores(scoring: ScoringRun) -> dict[str, Any]:
-    config = scoring.config
-    tokenizer = scoring.vocabulary.tokenizer if config.score.offsets else None
-    summaries = {name: ScoreSummary() for name in scoring.sets}
+    config, sets = scoring.inputs.config, scoring.inputs.sets
+    tokenizer = scoring.inputs.vocabulary.tokenizer if config.score.offsets else None
+    summaries = {name: ScoreSummary() for name in sets}
     several = len(summaries) > 1
     overall = ScoreSummary() if several else next(iter(summaries.values()))
     unseen = set(config.output.keep)
-    with whole_file(scoring.folder / "scores.jsonl") as file:
-        for name, data in scoring.sets.items():
+    with whole_file(scoring.files.lines) as file:
+        for name, data in sets.items():
             writer = LineWriter(tokenizer, data.columns.id, config.output.keep)
             for scored in scoring.score(name):
                 fields = scored.encoded.row.fields
@@ -59,8 +58,7 @@ def _write_scores(scoring: ScoringRun) -> dict[str, Any]:
                     overall.add(scored)
                 file.write(json_line(line))
     for column in sorted(unseen):
-        warning = f"output.keep: no record has '{column}'.{did_you_mean(column, fields)}"
-        progress_console().print(printable(warning), style="yellow")
+        say(f"output.keep: no record has '{column}'.{did_you_mean(column, fields)}", "yellow")
     return {
         "summary": overall.result(),
         "datasets": {name: summary.result() for name, summary in summaries.items()},

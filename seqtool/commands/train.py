@@ -4,31 +4,33 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from seqtool.commands import provenance
-from seqtool.commands.train_folder import TrainFolder
-from seqtool.commands.train_setup import Setup, checked
+from seqtool.commands import checks
+from seqtool.commands.train_setup import Setup
 from seqtool.config import Config
-from seqtool.report.terminal import progress_console
+from seqtool.report.opening import print_finished, print_opening
 from seqtool.report.train_results import print_result
 from seqtool.runtime.folder import claimed
 from seqtool.runtime.world import World
 from seqtool.training.checkpoints import Checkpoints
+from seqtool.training.folder import TrainFolder
 
 
 def run(config: Config, world: World, folder: Path) -> int:
-    sets, valid_sets = checked(config, world, folder)
+    sets = checks.checked_sets(config, world)
+    checks.check_training(config)
+    valid_sets = checks.validation_sets(config)
     checkpoints = Checkpoints(folder / "checkpoints", config.train.keep_checkpoints, world)
     files = TrainFolder(folder, checkpoints, config.output.overwrite)
+    checks.check_inputs_survive(config, [*sets.values(), *valid_sets.values()], files.outputs())
     with claimed(folder, world):
         setup = Setup(config, world, sets, valid_sets)
         if world.is_main:
-            provenance.print_opening(setup.opening())
-        settings = setup.settings()
-        stored = world.on_main(lambda: files.stored(settings))
+            print_opening(setup.opening())
+        stored = world.on_main(lambda: files.stored(setup.settings()))
         if stored and "result" in stored and world.on_main(files.model.exists):
             result = stored["result"]
             if world.is_main:
-                progress_console().print("This run had finished. Its stored result follows.")
+                print_finished()
         else:
             from seqtool.commands.train_run import TrainingRun
 

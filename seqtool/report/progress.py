@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from seqtool.errors import SeqtoolError
 from seqtool.report.terminal import printable, progress_console
-from seqtool.scoring.pipeline import Watcher
-from seqtool.types import Row
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -70,62 +63,3 @@ class ProgressLine:
         if self._unprinted is not None:
             self._console.print(f"{self._label}: {self._unprinted}", soft_wrap=True)
         self._printed, self._unprinted = time.monotonic(), None
-
-
-class ScoringProgress(ProgressLine, Watcher):
-    """Tokens a second, running perplexity and time left, for one pass over a data set.
-
-    `reread` gives the rows once more. A background thread adds up their size, so that a large file
-    does not delay the start.
-    """
-
-    def __init__(self, label: str, reread: Callable[[], Iterable[Row]] | None) -> None:
-        super().__init__(label)
-        self._started = time.monotonic()
-        self._tokens = self._fresh_tokens = 0
-        self._logprob = self._size = self._fresh_size = 0.0
-        self._total_size: int | None = None
-        self._ended = False
-        if reread is not None:
-            threading.Thread(target=self._measure, args=[reread], daemon=True).start()
-
-    def __exit__(self, *error: object) -> None:
-        self._ended = True
-        if error[0] is None:  # sizes are rough, and may not have been added up yet
-            self._show(1.0)
-        super().__exit__(*error)
-        if restored := self._tokens - self._fresh_tokens:
-            self.note(f"Resumed: {restored:,} tokens were already scored.")
-
-    def _measure(self, reread: Callable[[], Iterable[Row]]) -> None:
-        total = 0
-        with suppress(SeqtoolError, OSError):  # the pass itself will meet the fault, and report it
-            for row in reread():
-                if self._ended:
-                    return
-                total += row.size
-            self._total_size = total
-
-    def advance(self, tokens: int, logprob: float, size: float, restored: bool = False) -> None:
-        self._tokens += tokens
-        self._logprob += logprob
-        self._size += size
-        if not restored:
-            self._fresh_tokens += tokens
-            self._fresh_size += size
-        self._show(min(self._size / self._total_size, 1.0) if self._total_size else None)
-
-    def _show(self, share: float | None) -> None:
-        if not self._tokens:
-            return
-        seconds = time.monotonic() - self._started
-        loss = -self._logprob / self._tokens
-        figures = [
-            f"{self._tokens:,} tokens",
-            f"{self._fresh_tokens / seconds:,.0f} tokens/s",
-            f"ppl {math.exp(loss):.2f}" if loss < 20 else f"loss {loss:.1f}",
-        ]
-        left = None
-        if share and share < 0.999 and self._fresh_size:
-            left = self._size * (1 / share - 1) * seconds / self._fresh_size
-        self.show(share, figures, left)

@@ -23,6 +23,11 @@ def progress_console() -> Console:
     return _console(stderr=True)
 
 
+def say(message: str, style: str | None = None) -> None:
+    """One line on stderr, which is never folded."""
+    progress_console().print(printable(message), soft_wrap=True, style=style)
+
+
 def _console(stderr: bool) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from seqtool.config.evaluation import LoggerConfig
 from seqtool.report.eval_table import SHOWN_GROUPS
-from seqtool.report.terminal import printable, progress_console
+from seqtool.report.terminal import say
 
 Values = Mapping[str, float | str]
 
@@ -56,9 +56,8 @@ class Trackers:
         try:
             action(*arguments)
         except Exception as error:  # whatever a tracker raises, the results matter more
-            cause = printable(f"{type(error).__name__}: {error}")
-            message = f"Warning: {name} failed, and the run goes on without it. {cause}"
-            progress_console().print(message, style="yellow", soft_wrap=True)
+            cause = f"{type(error).__name__}: {error}"
+            say(f"Warning: {name} failed, and the run goes on without it. {cause}", "yellow")
             return False
         return True
 

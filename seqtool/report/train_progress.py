@@ -9,14 +9,10 @@ from typing import Any
 
 from seqtool.report.figures import counted, figure
 from seqtool.report.progress import ProgressLine
-from seqtool.report.terminal import printable, progress_console
+from seqtool.report.terminal import say
 from seqtool.report.train_results import describe_finding, validation_losses
 
 _NAMED_ROWS = 10
-
-
-def say(message: str, style: str | None = None) -> None:
-    progress_console().print(printable(message), soft_wrap=True, style=style)
 
 
 @contextmanager

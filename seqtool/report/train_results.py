@@ -14,9 +14,8 @@ from seqtool.report.html import write_page
 from seqtool.report.plots import line_plot
 from seqtool.report.terminal import printable, results_console
 
-Curves = dict[
-    str, dict[str, list[tuple[float, float]]]
-]  # a plot's title -> a line's name -> points
+# A plot's title -> a line's name -> its points.
+Curves = dict[str, dict[str, list[tuple[float, float]]]]
 
 _PLOTS = {
     "loss": "Loss",

@@ -1,15 +1,17 @@
-"""Files that appear whole or not at all, and the strict JSON that goes into them."""
+"""Files and folders that appear whole or not at all, and the strict JSON that goes into them."""
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from seqtool.errors import DataError
+from seqtool.errors import DataError, RunError
+from seqtool.runtime.world import World
 
 FORMAT_VERSION = 1
 
@@ -29,6 +31,59 @@ def whole_file(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path, world: World) -> Iterator[Path]:
+    """A folder for the ranks of `world` to fill, which becomes `path` once all is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+
+    def begin() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def end() -> None:
+        for written in (*partial.rglob("*"), partial):
+            _sync(written)
+        remove_folder(path)
+        partial.rename(path)
+        _sync(path.parent)
+
+    world.on_main(begin)
+    try:
+        yield partial
+        world.barrier()
+        world.on_main(end)
+    except Exception as error:
+        if world.is_main:  # on a full disk, the space is needed
+            shutil.rmtree(partial, ignore_errors=True)
+        if type(error).__name__ == "SafetensorError":
+            raise unwritable(path, error) from error
+        raise
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that it is never seen half gone."""
+    hidden = path.with_name(f".{path.name}.removed")
+    shutil.rmtree(hidden, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.rename(hidden))
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def unwritable(path: Path, cause: BaseException) -> RunError:
+    return RunError(
+        f"{path} cannot be written: {cause}\nCheck the disk's space and quota. What was saved "
+        "before is kept, and the same command resumes."
+    )
 
 
 def json_line(value: Any) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 from seqtool.errors import SeqtoolError
+from seqtool.runtime.world import World
 
 # SLURM warns with USR1 or USR2. Windows has neither.
 _WARNINGS = ("SIGUSR1", "SIGUSR2")
@@ -42,6 +43,11 @@ class StopFlag:
         # A preempted job gets SIGTERM and the warning in either order, and the warning requeues.
         if not self.signal_number or signal.Signals(number).name in _WARNINGS:
             self.signal_number = number
+
+    def heed(self, world: World) -> None:
+        """Every rank calls this. If any of them has had a signal, all of them stop."""
+        if signal_number := max(world.gather(self.signal_number)):
+            raise Stopped(signal_number)
 
 
 @contextmanager

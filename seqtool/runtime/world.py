@@ -31,7 +31,6 @@ class LostRanks(RunError):
 class World:
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
     timeout: int = 600
 
     @property
@@ -104,12 +103,11 @@ def join_world(timeout: int) -> World:
     import torch
     import torch.distributed as dist
 
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     if not dist.is_initialized():
         backend = "gloo"
         if torch.cuda.is_available():
             # A scheduler may show each task only its own GPU.
-            torch.cuda.set_device(local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
             backend = "cpu:gloo,cuda:nccl"
         wait = timedelta(seconds=timeout)
         with watching_ranks(timeout):
@@ -120,7 +118,7 @@ def join_world(timeout: int) -> World:
                 rank=launched_rank(),
                 store=_loopback_store(wait),
             )
-    world = World(dist.get_rank(), dist.get_world_size(), local_rank, timeout)
+    world = World(dist.get_rank(), dist.get_world_size(), timeout)
     # If rank 0 met an error and left while others were still connecting, they would report its
     # death instead of the error.
     world.barrier()
@@ -144,6 +142,10 @@ def watching_ranks(timeout: int) -> Iterator[None]:
             isinstance(error, dist.DistError) or "gloo/transport" in str(error)
         ):
             raise
+        if "Duplicate GPU" in str(error):  # NCCL's words
+            raise ConfigError(
+                "Two ranks are on one GPU. Start at most one rank for each GPU, with device=auto."
+            ) from error
         cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
         raise LostRanks(
             f"Another rank has died, or was silent for {timeout} s (parallel.timeout): {cause}\n"

@@ -6,16 +6,13 @@ All ranks write into a hidden folder, and only then does it get its name. So a f
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from seqtool.errors import DataError, RunError
-from seqtool.runtime.files import read_json, write_json
+from seqtool.errors import DataError
+from seqtool.runtime.files import read_json, remove_folder, unwritable, whole_folder, write_json
 from seqtool.runtime.world import World
 
 _NAME = re.compile(r"step-(\d+)")
@@ -43,7 +40,7 @@ class Checkpoints:
             try:
                 save(tensors, checkpoint_id=partial, no_dist=self._world.size == 1)
             except CheckpointException as error:
-                raise _unwritable(path, _first_cause(error)) from error
+                raise unwritable(path, _first_cause(error)) from error
             self._world.on_main(lambda: write_json(partial / _PROGRESS, progress))
         self._world.on_main(lambda: self.prune(self._keep))
 
@@ -71,60 +68,7 @@ class Checkpoints:
             remove_folder(path)
 
 
-@contextmanager
-def whole_folder(path: Path, world: World) -> Iterator[Path]:
-    """A folder for the ranks of `world` to fill, which becomes `path` once all is on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-
-    def begin() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-
-    def end() -> None:
-        for written in (*partial.rglob("*"), partial):
-            _sync(written)
-        remove_folder(path)
-        partial.rename(path)
-        _sync(path.parent)
-
-    world.on_main(begin)
-    try:
-        yield partial
-        world.barrier()
-        world.on_main(end)
-    except Exception as error:
-        if world.is_main:  # on a full disk, the space is needed
-            shutil.rmtree(partial, ignore_errors=True)
-        if type(error).__name__ == "SafetensorError":
-            raise _unwritable(path, error) from error
-        raise
-
-
-def remove_folder(path: Path) -> None:
-    """It loses its name first, so that it is never seen half gone."""
-    hidden = path.with_name(f".{path.name}.removed")
-    shutil.rmtree(hidden, ignore_errors=True)
-    if path.exists():
-        shutil.rmtree(path.rename(hidden))
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _first_cause(error: BaseException) -> BaseException:
     cause: BaseException = next(iter(getattr(error, "failures", {}).values()), (error,))[0]
     # torch.save meets a full disk as an OSError, then fails again as it closes the file.
     return cause.__context__ if isinstance(cause.__context__, OSError) else cause
-
-
-def _unwritable(path: Path, cause: BaseException) -> RunError:
-    return RunError(
-        f"{path} cannot be written: {cause}\nCheck the disk's space and quota. What was saved "
-        "before is kept, and the same command resumes."
-    )

@@ -15,9 +15,9 @@ from seqtool.engine.engine import Engine
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError
+from seqtool.runtime.files import whole_folder
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
-from seqtool.training.checkpoints import whole_folder
 from seqtool.training.weights import reshard
 from seqtool.types import Vocabulary
 
@@ -46,6 +46,14 @@ def load_trainable(
         model = _with_lora(model, config)
     if trains_adapter(config):
         _name_base(model, split_adapter(config.model))
+        for weight in model.parameters():
+            if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits
+                weight.data = weight.data.float()
+    elif getattr(model, "is_quantized", False):  # only its few plain weights would learn
+        raise ConfigError(
+            f"{config.model.path} is quantised, so its weights cannot be trained. "
+            "Use the model that it was made from, or add train.lora.rank=16."
+        )
     engine = Engine(
         model, precision, device, config.collator, config.chunk.size, config.parallel, world
     )

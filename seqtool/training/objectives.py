@@ -27,9 +27,12 @@ def sft(batch: GlobalBatch, logprobs: Tensor) -> dict[str, Tensor]:
 def dpo(
     batch: GlobalBatch, logprobs: Tensor, *, reference: PairScores, beta: float
 ) -> dict[str, Tensor]:
-    slots = torch.from_numpy(2 * batch.owners + batch.sides).to(logprobs.device)
+    queued = logprobs.is_cuda  # a blocking copy would wait for the whole forward pass
+    slots = torch.from_numpy(2 * batch.owners + batch.sides)
+    slots = slots.to(logprobs.device, non_blocking=queued)
     policy = logprobs.new_zeros(2 * len(batch.items)).index_add(0, slots, logprobs).view(-1, 2)
-    rewards = beta * (policy - torch.from_numpy(reference[batch.items]).to(policy))
+    before = torch.from_numpy(reference[batch.items]).to(policy, non_blocking=queued)
+    rewards = beta * (policy - before)
     margins = rewards[:, 0] - rewards[:, 1]
     return {
         "loss": -F.logsigmoid(margins).mean(),

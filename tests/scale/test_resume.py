@@ -121,15 +121,15 @@ def test_a_signal_to_one_rank_stops_all(saved, score, out, name, ranks, parallel
 
 
 def _signal_while_reporting():
-    from seqtool.commands import scoring_run
+    from seqtool.runtime import scoring_folder
 
-    write = scoring_run.write_json
+    write = scoring_folder.write_json
 
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGINT)
         write(*arguments)
 
-    scoring_run.write_json = interrupted
+    scoring_folder.write_json = interrupted
 
 
 @pytest.mark.parametrize(

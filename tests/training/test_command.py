@@ -210,10 +210,17 @@ def test_data_that_cannot_serve_is_refused_before_the_weights(llama, pairs, tmp_
         (pairs, ["train.valid.x.paht=a"], "train.valid.x.paht is not a setting"),
         (pairs, [f"reference={llama}"], "Only objective=dpo has a reference"),
         (pairs, ["objective=dpo", "objective.reference_scores=absent"], "there is no absent"),
+        (pairs, ["objective=dpo", "reference.revision=main"], "there is no reference"),
+        (pairs, [f"train.valid.x={pairs}", "data.group_by=kind"], "no record has the column"),
         (pairs, ["train.lora.alpha=8"], "train.lora.rank"),
         (pairs, ["train.betas=[0.9]"], "train.betas"),
     ]:
         assert message in train(llama, data, tmp_path / "run", *more, code=2).stderr
+
+
+def test_a_quantised_model_is_not_trained_in_full(llama, pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.LlamaForCausalLM.is_quantized", True, raising=False)
+    assert "is quantised" in train(llama, pairs, tmp_path, code=2).stderr
 
 
 @pytest.mark.parametrize("modules", ["[q_prj]", "[v_proj,q_prj]"])

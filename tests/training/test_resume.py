@@ -109,6 +109,17 @@ def test_a_failed_step_or_validation_keeps_the_steps_before(
     assert_same_run(folder, tmp_path / "unbroken")
 
 
+def test_a_line_that_cannot_be_logged_keeps_its_step(llama, pairs, tmp_path, monkeypatch):
+    def failing(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("seqtool.training.loop.append_jsonl", failing)
+        train(llama, pairs, tmp_path, *RUN, code=1)
+    assert "Resumed after step 1" in train(llama, pairs, tmp_path, *RUN).stderr
+    assert [line["step"] for line in metrics(tmp_path)] == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_damaged_or_newer_checkpoint_is_named(llama, pairs, tmp_path, sigterm_in_step):
     sigterm_in_step(1)
     train(llama, pairs, tmp_path, *RUN, code=143)

@@ -143,6 +143,23 @@ def test_16_bits_keep_fp32_master_weights(llama, pairs, tmp_path, precision):
     assert 0 < (low - full).norm() < 0.1 * (full - start).norm()
 
 
+def test_an_adapters_whole_modules_learn_in_fp32_too(llama, pairs, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from safetensors.torch import load_file
+
+    settings = LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "norm"])
+    get_peft_model(load(llama), settings).save_pretrained(tmp_path / "start")
+    train(tmp_path / "start", pairs, tmp_path, "precision=bf16", "train.lr=1e-4")
+    before, after = (
+        load_file(tmp_path / name / "adapter_model.safetensors") for name in ("start", "model")
+    )
+    assert {weight.dtype for weight in after.values()} == {torch.float32}
+    gain = "base_model.model.model.norm.weight"
+    # AdamW's first update is the learning rate, which bf16 would round away.
+    moved = (after[gain] - before[gain].bfloat16()).abs()
+    assert moved.median().item() == pytest.approx(1e-4, rel=0.01)
+
+
 def test_an_fp16_overflow_repeats_the_batch_at_a_lower_scale(llama, pairs, tmp_path, monkeypatch):
     monkeypatch.setattr("seqtool.training.trainer._FIRST_FP16_SCALE", 2.0**24)
     train(llama, pairs, tmp_path, *FOUR_STEPS, "precision=fp16")

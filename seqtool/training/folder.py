@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from seqtool.errors import ConfigError, DataError
-from seqtool.runtime.files import read_json, whole_file, write_json
-from seqtool.runtime.folder import refuse_changes, starts_over
+from seqtool.errors import DataError
+from seqtool.runtime.files import read_json, remove_folder, whole_file, write_json
+from seqtool.runtime.folder import refuse_changes, refuse_unclaimed, starts_over
 from seqtool.runtime.journal import discard_journal
-from seqtool.training.checkpoints import Checkpoints, remove_folder
+from seqtool.training.checkpoints import Checkpoints
 
 
 class TrainFolder:
@@ -26,31 +26,29 @@ class TrainFolder:
         self.reference = path / "reference.npy"
         self.reference_journal = path / "progress-reference.sqlite"
 
+    def outputs(self) -> list[Path]:
+        """What a fresh run replaces."""
+        return [*self._work(), self.record, self.report, self.reference]
+
+    def _work(self) -> list[Path]:
+        return [self.model, self.metrics, *self.checkpoints.saved()]
+
     def stored(self, settings: dict[str, Any]) -> dict[str, Any] | None:
         """train.json of the run to go on with, if there is one. A different run is refused."""
-        if starts_over(self._overwrite):
-            return None
-        try:
-            return self._earlier_run(settings)
-        except (ConfigError, DataError):
-            if not self._overwrite:
-                raise
-        return None  # a restarted job that had not yet replaced the old run
-
-    def _earlier_run(self, settings: dict[str, Any]) -> dict[str, Any] | None:
-        work = [p for p in (self.model, self.metrics, *self.checkpoints.saved()) if p.exists()]
-        if not self.record.exists():
-            if work:
-                raise ConfigError(
-                    f"{work[0]} is in the way, and no train.json says which run made it. "
-                    "Choose another output.dir, or add output.overwrite=true to replace it."
-                )
+        fresh = starts_over(self._overwrite, lambda: self._refuse_other_run(settings))
+        if fresh or not self.record.exists():
             return None
         record = read_json(self.record)
-        before = record.get("provenance", {}).get("settings", {})
-        if work:
+        return record if _settings_of(record) == settings else None
+
+    def _refuse_other_run(self, settings: dict[str, Any]) -> None:
+        if not self.record.exists():
+            evaluated = (self.path / "results.json").exists()
+            refuse_unclaimed([*self._work(), *([self.report] if evaluated else [])], "train")
+            return
+        before = _settings_of(read_json(self.record))
+        if any(path.exists() for path in self._work()):  # else there is nothing to lose
             refuse_changes(self.path, before, settings)
-        return record if before == settings else None
 
     def begin(self, record: dict[str, Any], fresh: bool) -> None:
         """Only once a model has loaded may an old run's files go."""
@@ -85,3 +83,7 @@ class TrainFolder:
                     yield json.loads(line)
                 except ValueError as error:
                     raise DataError(f"{self.metrics}, line {number} is damaged: {error}") from error
+
+
+def _settings_of(record: dict[str, Any]) -> dict[str, Any]:
+    return dict(record.get("provenance", {}).get("settings", {}))

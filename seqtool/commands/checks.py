@@ -1,0 +1,122 @@
+"""What a command refuses before it imports torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from seqtool.audit.rules import Rules
+from seqtool.config import Config, DataConfig
+from seqtool.config.train import LoraConfig
+from seqtool.data.sources import check_source, data_sets, read_rows
+from seqtool.data.sources.paths import data_files, needs_datasets
+from seqtool.errors import ConfigError, did_you_mean
+from seqtool.metrics.evaluation import NO_GROUP, group_of
+from seqtool.runtime.hub import check_model, check_reference_named, split_adapter
+from seqtool.runtime.world import World
+
+Sets = dict[str, DataConfig]
+
+
+def given_sets(config: Config) -> Sets:
+    if not config.data.path and not config.data.sets:
+        raise ConfigError("No data was given. Add +data=<file>, or try +data=sample.")
+    return data_sets(config.data)
+
+
+def checked_sets(config: Config, world: World) -> Sets:
+    """The data sets of a command that runs the model, once the settings they share are checked."""
+    sets = given_sets(config)
+    if config.collator.name == "regions":
+        raise ConfigError("collator=regions works only in collate-check. Use collator=auto.")
+    if config.collator._target_ is not None:
+        raise ConfigError("collator._target_ works only in collate-check, which audits it.")
+    for data in sets.values():
+        check_source(data)
+    check_model(config.model)
+    check_reference_named(config.reference)
+    if config.reference.path:
+        check_model(config.reference, "reference")
+    world.check_degree(config.parallel.sp_degree)
+    if config.parallel.sp_degree > 1 and config.collator.name not in ("auto", "packed"):
+        raise ConfigError(
+            f"collator={config.collator.name} pads, and only packed rows run sequence-parallel. "
+            "Use collator=auto."
+        )
+    return sets
+
+
+def check_inputs_survive(config: Config, sets: Iterable[DataConfig], outputs: list[Path]) -> None:
+    """Refuse a run that reads from one of its `outputs`, even with `output.overwrite`."""
+    replaced = [path.resolve() for path in outputs if path.exists()]
+    if not replaced:
+        return
+    needed: list[str | Path | None] = [
+        file for data in sets if not needs_datasets(data) for file in data_files(data)
+    ]
+    for model in (config.model, config.reference):
+        source = split_adapter(model) if model.path else model
+        needed += [source.path, source.adapter, source.tokenizer, source.chat_template]
+    for path in filter(os.path.exists, filter(None, needed)):
+        if any(map(Path(path).resolve().is_relative_to, replaced)):
+            raise ConfigError(f"The run would replace {path}, which it needs. Change output.dir.")
+
+
+def check_groups(config: Config, sets: Sets) -> None:
+    """Refuse a column that no record has. Reading stops at the first record that has it."""
+    for column in sorted({data.group_by for data in sets.values() if data.group_by is not None}):
+        if config.protocol.join is not None:
+            raise ConfigError(
+                f"protocol={config.protocol.name} joins all rows into one text, so "
+                "data.group_by has nothing to group. Use protocol=default."
+            )
+        keys: list[str] = []
+        for row in (
+            r for data in sets.values() if data.group_by == column for r in read_rows(data)
+        ):
+            if group_of(row, column) != NO_GROUP:
+                break
+            keys = keys or list(map(str, row.fields))
+        else:
+            if keys:  # with no readable record at all, the run has a better message
+                hint = did_you_mean(column, keys) or f" The first has {', '.join(keys[:12])}."
+                raise ConfigError(f"data.group_by: no record has the column '{column}'.{hint}")
+
+
+def check_training(config: Config) -> None:
+    Rules(config.check)  # refuses a mistyped rule
+    train, objective = config.train, config.objective
+    references = [bool(config.reference.path), objective.reference_scores is not None]
+    if objective.name != "dpo" and any(references):
+        raise ConfigError("Only objective=dpo has a reference. Add it, or remove the reference.")
+    if all(references):
+        raise ConfigError("Give either reference= or objective.reference_scores=, not both.")
+    if config.score.temperature != 1:
+        raise ConfigError("score.temperature is for scoring. Training works at temperature 1.")
+    if len(train.betas) != 2 or not all(0 <= beta < 1 for beta in train.betas):
+        raise ConfigError(f"train.betas is two numbers from 0 to below 1, not {train.betas}.")
+    if train.lora.dropout >= 1:
+        raise ConfigError(f"train.lora.dropout must be below 1, not {train.lora.dropout}.")
+    if train.lora.rank is None and train.lora != LoraConfig():
+        raise ConfigError("LoRA is off until train.lora.rank is set. Add train.lora.rank=16.")
+    if train.lora.rank is not None and split_adapter(config.model).adapter:
+        raise ConfigError(
+            "This model has an adapter already. Remove train.lora.rank to train it further."
+        )
+
+
+def validation_sets(config: Config) -> Sets:
+    """They share the `data` keys, but for those that choose which rows to train on."""
+    if not config.train.valid:
+        return {}
+    shared = replace(config.data, path=None, limit=None, split=None, sets=config.train.valid)
+    try:
+        sets = data_sets(shared)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("data.sets", "train.valid")) from error
+    for data in sets.values():
+        check_source(data)
+    check_groups(config, sets)
+    return sets

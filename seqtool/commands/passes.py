@@ -1,0 +1,60 @@
+"""A model's passes over data sets: to score them, to validate, and for DPO's reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from seqtool.commands.inputs import Inputs
+from seqtool.config import DataConfig
+from seqtool.data.encoder import Encoder
+from seqtool.data.sources import read_rows
+from seqtool.data.sources.paths import needs_datasets
+from seqtool.report.score_progress import ScoringProgress
+from seqtool.runtime.journal import Journal
+from seqtool.runtime.stop import StopFlag
+from seqtool.scoring.pipeline import Pipeline
+from seqtool.scoring.runner import Runner
+from seqtool.types import Row, Scored, Timing
+
+
+@dataclass
+class Passes:
+    inputs: Inputs
+    runner: Runner
+    stop: StopFlag
+    journal: Journal | None = None  # on rank 0
+
+    def over(
+        self,
+        data: DataConfig,
+        encoder: Encoder,
+        label: str | None = None,
+        rows: Callable[[], Iterable[Row]] | None = None,
+        timing: Timing | None = None,
+    ) -> Iterator[Scored]:
+        """The records in input order on rank 0, and nothing on the other ranks.
+
+        A `label` shows the progress. `rows` reads a part of the data set, instead of all of it.
+        """
+        world, rows = self.inputs.world, rows or partial(read_rows, data)
+        pipeline = Pipeline(
+            self.runner,
+            encoder,
+            skip_errors=data.on_error == "skip",
+            images=self.inputs.vocabulary.processor is not None,
+            collator=self.inputs.config.collator,
+            world=world,
+            stop=self.stop,
+            journal=self.journal,
+            name=str(data.name),
+            timing=timing or Timing(),
+        )
+        with ExitStack() as stack:
+            if label is not None and world.is_main:
+                # A Hub stream would be downloaded twice to measure it.
+                progress = ScoringProgress(label, None if needs_datasets(data) else rows)
+                pipeline.watcher = stack.enter_context(progress)
+            yield from pipeline.run(rows())
