@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -98,31 +99,39 @@ def _locate(fields: dict[str, Ints], examples: Sequence[Example]) -> list[Ints]:
     rows, width = fields["ids"].shape
     if rows not in (1, len(examples)):
         raise _Unreadable(Fault("batch-shape", f"{len(examples)} samples became {rows} rows"))
-    ids = fields["ids"].ravel()
-    attended = fields.get("attention mask", np.ones_like(ids)).ravel()
+    lengths = [len(example.tokens) for example in examples]
+    if rows < len(examples):
+        edges = list(accumulate(lengths, initial=0))
+        return [_path(fields, examples, index, [edges[index]]) for index in range(len(examples))]
     free = list(range(rows))
-    paths: list[Ints] = []
-    for index, example in enumerate(examples):
-        length = len(example.tokens)
-        if rows < len(examples):
-            starts = [int(paths[-1][-1]) + 1 if paths else 0]
-        else:
-            starts = [row * width + gap for row in free for gap in (0, width - length)]
-        found = None
-        for start in starts if length <= width else []:
-            if np.array_equal(ids[start : start + length], example.tokens):
-                # Tokens that equal the pad can match in two places, and then the mask decides.
-                fits = attended[start : start + length].all()
-                found = start if fits or found is None else found
-                if fits:
-                    break
-        if found is None:
-            cause = f"its {length} tokens are cut or changed in a batch of width {width}"
-            raise _Unreadable(Fault("batch-mismatch", cause, index))
-        if rows == len(examples):
-            free.remove(found // width)
-        paths.append(np.arange(found, found + length))
-    return paths
+    paths: dict[int, Ints] = {}
+    # Longest first, as a short example may also be how a longer one starts or ends.
+    for index in sorted(range(rows), key=lambda index: -lengths[index]):
+        own_first = sorted(free, key=lambda row: row != index)
+        starts = [row * width + gap for row in own_first for gap in (0, width - lengths[index])]
+        paths[index] = _path(fields, examples, index, starts)
+        free.remove(paths[index][0] // width)
+    return [paths[index] for index in range(rows)]
+
+
+def _path(
+    fields: dict[str, Ints], examples: Sequence[Example], index: int, starts: list[int]
+) -> Ints:
+    """The flat positions of one example, which begins at one of `starts`."""
+    tokens, ids, width = examples[index].tokens, fields["ids"].ravel(), fields["ids"].shape[1]
+    attended = fields.get("attention mask")
+    found = None
+    for start in starts if len(tokens) <= width else []:
+        if np.array_equal(ids[start : start + len(tokens)], tokens):
+            path = np.arange(start, start + len(tokens))
+            # Tokens that equal the pad can match in two places, and then the mask decides.
+            if attended is None or attended.ravel()[path].all():
+                return path
+            found = path if found is None else found
+    if found is None:
+        cause = f"its {len(tokens)} tokens are cut or changed in a batch of width {width}"
+        raise _Unreadable(Fault("batch-mismatch", cause, index))
+    return found
 
 
 def _padding_faults(grid: Grid, fields: dict[str, Ints]) -> Iterator[Fault]:

@@ -79,7 +79,7 @@ RULES = {
     "duplicate": Rule("warning", "A repeated row counts more than once. Remove the repeats."),
     "box-outside": Rule(
         "warning",
-        "Boxes are [x, y, width, height] in pixels of the stored image. Check or clip them.",
+        "Boxes are [x, y, width, height] in pixels of the upright image. Check or clip them.",
     ),
     "empty-box": Rule("warning", "Give each box a width and a height above 0."),
     "missing-box": Rule("warning", "A caption without a box is left out. Give it one."),

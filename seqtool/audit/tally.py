@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from seqtool.audit.view import Shown
 from seqtool.types import Example, Row
@@ -54,7 +54,7 @@ class Tally:
 
     def remember(self, row: Row, examples: Iterable[Example], more: bytes = b"") -> None:
         """Keep a hash of all that the model sees of a record, to find its duplicates."""
-        digest = hashlib.blake2b(more, digest_size=8)
+        digest = xxhash.xxh3_64(more)
         for example in examples:
             digest.update(example.tokens.tobytes() + example.targets.tobytes() + b"\xff")
             for image in (example.images or {}).values():

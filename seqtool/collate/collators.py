@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from seqtool.collate.batches import join_images
+from seqtool.collate.image_fields import image_fields, match_images
 from seqtool.collate.packing import pack
 from seqtool.collate.padding import pad_rows, position_ids, real_positions, round_up
 from seqtool.collate.samples import (
@@ -22,9 +23,9 @@ from seqtool.collate.samples import (
     alike,
     any_has,
     as_row,
-    as_tensor,
     check_fields,
     ids_of,
+    loosely_named,
     masks_of,
     named,
 )
@@ -32,7 +33,6 @@ from seqtool.types import IGNORE_INDEX
 
 _MASKS = ("attention_mask", "loss_mask")
 _STATES = ("hidden_state", "target")
-_TEXT_FIELDS = ("input_ids", *_MASKS, *_STATES, "labels", "position_ids")
 
 
 @runtime_checkable
@@ -174,54 +174,12 @@ class VisionCollator(PaddedCollator):
     """As PaddedCollator, with the processor's image fields. Text-only samples may be mixed in."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        dicts = [sample for sample in samples if isinstance(sample, Mapping)]
-        by_name = named(samples, optional=[key for sample in dicts for key in sample])
+        by_name = loosely_named(samples)
         batch, lengths = self._padded(by_name)
         images = {
-            name: _image_fields(sample, name, length)
+            name: image_fields(sample, name, length)
             for (name, sample), length in zip(by_name.items(), lengths, strict=True)
         }
-        _check_images(images)
+        match_images(images)
         joined = join_images(list(images.values()), lengths, batch["input_ids"].shape[1])
         return batch | {"pixel_values": None, "image_grid_thw": None} | joined
-
-
-def _image_fields(sample: Sample, name: str, length: int) -> dict[str, Tensor]:
-    """Every array of numbers that is not a text field. Processors name theirs as they like."""
-    fields = {}
-    for key, value in sample.items():
-        leaf = value
-        while isinstance(leaf, list | tuple) and leaf:
-            leaf = leaf[0]
-        numbers = isinstance(leaf, Tensor | np.ndarray | np.number | int | float)
-        if key in _TEXT_FIELDS or not numbers:
-            continue
-        tensor = as_tensor(value, name, key)
-        if key.endswith("token_type_ids"):
-            fields[key] = as_row(tensor, name, key, length=length)
-        elif key.endswith("grid_thw"):
-            if tensor.shape[-1:] != (3,):
-                raise ValueError(f"{name}: '{key}' must have the shape (3,) or (images, 3).")
-            fields[key] = tensor.reshape(-1, 3)
-        elif tensor.ndim:
-            fields[key] = tensor
-    return fields
-
-
-def _check_images(images: Mapping[str, dict[str, Tensor]]) -> None:
-    """The samples that have images all have the same image fields, in shapes that can be joined."""
-    marks = ("pixel", "image")
-    pictured = {
-        name: fields
-        for name, fields in images.items()
-        if any(mark in key for key in fields for mark in marks)
-    }
-    check_fields(pictured)
-    for key in ("pixel_values", "image_grid_thw"):
-        given = {name: fields[key] for name, fields in pictured.items() if key in fields}
-        if given and all(tensor.ndim < 5 for tensor in given.values()):
-            for name, tensor in zip(given, alike(given, key, from_axis=1), strict=True):
-                images[name][key] = tensor
-    for name, fields in pictured.items():
-        if "image_grid_thw" in fields and "pixel_values" not in fields:
-            raise ValueError(f"{name} has 'image_grid_thw' but no 'pixel_values'.")

@@ -20,7 +20,7 @@ from seqtool.collate.samples import (
     as_mask,
     as_tensor,
     check_fields,
-    named,
+    loosely_named,
 )
 from seqtool.types import IGNORE_INDEX
 
@@ -63,7 +63,7 @@ class RegionCollator(PaddingSettings):
         return self.collate_batch(samples)
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any] | None:
-        given = named(samples, optional=[key for sample in samples for key in sample])
+        given = loosely_named(samples)
         kept = {name: sample for name, sample in given.items() if _count(name, sample)}
         skipped = len(given) - len(kept)
         if not kept:

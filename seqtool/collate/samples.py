@@ -16,18 +16,25 @@ Named = Mapping[str, Sample]  # "sample 3" -> that sample
 
 def named(samples: Iterable[Sample], optional: Iterable[str] = ()) -> Named:
     """The samples by name, once each has the others' fields, the `optional` ones aside."""
+    by_name = loosely_named(samples)
+    check_fields(by_name, optional)
+    return by_name
+
+
+def loosely_named(samples: Iterable[Sample]) -> Named:
+    """The samples by name, whatever fields each has."""
     by_name = {f"sample {index}": sample for index, sample in enumerate(samples)}
     if not by_name:
         raise ValueError("The batch is empty: a collator needs at least one sample.")
-    check_fields(by_name, optional)
+    for name, sample in by_name.items():
+        if not isinstance(sample, Mapping):
+            raise ValueError(f"{name} is a {type(sample).__name__}, not a dict.")
     return by_name
 
 
 def check_fields(samples: Named, optional: Iterable[str] = ()) -> None:
     owners: dict[str, str] = {}
     for name, sample in samples.items():
-        if not isinstance(sample, Mapping):
-            raise ValueError(f"{name} is a {type(sample).__name__}, not a dict.")
         owners = dict.fromkeys(sample, name) | owners
     for key in optional:
         owners.pop(key, None)

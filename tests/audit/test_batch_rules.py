@@ -86,6 +86,12 @@ def test_other_conventions_pass(batch):
     assert inspect_collated(batch, EXAMPLES, 1, 10)[1] == []
 
 
+def test_reordered_rows_pass_though_one_example_starts_another():
+    examples = [example([5, 6], [0, 1]), example([5, 6, 7, 8], [0, 1, 0, 1])]
+    batch = TrainingCollator()([{"tokens": e.tokens, "masks": e.targets} for e in examples[::-1]])
+    assert inspect_collated(batch, examples, 1, 10)[1] == []
+
+
 @pytest.mark.parametrize(
     ("batch", "rule", "member", "words"),
     [

@@ -96,3 +96,8 @@ def test_both_modes(images, mode, virtual_bos, sp_degree):
             assert batch["metadata_region_id"][b, r] == (r + 1 if real else 0)
             assert batch["metadata_captions"][b][r] == (str(caption) if real else None)
             assert mode == "min" or batch["region_mask"][b, r].item() is real
+
+
+def test_a_sample_that_is_no_dict_is_named():
+    with pytest.raises(ValueError, match="sample 1 is a NoneType"):
+        RegionCollator()([{"input_ids": None}, None])
