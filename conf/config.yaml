@@ -15,13 +15,14 @@ defaults:
 
 hydra:
   hydra_logging:
+    formatters:
+      simple:
+        format: "%(message)s"
     handlers:
       console:
         stream: ext://sys.stderr  # stdout is for results
     root:
       level: WARNING  # at INFO, each request to the Hub would get a line
     loggers:
-      hydra:
-        level: INFO
-      hydra_plugins:
+      hydra_plugins:  # what a launcher submits
         level: INFO

@@ -25,14 +25,17 @@ seqtool collate-check +data=sample-chat model=smollm2-135m-instruct collator=tra
 seqtool compare sweep
 seqtool train +data=sample-pairs objective=dpo
 torchrun --nproc-per-node 8 -m seqtool eval-ppl +data=books.jsonl parallel=sp4"""
-_DIRECT = {"model": "or a Hub id or folder", "data": "or a file, folder, glob or hf:<id>"}
+_DIRECT = {
+    "model": ["or a Hub id or folder"],
+    "reference": ["a second model, named as model is"],
+    "data": ["or a file, folder, glob or hf:<id>"],
+}
+_WITH_WEIGHTS = "model reference data protocol collator chunk precision parallel"
 _SECTIONS = {
     "collate-check": "model data protocol collator parallel check output",
-    "eval-ppl": "model reference data protocol collator chunk parallel interval logger output",
-    "score-logprobs": "model reference data protocol collator chunk parallel score output",
-    "train": (
-        "model reference data protocol collator chunk parallel check objective train logger output"
-    ),
+    "eval-ppl": f"{_WITH_WEIGHTS} interval logger output",
+    "score-logprobs": f"{_WITH_WEIGHTS} score output",
+    "train": f"{_WITH_WEIGHTS} check objective train logger output",
 }
 _FLAGS = """\
 Flags:
@@ -44,18 +47,19 @@ Flags:
 def overview() -> str:
     commands = "\n".join(f"  {name:<16}{purpose}" for name, purpose in COMMANDS.items())
     parts = ["Usage: seqtool COMMAND [key=value ...]", f"Commands:\n{commands}"]
-    parts += [_examples(""), _groups(), _FLAGS, "`seqtool COMMAND --help` lists a command's keys."]
+    parts += [_examples(""), _groups(_SECTIONS["train"].split()), _FLAGS]  # train has every group
+    parts.append("`seqtool COMMAND --help` lists a command's keys.")
     return "\n\n".join(parts)
 
 
 def command_help(command: str) -> str:
     defaults = Config()
-    rows = [_row(name, _keys(getattr(defaults, name))) for name in _SECTIONS[command].split()]
+    sections = _SECTIONS[command].split()
+    rows = [_row(name, _keys(getattr(defaults, name))) for name in sections]
     keys = "\n".join(["Keys (section.key=value), beside seed and device:", *rows])
     usage = f"Usage: seqtool {command} [key=value ...]"
-    return "\n\n".join(
-        [usage, COMMANDS[command], _examples(f" {command} "), _groups(), keys, _FLAGS]
-    )
+    groups = _groups(sections)
+    return "\n\n".join([usage, COMMANDS[command], _examples(f" {command} "), groups, keys, _FLAGS])
 
 
 def _examples(containing: str) -> str:
@@ -63,13 +67,14 @@ def _examples(containing: str) -> str:
     return "\n".join(["Examples:", *lines])
 
 
-def _groups() -> str:
+def _groups(sections: list[str]) -> str:
     rows = ["Groups (group=option):"]
-    for group in sorted(files("seqtool.conf").iterdir(), key=lambda entry: entry.name):
+    for section in sections:
+        group = files("seqtool.conf") / section
         names = [entry.name for entry in group.iterdir()] if group.is_dir() else []
         options = sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
-        if options:
-            rows.append(_row(group.name, [*options, *filter(None, [_DIRECT.get(group.name)])]))
+        if options := options + _DIRECT.get(section, []):
+            rows.append(_row(section, options))
     return "\n".join(rows)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import shlex
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +16,7 @@ from seqtool.cli import slurm
 from seqtool.cli.compose import typed_config
 from seqtool.cli.failures import reported
 from seqtool.cli.process import reuse_freed_memory
+from seqtool.cli.record import recorded, typed_overrides
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import join_world, launched_size, watching_ranks
 
@@ -24,6 +26,7 @@ _LONG_ROW = 4096
 @dataclass(frozen=True)
 class Job:
     command: str
+    record: str | None  # the subfolder for Hydra's record of the job
     submitted: bool = False  # it runs as a task of a submitit job
 
     def __call__(self, composed: DictConfig) -> int | slurm.Outcome:
@@ -53,6 +56,8 @@ class Job:
         sweeping = hydra.mode == RunMode.MULTIRUN
         if sweeping:  # the last job's model and optimiser are held in reference cycles
             gc.collect()
+        if sweeping and world.is_main:
+            _print_heading(hydra.job.num)
         folder = Path(hydra.runtime.output_dir)
         if config.output.dir is not None:
             own = str(hydra.sweep.subdir) if sweeping else ""
@@ -63,9 +68,17 @@ class Job:
         folder, resume_in = world.from_main((folder, resume_in))
         command = import_module(f"seqtool.commands.{self.command.replace('-', '_')}")
         try:
-            with watching_ranks(world.timeout):
+            with watching_ranks(world.timeout), recorded(folder, self.record, composed, world):
                 code: int = command.run(config, world, folder)
         except Stopped as stop:
             stop.folder = resume_in
             raise
         return max(world.gather(code))  # also, a late failure on one rank fails them all
+
+
+def _print_heading(number: int) -> None:
+    """On stdout, where it tells one job's result from the next."""
+    from seqtool.report.terminal import printable
+
+    gap = "\n" if number else ""
+    print(f"{gap}Job #{number}: {printable(shlex.join(typed_overrides()))}", flush=True)

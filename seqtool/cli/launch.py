@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import argparse
-import itertools
-import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from seqtool.cli import slurm
 from seqtool.cli.compose import config_errors, hydra_for, typed_config
+from seqtool.cli.folders import folder_overrides, remove_if_unused
 from seqtool.cli.job import Job
-from seqtool.cli.overrides import quoted, rewrite
+from seqtool.cli.overrides import rewrite
+from seqtool.cli.record import keeping_sweep_record
 from seqtool.config import Config
 from seqtool.errors import ConfigError
-from seqtool.runtime.folder import in_use
-from seqtool.runtime.world import launched_rank
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -68,19 +66,21 @@ def launch(command: str, arguments: list[str]) -> int:
             configs = (
                 _check_jobs(hydra, composed, overrides) if sweeping else [typed_config(composed)]
             )
-            overrides += _folder_overrides(composed, configs[0], sweeping, scratch)
+            overrides += folder_overrides(composed, configs[0], sweeping, scratch)
+            job = Job(command, composed.hydra.output_subdir, submits)
+            overrides.append("hydra.output_subdir=null")  # the job writes it
         if not sweeping:
-            done = hydra.run(name, Job(command), overrides)
+            done = hydra.run(name, job, overrides)
             if done.return_value and configs[0].output.dir is None:
-                _remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir))  # type: ignore[union-attr]
+                remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir))  # type: ignore[union-attr]
             return int(done.return_value)
 
         def sweep() -> list[Any]:
-            job = Job(command, submits)
             batches = hydra.multirun(name, job, [*overrides, "hydra.mode=MULTIRUN"])
             return [done.return_value for batch in batches or [] for done in batch]
 
-        return slurm.submit(sweep) if submits else int(max(sweep(), default=0))
+        run = partial(slurm.submit, sweep) if submits else sweep
+        return max(keeping_sweep_record(configs[0].output.dir, run), default=0)
 
 
 def _check_jobs(hydra: Hydra, composed: DictConfig, overrides: list[str]) -> list[Config]:
@@ -91,42 +91,3 @@ def _check_jobs(hydra: Hydra, composed: DictConfig, overrides: list[str]) -> lis
         typed_config(hydra.config_loader.load_sweep_config(composed, job))
         for job in BasicSweeper.split_arguments(own, None)[0]
     ]
-
-
-def _folder_overrides(
-    composed: DictConfig, config: Config, sweeping: bool, scratch: str
-) -> list[str]:
-    """Where Hydra's own files go. Only rank 0's are kept."""
-    key = "hydra.sweep.dir" if sweeping else "hydra.run.dir"
-    if launched_rank():
-        return [f"{key}={quoted(scratch)}", "++hydra.hydra_logging.handlers.console.level=ERROR"]
-    if config.output.dir is not None:
-        folder = Path(config.output.dir).expanduser()
-        if folder.exists() and not folder.is_dir():
-            raise ConfigError(f"output.dir: {folder} is a file, not a folder.")
-        # A rerun that is refused must not replace the config of the run that is there.
-        keep = (folder / ".hydra").exists() and (not config.output.overwrite or in_use(folder))
-        return [f"{key}={quoted(str(folder))}", *(["hydra.output_subdir=null"] if keep else [])]
-    section = composed.hydra.sweep if sweeping else composed.hydra.run
-    if "${now:" not in str(section._get_node("dir")):
-        return []
-    HydraConfig.instance().set_config(composed)
-    return [f"{key}={quoted(_new_folder(str(section.dir)))}"]
-
-
-def _new_folder(name: str) -> str:
-    """Runs that start in the same second each get a folder of their own."""
-    for attempt in itertools.count(1):
-        candidate = name if attempt == 1 else f"{name}-{attempt}"
-        try:
-            Path(candidate).mkdir(parents=True)
-            break
-        except FileExistsError:
-            continue
-    return candidate
-
-
-def _remove_if_unused(folder: Path) -> None:
-    """A refused run leaves no folder with nothing in it but Hydra's copy of the config."""
-    if {entry.name for entry in folder.iterdir()} <= {".hydra", ".lock"} and not in_use(folder):
-        shutil.rmtree(folder)

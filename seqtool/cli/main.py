@@ -31,7 +31,7 @@ def _dispatch(argv: list[str]) -> int:
     if not argv:
         print(overview(), file=sys.stderr)
         return ConfigError.exit_code
-    command, *arguments = argv
+    command, *arguments = [argv[1], "--help"] if argv[0] == "help" and argv[1:] else argv
     if command in ("-h", "--help", "help"):
         print(overview())
         return 0

@@ -1,32 +1,24 @@
-"""Rewrite what users type into overrides that Hydra takes.
-
-`data=` and `model=` take a path as well as an option's name. A path is registered as an option of
-its own, so that a sweep can mix both kinds, and no path has to survive Hydra's grammar.
-"""
+"""Rewrite what users type into overrides that Hydra takes."""
 
 from __future__ import annotations
 
-import os
 import re
-import zlib
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException
 
+from seqtool.cli.path_options import PATH_GROUPS, path_of, path_override
+from seqtool.cli.quoting import list_items, quoted
 from seqtool.config import Config, DataConfig
 from seqtool.errors import ConfigError, did_you_mean
 
 _SECTIONS = {entry.name for entry in fields(Config)}
-_PATH_GROUPS = {"data": "data", "model": "model", "reference": "model"}
-_REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
-_LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
 
 
 def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
@@ -36,8 +28,8 @@ def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
         return argument
     if not equals:
         raise ConfigError(f"'{argument}' is not key=value. For a file, write +data={argument}.")
-    if key in _PATH_GROUPS:
-        return _path_override(key, value, loader, sweeping)
+    if key in PATH_GROUPS:
+        return path_override(key, value, loader, sweeping)
     if "@" in key or "/" in key:
         return argument
     if options := loader.get_group_options(key):
@@ -45,18 +37,16 @@ def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
         return f"{key if key in _SECTIONS else spelled}={value}"
     kind = _type_of(key, loader)
     is_list = sweeping and "(" not in value and _parsed(value) is not None
-    items = _LIST_ITEM.findall(value) if is_list and "," in value else [value]
+    items = list_items(value) if is_list and "," in value else [value]
     # The key is known to be valid, and may be new inside a mapping.
     return f"++{key}={','.join(_spelled_as(kind, key, item, sweeping) for item in items)}"
 
 
-def quoted(text: str) -> str:
-    """`text` as a value that is taken literally."""
-    return QuotedString(_escaped(text), Quote.single).with_quotes()
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def as_typed(override: str) -> str:
+    """One job's override, back in the form that `rewrite` takes."""
+    key, equals, value = override.removeprefix("++").partition("=")
+    key = "reference" if key == "model@reference" else key
+    return key + equals + (path_of(key, value) if key in PATH_GROUPS else value)
 
 
 def _group_choice(key: str, value: str, options: list[str], sweeping: bool) -> str:
@@ -139,44 +129,3 @@ def all_keys(section: Any, prefix: str = "") -> Iterator[str]:
             yield from all_keys(value, f"{prefix}{entry.name}.")
         else:
             yield prefix + entry.name
-
-
-def _path_override(key: str, value: str, loader: ConfigLoader, sweeping: bool) -> str:
-    group = _PATH_GROUPS[key]
-    options = [name for name in loader.get_group_options(group) if not _REGISTERED.search(name)]
-    items = _LIST_ITEM.findall(value) if sweeping and not os.path.exists(value) else [value]
-    if not value or not items:
-        raise ConfigError(f"{key}= needs a value: a path, or one of {', '.join(options)}.")
-    names = [_option_for(key, _unquoted(item), options) for item in items]
-    target = "model@reference" if key == "reference" else key
-    return f"{target}={','.join(names)}"
-
-
-def _unquoted(item: str) -> str:
-    wrapped = len(item) > 1 and item[0] == item[-1] and item[0] in "'\""
-    return item[1:-1] if wrapped else item
-
-
-def _option_for(key: str, given: str, options: list[str]) -> str:
-    if given in options:
-        return given
-    if given == "null":  # Hydra takes no null for a group
-        return _register(key, given, {})
-    path = os.path.expanduser(given)
-    is_word = re.fullmatch(r"[\w-]+" if key == "data" else r"[\w.-]+", path)
-    if is_word and not os.path.exists(path):
-        others = "file or folder" if key == "data" else "folder, and a Hub id reads owner/name"
-        hint = did_you_mean(given, options) or f" The presets are {', '.join(options)}."
-        raise ConfigError(f"{key}: '{given}' is no preset, nor a {others}.{hint}")
-    if "," in path and not os.path.exists(path) and "{" not in path:
-        sets = " For several data sets in one run, write data.sets.<name>=<path> for each."
-        hint = f"To sweep over a list, add -m.{sets if key == 'data' else ''}"
-        raise ConfigError(f"{key}: there is no '{given}'. {hint}")
-    return _register(key, path, {"path": _escaped(path)})
-
-
-def _register(key: str, path: str, content: dict[str, str]) -> str:
-    readable = re.sub(r"[^A-Za-z0-9]+", "-", path)[-40:].strip("-")
-    name = f"{readable or 'path'}-{zlib.crc32(os.fsencode(path)):08x}_"
-    ConfigStore.instance().store(name, content, _PATH_GROUPS[key])
-    return name

@@ -47,8 +47,8 @@ def check_launcher(target: str, sweeping: bool) -> None:
         )
 
 
-def submit(sweep: Callable[[], list[Outcome]]) -> int:
-    """Wait for the jobs that `sweep` submits, and show their results and failures."""
+def submit(sweep: Callable[[], list[Outcome]]) -> list[int]:
+    """Wait for the jobs that `sweep` submits, show what they say, and return their exit codes."""
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
     from seqtool.report.terminal import printable
@@ -66,11 +66,10 @@ def submit(sweep: Callable[[], list[Outcome]]) -> int:
             f"{_gist(str(error))}\nOther jobs go on. Run again with the same output.dir to resume."
         ) from error
     for number, outcome in enumerate(outcomes):
-        if outcome.stdout:
-            print(f"Job #{number}\n{outcome.stdout}", flush=True)
+        print(outcome.stdout, end="", flush=True)
         if outcome.failure:
             print(f"Job #{number} failed {printable(outcome.failure)}", file=sys.stderr)
-    return max((outcome.code for outcome in outcomes), default=0)
+    return [outcome.code for outcome in outcomes]
 
 
 def _gist(message: str) -> str:

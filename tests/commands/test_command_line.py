@@ -47,6 +47,7 @@ def test_help_lists_every_option_without_importing_torch():
 def test_each_command_has_help(command):
     outcome = seqtool(command, "--help")
     assert outcome.code == 0 and f"seqtool {command}" in outcome.stdout
+    assert seqtool("help", command) == outcome
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -73,7 +74,6 @@ def test_every_option_composes(option):
         (["eval-ppl", "protocol="], "Its options are default"),
         (["eval-ppl", "protocol.window=8,16"], "add -m"),
         (["eval-ppl", "output.dir="], "output.dir is empty"),
-        (["score-logprobs", "logger=tensorboard"], "sends nothing to trackers"),
         (["eval-ppl", "output=here"], "Write output.dir=..."),
         (["eval-ppl", "data.sets=[a.txt,b.txt]"], "Write data.sets.<name>=..."),
         (["eval-ppl", "data=a.txt,b.txt"], "data.sets.<name>=<path>"),
@@ -178,6 +178,12 @@ def test_progress_ends_whole_when_rows_are_joined(tiny_model):
     assert "short: 100%" in outcome.stderr
 
 
+def test_score_logprobs_says_that_it_ignores_a_logger(tiny_model):
+    settings = ["+data=sample", "data.limit=1", f"model={tiny_model}", "logger=tensorboard"]
+    outcome = seqtool("score-logprobs", *settings)
+    assert outcome.code == 0 and "sends nothing to trackers" in outcome.stderr
+
+
 def test_a_reference_and_several_loggers():
     config = composed("reference=gpt2", "logger=[wandb,tensorboard]", "model=owner/name")
     assert config["reference"]["path"] == "openai-community/gpt2"
@@ -209,6 +215,28 @@ def test_a_sweep_mixes_presets_and_paths_and_outlives_a_failed_job(tiny_model):
         "0": ["sample"],
         "2": ["mine"],
     }
+    heading = f"Job #2: data=mine.jsonl model={tiny_model} data.limit=2 output.dir=sweep"
+    assert heading in outcome.stdout.splitlines()
+
+
+@pytest.mark.parametrize("flags, folder", [([], "out"), (["-m"], "out/0")])
+def test_hydras_record_is_of_the_run_in_the_folder(flags, folder):
+    models.tiny("llama").save_pretrained("small")
+    write_jsonl(Path("ids.jsonl"), [{"input_ids": [4, 5]}, {"input_ids": [6, 7]}])
+    common = ["data=ids.jsonl", "output.dir=out"]
+
+    def record_after(code, *settings):
+        assert seqtool("score-logprobs", *flags, *common, *settings).code == code
+        return {path: path.read_text() for path in Path("out").rglob("*.yaml")}
+
+    record_after(2, "model=./missing")
+    first = record_after(0, "model=small")
+    overrides = Path(folder, ".hydra/overrides.yaml")
+    assert yaml.safe_load(first[overrides]) == [*common, "model=small"]
+    assert record_after(2, "model=small", "data.limit=1") == first
+    assert record_after(2, "model=./missing", "output.overwrite=true") == first
+    replaced = record_after(0, "model=small", "data.limit=1", "output.overwrite=true")
+    assert "data.limit=1" in replaced[overrides]
 
 
 def test_a_run_prints_no_clutter_and_lands_in_hydras_folder(tiny_model):
@@ -220,10 +248,12 @@ def test_a_run_prints_no_clutter_and_lands_in_hydras_folder(tiny_model):
     assert (results.parent / ".hydra/config.yaml").exists()
 
 
-def test_without_a_network_a_model_gets_one_message():
-    done, _ = in_a_process("eval-ppl", "+data=sample", "model=owner/name", HF_HUB_OFFLINE="1")
-    assert done.returncode == 1 and "cannot be reached" in done.stderr
-    assert len(done.stderr.splitlines()) == 1
+def test_offline_a_missing_model_is_refused_before_torch_is_imported():
+    done, imported_torch = in_a_process(
+        "eval-ppl", "+data=sample", "model=owner/name", HF_HUB_OFFLINE="1"
+    )
+    assert done.returncode == 1 and "HF_HUB_OFFLINE is set" in done.stderr
+    assert len(done.stderr.splitlines()) == 1 and not imported_torch
 
 
 def test_models_that_cannot_give_right_numbers_are_refused(tiny_model):
