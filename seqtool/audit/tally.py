@@ -14,7 +14,7 @@ import xxhash
 from seqtool.audit.view import Shown
 from seqtool.types import Example, Row
 
-MOST_CASES = 5
+_MOST_CASES = 5
 
 
 class Case(NamedTuple):
@@ -31,9 +31,9 @@ class Hits:
     cases: list[Case] = field(default_factory=list)
 
     def note(self, case: Case) -> None:
-        late = len(self.cases) == MOST_CASES and case.row > self.cases[-1].row
+        late = len(self.cases) == _MOST_CASES and case.row > self.cases[-1].row
         if not late and all(case.row != known.row for known in self.cases):
-            self.cases = sorted([*self.cases, case])[:MOST_CASES]
+            self.cases = sorted([*self.cases, case])[:_MOST_CASES]
 
 
 @dataclass(slots=True)
@@ -87,7 +87,7 @@ class Tally:
         in_order = hashes[order]
         repeats = order[1:][in_order[1:] == in_order[:-1]]
         hits = Hits(array("q", rows[repeats].tobytes()))
-        for repeat in repeats[np.argsort(rows[repeats])[:MOST_CASES]]:
+        for repeat in repeats[np.argsort(rows[repeats])[:_MOST_CASES]]:
             original = rows[order[np.searchsorted(in_order, hashes[repeat])]]
             hits.note(Case(int(rows[repeat]), "", f"the same as row {original}"))
         return hits

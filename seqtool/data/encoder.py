@@ -167,7 +167,7 @@ class Encoder:
     def _tokenise(self, records: list[Any]) -> Sequence[list[Uncut] | BadRecord]:
         """Records of one kind, in one batch."""
         if isinstance(records[0], TokenRecord):
-            return [self._with_stops(record) for record in records]
+            return [self._marked(record) for record in records]
         if self._texts is None:
             cause = "the model has no tokenizer, so it takes only token ids. Set model.tokenizer."
             return [BadRecord(cause) for _ in records]
@@ -183,9 +183,15 @@ class Encoder:
         assert self._tokenizer is not None
         return chat.ChatEncoder(self._vocabulary, self._tokenizer, self._data, self._offsets)
 
-    def _with_stops(self, record: TokenRecord) -> list[Uncut]:
-        if self._tokenizer is not None and (eos := self._tokenizer.eos) is not None:
-            for part in record.sides:
+    def _marked(self, record: TokenRecord) -> list[Uncut]:
+        """Note the row's own BOS, which a cut keeps as it does a text's, and its last EOS."""
+        if self._tokenizer is None:
+            return record.sides
+        head = self._rules.reopening if record.is_document else self._tokenizer.head
+        has_head = all(part.tokens[: len(head)].tolist() == head for part in record.sides)
+        for part in record.sides:
+            part.head = len(head) if has_head else 0
+            if (eos := self._tokenizer.eos) is not None:
                 part.stops = tuple((part.targets & (part.tokens == eos)).nonzero()[0][-1:])
         return record.sides
 

@@ -36,9 +36,7 @@ class RecordReader:
             case "text":
                 return TextRecord("text", as_text(cells["text"], "text"))
             case "chat" | "sharegpt":
-                key = "messages" if form == "chat" else "conversations"
-                messages = chat.read_messages(as_list(cells[key], key))
-                return ChatRecord("chat", [_conversation(messages, 0, cells, row)])
+                return self._chat("messages" if form == "chat" else "conversations", cells, row)
             case "input_ids" | "tokens":
                 return token_rows.read_ids(cells, form, self._data)
             case "prompt_ids":
@@ -56,6 +54,17 @@ class RecordReader:
                 if all(map(token_rows.is_token_side, sides)):
                     return token_rows.read_token_pair(sides, self._data)
                 return self._continuation("pair", _prompt(cells), sides, cells, row)
+
+    def _chat(self, key: str, cells: dict[str, Any], row: Row) -> Record:
+        messages = chat.read_messages(as_list(cells[key], key))
+        unanswered = messages and messages[-1]["role"] != "assistant"
+        has_reply = has_entries(cells, "completion") or has_entries(cells, "completions")
+        if unanswered and has_reply and not self._data.columns.messages:
+            raise BadRecord(
+                f"{key!r} ends without a reply, and the record has a completion. If they are its "
+                f"prompt, set data.columns.prompt={key}; if not, data.columns.messages={key}."
+            )
+        return ChatRecord("chat", [_conversation(messages, 0, cells, row)])
 
     def _group(self, cells: dict[str, Any], row: Row) -> Record:
         sides = as_list(cells["completions"], "completions")

@@ -140,18 +140,24 @@ class ChatEncoder:
         targets[:1] = False
         if len(ids) > 1 and ids[0] == ids[1] == self._tokenizer.bos:
             flags["double-bos"] = "the rendered chat starts with two BOS tokens"
-        head = self._tokenizer.head
         return ChatTokens(
             np.array(ids, np.int64),
             targets,
             text,
             size=(num_bytes, num_words),
-            head=len(head) if ids[: len(head)] == head else 0,
+            head=self._head_length(ids),
             stops=tuple(stops),
             offsets=np.array(offsets, np.int64) if self._offsets and offsets else None,
             channels=channels,
             flags=flags,
         )
+
+    def _head_length(self, ids: list[int]) -> int:
+        """A template may write BOS itself. One that opens every turn is a header, though."""
+        head, bos = self._tokenizer.head, self._tokenizer.bos
+        if head and ids[: len(head)] == head:
+            return len(head)
+        return int(ids[:1] == [bos] and ids.count(ids[0]) == 1)
 
     def _by_offsets(
         self, text: str, ids: list[int], offsets: Spans, start: int, end: int

@@ -68,6 +68,8 @@ def _read_message(item: Any, chat: Any) -> Message:
             if isinstance(calls, str):
                 fields[CALL_TEXT] = calls
     role = _ROLE_NAMES.get(role, role)
+    if role == "assistant" and fields.get("weight", 1) not in (0, 1):
+        raise BadRecord(f"its weight must be 0 or 1, not {repr(fields['weight'])[:40]}")
     if isinstance(calls, str):
         calls = _from_json(calls, "the tool calls")
     if content is None and not (calls or reasoning):

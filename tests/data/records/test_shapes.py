@@ -222,6 +222,14 @@ def test_chats_score_every_reply():
     assert "no-targets" in encode({"messages": [user("a")]}, chatml).flags
 
 
+def test_a_completion_beside_unanswered_messages_needs_a_choice():
+    record = {"messages": HISTORY, "completion": "Blue"}
+    assert "data.columns.prompt=messages" in encode(record, chatml).error
+    for key, expected in (("prompt", "Blue"), ("messages", "Hello")):
+        result = encode(record, chatml, columns={key: "messages"})
+        assert spelled(result, chatml)[0][1] == expected + "<|im_end|>"
+
+
 def test_harmony_text_is_a_chat():
     text = (
         "<|start|>user<|message|>Hi<|end|><|start|>assistant<|channel|>final<|message|>Yes<|end|>"

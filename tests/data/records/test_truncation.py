@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +9,16 @@ from seqtool.data.parts import PartBuilder
 from seqtool.data.records import Uncut
 from seqtool.data.truncation import fit
 from seqtool.errors import BadRecord
-from tests.data.records.tools import PROSE, chatml, encode, gpt2, llama_style, spelled, windows
+from tests.data.records.tools import (
+    PROSE,
+    chatml,
+    encode,
+    gpt2,
+    llama_style,
+    protocol,
+    spelled,
+    windows,
+)
 
 PAIR = {"prompt": "a b c d e", "chosen": " x", "rejected": " y z w"}
 
@@ -58,6 +69,21 @@ def test_left_loses_no_target_and_keeps_bos(style, join, limit):
     assert len(cut.examples[0].tokens) == min(limit, len(ids))
 
 
+def test_ids_that_start_with_bos_are_cut_as_their_text_is():
+    completion = {"prompt": PROSE[:90], "completion": PROSE[90:99]}
+    (part,) = encode(completion, llama_style).parts
+    ids, count = part.examples[0].tokens.tolist(), part.num_targets
+    as_ids = {"prompt_ids": ids[:-count], "completion_ids": ids[-count:]}
+    document = {"input_ids": llama_style().encode(PROSE)}
+    for text, tokens in ((completion, as_ids), ({"text": PROSE}, document)):
+        cuts = [
+            windows(encode(record, llama_style, rule=protocol(window=11), max_length=12).parts[0])
+            for record in (text, tokens)
+        ]
+        assert cuts[0] == cuts[1]
+        assert {kept[0] for kept, _ in cuts[1]} == {llama_style().bos_token_id}
+
+
 def chat(question, answer):
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     return {"messages": turns}
@@ -69,6 +95,18 @@ def test_a_chat_whose_question_fills_the_limit():
     kept = encode(record, chatml, "eval", max_length=64)
     assert spelled(kept, chatml)[0][1] == "Yes<|im_end|>"
     assert len(kept.parts[0].examples[0].tokens) == 64
+
+
+def test_left_keeps_a_bos_that_only_the_template_writes():
+    tokenizer = copy.copy(gpt2())
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    )
+    record = chat("word " * 20, "Yes")
+    own = encode(record, tokenizer, max_length=8).parts[0].examples[0].tokens
+    assert (own[0], len(own)) == (tokenizer.bos_token_id, 8)
+    # SmolLM2's BOS is the header of every turn.
+    assert spelled(encode(record, chatml, max_length=12), chatml)[0][0].startswith(" word")
 
 
 def test_a_cut_inside_a_reply():
