@@ -30,7 +30,7 @@ class RecordAudit:
     def audit(self, records: Sequence[Encoded], tally: Tally) -> None:
         members = []
         for record in records:
-            check_fit(self.collator, record)
+            check_fit(self.collator, record, sp_degree=self.batching.multiple)
             members += note_record(record, tally, self.check.rows)
         examples = [member.example for member in members]
 

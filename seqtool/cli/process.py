@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import io
 import os
 import sys
@@ -10,12 +11,14 @@ import warnings
 
 from seqtool.cli.failures import DEBUG
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def prepare_process() -> None:
     """Call this before importing torch or transformers."""
     reuse_freed_memory()
+    # Full collections find nothing among what torch imports, and cost start-up a second.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
@@ -38,3 +41,4 @@ def reuse_freed_memory(thrifty: bool = False) -> None:
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, (2 if thrifty else 32) * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        mallopt(_M_TOP_PAD, 2**17 if thrifty else 64 * 2**20)  # a thread's heaps heed only this

@@ -62,10 +62,15 @@ def batching_for(
     )
 
 
-def check_fit(collator: CollatorConfig, record: Encoded) -> None:
-    """Refuse a collator that has no place for this record."""
+def check_fit(collator: CollatorConfig, record: Encoded, sp_degree: int = 1) -> None:
+    """Refuse a collator, or a way to split batches, that has no place for this record."""
     if record.error is not None:
         return
+    if sp_degree > 1 and any(example.images for example in record.examples()):
+        raise ConfigError(
+            f"{record.row.place}: images cannot run sequence-parallel. "
+            "Use parallel=data or parallel=fsdp."
+        )
     if collator.name == "preference" and record.shape != "pair":
         cause = f"takes pairs, and this is a {record.shape} record"
     elif collator.name not in ("auto", "vlm") and any(e.images for e in record.examples()):

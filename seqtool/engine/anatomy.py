@@ -38,6 +38,11 @@ class Anatomy:
                 return list(module)
         return []
 
+    def adapter_sets(self, key: str) -> bool:
+        """Whether the config of any peft adapter has this setting on."""
+        adapters = getattr(self.model, "peft_config", None) or {}
+        return any(getattr(adapter, key, None) for adapter in adapters.values())
+
     @property
     def has_experts(self) -> bool:
         return any(getattr(self.config, key, None) for key in _EXPERT_KEYS)
@@ -49,16 +54,26 @@ class Anatomy:
         keys = [key for key in _LONG_RANGE_KEYS if getattr(self.config, key, None)]
         return f"its config sets {keys[0]}" if keys else None
 
+    @property
+    def _rope_settings(self) -> list[dict[str, Any]]:
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        # Some models have a set for each layer type.
+        return [settings for settings in (rope, *rope.values()) if isinstance(settings, dict)]
+
     def rope_switch(self) -> int | None:
         """The length past which RoPE changes for a whole batch, as Phi-3's longrope does."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
         lengths = [
             settings.get("original_max_position_embeddings") or self.config.max_position_embeddings
-            for settings in (rope, *rope.values())  # some models have a set for each layer type
-            if isinstance(settings, dict)
-            and (settings.get("rope_type") == "longrope" or "long_mscale" in settings)
+            for settings in self._rope_settings
+            if settings.get("rope_type") == "longrope" or "long_mscale" in settings
         ]
         return min(lengths, default=None)
+
+    @property
+    def rope_follows_length(self) -> bool:
+        """Whether a long row makes the model rewrite its RoPE frequencies."""
+        dynamic = any("dynamic" in str(each.get("rope_type")) for each in self._rope_settings)
+        return dynamic or self.rope_switch() is not None
 
     def possible_tails(self) -> list[Tail]:
         """What the config suggests may follow the head. The self-check finds out which does."""

@@ -7,6 +7,7 @@ empty slice, so that whatever an architecture does before its head is kept.
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -41,6 +42,7 @@ class Paths:
     fused_attention: bool = False
     fused_activations: bool = False
     trimmed_last_layer: bool = False
+    two_streams: bool = False
 
 
 class Root(nn.Module):
@@ -64,6 +66,7 @@ class Backbone:
         self.switched_off: dict[str, str] = {}  # a path's name -> why
         self.tail = Tail()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
+        self._threads: threading.local | None = None  # each one's Pass, while several share us
 
     @cached_property
     def unfused_activations(self) -> list[tuple[nn.Module, str]]:
@@ -77,6 +80,8 @@ class Backbone:
         """The model's own forward, to its logits."""
         with self.precision.context(self.device):
             logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
+        if self.anatomy.adapter_sets("is_prompt_learning"):  # its virtual tokens come first
+            return logits[:, -inputs["input_ids"].shape[1] :]
         return logits
 
     def unfuse(self, error: Exception) -> None:
@@ -99,23 +104,48 @@ class Backbone:
 
         `whole` computes the last layer at all positions, not only where a target needs it.
         """
-        work = Pass(self, batch)
+        work = Pass(self, batch, whole)
         with ExitStack() as stack:
+            if self._threads is None:  # not thread-local: a GPU's backward has threads of its own
+                stack.enter_context(self._switched_on(work.layout is not None, lambda: work))
+            else:
+                self._threads.work = work
             if work.layout is not None:
-                stack.enter_context(packed_attention(self.anatomy.config, work.layout))
+                stack.enter_context(work.layout.in_use())
+            yield work
+
+    @contextmanager
+    def shared_by_threads(self) -> Iterator[None]:
+        """Within this block, several threads may each run packed batches."""
+        threads = self._threads = threading.local()
+        try:
+            with self._switched_on(True, lambda: threads.work):
+                yield
+        finally:
+            self._threads = None
+
+    @contextmanager
+    def _switched_on(self, packed: bool, work: Callable[[], Pass]) -> Iterator[None]:
+        """All that is done to the model, and undone."""
+        with ExitStack() as stack:
+            if packed:
+                stack.enter_context(packed_attention(self.anatomy.config))
             if self.paths.fused_activations:
                 stack.enter_context(shortcuts.fused_activations(self.unfused_activations))
-            mlp = shortcuts.last_mlp(self.anatomy) if self.paths.trimmed_last_layer else None
-            needed = work.sources.unique_consecutive()
-            if mlp is not None and not whole and 0 < len(needed) < work.size * _WORTH_TRIMMING:
-                stack.enter_context(shortcuts.only_at(mlp, self.to_device(needed), work.size))
-            yield work
+            mlp = shortcuts.last_mlp(self.anatomy)
+            if self.paths.trimmed_last_layer and mlp is not None:
+                stack.enter_context(shortcuts.only_where_needed(mlp, lambda: work().trim))
+            if self.paths.tiled_head:
+                stack.enter_context(
+                    self.head.register_forward_pre_hook(lambda _, given: work().take(given[0]))
+                )
+            yield
 
 
 class Pass:
     """This rank's share of one batch: all of it, or under sequence parallelism a slice."""
 
-    def __init__(self, backbone: Backbone, batch: Batch) -> None:
+    def __init__(self, backbone: Backbone, batch: Batch, whole: bool) -> None:
         self._backbone, self._batch = backbone, batch
         self._group = backbone.group
         rank, degree = (self._group.rank(), self._group.size()) if self._group else (0, 1)
@@ -125,6 +155,11 @@ class Pass:
         self._first, last = torch.searchsorted(batch.sources, bounds).tolist()
         self.sources = batch.sources[self._first : last] - self._start
         self.targets = backbone.to_device(batch.target_ids[self._first : last])
+        self._taken: list[Tensor] = []
+        self.trim = None
+        needed = self.sources.unique_consecutive()
+        if not whole and 0 < len(needed) < self.size * _WORTH_TRIMMING:
+            self.trim = shortcuts.Trim(backbone.to_device(needed))
         self.layout = None
         if batch.visible_until is not None:
             visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy())
@@ -163,15 +198,14 @@ class Pass:
             return flat
         return join_shards(self._group, flat, self._start, self._batch.input_ids.numel())
 
+    def take(self, states: Tensor) -> Tensor:
+        """Keep the head's input [B, T, H], and give the head none of it."""
+        self._taken.append(states)
+        return states[:, :0]
+
     def _head_input(self) -> Tensor:
-        taken = []
-
-        def take(module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-            taken.append(arguments[0])
-            return arguments[0][:, :0]
-
-        with self._backbone.head.register_forward_pre_hook(take):
-            self._backbone.call(**self._inputs())
+        self._backbone.call(**self._inputs())
+        taken, self._taken = self._taken, []
         if len(taken) != 1 or taken[0].shape[:-1].numel() != self.size:
             raise Unsupported("its head does not run once on all positions")
         return taken[0]

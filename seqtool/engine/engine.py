@@ -23,6 +23,7 @@ from seqtool.engine.loading import load_model, shard_weights
 from seqtool.engine.log_probs import differentiable_log_probs
 from seqtool.engine.precision import Precision
 from seqtool.engine.selfcheck import SelfCheck, in_use, restricted
+from seqtool.engine.streams import can_stream
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
 from seqtool.types import Batch, Example, TokenScores
@@ -142,6 +143,11 @@ class Engine:
         finally:
             for module in training:
                 module.training = True
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether `score` may now run in two streams."""
+        return self.backbone.paths.two_streams and can_stream(self.backbone)
 
     def score(
         self, batch: Batch, request: Request, reference: Engine | None = None, whole: bool = False

@@ -6,12 +6,15 @@ in fp64 once a row has been through the whole vocabulary.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from seqtool.engine.logits import Logits, Tiling, locate
+
+_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,10 @@ class RowSummary:
 
     def add_(self, centred: Tensor, out: Tensor) -> Tensor:
         """Add the tile to the softmax's denominator. Returns its exponential, written to `out`."""
-        exponential = torch.exp(centred, out=out)
+        if centred.is_cpu:  # there exp2 is twice as fast, and as exact for what matters to a sum
+            exponential = torch.mul(centred, _LOG2_E, out=out).exp2_()
+        else:
+            exponential = torch.exp(centred, out=out)
         self._sums.append(exponential.sum(1))
         return exponential
 

@@ -48,7 +48,8 @@ class SpanKernel:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         if softmax.is_plain not in self._spans:
-            self._spans[softmax.is_plain] = list(self._visibility.spans(not softmax.is_plain))
+            fine = query.is_cpu and not torch.is_grad_enabled()
+            self._spans[softmax.is_plain] = list(self._visibility.spans(not softmax.is_plain, fine))
         spans = self._spans[softmax.is_plain]
         attend = _sdpa if softmax.is_plain else _by_hand
         outputs = []

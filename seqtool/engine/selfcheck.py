@@ -21,6 +21,7 @@ from seqtool.engine import shortcuts
 from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, Paths
 from seqtool.engine.head import Request, score_targets
+from seqtool.engine.streams import Snapshot, can_stream, streamed
 from seqtool.errors import ConfigError, RunError
 from seqtool.runtime.world import World
 from seqtool.types import Example
@@ -30,6 +31,7 @@ _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
 _LENGTH = 16
 _FUSED_LENGTH = 300  # spans several of the fused kernel's blocks
+_NEED_PACKING = ("shared_prefixes", "fused_attention", "two_streams")
 
 
 class SelfCheck:
@@ -62,7 +64,7 @@ class SelfCheck:
         proven = Paths()
         while wanted:
             name = wanted.pop(0)
-            if name in ("shared_prefixes", "fused_attention") and not proven.packed:
+            if name in _NEED_PACKING and not proven.packed:
                 continue
             trial = replace(proven, **{name: True})
             if (failure := self._failure(trial)) is None:
@@ -97,13 +99,21 @@ class SelfCheck:
             names.append("fused_activations")
         if shortcuts.last_mlp(backbone.anatomy) is not None:
             names.append("trimmed_last_layer")
+        # Ranks must try the same paths, and are streams of a kind already.
+        if layout == "packed" and self.world.size == 1 and can_stream(backbone):
+            names.append("two_streams")
         return names
 
     def _plain(self, rows: Tensor) -> Tensor:
         """[B, T - 1] log-probs from the model's own logits."""
         rows = rows.to(self.backbone.device)
-        logits = self.backbone.root(lambda: self.backbone.call(input_ids=rows))[:, :-1]
-        picked: Tensor = logits.float().log_softmax(-1).gather(2, rows[:, 1:, None])
+        logits = self.backbone.root(lambda: self.backbone.call(input_ids=rows))
+        if logits.shape[:-1] != rows.shape:
+            raise ConfigError(
+                f"This model turns {list(rows.shape)} tokens into {list(logits.shape)} logits, "
+                "so they cannot be matched to their targets."
+            )
+        picked: Tensor = logits[:, :-1].float().log_softmax(-1).gather(2, rows[:, 1:, None])
         return picked[..., 0].cpu()
 
     def _measure_plain(self) -> None:
@@ -127,6 +137,10 @@ class SelfCheck:
         # Rounding the logits is noise too, though a nudge may be too small to show it.
         noise = max(noise, step * _size(plain) / 16)
         self.tolerance = max(_NOISE_MULTIPLE * noise, _LEAST_TOLERANCE)
+        if self.backbone.anatomy.adapter_sets("alora_invocation_tokens"):  # no probe holds them
+            raise ConfigError(
+                "An activated LoRA is not causal: a later invocation changes earlier predictions."
+            )
         shared = slice(self._shared - 1)
         if _size(plain[1, shared] - plain[2, shared]) > self.tolerance:
             raise ConfigError("This model is not causal: later tokens change earlier predictions.")
@@ -184,7 +198,16 @@ class SelfCheck:
 
     def _disagreement(self) -> str | None:
         examples = self._examples([0, 1, 2])
-        scores, among_others = self._fast(examples), self._fast(self._examples([3, 4, 2]))
+        batches = [examples, self._examples([3, 4, 2])]
+        if self.backbone.paths.two_streams:
+            # A race shows only by luck, but what it needs can be seen: state that a pass writes.
+            snapshot = Snapshot(self.backbone.model)
+            with streamed([self.backbone], self._fast, batches) as results:
+                scores, among_others = results
+            if changed := snapshot.first_change():
+                return f"its forward pass changes {changed}"
+        else:
+            scores, among_others = map(self._fast, batches)
         own = slice(-examples[2].num_targets, None)
         leak = _size(scores[own] - among_others[own])
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.

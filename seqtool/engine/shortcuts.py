@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,19 +61,34 @@ def last_mlp(anatomy: Anatomy) -> nn.Module | None:
 
 
 @contextmanager
-def only_at(mlp: nn.Module, sources: Tensor, positions: int) -> Iterator[None]:
-    """Run the last layer's MLP at the flat positions `sources` alone: nothing reads the others."""
-    shapes = []
+def only_where_needed(mlp: nn.Module, trim: Callable[[], Trim | None]) -> Iterator[None]:
+    """Run the last layer's MLP only at the positions of `trim()`: nothing reads the others."""
 
-    def select(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        shapes.append(arguments[0].shape[:-1])
-        return arguments[0].flatten(0, -2).index_select(0, sources)[None], *arguments[1:]
+    def select(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        now = trim()
+        return None if now is None else (now.select(arguments[0]), *arguments[1:])
 
     def scatter(module: nn.Module, arguments: Any, output: Any) -> Any:
-        values, *rest = output if isinstance(output, tuple) else (output,)
-        whole = values.new_zeros(positions, values.shape[-1])
-        whole = whole.index_copy_(0, sources, values[0]).view(*shapes.pop(), -1)
-        return (whole, *rest) if isinstance(output, tuple) else whole
+        if (now := trim()) is None:
+            return None
+        if isinstance(output, tuple):
+            return now.scatter(output[0]), *output[1:]
+        return now.scatter(output)
 
     with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(scatter):
         yield
+
+
+class Trim:
+    """From states [..., H] to those at the flat `positions`, [1, n, H], and back."""
+
+    def __init__(self, positions: Tensor) -> None:
+        self._positions = positions
+
+    def select(self, states: Tensor) -> Tensor:
+        self._shape = states.shape[:-1]
+        return states.flatten(0, -2).index_select(0, self._positions)[None]
+
+    def scatter(self, values: Tensor) -> Tensor:
+        whole = values.new_zeros(self._shape.numel(), values.shape[-1])
+        return whole.index_copy_(0, self._positions, values[0]).view(*self._shape, -1)

@@ -13,6 +13,7 @@ _MERGED_QUERIES = 96  # short sequences share a call, which costs less than a ca
 _MASKED_QUERIES = 192  # the fewest at which the CPU kernel takes its larger blocks
 # The causal kernel skips keys 512 at a time, so below this length masked spans do less work.
 _CAUSAL_FROM = 1536
+_FINE_QUERIES, _FINE_UP_TO = 64, 512  # in a short run, skipping pairs matters more
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,20 @@ class Visibility:
             visible &= self.positions[queries] - self.positions[keys] < self.window
         return visible
 
-    def spans(self, always_masked: bool) -> Iterator[Span]:
-        """Cover the row, skipping nearly all pairs that cannot see each other."""
+    def spans(self, always_masked: bool, fine: bool = False) -> Iterator[Span]:
+        """Cover the row, skipping nearly all pairs that cannot see each other.
+
+        `fine` is for where a span costs little: on CPU, without gradients.
+        """
         for start, end, single in self._runs():
             whole = single and self.positions[start] == 0 and not always_masked
             length = end - start
-            if whole and length <= (self.window or end) and not 256 < length < _CAUSAL_FROM:
+            queries = _FINE_QUERIES if fine and length <= _FINE_UP_TO else _MASKED_QUERIES
+            count = max(1, length // queries)
+            if whole and length <= (self.window or end) and (count == 1 or length >= _CAUSAL_FROM):
                 yield Span(start, end, None)
                 continue
-            step = -(-length // max(1, length // _MASKED_QUERIES))
+            step = -(-length // count)
             for first in range(start, end, step):
                 last = min(first + step, end)
                 seen = self.until[:last] > first

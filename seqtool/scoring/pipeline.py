@@ -11,8 +11,10 @@ For each block of rows:
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
@@ -20,14 +22,14 @@ from seqtool.collate.plan import CPU_BUDGET, check_fit
 from seqtool.config.collate import CollatorConfig
 from seqtool.data.blocks import in_blocks
 from seqtool.data.encoder import Encoder
-from seqtool.errors import ConfigError, DataError, RunError
+from seqtool.errors import DataError, RunError
 from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.drafts import why_no_features
-from seqtool.scoring.runner import Runner
+from seqtool.scoring.runner import Launched, Runner, fetch
 from seqtool.scoring.schedule import Step, schedule
-from seqtool.types import Encoded, Example, Row, Scored, Timing, TokenScores
+from seqtool.types import Encoded, Row, Scored, Timing, TokenScores
 
 _ROUND_SECONDS = 0.5
 _MOST_STEPS_A_ROUND = 64
@@ -97,11 +99,7 @@ class Pipeline:
             started = time.perf_counter()
 
     def _vetted(self, record: Encoded) -> Encoded:
-        check_fit(self.collator, record)
-        if self.runner.engine.sp_degree > 1 and any(e.images for e in record.examples()):
-            raise ConfigError(
-                f"{record.row.place}: images cannot run sequence-parallel. Use parallel=data."
-            )
+        check_fit(self.collator, record, self.runner.engine.sp_degree)
         if self.runner.drafts is not None and record.error is None:
             record.error = why_no_features(record)
         return record
@@ -128,30 +126,32 @@ class Pipeline:
             self.watcher.advance(
                 tokens, logprob, size * tokens / targets if targets else size, True
             )
-        for done in self._rounds(steps, examples, [key[0] for key in keys]):
-            tokens, logprob = _sums(done.values())
-            if not np.isfinite(logprob):
-                bad = min(keys[i][0] for i, s in done.items() if not np.isfinite(s.logprobs).all())
-                raise self._not_finite(next(r for r in records if r.row.index == bad))
-            if self.journal is not None:
-                self.journal.save(self.name, ((keys[i], examples[i], s) for i, s in done.items()))
-            scores.update((keys[index], found) for index, found in done.items())
-            self.watcher.advance(tokens, logprob, size * tokens / targets)
-            self.timing.tokens += tokens
+        mine = [plan for step in steps for plan in step[self._group]]
+        launches = self.runner.launch(mine, examples, [key[0] for key in keys], self.watcher.note)
+        with closing(launches):
+            for done in self._rounds(steps, launches):
+                tokens, logprob = _sums(done.values())
+                if not np.isfinite(logprob):
+                    raise self._not_finite(records, {keys[i]: s for i, s in done.items()})
+                if self.journal is not None:
+                    entries = ((keys[i], examples[i], s) for i, s in done.items())
+                    self.journal.save(self.name, entries)
+                scores.update((keys[index], found) for index, found in done.items())
+                self.watcher.advance(tokens, logprob, size * tokens / targets)
+                self.timing.tokens += tokens
         self.timing.batches += sum(p is not None for step in steps for share in step for p in share)
         self.timing.sequences += len(examples)
         self.timing.total_seconds += time.perf_counter() - started
         return scores
 
     def _rounds(
-        self, steps: list[Step], examples: Sequence[Example], records: Sequence[int]
+        self, steps: list[Step], launches: Iterator[list[Launched]]
     ) -> Iterator[dict[int, TokenScores]]:
         """What all ranks finished in each round. The caller saves it before a stop is raised."""
         while True:
             now, steps = steps[: self._steps], steps[self._steps :]
             started = time.perf_counter()
-            mine = [plan for step in now for plan in step[self._group]]
-            found = self.runner.run(mine, examples, records, self.watcher.note)
+            found = fetch(islice(launches, sum(len(step[self._group]) for step in now)))
             report = ({} if self._peer else found, time.perf_counter() - started)
             shares, seconds, signals = zip(
                 *self.world.gather((*report, self.stop.signal_number)), strict=True
@@ -165,7 +165,9 @@ class Pipeline:
             if not steps:
                 return
 
-    def _not_finite(self, record: Encoded) -> RunError:
+    def _not_finite(self, records: list[Encoded], done: dict[Key, TokenScores]) -> RunError:
+        index = min(key[0] for key, found in done.items() if not np.isfinite(_sums([found])[1]))
+        record = next(record for record in records if record.row.index == index)
         precision = self.runner.engine.backbone.precision.name
         advice = "Check the model's weights." if precision == "fp32" else "Try precision=fp32."
         return RunError(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,11 +14,13 @@ from seqtool.collate.batches import build_batch
 from seqtool.collate.plan import Plan, plan_batches
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
+from seqtool.engine.streams import STREAMS, streamed
 from seqtool.errors import RunError
 from seqtool.scoring.drafts import DraftFeatures
+from seqtool.scoring.schedule import worth_streaming
 from seqtool.types import Example, TokenScores
 
-_Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
+Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
 
 
 class Runner:
@@ -33,29 +37,37 @@ class Runner:
         self.batching = replace(engine.batching, feed_all=drafts is not None)
         self._fitting = self.batching
 
-    def run(
+    def launch(
         self,
         plans: Sequence[Plan | None],
         examples: Sequence[Example],
         records: Sequence[int],
         note: Callable[[str], None],
-    ) -> dict[int, TokenScores]:
-        """Scores by index into `examples`, whose record indices are `records`.
+    ) -> Generator[list[Launched], None, None]:
+        """For each plan in turn, what `fetch` makes scores of. Close it to leave early.
 
-        None stands for a step at which this rank has no work.
+        `records` are the examples' record indices. None is a step at which this rank has no work.
         """
-        launched: list[_Launched] = []
-        for plan in plans:
+
+        def run(plan: Plan | None) -> list[Launched]:
             if plan is not None:
-                launched += self._launch(plan, examples, records, note)
-            elif self.engine.sharded:
+                return self._launch(plan, examples, records, note)
+            if self.engine.sharded:
                 self.engine.score(self.engine.filler(), self.request, self.reference)
-        # Results are fetched only now, so that a GPU never waits for the host between batches.
-        return {
-            member: found
-            for members, counts, scores in launched
-            for member, found in zip(members, split_scores(scores, counts), strict=True)
-        }
+            return []
+
+        engines = [engine for engine in (self.engine, self.reference) if engine is not None]
+        first = last = 0
+        if len(plans) > 1 and self.drafts is None and all(e.can_stream for e in engines):
+            first, last = worth_streaming(cast(Sequence[Plan], plans), examples, STREAMS)
+        yield from map(run, plans[:first])
+        if first < last:
+            with ExitStack() as stack:
+                for engine in engines:
+                    stack.enter_context(engine.evaluating())
+                backbones = [engine.backbone for engine in engines]
+                yield from stack.enter_context(streamed(backbones, run, plans[first:last]))
+        yield from map(run, plans[last:])
 
     def _launch(
         self,
@@ -63,7 +75,7 @@ class Runner:
         examples: Sequence[Example],
         records: Sequence[int],
         note: Callable[[str], None],
-    ) -> list[_Launched]:
+    ) -> list[Launched]:
         members = [examples[index] for index in plan.members]
         shrunk = self._fitting is not self.batching
         if not (shrunk and len(members) > 1 and plan.positions > self._fitting.max_tokens):
@@ -85,7 +97,7 @@ class Runner:
             )
         ]
 
-    def _score(self, plan: Plan, members: list[Example], records: Sequence[int]) -> _Launched:
+    def _score(self, plan: Plan, members: list[Example], records: Sequence[int]) -> Launched:
         batch = build_batch(members, self.batching)
         if self.drafts is None:
             scores = self.engine.score(batch, self.request, self.reference)
@@ -109,6 +121,15 @@ class Runner:
         note(f"{what}. Going on with batches of {budget:,}.")
         if torch.cuda.is_available():
             torch.cuda.empty_cache()
+
+
+def fetch(launches: Iterable[list[Launched]]) -> dict[int, TokenScores]:
+    """Scores by example. All are launched first, so that a GPU never waits between batches."""
+    return {
+        member: found
+        for members, counts, scores in [each for launch in launches for each in launch]
+        for member, found in zip(members, split_scores(scores, counts), strict=True)
+    }
 
 
 def is_out_of_memory(error: BaseException) -> bool:

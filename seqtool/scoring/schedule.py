@@ -9,12 +9,14 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from seqtool.collate.plan import Batching, Plan, plan_batches
+from seqtool.collate.plan import CPU_BUDGET, Batching, Plan, plan_batches
 from seqtool.types import Example
 
 Step = Sequence[Sequence[Plan | None]]  # for each rank, its batches; None only keeps step
 
 _PIECES_A_RANK = 16
+_MOST_STREAMED = 2 * CPU_BUDGET  # positions; two larger batches would take much more memory
+_STREAM_GAIN = 1.1  # of two busy streams over one batch on all threads
 
 
 def schedule(
@@ -37,6 +39,29 @@ def schedule(
         count = max(map(len, shares)) if lockstep else 0
         steps.append([[*share, *[None] * (count - len(share))] for share in shares])
     return steps
+
+
+def worth_streaming(
+    plans: Sequence[Plan], examples: Sequence[Example], streams: int
+) -> tuple[int, int]:
+    """The bounds of those among the descending `plans` that should run side by side.
+
+    The last few may be left out, so that no stream ends long after the other. It is settled
+    beforehand because a batch's threads can change its rounding, and runs must repeat exactly.
+    """
+    unfit = [
+        place + 1
+        for place, plan in enumerate(plans)
+        if plan.positions > _MOST_STREAMED or any(examples[i].images for i in plan.members)
+    ]
+    first = max(unfit, default=0)
+
+    def duration(last: int) -> float:
+        side_by_side = _span(_deal(list(plans[first:last]), streams)) * streams
+        return side_by_side / _STREAM_GAIN + _load(list(plans[last:]))
+
+    lasts = [first, *range(max(first, len(plans) - streams), len(plans) + 1)]
+    return first, min(lasts, key=duration)
 
 
 def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:

@@ -14,7 +14,7 @@ from seqtool.config import Config, DataConfig
 from seqtool.data.blocks import in_blocks
 from seqtool.data.encoder import Encoder
 from seqtool.data.sources import read_rows
-from seqtool.errors import ConfigError, DataError
+from seqtool.errors import DataError
 from seqtool.runtime.world import World
 from seqtool.scoring.pipeline import encode_block
 from seqtool.training.examples import TrainingSet
@@ -75,12 +75,7 @@ class Intake:
         for rows in in_blocks(encoder.prepare(read_rows(data)), self.world.size, self.images):
             block = encode_block(encoder, rows, self.world)
             for record in block:
-                check_fit(self.config.collator, record)
-                if self.config.parallel.sp_degree > 1 and any(e.images for e in record.examples()):
-                    raise ConfigError(
-                        f"{record.row.place}: images cannot run sequence-parallel. "
-                        "Use parallel=data or parallel=fsdp."
-                    )
+                check_fit(self.config.collator, record, self.config.parallel.sp_degree)
             yield block
 
 

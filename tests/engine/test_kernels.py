@@ -50,9 +50,10 @@ def check(make_kernel, seed, softmax, window, device="cpu"):
         torch.testing.assert_close(output[0, path], expected, atol=1e-5, rtol=1e-4)
 
 
-@given(st.integers(0, 9999), st.sampled_from(SOFTMAXES), windows)
-def test_span_kernel(seed, softmax, window):
-    check(SpanKernel, seed, softmax, window)
+@given(st.integers(0, 9999), st.sampled_from(SOFTMAXES), windows, st.booleans())
+def test_span_kernel(seed, softmax, window, gradients):
+    with torch.set_grad_enabled(gradients):  # which decides how the row is cut
+        check(SpanKernel, seed, softmax, window)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")

@@ -150,3 +150,32 @@ def test_fused_attention_that_is_wrong_only_past_its_first_block(fusing, monkeyp
     monkeypatch.setattr(kernels.FlexKernel, "__call__", forgetful)
     assert "fused_attention" not in paths_with_right_scores(models.tiny("llama"))
     assert "on long rows" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_adapters_with_virtual_tokens(kind):
+    import peft
+
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(models.tiny("llama"), config).eval()
+    lines = seqtool.Scorer(model).score({"input_ids": ids} for ids in ROWS)
+    for ids, line in zip(ROWS, lines, strict=True):
+        real = reference.distributions(model, ids)[1 - len(ids) :]
+        expected = real.gather(1, torch.tensor(ids)[1:, None])[:, 0]
+        np.testing.assert_allclose(line["token_logprobs"], expected, atol=1e-4)
+
+
+def test_logits_that_do_not_line_up_with_the_tokens_are_refused():
+    model = models.tiny("llama")
+    model.lm_head.register_forward_hook(lambda module, given, logits: logits.repeat(1, 2, 1))
+    with pytest.raises(seqtool.ConfigError, match="cannot be matched"):
+        seqtool.Scorer(model)
+
+
+def test_an_activated_lora_is_refused():
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5, 6])
+    with pytest.raises(seqtool.ConfigError, match="not causal"):
+        seqtool.Scorer(get_peft_model(models.tiny("llama"), lora))

@@ -1,0 +1,146 @@
+"""Two batches at a time give the same scores, and run only where the model can be shared."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import seqtool
+from seqtool.collate.plan import Plan
+from seqtool.engine import engine
+from seqtool.engine.attention import PackedLayout
+from seqtool.scoring.schedule import worth_streaming
+from seqtool.types import Example
+from tests import models, reference
+from tests.engine.test_architectures import PACKED, tiny
+
+ROWS = [np.random.default_rng(n).integers(3, 97, 40 + n % 7).tolist() for n in range(12)]
+# Some batches trim their last layer, and some do not.
+RECORDS = [
+    {"prompt_ids": ids[:cut], "completion_ids": ids[cut:]}
+    for ids, cut in zip(ROWS, [1, 30] * 6, strict=True)
+]
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def heads(monkeypatch):
+    """For each batch, its thread and torch's threads there."""
+    seen, usual = [], engine.score_targets
+
+    def spy(*arguments):
+        seen.append((threading.current_thread(), torch.get_num_threads()))
+        return usual(*arguments)
+
+    monkeypatch.setattr(engine, "score_targets", spy)
+    return seen
+
+
+def check_scores(scorer):
+    lines = list(scorer.score(RECORDS))
+    for ids, line in zip(ROWS, lines, strict=True):
+        expected = reference.log_probs(scorer.model, ids)[-line["num_tokens"] :]
+        np.testing.assert_allclose(line["token_logprobs"], expected, atol=1e-4)
+    return lines
+
+
+@pytest.mark.parametrize("name", sorted(set(PACKED) - {"phi3"}))
+def test_streams_in_step_with_each_other(name, monkeypatch):
+    """Each waits for the other in every layer, so whatever they could mix up, they do."""
+    scorer = seqtool.Scorer(tiny(name), max_tokens=48)
+    assert "two_streams" in scorer.fast_paths
+    meeting, usual = threading.Barrier(2, timeout=60), PackedLayout.attend
+
+    def meet(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            meeting.wait()
+            met.append(True)
+        return usual(*arguments)
+
+    met = []
+    monkeypatch.setattr(PackedLayout, "attend", meet)
+    check_scores(scorer)
+    assert len(met) >= len(ROWS) * 2
+
+
+def test_runs_repeat_exactly_and_leave_no_trace(heads):
+    model = models.tiny("gpt2").train()
+    scorer = seqtool.Scorer(model, max_tokens=48)
+    assert list(scorer.score(RECORDS)) == list(scorer.score(RECORDS))
+    assert {threads for _, threads in heads} == {1}
+    assert not any(thread.is_alive() for thread, _ in heads)
+    assert all(m.training and not m._forward_pre_hooks for m in model.modules())
+    assert torch.is_grad_enabled() and torch.get_num_threads() == 2
+    later = []
+    thread = threading.Thread(target=lambda: later.append(torch.get_num_threads()))
+    thread.start()
+    thread.join()
+    assert later == [2]
+
+
+def test_a_hook_added_later_has_the_model_to_itself(heads):
+    scorer = seqtool.Scorer(models.tiny("llama"), max_tokens=48)
+    scorer.model.model.norm.register_forward_hook(lambda module, given, output: output * 2)
+    check_scores(scorer)
+    assert set(heads) == {(threading.main_thread(), 2)}
+
+
+def test_a_model_that_keeps_state(monkeypatch, caplog):
+    model = models.tiny("llama")
+    usual = type(model.model.norm).forward
+
+    def remembering(self, states):
+        self.last = states
+        return usual(self, self.last)
+
+    monkeypatch.setattr(type(model.model.norm), "forward", remembering)
+    scorer = seqtool.Scorer(model, max_tokens=48)
+    assert "two_streams is off for this model: its forward pass changes model." in caplog.text
+    assert "packed" in scorer.fast_paths
+    check_scores(scorer)
+
+
+def test_rope_that_is_rewritten_for_long_rows():
+    dynamic = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}
+    for model in (tiny("phi3"), models.tiny("llama", rope_parameters=dynamic)):
+        assert "two_streams" not in seqtool.Scorer(model).fast_paths
+
+
+def test_a_failure_in_one_stream_ends_both(monkeypatch):
+    scorer = seqtool.Scorer(models.tiny("llama"), max_tokens=48)
+    before = threading.active_count()
+
+    def broken(*arguments):
+        raise ValueError("broken")
+
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="broken"):
+        patch.setattr(engine, "score_targets", broken)
+        list(scorer.score(RECORDS))
+    assert threading.active_count() == before
+    assert scorer.model.config._attn_implementation == "sdpa"
+    check_scores(scorer)
+
+
+@pytest.mark.parametrize(
+    "sizes, streamed",
+    [
+        ([1000, 1000], [1000, 1000]),
+        ([1000, 1000, 1000], [1000, 1000]),
+        ([1000, 500, 480], [1000, 500, 480]),
+        ([1000, 300], []),
+        ([4000, 4000, 900, 900], [900, 900]),
+        ([4000, 4000], []),
+    ],
+)
+def test_what_runs_side_by_side(sizes, streamed):
+    example = Example(np.zeros(2, np.int64), np.array([False, True]))
+    first, last = worth_streaming([Plan([0], size) for size in sizes], [example], 2)
+    assert sizes[first:last] == streamed
