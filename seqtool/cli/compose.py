@@ -57,6 +57,8 @@ def typed_config(composed: DictConfig) -> Config:
     validate(config)
     if config.output.dir == "":  # most likely a shell variable that is not set
         raise ConfigError("output.dir is empty. For the current folder, write output.dir=./")
+    if "${" in (config.output.dir or ""):  # Hydra would read its own folder as an interpolation
+        raise ConfigError(f"output.dir cannot hold '${{', as {config.output.dir} does.")
     _find_samples(vars(config.data))
     _find_samples(vars(config.train))
     config.model, config.reference = expand_home(config.model), expand_home(config.reference)

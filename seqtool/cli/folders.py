@@ -30,10 +30,15 @@ def folder_overrides(
             raise ConfigError(f"output.dir: {folder} is a file, not a folder.")
         return [f"{key}={quoted(str(folder))}"]
     section = composed.hydra.sweep if sweeping else composed.hydra.run
-    if "${now:" not in str(section._get_node("dir")):
+    if not _is_dated(section):
         return []
     HydraConfig.instance().set_config(composed)
     return [f"{key}={quoted(_new_folder(str(section.dir)))}"]
+
+
+def _is_dated(section: DictConfig) -> bool:
+    """Hydra's default folders are named for the time, so seqtool makes them. Others may exist."""
+    return "${now:" in str(section._get_node("dir"))
 
 
 def _new_folder(name: str) -> str:
@@ -46,9 +51,9 @@ def _new_folder(name: str) -> str:
     return candidate
 
 
-def remove_if_unused(folder: Path) -> None:
-    """A refused run leaves no folder with nothing in it but its config."""
-    if is_unused(folder):
+def remove_if_unused(folder: Path, composed: DictConfig) -> None:
+    """A refused run leaves no folder of its own making with nothing in it but its config."""
+    if _is_dated(composed.hydra.run) and is_unused(folder):
         shutil.rmtree(folder)
 
 

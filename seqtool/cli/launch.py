@@ -72,7 +72,8 @@ def launch(command: str, arguments: list[str]) -> int:
         if not sweeping:
             done = hydra.run(name, job, overrides)
             if done.return_value and configs[0].output.dir is None:
-                remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir))  # type: ignore[union-attr]
+                assert done.hydra_cfg is not None
+                remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir), composed)
             return int(done.return_value)
 
         def sweep() -> list[Any]:

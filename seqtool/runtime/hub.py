@@ -46,6 +46,9 @@ def check_model(model: ModelConfig, key: str = "model") -> None:
     """Refuse a model that is in no folder, nor on the Hub or in its cache. Imports no torch."""
     if not model.path:
         raise ConfigError(f"No {key} was given. Pass {key}=<preset, Hub id or folder>.")
+    for name, value in asdict(model).items():
+        if value == "":  # most likely a shell variable that is not set
+            raise ConfigError(f"{key}.{name} is empty. Give it a value, or leave it out.")
     _check_place(f"{key}.path", model.path)
     whole = split_adapter(model)
     path = str(whole.path)
@@ -75,6 +78,8 @@ def _check_place(label: str, place: str) -> None:
         return
     if Path(place).exists():
         raise ConfigError(f"{label}: {place} is a file. Give the folder that holds it.")
+    if "://" in place:
+        raise ConfigError(f"{label}: {place} is a URL. Give a folder, or a Hub id: owner/name.")
     if place.startswith((".", "/", "~")) or place.count("/") > 1:
         raise ConfigError(f"{label}: there is no folder {place}.")
 

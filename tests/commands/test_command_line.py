@@ -74,6 +74,9 @@ def test_every_option_composes(option):
         (["eval-ppl", "protocol="], "Its options are default"),
         (["eval-ppl", "protocol.window=8,16"], "add -m"),
         (["eval-ppl", "output.dir="], "output.dir is empty"),
+        (["eval-ppl", "output.dir=a${"], "output.dir cannot hold"),
+        (["eval-ppl", "+data=sample", "model.adapter="], "model.adapter is empty"),
+        (["eval-ppl", "+data=sample", "model=https://example.invalid/a/b"], "is a URL"),
         (["eval-ppl", "output=here"], "Write output.dir=..."),
         (["eval-ppl", "data.sets=[a.txt,b.txt]"], "Write data.sets.<name>=..."),
         (["eval-ppl", "data=a.txt,b.txt"], "data.sets.<name>=<path>"),
@@ -105,6 +108,11 @@ def test_a_bad_data_path_is_refused_before_torch_is_imported(command):
     done, imported_torch = in_a_process(command, "+data=missing.jsonl")
     assert done.returncode == 2 and "missing.jsonl" in done.stderr and not imported_torch
     assert list(Path().glob("outputs/*/*")) == []
+
+
+def test_a_refused_run_leaves_the_users_own_folder():
+    Path("mine").mkdir()
+    assert seqtool("eval-ppl", "hydra.run.dir=mine").code == 2 and Path("mine").is_dir()
 
 
 @pytest.mark.parametrize(
