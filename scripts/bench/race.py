@@ -44,8 +44,13 @@ class Result:
     scores: list[float]
     seqtool: Entry
     peers: list[Entry]
-    floor_seconds: float
-    matmul_rate: float
+    multiply_adds: int
+    matmul_rates: list[float]  # one just before each of seqtool's runs
+
+    @property
+    def floor_share(self) -> float:
+        runs = zip(self.matmul_rates, self.seqtool.seconds, strict=True)
+        return statistics.median(self.multiply_adds / rate / seconds for rate, seconds in runs)
 
     @property
     def fastest_peer(self) -> Entry | None:
@@ -75,7 +80,8 @@ def warm_up(worker: Worker) -> None:
 
 def race(records: list[Record], seqtool: Worker, peers: list[Worker], rules: Rules) -> Result:
     requests = requests_of(records)
-    floor, _ = seqtool.call("floor", records=records)
+    needed, _ = seqtool.call("multiply_adds", records=records)
+    rates = [seqtool.call("matmul_rate")[0]]
     scores, seconds = seqtool.call("score", records=records)
     ours = Entry("seqtool", seconds=[seconds])
     entries = {peer: _heats(peer, requests, scores, rules) for peer in peers}
@@ -90,10 +96,11 @@ def race(records: list[Record], seqtool: Worker, peers: list[Worker], rules: Rul
 
     for repeat in range(rules.repeats):
         if repeat:
+            rates.append(seqtool.call("matmul_rate")[0])
             run(seqtool, ours)
         for peer in finalists:
             run(peer, entries[peer], batch_size=entries[peer].batch_size)
-    return Result(requests, scores, ours, list(entries.values()), floor["seconds"], floor["rate"])
+    return Result(requests, scores, ours, list(entries.values()), needed, rates)
 
 
 def _heats(peer: Worker, requests: list[Request], scores: list[float], rules: Rules) -> Entry:

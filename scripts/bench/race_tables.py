@@ -8,11 +8,11 @@ from scripts.bench.records import length
 
 
 def print_races(model: str, results: dict[str, Result]) -> None:
-    rates = [2 * result.matmul_rate / 1e9 for result in results.values()]
+    rates = [2 * rate / 1e9 for result in results.values() for rate in result.matmul_rates]
     paragraph(f"### {model}")
     paragraph(
         "Engine time in seconds: the median, with the fastest and slowest run. The matmul rate, "
-        f"measured before each workload, was {min(rates):,.0f} to {max(rates):,.0f} GFLOP/s."
+        f"measured before each run, was {min(rates):,.0f} to {max(rates):,.0f} GFLOP/s."
     )
     header = ["Workload", "Tokens", "seqtool", "Share of the floor"]
     if any(result.peers for result in results.values()):
@@ -27,7 +27,7 @@ def print_races(model: str, results: dict[str, Result]) -> None:
 def _headline(result: Result) -> list[str]:
     ours = result.seqtool
     tokens = sum(map(length, result.requests))
-    cells = [f"{tokens:,}", spread(ours.seconds), f"{result.floor_seconds / ours.median:.0%}"]
+    cells = [f"{tokens:,}", spread(ours.seconds), f"{result.floor_share:.0%}"]
     if peer := result.fastest_peer:
         name = f"{peer.tool}, batch {peer.batch_size}"
         cells += [name, spread(peer.seconds), f"{peer.median / ours.median:.2f}x"]

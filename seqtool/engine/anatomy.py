@@ -38,6 +38,13 @@ class Anatomy:
                 return list(module)
         return []
 
+    @cached_property
+    def head_cost(self) -> float:
+        """Roughly the head's work on a token, as a share of the layers'."""
+        in_layers = sum(weight.numel() for layer in self.layers for weight in layer.parameters())
+        in_head = sum(weight.numel() for weight in self.inner.get_output_embeddings().parameters())
+        return float(in_head / in_layers) if in_layers else 0.0
+
     def adapter_sets(self, key: str) -> bool:
         """Whether the config of any peft adapter has this setting on."""
         adapters = getattr(self.model, "peft_config", None) or {}

@@ -22,7 +22,7 @@ from seqtool.engine import shortcuts
 from seqtool.engine.anatomy import Anatomy
 from seqtool.engine.attention import PackedLayout, Unsupported, cause_of, packed_attention
 from seqtool.engine.logits import LinearLogits, Logits, ReadyLogits, Tail
-from seqtool.engine.precision import Precision
+from seqtool.engine.precision import Precision, to_device
 from seqtool.engine.ulysses import join_shards
 from seqtool.engine.visibility import Visibility
 from seqtool.types import Batch
@@ -94,9 +94,7 @@ class Backbone:
             logging.getLogger("seqtool").warning("fused_attention is off from here on: %s.", why)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        if self.device.type != "cuda":
-            return tensor.to(self.device)
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        return to_device(tensor, self.device)
 
     @contextmanager
     def prepared(self, batch: Batch, whole: bool = False) -> Iterator[Pass]:

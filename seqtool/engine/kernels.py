@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqtool.collate.padding import round_up
+from seqtool.engine.precision import to_device
 from seqtool.engine.visibility import Span, Visibility
 
 _CACHED_MASK_CELLS = 2**23  # beyond this, masks are rebuilt in each layer to keep memory linear
@@ -68,10 +69,11 @@ class SpanKernel:
         if name in self._masks:
             return self._masks[name]
         visible = torch.from_numpy(self._visibility.mask(span.start, span.end, span.keys))
-        mask = like.new_zeros(visible.shape).masked_fill_(~visible.to(like.device), -torch.inf)
+        hidden = to_device(~visible, like.device)
+        mask = like.new_zeros(visible.shape).masked_fill_(hidden, -torch.inf)
         keys: Tensor | slice = slice(int(span.keys[0]), span.end)
         if len(span.keys) != span.end - span.keys[0]:
-            keys = torch.from_numpy(span.keys).to(like.device)
+            keys = to_device(torch.from_numpy(span.keys), like.device)
         if self._cached_cells + mask.numel() <= _CACHED_MASK_CELLS:
             self._cached_cells += mask.numel()
             self._masks[name] = keys, mask
@@ -120,15 +122,15 @@ class FlexKernel:
             np.pad(visibility.positions, (0, self._spare)),
             visibility.window,
         )
-        until = torch.from_numpy(padded.until).to(device, non_blocking=True)
-        positions = torch.from_numpy(padded.positions).to(device, non_blocking=True)
+        until = to_device(torch.from_numpy(padded.until), device)
+        positions = to_device(torch.from_numpy(padded.positions), device)
         oldest = positions - (padded.window or len(until))
 
         def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (query < until[key]) & (positions[key] > oldest[query])
 
         lists: list[Any] = [
-            torch.from_numpy(array.astype(np.int32))[None, None].to(device, non_blocking=True)
+            to_device(torch.from_numpy(array.astype(np.int32))[None, None], device)
             for blocks in padded.blocks(_FLEX_BLOCK)
             for array in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
         ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from seqtool.engine.head import Request
 from seqtool.engine.streams import STREAMS, streamed
 from seqtool.errors import RunError
 from seqtool.scoring.drafts import DraftFeatures
-from seqtool.scoring.schedule import worth_streaming
+from seqtool.scoring.schedule import for_streams
 from seqtool.types import Example, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
@@ -44,7 +43,7 @@ class Runner:
         records: Sequence[int],
         note: Callable[[str], None],
     ) -> Generator[list[Launched], None, None]:
-        """For each plan in turn, what `fetch` makes scores of. Close it to leave early.
+        """One item for each plan, which `fetch` turns into scores. Close it to leave early.
 
         `records` are the examples' record indices. None is a step at which this rank has no work.
         """
@@ -57,17 +56,15 @@ class Runner:
             return []
 
         engines = [engine for engine in (self.engine, self.reference) if engine is not None]
-        first = last = 0
         if len(plans) > 1 and self.drafts is None and all(e.can_stream for e in engines):
-            first, last = worth_streaming(cast(Sequence[Plan], plans), examples, STREAMS)
-        yield from map(run, plans[:first])
-        if first < last:
+            head_cost = self.engine.backbone.anatomy.head_cost
+            together, plans = for_streams(list(filter(None, plans)), examples, STREAMS, head_cost)
             with ExitStack() as stack:
                 for engine in engines:
                     stack.enter_context(engine.evaluating())
                 backbones = [engine.backbone for engine in engines]
-                yield from stack.enter_context(streamed(backbones, run, plans[first:last]))
-        yield from map(run, plans[last:])
+                yield from stack.enter_context(streamed(backbones, run, together))
+        yield from map(run, plans)
 
     def _launch(
         self,

@@ -41,27 +41,35 @@ def schedule(
     return steps
 
 
-def worth_streaming(
-    plans: Sequence[Plan], examples: Sequence[Example], streams: int
-) -> tuple[int, int]:
-    """The bounds of those among the descending `plans` that should run side by side.
+def for_streams(
+    plans: Sequence[Plan], examples: Sequence[Example], streams: int, head_cost: float
+) -> tuple[list[Plan], list[Plan]]:
+    """The batches to run side by side, in the order to start them, and those to run alone.
 
-    The last few may be left out, so that no stream ends long after the other. It is settled
-    beforehand because a batch's threads can change its rounding, and runs must repeat exactly.
+    `head_cost` is a target's work, where a position's is 1. The last few batches may run alone,
+    so that no stream ends long after another. This is settled beforehand because a batch's
+    threads can change its rounding, and runs must repeat exactly.
     """
-    unfit = [
-        place + 1
-        for place, plan in enumerate(plans)
-        if plan.positions > _MOST_STREAMED or any(examples[i].images for i in plan.members)
-    ]
-    first = max(unfit, default=0)
 
-    def duration(last: int) -> float:
-        side_by_side = _span(_deal(list(plans[first:last]), streams)) * streams
-        return side_by_side / _STREAM_GAIN + _load(list(plans[last:]))
+    def cost(plan: Plan) -> float:
+        targets = sum(examples[index].num_targets for index in plan.members)
+        return plan.positions + head_cost * min(targets, plan.positions)
 
-    lasts = [first, *range(max(first, len(plans) - streams), len(plans) + 1)]
-    return first, min(lasts, key=duration)
+    fit: list[Plan] = []
+    unfit: list[Plan] = []
+    for plan in sorted(plans, key=cost, reverse=True):
+        large = plan.positions > _MOST_STREAMED or any(examples[i].images for i in plan.members)
+        (unfit if large else fit).append(plan)
+    costs = [cost(plan) for plan in fit]
+
+    def duration(count: int) -> float:
+        loads = [0.0] * streams
+        for each in costs[:count]:
+            loads[loads.index(min(loads))] += each
+        return max(loads) * streams / _STREAM_GAIN + sum(costs[count:])
+
+    count = min(range(max(0, len(fit) - streams), len(fit) + 1), key=duration)
+    return fit[:count], unfit + fit[count:]
 
 
 def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:

@@ -5,7 +5,11 @@ import pytest
 import torch
 
 import seqtool
+from seqtool.collate.batches import build_batch
+from seqtool.engine.engine import Engine
+from seqtool.engine.precision import Precision
 from tests import models, reference
+from tests.engine.test_architectures import mixed_examples
 
 pytestmark = pytest.mark.gpu
 
@@ -49,3 +53,19 @@ def test_the_tiled_head_in_bf16():
     gradients = (torch.autograd.grad(values.sum(), inputs) for values in (found, expected))
     for ours, theirs in zip(*gradients, strict=True):
         assert (ours - theirs).norm() < 2**-6 * theirs.norm()  # two roundings to bf16
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_gradients_through_fused_attention(name):
+    model = models.tiny(name, **WIDE, **ARCHITECTURES[name]).cuda()
+    engine = Engine(model, Precision.of_weights(model.dtype), model.device)
+    examples = mixed_examples()
+    with engine.log_probs(build_batch(examples, engine.batching)) as values:
+        found = torch.autograd.grad(values.sum(), list(model.parameters()))
+    assert "fused_attention" in engine.fast_paths
+    for example in examples:
+        ids = torch.tensor(example.tokens).cuda()
+        plain = model(ids[None, :-1]).logits[0].log_softmax(1).gather(1, ids[1:, None])[:, 0]
+        plain[torch.tensor(example.targets[1:])].sum().backward()
+    for ours, weight in zip(found, model.parameters(), strict=True):
+        torch.testing.assert_close(ours, weight.grad, atol=1e-3, rtol=1e-3)

@@ -10,7 +10,7 @@ import seqtool
 from seqtool.collate.plan import Plan
 from seqtool.engine import engine
 from seqtool.engine.attention import PackedLayout
-from seqtool.scoring.schedule import worth_streaming
+from seqtool.scoring.schedule import for_streams
 from seqtool.types import Example
 from tests import models, reference
 from tests.engine.test_architectures import PACKED, tiny
@@ -142,5 +142,12 @@ def test_a_failure_in_one_stream_ends_both(monkeypatch):
 )
 def test_what_runs_side_by_side(sizes, streamed):
     example = Example(np.zeros(2, np.int64), np.array([False, True]))
-    first, last = worth_streaming([Plan([0], size) for size in sizes], [example], 2)
-    assert sizes[first:last] == streamed
+    together, alone = for_streams([Plan([0], size) for size in sizes], [example], 2, 0)
+    assert [plan.positions for plan in together] == streamed
+    assert sorted(plan.positions for plan in together + alone) == sorted(sizes)
+
+
+def test_batches_with_more_targets_start_first():
+    examples = [Example(np.zeros(1001, np.int64), np.arange(1001) >= n) for n in (900, 1, 800, 100)]
+    together, _ = for_streams([Plan([index], 1000) for index in range(4)], examples, 2, 1)
+    assert [plan.members for plan in together] == [[1], [3], [2], [0]]

@@ -45,9 +45,9 @@ class Paced:
     def __init__(self, name, pace, calls):
         self.name, self.pace, self.calls = name, pace, calls
 
-    def call(self, method, records, batch_size=None):
-        if method == "floor":
-            return {"seconds": 1, "rate": 1}, 0
+    def call(self, method, records=None, batch_size=None):
+        if method != "score":
+            return 1.0, 0.0
         self.calls.append((self.name, batch_size))
         requests = requests_of(records)
         seconds = self.pace[batch_size] * sum(map(length, requests))

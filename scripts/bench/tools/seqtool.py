@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from scripts.bench.floor import matmul_rate, multiply_adds
 from scripts.bench.records import Record, logprobs_of, requests_of
 from seqtool import Scorer
@@ -16,7 +14,8 @@ class Tool:
     def score(self, records: list[Record]) -> list[float]:
         return logprobs_of(self._scorer.score(records))
 
-    def floor(self, records: list[Record]) -> dict[str, Any]:
-        model = self._scorer.model
-        rate = matmul_rate(model.device, model.dtype)
-        return {"seconds": multiply_adds(model, requests_of(records)) / rate, "rate": rate}
+    def multiply_adds(self, records: list[Record]) -> int:
+        return multiply_adds(self._scorer.model, requests_of(records))
+
+    def matmul_rate(self) -> float:
+        return matmul_rate(self._scorer.model.device, self._scorer.model.dtype)
