@@ -36,3 +36,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest of `known`, to append to a message; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -17,6 +17,7 @@ from seqtool.collate.regions import RegionCollator
 from seqtool.config import Config
 from seqtool.config.data import DataConfig
 from seqtool.data.regions import RegionEncoder
+from seqtool.errors import counted
 from seqtool.types import IGNORE_INDEX, Row, Vocabulary
 
 
@@ -89,5 +90,6 @@ class RegionAudit:
         if grid and not self.check.rows and len(tally.shown) < self.check.batches:
             grid.targets[:, : 1 - lead] = False  # a real BOS has a label, which the shift drops
             shown = show_grid((members[0].record.row.index,), members, grid)
-            shown.title = "A batch of {} images × {} regions × {} positions".format(*shape)
+            axes = map(counted, shape, ("image", "region", "position"))
+            shown.title = f"A batch of {' × '.join(axes)}"
             tally.shown.append(shown)

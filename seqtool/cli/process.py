@@ -22,9 +22,12 @@ def prepare_process() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
+    # Else loading a model that has only .bin weights asks the Hub to convert it.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     if os.environ.get(DEBUG):
         return
     warnings.simplefilter("ignore")
+    os.environ.setdefault("TQDM_DELAY", "2")  # the libraries' bars show only in a real wait
     for library in ("TRANSFORMERS", "DATASETS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":

@@ -20,15 +20,9 @@ from seqtool.runtime.world import World
 Sets = dict[str, DataConfig]
 
 
-def given_sets(config: Config) -> Sets:
-    if not config.data.path and not config.data.sets:
-        raise ConfigError("No data was given. Add +data=<file>, or try +data=sample.")
-    return data_sets(config.data)
-
-
 def checked_sets(config: Config, world: World) -> Sets:
     """The data sets of a command that runs the model, once the settings they share are checked."""
-    sets = given_sets(config)
+    sets = data_sets(config.data)
     if config.collator.name == "regions":
         raise ConfigError("collator=regions works only in collate-check. Use collator=auto.")
     if config.collator._target_ is not None:

@@ -12,15 +12,14 @@ from seqtool.audit.rules import Rules
 from seqtool.audit.summary import Summary, statistics, summarise
 from seqtool.audit.tally import Tally
 from seqtool.commands import provenance
-from seqtool.commands.checks import Sets, given_sets
+from seqtool.commands.checks import Sets
 from seqtool.config import Config
 from seqtool.data.features import features_folder
-from seqtool.data.sources import check_source, fingerprint
+from seqtool.data.sources import check_source, data_sets, fingerprint
 from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
-from seqtool.errors import ConfigError, SeqtoolError
+from seqtool.errors import ConfigError, SeqtoolError, counted
 from seqtool.report.check_console import print_check
 from seqtool.report.check_page import write_check_page
-from seqtool.report.figures import counted
 from seqtool.report.opening import print_opening
 from seqtool.report.progress import ProgressLine
 from seqtool.report.terminal import say
@@ -72,7 +71,7 @@ def run(config: Config, world: World, folder: Path) -> int:
 
 def _checked_sets(config: Config) -> Sets:
     """The data sets, once all is checked that can be without importing torch."""
-    sets = given_sets(config)
+    sets = data_sets(config.data)
     if config.collator.name == "regions" and config.collator._target_ is not None:
         raise ConfigError("collator._target_ cannot be audited on region captions.")
     for data in sets.values():

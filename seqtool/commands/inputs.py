@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from seqtool.commands import provenance
-from seqtool.config import Config, DataConfig
+from seqtool.config import Config, DataConfig, ModelConfig
 from seqtool.data.sources import fingerprint
 from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError
@@ -46,9 +46,9 @@ class Inputs:
         config = self.config
         settings = next(iter(self.encoders.values())).settings()
         ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
-        lines = {"model": f"{config.model.path}"}
+        lines = {"model": _named(config.model)}
         if config.reference.path:
-            lines["reference"] = f"{config.reference.path} in {self.reference_precision.name}"
+            lines["reference"] = f"{_named(config.reference)} in {self.reference_precision.name}"
         return lines | {
             "precision": f"{self.precision.name} on {self.device.type}{ranks}",
             "window": f"{settings['protocol.window']:,} (protocol {config.protocol.name})",
@@ -115,6 +115,10 @@ def by_set(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         for name, own in settings.items()
         for key, value in own.items()
     }
+
+
+def _named(model: ModelConfig) -> str:
+    return f"{model.path} with {model.adapter}" if model.adapter else str(model.path)
 
 
 def _shared_vocabulary(config: Config, purpose: Purpose) -> Vocabulary:

@@ -15,8 +15,8 @@ import torch
 from seqtool.commands.passes import Passes
 from seqtool.commands.train_setup import Setup
 from seqtool.engine.engine import Engine
+from seqtool.errors import counted
 from seqtool.metrics.evaluation import Evaluation
-from seqtool.report.figures import counted
 from seqtool.report.opening import print_switched_off
 from seqtool.report.terminal import say
 from seqtool.report.trackers import Trackers, validation_values

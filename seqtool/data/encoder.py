@@ -169,8 +169,10 @@ class Encoder:
         if isinstance(records[0], TokenRecord):
             return [self._marked(record) for record in records]
         if self._texts is None:
-            cause = "the model has no tokenizer, so it takes only token ids. Set model.tokenizer."
-            return [BadRecord(cause) for _ in records]
+            raise ConfigError(
+                "The data has text, and the model has no tokenizer, so it takes only token ids. "
+                "Name one with model.tokenizer."
+            )
         if isinstance(records[0], TextRecord):
             return self._texts.documents(records)
         if isinstance(records[0], PromptRecord):

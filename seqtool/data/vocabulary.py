@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from seqtool.config.model import ModelConfig
-from seqtool.errors import ConfigError
+from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.runtime.hub import explained, hub_options, split_adapter
 from seqtool.types import Vocabulary
 
@@ -30,9 +32,7 @@ def load_vocabulary(model: ModelConfig) -> Vocabulary:
         from seqtool.data.chat.processor import load_processor
 
         with explained(str(model.path)):
-            processor = load_processor(
-                str(model.path), tokenizer, model.revision, model.trust_remote_code
-            )
+            processor = load_processor(str(model.path), tokenizer, **hub_options(model))
     if model.chat_template is not None and tokenizer is not None:
         tokenizer.chat_template = _read_template(model.chat_template)
     vocabulary = vocabulary_of(config, tokenizer, processor)
@@ -41,7 +41,33 @@ def load_vocabulary(model: ModelConfig) -> Vocabulary:
             f"The tokenizer of {model.tokenizer or model.path} has {len(tokenizer):,} tokens, but "
             f"{model.path} knows {vocabulary.size:,}. Name the model's own with model.tokenizer."
         )
+    if model.tokenizer not in (None, model.path):
+        _check_fit(model, tokenizer, config.get_text_config())
     return vocabulary
+
+
+def _check_fit(model: ModelConfig, tokenizer: Any, config: Any) -> None:
+    """Another model's tokenizer may give valid ids, and every score would be silently wrong."""
+    try:
+        own = _load_tokenizer(replace(model, tokenizer=None))
+    except SeqtoolError:  # which may be why the user named one
+        own = None
+    if own is not None and own.vocab_size <= config.vocab_size + _SPARE_TOKENS:
+        entries = own.get_vocab().items()
+        # Fine-tuning adds tokens and renames reserved ones, but leaves most as they are.
+        if len(entries & tokenizer.get_vocab().items()) < len(entries) / 2:
+            raise ConfigError(
+                f"The tokenizer of {model.tokenizer} does not fit {model.path}, whose own has "
+                "other ids for most tokens. Leave out model.tokenizer."
+            )
+        return
+    end = getattr(config, "eos_token_id", None)
+    if isinstance(end, int) and len(tokenizer) <= end < config.vocab_size:
+        # Only a warning: a model that was trained from scratch may keep a default end token.
+        logging.getLogger(__name__).warning(
+            "The tokenizer of %s may not fit %s: it lacks that model's end token, id %d.",
+            *(model.tokenizer, model.path, end),
+        )
 
 
 def vocabulary_of(config: Any, tokenizer: Any, processor: Any = None) -> Vocabulary:
@@ -69,11 +95,14 @@ def _load_tokenizer(model: ModelConfig) -> Any:
         if model.tokenizer is None:
             return None
         raise ConfigError(f"model.tokenizer: {path} holds no tokenizer files.")
-    revision = None if model.tokenizer else model.revision
+    revision = None if model.tokenizer else hub_options(model)["revision"]
     with explained(path):
-        return AutoTokenizer.from_pretrained(
+        tokenizer = AutoTokenizer.from_pretrained(
             path, revision=revision, trust_remote_code=model.trust_remote_code
         )
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what it makes of no files
+            raise FileNotFoundError("it has no tokenizer. Name one with model.tokenizer.")
+    return tokenizer
 
 
 def _has_tokenizer(folder: Path) -> bool:

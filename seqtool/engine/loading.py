@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from seqtool.config.model import ModelConfig
-from seqtool.errors import ConfigError
+from seqtool.errors import ConfigError, counted
 from seqtool.runtime.hub import explained, hub_options, split_adapter
 
 
@@ -39,7 +39,7 @@ def load_model(
     # transformers would fill these with random numbers, and every score would be silently wrong.
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(
-            f"{source.path} lacks {len(missing)} weight(s) of a {type(model).__name__}, "
+            f"{source.path} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, "
             f"such as {missing[0]}. Is it a whole causal language model?"
         )
     if source.adapter:

@@ -12,6 +12,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from seqtool.errors import counted
+
 MIN_UNITS = 5
 
 
@@ -80,7 +82,8 @@ class Estimate:
             unit = None
             reason = (
                 f"it takes {MIN_UNITS} documents or windows, "
-                f"and the data has {documents} document(s) in {sample.units} window(s)"
+                f"and the data has {counted(documents, 'document')} "
+                f"in {counted(sample.units, 'window')}"
             )
         elif sample is not self.documents:
             unit, reason = "window", f"there are fewer than {MIN_UNITS} documents"

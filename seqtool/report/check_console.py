@@ -14,8 +14,8 @@ from rich.text import Text
 
 from seqtool.audit.summary import Summary
 from seqtool.audit.view import Run, Shown
+from seqtool.errors import counted
 from seqtool.report import check_words as words
-from seqtool.report.figures import counted
 from seqtool.report.terminal import printable, results_console
 
 _STYLES = {

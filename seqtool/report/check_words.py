@@ -8,7 +8,7 @@ from typing import Any
 
 from seqtool.audit.summary import Summary
 from seqtool.audit.view import Line
-from seqtool.report.figures import counted
+from seqtool.errors import counted
 
 
 def verdict(summaries: Sequence[Summary]) -> tuple[str, str]:

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from seqtool.errors import counted
 from seqtool.report.eval_table import SHOWN_GROUPS, plain_table, rows_by_set, small_groups
-from seqtool.report.figures import counted, figure, interval, label
+from seqtool.report.figures import figure, interval, label
 
 
 def print_comparison(console: Console, comparison: dict[str, Any], name: str) -> None:

@@ -9,9 +9,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from seqtool.errors import counted
 from seqtool.metrics.evaluation import MAX_GROUPS, OTHER_GROUPS
 from seqtool.metrics.intervals import MIN_UNITS
-from seqtool.report.figures import counted, figure, interval, label
+from seqtool.report.figures import figure, interval, label
 
 SHOWN_GROUPS = 20
 

@@ -25,7 +25,3 @@ def label(text: str, width: int = 60) -> str:
     text = printable(text).replace("\n", "\\n").replace("\t", "\\t") or '""'
     head = width // 3
     return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from seqtool.report.figures import counted, figure
+from seqtool.errors import counted
+from seqtool.report.figures import figure
 from seqtool.report.progress import ProgressLine
 from seqtool.report.terminal import say
 from seqtool.report.train_results import describe_finding, validation_losses

@@ -9,7 +9,8 @@ from typing import Any
 
 from rich.table import Table
 
-from seqtool.report.figures import counted, figure, label
+from seqtool.errors import counted
+from seqtool.report.figures import figure, label
 from seqtool.report.html import write_page
 from seqtool.report.plots import line_plot
 from seqtool.report.terminal import printable, results_console

@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from seqtool.errors import ConfigError, RunError, SeqtoolError
+from seqtool.errors import ConfigError, RunError, SeqtoolError, counted
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -81,7 +81,8 @@ class World:
         if self.size % degree:
             ranks = -(-self.size // degree) * degree
             raise ConfigError(
-                f"parallel.sp_degree={degree} does not divide the {self.size} running rank(s). "
+                f"parallel.sp_degree={degree} does not divide the "
+                f"{counted(self.size, 'running rank')}. "
                 f"Start the command with `torchrun --nproc-per-node {ranks} -m seqtool`, "
                 "or use parallel=data."
             )

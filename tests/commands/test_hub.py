@@ -29,12 +29,18 @@ def repos(tmp_path_factory):
     from transformers import PreTrainedTokenizerFast
 
     root = tmp_path_factory.mktemp("repos")
-    for name, count in [("model", 97), ("large-tokenizer", 200)]:
-        words = Tokenizer(WordLevel({f"w{n}": n for n in range(count)}, "w0"))
+    for name, numbers in [
+        ("model", range(97)),
+        ("large-tokenizer", range(200)),
+        ("other-tokenizer", range(89, -1, -1)),
+        ("extended-tokenizer", range(99)),
+    ]:
+        words = Tokenizer(WordLevel({f"w{n}": id_ for id_, n in enumerate(numbers)}, "w0"))
         words.pre_tokenizer = pre_tokenizers.Whitespace()
         PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(root / name)
     model = models.tiny("llama")
     model.save_pretrained(root / "model")
+    models.tiny("gpt2", eos_token_id=96).save_pretrained(root / "no-tokenizer")
     lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     get_peft_model(model, lora).save_pretrained(root / "adapter")
     return {f"acme/{folder.name}": folder for folder in root.iterdir()}
@@ -100,6 +106,7 @@ def assert_refused(outcome, code, message):
         ("model=./missing", 2, "there is no folder ./missing"),
         ("model=acme/gated", 2, "acme/gated is gated"),
         ("model=acme/model model.tokenizer=acme/large-tokenizer", 2, "200 tokens"),
+        ("model=acme/model model.tokenizer=acme/other-tokenizer", 2, "does not fit acme/model"),
     ],
 )
 def test_each_command_refuses_a_bad_model(command, settings, code, message, no_retries):
@@ -115,12 +122,20 @@ def test_each_command_refuses_a_bad_model(command, settings, code, message, no_r
         ("model=acme/model reference=acme/gated", 2, "acme/gated is gated"),
         ("model=acme/model model.adapter=acme/missing", 2, "acme/missing is not a folder"),
         ("model=acme/model model.adapter=acme/model", 2, "not a peft adapter"),
+        ("model=acme/no-tokenizer", 2, "it has no tokenizer"),
         ("model=acme/adapter", 2, "model.adapter=acme/adapter"),
         ("model=acme/large-tokenizer", 2, "has no config.json"),
     ],
 )
 def test_each_part_of_a_model_is_checked(settings, code, message, no_retries):
     assert_refused(run("eval-ppl", *settings.split()), code, message)
+
+
+def test_a_tokenizer_that_may_fit_is_taken(caplog):
+    Scorer.from_pretrained("acme/model", tokenizer="acme/extended-tokenizer")
+    assert "may not fit" not in caplog.text
+    Scorer.from_pretrained("acme/no-tokenizer", tokenizer="acme/other-tokenizer")
+    assert "lacks that model's end token, id 96" in caplog.text
 
 
 def test_folders_that_would_mislead_are_refused(repos):
@@ -178,7 +193,7 @@ def test_a_cached_model_costs_few_requests_and_follows_a_new_commit(hub, point_a
         ]
 
     assert recorded_commit("cold") == recorded_commit("warm") == hub.commit
-    assert len(hub.requests) <= 4, hub.requests  # all but one are the tokenizer's
+    assert len(hub.requests) <= 3, hub.requests  # all but one are the tokenizer's
     hub.commit = "b" * 40
     assert recorded_commit("updated") == hub.commit
 
@@ -186,3 +201,16 @@ def test_a_cached_model_costs_few_requests_and_follows_a_new_commit(hub, point_a
 def test_a_full_disk_is_not_blamed_on_the_model():
     with pytest.raises(RunError, match="the disk is full"), explained("acme/model"):
         raise OSError(28, "No space left on device")
+
+
+def test_text_for_a_model_folder_without_a_tokenizer(repos):
+    outcome = run("eval-ppl", f"model={repos['acme/no-tokenizer']}", "data.on_error=skip")
+    assert outcome.code == 2 and "Name one with model.tokenizer" in outcome.stderr
+    assert "on_error" not in outcome.stderr
+
+
+def test_a_hub_data_set_with_no_network(repos, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    outcome = seqtool("eval-ppl", "+data=hf:acme/rows", f"model={repos['acme/model']}")
+    assert outcome.code == 1 and "the Hub cannot be reached" in outcome.stderr

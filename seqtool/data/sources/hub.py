@@ -13,7 +13,7 @@ from seqtool.data.cells import TableCells
 from seqtool.data.sources.arrow import read_batches
 from seqtool.data.sources.found import Found
 from seqtool.data.sources.paths import HUB, choose_split, hub_id
-from seqtool.errors import DataError
+from seqtool.errors import DataError, RunError
 
 _ROWS_AT_A_TIME = 64
 _MOST_COLUMNS = 4096
@@ -36,6 +36,11 @@ def read_hub(data: DataConfig) -> Iterator[Found]:
             yield place, TableCells(found) if is_table and isinstance(found, dict) else found, size
     except DataError:
         raise
+    except ConnectionError as error:
+        raise RunError(
+            f"{source} cannot be read: the Hub cannot be reached. "
+            "Check the network, or give local files."
+        ) from error
     except Exception as error:  # datasets passes on whatever the network or a parser raises
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         hint = "\nChoose one with data.config." if "Config name is missing" in str(error) else ""

@@ -33,7 +33,7 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
     """The run's data sets by name, each complete, with `name` set and no `sets` of its own."""
     if not data.sets:
         if not data.path:
-            raise ConfigError("No data is given. Add +data=<file, folder, glob or hf:id>.")
+            raise ConfigError("No data was given. Add +data=<file>, or try +data=sample.")
         name = data.name or _default_name(data.path)
         return {name: replace(data, name=name)}
 
