@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from seqtool.errors import counted
 from seqtool.report.terminal import printable
 from seqtool.runtime.files import whole_file
 
@@ -20,7 +21,7 @@ def write_page(path: Path, template: str, **context: object) -> None:
         lstrip_blocks=True,
         finalize=_visible,
     )
-    page = environment.get_template(template).render(**context)
+    page = environment.get_template(template).render(counted=counted, **context)
     with whole_file(path) as file:
         file.write(page)
 
