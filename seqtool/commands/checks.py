@@ -12,9 +12,9 @@ from seqtool.config import Config, DataConfig
 from seqtool.config.train import LoraConfig
 from seqtool.data.sources import check_source, data_sets, read_rows
 from seqtool.data.sources.paths import data_files, needs_datasets
-from seqtool.errors import ConfigError, did_you_mean
+from seqtool.errors import ConfigError, RunError, did_you_mean
 from seqtool.metrics.evaluation import NO_GROUP, group_of
-from seqtool.runtime.hub import check_model, check_reference_named, split_adapter
+from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
 from seqtool.runtime.world import World
 
 Sets = dict[str, DataConfig]
@@ -33,6 +33,13 @@ def checked_sets(config: Config, world: World) -> Sets:
     check_reference_named(config.reference)
     if config.reference.path:
         check_model(config.reference, "reference")
+    # Each rank asks the Hub, and one that gets no answer falls back on what its cache holds.
+    for model in (config.model, config.reference):
+        if model.path and len(set(world.gather(hub_commits(model)))) > 1:
+            raise RunError(
+                f"The ranks found different commits of {model.path}, as the Hub did not answer "
+                "them all alike. Run the command again, or give a commit as its revision."
+            )
     world.check_degree(config.parallel.sp_degree)
     if config.parallel.sp_degree > 1 and config.collator.name not in ("auto", "packed"):
         raise ConfigError(

@@ -17,6 +17,7 @@ from seqtool.report.eval_table import print_results
 from seqtool.report.terminal import printable, results_console
 from seqtool.report.trackers import Trackers, validation_values
 from seqtool.runtime.files import json_line, whole_file
+from seqtool.runtime.scoring_folder import report_path
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import strict_json
 
@@ -30,7 +31,7 @@ def run(config: Config, world: World, folder: Path) -> int:
         return 0
     console = results_console()
     print_results(console, results)
-    console.print(f"The report is {printable(str(folder / 'report.html'))}", soft_wrap=True)
+    console.print(f"The report is {printable(str(report_path(folder)))}", soft_wrap=True)
     _track(config, folder, results)
     return 0
 

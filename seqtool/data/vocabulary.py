@@ -100,7 +100,8 @@ def _load_tokenizer(model: ModelConfig) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             path, revision=revision, trust_remote_code=model.trust_remote_code
         )
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what it makes of no files
+        # Without a vocabulary file, transformers makes a tokenizer of the added tokens alone.
+        if tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
             raise FileNotFoundError("it has no tokenizer. Name one with model.tokenizer.")
     return tokenizer
 

@@ -126,6 +126,13 @@ def hub_options(model: ModelConfig) -> dict[str, Any]:
     return {"revision": commit, "trust_remote_code": model.trust_remote_code}
 
 
+def hub_commits(model: ModelConfig) -> tuple[str | None, str | None]:
+    """Those of the model and of its adapter that this process loads. None for a folder."""
+    model = split_adapter(model)
+    adapter = _commit(model.adapter, _ADAPTER_CONFIG, None) if model.adapter else None
+    return _commit(str(model.path), _CONFIG, model.revision), adapter
+
+
 def weights_fingerprint(model: ModelConfig) -> str:
     """The Hub's commit, or a hash of a folder's weights; with the adapter's where there is one."""
     model = split_adapter(model)

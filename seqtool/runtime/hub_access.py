@@ -60,11 +60,8 @@ def cache_only_if_unserved(repo: str) -> Iterator[None]:
     offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield
-    except Exception as error:
-        forget_answers()  # so that another try, as in a notebook, asks the Hub again
-        if isinstance(error, OSError):  # the cache lacks a file, and `failure` says why
-            raise failure from None
-        raise
+    except OSError:  # the cache lacks a file, and `failure` says why
+        raise failure from None
     finally:
         constants.HF_HUB_OFFLINE = offline
 

@@ -13,6 +13,11 @@ from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.types import Purpose
 
 
+def report_path(folder: Path) -> Path:
+    """eval-ppl's page. Where train has a report.html of its own, leave it be."""
+    return folder / ("eval.html" if (folder / "metrics.jsonl").exists() else "report.html")
+
+
 class ScoringFolder:
     def __init__(self, path: Path, purpose: Purpose, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
@@ -20,7 +25,7 @@ class ScoringFolder:
         # The result is written last, and marks the run as finished.
         self.result = path / ("results.json" if self._evaluates else "run.json")
         self.lines = path / ("documents.jsonl" if self._evaluates else "scores.jsonl")
-        self.report = path / "report.html"
+        self.report = report_path(path)
         self.features = path / "features"
         self.outputs = [self.result, self.lines, *([self.report] if self._evaluates else [])]
         self.journal: Journal | None = None  # open from `begin` to `close`
@@ -45,8 +50,6 @@ class ScoringFolder:
             refuse_changes(self.path, before, scores | files)
         elif not self._journal_path.exists():
             refuse_unclaimed([self.lines], "eval-ppl" if self._evaluates else "score-logprobs")
-            if self._evaluates and (self.path / "train.json").exists():
-                refuse_unclaimed([self.report], "eval-ppl")
         if self._journal_path.exists() and not self._is_finished():
             with closing(Journal(self._journal_path)) as journal:
                 refuse_changes(self.path, journal.settings() or scores, scores)

@@ -24,6 +24,7 @@ from seqtool.engine.precision import Precision, choose_device, choose_precision
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.metrics.perplexity import PerplexityTotals
 from seqtool.runtime.hub import check_model, expand_home
+from seqtool.runtime.hub_access import forget_answers
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.pipeline import Pipeline, Watcher
 from seqtool.scoring.runner import Runner
@@ -103,6 +104,7 @@ class Scorer:
         """Load a Hub id or a folder. The arguments mean what the config keys of their names do."""
         given: list[Any] = [path, revision, tokenizer, adapter, chat_template, trust_remote_code]
         source = expand_home(ModelConfig(*given))  # which also makes text of a Path
+        forget_answers()  # a long-lived process must see a commit that was pushed meanwhile
         check_model(source)
         place = choose_device(str(device))
         chosen = choose_precision(precision, place)

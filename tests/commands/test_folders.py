@@ -47,12 +47,18 @@ def test_a_file_of_unknown_origin_is_replaced_only_on_request(model, data, tmp_p
     command(name, model, data, tmp_path, OVERWRITE)
 
 
-@pytest.mark.parametrize(("first", "second"), [("train", "eval_ppl"), ("eval_ppl", "train")])
-def test_another_commands_report_is_kept(model, data, tmp_path, first, second):
-    command(first, model, data, tmp_path)
+def test_training_keeps_an_evaluations_report(model, data, tmp_path):
+    command("eval_ppl", model, data, tmp_path)
     report = (tmp_path / "report.html").read_bytes()
-    assert "report.html is in the way" in command(second, model, data, tmp_path, code=2).stderr
+    assert "report.html is in the way" in command("train", model, data, tmp_path, code=2).stderr
     assert (tmp_path / "report.html").read_bytes() == report
+
+
+def test_evaluating_in_a_training_runs_folder(model, data, tmp_path):
+    command("train", model, data, tmp_path)
+    report = (tmp_path / "report.html").read_bytes()
+    assert "eval.html" in command("eval_ppl", model, data, tmp_path, OVERWRITE).stdout
+    assert (tmp_path / "report.html").read_bytes() == report and (tmp_path / "eval.html").exists()
 
 
 def test_a_data_sets_own_id_column_counts_as_a_change(model, data, tmp_path):

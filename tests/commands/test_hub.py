@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from seqtool.runtime import hub_access
 from seqtool.runtime.hub import explained
 from tests import mock_hub, models
 from tests.cli import read_jsonl, seqtool, write_jsonl
+from tests.scale.launch import forked
 
 COMMANDS = ["eval-ppl", "score-logprobs", "collate-check", "train"]
 each_outage = pytest.mark.parametrize(
@@ -214,3 +216,44 @@ def test_a_hub_data_set_with_no_network(repos, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     outcome = seqtool("eval-ppl", "+data=hf:acme/rows", f"model={repos['acme/model']}")
     assert outcome.code == 1 and "the Hub cannot be reached" in outcome.stderr
+
+
+def test_a_process_sees_a_commit_that_was_pushed_meanwhile(hub, repos, tmp_path):
+    def score(path):
+        return next(Scorer.from_pretrained(path).score([{"text": "w5 w6 w7"}]))["logprob"]
+
+    before = score("acme/model")
+    pushed = shutil.copytree(repos["acme/model"], tmp_path / "pushed")
+    models.tiny("llama", seed=1).save_pretrained(pushed)
+    hub.repos["acme/model"], hub.commit = pushed, "b" * 40
+    assert score("acme/model") == score(pushed) != before
+
+
+def test_ranks_that_find_different_commits_stop(hub, tmp_path):
+    assert run("eval-ppl", "model=acme/model").code == 0  # which fills the cache
+    hub.commit = "b" * 40
+    with mock_hub.dead_port(False) as silent:
+        cache = shutil.copytree(tmp_path / "cache", tmp_path / "other-cache", symlinks=True)
+        faults = {
+            0: partial(_use_hub, hub.url, tmp_path / "cache"),
+            1: partial(_use_hub, silent, cache),
+        }
+        data, out = f"data={tmp_path / 'rows.jsonl'}", f"output.dir={tmp_path / 'out'}"
+        outcomes = forked(2, "eval-ppl", data, out, "model=acme/model", faults=faults)
+    assert [outcome.code for outcome in outcomes] == [1, 1]
+    assert "different commits of acme/model" in outcomes[0].stderr
+
+
+def _use_hub(url, cache):
+    constants.ENDPOINT, constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = url, str(cache), False
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
+    constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = True
+
+
+def test_a_tokenizer_config_without_its_vocabulary(repos, tmp_path):
+    folder = shutil.copytree(repos["acme/no-tokenizer"], tmp_path / "partial")
+    added = {str(n): {"content": f"<{n}>", "special": False} for n in range(90, 95)}
+    config = {"tokenizer_class": "GPT2Tokenizer", "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert_refused(run("eval-ppl", f"model={folder}"), 2, "it has no tokenizer")
+    Scorer.from_pretrained(folder, tokenizer=repos["acme/model"])

@@ -45,7 +45,9 @@ class ChatEncoder:
                 )
         self._tokenizer, self._processor = tokenizer, vocabulary.processor
         self._bos_text = vocabulary.tokenizer.bos_token
-        self._added_ids = set(vocabulary.tokenizer.added_tokens_decoder)
+        self._added_ids = set(
+            vocabulary.tokenizer.added_tokens_decoder if tokenizer.has_offsets else ()
+        )
         self._renderer = Renderer(vocabulary, data)
         self._offsets = offsets
 
