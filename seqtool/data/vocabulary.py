@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,13 @@ def load_vocabulary(model: ModelConfig) -> Vocabulary:
             processor = load_processor(str(model.path), tokenizer, **hub_options(model))
     if model.chat_template is not None and tokenizer is not None:
         tokenizer.chat_template = _read_template(model.chat_template)
-    vocabulary = vocabulary_of(config, tokenizer, processor)
+    adapters = []
+    if model.adapter:
+        from peft import PeftConfig
+
+        with explained(model.adapter):
+            adapters.append(PeftConfig.from_pretrained(model.adapter))
+    vocabulary = vocabulary_of(config, tokenizer, processor, adapters)
     if tokenizer is not None and tokenizer.vocab_size > vocabulary.size + _SPARE_TOKENS:
         raise ConfigError(
             f"The tokenizer of {model.tokenizer or model.path} has {len(tokenizer):,} tokens, but "
@@ -70,11 +77,15 @@ def _check_fit(model: ModelConfig, tokenizer: Any, config: Any) -> None:
         )
 
 
-def vocabulary_of(config: Any, tokenizer: Any, processor: Any = None) -> Vocabulary:
-    """`config` is a transformers model config."""
+def vocabulary_of(
+    config: Any, tokenizer: Any, processor: Any = None, adapters: Iterable[Any] = ()
+) -> Vocabulary:
+    """`config` is a transformers model config, and `adapters` are peft configs."""
     text = config.get_text_config()
     limits = (getattr(text, key, None) for key in _CONTEXT_KEYS)
     context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    if context is not None:  # prompt tuning's virtual tokens take positions too
+        context -= max((getattr(a, "num_virtual_tokens", None) or 0 for a in adapters), default=0)
     return Vocabulary(tokenizer, text.vocab_size, context, processor)
 
 

@@ -21,7 +21,7 @@ from seqtool.engine import shortcuts
 from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, Paths
 from seqtool.engine.head import Request, score_targets
-from seqtool.engine.streams import Snapshot, can_stream, streamed
+from seqtool.engine.streams import can_stream, state_written
 from seqtool.errors import ConfigError, RunError
 from seqtool.runtime.world import World
 from seqtool.types import Example
@@ -198,22 +198,25 @@ class SelfCheck:
 
     def _disagreement(self) -> str | None:
         examples = self._examples([0, 1, 2])
-        batches = [examples, self._examples([3, 4, 2])]
+        scores: list[Tensor] = []
+
+        def probe() -> None:
+            scores.extend(map(self._fast, [examples, self._examples([3, 4, 2])]))
+
         if self.backbone.paths.two_streams:
-            # A race shows only by luck, but what it needs can be seen: state that a pass writes.
-            snapshot = Snapshot(self.backbone.model)
-            with streamed([self.backbone], self._fast, batches) as results:
-                scores, among_others = results
-            if changed := snapshot.first_change():
-                return f"its forward pass changes {changed}"
+            # A race shows only by luck, and may wreck the model. What it needs is written state.
+            with self.backbone.shared_by_threads():
+                if changed := state_written(self.backbone.model, probe):
+                    return f"its forward pass changes {changed}"
         else:
-            scores, among_others = map(self._fast, batches)
+            probe()
+        ours, among_others = scores
         own = slice(-examples[2].num_targets, None)
-        leak = _size(scores[own] - among_others[own])
+        leak = _size(ours[own] - among_others[own])
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.
         if not leak <= (self.tolerance if self.backbone.anatomy.has_experts else _LEAK_TOLERANCE):
             return f"one example moves another's scores by {leak:.1e}"
-        error = _size(scores - self._expected)
+        error = _size(ours - self._expected)
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
         return self._fused_disagreement() if self.backbone.paths.fused_attention else None

@@ -18,7 +18,16 @@ from torch import nn
 from seqtool.engine.backbone import Backbone
 
 STREAMS = 2
-_KNOWN_PACKAGES = ("torch.nn.", "transformers.", "peft.")
+# Some of peft rewires a module in each pass, as LoRA on experts does, so it is known by class.
+_KNOWN_CLASSES = (
+    "torch.nn.modules.",
+    "transformers.",
+    "peft.peft_model.",
+    "peft.tuners.lora.model.LoraModel",
+    "peft.tuners.lora.layer.Linear",
+    "peft.tuners.lora.layer.Embedding",
+    "peft.utils.other.ModulesToSaveWrapper",
+)
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -37,7 +46,7 @@ def can_stream(backbone: Backbone) -> bool:
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         return False
     return not backbone.anatomy.rope_follows_length and all(
-        type(module).__module__.startswith(_KNOWN_PACKAGES)
+        f"{type(module).__module__}.{type(module).__name__}".startswith(_KNOWN_CLASSES)
         and not (module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
         and "forward" not in vars(module)
         for module in backbone.model.modules()
@@ -76,26 +85,33 @@ def streamed(
         yield pool.map(run, jobs)
 
 
-class Snapshot:
-    """A model's attributes and buffers, to see whether a forward pass changes any."""
+def state_written(model: nn.Module, work: Callable[[], object]) -> str | None:
+    """Run `work`, and name an attribute or buffer of `model` that it changes, if it changes any.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._before = self._state()
+    Each module is also looked at as it is called, which shows what is changed and put back.
+    """
+    names = {module: name or "the model" for name, module in model.named_modules()}
+    changed: list[str] = []
 
-    def _state(self) -> dict[str, tuple[Any, int]]:
-        return {
-            f"{name}.{key}".lstrip("."): (value, _revision(value))
-            for name, module in self._model.named_modules()
-            for key, value in (*vars(module).items(), *module._buffers.items())
-        }
+    def compare(module: nn.Module, *unused: Any) -> None:
+        for key, (value, revision) in _state(module).items():
+            was = before[module].get(key)
+            if was is None or was[0] is not value or was[1] != revision:
+                changed.append(f"{key} of {names[module]}")
 
-    def first_change(self) -> str | None:
-        for name, (value, revision) in self._state().items():
-            before = self._before.get(name)
-            if before is None or before[0] is not value or before[1] != revision:
-                return name
-        return None
+    with ExitStack() as stack:
+        for module in names:
+            stack.enter_context(module.register_forward_pre_hook(compare))
+        before = {module: _state(module) for module in names}
+        work()
+        for module in names:
+            compare(module)
+    return changed[0] if changed else None
+
+
+def _state(module: nn.Module) -> dict[str, tuple[Any, int]]:
+    entries = {**vars(module), **module._buffers, "the class": type(module)}
+    return {key: (value, _revision(value)) for key, value in entries.items()}
 
 
 def _revision(value: Any) -> int:

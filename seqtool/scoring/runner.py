@@ -35,6 +35,7 @@ class Runner:
         # Plans follow `batching` on every rank. Only this rank knows what fits its own memory.
         self.batching = replace(engine.batching, feed_all=drafts is not None)
         self._fitting = self.batching
+        self._may_stream = drafts is None
 
     def launch(
         self,
@@ -55,15 +56,28 @@ class Runner:
                 self.engine.score(self.engine.filler(), self.request, self.reference)
             return []
 
+        def run_whole(plan: Plan) -> list[Launched]:
+            return [self._score(plan, [examples[index] for index in plan.members], records)]
+
         engines = [engine for engine in (self.engine, self.reference) if engine is not None]
-        if len(plans) > 1 and self.drafts is None and all(e.can_stream for e in engines):
+        if len(plans) > 1 and self._may_stream and all(e.can_stream for e in engines):
             head_cost = self.engine.backbone.anatomy.head_cost
-            together, plans = for_streams(list(filter(None, plans)), examples, STREAMS, head_cost)
-            with ExitStack() as stack:
-                for engine in engines:
-                    stack.enter_context(engine.evaluating())
-                backbones = [engine.backbone for engine in engines]
-                yield from stack.enter_context(streamed(backbones, run, together))
+            together, alone = for_streams(list(filter(None, plans)), examples, STREAMS, head_cost)
+            done = 0
+            try:
+                with ExitStack() as stack:
+                    for engine in engines:
+                        stack.enter_context(engine.evaluating())
+                    backbones = [engine.backbone for engine in engines]
+                    for launched in stack.enter_context(streamed(backbones, run_whole, together)):
+                        done += 1
+                        yield launched
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._may_stream = False
+                note("Out of memory on two batches at a time. Going on with one.")
+            plans = [*together[done:], *alone]
         yield from map(run, plans)
 
     def _launch(

@@ -79,7 +79,8 @@ class Scorer:
                     f"precision={chosen.name} needs weights in {chosen.weights}, and the model's "
                     f"are in {model.dtype}. Convert the model, or leave precision out."
                 )
-        self._vocabulary = vocabulary_of(model.config, tokenizer, processor)
+        adapters = getattr(model, "peft_config", {}).values()
+        self._vocabulary = vocabulary_of(model.config, tokenizer, processor, adapters)
         engine = Engine(model, chosen, model.device, self._collator, chunk_size)
         self._engine = engine
         for name, why in engine.switched_off.items():

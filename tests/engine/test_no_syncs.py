@@ -12,7 +12,8 @@ from seqtool.collate.batches import build_batch
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.precision import Precision
-from tests.engine.test_architectures import mixed_examples, tiny
+from tests import models
+from tests.engine.test_architectures import mixed_examples
 
 
 @contextmanager
@@ -27,8 +28,9 @@ def waits_forbidden(device):
 
 
 def engine_on(device, name):
-    model = tiny(name).to("cuda" if device == "cuda" else "cpu")
+    model = models.tiny(name, head_dim=16, hidden_size=64).to("cuda" if device == "cuda" else "cpu")
     engine = Engine(model, Precision.of_weights(model.dtype), model.device)
+    assert device == "meta" or "fused_attention" in engine.fast_paths
     engine.backbone.device = model.to(device).device  # the self-check itself needs values
     return engine
 

@@ -8,6 +8,8 @@ import seqtool
 from seqtool.engine import kernels, selfcheck
 from seqtool.engine.visibility import Visibility
 from tests import models, reference
+from tests.cli import seqtool as command_line
+from tests.cli import write_jsonl
 
 ROWS = [np.random.default_rng(n).integers(3, 97, n).tolist() for n in (30, 7, 19)]
 
@@ -164,6 +166,22 @@ def test_adapters_with_virtual_tokens(kind):
         real = reference.distributions(model, ids)[1 - len(ids) :]
         expected = real.gather(1, torch.tensor(ids)[1:, None])[:, 0]
         np.testing.assert_allclose(line["token_logprobs"], expected, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_virtual_tokens_leave_less_of_the_context(tmp_path):
+    import peft
+
+    models.tiny("gpt2").save_pretrained(tmp_path / "base")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(models.tiny("gpt2"), config).eval()
+    model.save_pretrained(tmp_path / "prompt")
+    record = {"input_ids": ROWS[0] * 10}
+    assert seqtool.Scorer(model).perplexity([record])["tokens"] == 299
+    rows, out = write_jsonl(tmp_path / "rows.jsonl", [record]), tmp_path / "out"
+    given = [f"model={tmp_path / 'base'}", f"model.adapter={tmp_path / 'prompt'}"]
+    outcome = command_line("eval-ppl", f"data={rows}", f"output.dir={out}", *given)
+    assert outcome.code == 0 and "window     252" in outcome.stderr
 
 
 def test_logits_that_do_not_line_up_with_the_tokens_are_refused():

@@ -1,6 +1,9 @@
 """Two batches at a time give the same scores, and run only where the model can be shared."""
 
 import threading
+import time
+from concurrent.futures import CancelledError
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +13,9 @@ import seqtool
 from seqtool.collate.plan import Plan
 from seqtool.engine import engine
 from seqtool.engine.attention import PackedLayout
+from seqtool.engine.backbone import Backbone
+from seqtool.engine.precision import Precision
+from seqtool.engine.streams import can_stream, streamed
 from seqtool.scoring.schedule import for_streams
 from seqtool.types import Example
 from tests import models, reference
@@ -103,9 +109,75 @@ def test_a_model_that_keeps_state(monkeypatch, caplog):
 
     monkeypatch.setattr(type(model.model.norm), "forward", remembering)
     scorer = seqtool.Scorer(model, max_tokens=48)
-    assert "two_streams is off for this model: its forward pass changes model." in caplog.text
+    assert "its forward pass changes last of model." in caplog.text
     assert "packed" in scorer.fast_paths
     check_scores(scorer)
+
+
+def test_a_model_that_changes_a_module_and_puts_it_back(monkeypatch, caplog):
+    model = models.tiny("llama")
+    layer = type(model.model.layers[0])
+
+    def meddling(self, *arguments, usual=layer.forward, **options):
+        self.mlp.busy = True
+        output = usual(self, *arguments, **options)
+        del self.mlp.busy
+        return output
+
+    monkeypatch.setattr(layer, "forward", meddling)
+    assert "two_streams" not in seqtool.Scorer(model).fast_paths
+    assert "changes busy of model.layers.0.mlp" in caplog.text
+
+
+def test_dropout_is_off_before_any_stream_starts(monkeypatch):
+    """Else the first stream to end a batch would turn it back on under the other."""
+    scorer = seqtool.Scorer(models.tiny("gpt2").train(), max_tokens=48)
+    usual, modes = engine.Engine.score, []
+
+    def score(*arguments):
+        modes.append(scorer.model.training)
+        return usual(*arguments)
+
+    monkeypatch.setattr(engine.Engine, "score", score)
+    list(scorer.score(RECORDS))
+    assert modes == [False] * len(RECORDS) and scorer.model.training
+
+
+def test_the_callers_autocast_keeps_batches_in_its_thread(heads):
+    scorer = seqtool.Scorer(models.tiny("llama"), max_tokens=48)
+    with torch.autocast("cpu", torch.bfloat16):
+        list(scorer.score(RECORDS))
+    assert set(heads) == {(threading.main_thread(), 2)}
+
+
+def test_leaving_early_abandons_the_running_batches_and_starts_no_more():
+    model = models.tiny("llama")
+    backbone = Backbone(model, Precision.of_weights(model.dtype), model.device)
+    (layer, *_), started, abandoned = backbone.anatomy.layers, [], []
+
+    def work(job):
+        started.append(job)
+        deadline = time.monotonic() + 60
+        while job and time.monotonic() < deadline:
+            try:
+                layer()
+            except TypeError:  # it got past the hooks
+                time.sleep(0.05)
+            except CancelledError:
+                abandoned.append(job)
+                time.sleep(0.05)
+                break
+
+    with streamed([backbone], work, range(50)) as results:
+        next(results)
+    assert sorted(abandoned) == sorted(started)[1:] and len(started) < 50
+
+
+def test_batches_with_images_run_alone():
+    plain = Example(np.zeros(2, np.int64), np.array([False, True]))
+    examples = [plain, plain, replace(plain, images={"pixel_values": torch.zeros(1)})]
+    _, alone = for_streams([Plan([index], 1000) for index in (2, 0, 1)], examples, 2, 0)
+    assert [plan.members for plan in alone] == [[2]]
 
 
 def test_rope_that_is_rewritten_for_long_rows():
@@ -130,7 +202,7 @@ def test_a_failure_in_one_stream_ends_both(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sizes, streamed",
+    "sizes, expected",
     [
         ([1000, 1000], [1000, 1000]),
         ([1000, 1000, 1000], [1000, 1000]),
@@ -140,10 +212,10 @@ def test_a_failure_in_one_stream_ends_both(monkeypatch):
         ([4000, 4000], []),
     ],
 )
-def test_what_runs_side_by_side(sizes, streamed):
+def test_what_runs_side_by_side(sizes, expected):
     example = Example(np.zeros(2, np.int64), np.array([False, True]))
     together, alone = for_streams([Plan([0], size) for size in sizes], [example], 2, 0)
-    assert [plan.positions for plan in together] == streamed
+    assert [plan.positions for plan in together] == expected
     assert sorted(plan.positions for plan in together + alone) == sorted(sizes)
 
 
@@ -151,3 +223,25 @@ def test_batches_with_more_targets_start_first():
     examples = [Example(np.zeros(1001, np.int64), np.arange(1001) >= n) for n in (900, 1, 800, 100)]
     together, _ = for_streams([Plan([index], 1000) for index in range(4)], examples, 2, 1)
     assert [plan.members for plan in together] == [[1], [3], [2], [0]]
+
+
+def test_a_lora_on_experts_which_rewires_them_in_each_pass():
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(tiny("mixtral"), lora).eval()
+    assert not can_stream(Backbone(model, Precision.of_weights(model.dtype), model.device))
+    check_scores(seqtool.Scorer(model, max_tokens=48))
+
+
+def test_memory_for_only_one_batch(monkeypatch, caplog):
+    scorer, usual = seqtool.Scorer(models.tiny("llama"), max_tokens=48), engine.score_targets
+
+    def tight(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            raise MemoryError
+        return usual(*arguments)
+
+    monkeypatch.setattr(engine, "score_targets", tight)
+    check_scores(scorer)
+    assert "Going on with one" in caplog.text

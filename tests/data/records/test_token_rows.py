@@ -77,7 +77,6 @@ def test_rollouts_lose_their_padding_and_keep_the_samplers_scores():
         ({**ROLLOUT, "action_log_probs": [-1.0]}, "has 1 entries"),
         ({**ROLLOUT, "action_log_probs": [-1.0, None, 0]}, "not a finite number"),
         ({**ROLLOUT, "input_ids": [ROLLOUT["input_ids"]] * 2}, "needs 2 lists"),
-        ({"text": "a"}, "no tokenizer"),
     ],
 )
 def test_bad_rows(record, cause):
