@@ -1,0 +1,63 @@
+"""A program written against a release keeps working. Its surface may grow, but never change."""
+
+import pytest
+
+from tests.cli import seqtool
+from tests.released import surface
+
+
+@pytest.fixture
+def promised(release):
+    return surface.read(release / "surface.json")
+
+
+def changed(old, new):
+    """The entries of `old` that `new` lacks or has another value for."""
+    return {key: value for key, value in old.items() if key not in new or new[key] != value}
+
+
+def missing(old, new):
+    """Of each list in `old`, the items that its like in `new` lacks."""
+    lost = {key: set(items) - set(new.get(key, ())) for key, items in old.items()}
+    return {key: items for key, items in lost.items() if items}
+
+
+def test_every_name_is_there_and_takes_the_same_calls(release, promised):
+    names = surface.names(release / "model")
+    assert promised["names"].keys() - names.keys() == set()
+    for name, old in promised["names"].items():
+        if old is None:
+            continue
+        new = names[name]
+        assert new["positional"][: len(old["positional"])] == old["positional"], name
+        assert old["named"].keys() - new["named"].keys() == set(), name
+        defaults = {key: value for key, value in old["named"].items() if value != surface.REQUIRED}
+        assert changed(defaults, new["named"]) == {}, name
+        required = {key for key, value in new["named"].items() if value == surface.REQUIRED}
+        assert required - old["named"].keys() == set(), name
+
+
+def test_classes_keep_their_bases(promised):
+    assert missing(promised["bases"], surface.bases()) == {}
+
+
+def test_config_keys_keep_their_defaults(promised):
+    assert changed(promised["config"], surface.config()) == {}
+    assert changed(promised["launcher"], surface.launcher()) == {}
+
+
+def test_group_options_keep_their_meaning(promised):
+    for group, options in surface.options(promised["options"]).items():
+        defaults = {k: v for k, v in promised["config"].items() if k.startswith(f"{group}.")}
+        for option, settings in options.items():
+            expected = defaults | promised["options"][group][option]
+            assert changed(expected, settings) == {}, f"{group}={option}"
+
+
+def test_commands_and_flags_are_taken(promised):
+    codes = {line: seqtool(*line.split()).code for line in promised["command_lines"]}
+    assert codes == promised["command_lines"]
+
+
+def test_outputs_keep_their_keys(promised, today):
+    assert missing(promised["output_keys"], surface.output_keys(today)) == {}
