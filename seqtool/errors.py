@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import os
+import sys
 from collections.abc import Iterable
+from typing import NoReturn
 
 
 class SeqtoolError(Exception):
@@ -32,10 +35,21 @@ class BadRecord(DataError):
     """One record is unusable. The message is the cause alone: the catcher knows the place."""
 
 
+def end_process(message: str) -> NoReturn:
+    """For a background thread, which cannot raise in the main one. Saved work survives a kill."""
+    print(message, file=sys.stderr, flush=True)
+    os._exit(RunError.exit_code)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest of `known`, to append to a message; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def either(options: list[str]) -> str:
+    """`a`, `a or b`, `a, b or c`."""
+    return " or ".join(filter(None, [", ".join(options[:-1]), options[-1]]))
 
 
 def counted(count: int, noun: str) -> str:

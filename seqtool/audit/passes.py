@@ -42,7 +42,7 @@ def pass_over(data: DataConfig, config: Config, vocabulary: Vocabulary) -> Pass:
     training = config.check.purpose == "train"
     encoder = Encoder(vocabulary, data, config.protocol, "train" if training else "eval")
     return Pass(
-        in_blocks(encoder.prepare(read_rows(data)), images=vocabulary.processor is not None),
+        encoder.blocks(read_rows(data)),
         lambda rows, tally: records.audit(encoder.encode(rows), tally),
         encoder.settings(),
         encoder.protocol(),

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from seqtool.cli.quoting import quoted
 from seqtool.config import Config
 from seqtool.errors import ConfigError
-from seqtool.runtime.folder import in_use
+from seqtool.runtime.lock import in_use
 from seqtool.runtime.world import launched_rank
 
 

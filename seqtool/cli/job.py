@@ -51,7 +51,8 @@ class Job:
         world = join_world(config.parallel.timeout)
         # Long rows are short of memory, and beside their attention a page fault costs little.
         longest = max(config.protocol.window or 0, config.data.max_length or 0)
-        reuse_freed_memory(thrifty=config.parallel.sp_degree > 1 or longest > _LONG_ROW)
+        thrifty = config.parallel.sp_degree > 1 or longest > _LONG_ROW
+        reuse_freed_memory(thrifty, sharded=config.parallel.shard_weights and world.size > 1)
         hydra = HydraConfig.get()
         sweeping = hydra.mode == RunMode.MULTIRUN
         if sweeping:  # the last job's model and optimiser are held in reference cycles

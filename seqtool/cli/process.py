@@ -35,13 +35,15 @@ def prepare_process() -> None:
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 
-def reuse_freed_memory(thrifty: bool = False) -> None:
+def reuse_freed_memory(thrifty: bool = False, sharded: bool = False) -> None:
     """glibc returns a freed activation to the kernel, and the next layer faults it in again.
 
     Keeping them is faster, but leaves holes in the heap. `thrifty` keeps only the small ones.
+    `sharded` keeps almost none, as the holes left by whole weights would add up to the whole model.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is not None:
-        mallopt(_M_MMAP_THRESHOLD, (2 if thrifty else 32) * 2**20)
+        mallopt(_M_MMAP_THRESHOLD, 2**16 if sharded else 2**21 if thrifty else 2**25)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
-        mallopt(_M_TOP_PAD, 2**17 if thrifty else 64 * 2**20)  # a thread's heaps heed only this
+        # A thread's heaps heed only this.
+        mallopt(_M_TOP_PAD, 2**17 if thrifty or sharded else 64 * 2**20)

@@ -10,7 +10,7 @@ from pathlib import Path
 from seqtool.audit.rules import Rules
 from seqtool.config import Config, DataConfig
 from seqtool.config.train import LoraConfig
-from seqtool.data.sources import check_source, data_sets, read_rows
+from seqtool.data.sources import check_source, data_sets, pin_source, read_rows
 from seqtool.data.sources.paths import data_files, needs_datasets
 from seqtool.errors import ConfigError, RunError, did_you_mean
 from seqtool.metrics.evaluation import NO_GROUP, group_of
@@ -46,6 +46,8 @@ def checked_sets(config: Config, world: World) -> Sets:
             f"collator={config.collator.name} pads, and only packed rows run sequence-parallel. "
             "Use collator=auto."
         )
+    for data in sets.values():
+        pin_source(data, world)
     return sets
 
 
@@ -108,7 +110,7 @@ def check_training(config: Config) -> None:
         )
 
 
-def validation_sets(config: Config) -> Sets:
+def validation_sets(config: Config, world: World) -> Sets:
     """They share the `data` keys, but for those that choose which rows to train on."""
     if not config.train.valid:
         return {}
@@ -119,5 +121,7 @@ def validation_sets(config: Config) -> Sets:
         raise ConfigError(str(error).replace("data.sets", "train.valid")) from error
     for data in sets.values():
         check_source(data)
-    check_groups(config, sets)
+        pin_source(data, world)
+    with world.at_own_pace():
+        check_groups(config, sets)
     return sets

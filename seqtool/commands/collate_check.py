@@ -15,7 +15,7 @@ from seqtool.commands import provenance
 from seqtool.commands.checks import Sets
 from seqtool.config import Config
 from seqtool.data.features import features_folder
-from seqtool.data.sources import check_source, data_sets, fingerprint
+from seqtool.data.sources import check_source, data_sets, fingerprint, pin_source, source_commit
 from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError, SeqtoolError, counted
 from seqtool.report.check_console import print_check
@@ -24,8 +24,8 @@ from seqtool.report.opening import print_opening
 from seqtool.report.progress import ProgressLine
 from seqtool.report.terminal import say
 from seqtool.runtime.files import write_json
-from seqtool.runtime.folder import claimed
 from seqtool.runtime.hub import check_model, weights_fingerprint
+from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
 from seqtool.types import Vocabulary
 
@@ -35,11 +35,12 @@ if TYPE_CHECKING:
 
 def run(config: Config, world: World, folder: Path) -> int:
     rules = Rules(config.check)
-    sets = _checked_sets(config)
-    with claimed(folder, world):
+    sets = _checked_sets(config, world)
+    with lock_run_dir(folder, world):
         from seqtool.audit.passes import pass_over
 
-        vocabulary = load_vocabulary(config.model)
+        with world.at_own_pace():
+            vocabulary = load_vocabulary(config.model)
         passes = {name: pass_over(data, config, vocabulary) for name, data in sets.items()}
         opening = _opening(config, sets, next(iter(passes.values())))
         if world.is_main:
@@ -69,7 +70,7 @@ def run(config: Config, world: World, folder: Path) -> int:
     return int(any(summary.count("error") for summary in summaries))
 
 
-def _checked_sets(config: Config) -> Sets:
+def _checked_sets(config: Config, world: World) -> Sets:
     """The data sets, once all is checked that can be without importing torch."""
     sets = data_sets(config.data)
     if config.collator.name == "regions" and config.collator._target_ is not None:
@@ -80,6 +81,8 @@ def _checked_sets(config: Config) -> Sets:
         elif config.collator.name not in ("auto", "padded"):
             raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
     check_model(config.model)
+    for data in sets.values():
+        pin_source(data, world)
     return sets
 
 
@@ -97,7 +100,7 @@ def _opening(config: Config, sets: Sets, first: Pass) -> dict[str, str]:
 def _shared_pass(name: str, work: Pass, world: World) -> Tally:
     """The whole data set's tally, on every rank. Ranks take the blocks in turn."""
     tally, failure, rows = Tally(), None, 0
-    with ExitStack() as stack:
+    with world.at_own_pace(), ExitStack() as stack:
         # Else the collector keeps walking the libraries' objects, and each block's many times over.
         gc.freeze()
         stack.callback(gc.unfreeze)
@@ -136,6 +139,7 @@ def _provenance(
         "data": {
             name: {
                 "path": data.path,
+                "revision": source_commit(data),
                 "fingerprint": None if features_folder(data.path) else fingerprint(data),
                 "protocol": passes[name].protocol,
                 "settings": provenance.data_settings(data, passes[name].settings),

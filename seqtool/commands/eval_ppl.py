@@ -24,7 +24,8 @@ from seqtool.scoring.lines import strict_json
 
 def run(config: Config, world: World, folder: Path) -> int:
     sets = checked_sets(config, world)
-    check_groups(config, sets)
+    with world.at_own_pace():
+        check_groups(config, sets)
     settings = _file_settings(config, sets)
     results = scoring_result(config, world, folder, "eval", sets, settings, _evaluate)
     if results is None:
@@ -32,7 +33,8 @@ def run(config: Config, world: World, folder: Path) -> int:
     console = results_console()
     print_results(console, results)
     console.print(f"The report is {printable(str(report_path(folder)))}", soft_wrap=True)
-    _track(config, folder, results)
+    with world.busy():  # a tracker may upload for long
+        _track(config, folder, results)
     return 0
 
 

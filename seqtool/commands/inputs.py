@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.commands import provenance
 from seqtool.config import Config, DataConfig, ModelConfig
-from seqtool.data.sources import fingerprint
+from seqtool.data.sources import fingerprint, source_commit
 from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
@@ -25,15 +25,18 @@ class Inputs:
         self, config: Config, world: World, sets: dict[str, DataConfig], purpose: Purpose
     ) -> None:
         from seqtool.data.encoder import Encoder
-        from seqtool.engine.precision import choose_device, choose_precision
+        from seqtool.engine.devices import choose_device
+        from seqtool.engine.precision import choose_precision
 
         self.config, self.world, self.sets, self.purpose = config, world, sets, purpose
         self.device = choose_device(config.device, world.size)
         self.precision = choose_precision(config.precision.name, self.device)
+        _check_ranks_alike(f"{self.precision.name} on {self.device.type}", world)
         self.reference_precision = choose_precision(
             config.reference.precision or config.precision.name, self.device
         )
-        self.vocabulary = _shared_vocabulary(config, purpose)
+        with world.at_own_pace():
+            self.vocabulary = _shared_vocabulary(config, purpose)
         offsets = purpose == "score" and config.score.offsets
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
@@ -68,6 +71,7 @@ class Inputs:
             "data": {
                 name: {
                     "path": data.path,
+                    "revision": source_commit(data),
                     "fingerprint": fingerprint(data),
                     "protocol": self.encoders[name].protocol(),
                     "settings": provenance.data_settings(data, self.encoders[name].settings()),
@@ -87,6 +91,11 @@ class Inputs:
         if reference:
             settings["reference"] = reference["revision"]
             settings["reference.precision"] = reference["precision"]
+        for key in ("model", "reference"):
+            if getattr(
+                self.config, key
+            ).hub_kernels:  # they round otherwise than dequantised weights
+                settings[f"{key}.hub_kernels"] = True
         return settings | by_set({name: self.data_settings(name) for name in self.sets})
 
     def data_settings(self, name: str) -> dict[str, Any]:
@@ -96,13 +105,16 @@ class Inputs:
 
     def provenance(self, engine: Engine, settings: dict[str, Any]) -> dict[str, Any]:
         """On rank 0. `settings` are all that a rerun in the same folder must repeat."""
+        from seqtool.engine.hub_kernels import loaded_kernels
+
         return {
             **self.fingerprints,
             "precision": self.precision.name,
             "device": self.device.type,
             "ranks": self.world.size,
-            "fast_paths": engine.fast_paths,
+            "fast_paths": engine.paths_taken,
             "switched_off": engine.switched_off,
+            "hub_kernels": loaded_kernels(),
             "versions": provenance.library_versions(),
             "settings": settings,
         }
@@ -115,6 +127,17 @@ def by_set(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         for name, own in settings.items()
         for key, value in own.items()
     }
+
+
+def _check_ranks_alike(placement: str, world: World) -> None:
+    """`auto` can come out differently on a node with an older card, or a broken one."""
+    placements = world.gather(placement)
+    for rank, other in enumerate(placements):
+        if other != placements[0]:
+            raise ConfigError(
+                f"Rank 0 would run in {placements[0]}, but rank {rank} in {other}. "
+                "Set device and precision, so that all ranks run alike or say why they cannot."
+            )
 
 
 def _named(model: ModelConfig) -> str:

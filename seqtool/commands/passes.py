@@ -44,7 +44,6 @@ class Passes:
             self.runner,
             encoder,
             skip_errors=data.on_error == "skip",
-            images=self.inputs.vocabulary.processor is not None,
             collator=self.inputs.config.collator,
             world=world,
             stop=self.stop,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from seqtool.commands.inputs import Inputs, by_set
 from seqtool.config import Config
 from seqtool.errors import DataError
 from seqtool.report.opening import print_finished, print_opening, print_switched_off
-from seqtool.runtime.folder import claimed
+from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.scoring_folder import ScoringFolder
 from seqtool.runtime.stop import StopFlag, deferred_stops
 from seqtool.runtime.world import World
@@ -39,7 +39,7 @@ def scoring_result(
     """
     files = ScoringFolder(folder, purpose, config.output.overwrite)
     check_inputs_survive(config, sets.values(), files.outputs)
-    with claimed(folder, world), closing(files):
+    with lock_run_dir(folder, world), closing(files):
         inputs = Inputs(config, world, sets, purpose)
         if world.is_main:
             print_opening(inputs.opening())
@@ -70,6 +70,7 @@ class ScoringRun:
         self.inputs, self.files, self._file_settings = inputs, files, file_settings
         self.timings = {name: Timing() for name in inputs.sets}
         self._passes = Passes(inputs, runner, stop, files.journal)
+        self._writing = ExitStack()  # from the last pass until the files are written
 
     def complete(self, write: Callable[[ScoringRun], dict[str, Any]]) -> dict[str, Any] | None:
         if not self.inputs.world.is_main:
@@ -77,9 +78,10 @@ class ScoringRun:
                 for _ in self.score(name):
                     pass
             return None
-        result = write(self)
-        result |= {"provenance": self.provenance(), "config": asdict(self.inputs.config)}
-        self.files.finish(result)
+        with self._writing:
+            result = write(self)
+            result |= {"provenance": self.provenance(), "config": asdict(self.inputs.config)}
+            self.files.finish(result)
         return result
 
     def score(self, name: str) -> Iterator[Scored]:
@@ -88,10 +90,13 @@ class ScoringRun:
         for scored in self._passes.over(data, encoder, name, timing=self.timings[name]):
             found = found or any(len(scores.logprobs) for scores in scored.scores)
             yield scored
+        self._passes.runner.engine.pool_paths()
         if not self.inputs.world.from_main(found):
             raise DataError(
                 f"{data.path} has no token to score. `seqtool collate-check` shows why not."
             )
+        if self.inputs.world.is_main and name == list(self.inputs.sets)[-1]:
+            self._writing.enter_context(self.inputs.world.busy())
 
     def provenance(self) -> dict[str, Any]:
         settings = _score_settings(self.inputs) | self._file_settings

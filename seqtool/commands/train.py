@@ -9,7 +9,7 @@ from seqtool.commands.train_setup import Setup
 from seqtool.config import Config
 from seqtool.report.opening import print_finished, print_opening
 from seqtool.report.train_results import print_result
-from seqtool.runtime.folder import claimed
+from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
 from seqtool.training.checkpoints import Checkpoints
 from seqtool.training.folder import TrainFolder
@@ -18,11 +18,11 @@ from seqtool.training.folder import TrainFolder
 def run(config: Config, world: World, folder: Path) -> int:
     sets = checks.checked_sets(config, world)
     checks.check_training(config)
-    valid_sets = checks.validation_sets(config)
+    valid_sets = checks.validation_sets(config, world)
     checkpoints = Checkpoints(folder / "checkpoints", config.train.keep_checkpoints, world)
     files = TrainFolder(folder, checkpoints, config.output.overwrite)
     checks.check_inputs_survive(config, [*sets.values(), *valid_sets.values()], files.outputs())
-    with claimed(folder, world):
+    with lock_run_dir(folder, world):
         setup = Setup(config, world, sets, valid_sets)
         if world.is_main:
             print_opening(setup.opening())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -29,14 +29,16 @@ from seqtool.runtime.stop import deferred_stops
 from seqtool.scoring.runner import Runner
 from seqtool.training import objectives
 from seqtool.training.examples import TrainingSet
+from seqtool.training.export import export
 from seqtool.training.folder import TrainFolder
 from seqtool.training.intake import Intake
 from seqtool.training.loop import Line, Loop
-from seqtool.training.model import export, load_trainable
+from seqtool.training.model import check_learning, load_trainable
 from seqtool.training.objectives import Objective, PairScores
 from seqtool.training.reference import read_reference, score_reference, scores_file
 from seqtool.training.schedule import Schedule
 from seqtool.training.trainer import Trainer
+from seqtool.training.weights import Weights
 from seqtool.types import Row, Scored
 
 
@@ -48,6 +50,7 @@ class TrainingRun:
         self._data = TrainingSet(setup.encoders, pairs=self._config.objective.name == "dpo")
         self._datasets = self._take_in_data()
         self._tokens_fingerprint = self._data.fingerprint()
+        self._earlier_paths = stored["provenance"]["fast_paths"] if stored else []
         if stored is not None:  # equal settings can give other tokens, as after an upgrade
             before, now = stored["provenance"]["tokens_fingerprint"], self._tokens_fingerprint
             refuse_changes(files.path, {"tokenised data": before}, {"tokenised data": now})
@@ -60,17 +63,20 @@ class TrainingRun:
         if reference is None and config.reference.path:
             reference = self._score_other_model()
         engine = load_trainable(config, setup.precision, setup.device, world)
+        unused = check_learning(engine, self._data.has_images)
+        engine.backbone.ran.update(self._earlier_paths)
         self._begin(engine, "the model")
         objective: Objective = objectives.sft
         if self._data.pairs:
             if reference is None:  # no checkpoint is loaded yet, so these are the first weights
                 reference = self._score_reference(engine)
             objective = partial(objectives.dpo, reference=reference, beta=config.objective.beta)
-        trainer = Trainer(engine, self._data, self._schedule, objective, config, world)
-        loop = Loop(trainer, self._files, config.train, world)
+        weights = Weights(engine, config.train, world, unused)
+        trainer = Trainer(engine, weights, self._data, self._schedule, objective, config, world)
+        loop = Loop(trainer, self._files, config.train, world, partial(self._update, engine))
         checkpoint = loop.resume()
         if world.is_main:
-            self._announce(trainer.weights.count)
+            self._announce(weights.count)
             if checkpoint:
                 say(f"Resumed after step {trainer.progress.step:,}, from {checkpoint}.")
         with deferred_stops(impatient=world.size == 1) as stop:
@@ -84,7 +90,7 @@ class TrainingRun:
 
     def _take_in_data(self) -> dict[str, Any]:
         setup, datasets = self._setup, {}
-        intake = Intake(self._config, self._world, setup.vocabulary.processor is not None)
+        intake = Intake(self._config, self._world)
         for name, data in setup.sets.items():
             with reading(name, self._world.is_main) as show:
                 summary, skipped = intake.fill(self._data, name, data, show)
@@ -100,6 +106,11 @@ class TrainingRun:
             print_switched_off(engine.switched_off, whose)
         self._world.on_main(lambda: self._files.begin(self._record(engine), self._fresh))
         self._fresh = False
+
+    def _update(self, engine: Engine) -> None:
+        """Note in train.json which paths the saved steps took, for a later run to add to."""
+        engine.pool_paths()
+        self._world.on_main(lambda: write_json(self._files.record, self._record(engine)))
 
     def _record(self, engine: Engine) -> dict[str, Any]:
         """On rank 0: train.json, but for the result."""
@@ -158,19 +169,22 @@ class TrainingRun:
     @contextmanager
     def _showing(self) -> Iterator[Callable[[Line], None]]:
         """Gives a function that sends a step's line to the console and the trackers."""
-        if not self._world.is_main:
-            yield lambda line: None
-            return
+        config, world = self._config, self._world
 
         def show(line: Line) -> None:
             trackers.log({key: value for key, value in line.items() if key != "step"}, line["step"])
             bar.advance(line)
 
-        with (
-            TrainingProgress(self._schedule.steps, list(self._setup.valid_sets)) as bar,
-            Trackers(self._config.logger, self._files.path, asdict(self._config)) as trackers,
-        ):
-            yield show
+        with ExitStack() as stack:
+            with world.at_own_pace():  # a tracker may take long to connect, and to upload
+                if world.is_main:
+                    names = list(self._setup.valid_sets)
+                    bar = stack.enter_context(TrainingProgress(self._schedule.steps, names))
+                    trackers = Trackers(config.logger, self._files.path, asdict(config))
+                    stack.enter_context(trackers)
+            yield show if world.is_main else lambda line: None
+            with world.at_own_pace():
+                stack.close()
 
     def _validate(self, passes: Passes) -> Line:
         """On rank 0, eval-ppl's figures as `valid/<data set>/<key>`."""
@@ -182,7 +196,8 @@ class TrainingRun:
                 evaluation.add(name, scored)
         if not sets or not self._world.is_main:
             return {}
-        values = validation_values(evaluation.result()["datasets"])
+        with self._world.busy():  # the bootstraps
+            values = validation_values(evaluation.result()["datasets"])
         return {key: value for key, value in values.items() if not isinstance(value, str)}
 
     def _finish(self, engine: Engine) -> dict[str, Any]:

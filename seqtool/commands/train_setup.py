@@ -61,6 +61,8 @@ class Setup(Inputs):
         train = {key: value for key, value in asdict(config.train).items() if key not in _FREE}
         train |= {f"lora.{key}": value for key, value in train.pop("lora").items()}
         train |= {"lr": self.lr, "epochs": None if config.train.steps else config.train.epochs}
+        if not config.train.freeze:  # a run that was stored before this key existed must match
+            del train["freeze"]
         settings = {
             **super().settings(),
             "seed": config.seed,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seqtool.config.schema import at_least, one_of
 
@@ -17,6 +17,7 @@ class ModelConfig:
     adapter: str | None = None  # a peft adapter
     chat_template: str | None = None  # a Jinja file, or the template itself
     trust_remote_code: bool = False
+    hub_kernels: bool = field(default=False, kw_only=True)  # a quantisation's, from the Hub
 
 
 @dataclass

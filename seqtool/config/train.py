@@ -45,3 +45,5 @@ class TrainConfig:
     valid_every: int = at_least(1, 100)  # steps; the last step is always validated
     save_every: int = at_least(1, 500)  # steps
     keep_checkpoints: int = at_least(1, 2)
+
+    freeze: list[str] | None = None  # modules or weights that do not learn

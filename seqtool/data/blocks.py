@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from seqtool.types import Row
 
@@ -11,16 +11,18 @@ _MOST_BYTES = 2**19
 _MOST_IMAGE_ROWS = 16  # a processed image can take 50 MB
 
 
-def in_blocks(rows: Iterable[Row], scale: int = 1, images: bool = False) -> Iterator[list[Row]]:
+def in_blocks(
+    rows: Iterable[Row], scale: int = 1, has_images: Callable[[Row], bool] = lambda row: False
+) -> Iterator[list[Row]]:
     """Consecutive rows. `scale` enlarges a block, so that it can fill more or larger devices."""
-    most_rows = (_MOST_IMAGE_ROWS if images else _MOST_ROWS) * scale
     block: list[Row] = []
-    size = 0
+    size = image_rows = 0
     for row in rows:
         block.append(row)
         size += row.size
-        if len(block) >= most_rows or size >= _MOST_BYTES * scale:
+        image_rows += has_images(row)
+        if max(len(block) / _MOST_ROWS, size / _MOST_BYTES, image_rows / _MOST_IMAGE_ROWS) >= scale:
             yield block
-            block, size = [], 0
+            block, size, image_rows = [], 0, 0
     if block:
         yield block

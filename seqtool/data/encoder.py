@@ -15,6 +15,7 @@ from typing import Any
 from seqtool.config.data import DataConfig
 from seqtool.config.protocol import ProtocolConfig
 from seqtool.data import chat
+from seqtool.data.blocks import in_blocks
 from seqtool.data.cells import IdOutOfRange
 from seqtool.data.columns import named_columns
 from seqtool.data.parts import PartBuilder
@@ -58,6 +59,19 @@ class Encoder:
         self._reader = RecordReader(data)
         self._texts = TextEncoder(tokenizer, protocol, self._rules, offsets) if tokenizer else None
         self._builder = PartBuilder(tokenizer, protocol.words, offsets)
+
+    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
+        """The rows to `encode`, a bounded block at a time."""
+        return in_blocks(self.prepare(rows), scale, self._has_images)
+
+    def _has_images(self, row: Row) -> bool:
+        if self._vocabulary.processor is None:
+            return False
+        try:
+            record = self._read(row)
+        except BadRecord:
+            return False
+        return isinstance(record, ChatRecord) and any(side.has_images for side in record.sides)
 
     def prepare(self, rows: Iterable[Row]) -> Iterator[Row]:
         """The rows as they are, or where the protocol joins them: each bad one, then the rest."""

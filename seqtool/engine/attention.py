@@ -7,11 +7,13 @@ the mask is also where a model states a layer's sliding window.
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,7 +21,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from seqtool.engine.kernels import FlexKernel, Softmax, SpanKernel
+from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.kernels import FLEX_OPTIONS, FlexKernel, Softmax, SpanKernel
 from seqtool.engine.ulysses import attend_across
 from seqtool.engine.visibility import Visibility
 
@@ -37,32 +40,59 @@ def cause_of(error: Exception) -> str:
         return str(error)
     if PackedLayout.__name__ in str(error):  # the model took the layout for a tensor
         return "it applies the attention mask itself"
+    if needs := re.search(r"out of resource.*Required: (\d+),? Hardware limit: ?(\d+)", str(error)):
+        return f"a kernel needs {needs[1]} bytes of shared memory, and the card has {needs[2]}"
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:120]}"
 
 
-class PackedLayout:
-    """How one packed row is attended to. Its kernels are prepared once, and serve all layers.
+class Fusion:
+    """How FlexAttention fares with one model on one card. A failure makes its blocks smaller.
 
-    With `unfuse`, attention is fused, and `unfuse` is told if the fused kernel fails.
+    When the smallest fail too, `failure` says why, and `give_up` is told.
     """
+
+    def __init__(self, give_up: Callable[[str], None]) -> None:
+        self.level = 0  # an index into FLEX_OPTIONS
+        self.failure: str | None = None
+        self._give_up = give_up
+        self._untold: str | None = None  # why the blocks shrank, until they are seen to work
+
+    def step_down(self, error: Exception) -> None:
+        if self.level + 1 < len(FLEX_OPTIONS):
+            self.level += 1
+            self._untold = self._untold or cause_of(error)
+        else:
+            self.failure = cause_of(error)
+            self._give_up(self.failure)
+
+    def succeeded(self) -> None:
+        if why := self._untold:
+            logging.getLogger("seqtool").warning("fused_attention uses smaller blocks: %s.", why)
+            self._untold = None
+
+
+class PackedLayout:
+    """How one packed row is attended to. Its kernels are prepared once, and serve all layers."""
 
     def __init__(
         self,
         visibility: Visibility,
         device: torch.device,
-        unfuse: Callable[[Exception], None] | None,
+        fusion: Fusion | None,
         group: ProcessGroup | None,
     ) -> None:
-        self.visibility, self.device, self.unfuse, self.group = visibility, device, unfuse, group
-        self.calls = [0]  # shared with the windowed copies
+        self.visibility, self.device, self.fusion, self.group = visibility, device, fusion, group
+        # For each attention module that has run, its level of FLEX_OPTIONS, or None for spans.
+        # Activation checkpointing runs a layer again, which must then save the same tensors.
+        self.levels: dict[nn.Module, int | None] = {}
 
     def with_window(self, window: int | None) -> PackedLayout:
         if window is None or window > self.visibility.positions.max():
             return self
         visibility = replace(self.visibility, window=window)
-        windowed = PackedLayout(visibility, self.device, self.unfuse, self.group)
-        windowed.calls = self.calls
+        windowed = PackedLayout(visibility, self.device, self.fusion, self.group)
+        windowed.levels = self.levels
         return windowed
 
     @contextmanager
@@ -82,21 +112,32 @@ class PackedLayout:
     def _flex(self) -> FlexKernel:
         return FlexKernel(self.visibility, self.device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
-        self.calls[0] += 1
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
+    ) -> Tensor:
+        kernel = partial(self._kernel, module)
         if self.group is None:
-            return self._kernel(query, key, value, softmax)
-        return attend_across(self.group, self._kernel, query, key, value, softmax)
+            return kernel(query, key, value, softmax)
+        return attend_across(self.group, kernel, query, key, value, softmax)
 
-    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
-        if self.unfuse is not None and not softmax.dropout:
+    def _kernel(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
+    ) -> Tensor:
+        if (level := self.levels.get(module)) is not None:
+            return self._flex(query, key, value, softmax, level)
+        fusion = self.fusion
+        while fusion is not None and fusion.failure is None and not softmax.dropout:
             try:
-                return self._flex(query, key, value, softmax)
-            except torch.OutOfMemoryError:
-                raise
+                output = self._flex(query, key, value, softmax, fusion.level)
             except Exception as error:  # a new shape can compile anew, long after the self-check
-                self.unfuse(error)
-                self.unfuse = None
+                if is_out_of_memory(error):
+                    raise
+                fusion.step_down(error)
+                continue
+            self.levels[module] = fusion.level
+            fusion.succeeded()
+            return output
+        self.levels[module] = None
         return self._spans(query, key, value, softmax)
 
 
@@ -138,7 +179,8 @@ def _attention(
     for name, other in others.items():
         if isinstance(other, Tensor) and name not in _HARMLESS_TENSORS:
             raise Unsupported(f"its attention takes `{name}`")
-    return attention_mask.attend(query, key, value, Softmax(scaling, dropout, softcap, s_aux)), None
+    softmax = Softmax(scaling, dropout, softcap, s_aux)
+    return attention_mask.attend(module, query, key, value, softmax), None
 
 
 AttentionInterface.register(NAME, _attention)

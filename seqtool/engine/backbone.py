@@ -10,7 +10,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,9 +20,11 @@ from torch.distributed import ProcessGroup
 
 from seqtool.engine import shortcuts
 from seqtool.engine.anatomy import Anatomy
-from seqtool.engine.attention import PackedLayout, Unsupported, cause_of, packed_attention
+from seqtool.engine.attention import Fusion, PackedLayout, Unsupported, packed_attention
+from seqtool.engine.devices import to_device
+from seqtool.engine.log_probs import differentiable_log_probs
 from seqtool.engine.logits import LinearLogits, Logits, ReadyLogits, Tail
-from seqtool.engine.precision import Precision, to_device
+from seqtool.engine.precision import Precision
 from seqtool.engine.ulysses import join_shards
 from seqtool.engine.visibility import Visibility
 from seqtool.types import Batch
@@ -44,6 +46,9 @@ class Paths:
     trimmed_last_layer: bool = False
     two_streams: bool = False
 
+    def names(self) -> list[str]:
+        return [name for name, on in asdict(self).items() if on]
+
 
 class Root(nn.Module):
     """FSDP gathers weights around a module's forward, and the head runs after the model's."""
@@ -64,6 +69,8 @@ class Backbone:
         self.paths = Paths()
         self.proven = False  # the self-check is over
         self.switched_off: dict[str, str] = {}  # a path's name -> why
+        self.ran: set[str] = set()  # the paths that a batch has taken since the self-check
+        self.fusion = Fusion(self._unfuse)
         self.tail = Tail()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
         self._threads: threading.local | None = None  # each one's Pass, while several share us
@@ -84,13 +91,11 @@ class Backbone:
             return logits[:, -inputs["input_ids"].shape[1] :]
         return logits
 
-    def unfuse(self, error: Exception) -> None:
-        """The fused kernel failed. In the self-check that is a verdict; after it, work goes on."""
-        if not self.proven:
-            raise error
-        if self.paths.fused_attention:
+    def _unfuse(self, why: str) -> None:
+        """The fused kernel has failed. The self-check reports that itself."""
+        if self.proven:
             self.paths = replace(self.paths, fused_attention=False)
-            why = self.switched_off["fused_attention"] = cause_of(error)
+            self.switched_off["fused_attention"] = why
             logging.getLogger("seqtool").warning("fused_attention is off from here on: %s.", why)
 
     def to_device(self, tensor: Tensor) -> Tensor:
@@ -111,6 +116,17 @@ class Backbone:
             if work.layout is not None:
                 stack.enter_context(work.layout.in_use())
             yield work
+
+    @contextmanager
+    def log_probs(self, batch: Batch, chunk_size: int | None = None) -> Iterator[Tensor]:
+        """[N] the targets' log-probs, with gradients. Call `backward` inside the block.
+
+        Sequence-parallel peers all get the N values, and each the gradient of its own slice.
+        """
+        with self.prepared(batch) as work:
+            yield work.by_target(
+                self.root(lambda: differentiable_log_probs(work.logits(), work.targets, chunk_size))
+            )
 
     @contextmanager
     def shared_by_threads(self) -> Iterator[None]:
@@ -161,8 +177,8 @@ class Pass:
         self.layout = None
         if batch.visible_until is not None:
             visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy())
-            unfuse = backbone.unfuse if backbone.paths.fused_attention else None
-            self.layout = PackedLayout(visibility, backbone.device, unfuse, self._group)
+            fusion = backbone.fusion if backbone.paths.fused_attention else None
+            self.layout = PackedLayout(visibility, backbone.device, fusion, self._group)
         elif self._group is not None:
             raise Unsupported("a padded batch cannot be split between ranks")
 
@@ -179,9 +195,23 @@ class Pass:
         else:
             values = backbone.call(**self._inputs()).flatten(0, 1)
             logits = ReadyLogits(values.index_select(0, sources.to(values.device)))
-        if self.layout is not None and not self.layout.calls[0]:
+        if self.layout is not None and not self.layout.levels:
             raise Unsupported("it does not use transformers' attention interface")
+        if backbone.proven:
+            backbone.ran.update(self._paths_taken().names())
         return logits
+
+    def _paths_taken(self) -> Paths:
+        paths, layout = self._backbone.paths, self.layout
+        levels = layout.levels.values() if layout else ()
+        return replace(
+            paths,
+            packed=layout is not None,
+            shared_prefixes=paths.shared_prefixes and layout is not None,
+            fused_attention=any(level is not None for level in levels),
+            trimmed_last_layer=paths.trimmed_last_layer and self.trim is not None,
+            two_streams=self._backbone._threads is not None,
+        )
 
     def by_target(self, values: Tensor) -> Tensor:
         """From a row for each of `targets` to [N, ...], the examples' targets in order."""

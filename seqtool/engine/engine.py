@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import CPU_BUDGET, Batching, batching_for
+from seqtool.collate.plan import CPU_BUDGET, batching_for
 from seqtool.config import Config
 from seqtool.config.collate import CollatorConfig
 from seqtool.config.model import ModelConfig, ParallelConfig
 from seqtool.data.vocabulary import vocabulary_of
-from seqtool.engine.backbone import Backbone
+from seqtool.engine.backbone import Backbone, Paths
+from seqtool.engine.gradient_check import GradientCheck
 from seqtool.engine.head import Request, score_targets
-from seqtool.engine.loading import load_model, shard_weights
-from seqtool.engine.log_probs import differentiable_log_probs
-from seqtool.engine.precision import Precision
-from seqtool.engine.selfcheck import SelfCheck, in_use, restricted
+from seqtool.engine.loading import load_model
+from seqtool.engine.precision import Precision, lacks_bf16
+from seqtool.engine.probes import restricted
+from seqtool.engine.selfcheck import SelfCheck
 from seqtool.engine.streams import can_stream
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
@@ -33,7 +35,10 @@ _GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
 
 
 class Engine:
-    """Every rank makes one. To shard its weights, hand in a model that is still on the host."""
+    """Every rank makes one. To shard its weights, hand in a model that is still on the host.
+
+    `fp32_modules` are those whose weights FSDP must not gather in 16 bits.
+    """
 
     def __init__(
         self,
@@ -44,6 +49,7 @@ class Engine:
         chunk_size: int | None = None,
         parallel: ParallelConfig | None = None,
         world: World | None = None,
+        fp32_modules: Collection[nn.Module] = (),
     ) -> None:
         collator, parallel = collator or CollatorConfig(), parallel or ParallelConfig()
         self._world = world or World()
@@ -51,13 +57,21 @@ class Engine:
         self.sp_degree = parallel.sp_degree
         self.sharded = parallel.shard_weights and self._world.size > 1
         self.backbone = Backbone(model, precision, device)
+        if precision.compute == torch.bfloat16 and lacks_bf16(device):
+            logging.getLogger("seqtool").warning(
+                "This card only emulates bf16, which is slow. Try precision=fp16."
+            )
         if self.sharded:
-            shard_weights(self.backbone.root, self.backbone.anatomy.layers, device)
+            from seqtool.engine.sharding import shard_weights
+
+            shard_weights(self.backbone, fp32_modules)
         self.switched_off = self.backbone.switched_off
-        self._prove(batching_for(collator, self.sp_degree, self._budget() * self.sp_degree))
-        if collator.name == "packed" and not self.backbone.paths.packed:
-            why = self.switched_off["packed"]
-            raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
+        self._must_pack = collator.name == "packed"
+        self._wanted = batching_for(collator, self.sp_degree, self._budget() * self.sp_degree)
+        context = vocabulary_of(model.config, None).context
+        with self.evaluating():
+            self._check = SelfCheck(self.backbone, self._world, context, self.sharded)
+        self._prove()
 
     @classmethod
     def load(
@@ -70,19 +84,24 @@ class Engine:
     ) -> Engine:
         """Load `source`, to run as the collator, chunk and parallel groups of `config` say."""
         sharded = config.parallel.shard_weights and world.size > 1
-        model = load_model(source, precision.weights, torch.device("cpu") if sharded else device)
+        model = load_model(source, precision.weights, device, world=world, sharded=sharded)
+        model.requires_grad_(False)  # FSDP takes two dtypes in one layer only if they are frozen
         return cls(
             model, precision, device, config.collator, config.chunk.size, config.parallel, world
         )
 
-    def _prove(self, wanted: Batching) -> None:
-        backbone = self.backbone
-        backbone.proven = False
+    def prove_gradients(self) -> GradientCheck:
+        """Keep only the fast paths whose gradients are right too. Call this before training."""
+        with self.evaluating():
+            check = self._check.cover_gradients()
+        self._prove()
+        return check
+
+    def _prove(self) -> None:
+        backbone, check, wanted = self.backbone, self._check, self._wanted
+        backbone.proven, backbone.group = False, None
         rope_switch = backbone.anatomy.rope_switch()
         with self.evaluating():
-            check = SelfCheck(
-                backbone, self._world, vocabulary_of(backbone.model.config, None).context
-            )
             check.choose_paths(wanted.layout)
             if self.sp_degree > 1:
                 backbone.group = self._world.sequence_group(self.sp_degree)
@@ -93,6 +112,9 @@ class Engine:
                         "Use parallel=data or parallel=fsdp."
                     )
         backbone.proven = True
+        if self._must_pack and not backbone.paths.packed:
+            why = self.switched_off["packed"]
+            raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
         # Past this length Doge keeps only its best keys, and padding changes how ties fall.
         alone_above = rope_switch or getattr(backbone.anatomy.config, "keep_window_size", None)
         self.batching = restricted(replace(wanted, alone_above=alone_above), backbone.paths)
@@ -101,7 +123,9 @@ class Engine:
         """Narrow this engine's batches to those that `reference` can take too."""
         if self.batching.layout != reference.batching.layout:
             for engine in (self, reference):
-                engine._prove(replace(engine.batching, layout="right"))
+                engine._wanted = replace(engine.batching, layout="right")
+                engine._must_pack = False
+                engine._prove()
         both = (self.batching, reference.batching)
         limits = [b.alone_above for b in both if b.alone_above is not None]
         self.batching = replace(
@@ -112,7 +136,19 @@ class Engine:
 
     @property
     def fast_paths(self) -> list[str]:
-        return in_use(self.backbone.paths)
+        """Those that are proved, and have not failed since."""
+        return self.backbone.paths.names()
+
+    @property
+    def paths_taken(self) -> list[str]:
+        """Those that a batch really took here, or on another rank before `pool_paths`."""
+        return Paths(**dict.fromkeys(self.backbone.ran, True)).names()
+
+    def pool_paths(self) -> None:
+        """Every rank calls this, and learns which paths the others took or had to give up."""
+        for ran, switched_off in self._world.gather((self.backbone.ran, self.switched_off)):
+            self.backbone.ran |= ran
+            self.switched_off.update(switched_off)
 
     @property
     def in_lockstep(self) -> bool:
@@ -174,18 +210,9 @@ class Engine:
             scores = self.backbone.root(alone if reference is None else paired)
             return {name: ours.by_target(values) for name, values in scores.items()}
 
-    @contextmanager
-    def log_probs(self, batch: Batch) -> Iterator[Tensor]:
-        """[N] the targets' log-probs, with gradients. Call `backward` inside the block.
-
-        Sequence-parallel peers all get the N values, and each the gradient of its own slice.
-        """
-        with self.backbone.prepared(batch) as work:
-            yield work.by_target(
-                self.backbone.root(
-                    lambda: differentiable_log_probs(work.logits(), work.targets, self.chunk_size)
-                )
-            )
+    def log_probs(self, batch: Batch) -> AbstractContextManager[Tensor]:
+        """[N] the targets' log-probs, with gradients. Call `backward` inside the block."""
+        return self.backbone.log_probs(batch, self.chunk_size)
 
     @contextmanager
     def recording(self, batch: Batch, layers: Sequence[int]) -> Iterator[list[Tensor]]:

@@ -17,11 +17,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqtool.collate.padding import round_up
-from seqtool.engine.precision import to_device
+from seqtool.engine.devices import to_device
 from seqtool.engine.visibility import Span, Visibility
 
 _CACHED_MASK_CELLS = 2**23  # beyond this, masks are rebuilt in each layer to keep memory linear
 _FLEX_BLOCK = 128
+_FORWARD = ("fwd_BLOCK_M", "fwd_BLOCK_N")
+_BACKWARD = ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+# FlexAttention's `kernel_options`, fastest first. torch's own need more shared memory than some
+# cards have, as in backward at head size 256 on an A10 or L4.
+FLEX_OPTIONS: tuple[dict[str, int], ...] = (
+    {},
+    dict.fromkeys(_BACKWARD, 32),
+    dict.fromkeys(_FORWARD, 32) | dict.fromkeys(_BACKWARD, 16) | {"num_stages": 1},
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,11 @@ def _take(states: Tensor, keys: Tensor | slice) -> Tensor:
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: Softmax) -> Tensor:
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and not query.is_cpu:
+        # CUDA's efficient kernel, the only one for masks and fp32, takes no grouped heads. SDPA
+        # would fall back on its math kernel, which holds all the scores.
+        key, value = (states.repeat_interleave(group, 1) for states in (key, value))
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, how.dropout, mask is None, scale=how.scale, enable_gqa=grouped
@@ -138,7 +152,10 @@ class FlexKernel:
             lists[0], lists[1], lists[2], lists[3], _FLEX_BLOCK, visible
         )
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax, level: int = 0
+    ) -> Tensor:
+        """`level` is an index into FLEX_OPTIONS."""
         from torch.nn.attention.flex_attention import AuxRequest
 
         length = query.shape[2]
@@ -150,6 +167,7 @@ class FlexKernel:
             block_mask=self.block_mask,
             scale=softmax.scale,
             enable_gqa=query.shape[1] != key.shape[1],
+            kernel_options=FLEX_OPTIONS[level],
             return_aux=AuxRequest(lse=softmax.sinks is not None),
         )
         if softmax.sinks is not None:
@@ -161,17 +179,19 @@ class FlexKernel:
 
 @cache
 def _flex_attention(compiled: bool) -> Callable[..., Any]:
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
     from torch.nn.attention.flex_attention import flex_attention
 
     if not compiled:
         return flex_attention
     # Without `fullgraph`, torch would silently go on uncompiled, with [heads, T, T] scores.
-    kernel = torch.compile(  # type: ignore[call-overload]  # its overloads lack the last argument
-        flex_attention, fullgraph=True, dynamic=True, recompile_limit=64
-    )
+    kernel: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True, dynamic=True)
     # The scale and the cap are constants of the kernel, not inputs that live on the host.
-    constant: Callable[..., Any] = torch._dynamo.config.patch(specialize_float=True)(kernel)
-    return constant
+    kernel = dynamo.patch(specialize_float=True, recompile_limit=64)(kernel)
+    # Backward is compiled with forward, where a rank can still fall back without the others.
+    patched: Callable[..., Any] = autograd.patch(force_non_lazy_backward_lowering=True)(kernel)
+    return patched
 
 
 @cache

@@ -1,39 +1,55 @@
-"""Load a model's weights, and shard them where asked."""
+"""Load a model's weights, with its adapter."""
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 
 from seqtool.config.model import ModelConfig
-from seqtool.errors import ConfigError, counted
+from seqtool.engine.hub_kernels import downloads_refused, stays_quantised, use_installed_code
+from seqtool.engine.precision import narrower_precision
+from seqtool.errors import ConfigError, counted, either
 from seqtool.runtime.hub import explained, hub_options, split_adapter
+from seqtool.runtime.world import World
 
 
 def load_model(
-    source: ModelConfig, dtype: torch.dtype, device: torch.device, trainable: bool = False
+    source: ModelConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    trainable: bool = False,
+    world: World | None = None,
+    sharded: bool = False,
 ) -> Any:
-    """The model in eval mode, with its adapter. `trainable` leaves the adapter unfrozen."""
+    """The model in eval mode. Without `trainable`, an adapter is frozen.
+
+    A `sharded` model cannot run until it has been through `shard_weights`.
+    """
     import transformers
 
-    source = split_adapter(source)
-    with explained(str(source.path)):
+    source, world = split_adapter(source), world or World()
+    home = torch.device("cpu") if sharded else device
+    smaller = ["train.lora.rank=16"] if trainable else narrower_precision(dtype, device)
+    advice = either([*smaller, "more ranks" if sharded else "parallel=fsdp"])
+    with world.at_own_pace(), explained(str(source.path), advice), ExitStack() as stack:
         config = transformers.AutoConfig.from_pretrained(source.path, **hub_options(source))
         if getattr(config, "is_encoder_decoder", False):
             raise ConfigError(f"{source.path} is an encoder-decoder, not a causal language model.")
-        sees = getattr(config, "vision_config", None) is not None
-        sees = sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        auto = (
-            transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        )
-        model, report = auto.from_pretrained(
+        use_installed_code(config, source)
+        stack.enter_context(downloads_refused(source))
+        if sharded and not stays_quantised(config) and not _rewrites_base(source.adapter):
+            from seqtool.engine.sharding import keeping_only_shards
+
+            stack.enter_context(keeping_only_shards(device))
+        model, report = _auto_class(config).from_pretrained(
             source.path,
             config=config,
             dtype=dtype,
-            device_map=None if device.type == "cpu" else device,
+            device_map=None if home.type == "cpu" else home,
             output_loading_info=True,
+            use_kernels=False,
             **hub_options(source),
         )
     # transformers would fill these with random numbers, and every score would be silently wrong.
@@ -42,23 +58,35 @@ def load_model(
             f"{source.path} lacks {counted(len(missing), 'weight')} of a {type(model).__name__}, "
             f"such as {missing[0]}. Is it a whole causal language model?"
         )
+    if sharded:
+        from seqtool.engine.sharding import tie_equal_weights
+
+        tie_equal_weights(model, world)
     if source.adapter:
         from peft import PeftModel
 
-        with explained(source.adapter):
+        with world.at_own_pace(), explained(source.adapter):
             model = PeftModel.from_pretrained(
-                model, source.adapter, is_trainable=trainable, torch_device=str(device)
+                model, source.adapter, is_trainable=trainable, torch_device=str(home)
             )
     return model.eval()
 
 
-def shard_weights(root: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
-    """Split the weights over all ranks. They move from the host to `device` a layer at a time."""
-    import torch.distributed as dist
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
+def _auto_class(config: Any) -> Any:
+    import transformers
 
-    assert dist.group.WORLD is not None
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
-    for module in (*layers, root):
-        fully_shard(module, mesh=mesh)
+    sees = getattr(config, "vision_config", None) is not None
+    if sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _rewrites_base(adapter: str | None) -> bool:
+    """Whether loading the adapter may compute with the base's weights, as PiSSA's does."""
+    if adapter is None:
+        return False
+    from peft import PeftConfig
+
+    with explained(adapter):
+        settings = PeftConfig.from_pretrained(adapter)
+    return getattr(settings, "init_lora_weights", None) not in (True, False, "gaussian", "eva")

@@ -1,4 +1,4 @@
-"""The device, and what each `precision` option means on it."""
+"""What each `precision` option means, and which to advise on a device."""
 
 from __future__ import annotations
 
@@ -40,32 +40,25 @@ def choose_precision(name: str, device: torch.device) -> Precision:
     if name not in PRECISIONS:
         raise ConfigError(f"There is no precision '{name}'.{did_you_mean(name, PRECISIONS)}")
     if name == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        name = "bf16" if native else "fp32"
+        name = "bf16" if device.type == "cuda" and not lacks_bf16(device) else "fp32"
     if name.startswith("amp_"):
         return Precision(name, torch.float32, _DTYPES[name.removeprefix("amp_")])
     return Precision(name, _DTYPES[name])
 
 
-def choose_device(name: str, ranks: int = 1) -> torch.device:
-    """`auto` is this rank's CUDA device, else Apple's GPU for a single process, else the CPU."""
-    if name == "auto":
-        apple = ranks == 1 and torch.backends.mps.is_available()
-        name = "cuda" if torch.cuda.is_available() else "mps" if apple else "cpu"
-    try:
-        device = torch.device(name)
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ConfigError(
-            f"device={name} is not available here. Use auto, cpu, cuda, cuda:<index> or mps."
-        ) from error
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
+def lacks_bf16(device: torch.device) -> bool:
+    """NVIDIA's cards before Ampere, such as the T4 and V100, only emulate it, and slowly."""
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(device) < (8, 0)
 
 
-def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, so that the host goes on to the next batch while a GPU works."""
-    if device.type != "cuda":
-        return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
+def narrower_precision(dtype: torch.dtype, device: torch.device) -> list[str]:
+    """The setting to advise when memory runs out, if any would help."""
+    return [f"precision={'fp16' if lacks_bf16(device) else 'bf16'}"] if dtype.itemsize > 2 else []
+
+
+def wider_precision(dtype: torch.dtype, device: torch.device) -> list[str]:
+    """The settings to advise after a NaN or an overflow, if any would help."""
+    if dtype == torch.float16 and not lacks_bf16(device):
+        return ["precision=bf16", "precision=fp32"]
+    return ["precision=fp32"] if dtype.itemsize == 2 else []

@@ -3,57 +3,53 @@
 A few dozen tokens go through the plain forward and through the fast paths. They must agree within
 a multiple of the model's own noise, which is how far its scores move when the embeddings are
 nudged by one rounding step. Leaks are probed apart, since one can hide in bf16's noise: with the
-shapes unchanged, other tokens in a neighbour must not move a score at all.
+shapes unchanged, other tokens in a neighbour must not move a score at all. For training, the
+gradients must agree too (gradient_check.py).
 """
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import Batching, Layout
+from seqtool.collate.plan import Layout
 from seqtool.engine import shortcuts
 from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, Paths
-from seqtool.engine.head import Request, score_targets
+from seqtool.engine.gradient_check import Comparison, GradientCheck
+from seqtool.engine.precision import wider_precision
+from seqtool.engine.probes import Probes
 from seqtool.engine.streams import can_stream, state_written
-from seqtool.errors import ConfigError, RunError
+from seqtool.errors import ConfigError, RunError, either
 from seqtool.runtime.world import World
-from seqtool.types import Example
 
 _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
-_LENGTH = 16
-_FUSED_LENGTH = 300  # spans several of the fused kernel's blocks
 _NEED_PACKING = ("shared_prefixes", "fused_attention", "two_streams")
 
 
 class SelfCheck:
     """Construct it and call its methods on every rank, under `torch.no_grad` and in eval mode."""
 
-    def __init__(self, backbone: Backbone, world: World, context: int | None) -> None:
-        self.backbone, self.world = backbone, world
+    def __init__(
+        self, backbone: Backbone, world: World, context: int | None, sharded: bool
+    ) -> None:
+        self.backbone, self.world, self._sharded = backbone, world, sharded
         self.switched_off = backbone.switched_off
-        self._random = np.random.default_rng(0)
-        size = backbone.anatomy.config.vocab_size
-        length = min(_LENGTH, context or _LENGTH)
-        # Special and image tokens lie at the two ends of a vocabulary.
-        low = min(size // 4, 300)
-        ids = np.arange(low, min(max(size * 3 // 4, low + 1), 3000))
-        offsets = np.arange(5)[:, None] * max(1, len(ids) // 5)  # so that rows differ everywhere
-        self._rows = ids[(self._random.integers(len(ids), size=length) + offsets) % len(ids)]
-        # Row 0 is a stranger, and rows 1 and 2 start alike. Rows 3 and 4 stand in for 0 and 1.
-        self._shared = length // 3
-        self._rows[[2, 4], : self._shared] = self._rows[1, : self._shared]
-        self._lengths = [length - length // 4, length - length // 8, length]
-        self._ids, self._long = ids, min(_FUSED_LENGTH, context or _FUSED_LENGTH)
+        self._probes = Probes(backbone, context)
+        self._gradients: GradientCheck | None = None
+        self._scores_failure: dict[tuple[Paths, Any], str | None] = {}  # by paths and group
         self._measure_plain()
+
+    def cover_gradients(self) -> GradientCheck:
+        """From now on, a path must also give the right gradients."""
+        self._gradients = GradientCheck(self.backbone, self._probes, self.world, self._sharded)
+        return self._gradients
 
     def choose_paths(self, layout: Layout) -> None:
         """Set the backbone's paths to all that hold, for batches laid out as `layout` if it can."""
@@ -79,7 +75,12 @@ class SelfCheck:
         """Call this once the backbone has its group."""
         if not self.backbone.paths.packed:
             return self.switched_off.get("packed", "only packed batches can be split")
-        return self._failure(self.backbone.paths)
+        paths = self.backbone.paths
+        failure = self._failure(paths)
+        if failure and paths.fused_attention:  # with fewer heads it is another kernel
+            self.switched_off["fused_attention"] = failure
+            return self._failure(replace(paths, fused_attention=False))
+        return failure
 
     def _candidates(self, layout: Layout) -> list[str]:
         backbone = self.backbone
@@ -104,36 +105,19 @@ class SelfCheck:
             names.append("two_streams")
         return names
 
-    def _plain(self, rows: Tensor) -> Tensor:
-        """[B, T - 1] log-probs from the model's own logits."""
-        rows = rows.to(self.backbone.device)
-        logits = self.backbone.root(lambda: self.backbone.call(input_ids=rows))
-        if logits.shape[:-1] != rows.shape:
-            raise ConfigError(
-                f"This model turns {list(rows.shape)} tokens into {list(logits.shape)} logits, "
-                "so they cannot be matched to their targets."
-            )
-        picked: Tensor = logits[:, :-1].float().log_softmax(-1).gather(2, rows[:, 1:, None])
-        return picked[..., 0].cpu()
-
     def _measure_plain(self) -> None:
-        rows = torch.from_numpy(self._rows[:3])
-        step = torch.finfo(self.backbone.precision.compute).eps
-
-        def nudge(module: nn.Module, arguments: Any, embeddings: Tensor) -> Tensor:
-            signs = torch.from_numpy(self._random.choice([-1.0, 1.0], tuple(embeddings.shape)))
-            return embeddings + embeddings * (signs * step).to(embeddings.dtype).to(
-                embeddings.device
-            )
-
-        plain = self._plain(rows)
+        probes, precision = self._probes, self.backbone.precision
+        step = torch.finfo(precision.compute).eps
+        plain = probes.plain()
         if not plain.isfinite().all():
+            wider = wider_precision(precision.compute, self.backbone.device)
+            advice = f"Try {either(wider)}, and check" if wider else "Check"
             raise RunError(
-                f"The model's own forward pass gives NaN or infinity in "
-                f"{self.backbone.precision.name}. Try precision=fp32, and check its weights."
+                f"The model's own forward pass gives NaN or infinity in {precision.name}. "
+                f"{advice} its weights."
             )
-        with self.backbone.anatomy.inner.get_input_embeddings().register_forward_hook(nudge):
-            noise = _size(self._plain(rows) - plain)
+        with probes.nudged():
+            noise = _size(probes.plain() - plain)
         # Rounding the logits is noise too, though a nudge may be too small to show it.
         noise = max(noise, step * _size(plain) / 16)
         self.tolerance = max(_NOISE_MULTIPLE * noise, _LEAST_TOLERANCE)
@@ -141,22 +125,10 @@ class SelfCheck:
             raise ConfigError(
                 "An activated LoRA is not causal: a later invocation changes earlier predictions."
             )
-        shared = slice(self._shared - 1)
+        shared = slice(probes.shared - 1)
         if _size(plain[1, shared] - plain[2, shared]) > self.tolerance:
             raise ConfigError("This model is not causal: later tokens change earlier predictions.")
-        examples = self._examples([0, 1, 2])
-        self._expected = torch.cat(
-            [
-                row[: len(e.tokens) - 1][e.targets[1:]]
-                for row, e in zip(plain, examples, strict=True)
-            ]
-        )
-
-    def _examples(self, rows: list[int]) -> list[Example]:
-        return [
-            Example(self._rows[row, :length], np.arange(length) >= max(1, length // 4))
-            for row, length in zip(rows, self._lengths, strict=True)
-        ]
+        self._expected = probes.at_targets(plain)
 
     def _find_tail(self) -> str | None:
         """Replace the head's output by a wide ramp, and see what the model makes of it.
@@ -171,7 +143,7 @@ class SelfCheck:
         def plant(module: nn.Module, arguments: Any, logits: Tensor) -> Tensor:
             return ramp.to(logits).expand_as(logits).clone()
 
-        ids = torch.from_numpy(self._rows[:1, :2]).to(backbone.device)
+        ids = torch.from_numpy(self._probes.rows[:1, :2]).to(backbone.device)
         with head.register_forward_hook(plant):
             seen = backbone.root(lambda: backbone.call(input_ids=ids))[0, 0].float().cpu()
         slack = 8 * torch.finfo(backbone.precision.compute).eps
@@ -188,20 +160,38 @@ class SelfCheck:
     def _failure(self, paths: Paths) -> str | None:
         """Why these paths cannot be used, agreed between the ranks. They are left switched on."""
         self.backbone.paths = paths
+        key = (paths, self.backbone.group)
+        if key not in self._scores_failure:
+            self._scores_failure[key] = self._agreed(self._disagreement)
+        failure, gradients = self._scores_failure[key], self._gradients
+        if failure or gradients is None:
+            return failure
+        comparisons: list[Comparison] = []
+        failure = self._agreed(lambda: comparisons.extend(gradients.measure()))
+        return failure or self._agreed(lambda: gradients.disagreement(comparisons))
+
+    def _agreed(self, probe: Callable[[], str | None]) -> str | None:
+        """The first failure that `probe` returns or raises on any rank."""
+        backbone = self.backbone
         try:
-            failure = self._disagreement()
+            failure = probe()
         except Exception as error:  # a model may fail in any way on input that it never expected
             failure = cause_of(error)
-            if hasattr(self.backbone.root, "reset_iter_state"):
-                self.backbone.root.reset_iter_state()  # type: ignore[operator]
+            if self._sharded:
+                from seqtool.engine.sharding import abandon_pass
+
+                abandon_pass(backbone.root)
+        if backbone.paths.fused_attention:  # the spans have stood in, with the right numbers
+            failure = failure or backbone.fusion.failure
         return next(filter(None, self.world.gather(failure)), None)
 
     def _disagreement(self) -> str | None:
-        examples = self._examples([0, 1, 2])
+        probes = self._probes
+        examples = probes.examples()
         scores: list[Tensor] = []
 
         def probe() -> None:
-            scores.extend(map(self._fast, [examples, self._examples([3, 4, 2])]))
+            scores.extend(map(probes.fast, [examples, probes.examples((3, 4, 2))]))
 
         if self.backbone.paths.two_streams:
             # A race shows only by luck, and may wreck the model. What it needs is written state.
@@ -222,41 +212,13 @@ class SelfCheck:
         return self._fused_disagreement() if self.backbone.paths.fused_attention else None
 
     def _fused_disagreement(self) -> str | None:
-        """Short rows lie in one block, so they cannot show a block wrongly skipped or unmasked."""
-        rows = np.random.default_rng(0).choice(self._ids, (3, self._long))
-        rows[2, : self._long // 2] = rows[1, : self._long // 2]
-        examples = [Example(row, np.arange(self._long) > 0) for row in rows]
-        paths, fused = self.backbone.paths, self._fast(examples)
-        self.backbone.paths = replace(paths, fused_attention=False)
-        error = _size(fused - self._fast(examples))
-        self.backbone.paths = paths
+        examples = self._probes.long_examples()
+        fused = self._probes.fast(examples)
+        with self._probes.unfused():
+            error = _size(fused - self._probes.fast(examples))
         if not error <= self.tolerance:
             return f"on long rows it is {error:.1e} from unfused attention"
         return None
-
-    def _fast(self, examples: list[Example]) -> Tensor:
-        backbone = self.backbone
-        batching = restricted(Batching(), backbone.paths)
-        batching = replace(batching, multiple=backbone.group.size() if backbone.group else 1)
-        scores = []
-        for members in [[e] for e in examples] if batching.alone_above == 0 else [examples]:
-            with backbone.prepared(build_batch(members, batching)) as work:
-                found = backbone.root(lambda: score_targets(work.logits(), work.targets, Request()))
-                scores.append(work.by_target(found["logprobs"]).cpu())
-        return torch.cat(scores)
-
-
-def restricted(batching: Batching, paths: Paths) -> Batching:
-    """`batching` in the layout that `paths` has proved."""
-    if paths.packed:
-        return replace(batching, layout="packed", share_prefixes=paths.shared_prefixes)
-    if paths.left_padding or paths.right_padding:
-        return replace(batching, layout="left" if paths.left_padding else "right")
-    return replace(batching, layout="right", alone_above=0, multiple=1)
-
-
-def in_use(paths: Paths) -> list[str]:
-    return [name for name, used in asdict(paths).items() if used]
 
 
 def _size(values: Tensor) -> float:

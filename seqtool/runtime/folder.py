@@ -1,48 +1,15 @@
-"""A run's folder: one run in it at a time, and never two runs mixed."""
+"""What a rerun may do to a run's folder: two runs are never mixed."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from seqtool.errors import ConfigError, DataError
-from seqtool.runtime.world import World
+from seqtool.runtime.world import was_restarted
 
 _ADVICE = "Choose another output.dir, or add output.overwrite=true to replace it."
-
-
-@contextmanager
-def claimed(folder: Path, world: World) -> Iterator[None]:
-    """Rank 0 holds the folder. The system frees the lock of a killed run."""
-    lock = FileLock(folder / ".lock", timeout=0)
-
-    def acquire() -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise ConfigError(
-                f"{folder} is in use by another run. Wait for it, or choose another output.dir."
-            ) from None
-
-    world.on_main(acquire)
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def in_use(folder: Path) -> bool:
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            return False
-    except Timeout:
-        return True
 
 
 def starts_over(overwrite: bool, refuse_other_run: Callable[[], None]) -> bool:
@@ -50,8 +17,7 @@ def starts_over(overwrite: bool, refuse_other_run: Callable[[], None]) -> bool:
 
     A restarted job repeats its command line, but must not discard its own progress.
     """
-    restarts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-    if overwrite and all(os.environ.get(name, "0") == "0" for name in restarts):
+    if overwrite and not was_restarted():
         return True
     try:
         refuse_other_run()

@@ -155,12 +155,15 @@ def _fingerprint(path: str, revision: str | None, config_name: str) -> str:
 
 
 @contextmanager
-def explained(path: str) -> Iterator[None]:
-    """Wrap each load of `path`: it waits on no dead network, and fails with one helpful message."""
+def explained(path: str, less_memory: str = "parallel=fsdp") -> Iterator[None]:
+    """Wrap each load of `path`: it waits on no dead network, and fails with one helpful message.
+
+    `less_memory` is what to advise if the weights do not fit.
+    """
     try:
         with cache_only_if_unserved(path):
             yield
     except SeqtoolError:
         raise
     except Exception as error:
-        raise explain(path, error) from error
+        raise explain(path, error, less_memory) from error

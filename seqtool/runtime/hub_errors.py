@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from seqtool.errors import ConfigError, RunError, SeqtoolError
 
 
-def explain(path: str, error: BaseException) -> SeqtoolError:
+def explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
     causes = list(_causes(error))
     # By name, since the classes are spread over libraries that may not be imported yet.
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
@@ -40,7 +40,7 @@ def explain(path: str, error: BaseException) -> SeqtoolError:
             "(for a reference, reference.trust_remote_code=true)."
         )
     if kinds & {"MemoryError", "OutOfMemoryError"} or "can't allocate memory" in detail:
-        return RunError(f"{path} does not fit in memory. Try precision=bf16 or parallel=fsdp.")
+        return RunError(f"{path} does not fit in memory. Try {less_memory}.")
     return ConfigError(f"{path} cannot be loaded: {detail}")
 
 

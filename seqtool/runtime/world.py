@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from seqtool.errors import ConfigError, RunError, SeqtoolError, counted
+from seqtool.errors import ConfigError, RunError, SeqtoolError, counted, end_process
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
+
+_HEARTBEAT_SECONDS = 10
+_GRACE_SECONDS = 30  # for a busy rank to finish after another has died; torchrun gives as long
+_NO_LIMIT = timedelta(days=30)
 
 
 class LostRanks(RunError):
@@ -38,28 +43,73 @@ class World:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Every rank's value, on every rank. It waits for as long as any rank is `busy`."""
         if self.size == 1:
             return [value]
+        while True:
+            busy, values = zip(*self._exchange(False, value), strict=True)
+            if not any(busy):
+                return list(values)
+
+    def _exchange(self, busy: bool, value: Any) -> list[tuple[bool, Any]]:
         import torch.distributed as dist
 
-        values: list[Any] = [None] * self.size
+        messages: list[Any] = [None] * self.size
         with watching_ranks(self.timeout):
-            dist.all_gather_object(values, value)
-        return values
+            dist.all_gather_object(messages, (busy, value))
+        return messages
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around long work of this rank's own, which the others must not take for a hang.
+
+        A thread answers their `gather` with a heartbeat, so a rank that dies or freezes is still
+        noticed. The block must not call `gather`, which must be every rank's next collective.
+        """
+        if self.size == 1:
+            yield
+            return
+        done, lost = threading.Event(), []
+
+        def beat() -> None:
+            try:
+                while not done.wait(min(_HEARTBEAT_SECONDS, self.timeout / 4)):
+                    self._exchange(True, None)
+            except LostRanks as error:
+                lost.append(error)
+                if not done.wait(min(_GRACE_SECONDS, self.timeout)):
+                    end_process(f"Error on rank {self.rank}: {error}")
+
+        thread = threading.Thread(target=beat, name="seqtool-heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+        if lost:
+            raise lost[0]
+
+    @contextmanager
+    def at_own_pace(self) -> Iterator[None]:
+        """Every rank does the block, as slowly as its disk or network needs. Then they meet."""
+        with self.busy():
+            yield
+        self.barrier()
 
     def from_main(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         return cast(T, self.gather(value if self.is_main else None)[0])
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0. All ranks get its result, or raise its expected error."""
+        """Do `work` on rank 0, however long it takes. All get its result or expected error."""
         outcome: Any = None
         if self.is_main:
-            try:
-                outcome = work()
-            except SeqtoolError as error:
-                outcome = error
+            with self.busy():
+                try:
+                    outcome = work()
+                except SeqtoolError as error:
+                    outcome = error
         outcome = self.from_main(outcome)
         if isinstance(outcome, SeqtoolError):
             raise outcome
@@ -74,6 +124,14 @@ class World:
         if degree == 1:
             return None
         group = _subgroup(degree, self.timeout)
+        self.barrier()  # see `join_world`
+        return group
+
+    def patient_group(self) -> ProcessGroup | None:
+        """All ranks with no time limit, for a library's collectives inside `at_own_pace`."""
+        if self.size == 1:
+            return None
+        group = _patient_group()
         self.barrier()  # see `join_world`
         return group
 
@@ -95,6 +153,12 @@ def launched_size() -> int:
 
 def launched_rank() -> int:
     return int(os.environ["RANK"]) if launched_size() > 1 else 0
+
+
+def was_restarted() -> bool:
+    """Whether SLURM has requeued this job, or torchrun has started its ranks again."""
+    counts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+    return any(os.environ.get(name, "0") != "0" for name in counts)
 
 
 def join_world(timeout: int) -> World:
@@ -160,6 +224,7 @@ def leave_world() -> None:
 
         if dist.is_initialized():
             _subgroup.cache_clear()
+            _patient_group.cache_clear()
             dist.destroy_process_group()
 
 
@@ -179,4 +244,12 @@ def _subgroup(degree: int, timeout: int) -> ProcessGroup:
     import torch.distributed as dist
 
     group: ProcessGroup = dist.new_subgroups(degree, timeout=timedelta(seconds=timeout))[0]
+    return group
+
+
+@cache
+def _patient_group() -> ProcessGroup:
+    import torch.distributed as dist
+
+    group: ProcessGroup = dist.new_group(backend="gloo", timeout=_NO_LIMIT)
     return group

@@ -20,9 +20,9 @@ import numpy as np
 
 from seqtool.collate.plan import CPU_BUDGET, check_fit
 from seqtool.config.collate import CollatorConfig
-from seqtool.data.blocks import in_blocks
 from seqtool.data.encoder import Encoder
-from seqtool.errors import DataError, RunError
+from seqtool.engine.precision import wider_precision
+from seqtool.errors import DataError, RunError, either
 from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
@@ -64,7 +64,6 @@ class Pipeline:
     runner: Runner
     encoder: Encoder
     skip_errors: bool = False
-    images: bool = False  # the model takes them
     collator: CollatorConfig = field(default_factory=CollatorConfig)
     world: World = field(default_factory=World)
     watcher: Watcher = field(default_factory=Watcher)
@@ -83,7 +82,7 @@ class Pipeline:
         # A block should make several batches for each rank.
         scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
         started = time.perf_counter()
-        for block in in_blocks(self.encoder.prepare(rows), scale, self.images):
+        for block in self.encoder.blocks(rows, scale):
             records = [self._vetted(r) for r in encode_block(self.encoder, block, self.world)]
             bad = None if self.skip_errors else next((r for r in records if r.error), None)
             if bad is not None:  # what comes before it is still scored, and saved
@@ -168,10 +167,11 @@ class Pipeline:
     def _not_finite(self, records: list[Encoded], done: dict[Key, TokenScores]) -> RunError:
         index = min(key[0] for key, found in done.items() if not np.isfinite(_sums([found])[1]))
         record = next(record for record in records if record.row.index == index)
-        precision = self.runner.engine.backbone.precision.name
-        advice = "Check the model's weights." if precision == "fp32" else "Try precision=fp32."
+        backbone = self.runner.engine.backbone
+        wider = wider_precision(backbone.precision.compute, backbone.device)
+        advice = f"Try {either(wider)}." if wider else "Check the model's weights."
         return RunError(
-            f"{record.row.place}: the model gives NaN or infinity in {precision}, "
+            f"{record.row.place}: the model gives NaN or infinity in {backbone.precision.name}, "
             f"on this record or one in its batch. {advice}"
         )
 

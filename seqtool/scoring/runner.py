@@ -11,10 +11,12 @@ from torch import Tensor
 
 from seqtool.collate.batches import build_batch
 from seqtool.collate.plan import Plan, plan_batches
+from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
+from seqtool.engine.precision import narrower_precision
 from seqtool.engine.streams import STREAMS, streamed
-from seqtool.errors import RunError
+from seqtool.errors import RunError, either
 from seqtool.scoring.drafts import DraftFeatures
 from seqtool.scoring.schedule import for_streams
 from seqtool.types import Example, TokenScores
@@ -121,9 +123,11 @@ class Runner:
     def _halve(self, plan: Plan, note: Callable[[str], None]) -> None:
         what = f"Out of memory on a batch of {plan.positions:,} positions"
         if len(plan.members) == 1:
+            backbone = self.engine.backbone
+            narrower = narrower_precision(backbone.precision.weights, backbone.device)
             raise RunError(
                 f"{what}, which is one example. Lower protocol.window or data.max_length, or try "
-                "chunk=small, precision=bf16 or parallel=sp2."
+                f"{either(['chunk=small', *narrower, 'parallel=sp2'])}."
             )
         if self.engine.in_lockstep:  # the other ranks are waiting inside this batch
             raise RunError(f"{what}. Set collator.max_tokens={plan.positions // 2} and run again.")
@@ -141,9 +145,3 @@ def fetch(launches: Iterable[list[Launched]]) -> dict[int, TokenScores]:
         for members, counts, scores in [each for launch in launches for each in launch]
         for member, found in zip(members, split_scores(scores, counts), strict=True)
     }
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has a class for it.
-    worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -17,10 +17,11 @@ from seqtool.config.model import ChunkConfig
 from seqtool.config.schema import validate
 from seqtool.data.encoder import Encoder
 from seqtool.data.vocabulary import load_vocabulary, vocabulary_of
+from seqtool.engine.devices import choose_device
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.loading import load_model
-from seqtool.engine.precision import Precision, choose_device, choose_precision
+from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.metrics.perplexity import PerplexityTotals
 from seqtool.runtime.hub import check_model, expand_home
@@ -96,6 +97,7 @@ class Scorer:
         adapter: str | PathLike[str] | None = None,
         chat_template: str | PathLike[str] | None = None,
         trust_remote_code: bool = False,
+        hub_kernels: bool = False,
         precision: str = "auto",
         device: str = "auto",
         collator: str = "auto",
@@ -104,7 +106,7 @@ class Scorer:
     ) -> Scorer:
         """Load a Hub id or a folder. The arguments mean what the config keys of their names do."""
         given: list[Any] = [path, revision, tokenizer, adapter, chat_template, trust_remote_code]
-        source = expand_home(ModelConfig(*given))  # which also makes text of a Path
+        source = expand_home(ModelConfig(*given, hub_kernels=hub_kernels))  # a Path becomes text
         forget_answers()  # a long-lived process must see a commit that was pushed meanwhile
         check_model(source)
         place = choose_device(str(device))
@@ -186,7 +188,6 @@ class Scorer:
             Runner(self._engine, request),
             Encoder(self._vocabulary, data, protocol, purpose, offsets),
             skip_errors=data.on_error == "skip",
-            images=self._vocabulary.processor is not None,
             collator=self._collator,
             watcher=_Logging(),
         )

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from seqtool.errors import DataError
 from seqtool.runtime.files import read_json, remove_folder, unwritable, whole_folder, write_json
-from seqtool.runtime.world import World
+from seqtool.runtime.world import LostRanks, World, watching_ranks
 
 _NAME = re.compile(r"step-(\d+)")
 _PROGRESS = "progress.json"
@@ -38,7 +39,7 @@ class Checkpoints:
             return
         with whole_folder(path, self._world) as partial:
             try:
-                save(tensors, checkpoint_id=partial, no_dist=self._world.size == 1)
+                self._on_all_ranks(save, tensors, partial)
             except CheckpointException as error:
                 raise unwritable(path, _first_cause(error)) from error
             self._world.on_main(lambda: write_json(partial / _PROGRESS, progress))
@@ -51,7 +52,9 @@ class Checkpoints:
 
         progress = read_json(path / _PROGRESS)
         try:
-            load(tensors, checkpoint_id=path, no_dist=self._world.size == 1)
+            self._on_all_ranks(load, tensors, path)
+        except LostRanks:
+            raise
         except (CheckpointException, Exception) as error:
             raise DataError(
                 f"{path} is damaged: {_first_cause(error)}\n"
@@ -59,6 +62,12 @@ class Checkpoints:
             ) from error
         del progress["format_version"]
         return progress
+
+    def _on_all_ranks(self, move: Callable[..., Any], tensors: dict[str, Any], path: Path) -> None:
+        """Save or load. The ranks' disks may differ in speed by more than `parallel.timeout`."""
+        group = self._world.patient_group()
+        with self._world.at_own_pace(), watching_ranks(self._world.timeout):
+            move(tensors, checkpoint_id=path, process_group=group, no_dist=group is None)
 
     def prune(self, keep: int) -> None:
         """Remove all but the last `keep`, and whatever a killed run left half done."""

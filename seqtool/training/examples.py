@@ -122,6 +122,10 @@ class TrainingSet:
         images = _NOT_LOADED if number in self._with_images else None
         return Example(np.where(targets, stored, ~stored), targets, images)
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self._with_images)
+
     def with_images(self, number: int, example: Example) -> Example:
         if not example.images:
             return example

@@ -11,7 +11,6 @@ from seqtool.audit.summary import Summary, summarise
 from seqtool.audit.tally import Tally
 from seqtool.collate.plan import check_fit
 from seqtool.config import Config, DataConfig
-from seqtool.data.blocks import in_blocks
 from seqtool.data.encoder import Encoder
 from seqtool.data.sources import read_rows
 from seqtool.errors import DataError
@@ -29,7 +28,6 @@ class Intake:
 
     config: Config
     world: World
-    images: bool  # the model takes them
 
     def fill(
         self, training: TrainingSet, name: str, data: DataConfig, show: Callable[[int], None]
@@ -72,7 +70,7 @@ class Intake:
             raise DataError(f"train.valid: {data.path} has no token to score.")
 
     def _blocks(self, encoder: Encoder, data: DataConfig) -> Iterator[list[Encoded]]:
-        for rows in in_blocks(encoder.prepare(read_rows(data)), self.world.size, self.images):
+        for rows in encoder.blocks(read_rows(data), self.world.size):
             block = encode_block(encoder, rows, self.world)
             for record in block:
                 check_fit(self.config.collator, record, self.config.parallel.sp_degree)

@@ -12,7 +12,7 @@ from seqtool.config.train import TrainConfig
 from seqtool.errors import RunError, SeqtoolError
 from seqtool.runtime.jsonl import append_jsonl
 from seqtool.runtime.stop import StopFlag, Stopped
-from seqtool.runtime.world import World
+from seqtool.runtime.world import LostRanks, World
 from seqtool.training.folder import TrainFolder
 from seqtool.training.trainer import Progress, Trainer
 
@@ -27,6 +27,7 @@ class Loop:
     files: TrainFolder
     train: TrainConfig
     world: World
+    on_save: Callable[[], None]  # called on every rank after each checkpoint
 
     def resume(self) -> Path | None:
         """Load and return the last checkpoint, if there is one. metrics.jsonl is cut to match."""
@@ -57,7 +58,7 @@ class Loop:
                 progress.unlogged = None
                 show(line)
                 stop.heed(self.world)
-                if progress.step % self.train.save_every == 0:
+                if progress.step % self.train.save_every == 0 and progress.step < last:
                     self._save()
         except Stopped:
             self._save()
@@ -70,6 +71,14 @@ class Loop:
             raise
         if not trainer.weights.are_finite():
             raise RunError("The last update overflowed the weights. Try a lower train.lr.")
+        try:
+            self._save()  # so that a kill while the model is written loses no step
+        except LostRanks:
+            raise
+        except RunError as error:  # the model is a third of the size, and may still fit
+            if self.world.is_main:
+                note(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
 
     def _save(self) -> None:
         self.files.checkpoints.save(self.trainer.weights.state(), asdict(self.trainer.progress))
+        self.on_save()

@@ -1,25 +1,31 @@
-"""Load a model for training, and write the trained one for transformers or peft to load."""
+"""Load a model for training, and see to it that what should learn can."""
 
 from __future__ import annotations
 
+import copy
+import logging
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from seqtool.config import Config, ModelConfig
+from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine
+from seqtool.engine.hub_kernels import downloads_refused
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_precision
-from seqtool.errors import ConfigError
-from seqtool.runtime.files import whole_folder
+from seqtool.errors import ConfigError, RunError, counted
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
-from seqtool.training.weights import reshard
-from seqtool.types import Vocabulary
+
+# They run, and by design do not learn from the loss: one picks keys for sparse attention, and the
+# other is BERT's summary of a sentence.
+_OUTSIDE_THE_LOSS = ["indexer", "pooler"]
 
 
 def trains_adapter(config: Config) -> bool:
@@ -40,8 +46,11 @@ def load_trainable(
     config: Config, precision: Precision, device: torch.device, world: World
 ) -> Engine:
     sharded = config.parallel.shard_weights and world.size > 1
-    home = torch.device("cpu") if sharded else device
-    model = load_model(config.model, precision.weights, home, trainable=True)
+    model = load_model(config.model, precision.weights, device, True, world, sharded)
+    _check_quantisation(model, config)
+    frozen, fp32_modules = _as_designed(model, precision.compute, config.model)
+    for weight in frozen:
+        weight.requires_grad_(False)
     if config.train.lora.rank is not None:
         model = _with_lora(model, config)
     if trains_adapter(config):
@@ -49,20 +58,113 @@ def load_trainable(
         for weight in model.parameters():
             if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits
                 weight.data = weight.data.float()
-    elif getattr(model, "is_quantized", False):  # only its few plain weights would learn
-        raise ConfigError(
-            f"{config.model.path} is quantised, so its weights cannot be trained. "
-            "Use the model that it was made from, or add train.lora.rank=16."
-        )
-    engine = Engine(
-        model, precision, device, config.collator, config.chunk.size, config.parallel, world
-    )
-    if sharded:
-        _sum_gradients(engine)
+    _freeze(model, config.train.freeze or [])
+    settings = (config.collator, config.chunk.size, config.parallel)
+    engine = Engine(model, precision, device, *settings, world, fp32_modules)
     if config.train.activation_checkpointing:
         _recompute_layers(engine)
     model.train(config.objective.name != "dpo")  # DPO compares with scores made without dropout
     return engine
+
+
+def check_learning(engine: Engine, has_images: bool) -> set[str]:
+    """Prove the fast paths' gradients, and refuse a model in which a weight gets none.
+
+    Returns the trainable weights that this run has no use for, such as a vision tower on text.
+    """
+    try:
+        check = engine.prove_gradients()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "Out of memory in a backward pass over a few tokens. Try train.lora.rank=16, "
+            "train.activation_checkpointing=true, or parallel=fsdp on more ranks."
+        ) from error
+    if cut_off := [name for name in check.cut_off if not is_named(name, _OUTSIDE_THE_LOSS)]:
+        raise ConfigError(
+            f"{_some(cut_off)} should learn, but no gradient reaches there, even without the "
+            "fast paths. If that is meant, name the weights or their module in train.freeze."
+        )
+    # Images may use what text does not, and a few tokens do not visit every expert.
+    idle = [] if has_images else [name for name in check.idle if "expert" not in name]
+    unused = [*check.cut_off, *idle]
+    if len(unused) == sum(weight.requires_grad for weight in engine.backbone.model.parameters()):
+        raise ConfigError(
+            f"Nothing would learn, as the loss does not depend on {_some(unused)}. "
+            "See train.lora.modules and train.freeze."
+        )
+    if unused:
+        logging.getLogger("seqtool").warning(
+            "The loss does not depend on %s. train.freeze leaves them out, and saves memory.",
+            _some(unused),
+        )
+    if engine.sharded:
+        from seqtool.engine.sharding import reduce_unused_gradients
+
+        reduce_unused_gradients(engine.backbone.root)
+    return set(unused)
+
+
+def is_named(weight: str, names: list[str]) -> bool:
+    """Whether one of `names` is a whole part of the weight's dotted name."""
+    return any(f".{name}." in f".{weight}." for name in names)
+
+
+def _some(weights: list[str]) -> str:
+    others = f" and {counted(len(weights) - 1, 'other weight')}" if len(weights) > 1 else ""
+    return weights[0] + others
+
+
+def _check_quantisation(model: Any, config: Config) -> None:
+    if not getattr(model, "is_quantized", False):
+        return
+    if not trains_adapter(config):  # only its few plain weights would learn
+        raise ConfigError(
+            f"{config.model.path} is quantised, so its weights cannot be trained. "
+            "Use the model that it was made from, or add train.lora.rank=16."
+        )
+    if not model.hf_quantizer.is_trainable:
+        advice = " Leave out model.hub_kernels, and it is dequantised." * config.model.hub_kernels
+        raise ConfigError(
+            f"No gradient passes through the quantised layers of {config.model.path}, so an "
+            f"adapter would learn wrongly.{advice or ' Use the model that it was made from.'}"
+        )
+
+
+def _as_designed(
+    model: Any, dtype: torch.dtype, source: ModelConfig
+) -> tuple[list[nn.Parameter], list[nn.Module]]:
+    """The weights that the architecture never trains, and the modules it keeps in fp32 at `dtype`.
+
+    Loading erases both marks, so they are read from an empty copy.
+    """
+    if hasattr(model, "get_base_model") or getattr(model, "is_quantized", False):
+        return [], []  # all but the adapter is frozen
+    with torch.device("meta"), downloads_refused(source):
+        empty = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    patterns = [pattern.replace("*", ".*") for pattern in empty._get_dtype_plan(dtype)]
+    designed, loaded = dict(empty.named_parameters()), dict(model.named_parameters())
+    names = [name for name in loaded if name in designed]
+    owners = {
+        name.rpartition(".")[0]
+        for name in names
+        if designed[name].dtype != dtype or any(re.search(each, name) for each in patterns)
+    }
+    frozen = [loaded[name] for name in names if not designed[name].requires_grad]
+    return frozen, [model.get_submodule(name) for name in owners]
+
+
+def _freeze(model: Any, names: list[str]) -> None:
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for name in names:
+        matches = [weight for each, weight in weights.items() if is_named(each, [name])]
+        if not matches:
+            raise ConfigError(f"train.freeze: the model has no module or weight named '{name}'.")
+        for weight in matches:
+            weight.requires_grad_(False)
+    if not any(weight.requires_grad for weight in weights.values()):
+        raise ConfigError("train.freeze leaves no weight to train.")
 
 
 def _with_lora(model: Any, config: Config) -> Any:
@@ -96,17 +198,6 @@ def _name_base(model: Any, source: ModelConfig) -> None:
     settings.revision = source.revision
 
 
-def _sum_gradients(engine: Engine) -> None:
-    """FSDP would average them, and the loss is already divided by the global count."""
-    from torch.distributed.fsdp import FSDPModule
-
-    for module in engine.backbone.root.modules():
-        if isinstance(module, FSDPModule):
-            module.set_gradient_divide_factor(1.0)
-            module.set_force_sum_reduction_for_comms(True)
-            module.set_reduce_scatter_unused_params(True)  # as when only one rank has images
-
-
 def _recompute_layers(engine: Engine) -> None:
     """transformers' own switch works only in train mode, which would turn DPO's dropout on."""
     from transformers.modeling_layers import GradientCheckpointingLayer
@@ -118,40 +209,3 @@ def _recompute_layers(engine: Engine) -> None:
         raise ConfigError("train.activation_checkpointing: this model's layers cannot be found.")
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-
-def export(engine: Engine, vocabulary: Vocabulary, folder: Path, world: World) -> None:
-    """Every rank calls this. `folder` appears whole, with the tokenizer, template and processor."""
-    model = engine.backbone.model
-    is_adapter = model is not engine.backbone.anatomy.inner
-    options: dict[str, Any] = {"save_embedding_layers": False} if is_adapter else {}
-    if engine.sharded:
-        options["state_dict"] = _gathered(engine, is_adapter, world)
-
-    def write() -> None:
-        with whole_folder(folder, World()) as partial_folder:
-            model.save_pretrained(partial_folder, **options)
-            if vocabulary.processor is not None:
-                # The tokenizer's template is the one that the data went through.
-                vocabulary.processor.chat_template = vocabulary.tokenizer.chat_template
-                vocabulary.processor.save_pretrained(partial_folder)
-            if vocabulary.tokenizer is not None:
-                vocabulary.tokenizer.save_pretrained(partial_folder)
-
-    world.on_main(write)
-
-
-def _gathered(engine: Engine, only_trained: bool, world: World) -> dict[str, Tensor]:
-    """The whole weights in rank 0's host memory. One at a time passes through the devices."""
-    reshard(engine)
-    whole: dict[int, Tensor] = {}  # by identity, so that tied weights stay tied
-    state = {}
-    for name, value in engine.backbone.model.state_dict(keep_vars=True).items():
-        if only_trained and not value.requires_grad:
-            continue
-        if id(value) not in whole:
-            tensor = value.detach()
-            tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-            whole[id(value)] = tensor.cpu() if world.is_main else torch.empty(0)
-        state[name] = whole[id(value)]
-    return state

@@ -2,8 +2,9 @@
 
 1. Every rank makes the same global batch, and takes its share.
 2. Each micro-batch adds the gradient of the global loss through its own examples.
+   The ranks' gradients are summed while backward runs.
 3. The ranks exchange their examples' log-probs, from which each computes the same loss.
-4. Gradients are summed over all ranks. Only if they and the loss are finite do the weights move.
+4. Only if the loss and the gradients are finite do the weights move.
 """
 
 from __future__ import annotations
@@ -21,10 +22,11 @@ from torch import Tensor
 
 from seqtool.collate.batches import build_batch
 from seqtool.config import Config
+from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine
-from seqtool.errors import RunError
+from seqtool.engine.precision import wider_precision
+from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
-from seqtool.scoring.runner import is_out_of_memory
 from seqtool.training.examples import GlobalBatch, TrainingSet
 from seqtool.training.objectives import Objective
 from seqtool.training.schedule import Schedule
@@ -49,6 +51,7 @@ class Trainer:
     def __init__(
         self,
         engine: Engine,
+        weights: Weights,
         data: TrainingSet,
         schedule: Schedule,
         objective: Objective,
@@ -56,12 +59,11 @@ class Trainer:
         world: World,
     ) -> None:
         self._engine, self._data, self._objective, self._world = engine, data, objective, world
-        self.schedule = schedule
-        self.weights = Weights(engine, config.train, world)
+        self.weights, self.schedule = weights, schedule
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
         self.progress = Progress(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
-        self._group, self._peer = divmod(world.rank, engine.sp_degree)
+        self._group = world.rank // engine.sp_degree
         self._batching = training_batching(
             engine, config.collator.max_tokens, config.train.activation_checkpointing
         )
@@ -72,13 +74,17 @@ class Trainer:
         step = progress.step + 1
         batch = self._data.batch(self.schedule.items(step))
         while True:
-            own = self._backward_within_memory(batch, step, note)
-            logprobs = sum(self._world.gather(np.zeros(len(own)) if self._peer else own))
+            own = self._attempt(batch, step, note)
+            self.weights.sum_gradients()
+            shares = self._world.gather(own)
+            if any(share is None for share in shares):
+                continue
+            logprobs: Any = sum(shares[:: self._engine.sp_degree])  # peers have the same numbers
             found = self._objective(batch, torch.as_tensor(logprobs))
             figures = {name: float(value) for name, value in found.items()}
             if not all(map(math.isfinite, figures.values())):
                 raise self._not_finite("loss", step, batch, batch.owners[~np.isfinite(logprobs)])
-            norm = self.weights.sum_gradients() / progress.loss_scale
+            norm = self.weights.gradient_norm() / progress.loss_scale
             if math.isfinite(norm):
                 break
             if progress.loss_scale <= 1:
@@ -103,24 +109,29 @@ class Trainer:
             "seconds": time.perf_counter() - started,
         }
 
-    def _backward_within_memory(
-        self, batch: GlobalBatch, step: int, note: Callable[[str], None]
-    ) -> Any:
-        """[E] the log-probs of this rank's examples, and 0 for the others."""
+    def _attempt(self, batch: GlobalBatch, step: int, note: Callable[[str], None]) -> Any:
+        """[E] the log-probs of this rank's examples, and 0 for the others.
+
+        None after a failure that this rank has adapted to. All ranks then take the step again.
+        """
         # By the engine's batching, which is the same on all ranks even if one has had to shrink.
         groups = self._world.size // self._engine.sp_degree
-        items = divide(batch, self._engine.batching, groups)
-        while True:
-            self.weights.clear_gradients()
-            torch.manual_seed(self.schedule.dropout_seed(step, self._world.rank))
-            share = self._share(items, batch)
-            try:
-                return self._backward(batch, share).cpu().double().numpy()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+        share = self._share(divide(batch, self._engine.batching, groups), batch)
+        self.weights.clear_gradients()
+        torch.manual_seed(self.schedule.dropout_seed(step, self._world.rank))
+        try:
+            return self._backward(batch, share).cpu().double().numpy()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                # The fused kernel is the one suspect that can be replaced. In lockstep the other
+                # ranks are waiting inside this batch, so it cannot be taken again.
+                if not self._engine.backbone.paths.fused_attention or self._engine.in_lockstep:
                     raise
-            # Out here the failed attempt's tensors are free again.
-            self._halve(batch, share, note)
+                self._engine.backbone.fusion.step_down(error)
+                return None
+        # Out here the failed attempt's tensors are free again.
+        self._halve(batch, share, note)
+        return None
 
     def _share(self, items: list[list[list[int]]], batch: GlobalBatch) -> Share:
         if not self._engine.sharded:
@@ -139,8 +150,10 @@ class Trainer:
         for members in share.partial:
             with torch.no_grad(), self._log_probs(batch, members, known) as logprobs:
                 known = logprobs
-        for members in share.batches:
+        for number, members in enumerate(share.batches, 1):
             with self._log_probs(batch, members, known) as logprobs:
+                if number == len(share.batches):
+                    self.weights.before_last_backward()
                 (self._objective(batch, logprobs)["loss"] * self.progress.loss_scale).backward()
             known = logprobs.detach()
         return known
@@ -179,8 +192,10 @@ class Trainer:
         origins = sorted({self._data.origin(item) for item in items.tolist()})
         rows = ", ".join(f"{name} row {row}" for name, row in origins[:_NAMED_ROWS])
         rows += " and more" if len(origins) > _NAMED_ROWS else ""
-        fp32 = self._engine.backbone.precision.compute == torch.float32
+        wider = wider_precision(
+            self._engine.backbone.precision.compute, self._engine.backbone.device
+        )
         return RunError(
             f"Step {step} has a NaN or infinite {what}, on {rows}. It did not reach the weights. "
-            f"Try a lower train.lr{'' if fp32 else ' or precision=fp32'}, in another output.dir."
+            f"Try {either(['a lower train.lr', *wider])}, in another output.dir."
         )

@@ -8,42 +8,53 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from seqtool.config.train import TrainConfig
+from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine
 from seqtool.errors import RunError
 from seqtool.runtime.world import World
-from seqtool.scoring.runner import is_out_of_memory
+from seqtool.training.replicas import GradientSum
 
 
 class Weights:
-    def __init__(self, engine: Engine, train: TrainConfig, world: World) -> None:
+    def __init__(self, engine: Engine, train: TrainConfig, world: World, unused: set[str]) -> None:
+        """`unused` names the trainable weights that get no gradient in this run."""
         self._engine, self._world = engine, world
-        reshard(engine)
         named = engine.backbone.model.named_parameters()
         self._trained: dict[str, Tensor] = {name: p for name, p in named if p.requires_grad}
-        self._optimizer = _optimizer(list(self._trained.values()), train)
+        self._optimizer = _optimizer(self._trained, unused, train)
+        self._sum = None  # FSDP adds the gradients up itself
+        if world.size > 1 and not engine.sharded:
+            with _holding_state():
+                self._sum = GradientSum(list(self._trained.values()))
 
     @property
     def count(self) -> int:
         return sum(weight.numel() for weight in self._trained.values())
 
     def clear_gradients(self) -> None:
-        self._optimizer.zero_grad()
+        self._optimizer.zero_grad(set_to_none=self._sum is None)  # DDP's are views of its buckets
 
-    def sum_gradients(self) -> float:
-        """Add up the ranks' gradients in place, and return the norm, equal on every rank."""
+    def before_last_backward(self) -> None:
+        if self._sum is not None:
+            self._sum.start()
+
+    def sum_gradients(self) -> None:
+        """Every rank calls this after its passes, even if one of them failed."""
+        if self._sum is not None:
+            self._sum.finish()
+
+    def gradient_norm(self) -> float:
+        """Of the summed gradients. It is equal on every rank."""
         for weight in self._trained.values():
-            if weight.grad is None:  # unused here, though perhaps not on another rank
+            if (
+                weight.grad is None
+            ):  # the step did not use it; several ranks would have summed zeros
                 with _holding_state():
                     weight.grad = torch.zeros_like(weight)
-        gradients = self._local_gradients()
-        if self._world.size > 1 and not self._engine.sharded:
-            for pending in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
-                pending.wait()
-        return self._norm(gradients)
+        return self._norm(self._local_gradients())
 
     def update(self, lr: float, gradient_factor: float) -> None:
         if gradient_factor != 1:
@@ -59,7 +70,6 @@ class Weights:
 
     def state(self) -> dict[str, Any]:
         """The live tensors that training changes, for a checkpoint to save or to load into."""
-        reshard(self._engine)
         model = self._engine.backbone.model
         buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
         return {
@@ -92,13 +102,6 @@ class Weights:
         return math.sqrt(sum(squares) if self._engine.sharded else squares[0])
 
 
-def reshard(engine: Engine) -> None:
-    """After a forward pass with no backward, FSDP's root still shows its gathered copies."""
-    if engine.sharded:
-        root: Any = engine.backbone.root
-        root.reshard()
-
-
 @contextmanager
 def _holding_state() -> Iterator[None]:
     """What is kept for each weight takes the same memory, however small the micro-batches are."""
@@ -117,10 +120,17 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def _optimizer(weights: list[Tensor], train: TrainConfig) -> torch.optim.Optimizer:
-    groups = [  # biases and norm gains do not decay
-        {"params": [w for w in weights if w.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
+def _optimizer(
+    weights: dict[str, Tensor], unused: set[str], train: TrainConfig
+) -> torch.optim.Optimizer:
+    # Biases and norm gains do not decay, nor does a weight that no gradient could hold up.
+    decaying = {name for name, weight in weights.items() if weight.ndim > 1} - unused
+    groups = [
+        {
+            "params": [w for name, w in weights.items() if (name in decaying) == decays],
+            "weight_decay": train.weight_decay if decays else 0.0,
+        }
+        for decays in (True, False)
     ]
     if train.optimizer == "sgd":
         return torch.optim.SGD(groups)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import seqtool
-from seqtool.engine import kernels, selfcheck
+from seqtool.engine import kernels
 from seqtool.engine.visibility import Visibility
-from tests import models, reference
+from tests import fusing, models, reference
 from tests.cli import seqtool as command_line
 from tests.cli import write_jsonl
 
@@ -109,19 +109,15 @@ def test_the_model_is_left_as_it_was():
 
 
 @pytest.fixture
-def fusing(monkeypatch, recwarn):
-    """Offer fused attention on the CPU, where it runs uncompiled."""
-    usual = selfcheck.SelfCheck._candidates
-    monkeypatch.setattr(
-        selfcheck.SelfCheck, "_candidates", lambda *given: [*usual(*given), "fused_attention"]
-    )
+def fused(monkeypatch, recwarn):
+    fusing.offer(monkeypatch)
 
 
 def broken_compiler(compiled):
     raise RuntimeError("no C compiler")
 
 
-def test_fused_attention_that_fails_after_the_self_check(fusing, monkeypatch, caplog):
+def test_fused_attention_that_fails_after_the_self_check(fused, monkeypatch, caplog):
     model = models.tiny("mistral", sliding_window=24, head_dim=8)
     scorer = seqtool.Scorer(model)
     assert "fused_attention" in scorer.fast_paths
@@ -134,15 +130,15 @@ def test_fused_attention_that_fails_after_the_self_check(fusing, monkeypatch, ca
     assert caplog.text.count("off from here on: RuntimeError: no C compiler") == 1
 
 
-def test_fused_attention_that_never_compiles(fusing, monkeypatch, caplog):
+def test_fused_attention_that_never_compiles(fused, monkeypatch, caplog):
     monkeypatch.setattr(kernels, "_flex_attention", broken_compiler)
     paths = paths_with_right_scores(models.tiny("llama"))
     assert "shared_prefixes" in paths and "fused_attention" not in paths
     assert "fused_attention is off for this model: RuntimeError: no C compiler" in caplog.text
 
 
-def test_fused_attention_that_is_wrong_only_past_its_first_block(fusing, monkeypatch, caplog):
-    def forgetful(self, query, key, value, softmax):
+def test_fused_attention_that_is_wrong_only_past_its_first_block(fused, monkeypatch, caplog):
+    def forgetful(self, query, key, value, softmax, level):
         return kernels.SpanKernel(self.seen)(query, key, value, softmax)
 
     def remember(self, seen, device):

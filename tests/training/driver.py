@@ -41,13 +41,13 @@ def sigkill_while_saving_step_4():
 
 
 def nan_gradient():
-    sum_gradients = Weights.sum_gradients
+    gradient_norm = Weights.gradient_norm
 
     def spoiling(self):
         self._local_gradients()[-1].view(-1)[0] = float("nan")
-        return sum_gradients(self)
+        return gradient_norm(self)
 
-    return patch.object(Weights, "sum_gradients", spoiling)
+    return patch.object(Weights, "gradient_norm", spoiling)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ LONGROPE = {
         "original_max_position_embeddings": 12,
     },
 }
+# In bf16 its routers stay in fp32, so that a layer has two dtypes.
+ERNIE = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
 
 
 def save_model(folder, model_type="llama", **settings):

@@ -1,6 +1,7 @@
 """Two real ranks under torchrun. All cases share one launch, as each launch imports torch anew."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -57,7 +58,8 @@ def runs(tmp_path_factory, llama, dropping, longrope, pairs):
         case("to-one", llama, *ADAMW, "parallel=fsdp", **stopped),
     ]
     train(llama, pairs, root / "from-one", *ADAMW, "train.save_every=3")
-    (root / "from-one" / "model").rename(root / "one-rank-model")
+    for finished in ("model", "checkpoints/step-000005"):
+        shutil.rmtree(root / "from-one" / finished)
     (root / "one-rank.json").write_text(json.dumps(metrics(root / "from-one")))
     launch = [*TORCHRUN, "--nproc-per-node=2", "-m", "tests.training.driver"]
     done = subprocess.run(
@@ -124,7 +126,8 @@ def check_a_16_bit_base_shards_with_its_adapter(runs, llama, pairs):
 
 
 def check_a_signal_to_one_rank_saves_and_the_resume_is_bit_for_bit(runs):
-    assert [path.name for path in (runs / "resumed" / "checkpoints").iterdir()] == ["step-000002"]
+    saved = sorted(path.name for path in (runs / "resumed" / "checkpoints").iterdir())
+    assert saved == ["step-000002", "step-000005"]
     assert_same_run(runs / "resumed", runs / "unbroken")
 
 

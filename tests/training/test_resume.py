@@ -147,7 +147,7 @@ def test_a_finished_run_prints_its_result_and_changes_are_refused(llama, pairs, 
     assert (folder / "metrics.jsonl").read_bytes() == written
 
     train(llama, other, folder, "output.overwrite=true")
-    assert len(metrics(folder)) == 1 and saved(folder) == []
+    assert len(metrics(folder)) == 1 and saved(folder) == ["step-000001"]
 
 
 def test_a_requeued_job_keeps_its_progress_despite_overwrite(

@@ -116,13 +116,13 @@ def test_a_pair_is_one_micro_batch_with_its_prompt_once(llama, pairs, tmp_path, 
     assert all(len(batch.paths) == 2 for batch in batches)
 
 
-def test_activation_checkpointing_runs_layers_again(llama, pairs, tmp_path, monkeypatch):
+def test_activation_checkpointing_runs_layers_again(llama, pairs, tmp_path, monkeypatch, batches):
     from transformers.models.llama.modeling_llama import LlamaAttention
 
     calls, forward = [], LlamaAttention.forward
 
     def counting(*arguments, **options):
-        calls.append(torch.is_grad_enabled())
+        calls.append(bool(batches) and torch.is_grad_enabled())  # the self-check comes before
         return forward(*arguments, **options)
 
     monkeypatch.setattr(LlamaAttention, "forward", counting)

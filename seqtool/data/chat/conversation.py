@@ -24,6 +24,18 @@ class Conversation:
     first_scored: int = 0  # assistant turns before this index are context
     harmony: bool = False  # the messages come from Harmony text
 
+    @property
+    def image_column(self) -> list[Any]:
+        if isinstance(self.images, list | tuple):
+            return list(self.images)
+        absent = self.images is None or (isinstance(self.images, str) and not self.images)
+        return [] if absent else [self.images]
+
+    @property
+    def has_images(self) -> bool:
+        in_parts = any(not isinstance(message["content"], str) for message in self.messages)
+        return in_parts or bool(self.image_column)
+
 
 def conversation_from_harmony(text: str) -> Conversation:
     if not HEADER.search(text):

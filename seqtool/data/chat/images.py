@@ -22,17 +22,14 @@ def place_images(
     messages: list[Message], conversation: Conversation, sees_images: bool, max_pixels: int
 ) -> tuple[list[Message], list[Image]]:
     """The messages with an empty image part for each image, and the images in that order."""
-    given = conversation.images
-    column = list(given) if isinstance(given, list | tuple) else [given]
-    column = [] if given is None or (isinstance(given, str) and not given) else column
-    has_parts = any(not isinstance(message["content"], str) for message in messages)
     if not sees_images:
-        if column or has_parts:
+        if conversation.has_images:
             raise BadRecord(
                 "the chat has images, but the model has no image processor, and reads only text"
             )
         return messages, []
 
+    column = conversation.image_column
     contents = [_parts(message["content"]) for message in messages]
     wanted = [part for parts in contents for part in parts if part["type"] == "image"]
     if column and not wanted:  # with no place given, they open the first question

@@ -6,7 +6,13 @@ Files do not go through `datasets`, which retypes cells and fails a whole file f
 It and pyarrow are imported only when a source needs them.
 """
 
-from seqtool.data.sources.reading import check_source, fingerprint, read_rows
+from seqtool.data.sources.reading import (
+    check_source,
+    fingerprint,
+    pin_source,
+    read_rows,
+    source_commit,
+)
 from seqtool.data.sources.sets import data_sets
 
-__all__ = ["check_source", "data_sets", "fingerprint", "read_rows"]
+__all__ = ["check_source", "data_sets", "fingerprint", "pin_source", "read_rows", "source_commit"]

@@ -24,6 +24,7 @@ from seqtool.data.sources.sets import data_sets
 from seqtool.data.sources.shards import read_shard
 from seqtool.data.sources.text import read_text
 from seqtool.errors import ConfigError, DataError
+from seqtool.runtime.world import World
 from seqtool.types import Row
 
 _IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm")
@@ -40,6 +41,27 @@ def check_source(data: DataConfig) -> None:
             continue
         for file in data_files(each):
             format_of(file, each)
+
+
+def pin_source(data: DataConfig, world: World) -> None:
+    """Every rank calls this before it reads, so that a Hub data set stays at one commit."""
+    if _is_on_hub(data):
+        from seqtool.data.sources.hub import pin_commit
+
+        pin_commit(data, world)
+
+
+def source_commit(data: DataConfig) -> str | None:
+    """What `pin_source` settled on; None for local data."""
+    if not _is_on_hub(data):
+        return None
+    from seqtool.data.sources.hub import pinned_commit
+
+    return pinned_commit(data)
+
+
+def _is_on_hub(data: DataConfig) -> bool:
+    return needs_datasets(data) and not os.path.isdir(hub_id(data))
 
 
 def read_rows(data: DataConfig) -> Iterator[Row]:

@@ -1,0 +1,86 @@
+"""The device: choosing it, copying to it, and telling when it is full."""
+
+from __future__ import annotations
+
+import logging
+import os
+import subprocess
+
+import torch
+
+from seqtool.errors import ConfigError
+
+
+def choose_device(name: str, ranks: int = 1) -> torch.device:
+    """`auto` is this rank's CUDA device, else Apple's GPU for a single process, else the CPU."""
+    if name == "auto":
+        name, why = _best_device(ranks)
+        if why:
+            logging.getLogger("seqtool").warning("device=auto uses the CPU, not the GPU: %s.", why)
+    try:
+        device = torch.device(name)
+        _try_out(device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        why = (_why_no_cuda() or _first_line(error)) if name.startswith("cuda") else None
+        raise ConfigError(
+            f"device={name} is not available here{f': {why}' if why else ''}. "
+            "Use auto, cpu, cuda, cuda:<index> or mps."
+        ) from error
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _best_device(ranks: int) -> tuple[str, str | None]:
+    """Its name, and where a GPU is passed over, the reason."""
+    if torch.backends.mps.is_available():
+        return ("mps", None) if ranks == 1 else ("cpu", "several ranks cannot share Apple's GPU")
+    if not torch.cuda.is_available() and not _nvidia_card_present():
+        return "cpu", None
+    why = _why_no_cuda()
+    return "cpu" if why else "cuda", why
+
+
+def _why_no_cuda() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES='{visible}' hides it"
+    try:
+        _try_out(torch.device("cuda"))
+    except RuntimeError as error:  # torch names an old driver, or a card that its build lacks
+        return _first_line(error)
+    return None
+
+
+def _try_out(device: torch.device) -> None:
+    """A card that is too old for torch's build can allocate, and fails only in a kernel."""
+    torch.ones(1, device=device).add_(1).item()
+
+
+def _nvidia_card_present() -> bool:
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    # After a driver's upgrade and before a reboot, it lists no card and names the mismatch.
+    return b"GPU 0" in listed.stdout or b"version mismatch" in listed.stdout
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, so that the host goes on to the next batch while a GPU works."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if "out of resource" in str(error):  # a kernel's shared memory, which no smaller batch frees
+        return False
+    # Only CUDA has a class for it.
+    worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)

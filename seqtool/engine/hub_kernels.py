@@ -1,0 +1,83 @@
+"""Keep transformers from downloading native code, which it would do unasked on a GPU.
+
+It has three reasons to: faster norms and RoPE, an attention or experts kernel that a config.json
+names, and the kernels of a quantisation. Only the last can be asked for, by `model.hub_kernels`.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from seqtool.config.model import ModelConfig
+from seqtool.errors import ConfigError
+
+_CAN_DEQUANTISE = ("mxfp4", "fp8", "metal")
+_NEED_KERNELS = (*_CAN_DEQUANTISE, "nvfp4", "eetq")
+_OWN_ATTENTION = (None, "eager", "sdpa")
+_OWN_EXPERTS = (None, "eager", "auto", "grouped_mm", "batched_mm")
+
+
+def stays_quantised(config: Any) -> bool:
+    settings = _quantisation(config)
+    return bool(settings) and not settings.get("dequantize")
+
+
+def use_installed_code(config: Any, source: ModelConfig) -> None:
+    """Change a model's config so that it needs no kernel from the Hub."""
+    parts: list[Any] = [getattr(config, name, None) for name in config.sub_configs]
+    for each in (config, *parts):
+        if getattr(each, "_attn_implementation", None) not in _OWN_ATTENTION:
+            each._attn_implementation = None
+        if getattr(each, "_experts_implementation", None) not in _OWN_EXPERTS:
+            each._experts_implementation = None
+    settings = _quantisation(config)
+    method = settings.get("quant_method")
+    if source.hub_kernels or method not in _NEED_KERNELS or not stays_quantised(config):
+        return
+    if method not in _CAN_DEQUANTISE:
+        _refuse(source)
+    settings["dequantize"] = True
+    logging.getLogger("seqtool").warning(
+        "%s is dequantised from %s, which takes more memory. To keep it quantised, "
+        "model.hub_kernels=true lets transformers download its kernels.",
+        *(source.path, method),
+    )
+
+
+@contextmanager
+def downloads_refused(source: ModelConfig) -> Iterator[None]:
+    """Around a model's construction, in which some, such as RWKV, fetch a kernel themselves."""
+    from transformers.integrations import hub_kernels
+
+    fetch = getattr(hub_kernels, "get_kernel_hub", None)
+    if not source.hub_kernels:
+        hub_kernels.get_kernel_hub = lambda *_, **__: _refuse(source)
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel_hub = fetch
+
+
+def loaded_kernels() -> dict[str, str]:
+    """The commit of each kernel that this process has from the Hub, by its repository."""
+    kernels = sys.modules.get("kernels")
+    origins = [kernel.repo_info for kernel in kernels.get_loaded_kernels()] if kernels else []
+    return {origin.repo_id: str(origin.revision) for origin in origins if origin}
+
+
+def _quantisation(config: Any) -> dict[str, Any]:
+    found = (
+        getattr(each, "quantization_config", None) for each in (config, config.get_text_config())
+    )
+    return next(filter(None, found), {})
+
+
+def _refuse(source: ModelConfig) -> NoReturn:
+    raise ConfigError(
+        f"{source.path} needs native code from the Hub. To let transformers download it, add "
+        "model.hub_kernels=true (for a reference, reference.hub_kernels=true)."
+    )

@@ -1,0 +1,119 @@
+"""The self-check's input: a few dozen tokens, through the plain forward or the fast paths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seqtool.collate.batches import build_batch
+from seqtool.collate.plan import Batching
+from seqtool.engine.backbone import Backbone, Paths
+from seqtool.engine.head import Request, score_targets
+from seqtool.errors import ConfigError
+from seqtool.types import Batch, Example
+
+_LENGTH = 16
+_LONG_LENGTH = 300  # spans several of the fused kernel's blocks
+
+
+class Probes:
+    """Row 0 is a stranger, and rows 1 and 2 start alike. Rows 3 and 4 stand in for 0 and 1."""
+
+    def __init__(self, backbone: Backbone, context: int | None) -> None:
+        self._backbone = backbone
+        self._random = np.random.default_rng(0)
+        size = backbone.anatomy.config.vocab_size
+        length = min(_LENGTH, context or _LENGTH)
+        # Special and image tokens lie at the two ends of a vocabulary.
+        low = min(size // 4, 300)
+        ids = np.arange(low, min(max(size * 3 // 4, low + 1), 3000))
+        offsets = np.arange(5)[:, None] * max(1, len(ids) // 5)  # so that rows differ everywhere
+        self.rows = ids[(self._random.integers(len(ids), size=length) + offsets) % len(ids)]
+        self.shared = length // 3
+        self.rows[[2, 4], : self.shared] = self.rows[1, : self.shared]
+        self._lengths = [length - length // 4, length - length // 8, length]
+        self._ids, self._long = ids, min(_LONG_LENGTH, context or _LONG_LENGTH)
+
+    def examples(self, rows: tuple[int, int, int] = (0, 1, 2)) -> list[Example]:
+        return [
+            Example(self.rows[row, :length], np.arange(length) >= max(1, length // 4))
+            for row, length in zip(rows, self._lengths, strict=True)
+        ]
+
+    def long_examples(self) -> list[Example]:
+        """Short rows lie in one block, so they cannot show a block wrongly skipped or unmasked."""
+        rows = np.random.default_rng(0).choice(self._ids, (3, self._long))
+        rows[2, : self._long // 2] = rows[1, : self._long // 2]
+        return [Example(row, np.arange(self._long) > 0) for row in rows]
+
+    def plain(self) -> Tensor:
+        """[3, T - 1] log-probs of the first three rows, from the model's own logits."""
+        backbone = self._backbone
+        rows = torch.from_numpy(self.rows[:3]).to(backbone.device)
+        logits = backbone.root(lambda: backbone.call(input_ids=rows))
+        if logits.shape[:-1] != rows.shape:
+            raise ConfigError(
+                f"This model turns {list(rows.shape)} tokens into {list(logits.shape)} logits, "
+                "so they cannot be matched to their targets."
+            )
+        picked: Tensor = logits[:, :-1].float().log_softmax(-1).gather(2, rows[:, 1:, None])
+        return picked[..., 0].cpu()
+
+    def at_targets(self, plain: Tensor) -> Tensor:
+        """From the result of `plain` to [N], the targets of `examples()` in order."""
+        pairs = zip(plain, self.examples(), strict=True)
+        return torch.cat([row[: len(e.tokens) - 1][e.targets[1:]] for row, e in pairs])
+
+    @contextmanager
+    def nudged(self) -> Iterator[None]:
+        """Move the embeddings by one rounding step, which shows the model's own noise."""
+        step = torch.finfo(self._backbone.precision.compute).eps
+
+        def nudge(module: nn.Module, arguments: Any, embeddings: Tensor) -> Tensor:
+            signs = torch.from_numpy(self._random.choice([-1.0, 1.0], tuple(embeddings.shape)))
+            steps = (signs * step).to(embeddings.dtype).to(embeddings.device)
+            return embeddings + embeddings * steps
+
+        with self._backbone.anatomy.inner.get_input_embeddings().register_forward_hook(nudge):
+            yield
+
+    def batches(self, examples: list[Example]) -> list[Batch]:
+        """`examples` as the backbone's paths take them."""
+        backbone = self._backbone
+        batching = restricted(Batching(), backbone.paths)
+        batching = replace(batching, multiple=backbone.group.size() if backbone.group else 1)
+        groups = [[e] for e in examples] if batching.alone_above == 0 else [examples]
+        return [build_batch(members, batching) for members in groups]
+
+    def fast(self, examples: list[Example]) -> Tensor:
+        """[N] log-probs on the backbone's paths."""
+        backbone, scores = self._backbone, []
+        for batch in self.batches(examples):
+            with backbone.prepared(batch) as work:
+                found = backbone.root(lambda: score_targets(work.logits(), work.targets, Request()))
+                scores.append(work.by_target(found["logprobs"]).cpu())
+        return torch.cat(scores)
+
+    @contextmanager
+    def unfused(self) -> Iterator[None]:
+        paths = self._backbone.paths
+        self._backbone.paths = replace(paths, fused_attention=False)
+        try:
+            yield
+        finally:
+            self._backbone.paths = paths
+
+
+def restricted(batching: Batching, paths: Paths) -> Batching:
+    """`batching` in the layout that `paths` has proved."""
+    if paths.packed:
+        return replace(batching, layout="packed", share_prefixes=paths.shared_prefixes)
+    if paths.left_padding or paths.right_padding:
+        return replace(batching, layout="left" if paths.left_padding else "right")
+    return replace(batching, layout="right", alone_above=0, multiple=1)

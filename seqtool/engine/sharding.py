@@ -1,0 +1,168 @@
+"""FSDP: split the weights over all ranks, without any rank ever holding them all.
+
+transformers reads and converts one whole tensor at a time. As each arrives, this rank keeps its
+shard and leaves a placeholder in the model, to which peft can add an adapter as usual. FSDP then
+wraps the model as if it were on the meta device, and the shards are assigned.
+
+transformers' own sharded loading cuts before it converts, and needs a plan for each architecture.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from seqtool.engine.backbone import Backbone
+from seqtool.runtime.world import World
+
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # else transformers' threads read far ahead
+
+
+class _Placeholder(nn.Parameter):
+    """A weight's shape and dtype in the memory of one number. That is NaN, so any use shows."""
+
+    shard: DTensor
+    _is_hf_initialized = True
+
+
+@contextmanager
+def keeping_only_shards(device: torch.device) -> Iterator[None]:
+    """Around `from_pretrained`, which must load to the host."""
+    mesh = _mesh(device)
+
+    def cut(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+        loaded = getattr(weight, "_is_hf_initialized", False) and not weight.is_meta
+        if not loaded or _has_shard(weight) or not weight.is_floating_point() or not weight.ndim:
+            return None
+        placeholder = _Placeholder(weight.new_full((), torch.nan).expand(weight.shape))
+        placeholder.shard = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
+        return placeholder
+
+    before, os.environ[_ONE_AT_A_TIME] = os.environ.get(_ONE_AT_A_TIME, "0"), "1"
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(cut):
+            yield
+    finally:
+        os.environ[_ONE_AT_A_TIME] = before
+
+
+def tie_equal_weights(model: Any, world: World) -> None:
+    """Where a file has both copies of a tied weight, transformers ties them only if they are equal.
+
+    It cannot see that from placeholders, so the ranks compare their shards.
+    """
+    for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        ours, theirs = (model.get_parameter_or_buffer(name) for name in (target, source))
+        if ours is not theirs and _has_shard(ours) and _has_shard(theirs):
+            equal = torch.equal(ours.shard.to_local(), theirs.shard.to_local())
+            if all(world.gather(equal)):
+                _assign(model, target, theirs)
+                model.all_tied_weights_keys[target] = source
+
+
+def shard_weights(backbone: Backbone, fp32_modules: Collection[nn.Module] = ()) -> None:
+    """Each layer is gathered only while it runs, and the rest of the model for a whole pass.
+
+    In training under autocast, fp32 weights are gathered in 16 bits, but for `fp32_modules`.
+    Autocast would otherwise keep a whole 16-bit copy of each for backward.
+    """
+    root, precision, mesh = backbone.root, backbone.precision, _mesh(backbone.device)
+    trains = any(weight.requires_grad for weight in root.parameters())
+    narrows = trains and precision.weights == torch.float32
+    policy = MixedPrecisionPolicy(
+        param_dtype=precision.autocast if narrows else None,
+        reduce_dtype=torch.float32,
+        cast_forward_inputs=False,  # they include RoPE's angles
+    )
+    shards = _to_meta(root)
+    for layer in backbone.anatomy.layers:
+        wide = _outermost(layer, fp32_modules) if policy.param_dtype else []
+        for module in wide:  # a unit is gathered in one dtype
+            fully_shard(module, mesh=mesh)
+        if layer not in wide:
+            fully_shard(layer, mesh=mesh, mp_policy=policy)
+    # In scoring, the embeddings and the head stay gathered from one batch to the next.
+    fully_shard(root, mesh=mesh, mp_policy=policy, reshard_after_forward=trains)
+    root.load_state_dict(shards, strict=False, assign=True)
+    for unit in _units(root):
+        # FSDP would average the gradients, and the loss is already divided by the global count.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def reduce_unused_gradients(root: nn.Module) -> None:
+    """Every rank must reduce the same gradients, also when only some of them have images."""
+    for unit in _units(root):
+        if hasattr(unit, "set_reduce_scatter_unused_params"):
+            unit.set_reduce_scatter_unused_params(True)
+        else:  # torch 2.11
+            unit.register_forward_hook(_zero_gradients_first, prepend=True)
+
+
+def _zero_gradients_first(unit: nn.Module, arguments: Any, output: Any) -> None:
+    """Make zeros for the unit's gathered weights as its backward starts, for autograd to add to."""
+    gathered = [w for w in unit.parameters() if w.requires_grad and not hasattr(w, "to_local")]
+
+    def fill(gradient: Tensor) -> None:
+        for weight in gathered:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+    states = output[0] if isinstance(output, tuple) else output
+    if isinstance(states, Tensor) and states.requires_grad:
+        states.register_hook(fill)
+
+
+def abandon_pass(root: nn.Module) -> None:
+    """After an exception in forward or backward, make FSDP ready for another pass."""
+    unit: Any = root
+    if hasattr(unit, "reset_iter_state"):
+        unit.reset_iter_state()
+    else:  # torch 2.11
+        unit._get_fsdp_state()._root_post_backward_final_callback()
+    root.zero_grad()
+
+
+def _outermost(module: nn.Module, among: Collection[nn.Module]) -> list[nn.Module]:
+    if module in among:
+        return [module]
+    return [found for child in module.children() for found in _outermost(child, among)]
+
+
+def _to_meta(root: nn.Module) -> dict[str, nn.Parameter]:
+    """Replace the placeholders by meta weights, and return their shards. Tied ones stay tied."""
+    named = {name: w for name, w in root.named_parameters(remove_duplicate=False) if _has_shard(w)}
+    swaps: dict[Tensor, tuple[nn.Parameter, nn.Parameter]] = {}
+    for name, weight in named.items():
+        if weight not in swaps:
+            meta = nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+            swaps[weight] = meta, nn.Parameter(weight.shard, weight.requires_grad)
+        _assign(root, name, swaps[weight][0])
+    return {name: swaps[weight][1] for name, weight in named.items()}
+
+
+def _has_shard(weight: Tensor) -> TypeGuard[_Placeholder]:
+    """A copy of a placeholder has none: peft makes such copies, and fills them from its file."""
+    return hasattr(weight, "shard")
+
+
+def _assign(model: nn.Module, name: str, weight: nn.Parameter) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, weight)
+
+
+def _units(root: nn.Module) -> list[Any]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
+
+
+def _mesh(device: torch.device) -> DeviceMesh:
+    assert dist.group.WORLD is not None
+    return DeviceMesh.from_group(dist.group.WORLD, device.type)
