@@ -20,8 +20,12 @@ def paragraph(text: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    paragraph(table_text(header, rows))
+
+
+def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [f"| {' | '.join(map(str, row))} |" for row in [header, *rows]]
-    paragraph("\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]))
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -30,8 +34,12 @@ def spread(seconds: Sequence[float]) -> str:
     return f"{statistics.median(seconds):.2f}{ends}"
 
 
-def machine(threads: int) -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def machine(threads: int) -> str:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
-    return f"{named[1] if named else platform.machine()}, threads: {threads}; {libraries}"
+    return f"{processor()}, threads: {threads}; {libraries}"
