@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: setup demo test test-install test-slurm lint format
+.PHONY: setup demo test test-install test-slurm gpu-check lint format
 
 setup: $(READY)
 
@@ -25,6 +25,12 @@ test-install: setup
 # As root, with Debian's slurm-wlm, munge and iproute2.
 test-slurm: setup
 	scripts/with_slurm.sh $(BIN)/pytest -q -m slurm tests/scale/test_slurm.py
+
+# It installs nothing, since a GPU node may have no network. ARGS goes to the script.
+GPU_CHECK = $(or $(wildcard $(BIN)/python),$(PYTHON)) -m scripts.gpu_check
+
+gpu-check:
+	$(GPU_CHECK) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -56,8 +62,8 @@ bench: setup peers
 bench-train: setup peers
 	$(BIN)/python -m scripts.bench.training --data "$(NEED_DATA)" $(ARGS)
 
-bench-gpu: setup
-	$(BIN)/python -m scripts.bench.gpu $(ARGS)
+bench-gpu:
+	$(GPU_CHECK) --parts bench-0.5b bench-8b $(ARGS)
 
 bench-scale: setup
 	$(BIN)/python -m scripts.bench_scale $(ARGS)

@@ -8,8 +8,8 @@ from seqtool import Scorer
 
 
 class Tool:
-    def __init__(self, model: str, device: str = "cpu", precision: str = "fp32") -> None:
-        self._scorer = Scorer.from_pretrained(model, device=device, precision=precision)
+    def __init__(self, model: str) -> None:
+        self._scorer = Scorer.from_pretrained(model, device="cpu", precision="fp32")
 
     def score(self, records: list[Record]) -> list[float]:
         return logprobs_of(self._scorer.score(records))

@@ -1,0 +1,1 @@
+"""One check for any GPU: `python -m scripts.gpu_check`."""

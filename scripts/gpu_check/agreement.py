@@ -1,0 +1,115 @@
+"""Is a result as near to the plain fp32 one as bf16 allows, and would a fault have shown?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scripts.bench.records import Request
+from scripts.gpu_check.findings import require
+from scripts.gpu_check.plain import Pass, controls, in_fp32, leaked, log_probs
+
+MARGIN = 3  # times the plain bf16 pass's own error
+
+Figures = dict[str, str]
+Gradients = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Each tensor holds errors against the plain fp32 pass."""
+
+    noise: Tensor  # of the plain bf16 pass
+    controls: dict[str, Tensor]  # of that pass with a fault
+
+    def share(self, errors: Tensor) -> float:
+        """The RMS shows a small fault in many places, and the maximum a large fault in one."""
+        ratios = [errors.norm() / self.noise.norm(), errors.abs().max() / self.noise.abs().max()]
+        return torch.stack(ratios).max().item() / MARGIN  # Unlike Python's, this max keeps a NaN.
+
+    def judge(self, errors: Tensor, figures: Figures) -> None:
+        share = self.share(errors)
+        power, weakest = min((self.share(found), name) for name, found in self.controls.items())
+        figures["bf16 noise"] = f"{self.noise.square().mean().sqrt():.2g}"
+        figures["Error"], figures["Weakest control"] = f"{share:.2f}", f"{power:.1f} ({weakest})"
+        require(share <= 1, f"The error against plain transformers is {share:.2f} x the tolerance.")
+        require(power > 1, f"The check is blind: its control '{weakest}' passes too.")
+
+
+class PlainScores:
+    """What a bf16 model's scores should be."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, requests: Sequence[Request]) -> None:
+        def scores(forward: Pass) -> list[Tensor]:
+            return [forward(model, request).double().cpu() for request in requests]
+
+        with in_fp32(model):
+            self.exact = scores(log_probs)
+        self._rounded = scores(log_probs)
+        self._controls = {name: scores(fault) for name, fault in controls(model).items()}
+
+    def judge_tokens(self, found: Iterable[Sequence[float]], figures: Figures) -> None:
+        rows = [torch.tensor(row, dtype=torch.float64) for row in found]
+        require(list(map(len, rows)) == list(map(len, self.exact)), "Other tokens were scored.")
+        self._judge(torch.cat(rows), torch.cat, self._controls, figures)
+
+    def judge_sums(self, found: Sequence[float], figures: Figures) -> None:
+        """For a result that has only each request's sum, in which the finer faults cancel."""
+        # A sum's noise grows with the root of its length.
+        roots = torch.tensor([len(row) for row in self.exact]).sqrt()
+
+        def sums(rows: list[Tensor]) -> Tensor:
+            return torch.stack([row.sum() for row in rows]) / roots
+
+        leak = {"leak": self._controls["leak"]}
+        self._judge(torch.tensor(found, dtype=torch.float64) / roots, sums, leak, figures)
+
+    def _judge(
+        self,
+        found: Tensor,
+        view: Callable[[list[Tensor]], Tensor],
+        faults: dict[str, list[Tensor]],
+        figures: Figures,
+    ) -> None:
+        exact = view(self.exact)
+        errors = {name: view(rows) - exact for name, rows in faults.items()}
+        Tolerance(view(self._rounded) - exact, errors).judge(found - exact, figures)
+
+
+class PlainGradients:
+    """What the gradients of a bf16 model should be. `loss` takes every request's log-probs."""
+
+    def __init__(
+        self, model: Any, requests: Sequence[Request], loss: Callable[[list[Tensor]], Tensor]
+    ) -> None:
+        def gradients(model: Any, forward: Pass) -> Gradients:
+            weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+            value = loss([forward(model, request) for request in requests])
+            found = torch.autograd.grad(value, list(weights.values()))
+            return dict(zip(weights, found, strict=True))
+
+        self._exact = gradients(deepcopy(model).float(), log_probs)
+        noise, leak = (self._errors(gradients(model, forward)) for forward in (log_probs, leaked))
+        self._tolerance = Tolerance(noise, {"leak": leak})
+
+    def judge(self, found: Gradients, figures: Figures) -> None:
+        self._tolerance.judge(self._errors(found), figures)
+
+    def _errors(self, found: Gradients) -> Tensor:
+        """Relative, and for each weight, so that a large gradient hides no small one."""
+        pairs = [(found[name].to(exact), exact) for name, exact in self._exact.items()]
+        return torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs])
+
+
+def judge_paths(used: Sequence[str], off: Sequence[str], fused: bool, figures: Figures) -> None:
+    """Right numbers from a fallback would say nothing about the paths under test."""
+    figures["Fast paths"], figures["Switched off"] = ", ".join(used), "; ".join(off) or "none"
+    needed = ["packed", "tiled_head", *(["fused_attention"] if fused else [])]
+    lost = [name for name in needed if name not in used]
+    require(not lost, f"Not used: {', '.join(lost)}. Switched off: {figures['Switched off']}")
