@@ -46,7 +46,7 @@ def run(settings: Settings, findings: Findings) -> None:
     scale = settings.scale * (_TINY_SCALE if settings.tiny else _SCALES[settings.part])
     for name in _TINY_WORKLOADS if settings.tiny else WORKLOADS:
         with findings.checking(name) as figures:
-            figures["Weights"] = f"{weights / 1e6:,.1f}M"
+            figures["Weights"] = f"{weights / 1e6:,.2f}M"
             records = build(name, RandomText(config.vocab_size), scale)
             scores = _race(scorer, records, settings.on_gpu, figures)
             requests = requests_of(records)

@@ -1,4 +1,4 @@
-"""The GPU check must be able to fail. CI runs the whole of it on the CPU."""
+"""The GPU check must be able to fail. CI also runs it on the CPU, where it must pass."""
 
 import json
 import math
