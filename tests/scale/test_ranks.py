@@ -139,6 +139,18 @@ def test_a_degree_must_divide_the_ranks(saved, tmp_path, ranks, advice):
         assert f"torchrun --nproc-per-node {advice} -m seqtool" in outcome.stderr
 
 
+def _choose_bf16():
+    from seqtool.engine import precision
+
+    precision.choose_precision = lambda *_: precision.Precision("bf16", torch.bfloat16)
+
+
+def test_ranks_whose_cards_choose_different_precisions_stop(saved, tmp_path):
+    settings = ["data=sample", f"model={saved()[1]}", f"output.dir={tmp_path}"]
+    for outcome in forked(2, "eval-ppl", *settings, faults={1: _choose_bf16}):
+        assert outcome.code == 2 and "fp32 on cpu, but rank 1 in bf16 on cpu" in outcome.stderr
+
+
 def _tiny_engine(model_type, rank, size, **parallel):
     from seqtool.config.model import ParallelConfig
     from seqtool.engine.engine import Engine

@@ -13,7 +13,8 @@ import pytest
 from tests.cli import seqtool, write_jsonl
 from tests.scale import cases
 from tests.scale.cases import assert_plain_scores, read_json
-from tests.scale.launch import PATIENCE, forked, wait_for
+from tests.scale.launch import PATIENCE, forked, succeeds, wait_for
+from tests.training import plain
 
 LAUNCHER = ["-m", "hydra/launcher=slurm", "hydra.launcher.tasks_per_node=2"]
 MANY = cases.documents(1500, 30, 40)  # some seconds of work, in batches of one
@@ -103,6 +104,24 @@ def test_the_warning_saves_and_requeues_and_the_job_resumes(saved, tmp_path):
     log = (out / ".submitit" / job / f"{job}_0_log.err").read_text()
     assert re.search(r"Warned by SLURM.*Resumed: [1-9]", log, re.DOTALL)
     assert_plain_scores(out / "0", saved()[0], MANY)
+
+
+@pytest.mark.slurm
+def test_training_is_requeued_and_ends_as_an_unbroken_run_does(tmp_path):
+    start = plain.save_model(tmp_path / "start", "gpt2", resid_pdrop=0.2)
+    data, out = write_jsonl(tmp_path / "pairs.jsonl", plain.pairs()), tmp_path / "out"
+    run = ["train.steps=150", "train.batch_size=3", "parallel=fsdp", "output.overwrite=true"]
+    with submitted(tmp_path, *plain.arguments(start, data, out, *run)) as process:
+        wait_for(lambda: (out / "0/metrics.jsonl").exists() or process.poll() is not None)
+        (job,) = job_ids(out)
+        slurm("scancel", "--signal=USR2", job)
+        ended(process, 0)
+    assert final_state(job) == "COMPLETED"
+    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+    log = (out / ".submitit" / job / f"{job}_0_log.err").read_text()
+    assert int(re.search(r"Warned by SLURM.*Resumed after step (\d+)", log, re.DOTALL)[1]) < 150
+    succeeds(2, *plain.arguments(start, data, tmp_path / "unbroken", *run))
+    plain.assert_same_run(out / "0", tmp_path / "unbroken")
 
 
 @pytest.mark.slurm

@@ -89,6 +89,17 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(llama, pairs, tmp_path, monkey
     assert saved(tmp_path) == ["step-000006"] and len(metrics(tmp_path)) == 6
 
 
+def test_a_disk_with_no_room_for_the_last_checkpoint_still_gets_the_model(
+    llama, pairs, tmp_path, monkeypatch
+):
+    def failing(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("torch.distributed.checkpoint.FileSystemWriter.write_data", failing)
+    assert "last step has no checkpoint" in train(llama, pairs, tmp_path, *plain.FOUR_STEPS).stderr
+    plain.assert_equals_plain(tmp_path, llama, "sft")
+
+
 @pytest.mark.parametrize(("method", "step"), [("log_probs", 2), ("score", 4)])
 def test_a_failed_step_or_validation_keeps_the_steps_before(
     dropping, pairs, tmp_path, monkeypatch, method, step

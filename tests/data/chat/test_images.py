@@ -5,12 +5,14 @@ import pytest
 import torch
 from PIL import Image
 
-from seqtool.config.model import ModelConfig
+from seqtool.config import DataConfig, ModelConfig, ProtocolConfig
+from seqtool.config.data import Columns
 from seqtool.data.chat import Conversation, ImageMismatch
+from seqtool.data.encoder import Encoder
 from seqtool.data.images import load_image
 from seqtool.data.vocabulary import load_vocabulary
 from seqtool.errors import BadRecord
-from seqtool.types import Vocabulary
+from seqtool.types import Row, Vocabulary
 from tests.chat_templates import as_read, encode, encoder_of, reply, scored, user
 from tests.vision_models import SMOLVLM, noise, save_tiny_qwen2_vl, smolvlm_processor
 
@@ -161,3 +163,17 @@ def test_a_text_model_refuses_images():
     messages = [user("<image>Who?"), reply("Me.")]
     assert "only text" in str(encode("chatml", Conversation(messages, images=[noise(9, 9)])))
     assert "<image>Who?" in encode("chatml", messages).text
+
+
+def test_only_records_with_images_make_a_block_small(qwen):
+    encoder = Encoder(qwen, DataConfig(columns=Columns(images="photo")), ProtocolConfig(), "score")
+
+    def sizes(*records):
+        rows = (Row(index, "", records[index % len(records)]) for index in range(1100))
+        return [len(block) for block in encoder.blocks(rows)]
+
+    chat = {"messages": [user("a"), reply("b")], "photo": []}
+    in_part = {"messages": [user([{"type": "image_url", "image_url": "a.png"}]), reply("b")]}
+    assert sizes({"text": "An image."}, chat, {"unreadable": 1}) == [1024, 76]
+    assert sizes(chat | {"photo": "a.png"})[0] == sizes(in_part)[0] == 16
+    assert sizes(chat, chat, in_part)[0] == 48

@@ -1,0 +1,97 @@
+"""`hf:` data from a Hub on loopback, to which someone pushes while the run is under way."""
+
+import hashlib
+import json
+import re
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests import models
+from tests.scale import cases
+from tests.scale.launch import succeeds
+
+OLD, NEW = "a" * 40, "b" * 40
+RECORDS = {OLD: cases.documents(6, seed=0), NEW: cases.documents(6, seed=1)}
+_FILE = re.compile(r"/datasets/acme/rows/resolve/(?P<revision>\w+)/(?P<name>.+)")
+_API = re.compile(r"/api/datasets/acme/rows(/(?P<kind>[\w-]+)/(?P<revision>\w+)(?P<name>.*))?")
+
+
+class Handler(BaseHTTPRequestHandler):
+    """`main` moves to the new commit as soon as anyone has read a record."""
+
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path = unquote(urlsplit(self.path).path)
+        asked = _API.fullmatch(path) or _FILE.fullmatch(path)
+        if asked is None:
+            return self.send(404, OLD)
+        commit = asked["revision"] if asked["revision"] in RECORDS else self.server.main
+        rows = "".join(json.dumps(record) + "\n" for record in RECORDS[commit]).encode()
+        files = {"README.md": b"---\nlicense: mit\n---\n", "train.jsonl": rows}
+        if asked.re is _FILE and asked["name"] in files:
+            if asked["name"] == "train.jsonl":
+                self.server.main = NEW
+            return self.send(200, commit, files[asked["name"]])
+        if asked["name"]:
+            return self.send(404, commit)
+        listing = [
+            {"type": "file", "path": name, "size": len(content), "oid": commit}
+            for name, content in files.items()
+        ]
+        info = {"id": "acme/rows", "sha": commit}
+        answer = listing if asked["kind"] in ("tree", "paths-info") else info
+        return self.send(200, commit, json.dumps(answer).encode())
+
+    do_HEAD = do_POST = do_GET
+
+    def send(self, status, commit, body=b""):
+        self.send_response(status)
+        self.send_header("X-Error-Code", "EntryNotFound" if status == 404 else "")
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.main = OLD
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def _use_hub(url, cache):
+    from datasets import config
+    from huggingface_hub import constants
+
+    constants.ENDPOINT = config.HF_ENDPOINT = url
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
+    constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = True
+    constants.HF_HUB_OFFLINE = config.HF_HUB_OFFLINE = False
+    constants.HF_HUB_CACHE, config.HF_DATASETS_CACHE = str(cache / "hub"), cache / "datasets"
+    config.DOWNLOADED_DATASETS_PATH = cache / "downloads"
+    config.USE_PARQUET_EXPORT = False  # which is asked of another host
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_all_ranks_and_passes_read_one_commit(hub, tmp_path, streaming):
+    model, out = models.tiny("llama"), tmp_path / "out"
+    model.save_pretrained(tmp_path / "model")
+    url = f"http://127.0.0.1:{hub.server_port}"
+    own_caches = {rank: partial(_use_hub, url, tmp_path / str(rank)) for rank in (0, 1)}
+    settings = [f"model={tmp_path / 'model'}", f"output.dir={out}", f"data.streaming={streaming}"]
+    succeeds(2, "score-logprobs", "+data=hf:acme/rows", *settings, faults=own_caches)
+    assert hub.main == NEW
+    cases.assert_plain_scores(out, model, RECORDS[OLD])
+    assert cases.read_json(out / "run.json")["provenance"]["data"]["rows"]["revision"] == OLD
