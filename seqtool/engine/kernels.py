@@ -22,14 +22,16 @@ from seqtool.engine.visibility import Span, Visibility
 
 _CACHED_MASK_CELLS = 2**23  # beyond this, masks are rebuilt in each layer to keep memory linear
 _FLEX_BLOCK = 128
-_FORWARD = ("fwd_BLOCK_M", "fwd_BLOCK_N")
-_BACKWARD = ("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+_KERNEL_BLOCKS = (
+    *("fwd_BLOCK_M", "fwd_BLOCK_N"),
+    *("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2"),
+)
 # FlexAttention's `kernel_options`, fastest first. torch's own need more shared memory than some
-# cards have, as in backward at head size 256 on an A10 or L4.
+# cards have: at head size 256 on an A10 or L4, and in fp32 on a T4.
 FLEX_OPTIONS: tuple[dict[str, int], ...] = (
     {},
-    dict.fromkeys(_BACKWARD, 32),
-    dict.fromkeys(_FORWARD, 32) | dict.fromkeys(_BACKWARD, 16) | {"num_stages": 1},
+    dict.fromkeys(_KERNEL_BLOCKS, 32) | {"num_stages": 2},
+    dict.fromkeys(_KERNEL_BLOCKS, 16) | {"num_stages": 1},
 )
 
 

@@ -7,7 +7,8 @@ import torch
 import seqtool
 from seqtool.collate.batches import build_batch
 from seqtool.engine.engine import Engine
-from seqtool.engine.precision import Precision
+from seqtool.engine.kernels import FLEX_OPTIONS
+from seqtool.engine.precision import Precision, choose_precision
 from tests import models, reference
 from tests.engine.test_architectures import mixed_examples
 
@@ -69,3 +70,13 @@ def test_gradients_through_fused_attention(name):
         plain[torch.tensor(example.targets[1:])].sum().backward()
     for ours, weight in zip(found, model.parameters(), strict=True):
         torch.testing.assert_close(ours, weight.grad, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("level", range(len(FLEX_OPTIONS)))
+def test_training_keeps_fused_attention_at_head_size_256(level):
+    """At level 0, a card with little shared memory must find the smaller blocks itself."""
+    model = models.tiny("llama", **WIDE | {"head_dim": 256}).cuda()
+    engine = Engine(model, choose_precision("amp_fp16", model.device), model.device)
+    engine.backbone.fusion.level = max(level, engine.backbone.fusion.level)
+    assert engine.prove_gradients().cut_off == []
+    assert set(engine.fast_paths) >= FAST, engine.switched_off
