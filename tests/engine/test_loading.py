@@ -32,7 +32,9 @@ def fetched(monkeypatch):
     monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_: "cuda")
     monkeypatch.setattr(hub_kernels, "get_kernel_hub", fetch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_, **__: (9, 0))
-    monkeypatch.setattr("transformers.quantizers.quantizer_mxfp4.is_triton_available", bool)
+    quantizer = "transformers.quantizers.quantizer_mxfp4"
+    monkeypatch.setattr(f"{quantizer}.is_triton_available", lambda version: True)
+    monkeypatch.setattr(f"{quantizer}.get_current_accelerator", lambda: None)  # in a CUDA build too
     return asked
 
 
