@@ -87,16 +87,34 @@ def shard_weights(backbone: Backbone, fp32_modules: Collection[nn.Module] = ()) 
     for layer in backbone.anatomy.layers:
         wide = _outermost(layer, fp32_modules) if policy.param_dtype else []
         for module in wide:  # a unit is gathered in one dtype
-            fully_shard(module, mesh=mesh)
+            _shard_apart(module, layer, mesh)
         if layer not in wide:
             fully_shard(layer, mesh=mesh, mp_policy=policy)
     # In scoring, the embeddings and the head stay gathered from one batch to the next.
     fully_shard(root, mesh=mesh, mp_policy=policy, reshard_after_forward=trains)
+    if policy.param_dtype and backbone.device.type == "cpu":
+        for module in root.modules():
+            if isinstance(module, nn.LayerNorm) and module.weight is not None:
+                # XGLM's states stay fp32, and only CUDA's autocast takes them with 16-bit gains.
+                module.register_forward_pre_hook(lambda norm, given: given[0].to(norm.weight.dtype))
     root.load_state_dict(shards, strict=False, assign=True)
     for unit in _units(root):
         # FSDP would average the gradients, and the loss is already divided by the global count.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+
+
+def _shard_apart(module: nn.Module, layer: nn.Module, mesh: DeviceMesh) -> None:
+    """Make a unit of one of `layer`'s modules.
+
+    A layer may read a router's or a convolution's weight without calling the module, so such a
+    small module is gathered with its layer, and stays so until backward is over.
+    """
+    is_small = not any(module.children())
+    unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=not is_small)
+    if is_small:
+        layer.register_forward_pre_hook(lambda *_: unit.unshard())
+        layer.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else unit.reshard())
 
 
 def reduce_unused_gradients(root: nn.Module) -> None:

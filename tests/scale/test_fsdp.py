@@ -86,10 +86,22 @@ def test_training_gathers_16_bits_but_keeps_routers_and_shards_in_fp32(tmp_path)
         assert set(gathered.values()) == {torch.bfloat16} and stored == {torch.float32}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bit_updates_are_near_those_in_fp32(pairs, tmp_path, precision):
-    start = plain.save_model(tmp_path / "start", tie_word_embeddings=True)
+@pytest.mark.parametrize(
+    ("name", "precision", "settings"),
+    [
+        ("llama", "bf16", {"tie_word_embeddings": True}),
+        ("gpt_oss", "fp16", TWO_DTYPES["gpt_oss"][1]),  # its norms stay in fp32
+        (
+            "xglm",
+            "bf16",
+            {"ffn_dim": 48, "dropout": 0.0, "attention_dropout": 0.0, "init_std": 0.05},
+        ),
+    ],
+)
+def test_16_bit_updates_are_near_those_in_fp32(pairs, tmp_path, name, precision, settings):
+    start = plain.save_model(tmp_path / "start", name, **settings)
     more = ["train.optimizer=sgd", "train.lr=1e-3", "train.batch_size=3"]
+    more += [f"train.valid.all={pairs}", "train.valid_every=1"]
     plain.train(start, pairs, tmp_path / "fp32", *more)
     more += [f"precision={precision}", "parallel=fsdp"]
     succeeds(2, *plain.arguments(start, pairs, tmp_path / "low", *more))
@@ -98,6 +110,25 @@ def test_16_bit_updates_are_near_those_in_fp32(pairs, tmp_path, precision):
         for folder in (start, tmp_path / "low" / "model", tmp_path / "fp32" / "model")
     )
     assert 0 < (low - full).norm() < 0.1 * (full - before).norm()
+
+
+def _read_an_fp32_weight_from_outside():
+    from transformers.models.llama import modeling_llama as llama
+
+    llama.LlamaPreTrainedModel._keep_in_fp32_modules_strict = ["down_proj"]
+    llama.LlamaMLP.forward = lambda self, states: torch.nn.functional.linear(
+        self.act_fn(self.gate_proj(states)) * self.up_proj(states), self.down_proj.weight
+    )
+
+
+def test_a_layer_that_reads_an_fp32_weight_without_calling_its_module(pairs, tmp_path):
+    start = plain.save_model(tmp_path / "start")
+    more = [*plain.FOUR_STEPS, "precision=bf16", "parallel=fsdp", f"train.valid.all={pairs}"]
+    more += ["train.valid_every=1", "train.activation_checkpointing=true"]
+    succeeds(2, *plain.arguments(start, pairs, tmp_path / "usual", *more))
+    faults = dict.fromkeys([0, 1], _read_an_fp32_weight_from_outside)
+    succeeds(2, *plain.arguments(start, pairs, tmp_path / "reading", *more), faults=faults)
+    plain.assert_same_run(tmp_path / "reading", tmp_path / "usual")
 
 
 @pytest.fixture(scope="module", params=LARGE_MODELS)
