@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from seqtool.audit.rules import Rules
 from seqtool.config import Config, DataConfig
@@ -20,8 +21,11 @@ from seqtool.runtime.world import World
 Sets = dict[str, DataConfig]
 
 
-def checked_sets(config: Config, world: World) -> Sets:
-    """The data sets of a command that runs the model, once the settings they share are checked."""
+def checked_sets(config: Config, world: World, commits: dict[Any, str] | None = None) -> Sets:
+    """The data sets of a command that runs the model, once the settings they share are checked.
+
+    `commits` are those that an earlier attempt read from the Hub, by path and `data.revision`.
+    """
     sets = data_sets(config.data)
     if config.collator.name == "regions":
         raise ConfigError("collator=regions works only in collate-check. Use collator=auto.")
@@ -47,7 +51,7 @@ def checked_sets(config: Config, world: World) -> Sets:
             "Use collator=auto."
         )
     for data in sets.values():
-        pin_source(data, world)
+        pin_source(data, world, (commits or {}).get((data.path, data.revision)))
     return sets
 
 

@@ -16,11 +16,11 @@ from seqtool.training.folder import TrainFolder
 
 
 def run(config: Config, world: World, folder: Path) -> int:
-    sets = checks.checked_sets(config, world)
-    checks.check_training(config)
-    valid_sets = checks.validation_sets(config, world)
     checkpoints = Checkpoints(folder / "checkpoints", config.train.keep_checkpoints, world)
     files = TrainFolder(folder, checkpoints, config.output.overwrite)
+    sets = checks.checked_sets(config, world, world.on_main(files.data_commits))
+    checks.check_training(config)
+    valid_sets = checks.validation_sets(config, world)
     checks.check_inputs_survive(config, [*sets.values(), *valid_sets.values()], files.outputs())
     with lock_run_dir(folder, world):
         setup = Setup(config, world, sets, valid_sets)

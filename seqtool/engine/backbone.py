@@ -204,10 +204,11 @@ class Pass:
     def _paths_taken(self) -> Paths:
         paths, layout = self._backbone.paths, self.layout
         levels = layout.levels.values() if layout else ()
+        starts = {path[0] for path in self._batch.paths}
         return replace(
             paths,
             packed=layout is not None,
-            shared_prefixes=paths.shared_prefixes and layout is not None,
+            shared_prefixes=len(starts) < len(self._batch.paths),
             fused_attention=any(level is not None for level in levels),
             trimmed_last_layer=paths.trimmed_last_layer and self.trim is not None,
             two_streams=self._backbone._threads is not None,

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from seqtool.engine.backbone import Backbone
 from seqtool.engine.probes import Probes
@@ -44,6 +45,9 @@ class GradientCheck:
         self._reached: set[str] = set()
         with _modules_called(backbone.model) as called:
             self._expected = self._sketches(self._plain_backward)
+        # A multimodal wrapper always runs, but its own weights, as LLaVA-NeXT's, are for images.
+        text = backbone.anatomy.config
+        called -= {m for m in called if isinstance(m, PreTrainedModel) and m.config is not text}
         missed = [name for name in self._weights if name not in self._reached]
         self.cut_off = [name for name in missed if _owner(backbone.model, name) in called]
         self.idle = [name for name in missed if name not in self.cut_off]

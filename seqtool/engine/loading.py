@@ -59,9 +59,12 @@ def load_model(
             f"such as {missing[0]}. Is it a whole causal language model?"
         )
     if sharded:
-        from seqtool.engine.sharding import tie_equal_weights
+        from seqtool.engine.sharding import make_whole, tie_equal_weights
 
         tie_equal_weights(model, world)
+        with world.at_own_pace():
+            replaced = _replaced_by(source.adapter)
+        make_whole(model, replaced)
     if source.adapter:
         from peft import PeftModel
 
@@ -90,3 +93,14 @@ def _rewrites_base(adapter: str | None) -> bool:
     with explained(adapter):
         settings = PeftConfig.from_pretrained(adapter)
     return getattr(settings, "init_lora_weights", None) not in (True, False, "gaussian", "eva")
+
+
+def _replaced_by(adapter: str | None) -> set[str]:
+    """The names in an adapter's file, as the base has them: it may hold a head, or biases."""
+    if adapter is None:
+        return set()
+    from peft import load_peft_weights
+
+    with explained(adapter):
+        stored = load_peft_weights(adapter, device="cpu")
+    return {name.removeprefix("base_model.model.").replace(".base_layer", "") for name in stored}

@@ -69,6 +69,14 @@ def tie_equal_weights(model: Any, world: World) -> None:
                 model.all_tied_weights_keys[target] = source
 
 
+def make_whole(model: nn.Module, names: Collection[str]) -> None:
+    """Every rank calls this, and gets these weights whole on the host until they are sharded."""
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if name in names and _has_shard(weight):
+            weight.data = weight.shard.full_tensor().cpu()
+            del weight.shard
+
+
 def shard_weights(backbone: Backbone, fp32_modules: Collection[nn.Module] = ()) -> None:
     """Each layer is gathered only while it runs, and the rest of the model for a whole pass.
 
@@ -168,7 +176,6 @@ def _to_meta(root: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _has_shard(weight: Tensor) -> TypeGuard[_Placeholder]:
-    """A copy of a placeholder has none: peft makes such copies, and fills them from its file."""
     return hasattr(weight, "shard")
 
 

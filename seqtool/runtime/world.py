@@ -6,11 +6,12 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from seqtool.errors import ConfigError, RunError, SeqtoolError, counted, end_process
@@ -96,6 +97,16 @@ class World:
         with self.busy():
             yield
         self.barrier()
+
+    def patiently(self, items: Iterable[T]) -> Iterator[T]:
+        """`items`, each fetched while `busy`: a stream from the Hub may stall on one rank."""
+        remaining = iter(items)
+        while True:
+            with self.busy():
+                fetched = list(islice(remaining, 1))
+            if not fetched:
+                return
+            yield fetched[0]
 
     def from_main(self, value: T) -> T:
         """Rank 0's value, on every rank."""

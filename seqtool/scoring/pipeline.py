@@ -82,7 +82,7 @@ class Pipeline:
         # A block should make several batches for each rank.
         scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
         started = time.perf_counter()
-        for block in self.encoder.blocks(rows, scale):
+        for block in self.world.patiently(self.encoder.blocks(rows, scale)):
             records = [self._vetted(r) for r in encode_block(self.encoder, block, self.world)]
             bad = None if self.skip_errors else next((r for r in records if r.error), None)
             if bad is not None:  # what comes before it is still scored, and saved

@@ -12,6 +12,7 @@ from seqtool.errors import DataError
 from seqtool.runtime.files import read_json, remove_folder, whole_file, write_json
 from seqtool.runtime.folder import refuse_changes, refuse_unclaimed, starts_over
 from seqtool.runtime.journal import discard_journal
+from seqtool.runtime.world import was_restarted
 from seqtool.training.checkpoints import Checkpoints
 
 
@@ -32,6 +33,20 @@ class TrainFolder:
 
     def _work(self) -> list[Path]:
         return [self.model, self.metrics, *self.checkpoints.saved()]
+
+    def data_commits(self) -> dict[tuple[str, str | None], str]:
+        """The Hub commits that the run here began on, so that a push cannot stop its resume."""
+        if self._overwrite and not was_restarted():
+            return {}
+        try:
+            sets = read_json(self.record).get("provenance", {}).get("data", {}).values()
+        except DataError:  # there is no run, or `stored` will say what is wrong with it
+            return {}
+        return {
+            (data["path"], data["settings"].get("data.revision")): data["revision"]
+            for data in sets
+            if data.get("revision")
+        }
 
     def stored(self, settings: dict[str, Any]) -> dict[str, Any] | None:
         """train.json of the run to go on with, if there is one. A different run is refused."""

@@ -70,7 +70,7 @@ class Intake:
             raise DataError(f"train.valid: {data.path} has no token to score.")
 
     def _blocks(self, encoder: Encoder, data: DataConfig) -> Iterator[list[Encoded]]:
-        for rows in encoder.blocks(read_rows(data), self.world.size):
+        for rows in self.world.patiently(encoder.blocks(read_rows(data), self.world.size)):
             block = encode_block(encoder, rows, self.world)
             for record in block:
                 check_fit(self.config.collator, record, self.config.parallel.sp_degree)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -95,3 +96,19 @@ def test_all_ranks_and_passes_read_one_commit(hub, tmp_path, streaming):
     assert hub.main == NEW
     cases.assert_plain_scores(out, model, RECORDS[OLD])
     assert cases.read_json(out / "run.json")["provenance"]["data"]["rows"]["revision"] == OLD
+
+
+def test_training_resumes_on_its_commit_after_a_push(hub, tmp_path):
+    models.tiny("llama").save_pretrained(tmp_path / "model")
+    out, use_hub = (
+        tmp_path / "out",
+        partial(_use_hub, f"http://127.0.0.1:{hub.server_port}", tmp_path),
+    )
+    command = ["train", "+data=hf:acme/rows", f"model={tmp_path / 'model'}", f"output.dir={out}"]
+    succeeds(1, *command, faults={0: use_hub})
+    shutil.rmtree(out / "model")
+    assert hub.main == NEW
+    assert "Resumed after step 1" in succeeds(1, *command, faults={0: use_hub}).stderr
+    assert cases.read_json(out / "train.json")["provenance"]["data"]["rows"]["revision"] == OLD
+    succeeds(1, *command, "output.overwrite=true", faults={0: use_hub})
+    assert cases.read_json(out / "train.json")["provenance"]["data"]["rows"]["revision"] == NEW

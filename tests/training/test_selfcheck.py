@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from seqtool.engine import kernels, log_probs
 from seqtool.training.trainer import Trainer
-from tests import fusing, vision_models
+from tests import fusing, models, vision_models
 from tests.cli import write_jsonl
 from tests.fusing import too_large
 from tests.training import plain
@@ -147,7 +147,9 @@ def test_provenance_lists_only_the_paths_that_ran(fused, dropping, pairs, tmp_pa
     train(dropping, pairs, tmp_path / "dropout")
     train(dropping, pairs, tmp_path / "none", "objective=dpo")
     assert "fused_attention" not in provenance(tmp_path / "dropout")["fast_paths"]
-    assert "fused_attention" in provenance(tmp_path / "none")["fast_paths"]
+    assert {"fused_attention", "shared_prefixes"} <= {*provenance(tmp_path / "none")["fast_paths"]}
+    train(dropping, pairs, tmp_path / "alone", "train.batch_size=1", "train.steps=1")
+    assert "shared_prefixes" not in provenance(tmp_path / "alone")["fast_paths"]
 
 
 @pytest.mark.parametrize("more", [[], ["train.lora.rank=2"]])
@@ -192,6 +194,19 @@ def test_a_tower_that_text_does_not_use_is_named_and_does_not_decay(tmp_path, ca
     assert moved and not any("visual" in name for name in moved)
     only_there = ["train.lora.rank=2", "train.lora.modules=[qkv]"]
     assert "Nothing would learn" in train(start, data, tmp_path / "x", *only_there, code=2).stderr
+
+
+def test_a_multimodal_wrappers_own_weight_is_not_taken_for_a_lost_gradient(tmp_path):
+    from transformers import LlavaNextConfig, LlavaNextForConditionalGeneration
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 2, "image_size": 28, "patch_size": 14}
+    config = LlavaNextConfig(vision_config=vision, text_config=models.TINY, image_token_index=96)
+    LlavaNextForConditionalGeneration(config).save_pretrained(tmp_path / "start")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [5, 6, 7, 8]}])
+    train(tmp_path / "start", data, tmp_path / "run")
+    moved = changed(tmp_path / "start", tmp_path / "run")
+    assert moved and not any("image_newline" in name for name in moved)
 
 
 def test_a_routers_bias_that_the_architecture_never_trains(pairs, tmp_path):

@@ -26,8 +26,8 @@ _TEXT_KEYS = (
 _commits: dict[tuple[str, str | None], str] = {}  # by Hub id and `data.revision`
 
 
-def pin_commit(data: DataConfig, world: World) -> None:
-    """Every rank calls this. All later reads are of the commit that rank 0 finds now.
+def pin_commit(data: DataConfig, world: World, commit: str | None) -> None:
+    """Every rank calls this. All later reads are of `commit`, or of the one that rank 0 finds now.
 
     A run opens its data several times, and a push in between must not change what it reads.
     """
@@ -36,7 +36,7 @@ def pin_commit(data: DataConfig, world: World) -> None:
         with _explained(data):
             return str(_builder(data).hash)
 
-    _commits[hub_id(data), data.revision] = world.on_main(resolve)
+    _commits[hub_id(data), data.revision] = commit or world.on_main(resolve)
     if not data.streaming:
         with world.at_own_pace(), _explained(data):  # each node may have a cache of its own
             _load(data, data.path or HUB)

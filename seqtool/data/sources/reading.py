@@ -43,12 +43,12 @@ def check_source(data: DataConfig) -> None:
             format_of(file, each)
 
 
-def pin_source(data: DataConfig, world: World) -> None:
+def pin_source(data: DataConfig, world: World, commit: str | None = None) -> None:
     """Every rank calls this before it reads, so that a Hub data set stays at one commit."""
     if _is_on_hub(data):
         from seqtool.data.sources.hub import pin_commit
 
-        pin_commit(data, world)
+        pin_commit(data, world, commit)
 
 
 def source_commit(data: DataConfig) -> str | None:
