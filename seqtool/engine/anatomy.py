@@ -38,13 +38,6 @@ class Anatomy:
                 return list(module)
         return []
 
-    @cached_property
-    def head_cost(self) -> float:
-        """Roughly the head's work on a token, as a share of the layers'."""
-        in_layers = sum(weight.numel() for layer in self.layers for weight in layer.parameters())
-        in_head = sum(weight.numel() for weight in self.inner.get_output_embeddings().parameters())
-        return float(in_head / in_layers) if in_layers else 0.0
-
     def adapter_sets(self, key: str) -> bool:
         """Whether the config of any peft adapter has this setting on."""
         adapters = getattr(self.model, "peft_config", None) or {}
@@ -75,12 +68,6 @@ class Anatomy:
             if settings.get("rope_type") == "longrope" or "long_mscale" in settings
         ]
         return min(lengths, default=None)
-
-    @property
-    def rope_follows_length(self) -> bool:
-        """Whether a long row makes the model rewrite its RoPE frequencies."""
-        dynamic = any("dynamic" in str(each.get("rope_type")) for each in self._rope_settings)
-        return dynamic or self.rope_switch() is not None
 
     def possible_tails(self) -> list[Tail]:
         """What the config suggests may follow the head. The self-check finds out which does."""

@@ -95,15 +95,6 @@ class PackedLayout:
         windowed.levels = self.levels
         return windowed
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """For this thread's forward passes."""
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
     @cached_property
     def _spans(self) -> SpanKernel:
         return SpanKernel(self.visibility)
@@ -145,14 +136,16 @@ _current: ContextVar[PackedLayout] = ContextVar("packed_layout")
 
 
 @contextmanager
-def packed_attention(text_config: Any) -> Iterator[None]:
-    """Within this block, the model that reads `text_config` attends by the layout in use."""
+def packed_attention(text_config: Any, layout: PackedLayout) -> Iterator[None]:
+    """Within this block, the model that reads `text_config` attends by `layout`."""
     # The public setter would also overwrite sub-configs, which could not then be put back.
     own = text_config._attn_implementation_internal
     text_config._attn_implementation_internal = NAME
+    token = _current.set(layout)
     try:
         yield
     finally:
+        _current.reset(token)
         text_config._attn_implementation_internal = own
 
 

@@ -7,7 +7,6 @@ empty slice, so that whatever an architecture does before its head is kept.
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -44,7 +43,6 @@ class Paths:
     fused_attention: bool = False
     fused_activations: bool = False
     trimmed_last_layer: bool = False
-    two_streams: bool = False
 
     def names(self) -> list[str]:
         return [name for name, on in asdict(self).items() if on]
@@ -73,7 +71,6 @@ class Backbone:
         self.fusion = Fusion(self._unfuse)
         self.tail = Tail()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
-        self._threads: threading.local | None = None  # each one's Pass, while several share us
 
     @cached_property
     def unfused_activations(self) -> list[tuple[nn.Module, str]]:
@@ -109,12 +106,16 @@ class Backbone:
         """
         work = Pass(self, batch, whole)
         with ExitStack() as stack:
-            if self._threads is None:  # not thread-local: a GPU's backward has threads of its own
-                stack.enter_context(self._switched_on(work.layout is not None, lambda: work))
-            else:
-                self._threads.work = work
             if work.layout is not None:
-                stack.enter_context(work.layout.in_use())
+                stack.enter_context(packed_attention(self.anatomy.config, work.layout))
+            if self.paths.fused_activations:
+                stack.enter_context(shortcuts.fused_activations(self.unfused_activations))
+            if work.trim is not None and (mlp := shortcuts.last_mlp(self.anatomy)) is not None:
+                stack.enter_context(shortcuts.only_where_needed(mlp, work.trim))
+            if self.paths.tiled_head:
+                stack.enter_context(
+                    self.head.register_forward_pre_hook(lambda _, given: work.take(given[0]))
+                )
             yield work
 
     @contextmanager
@@ -127,33 +128,6 @@ class Backbone:
             yield work.by_target(
                 self.root(lambda: differentiable_log_probs(work.logits(), work.targets, chunk_size))
             )
-
-    @contextmanager
-    def shared_by_threads(self) -> Iterator[None]:
-        """Within this block, several threads may each run packed batches."""
-        threads = self._threads = threading.local()
-        try:
-            with self._switched_on(True, lambda: threads.work):
-                yield
-        finally:
-            self._threads = None
-
-    @contextmanager
-    def _switched_on(self, packed: bool, work: Callable[[], Pass]) -> Iterator[None]:
-        """All that is done to the model, and undone."""
-        with ExitStack() as stack:
-            if packed:
-                stack.enter_context(packed_attention(self.anatomy.config))
-            if self.paths.fused_activations:
-                stack.enter_context(shortcuts.fused_activations(self.unfused_activations))
-            mlp = shortcuts.last_mlp(self.anatomy)
-            if self.paths.trimmed_last_layer and mlp is not None:
-                stack.enter_context(shortcuts.only_where_needed(mlp, lambda: work().trim))
-            if self.paths.tiled_head:
-                stack.enter_context(
-                    self.head.register_forward_pre_hook(lambda _, given: work().take(given[0]))
-                )
-            yield
 
 
 class Pass:
@@ -172,7 +146,8 @@ class Pass:
         self._taken: list[Tensor] = []
         self.trim = None
         needed = self.sources.unique_consecutive()
-        if not whole and 0 < len(needed) < self.size * _WORTH_TRIMMING:
+        trims = backbone.paths.trimmed_last_layer and not whole
+        if trims and 0 < len(needed) < self.size * _WORTH_TRIMMING:
             self.trim = shortcuts.Trim(backbone.to_device(needed))
         self.layout = None
         if batch.visible_until is not None:
@@ -210,8 +185,7 @@ class Pass:
             packed=layout is not None,
             shared_prefixes=len(starts) < len(self._batch.paths),
             fused_attention=any(level is not None for level in levels),
-            trimmed_last_layer=paths.trimmed_last_layer and self.trim is not None,
-            two_streams=self._backbone._threads is not None,
+            trimmed_last_layer=self.trim is not None,
         )
 
     def by_target(self, values: Tensor) -> Tensor:

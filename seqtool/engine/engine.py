@@ -25,7 +25,6 @@ from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, lacks_bf16
 from seqtool.engine.probes import restricted
 from seqtool.engine.selfcheck import SelfCheck
-from seqtool.engine.streams import can_stream
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
 from seqtool.types import Batch, Example, TokenScores
@@ -179,11 +178,6 @@ class Engine:
         finally:
             for module in training:
                 module.training = True
-
-    @property
-    def can_stream(self) -> bool:
-        """Whether `score` may now run in two streams."""
-        return self.backbone.paths.two_streams and can_stream(self.backbone)
 
     def score(
         self, batch: Batch, request: Request, reference: Engine | None = None, whole: bool = False

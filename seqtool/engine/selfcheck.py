@@ -23,14 +23,13 @@ from seqtool.engine.backbone import Backbone, Paths
 from seqtool.engine.gradient_check import Comparison, GradientCheck
 from seqtool.engine.precision import wider_precision
 from seqtool.engine.probes import Probes
-from seqtool.engine.streams import can_stream, state_written
 from seqtool.errors import ConfigError, RunError, either
 from seqtool.runtime.world import World
 
 _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
-_NEED_PACKING = ("shared_prefixes", "fused_attention", "two_streams")
+_NEED_PACKING = ("shared_prefixes", "fused_attention")
 
 
 class SelfCheck:
@@ -100,9 +99,6 @@ class SelfCheck:
             names.append("fused_activations")
         if shortcuts.last_mlp(backbone.anatomy) is not None:
             names.append("trimmed_last_layer")
-        # Ranks must try the same paths, and are streams of a kind already.
-        if layout == "packed" and self.world.size == 1 and can_stream(backbone):
-            names.append("two_streams")
         return names
 
     def _measure_plain(self) -> None:
@@ -188,19 +184,7 @@ class SelfCheck:
     def _disagreement(self) -> str | None:
         probes = self._probes
         examples = probes.examples()
-        scores: list[Tensor] = []
-
-        def probe() -> None:
-            scores.extend(map(probes.fast, [examples, probes.examples((3, 4, 2))]))
-
-        if self.backbone.paths.two_streams:
-            # A race shows only by luck, and may wreck the model. What it needs is written state.
-            with self.backbone.shared_by_threads():
-                if changed := state_written(self.backbone.model, probe):
-                    return f"its forward pass changes {changed}"
-        else:
-            probe()
-        ours, among_others = scores
+        ours, among_others = probes.fast(examples), probes.fast(probes.examples((3, 4, 2)))
         own = slice(-examples[2].num_targets, None)
         leak = _size(ours[own] - among_others[own])
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,19 +61,16 @@ def last_mlp(anatomy: Anatomy) -> nn.Module | None:
 
 
 @contextmanager
-def only_where_needed(mlp: nn.Module, trim: Callable[[], Trim | None]) -> Iterator[None]:
-    """Run the last layer's MLP only at the positions of `trim()`: nothing reads the others."""
+def only_where_needed(mlp: nn.Module, trim: Trim) -> Iterator[None]:
+    """Run the last layer's MLP only at the positions of `trim`: nothing reads the others."""
 
-    def select(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        now = trim()
-        return None if now is None else (now.select(arguments[0]), *arguments[1:])
+    def select(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return trim.select(arguments[0]), *arguments[1:]
 
     def scatter(module: nn.Module, arguments: Any, output: Any) -> Any:
-        if (now := trim()) is None:
-            return None
         if isinstance(output, tuple):
-            return now.scatter(output[0]), *output[1:]
-        return now.scatter(output)
+            return trim.scatter(output[0]), *output[1:]
+        return trim.scatter(output)
 
     with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(scatter):
         yield

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -127,17 +126,16 @@ class Pipeline:
             )
         mine = [plan for step in steps for plan in step[self._group]]
         launches = self.runner.launch(mine, examples, [key[0] for key in keys], self.watcher.note)
-        with closing(launches):
-            for done in self._rounds(steps, launches):
-                tokens, logprob = _sums(done.values())
-                if not np.isfinite(logprob):
-                    raise self._not_finite(records, {keys[i]: s for i, s in done.items()})
-                if self.journal is not None:
-                    entries = ((keys[i], examples[i], s) for i, s in done.items())
-                    self.journal.save(self.name, entries)
-                scores.update((keys[index], found) for index, found in done.items())
-                self.watcher.advance(tokens, logprob, size * tokens / targets)
-                self.timing.tokens += tokens
+        for done in self._rounds(steps, launches):
+            tokens, logprob = _sums(done.values())
+            if not np.isfinite(logprob):
+                raise self._not_finite(records, {keys[i]: s for i, s in done.items()})
+            if self.journal is not None:
+                entries = ((keys[i], examples[i], s) for i, s in done.items())
+                self.journal.save(self.name, entries)
+            scores.update((keys[index], found) for index, found in done.items())
+            self.watcher.advance(tokens, logprob, size * tokens / targets)
+            self.timing.tokens += tokens
         self.timing.batches += sum(p is not None for step in steps for share in step for p in share)
         self.timing.sequences += len(examples)
         self.timing.total_seconds += time.perf_counter() - started

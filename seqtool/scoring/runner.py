@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,10 +14,8 @@ from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
-from seqtool.engine.streams import STREAMS, streamed
 from seqtool.errors import RunError, either
 from seqtool.scoring.drafts import DraftFeatures
-from seqtool.scoring.schedule import for_streams
 from seqtool.types import Example, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
@@ -37,7 +34,6 @@ class Runner:
         # Plans follow `batching` on every rank. Only this rank knows what fits its own memory.
         self.batching = replace(engine.batching, feed_all=drafts is not None)
         self._fitting = self.batching
-        self._may_stream = drafts is None
 
     def launch(
         self,
@@ -45,42 +41,15 @@ class Runner:
         examples: Sequence[Example],
         records: Sequence[int],
         note: Callable[[str], None],
-    ) -> Generator[list[Launched], None, None]:
-        """One item for each plan, which `fetch` turns into scores. Close it to leave early.
+    ) -> Iterator[list[Launched]]:
+        """One item for each plan, which `fetch` turns into scores.
 
         `records` are the examples' record indices. None is a step at which this rank has no work.
         """
-
-        def run(plan: Plan | None) -> list[Launched]:
-            if plan is not None:
-                return self._launch(plan, examples, records, note)
-            if self.engine.sharded:
+        for plan in plans:
+            if plan is None and self.engine.sharded:
                 self.engine.score(self.engine.filler(), self.request, self.reference)
-            return []
-
-        def run_whole(plan: Plan) -> list[Launched]:
-            return [self._score(plan, [examples[index] for index in plan.members], records)]
-
-        engines = [engine for engine in (self.engine, self.reference) if engine is not None]
-        if len(plans) > 1 and self._may_stream and all(e.can_stream for e in engines):
-            head_cost = self.engine.backbone.anatomy.head_cost
-            together, alone = for_streams(list(filter(None, plans)), examples, STREAMS, head_cost)
-            done = 0
-            try:
-                with ExitStack() as stack:
-                    for engine in engines:
-                        stack.enter_context(engine.evaluating())
-                    backbones = [engine.backbone for engine in engines]
-                    for launched in stack.enter_context(streamed(backbones, run_whole, together)):
-                        done += 1
-                        yield launched
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._may_stream = False
-                note("Out of memory on two batches at a time. Going on with one.")
-            plans = [*together[done:], *alone]
-        yield from map(run, plans)
+            yield [] if plan is None else self._launch(plan, examples, records, note)
 
     def _launch(
         self,

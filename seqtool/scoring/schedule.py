@@ -9,14 +9,13 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from seqtool.collate.plan import CPU_BUDGET, Batching, Plan, plan_batches
+from seqtool.collate.plan import Batching, Plan, plan_batches
 from seqtool.types import Example
 
-Step = Sequence[Sequence[Plan | None]]  # for each rank, its batches; None only keeps step
+# For each rank, its batches. None is an idle pass, so that it joins the others' FSDP collectives.
+Step = Sequence[Sequence[Plan | None]]
 
 _PIECES_A_RANK = 16
-_MOST_STREAMED = 2 * CPU_BUDGET  # positions; two larger batches would take much more memory
-_STREAM_GAIN = 1.1  # of two busy streams over one batch on all threads
 
 
 def schedule(
@@ -39,37 +38,6 @@ def schedule(
         count = max(map(len, shares)) if lockstep else 0
         steps.append([[*share, *[None] * (count - len(share))] for share in shares])
     return steps
-
-
-def for_streams(
-    plans: Sequence[Plan], examples: Sequence[Example], streams: int, head_cost: float
-) -> tuple[list[Plan], list[Plan]]:
-    """The batches to run side by side, in the order to start them, and those to run alone.
-
-    `head_cost` is a target's work, where a position's is 1. The last few batches may run alone,
-    so that no stream ends long after another. This is settled beforehand because a batch's
-    threads can change its rounding, and runs must repeat exactly.
-    """
-
-    def cost(plan: Plan) -> float:
-        targets = sum(examples[index].num_targets for index in plan.members)
-        return plan.positions + head_cost * min(targets, plan.positions)
-
-    fit: list[Plan] = []
-    unfit: list[Plan] = []
-    for plan in sorted(plans, key=cost, reverse=True):
-        large = plan.positions > _MOST_STREAMED or any(examples[i].images for i in plan.members)
-        (unfit if large else fit).append(plan)
-    costs = [cost(plan) for plan in fit]
-
-    def duration(count: int) -> float:
-        loads = [0.0] * streams
-        for each in costs[:count]:
-            loads[loads.index(min(loads))] += each
-        return max(loads) * streams / _STREAM_GAIN + sum(costs[count:])
-
-    count = min(range(max(0, len(fit) - streams), len(fit) + 1), key=duration)
-    return fit[:count], unfit + fit[count:]
 
 
 def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale import cases
@@ -278,18 +277,11 @@ def test_a_silent_rank_ends_the_job_after_the_timeout(score, tmp_path):
     assert "silent for 10 s (parallel.timeout)" in survivor.stderr
 
 
-def _stop_two_streams():
-    torch.set_num_threads(2)
-    signal_at_batch(20, signal.SIGTERM)
-
-
-def test_two_streams_with_a_reference_stop_and_resume(saved, score, out):
+def test_a_run_with_a_reference_stops_and_resumes(saved, score, out):
     command = [*score, f"reference={saved()[1]}"]
-    (stopped,) = forked(1, *command, faults={0: _stop_two_streams})
-    assert stopped.code == 128 + signal.SIGTERM, stopped.stderr
-    resumed = succeeds(1, *command, faults={0: partial(torch.set_num_threads, 2)})
+    stop_part_way(*command)
+    resumed = succeeds(1, *command)
     assert 0 < restored(resumed) < TOKENS
-    assert "two_streams" in read_json(out / "run.json")["provenance"]["fast_paths"]
     assert_plain_scores(out, saved()[0], RECORDS)
     for line in read_jsonl(out / "scores.jsonl"):
         assert line["reference_token_logprobs"] == line["token_logprobs"]
