@@ -9,10 +9,10 @@ before it. The one shift happens where a Batch is built.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -138,23 +138,73 @@ class Batch:
     images: dict[str, Tensor] = field(default_factory=dict)  # further inputs of the model
 
 
-@dataclass(slots=True, eq=False)
+class Figure(NamedTuple):
+    """How a number in a result file is shown to people."""
+
+    label: str
+    format: str  # as for Python's `format`
+
+
+def total(values: NDArray[Any]) -> float:
+    return float(values.sum(dtype=np.float64))
+
+
+@dataclass(frozen=True)
+class ScoreColumn:
+    """One array of TokenScores, and all that the journal, the lines and the summary need of it."""
+
+    dtype: str  # in the journal
+    line: dict[str, Callable[[NDArray[Any]], Any]]  # its keys in scores.jsonl, from a part's values
+    top_k: bool = False  # [k, top_k] rather than [k]
+    mean: tuple[str, Figure] | None = None  # the summary's key for its mean over all targets
+    # Given the head's RowSummary of n targets and its Request: [n], or None if not asked for.
+    # A column that needs more than that of each tile is made in the head's own loop.
+    compute: Callable[[Any, Any], Tensor | None] | None = None
+
+
+_listed = np.ndarray.tolist
+# The journal knows a column by its place here, so a new one goes at the end.
+SCORE_COLUMNS = {
+    "logprobs": ScoreColumn("<f4", {"logprob": total, "token_logprobs": _listed}),
+    "greedy": ScoreColumn("?", {"greedy": lambda hits: bool(len(hits) and hits.all())}),
+    "entropy": ScoreColumn(
+        "<f4", {"token_entropy": _listed}, mean=("mean_entropy", Figure("mean entropy", ".4f"))
+    ),
+    "top_ids": ScoreColumn("<i8", {"top_ids": _listed}, top_k=True),
+    "top_logprobs": ScoreColumn("<f4", {"top_logprobs": _listed}, top_k=True),
+    "reference_logprobs": ScoreColumn(
+        "<f4", {"reference_logprob": total, "reference_token_logprobs": _listed}
+    ),
+    "kl": ScoreColumn(
+        "<f4", {"token_kl": _listed}, mean=("kl", Figure("KL(reference || model)", ".4g"))
+    ),
+    "top1_agrees": ScoreColumn(
+        "?",
+        {"top1_agreement": lambda agrees: float(agrees.mean())},
+        mean=("top1_agreement", Figure("top-1 agreement", ".2%")),
+    ),
+}
+
+
 class TokenScores:
-    """What the engine says of k targets. The optional fields are filled on request."""
+    """What the engine says of k targets: an attribute for each of SCORE_COLUMNS.
 
-    logprobs: Floats  # [k]
-    greedy: Bools  # [k] the target is the argmax
-    entropy: Floats | None = None  # [k]
-    top_ids: Ints | None = None  # [k, top_k]
-    top_logprobs: Floats | None = None  # [k, top_k]
-    reference_logprobs: Floats | None = None  # [k]
-    kl: Floats | None = None  # [k] KL(reference || model)
-    top1_agrees: Bools | None = None  # [k] both models have the same argmax
+    All but `logprobs` and `greedy` (the target is the argmax) are None unless they were asked for.
+    """
 
-    def arrays(self) -> dict[str, Any]:
-        """The fields that are filled, by name."""
-        values = ((entry.name, getattr(self, entry.name)) for entry in fields(self))
-        return {name: value for name, value in values if value is not None}
+    def __init__(self, logprobs: Floats, greedy: Bools, **others: NDArray[Any]) -> None:
+        self.logprobs, self.greedy = logprobs, greedy
+        vars(self).update(others)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SCORE_COLUMNS:
+            raise AttributeError(name)
+        return None
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """The columns that are filled, in the table's order."""
+        own = vars(self)
+        return {name: own[name] for name in SCORE_COLUMNS if own.get(name) is not None}
 
     @classmethod
     def join(cls, pieces: list[TokenScores]) -> TokenScores:

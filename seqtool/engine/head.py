@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from seqtool.engine.logits import Logits, Tiling, locate
+from seqtool.types import SCORE_COLUMNS
 
 _LOG2_E = math.log2(math.e)
 
@@ -154,4 +155,7 @@ def _score_rows(
         scores["kl"] = (theirs.cross_entropy(ours, theirs_by_ours) - entropy).clamp(min=0)
         scores["reference_logprobs"] = theirs.logprobs
         scores["top1_agrees"] = ours.argmax == theirs.argmax
+    for name, column in SCORE_COLUMNS.items():
+        if column.compute and (values := column.compute(ours, request)) is not None:
+            scores[name] = values
     return scores

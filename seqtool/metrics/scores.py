@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from seqtool.metrics.perplexity import perplexity
-from seqtool.types import Floats, Part, Scored, TokenScores
+from seqtool.types import SCORE_COLUMNS, Floats, Part, Scored, TokenScores
 
 
 class ScoreSummary:
@@ -51,13 +51,9 @@ class ScoreSummary:
         self._add("mean_logprob", total)
         self._add("mean_token_logprob", total, tokens)
         self._add("greedy_rate", scores.greedy.all())
-        for name, values in (
-            ("mean_entropy", scores.entropy),
-            ("kl", scores.kl),
-            ("top1_agreement", scores.top1_agrees),
-        ):
-            if values is not None:
-                self._add(name, values.sum(dtype=np.float64), tokens)
+        for name, values in scores.arrays().items():
+            if mean := SCORE_COLUMNS[name].mean:
+                self._add(mean[0], values.sum(dtype=np.float64), tokens)
         if scores.reference_logprobs is not None:
             self._add(
                 "loss_difference", scores.reference_logprobs.sum(dtype=np.float64) - total, tokens

@@ -8,6 +8,7 @@ from rich import box
 from rich.table import Table
 
 from seqtool.report.terminal import printable
+from seqtool.types import SCORE_COLUMNS
 
 _ROWS = {
     "records": ("records", ","),
@@ -17,13 +18,12 @@ _ROWS = {
     "score_perplexity": ("exp(-mean log-prob)", ".6g"),
     "mean_token_logprob": ("mean log-prob a token", ".4f"),
     "greedy_rate": ("greedy rate", ".2%"),
-    "mean_entropy": ("mean entropy", ".4f"),
     "chosen_win_rate": ("chosen wins", ".2%"),
     "accuracy": ("accuracy", ".2%"),
     "accuracy_normalised": ("accuracy, length-normalised", ".2%"),
     "unranked": ("not ranked: a side is empty", ","),
-    "kl": ("KL(reference || model)", ".4g"),
-    "top1_agreement": ("top-1 agreement", ".2%"),
+}
+_LAST_ROWS = {
     "loss_difference": ("loss minus the reference's", "+.4g"),
     "dpo_margin": ("mean DPO margin", "+.4f"),
     "dpo_accuracy": ("DPO margin above 0", ".2%"),
@@ -39,7 +39,8 @@ def score_table(summaries: dict[str, dict[str, Any]]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in summaries:
         table.add_column(printable(name), justify="right", overflow="fold")
-    for key, (label, style) in _ROWS.items():
+    means = dict(column.mean for column in SCORE_COLUMNS.values() if column.mean)
+    for key, (label, style) in {**_ROWS, **means, **_LAST_ROWS}.items():
         # exp(-mean log-prob) is LAMBADA's perplexity, and means nothing for long targets.
         if key == "score_perplexity" and all(
             s["tokens"] > 4 * s["scores"] for s in summaries.values()

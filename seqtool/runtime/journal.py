@@ -20,21 +20,11 @@ import numpy as np
 
 from seqtool.errors import DataError, RunError
 from seqtool.runtime.files import FORMAT_VERSION
-from seqtool.types import Example, TokenScores
+from seqtool.types import SCORE_COLUMNS, Example, TokenScores
 
 Key = tuple[int, int]  # a record's index, and the example's number within the record
 
-# A stored value is the arrays that are filled, in this order; `fields` has a bit for each.
-_FIELDS = {
-    "logprobs": "<f4",
-    "greedy": "?",
-    "entropy": "<f4",
-    "top_ids": "<i8",
-    "top_logprobs": "<f4",
-    "reference_logprobs": "<f4",
-    "kl": "<f4",
-    "top1_agrees": "?",
-}
+# `value` is the score columns that are filled, in their table's order; `fields` has a bit for each.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS run (format_version INTEGER, settings TEXT);
 CREATE TABLE IF NOT EXISTS scores (
@@ -122,18 +112,18 @@ def _checksum(example: Example) -> int:
 
 def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
     fields, pieces = 0, []
-    for bit, (name, dtype) in enumerate(_FIELDS.items()):
+    for bit, (name, column) in enumerate(SCORE_COLUMNS.items()):
         if (array := getattr(scores, name)) is not None:
             fields |= 1 << bit
-            pieces.append(array.astype(dtype, copy=False).tobytes())
+            pieces.append(array.astype(column.dtype, copy=False).tobytes())
     return fields, 0 if scores.top_ids is None else scores.top_ids.shape[1], b"".join(pieces)
 
 
 def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:
     arrays, offset = {}, 0
-    for bit, (name, dtype) in enumerate(_FIELDS.items()):
+    for bit, (name, column) in enumerate(SCORE_COLUMNS.items()):
         if fields >> bit & 1:
-            shape = (count, top_k) if name in ("top_ids", "top_logprobs") else (count,)
-            arrays[name] = np.ndarray(shape, dtype, value, offset)
+            shape = (count, top_k) if column.top_k else (count,)
+            arrays[name] = np.ndarray(shape, column.dtype, value, offset)
             offset += arrays[name].nbytes
     return TokenScores(**arrays)

@@ -11,11 +11,18 @@ from typing import Any
 import numpy as np
 
 from seqtool.data.columns import lookup
-from seqtool.types import Part, Scored, TokenScores
+from seqtool.types import SCORE_COLUMNS, Part, Scored, TokenScores
+
+_OWN_KEYS = (
+    *("index", "dataset", "error", "flags", "chosen", "rejected", "completions", "dpo_margin"),
+    *("num_tokens", "token_ids", "tokens_hash", "tokens", "offsets", "channels", "sampler_gap"),
+)
 
 
 @dataclass
 class LineWriter:
+    """Makes the lines of one data set."""
+
     tokenizer: Any = None  # given to spell out the tokens
     id_column: str | None = None
     keep: Sequence[str] = ()
@@ -33,7 +40,7 @@ class LineWriter:
             line["flags"] = list(record.flags)
         for name in self.keep:
             if name != "id":  # a column must not take a score's place
-                key = f"input_{name}" if name in RESERVED else name
+                key = f"input_{name}" if _is_reserved(name) else name
                 line[key] = strict_json(lookup(record.row.fields, name))
         return line
 
@@ -57,30 +64,16 @@ class LineWriter:
 
     def _score(self, part: Part, found: TokenScores) -> dict[str, Any]:
         ids = part.target_ids().tolist()
-        score = {
-            "logprob": total(found.logprobs),
-            "num_tokens": len(ids),
-            "greedy": bool(ids and found.greedy.all()),
-            "token_ids": ids,
-            "token_logprobs": found.logprobs.tolist(),
-            "tokens_hash": part.tokens_hash(),
-        }
+        score: dict[str, Any] = {"logprob": None, "num_tokens": len(ids), "greedy": None}
+        score["token_ids"] = ids  # the keys so far fix the order in which a line starts
+        for name, values in found.arrays().items():
+            score |= {key: value(values) for key, value in SCORE_COLUMNS[name].line.items()}
+        score["tokens_hash"] = part.tokens_hash()
         if self.tokenizer is not None:
             score["tokens"] = [self._spelled(token) for token in ids]
             score["offsets"] = None if part.spans is None else part.spans.tolist()
         if part.channels is not None:
             score["channels"] = part.channels
-        if found.entropy is not None:
-            score["token_entropy"] = found.entropy.tolist()
-        if found.top_ids is not None and found.top_logprobs is not None:
-            score["top_ids"] = found.top_ids.tolist()
-            score["top_logprobs"] = found.top_logprobs.tolist()
-        if found.reference_logprobs is not None:
-            assert found.kl is not None and found.top1_agrees is not None
-            score["reference_logprob"] = total(found.reference_logprobs)
-            score["reference_token_logprobs"] = found.reference_logprobs.tolist()
-            score["token_kl"] = found.kl.tolist()
-            score["top1_agreement"] = float(found.top1_agrees.mean())
         if part.sampler_logprobs is not None and ids:
             gaps = np.abs(found.logprobs - part.sampler_logprobs)
             score["sampler_gap"] = strict_json({"mean": gaps.mean(), "max": gaps.max()})
@@ -93,16 +86,8 @@ class LineWriter:
         return str(after.removeprefix(before))
 
 
-RESERVED = frozenset(
-    "index dataset error flags chosen rejected completions dpo_margin logprob num_tokens greedy "  # noqa: SIM905
-    "token_ids token_logprobs tokens_hash tokens offsets channels token_entropy top_ids "
-    "top_logprobs reference_logprob reference_token_logprobs token_kl top1_agreement "
-    "sampler_gap".split()
-)
-
-
-def total(values: Any) -> float:
-    return float(values.sum(dtype=np.float64))
+def _is_reserved(key: str) -> bool:
+    return key in _OWN_KEYS or any(key in column.line for column in SCORE_COLUMNS.values())
 
 
 def strict_json(value: Any) -> Any:

@@ -16,10 +16,9 @@ from seqtool.config import DataConfig
 from seqtool.data.sources import read_rows
 from seqtool.errors import DataError
 from seqtool.runtime.files import read_json
-from seqtool.scoring.lines import total
 from seqtool.training.examples import TrainingSet
 from seqtool.training.objectives import PairScores
-from seqtool.types import Row, Scored
+from seqtool.types import Row, Scored, total
 
 _SIDES = ("chosen", "rejected")
 _KEY = "objective.reference_scores"

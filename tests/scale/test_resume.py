@@ -9,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
+from seqtool.types import SCORE_COLUMNS, Figure, ScoreColumn
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale import cases
 from tests.scale.cases import assert_close, assert_plain_scores, read_json
@@ -285,3 +288,31 @@ def test_a_run_with_a_reference_stops_and_resumes(saved, score, out):
     assert_plain_scores(out, saved()[0], RECORDS)
     for line in read_jsonl(out / "scores.jsonl"):
         assert line["reference_token_logprobs"] == line["token_logprobs"]
+
+
+def _add_a_column(fault=None):
+    SCORE_COLUMNS["log_partition"] = ScoreColumn(
+        "<f4",
+        {"token_log_partition": np.ndarray.tolist},
+        mean=("mean_log_partition", Figure("mean log-partition", ".4f")),
+        compute=lambda rows, request: rows.log_total,
+    )
+    if fault:
+        fault()
+
+
+def test_a_new_score_column_is_one_entry_and_survives_a_resume(saved, score, out):
+    stop = partial(_add_a_column, partial(signal_at_batch, 20, signal.SIGTERM))
+    assert forked(1, *score, faults={0: stop})[0].code == 128 + signal.SIGTERM
+    resumed = succeeds(2, *score, faults=dict.fromkeys([0, 1], _add_a_column))
+    assert 0 < restored(resumed) < TOKENS
+    expected = [
+        saved()[0](torch.tensor([record["input_ids"][:-1]])).logits[0].logsumexp(1).tolist()
+        for record in RECORDS
+    ]
+    assert_close(
+        [line["token_log_partition"] for line in read_jsonl(out / "scores.jsonl")], expected
+    )
+    mean = read_json(out / "run.json")["summary"]["mean_log_partition"]
+    assert mean == pytest.approx(np.concatenate(expected).mean(), abs=1e-5)
+    assert re.search(rf"mean log-partition +{mean:.4f}", resumed.stdout)
