@@ -61,6 +61,7 @@ class Example:
     targets: Bools  # [n], False at 0
     # The processor's tensors. One named `*token_type_ids` is [n]; the rest are per image or patch.
     images: dict[str, Tensor] | None = None
+    columns: dict[str, Floats] | None = None  # an objective's, each with a value for every target
 
     @property
     def num_targets(self) -> int:

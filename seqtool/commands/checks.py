@@ -13,10 +13,11 @@ from seqtool.config import Config, DataConfig
 from seqtool.config.train import LoraConfig
 from seqtool.data.sources import check_source, data_sets, pin_source, read_rows
 from seqtool.data.sources.paths import data_files, needs_datasets
-from seqtool.errors import ConfigError, RunError, did_you_mean
+from seqtool.errors import ConfigError, RunError, did_you_mean, either
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
 from seqtool.runtime.world import World
+from seqtool.training.objectives import load_objective, objective_classes
 
 Sets = dict[str, DataConfig]
 
@@ -96,8 +97,10 @@ def check_training(config: Config) -> None:
     Rules(config.check)  # refuses a mistyped rule
     train, objective = config.train, config.objective
     references = [bool(config.reference.path), objective.reference_scores is not None]
-    if objective.name != "dpo" and any(references):
-        raise ConfigError("Only objective=dpo has a reference. Add it, or remove the reference.")
+    if not load_objective(objective).needs_reference and any(references):
+        known = objective_classes()
+        those = either([f"objective={name}" for name in known if known[name].needs_reference])
+        raise ConfigError(f"Only {those} has a reference. Add it, or remove the reference.")
     if all(references):
         raise ConfigError("Give either reference= or objective.reference_scores=, not both.")
     if config.score.temperature != 1:

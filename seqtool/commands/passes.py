@@ -1,4 +1,4 @@
-"""A model's passes over data sets: to score them, to validate, and for DPO's reference."""
+"""A model's passes over data sets: to score them, to validate, and for an objective's reference."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ from functools import partial
 
 from seqtool.commands.inputs import Inputs
 from seqtool.config import DataConfig
-from seqtool.data.encoder import Encoder
 from seqtool.data.sources import read_rows
 from seqtool.data.sources.paths import needs_datasets
 from seqtool.report.score_progress import ScoringProgress
 from seqtool.runtime.journal import Journal
 from seqtool.runtime.stop import StopFlag
-from seqtool.scoring.pipeline import Pipeline
+from seqtool.scoring.pipeline import Pipeline, RowEncoder
 from seqtool.scoring.runner import Runner
 from seqtool.types import Row, Scored, Timing
 
@@ -30,15 +29,17 @@ class Passes:
     def over(
         self,
         data: DataConfig,
-        encoder: Encoder,
+        encoder: RowEncoder,
         label: str | None = None,
         rows: Callable[[], Iterable[Row]] | None = None,
         timing: Timing | None = None,
     ) -> Iterator[Scored]:
         """The records in input order on rank 0, and nothing on the other ranks.
 
-        A `label` shows the progress. `rows` reads a part of the data set, instead of all of it.
+        A `label` shows the progress. `rows` gives the rows, instead of the data set's files.
         """
+        # A Hub stream would be downloaded twice to measure it.
+        measurable = rows is not None or not needs_datasets(data)
         world, rows = self.inputs.world, rows or partial(read_rows, data)
         pipeline = Pipeline(
             self.runner,
@@ -53,7 +54,6 @@ class Passes:
         )
         with ExitStack() as stack:
             if label is not None and world.is_main:
-                # A Hub stream would be downloaded twice to measure it.
-                progress = ScoringProgress(label, None if needs_datasets(data) else rows)
+                progress = ScoringProgress(label, rows if measurable else None)
                 pipeline.watcher = stack.enter_context(progress)
             yield from pipeline.run(rows())

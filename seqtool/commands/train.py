@@ -1,4 +1,4 @@
-"""`seqtool train`: check the data, score DPO's reference, take the steps, and write the model."""
+"""`seqtool train`: check the data, score the reference, take the steps, and write the model."""
 
 from __future__ import annotations
 
@@ -36,5 +36,5 @@ def run(config: Config, world: World, folder: Path) -> int:
 
             result = TrainingRun(setup, files, stored).run()
     if world.is_main:
-        print_result(result, files.model, files.report)
+        print_result(result, setup.objective.figures, files.model, files.report)
     return 0

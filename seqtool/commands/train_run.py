@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -27,19 +27,17 @@ from seqtool.runtime.folder import refuse_changes
 from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.stop import deferred_stops
 from seqtool.scoring.runner import Runner
-from seqtool.training import objectives
 from seqtool.training.examples import TrainingSet
 from seqtool.training.export import export
 from seqtool.training.folder import TrainFolder
 from seqtool.training.intake import Intake
 from seqtool.training.loop import Line, Loop
 from seqtool.training.model import check_learning, load_trainable
-from seqtool.training.objectives import Objective, PairScores
-from seqtool.training.reference import read_reference, score_reference, scores_file
+from seqtool.training.reference import PairScores, collect_reference, read_reference, scores_file
 from seqtool.training.schedule import Schedule
 from seqtool.training.trainer import Trainer
 from seqtool.training.weights import Weights
-from seqtool.types import Row, Scored
+from seqtool.types import Scored
 
 
 class TrainingRun:
@@ -47,7 +45,7 @@ class TrainingRun:
         """Takes in the data. `stored` is train.json of the same run, where it is to go on."""
         self._setup, self._config, self._world = setup, setup.config, setup.world
         self._files, self._fresh = files, stored is None
-        self._data = TrainingSet(setup.encoders, pairs=self._config.objective.name == "dpo")
+        self._data = TrainingSet(setup.encoders, setup.objective)
         self._datasets = self._take_in_data()
         self._tokens_fingerprint = self._data.fingerprint()
         self._earlier_paths = stored["provenance"]["fast_paths"] if stored else []
@@ -59,20 +57,18 @@ class TrainingRun:
     def run(self) -> dict[str, Any]:
         """The result, once the model is written."""
         config, setup, world = self._config, self._setup, self._world
-        reference = world.on_main(self._known_reference) if self._data.pairs else None
+        needs_reference = setup.objective.needs_reference
+        reference = world.on_main(self._known_reference) if needs_reference else None
         if reference is None and config.reference.path:
             reference = self._score_other_model()
         engine = load_trainable(config, setup.precision, setup.device, world)
         unused = check_learning(engine, self._data.has_images)
         engine.backbone.ran.update(self._earlier_paths)
         self._begin(engine, "the model")
-        objective: Objective = objectives.sft
-        if self._data.pairs:
-            if reference is None:  # no checkpoint is loaded yet, so these are the first weights
-                reference = self._score_reference(engine)
-            objective = partial(objectives.dpo, reference=reference, beta=config.objective.beta)
+        if needs_reference and reference is None:
+            reference = self._score_reference(engine)  # no checkpoint is loaded yet
         weights = Weights(engine, config.train, world, unused)
-        trainer = Trainer(engine, weights, self._data, self._schedule, objective, config, world)
+        trainer = Trainer(engine, weights, self._data, self._schedule, reference, config, world)
         loop = Loop(trainer, self._files, config.train, world, partial(self._update, engine))
         checkpoint = loop.resume()
         if world.is_main:
@@ -144,14 +140,16 @@ class TrainingRun:
     def _score_reference(self, engine: Engine) -> PairScores:
         setup, files, world = self._setup, self._files, self._world
 
-        def score(name: str, rows: Callable[[], Iterable[Row]]) -> Iterator[Scored]:
-            return passes.over(setup.sets[name], setup.encoders[name], f"reference on {name}", rows)
+        items = self._schedule.used_items().tolist()
+
+        def score(name: str) -> Iterator[Scored]:
+            rows = partial(self._data.rows, name, items)
+            return passes.over(setup.sets[name], self._data, f"reference on {name}", rows)
 
         saving = closing(Journal(files.reference_journal)) if world.is_main else nullcontext()
         with saving as journal, deferred_stops(impatient=world.size == 1) as stop:
             passes = Passes(setup, Runner(engine), stop, journal)
-            items = self._schedule.used_items().tolist()
-            scores = score_reference(self._data, items, setup.sets, score)
+            scores = collect_reference(self._data, map(score, setup.sets))
             if world.is_main:
                 with whole_file(files.reference, "wb") as file:
                     np.save(file, scores)
@@ -160,7 +158,7 @@ class TrainingRun:
         return world.from_main(scores)
 
     def _announce(self, weights: int) -> None:
-        items = counted(len(self._data), "pair" if self._data.pairs else "example")
+        items = counted(len(self._data), self._setup.objective.whole_records or "example")
         say(
             f"Training {weights:,} weights on {items}: {counted(self._schedule.steps, 'step')} "
             f"of {self._config.train.batch_size} at a learning rate of {self._setup.lr:g}."
@@ -179,7 +177,10 @@ class TrainingRun:
             with world.at_own_pace():  # a tracker may take long to connect, and to upload
                 if world.is_main:
                     names = list(self._setup.valid_sets)
-                    bar = stack.enter_context(TrainingProgress(self._schedule.steps, names))
+                    figures = self._setup.objective.figures
+                    bar = stack.enter_context(
+                        TrainingProgress(self._schedule.steps, names, figures)
+                    )
                     trackers = Trackers(config.logger, self._files.path, asdict(config))
                     stack.enter_context(trackers)
             yield show if world.is_main else lambda line: None
@@ -201,9 +202,9 @@ class TrainingRun:
         return {key: value for key, value in values.items() if not isinstance(value, str)}
 
     def _finish(self, engine: Engine) -> dict[str, Any]:
-        files = self._files
-        result, curves = summarise_steps(files.lines(), list(self._setup.valid_sets))
+        files, figures = self._files, self._setup.objective.figures
+        result, curves = summarise_steps(files.lines(), list(self._setup.valid_sets), figures)
         result["skipped"] = sum(len(data["skipped_rows"]) for data in self._datasets.values())
-        write_report(files.report, result, curves, self._setup.opening(), self._datasets)
+        write_report(files.report, result, figures, curves, self._setup.opening(), self._datasets)
         write_json(files.record, {"result": result, **self._record(engine)})
         return result

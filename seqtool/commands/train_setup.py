@@ -10,6 +10,7 @@ from seqtool.commands.checks import Sets
 from seqtool.commands.inputs import Inputs
 from seqtool.config import Config
 from seqtool.runtime.world import World
+from seqtool.training.objectives import load_objective
 
 # They change no update, so a resumed run may differ in them.
 _FREE = ("activation_checkpointing", "valid", "valid_every", "save_every", "keep_checkpoints")
@@ -23,10 +24,11 @@ class Setup(Inputs):
 
         super().__init__(config, world, sets, "train")
         self.precision = training_precision(config, self.device)
-        if not config.reference.precision:  # it rounds as the model does
+        if not config.reference.precision:  # else rounding alone would make the two differ
             self.reference_precision = self.precision
         self.adapter = trains_adapter(config)
-        self.lr = peak_lr(config.train, config.objective.name, self.adapter)
+        self.objective = load_objective(config.objective)
+        self.lr = peak_lr(config.train, self.objective.default_lr, self.adapter)
         self.valid_sets = valid_sets
         self.valid_encoders = {
             name: Encoder(self.vocabulary, data, config.protocol, "eval")
@@ -69,7 +71,7 @@ class Setup(Inputs):
             "objective": config.objective.name,
             **{f"train.{key}": value for key, value in train.items()},
         }
-        if config.objective.name == "dpo":
-            settings["objective.beta"] = config.objective.beta
+        settings |= self.objective.settings()
+        if self.objective.needs_reference:
             settings["objective.reference_scores"] = self.fingerprints["reference_scores"]
         return settings

@@ -10,7 +10,7 @@ from seqtool.config.schema import at_least, one_of, positive
 
 @dataclass
 class ObjectiveConfig:
-    name: str = one_of("sft", "dpo")
+    name: str = "sft"  # a module of training/objectives/
     beta: float = positive(0.1)
     reference_scores: str | None = None  # an output of score-logprobs, instead of a reference pass
 
@@ -27,7 +27,7 @@ class LoraConfig:
 class TrainConfig:
     epochs: int = at_least(1, 1)
     steps: int | None = at_least(1, None)  # overrides epochs, cycling the data
-    batch_size: int = at_least(1, 8)  # over all ranks, in examples; for DPO in pairs
+    batch_size: int = at_least(1, 8)  # over all ranks, in the objective's items
     shuffle: bool = True
 
     optimizer: str = one_of("adamw", "sgd")

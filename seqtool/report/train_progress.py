@@ -12,6 +12,7 @@ from seqtool.report.figures import figure
 from seqtool.report.progress import ProgressLine
 from seqtool.report.terminal import say
 from seqtool.report.train_results import describe_finding, validation_losses
+from seqtool.types import Figure
 
 _NAMED_ROWS = 10
 
@@ -38,9 +39,11 @@ def print_findings(name: str, findings: list[dict[str, Any]], skipped: list[int]
 class TrainingProgress(ProgressLine):
     """The loss, targets a second and time left. Each validation leaves a line behind."""
 
-    def __init__(self, steps: int, valid_sets: Sequence[str]) -> None:
+    def __init__(
+        self, steps: int, valid_sets: Sequence[str], figures: Mapping[str, Figure]
+    ) -> None:
         super().__init__("train")
-        self._steps, self._valid_sets = steps, valid_sets
+        self._steps, self._valid_sets, self._figures = steps, valid_sets, figures
         self._started = time.monotonic()
         self._taken = self._tokens = 0
         self._seconds = 0.0
@@ -52,9 +55,8 @@ class TrainingProgress(ProgressLine):
         self._tokens += line["tokens"]
         self._seconds += line["seconds"]
         figures = [f"step {step:,}/{self._steps:,}", f"loss {figure(line['loss'])}"]
-        if "reward_margin" in line:
-            figures.append(f"margin {line['reward_margin']:+.3f}")
-            figures.append(f"accuracy {line['reward_accuracy']:.0%}")
+        for key, shown in self._figures.items():  # a label's last word, as the line is short
+            figures.append(f"{shown.label.split()[-1]} {line[key]:{shown.format}}")
         figures.append(f"{self._tokens / self._seconds:,.0f} tokens/s")
         left = (self._steps - step) * (time.monotonic() - self._started) / self._taken
         self.show(step / self._steps, figures, left)

@@ -14,17 +14,11 @@ from seqtool.report.figures import figure, label
 from seqtool.report.html import write_page
 from seqtool.report.plots import line_plot
 from seqtool.report.terminal import printable, results_console
+from seqtool.types import Figure
 
 # A plot's title -> a line's name -> its points.
 Curves = dict[str, dict[str, list[tuple[float, float]]]]
-
-_PLOTS = {
-    "loss": "Loss",
-    "reward_margin": "Reward margin",
-    "reward_accuracy": "Reward accuracy",
-    "grad_norm": "Gradient norm",
-    "lr": "Learning rate",
-}
+Figures = Mapping[str, Figure]  # the objective's own, by their keys in metrics.jsonl
 
 
 def validation_losses(line: Mapping[str, Any], names: Sequence[str]) -> dict[str, float]:
@@ -32,24 +26,26 @@ def validation_losses(line: Mapping[str, Any], names: Sequence[str]) -> dict[str
 
 
 def summarise_steps(
-    lines: Iterable[Mapping[str, Any]], valid_sets: Sequence[str]
+    lines: Iterable[Mapping[str, Any]], valid_sets: Sequence[str], own: Figures
 ) -> tuple[dict[str, Any], Curves]:
     """The `result` of train.json, and the report's curves. There is at least one line."""
-    curves: Curves = {title: defaultdict(list) for title in (*_PLOTS.values(), "Validation loss")}
+    titles = {"loss": "Loss", **{key: shown.label.capitalize() for key, shown in own.items()}}
+    titles |= {"grad_norm": "Gradient norm", "lr": "Learning rate"}
+    curves: Curves = {title: defaultdict(list) for title in (*titles.values(), "Validation loss")}
     totals = dict.fromkeys(("examples", "tokens", "seconds"), 0)
     for line in lines:
         totals = {key: total + line[key] for key, total in totals.items()}
-        for key in _PLOTS.keys() & line.keys():
-            curves[_PLOTS[key]]["training"].append((line["step"], line[key]))
-        # DPO's loss is not a loss a token, so it shares no axis with validation's.
-        plot = "Validation loss" if "reward_margin" in line else "Loss"
+        for key, title in titles.items():
+            curves[title]["training"].append((line["step"], line[key]))
+        # An objective with figures of its own has a loss of its own too, unlike validation's.
+        plot = "Validation loss" if own else "Loss"
         for name, loss in validation_losses(line, valid_sets).items():
             curves[plot][f"valid/{name}"].append((line["step"], loss))
     result = {
         "steps": line["step"],
         "epochs": line["epoch"],
         "first_loss": curves["Loss"]["training"][0][1],
-        **{key: line[key] for key in ("loss", "reward_margin", "reward_accuracy") if key in line},
+        **{key: line[key] for key in ("loss", *own)},
         "valid_loss": validation_losses(line, valid_sets),
         **totals,
     }
@@ -66,11 +62,11 @@ def describe_finding(finding: Mapping[str, Any]) -> str:
     )
 
 
-def print_result(result: Mapping[str, Any], model: Path, report: Path) -> None:
+def print_result(result: Mapping[str, Any], own: Figures, model: Path, report: Path) -> None:
     table = Table.grid(padding=(0, 3))
     table.add_column()
     table.add_column(justify="right")
-    for row in _figures(result).items():
+    for row in _figures(result, own).items():
         table.add_row(*row)
     console = results_console()
     console.print(table)
@@ -81,6 +77,7 @@ def print_result(result: Mapping[str, Any], model: Path, report: Path) -> None:
 def write_report(
     path: Path,
     result: Mapping[str, Any],
+    own: Figures,
     curves: Curves,
     setup: Mapping[str, str],
     datasets: Mapping[str, Mapping[str, Any]],
@@ -89,17 +86,17 @@ def write_report(
         path,
         "train.html",
         setup={key: label(value, 100) for key, value in setup.items()},
-        figures=_figures(result),
+        figures=_figures(result, own),
         plots={title: line_plot(lines, "step", title.lower()) for title, lines in curves.items()},
         findings=[describe_finding(f) for data in datasets.values() for f in data["findings"]],
     )
 
 
-def _figures(result: Mapping[str, Any]) -> dict[str, str]:
+def _figures(result: Mapping[str, Any], own: Figures) -> dict[str, str]:
     figures = {"first loss": figure(result["first_loss"]), "last loss": figure(result["loss"])}
-    if "reward_margin" in result:
-        figures["last reward margin"] = figure(result["reward_margin"], signed=True)
-        figures["last reward accuracy"] = f"{result['reward_accuracy']:.0%}"
+    figures |= {
+        f"last {shown.label}": format(result[key], shown.format) for key, shown in own.items()
+    }
     for name, loss in result["valid_loss"].items():
         figures[f"loss on {label(name)}"] = figure(loss)
     figures |= {

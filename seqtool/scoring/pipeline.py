@@ -11,15 +11,15 @@ For each block of rows:
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 
 from seqtool.collate.plan import CPU_BUDGET, check_fit
 from seqtool.config.collate import CollatorConfig
-from seqtool.data.encoder import Encoder
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
 from seqtool.runtime.journal import Journal, Key
@@ -34,6 +34,14 @@ _ROUND_SECONDS = 0.5
 _MOST_STEPS_A_ROUND = 64
 
 
+class RowEncoder(Protocol):
+    """An Encoder, or training's store of what one has made."""
+
+    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]: ...
+
+    def encode(self, rows: Sequence[Row]) -> list[Encoded]: ...
+
+
 class Watcher:
     """Told how a pass is going. This one does nothing with it."""
 
@@ -44,7 +52,7 @@ class Watcher:
         """Something that the user should know."""
 
 
-def encode_block(encoder: Encoder, rows: list[Row], world: World) -> list[Encoded]:
+def encode_block(encoder: RowEncoder, rows: list[Row], world: World) -> list[Encoded]:
     """Tokenise `rows` with the work divided among the ranks. Each rank gets them all."""
     if world.size == 1:
         return encoder.encode(rows)
@@ -61,7 +69,7 @@ class Pipeline:
     """One pass over one data set. Every rank runs it to the end, and rank 0 gets the records."""
 
     runner: Runner
-    encoder: Encoder
+    encoder: RowEncoder
     skip_errors: bool = False
     collator: CollatorConfig = field(default_factory=CollatorConfig)
     world: World = field(default_factory=World)

@@ -40,7 +40,7 @@ class Intake:
         for block in self._blocks(training.encoders[name], data):
             errors = []
             for record in block:
-                _fit_objective(record, training.pairs)
+                training.objective.prepare(record)
                 if note_record(record, tally, ()) and seen is not None:
                     if tally.hashes[-1] in seen:
                         record.flags["duplicate"] = "it is the same as an earlier row"
@@ -75,17 +75,6 @@ class Intake:
             for record in block:
                 check_fit(self.config.collator, record, self.config.parallel.sp_degree)
             yield block
-
-
-def _fit_objective(record: Encoded, pairs: bool) -> None:
-    if record.error is not None:
-        return
-    if pairs and record.shape != "pair":
-        record.error = (
-            f"objective=dpo takes pairs (chosen and rejected), and this is a {record.shape} record"
-        )
-    elif not pairs and record.shape == "pair" and not record.parts[0].num_targets:
-        record.flags.setdefault("no-targets", "the chosen side has no target")
 
 
 def _refusal(errors: list[str]) -> DataError:

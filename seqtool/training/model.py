@@ -22,6 +22,7 @@ from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, RunError, counted
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
+from seqtool.training.objectives import load_objective
 
 # They run, and by design do not learn from the loss: one picks keys for sparse attention, and the
 # other is BERT's summary of a sentence.
@@ -63,7 +64,7 @@ def load_trainable(
     engine = Engine(model, precision, device, *settings, world, fp32_modules)
     if config.train.activation_checkpointing:
         _recompute_layers(engine)
-    model.train(config.objective.name != "dpo")  # DPO compares with scores made without dropout
+    model.train(load_objective(config.objective).dropout)
     return engine
 
 
@@ -199,7 +200,7 @@ def _name_base(model: Any, source: ModelConfig) -> None:
 
 
 def _recompute_layers(engine: Engine) -> None:
-    """transformers' own switch works only in train mode, which would turn DPO's dropout on."""
+    """transformers' own switch works only in train mode, which would turn dropout on."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     modules = engine.backbone.model.modules()

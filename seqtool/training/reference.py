@@ -1,24 +1,24 @@
-"""DPO's reference log-probs: from one scoring pass, or from the output of score-logprobs."""
+"""The reference's log-probs of pairs: from a scoring pass, or from score-logprobs' output."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from seqtool.config import DataConfig
-from seqtool.data.sources import read_rows
 from seqtool.errors import DataError
 from seqtool.runtime.files import read_json
 from seqtool.training.examples import TrainingSet
-from seqtool.training.objectives import PairScores
-from seqtool.types import Row, Scored, total
+from seqtool.types import Scored, total
+
+PairScores = NDArray[np.float64]  # [pairs, 2] summed log-probs, the chosen side first
 
 _SIDES = ("chosen", "rejected")
 _KEY = "objective.reference_scores"
@@ -26,30 +26,12 @@ _KEY = "objective.reference_scores"
 _SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
 
 
-def score_reference(
-    training: TrainingSet,
-    items: list[int],
-    sets: Mapping[str, DataConfig],
-    score: Callable[[str, Callable[[], Iterable[Row]]], Iterable[Scored]],
-) -> PairScores:
-    """On rank 0, the scores of `items` and NaN for the pairs that the run never reaches.
-
-    `score` makes one pass over a data set, given its name and a function that reads its rows.
-    """
+def collect_reference(training: TrainingSet, passes: Iterable[Iterable[Scored]]) -> PairScores:
+    """On rank 0, from passes over `training.rows`. A pair that the run never reaches gets NaN."""
     scores = np.full((len(training), 2), np.nan)
-    for name, data in sets.items():
-        wanted = training.items_by_row(name, items)
-        for scored in score(name, partial(_rows_among, data, wanted)):
-            item = wanted[scored.encoded.row.index]
-            hashes = [part.tokens_hash() for part in scored.encoded.parts]
-            if hashes != training.tokens_hashes(item):
-                raise DataError(f"{scored.encoded.row.place} has changed since the run began.")
-            scores[item] = [total(side.logprobs) for side in scored.scores]
+    for scored in chain.from_iterable(passes):
+        scores[scored.encoded.row.fields["item"]] = [total(s.logprobs) for s in scored.scores]
     return scores
-
-
-def _rows_among(data: DataConfig, wanted: Container[int]) -> Iterator[Row]:
-    return (row for row in read_rows(data) if row.index in wanted)
 
 
 def scores_file(given: str) -> Path:
@@ -75,7 +57,9 @@ def read_reference(
     run = path.with_name("run.json")
     provenance = read_json(run).get("provenance", {}) if run.is_file() else {}
     if (temperature := provenance.get("settings", {}).get("score.temperature", 1)) != 1:
-        raise DataError(f"{_KEY}: {path} has score.temperature={temperature}, and DPO needs 1.")
+        raise DataError(
+            f"{_KEY}: {path} has score.temperature={temperature}, and training needs 1."
+        )
     wanted = {training.origin(item): item for item in items}
     only = next(iter(settings)) if len(settings) == 1 else None
     scores = np.full((len(training), 2), np.nan)

@@ -13,14 +13,13 @@ import numpy as np
 from seqtool.config.train import TrainConfig
 from seqtool.types import Ints
 
-_DEFAULT_LR = {"sft": 2e-5, "dpo": 1e-6}
 _LORA_LR_FACTOR = 10
 
 
-def peak_lr(train: TrainConfig, objective: str, adapter: bool) -> float:
+def peak_lr(train: TrainConfig, default: float, adapter: bool) -> float:
     if train.lr is not None:
         return train.lr
-    return round(_DEFAULT_LR[objective] * (_LORA_LR_FACTOR if adapter else 1), 12)
+    return round(default * (_LORA_LR_FACTOR if adapter else 1), 12)
 
 
 class Schedule:

@@ -1,9 +1,9 @@
 """One step of training.
 
 1. Every rank makes the same global batch, and takes its share.
-2. Each micro-batch adds the gradient of the global loss through its own examples.
+2. Each micro-batch adds the gradient of the global loss through its own items.
    The ranks' gradients are summed while backward runs.
-3. The ranks exchange their examples' log-probs, from which each computes the same loss.
+3. The ranks exchange their sums of the loss and the objective's other figures.
 4. Only if the loss and the gradients are finite do the weights move.
 """
 
@@ -11,13 +11,15 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from seqtool.collate.batches import build_batch
@@ -28,7 +30,8 @@ from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.examples import GlobalBatch, TrainingSet
-from seqtool.training.objectives import Objective
+from seqtool.training.objectives import Targets
+from seqtool.training.reference import PairScores
 from seqtool.training.schedule import Schedule
 from seqtool.training.shares import Share, divide, plan_share, training_batching, with_budget
 from seqtool.training.weights import Weights
@@ -47,18 +50,27 @@ class Progress:
     unlogged: dict[str, Any] | None = None  # that step's figures, until they are in metrics.jsonl
 
 
+class _Sums(NamedTuple):
+    """What one rank's micro-batches of a step add up to."""
+
+    figures: dict[str, float]
+    not_finite: list[int]  # the items with a NaN or infinite log-prob
+
+
 class Trainer:
+    """Takes steps. Every rank has one."""
+
     def __init__(
         self,
         engine: Engine,
         weights: Weights,
         data: TrainingSet,
         schedule: Schedule,
-        objective: Objective,
+        reference: PairScores | None,
         config: Config,
         world: World,
     ) -> None:
-        self._engine, self._data, self._objective, self._world = engine, data, objective, world
+        self._engine, self._data, self._reference, self._world = engine, data, reference, world
         self.weights, self.schedule = weights, schedule
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
@@ -79,11 +91,16 @@ class Trainer:
             shares = self._world.gather(own)
             if any(share is None for share in shares):
                 continue
-            logprobs: Any = sum(shares[:: self._engine.sp_degree])  # peers have the same numbers
-            found = self._objective(batch, torch.as_tensor(logprobs))
-            figures = {name: float(value) for name, value in found.items()}
+            # Sequence-parallel peers have the same sums.
+            sums = [share for share in shares[:: self._engine.sp_degree] if share]
+            totals: Counter[str] = Counter()
+            for share in sums:
+                totals.update(share.figures)
+            count = self._data.objective.normaliser(batch)
+            figures = {name: value / count for name, value in totals.items()}
             if not all(map(math.isfinite, figures.values())):
-                raise self._not_finite("loss", step, batch, batch.owners[~np.isfinite(logprobs)])
+                suspects = [item for share in sums for item in share.not_finite]
+                raise self._not_finite("loss", step, batch, suspects)
             norm = self.weights.gradient_norm() / progress.loss_scale
             if math.isfinite(norm):
                 break
@@ -109,18 +126,15 @@ class Trainer:
             "seconds": time.perf_counter() - started,
         }
 
-    def _attempt(self, batch: GlobalBatch, step: int, note: Callable[[str], None]) -> Any:
-        """[E] the log-probs of this rank's examples, and 0 for the others.
-
-        None after a failure that this rank has adapted to. All ranks then take the step again.
-        """
+    def _attempt(self, batch: GlobalBatch, step: int, note: Callable[[str], None]) -> _Sums | None:
+        """None after a failure that this rank has adapted to. All then take the step again."""
         # By the engine's batching, which is the same on all ranks even if one has had to shrink.
         groups = self._world.size // self._engine.sp_degree
         share = self._share(divide(batch, self._engine.batching, groups), batch)
         self.weights.clear_gradients()
         torch.manual_seed(self.schedule.dropout_seed(step, self._world.rank))
         try:
-            return self._backward(batch, share).cpu().double().numpy()
+            return self._backward(batch, share)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 # The fused kernel is the one suspect that can be replaced. In lockstep the other
@@ -143,35 +157,61 @@ class Trainer:
         own.partial += [[]] * (max(len(each.partial) for each in shares) - len(own.partial))
         return own
 
-    def _backward(self, batch: GlobalBatch, share: Share) -> Tensor:
-        device = self._engine.backbone.device
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        known = torch.zeros(len(batch.examples), dtype=wide, device=device)
+    def _backward(self, batch: GlobalBatch, share: Share) -> _Sums:
+        objective = self._data.objective
+        factor = self.progress.loss_scale / objective.normaliser(batch)
+        known: dict[int, Tensor] = {}  # the log-probs of examples that run apart from their item
         for members in share.partial:
-            with torch.no_grad(), self._log_probs(batch, members, known) as logprobs:
-                known = logprobs
+            with torch.no_grad(), self._log_probs(batch, members) as logprobs:
+                known |= dict.fromkeys(members, logprobs)
+        sums: dict[str, Tensor] = {}
+        seen: list[tuple[list[int], Tensor]] = []
         for number, members in enumerate(share.batches, 1):
-            with self._log_probs(batch, members, known) as logprobs:
+            with self._log_probs(batch, members) as logprobs:
                 if number == len(share.batches):
                     self.weights.before_last_backward()
-                (self._objective(batch, logprobs)["loss"] * self.progress.loss_scale).backward()
-            known = logprobs.detach()
-        return known
+                if not members:
+                    logprobs.sum().backward()
+                    continue
+                whole = np.flatnonzero(np.isin(batch.owners, batch.owners[members])).tolist()
+                others = sorted(set(whole) - set(members))
+                joined = torch.cat([logprobs, *(known[index] for index in others)])
+                found = objective.loss(self._targets(batch, [*members, *others], joined))
+                (found["loss"] * factor).backward()
+            seen.append((members, logprobs.detach()))
+            if whole[0] in members:  # an item that spans micro-batches counts in one of them
+                sums = {name: sums.get(name, 0) + value.detach() for name, value in found.items()}
+        figures = {name: float(value) for name, value in sums.items()}
+        sound = all(map(math.isfinite, figures.values()))
+        return _Sums(figures, [] if sound else _items_not_finite(batch, seen))
 
     @contextmanager
-    def _log_probs(self, batch: GlobalBatch, members: list[int], known: Tensor) -> Iterator[Tensor]:
-        """[E] `known`, with the sums of `members` computed anew. No members make an idle pass."""
-        if not members:
-            with self._engine.log_probs(self._engine.filler()) as logprobs:
-                yield known + logprobs[:0].sum()
-            return
+    def _log_probs(self, batch: GlobalBatch, members: list[int]) -> Iterator[Tensor]:
+        """[N] for the targets of `members`. With none it is an idle pass, to join FSDP."""
         examples = [self._data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
-        built = build_batch(examples, self._batching)
-        to_device = self._engine.backbone.to_device
-        owners = to_device(torch.from_numpy(np.repeat(members, built.target_counts)))
-        others = known.index_fill(0, to_device(torch.tensor(members)), 0)
+        built = build_batch(examples, self._batching) if members else self._engine.filler()
         with self._engine.log_probs(built) as logprobs:
-            yield others.index_add(0, owners, logprobs.to(known.dtype))
+            wide = logprobs if logprobs.is_mps else logprobs.double()  # Apple's GPUs have no fp64
+            yield wide if members else wide[:0]
+
+    def _targets(self, batch: GlobalBatch, members: list[int], logprobs: Tensor) -> Targets:
+        def placed(values: NDArray[Any]) -> Tensor:
+            tensor = torch.from_numpy(values)
+            tensor = tensor.to(logprobs.dtype) if tensor.is_floating_point() else tensor
+            return self._engine.backbone.to_device(tensor)
+
+        examples = [batch.examples[index] for index in members]
+        counts = [example.num_targets for example in examples]
+        items, owners = np.unique(batch.owners[members], return_inverse=True)
+        columns = [example.columns or {} for example in examples]
+        return Targets(
+            logprobs,
+            placed(owners.repeat(counts)),
+            placed(batch.sides[members].repeat(counts)),
+            {name: placed(np.concatenate([own[name] for own in columns])) for name in columns[0]},
+            None if self._reference is None else placed(self._reference[batch.items[items]]),
+            len(items),
+        )
 
     def _halve(self, batch: GlobalBatch, share: Share, note: Callable[[str], None]) -> None:
         budget = self._batching.max_tokens // 2
@@ -199,3 +239,11 @@ class Trainer:
             f"Step {step} has a NaN or infinite {what}, on {rows}. It did not reach the weights. "
             f"Try {either(['a lower train.lr', *wider])}, in another output.dir."
         )
+
+
+def _items_not_finite(batch: GlobalBatch, seen: list[tuple[list[int], Tensor]]) -> list[int]:
+    items = []
+    for members, logprobs in seen:
+        owners = batch.owners[members].repeat([batch.examples[i].num_targets for i in members])
+        items += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
+    return items
