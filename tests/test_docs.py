@@ -1,4 +1,4 @@
-"""The manual's commands compose, its Python runs, its links resolve, and it names every key."""
+"""The manual's commands are valid, its Python runs, its links resolve, and it names every key."""
 
 import re
 import shlex
@@ -9,7 +9,9 @@ import pytest
 import seqtool as package
 from seqtool.cli.help import overview
 from seqtool.cli.overrides import all_keys
+from seqtool.commands import checks, collate_check, scoring_run, train
 from seqtool.config import Config
+from seqtool.runtime.world import World
 from tests.cli import seqtool
 
 ROOT = Path(__file__).parents[1]
@@ -20,15 +22,51 @@ COMMAND = re.compile(
 )
 
 
+class Validated(Exception):
+    """A command has passed its checks, and is about to take its folder."""
+
+
+@pytest.fixture
+def validate(monkeypatch, tmp_path):
+    """Runs a command's checks, but for those that need the manual's made-up files and ranks."""
+
+    def stop(*given):
+        raise Validated
+
+    for name in ("check_source", "check_model", "pin_source", "hub_commits"):
+        for module in (checks, collate_check):
+            monkeypatch.setattr(module, name, lambda *_: None, raising=False)
+    monkeypatch.setattr(checks, "read_rows", lambda data: [])
+    monkeypatch.setattr(World, "check_degree", lambda *_: None)
+    for module in (collate_check, scoring_run, train):
+        monkeypatch.setattr(module, "lock_run_dir", stop)
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        arguments = shlex.split(re.sub(r"\$\w+", "1", command), comments=True)
+        if "-m" in arguments:  # the sweep's last job
+            arguments = [a if "[" in a else re.sub("=.*,", "=", a) for a in arguments if a != "-m"]
+        composed = seqtool(*arguments, *([] if "--cfg" in arguments else ["--cfg", "job"]))
+        assert composed.code == 0, composed.stderr
+        local = [a for a in arguments if not a.startswith("hydra") and a not in ("--cfg", "job")]
+        try:
+            return seqtool(*local).stderr
+        except Validated:
+            return None
+
+    return run
+
+
 @pytest.mark.parametrize(
     "command", sorted(set(COMMAND.findall(f"{MANUAL}\n{overview()}".replace("\\\n", " "))))
 )
-def test_a_command_composes(command):
-    arguments = shlex.split(re.sub(r"\$\w+", "1", command), comments=True)
-    if "-m" in arguments:  # the sweep's last job
-        arguments = [a if "[" in a else re.sub("=.*,", "=", a) for a in arguments if a != "-m"]
-    outcome = seqtool(*arguments, "--cfg", "job")
-    assert outcome.code == 0, outcome.stderr
+def test_a_command_is_valid(command, validate):
+    assert validate(command) is None
+
+
+def test_a_command_that_composes_can_still_be_invalid(validate):
+    assert "must be at least 1" in validate("train +data=a.jsonl train.steps=0")
+    assert "LoRA is off" in validate("train +data=a.jsonl train.lora.alpha=8")
 
 
 def test_the_python_examples_run(capsys):

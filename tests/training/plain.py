@@ -7,13 +7,12 @@ from importlib import import_module
 
 import torch
 import torch.nn.functional as F
-from omegaconf import OmegaConf
+from hydra.types import RunMode
 from safetensors.torch import load_file
 
+from seqtool.cli.compose import config_errors, hydra_for, typed_config
 from seqtool.cli.failures import reported
-from seqtool.config import Config
-from seqtool.config.data import DataConfig
-from seqtool.config.model import ModelConfig
+from seqtool.cli.overrides import rewrite
 from seqtool.runtime.world import World
 from tests import models
 from tests.cli import Outcome, read_jsonl
@@ -159,19 +158,17 @@ def train(model, data, folder, *more, code=0):
 
 
 def command(name, model, data, folder, *more, code=0):
-    """Run a command on the Config that these settings mean. Hydra would take most of the time."""
-    config = Config(ModelConfig(str(model)), data=DataConfig(str(data)))
-    for key, text in (setting.split("=", 1) for setting in more):
-        groups = dict.fromkeys(("objective", "collator", "precision"), ".name")
-        *path, last = (key + (groups | {"reference": ".path"}).get(key, "")).split(".")
-        section = vars(config)
-        for part in path:
-            inner = section.setdefault(part, {})
-            section = inner if isinstance(inner, dict) else vars(inner)
-        section[last] = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]
-    run = import_module(f"seqtool.commands.{name}").run
+    """Parse the settings as the command line does, and run the command in the test's logging."""
+
+    def run():
+        with hydra_for(name, None) as hydra, config_errors():
+            settings = [f"model={model}", f"data={data}", *more]
+            overrides = [rewrite(setting, hydra.config_loader, False) for setting in settings]
+            config = typed_config(hydra.compose_config("config", overrides, RunMode.RUN))
+        return import_module(f"seqtool.commands.{name}").run(config, World(), folder)
+
     with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
-        found = reported(lambda: run(config, World(), folder))
+        found = reported(run)
     assert found == code, stderr.getvalue()
     return Outcome(found, stdout.getvalue(), stderr.getvalue())
 

@@ -60,6 +60,7 @@ def test_a_column_reaches_the_loss_through_windows_and_shared_prefixes(
 ):
     data, run = write_jsonl(tmp_path / "rows.jsonl", records()), tmp_path / "run"
     more = ["train.optimizer=sgd", "train.max_grad_norm=null", f"protocol.window={window}"]
+    more += ["data.truncate=left"]  # which keeps every target, in windows
     outcome = seqtool(
         *plain.arguments(llama, data, run, *more), "collator.max_tokens=24", *weighted
     )
