@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
-import re
-import zlib
+import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
-import zstandard
+from xopen import xopen
 
 from seqtool.errors import DataError
 
 CHUNK = 2**16
 
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
-_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -33,45 +27,21 @@ _BYTE_ORDER_MARKS = (
 
 
 def unpacked(path: Path) -> Generator[bytes]:
-    """The file's content. Compression is known by its first bytes, whatever the name says."""
+    """The file's content, in chunks that are all full but the last."""
     try:
-        with open(path, "rb") as file:
-            magic = file.peek(10)
-            stream: io.BufferedIOBase = file
-            if _ZSTD.match(magic):
-                yield from _unzstd(file)
-                return
-            if magic.startswith(b"\x1f\x8b"):
-                stream = gzip.GzipFile(fileobj=file)
-            elif _BZIP2.match(magic):
-                stream = bz2.BZ2File(file)
-            elif magic.startswith(b"\xfd7zXZ\x00"):
-                stream = lzma.LZMAFile(file)  # noqa: SIM115 (the file under it is closed)
-            while chunk := stream.read1(CHUNK):
-                yield chunk
+        # A descriptor has no name, so xopen goes by the content: browsers unpack a download and
+        # leave its `.gz`. Only zstd needs its name, since pzstd starts with another magic number.
+        with (
+            open(os.open(path, os.O_RDONLY), "rb") as file,
+            xopen(file, "rb", threads=0, format="zst" if path.suffix == ".zst" else None) as stream,
+        ):
+            yield from iter(partial(stream.read, CHUNK), b"")
     except EOFError as error:
         raise DataError(f"{path} is truncated: it ends inside its compressed data.") from error
-    except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+    except Exception as error:  # each of xopen's back ends has an error class of its own
         if isinstance(error, OSError) and error.strerror:
             raise DataError(f"{path} cannot be read: {error.strerror}.") from error
         raise DataError(f"{path} is corrupt: {error}.") from error
-
-
-def _unzstd(file: io.BufferedIOBase) -> Iterator[bytes]:
-    # zstandard's stream reader takes a truncated frame for a whole one, so frames are followed
-    # here. Their output has no cap, but 512 bytes of input cannot make more than 16 MiB.
-    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-    frame = decompressor.decompressobj()
-    packed = b""
-    while packed := packed or file.read(512):
-        if frame.eof:
-            frame = decompressor.decompressobj()
-        output = frame.decompress(packed)
-        for start in range(0, len(output), CHUNK):
-            yield output[start : start + CHUNK]
-        packed = frame.unused_data if frame.eof else b""
-    if not frame.eof:
-        raise EOFError
 
 
 def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
@@ -84,7 +54,7 @@ def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
 
 def first_bytes(path: Path, size: int = 512) -> bytes:
     with closing(unpacked(path)) as chunks:
-        return peek(chunks, size)[0][:size]
+        return next(chunks, b"")[:size]
 
 
 def as_utf8(path: Path, encoding: str | None, table: bool = False) -> Iterator[bytes]:

@@ -180,6 +180,20 @@ def test_joined_archives_are_read_and_cut_ones_are_named(read, write, extension)
             read(write(f"a.jsonl.{extension}", content))
 
 
+@pytest.mark.parametrize("extension", PACKERS)
+def test_a_damaged_archive_is_named(read, write, extension):
+    packed = PACKERS[extension](b'{"text": "a"}\n' * 99)
+    with pytest.raises(DataError, match=rf"a\.jsonl\.{extension} is corrupt"):
+        read(write(f"a.jsonl.{extension}", packed[:6] + b"\xff" * 40))
+
+
+def test_unpacked_downloads_and_pzstd_files_are_read(read, write):
+    line = b'{"text": "a"}\n'
+    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0size"
+    assert read(write("a.jsonl.gz", line)) == [{"text": "a"}]
+    assert read(write("a.jsonl.zst", skippable_frame + zstandard.compress(line))) == [{"text": "a"}]
+
+
 def test_a_limit_stops_before_later_damage(read, write):
     packed = gzip.compress(b'{"text": "a"}\n' * 50_000)[:-10]
     assert read(write("a.jsonl.gz", packed), limit=2) == [{"text": "a"}] * 2
