@@ -15,7 +15,7 @@ from typing import IO, Any, Self
 from seqtool.config.data import DataConfig
 from seqtool.data.sources.found import TOO_DEEP, Found, too_large
 from seqtool.data.sources.json_values import DECODER, syntax_fault, too_deep
-from seqtool.data.sources.streams import unpacked
+from seqtool.data.sources.streams import ChunkFile, unpacked
 from seqtool.errors import BadRecord, DataError
 
 # Not `._name`, which macOS adds, nor `__name__`, which WebDataset keeps for itself.
@@ -41,7 +41,7 @@ def read_shard(path: Path, data: DataConfig) -> Iterator[Found]:
 def _members(path: Path, limit: int) -> Iterator[tuple[str, str, Any, int]]:
     """Each member's sample, its name, its ids (or metadata, or fault) and its size."""
     last = None
-    content = io.BufferedReader(_Chunks(unpacked(path)))
+    content = io.BufferedReader(ChunkFile(unpacked(path)))
     try:
         with tarfile.open(
             fileobj=content, mode="r|", tarinfo=_strict_headers(), ignore_zeros=True
@@ -116,20 +116,3 @@ def _strict_headers() -> type[tarfile.TarInfo]:
             return header
 
     return StrictHeader
-
-
-class _Chunks(io.RawIOBase):
-    """An iterator of chunks as a file."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from xopen import xopen
 
@@ -109,6 +112,23 @@ def _without_carriage_returns(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
+class ChunkFile(io.RawIOBase):
+    """An iterator of chunks as a file."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = filter(None, chunks)  # an empty read would mean the end of the file
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
 @dataclass(slots=True)
 class Overlong:
     """Stands for a line over the limit, which is never held whole."""
@@ -118,29 +138,11 @@ class Overlong:
 
 def lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes | Overlong]:
     """Lines without their `\\n`. One over `limit` bytes is reported as soon as that is known."""
-    pieces: list[bytes] = []
-    size = 0
-    overlong: Overlong | None = None
-    for chunk in chunks:
-        start, *others = chunk.split(b"\n")
-        if overlong:
-            overlong.quotes += start.count(b'"')
-        else:
-            pieces.append(start)
-            size += len(start)
-            if size > limit:
-                overlong = Overlong(sum(piece.count(b'"') for piece in pieces))
-                pieces = []
-                yield overlong
-        if not others:
+    file = io.BufferedReader(ChunkFile(chunks), CHUNK)
+    for line in iter(partial(file.readline, min(limit + 1, sys.maxsize)), b""):
+        if len(line) <= limit or line.endswith(b"\n"):
+            yield line.removesuffix(b"\n")
             continue
-        if not overlong:
-            yield b"".join(pieces)
-        pieces, overlong = [others.pop()], None
-        size = len(pieces[0])
-        if len(chunk) <= limit:
-            yield from others
-        else:
-            yield from (Overlong(x.count(b'"')) if len(x) > limit else x for x in others)
-    if size and not overlong:
-        yield Overlong(pieces[0].count(b'"')) if size > limit else b"".join(pieces)
+        yield (overlong := Overlong(line.count(b'"')))
+        while not line.endswith(b"\n") and (line := file.readline(CHUNK)):
+            overlong.quotes += line.count(b'"')
