@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from seqtool.config.data import DataConfig
-from seqtool.data.sources.streams import detect_encoding, first_bytes
+from seqtool.data.sources.streams import as_utf8, first_bytes
 from seqtool.errors import DataError
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -51,9 +51,8 @@ def format_of(path: Path, data: DataConfig) -> str:
             raise DataError(f"{path} is {what}.")
     if found := stated_format(data) or _binary_format(head) or format_by_name(path):
         return found
-    mark, encoding = detect_encoding(head, data.encoding)
-    start = head[len(mark) :].decode(encoding, "replace").lstrip()
-    if start.startswith(("{", "[")):
+    start = next(as_utf8(path, data.encoding))
+    if start.lstrip().startswith((b"{", b"[")):
         return "json"
     if data.split_on or data.format == "harmony":
         return "text"

@@ -20,13 +20,8 @@ from seqtool.errors import DataError
 
 CHUNK = 2**16
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
+_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 
 
 def unpacked(path: Path) -> Generator[bytes]:
@@ -60,41 +55,39 @@ def first_bytes(path: Path, size: int = 512) -> bytes:
         return next(chunks, b"")[:size]
 
 
-def as_utf8(path: Path, encoding: str | None, table: bool = False) -> Iterator[bytes]:
+def as_utf8(path: Path, stated: str | None, table: bool = False) -> Iterator[bytes]:
     """A text file's content as UTF-8 without a byte-order mark. UTF-8 itself passes unchecked."""
-    head, chunks = peek(unpacked(path), 512)
-    mark, encoding = detect_encoding(head, encoding)
-    chunks = chain([next(chunks)[len(mark) :]], chunks)
-    if encoding != "utf-8":
-        chunks = _transcode(chunks, encoding, path)
-    head, chunks = peek(chunks, 4096)
-    # The line ends of old Macs. Their spreadsheets still break lines inside a cell with `\n`.
-    first_line, newline, _ = head.partition(b"\n")
-    if b"\r" in first_line[:-1] and (table or not newline):
-        return _without_carriage_returns(chunks)
-    return chunks
+    chunks = unpacked(path)
+    head = next(chunks, b"")
+    encoding = codecs.lookup(stated or "utf-8").name.removesuffix("-sig")
+    if marked := [name for name in _MARKED if head.startswith("\ufeff".encode(name))]:
+        encoding = marked[0]
+        head = head.removeprefix("\ufeff".encode(encoding))
+    elif not stated and head[:512].count(0) > len(head[:512]) / 20:  # it may be valid UTF-8
+        raise DataError(
+            f"{path} is full of zero bytes: it is not text, or is UTF-16 or UTF-32 without a "
+            "byte-order mark. Name its encoding, such as data.encoding=utf-16-le."
+        )
+    # A lone `\r` is text, unless the first line ends so, as on old Macs. Their spreadsheets
+    # still break lines inside a cell with `\n`.
+    first_line, newline, _ = head.decode(encoding, "replace").partition("\n")
+    old_mac = "\r" in first_line[:-1] and (table or not newline)
+    if encoding == "utf-8" and not old_mac:
+        return chain([head], chunks)
+    return _transcode(chain([head], chunks), encoding, old_mac, path)
 
 
-def detect_encoding(head: bytes, stated: str | None) -> tuple[bytes, str]:
-    """The byte-order mark that `head` starts with, if any, and the file's encoding."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return mark, encoding
-    if stated:
-        return b"", codecs.lookup(stated).name.removesuffix("-sig")
-    # Unmarked UTF-16 has a zero beside each ASCII character, always on the same side.
-    even, odd = head[:512:2].count(0), head[1:512:2].count(0)
-    if max(even, odd) > len(head[:512]) / 20 + 4 * min(even, odd):
-        return b"", "utf-16-le" if odd > even else "utf-16-be"
-    return b"", "utf-8"
-
-
-def _transcode(chunks: Iterable[bytes], encoding: str, path: Path) -> Iterator[bytes]:
+def _transcode(
+    chunks: Iterable[bytes], encoding: str, old_mac: bool, path: Path
+) -> Iterator[bytes]:
+    errors = "surrogateescape" if encoding == "utf-8" else "strict"
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), old_mac)
     line = 1
     try:
-        for text in codecs.iterdecode(chunks, encoding):
+        for chunk in chain(chunks, [b""]):
+            text = decoder.decode(chunk, final=not chunk)
             line += text.count("\n")
-            yield text.encode()
+            yield text.encode("utf-8", errors)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
@@ -102,14 +95,6 @@ def _transcode(chunks: Iterable[bytes], encoding: str, path: Path) -> Iterator[b
             f"{path}, line {line}: not valid {encoding} ({getattr(error, 'reason', error)}). "
             "The file is damaged, or needs another data.encoding."
         ) from error
-
-
-def _without_carriage_returns(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    after_return = False
-    for chunk in chunks:
-        rest = chunk.removeprefix(b"\n") if after_return else chunk
-        after_return = chunk.endswith(b"\r")
-        yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 class ChunkFile(io.RawIOBase):

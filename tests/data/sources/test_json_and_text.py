@@ -60,7 +60,8 @@ def test_any_way_of_saving_gives_the_same_records(
 ):
     content = LAYOUTS[layout](rows).replace("\n", newline).encode(encoding)
     with in_chunks_of(chunk):
-        assert read(write(name, pack(content))) == rows
+        stated = encoding if encoding == "utf-16-be" else None  # it has no byte-order mark
+        assert read(write(name, pack(content)), encoding=stated) == rows
 
 
 @given(st.lists(st.binary(max_size=9).map(lambda x: x.replace(b"\0", b"\n"))), st.integers(1, 12))
@@ -216,7 +217,23 @@ def test_text_is_split_as_asked(read, write, encoding, newline):
         ("line", [" one", "two é ", "007\u2028x"]),
         ("blank_line", [" one\ntwo é ", "007\u2028x"]),
     ]:
-        assert read(path, split_on=split_on) == [{"text": each} for each in expected]
+        stated = encoding if encoding == "utf-16-le" else None  # it has no byte-order mark
+        found = read(path, split_on=split_on, encoding=stated)
+        assert found == [{"text": each} for each in expected]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.csv", "a"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ['{"text": "a"}', "Привет, мир\n"])
+def test_wide_text_without_a_mark_is_refused(read, write, name, encoding, text):
+    with pytest.raises(DataError, match=r"without a byte-order mark.*data\.encoding=utf-16-le"):
+        read(write(name, text.encode(encoding)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_stray_return_or_zero_is_text(read, write, encoding):
+    text = "10%\r100%\none\0two, and then the rest\r"
+    assert read(write("a.txt", text.encode(encoding))) == [{"text": text}]
 
 
 def test_another_encoding_is_asked_for_and_never_guessed(read, write):
