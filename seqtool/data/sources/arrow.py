@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from seqtool.config.data import DataConfig
 from seqtool.data.sources.found import TOO_DEEP, Found, too_large
-from seqtool.data.sources.json_values import DECODER, too_deep
+from seqtool.data.sources.json_records import DECODER, too_deep
 from seqtool.data.sources.streams import first_bytes, unpacked
 from seqtool.errors import BadRecord, DataError
 

@@ -18,7 +18,7 @@ from seqtool.data.sources.csv_header import stated_delimiter
 from seqtool.data.sources.csv_rows import read_table
 from seqtool.data.sources.formats import format_of
 from seqtool.data.sources.found import Found
-from seqtool.data.sources.json_lines import read_json
+from seqtool.data.sources.json_records import read_json
 from seqtool.data.sources.paths import check_hub_id, data_files, hub_id, needs_datasets
 from seqtool.data.sources.sets import data_sets
 from seqtool.data.sources.shards import read_shard

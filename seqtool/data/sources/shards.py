@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 
 from seqtool.config.data import DataConfig
 from seqtool.data.sources.found import TOO_DEEP, Found, too_large
-from seqtool.data.sources.json_values import DECODER, syntax_fault, too_deep
+from seqtool.data.sources.json_records import DECODER, syntax_fault, too_deep
 from seqtool.data.sources.streams import ChunkFile, unpacked
 from seqtool.errors import BadRecord, DataError
 

@@ -43,7 +43,7 @@ def in_chunks_of(size):
         content = b"".join(chunks)
         return content, (content[at : at + size] for at in range(0, len(content), size))
 
-    return mock.patch("seqtool.data.sources.json_lines.peek", peek)
+    return mock.patch("seqtool.data.sources.json_records.peek", peek)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,7 +1,7 @@
-"""A JSON array, or objects that span lines, read one record at a time.
+"""JSON files. The content, not the name, says whether a record is a line or spans lines.
 
-Most records lie whole in the buffer and are parsed there at C speed. For one that does not, only
-its brackets and quotes are followed, so that the limits apply before it is read to its end.
+The json module parses every record; the code here only finds where each ends. ijson cannot do
+that: it refuses NaN, has no size limit, and its C back end silently changes lone surrogates.
 """
 
 from __future__ import annotations
@@ -9,23 +9,113 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
+from seqtool.config.data import DataConfig
+from seqtool.data.cells import kind_of
 from seqtool.data.sources.found import MAX_DEPTH, TOO_DEEP, Found, not_utf8, too_large
-from seqtool.data.sources.json_values import DECODER, as_fields, syntax_fault, too_deep
-from seqtool.errors import DataError
+from seqtool.data.sources.streams import CHUNK, Overlong, as_utf8, lines, peek
+from seqtool.errors import BadRecord, DataError
 
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_PADDING = " \t\r\ufeff\x1a"  # with the marks that joining Windows files leaves between lines
+_OPENS_RECORDS = re.compile(r'\[\s*([{"]|$)')
 _BETWEEN = re.compile(r"[ \t\r\n,\x1a]*")
 _IN_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*)*', re.DOTALL)
 _STRUCTURE = re.compile(r'[\[\]{}"]')
 _END_OF_SCALAR = re.compile(r'[\[\]{}",\s]')
 
 
-def read_json_values(chunks: Iterable[bytes], path: Path, limit: int) -> Iterator[Found]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise BadRecord(f"the key {key[:80]!r} appears more than once")
+    return fields
+
+
+# Not strict: a raw tab inside a string can only mean a tab.
+DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, strict=False)
+
+
+def too_deep(raw: bytes) -> bool:
+    """Whether JSON text nests beyond the limit, found without parsing it."""
+    if len(raw) <= MAX_DEPTH or raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
+        return False
+    marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    return MAX_DEPTH + 1 in accumulate(map(_STEPS.__getitem__, brackets))
+
+
+def _as_fields(value: Any) -> dict[str, Any] | str:
+    if isinstance(value, dict):
+        return value
+    return f'a record is a JSON object, such as {{"text": "..."}}, but this is {kind_of(value)}'
+
+
+def syntax_fault(error: ValueError) -> str:
+    if isinstance(error, BadRecord):
+        return str(error)
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    return "a number has too many digits"
+
+
+def read_json(path: Path, data: DataConfig) -> Iterator[Found]:
+    head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
+    if _spans_lines(head.decode(errors="replace").strip()):
+        return _read_values(chunks, path, data.max_record_bytes)
+    return _read_lines(chunks, data.max_record_bytes)
+
+
+def _spans_lines(head: str) -> bool:
+    """Whether a file that starts so is an array, or objects printed over several lines."""
+    first, _, rest = head.partition("\n")
+    try:
+        end = DECODER.raw_decode(head)[1]
+    except (ValueError, RecursionError):  # broken, or longer than the head
+        return first.strip() == "{" or bool(_OPENS_RECORDS.match(first))
+    if head.startswith("["):
+        return end > len(first) or not rest
+    return head.startswith("{") and end > len(first)
+
+
+def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
+    decode = DECODER.raw_decode
+    for number, line in enumerate(lines(chunks, limit), 1):
+        place = f"line {number}"
+        if isinstance(line, Overlong):
+            yield place, too_large(limit), 0
+            continue
+        if too_deep(line):
+            yield place, TOO_DEEP, 0
+            continue
+        try:
+            text = line.decode().strip(_PADDING)
+            if not text:
+                continue
+            value, end = decode(text)
+        except UnicodeDecodeError as error:
+            yield place, not_utf8(error), 0
+        except ValueError as error:
+            yield place, syntax_fault(error), 0
+        else:
+            if end == len(text) or text[end:] == ",":
+                yield place, _as_fields(value), len(line)
+            else:
+                yield place, f"not valid JSON: more follows the record at column {end + 1}", 0
+
+
+def _read_values(chunks: Iterable[bytes], path: Path, limit: int) -> Iterator[Found]:
+    """An array, or objects that span lines. Most records lie whole in the buffer.
+
+    Of one that does not, only brackets and quotes are followed, so the limits apply before its end.
+    """
     cursor = _Cursor(chunks, path)
     in_array = cursor.next_character() == "["
     if in_array:
@@ -123,7 +213,7 @@ def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[Found]:
     except ValueError as error:
         yield place, syntax_fault(error), 0
     else:
-        yield place, as_fields(value), size
+        yield place, _as_fields(value), size
 
 
 def _pieces_of_value(cursor: _Cursor) -> Iterator[tuple[str, int]]:
