@@ -27,13 +27,12 @@ _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 def unpacked(path: Path) -> Generator[bytes]:
     """The file's content, in chunks that are all full but the last."""
     try:
-        # A descriptor has no name, so xopen goes by the content: browsers unpack a download and
-        # leave its `.gz`. Only zstd needs its name, since pzstd starts with another magic number.
-        with (
-            open(os.open(path, os.O_RDONLY), "rb") as file,
-            xopen(file, "rb", threads=0, format="zst" if path.suffix == ".zst" else None) as stream,
-        ):
-            yield from iter(partial(stream.read, CHUNK), b"")
+        # A descriptor has no name, so xopen goes by the content: a download that was unpacked
+        # on its way keeps its `.gz`. xopen does not know the skippable frame that pzstd puts first.
+        with open(os.open(path, os.O_RDONLY), "rb") as file:
+            stated = "zst" if file.peek(4)[1:4] == b"\x2a\x4d\x18" else None
+            with xopen(file, "rb", threads=0, format=stated) as stream:
+                yield from iter(partial(stream.read, CHUNK), b"")
     except EOFError as error:
         raise DataError(f"{path} is truncated: it ends inside its compressed data.") from error
     except Exception as error:  # each of xopen's back ends has an error class of its own

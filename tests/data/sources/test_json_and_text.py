@@ -191,8 +191,8 @@ def test_a_damaged_archive_is_named(read, write, extension):
 def test_unpacked_downloads_and_pzstd_files_are_read(read, write):
     line = b'{"text": "a"}\n'
     skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0size"
-    assert read(write("a.jsonl.gz", line)) == [{"text": "a"}]
-    assert read(write("a.jsonl.zst", skippable_frame + zstandard.compress(line))) == [{"text": "a"}]
+    assert read(write("a.jsonl.gz", line)) == read(write("a.jsonl.zst", line)) == [{"text": "a"}]
+    assert read(write("a.jsonl", skippable_frame + zstandard.compress(line))) == [{"text": "a"}]
 
 
 def test_a_limit_stops_before_later_damage(read, write):
