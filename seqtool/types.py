@@ -1,6 +1,6 @@
 """What travels between the layers.
 
-    file -> Row -> Encoded (Parts of Examples) -> Batch -> TokenScores -> Scored
+    file -> Row -> EncodedRecord (Parts of Examples) -> Batch -> TokenScores -> ScoredRecord
 
 Targets are unshifted everywhere: `targets[i]` says that token i is scored, given the tokens
 before it. The one shift happens where a Batch is built.
@@ -44,7 +44,7 @@ class Row:
 
 
 @dataclass(slots=True)
-class Vocabulary:
+class TokenizerInfo:
     """All that tokenising needs to know of a model. Loading it loads no weights."""
 
     tokenizer: Any  # None where only token ids can be scored
@@ -103,7 +103,7 @@ class Part:
 
 
 @dataclass(slots=True, eq=False)
-class Encoded:
+class EncodedRecord:
     """A tokenised record, or with `error` set, the reason why there is none."""
 
     row: Row
@@ -218,10 +218,10 @@ class TokenScores:
 
 
 @dataclass(slots=True, eq=False)
-class Scored:
+class ScoredRecord:
     """A record with one TokenScores for each part; with none if `encoded.error` is set."""
 
-    encoded: Encoded
+    encoded: EncodedRecord
     scores: list[TokenScores]
 
 

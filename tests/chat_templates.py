@@ -13,7 +13,7 @@ from itertools import groupby
 from seqtool.config.data import DataConfig
 from seqtool.data.chat import ChatEncoder, Conversation, read_messages
 from seqtool.data.tokenizing import TextTokenizer
-from seqtool.types import Vocabulary
+from seqtool.types import TokenizerInfo
 from tests import models
 
 CHATML = r"""
@@ -211,7 +211,7 @@ def tokenizer_with(template):
 
 
 def encoder_of(tokenizer, processor=None, offsets=False, **settings):
-    vocabulary = Vocabulary(tokenizer, len(tokenizer), None, processor)
+    vocabulary = TokenizerInfo(tokenizer, len(tokenizer), None, processor)
     return ChatEncoder(vocabulary, TextTokenizer(tokenizer), DataConfig(**settings), offsets)
 
 

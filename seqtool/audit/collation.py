@@ -20,7 +20,7 @@ from seqtool.collate import collators
 from seqtool.config.collate import CollatorConfig
 from seqtool.data.features import load_features
 from seqtool.errors import ConfigError
-from seqtool.types import IGNORE_INDEX, Batch, Example, Vocabulary
+from seqtool.types import IGNORE_INDEX, Batch, Example, TokenizerInfo
 
 _PUBLIC = {
     "packed": collators.PackedCollator,
@@ -45,7 +45,11 @@ class Collation:
     """One collate function, with the convention in which it takes its samples."""
 
     def __init__(
-        self, config: CollatorConfig, vocabulary: Vocabulary, sp_degree: int, features: bool = False
+        self,
+        config: CollatorConfig,
+        vocabulary: TokenizerInfo,
+        sp_degree: int,
+        features: bool = False,
     ) -> None:
         self.name, self.own = config.name, config._target_ is not None
         self.sp_degree, self.vocabulary_size, self.features = sp_degree, vocabulary.size, features

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqtool.collate.samples import as_ids, as_mask, as_row
 from seqtool.data.features import feature_rows, load_features
-from seqtool.types import Encoded, Example, Part, Row
+from seqtool.types import EncodedRecord, Example, Part, Row
 
 # A loaded state -> its name in the file.
 _STATES = {"hidden_state": "aux_hidden_state", "target": "hidden_state"}
@@ -25,10 +25,10 @@ class FeatureReader:
             if self._read(row).error is None:
                 break
 
-    def encode(self, rows: Sequence[Row]) -> list[Encoded]:
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         return [self._read(row) for row in rows]
 
-    def _read(self, row: Row) -> Encoded:
+    def _read(self, row: Row) -> EncodedRecord:
         name = row.fields["path"].name
         try:
             sample = load_features(row.fields["path"])
@@ -39,11 +39,11 @@ class FeatureReader:
                 stored: as_row(sample[key], name, stored, ndim=2) for key, stored in _STATES.items()
             }
         except ValueError as error:
-            return Encoded(row, error=str(error))
+            return EncodedRecord(row, error=str(error))
 
         flags = self._unusable(name, ids, mask, states)
         if flags:
-            return Encoded(row, flags=flags, error="; ".join(flags.values()))
+            return EncodedRecord(row, flags=flags, error="; ".join(flags.values()))
         for stored, state in states.items():
             broken = (~state.isfinite()).any(1).nonzero()
             if len(broken):
@@ -52,7 +52,7 @@ class FeatureReader:
         example.targets[:1] = False
         if not example.num_targets:
             flags["no-targets"] = "the loss mask is set on no token between the first and the last"
-        return Encoded(row, "tokens", [Part([example])], flags=flags)
+        return EncodedRecord(row, "tokens", [Part([example])], flags=flags)
 
     def _unusable(
         self, name: str, ids: Tensor, mask: Tensor, states: dict[str, Tensor]

@@ -16,7 +16,7 @@ from seqtool.data.blocks import in_blocks
 from seqtool.data.encoder import Encoder
 from seqtool.data.features import feature_rows, features_folder
 from seqtool.data.sources import read_rows
-from seqtool.types import Row, Vocabulary
+from seqtool.types import Row, TokenizerInfo
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Pass:
     protocol: dict[str, Any] | None = None
 
 
-def pass_over(data: DataConfig, config: Config, vocabulary: Vocabulary) -> Pass:
+def pass_over(data: DataConfig, config: Config, vocabulary: TokenizerInfo) -> Pass:
     if config.collator.name == "regions":
         regions = RegionAudit(config, data, vocabulary)
         return Pass(regions.blocks(read_rows(data)), regions.audit, regions.encoder.settings())

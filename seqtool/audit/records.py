@@ -14,11 +14,11 @@ from seqtool.audit.view import Member, show_batch, show_grid, show_record
 from seqtool.collate.batches import build_batch
 from seqtool.collate.plan import Batching, Plan, batching_for, check_fit, plan_batches
 from seqtool.config import Config
-from seqtool.types import Encoded, Vocabulary
+from seqtool.types import EncodedRecord, TokenizerInfo
 
 
 class RecordAudit:
-    def __init__(self, config: Config, vocabulary: Vocabulary, features: bool = False) -> None:
+    def __init__(self, config: Config, vocabulary: TokenizerInfo, features: bool = False) -> None:
         self.check, self.collator = config.check, config.collator
         if features and self.collator.name == "auto":
             self.collator = replace(self.collator, name="padded")
@@ -27,7 +27,7 @@ class RecordAudit:
         if self.collator.name != "auto" or self.collator._target_ is not None:
             self.collation = Collation(self.collator, vocabulary, self.batching.multiple, features)
 
-    def audit(self, records: Sequence[Encoded], tally: Tally) -> None:
+    def audit(self, records: Sequence[EncodedRecord], tally: Tally) -> None:
         members = []
         for record in records:
             check_fit(self.collator, record, sp_degree=self.batching.multiple)
@@ -75,7 +75,7 @@ class RecordAudit:
 
 
 def note_record(
-    record: Encoded, tally: Tally, requested: Sequence[int], more: bytes = b""
+    record: EncodedRecord, tally: Tally, requested: Sequence[int], more: bytes = b""
 ) -> list[Member]:
     """Count a record and its faults, and give those of its examples that go into batches."""
     counts = tally.counts

@@ -18,11 +18,11 @@ from seqtool.config import Config
 from seqtool.config.data import DataConfig
 from seqtool.data.regions import RegionEncoder
 from seqtool.errors import counted
-from seqtool.types import IGNORE_INDEX, Row, Vocabulary
+from seqtool.types import IGNORE_INDEX, Row, TokenizerInfo
 
 
 class RegionAudit:
-    def __init__(self, config: Config, data: DataConfig, vocabulary: Vocabulary) -> None:
+    def __init__(self, config: Config, data: DataConfig, vocabulary: TokenizerInfo) -> None:
         self.check, self.batch_size = config.check, config.collator.batch_size
         self.vocabulary_size = vocabulary.size
         self.encoder = RegionEncoder(vocabulary, data, config.collator.virtual_bos)

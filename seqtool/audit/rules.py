@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from seqtool.config.collate import CheckConfig
 from seqtool.errors import ConfigError, did_you_mean
-from seqtool.types import Encoded
+from seqtool.types import EncodedRecord
 
 Severity = Literal["error", "warning"]
 
@@ -90,7 +90,7 @@ RULES = {
 _CAUSES = ("id-out-of-range", "image-mismatch", "feature-length", "feature-width")
 
 
-def record_faults(record: Encoded) -> dict[str, str]:
+def record_faults(record: EncodedRecord) -> dict[str, str]:
     """The rules that one record breaks by itself, each with its detail."""
     if record.error is not None:
         causes = {rule: record.flags[rule] for rule in _CAUSES if rule in record.flags}
@@ -120,7 +120,7 @@ class Rules:
             return None
         return "error" if rule in self._config.fatal else RULES[rule].severity
 
-    def errors(self, record: Encoded) -> list[str]:
+    def errors(self, record: EncodedRecord) -> list[str]:
         """A message, with place, cause and fix, for each error rule that `record` breaks."""
         return [
             f"{record.row.place}: {rule}: {detail.rstrip('.')}. {RULES[rule].hint}"

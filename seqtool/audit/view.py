@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqtool.types import Batch, Bools, Encoded, Example, Ints, Row
+from seqtool.types import Batch, Bools, EncodedRecord, Example, Ints, Row
 
 ROLES = ("context", "target", "padding", "scored padding", "shared")
 _PADDING, _SHARED = ROLES.index("padding"), ROLES.index("shared")
@@ -20,7 +20,7 @@ class Member(NamedTuple):
     """An example, and where it came from."""
 
     example: Example
-    record: Encoded
+    record: EncodedRecord
 
     def name(self) -> str:
         """Such as "row 3, rejected, window 2"."""
@@ -113,7 +113,7 @@ class Shown:
     whole: bool = False  # asked for, so nothing of it is left out
 
 
-def show_record(record: Encoded) -> Shown:
+def show_record(record: EncodedRecord) -> Shown:
     lines = [
         _line(Member(example, record), example.tokens, example.targets.astype(np.int64))
         for example in record.examples()

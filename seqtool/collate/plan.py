@@ -12,7 +12,7 @@ from seqtool.collate.packing import shared_length
 from seqtool.collate.padding import round_up
 from seqtool.config.collate import CollatorConfig
 from seqtool.errors import ConfigError
-from seqtool.types import Encoded, Example, Ints
+from seqtool.types import EncodedRecord, Example, Ints
 
 Layout = Literal["packed", "right", "left"]  # the last two are padded on that side
 
@@ -62,7 +62,7 @@ def batching_for(
     )
 
 
-def check_fit(collator: CollatorConfig, record: Encoded, sp_degree: int = 1) -> None:
+def check_fit(collator: CollatorConfig, record: EncodedRecord, sp_degree: int = 1) -> None:
     """Refuse a collator, or a way to split batches, that has no place for this record."""
     if record.error is not None:
         return

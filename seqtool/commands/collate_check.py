@@ -27,7 +27,7 @@ from seqtool.runtime.files import write_json
 from seqtool.runtime.hub import check_model, weights_fingerprint
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
-from seqtool.types import Vocabulary
+from seqtool.types import TokenizerInfo
 
 if TYPE_CHECKING:
     from seqtool.audit.passes import Pass
@@ -126,7 +126,7 @@ def _shared_pass(name: str, work: Pass, world: World) -> Tally:
 
 
 def _provenance(
-    config: Config, vocabulary: Vocabulary, sets: Sets, passes: dict[str, Pass]
+    config: Config, vocabulary: TokenizerInfo, sets: Sets, passes: dict[str, Pass]
 ) -> dict[str, Any]:
     # A folder's revision is a hash of its weights, which this command does not read.
     local = any(Path(path).is_dir() for path in (config.model.path, config.model.adapter) if path)

@@ -16,7 +16,7 @@ from seqtool.report.eval_page import write_report
 from seqtool.report.eval_table import print_results
 from seqtool.report.terminal import printable, results_console
 from seqtool.report.trackers import Trackers, validation_values
-from seqtool.runtime.files import json_line, whole_file
+from seqtool.runtime.files import atomic_write, json_line
 from seqtool.runtime.scoring_folder import report_path
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import strict_json
@@ -53,7 +53,7 @@ def _evaluate(scoring: ScoringRun) -> dict[str, Any]:
     config, sets, files = scoring.inputs.config, scoring.inputs.sets, scoring.files
     group_by = {name: data.group_by for name, data in sets.items()}
     evaluation = Evaluation(group_by, config.interval, config.seed)
-    with whole_file(files.lines) as file:
+    with atomic_write(files.lines) as file:
         for name, data in sets.items():
             for scored in scoring.score(name):
                 line = evaluation.add(name, scored)

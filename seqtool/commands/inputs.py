@@ -14,7 +14,7 @@ from seqtool.data.sources import fingerprint, source_commit
 from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
-from seqtool.types import Purpose, Vocabulary
+from seqtool.types import Purpose, TokenizerInfo
 
 if TYPE_CHECKING:
     from seqtool.engine.engine import Engine
@@ -144,7 +144,7 @@ def _named(model: ModelConfig) -> str:
     return f"{model.path} with {model.adapter}" if model.adapter else str(model.path)
 
 
-def _shared_vocabulary(config: Config, purpose: Purpose) -> Vocabulary:
+def _shared_vocabulary(config: Config, purpose: Purpose) -> TokenizerInfo:
     """The model's, with no more context than the reference has."""
     vocabulary = load_vocabulary(config.model)
     contexts = [vocabulary.context]

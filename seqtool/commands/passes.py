@@ -16,7 +16,7 @@ from seqtool.runtime.journal import Journal
 from seqtool.runtime.stop import StopFlag
 from seqtool.scoring.pipeline import Pipeline, RowEncoder
 from seqtool.scoring.runner import Runner
-from seqtool.types import Row, Scored, Timing
+from seqtool.types import Row, ScoredRecord, Timing
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Passes:
         label: str | None = None,
         rows: Callable[[], Iterable[Row]] | None = None,
         timing: Timing | None = None,
-    ) -> Iterator[Scored]:
+    ) -> Iterator[ScoredRecord]:
         """The records in input order on rank 0, and nothing on the other ranks.
 
         A `label` shows the progress. `rows` gives the rows, instead of the data set's files.

@@ -11,7 +11,7 @@ from typing import Any
 from seqtool.config import DataConfig, ModelConfig
 from seqtool.data.vocabulary import tokenizer_fingerprint
 from seqtool.runtime.hub import weights_fingerprint
-from seqtool.types import Vocabulary
+from seqtool.types import TokenizerInfo
 
 # They change no record's tokens. A file's content counts through its fingerprint.
 _NOT_ABOUT_TOKENS = (
@@ -30,7 +30,7 @@ def library_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in names}}
 
 
-def model_provenance(model: ModelConfig, vocabulary: Vocabulary) -> dict[str, Any]:
+def model_provenance(model: ModelConfig, vocabulary: TokenizerInfo) -> dict[str, Any]:
     """`revision` is the Hub's commit, or a hash of a folder's weights."""
     return {
         "path": model.path,

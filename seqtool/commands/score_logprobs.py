@@ -14,7 +14,7 @@ from seqtool.errors import did_you_mean
 from seqtool.metrics.scores import ScoreSummary
 from seqtool.report.score_table import score_table
 from seqtool.report.terminal import printable, results_console, say
-from seqtool.runtime.files import json_line, whole_file
+from seqtool.runtime.files import atomic_write, json_line
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import LineWriter
 
@@ -45,7 +45,7 @@ def _write_scores(scoring: ScoringRun) -> dict[str, Any]:
     several = len(summaries) > 1
     overall = ScoreSummary() if several else next(iter(summaries.values()))
     unseen = set(config.output.keep)
-    with whole_file(scoring.files.lines) as file:
+    with atomic_write(scoring.files.lines) as file:
         for name, data in sets.items():
             writer = LineWriter(tokenizer, data.columns.id, config.output.keep)
             for scored in scoring.score(name):

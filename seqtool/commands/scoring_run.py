@@ -17,7 +17,7 @@ from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.scoring_folder import ScoringFolder
 from seqtool.runtime.stop import StopFlag, deferred_stops
 from seqtool.runtime.world import World
-from seqtool.types import Purpose, Scored, Timing
+from seqtool.types import Purpose, ScoredRecord, Timing
 
 if TYPE_CHECKING:
     from seqtool.scoring.runner import Runner
@@ -50,7 +50,7 @@ def scoring_result(
             with deferred_stops(impatient=world.size == 1) as stop:
                 result = ScoringRun(inputs, files, file_settings, runner, stop).complete(write)
                 # A signal after the last batch lets the files be written, but must end a sweep.
-                stop.heed(world)
+                stop.raise_if_stopped(world)
         elif world.is_main:
             print_finished()
     return result if world.is_main else None
@@ -84,7 +84,7 @@ class ScoringRun:
             self.files.finish(result)
         return result
 
-    def score(self, name: str) -> Iterator[Scored]:
+    def score(self, name: str) -> Iterator[ScoredRecord]:
         """One data set's records in input order on rank 0, and nothing on the other ranks."""
         data, encoder, found = self.inputs.sets[name], self.inputs.encoders[name], False
         for scored in self._passes.over(data, encoder, name, timing=self.timings[name]):
@@ -135,7 +135,7 @@ def _load_runner(inputs: Inputs, files: ScoringFolder) -> Runner:
         return Runner(engine, Request(score.temperature), reference)
     drafts = None
     if score.hidden_states:
-        layers = draft_layers(score.layers, len(engine.backbone.anatomy.layers))
+        layers = draft_layers(score.layers, len(engine.backbone.model_info.layers))
         writes = world.rank % engine.sp_degree == 0
         drafts = DraftFeatures(files.features, layers, writes)
     request = Request(score.temperature, score.top_k, score.entropy)

@@ -22,22 +22,22 @@ from seqtool.report.terminal import say
 from seqtool.report.trackers import Trackers, validation_values
 from seqtool.report.train_progress import TrainingProgress, print_findings, reading
 from seqtool.report.train_results import summarise_steps, write_report
-from seqtool.runtime.files import whole_file, write_json
+from seqtool.runtime.files import atomic_write, write_json
 from seqtool.runtime.folder import refuse_changes
 from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.stop import deferred_stops
 from seqtool.scoring.runner import Runner
+from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
 from seqtool.training.export import export
 from seqtool.training.folder import TrainFolder
-from seqtool.training.intake import Intake
 from seqtool.training.loop import Line, Loop
 from seqtool.training.model import check_learning, load_trainable
+from seqtool.training.optimizer import Optimizer
 from seqtool.training.reference import PairScores, collect_reference, read_reference, scores_file
 from seqtool.training.schedule import Schedule
 from seqtool.training.trainer import Trainer
-from seqtool.training.weights import Weights
-from seqtool.types import Scored
+from seqtool.types import ScoredRecord
 
 
 class TrainingRun:
@@ -67,12 +67,12 @@ class TrainingRun:
         self._begin(engine, "the model")
         if needs_reference and reference is None:
             reference = self._score_reference(engine)  # no checkpoint is loaded yet
-        weights = Weights(engine, config.train, world, unused)
-        trainer = Trainer(engine, weights, self._data, self._schedule, reference, config, world)
+        optimizer = Optimizer(engine, config.train, world, unused)
+        trainer = Trainer(engine, optimizer, self._data, self._schedule, reference, config, world)
         loop = Loop(trainer, self._files, config.train, world, partial(self._update, engine))
         checkpoint = loop.resume()
         if world.is_main:
-            self._announce(weights.count)
+            self._announce(optimizer.count)
             if checkpoint:
                 say(f"Resumed after step {trainer.progress.step:,}, from {checkpoint}.")
         with deferred_stops(impatient=world.size == 1) as stop:
@@ -81,20 +81,22 @@ class TrainingRun:
                 loop.run(stop, validate, show, say)
             export(engine, setup.vocabulary, self._files.model, world)
             result = world.on_main(lambda: self._finish(engine))
-            stop.heed(world)  # a signal this late lets the run finish, but must still end a sweep
+            stop.raise_if_stopped(
+                world
+            )  # a signal this late lets the run finish, but must still end a sweep
         return result
 
     def _take_in_data(self) -> dict[str, Any]:
         setup, datasets = self._setup, {}
-        intake = Intake(self._config, self._world)
+        builder = DatasetBuilder(self._config, self._world)
         for name, data in setup.sets.items():
             with reading(name, self._world.is_main) as show:
-                summary, skipped = intake.fill(self._data, name, data, show)
+                summary, skipped = builder.fill(self._data, name, data, show)
             datasets[name] = {"findings": summary.findings, "skipped_rows": skipped}
             if self._world.is_main:
                 print_findings(name, summary.findings, skipped)
         for name, data in setup.valid_sets.items():
-            intake.check_validation(setup.valid_encoders[name], data)
+            builder.check_validation(setup.valid_encoders[name], data)
         return datasets
 
     def _begin(self, engine: Engine, whose: str) -> None:
@@ -142,7 +144,7 @@ class TrainingRun:
 
         items = self._schedule.used_items().tolist()
 
-        def score(name: str) -> Iterator[Scored]:
+        def score(name: str) -> Iterator[ScoredRecord]:
             rows = partial(self._data.rows, name, items)
             return passes.over(setup.sets[name], self._data, f"reference on {name}", rows)
 
@@ -151,10 +153,10 @@ class TrainingRun:
             passes = Passes(setup, Runner(engine), stop, journal)
             scores = collect_reference(self._data, map(score, setup.sets))
             if world.is_main:
-                with whole_file(files.reference, "wb") as file:
+                with atomic_write(files.reference, "wb") as file:
                     np.save(file, scores)
         world.on_main(lambda: discard_journal(files.reference_journal))
-        stop.heed(world)
+        stop.raise_if_stopped(world)
         return world.from_main(scores)
 
     def _announce(self, weights: int) -> None:

@@ -1,6 +1,6 @@
 """From rows to examples that fit the model.
 
-Row -> Record (shapes) -> Uncut parts (texts, chat, token_rows) -> windows -> Encoded
+Row -> Record (shapes) -> TokenizedSequences (texts, chat, token_rows) -> EncodedRecord
 """
 
 from __future__ import annotations
@@ -19,7 +19,14 @@ from seqtool.data.blocks import in_blocks
 from seqtool.data.cells import IdOutOfRange
 from seqtool.data.columns import named_columns
 from seqtool.data.parts import PartBuilder
-from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord, Uncut
+from seqtool.data.records import (
+    ChatRecord,
+    PromptRecord,
+    Record,
+    TextRecord,
+    TokenizedSequence,
+    TokenRecord,
+)
 from seqtool.data.rules import resolve_rules
 from seqtool.data.shapes import RecordReader
 from seqtool.data.texts import TextEncoder
@@ -27,7 +34,7 @@ from seqtool.data.tokenizing import TextTokenizer
 from seqtool.data.truncation import fit
 from seqtool.data.windows import lay_out
 from seqtool.errors import BadRecord, ConfigError
-from seqtool.types import Encoded, Part, Purpose, Row, Vocabulary
+from seqtool.types import EncodedRecord, Part, Purpose, Row, TokenizerInfo
 
 _DATA_SETTINGS = (
     *("turns", "channels", "template_args", "template_date"),
@@ -44,7 +51,7 @@ class Encoder:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        vocabulary: TokenizerInfo,
         data: DataConfig,
         protocol: ProtocolConfig,
         purpose: Purpose,
@@ -105,10 +112,10 @@ class Encoder:
         if joined is not None:
             yield joined
 
-    def encode(self, rows: Sequence[Row]) -> list[Encoded]:
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         """One result for each row, in order. A bad record has `error` set."""
-        results = [Encoded(row) for row in rows]
-        by_kind: dict[type, list[tuple[Encoded, Any]]] = {}
+        results = [EncodedRecord(row) for row in rows]
+        by_kind: dict[type, list[tuple[EncodedRecord, Any]]] = {}
         for result in results:
             try:
                 record = self._read(result.row)
@@ -178,7 +185,7 @@ class Encoder:
             del record.sides[1:]
         return record
 
-    def _tokenise(self, records: list[Any]) -> Sequence[list[Uncut] | BadRecord]:
+    def _tokenise(self, records: list[Any]) -> Sequence[list[TokenizedSequence] | BadRecord]:
         """Records of one kind, in one batch."""
         if isinstance(records[0], TokenRecord):
             return [self._marked(record) for record in records]
@@ -199,7 +206,7 @@ class Encoder:
         assert self._tokenizer is not None
         return chat.ChatEncoder(self._vocabulary, self._tokenizer, self._data, self._offsets)
 
-    def _marked(self, record: TokenRecord) -> list[Uncut]:
+    def _marked(self, record: TokenRecord) -> list[TokenizedSequence]:
         """Note the row's own BOS, which a cut keeps as it does a text's, and its last EOS."""
         if self._tokenizer is None:
             return record.sides
@@ -211,7 +218,7 @@ class Encoder:
                 part.stops = tuple((part.targets & (part.tokens == eos)).nonzero()[0][-1:])
         return record.sides
 
-    def _finish(self, record: Record, uncut: list[Uncut]) -> list[Part]:
+    def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
         for part in uncut:
             self._check(record, part)
         if isinstance(record, TextRecord):
@@ -224,7 +231,7 @@ class Encoder:
             record.flags["no-targets"] = cause
         return parts
 
-    def _check(self, record: Record, part: Uncut) -> None:
+    def _check(self, record: Record, part: TokenizedSequence) -> None:
         tokens, size = part.tokens, self._vocabulary.size
         # As unsigned numbers, negative ids are too large as well.
         if len(tokens) and tokens.view("u8").max() >= size:
@@ -237,7 +244,7 @@ class Encoder:
         if self._purpose == "train" and not part.stops and part.targets.any():
             record.flags["missing-eos"] = "no EOS is a target, so the model never learns to stop"
 
-    def _document(self, uncut: Uncut, flags: dict[str, str]) -> Part:
+    def _document(self, uncut: TokenizedSequence, flags: dict[str, str]) -> Part:
         rules, layout, length = self._rules, self._protocol.layout, len(uncut.tokens)
         if rules.cuts_text and rules.max_length and length > rules.max_length:
             length = fit([uncut], rules.max_length, rules.truncate, None, flags)[0][0].end
@@ -246,7 +253,7 @@ class Encoder:
         windows = lay_out(layout, length, rules.window, rules.stride, len(rules.reopening))
         return self._builder.cut(uncut, windows, rules.reopening)
 
-    def _fitted(self, record: Record, uncut: list[Uncut]) -> list[Part]:
+    def _fitted(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
         rules, limit = self._rules, self._rules.max_length
         if isinstance(record, TokenRecord):
             limit = rules.max_ids
@@ -261,8 +268,8 @@ class Encoder:
 
 def _chat_parts(
     record: ChatRecord, sides: list[chat.ChatTokens | BadRecord]
-) -> list[Uncut] | BadRecord:
-    parts: list[Uncut] = []
+) -> list[TokenizedSequence] | BadRecord:
+    parts: list[TokenizedSequence] = []
     for side in sides:
         if isinstance(side, BadRecord):
             return side
@@ -271,7 +278,7 @@ def _chat_parts(
     return parts
 
 
-def _fail(result: Encoded, error: BadRecord) -> None:
+def _fail(result: EncodedRecord, error: BadRecord) -> None:
     result.error = str(error)
     if isinstance(error, IdOutOfRange):
         result.flags["id-out-of-range"] = result.error

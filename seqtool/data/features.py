@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqtool.errors import BadRecord, DataError
-from seqtool.runtime.files import whole_file
+from seqtool.runtime.files import atomic_write
 from seqtool.types import Row
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def write_features(
     }
     first = index - index % _FILES_A_FOLDER
     path = folder / f"rows_{first}-{first + _FILES_A_FOLDER}" / f"data_{index}.ckpt"
-    with whole_file(path, "wb") as file:
+    with atomic_write(path, "wb") as file:
         torch.save(sample, file)
     return path
 

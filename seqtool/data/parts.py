@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from seqtool.data.records import Uncut
+from seqtool.data.records import TokenizedSequence
 from seqtool.data.tokenizing import TextTokenizer
 from seqtool.data.truncation import holds_images
 from seqtool.data.windows import Window
@@ -51,11 +51,13 @@ class PartBuilder:
     def __init__(self, tokenizer: TextTokenizer | None, words: str, spans: bool) -> None:
         self._tokenizer, self._words, self._spans = tokenizer, words, spans
 
-    def whole(self, uncut: Uncut) -> Part:
+    def whole(self, uncut: TokenizedSequence) -> Part:
         example = Example(uncut.tokens, uncut.targets, uncut.images)
         return self._part(uncut, [example], uncut.targets, uncut.size)
 
-    def cut(self, uncut: Uncut, windows: list[Window], head: Sequence[int] | Ints) -> Part:
+    def cut(
+        self, uncut: TokenizedSequence, windows: list[Window], head: Sequence[int] | Ints
+    ) -> Part:
         """`head` is put before each window that does not start the sequence."""
         scored = np.zeros(len(uncut.tokens), np.bool_)
         examples = []
@@ -73,7 +75,11 @@ class PartBuilder:
         return self._part(uncut, examples, scored, size)
 
     def _part(
-        self, uncut: Uncut, examples: list[Example], scored: Bools, size: tuple[int, int] | None
+        self,
+        uncut: TokenizedSequence,
+        examples: list[Example],
+        scored: Bools,
+        size: tuple[int, int] | None,
     ) -> Part:
         part = Part(examples)
         if uncut.text is not None:
@@ -86,7 +92,7 @@ class PartBuilder:
             part.sampler_logprobs = uncut.sampler_logprobs[scored]
         return part
 
-    def _measure(self, uncut: Uncut, text: str, scored: Bools) -> tuple[int, int]:
+    def _measure(self, uncut: TokenizedSequence, text: str, scored: Bools) -> tuple[int, int]:
         """Bytes and words of each run of scored tokens, summed. A stop token has neither."""
         assert self._tokenizer is not None
         scored = scored.copy()
@@ -107,7 +113,7 @@ class PartBuilder:
             num_bytes, num_words = num_bytes + size[0], num_words + size[1]
         return num_bytes, num_words
 
-    def _offsets(self, uncut: Uncut, text: str) -> Ints | None:
+    def _offsets(self, uncut: TokenizedSequence, text: str) -> Ints | None:
         """Few rows need offsets, so those that turn out to are tokenised again."""
         if uncut.offsets is not None:
             return uncut.offsets
@@ -118,7 +124,7 @@ class PartBuilder:
             return None
         return padded_offsets(again.offsets, uncut.added, len(uncut.tokens), text)
 
-    def _carried(self, uncut: Uncut, offsets: Ints, position: int) -> int:
+    def _carried(self, uncut: TokenizedSequence, offsets: Ints, position: int) -> int:
         """Bytes from `position` on that belong to a character which an earlier token began."""
         assert self._tokenizer is not None
         if position == len(offsets) or offsets[position, 0] >= offsets[position - 1, 1]:
@@ -130,7 +136,7 @@ class PartBuilder:
         return count
 
 
-def _images(uncut: Uncut, window: Window, length: int) -> dict[str, Tensor] | None:
+def _images(uncut: TokenizedSequence, window: Window, length: int) -> dict[str, Tensor] | None:
     if not uncut.images or not holds_images(uncut, window):
         return None
     kept = [*range(length - (window.end - window.start)), *range(window.start, window.end)]

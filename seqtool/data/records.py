@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True, eq=False)
-class Uncut:
+class TokenizedSequence:
     """All n tokens of one part, however many the model takes."""
 
     tokens: Ints  # [n]
@@ -60,7 +60,7 @@ class ChatRecord(_Record):
 
 @dataclass(slots=True, eq=False)
 class TokenRecord(_Record):
-    sides: list[Uncut]
+    sides: list[TokenizedSequence]
     is_document: bool = False  # one run of ids, which `protocol.window` applies to
 
 

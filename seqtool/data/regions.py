@@ -17,7 +17,7 @@ from seqtool.data.columns import lookup
 from seqtool.data.images import load_image
 from seqtool.data.tokenizing import TextTokenizer
 from seqtool.errors import BadRecord, ConfigError
-from seqtool.types import Encoded, Example, Ints, Part, Row, Vocabulary
+from seqtool.types import EncodedRecord, Example, Ints, Part, Row, TokenizerInfo
 
 _GENOME_BOX = ("x", "y", "width", "height")
 _GENOME_FOLDERS = ("", "VG_100K", "VG_100K_2", "images", "images/VG_100K", "images2/VG_100K_2")
@@ -32,7 +32,7 @@ class _Region(NamedTuple):
 
 
 class RegionEncoder:
-    def __init__(self, vocabulary: Vocabulary, data: DataConfig, virtual_bos: bool) -> None:
+    def __init__(self, vocabulary: TokenizerInfo, data: DataConfig, virtual_bos: bool) -> None:
         from transformers.models.sam.image_processing_pil_sam import SamImageProcessorPil
         from transformers.models.sam.processing_sam import SamProcessor
 
@@ -48,16 +48,16 @@ class RegionEncoder:
     def settings(self) -> dict[str, Any]:
         return {"data.max_length": self.limit, "start_token": next(iter(self.start), None)}
 
-    def encode(self, row: Row) -> tuple[Encoded, dict[str, Any] | None]:
+    def encode(self, row: Row) -> tuple[EncodedRecord, dict[str, Any] | None]:
         """The record, with a part for each caption, and the collator's sample unless it is bad."""
-        record = Encoded(row, error=row.error)
+        record = EncodedRecord(row, error=row.error)
         try:
             return record, None if row.error else self._sample(record)
         except BadRecord as error:
             record.error = str(error)
             return record, None
 
-    def _sample(self, record: Encoded) -> dict[str, Any]:
+    def _sample(self, record: EncodedRecord) -> dict[str, Any]:
         row, flags = record.row, record.flags
         regions = _read_regions(lookup(row.fields, "regions"), flags)
         if (image_id := lookup(row.fields, "image_id")) is None:

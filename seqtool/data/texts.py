@@ -6,7 +6,7 @@ import numpy as np
 
 from seqtool.config.protocol import ProtocolConfig
 from seqtool.data.parts import padded_offsets, size_of
-from seqtool.data.records import PromptRecord, TextRecord, Uncut
+from seqtool.data.records import PromptRecord, TextRecord, TokenizedSequence
 from seqtool.data.rules import Rules
 from seqtool.data.tokenizing import TextTokenizer, Tokenised
 from seqtool.errors import BadRecord
@@ -25,7 +25,7 @@ class TextEncoder:
         # Another tool's protocol takes the tokenizer's output as it comes, faults and all.
         self._verbatim = protocol.bos in ("tokenizer", "prefix")
 
-    def documents(self, records: list[TextRecord]) -> list[list[Uncut] | BadRecord]:
+    def documents(self, records: list[TextRecord]) -> list[list[TokenizedSequence] | BadRecord]:
         if not self._rules.opening and self._protocol.bos in ("auto", "always", "prefix"):
             return [BadRecord(f"{_NO_START} Accept that with protocol.bos=never.")] * len(records)
         leaves_gaps = self._protocol.layout in ("strided", "chunks")
@@ -33,14 +33,14 @@ class TextEncoder:
         self._flag_special_tokens(records, texts)
         return [[self._document(*both)] for both in zip(records, texts, strict=True)]
 
-    def completions(self, records: list[PromptRecord]) -> list[list[Uncut] | BadRecord]:
+    def completions(self, records: list[PromptRecord]) -> list[list[TokenizedSequence] | BadRecord]:
         owners = [record for record in records for _ in record.sides]
         texts = [record.prompt + side for record in records for side in record.sides]
         joins = [len(record.prompt) for record in owners]
         tokenised = self._tokenizer.encode_joined(texts, joins, self._offsets)
         self._flag_special_tokens(owners, tokenised)
         sides = zip(texts, tokenised, strict=True)
-        results: list[list[Uncut] | BadRecord] = []
+        results: list[list[TokenizedSequence] | BadRecord] = []
         for record in records:
             own = [next(sides) for _ in record.sides]
             opening = self._tokenizer.head
@@ -55,7 +55,7 @@ class TextEncoder:
             results.append([self._completion(record, *side, opening) for side in own])
         return results
 
-    def _document(self, record: TextRecord, own: Tokenised) -> Uncut:
+    def _document(self, record: TextRecord, own: Tokenised) -> TokenizedSequence:
         opening, closing = self._rules.opening, []
         if self._protocol.bos == "prefix" and own.ids[:1].tolist() == opening[:1]:
             opening = opening[:1]  # lm-eval then tells the tokenizer to add nothing
@@ -72,7 +72,7 @@ class TextEncoder:
 
     def _completion(
         self, record: PromptRecord, text: str, own: Tokenised, wanted: list[int]
-    ) -> Uncut:
+    ) -> TokenizedSequence:
         opening = self._unless_present(wanted, own, record.flags)
         first = max(len(opening) + own.first, len(wanted))
         uncut = self._assemble(text, own, opening, [], first, self._rules.append_eos)
@@ -93,7 +93,7 @@ class TextEncoder:
         closing: list[int],
         first: int,
         append_eos: bool,
-    ) -> Uncut:
+    ) -> TokenizedSequence:
         """Everything from position `first` on is a target."""
         eos, end = self._tokenizer.eos, len(opening) + len(own.ids)
         ends_with_eos = end > first and len(own.ids) > 0 and own.ids[-1] == eos
@@ -105,14 +105,14 @@ class TextEncoder:
             tokens[end:] = closing
         targets = np.zeros(len(tokens), np.bool_)
         targets[first:] = True
-        uncut = Uncut(tokens, targets, text, added=len(opening))
+        uncut = TokenizedSequence(tokens, targets, text, added=len(opening))
         if len(tokens) > first and tokens[-1] == eos:
             uncut.stops = (len(tokens) - 1,)
         if own.offsets is not None:
             uncut.offsets = padded_offsets(own.offsets, len(opening), len(tokens), text)
         return uncut
 
-    def _spells_stop(self, uncut: Uncut, own: Tokenised) -> bool:
+    def _spells_stop(self, uncut: TokenizedSequence, own: Tokenised) -> bool:
         """The text ends with EOS written out, whose spelling does not count as scored text."""
         return not self._verbatim and uncut.stops == (uncut.added + len(own.ids) - 1,)
 

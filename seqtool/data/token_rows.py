@@ -10,7 +10,7 @@ from seqtool.config.data import DataConfig
 from seqtool.data.cells import as_ids, as_label, as_list, as_mask, as_numbers, is_nested, optional
 from seqtool.data.columns import token_cells
 from seqtool.data.pairs import side_flags
-from seqtool.data.records import TokenRecord, Uncut
+from seqtool.data.records import TokenizedSequence, TokenRecord
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Ints, Shape
 
@@ -86,12 +86,12 @@ def read_token_pair(sides: list[dict[str, Any]], data: DataConfig) -> TokenRecor
     return TokenRecord("pair", parts, flags=_flags("pair", parts))
 
 
-def _flags(shape: Shape, parts: list[Uncut]) -> dict[str, str]:
+def _flags(shape: Shape, parts: list[TokenizedSequence]) -> dict[str, str]:
     sides = [part.tokens.tobytes() for part in parts]
     return side_flags(shape, sides, [len(parts) > 1 and not p.targets.any() for p in parts])
 
 
-def _masked_run(cells: dict[str, Any], key: str, data: DataConfig) -> Uncut:
+def _masked_run(cells: dict[str, Any], key: str, data: DataConfig) -> TokenizedSequence:
     tokens = as_ids(cells[key], key)
     masks = {
         name: as_mask(value, name, len(tokens))
@@ -126,7 +126,7 @@ def _real_tokens(cells: dict[str, Any], length: int) -> Bools:
     return np.ones(length, np.bool_) if mask is None else as_mask(mask, "attention_mask", length)
 
 
-def _with_shard_masks(tokens: Ints, targets: Bools, data: DataConfig) -> Uncut:
+def _with_shard_masks(tokens: Ints, targets: Bools, data: DataConfig) -> TokenizedSequence:
     if data.mask_token is not None:
         targets &= tokens != data.mask_token
     if data.mask_left is not None and (separators := tokens == data.mask_left).any():
@@ -134,7 +134,7 @@ def _with_shard_masks(tokens: Ints, targets: Bools, data: DataConfig) -> Uncut:
         if data.squash:
             tokens, targets = tokens[~separators], targets[~separators]
     targets[:1] = False
-    return Uncut(tokens, targets)
+    return TokenizedSequence(tokens, targets)
 
 
 def _read_rollouts(cells: dict[str, Any]) -> TokenRecord:
@@ -150,7 +150,7 @@ def _read_rollouts(cells: dict[str, Any]) -> TokenRecord:
     return TokenRecord("group", parts, flags=_flags("group", parts))
 
 
-def _rollout(cells: dict[str, Any]) -> Uncut:
+def _rollout(cells: dict[str, Any]) -> TokenizedSequence:
     """`action_mask` and `action_log_probs` [N] line up with the last N of the padded ids."""
     tokens = as_ids(cells["input_ids"], "input_ids")
     real = _real_tokens(cells, len(tokens))
@@ -161,7 +161,7 @@ def _rollout(cells: dict[str, Any]) -> Uncut:
     targets = np.concatenate([np.zeros(prompt_width, np.bool_), actions])
     if (targets & ~real).any():
         raise BadRecord("'action_mask' marks a token that 'attention_mask' calls padding.")
-    part = Uncut(tokens[real], targets[real])
+    part = TokenizedSequence(tokens[real], targets[real])
     if part.targets[:1].any():
         raise BadRecord("'action_mask' marks the first token, which nothing predicts.")
     if cells.get("action_log_probs") is not None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from seqtool.data.records import Uncut
+from seqtool.data.records import TokenizedSequence
 from seqtool.data.windows import Window, slide
 from seqtool.errors import BadRecord
 
 
 def fit(
-    parts: list[Uncut], limit: int, truncate: str, stride: int | None, flags: dict[str, str]
+    parts: list[TokenizedSequence],
+    limit: int,
+    truncate: str,
+    stride: int | None,
+    flags: dict[str, str],
 ) -> list[list[Window]]:
     """Each part's windows of at most `limit` tokens, where at least one part is longer.
 
@@ -38,25 +42,25 @@ def fit(
     return windows
 
 
-def holds_images(part: Uncut, window: Window) -> bool:
+def holds_images(part: TokenizedSequence, window: Window) -> bool:
     extent = _image_extent(part)
     return extent is None or (window.start <= extent[0] and extent[1] <= window.end)
 
 
-def _image_extent(part: Uncut) -> tuple[int, int] | None:
+def _image_extent(part: TokenizedSequence) -> tuple[int, int] | None:
     """From the first image token to past the last. A part's images stay or go together."""
     if part.image_tokens is None or not len(where := np.flatnonzero(part.image_tokens)):
         return None
     return int(where[0]), int(where[-1]) + 1
 
 
-def _end_outside_images(part: Uncut, end: int) -> int:
+def _end_outside_images(part: TokenizedSequence, end: int) -> int:
     extent = _image_extent(part)
     return extent[0] if extent and extent[0] < end < extent[1] else min(end, len(part.tokens))
 
 
 def _keep_targets(
-    parts: list[Uncut], limit: int, stride: int | None
+    parts: list[TokenizedSequence], limit: int, stride: int | None
 ) -> tuple[list[list[Window]], str]:
     """Drop the same oldest context from every part, and window what still does not fit."""
     head = parts[0].head
@@ -97,6 +101,6 @@ def _keep_targets(
     return windows, " and ".join(done) or "what follows the last target was dropped"
 
 
-def _needed_end(part: Uncut, end: int) -> int:
+def _needed_end(part: TokenizedSequence, end: int) -> int:
     extent = _image_extent(part)
     return extent[1] if extent and extent[0] < end < extent[1] else end

@@ -14,14 +14,14 @@ import xxhash
 from seqtool.config.model import ModelConfig
 from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.runtime.hub import explained, hub_options, split_adapter
-from seqtool.types import Vocabulary
+from seqtool.types import TokenizerInfo
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 # Some tokenizers list a few added tokens that the embedding lacks. They fail where they are used.
 _SPARE_TOKENS = 16
 
 
-def load_vocabulary(model: ModelConfig) -> Vocabulary:
+def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
     from transformers import AutoConfig
 
     model = split_adapter(model)
@@ -79,17 +79,17 @@ def _check_fit(model: ModelConfig, tokenizer: Any, config: Any) -> None:
 
 def vocabulary_of(
     config: Any, tokenizer: Any, processor: Any = None, adapters: Iterable[Any] = ()
-) -> Vocabulary:
+) -> TokenizerInfo:
     """`config` is a transformers model config, and `adapters` are peft configs."""
     text = config.get_text_config()
     limits = (getattr(text, key, None) for key in _CONTEXT_KEYS)
     context = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
     if context is not None:  # prompt tuning's virtual tokens take positions too
         context -= max((getattr(a, "num_virtual_tokens", None) or 0 for a in adapters), default=0)
-    return Vocabulary(tokenizer, text.vocab_size, context, processor)
+    return TokenizerInfo(tokenizer, text.vocab_size, context, processor)
 
 
-def tokenizer_fingerprint(vocabulary: Vocabulary) -> str | None:
+def tokenizer_fingerprint(vocabulary: TokenizerInfo) -> str | None:
     """Equal for tokenizers that give the same id to each token."""
     if vocabulary.tokenizer is None:
         return None

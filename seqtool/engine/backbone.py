@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from seqtool.engine import shortcuts
-from seqtool.engine.anatomy import Anatomy
 from seqtool.engine.attention import Fusion, PackedLayout, Unsupported, packed_attention
 from seqtool.engine.devices import to_device
 from seqtool.engine.log_probs import differentiable_log_probs
-from seqtool.engine.logits import LinearLogits, Logits, ReadyLogits, Tail
+from seqtool.engine.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
+from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
 from seqtool.engine.ulysses import join_shards
 from seqtool.engine.visibility import Visibility
@@ -32,7 +32,7 @@ _WORTH_TRIMMING = 0.9  # of the positions, scored
 
 
 @dataclass(frozen=True)
-class Paths:
+class FastPaths:
     """The fast paths in use. With none, each example goes alone through the plain forward."""
 
     tiled_head: bool = False
@@ -62,29 +62,29 @@ class Root(nn.Module):
 class Backbone:
     def __init__(self, model: Any, precision: Precision, device: torch.device) -> None:
         self.model, self.precision, self.device = model, precision, device
-        self.anatomy = Anatomy(model)
+        self.model_info = ModelInfo(model)
         self.root = Root(model)
-        self.paths = Paths()
+        self.paths = FastPaths()
         self.proven = False  # the self-check is over
         self.switched_off: dict[str, str] = {}  # a path's name -> why
         self.ran: set[str] = set()  # the paths that a batch has taken since the self-check
         self.fusion = Fusion(self._unfuse)
-        self.tail = Tail()
+        self.tail = LogitTransform()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
 
     @cached_property
     def unfused_activations(self) -> list[tuple[nn.Module, str]]:
-        return shortcuts.unfused_activations(self.anatomy)
+        return shortcuts.unfused_activations(self.model_info)
 
     @property
     def head(self) -> Any:
-        return self.anatomy.inner.get_output_embeddings()
+        return self.model_info.inner.get_output_embeddings()
 
     def call(self, **inputs: Any) -> Tensor:
         """The model's own forward, to its logits."""
         with self.precision.context(self.device):
             logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
-        if self.anatomy.adapter_sets("is_prompt_learning"):  # its virtual tokens come first
+        if self.model_info.adapter_sets("is_prompt_learning"):  # its virtual tokens come first
             return logits[:, -inputs["input_ids"].shape[1] :]
         return logits
 
@@ -107,10 +107,10 @@ class Backbone:
         work = Pass(self, batch, whole)
         with ExitStack() as stack:
             if work.layout is not None:
-                stack.enter_context(packed_attention(self.anatomy.config, work.layout))
+                stack.enter_context(packed_attention(self.model_info.config, work.layout))
             if self.paths.fused_activations:
                 stack.enter_context(shortcuts.fused_activations(self.unfused_activations))
-            if work.trim is not None and (mlp := shortcuts.last_mlp(self.anatomy)) is not None:
+            if work.trim is not None and (mlp := shortcuts.last_mlp(self.model_info)) is not None:
                 stack.enter_context(shortcuts.only_where_needed(mlp, work.trim))
             if self.paths.tiled_head:
                 stack.enter_context(
@@ -176,7 +176,7 @@ class Pass:
             backbone.ran.update(self._paths_taken().names())
         return logits
 
-    def _paths_taken(self) -> Paths:
+    def _paths_taken(self) -> FastPaths:
         paths, layout = self._backbone.paths, self.layout
         levels = layout.levels.values() if layout else ()
         starts = {path[0] for path in self._batch.paths}
@@ -221,7 +221,7 @@ class Pass:
         ones = torch.ones_like(inputs["input_ids"])
         inputs["attention_mask"] = ones if batch.attention_mask is None else batch.attention_mask
         # A model with images lays out its own positions: Qwen2-VL's have three axes.
-        takes_positions = "position_ids" in backbone.anatomy.arguments and not batch.images
+        takes_positions = "position_ids" in backbone.model_info.arguments and not batch.images
         needs_none = not (backbone.paths.right_padding or backbone.paths.left_padding)
         if self.layout is not None or (takes_positions and not needs_none):
             inputs["position_ids"] = batch.position_ids[:, columns]

@@ -18,7 +18,7 @@ from seqtool.config import Config
 from seqtool.config.collate import CollatorConfig
 from seqtool.config.model import ModelConfig, ParallelConfig
 from seqtool.data.vocabulary import vocabulary_of
-from seqtool.engine.backbone import Backbone, Paths
+from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.gradient_check import GradientCheck
 from seqtool.engine.head import Request, score_targets
 from seqtool.engine.loading import load_model
@@ -99,7 +99,7 @@ class Engine:
     def _prove(self) -> None:
         backbone, check, wanted = self.backbone, self._check, self._wanted
         backbone.proven, backbone.group = False, None
-        rope_switch = backbone.anatomy.rope_switch()
+        rope_switch = backbone.model_info.rope_switch()
         with self.evaluating():
             check.choose_paths(wanted.layout)
             if self.sp_degree > 1:
@@ -115,7 +115,7 @@ class Engine:
             why = self.switched_off["packed"]
             raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
         # Past this length Doge keeps only its best keys, and padding changes how ties fall.
-        alone_above = rope_switch or getattr(backbone.anatomy.config, "keep_window_size", None)
+        alone_above = rope_switch or getattr(backbone.model_info.config, "keep_window_size", None)
         self.batching = restricted(replace(wanted, alone_above=alone_above), backbone.paths)
 
     def pair_with(self, reference: Engine) -> None:
@@ -141,7 +141,7 @@ class Engine:
     @property
     def paths_taken(self) -> list[str]:
         """Those that a batch really took here, or on another rank before `pool_paths`."""
-        return Paths(**dict.fromkeys(self.backbone.ran, True)).names()
+        return FastPaths(**dict.fromkeys(self.backbone.ran, True)).names()
 
     def pool_paths(self) -> None:
         """Every rank calls this, and learns which paths the others took or had to give up."""
@@ -159,7 +159,7 @@ class Engine:
             return CPU_BUDGET
         # Total memory, not free: every rank must come to the same budget.
         memory = torch.cuda.get_device_properties(self.backbone.device).total_memory // 8
-        tokens = memory // (self.backbone.anatomy.config.hidden_size * _ACTIVATION_BYTES)
+        tokens = memory // (self.backbone.model_info.config.hidden_size * _ACTIVATION_BYTES)
         return int(np.clip(tokens // CPU_BUDGET * CPU_BUDGET, CPU_BUDGET, _GPU_BUDGET))
 
     def filler(self) -> Batch:
@@ -222,7 +222,7 @@ class Engine:
         def keep_input(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
             seen[module] = arguments[0]
 
-        modules = [self.backbone.anatomy.layers[index] for index in layers]
+        modules = [self.backbone.model_info.layers[index] for index in layers]
         states: list[Tensor] = []
         with ExitStack() as stack:
             for module in modules:

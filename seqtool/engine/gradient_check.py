@@ -46,7 +46,7 @@ class GradientCheck:
         with _modules_called(backbone.model) as called:
             self._expected = self._sketches(self._plain_backward)
         # A multimodal wrapper always runs, but its own weights, as LLaVA-NeXT's, are for images.
-        text = backbone.anatomy.config
+        text = backbone.model_info.config
         called -= {m for m in called if isinstance(m, PreTrainedModel) and m.config is not text}
         missed = [name for name in self._weights if name not in self._reached]
         self.cut_off = [name for name in missed if _owner(backbone.model, name) in called]
@@ -55,7 +55,7 @@ class GradientCheck:
             self._noise = self._distances((self._sketches(self._plain_backward), self._expected))
         rounding = torch.finfo(backbone.precision.compute).eps
         self._least = max(_LEAST_TOLERANCE, 4 * rounding)
-        if backbone.anatomy.has_experts and backbone.precision.compute != torch.float32:
+        if backbone.model_info.has_experts and backbone.precision.compute != torch.float32:
             self._least = _ROUTING_TOLERANCE
 
     def measure(self) -> list[Comparison]:

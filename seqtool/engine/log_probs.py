@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqtool.engine.head import RowSummary
-from seqtool.engine.logits import LinearLogits, Logits, ReadyLogits, Tail, Tiling, locate
+from seqtool.engine.logits import LinearLogits, Logits, LogitTransform, ReadyLogits, Tiling, locate
 from seqtool.types import IGNORE_INDEX
 
 
@@ -47,7 +47,7 @@ def token_log_probs(
     ids = targets[scored]
     if ids.is_floating_point() or bool(((ids < 0) | (ids >= len(weight))).any()):
         raise ValueError(f"Targets must be ids from 0 to {len(weight) - 1}, or {IGNORE_INDEX}.")
-    logits = LinearLogits(hidden[scored], weight, bias, Tail(scale, softcap, temperature))
+    logits = LinearLogits(hidden[scored], weight, bias, LogitTransform(scale, softcap, temperature))
     values = differentiable_log_probs(logits, ids.long(), chunk_size)
     return values.new_zeros(targets.shape).masked_scatter(scored, values)
 
@@ -72,7 +72,7 @@ class _TiledHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        tail: Tail,
+        tail: LogitTransform,
         chunk_size: int | None,
     ) -> Tensor:
         logits = LinearLogits(hidden, weight, bias, tail)

@@ -15,7 +15,7 @@ _GPU_TILE_SHARE = 1 / 256  # of the device's memory
 
 
 @dataclass(frozen=True)
-class Tail:
+class LogitTransform:
     """What follows the head's linear layer: `cap * tanh(scale * x / cap) / temperature`."""
 
     scale: float = 1.0
@@ -56,7 +56,7 @@ class LinearLogits:
     hidden: Tensor  # [U, H]
     weight: Tensor  # [V, H]
     bias: Tensor | None = None  # [V]
-    tail: Tail = Tail()
+    tail: LogitTransform = LogitTransform()
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from seqtool.collate.batches import build_batch
 from seqtool.collate.plan import Batching
-from seqtool.engine.backbone import Backbone, Paths
+from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.head import Request, score_targets
 from seqtool.errors import ConfigError
 from seqtool.types import Batch, Example
@@ -28,7 +28,7 @@ class Probes:
     def __init__(self, backbone: Backbone, context: int | None) -> None:
         self._backbone = backbone
         self._random = np.random.default_rng(0)
-        size = backbone.anatomy.config.vocab_size
+        size = backbone.model_info.config.vocab_size
         length = min(_LENGTH, context or _LENGTH)
         # Special and image tokens lie at the two ends of a vocabulary.
         low = min(size // 4, 300)
@@ -80,7 +80,7 @@ class Probes:
             steps = (signs * step).to(embeddings.dtype).to(embeddings.device)
             return embeddings + embeddings * steps
 
-        with self._backbone.anatomy.inner.get_input_embeddings().register_forward_hook(nudge):
+        with self._backbone.model_info.inner.get_input_embeddings().register_forward_hook(nudge):
             yield
 
     def batches(self, examples: list[Example]) -> list[Batch]:
@@ -110,7 +110,7 @@ class Probes:
             self._backbone.paths = paths
 
 
-def restricted(batching: Batching, paths: Paths) -> Batching:
+def restricted(batching: Batching, paths: FastPaths) -> Batching:
     """`batching` in the layout that `paths` has proved."""
     if paths.packed:
         return replace(batching, layout="packed", share_prefixes=paths.shared_prefixes)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from seqtool.collate.plan import Layout
 from seqtool.engine import shortcuts
 from seqtool.engine.attention import cause_of
-from seqtool.engine.backbone import Backbone, Paths
+from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.gradient_check import Comparison, GradientCheck
 from seqtool.engine.precision import wider_precision
 from seqtool.engine.probes import Probes
@@ -42,7 +42,7 @@ class SelfCheck:
         self.switched_off = backbone.switched_off
         self._probes = Probes(backbone, context)
         self._gradients: GradientCheck | None = None
-        self._scores_failure: dict[tuple[Paths, Any], str | None] = {}  # by paths and group
+        self._scores_failure: dict[tuple[FastPaths, Any], str | None] = {}  # by paths and group
         self._measure_plain()
 
     def cover_gradients(self) -> GradientCheck:
@@ -54,9 +54,9 @@ class SelfCheck:
         """Set the backbone's paths to all that hold, for batches laid out as `layout` if it can."""
         backbone = self.backbone
         wanted = self._candidates(layout)
-        if self._failure(Paths(**dict.fromkeys(wanted, True))) is None:
+        if self._failure(FastPaths(**dict.fromkeys(wanted, True))) is None:
             return
-        proven = Paths()
+        proven = FastPaths()
         while wanted:
             name = wanted.pop(0)
             if name in _NEED_PACKING and not proven.packed:
@@ -89,7 +89,7 @@ class SelfCheck:
         else:
             self.switched_off["tiled_head"] = failure
         # Left padding too moves a token from its place in the row.
-        if layout != "right" and (failure := backbone.anatomy.why_not_packed()):
+        if layout != "right" and (failure := backbone.model_info.why_not_packed()):
             self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
             layout = "right"
         names += ["packed", "shared_prefixes"] if layout == "packed" else [f"{layout}_padding"]
@@ -97,7 +97,7 @@ class SelfCheck:
             names.append("fused_attention")
         if backbone.unfused_activations:
             names.append("fused_activations")
-        if shortcuts.last_mlp(backbone.anatomy) is not None:
+        if shortcuts.last_mlp(backbone.model_info) is not None:
             names.append("trimmed_last_layer")
         return names
 
@@ -117,7 +117,7 @@ class SelfCheck:
         # Rounding the logits is noise too, though a nudge may be too small to show it.
         noise = max(noise, step * _size(plain) / 16)
         self.tolerance = max(_NOISE_MULTIPLE * noise, _LEAST_TOLERANCE)
-        if self.backbone.anatomy.adapter_sets("alora_invocation_tokens"):  # no probe holds them
+        if self.backbone.model_info.adapter_sets("alora_invocation_tokens"):  # no probe holds them
             raise ConfigError(
                 "An activated LoRA is not causal: a later invocation changes earlier predictions."
             )
@@ -146,14 +146,14 @@ class SelfCheck:
         if seen.shape == ramp.shape:
             errors = {
                 tail: _size(tail.apply_(ramp.clone()) - seen) / _size(seen)
-                for tail in backbone.anatomy.possible_tails()
+                for tail in backbone.model_info.possible_tails()
             }
             backbone.tail = min(errors, key=lambda tail: errors[tail])
             if errors[backbone.tail] <= slack:
                 return None
         return "it changes its logits in an unknown way"
 
-    def _failure(self, paths: Paths) -> str | None:
+    def _failure(self, paths: FastPaths) -> str | None:
         """Why these paths cannot be used, agreed between the ranks. They are left switched on."""
         self.backbone.paths = paths
         key = (paths, self.backbone.group)
@@ -188,7 +188,9 @@ class SelfCheck:
         own = slice(-examples[2].num_targets, None)
         leak = _size(ours[own] - among_others[own])
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.
-        if not leak <= (self.tolerance if self.backbone.anatomy.has_experts else _LEAK_TOLERANCE):
+        if not leak <= (
+            self.tolerance if self.backbone.model_info.has_experts else _LEAK_TOLERANCE
+        ):
             return f"one example moves another's scores by {leak:.1e}"
         error = _size(ours - self._expected)
         if not error <= self.tolerance:

@@ -92,7 +92,7 @@ def shard_weights(backbone: Backbone, fp32_modules: Collection[nn.Module] = ()) 
         cast_forward_inputs=False,  # they include RoPE's angles
     )
     shards = _to_meta(root)
-    for layer in backbone.anatomy.layers:
+    for layer in backbone.model_info.layers:
         wide = _outermost(layer, fp32_modules) if policy.param_dtype else []
         for module in wide:  # a unit is gathered in one dtype
             _shard_apart(module, layer, mesh)

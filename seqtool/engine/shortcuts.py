@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from seqtool.engine.anatomy import Anatomy
+from seqtool.engine.model_info import ModelInfo
 
 _SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
 
@@ -31,11 +31,11 @@ class TanhGELU(nn.Module):
 _FUSED_GELU = TanhGELU()
 
 
-def unfused_activations(anatomy: Anatomy) -> list[tuple[nn.Module, str]]:
+def unfused_activations(model_info: ModelInfo) -> list[tuple[nn.Module, str]]:
     """Where the model spells the tanh GELU out in eight passes: (parent, attribute) for each."""
     return [
         (parent, name)
-        for layer in anatomy.layers
+        for layer in model_info.layers
         for parent in layer.modules()
         for name, child in parent.named_children()
         if type(child) in (NewGELUActivation, FastGELUActivation)
@@ -54,9 +54,9 @@ def fused_activations(places: list[tuple[nn.Module, str]]) -> Iterator[None]:
             setattr(parent, name, original)
 
 
-def last_mlp(anatomy: Anatomy) -> nn.Module | None:
+def last_mlp(model_info: ModelInfo) -> nn.Module | None:
     """None where there is none, or it takes more than the hidden states, as Bloom's does."""
-    mlp = getattr(anatomy.layers[-1], "mlp", None) if anatomy.layers else None
+    mlp = getattr(model_info.layers[-1], "mlp", None) if model_info.layers else None
     return mlp if mlp is not None and len(inspect.signature(mlp.forward).parameters) == 1 else None
 
 

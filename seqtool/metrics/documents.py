@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqtool.errors import RunError
-from seqtool.types import Encoded, Example, Scored, TokenScores
+from seqtool.types import EncodedRecord, Example, ScoredRecord, TokenScores
 
 
 @dataclass(slots=True, eq=False)
 class Document:
     """A record's k targets, across all of its parts. With k = 0 it is only counted."""
 
-    encoded: Encoded
+    encoded: EncodedRecord
     scores: TokenScores
     losses: NDArray[np.float64]  # [k] negated log-probs
     nll: float = 0.0
@@ -64,7 +64,7 @@ class Document:
         return line
 
 
-def measure(scored: Scored) -> Document:
+def measure(scored: ScoredRecord) -> Document:
     encoded = scored.encoded
     scores = TokenScores.join([score for score in scored.scores if len(score.logprobs)])
     document = Document(encoded, scores, np.negative(scores.logprobs, dtype=np.float64))

@@ -15,7 +15,7 @@ from seqtool.data.columns import lookup
 from seqtool.metrics.documents import Document, measure
 from seqtool.metrics.extremes import Extremes
 from seqtool.metrics.perplexity import LossTotals, PerplexityTotals, perplexity, perplexity_interval
-from seqtool.types import Row, Scored, Timing
+from seqtool.types import Row, ScoredRecord, Timing
 
 MAX_GROUPS = 1000
 NO_GROUP = "(none)"
@@ -33,7 +33,7 @@ class Evaluation:
         self._pooled = PerplexityTotals(interval, seed) if len(group_by) > 1 else None
         self.extremes = Extremes()
 
-    def add(self, name: str, scored: Scored) -> dict[str, Any]:
+    def add(self, name: str, scored: ScoredRecord) -> dict[str, Any]:
         """Count one record, and return its line of documents.jsonl."""
         document, data_set = measure(scored), self._sets[name]
         line = {"dataset": name} | document.line()

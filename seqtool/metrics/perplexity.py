@@ -12,7 +12,7 @@ from seqtool.config.evaluation import IntervalConfig
 from seqtool.metrics.bootstrap import Bootstrap
 from seqtool.metrics.documents import Document, known_sum, measure
 from seqtool.metrics.intervals import Estimate, RatioSample
-from seqtool.types import Scored
+from seqtool.types import ScoredRecord
 
 LN2 = math.log(2)
 NAMED_ROWS = 20  # of each flag; documents.jsonl names them all
@@ -104,7 +104,7 @@ class PerplexityTotals:
         self._flags: Counter[str] = Counter()
         self._flagged_rows: defaultdict[str, list[int]] = defaultdict(list)
 
-    def add(self, scored: Scored) -> dict[str, Any]:
+    def add(self, scored: ScoredRecord) -> dict[str, Any]:
         """Count one record, and return its line of documents.jsonl."""
         document = measure(scored)
         self.add_document(document)

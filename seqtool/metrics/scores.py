@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from seqtool.metrics.perplexity import perplexity
-from seqtool.types import SCORE_COLUMNS, Floats, Part, Scored, TokenScores
+from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores
 
 
 class ScoreSummary:
@@ -19,7 +19,7 @@ class ScoreSummary:
         self._sums: dict[str, float] = {}  # each is divided by the count of the same name
         self._log_ratios = [math.inf, -math.inf]
 
-    def add(self, scored: Scored) -> None:
+    def add(self, scored: ScoredRecord) -> None:
         record = scored.encoded
         self._counts["records"] += 1
         self._flags.update(record.flags.keys())

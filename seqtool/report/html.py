@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from seqtool.errors import counted
 from seqtool.report.terminal import printable
-from seqtool.runtime.files import whole_file
+from seqtool.runtime.files import atomic_write
 
 
 def write_page(path: Path, template: str, **context: object) -> None:
@@ -22,7 +22,7 @@ def write_page(path: Path, template: str, **context: object) -> None:
         finalize=_visible,
     )
     page = environment.get_template(template).render(counted=counted, **context)
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         file.write(page)
 
 

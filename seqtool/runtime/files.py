@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 @contextmanager
-def whole_file(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
     """Write beside `path`, and take its name only once all is on disk. `mode` is "w" or "wb"."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
@@ -34,7 +34,7 @@ def whole_file(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 
 
 @contextmanager
-def whole_folder(path: Path, world: World) -> Iterator[Path]:
+def atomic_folder(path: Path, world: World) -> Iterator[Path]:
     """A folder for the ranks of `world` to fill, which becomes `path` once all is on disk."""
     partial = path.with_name(f".{path.name}.partial")
 
@@ -94,7 +94,7 @@ def json_line(value: Any) -> str:
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Write a result file, with its format version first."""
     versioned = {"format_version": FORMAT_VERSION, **content}
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps(versioned, ensure_ascii=False, allow_nan=False, indent=2) + "\n")
 
 

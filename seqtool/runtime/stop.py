@@ -44,7 +44,7 @@ class StopFlag:
         if not self.signal_number or signal.Signals(number).name in _WARNINGS:
             self.signal_number = number
 
-    def heed(self, world: World) -> None:
+    def raise_if_stopped(self, world: World) -> None:
         """Every rank calls this. If any of them has had a signal, all of them stop."""
         if signal_number := max(world.gather(self.signal_number)):
             raise Stopped(signal_number)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seqtool.data.features import write_features
 from seqtool.errors import ConfigError
-from seqtool.types import Batch, Encoded, Example
+from seqtool.types import Batch, EncodedRecord, Example
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def draft_layers(given: list[int] | None, count: int) -> list[int]:
     return layers
 
 
-def why_no_features(record: Encoded) -> str | None:
+def why_no_features(record: EncodedRecord) -> str | None:
     if len(record.parts) > 1:
         return f"score.hidden_states stores one sequence a record, and this is a {record.shape}."
     if sum(1 for _ in record.examples()) > 1:

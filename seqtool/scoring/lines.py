@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from seqtool.data.columns import lookup
-from seqtool.types import SCORE_COLUMNS, Part, Scored, TokenScores
+from seqtool.types import SCORE_COLUMNS, Part, ScoredRecord, TokenScores
 
 _OWN_KEYS = (
     *("index", "dataset", "error", "flags", "chosen", "rejected", "completions", "dpo_margin"),
@@ -30,7 +30,7 @@ class LineWriter:
     def __post_init__(self) -> None:
         self._spelled = cache(self._spell)
 
-    def line(self, scored: Scored) -> dict[str, Any]:
+    def line(self, scored: ScoredRecord) -> dict[str, Any]:
         record = scored.encoded
         line: dict[str, Any] = {"index": record.row.index}
         if (identifier := lookup(record.row.fields, self.id_column or "id")) is not None:
@@ -44,7 +44,7 @@ class LineWriter:
                 line[key] = strict_json(lookup(record.row.fields, name))
         return line
 
-    def _scores(self, scored: Scored) -> dict[str, Any]:
+    def _scores(self, scored: ScoredRecord) -> dict[str, Any]:
         record = scored.encoded
         if record.error is not None:
             return {"error": record.error}

@@ -28,7 +28,7 @@ from seqtool.runtime.world import World
 from seqtool.scoring.drafts import why_no_features
 from seqtool.scoring.runner import Launched, Runner, fetch
 from seqtool.scoring.schedule import Step, schedule
-from seqtool.types import Encoded, Row, Scored, Timing, TokenScores
+from seqtool.types import EncodedRecord, Row, ScoredRecord, Timing, TokenScores
 
 _ROUND_SECONDS = 0.5
 _MOST_STEPS_A_ROUND = 64
@@ -39,7 +39,7 @@ class RowEncoder(Protocol):
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]: ...
 
-    def encode(self, rows: Sequence[Row]) -> list[Encoded]: ...
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]: ...
 
 
 class Watcher:
@@ -52,7 +52,7 @@ class Watcher:
         """Something that the user should know."""
 
 
-def encode_block(encoder: RowEncoder, rows: list[Row], world: World) -> list[Encoded]:
+def encode_block(encoder: RowEncoder, rows: list[Row], world: World) -> list[EncodedRecord]:
     """Tokenise `rows` with the work divided among the ranks. Each rank gets them all."""
     if world.size == 1:
         return encoder.encode(rows)
@@ -85,12 +85,12 @@ class Pipeline:
         self._steps = 1
         self.timing.ranks = self.world.size
 
-    def run(self, rows: Iterable[Row]) -> Iterator[Scored]:
+    def run(self, rows: Iterable[Row]) -> Iterator[ScoredRecord]:
         # A block should make several batches for each rank.
         scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
         started = time.perf_counter()
         for block in self.world.patiently(self.encoder.blocks(rows, scale)):
-            records = [self._vetted(r) for r in encode_block(self.encoder, block, self.world)]
+            records = [self._validated(r) for r in encode_block(self.encoder, block, self.world)]
             bad = None if self.skip_errors else next((r for r in records if r.error), None)
             if bad is not None:  # what comes before it is still scored, and saved
                 records = records[: records.index(bad)]
@@ -104,13 +104,13 @@ class Pipeline:
                 )
             started = time.perf_counter()
 
-    def _vetted(self, record: Encoded) -> Encoded:
+    def _validated(self, record: EncodedRecord) -> EncodedRecord:
         check_fit(self.collator, record, self.runner.engine.sp_degree)
         if self.runner.drafts is not None and record.error is None:
             record.error = why_no_features(record)
         return record
 
-    def _score(self, records: list[Encoded], started: float) -> dict[Key, TokenScores]:
+    def _score(self, records: list[EncodedRecord], started: float) -> dict[Key, TokenScores]:
         wanted = {
             (record.row.index, number): example
             for record in records
@@ -170,7 +170,7 @@ class Pipeline:
             if not steps:
                 return
 
-    def _not_finite(self, records: list[Encoded], done: dict[Key, TokenScores]) -> RunError:
+    def _not_finite(self, records: list[EncodedRecord], done: dict[Key, TokenScores]) -> RunError:
         index = min(key[0] for key, found in done.items() if not np.isfinite(_sums([found])[1]))
         record = next(record for record in records if record.row.index == index)
         backbone = self.runner.engine.backbone
@@ -189,9 +189,9 @@ def _sums(scores: Iterable[TokenScores]) -> tuple[int, float]:
     return len(joined.logprobs), np.nan if broken else float(joined.logprobs.sum(dtype=np.float64))
 
 
-def _assemble(record: Encoded, scores: dict[Key, TokenScores]) -> Scored:
+def _assemble(record: EncodedRecord, scores: dict[Key, TokenScores]) -> ScoredRecord:
     if record.error is not None:
-        return Scored(record, [])
+        return ScoredRecord(record, [])
     by_part, first = [], 0
     for part in record.parts:
         keys = [
@@ -201,4 +201,4 @@ def _assemble(record: Encoded, scores: dict[Key, TokenScores]) -> Scored:
         ]
         by_part.append(TokenScores.join([scores[key] for key in keys]))
         first += len(part.examples)
-    return Scored(record, by_part)
+    return ScoredRecord(record, by_part)

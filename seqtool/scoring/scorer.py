@@ -29,7 +29,7 @@ from seqtool.runtime.hub_access import forget_answers
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.pipeline import Pipeline, Watcher
 from seqtool.scoring.runner import Runner
-from seqtool.types import Purpose, Row, Scored
+from seqtool.types import Purpose, Row, ScoredRecord
 
 _log = logging.getLogger("seqtool")
 
@@ -181,7 +181,7 @@ class Scorer:
         protocol: ProtocolConfig,
         request: Request,
         offsets: bool = False,
-    ) -> Iterator[Scored]:
+    ) -> Iterator[ScoredRecord]:
         if isinstance(records, str | Mapping):
             raise DataError("Pass a list of records, such as [{'text': 'Hello.'}].")
         pipeline = Pipeline(

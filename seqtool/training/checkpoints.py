@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.errors import DataError
-from seqtool.runtime.files import read_json, remove_folder, unwritable, whole_folder, write_json
+from seqtool.runtime.files import atomic_folder, read_json, remove_folder, unwritable, write_json
 from seqtool.runtime.world import LostRanks, World, watching_ranks
 
 _NAME = re.compile(r"step-(\d+)")
@@ -37,7 +37,7 @@ class Checkpoints:
         if self._world.on_main(path.exists):  # stopped again before the next step
             self._world.on_main(lambda: write_json(path / _PROGRESS, progress))
             return
-        with whole_folder(path, self._world) as partial:
+        with atomic_folder(path, self._world) as partial:
             try:
                 self._on_all_ranks(save, tensors, partial)
             except CheckpointException as error:

@@ -24,7 +24,7 @@ from seqtool.data.blocks import in_blocks
 from seqtool.data.encoder import Encoder
 from seqtool.errors import DataError
 from seqtool.training.objectives import Objective
-from seqtool.types import Encoded, Example, Ints, Part, Row
+from seqtool.types import EncodedRecord, Example, Ints, Part, Row
 
 _NOT_LOADED: Any = {"not loaded": True}  # tells the planner that an example has images
 
@@ -63,7 +63,7 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def add(self, name: str, record: Encoded) -> None:
+    def add(self, name: str, record: EncodedRecord) -> None:
         """Add a record of the data set `name` that has something to learn from."""
         parts = self.objective.parts(record)
         together = self.objective.whole_records is not None
@@ -96,7 +96,7 @@ class TrainingSet:
         if self.objective.needs_reference:
             self._hashes.extend(int(part.tokens_hash(), 16) for part in parts)
 
-    def _end_item(self, name: str, record: Encoded) -> None:
+    def _end_item(self, name: str, record: EncodedRecord) -> None:
         self._example_starts.append(len(self._sides))
         self._sets.append(self._names.index(name))
         self._rows.append(record.row.index)
@@ -121,8 +121,8 @@ class TrainingSet:
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
         return in_blocks(rows, scale, lambda row: row.fields["images"])
 
-    def encode(self, rows: Sequence[Row]) -> list[Encoded]:
-        records = [Encoded(row, "pair", [Part([]), Part([])]) for row in rows]
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
+        records = [EncodedRecord(row, "pair", [Part([]), Part([])]) for row in rows]
         for record in records:
             item = record.row.fields["item"]
             for number in range(*self._example_starts[item : item + 2]):
@@ -180,7 +180,7 @@ class TrainingSet:
             raise DataError(f"{record.row.place}: {cause}")
         return again[0]
 
-    def _encode_again(self, offset: int) -> Encoded:
+    def _encode_again(self, offset: int) -> EncodedRecord:
         self._image_rows.seek(offset)
         name, row = pickle.load(self._image_rows)
         return self.encoders[name].encode([row])[0]

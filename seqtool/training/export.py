@@ -14,20 +14,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from seqtool.engine.engine import Engine
-from seqtool.runtime.files import whole_folder
+from seqtool.runtime.files import atomic_folder
 from seqtool.runtime.world import World
 from seqtool.training.model import is_named
-from seqtool.types import Vocabulary
+from seqtool.types import TokenizerInfo
 
 
-def export(engine: Engine, vocabulary: Vocabulary, folder: Path, world: World) -> None:
+def export(engine: Engine, vocabulary: TokenizerInfo, folder: Path, world: World) -> None:
     """Every rank calls this. `folder` appears atomically, with the tokenizer and processor."""
     model = engine.backbone.model
-    is_adapter = model is not engine.backbone.anatomy.inner
+    is_adapter = model is not engine.backbone.model_info.inner
     options: dict[str, Any] = {"save_embedding_layers": False} if is_adapter else {}
 
     def write() -> None:
-        with whole_folder(folder, World()) as partial_folder:
+        with atomic_folder(folder, World()) as partial_folder:
             model.save_pretrained(partial_folder, **options)
             if vocabulary.processor is not None:
                 # The tokenizer's template is the one that the data went through.

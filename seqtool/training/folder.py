@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.errors import DataError
-from seqtool.runtime.files import read_json, remove_folder, whole_file, write_json
+from seqtool.runtime.files import atomic_write, read_json, remove_folder, write_json
 from seqtool.runtime.folder import refuse_changes, refuse_unclaimed, starts_over
 from seqtool.runtime.journal import discard_journal
 from seqtool.runtime.world import was_restarted
@@ -83,7 +83,7 @@ class TrainFolder:
             self.metrics.unlink(missing_ok=True)
             return
         self.metrics.touch()
-        with whole_file(self.metrics, "wb") as file, self.metrics.open("rb") as old:
+        with atomic_write(self.metrics, "wb") as file, self.metrics.open("rb") as old:
             kept = sum(bool(file.write(line)) for line in islice(old, count))
             if kept < count:
                 raise DataError(

@@ -33,7 +33,7 @@ class Loop:
         """Load and return the last checkpoint, if there is one. metrics.jsonl is cut to match."""
         trainer, checkpoints = self.trainer, self.files.checkpoints
         if saved := self.world.on_main(checkpoints.saved):
-            trainer.progress = Progress(**checkpoints.load(saved[-1], trainer.weights.state()))
+            trainer.progress = Progress(**checkpoints.load(saved[-1], trainer.optimizer.state()))
         logged = trainer.progress.step - (trainer.progress.unlogged is not None)
         self.world.on_main(lambda: self.files.keep_steps(logged))
         return saved[-1] if saved else None
@@ -57,7 +57,7 @@ class Loop:
                     append_jsonl(self.files.metrics, [line])
                 progress.unlogged = None
                 show(line)
-                stop.heed(self.world)
+                stop.raise_if_stopped(self.world)
                 if progress.step % self.train.save_every == 0 and progress.step < last:
                     self._save()
         except Stopped:
@@ -65,11 +65,11 @@ class Loop:
             raise
         except (SeqtoolError, OSError):
             # Other ranks may be waiting inside a batch, and could not join in a save.
-            if self.world.size == 1 and progress.step > first and trainer.weights.are_finite():
+            if self.world.size == 1 and progress.step > first and trainer.optimizer.are_finite():
                 with suppress(SeqtoolError, OSError):  # the first cause is the one to tell
                     self._save()
             raise
-        if not trainer.weights.are_finite():
+        if not trainer.optimizer.are_finite():
             raise RunError("The last update overflowed the weights. Try a lower train.lr.")
         try:
             self._save()  # so that a kill while the model is written loses no step
@@ -80,5 +80,5 @@ class Loop:
                 note(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
 
     def _save(self) -> None:
-        self.files.checkpoints.save(self.trainer.weights.state(), asdict(self.trainer.progress))
+        self.files.checkpoints.save(self.trainer.optimizer.state(), asdict(self.trainer.progress))
         self.on_save()

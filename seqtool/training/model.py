@@ -205,7 +205,7 @@ def _recompute_layers(engine: Engine) -> None:
 
     modules = engine.backbone.model.modules()
     layers = {m for m in modules if isinstance(m, GradientCheckpointingLayer)}
-    layers.update(engine.backbone.anatomy.layers)
+    layers.update(engine.backbone.model_info.layers)
     if not layers:
         raise ConfigError("train.activation_checkpointing: this model's layers cannot be found.")
     for layer in layers:

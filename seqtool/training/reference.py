@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from seqtool.errors import DataError
 from seqtool.runtime.files import read_json
 from seqtool.training.examples import TrainingSet
-from seqtool.types import Scored, total
+from seqtool.types import ScoredRecord, total
 
 PairScores = NDArray[np.float64]  # [pairs, 2] summed log-probs, the chosen side first
 
@@ -26,7 +26,9 @@ _KEY = "objective.reference_scores"
 _SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
 
 
-def collect_reference(training: TrainingSet, passes: Iterable[Iterable[Scored]]) -> PairScores:
+def collect_reference(
+    training: TrainingSet, passes: Iterable[Iterable[ScoredRecord]]
+) -> PairScores:
     """On rank 0, from passes over `training.rows`. A pair that the run never reaches gets NaN."""
     scores = np.full((len(training), 2), np.nan)
     for scored in chain.from_iterable(passes):

@@ -30,11 +30,17 @@ from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.examples import GlobalBatch, TrainingSet
+from seqtool.training.micro_batches import (
+    MicroBatches,
+    divide,
+    plan_share,
+    training_batching,
+    with_budget,
+)
 from seqtool.training.objectives import Targets
+from seqtool.training.optimizer import Optimizer
 from seqtool.training.reference import PairScores
 from seqtool.training.schedule import Schedule
-from seqtool.training.shares import Share, divide, plan_share, training_batching, with_budget
-from seqtool.training.weights import Weights
 
 _FIRST_FP16_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
@@ -63,7 +69,7 @@ class Trainer:
     def __init__(
         self,
         engine: Engine,
-        weights: Weights,
+        optimizer: Optimizer,
         data: TrainingSet,
         schedule: Schedule,
         reference: PairScores | None,
@@ -71,7 +77,7 @@ class Trainer:
         world: World,
     ) -> None:
         self._engine, self._data, self._reference, self._world = engine, data, reference, world
-        self.weights, self.schedule = weights, schedule
+        self.optimizer, self.schedule = optimizer, schedule
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
         self.progress = Progress(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
@@ -87,7 +93,7 @@ class Trainer:
         batch = self._data.batch(self.schedule.items(step))
         while True:
             own = self._attempt(batch, step, note)
-            self.weights.sum_gradients()
+            self.optimizer.sum_gradients()
             shares = self._world.gather(own)
             if any(share is None for share in shares):
                 continue
@@ -101,7 +107,7 @@ class Trainer:
             if not all(map(math.isfinite, figures.values())):
                 suspects = [item for share in sums for item in share.not_finite]
                 raise self._not_finite("loss", step, batch, suspects)
-            norm = self.weights.gradient_norm() / progress.loss_scale
+            norm = self.optimizer.gradient_norm() / progress.loss_scale
             if math.isfinite(norm):
                 break
             if progress.loss_scale <= 1:
@@ -110,7 +116,7 @@ class Trainer:
 
         lr = self.schedule.lr(step)
         clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
-        self.weights.update(lr, clip / progress.loss_scale)
+        self.optimizer.update(lr, clip / progress.loss_scale)
         progress.step = step
         if self._scales_loss:
             figures["loss_scale"] = progress.loss_scale
@@ -131,7 +137,7 @@ class Trainer:
         # By the engine's batching, which is the same on all ranks even if one has had to shrink.
         groups = self._world.size // self._engine.sp_degree
         share = self._share(divide(batch, self._engine.batching, groups), batch)
-        self.weights.clear_gradients()
+        self.optimizer.clear_gradients()
         torch.manual_seed(self.schedule.dropout_seed(step, self._world.rank))
         try:
             return self._backward(batch, share)
@@ -147,7 +153,7 @@ class Trainer:
         self._halve(batch, share, note)
         return None
 
-    def _share(self, items: list[list[list[int]]], batch: GlobalBatch) -> Share:
+    def _share(self, items: list[list[list[int]]], batch: GlobalBatch) -> MicroBatches:
         if not self._engine.sharded:
             return plan_share(items[self._group], batch.examples, self._batching)
         # Every pass gathers weights from all ranks, so each must make as many as the busiest.
@@ -157,7 +163,7 @@ class Trainer:
         own.partial += [[]] * (max(len(each.partial) for each in shares) - len(own.partial))
         return own
 
-    def _backward(self, batch: GlobalBatch, share: Share) -> _Sums:
+    def _backward(self, batch: GlobalBatch, share: MicroBatches) -> _Sums:
         objective = self._data.objective
         factor = self.progress.loss_scale / objective.normaliser(batch)
         known: dict[int, Tensor] = {}  # the log-probs of examples that run apart from their item
@@ -169,7 +175,7 @@ class Trainer:
         for number, members in enumerate(share.batches, 1):
             with self._log_probs(batch, members) as logprobs:
                 if number == len(share.batches):
-                    self.weights.before_last_backward()
+                    self.optimizer.before_last_backward()
                 if not members:
                     logprobs.sum().backward()
                     continue
@@ -213,7 +219,7 @@ class Trainer:
             len(items),
         )
 
-    def _halve(self, batch: GlobalBatch, share: Share, note: Callable[[str], None]) -> None:
+    def _halve(self, batch: GlobalBatch, share: MicroBatches, note: Callable[[str], None]) -> None:
         budget = self._batching.max_tokens // 2
         if all(len(set(batch.owners[members])) <= 1 for members in share.batches):
             raise RunError(

@@ -11,7 +11,7 @@ import pytest
 from seqtool.audit.rules import RULES, Rules
 from seqtool.config.collate import CheckConfig
 from seqtool.data import blocks
-from seqtool.types import Encoded, Row
+from seqtool.types import EncodedRecord, Row
 from tests import models
 from tests.audit.direct import collate_check
 from tests.cli import TORCHRUN, seqtool, write_jsonl
@@ -119,7 +119,7 @@ def test_rules_can_be_switched_off_or_made_fatal(check):
 
 
 def test_the_error_rules_can_be_asked_of_one_record():
-    record = Encoded(Row(0, "line 1", {}), flags={"no-targets": "none", "truncated": "cut"})
+    record = EncodedRecord(Row(0, "line 1", {}), flags={"no-targets": "none", "truncated": "cut"})
     (message,) = Rules(CheckConfig()).errors(record)
     assert message.startswith("line 1: no-targets: none. ")
     (message,) = Rules(CheckConfig(ignore=["no-targets"], fatal=["truncated"])).errors(record)

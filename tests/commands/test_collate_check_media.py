@@ -9,7 +9,7 @@ from PIL import Image
 from seqtool.config.data import DataConfig
 from seqtool.data.features import write_features
 from seqtool.data.regions import RegionEncoder
-from seqtool.types import Row, Vocabulary
+from seqtool.types import Row, TokenizerInfo
 from tests import models
 from tests.audit.direct import collate_check
 from tests.cli import write_jsonl
@@ -86,7 +86,7 @@ def test_both_forms_give_one_sample_scaled_by_sam(tmp_path, picture, virtual_bos
     Image.new("RGB", (64, 32), "red").save(tmp_path / "VG_100K_2" / "7.jpg")
     genome = {"region_id": 9, "x": 2, "y": 4, "width": 10, "height": 6, "phrase": "a big red dog"}
     tokenizer = models.tokenizer(models.SMOL_INSTRUCT)
-    vocabulary = Vocabulary(tokenizer, len(tokenizer), 256)
+    vocabulary = TokenizerInfo(tokenizer, len(tokenizer), 256)
     encoder = RegionEncoder(vocabulary, DataConfig(max_length=5), virtual_bos)
     caption = [*tokenizer("a big red")["input_ids"], tokenizer.eos_token_id]
     for fields in (image_row(region("a big red dog")), {"id": 7, "regions": [genome]}):

@@ -2,7 +2,7 @@ import pytest
 
 from seqtool.config import DataConfig, ProtocolConfig
 from seqtool.data.encoder import Encoder
-from seqtool.types import Row, Vocabulary
+from seqtool.types import Row, TokenizerInfo
 from tests import models
 
 
@@ -11,7 +11,7 @@ from tests import models
 )
 def test_training_windows_a_long_text_unless_a_cut_is_asked_for(settings, kept):
     tokenizer = models.tokenizer(models.GPT2)
-    vocabulary = Vocabulary(tokenizer, len(tokenizer), 16)
+    vocabulary = TokenizerInfo(tokenizer, len(tokenizer), 16)
     encoder = Encoder(vocabulary, DataConfig(**settings), ProtocolConfig(), "train")
     text = " one two" * 20
     (record,) = encoder.encode([Row(0, "here", {"text": text})])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import seqtool
 from seqtool.engine.head import Request, score_targets
-from seqtool.engine.logits import LinearLogits, ReadyLogits, Tail
+from seqtool.engine.logits import LinearLogits, LogitTransform, ReadyLogits
 
 VOCABULARY = 7001  # several tiles, and a ragged last one
 
@@ -129,5 +129,7 @@ def test_forbidden_tokens_leave_the_others_finite():
 
 def test_top_k_beyond_the_vocabulary_lists_it_all():
     hidden, weight, bias, targets = head(vocabulary=7)
-    found = score_targets(LinearLogits(hidden, weight, bias, Tail()), targets, Request(top_k=20))
+    found = score_targets(
+        LinearLogits(hidden, weight, bias, LogitTransform()), targets, Request(top_k=20)
+    )
     assert_close(found["top_logprobs"].exp().sum(1), torch.ones(len(targets)))

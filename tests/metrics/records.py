@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqtool.types import Encoded, Example, Part, Row, Scored, TokenScores
+from seqtool.types import EncodedRecord, Example, Part, Row, ScoredRecord, TokenScores
 
 
 def part(windows, context=1, num_bytes=None, num_words=None, channels=None):
@@ -18,8 +18,8 @@ def part(windows, context=1, num_bytes=None, num_words=None, channels=None):
 
 def record(*parts, index=0, flags=None, **fields):
     row = Row(index, f"data.jsonl, line {index + 1}", fields)
-    encoded = Encoded(row, "text", [own for own, _ in parts], flags=flags or {})
-    return Scored(encoded, [scores for _, scores in parts])
+    encoded = EncodedRecord(row, "text", [own for own, _ in parts], flags=flags or {})
+    return ScoredRecord(encoded, [scores for _, scores in parts])
 
 
 def document(losses, index=0, **fields):
@@ -28,7 +28,7 @@ def document(losses, index=0, **fields):
 
 
 def bad_record(index):
-    return Scored(Encoded(Row(index, "data.jsonl", {}), error="not JSON"), [])
+    return ScoredRecord(EncodedRecord(Row(index, "data.jsonl", {}), error="not JSON"), [])
 
 
 def jackknife_margin(amounts, sizes, quantile):

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint import FileSystemWriter
 
 from seqtool.cli.main import run
 from seqtool.runtime.world import launched_rank, launched_size, leave_world
+from seqtool.training.optimizer import Optimizer
 from seqtool.training.schedule import Schedule
-from seqtool.training.weights import Weights
 
 
 def sigterm_in_step_2():
@@ -41,13 +41,13 @@ def sigkill_while_saving_step_4():
 
 
 def nan_gradient():
-    gradient_norm = Weights.gradient_norm
+    gradient_norm = Optimizer.gradient_norm
 
     def spoiling(self):
         self._local_gradients()[-1].view(-1)[0] = float("nan")
         return gradient_norm(self)
 
-    return patch.object(Weights, "gradient_norm", spoiling)
+    return patch.object(Optimizer, "gradient_norm", spoiling)
 
 
 if __name__ == "__main__":

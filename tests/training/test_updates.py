@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqtool.engine.engine import Engine
-from seqtool.training.weights import Weights
+from seqtool.training.optimizer import Optimizer
 from tests.cli import write_jsonl
 from tests.training import plain
 from tests.training.plain import FOUR_STEPS, assert_equals_plain, load, metrics, train
@@ -196,7 +196,7 @@ def test_a_nan_loss_stops_the_run_and_names_the_row(tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "start")
     rows = [{"input_ids": [4, token, 5]} for token in (6, 96, 7)]
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
-    monkeypatch.setattr(Weights, "update", lambda *_: pytest.fail("the weights moved"))
+    monkeypatch.setattr(Optimizer, "update", lambda *_: pytest.fail("the weights moved"))
     outcome = train(tmp_path / "start", data, tmp_path / "run", "collator=training", code=1)
     assert "Step 1 has a NaN or infinite loss, on rows row 1." in outcome.stderr
     assert not (tmp_path / "run" / "model").exists()

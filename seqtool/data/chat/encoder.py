@@ -17,17 +17,17 @@ from seqtool.data.chat.harmony import CHANNELS, NO_CHANNEL
 from seqtool.data.chat.processor import Pictured, check_placeholders, process
 from seqtool.data.chat.rendering import Rendered, Renderer
 from seqtool.data.prefixes import common_length
-from seqtool.data.records import Uncut
+from seqtool.data.records import TokenizedSequence
 from seqtool.data.tokenizing import Spans, TextTokenizer
 from seqtool.errors import BadRecord, ConfigError, did_you_mean
-from seqtool.types import Vocabulary
+from seqtool.types import TokenizerInfo
 
 _SLICE = 128
 _START, _END = itemgetter(0), itemgetter(1)
 
 
 @dataclass(slots=True, eq=False)
-class ChatTokens(Uncut):
+class ChatTokens(TokenizedSequence):
     """A whole chat. Its `text` is the render, and its `stops` are the end-of-turn tokens."""
 
     flags: dict[str, str] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class ChatTokens(Uncut):
 
 class ChatEncoder:
     def __init__(
-        self, vocabulary: Vocabulary, tokenizer: TextTokenizer, data: DataConfig, offsets: bool
+        self, vocabulary: TokenizerInfo, tokenizer: TextTokenizer, data: DataConfig, offsets: bool
     ) -> None:
         for channel in data.channels or ():
             if channel not in CHANNELS:

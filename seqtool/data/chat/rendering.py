@@ -19,7 +19,7 @@ from seqtool.data.chat.slots import Layout, SlotFinder
 from seqtool.data.chat.template import Template
 from seqtool.data.chat.turns import TurnFinder
 from seqtool.errors import BadRecord, ConfigError
-from seqtool.types import Vocabulary
+from seqtool.types import TokenizerInfo
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class _Dialect:
 
 
 class Renderer:
-    def __init__(self, vocabulary: Vocabulary, data: DataConfig) -> None:
+    def __init__(self, vocabulary: TokenizerInfo, data: DataConfig) -> None:
         self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
         self._data = data
         self._dialects: dict[tuple[bool, bool], _Dialect] = {}

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from seqtool.config.data import DataConfig
-from seqtool.data.sources.found import TOO_DEEP, Found, too_large
 from seqtool.data.sources.json_records import DECODER, too_deep
+from seqtool.data.sources.raw_rows import TOO_DEEP, RawRow, too_large
 from seqtool.data.sources.streams import first_bytes, unpacked
 from seqtool.errors import BadRecord, DataError
 
@@ -23,7 +23,7 @@ _MOST_ROWS = 1024
 _MOST_BYTES = 2**20
 
 
-def read_parquet(path: Path, data: DataConfig) -> Iterator[Found]:
+def read_parquet(path: Path, data: DataConfig) -> Iterator[RawRow]:
     with _opened(path, "Parquet") as source:
         file = pq.ParquetFile(source, buffer_size=_MOST_BYTES, pre_buffer=False)
         yield from read_batches(_parquet_batches(file), str(path), data.max_record_bytes)
@@ -36,7 +36,7 @@ def _parquet_batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
         yield from file.iter_batches(rows, row_groups=[index], use_threads=False)
 
 
-def read_arrow(path: Path, data: DataConfig) -> Iterator[Found]:
+def read_arrow(path: Path, data: DataConfig) -> Iterator[RawRow]:
     with _opened(path, "Arrow") as source:
         if first_bytes(path).startswith(b"ARROW1"):
             file = pa.ipc.open_file(source)
@@ -66,7 +66,7 @@ def _opened(path: Path, kind: str) -> Iterator[Any]:
         raise DataError(f"{path} is truncated, corrupt or not {kind}: {error}") from error
 
 
-def read_batches(batches: Iterable[Any], source: str, limit: int) -> Iterator[Found]:
+def read_batches(batches: Iterable[Any], source: str, limit: int) -> Iterator[RawRow]:
     """The rows of Arrow tables or record batches, as the values that JSON would give."""
     row = 0
     for whole in batches:

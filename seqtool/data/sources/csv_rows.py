@@ -16,7 +16,7 @@ from typing import Self
 from seqtool.config.data import DataConfig
 from seqtool.data.cells import TableCells
 from seqtool.data.sources.csv_header import Header, find_header
-from seqtool.data.sources.found import Found, not_utf8, too_large
+from seqtool.data.sources.raw_rows import RawRow, not_utf8, too_large
 from seqtool.data.sources.streams import CHUNK, Overlong, as_utf8, lines, peek
 from seqtool.errors import BadRecord, DataError
 
@@ -28,7 +28,7 @@ _BARE_RETURN = "a cell holds a carriage return, and is not quoted"
 _BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not written as ""'
 
 
-def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[Found]:
+def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[RawRow]:
     # The module's own limit is global, and far below data.max_record_bytes, which is held here.
     csv.field_size_limit(2**31 - 1)
     head, chunks = peek(as_utf8(path, data.encoding, table=True), CHUNK)

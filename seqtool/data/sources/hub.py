@@ -12,8 +12,8 @@ import datasets
 from seqtool.config.data import DataConfig
 from seqtool.data.cells import TableCells
 from seqtool.data.sources.arrow import read_batches
-from seqtool.data.sources.found import Found
 from seqtool.data.sources.paths import HUB, choose_split, hub_id
+from seqtool.data.sources.raw_rows import RawRow
 from seqtool.errors import DataError, RunError, SeqtoolError
 from seqtool.runtime.world import World
 
@@ -46,7 +46,7 @@ def pinned_commit(data: DataConfig) -> str | None:
     return _commits.get((hub_id(data), data.revision))
 
 
-def read_hub(data: DataConfig) -> Iterator[Found]:
+def read_hub(data: DataConfig) -> Iterator[RawRow]:
     source = data.path or HUB
     with _explained(data):
         # As Arrow, nothing is decoded: no image is opened, and no URL in a row is fetched.

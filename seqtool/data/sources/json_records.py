@@ -17,7 +17,7 @@ from typing import Any
 
 from seqtool.config.data import DataConfig
 from seqtool.data.cells import kind_of
-from seqtool.data.sources.found import MAX_DEPTH, TOO_DEEP, Found, not_utf8, too_large
+from seqtool.data.sources.raw_rows import MAX_DEPTH, TOO_DEEP, RawRow, not_utf8, too_large
 from seqtool.data.sources.streams import CHUNK, Overlong, as_utf8, lines, peek
 from seqtool.errors import BadRecord, DataError
 
@@ -66,7 +66,7 @@ def syntax_fault(error: ValueError) -> str:
     return "a number has too many digits"
 
 
-def read_json(path: Path, data: DataConfig) -> Iterator[Found]:
+def read_json(path: Path, data: DataConfig) -> Iterator[RawRow]:
     head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
     if _spans_lines(head.decode(errors="replace").strip()):
         return _read_values(chunks, path, data.max_record_bytes)
@@ -85,7 +85,7 @@ def _spans_lines(head: str) -> bool:
     return head.startswith("{") and end > len(first)
 
 
-def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
+def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
     decode = DECODER.raw_decode
     for number, line in enumerate(lines(chunks, limit), 1):
         place = f"line {number}"
@@ -111,7 +111,7 @@ def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
                 yield place, f"not valid JSON: more follows the record at column {end + 1}", 0
 
 
-def _read_values(chunks: Iterable[bytes], path: Path, limit: int) -> Iterator[Found]:
+def _read_values(chunks: Iterable[bytes], path: Path, limit: int) -> Iterator[RawRow]:
     """An array, or objects that span lines. Most records lie whole in the buffer.
 
     Of one that does not, only brackets and quotes are followed, so the limits apply before its end.
@@ -191,7 +191,7 @@ def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any], int] | None
     return value, len(raw)
 
 
-def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[Found]:
+def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[RawRow]:
     first_line = cursor.line
     held: list[str] = []
     size = 0

@@ -17,9 +17,9 @@ from seqtool.data.blocks import in_blocks
 from seqtool.data.sources.csv_header import stated_delimiter
 from seqtool.data.sources.csv_rows import read_table
 from seqtool.data.sources.formats import format_of
-from seqtool.data.sources.found import Found
 from seqtool.data.sources.json_records import read_json
 from seqtool.data.sources.paths import check_hub_id, data_files, hub_id, needs_datasets
+from seqtool.data.sources.raw_rows import RawRow
 from seqtool.data.sources.sets import data_sets
 from seqtool.data.sources.shards import read_shard
 from seqtool.data.sources.text import read_text
@@ -122,7 +122,7 @@ def _hashable(value: Any) -> str:
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
 
 
-def _sources(data: DataConfig) -> Iterator[tuple[str, Path | None, Iterator[Found]]]:
+def _sources(data: DataConfig) -> Iterator[tuple[str, Path | None, Iterator[RawRow]]]:
     """For each file: its name in messages, the folder of its images, and its records."""
     if not data.path:
         raise ConfigError("data.path is not set.")
@@ -138,7 +138,7 @@ def _sources(data: DataConfig) -> Iterator[tuple[str, Path | None, Iterator[Foun
         yield str(file), file.absolute().parent, _read_file(file, data)
 
 
-def _read_file(path: Path, data: DataConfig) -> Iterator[Found]:
+def _read_file(path: Path, data: DataConfig) -> Iterator[RawRow]:
     kind = format_of(path, data)
     if kind == "json":
         return read_json(path, data)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from seqtool.config.data import DataConfig
-from seqtool.data.sources.found import TOO_DEEP, Found, too_large
 from seqtool.data.sources.json_records import DECODER, syntax_fault, too_deep
+from seqtool.data.sources.raw_rows import TOO_DEEP, RawRow, too_large
 from seqtool.data.sources.streams import ChunkFile, unpacked
 from seqtool.errors import BadRecord, DataError
 
@@ -23,7 +23,7 @@ _MEMBER = re.compile(r"((?:.*/)?(?!\._|__)[^/]*)\.(txt|json)(\.gz)?", re.IGNOREC
 _NOT_IDS = "the member is not a list of token ids"
 
 
-def read_shard(path: Path, data: DataConfig) -> Iterator[Found]:
+def read_shard(path: Path, data: DataConfig) -> Iterator[RawRow]:
     for _, group in groupby(_members(path, data.max_record_bytes), key=lambda entry: entry[0]):
         # A sample may have a JSON object of metadata beside its tokens.
         metadata, has_tokens = None, False

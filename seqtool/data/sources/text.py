@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 
 from seqtool.config.data import DataConfig
-from seqtool.data.sources.found import Found, not_utf8, too_large
+from seqtool.data.sources.raw_rows import RawRow, not_utf8, too_large
 from seqtool.data.sources.streams import Overlong, as_utf8, lines
 
 
-def read_text(path: Path, data: DataConfig) -> Iterator[Found]:
+def read_text(path: Path, data: DataConfig) -> Iterator[RawRow]:
     chunks, limit = as_utf8(path, data.encoding), data.max_record_bytes
     if data.split_on == "line":
         return _by_line(chunks, limit)
@@ -20,7 +20,7 @@ def read_text(path: Path, data: DataConfig) -> Iterator[Found]:
     return _whole(chunks, limit)
 
 
-def _whole(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
+def _whole(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
     content = bytearray()
     for chunk in chunks:
         content += chunk
@@ -32,7 +32,7 @@ def _whole(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
         yield _document(bytes(content), None)
 
 
-def _by_line(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
+def _by_line(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
     for number, line in enumerate(lines(chunks, limit), 1):
         if isinstance(line, Overlong):
             yield f"line {number}", too_large(limit), 0
@@ -40,7 +40,7 @@ def _by_line(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
             yield _document(line.removesuffix(b"\r"), number)
 
 
-def _by_paragraph(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
+def _by_paragraph(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
     held: list[bytes] = []
     first = size = 0
     for number, line in enumerate(chain(lines(chunks, limit), [b""]), 1):
@@ -58,7 +58,7 @@ def _by_paragraph(chunks: Iterable[bytes], limit: int) -> Iterator[Found]:
                 held.append(line)
 
 
-def _document(content: bytes, line: int | None) -> Found:
+def _document(content: bytes, line: int | None) -> RawRow:
     try:
         text = content.decode().replace("\r\n", "\n")
     except UnicodeDecodeError as error:

@@ -16,7 +16,7 @@ import numpy as np
 
 from seqtool.config import ObjectiveConfig
 from seqtool.errors import BadRecord, ConfigError, did_you_mean
-from seqtool.types import Encoded, Figure, Floats, Part, Shape
+from seqtool.types import EncodedRecord, Figure, Floats, Part, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,11 +68,11 @@ class Objective(ABC):
         """What a step's sums are divided by."""
         return batch.num_targets
 
-    def parts(self, record: Encoded) -> list[Part]:
+    def parts(self, record: EncodedRecord) -> list[Part]:
         """Those to learn from."""
         return record.parts[:1] if record.shape == "pair" else record.parts
 
-    def columns(self, record: Encoded, part: Part) -> dict[str, Floats]:
+    def columns(self, record: EncodedRecord, part: Part) -> dict[str, Floats]:
         """Arrays [k] to store beside the part's targets. It may raise BadRecord."""
         return {}
 
@@ -80,7 +80,7 @@ class Objective(ABC):
         """Its own config keys, which a resumed run must repeat."""
         return {}
 
-    def prepare(self, record: Encoded) -> None:
+    def prepare(self, record: EncodedRecord) -> None:
         """Give the record's examples their columns, or mark the record as unusable."""
         if record.error is not None:
             return

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from seqtool.training.objectives import Objective, Targets
-from seqtool.types import Encoded, Figure, Part, Shape
+from seqtool.types import EncodedRecord, Figure, Part, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,7 +42,7 @@ class DPO(Objective):
     def normaliser(self, batch: GlobalBatch) -> float:
         return len(batch.items)
 
-    def parts(self, record: Encoded) -> list[Part]:
+    def parts(self, record: EncodedRecord) -> list[Part]:
         return record.parts
 
     def settings(self) -> dict[str, Any]:

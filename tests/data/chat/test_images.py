@@ -12,7 +12,7 @@ from seqtool.data.encoder import Encoder
 from seqtool.data.images import load_image
 from seqtool.data.vocabulary import load_vocabulary
 from seqtool.errors import BadRecord
-from seqtool.types import Row, Vocabulary
+from seqtool.types import Row, TokenizerInfo
 from tests.chat_templates import as_read, encode, encoder_of, reply, scored, user
 from tests.vision_models import SMOLVLM, noise, save_tiny_qwen2_vl, smolvlm_processor
 
@@ -144,7 +144,7 @@ def test_images_and_placeholders_must_agree(qwen, content, count):
 
 def test_image_tokens_are_checked_against_patches():
     processor = smolvlm_processor(128)
-    vocabulary = Vocabulary(processor.tokenizer, len(processor.tokenizer), None, processor)
+    vocabulary = TokenizerInfo(processor.tokenizer, len(processor.tokenizer), None, processor)
     vocabulary.processor.replace_image_token = lambda *_, **__: "<image>" * 3
     error = encode_with(vocabulary, Conversation([user("a"), reply("b")], images=[noise(9, 9)]))
     assert isinstance(error, ImageMismatch)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtool.data.parts import PartBuilder
-from seqtool.data.records import Uncut
+from seqtool.data.records import TokenizedSequence
 from seqtool.data.truncation import fit
 from seqtool.errors import BadRecord
 from tests.data.records.tools import (
@@ -126,7 +126,7 @@ def test_no_cut_falls_inside_an_image(truncate, limit, scored):
     tokens = np.arange(14)
     image = (tokens >= 3) & (tokens < 8)
     images = {"pixel_values": np.ones((5, 2)), "mm_token_type_ids": image.astype(int)}
-    uncut = Uncut(tokens, np.isin(tokens, scored), images=images, image_tokens=image)
+    uncut = TokenizedSequence(tokens, np.isin(tokens, scored), images=images, image_tokens=image)
     flags = {}
     try:
         (kept,) = fit([uncut], limit, truncate, None, flags)

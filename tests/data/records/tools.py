@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from seqtool.config.data import Columns, DataConfig
 from seqtool.config.protocol import ProtocolConfig
 from seqtool.data.encoder import Encoder
-from seqtool.types import Row, Vocabulary
+from seqtool.types import Row, TokenizerInfo
 from tests import models
 
 PROSE = (
@@ -62,7 +62,7 @@ def encoder(tokenizer=gpt2, purpose="score", rule=None, context=1024, offsets=Fa
     if tokenizer in (gpt2, chatml, llama_style):
         tokenizer = tokenizer()
     data["columns"] = Columns(**data.get("columns", {}))
-    vocabulary = Vocabulary(tokenizer, 100 if tokenizer is None else len(tokenizer), context)
+    vocabulary = TokenizerInfo(tokenizer, 100 if tokenizer is None else len(tokenizer), context)
     return Encoder(vocabulary, DataConfig(**data), rule or protocol(), purpose, offsets)
 
 

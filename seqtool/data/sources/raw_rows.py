@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 # Where in its file (empty for the whole file); its fields, or why it has none; roughly its bytes.
-Found = tuple[str, dict[str, Any] | str, int]
+RawRow = tuple[str, dict[str, Any] | str, int]
 
 MAX_DEPTH = 100
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"

@@ -18,13 +18,13 @@ from seqtool.runtime.world import World
 from seqtool.training.replicas import GradientSum
 
 
-class Weights:
+class Optimizer:
     def __init__(self, engine: Engine, train: TrainConfig, world: World, unused: set[str]) -> None:
         """`unused` names the trainable weights that get no gradient in this run."""
         self._engine, self._world = engine, world
         named = engine.backbone.model.named_parameters()
         self._trained: dict[str, Tensor] = {name: p for name, p in named if p.requires_grad}
-        self._optimizer = _optimizer(self._trained, unused, train)
+        self._inner = _optimizer(self._trained, unused, train)
         self._sum = None  # FSDP adds the gradients up itself
         if world.size > 1 and not engine.sharded:
             with _holding_state():
@@ -35,7 +35,7 @@ class Weights:
         return sum(weight.numel() for weight in self._trained.values())
 
     def clear_gradients(self) -> None:
-        self._optimizer.zero_grad(set_to_none=self._sum is None)  # DDP's are views of its buckets
+        self._inner.zero_grad(set_to_none=self._sum is None)  # DDP's are views of its buckets
 
     def before_last_backward(self) -> None:
         if self._sum is not None:
@@ -59,10 +59,10 @@ class Weights:
     def update(self, lr: float, gradient_factor: float) -> None:
         if gradient_factor != 1:
             torch._foreach_mul_(self._local_gradients(), gradient_factor)
-        for group in self._optimizer.param_groups:
+        for group in self._inner.param_groups:
             group["lr"] = lr
         with _holding_state():
-            self._optimizer.step()
+            self._inner.step()
         self.clear_gradients()
 
     def are_finite(self) -> bool:
@@ -79,9 +79,9 @@ class Weights:
         }
 
     def _moments(self, weight: Tensor) -> dict[str, Tensor]:
-        if not isinstance(self._optimizer, torch.optim.AdamW):
+        if not isinstance(self._inner, torch.optim.AdamW):
             return {}
-        state: dict[str, Tensor] = self._optimizer.state[weight]
+        state: dict[str, Tensor] = self._inner.state[weight]
         if not state:  # AdamW makes these at its first step
             state["step"] = torch.zeros((), device=weight.device)
             with _holding_state():

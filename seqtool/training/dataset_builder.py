@@ -17,13 +17,13 @@ from seqtool.errors import DataError
 from seqtool.runtime.world import World
 from seqtool.scoring.pipeline import encode_block
 from seqtool.training.examples import TrainingSet
-from seqtool.types import Encoded
+from seqtool.types import EncodedRecord
 
 _SHOWN_ERRORS = 5
 
 
 @dataclass
-class Intake:
+class DatasetBuilder:
     """Every rank sees every record, so they all come to the same data, or the same error."""
 
     config: Config
@@ -69,7 +69,7 @@ class Intake:
         if not has_targets:
             raise DataError(f"train.valid: {data.path} has no token to score.")
 
-    def _blocks(self, encoder: Encoder, data: DataConfig) -> Iterator[list[Encoded]]:
+    def _blocks(self, encoder: Encoder, data: DataConfig) -> Iterator[list[EncodedRecord]]:
         for rows in self.world.patiently(encoder.blocks(read_rows(data), self.world.size)):
             block = encode_block(encoder, rows, self.world)
             for record in block:

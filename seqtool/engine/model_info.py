@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from seqtool.engine.logits import Tail
+from seqtool.engine.logits import LogitTransform
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
 # Each makes attention depend on a token's place in the row, but only far into it.
@@ -18,7 +18,7 @@ _MULTIPLIER_KEYS = ("logit_scale", "lm_head_multiplier", "logits_scaling", "outp
 _CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
-class Anatomy:
+class ModelInfo:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft
@@ -69,7 +69,7 @@ class Anatomy:
         ]
         return min(lengths, default=None)
 
-    def possible_tails(self) -> list[Tail]:
+    def possible_tails(self) -> list[LogitTransform]:
         """What the config suggests may follow the head. The self-check finds out which does."""
 
         def numbers(keys: tuple[str, ...]) -> list[float]:
@@ -77,4 +77,6 @@ class Anatomy:
 
         factors = numbers(_MULTIPLIER_KEYS)
         scales = [1.0, *factors, *(1 / factor for factor in factors)]
-        return [Tail(scale, cap) for cap in (None, *numbers(_CAP_KEYS)) for scale in scales]
+        return [
+            LogitTransform(scale, cap) for cap in (None, *numbers(_CAP_KEYS)) for scale in scales
+        ]

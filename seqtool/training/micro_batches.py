@@ -20,7 +20,7 @@ _LAYER_BYTES = 64  # that a layer keeps for a token and hidden unit, in 16 bits
 
 
 @dataclass(slots=True)
-class Share:
+class MicroBatches:
     """Micro-batches, as indices into the step's examples."""
 
     batches: list[list[int]] = field(default_factory=list)
@@ -33,9 +33,9 @@ def training_batching(engine: Engine, max_tokens: int | None, recomputes: bool) 
     backbone, budget = engine.backbone, _CPU_BUDGET
     if backbone.device.type == "cuda":
         memory = torch.cuda.get_device_properties(backbone.device).total_memory // 4
-        layers = len(backbone.anatomy.layers) or 32
+        layers = len(backbone.model_info.layers) or 32
         kept = 2 + layers / 16 if recomputes else layers
-        width = backbone.anatomy.config.hidden_size * backbone.precision.compute.itemsize // 2
+        width = backbone.model_info.config.hidden_size * backbone.precision.compute.itemsize // 2
         budget = int(np.clip(memory / (kept * width * _LAYER_BYTES), _CPU_BUDGET, _GPU_BUDGET))
     return with_budget(engine.batching, max_tokens or budget * engine.sp_degree)
 
@@ -61,9 +61,9 @@ def divide(batch: GlobalBatch, batching: Batching, groups: int) -> list[list[lis
     return shares
 
 
-def plan_share(items: list[list[int]], examples: list[Example], batching: Batching) -> Share:
+def plan_share(items: list[list[int]], examples: list[Example], batching: Batching) -> MicroBatches:
     """An item's examples stay side by side, unless the model must take them one at a time."""
-    share = Share()
+    share = MicroBatches()
     packed: list[list[int]] = []
     padded: list[list[int]] = []
     limit = batching.alone_above
