@@ -66,10 +66,10 @@ bench-gpu:
 	$(GPU_CHECK) --parts bench-0.5b bench-8b $(ARGS)
 
 bench-scale: setup
-	$(BIN)/python -m scripts.bench_scale $(ARGS)
+	$(BIN)/python -m scripts.bench.scale $(ARGS)
 
 bench-size: setup
-	$(BIN)/python -m scripts.bench_size $(ARGS)
+	$(BIN)/python -m scripts.bench.size $(ARGS)
 
 parity: setup peers
 	$(BIN)/python -m scripts.parity --data "$(NEED_DATA)" $(ARGS)

@@ -11,8 +11,8 @@ from seqtool.audit.invariants import batch_faults
 from seqtool.audit.rules import record_faults
 from seqtool.audit.tally import Tally
 from seqtool.audit.view import Member, show_batch, show_grid, show_record
-from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import Batching, Plan, batching_for, check_fit, plan_batches
+from seqtool.batching.batches import build_batch
+from seqtool.batching.plan import Batching, Plan, batching_for, check_fit, plan_batches
 from seqtool.config import Config
 from seqtool.types import EncodedRecord, TokenizerInfo
 

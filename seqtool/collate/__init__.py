@@ -1,1 +1,1 @@
-"""Batch planning and the collators."""
+"""The public collators and tensor helpers, for users' own DataLoaders."""

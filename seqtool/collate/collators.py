@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqtool.collate.batches import join_images
+from seqtool.batching.batches import join_images
+from seqtool.batching.packing import pack
+from seqtool.batching.padding import pad_rows, position_ids, real_positions, round_up
 from seqtool.collate.image_fields import image_fields, match_images
-from seqtool.collate.packing import pack
-from seqtool.collate.padding import pad_rows, position_ids, real_positions, round_up
 from seqtool.collate.samples import (
     Named,
     Sample,

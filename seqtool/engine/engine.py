@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import CPU_BUDGET, batching_for
+from seqtool.batching.batches import build_batch
+from seqtool.batching.plan import CPU_BUDGET, batching_for
 from seqtool.config import Config
 from seqtool.config.collate import CollatorConfig
 from seqtool.config.model import ModelConfig, ParallelConfig

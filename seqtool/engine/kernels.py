@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqtool.collate.padding import round_up
+from seqtool.batching.padding import round_up
 from seqtool.engine.devices import to_device
 from seqtool.engine.visibility import Span, Visibility
 

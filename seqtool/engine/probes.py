@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import Batching
+from seqtool.batching.batches import build_batch
+from seqtool.batching.plan import Batching
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.head import Request, score_targets
 from seqtool.errors import ConfigError

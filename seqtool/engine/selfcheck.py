@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqtool.collate.plan import Layout
+from seqtool.batching.plan import Layout
 from seqtool.engine import shortcuts
 from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, FastPaths

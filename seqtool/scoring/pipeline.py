@@ -18,7 +18,8 @@ from typing import Protocol
 
 import numpy as np
 
-from seqtool.collate.plan import CPU_BUDGET, check_fit
+from seqtool.batching.plan import CPU_BUDGET, check_fit
+from seqtool.batching.ranks import Step, schedule
 from seqtool.config.collate import CollatorConfig
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
@@ -27,7 +28,6 @@ from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.drafts import why_no_features
 from seqtool.scoring.runner import Launched, Runner, fetch
-from seqtool.scoring.schedule import Step, schedule
 from seqtool.types import EncodedRecord, Row, ScoredRecord, Timing, TokenScores
 
 _ROUND_SECONDS = 0.5

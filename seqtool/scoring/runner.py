@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import Plan, plan_batches
+from seqtool.batching.batches import build_batch
+from seqtool.batching.plan import Plan, plan_batches
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
@@ -101,7 +101,7 @@ class Runner:
         if self.engine.in_lockstep:  # the other ranks are waiting inside this batch
             raise RunError(f"{what}. Set collator.max_tokens={plan.positions // 2} and run again.")
         budget = plan.positions // 2
-        self._fitting = replace(self.batching, max_tokens=budget, max_shared_tokens=budget)
+        self._fitting = self.batching.with_budget(budget)
         note(f"{what}. Going on with batches of {budget:,}.")
         if torch.cuda.is_available():
             torch.cuda.empty_cache()

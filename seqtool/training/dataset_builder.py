@@ -9,7 +9,7 @@ from seqtool.audit.records import note_record
 from seqtool.audit.rules import Rules
 from seqtool.audit.summary import Summary, summarise
 from seqtool.audit.tally import Tally
-from seqtool.collate.plan import check_fit
+from seqtool.batching.plan import check_fit
 from seqtool.config import Config, DataConfig
 from seqtool.data.encoder import Encoder
 from seqtool.data.sources import read_rows

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from seqtool.collate.packing import pack
-from seqtool.collate.plan import Batching, plan_batches
+from seqtool.batching.packing import pack
+from seqtool.batching.plan import Batching, plan_batches
+from seqtool.batching.ranks import deal
 from seqtool.engine.engine import Engine
 from seqtool.training.examples import GlobalBatch
 from seqtool.types import Example
@@ -37,11 +38,7 @@ def training_batching(engine: Engine, max_tokens: int | None, recomputes: bool) 
         kept = 2 + layers / 16 if recomputes else layers
         width = backbone.model_info.config.hidden_size * backbone.precision.compute.itemsize // 2
         budget = int(np.clip(memory / (kept * width * _LAYER_BYTES), _CPU_BUDGET, _GPU_BUDGET))
-    return with_budget(engine.batching, max_tokens or budget * engine.sp_degree)
-
-
-def with_budget(batching: Batching, tokens: int) -> Batching:
-    return replace(batching, max_tokens=tokens, max_shared_tokens=tokens)
+    return engine.batching.with_budget(max_tokens or budget * engine.sp_degree)
 
 
 def divide(batch: GlobalBatch, batching: Batching, groups: int) -> list[list[list[int]]]:
@@ -51,14 +48,11 @@ def divide(batch: GlobalBatch, batching: Batching, groups: int) -> list[list[lis
         items[owner].append(index)
     if groups == 1:
         return [items]
-    sizes = [len(_stand_in([batch.examples[i] for i in item], batching).tokens) for item in items]
-    shares: list[list[list[int]]] = [[] for _ in range(groups)]
-    loads = [0] * groups
-    for place in sorted(range(len(items)), key=lambda place: -sizes[place]):
-        lightest = loads.index(min(loads))
-        shares[lightest].append(items[place])
-        loads[lightest] += sizes[place]
-    return shares
+
+    def positions(item: list[int]) -> int:
+        return len(_stand_in([batch.examples[index] for index in item], batching).tokens)
+
+    return deal(items, positions, groups)
 
 
 def plan_share(items: list[list[int]], examples: list[Example], batching: Batching) -> MicroBatches:
@@ -79,7 +73,7 @@ def plan_share(items: list[list[int]], examples: list[Example], batching: Batchi
     for kind, budget in zip((packed, padded), budgets, strict=True):
         stand_ins = [_stand_in([examples[index] for index in item], batching) for item in kind]
         for plan in plan_batches(
-            stand_ins, with_budget(replace(batching, alone_above=None), budget)
+            stand_ins, replace(batching, alone_above=None).with_budget(budget)
         ):
             share.batches.append([index for member in plan.members for index in kind[member]])
     return share

@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqtool.collate.batches import build_batch
+from seqtool.batching.batches import build_batch
 from seqtool.config import Config
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine
@@ -35,7 +35,6 @@ from seqtool.training.micro_batches import (
     divide,
     plan_share,
     training_batching,
-    with_budget,
 )
 from seqtool.training.objectives import Targets
 from seqtool.training.optimizer import Optimizer
@@ -228,7 +227,7 @@ class Trainer:
             )
         if self._engine.in_lockstep:  # the other ranks are waiting inside this batch
             raise RunError(f"Out of memory. Set collator.max_tokens={budget} and run again.")
-        self._batching = with_budget(self._batching, budget)
+        self._batching = self._batching.with_budget(budget)
         note(f"Out of memory. Going on with micro-batches of {budget:,} tokens.")
         if torch.cuda.is_available():
             torch.cuda.empty_cache()

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from seqtool.audit.collated import inspect_collated
 from seqtool.audit.invariants import batch_faults
-from seqtool.collate.batches import build_batch
+from seqtool.batching.batches import build_batch
+from seqtool.batching.plan import Batching
 from seqtool.collate.collators import PackedCollator, ServingCollator, TrainingCollator
-from seqtool.collate.plan import Batching
 from seqtool.types import Example
 
 _ = -100

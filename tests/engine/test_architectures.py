@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import plan_batches
+from seqtool.batching.batches import build_batch
+from seqtool.batching.plan import plan_batches
 from seqtool.config.collate import CollatorConfig
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import seqtool
-from seqtool.collate.batches import build_batch
+from seqtool.batching.batches import build_batch
 from seqtool.engine.engine import Engine
 from seqtool.engine.kernels import FLEX_OPTIONS
 from seqtool.engine.precision import Precision, choose_precision

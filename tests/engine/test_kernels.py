@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtool.collate.packing import pack
+from seqtool.batching.packing import pack
 from seqtool.engine.kernels import FlexKernel, Softmax, SpanKernel
 from seqtool.engine.shortcuts import TanhGELU
 from seqtool.engine.visibility import Visibility

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from seqtool.collate.batches import build_batch
+from seqtool.batching.batches import build_batch
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.precision import Precision

@@ -174,7 +174,7 @@ def _weighted(log_probs):
 
 
 def _gradients(rank, model_type, degree):
-    from seqtool.collate.batches import build_batch
+    from seqtool.batching.batches import build_batch
     from seqtool.types import Example
 
     model, engine = _tiny_engine(model_type, rank, degree, sp_degree=degree)

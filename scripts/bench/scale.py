@@ -1,4 +1,4 @@
-"""What a second rank buys on CPU: python -m scripts.bench_scale [memory|speed]
+"""What a second rank buys on CPU: python -m scripts.bench.scale [memory|speed]
 
 memory: a rank's peak resident memory above the loaded model while it scores one long row, at sp1
 and at sp2. The model has SmolLM2-135M's widths, but few layers and random weights: without
@@ -25,7 +25,7 @@ import numpy as np
 from scripts.bench.markdown import machine, paragraph, progress, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def torchrun(ranks: int, module: str, *arguments: str) -> str:
@@ -54,7 +54,7 @@ def measure_rank(length: int) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from seqtool.collate.batches import build_batch
+    from seqtool.batching.batches import build_batch
     from seqtool.config.model import ParallelConfig
     from seqtool.engine.engine import Engine
     from seqtool.engine.head import Request
@@ -86,7 +86,7 @@ def measure_rank(length: int) -> None:
 
 def memory(length: int) -> None:
     found = [
-        json.loads(torchrun(degree, "scripts.bench_scale", "rank", f"--row={length}"))
+        json.loads(torchrun(degree, "scripts.bench.scale", "rank", f"--row={length}"))
         for degree in (1, 2)
     ]
     table(

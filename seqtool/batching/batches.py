@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqtool.collate.packing import pack
-from seqtool.collate.padding import Side, pad_rows, position_ids, real_positions, round_up
-from seqtool.collate.plan import Batching
+from seqtool.batching.packing import pack
+from seqtool.batching.padding import Side, pad_rows, position_ids, real_positions, round_up
+from seqtool.batching.plan import Batching
 from seqtool.types import Batch, Example, Ints
 
 

@@ -6,14 +6,17 @@ Ranks may meet after any step, so it is each step that must be even, not only th
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
-from seqtool.collate.plan import Batching, Plan, plan_batches
+from seqtool.batching.plan import Batching, Plan, plan_batches
 from seqtool.types import Example
 
 # For each rank, its batches. None is an idle pass, so that it joins the others' FSDP collectives.
 Step = Sequence[Sequence[Plan | None]]
+
+T = TypeVar("T")
 
 _PIECES_A_RANK = 16
 
@@ -49,13 +52,15 @@ def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:
     return shares
 
 
-def _deal(plans: list[Plan], ranks: int) -> list[list[Plan]]:
-    shares: list[list[Plan]] = [[] for _ in range(ranks)]
+def deal(items: Sequence[T], cost: Callable[[T], int], ranks: int) -> list[list[T]]:
+    """Each rank's items. The costliest goes first, always to the rank that has least so far."""
+    shares: list[list[T]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for plan in sorted(plans, key=_positions, reverse=True):
+    costed = [(cost(item), item) for item in items]
+    for size, item in sorted(costed, key=lambda pair: -pair[0]):
         lightest = loads.index(min(loads))
-        shares[lightest].append(plan)
-        loads[lightest] += plan.positions
+        shares[lightest].append(item)
+        loads[lightest] += size
     return shares
 
 
@@ -71,11 +76,11 @@ def _last_steps(
             for plan in plan_batches([examples[index] for index in members], how)
         ]
 
-    yield _deal(plans, ranks)
+    yield deal(plans, _positions, ranks)
     even = _load(plans) // ranks
     for family in (even, 0):  # keep the examples that share a prefix together, or part them
         small = replace(batching, max_tokens=even // _PIECES_A_RANK + 1, max_shared_tokens=family)
-        yield [again(share, batching) for share in _deal(again(plans, small), ranks)]
+        yield [again(share, batching) for share in deal(again(plans, small), _positions, ranks)]
 
 
 def _positions(plan: Plan) -> int:

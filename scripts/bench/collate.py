@@ -1,7 +1,7 @@
 """Measure collate-check on short chats: its rate beside bare tokenising, and how it scales.
 
-    python scripts/bench_collate.py                   # 10,000 and 100,000 rows
-    python scripts/bench_collate.py --rows 2000 20000 --clock cpu
+    python -m scripts.bench.collate                   # 10,000 and 100,000 rows
+    python -m scripts.bench.collate --rows 2000 20000 --clock cpu
 
 The bare calls are `apply_chat_template(tokenize=False)` and the tokenizer, on batches of 1,024
 chats that are already in memory. Each measurement has a fresh process. Rates leave out imports and

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtool.collate.batches import build_batch
-from seqtool.collate.plan import batching_for, plan_batches
+from seqtool.batching.batches import build_batch
+from seqtool.batching.plan import batching_for, plan_batches
 from seqtool.config.collate import CollatorConfig
 from seqtool.types import Example
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from seqtool.collate.packing import shared_length
-from seqtool.collate.padding import round_up
+from seqtool.batching.packing import shared_length
+from seqtool.batching.padding import round_up
 from seqtool.config.collate import CollatorConfig
 from seqtool.errors import ConfigError
 from seqtool.types import EncodedRecord, Example, Ints
@@ -33,6 +33,10 @@ class Batching:
     multiple: int = 1  # of the width
     pad_id: int = 0
     feed_all: bool = False  # also feed the tokens that predict no target
+
+    def with_budget(self, tokens: int) -> Batching:
+        """No batch of several examples has more positions, whatever prefix they share."""
+        return replace(self, max_tokens=tokens, max_shared_tokens=tokens)
 
     def fed(self, example: Example) -> Ints:
         """The tokens that go through the model: those before the last target."""

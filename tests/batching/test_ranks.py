@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtool.collate.plan import Batching, plan_batches
-from seqtool.scoring.schedule import schedule
+from seqtool.batching.plan import Batching, plan_batches
+from seqtool.batching.ranks import schedule
 from seqtool.types import Example
 
 BATCHING = Batching(max_tokens=1024, max_shared_tokens=4096)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqtool.collate.padding import round_up
+from seqtool.batching.padding import round_up
 from seqtool.types import Ints
 
 # Sharing a lone BOS would save nothing, and cost a long document the mask-free attention kernel.
