@@ -81,9 +81,8 @@ class TrainingRun:
                 loop.run(stop, validate, show, say)
             export(engine, setup.vocabulary, self._files.model, world)
             result = world.on_main(lambda: self._finish(engine))
-            stop.raise_if_stopped(
-                world
-            )  # a signal this late lets the run finish, but must still end a sweep
+            # A signal this late lets the run finish, but must still end a sweep.
+            stop.raise_if_stopped(world)
         return result
 
     def _take_in_data(self) -> dict[str, Any]:
@@ -141,7 +140,6 @@ class TrainingRun:
 
     def _score_reference(self, engine: Engine) -> PairScores:
         setup, files, world = self._setup, self._files, self._world
-
         items = self._schedule.used_items().tolist()
 
         def score(name: str) -> Iterator[ScoredRecord]:

@@ -30,12 +30,7 @@ from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.examples import GlobalBatch, TrainingSet
-from seqtool.training.micro_batches import (
-    MicroBatches,
-    divide,
-    plan_share,
-    training_batching,
-)
+from seqtool.training.micro_batches import MicroBatches, divide, plan_share, training_batching
 from seqtool.training.objectives import Targets
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.reference import PairScores
@@ -237,9 +232,8 @@ class Trainer:
         origins = sorted({self._data.origin(item) for item in items.tolist()})
         rows = ", ".join(f"{name} row {row}" for name, row in origins[:_NAMED_ROWS])
         rows += " and more" if len(origins) > _NAMED_ROWS else ""
-        wider = wider_precision(
-            self._engine.backbone.precision.compute, self._engine.backbone.device
-        )
+        backbone = self._engine.backbone
+        wider = wider_precision(backbone.precision.compute, backbone.device)
         return RunError(
             f"Step {step} has a NaN or infinite {what}, on {rows}. It did not reach the weights. "
             f"Try {either(['a lower train.lr', *wider])}, in another output.dir."
