@@ -14,10 +14,9 @@ if TYPE_CHECKING:
     from seqtool.collate.collators import ServingCollator as ServingCollator
     from seqtool.collate.collators import TrainingCollator as TrainingCollator
     from seqtool.collate.collators import VisionCollator as VisionCollator
-    from seqtool.collate.loader import make_dataloader as make_dataloader
-    from seqtool.collate.logits import action_log_probs as action_log_probs
-    from seqtool.collate.logits import log_probs_from_logits as log_probs_from_logits
-    from seqtool.collate.regions import RegionCollator as RegionCollator
+    from seqtool.collate.dataloader import make_dataloader as make_dataloader
+    from seqtool.collate.log_probs import action_log_probs as action_log_probs
+    from seqtool.collate.log_probs import log_probs_from_logits as log_probs_from_logits
     from seqtool.collate.tensors import bind_batch as bind_batch
     from seqtool.collate.tensors import compress_masks as compress_masks
     from seqtool.collate.tensors import masked_mean as masked_mean
@@ -27,12 +26,13 @@ if TYPE_CHECKING:
     from seqtool.collate.tensors import with_defaults as with_defaults
     from seqtool.data.chat.harmony import parse_harmony as parse_harmony
     from seqtool.data.chat.harmony import split_harmony as split_harmony
-    from seqtool.data.features import load_features as load_features
-    from seqtool.engine.log_probs import token_log_probs as token_log_probs
+    from seqtool.drafts import load_features as load_features
+    from seqtool.engine.head.tiled import token_log_probs as token_log_probs
     from seqtool.errors import ConfigError as ConfigError
     from seqtool.errors import DataError as DataError
     from seqtool.errors import RunError as RunError
     from seqtool.errors import SeqtoolError as SeqtoolError
+    from seqtool.regions.collator import RegionCollator as RegionCollator
     from seqtool.runtime.jsonl import append_jsonl as append_jsonl
     from seqtool.scoring.scorer import Scorer as Scorer
 
@@ -46,9 +46,9 @@ _MODULES = {
         "TrainingCollator",
         "VisionCollator",
     ],
-    "collate.loader": ["make_dataloader"],
-    "collate.logits": ["action_log_probs", "log_probs_from_logits"],
-    "collate.regions": ["RegionCollator"],
+    "collate.dataloader": ["make_dataloader"],
+    "collate.log_probs": ["action_log_probs", "log_probs_from_logits"],
+    "regions.collator": ["RegionCollator"],
     "collate.tensors": [
         "bind_batch",
         "compress_masks",
@@ -59,8 +59,8 @@ _MODULES = {
         "with_defaults",
     ],
     "data.chat.harmony": ["parse_harmony", "split_harmony"],
-    "data.features": ["load_features"],
-    "engine.log_probs": ["token_log_probs"],
+    "drafts": ["load_features"],
+    "engine.head.tiled": ["token_log_probs"],
     "errors": ["ConfigError", "DataError", "RunError", "SeqtoolError"],
     "runtime.jsonl": ["append_jsonl"],
     "scoring.scorer": ["Scorer"],

@@ -54,6 +54,24 @@ class TokenizerInfo:
 
 
 @dataclass(slots=True, eq=False)
+class TokenizedSequence:
+    """All n tokens of one part, however many the model takes."""
+
+    tokens: Ints  # [n]
+    targets: Bools  # [n], False at 0
+    text: str | None = None  # None for bare token ids
+    size: tuple[int, int] | None = None  # bytes and words of the targets' text, if known yet
+    added: int = 0  # how many tokens were put before those of `text`
+    head: int = 0  # how many leading tokens (BOS) stay when the context after them is cut
+    stops: tuple[int, ...] = ()  # positions of the scored tokens that end a reply or a document
+    offsets: Ints | None = None  # [n, 2] into `text`
+    channels: list[str] | None = None  # [n]
+    sampler_logprobs: Floats | None = None  # [n]
+    images: dict[str, Tensor] | None = None
+    image_tokens: Bools | None = None  # [n]
+
+
+@dataclass(slots=True, eq=False)
 class Example:
     """One sequence that fits the model. Its last token is only a target, and is never fed."""
 
@@ -82,6 +100,7 @@ class Part:
     spans: Ints | None = None  # [k, 2] character spans, on request
     channels: list[str] | None = None  # [k] Harmony channel of each target
     sampler_logprobs: Floats | None = None  # [k] a rollout's own `action_log_probs`
+    kept: Bools | None = None  # if a cut took targets: for each target before it, whether it stays
 
     @property
     def num_targets(self) -> int:
@@ -137,6 +156,21 @@ class Batch:
     visible_until: Ints | None = None  # [T], packed only
     attention_mask: Tensor | None = None  # [B, T], padded only
     images: dict[str, Tensor] = field(default_factory=dict)  # further inputs of the model
+
+
+@dataclass(slots=True, eq=False)
+class GlobalBatch:
+    """The P items of one step over all ranks, as E examples."""
+
+    items: Ints  # [P] in the training set
+    examples: list[Example]
+    numbers: Ints  # [E] each example's number in the training set
+    owners: Ints  # [E] which of the P items it belongs to, ascending
+    sides: Ints  # [E] which part of that item it belongs to
+
+    @property
+    def num_targets(self) -> int:
+        return sum(example.num_targets for example in self.examples)
 
 
 class Figure(NamedTuple):
@@ -235,3 +269,13 @@ class Timing:
     tokens: int = 0  # targets
     sequences: int = 0  # examples
     ranks: int = 1
+
+
+class Watcher:
+    """Told how a pass is going. This one does nothing with it."""
+
+    def advance(self, tokens: int, logprob: float, size: float, restored: bool = False) -> None:
+        """So many more targets are done, with this summed log-prob, from so much of `Row.size`."""
+
+    def note(self, message: str) -> None:
+        """Something that the user should know."""

@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
-from seqtool.config.data import DataConfig
+from seqtool.config import DataConfig
 from seqtool.data.chat import ChatEncoder, Conversation, read_messages
-from seqtool.data.tokenizing import TextTokenizer
+from seqtool.data.tokenizer import TextTokenizer
 from seqtool.types import TokenizerInfo
 from tests import models
 

@@ -5,7 +5,8 @@ import warnings
 import torch
 from torch.nn.attention import flex_attention as flex
 
-from seqtool.engine import kernels, selfcheck
+from seqtool.engine import selfcheck
+from seqtool.engine.attention import kernels
 
 # As Inductor words it, for head size 256 on an A10.
 TOO_LARGE = (

@@ -8,9 +8,8 @@ import pytest
 
 import seqtool as package
 from seqtool.cli.help import overview
-from seqtool.cli.overrides import all_keys
+from seqtool.cli.overrides import KEYS
 from seqtool.commands import checks, collate_check, scoring_run, train
-from seqtool.config import Config
 from seqtool.runtime.world import World
 from tests.cli import seqtool
 
@@ -87,7 +86,7 @@ def test_links_resolve():
 
 
 def test_every_key_page_and_public_name_is_in_the_manual():
-    keys = [k for k in all_keys(Config()) if not k.startswith(("reference.", "data.columns."))]
+    keys = [k for k in KEYS if not k.startswith(("reference.", "data.columns."))]
     keys = [key for key in keys if not key.endswith(".name") or key.startswith(("data", "logger"))]
     assert [name for name in (*keys, *package.__all__) if name not in MANUAL] == []
     readme = PAGES[ROOT / "README.md"]

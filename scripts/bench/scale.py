@@ -55,7 +55,7 @@ def measure_rank(length: int) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from seqtool.batching.batches import build_batch
-    from seqtool.config.model import ParallelConfig
+    from seqtool.config import ParallelConfig
     from seqtool.engine.engine import Engine
     from seqtool.engine.head import Request
     from seqtool.engine.precision import Precision

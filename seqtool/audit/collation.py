@@ -17,10 +17,9 @@ from seqtool.audit.collated import inspect_collated
 from seqtool.audit.invariants import Fault
 from seqtool.audit.view import Grid, Member
 from seqtool.collate import collators
-from seqtool.config.collate import CollatorConfig
-from seqtool.data.features import load_features
+from seqtool.config import CollatorConfig
 from seqtool.errors import ConfigError
-from seqtool.types import IGNORE_INDEX, Batch, Example, TokenizerInfo
+from seqtool.types import IGNORE_INDEX, Batch, Example, Row, TokenizerInfo
 
 _PUBLIC = {
     "packed": collators.PackedCollator,
@@ -38,6 +37,7 @@ _SAMPLE_KEYS = {
     "vlm": _PADDED_KEYS,
 }
 
+ReadSample = Callable[[Row], dict[str, Any]]  # for data that holds more than tokens and images
 Blame = tuple[Fault, Sequence[Member]]  # `fault.member` counts within these members
 
 
@@ -49,10 +49,11 @@ class Collation:
         config: CollatorConfig,
         vocabulary: TokenizerInfo,
         sp_degree: int,
-        features: bool = False,
+        read_sample: ReadSample | None = None,
     ) -> None:
         self.name, self.own = config.name, config._target_ is not None
-        self.sp_degree, self.vocabulary_size, self.features = sp_degree, vocabulary.size, features
+        self.sp_degree, self.vocabulary_size = sp_degree, vocabulary.size
+        self.read_sample = read_sample
         self.collate: Callable[[list[Any]], Any]
         if config._target_ is None:
             self.collate = _PUBLIC[config.name](sp_degree=sp_degree)
@@ -102,8 +103,8 @@ class Collation:
             raise
 
     def _sample(self, member: Member) -> dict[str, Any]:
-        if self.features:
-            return load_features(member.record.row.fields["path"])
+        if self.read_sample is not None:
+            return self.read_sample(member.record.row)
         tokens, targets = member.example.tokens, member.example.targets.astype(np.int64)
         values = {"tokens": tokens, "input_ids": tokens, "masks": targets, "loss_mask": targets}
         values |= {"attention_mask": np.ones_like(tokens)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from seqtool.config.collate import CheckConfig
+from seqtool.config import CheckConfig
 from seqtool.errors import ConfigError, did_you_mean
 from seqtool.types import EncodedRecord
 
@@ -101,7 +101,7 @@ def record_faults(record: EncodedRecord) -> dict[str, str]:
     return record.flags
 
 
-class Rules:
+class RuleSet:
     """The rules as `check.ignore` and `check.fatal` leave them."""
 
     def __init__(self, config: CheckConfig) -> None:

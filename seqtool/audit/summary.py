@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from seqtool.audit.rules import RULES, Rules
+from seqtool.audit.rules import RULES, RuleSet
 from seqtool.audit.tally import Tally
-from seqtool.audit.view import Shown
+from seqtool.audit.view import View
 
 _MOST_BARS = 8
 
@@ -22,13 +22,13 @@ class Summary:
     name: str
     findings: list[dict[str, Any]]
     stats: dict[str, Any]
-    shown: list[Shown]
+    shown: list[View]
 
     def count(self, severity: str) -> int:
         return sum(finding["severity"] == severity for finding in self.findings)
 
 
-def summarise(name: str, tally: Tally, rules: Rules, batches: int) -> Summary:
+def summarise(name: str, tally: Tally, rules: RuleSet, batches: int) -> Summary:
     hits = {**tally.hits, "duplicate": tally.duplicates()}
     findings = []
     for rule in sorted(hits, key=lambda r: (rules.severity(r) != "error", list(RULES).index(r))):

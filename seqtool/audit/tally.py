@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from seqtool.audit.view import Shown
+from seqtool.audit.view import View
 from seqtool.types import Example, Row
 
 _MOST_CASES = 5
@@ -45,7 +45,7 @@ class Tally:
     padding: Counter[str] = field(default_factory=Counter)  # by collator
     hashes: array[int] = field(default_factory=lambda: array("q"))
     hashed_rows: array[int] = field(default_factory=lambda: array("q"))
-    shown: list[Shown] = field(default_factory=list)
+    shown: list[View] = field(default_factory=list)
 
     def flag(self, rule: str, row: Row, detail: str) -> None:
         hits = self.hits[rule]

@@ -1,4 +1,4 @@
-"""Batches and records cut into runs of targets, context and padding, for people to look at."""
+"""Batches and records cut into segments of targets, context and padding, for people to look at."""
 
 from __future__ import annotations
 
@@ -48,7 +48,9 @@ class Grid:
 
 
 @dataclass(slots=True)
-class Run:
+class Segment:
+    """Neighbouring tokens that have one role."""
+
     role: str
     tokens: list[int]
     before: list[int]  # some tokenizers decode a leading space only after another token
@@ -92,41 +94,41 @@ def _decode(tokenizer: Any, before: list[int], tokens: list[int]) -> str:
 
 
 @dataclass(slots=True)
-class Line:
+class SequenceView:
     """One sequence."""
 
     row: int
     name: str
-    runs: list[Run]
+    segments: list[Segment]
 
     def count(self, *roles: str) -> int:
-        return sum(len(run.tokens) for run in self.runs if run.role in roles)
+        return sum(len(segment.tokens) for segment in self.segments if segment.role in roles)
 
 
 @dataclass(slots=True)
-class Shown:
+class View:
     """A batch, or a record that was asked for."""
 
     order: tuple[int, ...]
     title: str
-    lines: list[Line]
+    lines: list[SequenceView]
     whole: bool = False  # asked for, so nothing of it is left out
 
 
-def show_record(record: EncodedRecord) -> Shown:
+def show_record(record: EncodedRecord) -> View:
     lines = [
         _line(Member(example, record), example.tokens, example.targets.astype(np.int64))
         for example in record.examples()
     ]
     cause = "" if record.error is None else f": {record.error}"
-    return Shown((record.row.index,), f"{_named(record.row)}{cause}", lines, whole=True)
+    return View((record.row.index,), f"{_named(record.row)}{cause}", lines, whole=True)
 
 
 def _named(row: Row) -> str:
     return f"Row {row.index} ({row.place})"
 
 
-def show_batch(order: tuple[int, ...], members: Sequence[Member], batch: Batch) -> Shown:
+def show_batch(order: tuple[int, ...], members: Sequence[Member], batch: Batch) -> View:
     """The engine's batch. Tokens from a sequence's last target on are shown, though not fed."""
     ids = batch.input_ids.numpy().ravel()
     rows, width = batch.input_ids.shape
@@ -143,10 +145,10 @@ def show_batch(order: tuple[int, ...], members: Sequence[Member], batch: Batch) 
         tokens = np.concatenate([left, member.example.tokens, right])
         roles = np.pad(roles, (len(left), len(right)), constant_values=_PADDING)
         lines.append(_line(member, tokens, roles))
-    return Shown(order, _title(packed, rows, width, len(lines)), lines)
+    return View(order, _title(packed, rows, width, len(lines)), lines)
 
 
-def show_grid(order: tuple[int, ...], members: Sequence[Member], grid: Grid) -> Shown:
+def show_grid(order: tuple[int, ...], members: Sequence[Member], grid: Grid) -> View:
     """A collator's own batch, as it came out."""
     rows, width = grid.ids.shape
     packed = rows < len(members)
@@ -157,7 +159,7 @@ def show_grid(order: tuple[int, ...], members: Sequence[Member], grid: Grid) -> 
         start = path[0] if packed else path[0] - path[0] % width
         end = path[-1] + 1 if packed and path is not grid.paths[-1] else start + width
         lines.append(_line(member, grid.ids.ravel()[start:end], roles[start:end]))
-    return Shown(order, _title(packed, rows, width, len(lines)), lines)
+    return View(order, _title(packed, rows, width, len(lines)), lines)
 
 
 def _title(packed: bool, rows: int, width: int, sequences: int) -> str:
@@ -166,10 +168,10 @@ def _title(packed: bool, rows: int, width: int, sequences: int) -> str:
     return f"A padded batch: {rows:,} × {width:,} positions"
 
 
-def _line(member: Member, tokens: Ints, roles: Ints) -> Line:
+def _line(member: Member, tokens: Ints, roles: Ints) -> SequenceView:
     cuts = [0, *(np.flatnonzero(np.diff(roles)) + 1), len(tokens)] if len(tokens) else []
-    runs = [
-        Run(ROLES[roles[start]], tokens[start:end].tolist(), tokens[:start][-1:].tolist())
+    segments = [
+        Segment(ROLES[roles[start]], tokens[start:end].tolist(), tokens[:start][-1:].tolist())
         for start, end in pairwise(cuts)
     ]
-    return Line(member.record.row.index, member.name(), runs)
+    return SequenceView(member.record.row.index, member.name(), segments)

@@ -10,7 +10,7 @@ import numpy as np
 
 from seqtool.batching.packing import shared_length
 from seqtool.batching.padding import round_up
-from seqtool.config.collate import CollatorConfig
+from seqtool.config import CollatorConfig
 from seqtool.errors import ConfigError
 from seqtool.types import EncodedRecord, Example, Ints
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from seqtool.cli.quoting import quoted
+from seqtool.cli.hydra_adapter import is_dated
+from seqtool.cli.overrides import quoted
 from seqtool.config import Config
 from seqtool.errors import ConfigError
 from seqtool.runtime.lock import in_use
@@ -30,15 +31,10 @@ def folder_overrides(
             raise ConfigError(f"output.dir: {folder} is a file, not a folder.")
         return [f"{key}={quoted(str(folder))}"]
     section = composed.hydra.sweep if sweeping else composed.hydra.run
-    if not _is_dated(section):
+    if not is_dated(section):
         return []
     HydraConfig.instance().set_config(composed)
     return [f"{key}={quoted(_new_folder(str(section.dir)))}"]
-
-
-def _is_dated(section: DictConfig) -> bool:
-    """Hydra's default folders are named for the time, so seqtool makes them. Others may exist."""
-    return "${now:" in str(section._get_node("dir"))
 
 
 def _new_folder(name: str) -> str:
@@ -53,7 +49,7 @@ def _new_folder(name: str) -> str:
 
 def remove_if_unused(folder: Path, composed: DictConfig) -> None:
     """A refused run leaves no folder of its own making with nothing in it but its config."""
-    if _is_dated(composed.hydra.run) and is_unused(folder):
+    if is_dated(composed.hydra.run) and is_unused(folder):
         shutil.rmtree(folder)
 
 

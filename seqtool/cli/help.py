@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable
 from importlib.resources import files
 
 from seqtool.config import Config
+from seqtool.config.fields import all_settings
 
 COMMANDS = {
     "collate-check": "Are my batches and loss masks right? Loads no weights.",
@@ -30,13 +31,6 @@ _DIRECT = {
     "reference": ["a second model, named as model is"],
     "data": ["or a file, folder, glob or hf:<id>"],
 }
-_WITH_WEIGHTS = "model reference data protocol collator chunk precision parallel"
-_SECTIONS = {
-    "collate-check": "model data protocol collator parallel check output",
-    "eval-ppl": f"{_WITH_WEIGHTS} interval logger output",
-    "score-logprobs": f"{_WITH_WEIGHTS} score output",
-    "train": f"{_WITH_WEIGHTS} check objective train logger output",
-}
 _FLAGS = """\
 Flags:
   -m, --multirun     sweep over comma lists; hydra/launcher=slurm sends the jobs to SLURM
@@ -47,16 +41,18 @@ Flags:
 def overview() -> str:
     commands = "\n".join(f"  {name:<16}{purpose}" for name, purpose in COMMANDS.items())
     parts = ["Usage: seqtool COMMAND [key=value ...]", f"Commands:\n{commands}"]
-    parts += [_examples(""), _groups(_SECTIONS["train"].split()), _FLAGS]  # train has every group
+    parts += [_examples(""), _groups(vars(Config())), _FLAGS]
     parts.append("`seqtool COMMAND --help` lists a command's keys.")
     return "\n\n".join(parts)
 
 
 def command_help(command: str) -> str:
-    defaults = Config()
-    sections = _SECTIONS[command].split()
-    rows = [_row(name, _keys(getattr(defaults, name))) for name in sections]
-    keys = "\n".join(["Keys (section.key=value), beside seed and device:", *rows])
+    sections: dict[str, dict[str, None]] = {}
+    for key, _, declared in all_settings(Config()):
+        if command in map(str, declared["used_by"]):
+            section, name, *deeper = key.split(".") if "." in key else ("(none)", key)
+            sections.setdefault(section, {})[f"{name}.*" if deeper else name] = None
+    keys = "\n".join(["Keys (section.key=value):", *(_row(*each) for each in sections.items())])
     usage = f"Usage: seqtool {command} [key=value ...]"
     groups = _groups(sections)
     return "\n\n".join([usage, COMMANDS[command], _examples(f" {command} "), groups, keys, _FLAGS])
@@ -67,7 +63,7 @@ def _examples(containing: str) -> str:
     return "\n".join(["Examples:", *lines])
 
 
-def _groups(sections: list[str]) -> str:
+def _groups(sections: Iterable[str]) -> str:
     rows = ["Groups (group=option):"]
     for section in sections:
         group = files("seqtool.conf") / section
@@ -78,13 +74,7 @@ def _groups(sections: list[str]) -> str:
     return "\n".join(rows)
 
 
-def _keys(section: object) -> list[str]:
-    assert is_dataclass(section)
-    names = [entry.name for entry in fields(section)]
-    return [f"{name}.*" if is_dataclass(getattr(section, name)) else name for name in names]
-
-
-def _row(label: str, items: list[str]) -> str:
+def _row(label: str, items: Iterable[str]) -> str:
     return textwrap.fill(
         ", ".join(items),
         88,

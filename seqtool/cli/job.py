@@ -13,8 +13,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from seqtool.cli import slurm
-from seqtool.cli.compose import typed_config
 from seqtool.cli.failures import reported
+from seqtool.cli.hydra_adapter import typed_config
 from seqtool.cli.process import reuse_freed_memory
 from seqtool.cli.record import recorded, typed_overrides
 from seqtool.runtime.stop import Stopped
@@ -79,7 +79,7 @@ class Job:
 
 def _print_heading(number: int) -> None:
     """On stdout, where it tells one job's result from the next."""
-    from seqtool.report.terminal import printable
+    from seqtool.report.figures import printable
 
     gap = "\n" if number else ""
     print(f"{gap}Job #{number}: {printable(shlex.join(typed_overrides()))}", flush=True)

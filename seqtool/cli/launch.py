@@ -8,19 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig
 
 from seqtool.cli import slurm
-from seqtool.cli.compose import config_errors, hydra_for, typed_config
 from seqtool.cli.folders import folder_overrides, remove_if_unused
+from seqtool.cli.hydra_adapter import config_errors, hydra_for, sweep_configs, typed_config
 from seqtool.cli.job import Job
 from seqtool.cli.overrides import rewrite
 from seqtool.cli.record import keeping_sweep_record
-from seqtool.config import Config
 from seqtool.errors import ConfigError
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -64,7 +59,7 @@ def launch(command: str, arguments: list[str]) -> int:
             if submits:
                 slurm.check_launcher(composed.hydra.launcher._target_, sweeping)
             configs = (
-                _check_jobs(hydra, composed, overrides) if sweeping else [typed_config(composed)]
+                sweep_configs(hydra, composed, overrides) if sweeping else [typed_config(composed)]
             )
             overrides += folder_overrides(composed, configs[0], sweeping, scratch)
             job = Job(command, composed.hydra.output_subdir, submits)
@@ -82,13 +77,3 @@ def launch(command: str, arguments: list[str]) -> int:
 
         run = partial(slurm.submit, sweep) if submits else sweep
         return max(keeping_sweep_record(configs[0].output.dir, run), default=0)
-
-
-def _check_jobs(hydra: Hydra, composed: DictConfig, overrides: list[str]) -> list[Config]:
-    """Every job's config, so that a bad value in the last job stops a sweep before the first."""
-    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
-    own = [override for override in parsed if not override.is_hydra_override()]
-    return [
-        typed_config(hydra.config_loader.load_sweep_config(composed, job))
-        for job in BasicSweeper.split_arguments(own, None)[0]
-    ]

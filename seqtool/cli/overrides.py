@@ -1,24 +1,33 @@
-"""Rewrite what users type into overrides that Hydra takes."""
+"""Rewrite what users type into overrides that Hydra takes.
+
+`data=`, `model=` and `reference=` take a path as well as an option's name. A path is registered as
+an option of its own, so that a sweep can mix both kinds, and no path meets Hydra's grammar.
+"""
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator
+import zlib
 from dataclasses import fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from seqtool.cli.path_options import PATH_GROUPS, path_of, path_override
-from seqtool.cli.quoting import list_items, quoted
 from seqtool.config import Config, DataConfig
+from seqtool.config.fields import all_settings
 from seqtool.errors import ConfigError, did_you_mean
 
 _SECTIONS = {entry.name for entry in fields(Config)}
+KEYS = [setting.key for setting in all_settings(Config())]
+PATH_GROUPS = {"data": "data", "model": "model", "reference": "model"}
+_REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
+_LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
 
 
 def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
@@ -115,17 +124,72 @@ def _type_of(key: str, loader: ConfigLoader) -> Any:
         elif kind is dict or in_a_set:  # a set's keys are checked when it is read
             return Any
         else:
-            known = [*all_keys(Config()), *loader.list_groups("")]
+            known = [*KEYS, *loader.list_groups("")]
             same_ending = [other for other in known if other.endswith(f".{key}")]
             hint = f" Did you mean '{same_ending[0]}'?" if same_ending else did_you_mean(key, known)
             raise ConfigError(f"There is no setting '{key}'.{hint}")
     return kind
 
 
-def all_keys(section: Any, prefix: str = "") -> Iterator[str]:
-    for entry in fields(section):
-        value = getattr(section, entry.name)
-        if is_dataclass(value):
-            yield from all_keys(value, f"{prefix}{entry.name}.")
-        else:
-            yield prefix + entry.name
+def path_override(key: str, value: str, loader: ConfigLoader, sweeping: bool) -> str:
+    group = PATH_GROUPS[key]
+    options = [name for name in loader.get_group_options(group) if not _REGISTERED.search(name)]
+    items = list_items(value) if sweeping and not os.path.exists(value) else [value]
+    if not value or not items:
+        raise ConfigError(f"{key}= needs a value: a path, or one of {', '.join(options)}.")
+    names = [_option_for(key, unquoted(item), options) for item in items]
+    target = "model@reference" if key == "reference" else key
+    return f"{target}={','.join(names)}"
+
+
+def _option_for(key: str, given: str, options: list[str]) -> str:
+    if given in options:
+        return given
+    if given == "null":  # Hydra takes no null for a group
+        return _register(key, given, {})
+    path = os.path.expanduser(given)
+    is_word = re.fullmatch(r"[\w-]+" if key == "data" else r"[\w.-]+", path)
+    if is_word and not os.path.exists(path):
+        others = "file or folder" if key == "data" else "folder, and a Hub id reads owner/name"
+        hint = did_you_mean(given, options) or f" The presets are {', '.join(options)}."
+        raise ConfigError(f"{key}: '{given}' is no preset, nor a {others}.{hint}")
+    if "," in path and not os.path.exists(path) and "{" not in path:
+        sets = " For several data sets in one run, write data.sets.<name>=<path> for each."
+        hint = f"To sweep over a list, add -m.{sets if key == 'data' else ''}"
+        raise ConfigError(f"{key}: there is no '{given}'. {hint}")
+    return _register(key, path, {"path": escaped(path)})
+
+
+def _register(key: str, path: str, content: dict[str, str]) -> str:
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", path)[-40:].strip("-")
+    name = f"{readable or 'path'}-{zlib.crc32(os.fsencode(path)):08x}_"
+    ConfigStore.instance().store(name, content, PATH_GROUPS[key])
+    return name
+
+
+def path_of(key: str, option: str) -> str:
+    """What the user gave for `option`: the path if one was registered, else the name itself."""
+    if not _REGISTERED.search(option):
+        return option
+    stored = ConfigStore.instance().load(f"{PATH_GROUPS[key]}/{option}.yaml")
+    return str(stored.node.get("path", "null"))
+
+
+def quoted(text: str) -> str:
+    """`text` as a value that is taken literally."""
+    return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def unquoted(item: str) -> str:
+    wrapped = len(item) > 1 and item[0] == item[-1] and item[0] in "'\""
+    return item[1:-1] if wrapped else item
+
+
+def escaped(text: str) -> str:
+    """So that OmegaConf finds no interpolation in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def list_items(value: str) -> list[str]:
+    """Split at the commas that are outside quotes and brackets."""
+    return _LIST_ITEM.findall(value)

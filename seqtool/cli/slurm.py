@@ -51,7 +51,7 @@ def submit(sweep: Callable[[], list[Outcome]]) -> list[int]:
     """Wait for the jobs that `sweep` submits, show what they say, and return their exit codes."""
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
-    from seqtool.report.terminal import printable
+    from seqtool.report.figures import printable
 
     try:
         outcomes = sweep()

@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from seqtool.audit.rules import Rules
-from seqtool.config import Config, DataConfig
-from seqtool.config.train import LoraConfig
-from seqtool.data.sources import check_source, data_sets, pin_source, read_rows
-from seqtool.data.sources.paths import data_files, needs_datasets
+from seqtool.audit.rules import RuleSet
+from seqtool.config import Config, DataConfig, LoraConfig
+from seqtool.data.readers import check_source, data_sets, pin_source, read_rows
+from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.errors import ConfigError, RunError, did_you_mean, either
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
@@ -94,7 +93,7 @@ def check_groups(config: Config, sets: Sets) -> None:
 
 
 def check_training(config: Config) -> None:
-    Rules(config.check)  # refuses a mistyped rule
+    RuleSet(config.check)  # refuses a mistyped rule
     train, objective = config.train, config.objective
     references = [bool(config.reference.path), objective.reference_scores is not None]
     if not load_objective(objective).needs_reference and any(references):

@@ -8,21 +8,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqtool.audit.rules import Rules
+from seqtool.audit.rules import RuleSet
 from seqtool.audit.summary import Summary, statistics, summarise
 from seqtool.audit.tally import Tally
 from seqtool.commands import provenance
 from seqtool.commands.checks import Sets
 from seqtool.config import Config
-from seqtool.data.features import features_folder
-from seqtool.data.sources import check_source, data_sets, fingerprint, pin_source, source_commit
-from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.data.readers import check_source, data_sets, fingerprint, pin_source, source_commit
+from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.drafts import features_folder
 from seqtool.errors import ConfigError, SeqtoolError, counted
-from seqtool.report.check_console import print_check
-from seqtool.report.check_page import write_check_page
-from seqtool.report.opening import print_opening
-from seqtool.report.progress import ProgressLine
-from seqtool.report.terminal import say
+from seqtool.report.console import print_opening, say
+from seqtool.report.console.check_view import print_check
+from seqtool.report.console.progress import ProgressLine
+from seqtool.report.pages.check_page import write_check_page
 from seqtool.runtime.files import write_json
 from seqtool.runtime.hub import check_model, weights_fingerprint
 from seqtool.runtime.lock import lock_run_dir
@@ -30,14 +29,14 @@ from seqtool.runtime.world import World
 from seqtool.types import TokenizerInfo
 
 if TYPE_CHECKING:
-    from seqtool.audit.passes import Pass
+    from seqtool.commands.audits import Pass
 
 
 def run(config: Config, world: World, folder: Path) -> int:
-    rules = Rules(config.check)
+    rules = RuleSet(config.check)
     sets = _checked_sets(config, world)
     with lock_run_dir(folder, world):
-        from seqtool.audit.passes import pass_over
+        from seqtool.commands.audits import pass_over
 
         with world.at_own_pace():
             vocabulary = load_vocabulary(config.model)

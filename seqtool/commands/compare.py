@@ -9,9 +9,10 @@ from typing import NoReturn
 
 from seqtool.errors import ConfigError
 from seqtool.metrics.comparison import compare
-from seqtool.metrics.runs import Run, find_runs
-from seqtool.report.compare_table import print_comparison
-from seqtool.report.terminal import printable, results_console, say
+from seqtool.metrics.runs import EvalResult, find_runs
+from seqtool.report.console import results_console, say
+from seqtool.report.console.compare_table import print_comparison
+from seqtool.report.figures import printable
 from seqtool.runtime.files import FORMAT_VERSION
 
 EXAMPLES = """examples:
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
     except SystemExit:  # --help
         return 0
 
-    runs: list[Run] = []
+    runs: list[EvalResult] = []
     for folder in arguments.folders:
         finished, unfinished = find_runs(folder)
         runs += finished

@@ -12,9 +12,10 @@ from seqtool.commands.scoring_run import ScoringRun, scoring_result
 from seqtool.config import Config
 from seqtool.data.columns import lookup
 from seqtool.metrics.evaluation import Evaluation, speed
-from seqtool.report.eval_page import write_report
-from seqtool.report.eval_table import print_results
-from seqtool.report.terminal import printable, results_console
+from seqtool.report.console import results_console
+from seqtool.report.console.eval_table import print_results
+from seqtool.report.figures import printable
+from seqtool.report.pages.eval_page import write_report
 from seqtool.report.trackers import Trackers, validation_values
 from seqtool.runtime.files import atomic_write, json_line
 from seqtool.runtime.scoring_folder import report_path

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.commands import provenance
 from seqtool.config import Config, DataConfig, ModelConfig
-from seqtool.data.sources import fingerprint, source_commit
-from seqtool.data.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.data.readers import fingerprint, source_commit
+from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
 from seqtool.types import Purpose, TokenizerInfo
@@ -24,7 +24,7 @@ class Inputs:
     def __init__(
         self, config: Config, world: World, sets: dict[str, DataConfig], purpose: Purpose
     ) -> None:
-        from seqtool.data.encoder import Encoder
+        from seqtool.data.tokenize.encoder import Encoder
         from seqtool.engine.devices import choose_device
         from seqtool.engine.precision import choose_precision
 

@@ -9,9 +9,9 @@ from functools import partial
 
 from seqtool.commands.inputs import Inputs
 from seqtool.config import DataConfig
-from seqtool.data.sources import read_rows
-from seqtool.data.sources.paths import needs_datasets
-from seqtool.report.score_progress import ScoringProgress
+from seqtool.data.readers import read_rows
+from seqtool.data.readers.paths import needs_datasets
+from seqtool.report.console.progress import ScoringProgress
 from seqtool.runtime.journal import Journal
 from seqtool.runtime.stop import StopFlag
 from seqtool.scoring.pipeline import Pipeline, RowEncoder

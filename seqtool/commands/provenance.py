@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from seqtool.config import DataConfig, ModelConfig
-from seqtool.data.vocabulary import tokenizer_fingerprint
+from seqtool.data.tokenize.vocabulary import tokenizer_fingerprint
 from seqtool.runtime.hub import weights_fingerprint
 from seqtool.types import TokenizerInfo
 

@@ -12,8 +12,9 @@ from seqtool.config import Config
 from seqtool.data.columns import lookup
 from seqtool.errors import did_you_mean
 from seqtool.metrics.scores import ScoreSummary
-from seqtool.report.score_table import score_table
-from seqtool.report.terminal import printable, results_console, say
+from seqtool.report.console import results_console, say
+from seqtool.report.console.score_table import score_table
+from seqtool.report.figures import printable
 from seqtool.runtime.files import atomic_write, json_line
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import LineWriter

@@ -12,7 +12,7 @@ from seqtool.commands.checks import Sets, check_inputs_survive
 from seqtool.commands.inputs import Inputs, by_set
 from seqtool.config import Config
 from seqtool.errors import DataError
-from seqtool.report.opening import print_finished, print_opening, print_switched_off
+from seqtool.report.console import print_finished, print_opening, print_switched_off
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.scoring_folder import ScoringFolder
 from seqtool.runtime.stop import StopFlag, deferred_stops
@@ -116,9 +116,9 @@ def _score_settings(inputs: Inputs) -> dict[str, Any]:
 
 
 def _load_runner(inputs: Inputs, files: ScoringFolder) -> Runner:
+    from seqtool.drafts.writer import DraftFeatures, draft_layers
     from seqtool.engine.engine import Engine
     from seqtool.engine.head import Request
-    from seqtool.scoring.drafts import DraftFeatures, draft_layers
     from seqtool.scoring.runner import Runner
 
     config, world, score = inputs.config, inputs.world, inputs.config.score

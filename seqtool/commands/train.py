@@ -7,8 +7,8 @@ from pathlib import Path
 from seqtool.commands import checks
 from seqtool.commands.train_setup import Setup
 from seqtool.config import Config
-from seqtool.report.opening import print_finished, print_opening
-from seqtool.report.train_results import print_result
+from seqtool.report.console import print_finished, print_opening
+from seqtool.report.console.train_table import print_result
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
 from seqtool.training.checkpoints import Checkpoints

@@ -17,11 +17,12 @@ from seqtool.commands.train_setup import Setup
 from seqtool.engine.engine import Engine
 from seqtool.errors import counted
 from seqtool.metrics.evaluation import Evaluation
-from seqtool.report.opening import print_switched_off
-from seqtool.report.terminal import say
+from seqtool.report.console import print_switched_off, say
+from seqtool.report.console.progress import TrainingProgress, reading
+from seqtool.report.console.train_table import print_findings
+from seqtool.report.pages.train_page import write_report
 from seqtool.report.trackers import Trackers, validation_values
-from seqtool.report.train_progress import TrainingProgress, print_findings, reading
-from seqtool.report.train_results import summarise_steps, write_report
+from seqtool.report.train_results import summarise_steps
 from seqtool.runtime.files import atomic_write, write_json
 from seqtool.runtime.folder import refuse_changes
 from seqtool.runtime.journal import Journal, discard_journal
@@ -31,7 +32,7 @@ from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
 from seqtool.training.export import export
 from seqtool.training.folder import TrainFolder
-from seqtool.training.loop import Line, Loop
+from seqtool.training.loop import Loop, StepLine
 from seqtool.training.model import check_learning, load_trainable
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.reference import PairScores, collect_reference, read_reference, scores_file
@@ -165,11 +166,11 @@ class TrainingRun:
         )
 
     @contextmanager
-    def _showing(self) -> Iterator[Callable[[Line], None]]:
+    def _showing(self) -> Iterator[Callable[[StepLine], None]]:
         """Gives a function that sends a step's line to the console and the trackers."""
         config, world = self._config, self._world
 
-        def show(line: Line) -> None:
+        def show(line: StepLine) -> None:
             trackers.log({key: value for key, value in line.items() if key != "step"}, line["step"])
             bar.advance(line)
 
@@ -187,7 +188,7 @@ class TrainingRun:
             with world.at_own_pace():
                 stack.close()
 
-    def _validate(self, passes: Passes) -> Line:
+    def _validate(self, passes: Passes) -> StepLine:
         """On rank 0, eval-ppl's figures as `valid/<data set>/<key>`."""
         config, sets = self._config, self._setup.valid_sets
         group_by = {name: data.group_by for name, data in sets.items()}

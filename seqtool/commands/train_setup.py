@@ -18,7 +18,7 @@ _FREE = ("activation_checkpointing", "valid", "valid_every", "save_every", "keep
 
 class Setup(Inputs):
     def __init__(self, config: Config, world: World, sets: Sets, valid_sets: Sets) -> None:
-        from seqtool.data.encoder import Encoder
+        from seqtool.data.tokenize.encoder import Encoder
         from seqtool.training.model import training_precision, trains_adapter
         from seqtool.training.schedule import peak_lr
 

@@ -1,43 +1,257 @@
-"""The dataclass schemas of conf/. Below the command line, code sees only these."""
+"""The dataclass schemas of conf/. Below the command line, code sees only these.
+
+Each setting declares which commands use it and what it binds, or takes both from its section.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from seqtool.config.collate import CheckConfig, CollatorConfig
-from seqtool.config.data import DataConfig
-from seqtool.config.evaluation import IntervalConfig, LoggerConfig
-from seqtool.config.model import (
-    ChunkConfig,
-    ModelConfig,
-    ParallelConfig,
-    PrecisionConfig,
-    ReferenceConfig,
-)
-from seqtool.config.protocol import ProtocolConfig
-from seqtool.config.results import OutputConfig, ScoreConfig
-from seqtool.config.train import ObjectiveConfig, TrainConfig
+from seqtool.config.fields import Binds, Command, at_least, one_of, positive, section, setting
 
-__all__ = [
-    "CheckConfig",
-    "ChunkConfig",
-    "CollatorConfig",
-    "Config",
-    "DataConfig",
-    "IntervalConfig",
-    "LoggerConfig",
-    "ModelConfig",
-    "ObjectiveConfig",
-    "OutputConfig",
-    "ParallelConfig",
-    "PrecisionConfig",
-    "ProtocolConfig",
-    "ReferenceConfig",
-    "ScoreConfig",
-    "TrainConfig",
-]
+CHECK, EVAL, SCORE, TRAIN = Command
+_WITH_WEIGHTS = EVAL | SCORE | TRAIN
+
+PRECISIONS = ("auto", "fp32", "bf16", "fp16", "amp_bf16", "amp_fp16")
 
 
+@section()
+@dataclass
+class ModelConfig:
+    path: str | None = None  # a Hub id or a folder
+    revision: str | None = None
+    tokenizer: str | None = None  # None: the model's own
+    adapter: str | None = None  # a peft adapter
+    chat_template: str | None = None  # a Jinja file, or the template itself
+    trust_remote_code: bool = False
+    # Whether a quantisation may fetch its kernels from the Hub.
+    hub_kernels: bool = setting(False, used_by=_WITH_WEIGHTS, binds=Binds.WORK)
+
+
+@section(_WITH_WEIGHTS)
+@dataclass
+class ReferenceConfig(ModelConfig):
+    precision: str | None = one_of(None, *PRECISIONS)  # None: the model's
+
+
+@section(_WITH_WEIGHTS)
+@dataclass
+class PrecisionConfig:
+    name: str = one_of(*PRECISIONS)
+
+
+@section(_WITH_WEIGHTS)
+@dataclass
+class ChunkConfig:
+    size: int | None = at_least(1, None)  # tokens in a head tile; None: by the device
+
+
+@section()
+@dataclass
+class ParallelConfig:
+    sp_degree: int = at_least(1, 1)
+    shard_weights: bool = setting(False, used_by=_WITH_WEIGHTS)
+    timeout: int = at_least(1, 600)  # seconds that a rank waits for the others
+
+
+@section(binds=Binds.ROWS)
+@dataclass
+class Columns:
+    """The file's own name for each standard key. None means the standard name."""
+
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    completions: str | None = None
+    label: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    messages: str | None = None
+    system: str | None = None
+    tools: str | None = None
+    images: str | None = None
+    input_ids: str | None = None
+    loss_mask: str | None = None
+    id: str | None = setting(None, used_by=EVAL | SCORE, binds=Binds.FILES)
+
+
+@section(binds=Binds.TOKENS)
+@dataclass
+class DataConfig:
+    # Reading
+    path: str | None = setting(None, binds=Binds.NOTHING)  # a file, folder, glob or hf:<id>
+    name: str | None = setting(None, binds=Binds.NOTHING)  # None: taken from the path
+    sets: dict[str, Any] = setting({}, binds=Binds.NOTHING)  # a name -> a path, or its own keys
+    limit: int | None = at_least(1, None, binds=Binds.ROWS)
+    format: str = one_of(
+        "auto", "jsonl", "json", "text", "csv", "tsv", "parquet", "arrow", "shards", "harmony"
+    )
+    split_on: str | None = one_of(None, "line", "blank_line", binds=Binds.ROWS)
+    encoding: str | None = setting(None, binds=Binds.ROWS)  # for text in neither UTF-8 nor UTF-16
+    delimiter: str | None = setting(None, binds=Binds.ROWS)  # of a CSV file; by default detected
+    config: str | None = setting(None, binds=Binds.ROWS)  # of a Hub data set, as are the next three
+    split: str | None = setting(None, binds=Binds.ROWS)
+    revision: str | None = setting(None, binds=Binds.ROWS)
+    streaming: bool = setting(True, binds=Binds.NOTHING)
+    max_record_bytes: int = at_least(1, 32 * 2**20, binds=Binds.NOTHING)
+    on_error: str = one_of("error", "skip", used_by=_WITH_WEIGHTS, binds=Binds.NOTHING)
+
+    # Records
+    columns: Columns = field(default_factory=Columns)
+    group_by: str | None = setting(None, used_by=EVAL | TRAIN, binds=Binds.FILES)
+    append_eos: bool | None = None  # None: on for training, off otherwise
+    max_length: int | None = at_least(2, None)  # None: the model's context
+    truncate: str | None = one_of(None, "left", "right", "error")  # None: right for training
+
+    # Chats
+    turns: str = one_of("all", "last")
+    channels: list[str] | None = None  # the Harmony channels that are targets; None: all
+    template_args: dict[str, Any] = field(default_factory=dict)
+    template_date: str = "2025-01-01"  # what a template sees as today, so that runs repeat
+    max_image_pixels: int = at_least(1, 50_000_000)
+
+    # Token rows
+    mask_left: int | None = at_least(0, None)
+    mask_token: int | None = at_least(0, None)
+    squash: bool = False
+
+
+_BOS_SPELLINGS = {"true": "always", "false": "never", "none": "never"}
+
+
+@section()
+@dataclass
+class ProtocolConfig:
+    name: str = "default"  # only a label: the other settings are the protocol
+    window: int | None = at_least(1, None)  # None: the model's context (`sliding`: at most 4,096)
+    stride: int | None = at_least(1, None)  # None: all the targets that fit
+    bos: str = one_of("auto", "always", "never", "tokenizer", "prefix")
+    layout: str = one_of("sliding", "rolling", "strided", "chunks")
+    join: str | None = None  # what joins all rows into one document; None: each stands alone
+    words: str = one_of("split", "regex")  # `str.split()`, or the pieces of `re.split(r"\s+")`
+
+    def __post_init__(self) -> None:
+        self.bos = _BOS_SPELLINGS.get(str(self.bos).lower(), self.bos)
+
+
+@section()
+@dataclass
+class CollatorConfig:
+    name: str = one_of(
+        "auto", "packed", "training", "padded", "preference", "serving", "vlm", "regions"
+    )
+    max_tokens: int | None = at_least(1, None)  # a batch's budget; None: by the device
+    # the user's own collate function or class, for collate-check
+    _target_: str | None = setting(None, used_by=CHECK)
+
+    # Region captions
+    regions: str = one_of("pad", "min", used_by=CHECK)
+    virtual_bos: bool = setting(False, used_by=CHECK)
+    batch_size: int = at_least(1, 8, used_by=CHECK)  # in images
+
+
+@section(CHECK)
+@dataclass
+class CheckConfig:
+    purpose: str = one_of("train", "eval")
+    ignore: list[str] = setting([], used_by=CHECK | TRAIN)  # rules that are switched off
+    fatal: list[str] = setting([], used_by=CHECK | TRAIN)  # warnings that count as errors
+    batches: int = at_least(0, 1)  # how many to show of each data set
+    rows: list[int] = field(default_factory=list)  # records to show in full, instead of batches
+
+
+@section(SCORE, Binds.WORK)
+@dataclass
+class ScoreConfig:
+    temperature: float = positive(1.0, used_by=EVAL | SCORE)
+    top_k: int = at_least(0, 0)
+    entropy: bool = False
+    offsets: bool = setting(False, binds=Binds.FILES)
+    hidden_states: bool = False
+    layers: list[int] | None = None  # of hidden_states; None: EAGLE-3's three
+
+
+@section()
+@dataclass
+class OutputConfig:
+    dir: str | None = None  # None: Hydra's run folder
+    overwrite: bool = setting(False, used_by=_WITH_WEIGHTS)
+    keep: list[str] = setting([], used_by=SCORE, binds=Binds.FILES)  # columns copied to the output
+
+
+@section(EVAL | TRAIN, Binds.FILES)
+@dataclass
+class IntervalConfig:
+    """open_lm's two percentile bootstraps. The default interval has no settings."""
+
+    sequences: bool = False
+    tokens: bool = False
+    iterations: int = at_least(100, 1000)
+    max_population: int = at_least(100, 100_000)  # values kept to resample from
+
+
+@section(EVAL | TRAIN)
+@dataclass
+class LoggerConfig:
+    wandb: bool = False
+    tensorboard: bool = False
+    name: str | None = None  # runs with one name form one curve
+    dir: str | None = None  # where the trackers write; None: the run's folder
+    project: str | None = None  # wandb's; None: WANDB_PROJECT, else "seqtool"
+    # Where the evaluated checkpoint lies on the curve.
+    step: int | None = at_least(0, None, used_by=EVAL)
+    epoch: float | None = at_least(0, None, used_by=EVAL)
+    train_tokens: int | None = at_least(0, None, used_by=EVAL, binds=Binds.FILES)
+
+
+@section(TRAIN)
+@dataclass
+class ObjectiveConfig:
+    name: str = setting("sft", used_by=CHECK | TRAIN)  # a module of training/objectives/
+    beta: float = positive(0.1)
+    reference_scores: str | None = None  # an output of score-logprobs, instead of a reference pass
+
+
+@section(TRAIN, Binds.WORK)
+@dataclass
+class LoraConfig:
+    rank: int | None = at_least(1, None)  # None: train all the weights
+    alpha: float | None = positive(None)  # None: twice the rank
+    dropout: float = at_least(0, 0.0)
+    modules: list[str] | None = None  # None: every linear layer but the head
+
+
+@section(TRAIN, Binds.WORK)
+@dataclass
+class TrainConfig:
+    epochs: int = at_least(1, 1)
+    steps: int | None = at_least(1, None)  # overrides epochs, cycling the data
+    # over all ranks, in the objective's items
+    batch_size: int = at_least(1, 8, used_by=CHECK | TRAIN)
+    shuffle: bool = setting(True, used_by=CHECK | TRAIN)
+
+    optimizer: str = one_of("adamw", "sgd")
+    lr: float | None = at_least(0, None)  # None: by the objective, and higher for LoRA
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    weight_decay: float = at_least(0, 0.0)
+    warmup_steps: int = at_least(0, 0)
+    schedule: str = one_of("linear", "cosine", "constant")
+    max_grad_norm: float | None = positive(1.0)  # None: no clipping
+
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    activation_checkpointing: bool = setting(False, binds=Binds.NOTHING)
+
+    valid: dict[str, Any] = setting({}, binds=Binds.NOTHING)  # as data.sets
+    # steps; the last step is always validated
+    valid_every: int = at_least(1, 100, binds=Binds.NOTHING)
+    save_every: int = at_least(1, 500, binds=Binds.NOTHING)  # steps
+    keep_checkpoints: int = at_least(1, 2, binds=Binds.NOTHING)
+
+    freeze: list[str] | None = None  # modules or weights that do not learn
+
+
+@section()
 @dataclass
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -55,5 +269,5 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
-    seed: int = 0
-    device: str = "auto"
+    seed: int = setting(0, used_by=CHECK | EVAL | TRAIN)
+    device: str = setting("auto", used_by=_WITH_WEIGHTS)

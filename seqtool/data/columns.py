@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from seqtool.config.data import Columns
+from seqtool.config import Columns
 from seqtool.errors import BadRecord, did_you_mean
 
 # Each way to spell a record, and the keys that it cannot do without.

@@ -19,13 +19,13 @@ from torch.distributed import ProcessGroup
 
 from seqtool.engine import shortcuts
 from seqtool.engine.attention import Fusion, PackedLayout, Unsupported, packed_attention
+from seqtool.engine.attention.ulysses import join_shards
+from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import to_device
-from seqtool.engine.log_probs import differentiable_log_probs
-from seqtool.engine.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
+from seqtool.engine.head import HeadBackend
+from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
-from seqtool.engine.ulysses import join_shards
-from seqtool.engine.visibility import Visibility
 from seqtool.types import Batch
 
 _WORTH_TRIMMING = 0.9  # of the positions, scored
@@ -60,8 +60,12 @@ class Root(nn.Module):
 
 
 class Backbone:
-    def __init__(self, model: Any, precision: Precision, device: torch.device) -> None:
-        self.model, self.precision, self.device = model, precision, device
+    """A model, and which fast paths are on for it. The self-check sets them."""
+
+    def __init__(
+        self, model: Any, precision: Precision, device: torch.device, head: HeadBackend
+    ) -> None:
+        self.model, self.precision, self.device, self.head_backend = model, precision, device, head
         self.model_info = ModelInfo(model)
         self.root = Root(model)
         self.paths = FastPaths()
@@ -69,7 +73,7 @@ class Backbone:
         self.switched_off: dict[str, str] = {}  # a path's name -> why
         self.ran: set[str] = set()  # the paths that a batch has taken since the self-check
         self.fusion = Fusion(self._unfuse)
-        self.tail = LogitTransform()
+        self.transform = LogitTransform()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
 
     @cached_property
@@ -99,12 +103,12 @@ class Backbone:
         return to_device(tensor, self.device)
 
     @contextmanager
-    def prepared(self, batch: Batch, whole: bool = False) -> Iterator[Pass]:
+    def prepared(self, batch: Batch, whole: bool = False) -> Iterator[BatchForward]:
         """Switch the fast paths on. Backward belongs inside too, as it may run layers again.
 
         `whole` computes the last layer at all positions, not only where a target needs it.
         """
-        work = Pass(self, batch, whole)
+        work = BatchForward(self, batch, whole)
         with ExitStack() as stack:
             if work.layout is not None:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
@@ -119,18 +123,18 @@ class Backbone:
             yield work
 
     @contextmanager
-    def log_probs(self, batch: Batch, chunk_size: int | None = None) -> Iterator[Tensor]:
+    def log_probs(self, batch: Batch) -> Iterator[Tensor]:
         """[N] the targets' log-probs, with gradients. Call `backward` inside the block.
 
         Sequence-parallel peers all get the N values, and each the gradient of its own slice.
         """
         with self.prepared(batch) as work:
             yield work.by_target(
-                self.root(lambda: differentiable_log_probs(work.logits(), work.targets, chunk_size))
+                self.root(lambda: self.head_backend.log_probs(work.logits(), work.targets))
             )
 
 
-class Pass:
+class BatchForward:
     """This rank's share of one batch: all of it, or under sequence parallelism a slice."""
 
     def __init__(self, backbone: Backbone, batch: Batch, whole: bool) -> None:
@@ -166,7 +170,9 @@ class Pass:
             hidden = self._head_input().flatten(0, 1).index_select(0, sources)
             if hidden.is_cuda:
                 hidden = hidden.to(backbone.precision.compute)
-            logits = LinearLogits(hidden, backbone.head.weight, backbone.head.bias, backbone.tail)
+            logits = LinearLogits(
+                hidden, backbone.head.weight, backbone.head.bias, backbone.transform
+            )
         else:
             values = backbone.call(**self._inputs()).flatten(0, 1)
             logits = ReadyLogits(values.index_select(0, sources.to(values.device)))

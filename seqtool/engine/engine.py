@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import CPU_BUDGET, batching_for
-from seqtool.config import Config
-from seqtool.config.collate import CollatorConfig
-from seqtool.config.model import ModelConfig, ParallelConfig
-from seqtool.data.vocabulary import vocabulary_of
+from seqtool.config import CollatorConfig, Config, ModelConfig, ParallelConfig
+from seqtool.data.tokenize.vocabulary import vocabulary_of
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.gradient_check import GradientCheck
-from seqtool.engine.head import Request, score_targets
+from seqtool.engine.head import Request
+from seqtool.engine.head.tiled import TiledHead
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, lacks_bf16
 from seqtool.engine.probes import restricted
@@ -34,8 +33,9 @@ _GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
 
 
 class Engine:
-    """Every rank makes one. To shard its weights, hand in a model that is still on the host.
+    """Scores batches with one model, on the fast paths that the self-check proves for it.
 
+    Every rank makes one. To shard its weights, hand in a model that is still on the host.
     `fp32_modules` are those whose weights FSDP must not gather in 16 bits.
     """
 
@@ -52,10 +52,9 @@ class Engine:
     ) -> None:
         collator, parallel = collator or CollatorConfig(), parallel or ParallelConfig()
         self._world = world or World()
-        self.chunk_size = chunk_size
         self.sp_degree = parallel.sp_degree
         self.sharded = parallel.shard_weights and self._world.size > 1
-        self.backbone = Backbone(model, precision, device)
+        self.backbone = Backbone(model, precision, device, TiledHead(chunk_size))
         if precision.compute == torch.bfloat16 and lacks_bf16(device):
             logging.getLogger("seqtool").warning(
                 "This card only emulates bf16, which is slow. Try precision=fp16."
@@ -183,21 +182,18 @@ class Engine:
         self, batch: Batch, request: Request, reference: Engine | None = None, whole: bool = False
     ) -> dict[str, Tensor]:
         """TokenScores' fields for the batch's N targets, on the device. See `split_scores`."""
-        with ExitStack() as stack:
-            stack.enter_context(self.evaluating())
-            ours = stack.enter_context(self.backbone.prepared(batch, whole))
+        head = self.backbone.head_backend
+        with self.evaluating(), self.backbone.prepared(batch, whole) as ours:
 
             def alone() -> dict[str, Tensor]:
-                return score_targets(ours.logits(), ours.targets, request, self.chunk_size)
+                return head.score(ours.logits(), ours.targets, request)
 
             def paired() -> dict[str, Tensor]:
                 assert reference is not None
                 logits = ours.logits()
                 with reference.evaluating(), reference.backbone.prepared(batch) as theirs:
                     found: dict[str, Tensor] = reference.backbone.root(
-                        lambda: score_targets(
-                            logits, ours.targets, request, self.chunk_size, theirs.logits()
-                        )
+                        lambda: head.score(logits, ours.targets, request, theirs.logits())
                     )
                 return found
 
@@ -206,7 +202,7 @@ class Engine:
 
     def log_probs(self, batch: Batch) -> AbstractContextManager[Tensor]:
         """[N] the targets' log-probs, with gradients. Call `backward` inside the block."""
-        return self.backbone.log_probs(batch, self.chunk_size)
+        return self.backbone.log_probs(batch)
 
     @contextmanager
     def recording(self, batch: Batch, layers: Sequence[int]) -> Iterator[list[Tensor]]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from seqtool.config.model import ModelConfig
+from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError
 
 _CAN_DEQUANTISE = ("mxfp4", "fp8", "metal")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from seqtool.config.model import ModelConfig
+from seqtool.config import ModelConfig
 from seqtool.engine.hub_kernels import downloads_refused, stays_quantised, use_installed_code
 from seqtool.engine.precision import narrower_precision
 from seqtool.errors import ConfigError, counted, either

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from seqtool.engine.logits import LogitTransform
+from seqtool.engine.head.logits import LogitTransform
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
 # Each makes attention depend on a token's place in the row, but only far into it.
@@ -69,7 +69,7 @@ class ModelInfo:
         ]
         return min(lengths, default=None)
 
-    def possible_tails(self) -> list[LogitTransform]:
+    def possible_transforms(self) -> list[LogitTransform]:
         """What the config suggests may follow the head. The self-check finds out which does."""
 
         def numbers(keys: tuple[str, ...]) -> list[float]:

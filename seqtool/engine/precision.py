@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from seqtool.config.model import PRECISIONS
+from seqtool.config import PRECISIONS
 from seqtool.errors import ConfigError, did_you_mean
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

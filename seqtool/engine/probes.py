@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import Batching
 from seqtool.engine.backbone import Backbone, FastPaths
-from seqtool.engine.head import Request, score_targets
+from seqtool.engine.head import Request
 from seqtool.errors import ConfigError
 from seqtool.types import Batch, Example
 
@@ -93,10 +93,10 @@ class Probes:
 
     def fast(self, examples: list[Example]) -> Tensor:
         """[N] log-probs on the backbone's paths."""
-        backbone, scores = self._backbone, []
+        backbone, head, scores = self._backbone, self._backbone.head_backend, []
         for batch in self.batches(examples):
             with backbone.prepared(batch) as work:
-                found = backbone.root(lambda: score_targets(work.logits(), work.targets, Request()))
+                found = backbone.root(lambda: head.score(work.logits(), work.targets, Request()))
                 scores.append(work.by_target(found["logprobs"]).cpu())
         return torch.cat(scores)
 

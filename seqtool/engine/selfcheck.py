@@ -145,11 +145,11 @@ class SelfCheck:
         slack = 8 * torch.finfo(backbone.precision.compute).eps
         if seen.shape == ramp.shape:
             errors = {
-                tail: _size(tail.apply_(ramp.clone()) - seen) / _size(seen)
-                for tail in backbone.model_info.possible_tails()
+                transform: _size(transform.apply_(ramp.clone()) - seen) / _size(seen)
+                for transform in backbone.model_info.possible_transforms()
             }
-            backbone.tail = min(errors, key=lambda tail: errors[tail])
-            if errors[backbone.tail] <= slack:
+            backbone.transform = min(errors, key=lambda transform: errors[transform])
+            if errors[backbone.transform] <= slack:
                 return None
         return "it changes its logits in an unknown way"
 

@@ -13,7 +13,13 @@ from typing import Any
 from seqtool.metrics.evaluation import NO_GROUP, capped
 from seqtool.metrics.intervals import Estimate, RatioSample
 from seqtool.metrics.perplexity import LN2
-from seqtool.metrics.runs import Line, Run, matching_sets, other_settings, refusal
+from seqtool.metrics.runs import (
+    DocumentLine,
+    EvalResult,
+    matching_sets,
+    other_settings,
+    refusal,
+)
 
 MOVERS = 5
 # Tokenizers may draw the edge of the scored text a little apart, as where a token spans the end
@@ -30,7 +36,7 @@ class _Difference:
         self._nll, self._bytes = [0.0, 0.0], [0, 0]
         self._per_token, self._per_byte = Estimate(), RatioSample()
 
-    def add(self, a: Line, b: Line) -> None:
+    def add(self, a: DocumentLine, b: DocumentLine) -> None:
         self._nll = [self._nll[0] + a["nll"], self._nll[1] + b["nll"]]
         self.same_tokens &= a["targets_hash"] == b["targets_hash"]
         self._per_token.add(b["nll"] - a["nll"], a["tokens"], _paired_windows(a, b))
@@ -79,11 +85,11 @@ class _Difference:
         return basis
 
 
-def compare(first: Run, other: Run) -> dict[str, Any]:
+def compare(first: EvalResult, other: EvalResult) -> dict[str, Any]:
     """`other` minus `first`. DataError, saying what differs, if they cannot be compared."""
     overall = _Difference()
     datasets = {}
-    movers: list[tuple[float, int, str, Line, Line]] = []
+    movers: list[tuple[float, int, str, DocumentLine, DocumentLine]] = []
     seen = 0
     pairs = matching_sets(first, other)
     settings = sorted({line for names in pairs for line in other_settings(first, other, *names)})
@@ -128,7 +134,7 @@ def compare(first: Run, other: Run) -> dict[str, Any]:
     }
 
 
-def _mismatch(a: Line, b: Line, retokenised: bool) -> str | None:
+def _mismatch(a: DocumentLine, b: DocumentLine, retokenised: bool) -> str | None:
     if a["index"] != b["index"]:
         return "is missing from one run"
     if bool(a.get("tokens")) != bool(b.get("tokens")):
@@ -138,14 +144,14 @@ def _mismatch(a: Line, b: Line, retokenised: bool) -> str | None:
     return None
 
 
-def _paired_windows(a: Line, b: Line) -> list[tuple[float, int]]:
+def _paired_windows(a: DocumentLine, b: DocumentLine) -> list[tuple[float, int]]:
     ours, theirs = (line.get("windows") or [[line["nll"], line["tokens"]]] for line in (a, b))
     if a["targets_hash"] != b["targets_hash"] or [w[1] for w in ours] != [w[1] for w in theirs]:
         return []
     return [(after - before, size) for (before, size), (after, _) in zip(ours, theirs, strict=True)]
 
 
-def _mover(dataset: str, a: Line, b: Line) -> dict[str, Any]:
+def _mover(dataset: str, a: DocumentLine, b: DocumentLine) -> dict[str, Any]:
     return {
         "dataset": dataset,
         **{key: a[key] for key in ("index", "id") if key in a},

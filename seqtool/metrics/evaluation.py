@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from seqtool.config.evaluation import IntervalConfig
+from seqtool.config import IntervalConfig
 from seqtool.data.columns import lookup
 from seqtool.metrics.documents import Document, measure
 from seqtool.metrics.extremes import Extremes

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqtool.config.evaluation import IntervalConfig
+from seqtool.config import IntervalConfig
 from seqtool.metrics.bootstrap import Bootstrap
 from seqtool.metrics.documents import Document, known_sum, measure
 from seqtool.metrics.intervals import Estimate, RatioSample

@@ -12,11 +12,11 @@ from typing import Any
 from seqtool.errors import DataError
 from seqtool.runtime.files import read_json
 
-Line = dict[str, Any]  # of documents.jsonl
+DocumentLine = dict[str, Any]  # of documents.jsonl
 _CUT_KEYS: tuple[str, ...] = ("data.max_length", "data.truncate")
 
 
-class Run:
+class EvalResult:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         results = read_json(folder / "results.json")
@@ -42,7 +42,7 @@ class Run:
             "score.temperature": self._temperature
         }
 
-    def lines(self, name: str) -> Iterator[Line]:
+    def lines(self, name: str) -> Iterator[DocumentLine]:
         """One data set's lines of documents.jsonl, checked against results.json."""
         path, names = self.folder / "documents.jsonl", list(self.totals)
         start = sum(self.totals[earlier]["records"] for earlier in names[: names.index(name)])
@@ -63,21 +63,21 @@ class Run:
             raise DataError(f"{path} does not add up to results.json. Run eval-ppl again.")
 
 
-def find_runs(folder: Path) -> tuple[list[Run], list[Path]]:
+def find_runs(folder: Path) -> tuple[list[EvalResult], list[Path]]:
     """The run in `folder`, or those below it in job order; and a sweep's unfinished jobs."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Give the output.dir of an eval-ppl run.")
     if (folder / "results.json").exists():
-        return [Run(folder)], []
+        return [EvalResult(folder)], []
     found = sorted((path.parent for path in folder.rglob("results.json")), key=_job_order)
     if not found:
         raise DataError(f"{folder} holds no results.json, so no finished eval-ppl run.")
     jobs = [job for job in folder.iterdir() if job.is_dir() and job.name.isdigit()]
     unfinished = [job for job in jobs if not any(run.is_relative_to(job) for run in found)]
-    return [Run(run) for run in found], sorted(unfinished, key=_job_order)
+    return [EvalResult(run) for run in found], sorted(unfinished, key=_job_order)
 
 
-def matching_sets(first: Run, other: Run) -> list[tuple[str, str]]:
+def matching_sets(first: EvalResult, other: EvalResult) -> list[tuple[str, str]]:
     """Each data set's name in both runs. DataError for other data or another protocol."""
     ours, theirs = list(first.sources), list(other.sources)
     if len(ours) == len(theirs) == 1:  # a file may have been renamed: its content decides
@@ -91,7 +91,7 @@ def matching_sets(first: Run, other: Run) -> list[tuple[str, str]]:
     return pairs
 
 
-def other_settings(first: Run, other: Run, name: str, other_name: str) -> list[str]:
+def other_settings(first: EvalResult, other: EvalResult, name: str, other_name: str) -> list[str]:
     """The settings that differ, but for those that cannot have touched a record."""
     ours, theirs = first.settings(name), other.settings(other_name)
     idle = () if _was_cut(first.totals[name], other.totals[other_name]) else _CUT_KEYS
@@ -101,12 +101,12 @@ def other_settings(first: Run, other: Run, name: str, other_name: str) -> list[s
     return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
 
 
-def refusal(first: Run, other: Run, problem: str, details: list[str]) -> DataError:
+def refusal(first: EvalResult, other: EvalResult, problem: str, details: list[str]) -> DataError:
     opening = f"{first.folder} and {other.folder} cannot be compared: {problem}."
     return DataError("\n  ".join([opening, *details]))
 
 
-def _check_set(first: Run, other: Run, name: str, other_name: str) -> None:
+def _check_set(first: EvalResult, other: EvalResult, name: str, other_name: str) -> None:
     a, b = first.sources[name], other.sources[other_name]
     totals = (first.totals[name], other.totals[other_name])
     settings = other_settings(first, other, name, other_name)

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from seqtool.audit.summary import Summary
-from seqtool.audit.view import Line
+from seqtool.audit.view import SequenceView
 from seqtool.errors import counted
 
 
@@ -75,12 +75,12 @@ def bars(stats: dict[str, Any]) -> list[tuple[str, int, float]]:
     ]
 
 
-def line_heading(line: Line) -> str:
+def line_heading(line: SequenceView) -> str:
     tokens = counted(line.count("context", "shared", "target"), "token")
     return f"{line.name}: {tokens}, {counted(line.count('target'), 'target')}"
 
 
-def excerpt(lines: Sequence[Line], most: int) -> list[Line]:
+def excerpt(lines: Sequence[SequenceView], most: int) -> list[SequenceView]:
     """The sequences of the earliest rows, and the last one, which has the most padding."""
     earliest = sorted(range(len(lines) - 1), key=lambda place: lines[place].row)[: most - 1]
     return [*(lines[place] for place in sorted(earliest)), *lines[-1:]]

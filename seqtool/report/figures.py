@@ -1,10 +1,17 @@
-"""How numbers and names read, the same in the console and in a page."""
+"""How numbers and users' text read, the same in the console and in a page."""
 
 from __future__ import annotations
 
-from seqtool.report.terminal import printable
+import re
 
 MISSING = "–"
+# Control characters but tab and newline, direction overrides, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with whatever could steer a terminal spelled out as an escape."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def figure(value: float | None, decimals: int = 4, signed: bool = False) -> str:

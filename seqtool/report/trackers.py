@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from seqtool.config.evaluation import LoggerConfig
-from seqtool.report.eval_table import SHOWN_GROUPS
-from seqtool.report.terminal import say
+from seqtool.config import LoggerConfig
+from seqtool.report.console import say
+from seqtool.report.console.eval_table import SHOWN_GROUPS
 
 Values = Mapping[str, float | str]
 

@@ -1,19 +1,13 @@
-"""A training run's result, from the lines of metrics.jsonl: in the console, and as a page."""
+"""A training run's result, from the lines of metrics.jsonl, for the console and the page."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
-
-from rich.table import Table
 
 from seqtool.errors import counted
 from seqtool.report.figures import figure, label
-from seqtool.report.html import write_page
-from seqtool.report.plots import line_plot
-from seqtool.report.terminal import printable, results_console
 from seqtool.types import Figure
 
 # A plot's title -> a line's name -> its points.
@@ -62,37 +56,7 @@ def describe_finding(finding: Mapping[str, Any]) -> str:
     )
 
 
-def print_result(result: Mapping[str, Any], own: Figures, model: Path, report: Path) -> None:
-    table = Table.grid(padding=(0, 3))
-    table.add_column()
-    table.add_column(justify="right")
-    for row in _figures(result, own).items():
-        table.add_row(*row)
-    console = results_console()
-    console.print(table)
-    console.print(f"\nThe model is in {printable(str(model))}", soft_wrap=True)
-    console.print(f"The report is {printable(str(report))}", soft_wrap=True)
-
-
-def write_report(
-    path: Path,
-    result: Mapping[str, Any],
-    own: Figures,
-    curves: Curves,
-    setup: Mapping[str, str],
-    datasets: Mapping[str, Mapping[str, Any]],
-) -> None:
-    write_page(
-        path,
-        "train.html",
-        setup={key: label(value, 100) for key, value in setup.items()},
-        figures=_figures(result, own),
-        plots={title: line_plot(lines, "step", title.lower()) for title, lines in curves.items()},
-        findings=[describe_finding(f) for data in datasets.values() for f in data["findings"]],
-    )
-
-
-def _figures(result: Mapping[str, Any], own: Figures) -> dict[str, str]:
+def headline(result: Mapping[str, Any], own: Figures) -> dict[str, str]:
     figures = {"first loss": figure(result["first_loss"]), "last loss": figure(result["loss"])}
     figures |= {
         f"last {shown.label}": format(result[key], shown.format) for key, shown in own.items()

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from seqtool.config.model import ModelConfig, ReferenceConfig
+from seqtool.config import ModelConfig, ReferenceConfig
 from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.runtime.hub_access import cache_only_if_unserved, hub_commit
 from seqtool.runtime.hub_errors import explain

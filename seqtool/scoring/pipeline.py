@@ -20,15 +20,15 @@ import numpy as np
 
 from seqtool.batching.plan import CPU_BUDGET, check_fit
 from seqtool.batching.ranks import Step, schedule
-from seqtool.config.collate import CollatorConfig
+from seqtool.config import CollatorConfig
+from seqtool.drafts.writer import why_no_features
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
 from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
-from seqtool.scoring.drafts import why_no_features
 from seqtool.scoring.runner import Launched, Runner, fetch
-from seqtool.types import EncodedRecord, Row, ScoredRecord, Timing, TokenScores
+from seqtool.types import EncodedRecord, Row, ScoredRecord, Timing, TokenScores, Watcher
 
 _ROUND_SECONDS = 0.5
 _MOST_STEPS_A_ROUND = 64
@@ -40,16 +40,6 @@ class RowEncoder(Protocol):
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]: ...
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]: ...
-
-
-class Watcher:
-    """Told how a pass is going. This one does nothing with it."""
-
-    def advance(self, tokens: int, logprob: float, size: float, restored: bool = False) -> None:
-        """So many more targets are done, with this summed log-prob, from so much of `Row.size`."""
-
-    def note(self, message: str) -> None:
-        """Something that the user should know."""
 
 
 def encode_block(encoder: RowEncoder, rows: list[Row], world: World) -> list[EncodedRecord]:

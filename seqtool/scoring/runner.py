@@ -10,12 +10,12 @@ from torch import Tensor
 
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import Plan, plan_batches
+from seqtool.drafts.writer import DraftFeatures
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
 from seqtool.errors import RunError, either
-from seqtool.scoring.drafts import DraftFeatures
 from seqtool.types import Example, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores

@@ -11,12 +11,18 @@ from typing import Any
 
 import yaml
 
-from seqtool.config import CollatorConfig, DataConfig, ModelConfig, ProtocolConfig, ScoreConfig
-from seqtool.config.data import Columns
-from seqtool.config.model import ChunkConfig
-from seqtool.config.schema import validate
-from seqtool.data.encoder import Encoder
-from seqtool.data.vocabulary import load_vocabulary, vocabulary_of
+from seqtool.config import (
+    ChunkConfig,
+    CollatorConfig,
+    Columns,
+    DataConfig,
+    ModelConfig,
+    ProtocolConfig,
+    ScoreConfig,
+)
+from seqtool.config.fields import Binds, bound_settings, validate
+from seqtool.data.tokenize.encoder import Encoder
+from seqtool.data.tokenize.vocabulary import load_vocabulary, vocabulary_of
 from seqtool.engine.devices import choose_device
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
@@ -27,17 +33,14 @@ from seqtool.metrics.perplexity import PerplexityTotals
 from seqtool.runtime.hub import check_model, expand_home
 from seqtool.runtime.hub_access import forget_answers
 from seqtool.scoring.lines import LineWriter
-from seqtool.scoring.pipeline import Pipeline, Watcher
+from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner
-from seqtool.types import Purpose, Row, ScoredRecord
+from seqtool.types import Purpose, Row, ScoredRecord, Watcher
 
 _log = logging.getLogger("seqtool")
 
 # The `data.*` keys that are not about reading files.
-_RECORD_KEYS = (
-    *("columns", "append_eos", "max_length", "truncate", "on_error", "format", "turns", "channels"),
-    *("template_args", "template_date", "max_image_pixels", "mask_left", "mask_token", "squash"),
-)
+_RECORD_KEYS = ["columns", "on_error", *bound_settings(DataConfig(), Binds.TOKENS)]
 
 
 class Scorer:
@@ -105,8 +108,9 @@ class Scorer:
         chunk_size: int | None = None,
     ) -> Scorer:
         """Load a Hub id or a folder. The arguments mean what the config keys of their names do."""
-        given: list[Any] = [path, revision, tokenizer, adapter, chat_template, trust_remote_code]
-        source = expand_home(ModelConfig(*given, hub_kernels=hub_kernels))  # a Path becomes text
+        given: list[Any] = [path, revision, tokenizer, adapter, chat_template]
+        given += [trust_remote_code, hub_kernels]
+        source = expand_home(ModelConfig(*given))  # a Path becomes text
         forget_answers()  # a long-lived process must see a commit that was pushed meanwhile
         check_model(source)
         place = choose_device(str(device))

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from seqtool.audit.records import note_record
-from seqtool.audit.rules import Rules
+from seqtool.audit.auditor import note_record
+from seqtool.audit.rules import RuleSet
 from seqtool.audit.summary import Summary, summarise
 from seqtool.audit.tally import Tally
 from seqtool.batching.plan import check_fit
 from seqtool.config import Config, DataConfig
-from seqtool.data.encoder import Encoder
-from seqtool.data.sources import read_rows
+from seqtool.data.readers import read_rows
+from seqtool.data.tokenize.encoder import Encoder
 from seqtool.errors import DataError
 from seqtool.runtime.world import World
 from seqtool.scoring.pipeline import encode_block
@@ -33,7 +33,7 @@ class DatasetBuilder:
         self, training: TrainingSet, name: str, data: DataConfig, show: Callable[[int], None]
     ) -> tuple[Summary, list[int]]:
         """Add a data set to `training`. Returns what the rules found, and the rows left out."""
-        rules, tally, size = Rules(self.config.check), Tally(), len(training)
+        rules, tally, size = RuleSet(self.config.check), Tally(), len(training)
         seen: set[int] | None = set() if rules.severity("duplicate") == "error" else None
         skipped: list[int] = []
         first_error = ""

@@ -13,7 +13,6 @@ import tempfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import IO, Any
 
@@ -21,27 +20,12 @@ import numpy as np
 import xxhash
 
 from seqtool.data.blocks import in_blocks
-from seqtool.data.encoder import Encoder
+from seqtool.data.tokenize.encoder import Encoder
 from seqtool.errors import DataError
 from seqtool.training.objectives import Objective
-from seqtool.types import EncodedRecord, Example, Ints, Part, Row
+from seqtool.types import EncodedRecord, Example, GlobalBatch, Ints, Part, Row
 
 _NOT_LOADED: Any = {"not loaded": True}  # tells the planner that an example has images
-
-
-@dataclass(slots=True, eq=False)
-class GlobalBatch:
-    """The P items of one step over all ranks, as E examples."""
-
-    items: Ints  # [P] in the training set
-    examples: list[Example]
-    numbers: Ints  # [E] each example's number in the training set
-    owners: Ints  # [E] which of the P items it belongs to, ascending
-    sides: Ints  # [E] which part of that item it belongs to
-
-    @property
-    def num_targets(self) -> int:
-        return sum(example.num_targets for example in self.examples)
 
 
 class TrainingSet:

@@ -8,15 +8,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from seqtool.config.train import TrainConfig
+from seqtool.config import TrainConfig
 from seqtool.errors import RunError, SeqtoolError
 from seqtool.runtime.jsonl import append_jsonl
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import LostRanks, World
 from seqtool.training.folder import TrainFolder
-from seqtool.training.trainer import Progress, Trainer
+from seqtool.training.trainer import Trainer, TrainerState
 
-Line = dict[str, Any]  # of metrics.jsonl
+StepLine = dict[str, Any]  # of metrics.jsonl
 
 
 @dataclass
@@ -33,7 +33,9 @@ class Loop:
         """Load and return the last checkpoint, if there is one. metrics.jsonl is cut to match."""
         trainer, checkpoints = self.trainer, self.files.checkpoints
         if saved := self.world.on_main(checkpoints.saved):
-            trainer.progress = Progress(**checkpoints.load(saved[-1], trainer.optimizer.state()))
+            trainer.progress = TrainerState(
+                **checkpoints.load(saved[-1], trainer.optimizer.state())
+            )
         logged = trainer.progress.step - (trainer.progress.unlogged is not None)
         self.world.on_main(lambda: self.files.keep_steps(logged))
         return saved[-1] if saved else None
@@ -41,8 +43,8 @@ class Loop:
     def run(
         self,
         stop: StopFlag,
-        validate: Callable[[], Line],
-        show: Callable[[Line], None],
+        validate: Callable[[], StepLine],
+        show: Callable[[StepLine], None],
         note: Callable[[str], None],
     ) -> None:
         """`validate` gives the further figures of a step's line, and `show` gets each line."""

@@ -11,8 +11,7 @@ from seqtool.batching.packing import pack
 from seqtool.batching.plan import Batching, plan_batches
 from seqtool.batching.ranks import deal
 from seqtool.engine.engine import Engine
-from seqtool.training.examples import GlobalBatch
-from seqtool.types import Example
+from seqtool.types import Example, GlobalBatch
 
 # Backward keeps every layer's activations, so the budgets are smaller than for scoring.
 _CPU_BUDGET = 512

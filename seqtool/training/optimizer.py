@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqtool.config.train import TrainConfig
+from seqtool.config import TrainConfig
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine
 from seqtool.errors import RunError

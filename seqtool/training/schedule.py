@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from seqtool.config.train import TrainConfig
+from seqtool.config import TrainConfig
 from seqtool.types import Ints
 
 _LORA_LR_FACTOR = 10

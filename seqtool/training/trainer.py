@@ -29,12 +29,13 @@ from seqtool.engine.engine import Engine
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
-from seqtool.training.examples import GlobalBatch, TrainingSet
+from seqtool.training.examples import TrainingSet
 from seqtool.training.micro_batches import MicroBatches, divide, plan_share, training_batching
 from seqtool.training.objectives import Targets
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.reference import PairScores
 from seqtool.training.schedule import Schedule
+from seqtool.types import GlobalBatch
 
 _FIRST_FP16_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
@@ -42,7 +43,7 @@ _NAMED_ROWS = 10
 
 
 @dataclass
-class Progress:
+class TrainerState:
     """What a checkpoint holds beside tensors."""
 
     step: int = 0  # the last one whose update is in the weights
@@ -74,7 +75,7 @@ class Trainer:
         self.optimizer, self.schedule = optimizer, schedule
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
-        self.progress = Progress(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
+        self.progress = TrainerState(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
         self._group = world.rank // engine.sp_degree
         self._batching = training_batching(
             engine, config.collator.max_tokens, config.train.activation_checkpointing

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import batching_for, plan_batches
-from seqtool.config.collate import CollatorConfig
+from seqtool.config import CollatorConfig
 from seqtool.types import Example
 
 

@@ -15,7 +15,7 @@ from seqtool.collate.collators import (
     TrainingCollator,
     VisionCollator,
 )
-from seqtool.collate.regions import RegionCollator
+from seqtool.regions.collator import RegionCollator
 from tests import models
 
 _ = -100

@@ -4,13 +4,13 @@ import re
 import subprocess
 import sys
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
 
-from seqtool.audit.rules import RULES, Rules
-from seqtool.config.collate import CheckConfig
-from seqtool.data import blocks
+from seqtool.audit.rules import RULES, RuleSet
+from seqtool.config import CheckConfig
 from seqtool.types import EncodedRecord, Row
 from tests import models
 from tests.audit.direct import collate_check
@@ -120,14 +120,14 @@ def test_rules_can_be_switched_off_or_made_fatal(check):
 
 def test_the_error_rules_can_be_asked_of_one_record():
     record = EncodedRecord(Row(0, "line 1", {}), flags={"no-targets": "none", "truncated": "cut"})
-    (message,) = Rules(CheckConfig()).errors(record)
+    (message,) = RuleSet(CheckConfig()).errors(record)
     assert message.startswith("line 1: no-targets: none. ")
-    (message,) = Rules(CheckConfig(ignore=["no-targets"], fatal=["truncated"])).errors(record)
+    (message,) = RuleSet(CheckConfig(ignore=["no-targets"], fatal=["truncated"])).errors(record)
     assert message.startswith("line 1: truncated: cut. ")
 
 
 def test_every_flag_that_the_data_layer_sets_is_a_rule():
-    source = "".join(path.read_text() for path in Path(blocks.__file__).parent.rglob("*.py"))
+    source = "".join(path.read_text() for path in Path(files("seqtool")).rglob("*.py"))
     flags = re.findall(r'flags(?:\[|, |\.setdefault\()"([a-z-]+)"', source)
     assert "truncated" in flags
     assert set(flags) <= set(RULES)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from seqtool.config.data import DataConfig
-from seqtool.data.features import write_features
-from seqtool.data.regions import RegionEncoder
+from seqtool.config import DataConfig
+from seqtool.drafts import write_features
+from seqtool.regions.annotations import RegionEncoder
 from seqtool.types import Row, TokenizerInfo
 from tests import models
 from tests.audit.direct import collate_check

@@ -6,7 +6,7 @@ import torch
 
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import plan_batches
-from seqtool.config.collate import CollatorConfig
+from seqtool.config import CollatorConfig
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
 from seqtool.engine.precision import Precision

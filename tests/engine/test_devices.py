@@ -7,7 +7,7 @@ import torch
 
 from seqtool import ConfigError
 from seqtool.engine import devices
-from seqtool.engine.kernels import Softmax, _sdpa
+from seqtool.engine.attention.kernels import Softmax, _sdpa
 from seqtool.engine.precision import choose_precision, narrower_precision, wider_precision
 
 CUDA = torch.device("cuda", 0)

@@ -6,8 +6,8 @@ import torch
 
 import seqtool
 from seqtool.batching.batches import build_batch
+from seqtool.engine.attention.kernels import FLEX_OPTIONS
 from seqtool.engine.engine import Engine
-from seqtool.engine.kernels import FLEX_OPTIONS
 from seqtool.engine.precision import Precision, choose_precision
 from tests import models, reference
 from tests.engine.test_architectures import mixed_examples

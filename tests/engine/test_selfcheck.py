@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import seqtool
-from seqtool.engine import kernels
-from seqtool.engine.visibility import Visibility
+from seqtool.engine.attention import kernels
+from seqtool.engine.attention.visibility import Visibility
 from tests import fusing, models, reference
 from tests.cli import seqtool as command_line
 from tests.cli import write_jsonl

@@ -62,7 +62,7 @@ def test_a_slow_hash_download_checkpoint_and_export(inputs, train, tmp_path):
 def test_a_slow_read_and_report(inputs, tmp_path):
     settings = [f"model={inputs[0]}", f"data={inputs[1]}", f"output.dir={tmp_path}"]
     faults = {0: partial(slow, "seqtool.commands.eval_ppl.write_report")}
-    faults[1] = partial(slow, "seqtool.data.sources.reading._read_file")
+    faults[1] = partial(slow, "seqtool.data.readers.reading._read_file")
     succeeds(2, "eval-ppl", *settings, f"parallel.timeout={TIMEOUT}", faults=faults)
     assert (tmp_path / "results.json").exists()
 

@@ -152,7 +152,7 @@ def test_ranks_whose_cards_choose_different_precisions_stop(saved, tmp_path):
 
 
 def _tiny_engine(model_type, rank, size, **parallel):
-    from seqtool.config.model import ParallelConfig
+    from seqtool.config import ParallelConfig
     from seqtool.engine.engine import Engine
     from seqtool.engine.precision import Precision
     from seqtool.runtime.world import World

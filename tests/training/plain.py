@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from hydra.types import RunMode
 from safetensors.torch import load_file
 
-from seqtool.cli.compose import config_errors, hydra_for, typed_config
 from seqtool.cli.failures import reported
+from seqtool.cli.hydra_adapter import config_errors, hydra_for, typed_config
 from seqtool.cli.overrides import rewrite
 from seqtool.runtime.world import World
 from tests import models

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from seqtool.config.train import TrainConfig
+from seqtool.config import TrainConfig
 from seqtool.training import model as training_model
 from seqtool.training.schedule import Schedule
 from tests import vision_models

@@ -92,9 +92,9 @@ def test_a_fault_on_one_rank_switches_the_path_off_on_all(llama, pairs, tmp_path
 
 
 def _fail_in_the_heads_backward():
-    from seqtool.engine.log_probs import _TiledHead
+    from seqtool.engine.head.tiled import _TiledLogProbs
 
-    _TiledHead.backward = staticmethod(fusing.too_large)
+    _TiledLogProbs.backward = staticmethod(fusing.too_large)
 
 
 def test_fsdp_goes_on_after_a_backward_that_raises_in_the_self_check(llama, pairs, tmp_path):

@@ -7,9 +7,9 @@ render, and `turns` widens the assistant's slots to its header and end-of-turn t
 """
 
 from seqtool.data.chat.conversation import Conversation, conversation_from_harmony
-from seqtool.data.chat.encoder import ChatEncoder, ChatTokens
-from seqtool.data.chat.images import ImageMismatch
+from seqtool.data.chat.masks import ChatEncoder, ChatTokens
 from seqtool.data.chat.messages import Message, read_messages
+from seqtool.data.chat.placeholders import ImageMismatch
 
 __all__ = [
     "ChatEncoder",

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from seqtool.data.chat.harmony import HEADER, TERMINATOR, read_header
-from seqtool.data.chat.slots import Layout
+from seqtool.data.chat.slots import SlotMap
 from seqtool.data.chat.turns import Turn
 
 
@@ -31,7 +31,7 @@ def harmony_stretches(text: str, turn: Turn) -> list[Stretch]:
     ]
 
 
-def plain_stretches(text: str, turn: Turn, layout: Layout, calls: bool) -> list[Stretch]:
+def plain_stretches(text: str, turn: Turn, layout: SlotMap, calls: bool) -> list[Stretch]:
     """Reasoning is analysis. The rest is commentary in a turn that calls tools, else final."""
     thoughts = [
         end

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL.Image import Image
 
-from seqtool.data.chat.images import ImageMismatch
+from seqtool.data.chat.placeholders import ImageMismatch
 from seqtool.errors import BadRecord
 
 if TYPE_CHECKING:

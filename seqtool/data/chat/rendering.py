@@ -9,13 +9,13 @@ from typing import Any
 
 from PIL.Image import Image
 
-from seqtool.config.data import DataConfig
+from seqtool.config import DataConfig
 from seqtool.data.chat.channels import Stretch, harmony_stretches, plain_stretches
 from seqtool.data.chat.conversation import Conversation, spell_out
 from seqtool.data.chat.fitting import add_flag, fit_harmony_opening, fit_messages, fit_tools
-from seqtool.data.chat.images import place_images
 from seqtool.data.chat.messages import Message, read_tools, role_order_fault
-from seqtool.data.chat.slots import Layout, SlotFinder
+from seqtool.data.chat.placeholders import place_images
+from seqtool.data.chat.slots import SlotFinder, SlotMap
 from seqtool.data.chat.template import Template
 from seqtool.data.chat.turns import TurnFinder
 from seqtool.errors import BadRecord, ConfigError
@@ -134,7 +134,7 @@ class Renderer:
 def _account_for_losses(
     template: Template,
     messages: list[Message],
-    layout: Layout,
+    layout: SlotMap,
     scored: set[int],
     flags: dict[str, str],
 ) -> None:

@@ -36,7 +36,7 @@ class Field(NamedTuple):
     text: str
 
 
-class Layout(NamedTuple):
+class SlotMap(NamedTuple):
     fields: list[Field]
     slots: list[tuple[int, int, int]]  # a field's number, start and end, in the render's order
     unmarked: Collection[int] = ()  # fields that the template examines, whose place is unknown
@@ -47,7 +47,7 @@ class SlotFinder:
         self._template = template
         self._frame = lru_cache(maxsize=4096)(self._learn_frame)
 
-    def find(self, messages: list[Message], tools: Tools, text: str) -> Layout:
+    def find(self, messages: list[Message], tools: Tools, text: str) -> SlotMap:
         """`text` is the render of `messages` and `tools`."""
         return (
             self._from_frame(messages, text)
@@ -55,7 +55,7 @@ class SlotFinder:
             or self._from_fewer_marks(messages, tools, text)
         )
 
-    def _from_frame(self, messages: list[Message], text: str) -> Layout | None:
+    def _from_frame(self, messages: list[Message], text: str) -> SlotMap | None:
         fields, pattern = [], []
         for index, message in enumerate(messages):
             content = message["content"]
@@ -74,7 +74,7 @@ class SlotFinder:
             slots.append((number, position, position + len(core)))
             pieces += (core, following)
             position += len(core) + len(following)
-        return Layout(fields, slots) if "".join(pieces) == text else None
+        return SlotMap(fields, slots) if "".join(pieces) == text else None
 
     def _learn_frame(self, pattern: _Pattern) -> tuple[str, list[tuple[int, str]]] | None:
         """The text before the first slot; then each slot's message, and the text after it."""
@@ -90,7 +90,7 @@ class SlotFinder:
 
     def _from_marks(
         self, messages: list[Message], tools: Tools, text: str, unmarked: Collection[int]
-    ) -> Layout | None:
+    ) -> SlotMap | None:
         marker = _Marker(unmarked)
         try:
             pieces = _MARKED.split(self._template.render(marker.mark(messages), tools))
@@ -108,9 +108,9 @@ class SlotFinder:
                 slots.append((number, position, position + len(core)))
             seen.add(number)
             position += len(core) + len(following)
-        return Layout(marker.fields, slots, unmarked)
+        return SlotMap(marker.fields, slots, unmarked)
 
-    def _from_fewer_marks(self, messages: list[Message], tools: Tools, text: str) -> Layout:
+    def _from_fewer_marks(self, messages: list[Message], tools: Tools, text: str) -> SlotMap:
         """Leave out each mark that changes the render, as one does where a text is compared."""
         marker = _Marker(())
         marker.mark(messages)

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from seqtool.config.data import DataConfig
+from seqtool.config import DataConfig
 from seqtool.data.chat.messages import REASONING_KEYS, Message
 from seqtool.errors import BadRecord, ConfigError
 

@@ -10,7 +10,7 @@ import re
 from typing import Any, NamedTuple
 
 from seqtool.data.chat.messages import Message
-from seqtool.data.chat.slots import Layout
+from seqtool.data.chat.slots import SlotMap
 from seqtool.data.chat.template import (
     ANSWERED,
     ARGUMENT,
@@ -21,7 +21,7 @@ from seqtool.data.chat.template import (
     USER,
     Template,
 )
-from seqtool.data.prefixes import common_length
+from seqtool.data.tokenizer import common_length
 from seqtool.errors import BadRecord
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -67,7 +67,7 @@ class TurnFinder:
                 stops += markers.findall(after_call)[-1:]
         self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
 
-    def find(self, messages: list[Message], text: str, layout: Layout) -> list[Turn]:
+    def find(self, messages: list[Message], text: str, layout: SlotMap) -> list[Turn]:
         """The assistant's turns in order, but for those that the template leaves out."""
         fields, slots, unmarked = layout
         owned: dict[int, list[int]] = {}  # a message -> the indices of its slots

@@ -16,12 +16,10 @@ import numpy as np
 
 from seqtool.config import ObjectiveConfig
 from seqtool.errors import BadRecord, ConfigError, did_you_mean
-from seqtool.types import EncodedRecord, Figure, Floats, Part, Shape
+from seqtool.types import EncodedRecord, Figure, Floats, GlobalBatch, Part, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from seqtool.training.examples import GlobalBatch
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,10 @@ class Objective(ABC):
         return record.parts[:1] if record.shape == "pair" else record.parts
 
     def columns(self, record: EncodedRecord, part: Part) -> dict[str, Floats]:
-        """Arrays [k] to store beside the part's targets. It may raise BadRecord."""
+        """Arrays with a value for each of the part's targets, before or after any cut.
+
+        They are cut and stored with the tokens. This may raise BadRecord.
+        """
         return {}
 
     def settings(self) -> dict[str, Any]:
@@ -102,6 +103,8 @@ class Objective(ABC):
 
 def _deal_to_examples(columns: dict[str, Floats], part: Part) -> None:
     for name, values in columns.items():
+        if part.kept is not None and len(values) == len(part.kept):
+            values = values[part.kept]
         if len(values) != part.num_targets:
             raise BadRecord(f"'{name}' has {len(values)} values for {part.num_targets} targets")
         ends = np.cumsum([example.num_targets for example in part.examples])

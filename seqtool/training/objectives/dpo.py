@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from seqtool.training.objectives import Objective, Targets
-from seqtool.types import EncodedRecord, Figure, Part, Shape
+from seqtool.types import EncodedRecord, Figure, GlobalBatch, Part, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from seqtool.training.examples import GlobalBatch
 
 
 class DPO(Objective):

@@ -5,12 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
-from seqtool.config import DataConfig, ModelConfig, ProtocolConfig
-from seqtool.config.data import Columns
+from seqtool.config import Columns, DataConfig, ModelConfig, ProtocolConfig
 from seqtool.data.chat import Conversation, ImageMismatch
-from seqtool.data.encoder import Encoder
 from seqtool.data.images import load_image
-from seqtool.data.vocabulary import load_vocabulary
+from seqtool.data.tokenize.encoder import Encoder
+from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.errors import BadRecord
 from seqtool.types import Row, TokenizerInfo
 from tests.chat_templates import as_read, encode, encoder_of, reply, scored, user

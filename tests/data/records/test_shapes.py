@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtool.config.data import DataConfig
+from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells
 from seqtool.data.columns import lookup
-from seqtool.data.sources import read_rows
+from seqtool.data.readers import read_rows
 from seqtool.types import Row
-from tests.data.records.tools import chatml, encode, encoder, rows, spelled
+from tests.data.tools import chatml, encode, encoder, rows, spelled
 
 START = "<|endoftext|>"
 

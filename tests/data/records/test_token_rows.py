@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.data.records.tools import encode, gpt2, llama_style, protocol, windows
+from tests.data.tools import encode, gpt2, llama_style, protocol, windows
 
 ROLLOUT = {
     "input_ids": [0, 0, 5, 6, 7, 8, 0],

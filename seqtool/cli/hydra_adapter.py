@@ -1,0 +1,111 @@
+"""From Hydra over conf/ to the typed Config. No other file touches Hydra's internals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from seqtool.cli.overrides import KEYS
+from seqtool.config import Config
+from seqtool.config.fields import validate
+from seqtool.errors import ConfigError, did_you_mean
+from seqtool.runtime.hub import expand_home
+
+_SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
+
+
+@contextmanager
+def hydra_for(command: str, config_dir: str | None) -> Iterator[Hydra]:
+    """`@hydra.main` would read sys.argv and exit the process, so this builds what it builds."""
+    version.setbase("1.3")
+    store = ConfigStore.instance()
+    store.store("schema", Config)
+    search_path = create_config_search_path("pkg://seqtool.conf")
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise ConfigError(f"--config-dir: there is no folder {config_dir}.")
+        # In front: Hydra puts it last, where a packaged file of the same name would silently win.
+        search_path.prepend("command-line", f"file://{Path(config_dir).absolute()}")
+    GlobalHydra.instance().clear()
+    try:
+        yield Hydra.create_main_hydra2(command, search_path)
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def typed_config(composed: DictConfig) -> Config:
+    with config_errors():
+        given: Any = OmegaConf.to_container(
+            OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        )
+        # Merging again catches keys that a user's own YAML or `+key=` has added.
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), given))
+    assert isinstance(config, Config)
+    validate(config)
+    if config.output.dir == "":  # most likely a shell variable that is not set
+        raise ConfigError("output.dir is empty. For the current folder, write output.dir=./")
+    if "${" in (config.output.dir or ""):  # Hydra would read its own folder as an interpolation
+        raise ConfigError(f"output.dir cannot hold '${{', as {config.output.dir} does.")
+    _find_samples(vars(config.data))
+    _find_samples(vars(config.train))
+    config.model, config.reference = expand_home(config.model), expand_home(config.reference)
+    return config
+
+
+def sweep_configs(hydra: Hydra, composed: DictConfig, overrides: list[str]) -> list[Config]:
+    """Every job's config, so that a bad value in the last job stops a sweep before the first."""
+    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
+    own = [override for override in parsed if not override.is_hydra_override()]
+    return [
+        typed_config(hydra.config_loader.load_sweep_config(composed, job))
+        for job in BasicSweeper.split_arguments(own, None)[0]
+    ]
+
+
+def is_dated(section: DictConfig) -> bool:
+    """Hydra's default folders are named for the time, so seqtool makes them. Others may exist."""
+    return "${now:" in str(section._get_node("dir"))
+
+
+def _find_samples(settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _find_samples(value)
+        elif isinstance(value, str) and value.startswith(_SAMPLE):
+            settings[key] = str(files("seqtool.conf") / "samples" / value.removeprefix(_SAMPLE))
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    """Turn what Hydra and OmegaConf raise for a bad config into a short ConfigError."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise ConfigError(_short_message(error)) from error
+
+
+def _short_message(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    key = getattr(cause, "full_key", None)
+    if cause is None or not key:
+        return str(error).split("Config search path:")[0].strip()
+    if isinstance(cause, AttributeError | KeyError) and "Interpolation" not in str(cause):
+        return f"There is no setting '{key}'.{did_you_mean(key, KEYS)}"
+    return f"{key}: {str(cause).splitlines()[0]}"

@@ -1,0 +1,115 @@
+"""Fields that declare their valid values, the commands that use them, and what a rerun repeats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import field, fields, is_dataclass
+from enum import Flag, auto
+from typing import Any, NamedTuple, TypeVar
+
+from seqtool.errors import ConfigError, did_you_mean
+
+T = TypeVar("T")
+
+
+class Command(Flag):
+    COLLATE_CHECK = auto()
+    EVAL_PPL = auto()
+    SCORE_LOGPROBS = auto()
+    TRAIN = auto()
+
+    def __str__(self) -> str:
+        return str(self.name).lower().replace("_", "-")
+
+
+class Binds(Flag):
+    """What a setting decides, and so which stored work is void once it changes."""
+
+    NOTHING = 0
+    ROWS = auto()  # which rows are read
+    TOKENS = auto()  # a row's tokens and targets
+    WORK = auto()  # the scores of those tokens, or the trained weights
+    FILES = auto()  # only what is written of the scores, so that saved progress still holds
+
+
+ANY_COMMAND = ~Command(0)
+
+
+class Setting(NamedTuple):
+    key: str
+    value: Any
+    declared: dict[str, Any]  # its section's declarations, overridden by its own
+
+
+def section(used_by: Command = ANY_COMMAND, binds: Binds = Binds.NOTHING) -> Callable[[T], T]:
+    """Declare for all fields of a dataclass what they do not declare themselves."""
+
+    def declare(schema: Any) -> Any:
+        schema._declared = {"used_by": used_by, "binds": binds}
+        return schema
+
+    return declare
+
+
+def setting(default: Any, **declared: Any) -> Any:
+    """A field with its own `used_by` or `binds`."""
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy(default), metadata=declared)
+    return field(default=default, metadata=declared)
+
+
+def one_of(default: str | None, *others: str, **declared: Any) -> Any:
+    return setting(default, choices=[*filter(None, [default]), *others], **declared)
+
+
+def at_least(lowest: float, default: float | None, **declared: Any) -> Any:
+    return setting(default, at_least=lowest, **declared)
+
+
+def positive(default: float | None, **declared: Any) -> Any:
+    return setting(default, above=0, **declared)
+
+
+def all_settings(values: Any, prefix: str = "") -> Iterator[Setting]:
+    """Those of a config or a section, and of the sections inside it, under their dotted keys."""
+    for entry in fields(values):
+        key, value = prefix + entry.name, getattr(values, entry.name)
+        if is_dataclass(value):
+            yield from all_settings(value, f"{key}.")
+        else:
+            yield Setting(key, value, {**values._declared, **entry.metadata})
+
+
+def bound_settings(
+    values: Any, binds: Binds, command: Command = ANY_COMMAND, prefix: str = ""
+) -> dict[str, Any]:
+    """The settings that `command` uses and that decide any of `binds`."""
+    return {
+        key: value
+        for key, value, declared in all_settings(values, prefix)
+        if declared["binds"] & binds and declared["used_by"] & command
+    }
+
+
+def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """A setting that is newer than the stored run was off in it, so being off is no change."""
+    keys = [*stored, *(key for key in current if key not in stored and current[key])]
+    return [key for key in keys if stored.get(key) != current.get(key)]
+
+
+def validate(values: Any, prefix: str = "") -> None:
+    """Raise ConfigError for the first value that is out of range."""
+    for key, value, rule in all_settings(values, prefix):
+        if value is None:
+            continue
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ConfigError(f"{key} must be a finite number, not {value}.")
+        if "choices" in rule and value not in rule["choices"]:
+            hint = did_you_mean(str(value), rule["choices"])
+            raise ConfigError(f"{key} is one of {', '.join(rule['choices'])}, not '{value}'.{hint}")
+        if "at_least" in rule and value < rule["at_least"]:
+            raise ConfigError(f"{key} must be at least {rule['at_least']}, not {value}.")
+        if "above" in rule and value <= rule["above"]:
+            raise ConfigError(f"{key} must be above {rule['above']}, not {value}.")

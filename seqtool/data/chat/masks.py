@@ -1,0 +1,197 @@
+"""Tokenise rendered chats in batches, and turn their scored stretches into token masks."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+import numpy as np
+
+from seqtool.config import DataConfig
+from seqtool.data.cells import check_unicode
+from seqtool.data.chat.conversation import Conversation
+from seqtool.data.chat.harmony import CHANNELS, NO_CHANNEL
+from seqtool.data.chat.processor import Pictured, check_placeholders, process
+from seqtool.data.chat.rendering import Rendered, Renderer
+from seqtool.data.tokenizer import Spans, TextTokenizer, common_length
+from seqtool.errors import BadRecord, ConfigError, did_you_mean
+from seqtool.types import TokenizedSequence, TokenizerInfo
+
+_SLICE = 128
+_START, _END = itemgetter(0), itemgetter(1)
+
+
+@dataclass(slots=True, eq=False)
+class ChatTokens(TokenizedSequence):
+    """A whole chat. Its `text` is the render, and its `stops` are the end-of-turn tokens."""
+
+    flags: dict[str, str] = field(default_factory=dict)
+
+
+class ChatEncoder:
+    def __init__(
+        self, vocabulary: TokenizerInfo, tokenizer: TextTokenizer, data: DataConfig, offsets: bool
+    ) -> None:
+        for channel in data.channels or ():
+            if channel not in CHANNELS:
+                raise ConfigError(
+                    f"data.channels takes {', '.join(CHANNELS)}, not '{channel}'."
+                    + did_you_mean(str(channel), CHANNELS)
+                )
+        self._tokenizer, self._processor = tokenizer, vocabulary.processor
+        self._bos_text = vocabulary.tokenizer.bos_token
+        self._added_ids = set(
+            vocabulary.tokenizer.added_tokens_decoder if tokenizer.has_offsets else ()
+        )
+        self._renderer = Renderer(vocabulary, data)
+        self._offsets = offsets
+
+    def encode(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
+        """One result for each conversation. A model without a chat template is a ConfigError."""
+        if self._processor is not None:
+            with self._tokenizer.settings_kept():
+                return [self._alone(conversation) for conversation in conversations]
+        results: list[ChatTokens | BadRecord] = []
+        # The tokenizer lets go of the GIL, so it works on one slice while the next is rendered.
+        with ThreadPoolExecutor(1) as worker:
+            slices = []
+            for start in range(0, len(conversations), _SLICE):
+                renders = list(map(self._render, conversations[start : start + _SLICE]))
+                texts = [each.text for each in renders if isinstance(each, Rendered)]
+                slices.append((renders, worker.submit(self._tokenizer.encode_spanned, texts)))
+            for renders, job in slices:
+                tokenised = job.result()
+                results += [
+                    self._masked(each, *next(tokenised)) if isinstance(each, Rendered) else each
+                    for each in renders
+                ]
+        return results
+
+    def _render(self, conversation: Conversation) -> Rendered | BadRecord:
+        try:
+            rendered = self._renderer.render(conversation)
+            check_unicode(rendered.text, "the rendered chat")
+        except BadRecord as error:
+            return error
+        except RecursionError:
+            return BadRecord("a tool or its call is nested too deeply")
+        return rendered
+
+    def _alone(self, conversation: Conversation) -> ChatTokens | BadRecord:
+        rendered = self._render(conversation)
+        try:
+            return self._through_processor(rendered) if isinstance(rendered, Rendered) else rendered
+        except BadRecord as error:
+            return error
+
+    def _through_processor(self, rendered: Rendered) -> ChatTokens:
+        check_placeholders(self._processor, rendered.text, len(rendered.images))
+        # A processor lets the tokenizer add BOS where the template has none.
+        add_special_tokens = not (self._bos_text and rendered.text.startswith(self._bos_text))
+        pictured = None
+        if rendered.images:
+            pictured = process(self._processor, rendered.text, rendered.images, add_special_tokens)
+            _move_to(pictured, rendered)
+        ((ids, offsets),) = self._tokenizer.encode_spanned([rendered.text])
+        head, tail = (
+            (self._tokenizer.head, self._tokenizer.tail) if add_special_tokens else ([], [])
+        )
+        ids = head + ids + tail
+        if offsets is None or (pictured and ids != pictured.ids):
+            raise BadRecord("the processor's tokens cannot be matched with the chat's text")
+        length = len(rendered.text)
+        offsets = [(0, 0)] * len(head) + offsets + [(length, length)] * len(tail)
+        chat = self._masked(rendered, ids, offsets)
+        chat.added = len(head)
+        if pictured:
+            chat.images, chat.image_tokens = pictured.tensors, np.zeros(len(ids), np.bool_)
+            for start, end in pictured.spans:
+                chat.image_tokens[slice(*_overlapping(offsets, start, end))] = True
+            chat.targets &= ~chat.image_tokens
+        return chat
+
+    def _masked(self, rendered: Rendered, ids: list[int], offsets: Spans | None) -> ChatTokens:
+        text, flags = rendered.text, rendered.flags
+        targets = np.zeros(len(ids), np.bool_)
+        channels = [NO_CHANNEL] * len(ids) if rendered.has_channels else None
+        stops = []
+        num_bytes = num_words = 0
+        previous_end = -1
+        for start, end, channel, said in rendered.stretches:
+            if start == end:
+                continue
+            if offsets is None:
+                first, last, merged = self._by_prefixes(text, ids, start, end)
+            else:
+                first, last, merged = self._by_offsets(text, ids, offsets, start, end)
+            if merged and start != previous_end:
+                flags["boundary-merge"] = f"the token {merged!r} spans the start of a reply"
+            targets[first:last] = True
+            if channels is not None:
+                channels[first:last] = [channel] * (last - first)
+            if end in rendered.turn_ends:
+                stops.append(last - 1)
+            num_bytes += len(said.encode())
+            num_words += len(said.split())
+            previous_end = end
+        targets[:1] = False
+        if len(ids) > 1 and ids[0] == ids[1] == self._tokenizer.bos:
+            flags["double-bos"] = "the rendered chat starts with two BOS tokens"
+        return ChatTokens(
+            np.array(ids, np.int64),
+            targets,
+            text,
+            size=(num_bytes, num_words),
+            head=self._head_length(ids),
+            stops=tuple(stops),
+            offsets=np.array(offsets, np.int64) if self._offsets and offsets else None,
+            channels=channels,
+            flags=flags,
+        )
+
+    def _head_length(self, ids: list[int]) -> int:
+        """A template may write BOS itself. One that opens every turn is a header, though."""
+        head, bos = self._tokenizer.head, self._tokenizer.bos
+        if head and ids[: len(head)] == head:
+            return len(head)
+        return int(ids[:1] == [bos] and ids.count(ids[0]) == 1)
+
+    def _by_offsets(
+        self, text: str, ids: list[int], offsets: Spans, start: int, end: int
+    ) -> tuple[int, int, str | None]:
+        """The tokens of text[start:end], and the first of them if it reaches into the header."""
+        first, last = _overlapping(offsets, start, end)
+        if first == last or text[offsets[first][0] : start] in ("", " "):
+            return first, last, None  # a space goes with the word after it, in any text
+        token = text[slice(*offsets[first])]
+        if ids[first] in self._added_ids and not text[start : offsets[first][1]].strip():
+            # A header's own token can swallow the whitespace after it.
+            return first + bool(token.strip()), last, None if token.strip() else token
+        return first, last, token
+
+    def _by_prefixes(
+        self, text: str, ids: list[int], start: int, end: int
+    ) -> tuple[int, int, str | None]:
+        """As `_by_offsets`, for a tokenizer that gives none."""
+        (before, _), (through, _) = self._tokenizer.encode_spanned([text[:start], text[:end]])
+        first, last = common_length(before, ids), common_length(through, ids)
+        last += last < len(through)
+        merged = first < len(before) and not text.endswith(" ", 0, start)
+        return first, last, self._tokenizer.decode(ids[first : first + 1]) if merged else None
+
+
+def _overlapping(offsets: Spans, start: int, end: int) -> tuple[int, int]:
+    first = bisect_right(offsets, start, key=_END)
+    return first, bisect_left(offsets, end, first, key=_START)
+
+
+def _move_to(pictured: Pictured, rendered: Rendered) -> None:
+    rendered.text = pictured.text
+    rendered.turn_ends = [pictured.moved(end) for end in rendered.turn_ends]
+    rendered.stretches = [
+        stretch._replace(start=pictured.moved(stretch.start), end=pictured.moved(stretch.end))
+        for stretch in rendered.stretches
+    ]

@@ -1,0 +1,18 @@
+"""From a `data.path` to a stream of Rows, whatever the format.
+
+    path -> files (paths) -> unpacked UTF-8 (streams) -> records (a module a format) -> Rows
+
+Files do not go through `datasets`, which retypes cells and fails a whole file for one bad line.
+It and pyarrow are imported only when a source needs them.
+"""
+
+from seqtool.data.readers.reading import (
+    check_source,
+    fingerprint,
+    pin_source,
+    read_rows,
+    source_commit,
+)
+from seqtool.data.readers.sets import data_sets
+
+__all__ = ["check_source", "data_sets", "fingerprint", "pin_source", "read_rows", "source_commit"]

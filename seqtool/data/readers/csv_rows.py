@@ -1,0 +1,160 @@
+"""CSV and TSV. Every cell stays the text that it is: `007` and `NA` are never retyped.
+
+The csv module is fed line by line, so that a bad row is named and the next one is still read.
+"""
+
+from __future__ import annotations
+
+import codecs
+import csv
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from seqtool.config import DataConfig
+from seqtool.data.cells import TableCells
+from seqtool.data.readers.csv_header import Header, find_header
+from seqtool.data.readers.raw_rows import RawRow, not_utf8, too_large
+from seqtool.data.readers.streams import CHUNK, Overlong, as_utf8, lines, peek
+from seqtool.errors import BadRecord, DataError
+
+Numbered = tuple[int, bytes | Overlong]
+
+_HEADER_LINES = 50
+_NO_DELIMITER = "\udfff"  # no decoded text holds a lone surrogate
+_BARE_RETURN = "a cell holds a carriage return, and is not quoted"
+_BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not written as ""'
+
+
+def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[RawRow]:
+    # The module's own limit is global, and far below data.max_record_bytes, which is held here.
+    csv.field_size_limit(2**31 - 1)
+    head, chunks = peek(as_utf8(path, data.encoding, table=True), CHUNK)
+    first_lines = head.decode(errors="replace").split("\n", _HEADER_LINES)[:_HEADER_LINES]
+    header = find_header([line.replace("\r", "") for line in first_lines], usual_delimiter, data)
+    if header is None:
+        return
+    names = _column_names(header, path)
+    # With one column, no delimiter was seen, and a comma in a row can only be part of its text.
+    if len(names) == 1 and not data.delimiter:
+        header.delimiter = _NO_DELIMITER
+    crlf = first_lines[header.at].endswith("\r")
+    source = _Lines(chunks, header.at + 1, crlf, data.max_record_bytes)
+    needed = max(at for at, name in enumerate(header.names, 1) if name)
+    unnamed = [name for name, given in zip(names, header.names, strict=True) if not given]
+
+    for number, cells, size in _records(source, header, path):
+        place = f"line {number}"
+        if isinstance(cells, str):
+            yield place, cells, 0
+        elif len(names) > 1 and (cells == header.names or not any(map(str.strip, cells))):
+            continue  # a spreadsheet's empty row, or the header of a second file joined on
+        elif len(cells) < needed or any(cells[len(names) :]):
+            hint = f"; quote a cell that holds {header.delimiter!r}" if len(cells) > needed else ""
+            yield place, f"the header has {len(names)} columns, this row {len(cells)}{hint}", 0
+        else:
+            fields = TableCells(zip(names, cells, strict=False))
+            for name in unnamed:
+                if fields.get(name) == "":
+                    del fields[name]
+            yield place, fields, size
+
+
+def _column_names(header: Header, path: Path) -> list[str]:
+    names = [name or f"column {at}" for at, name in enumerate(header.names, 1)]
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise DataError(f"{path}, line {header.at + 1}: {times} columns are named {name!r}.")
+    return names
+
+
+class _Lines:
+    """The lines of one record at a time, as csv.reader asks for them while a cell is open."""
+
+    def __init__(self, chunks: Iterable[bytes], skip: int, crlf: bool, limit: int) -> None:
+        self._source = islice(enumerate(lines(chunks, limit), 1), skip, None)
+        self._crlf, self._limit = crlf, limit
+        self.ahead: deque[Numbered] = deque()  # read, and put back
+        self.taken: list[Numbered] = []  # by the current record
+        self.size = 0
+
+    def pull(self) -> Numbered | None:
+        return self.ahead.popleft() if self.ahead else next(self._source, None)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if not (entry := self.pull()):
+            raise StopIteration
+        if not self.taken and isinstance(entry[1], bytes):  # a joined file's mark
+            entry = entry[0], entry[1].removeprefix(codecs.BOM_UTF8)
+        self.taken.append(entry)
+        line = entry[1]
+        if isinstance(line, Overlong) or self.size + len(line) > self._limit:
+            raise BadRecord(too_large(self._limit))
+        self.size += len(line) + 1
+        try:
+            # Where rows end in CRLF, so do the lines inside a cell.
+            return (line.removesuffix(b"\r") if self._crlf else line).decode() + "\n"
+        except UnicodeDecodeError as error:
+            raise BadRecord(not_utf8(error)) from error
+
+
+def _records(
+    source: _Lines, header: Header, path: Path
+) -> Iterator[tuple[int, list[str] | str, int]]:
+    """Each record's first line, its cells or its fault, and its size."""
+    reader = csv.reader(
+        source, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+    )
+    while True:
+        source.taken, source.size = [], 0
+        try:
+            cells = next(reader, None)
+        except BadRecord as error:
+            yield source.taken[0][0], str(error), 0
+            if not _skip_open_cell(source, header.delimiter):
+                raise DataError(f"{path}, line {source.taken[0][0]}: {_BAD_QUOTES}.") from error
+            continue
+        except csv.Error as error:
+            (number, line), *others = source.taken
+            if header.delimiter == "\t" and isinstance(line, bytes):
+                # Many TSV files quote nothing, so the quote is text.
+                source.ahead.extendleft(reversed(others))
+                yield number, line.decode().removesuffix("\r").split("\t"), len(line)
+            elif others:  # skipping it could lose good rows, or make rows of its pieces
+                raise DataError(f"{path}, line {number}: {_BAD_QUOTES}.") from error
+            else:
+                yield number, _BARE_RETURN if "new-line" in str(error) else _BAD_QUOTES, 0
+            continue
+        if cells is None:
+            return
+        number, line = source.taken[0]
+        if isinstance(line, bytes) and line.strip():
+            yield number, cells, source.size
+
+
+def _skip_open_cell(source: _Lines, delimiter: str) -> bool:
+    """Move past a refused record, which ends where its quotes are even. False if that is unsure."""
+    entry = source.pull()  # first, since that completes the count of an overlong line
+    quotes = sum(_quotes(line) for _, line in source.taken)
+    while quotes % 2:
+        if entry is None:
+            return False
+        line, entry = entry[1], source.pull()
+        quotes += _quotes(line)
+        if isinstance(line, bytes) and quotes % 2 == 0:
+            # If the odd quote was a stray one, this one opens a cell, and good rows lay between.
+            after = line.replace(b'""', b"").partition(b'"')[2].decode(errors="replace")
+            if after[:1] not in ("", "\r", delimiter):
+                return False
+    if entry:
+        source.ahead.appendleft(entry)
+    return True
+
+
+def _quotes(line: bytes | Overlong) -> int:
+    return line.quotes if isinstance(line, Overlong) else line.count(b'"')

@@ -1,0 +1,248 @@
+"""JSON files. The content, not the name, says whether a record is a line or spans lines.
+
+The json module parses every record; the code here only finds where each ends. ijson cannot do
+that: it refuses NaN, has no size limit, and its C back end silently changes lone surrogates.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, count
+from pathlib import Path
+from typing import Any
+
+from seqtool.config import DataConfig
+from seqtool.data.cells import kind_of
+from seqtool.data.readers.raw_rows import MAX_DEPTH, TOO_DEEP, RawRow, not_utf8, too_large
+from seqtool.data.readers.streams import CHUNK, Overlong, as_utf8, lines, peek
+from seqtool.errors import BadRecord, DataError
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_PADDING = " \t\r\ufeff\x1a"  # with the marks that joining Windows files leaves between lines
+_OPENS_RECORDS = re.compile(r'\[\s*([{"]|$)')
+_BETWEEN = re.compile(r"[ \t\r\n,\x1a]*")
+_IN_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*)*', re.DOTALL)
+_STRUCTURE = re.compile(r'[\[\]{}"]')
+_END_OF_SCALAR = re.compile(r'[\[\]{}",\s]')
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise BadRecord(f"the key {key[:80]!r} appears more than once")
+    return fields
+
+
+# Not strict: a raw tab inside a string can only mean a tab.
+DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, strict=False)
+
+
+def too_deep(raw: bytes) -> bool:
+    """Whether JSON text nests beyond the limit, found without parsing it."""
+    if len(raw) <= MAX_DEPTH or raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
+        return False
+    marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    return MAX_DEPTH + 1 in accumulate(map(_STEPS.__getitem__, brackets))
+
+
+def _as_fields(value: Any) -> dict[str, Any] | str:
+    if isinstance(value, dict):
+        return value
+    return f'a record is a JSON object, such as {{"text": "..."}}, but this is {kind_of(value)}'
+
+
+def syntax_fault(error: ValueError) -> str:
+    if isinstance(error, BadRecord):
+        return str(error)
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    return "a number has too many digits"
+
+
+def read_json(path: Path, data: DataConfig) -> Iterator[RawRow]:
+    head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
+    if _spans_lines(head.decode(errors="replace").strip()):
+        return _read_values(chunks, path, data.max_record_bytes)
+    return _read_lines(chunks, data.max_record_bytes)
+
+
+def _spans_lines(head: str) -> bool:
+    """Whether a file that starts so is an array, or objects printed over several lines."""
+    first, _, rest = head.partition("\n")
+    try:
+        end = DECODER.raw_decode(head)[1]
+    except (ValueError, RecursionError):  # broken, or longer than the head
+        return first.strip() == "{" or bool(_OPENS_RECORDS.match(first))
+    if head.startswith("["):
+        return end > len(first) or not rest
+    return head.startswith("{") and end > len(first)
+
+
+def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+    decode = DECODER.raw_decode
+    for number, line in enumerate(lines(chunks, limit), 1):
+        place = f"line {number}"
+        if isinstance(line, Overlong):
+            yield place, too_large(limit), 0
+            continue
+        if too_deep(line):
+            yield place, TOO_DEEP, 0
+            continue
+        try:
+            text = line.decode().strip(_PADDING)
+            if not text:
+                continue
+            value, end = decode(text)
+        except UnicodeDecodeError as error:
+            yield place, not_utf8(error), 0
+        except ValueError as error:
+            yield place, syntax_fault(error), 0
+        else:
+            if end == len(text) or text[end:] == ",":
+                yield place, _as_fields(value), len(line)
+            else:
+                yield place, f"not valid JSON: more follows the record at column {end + 1}", 0
+
+
+def _read_values(chunks: Iterable[bytes], path: Path, limit: int) -> Iterator[RawRow]:
+    """An array, or objects that span lines. Most records lie whole in the buffer.
+
+    Of one that does not, only brackets and quotes are followed, so the limits apply before its end.
+    """
+    cursor = _Cursor(chunks, path)
+    in_array = cursor.next_character() == "["
+    if in_array:
+        cursor.advance(cursor.at + 1)
+    for row in count():
+        character = cursor.next_character()
+        if in_array and character == "]":
+            cursor.advance(cursor.at + 1)
+            if cursor.next_character():
+                raise cursor.fault("more follows the end of the JSON array")
+            return
+        if not character:
+            if in_array:
+                raise cursor.fault("the file is truncated: its JSON array is never closed")
+            return
+        place = f"line {cursor.line}, row {row}"
+        if found := _in_buffer(cursor, limit):
+            yield place, *found
+        else:
+            yield from _across_buffers(cursor, place, limit)
+
+
+class _Cursor:
+    """A position in the decoded file, of which one chunk is held."""
+
+    def __init__(self, chunks: Iterable[bytes], path: Path) -> None:
+        self._texts = codecs.iterdecode(chunks, "utf-8")
+        self.path = path
+        self.buffer = ""
+        self.at = 0
+        self.line = 1
+
+    def advance(self, to: int) -> None:
+        self.line += self.buffer.count("\n", self.at, to)
+        self.at = to
+
+    def refill(self) -> bool:
+        """Drop what is behind, and add a chunk. False at the end of the file."""
+        try:
+            text = next(self._texts, "")
+        except UnicodeDecodeError as error:
+            self.line += error.object.count(b"\n", 0, error.start)
+            raise self.fault(not_utf8(error)) from error
+        self.buffer, self.at = self.buffer[self.at :] + text, 0
+        return bool(text)
+
+    def next_character(self) -> str:
+        """Move to the next value or closing bracket. Empty at the end of the file."""
+        while True:
+            self.advance(_end_of(_BETWEEN, self.buffer, self.at))
+            if self.at < len(self.buffer) or not self.refill():
+                return self.buffer[self.at : self.at + 1]
+
+    def fault(self, cause: str, line: int | None = None) -> DataError:
+        return DataError(f"{self.path}, line {line or self.line}: {cause}.")
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    found = pattern.match(text, start)
+    return found.end() if found else start
+
+
+def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any], int] | None:
+    """The next record and its size, if it is sound and all in the buffer."""
+    try:
+        value, end = DECODER.raw_decode(cursor.buffer, cursor.at)
+    except (ValueError, RecursionError):
+        return None
+    raw = cursor.buffer[cursor.at : end].encode()
+    if not isinstance(value, dict) or len(raw) > limit or too_deep(raw):
+        return None
+    cursor.advance(end)
+    return value, len(raw)
+
+
+def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[RawRow]:
+    first_line = cursor.line
+    held: list[str] = []
+    size = 0
+    pieces = _pieces_of_value(cursor)
+    for piece, depth in pieces:
+        held.append(piece)
+        size += len(piece.encode())
+        if size > limit or depth > MAX_DEPTH:
+            held.clear()
+            yield place, TOO_DEEP if depth > MAX_DEPTH else too_large(limit), 0
+            deque(pieces, maxlen=0)  # only a caller that goes on pays for finding its end
+            return
+    try:
+        value = DECODER.decode("".join(held))
+    except json.JSONDecodeError as error:
+        # Where the next record starts is now a guess, so skipping this one could lose others.
+        cause = f"not valid JSON: {error.msg.removesuffix(' at')}"
+        raise cursor.fault(cause, first_line + error.lineno - 1) from error
+    except ValueError as error:
+        yield place, syntax_fault(error), 0
+    else:
+        yield place, _as_fields(value), size
+
+
+def _pieces_of_value(cursor: _Cursor) -> Iterator[tuple[str, int]]:
+    """Move past one value. Yields its text a buffer at a time, with the deepest nesting so far."""
+    line, depth, deepest = cursor.line, 0, 0
+    in_string = done = False
+    is_scalar = cursor.buffer[cursor.at] not in '[{"'
+    while True:
+        text, at = cursor.buffer, cursor.at
+        while at < len(text) and not done:
+            if is_scalar:
+                mark = _END_OF_SCALAR.search(text, at)
+                at, done = (mark.start(), True) if mark else (len(text), False)
+            elif in_string:
+                at = _end_of(_IN_STRING, text, at)
+                if text[at : at + 1] != '"':
+                    break  # a last backslash stays in the buffer, to meet what it escapes
+                at, in_string, done = at + 1, False, depth == 0
+            elif mark := _STRUCTURE.search(text, at):
+                at, in_string = mark.end(), mark[0] == '"'
+                depth += (mark[0] in "[{") - (mark[0] in "]}")
+                deepest = max(deepest, depth)
+                done = depth == 0 and not in_string
+            else:
+                at = len(text)
+        piece = text[cursor.at : at]
+        cursor.advance(at)
+        yield piece, deepest
+        if done:
+            return
+        if not cursor.refill():
+            raise cursor.fault("the file is truncated, or a quote or bracket is never closed", line)

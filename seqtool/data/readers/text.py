@@ -1,0 +1,67 @@
+"""Plain text: a file is one document, or one for each line or paragraph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+from seqtool.config import DataConfig
+from seqtool.data.readers.raw_rows import RawRow, not_utf8, too_large
+from seqtool.data.readers.streams import Overlong, as_utf8, lines
+
+
+def read_text(path: Path, data: DataConfig) -> Iterator[RawRow]:
+    chunks, limit = as_utf8(path, data.encoding), data.max_record_bytes
+    if data.split_on == "line":
+        return _by_line(chunks, limit)
+    if data.split_on == "blank_line":
+        return _by_paragraph(chunks, limit)
+    return _whole(chunks, limit)
+
+
+def _whole(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+    content = bytearray()
+    for chunk in chunks:
+        content += chunk
+        if len(content) > limit:
+            hint = "; data.split_on=line or blank_line reads the file as many documents"
+            yield "", too_large(limit) + hint, 0
+            return
+    if content.strip():
+        yield _document(bytes(content), None)
+
+
+def _by_line(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+    for number, line in enumerate(lines(chunks, limit), 1):
+        if isinstance(line, Overlong):
+            yield f"line {number}", too_large(limit), 0
+        elif line.strip():
+            yield _document(line.removesuffix(b"\r"), number)
+
+
+def _by_paragraph(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+    held: list[bytes] = []
+    first = size = 0
+    for number, line in enumerate(chain(lines(chunks, limit), [b""]), 1):
+        if isinstance(line, bytes) and not line.strip():
+            if held:
+                yield _document(b"\n".join(held).removesuffix(b"\r"), first)
+            held, first, size = [], 0, 0
+        elif size <= limit:  # else this is the rest of a paragraph that was refused
+            size += bool(held) + (limit + 1 if isinstance(line, Overlong) else len(line))
+            first = first or number
+            if isinstance(line, Overlong) or size > limit:
+                held = []
+                yield f"line {first}", too_large(limit), 0
+            else:
+                held.append(line)
+
+
+def _document(content: bytes, line: int | None) -> RawRow:
+    try:
+        text = content.decode().replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        line = (line or 1) + content.count(b"\n", 0, error.start)
+        return f"line {line}", not_utf8(error), 0
+    return f"line {line}" if line else "", {"text": text}, len(content)

@@ -1,0 +1,67 @@
+"""Find the prompt that a pair's sides share, and what is amiss with the sides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from seqtool.data.chat import Message
+from seqtool.data.tokenizer import common_length
+from seqtool.types import Shape
+
+_ASSISTANT_MARK = "\n\nAssistant:"
+
+
+def implicit_prompt_length(chosen: str, rejected: str) -> int:
+    """The common prefix, cut back to its last assistant mark, else to the end of a word."""
+    common = chosen[: common_length(chosen, rejected)]
+    if (mark := common.rfind(_ASSISTANT_MARK)) >= 0:
+        return mark + len(_ASSISTANT_MARK)
+    end = len(common)
+    if chosen == rejected or chosen[end : end + 1].strip() or rejected[end : end + 1].strip():
+        # The sides part inside a word. Equal sides keep their last word, to have a score.
+        end = len(common.rstrip()) if chosen == rejected else end
+        while end and not common[end - 1].isspace():
+            end -= 1
+    return len(common[:end].rstrip())
+
+
+def implicit_prompt_turns(chosen: list[Message], rejected: list[Message]) -> int:
+    """How many whole messages the sides share. Equal sides keep their last one."""
+    return max(len(chosen) - 1, 0) if chosen == rejected else common_length(chosen, rejected)
+
+
+def side_flags(shape: Shape, sides: Sequence[Any], blank: Sequence[bool]) -> dict[str, str]:
+    """`sides` are what follows the prompt, and `blank` tells which of them say nothing."""
+    flags = {}
+    if shape == "pair" and sides[0] == sides[1]:
+        flags["identical-pair"] = "chosen and rejected are the same"
+    if any(blank):
+        names = [side_name(shape, index) for index, empty in enumerate(blank) if empty]
+        flags["empty-side"] = f"empty or blank: {', '.join(names[:8])}"
+    return flags
+
+
+def side_name(shape: Shape, index: int) -> str:
+    if shape == "pair":
+        return ("chosen", "rejected")[index]
+    return f"completions[{index}]" if shape == "group" else "completion"
+
+
+def says_nothing(messages: list[Message]) -> bool:
+    """No assistant message has text, reasoning or a tool call."""
+    return not any(
+        _has_substance(value)
+        for message in messages
+        if message["role"] == "assistant"
+        for key, value in message.items()
+        if key not in ("role", "name")
+    )
+
+
+def _has_substance(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_substance, value))
+    if isinstance(value, dict) and value.get("type") == "text":
+        value = value.get("text")
+    return bool(value.strip() if isinstance(value, str) else value)

@@ -1,0 +1,195 @@
+"""From a row to a typed Record."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from seqtool.config import DataConfig
+from seqtool.data import chat
+from seqtool.data.cells import TableCells, as_label, as_list, as_text, has_entries, optional
+from seqtool.data.chat import Message
+from seqtool.data.columns import ColumnMap
+from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, pairs, token_rows
+from seqtool.errors import BadRecord
+from seqtool.types import Row, Shape
+
+# As JSON, or as Python prints them, which is what pandas writes.
+_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(\[)?\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+
+
+class RecordReader:
+    def __init__(self, data: DataConfig) -> None:
+        self._data = data
+        self._columns = ColumnMap(data.columns)
+
+    def read(self, row: Row) -> Record:
+        """Raises BadRecord."""
+        if row.error is not None:
+            raise BadRecord(row.error)
+        form, cells = self._columns.read(row.fields)
+        match form:
+            case "text" if self._data.format == "harmony":
+                conversation = chat.conversation_from_harmony(as_text(cells["text"], "text"))
+                return ChatRecord("chat", [conversation])
+            case "text":
+                return TextRecord("text", as_text(cells["text"], "text"))
+            case "chat" | "sharegpt":
+                return self._chat("messages" if form == "chat" else "conversations", cells, row)
+            case "input_ids" | "tokens":
+                return token_rows.read_ids(cells, form, self._data)
+            case "prompt_ids":
+                return token_rows.read_prompt_ids(cells, self._data)
+            case "alpaca":
+                output = as_text(cells["output"], "output")
+                return self._continuation("completion", _alpaca_prompt(cells), [output], cells, row)
+            case "completion":
+                sides = [cells["completion"]]
+                return self._continuation("completion", _prompt(cells), sides, cells, row)
+            case "group":
+                return self._group(cells, row)
+            case _:
+                sides = [cells["chosen"], cells["rejected"]]
+                if all(map(token_rows.is_token_side, sides)):
+                    return token_rows.read_token_pair(sides, self._data)
+                return self._continuation("pair", _prompt(cells), sides, cells, row)
+
+    def _chat(self, key: str, cells: dict[str, Any], row: Row) -> Record:
+        messages = chat.read_messages(as_list(cells[key], key))
+        unanswered = messages and messages[-1]["role"] != "assistant"
+        has_reply = has_entries(cells, "completion") or has_entries(cells, "completions")
+        if unanswered and has_reply and not self._data.columns.messages:
+            raise BadRecord(
+                f"{key!r} ends without a reply, and the record has a completion. If they are its "
+                f"prompt, set data.columns.prompt={key}; if not, data.columns.messages={key}."
+            )
+        return ChatRecord("chat", [_conversation(messages, 0, cells, row)])
+
+    def _group(self, cells: dict[str, Any], row: Row) -> Record:
+        sides = as_list(cells["completions"], "completions")
+        if not sides:
+            raise BadRecord("'completions' is empty.")
+        record = self._continuation("group", _prompt(cells), sides, cells, row)
+        record.label = as_label(optional(cells, "label"), len(sides))
+        return record
+
+    def _continuation(
+        self, shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], row: Row
+    ) -> Record:
+        """A prompt (None if implicit) and what follows it: strings, messages or ids."""
+        prompt, *sides = (_parsed(value, row) for value in (prompt, *sides))
+        if _holds_ids(prompt):
+            return token_rows.continue_ids(shape, prompt, sides, cells, self._data)
+        if any(isinstance(value, list | dict) for value in (prompt, *sides)):
+            return _of_messages(shape, prompt, sides, cells, row)
+        if has_entries(cells, "images"):
+            raise BadRecord("images need a prompt made of messages, and this one is plain text.")
+        texts = [as_text(side, pairs.side_name(shape, i)) for i, side in enumerate(sides)]
+        if prompt is None:
+            length = pairs.implicit_prompt_length(*texts)
+            prompt, texts = texts[0][:length], [text[length:] for text in texts]
+        flags = pairs.side_flags(shape, texts, [not text.strip() for text in texts])
+        prompt = as_text(prompt, "prompt")
+        if str(cells.get("system", "")).strip() not in prompt:
+            flags["dropped-content"] = "a plain prompt has no place for the system prompt"
+        if has_entries(cells, "history"):
+            flags["dropped-content"] = "a plain prompt has no place for 'history'"
+        if has_entries(cells, "tools"):
+            flags["dropped-tools"] = "a plain prompt has no place for tool definitions"
+        return PromptRecord(shape, prompt, texts, flags=flags)
+
+
+def _parsed(value: Any, row: Row) -> Any:
+    """Messages that a CSV cell holds as JSON. In other files, text that looks so is text."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, tuple) else _unwrapped(value)
+    if isinstance(row.fields, TableCells) and (opening := _LOOKS_LIKE_MESSAGES.match(value)):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            if opening[1]:
+                raise BadRecord(
+                    f"the cell {value[:30]!r}... starts as a list of messages, but is not valid "
+                    "JSON. Write it with json.dumps, or save the data as JSONL."
+                ) from None
+    return value
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _holds_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+
+
+def _prompt(cells: dict[str, Any]) -> Any:
+    """The explicit prompt in any of its spellings, or None."""
+    if "prompt" in cells:
+        return cells["prompt"]
+    for key in ("messages", "conversations"):
+        if key in cells:
+            return as_list(cells[key], key)
+    return _alpaca_prompt(cells) if "instruction" in cells else None
+
+
+def _alpaca_prompt(cells: dict[str, Any]) -> str:
+    if has_entries(cells, "history"):
+        raise BadRecord("Alpaca's 'history' has no place in a plain prompt. Write it as messages.")
+    pieces = (as_text(cells.get(key, ""), key) for key in ("system", "instruction", "input"))
+    return "".join(f"{piece}\n\n" for piece in pieces if piece)
+
+
+def _of_messages(
+    shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], row: Row
+) -> ChatRecord:
+    replies = [_messages(s, "assistant", pairs.side_name(shape, i)) for i, s in enumerate(sides)]
+    context = [] if prompt is None or prompt == "" else _messages(prompt, "user", "prompt")
+    if context and all(reply[: len(context)] == context for reply in replies):
+        shared = len(context)  # the sides repeat the prompt
+    elif not context or (isinstance(prompt, str) and all(map(_is_whole_chat, replies))):
+        shared = _prompt_turns(shape, context, replies)
+        context = replies[0][:shared]
+    else:
+        shared = 0
+        if context[-1]["role"] == "assistant" and "prompt" not in cells:
+            raise BadRecord(
+                "the record's shape is ambiguous: beside 'chosen' and 'rejected' it has messages "
+                "that end with a reply, so they are no prompt. Remove one or the other."
+            )
+    replies = [reply[shared:] for reply in replies]
+    flags = pairs.side_flags(shape, replies, [pairs.says_nothing(reply) for reply in replies])
+    chats = [_conversation(context + reply, len(context), cells, row) for reply in replies]
+    return ChatRecord(shape, chats, flags=flags)
+
+
+def _is_whole_chat(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "developer", "user")
+
+
+def _prompt_turns(shape: Shape, question: list[Message], chats: list[list[Message]]) -> int:
+    """Where the prompt ends in sides that are whole chats. `question` copies one of its turns."""
+    shared = min(pairs.implicit_prompt_turns(chats[0], other) for other in chats[1:] or chats)
+    if not question:
+        return shared if shape == "pair" else 0
+    asked = str(question[0]["content"]).strip()
+    if not any(str(turn["content"]).strip() == asked for turn in chats[0][:shared]):
+        raise BadRecord("'prompt' is not among the messages that its continuations start with.")
+    return shared
+
+
+def _messages(value: Any, role: str, key: str) -> list[Message]:
+    if isinstance(value, str):
+        value = {"role": role, "content": as_text(value, key)}
+    messages = [value] if isinstance(value, dict) else as_list(value, key)
+    return chat.read_messages(messages) if messages else []
+
+
+def _conversation(
+    messages: list[Message], first_scored: int, cells: dict[str, Any], row: Row
+) -> chat.Conversation:
+    system, tools, images = (optional(cells, key) for key in ("system", "tools", "images"))
+    if isinstance(images, str) and images.startswith("["):
+        images = as_list(images, "images")
+    return chat.Conversation(messages, system, tools, images, row.folder, first_scored)

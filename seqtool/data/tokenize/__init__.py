@@ -1,0 +1,1 @@
+"""From typed records to examples that fit the model. Start at `encoder`."""

@@ -1,0 +1,280 @@
+"""From rows to examples that fit the model.
+
+Row -> Record (shapes) -> TokenizedSequences (texts, chat, token_rows) -> EncodedRecord
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+from seqtool.config import DataConfig, ProtocolConfig
+from seqtool.config.fields import Binds, bound_settings
+from seqtool.data import chat
+from seqtool.data.blocks import in_blocks
+from seqtool.data.cells import IdOutOfRange
+from seqtool.data.columns import named_columns
+from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
+from seqtool.data.records.shapes import RecordReader
+from seqtool.data.tokenize.parts import PartBuilder
+from seqtool.data.tokenize.settings import resolve_settings
+from seqtool.data.tokenize.texts import TextEncoder
+from seqtool.data.tokenize.truncation import fit
+from seqtool.data.tokenize.windows import lay_out
+from seqtool.data.tokenizer import TextTokenizer
+from seqtool.errors import BadRecord, ConfigError
+from seqtool.types import EncodedRecord, Part, Purpose, Row, TokenizedSequence, TokenizerInfo
+
+
+class Encoder:
+    """Tokenises records for one model and purpose. It keeps nothing from one call to the next.
+
+    With `offsets`, a part's `spans` index the document, the prompt joined to the completion, or
+    the rendered chat. Raises ConfigError for settings that cannot work with this model.
+    """
+
+    def __init__(
+        self,
+        vocabulary: TokenizerInfo,
+        data: DataConfig,
+        protocol: ProtocolConfig,
+        purpose: Purpose,
+        offsets: bool = False,
+    ) -> None:
+        tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
+        if offsets and tokenizer is not None and not tokenizer.has_offsets:
+            raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")
+        self._vocabulary, self._data, self._protocol = vocabulary, data, protocol
+        self._purpose, self._offsets, self._tokenizer = purpose, offsets, tokenizer
+        self._settings = resolve_settings(data, protocol, purpose, vocabulary.context, tokenizer)
+        self._reader = RecordReader(data)
+        self._texts = (
+            TextEncoder(tokenizer, protocol, self._settings, offsets) if tokenizer else None
+        )
+        self._builder = PartBuilder(tokenizer, protocol.words, offsets)
+
+    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
+        """The rows to `encode`, a bounded block at a time."""
+        return in_blocks(self.prepare(rows), scale, self._has_images)
+
+    def _has_images(self, row: Row) -> bool:
+        if self._vocabulary.processor is None:
+            return False
+        try:
+            record = self._read(row)
+        except BadRecord:
+            return False
+        return isinstance(record, ChatRecord) and any(side.has_images for side in record.sides)
+
+    def prepare(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """The rows as they are, or where the protocol joins them: each bad one, then the rest."""
+        if self._protocol.join is None:
+            yield from rows
+            return
+        texts: list[str] = []
+        joined, size = None, 0
+        for row in rows:
+            try:
+                record = self._read(row)
+            except BadRecord as error:
+                yield replace(row, error=str(error))
+                continue
+            assert isinstance(record, TextRecord)
+            texts.append(record.text)
+            size += row.size
+            if joined is None:
+                joined = row
+            elif self._purpose == "score":
+                raise ConfigError(
+                    f"protocol={self._protocol.name} joins all rows into one text, so they have "
+                    "no scores of their own. Use protocol=default, or eval-ppl."
+                )
+        if joined is not None and len(texts) > 1:
+            text = self._protocol.join.join(texts)
+            place = f"{joined.place} and the {len(texts) - 1:,} rows joined to it"
+            texts.clear()
+            fields = {self._data.columns.text or "text": text}
+            joined = Row(joined.index, place, fields, size=size)
+        if joined is not None:
+            yield joined
+
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
+        """One result for each row, in order. A bad record has `error` set."""
+        results = [EncodedRecord(row) for row in rows]
+        by_kind: dict[type, list[tuple[EncodedRecord, Any]]] = {}
+        for result in results:
+            try:
+                record = self._read(result.row)
+            except BadRecord as error:
+                _fail(result, error)
+                continue
+            result.shape, result.label, result.flags = record.shape, record.label, record.flags
+            by_kind.setdefault(type(record), []).append((result, record))
+        for members in by_kind.values():
+            tokenised = self._tokenise([record for _, record in members])
+            for (result, record), parts in zip(members, tokenised, strict=True):
+                try:
+                    if isinstance(parts, BadRecord):
+                        _fail(result, parts)
+                    else:
+                        result.parts = self._finish(record, parts)
+                except BadRecord as error:
+                    _fail(result, error)
+        return results
+
+    def protocol(self) -> dict[str, Any]:
+        """The protocol as resolved, with a fingerprint of its rules.
+
+        The fingerprint is the same for any tokenizer and model: where the window is the model's
+        own, or the stride all that fits, it covers that rule and not the number it comes to.
+        """
+        settings, asked = self._settings, self._protocol
+        resolved = {**asdict(asked), "window": settings.window, "stride": settings.stride}
+        identity = {
+            **resolved,
+            "name": None,
+            "window": settings.window if asked.window or self._data.max_length else None,
+            "stride": None if asked.stride == settings.window else asked.stride,
+        }
+        return {**resolved, "fingerprint": _digest(identity)}
+
+    def settings(self) -> dict[str, Any]:
+        """Every resolved setting that affects tokens or targets, by its config name."""
+        protocol, tokenizer = self.protocol(), self._tokenizer
+        del protocol["name"], protocol["fingerprint"]
+        template = getattr(self._vocabulary.tokenizer, "chat_template", None) or getattr(
+            self._vocabulary.processor, "chat_template", None
+        )
+        return {
+            **{f"protocol.{key}": value for key, value in protocol.items()},
+            **bound_settings(self._data, Binds.TOKENS, prefix="data."),
+            "data.max_length": self._settings.max_length,
+            "data.truncate": self._settings.truncate,
+            "text_is_cut": self._settings.cuts_text,
+            "data.append_eos": self._settings.append_eos,
+            "data.columns": named_columns(self._data.columns),
+            "data.format": "harmony" if self._data.format == "harmony" else None,
+            "start_token": self._settings.opening[0] if self._settings.opening else None,
+            "tokenizer_adds_bos": bool(tokenizer and tokenizer.head),
+            "chat_template": _digest(template) if template else None,
+        }
+
+    def _read(self, row: Row) -> Record:
+        record = self._reader.read(row)
+        if self._protocol.join is not None and not isinstance(record, TextRecord):
+            raise BadRecord(
+                f"protocol={self._protocol.name} joins plain text, and this is a {record.shape} "
+                "record. Use protocol=default."
+            )
+        if self._purpose == "eval" and record.shape == "pair":
+            assert not isinstance(record, TextRecord)
+            del record.sides[1:]
+        return record
+
+    def _tokenise(self, records: list[Any]) -> Sequence[list[TokenizedSequence] | BadRecord]:
+        """Records of one kind, in one batch."""
+        if isinstance(records[0], TokenRecord):
+            return [self._marked(record) for record in records]
+        if self._texts is None:
+            raise ConfigError(
+                "The data has text, and the model has no tokenizer, so it takes only token ids. "
+                "Name one with model.tokenizer."
+            )
+        if isinstance(records[0], TextRecord):
+            return self._texts.documents(records)
+        if isinstance(records[0], PromptRecord):
+            return self._texts.completions(records)
+        sides = iter(self._chats.encode([side for r in records for side in r.sides]))
+        return [_chat_parts(r, [next(sides) for _ in r.sides]) for r in records]
+
+    @cached_property
+    def _chats(self) -> chat.ChatEncoder:
+        assert self._tokenizer is not None
+        return chat.ChatEncoder(self._vocabulary, self._tokenizer, self._data, self._offsets)
+
+    def _marked(self, record: TokenRecord) -> list[TokenizedSequence]:
+        """Note the row's own BOS, which a cut keeps as it does a text's, and its last EOS."""
+        if self._tokenizer is None:
+            return record.sides
+        head = self._settings.reopening if record.is_document else self._tokenizer.head
+        has_head = all(part.tokens[: len(head)].tolist() == head for part in record.sides)
+        for part in record.sides:
+            part.head = len(head) if has_head else 0
+            if (eos := self._tokenizer.eos) is not None:
+                part.stops = tuple((part.targets & (part.tokens == eos)).nonzero()[0][-1:])
+        return record.sides
+
+    def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
+        for part in uncut:
+            self._check(record, part)
+        if isinstance(record, TextRecord):
+            parts = [self._document(uncut[0], record.flags)]
+        else:
+            parts = self._fitted(record, uncut)
+        if not any(part.num_targets for part in parts):
+            had_some = any(part.targets.any() for part in uncut)
+            cause = "no target is left within the limit" if had_some else "nothing is a target"
+            record.flags["no-targets"] = cause
+        return parts
+
+    def _check(self, record: Record, part: TokenizedSequence) -> None:
+        tokens, size = part.tokens, self._vocabulary.size
+        # As unsigned numbers, negative ids are too large as well.
+        if len(tokens) and tokens.view("u8").max() >= size:
+            wrong = tokens[tokens.view("u8") >= size][0]
+            raise IdOutOfRange(f"token id {wrong} is outside the model's 0 to {size - 1}.")
+        if self._tokenizer is None or isinstance(record, ChatRecord):
+            return
+        if len(tokens) > 2 and tokens[0] == tokens[1] == self._tokenizer.bos:
+            record.flags["double-bos"] = "the sequence starts with two BOS tokens"
+        if self._purpose == "train" and not part.stops and part.targets.any():
+            record.flags["missing-eos"] = "no EOS is a target, so the model never learns to stop"
+
+    def _document(self, uncut: TokenizedSequence, flags: dict[str, str]) -> Part:
+        settings, layout, length = self._settings, self._protocol.layout, len(uncut.tokens)
+        if settings.cuts_text and settings.max_length and length > settings.max_length:
+            length = fit([uncut], settings.max_length, settings.truncate, None, flags)[0][0].end
+        elif length <= settings.window and layout != "chunks":
+            return self._builder.whole(uncut)
+        windows = lay_out(layout, length, settings.window, settings.stride, len(settings.reopening))
+        return self._builder.cut(uncut, windows, settings.reopening)
+
+    def _fitted(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
+        settings, limit = self._settings, self._settings.max_length
+        if isinstance(record, TokenRecord):
+            limit = settings.max_ids
+            if record.is_document and settings.truncate == "left" and self._protocol.window:
+                limit = settings.window + 1
+        if limit is None or all(len(part.tokens) <= limit for part in uncut):
+            return [self._builder.whole(part) for part in uncut]
+        windows = fit(uncut, limit, settings.truncate, self._protocol.stride, record.flags)
+        head = uncut[0].tokens[: uncut[0].head]
+        return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+
+
+def _chat_parts(
+    record: ChatRecord, sides: list[chat.ChatTokens | BadRecord]
+) -> list[TokenizedSequence] | BadRecord:
+    parts: list[TokenizedSequence] = []
+    for side in sides:
+        if isinstance(side, BadRecord):
+            return side
+        record.flags.update(side.flags)
+        parts.append(side)
+    return parts
+
+
+def _fail(result: EncodedRecord, error: BadRecord) -> None:
+    result.error = str(error)
+    if isinstance(error, IdOutOfRange):
+        result.flags["id-out-of-range"] = result.error
+    elif isinstance(error, chat.ImageMismatch):
+        result.flags["image-mismatch"] = result.error
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

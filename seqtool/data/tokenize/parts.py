@@ -1,0 +1,147 @@
+"""Cut a part into its windows, and measure the text that ends up scored."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from seqtool.data.tokenize.truncation import holds_images
+from seqtool.data.tokenize.windows import Window
+from seqtool.data.tokenizer import TextTokenizer
+from seqtool.types import Bools, Example, Ints, Part, TokenizedSequence
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_COUNTED_AT_ONCE = 2**18
+# UTF-8's continuation bytes (0x80 to 0xBF), as byte-level and byte-fallback tokens spell them.
+_CONTINUATION = re.compile(r"(?:[\u0122-\u0143\u00a1-\u00ac\u00ae-\u00bf]|<0x[89AB][0-9A-F]>)")
+
+
+def size_of(text: str, words: str = "split") -> tuple[int, int]:
+    """Bytes and words. A long text is counted in slices, so that its words are never all held."""
+    if len(text) <= _COUNTED_AT_ONCE and words == "split":
+        return len(text.encode()), len(text.split())
+    num_bytes = num_words = 0
+    for start in range(0, len(text), _COUNTED_AT_ONCE):
+        piece = text[start : start + _COUNTED_AT_ONCE]
+        num_bytes += len(piece.encode())
+        parts_a_word = start > 0 and not (text[start - 1].isspace() or piece[0].isspace())
+        num_words += len(piece.split()) - parts_a_word
+    if words == "regex":  # `re.split` also gives an empty piece at each blank end
+        num_words += text[:1].isspace() + text[-1:].isspace() + (not text)
+    return num_bytes, num_words
+
+
+def padded_offsets(offsets: Ints, added: int, length: int, text: str) -> Ints:
+    """[length, 2] with an empty span for each token that was put before or after the text."""
+    if len(offsets) == length:
+        return offsets
+    padded = np.full((length, 2), len(text), np.int64)
+    padded[:added] = 0
+    padded[added : added + len(offsets)] = offsets
+    return padded
+
+
+class PartBuilder:
+    def __init__(self, tokenizer: TextTokenizer | None, words: str, spans: bool) -> None:
+        self._tokenizer, self._words, self._spans = tokenizer, words, spans
+
+    def whole(self, uncut: TokenizedSequence) -> Part:
+        example = Example(uncut.tokens, uncut.targets, uncut.images)
+        return self._part(uncut, [example], uncut.targets, uncut.size)
+
+    def cut(
+        self, uncut: TokenizedSequence, windows: list[Window], head: Sequence[int] | Ints
+    ) -> Part:
+        """`head` is put before each window that does not start the sequence."""
+        scored = np.zeros(len(uncut.tokens), np.bool_)
+        examples = []
+        for window in windows:
+            start, first, end = window
+            scored[first:end] = uncut.targets[first:end]
+            tokens = uncut.tokens[start:end]
+            if start and len(head):
+                tokens = np.concatenate([head, tokens])
+            targets = np.zeros(len(tokens), np.bool_)
+            targets[len(tokens) - len(scored[first:end]) :] = scored[first:end]
+            examples.append(Example(tokens, targets, _images(uncut, window, len(tokens))))
+        examples = [example for example in examples if example.targets.any()] or examples[:1]
+        kept = scored[uncut.targets]
+        part = self._part(uncut, examples, scored, uncut.size if kept.all() else None)
+        part.kept = None if kept.all() else kept
+        return part
+
+    def _part(
+        self,
+        uncut: TokenizedSequence,
+        examples: list[Example],
+        scored: Bools,
+        size: tuple[int, int] | None,
+    ) -> Part:
+        part = Part(examples)
+        if uncut.text is not None:
+            part.num_bytes, part.num_words = size or self._measure(uncut, uncut.text, scored)
+        if self._spans and uncut.offsets is not None:
+            part.spans = uncut.offsets[scored]
+        if uncut.channels is not None:
+            part.channels = [uncut.channels[index] for index in np.flatnonzero(scored)]
+        if uncut.sampler_logprobs is not None:
+            part.sampler_logprobs = uncut.sampler_logprobs[scored]
+        return part
+
+    def _measure(self, uncut: TokenizedSequence, text: str, scored: Bools) -> tuple[int, int]:
+        """Bytes and words of each run of scored tokens, summed. A stop token has neither."""
+        assert self._tokenizer is not None
+        scored = scored.copy()
+        scored[list(uncut.stops)] = False
+        runs = np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2)
+        offsets = self._offsets(uncut, text) if len(runs) else None
+        num_bytes = num_words = 0
+        for start, end in runs.tolist():
+            if offsets is None:
+                piece = self._tokenizer.decode(uncut.tokens[start:end])
+            else:
+                # From the end of the token before, so that a space that no token holds counts.
+                piece = text[offsets[start - 1, 1] : offsets[end - 1, 1]]
+                num_bytes += self._carried(uncut, offsets, start) - self._carried(
+                    uncut, offsets, end
+                )
+            size = size_of(piece, self._words)
+            num_bytes, num_words = num_bytes + size[0], num_words + size[1]
+        return num_bytes, num_words
+
+    def _offsets(self, uncut: TokenizedSequence, text: str) -> Ints | None:
+        """Few rows need offsets, so those that turn out to are tokenised again."""
+        if uncut.offsets is not None:
+            return uncut.offsets
+        assert self._tokenizer is not None
+        (again,) = self._tokenizer.encode([text], offsets=True)
+        own = uncut.tokens[uncut.added : uncut.added + len(again.ids)]
+        if again.offsets is None or not np.array_equal(own, again.ids):
+            return None
+        return padded_offsets(again.offsets, uncut.added, len(uncut.tokens), text)
+
+    def _carried(self, uncut: TokenizedSequence, offsets: Ints, position: int) -> int:
+        """Bytes from `position` on that belong to a character which an earlier token began."""
+        assert self._tokenizer is not None
+        if position == len(offsets) or offsets[position, 0] >= offsets[position - 1, 1]:
+            return 0
+        spelled = "".join(self._tokenizer.pieces(uncut.tokens[position : position + 3]))
+        count = at = 0
+        while count < 3 and (found := _CONTINUATION.match(spelled, at)):
+            count, at = count + 1, found.end()
+        return count
+
+
+def _images(uncut: TokenizedSequence, window: Window, length: int) -> dict[str, Tensor] | None:
+    if not uncut.images or not holds_images(uncut, window):
+        return None
+    kept = [*range(length - (window.end - window.start)), *range(window.start, window.end)]
+    return {
+        name: value[kept] if name.endswith("token_type_ids") else value
+        for name, value in uncut.images.items()
+    }

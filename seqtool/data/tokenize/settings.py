@@ -1,0 +1,132 @@
+"""Resolve the settings that decide tokens and targets, and refuse those that cannot work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from seqtool.config import DataConfig, ProtocolConfig
+from seqtool.config.fields import validate
+from seqtool.data.tokenizer import TextTokenizer
+from seqtool.errors import ConfigError
+from seqtool.types import Purpose
+
+_USUAL_WINDOW = 4096
+_LM_EVAL_WINDOW = 2048  # what lm-eval takes for a model that states no context
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSettings:
+    window: int
+    stride: int
+    opening: list[int]  # what is put before a document
+    reopening: list[int]  # and before each of its later windows
+    append_eos: bool
+    truncate: str
+    cuts_text: bool  # else a long document becomes windows, and loses nothing
+    max_length: int | None  # most tokens in an example that is not a window of text
+    max_ids: int | None  # the same for token rows, which are often one longer than the context
+
+
+def resolve_settings(
+    data: DataConfig,
+    protocol: ProtocolConfig,
+    purpose: Purpose,
+    context: int | None,
+    tokenizer: TextTokenizer | None,
+) -> TokenSettings:
+    validate(data, "data.")
+    validate(protocol, "protocol.")
+    _check_combinations(data, protocol)
+    if context is not None and data.max_length is not None and data.max_length > context + 1:
+        raise ConfigError(
+            f"data.max_length={data.max_length} is beyond the model's context of {context}."
+        )
+    has_eos = tokenizer is not None and tokenizer.eos is not None
+    if data.append_eos and tokenizer is not None and not has_eos:
+        raise ConfigError("data.append_eos=true, but the tokenizer has no EOS token.")
+    opening, reopening = _openings(protocol, tokenizer) if tokenizer else ([], [])
+    window = _window(data, protocol, purpose, context)
+    trains = purpose == "train"
+    truncate = data.truncate or ("right" if trains and protocol.join is None else "left")
+    return TokenSettings(
+        window=window,
+        stride=_stride(protocol, window, len(reopening)),
+        opening=opening,
+        reopening=reopening,
+        append_eos=has_eos and (trains if data.append_eos is None else data.append_eos),
+        truncate=truncate,
+        cuts_text=truncate != "left" and bool(data.truncate or data.max_length),
+        max_length=data.max_length or context,
+        max_ids=data.max_length or (context and context + 1),
+    )
+
+
+def _check_combinations(data: DataConfig, protocol: ProtocolConfig) -> None:
+    if data.squash and data.mask_left is None:
+        raise ConfigError("data.squash deletes the separators that data.mask_left names. Set it.")
+    if protocol.join is None:
+        return
+    clashes = {
+        f"data.group_by={data.group_by}": data.group_by is not None,
+        f"data.truncate={data.truncate}": data.truncate in ("right", "error"),
+    }
+    for setting, clash in clashes.items():
+        if clash:
+            raise ConfigError(
+                f"protocol={protocol.name} joins all rows into one text, so {setting} has no rows "
+                "to work on. Use protocol=default."
+            )
+
+
+def _openings(protocol: ProtocolConfig, tokenizer: TextTokenizer) -> tuple[list[int], list[int]]:
+    own, start = tokenizer.head, [] if tokenizer.start is None else [tokenizer.start]
+    repeated = own if protocol.layout in ("sliding", "chunks") else []
+    return {
+        "auto": (own or start, repeated),
+        "always": (own or start, own or start),
+        "never": ([], []),
+        "tokenizer": (own, repeated),
+        "prefix": (start + own, repeated),
+    }[protocol.bos]
+
+
+def _window(
+    data: DataConfig, protocol: ProtocolConfig, purpose: Purpose, context: int | None
+) -> int:
+    if protocol.window is not None:
+        if context is not None and protocol.window > context:
+            raise ConfigError(
+                f"protocol.window={protocol.window} is beyond the model's context of {context}. "
+                f"Set protocol.window={context} or less."
+            )
+        return protocol.window
+    limits = [context]
+    if data.max_length is not None:
+        # These layouts feed `window` tokens, and hold one more that is only a target.
+        limits.append(data.max_length - (protocol.layout in ("sliding", "rolling")))
+    if protocol.layout == "sliding" and not (
+        purpose == "train" and (data.truncate or data.max_length)
+    ):
+        limits.append(_USUAL_WINDOW)
+    unlimited = _LM_EVAL_WINDOW if protocol.layout == "rolling" else _USUAL_WINDOW
+    return min((limit for limit in limits if limit is not None), default=unlimited)
+
+
+def _stride(protocol: ProtocolConfig, window: int, head: int) -> int:
+    slides = protocol.layout in ("sliding", "rolling")
+    smallest = head + 1 if slides else max(head, 1) + (2 if protocol.layout == "chunks" else 1)
+    if window < smallest:
+        raise ConfigError(
+            f"A window of {window} has no room for a target. It must be at least {smallest}: "
+            "raise protocol.window or data.max_length."
+        )
+    most = window - head if slides else window
+    if protocol.layout == "chunks" and protocol.stride not in (None, window):
+        raise ConfigError(f"protocol={protocol.name} has disjoint chunks, so it takes no stride.")
+    if protocol.stride is not None and protocol.stride > most:
+        why = ", as BOS takes a place in each" if most < window else ""
+        raise ConfigError(
+            f"protocol.stride={protocol.stride} does not fit a window of {window}{why}. "
+            f"Set protocol.stride={most} or less."
+        )
+    return protocol.stride or most

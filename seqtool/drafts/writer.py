@@ -1,0 +1,59 @@
+"""`score.hidden_states=true`: store each record's EAGLE-3 features as it is scored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from seqtool.drafts import write_features
+from seqtool.errors import ConfigError
+from seqtool.types import Batch, EncodedRecord, Example
+
+
+@dataclass(frozen=True)
+class DraftFeatures:
+    folder: Path
+    layers: list[int]
+    writes: bool = True  # sequence-parallel peers hold the same states, and one of them writes
+
+    def write(
+        self,
+        records: Sequence[int],
+        examples: Sequence[Example],
+        batch: Batch,
+        states: list[Tensor],
+    ) -> None:
+        """`states` are the layers' outputs and then the head's input, each [B * T, H]."""
+        if not self.writes:
+            return
+        for record, example, path in zip(records, examples, batch.paths, strict=True):
+            *auxiliary, final = (state[path] for state in states)
+            write_features(
+                self.folder, record, example.tokens, example.targets, torch.cat(auxiliary, 1), final
+            )
+
+
+def draft_layers(given: list[int] | None, count: int) -> list[int]:
+    """The three of a model's `count` layers whose outputs are stored."""
+    layers = [1, count // 2 - 1, count - 4] if given is None else given
+    if len(layers) != 3 or len(set(layers)) != 3 or not all(0 <= n < count for n in layers):
+        raise ConfigError(
+            f"score.layers must be three different layers from 0 to {count - 1}, not {layers}. "
+            "Set them as in score.layers=[0,1,2]."
+        )
+    return layers
+
+
+def why_no_features(record: EncodedRecord) -> str | None:
+    if len(record.parts) > 1:
+        return f"score.hidden_states stores one sequence a record, and this is a {record.shape}."
+    if sum(1 for _ in record.examples()) > 1:
+        return (
+            "score.hidden_states stores one sequence a record, and this one needs several windows. "
+            "Raise protocol.window for text, or set data.truncate=right."
+        )
+    return None

@@ -1,0 +1,180 @@
+"""The one attention function that seqtool registers with transformers.
+
+The row's layout reaches it in place of the attention mask. Every layer passes its mask on, even in
+models that drop custom keyword arguments and when activation checkpointing runs a layer again, and
+the mask is also where a model states a layer's sliding window.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from seqtool.engine.attention.kernels import FLEX_OPTIONS, FlexKernel, Softmax, SpanKernel
+from seqtool.engine.attention.ulysses import attend_across
+from seqtool.engine.attention.visibility import Visibility
+from seqtool.engine.devices import is_out_of_memory
+
+NAME = "seqtool_packed"
+_HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "token_type_ids"}
+
+
+class Unsupported(Exception):
+    """The model does something that a fast path cannot."""
+
+
+def cause_of(error: Exception) -> str:
+    """Why a fast path failed, in one line."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    if PackedLayout.__name__ in str(error):  # the model took the layout for a tensor
+        return "it applies the attention mask itself"
+    if needs := re.search(r"out of resource.*Required: (\d+),? Hardware limit: ?(\d+)", str(error)):
+        return f"a kernel needs {needs[1]} bytes of shared memory, and the card has {needs[2]}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"
+
+
+class Fusion:
+    """How FlexAttention fares with one model on one card. A failure makes its blocks smaller.
+
+    When the smallest fail too, `failure` says why, and `give_up` is told.
+    """
+
+    def __init__(self, give_up: Callable[[str], None]) -> None:
+        self.level = 0  # an index into FLEX_OPTIONS
+        self.failure: str | None = None
+        self._give_up = give_up
+        self._untold: str | None = None  # why the blocks shrank, until they are seen to work
+
+    def step_down(self, error: Exception) -> None:
+        if self.level + 1 < len(FLEX_OPTIONS):
+            self.level += 1
+            self._untold = self._untold or cause_of(error)
+        else:
+            self.failure = cause_of(error)
+            self._give_up(self.failure)
+
+    def succeeded(self) -> None:
+        if why := self._untold:
+            logging.getLogger("seqtool").warning("fused_attention uses smaller blocks: %s.", why)
+            self._untold = None
+
+
+class PackedLayout:
+    """How one packed row is attended to. Its kernels are prepared once, and serve all layers."""
+
+    def __init__(
+        self,
+        visibility: Visibility,
+        device: torch.device,
+        fusion: Fusion | None,
+        group: ProcessGroup | None,
+    ) -> None:
+        self.visibility, self.device, self.fusion, self.group = visibility, device, fusion, group
+        # For each attention module that has run, its level of FLEX_OPTIONS, or None for spans.
+        # Activation checkpointing runs a layer again, which must then save the same tensors.
+        self.levels: dict[nn.Module, int | None] = {}
+
+    def with_window(self, window: int | None) -> PackedLayout:
+        if window is None or window > self.visibility.positions.max():
+            return self
+        visibility = replace(self.visibility, window=window)
+        windowed = PackedLayout(visibility, self.device, self.fusion, self.group)
+        windowed.levels = self.levels
+        return windowed
+
+    @cached_property
+    def _spans(self) -> SpanKernel:
+        return SpanKernel(self.visibility)
+
+    @cached_property
+    def _flex(self) -> FlexKernel:
+        return FlexKernel(self.visibility, self.device)
+
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
+    ) -> Tensor:
+        kernel = partial(self._kernel, module)
+        if self.group is None:
+            return kernel(query, key, value, softmax)
+        return attend_across(self.group, kernel, query, key, value, softmax)
+
+    def _kernel(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
+    ) -> Tensor:
+        if (level := self.levels.get(module)) is not None:
+            return self._flex(query, key, value, softmax, level)
+        fusion = self.fusion
+        while fusion is not None and fusion.failure is None and not softmax.dropout:
+            try:
+                output = self._flex(query, key, value, softmax, fusion.level)
+            except Exception as error:  # a new shape can compile anew, long after the self-check
+                if is_out_of_memory(error):
+                    raise
+                fusion.step_down(error)
+                continue
+            self.levels[module] = fusion.level
+            fusion.succeeded()
+            return output
+        self.levels[module] = None
+        return self._spans(query, key, value, softmax)
+
+
+_current: ContextVar[PackedLayout] = ContextVar("packed_layout")
+
+
+@contextmanager
+def packed_attention(text_config: Any, layout: PackedLayout) -> Iterator[None]:
+    """Within this block, the model that reads `text_config` attends by `layout`."""
+    # The public setter would also overwrite sub-configs, which could not then be put back.
+    own = text_config._attn_implementation_internal
+    text_config._attn_implementation_internal = NAME
+    token = _current.set(layout)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        text_config._attn_implementation_internal = own
+
+
+def _mask(local_size: int | None = None, use_vmap: bool = False, **unused: Any) -> PackedLayout:
+    if use_vmap:  # transformers' sign that the model adds a rule of its own to the mask
+        raise Unsupported("it has a mask rule of its own")
+    return _current.get().with_window(local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, PackedLayout):
+        raise Unsupported("it builds its own attention mask")
+    for name, other in others.items():
+        if isinstance(other, Tensor) and name not in _HARMLESS_TENSORS:
+            raise Unsupported(f"its attention takes `{name}`")
+    softmax = Softmax(scaling, dropout, softcap, s_aux)
+    return attention_mask.attend(module, query, key, value, softmax), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

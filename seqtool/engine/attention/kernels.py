@@ -1,0 +1,204 @@
+"""Two ways to attend over a packed row: SDPA span by span, and one FlexAttention call.
+
+Both take queries [1, heads, T, D] and keys and values [1, kv heads, T, D], and return
+[1, T, heads, D].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqtool.batching.padding import round_up
+from seqtool.engine.attention.visibility import Span, Visibility
+from seqtool.engine.devices import to_device
+
+_CACHED_MASK_CELLS = 2**23  # beyond this, masks are rebuilt in each layer to keep memory linear
+_FLEX_BLOCK = 128
+_KERNEL_BLOCKS = (
+    *("fwd_BLOCK_M", "fwd_BLOCK_N"),
+    *("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2"),
+)
+# FlexAttention's `kernel_options`, fastest first. torch's own need more shared memory than some
+# cards have: at head size 256 on an A10 or L4, and in fp32 on a T4.
+FLEX_OPTIONS: tuple[dict[str, int], ...] = (
+    {},
+    dict.fromkeys(_KERNEL_BLOCKS, 32) | {"num_stages": 2},
+    dict.fromkeys(_KERNEL_BLOCKS, 16) | {"num_stages": 1},
+)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """How a layer turns dot products into weights."""
+
+    scale: float | None = None
+    dropout: float = 0.0
+    cap: float | None = None
+    sinks: Tensor | None = None  # [heads] a logit that takes weight and has no value
+
+    @property
+    def is_plain(self) -> bool:
+        return self.cap is None and self.sinks is None
+
+
+class SpanKernel:
+    """Runs anywhere, and is the fast one on CPU."""
+
+    def __init__(self, visibility: Visibility) -> None:
+        self._visibility = visibility
+        self._spans: dict[bool, list[Span]] = {}
+        self._masks: dict[tuple[int, int, torch.dtype], tuple[Tensor | slice, Tensor]] = {}
+        self._cached_cells = 0
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        if softmax.is_plain not in self._spans:
+            fine = query.is_cpu and not torch.is_grad_enabled()
+            self._spans[softmax.is_plain] = list(self._visibility.spans(not softmax.is_plain, fine))
+        spans = self._spans[softmax.is_plain]
+        attend = _sdpa if softmax.is_plain else _by_hand
+        outputs = []
+        for span, queries in zip(
+            spans, query.split([s.end - s.start for s in spans], 2), strict=True
+        ):
+            keys, mask = self._keys_and_mask(span, query)
+            output = attend(queries, _take(key, keys), _take(value, keys), mask, softmax)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
+
+    def _keys_and_mask(self, span: Span, like: Tensor) -> tuple[Tensor | slice, Tensor | None]:
+        if span.keys is None:
+            return slice(span.start, span.end), None
+        name = (span.start, span.end, like.dtype)
+        if name in self._masks:
+            return self._masks[name]
+        visible = torch.from_numpy(self._visibility.mask(span.start, span.end, span.keys))
+        hidden = to_device(~visible, like.device)
+        mask = like.new_zeros(visible.shape).masked_fill_(hidden, -torch.inf)
+        keys: Tensor | slice = slice(int(span.keys[0]), span.end)
+        if len(span.keys) != span.end - span.keys[0]:
+            keys = to_device(torch.from_numpy(span.keys), like.device)
+        if self._cached_cells + mask.numel() <= _CACHED_MASK_CELLS:
+            self._cached_cells += mask.numel()
+            self._masks[name] = keys, mask
+        return keys, mask
+
+
+def _take(states: Tensor, keys: Tensor | slice) -> Tensor:
+    if isinstance(keys, slice):
+        return states[:, :, keys]
+    return states[0].transpose(0, 1).index_select(0, keys).transpose(0, 1)[None]
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: Softmax) -> Tensor:
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and not query.is_cpu:
+        # CUDA's efficient kernel, the only one for masks and fp32, takes no grouped heads. SDPA
+        # would fall back on its math kernel, which holds all the scores.
+        key, value = (states.repeat_interleave(group, 1) for states in (key, value))
+    grouped = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, how.dropout, mask is None, scale=how.scale, enable_gqa=grouped
+    )
+
+
+def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Softmax) -> Tensor:
+    """SDPA has neither soft caps nor sinks."""
+    grouped = query.unflatten(1, (key.shape[1], -1))  # [1, kv heads, group, n, D]
+    scores = (grouped @ key[:, :, None].mT).flatten(1, 2).float()
+    scores = scores * (query.shape[-1] ** -0.5 if how.scale is None else how.scale)
+    if how.cap is not None:
+        scores = torch.tanh(scores / how.cap) * how.cap
+    scores = scores + mask
+    if how.sinks is not None:
+        scores = torch.cat([scores, how.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    weights = F.dropout(scores.softmax(-1)[..., : key.shape[2]], how.dropout).to(value.dtype)
+    output: Tensor = weights.unflatten(1, (key.shape[1], -1)) @ value[:, :, None]
+    return output.flatten(1, 2)
+
+
+class FlexKernel:
+    """One fused call a layer, for CUDA. It has no dropout."""
+
+    def __init__(self, visibility: Visibility, device: torch.device) -> None:
+        from torch.nn.attention.flex_attention import BlockMask
+
+        # Whole blocks, and never just one, keep the compiled kernel the same for every row.
+        length = len(visibility.until)
+        self._spare = max(round_up(length, _FLEX_BLOCK), 2 * _FLEX_BLOCK) - length
+        padded = Visibility(
+            np.concatenate([visibility.until, np.arange(self._spare) + length + 1]),
+            np.pad(visibility.positions, (0, self._spare)),
+            visibility.window,
+        )
+        until = to_device(torch.from_numpy(padded.until), device)
+        positions = to_device(torch.from_numpy(padded.positions), device)
+        oldest = positions - (padded.window or len(until))
+
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < until[key]) & (positions[key] > oldest[query])
+
+        lists: list[Any] = [
+            to_device(torch.from_numpy(array.astype(np.int32))[None, None], device)
+            for blocks in padded.blocks(_FLEX_BLOCK)
+            for array in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
+        ]
+        self.block_mask = BlockMask.from_kv_blocks(
+            lists[0], lists[1], lists[2], lists[3], _FLEX_BLOCK, visible
+        )
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax, level: int = 0
+    ) -> Tensor:
+        """`level` is an index into FLEX_OPTIONS."""
+        from torch.nn.attention.flex_attention import AuxRequest
+
+        length = query.shape[2]
+        # Under autocast, RoPE can leave queries and keys wider than the values.
+        states = [F.pad(s.to(value.dtype), (0, 0, 0, self._spare)) for s in (query, key, value)]
+        output, auxiliary = _flex_attention(query.is_cuda)(
+            *(s.contiguous() for s in states),  # other strides would compile again
+            score_mod=None if softmax.cap is None else _capping(softmax.cap),
+            block_mask=self.block_mask,
+            scale=softmax.scale,
+            enable_gqa=query.shape[1] != key.shape[1],
+            kernel_options=FLEX_OPTIONS[level],
+            return_aux=AuxRequest(lse=softmax.sinks is not None),
+        )
+        if softmax.sinks is not None:
+            kept = torch.sigmoid(auxiliary.lse - softmax.sinks.view(1, -1, 1))
+            output = output * kept[..., None].to(output.dtype)
+        result: Tensor = output[:, :, :length].transpose(1, 2).contiguous()
+        return result
+
+
+@cache
+def _flex_attention(compiled: bool) -> Callable[..., Any]:
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+    from torch.nn.attention.flex_attention import flex_attention
+
+    if not compiled:
+        return flex_attention
+    # Without `fullgraph`, torch would silently go on uncompiled, with [heads, T, T] scores.
+    kernel: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True, dynamic=True)
+    # The scale and the cap are constants of the kernel, not inputs that live on the host.
+    kernel = dynamo.patch(specialize_float=True, recompile_limit=64)(kernel)
+    # Backward is compiled with forward, where a rank can still fall back without the others.
+    patched: Callable[..., Any] = autograd.patch(force_non_lazy_backward_lowering=True)(kernel)
+    return patched
+
+
+@cache
+def _capping(cap: float) -> Callable[..., Tensor]:
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return torch.tanh(score / cap) * cap
+
+    return capped

@@ -1,0 +1,35 @@
+"""The head's one seam: logits that are not yet computed, targets and a request in; columns out.
+
+`tiled.TiledHead` is the reference behind it. A faster back end stands beside that one, and the
+self-check proves whichever the backbone holds.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from seqtool.engine.head.logits import Logits
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to compute beside log-probs."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    entropy: bool = False
+
+
+class HeadBackend(Protocol):
+    """`logits` [U, V] are usually hidden states with the head's weight, and `targets` are [U]."""
+
+    def score(
+        self, logits: Logits, targets: Tensor, request: Request, reference: Logits | None = None
+    ) -> dict[str, Tensor]:
+        """The score columns, each [U, ...], without gradients."""
+
+    def log_probs(self, logits: Logits, targets: Tensor) -> Tensor:
+        """[U] with gradients."""

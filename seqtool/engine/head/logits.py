@@ -1,0 +1,150 @@
+"""Logits that can be had one tile at a time, so that the whole matrix never has to exist."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+_CPU_TILE = (1024, 2048)  # 8 MB, which stays in the last-level cache between passes
+_GPU_TILE = (4096, 16384)  # at most
+_GPU_TILE_SHARE = 1 / 256  # of the device's memory
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What follows the head's linear layer: `cap * tanh(scale * x / cap) / temperature`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    temperature: float = 1.0
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
+        factor = self.scale / self.temperature
+        return logits if factor == 1 else logits.mul_(factor)
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """The derivative of the transform, from its output."""
+        factor = self.scale / self.temperature
+        if self.cap is None:
+            return factor
+        return (logits * (self.temperature / self.cap)).square_().neg_().add_(1).mul_(factor)
+
+
+class Logits(Protocol):
+    """A [U, V] matrix."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    def buffer(self, size: int) -> Tensor:
+        """Flat memory of the tiles' dtype, fp32 at least, on their device."""
+
+    def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
+        """These logits, written into `buffer`."""
+
+    def at_temperature(self, temperature: float) -> Logits: ...
+
+
+@dataclass(frozen=True)
+class LinearLogits:
+    hidden: Tensor  # [U, H]
+    weight: Tensor  # [V, H]
+    bias: Tensor | None = None  # [V]
+    transform: LogitTransform = LogitTransform()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.hidden), len(self.weight)
+
+    def buffer(self, size: int) -> Tensor:
+        return _buffer_like(self.hidden, size)
+
+    def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
+        hidden, weight = self.hidden[rows], self.weight[columns]
+        tile = buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight))
+        # Logits are never rounded to 16 bits: at GPT-2's -100, bf16 steps by a half.
+        if hidden.is_cuda and hidden.element_size() == 2:
+            torch.mm(hidden, weight.to(hidden.dtype).T, out_dtype=tile.dtype, out=tile)
+        else:
+            torch.mm(hidden.to(tile.dtype), weight.to(tile.dtype).T, out=tile)
+        if self.bias is not None:
+            tile += self.bias[columns]
+        return self.transform.apply_(tile)
+
+    def at_temperature(self, temperature: float) -> LinearLogits:
+        return replace(self, transform=replace(self.transform, temperature=temperature))
+
+
+@dataclass(frozen=True)
+class ReadyLogits:
+    """Logits that the model computed itself, where its head cannot be tiled."""
+
+    values: Tensor  # [U, V]
+    temperature: float = 1.0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    def buffer(self, size: int) -> Tensor:
+        return _buffer_like(self.values, size)
+
+    def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
+        values = self.values[rows, columns]
+        tile = buffer[: values.numel()].view(values.shape).copy_(values).div_(self.temperature)
+        return tile.clamp_(min=-1e30)  # a forbidden token's -inf would turn sums into NaN
+
+    def at_temperature(self, temperature: float) -> ReadyLogits:
+        return replace(self, temperature=temperature)
+
+
+def _buffer_like(like: Tensor, size: int) -> Tensor:
+    return like.new_empty(size, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: tuple[int, int]
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, logits: Logits, chunk_size: int | None) -> Tiling:
+        count, vocabulary = logits.shape
+        most, width = _tile_for(logits.buffer(0).device)
+        # Equal heights: a last tile of a few rows would read all the weights for little work.
+        tiles = max(1, -(-count // (chunk_size or most)))
+        height = max(1, -(-count // tiles))
+        return cls(logits.shape, height, min(width, vocabulary))
+
+    @property
+    def area(self) -> int:
+        return self.height * self.width
+
+    def rows(self) -> Iterator[slice]:
+        """At least one slice, so that no targets still give results of the right kind."""
+        return (slice(at, at + self.height) for at in range(0, self.shape[0] or 1, self.height))
+
+    def columns(self) -> Iterator[slice]:
+        return (slice(at, at + self.width) for at in range(0, self.shape[1], self.width))
+
+
+def _tile_for(device: torch.device) -> tuple[int, int]:
+    if device.type != "cuda":
+        return _CPU_TILE
+    height, widest = _GPU_TILE
+    cells = int(torch.cuda.get_device_properties(device).total_memory * _GPU_TILE_SHARE) // 4
+    return height, min(max(cells // height // 1024, 1) * 1024, widest)
+
+
+def locate(targets: Tensor, columns: slice, width: int) -> tuple[Tensor, Tensor]:
+    """[n, 1] each target's column in a tile, clamped into it, and [n] whether it lies there."""
+    local = targets - columns.start
+    clamped = local.clamp(0, width - 1)
+    return clamped[:, None], clamped == local

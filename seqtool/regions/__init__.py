@@ -1,0 +1,1 @@
+"""Region captions: reading them from disk, their public collator, and their audit."""

@@ -1,0 +1,103 @@
+"""eval-ppl's report.html. Every list in it has a limit, so its size has one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from seqtool.metrics.extremes import Excerpt, Extremes
+from seqtool.report import figures
+from seqtool.report.console.eval_table import notes, result_rows
+from seqtool.report.pages import write_page
+from seqtool.report.pages.plots import COLORS, interval_plot, line_plot
+
+MAX_ROWS = 200
+PLOTTED_GROUPS = 24
+DARKEST = 12.0  # nats
+
+
+@dataclass(slots=True)
+class Piece:
+    """The fewest tokens that make whole characters."""
+
+    text: str
+    loss: float | None  # summed; None for context
+
+
+def write_report(
+    path: Path, results: dict[str, Any], extremes: Extremes, tokenizer: Any, setup: dict[str, str]
+) -> None:
+    """`setup` says what ran, for people: it has "model" and "data", and anything else."""
+    rows = list(result_rows(results))
+    passages = {
+        title: [(excerpt, pieces(excerpt, tokenizer)) for excerpt in excerpts]
+        for title, excerpts in (("Hardest", extremes.hardest()), ("Easiest", extremes.easiest()))
+        if excerpts
+    }
+    write_page(
+        path,
+        "eval.html",
+        show=figures,
+        setup=setup,
+        overall=results["overall"],
+        several=len(results["datasets"]) > 1,
+        rows=rows[:MAX_ROWS],
+        more_rows=len(rows) - MAX_ROWS,
+        notes=list(islice(notes(results), MAX_ROWS)),
+        group_plot=_group_plot(results["datasets"]),
+        position_plot=_position_plot(results["datasets"]),
+        passages=passages,
+        darkest=DARKEST,
+    )
+
+
+def pieces(excerpt: Excerpt, tokenizer: Any) -> list[Piece]:
+    """The excerpt's text, cut between its tokens.
+
+    A token decoded alone can lose its leading space or be part of a character, so each is
+    decoded after the piece before it, and waits for more while its last character is incomplete.
+    """
+    ids = excerpt.ids
+    if tokenizer is None:
+        return [Piece(f"{id_} ", loss) for id_, loss in zip(ids, excerpt.losses, strict=True)]
+
+    def decode(start: int, end: int) -> str:
+        return str(tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False))
+
+    found, anchor, start = [], 0, 0
+    for end in range(1, len(ids) + 1):
+        text = decode(anchor, end)
+        if text.endswith("\ufffd") and end < len(ids):
+            continue
+        losses = [loss for loss in excerpt.losses[start:end] if loss is not None]
+        found.append(Piece(text[len(decode(anchor, start)) :], sum(losses) if losses else None))
+        anchor, start = start, end
+    return found
+
+
+def _group_plot(datasets: dict[str, Any]) -> Markup:
+    several = len(datasets) > 1
+    rows = []
+    for name, result in datasets.items():
+        prefix = f"{name}: " if several else ""
+        rows += [(prefix + group, own) for group, own in result["groups"].items()]
+        if several and not result["groups"]:
+            rows.append((name, result))
+    largest = sorted(rows, key=lambda row: -row[1]["tokens"])[:PLOTTED_GROUPS]
+    largest.sort(key=lambda row: row[1]["loss"])
+    title = "loss, with its 95% interval"
+    if len(rows) > len(largest):
+        title += f" (the {len(largest)} largest)"
+    return interval_plot([(name, own["loss"], own["loss_ci"]) for name, own in largest], title)
+
+
+def _position_plot(datasets: dict[str, Any]) -> Markup:
+    series = {
+        name: [(span["last"], span["loss"]) for span in result["positions"]]
+        for name, result in islice(datasets.items(), len(COLORS))
+    }
+    return line_plot(series, "tokens of context, up to", "loss", log_x=True)

@@ -1,0 +1,93 @@
+"""Both kernels, on any prefix tree, equal attention over each sequence alone."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seqtool.batching.packing import pack
+from seqtool.engine.attention.kernels import FlexKernel, Softmax, SpanKernel
+from seqtool.engine.attention.visibility import Visibility
+from seqtool.engine.shortcuts import TanhGELU
+
+HEADS, KV_HEADS, WIDTH = 4, 2, 16
+SOFTMAXES = [Softmax(), Softmax(scale=0.5, cap=2.0), Softmax(sinks=torch.arange(4.0))]
+windows = st.none() | st.sampled_from([1, 7, 130])
+
+
+def prefix_tree(seed, multiple=1):
+    random = np.random.default_rng(seed)
+    sequences = []
+    for _ in range(random.integers(1, 8)):
+        own = random.integers(0, 1000, random.choice([0, 1, 5, 40, 300]) + (not sequences))
+        parent = sequences[random.integers(len(sequences))] if sequences else own[:0]
+        sequences.append(np.concatenate([parent[: random.integers(len(parent) + 1)], own]))
+    return pack(sorted(filter(len, sequences), key=list), share=True, multiple=multiple)
+
+
+def alone(query, key, value, softmax, window):
+    key, value = (states.repeat_interleave(HEADS // KV_HEADS, 0) for states in (key, value))
+    scores = query @ key.mT * (softmax.scale or WIDTH**-0.5)
+    if softmax.cap:
+        scores = softmax.cap * torch.tanh(scores / softmax.cap)
+    distance = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
+    weights = scores.exp() * ((distance >= 0) & (distance < (window or 10**6)))
+    sinks = 0 if softmax.sinks is None else softmax.sinks.exp()[:, None, None]
+    return (weights / (weights.sum(-1, keepdim=True) + sinks) @ value).transpose(0, 1)
+
+
+def check(make_kernel, seed, softmax, window, device="cpu"):
+    row = prefix_tree(seed)
+    torch.manual_seed(seed)
+    states = [torch.randn(1, n, len(row.tokens), WIDTH) for n in (HEADS, KV_HEADS, KV_HEADS)]
+    kernel = make_kernel(Visibility(row.visible_until, row.positions, window))
+    sinks = None if softmax.sinks is None else softmax.sinks.to(device)
+    placed = Softmax(softmax.scale, 0.0, softmax.cap, sinks)
+    output = kernel(*(tensor.to(device) for tensor in states), placed).cpu()
+    for path in row.paths:
+        expected = alone(*(tensor[0][:, path] for tensor in states), softmax, window)
+        torch.testing.assert_close(output[0, path], expected, atol=1e-5, rtol=1e-4)
+
+
+@given(st.integers(0, 9999), st.sampled_from(SOFTMAXES), windows, st.booleans())
+def test_span_kernel(seed, softmax, window, gradients):
+    with torch.set_grad_enabled(gradients):  # which decides how the row is cut
+        check(SpanKernel, seed, softmax, window)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@settings(max_examples=8)
+@given(st.integers(0, 9999), st.sampled_from(SOFTMAXES), windows)
+def test_flex_kernel_uncompiled(seed, softmax, window):
+    check(lambda visibility: FlexKernel(visibility, torch.device("cpu")), seed, softmax, window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("seed, window", [(1, None), (2, 7), (3, 130)])
+def test_flex_kernel_on_cuda(seed, softmax, window):
+    check(lambda seen: FlexKernel(seen, torch.device("cuda")), seed, softmax, window, "cuda")
+
+
+@given(st.integers(0, 9999), windows)
+def test_block_lists_agree_with_the_mask(seed, window):
+    """Only the compiled kernel reads these lists, so they are checked apart."""
+    row = prefix_tree(seed, multiple=16)
+    length = len(row.tokens)
+    expected = np.eye(length, dtype=bool)
+    for path in row.paths:
+        for place, query in enumerate(path):
+            expected[query, path[max(0, place + 1 - (window or length)) : place + 1]] = True
+    by_block = expected.reshape(length // 16, 16, length // 16, 16)
+    masked, whole = Visibility(row.visible_until, row.positions, window).blocks(16)
+    assert (by_block.any((1, 3)) <= (masked | whole)).all()
+    assert (whole <= by_block.all((1, 3))).all()
+    if window is None:
+        assert np.array_equal(masked | whole, by_block.any((1, 3)))
+
+
+def test_the_faster_gelu_is_the_same_function():
+    x = torch.cat([torch.linspace(-12, 12, 9999), torch.tensor([-1e20, -1e4, 0, 1e4, 1e20])])
+    expected = torch.nn.functional.gelu(x.double(), approximate="tanh")
+    torch.testing.assert_close(TanhGELU()(x).double(), expected, atol=1e-7, rtol=1e-6)
