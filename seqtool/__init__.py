@@ -37,35 +37,21 @@ if TYPE_CHECKING:
     from seqtool.scoring.scorer import Scorer as Scorer
 
 _MODULES = {
-    "collate.collators": [
-        "Collator",
-        "PackedCollator",
-        "PaddedCollator",
-        "PreferenceCollator",
-        "ServingCollator",
-        "TrainingCollator",
-        "VisionCollator",
-    ],
-    "collate.dataloader": ["make_dataloader"],
-    "collate.log_probs": ["action_log_probs", "log_probs_from_logits"],
-    "regions.collator": ["RegionCollator"],
-    "collate.tensors": [
-        "bind_batch",
-        "compress_masks",
-        "masked_mean",
-        "masked_sum",
-        "restore_masks",
-        "unbind_batch",
-        "with_defaults",
-    ],
-    "data.chat.harmony": ["parse_harmony", "split_harmony"],
-    "drafts": ["load_features"],
-    "engine.head.tiled": ["token_log_probs"],
-    "errors": ["ConfigError", "DataError", "RunError", "SeqtoolError"],
-    "runtime.jsonl": ["append_jsonl"],
-    "scoring.scorer": ["Scorer"],
+    "collate.collators": "Collator PackedCollator PaddedCollator PreferenceCollator "
+    "ServingCollator TrainingCollator VisionCollator",
+    "collate.dataloader": "make_dataloader",
+    "collate.log_probs": "action_log_probs log_probs_from_logits",
+    "collate.tensors": "bind_batch compress_masks masked_mean masked_sum restore_masks "
+    "unbind_batch with_defaults",
+    "data.chat.harmony": "parse_harmony split_harmony",
+    "drafts": "load_features",
+    "engine.head.tiled": "token_log_probs",
+    "errors": "ConfigError DataError RunError SeqtoolError",
+    "regions.collator": "RegionCollator",
+    "runtime.jsonl": "append_jsonl",
+    "scoring.scorer": "Scorer",
 }
-_HOME = {name: module for module, names in _MODULES.items() for name in names}
+_HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 __all__ = sorted(_HOME)
 

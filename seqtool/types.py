@@ -9,10 +9,11 @@ before it. The one shift happens where a Batch is built.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -135,6 +136,14 @@ class EncodedRecord:
 
     def examples(self) -> Iterator[Example]:
         return (example for part in self.parts for example in part.examples)
+
+    def example_name(self, part: int, window: int) -> str:
+        """What follows a row's number to name one example, such as ", rejected, window 2"."""
+        name = f", window {window + 1}" if len(self.parts[part].examples) > 1 else ""
+        if self.shape == "pair":
+            return f", {('chosen', 'rejected')[part]}{name}"
+        kind = "completion" if self.shape else "region"
+        return f", {kind} {part}{name}" if len(self.parts) > 1 else name
 
 
 @dataclass(slots=True, eq=False)
@@ -271,11 +280,18 @@ class Timing:
     ranks: int = 1
 
 
-class Watcher:
-    """Told how a pass is going. This one does nothing with it."""
+class Progress:
+    """Told how reading, scoring or training is going. This base class only logs its notes."""
 
-    def advance(self, tokens: int, logprob: float, size: float, restored: bool = False) -> None:
-        """So many more targets are done, with this summed log-prob, from so much of `Row.size`."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def advance(self, done: Mapping[str, Any]) -> None:
+        """`done` has the figures of the work since the last call, such as "records" or "tokens"."""
 
     def note(self, message: str) -> None:
         """Something that the user should know."""
+        logging.getLogger("seqtool").warning(message)

@@ -9,7 +9,8 @@ import pytest
 import seqtool as package
 from seqtool.cli.help import overview
 from seqtool.cli.overrides import KEYS
-from seqtool.commands import checks, collate_check, scoring_run, train
+from seqtool.commands import checks, collate_check
+from seqtool.commands import run as shared_run
 from seqtool.runtime.world import World
 from tests.cli import seqtool
 
@@ -33,11 +34,10 @@ def validate(monkeypatch, tmp_path):
         raise Validated
 
     for name in ("check_source", "check_model", "pin_source", "hub_commits"):
-        for module in (checks, collate_check):
-            monkeypatch.setattr(module, name, lambda *_: None, raising=False)
+        monkeypatch.setattr(checks, name, lambda *_: None)
     monkeypatch.setattr(checks, "read_rows", lambda data: [])
     monkeypatch.setattr(World, "check_degree", lambda *_: None)
-    for module in (collate_check, scoring_run, train):
+    for module in (collate_check, shared_run):
         monkeypatch.setattr(module, "lock_run_dir", stop)
     monkeypatch.chdir(tmp_path)
 

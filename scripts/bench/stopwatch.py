@@ -1,4 +1,4 @@
-"""Time one method of a tool that does not report that time itself."""
+"""Time one function of a tool that does not report that time itself."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 
-def time_calls(owner: type, method: str) -> list[float]:
+def time_calls(owner: object, method: str) -> list[float]:
     """From now on, each call's seconds are added to the list returned."""
     original, seconds = getattr(owner, method), []
 

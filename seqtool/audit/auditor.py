@@ -1,108 +1,106 @@
-"""Audit a block of tokenised records: each by itself, then in the batches that they run in."""
+"""Build the batches that a command would run, and hold each against its examples."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from itertools import product
 
 from seqtool.audit.collation import Blame, Collation, ReadSample
 from seqtool.audit.invariants import batch_faults
-from seqtool.audit.rules import record_faults
-from seqtool.audit.tally import Tally
-from seqtool.audit.view import Member, show_batch, show_grid, show_record
+from seqtool.audit.tally import OVERALL, Tally
+from seqtool.audit.view import Member, View, show_batch, show_grid
 from seqtool.batching.batches import build_batch
-from seqtool.batching.plan import Batching, Plan, batching_for, check_fit, plan_batches
+from seqtool.batching.plan import Batching, Layout, batch_size, batching_for, plan_batches
 from seqtool.config import Config
 from seqtool.types import EncodedRecord, TokenizerInfo
 
+_LAYOUTS: dict[str, Layout] = {"packed": "packed", "padded": "right"}
+Planner = Callable[[Batching], list[list[int]]]  # batches, as indices into some members
 
-class RecordAudit:
+
+class BatchAudit:
+    """Adds what it finds to the tally of each member's data set.
+
+    A step of training may mix data sets, and then counts for each. OVERALL counts it once.
+    """
+
     def __init__(
-        self, config: Config, vocabulary: TokenizerInfo, read_sample: ReadSample | None = None
+        self,
+        config: Config,
+        vocabulary: TokenizerInfo,
+        tallies: dict[str, Tally],
+        read_sample: ReadSample | None = None,
     ) -> None:
-        self.check, self.collator = config.check, config.collator
-        if read_sample and self.collator.name == "auto":
-            self.collator = replace(self.collator, name="padded")
-        self.batching = batching_for(self.collator, config.parallel.sp_degree)
-        self.collation = None
-        if self.collator.name != "auto" or self.collator._target_ is not None:
-            self.collation = Collation(
-                self.collator, vocabulary, self.batching.multiple, read_sample
-            )
+        collator, self.tallies = config.collator, tallies
+        self._wanted_views = 0 if config.check.rows else config.check.batches
+        if read_sample and collator.name == "auto":
+            collator = replace(collator, name="padded")
+        self.batching = batching_for(collator, config.parallel.sp_degree)
+        self._collation = None
+        if collator.name != "auto" or collator._target_ is not None:
+            self._collation = Collation(collator, vocabulary, self.batching.multiple, read_sample)
 
-    def audit(self, records: Sequence[EncodedRecord], tally: Tally) -> None:
-        members = []
-        for record in records:
-            check_fit(self.collator, record, sp_degree=self.batching.multiple)
-            members += note_record(record, tally, self.check.rows)
+    def audit_block(self, dataset: str, records: Sequence[EncodedRecord]) -> None:
+        """Note each record, and audit them in the batches that scoring plans."""
+        if members := [m for record in records for m in self.tallies[dataset].note_record(record)]:
+            self.audit(members, _as_scored(members), records[0].row.index)
+
+    def audit_unused(self, members: list[Member], why: str) -> None:
+        """For one data set's examples that are in none of the command's batches."""
+        for batch in _as_scored(members)(self.batching):
+            aside, first = self.tallies[members[0].dataset].aside, members[0].record.row.index
+            views = aside if self._wanted_views and not aside else None
+            self._audit_batch([members[index] for index in batch], views, (first,), f"{why}. ")
+
+    def audit(
+        self, members: list[Member], planner: Planner, order: int, step: bool = False
+    ) -> None:
+        """Audit the batches of one block, or of the `step` of training whose number is `order`."""
+        planned = planner(self.batching)
+        for number, batch in enumerate(planned, 1):
+            own = [members[index] for index in batch]
+            *holders, _ = tallies = self._tallies_of(own)
+            for tally in tallies:
+                tally.counts["batches"] += 1
+            views = next((t.shown for t in holders if len(t.shown) < self._wanted_views), None)
+            place = f"Step {order}, micro-batch {number} of {len(planned)}. " if step else ""
+            self._audit_batch(own, views, (order, number), place)
+
+        figures, real = Tally(OVERALL), {}
+        for name, layout in _LAYOUTS.items():
+            how = replace(self.batching, layout=layout)
+            same = (self.batching.layout == "packed") == (layout == "packed")
+            batches = planned if same else planner(how)
+            sizes = [batch_size([members[i].example for i in batch], how) for batch in batches]
+            real[name], figures.positions[name] = map(sum, zip(*sizes, strict=True))
+            figures.padding[name] = figures.positions[name] - real[name]
+        figures.counts.update(fed_tokens=real["padded"], packed_tokens=real["packed"])
+        for tally in self._tallies_of(members):
+            tally.add_counts(figures)
+
+    def _tallies_of(self, members: list[Member]) -> list[Tally]:
+        names = dict.fromkeys(member.dataset for member in members)
+        return [self.tallies[name] for name in (*names, OVERALL)]
+
+    def _audit_batch(
+        self, members: list[Member], views: list[View] | None, order: tuple[int, ...], place: str
+    ) -> None:
+        """A batch that is to be shown goes into `views`, with `place` before its title."""
         examples = [member.example for member in members]
-
-        @cache
-        def plans(batching: Batching) -> list[Plan]:
-            return plan_batches(examples, batching)
-
-        for plan in sorted(plans(self.batching), key=lambda plan: min(plan.members)):
-            self._audit_batch([members[index] for index in plan.members], tally)
-
-        fed = [len(self.batching.fed(example)) for example in examples]
-        packed = replace(self.batching, layout="packed")
-        computed = sum(
-            sum(fed[index] for index in plan.members)
-            if examples[plan.members[0]].images
-            else plan.positions
-            for plan in plans(replace(packed, multiple=1))
-        )
-        tally.counts.update(fed_tokens=sum(fed), shared_tokens=sum(fed) - computed)
-        padded = replace(self.batching, layout="right")
-        for name, batching, real in (("packed", packed, computed), ("padded", padded, sum(fed))):
-            positions = sum(plan.positions for plan in plans(batching))
-            tally.positions[name] += positions
-            tally.padding[name] += positions - real
-        tally.counts["pairs"] += sum(record.shape == "pair" for record in records)
-        tally.counts["image_sequences"] += sum(bool(example.images) for example in examples)
-
-    def _audit_batch(self, members: list[Member], tally: Tally) -> None:
-        examples = [member.example for member in members]
-        batch = build_batch(examples, self.batching)
+        batch, own = build_batch(examples, self.batching), None
         faults = batch_faults(examples, batch, self.batching.multiple)
-        note_blames([(fault, members) for fault in faults], tally)
-        own = None
-        if self.collation is not None:
-            blames, collated = self.collation.run(members, batch)
-            note_blames(blames, tally)
-            own = collated if self.collation.own else None
-        tally.counts["batches"] += 1
-        if not self.check.rows and len(tally.shown) < self.check.batches:
-            order = (min(member.record.row.index for member in members), len(tally.shown))
-            tally.shown.append(show_grid(order, *own) if own else show_batch(order, members, batch))
+        blames: list[Blame] = [(fault, members) for fault in faults]
+        if self._collation is not None:
+            more, collated = self._collation.run(members, batch)
+            blames, own = blames + more, collated if self._collation.own else None
+        for blame, tally in product(blames, self.tallies.values()):
+            tally.blame(*blame)
+        if views is not None:
+            view = show_grid(order, *own) if own else show_batch(order, members, batch)
+            views.append(replace(view, title=place + view.title))
 
 
-def note_record(
-    record: EncodedRecord, tally: Tally, requested: Sequence[int], more: bytes = b""
-) -> list[Member]:
-    """Count a record and its faults, and give those of its examples that go into batches."""
-    counts = tally.counts
-    counts["records"] += 1
-    for rule, detail in record_faults(record).items():
-        tally.flag(rule, record.row, detail)
-    if record.row.index in requested:
-        tally.shown.append(show_record(record))
-    if record.error is not None:
-        counts["bad_records"] += 1
-        return []
-    members = []
-    for example in record.examples():
-        if targets := example.num_targets:
-            members.append(Member(example, record))
-            tally.lengths[len(example.tokens)] += 1
-            counts["target_tokens"] += targets
-    if members:
-        tally.remember(record.row, record.examples(), more)
-    return members
-
-
-def note_blames(blames: Iterable[Blame], tally: Tally) -> None:
-    for fault, members in blames:
-        for member in members if fault.member is None else [members[fault.member]]:
-            tally.flag(fault.rule, member.record.row, fault.detail)
+def _as_scored(members: list[Member]) -> Planner:
+    examples = [member.example for member in members]
+    return lambda how: sorted((plan.members for plan in plan_batches(examples, how)), key=min)

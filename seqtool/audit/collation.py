@@ -15,7 +15,7 @@ import torch
 
 from seqtool.audit.collated import inspect_collated
 from seqtool.audit.invariants import Fault
-from seqtool.audit.view import Grid, Member
+from seqtool.audit.view import Grid, Member, members_of
 from seqtool.collate import collators
 from seqtool.config import CollatorConfig
 from seqtool.errors import ConfigError
@@ -118,14 +118,16 @@ class Collation:
 def _pair_up(members: Sequence[Member]) -> dict[str, Sequence[Member]]:
     """The planner batches sides by length, so fetch each member's other side."""
     pairs: dict[tuple[Example, Example], tuple[Member, Member]] = {}
-    for example, record in members:
+    for member in members:
+        example, record = member.example, member.record
         window = next(p.examples.index(example) for p in record.parts if example in p.examples)
         # A side that is absent (an empty one, or rejected in evaluation) has its twin stand in.
         chosen, rejected = (
             next((other for other in part.examples[window:] if len(other.tokens)), example)
             for part in (record.parts[0], record.parts[-1])
         )
-        pairs[chosen, rejected] = Member(chosen, record), Member(rejected, record)
+        named = {each.example: each for each in members_of(record, member.dataset)}
+        pairs[chosen, rejected] = named[chosen], named[rejected]
     return dict(zip(("chosen_", "rejected_"), zip(*pairs.values(), strict=True), strict=True))
 
 

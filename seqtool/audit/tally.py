@@ -1,20 +1,24 @@
-"""What an audit has seen so far. Tallies add up, so ranks can share a data set."""
+"""What an audit has seen, and its summary as check.json has it. Ranks' tallies add up."""
 
 from __future__ import annotations
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from seqtool.audit.view import View
-from seqtool.types import Example, Row
+from seqtool.audit.invariants import Fault
+from seqtool.audit.rules import RULES, RuleSet, record_faults
+from seqtool.audit.view import Member, View, members_of, show_record
+from seqtool.types import EncodedRecord, Example, Row
 
 _MOST_CASES = 5
+_OF_BATCHES = ("batches", "fed_tokens", "packed_tokens")
+OVERALL = ""  # the name of the tally over all data sets
 
 
 class Case(NamedTuple):
@@ -38,6 +42,10 @@ class Hits:
 
 @dataclass(slots=True)
 class Tally:
+    """The findings, counts and views of one data set."""
+
+    name: str
+    requested: Sequence[int] = ()  # the rows to show in full
     hits: defaultdict[str, Hits] = field(default_factory=lambda: defaultdict(Hits))
     counts: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # sequences of each length
@@ -46,13 +54,43 @@ class Tally:
     hashes: array[int] = field(default_factory=lambda: array("q"))
     hashed_rows: array[int] = field(default_factory=lambda: array("q"))
     shown: list[View] = field(default_factory=list)
+    aside: list[View] = field(default_factory=list)  # of examples that are in no batch
+
+    def note_record(self, record: EncodedRecord, more: bytes = b"") -> list[Member]:
+        """Count a record and its faults, and give those of its examples that have targets."""
+        counts = self.counts
+        counts["records"] += 1
+        for rule, detail in record_faults(record).items():
+            self.flag(rule, record.row, detail)
+        if record.row.index in self.requested:
+            self.shown.append(show_record(record))
+        if record.error is not None:
+            counts["bad_records"] += 1
+            return []
+        counts["pairs"] += record.shape == "pair"
+        members = []
+        for member in members_of(record, self.name):
+            if targets := member.example.num_targets:
+                members.append(member)
+                self.lengths[len(member.example.tokens)] += 1
+                counts["target_tokens"] += targets
+                counts["image_sequences"] += bool(member.example.images)
+        if members:
+            self._remember(record.row, record.examples(), more)
+        return members
 
     def flag(self, rule: str, row: Row, detail: str) -> None:
         hits = self.hits[rule]
         hits.rows.append(row.index)
         hits.note(Case(row.index, row.place, detail))
 
-    def remember(self, row: Row, examples: Iterable[Example], more: bytes = b"") -> None:
+    def blame(self, fault: Fault, members: Sequence[Member]) -> None:
+        """Flag the rows of this data set that a batch's fault concerns."""
+        for member in members if fault.member is None else [members[fault.member]]:
+            if member.dataset == self.name:
+                self.flag(fault.rule, member.record.row, fault.detail)
+
+    def _remember(self, row: Row, examples: Iterable[Example], more: bytes) -> None:
         """Keep a hash of all that the model sees of a record, to find its duplicates."""
         digest = xxhash.xxh3_64(more)
         for example in examples:
@@ -72,6 +110,7 @@ class Tally:
         self.hashes.extend(other.hashes)
         self.hashed_rows.extend(other.hashed_rows)
         self.shown = sorted([*self.shown, *other.shown], key=lambda shown: shown.order)
+        self.aside = sorted([*self.aside, *other.aside], key=lambda shown: shown.order)
 
     def add_counts(self, other: Tally) -> None:
         self.counts.update(other.counts)
@@ -91,3 +130,115 @@ class Tally:
             original = rows[order[np.searchsorted(in_order, hashes[repeat])]]
             hits.note(Case(int(rows[repeat]), "", f"the same as row {original}"))
         return hits
+
+
+_MOST_BARS = 8
+
+
+def merge_tallies(by_rank: list[list[Tally]]) -> list[Tally]:
+    """Each rank gives a tally for each data set, then OVERALL, which so far counts only batches."""
+    *by_set, overall = merged = by_rank[0]
+    for other in by_rank[1:]:
+        for tally, share in zip(merged, other, strict=True):
+            tally.add(share)
+    for tally in by_set:
+        overall.counts.update({key: n for key, n in tally.counts.items() if key not in _OF_BATCHES})
+        overall.lengths.update(tally.lengths)
+    return merged
+
+
+@dataclass(slots=True)
+class Summary:
+    """One data set's audit."""
+
+    name: str
+    findings: list[dict[str, Any]]
+    stats: dict[str, Any]
+    shown: list[View]
+
+    def count(self, severity: str) -> int:
+        return sum(finding["severity"] == severity for finding in self.findings)
+
+
+def summarise(tally: Tally, rules: RuleSet, batches: int) -> Summary:
+    hits = {**tally.hits, "duplicate": tally.duplicates()}
+    findings = []
+    for rule in sorted(hits, key=lambda r: (rules.severity(r) != "error", list(RULES).index(r))):
+        rows = np.unique(np.frombuffer(hits[rule].rows, np.int64))
+        if len(rows) and rules.severity(rule):
+            findings.append(
+                {
+                    "rule": rule,
+                    "severity": rules.severity(rule),
+                    "dataset": tally.name,
+                    "count": len(rows),
+                    "hint": RULES[rule].hint,
+                    "examples": [case._asdict() for case in hits[rule].cases],
+                    "rows": rows.tolist(),
+                }
+            )
+    shown = [view for place, view in enumerate(tally.shown) if view.whole or place < batches]
+    return Summary(tally.name, findings, statistics(tally), shown + tally.aside[:1])
+
+
+def statistics(tally: Tally) -> dict[str, Any]:
+    counts = tally.counts
+    tokens = sum(length * count for length, count in tally.lengths.items())
+    stats = {
+        "records": counts["records"],
+        "bad_records": counts["bad_records"],
+        "sequences": tally.lengths.total(),
+        "unused_sequences": counts["unused_sequences"],
+        "batches": counts["batches"],
+        "tokens": tokens,
+        "target_tokens": counts["target_tokens"],
+        "target_share": counts["target_tokens"] / tokens if tokens else None,
+        "lengths": _lengths(tally.lengths) if tokens else None,
+        "padding_waste": {
+            collator: tally.padding[layout] / positions
+            for layout, positions in tally.positions.items()
+            for collator in _collators(layout, counts)
+            if positions
+        },
+        "prefix_sharing": None,
+    }
+    if counts["fed_tokens"]:
+        saved = counts["fed_tokens"] - counts["packed_tokens"]
+        stats["prefix_sharing"] = {"tokens": saved, "share": saved / counts["fed_tokens"]}
+    if counts["regions"]:
+        stats["regions"] = counts["regions"]
+        stats["regions_lost_under_min"] = counts["regions_lost_under_min"]
+    return stats
+
+
+def _collators(layout: str, counts: Counter[str]) -> list[str]:
+    """Those that fit the data and lay it out in this way. All that pad share one plan."""
+    if layout == "regions":
+        return ["regions"]
+    if counts["image_sequences"]:
+        return ["auto" if layout == "packed" else "vlm"]
+    if layout == "packed":
+        return ["packed"]
+    only_pairs = counts["pairs"] >= counts["records"] - counts["bad_records"]
+    return ["training", "padded", "serving", *["preference"] * only_pairs]
+
+
+def _lengths(counts: Counter[int]) -> dict[str, Any]:
+    lengths, weights = np.array(sorted(counts.items())).T
+    shortest, longest, ranks = int(lengths[0]), int(lengths[-1]), weights.cumsum()
+    median, p95 = lengths[np.searchsorted(ranks, ranks[-1] * np.array([0.5, 0.95]))].tolist()
+    if longest > 8 * shortest:  # a long tail reads best in doublings
+        ends = [2**power for power in range((longest - 1).bit_length() + 1) if 2**power > shortest]
+    else:
+        step = 2 ** ((longest - shortest) // _MOST_BARS).bit_length()
+        ends = list(range(shortest + -shortest % step, longest + step, step))
+    starts = [shortest, *(end + 1 for end in ends[:-1])]
+    histogram = [
+        {
+            "from": start,
+            "to": min(end, longest),
+            "count": int(weights[(lengths >= start) & (lengths <= end)].sum()),
+        }
+        for start, end in zip(starts, ends, strict=True)
+    ]
+    return {"min": shortest, "median": median, "p95": p95, "max": longest, "histogram": histogram}

@@ -21,21 +21,18 @@ class Member(NamedTuple):
 
     example: Example
     record: EncodedRecord
+    dataset: str
+    name: str  # such as "row 3, rejected, window 2"
 
-    def name(self) -> str:
-        """Such as "row 3, rejected, window 2"."""
-        words = [f"row {self.record.row.index}"]
-        for index, part in enumerate(self.record.parts):
-            if self.example not in part.examples:
-                continue
-            if self.record.shape == "pair":
-                words.append(("chosen", "rejected")[index])
-            elif len(self.record.parts) > 1:
-                words.append(f"{'completion' if self.record.shape else 'region'} {index}")
-            if len(part.examples) > 1:
-                words.append(f"window {part.examples.index(self.example) + 1}")
-            break
-        return ", ".join(words)
+
+def members_of(record: EncodedRecord, dataset: str) -> list[Member]:
+    return [
+        Member(
+            example, record, dataset, f"row {record.row.index}{record.example_name(side, window)}"
+        )
+        for side, part in enumerate(record.parts)
+        for window, example in enumerate(part.examples)
+    ]
 
 
 @dataclass(slots=True)
@@ -117,8 +114,8 @@ class View:
 
 def show_record(record: EncodedRecord) -> View:
     lines = [
-        _line(Member(example, record), example.tokens, example.targets.astype(np.int64))
-        for example in record.examples()
+        _line(member, member.example.tokens, member.example.targets.astype(np.int64))
+        for member in members_of(record, "")
     ]
     cause = "" if record.error is None else f": {record.error}"
     return View((record.row.index,), f"{_named(record.row)}{cause}", lines, whole=True)
@@ -174,4 +171,4 @@ def _line(member: Member, tokens: Ints, roles: Ints) -> SequenceView:
         Segment(ROLES[roles[start]], tokens[start:end].tolist(), tokens[:start][-1:].tolist())
         for start, end in pairwise(cuts)
     ]
-    return SequenceView(member.record.row.index, member.name(), segments)
+    return SequenceView(member.record.row.index, member.name, segments)

@@ -8,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqtool.batching.packing import pack
-from seqtool.batching.padding import Side, pad_rows, position_ids, real_positions, round_up
+from seqtool.batching.layout import Side, pack, pad_rows, position_ids, real_positions, round_up
 from seqtool.batching.plan import Batching
 from seqtool.types import Batch, Example, Ints
 
 
 def build_batch(examples: Sequence[Example], batching: Batching) -> Batch:
-    """Lay `examples` out in their given order. Examples with images are always padded."""
+    """Lay `examples` out in their given order."""
     fed = [batching.fed(example) for example in examples]
-    if batching.layout == "packed" and not any(example.images for example in examples):
+    if batching.packs(examples):
         row = pack(fed, batching.share_prefixes, batching.multiple, batching.pad_id)
         ids, positions = torch.from_numpy(row.tokens)[None], torch.from_numpy(row.positions)[None]
         batch = _with_targets(ids, positions, row.paths, examples)

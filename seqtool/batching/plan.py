@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from typing import Literal
 
 import numpy as np
 
-from seqtool.batching.packing import shared_length
-from seqtool.batching.padding import round_up
+from seqtool.batching.layout import round_up, shared_length
 from seqtool.config import CollatorConfig
-from seqtool.errors import ConfigError
-from seqtool.types import EncodedRecord, Example, Ints
+from seqtool.types import Example, Ints
 
 Layout = Literal["packed", "right", "left"]  # the last two are padded on that side
 
@@ -38,6 +37,10 @@ class Batching:
         """No batch of several examples has more positions, whatever prefix they share."""
         return replace(self, max_tokens=tokens, max_shared_tokens=tokens)
 
+    def packs(self, examples: Sequence[Example]) -> bool:
+        """Examples with images are always padded."""
+        return self.layout == "packed" and not any(example.images for example in examples)
+
     def fed(self, example: Example) -> Ints:
         """The tokens that go through the model: those before the last target."""
         if self.feed_all or example.images:  # a model counts its image tokens, so none may go
@@ -49,6 +52,8 @@ class Batching:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """One batch, before it is built."""
+
     members: list[int]  # indices of examples, in the order in which they are laid out
     positions: int  # that the model computes, padding included
 
@@ -66,24 +71,6 @@ def batching_for(
     )
 
 
-def check_fit(collator: CollatorConfig, record: EncodedRecord, sp_degree: int = 1) -> None:
-    """Refuse a collator, or a way to split batches, that has no place for this record."""
-    if record.error is not None:
-        return
-    if sp_degree > 1 and any(example.images for example in record.examples()):
-        raise ConfigError(
-            f"{record.row.place}: images cannot run sequence-parallel. "
-            "Use parallel=data or parallel=fsdp."
-        )
-    if collator.name == "preference" and record.shape != "pair":
-        cause = f"takes pairs, and this is a {record.shape} record"
-    elif collator.name not in ("auto", "vlm") and any(e.images for e in record.examples()):
-        cause = "has no place for this record's images"
-    else:
-        return
-    raise ConfigError(f"{record.row.place}: collator={collator.name} {cause}. Use collator=auto.")
-
-
 def plan_batches(examples: Sequence[Example], batching: Batching) -> list[Plan]:
     """Put each example, all of which have targets, into exactly one batch."""
     fed = [batching.fed(example) for example in examples]
@@ -98,6 +85,25 @@ def plan_batches(examples: Sequence[Example], batching: Batching) -> list[Plan]:
         else:
             padded.append(index)
     return [*plans, *_plan_packed(packed, fed, batching), *_plan_padded(padded, fed, batching)]
+
+
+def plan_again(plans: list[Plan], examples: Sequence[Example], batching: Batching) -> list[Plan]:
+    """Other batches of the same members."""
+    members = [index for plan in plans for index in plan.members]
+    return [
+        Plan([members[place] for place in plan.members], plan.positions)
+        for plan in plan_batches([examples[index] for index in members], batching)
+    ]
+
+
+def batch_size(examples: Sequence[Example], batching: Batching) -> tuple[int, int]:
+    """The positions of a batch of `examples` in this order: without padding, and with it."""
+    fed = [batching.fed(example) for example in examples]
+    real = sum(map(len, fed))
+    if not batching.packs(examples):
+        return real, len(fed) * round_up(max(map(len, fed), default=0), batching.multiple)
+    real -= sum(starmap(shared_length, pairwise(fed))) if batching.share_prefixes else 0
+    return real, round_up(real, batching.multiple)
 
 
 def _plan_padded(indices: list[int], fed: list[Ints], batching: Batching) -> Iterator[Plan]:

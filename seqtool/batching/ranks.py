@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from seqtool.batching.plan import Batching, Plan, plan_batches
+from seqtool.batching.plan import Batching, Plan, plan_again, plan_batches
 from seqtool.types import Example
 
 # For each rank, its batches. None is an idle pass, so that it joins the others' FSDP collectives.
@@ -68,19 +68,12 @@ def _last_steps(
     plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
 ) -> Iterator[list[list[Plan]]]:
     """Ways to share too few batches: whole, or cut small, dealt out and batched anew."""
-
-    def again(some: list[Plan], how: Batching) -> list[Plan]:
-        members = [index for plan in some for index in plan.members]
-        return [
-            Plan([members[place] for place in plan.members], plan.positions)
-            for plan in plan_batches([examples[index] for index in members], how)
-        ]
-
     yield deal(plans, _positions, ranks)
     even = _load(plans) // ranks
     for family in (even, 0):  # keep the examples that share a prefix together, or part them
         small = replace(batching, max_tokens=even // _PIECES_A_RANK + 1, max_shared_tokens=family)
-        yield [again(share, batching) for share in deal(again(plans, small), _positions, ranks)]
+        shares = deal(plan_again(plans, examples, small), _positions, ranks)
+        yield [plan_again(share, examples, batching) for share in shares]
 
 
 def _positions(plan: Plan) -> int:

@@ -14,9 +14,9 @@ from omegaconf import DictConfig
 
 from seqtool.cli import slurm
 from seqtool.cli.failures import reported
+from seqtool.cli.folders import recorded, typed_overrides
 from seqtool.cli.hydra_adapter import typed_config
 from seqtool.cli.process import reuse_freed_memory
-from seqtool.cli.record import recorded, typed_overrides
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import join_world, launched_size, watching_ranks
 

@@ -11,11 +11,10 @@ from typing import Any, NoReturn
 from hydra.types import RunMode
 
 from seqtool.cli import slurm
-from seqtool.cli.folders import folder_overrides, remove_if_unused
+from seqtool.cli.folders import folder_overrides, keeping_sweep_record, remove_if_unused
 from seqtool.cli.hydra_adapter import config_errors, hydra_for, sweep_configs, typed_config
 from seqtool.cli.job import Job
 from seqtool.cli.overrides import rewrite
-from seqtool.cli.record import keeping_sweep_record
 from seqtool.errors import ConfigError
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")

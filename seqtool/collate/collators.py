@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 
 from seqtool.batching.batches import join_images
-from seqtool.batching.packing import pack
-from seqtool.batching.padding import pad_rows, position_ids, real_positions, round_up
-from seqtool.collate.image_fields import image_fields, match_images
+from seqtool.batching.layout import pack, pad_rows, position_ids, real_positions, round_up
 from seqtool.collate.samples import (
     Named,
     Sample,
@@ -25,8 +23,10 @@ from seqtool.collate.samples import (
     as_row,
     check_fields,
     ids_of,
+    image_fields,
     loosely_named,
     masks_of,
+    match_images,
     named,
 )
 from seqtool.types import IGNORE_INDEX

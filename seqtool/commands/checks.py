@@ -1,4 +1,4 @@
-"""What a command refuses before it imports torch."""
+"""What a command refuses before it loads weights, and nearly all of it before it imports torch."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from seqtool.audit.rules import RuleSet
 from seqtool.config import Config, DataConfig, LoraConfig
 from seqtool.data.readers import check_source, data_sets, pin_source, read_rows
 from seqtool.data.readers.paths import data_files, needs_datasets
+from seqtool.drafts import features_folder
 from seqtool.errors import ConfigError, RunError, did_you_mean, either
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
@@ -55,6 +56,22 @@ def checked_sets(config: Config, world: World, commits: dict[Any, str] | None = 
     return sets
 
 
+def collate_check_sets(config: Config, world: World) -> Sets:
+    """As `checked_sets`, for the command that also takes region captions and draft features."""
+    sets = data_sets(config.data)
+    if config.collator.name == "regions" and config.collator._target_ is not None:
+        raise ConfigError("collator._target_ cannot be audited on region captions.")
+    for data in sets.values():
+        if features_folder(data.path) is None:
+            check_source(data)
+        elif config.collator.name not in ("auto", "padded"):
+            raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
+    check_model(config.model)
+    for data in sets.values():
+        pin_source(data, world)
+    return sets
+
+
 def check_inputs_survive(config: Config, sets: Iterable[DataConfig], outputs: list[Path]) -> None:
     """Refuse a run that reads from one of its `outputs`, even with `output.overwrite`."""
     replaced = [path.resolve() for path in outputs if path.exists()]
@@ -69,6 +86,17 @@ def check_inputs_survive(config: Config, sets: Iterable[DataConfig], outputs: li
     for path in filter(os.path.exists, filter(None, needed)):
         if any(map(Path(path).resolve().is_relative_to, replaced)):
             raise ConfigError(f"The run would replace {path}, which it needs. Change output.dir.")
+
+
+def check_ranks_alike(placement: str, world: World) -> None:
+    """`auto` can come out differently on a node with an older card, or a broken one."""
+    placements = world.gather(placement)
+    for rank, other in enumerate(placements):
+        if other != placements[0]:
+            raise ConfigError(
+                f"Rank 0 would run in {placements[0]}, but rank {rank} in {other}. "
+                "Set device and precision, so that all ranks run alike or say why they cannot."
+            )
 
 
 def check_groups(config: Config, sets: Sets) -> None:
@@ -96,10 +124,13 @@ def check_training(config: Config) -> None:
     RuleSet(config.check)  # refuses a mistyped rule
     train, objective = config.train, config.objective
     references = [bool(config.reference.path), objective.reference_scores is not None]
-    if not load_objective(objective).needs_reference and any(references):
+    kind = load_objective(objective).reference
+    if kind is None and any(references):
         known = objective_classes()
-        those = either([f"objective={name}" for name in known if known[name].needs_reference])
+        those = either([f"objective={name}" for name in known if known[name].reference])
         raise ConfigError(f"Only {those} has a reference. Add it, or remove the reference.")
+    if kind == "tokens" and references[1]:
+        raise ConfigError(f"objective={objective.name} takes no objective.reference_scores.")
     if all(references):
         raise ConfigError("Give either reference= or objective.reference_scores=, not both.")
     if config.score.temperature != 1:

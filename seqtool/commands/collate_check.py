@@ -1,64 +1,73 @@
-"""`seqtool collate-check`: audit the batches that the other commands would run, with no weights."""
+"""`seqtool collate-check`: audit the batches that train or eval-ppl would run, with no weights."""
 
 from __future__ import annotations
 
 import gc
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from seqtool.audit.rules import RuleSet
-from seqtool.audit.summary import Summary, statistics, summarise
-from seqtool.audit.tally import Tally
-from seqtool.commands import provenance
-from seqtool.commands.checks import Sets
-from seqtool.config import Config
-from seqtool.data.readers import check_source, data_sets, fingerprint, pin_source, source_commit
-from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
-from seqtool.drafts import features_folder
-from seqtool.errors import ConfigError, SeqtoolError, counted
+from seqtool.audit.tally import OVERALL, Summary, Tally, merge_tallies, statistics, summarise
+from seqtool.commands.checks import collate_check_sets
+from seqtool.commands.provenance import input_provenance
+from seqtool.config import Config, DataConfig
+from seqtool.data.loader import Loader, RowEncoder
+from seqtool.data.readers import read_rows
+from seqtool.data.tokenize.vocabulary import load_vocabulary
+from seqtool.drafts import feature_rows, features_folder
 from seqtool.report.console import print_opening, say
 from seqtool.report.console.check_view import print_check
-from seqtool.report.console.progress import ProgressLine
+from seqtool.report.console.progress import reading
 from seqtool.report.pages.check_page import write_check_page
 from seqtool.runtime.files import write_json
-from seqtool.runtime.hub import check_model, weights_fingerprint
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
-from seqtool.types import TokenizerInfo
+from seqtool.types import EncodedRecord, TokenizerInfo
 
-if TYPE_CHECKING:
-    from seqtool.commands.audits import Pass
+AuditBlock = Callable[[str, Sequence[EncodedRecord]], None]  # given a data set's name and a block
 
 
-def run(config: Config, world: World, folder: Path) -> int:
+def run(config: Config, world: World, path: Path) -> int:
     rules = RuleSet(config.check)
-    sets = _checked_sets(config, world)
-    with lock_run_dir(folder, world):
-        from seqtool.commands.audits import pass_over
-
+    sets = collate_check_sets(config, world)
+    with lock_run_dir(path, world):
         with world.at_own_pace():
             vocabulary = load_vocabulary(config.model)
-        passes = {name: pass_over(data, config, vocabulary) for name, data in sets.items()}
-        opening = _opening(config, sets, next(iter(passes.values())))
+        tallies = {name: Tally(name, config.check.rows) for name in (*sets, OVERALL)}
+        audits = [_loader_and_audit(config, data, vocabulary, tallies) for data in sets.values()]
+        loaders = [loader for loader, _ in audits]
+        opening = _opening(config, loaders)
         if world.is_main:
             print_opening(opening)
-        summaries, total = [], Tally()
-        for name, work in passes.items():
-            tally = _shared_pass(name, work, world)
-            total.add_counts(tally)
-            summaries.append(summarise(name, tally, rules, config.check.batches))
+        with _fewer_collections():
+            if _follows_train(config, loaders):
+                from seqtool.audit.auditor import BatchAudit
+                from seqtool.training.rehearsal import rehearse
+
+                # The tokens go to disk, so that data of any size is checked in little memory.
+                with tempfile.TemporaryFile(dir=path if world.is_main else None) as storage:
+                    audit = BatchAudit(config, vocabulary, tallies)
+                    rehearse(config, world, audit, loaders, storage, partial(reading, world))
+            else:
+                world.on_each(lambda: _audit_blocks(audits, world))
+        *by_set, overall = merge_tallies(world.gather(list(tallies.values())))
+        summaries = [summarise(tally, rules, config.check.batches) for tally in by_set]
 
         def report() -> None:
             content = {
                 "findings": [finding for summary in summaries for finding in summary.findings],
-                "stats": statistics(total),
+                "stats": statistics(overall),
                 "datasets": {summary.name: summary.stats for summary in summaries},
-                "provenance": _provenance(config, vocabulary, sets, passes),
+                "provenance": input_provenance(config, vocabulary, loaders, weights=False),
                 "config": asdict(config),
             }
-            files = [folder / "check.json", _page_path(folder)]
+            # Where eval-ppl or train has a report.html of its own, leave it be.
+            taken = any((path / name).exists() for name in ("results.json", "metrics.jsonl"))
+            files = [path / "check.json", path / ("check.html" if taken else "report.html")]
             write_json(files[0], content)
             subtitle = f"{opening['model']} · {opening['batches']}"
             write_check_page(files[1], summaries, vocabulary.tokenizer, subtitle)
@@ -69,90 +78,67 @@ def run(config: Config, world: World, folder: Path) -> int:
     return int(any(summary.count("error") for summary in summaries))
 
 
-def _checked_sets(config: Config, world: World) -> Sets:
-    """The data sets, once all is checked that can be without importing torch."""
-    sets = data_sets(config.data)
-    if config.collator.name == "regions" and config.collator._target_ is not None:
-        raise ConfigError("collator._target_ cannot be audited on region captions.")
-    for data in sets.values():
-        if features_folder(data.path) is None:
-            check_source(data)
-        elif config.collator.name not in ("auto", "padded"):
-            raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
-    check_model(config.model)
-    for data in sets.values():
-        pin_source(data, world)
-    return sets
+def _loader_and_audit(
+    config: Config, data: DataConfig, vocabulary: TokenizerInfo, tallies: dict[str, Tally]
+) -> tuple[Loader, AuditBlock]:
+    """By what the data is: region captions, draft features or records."""
+    from seqtool.audit.auditor import BatchAudit
+    from seqtool.data.tokenize.encoder import Encoder
+    from seqtool.drafts.reader import FeatureReader
+    from seqtool.regions.audit import RegionAudit
+
+    encoder: RowEncoder
+    audit: AuditBlock
+    rows = partial(read_rows, data)
+    if config.collator.name == "regions":
+        encoder = regions = RegionAudit(config, data, vocabulary, tallies)
+        audit = regions.audit_block
+    elif folder := features_folder(data.path):
+        encoder = FeatureReader(folder, vocabulary.size)
+        rows = partial(feature_rows, folder, data.limit)
+        audit = BatchAudit(config, vocabulary, tallies, encoder.sample).audit_block
+    else:
+        trains = config.check.purpose == "train"
+        encoder = Encoder(vocabulary, data, config.protocol, "train" if trains else "eval")
+        audit = BatchAudit(config, vocabulary, tallies).audit_block
+    return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree), audit
 
 
-def _opening(config: Config, sets: Sets, first: Pass) -> dict[str, str]:
-    collator = config.collator._target_ or config.collator.name
+def _audit_blocks(audits: list[tuple[Loader, AuditBlock]], world: World) -> None:
+    for loader, audit in audits:
+        with reading(world, loader.name) as progress:
+            for records in loader.own_blocks(world, progress):
+                audit(loader.name, records)
+
+
+def _follows_train(config: Config, loaders: list[Loader]) -> bool:
+    """train runs neither region captions, draft features nor a user's own collate function."""
+    records = all(loader.encoder.protocol() is not None for loader in loaders)
+    return records and config.check.purpose == "train" and config.collator._target_ is None
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Else the collector keeps walking the libraries' objects, and each block's many times over."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+
+
+def _opening(config: Config, loaders: list[Loader]) -> dict[str, str]:
     lines = {"model": f"{config.model.path}", "precision": "none, as no weights are loaded"}
-    if first.protocol is not None:
-        lines["window"] = f"{first.protocol['window']:,} (protocol {config.protocol.name})"
-    return lines | {
-        "data": ", ".join(str(data.name or data.path) for data in sets.values()),
-        "batches": f"collator={collator} check.purpose={config.check.purpose}",
-    }
-
-
-def _shared_pass(name: str, work: Pass, world: World) -> Tally:
-    """The whole data set's tally, on every rank. Ranks take the blocks in turn."""
-    tally, failure, rows = Tally(), None, 0
-    with world.at_own_pace(), ExitStack() as stack:
-        # Else the collector keeps walking the libraries' objects, and each block's many times over.
-        gc.freeze()
-        stack.callback(gc.unfreeze)
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(50_000)
-        progress = stack.enter_context(ProgressLine(name)) if world.is_main else None
-        try:
-            for number, block in enumerate(work.blocks):
-                if number % world.size == world.rank:
-                    work.audit(block, tally)
-                rows += len(block)
-                if progress is not None:
-                    progress.show(None, [counted(rows, "record")], None)
-        except SeqtoolError as error:
-            failure = (rows, error)  # held back, or the other ranks would wait for this one
-    tallies, failures = zip(*world.gather((tally, failure)), strict=True)
-    if any(failures):
-        raise min(filter(None, failures), key=lambda failure: failure[0])[1]
-    merged: Tally = tallies[0]
-    for other in tallies[1:]:
-        merged.add(other)
-    return merged
-
-
-def _provenance(
-    config: Config, vocabulary: TokenizerInfo, sets: Sets, passes: dict[str, Pass]
-) -> dict[str, Any]:
-    # A folder's revision is a hash of its weights, which this command does not read.
-    local = any(Path(path).is_dir() for path in (config.model.path, config.model.adapter) if path)
-    return {
-        "model": {
-            "path": config.model.path,
-            "revision": None if local else weights_fingerprint(config.model),
-            "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
-        },
-        "data": {
-            name: {
-                "path": data.path,
-                "revision": source_commit(data),
-                "fingerprint": None if features_folder(data.path) else fingerprint(data),
-                "protocol": passes[name].protocol,
-                "settings": provenance.data_settings(data, passes[name].settings),
-            }
-            for name, data in sets.items()
-        },
-        "versions": provenance.library_versions(),
-    }
-
-
-def _page_path(folder: Path) -> Path:
-    """Where eval-ppl or train has a report.html of its own, leave it be."""
-    taken = any((folder / name).exists() for name in ("results.json", "metrics.jsonl"))
-    return folder / ("check.html" if taken else "report.html")
+    if protocol := loaders[0].encoder.protocol():
+        lines["window"] = f"{protocol['window']:,} (protocol {config.protocol.name})"
+    collator = config.collator._target_ or config.collator.name
+    batches = f"collator={collator} check.purpose={config.check.purpose}"
+    if _follows_train(config, loaders):
+        batches += f" objective={config.objective.name} train.batch_size={config.train.batch_size}"
+    return lines | {"data": ", ".join(loader.name for loader in loaders), "batches": batches}
 
 
 def _warn_of_absent_rows(rows: list[int], summaries: list[Summary]) -> None:

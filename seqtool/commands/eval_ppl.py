@@ -6,74 +6,68 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from seqtool.commands.checks import Sets, check_groups, checked_sets
-from seqtool.commands.inputs import by_set
-from seqtool.commands.scoring_run import ScoringRun, scoring_result
+from seqtool.commands.checks import check_groups, checked_sets
+from seqtool.commands.run import Run
 from seqtool.config import Config
-from seqtool.data.columns import lookup
+from seqtool.config.fields import Command
 from seqtool.metrics.evaluation import Evaluation, speed
 from seqtool.report.console import results_console
 from seqtool.report.console.eval_table import print_results
 from seqtool.report.figures import printable
 from seqtool.report.pages.eval_page import write_report
 from seqtool.report.trackers import Trackers, validation_values
-from seqtool.runtime.files import atomic_write, json_line
-from seqtool.runtime.scoring_folder import report_path
+from seqtool.runtime.files import atomic_write
+from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World
-from seqtool.scoring.lines import strict_json
+from seqtool.types import Timing
 
 
-def run(config: Config, world: World, folder: Path) -> int:
+def run(config: Config, world: World, path: Path) -> int:
     sets = checked_sets(config, world)
     with world.at_own_pace():
         check_groups(config, sets)
-    settings = _file_settings(config, sets)
-    results = scoring_result(config, world, folder, "eval", sets, settings, _evaluate)
-    if results is None:
-        return 0
-    console = results_console()
-    print_results(console, results)
-    console.print(f"The report is {printable(str(report_path(folder)))}", soft_wrap=True)
-    with world.busy():  # a tracker may upload for long
-        _track(config, folder, results)
+    lines = path / "documents.jsonl"
+    # Where train has a report.html of its own, leave it be.
+    page = path / ("eval.html" if (path / "metrics.jsonl").exists() else "report.html")
+    record, journal = path / "results.json", path / "progress-eval.sqlite"
+    folder = RunFolder(
+        path, Command.EVAL_PPL, config.output.overwrite, record, journal, [lines], [page]
+    )
+    bootstraps = config.interval.sequences or config.interval.tokens
+    with Run.open(config, world, folder, sets) as run:
+        results = run.stored_result(files={"seed": config.seed if bootstraps else None})
+        if results is None:
+            from seqtool.scoring.evaluate import evaluate
+
+            with run.scoring(run.load_runner()) as pipeline:
+                with world.held_by_main(lambda: atomic_write(lines), None) as file:
+                    totals = evaluate(pipeline, run.loaders, config.interval, config.seed, file)
+                results = run.write_record(
+                    pipeline.runner.engine, lambda: _report(run, totals, pipeline.timings, page)
+                )
+    if world.is_main:
+        console = results_console()
+        print_results(console, results)
+        console.print(f"The report is {printable(str(page))}", soft_wrap=True)
+        with world.busy():  # a tracker may upload for long
+            _track(config, path, results)
     return 0
 
 
-def _file_settings(config: Config, sets: Sets) -> dict[str, Any]:
-    settings = {f"interval.{key}": value for key, value in asdict(config.interval).items()}
-    settings["seed"] = config.seed if config.interval.sequences or config.interval.tokens else None
-    settings["logger.train_tokens"] = config.logger.train_tokens
-    columns = {
-        name: {"data.group_by": data.group_by, "data.columns.id": data.columns.id}
-        for name, data in sets.items()
-    }
-    return settings | by_set(columns)
-
-
-def _evaluate(scoring: ScoringRun) -> dict[str, Any]:
-    config, sets, files = scoring.inputs.config, scoring.inputs.sets, scoring.files
-    group_by = {name: data.group_by for name, data in sets.items()}
-    evaluation = Evaluation(group_by, config.interval, config.seed)
-    with atomic_write(files.lines) as file:
-        for name, data in sets.items():
-            for scored in scoring.score(name):
-                line = evaluation.add(name, scored)
-                identifier = lookup(scored.encoded.row.fields, data.columns.id or "id")
-                if identifier is not None:
-                    line["id"] = strict_json(identifier)
-                file.write(json_line(line))
-
-    results, provenance = evaluation.result(), scoring.provenance()
+def _report(run: Run, totals: Evaluation, timings: dict[str, Timing], page: Path) -> dict[str, Any]:
+    """On rank 0: write the page, and return the figures of results.json."""
+    config, results = run.config, totals.result()
     for name, result in results["datasets"].items():
-        result |= speed(scoring.timings[name]) | {
+        data = run.provenance["data"][name]
+        result |= speed(timings[name]) | {
             "model": config.model.path,
             "checkpoint_path": config.model.adapter or config.model.path,
-            "val_data": sets[name].path,
+            "val_data": data["path"],
             "train_tokens": config.logger.train_tokens,
-            "protocol_fingerprint": provenance["data"][name]["protocol"]["fingerprint"],
+            "protocol_fingerprint": data["protocol"]["fingerprint"],
         }
-    tokenizer, setup = scoring.inputs.vocabulary.tokenizer, _setup(config, provenance)
-    write_report(files.report, results, evaluation.extremes, tokenizer, setup)
+    setup = _setup(config, run.provenance)
+    write_report(page, results, totals.extremes, run.vocabulary.tokenizer, setup)
     return results
 
 

@@ -1,49 +1,105 @@
-"""What a result file records of how it was made."""
+"""What a result file records of how it was made, and which of that a rerun must repeat."""
 
 from __future__ import annotations
 
+import json
+import os
 import platform
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from seqtool.config import DataConfig, ModelConfig
+from seqtool.config import Config, ModelConfig
+from seqtool.config.fields import Binds, Command, bound_settings
+from seqtool.data.loader import Loader
+from seqtool.data.readers import fingerprint, source_commit
 from seqtool.data.tokenize.vocabulary import tokenizer_fingerprint
+from seqtool.drafts import features_folder
 from seqtool.runtime.hub import weights_fingerprint
 from seqtool.types import TokenizerInfo
 
-# They change no record's tokens. A file's content counts through its fingerprint.
-_NOT_ABOUT_TOKENS = (
-    "path",
-    "name",
-    "sets",
-    "streaming",
-    "on_error",
-    "group_by",
-    "max_record_bytes",
-)
+
+def input_provenance(
+    config: Config, vocabulary: TokenizerInfo, loaders: Sequence[Loader], weights: bool = True
+) -> dict[str, Any]:
+    """This reads all the data and any local `weights` once, so it is for rank 0 alone."""
+    libraries = ("seqtool", "torch", "transformers", "tokenizers", "datasets")
+    versions = {"python": platform.python_version(), **{name: version(name) for name in libraries}}
+    models: dict[str, Any] = {"model": _model(config.model, vocabulary, weights)}
+    if weights:
+        reference = config.reference
+        models["reference"] = _model(reference, vocabulary, True) if reference.path else None
+    return models | {
+        "data": {each.name: _data(each, weights) for each in loaders},
+        "versions": versions,
+    }
 
 
-def library_versions() -> dict[str, str]:
-    names = ("seqtool", "torch", "transformers", "tokenizers", "datasets")
-    return {"python": platform.python_version(), **{name: version(name) for name in names}}
-
-
-def model_provenance(model: ModelConfig, vocabulary: TokenizerInfo) -> dict[str, Any]:
+def _model(model: ModelConfig, vocabulary: TokenizerInfo, weights: bool) -> dict[str, Any]:
     """`revision` is the Hub's commit, or a hash of a folder's weights."""
+    local = any(os.path.isdir(path) for path in (model.path, model.adapter) if path)
     return {
         "path": model.path,
         "adapter": model.adapter,
-        "revision": weights_fingerprint(model),
+        "revision": weights_fingerprint(model) if weights or not local else None,
         "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
     }
 
 
-def data_settings(data: DataConfig, resolved: Mapping[str, Any]) -> dict[str, Any]:
-    """All that decides a data set's tokens, by config key. `resolved` is `Encoder.settings()`."""
-    given = {k: v for k, v in asdict(data).items() if k not in _NOT_ABOUT_TOKENS}
-    given |= {f"columns.{key}": name for key, name in given.pop("columns").items() if key != "id"}
-    return {f"data.{key}": value for key, value in given.items() if value is not None} | {
-        **resolved
+def _data(loader: Loader, scored: bool) -> dict[str, Any]:
+    data = loader.data
+    given = bound_settings(data, Binds.ROWS | Binds.TOKENS, prefix="data.")
+    settings = {key: value for key, value in given.items() if value is not None}
+    return {
+        "path": data.path,
+        "revision": source_commit(data),
+        "fingerprint": fingerprint(data) if scored or not features_folder(data.path) else None,
+        "protocol": loader.encoder.protocol(),
+        # As they read back from a file, so that they can be compared with stored ones.
+        "settings": json.loads(json.dumps(settings | loader.encoder.settings())),
+    }
+
+
+def token_settings(provenance: dict[str, Any], name: str) -> dict[str, Any]:
+    """All that decides one data set's tokens, beside the tokenizer."""
+    data = provenance["data"][name]
+    return {"data": data["fingerprint"], **data["settings"]}
+
+
+def work_settings(
+    config: Config, command: Command, loaders: Sequence[Loader], provenance: dict[str, Any]
+) -> dict[str, Any]:
+    """All that the scores or the trained weights depend on, by names that a user knows."""
+    model, reference = provenance["model"], provenance["reference"]
+    settings = {
+        "model": model["revision"],
+        "model.tokenizer": model["tokenizer_fingerprint"],
+        "precision": provenance["precision"],
+    }
+    if reference:
+        settings["reference"] = reference["revision"]
+        settings["reference.precision"] = reference["precision"]
+    settings |= _by_set(loaders, lambda loader: token_settings(provenance, loader.name))
+    if command != Command.TRAIN:  # the journal and the results know a data set by its name
+        settings |= _by_set(loaders, lambda loader: {"data name": loader.name})
+    return settings | bound_settings(config, Binds.WORK, command)
+
+
+def file_settings(config: Config, command: Command, loaders: Sequence[Loader]) -> dict[str, Any]:
+    """Those that change a scoring run's files, but no score. Training writes no such files."""
+    if command == Command.TRAIN:
+        return {}
+    bound = bound_settings(config, Binds.FILES, command)
+    shared = {key: value for key, value in bound.items() if not key.startswith("data.")}
+    return shared | _by_set(
+        loaders, lambda x: bound_settings(x.data, Binds.FILES, command, "data.")
+    )
+
+
+def _by_set(loaders: Sequence[Loader], own: Callable[[Loader], dict[str, Any]]) -> dict[str, Any]:
+    """Each data set's settings in one mapping. Among several sets, a key names its own."""
+    return {
+        f"{key} of {loader.name}" if len(loaders) > 1 else key: value
+        for loader in loaders
+        for key, value in own(loader).items()
     }

@@ -142,7 +142,7 @@ class CollatorConfig:
         "auto", "packed", "training", "padded", "preference", "serving", "vlm", "regions"
     )
     max_tokens: int | None = at_least(1, None)  # a batch's budget; None: by the device
-    # the user's own collate function or class, for collate-check
+    # The user's own collate function or class.
     _target_: str | None = setting(None, used_by=CHECK)
 
     # Region captions
@@ -227,7 +227,7 @@ class LoraConfig:
 class TrainConfig:
     epochs: int = at_least(1, 1)
     steps: int | None = at_least(1, None)  # overrides epochs, cycling the data
-    # over all ranks, in the objective's items
+    # Over all ranks, in the objective's items.
     batch_size: int = at_least(1, 8, used_by=CHECK | TRAIN)
     shuffle: bool = setting(True, used_by=CHECK | TRAIN)
 
@@ -243,7 +243,7 @@ class TrainConfig:
     activation_checkpointing: bool = setting(False, binds=Binds.NOTHING)
 
     valid: dict[str, Any] = setting({}, binds=Binds.NOTHING)  # as data.sets
-    # steps; the last step is always validated
+    # In steps. The last step is always validated.
     valid_every: int = at_least(1, 100, binds=Binds.NOTHING)
     save_every: int = at_least(1, 500, binds=Binds.NOTHING)  # steps
     keep_checkpoints: int = at_least(1, 2, binds=Binds.NOTHING)

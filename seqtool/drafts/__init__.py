@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _FILES_A_FOLDER = 2000
 _ROW_SIZE = 2**13  # a nominal one: a Row holds only a path, so a block may take many files
-_FILES = "rows_*-*/data_*.ckpt"
+FEATURE_FOLDERS = "rows_*-*"
+_FILES = f"{FEATURE_FOLDERS}/data_*.ckpt"
 _STORED = ("input_ids", "loss_mask", "aux_hidden_state", "hidden_state")
 
 

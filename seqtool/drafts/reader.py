@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from seqtool.collate.samples import as_ids, as_mask, as_row
+from seqtool.data.loader import RowEncoder
 from seqtool.drafts import feature_rows, load_features
 from seqtool.types import EncodedRecord, Example, Part, Row
 
@@ -15,7 +16,7 @@ from seqtool.types import EncodedRecord, Example, Part, Row
 _STATES = {"hidden_state": "aux_hidden_state", "target": "hidden_state"}
 
 
-class FeatureReader:
+class FeatureReader(RowEncoder):
     """Keeps only ids and masks, so that a block of records is small whatever its states' size."""
 
     def __init__(self, folder: Path, vocabulary_size: int) -> None:
@@ -28,10 +29,14 @@ class FeatureReader:
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         return [self._read(row) for row in rows]
 
+    def sample(self, row: Row) -> dict[str, Tensor]:
+        """As PaddedCollator takes it."""
+        return load_features(row.fields["path"])
+
     def _read(self, row: Row) -> EncodedRecord:
         name = row.fields["path"].name
         try:
-            sample = load_features(row.fields["path"])
+            sample = self.sample(row)
             ids = as_ids(sample["input_ids"], name, "input_ids")
             mask = as_row(sample["loss_mask"], name, "loss_mask")
             mask = as_mask(mask, name, "loss_mask", len(mask))

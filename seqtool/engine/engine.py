@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from seqtool.batching.batches import build_batch
-from seqtool.batching.plan import CPU_BUDGET, batching_for
+from seqtool.batching.plan import batching_for
 from seqtool.config import CollatorConfig, Config, ModelConfig, ParallelConfig
 from seqtool.data.tokenize.vocabulary import vocabulary_of
 from seqtool.engine.backbone import Backbone, FastPaths
+from seqtool.engine.budget import token_budget
 from seqtool.engine.gradient_check import GradientCheck
 from seqtool.engine.head import Request
 from seqtool.engine.head.tiled import TiledHead
@@ -27,9 +28,6 @@ from seqtool.engine.selfcheck import SelfCheck
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
 from seqtool.types import Batch, Example, TokenScores
-
-_ACTIVATION_BYTES = 128  # a token and hidden unit, at a layer's peak without gradients; generous
-_GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
 
 
 class Engine:
@@ -65,7 +63,9 @@ class Engine:
             shard_weights(self.backbone, fp32_modules)
         self.switched_off = self.backbone.switched_off
         self._must_pack = collator.name == "packed"
-        self._wanted = batching_for(collator, self.sp_degree, self._budget() * self.sp_degree)
+        self._wanted = batching_for(
+            collator, self.sp_degree, token_budget(self.backbone) * self.sp_degree
+        )
         context = vocabulary_of(model.config, None).context
         with self.evaluating():
             self._check = SelfCheck(self.backbone, self._world, context, self.sharded)
@@ -152,14 +152,6 @@ class Engine:
     def in_lockstep(self) -> bool:
         """Whether a forward pass waits on other ranks."""
         return self.sharded or self.sp_degree > 1
-
-    def _budget(self) -> int:
-        if self.backbone.device.type != "cuda":
-            return CPU_BUDGET
-        # Total memory, not free: every rank must come to the same budget.
-        memory = torch.cuda.get_device_properties(self.backbone.device).total_memory // 8
-        tokens = memory // (self.backbone.model_info.config.hidden_size * _ACTIVATION_BYTES)
-        return int(np.clip(tokens // CPU_BUDGET * CPU_BUDGET, CPU_BUDGET, _GPU_BUDGET))
 
     def filler(self) -> Batch:
         """A tiny batch for a rank that has no work, but must keep step with the others."""

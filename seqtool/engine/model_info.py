@@ -19,6 +19,8 @@ _CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_ca
 
 
 class ModelInfo:
+    """Read once from a model, which may be wrapped in a peft adapter."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self.inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft

@@ -16,6 +16,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Precision:
+    """The dtype in which weights are kept, and any other in which the forward pass runs."""
+
     name: str
     weights: torch.dtype
     autocast: torch.dtype | None = None

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from seqtool.config import IntervalConfig
-from seqtool.metrics.bootstrap import Bootstrap
 from seqtool.metrics.documents import Document, known_sum, measure
-from seqtool.metrics.intervals import Estimate, RatioSample
+from seqtool.metrics.intervals import Bootstrap, Estimate, RatioSample
 from seqtool.types import ScoredRecord
 
 LN2 = math.log(2)

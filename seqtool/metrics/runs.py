@@ -17,6 +17,8 @@ _CUT_KEYS: tuple[str, ...] = ("data.max_length", "data.truncate")
 
 
 class EvalResult:
+    """A finished eval-ppl run, as its folder holds it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         results = read_json(folder / "results.json")

@@ -13,6 +13,8 @@ from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores
 
 
 class ScoreSummary:
+    """Sums and counts over scored records, which `result` divides once."""
+
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._flags: Counter[str] = Counter()

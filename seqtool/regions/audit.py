@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from seqtool.audit.auditor import note_blames, note_record
 from seqtool.audit.collated import inspect_collated
 from seqtool.audit.invariants import Fault
-from seqtool.audit.tally import Tally
+from seqtool.audit.tally import OVERALL, Tally
 from seqtool.audit.view import Member, show_grid
 from seqtool.config import Config, DataConfig
+from seqtool.data.loader import RowEncoder
 from seqtool.errors import counted
 from seqtool.regions.annotations import RegionEncoder
 from seqtool.regions.collator import RegionCollator
-from seqtool.types import IGNORE_INDEX, Row, TokenizerInfo
+from seqtool.types import IGNORE_INDEX, EncodedRecord, Row, TokenizerInfo
 
 
-class RegionAudit:
-    def __init__(self, config: Config, data: DataConfig, vocabulary: TokenizerInfo) -> None:
+@dataclass(slots=True, eq=False)
+class _RegionRecord(EncodedRecord):
+    sample: dict[str, Any] | None = None  # RegionCollator's, unless the record is bad
+
+
+class RegionAudit(RowEncoder):
+    """Each block that it makes for the loader is one batch."""
+
+    def __init__(
+        self, config: Config, data: DataConfig, vocabulary: TokenizerInfo, tallies: dict[str, Tally]
+    ) -> None:
         self.check, self.batch_size = config.check, config.collator.batch_size
-        self.vocabulary_size = vocabulary.size
+        self.vocabulary_size, self.tallies = vocabulary.size, tallies
         self.encoder = RegionEncoder(vocabulary, data, config.collator.virtual_bos)
         self.collator = RegionCollator(
             sp_degree=config.parallel.sp_degree,
@@ -31,16 +41,27 @@ class RegionAudit:
             virtual_bos=config.collator.virtual_bos,
         )
 
-    def blocks(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
         stream = iter(rows)
         return iter(lambda: list(islice(stream, self.batch_size)), [])
 
-    def audit(self, rows: Sequence[Row], tally: Tally) -> None:
-        samples, images = [], []
-        for record, sample in map(self.encoder.encode, rows):
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
+        return [
+            _RegionRecord(r.row, parts=r.parts, flags=r.flags, error=r.error, sample=sample)
+            for r, sample in map(self.encoder.encode, rows)
+        ]
+
+    def settings(self) -> dict[str, Any]:
+        return self.encoder.settings()
+
+    def audit_block(self, dataset: str, records: Sequence[EncodedRecord]) -> None:
+        tally, samples, images = self.tallies[dataset], [], []
+        for record in records:
+            assert isinstance(record, _RegionRecord)
+            sample = record.sample
             pictured = [(sample or {}).get(key) for key in ("pixel_values", "input_boxes")]
             seen = b"".join(value.numpy().tobytes() for value in pictured if value is not None)
-            if members := note_record(record, tally, self.check.rows, seen):
+            if members := tally.note_record(record, seen):
                 images.append(members)
             if sample is not None:
                 samples.append(sample)
@@ -63,15 +84,16 @@ class RegionAudit:
     ) -> None:
         members = [member for image in images for member in image]
         ids, labels, lead = batch["input_ids"], batch["labels"], int(self.collator.virtual_bos)
-        tally.counts["batches"] += 1
-        tally.positions["regions"] += ids.numel()
-        tally.padding["regions"] += ids.numel() - sum(len(m.example.tokens) for m in members)
+        for each in (tally, self.tallies[OVERALL]):
+            each.counts["batches"] += 1
+            each.positions["regions"] += ids.numel()
+            each.padding["regions"] += ids.numel() - sum(len(m.example.tokens) for m in members)
 
         shape = (len(images), size, ids.shape[-1])
         expected = (shape, (*shape[:2], shape[2] + lead), (*shape[:2], 4))
         if (ids.shape, labels.shape, batch["input_boxes"].shape) != expected:
             fault = Fault("batch-shape", "captions, labels and boxes do not line up")
-            note_blames([(fault, members)], tally)
+            tally.blame(fault, members)
             return
         real = np.arange(size) < np.array([len(image) for image in images])[:, None]
         captions = {
@@ -85,7 +107,8 @@ class RegionAudit:
         )
         if (labels[~real] != IGNORE_INDEX).any() or (labels[..., :lead] != IGNORE_INDEX).any():
             faults.append(Fault("padding-target", "a filler region or the virtual BOS has a label"))
-        note_blames([(fault, members) for fault in faults], tally)
+        for fault in faults:
+            tally.blame(fault, members)
         if grid and not self.check.rows and len(tally.shown) < self.check.batches:
             grid.targets[:, : 1 - lead] = False  # a real BOS has a label, which the shift drops
             shown = show_grid((members[0].record.row.index,), members, grid)

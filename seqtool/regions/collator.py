@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqtool.batching.padding import pad_rows, real_positions
+from seqtool.batching.layout import pad_rows, real_positions
 from seqtool.collate.collators import PaddingSettings
 from seqtool.collate.samples import (
     Named,

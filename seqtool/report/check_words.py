@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from seqtool.audit.summary import Summary
+from seqtool.audit.tally import Summary
 from seqtool.audit.view import SequenceView
 from seqtool.errors import counted
 
@@ -42,6 +42,9 @@ def figures(stats: dict[str, Any]) -> list[tuple[str, str]]:
     """The statistics as labels and phrases."""
     batches = "1 batch" if stats["batches"] == 1 else f"{stats['batches']:,} batches"
     sequences = f"{counted(stats['sequences'], 'sequence')} in {batches}"
+    if unused := stats["unused_sequences"]:
+        used = stats["sequences"] - unused
+        sequences = f"{used:,} sequences in {batches}, and {unused:,} that are not trained on"
     bad = f" ({stats['bad_records']:,} unusable)" if stats["bad_records"] else ""
     lines = [("Records", f"{stats['records']:,}{bad}, as {sequences}")]
     if not stats["tokens"]:

@@ -1,47 +1,90 @@
-"""What a rerun may do to a run's folder: two runs are never mixed."""
+"""A run's folder, and what a rerun may do to it: two runs are never mixed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seqtool.config.fields import Command, changed_keys
 from seqtool.errors import ConfigError, DataError
+from seqtool.runtime.files import read_json, remove_folder
+from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.world import was_restarted
 
 _ADVICE = "Choose another output.dir, or add output.overwrite=true to replace it."
 
 
-def starts_over(overwrite: bool, refuse_other_run: Callable[[], None]) -> bool:
-    """Whether what the folder holds is to be replaced. Without `overwrite`, it never is.
+@dataclass
+class RunFolder:
+    """One command's files in a folder that other commands may share. Only rank 0 uses them."""
 
-    A restarted job repeats its command line, but must not discard its own progress.
-    """
-    if overwrite and not was_restarted():
-        return True
-    try:
-        refuse_other_run()
-    except (ConfigError, DataError):
-        if not overwrite:
-            raise
-        return True  # a restarted job that had not yet replaced the old run
-    return False
+    path: Path
+    command: Command
+    overwrite: bool
+    record: Path  # JSON with the provenance and, once the run has finished, its result
+    journal: Path  # the scores so far of a pass that is under way
+    work: Sequence[Path]  # replaced only with `overwrite`
+    pages: Sequence[Path] = ()  # may be another command's, until this one has written its record
 
+    def outputs(self) -> list[Path]:
+        """What a fresh run replaces."""
+        return [self.record, *self.guarded(), *self.pages]
 
-def refuse_unclaimed(paths: Iterable[Path], command: str) -> None:
-    """Raise if any of a run's `paths` exists, in a folder that has no record of such a run."""
-    for path in paths:
-        if path.exists():
-            raise ConfigError(f"{path} is in the way, and no {command} run here made it. {_ADVICE}")
+    def guarded(self) -> list[Path]:
+        """What a user would not want to lose."""
+        return [self.record, *self.work]
 
+    def is_finished(self, record: dict[str, Any]) -> bool:
+        return all(path.exists() for path in (*self.work, *self.pages))
 
-def refuse_changes(folder: Path, stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    """Raise if the run in `folder` had other settings. Both map a setting's name to JSON."""
-    changes = [
-        f"  {key}: was {stored.get(key)}, is now {current.get(key)}"
-        for key in {**stored, **current}
-        if stored.get(key) != current.get(key)
-    ]
-    if changes:
-        lines = [f"{folder} holds a run that differs from this one:", *changes, _ADVICE]
-        raise ConfigError("\n".join(lines))
+    def resumes(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
+        """Whether the folder holds this same run. Another run is refused, unless it is to go.
+
+        `work` are the settings that the scores or weights depend on, and `files` those that only
+        change what is written of them.
+        """
+        # A restarted job repeats its command line, but must not discard its own progress.
+        if self.overwrite and not was_restarted():
+            return False
+        try:
+            return self._holds_same_run(work, files)
+        except (ConfigError, DataError):
+            if not self.overwrite:
+                raise
+            return False  # a restarted job that had not yet replaced the old run
+
+    def _holds_same_run(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
+        at_stake = [path for path in self.guarded() if path.exists()]
+        if self.record.exists():
+            before = read_json(self.record).get("provenance", {}).get("settings", {})
+            if at_stake:
+                self.refuse_changes(before, work | files)
+            return not changed_keys(before, work | files)
+        if self.journal.exists():
+            with closing(Journal(self.journal)) as journal:
+                if (saved := journal.settings()) is not None:
+                    self.refuse_changes(saved, work)
+                    return True
+        if at_stake:
+            raise ConfigError(
+                f"{at_stake[0]} is in the way, and no {self.command} run here made it. {_ADVICE}"
+            )
+        return False
+
+    def refuse_changes(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
+        if keys := changed_keys(stored, current):
+            changes = [f"  {key}: was {stored.get(key)}, is now {current.get(key)}" for key in keys]
+            lines = [f"{self.path} holds a run that differs from this one:", *changes, _ADVICE]
+            raise ConfigError("\n".join(lines))
+
+    def clear(self) -> None:
+        # The old settings go first: whatever a kill leaves here is then refused, never resumed.
+        discard_journal(self.journal)
+        for path in self.outputs() if self.record.exists() else self.guarded():
+            if path.is_dir():
+                remove_folder(path)
+            else:
+                path.unlink(missing_ok=True)

@@ -14,8 +14,7 @@ import xxhash
 
 from seqtool.config import ModelConfig, ReferenceConfig
 from seqtool.errors import ConfigError, SeqtoolError
-from seqtool.runtime.hub_access import cache_only_if_unserved, hub_commit
-from seqtool.runtime.hub_errors import explain
+from seqtool.runtime.hub_access import cache_only_if_unserved, explain, hub_commit
 
 Model = TypeVar("Model", bound=ModelConfig)
 

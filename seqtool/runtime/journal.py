@@ -36,12 +36,19 @@ CREATE TABLE IF NOT EXISTS scores (
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
+    """An SQLite file of scores. To write to it, give the `settings` that the scores depend on."""
+
+    def __init__(self, path: Path, settings: dict[str, Any] | None = None) -> None:
         self.path = path
         with self._explained():
             # The folder's lock keeps others out, and SQLite's own fails on some network disks.
             self._database = sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
             self._database.executescript(_SCHEMA)
+            if settings is not None:
+                with self._database:
+                    self._database.execute("DELETE FROM run")
+                    row = (FORMAT_VERSION, json.dumps(settings))
+                    self._database.execute("INSERT INTO run VALUES (?, ?)", row)
 
     def settings(self) -> dict[str, Any] | None:
         """What the saved scores depend on; None while none are saved."""
@@ -52,12 +59,6 @@ class Journal:
         if row is not None and row[0] > FORMAT_VERSION:
             raise DataError(f"{self.path} has format version {row[0]}. Upgrade seqtool to resume.")
         return None if row is None else dict(json.loads(row[1]))
-
-    def begin(self, settings: dict[str, Any]) -> None:
-        with self._explained(), self._database:
-            self._database.execute("DELETE FROM run")
-            row = (FORMAT_VERSION, json.dumps(settings))
-            self._database.execute("INSERT INTO run VALUES (?, ?)", row)
 
     def save(self, data_set: str, done: Iterable[tuple[Key, Example, TokenScores]]) -> None:
         rows = [(data_set, *key, _checksum(example), *_pack(s)) for key, example, s in done]

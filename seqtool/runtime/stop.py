@@ -34,6 +34,8 @@ class Stopped(SeqtoolError):
 
 @dataclass
 class StopFlag:
+    """A signal handler that only notes the signal, for the run to act on once it has saved."""
+
     signal_number: int = 0  # 0 until a signal has come
     impatient: bool = False
 

@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -35,6 +35,8 @@ class LostRanks(RunError):
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks, and the ways in which they meet on the host."""
+
     rank: int = 0
     size: int = 1
     timeout: int = 600
@@ -112,19 +114,34 @@ class World:
         """Rank 0's value, on every rank."""
         return cast(T, self.gather(value if self.is_main else None)[0])
 
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Each rank does `work`, however long it takes. All get the results or expected error."""
+        outcome: Any
+        with self.busy():
+            try:
+                outcome = work()
+            except SeqtoolError as error:  # held back, or the others would wait for this rank
+                outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, SeqtoolError):
+                raise outcome
+        return outcomes
+
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0, however long it takes. All get its result or expected error."""
-        outcome: Any = None
-        if self.is_main:
-            with self.busy():
-                try:
-                    outcome = work()
-                except SeqtoolError as error:
-                    outcome = error
-        outcome = self.from_main(outcome)
-        if isinstance(outcome, SeqtoolError):
-            raise outcome
-        return cast(T, outcome)
+        """As `on_each`, for work that rank 0 does alone."""
+        return cast(T, self.on_each(work if self.is_main else lambda: None)[0])
+
+    @contextmanager
+    def held_by_main(
+        self, make: Callable[[], AbstractContextManager[T]], otherwise: T
+    ) -> Iterator[T]:
+        """Rank 0 enters and leaves a context, however long that takes. The rest get `otherwise`."""
+        held = [otherwise]
+        with ExitStack() as stack:
+            self.on_main(lambda: held.append(stack.enter_context(make())))
+            yield held[-1]
+            self.on_main(stack.close)
 
     def barrier(self) -> None:
         self.gather(None)

@@ -1,8 +1,8 @@
-"""Rows in, scored records out, in input order, on any number of ranks.
+"""A data set in, scored records out, in input order, on any number of ranks.
 
-For each block of rows:
+For each block:
 
-1. Each rank tokenises a share, and the ranks exchange the results.
+1. The loader gives every rank its tokenised records.
 2. Scores that an earlier run saved are looked up.
 3. Every rank makes the same plan of the rest, and runs its share in rounds of about half a second.
 4. After a round the ranks exchange their scores and stop signals, and rank 0 saves them.
@@ -11,16 +11,15 @@ For each block of rows:
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 
-from seqtool.batching.plan import CPU_BUDGET, check_fit
+from seqtool.batching.plan import CPU_BUDGET
 from seqtool.batching.ranks import Step, schedule
-from seqtool.config import CollatorConfig
+from seqtool.data.loader import Loader
 from seqtool.drafts.writer import why_no_features
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
@@ -28,79 +27,61 @@ from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.runner import Launched, Runner, fetch
-from seqtool.types import EncodedRecord, Row, ScoredRecord, Timing, TokenScores, Watcher
+from seqtool.types import EncodedRecord, Progress, ScoredRecord, Timing, TokenScores
 
 _ROUND_SECONDS = 0.5
 _MOST_STEPS_A_ROUND = 64
 
 
-class RowEncoder(Protocol):
-    """An Encoder, or training's store of what one has made."""
-
-    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]: ...
-
-    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]: ...
-
-
-def encode_block(encoder: RowEncoder, rows: list[Row], world: World) -> list[EncodedRecord]:
-    """Tokenise `rows` with the work divided among the ranks. Each rank gets them all."""
-    if world.size == 1:
-        return encoder.encode(rows)
-    share = encoder.encode(rows[world.rank :: world.size])
-    shares = world.gather([replace(record, row=Row(0, "", {})) for record in share])
-    return [
-        replace(shares[place % world.size][place // world.size], row=row)
-        for place, row in enumerate(rows)
-    ]
-
-
 @dataclass
 class Pipeline:
-    """One pass over one data set. Every rank runs it to the end, and rank 0 gets the records."""
+    """Scores data sets with one runner. Every rank runs a pass to its end."""
 
     runner: Runner
-    encoder: RowEncoder
-    skip_errors: bool = False
-    collator: CollatorConfig = field(default_factory=CollatorConfig)
     world: World = field(default_factory=World)
-    watcher: Watcher = field(default_factory=Watcher)
     stop: StopFlag = field(default_factory=StopFlag)
     journal: Journal | None = None  # on rank 0
-    name: str = ""  # of the data set, in the journal
-    timing: Timing = field(default_factory=Timing)
+    watch: Callable[[Loader], Progress] = lambda loader: Progress()
+    timings: dict[str, Timing] = field(default_factory=dict)  # of each data set's last pass
 
     def __post_init__(self) -> None:
         self._group, self._peer = divmod(self.world.rank, self.runner.engine.sp_degree)
         self._groups = self.world.size // self.runner.engine.sp_degree
         self._steps = 1
-        self.timing.ranks = self.world.size
 
-    def run(self, rows: Iterable[Row]) -> Iterator[ScoredRecord]:
+    def score(self, loader: Loader, needs_targets: bool = False) -> Iterator[ScoredRecord]:
+        """The records in input order on rank 0, and nothing on the other ranks."""
         # A block should make several batches for each rank.
         scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
-        started = time.perf_counter()
-        for block in self.world.patiently(self.encoder.blocks(rows, scale)):
-            records = [self._validated(r) for r in encode_block(self.encoder, block, self.world)]
-            bad = None if self.skip_errors else next((r for r in records if r.error), None)
-            if bad is not None:  # what comes before it is still scored, and saved
-                records = records[: records.index(bad)]
-            scores = self._score(records, started)
-            if self.world.is_main:
-                yield from (_assemble(record, scores) for record in records)
-            if bad is not None:
-                raise DataError(
-                    f"{bad.row.place}: {bad.error}\n"
-                    "Mend the record, or add data.on_error=skip to go on without it."
-                )
-            started = time.perf_counter()
+        self.timings[loader.name], self._steps = Timing(ranks=self.world.size), 1
+        skips, started = loader.data.on_error == "skip", time.perf_counter()
+        with self.watch(loader) as progress:
+            for records in loader.blocks(self.world, scale):
+                for record in records if self.runner.drafts is not None else ():
+                    record.error = record.error or why_no_features(record)
+                bad = None if skips else next((r for r in records if r.error), None)
+                if bad is not None:  # what comes before it is still scored, and saved
+                    records = records[: records.index(bad)]
+                scores = self._score(loader.name, records, started, progress)
+                needs_targets = needs_targets and not scores
+                if self.world.is_main:
+                    yield from (_assemble(record, scores) for record in records)
+                if bad is not None:
+                    raise DataError(
+                        f"{bad.row.place}: {bad.error}\n"
+                        "Mend the record, or add data.on_error=skip to go on without it."
+                    )
+                started = time.perf_counter()
+        if self.world.from_main(needs_targets):
+            source = loader.data.path or "The input"
+            raise DataError(
+                f"{source} has no token to score. `seqtool collate-check` shows why not."
+            )
 
-    def _validated(self, record: EncodedRecord) -> EncodedRecord:
-        check_fit(self.collator, record, self.runner.engine.sp_degree)
-        if self.runner.drafts is not None and record.error is None:
-            record.error = why_no_features(record)
-        return record
-
-    def _score(self, records: list[EncodedRecord], started: float) -> dict[Key, TokenScores]:
+    def _score(
+        self, name: str, records: list[EncodedRecord], started: float, progress: Progress
+    ) -> dict[Key, TokenScores]:
+        timing = self.timings[name]
         wanted = {
             (record.row.index, number): example
             for record in records
@@ -108,35 +89,36 @@ class Pipeline:
             for number, example in enumerate(record.examples())
             if example.targets.any()
         }
-        scores = self.journal.restore(self.name, wanted) if self.journal else {}
+        scores = self.journal.restore(name, wanted) if self.journal else {}
         restored = self.world.from_main(set(scores))
         keys = [key for key in wanted if key not in restored]
         examples = [wanted[key] for key in keys]
         steps = schedule(examples, self.runner.batching, self._groups, self.runner.engine.sharded)
-        self.timing.data_seconds += time.perf_counter() - started
+        timing.data_seconds += time.perf_counter() - started
 
         size = sum(record.row.size for record in records)
         targets = sum(example.num_targets for example in wanted.values())
         if scores or not wanted:
             tokens, logprob = _sums(scores.values())
-            self.watcher.advance(
-                tokens, logprob, size * tokens / targets if targets else size, True
-            )
+            share = size * tokens / targets if targets else size
+            progress.advance({"tokens": tokens, "logprob": logprob, "size": share, "saved": True})
         mine = [plan for step in steps for plan in step[self._group]]
-        launches = self.runner.launch(mine, examples, [key[0] for key in keys], self.watcher.note)
+        launches = self.runner.launch(mine, examples, [key[0] for key in keys], progress)
         for done in self._rounds(steps, launches):
             tokens, logprob = _sums(done.values())
             if not np.isfinite(logprob):
                 raise self._not_finite(records, {keys[i]: s for i, s in done.items()})
             if self.journal is not None:
                 entries = ((keys[i], examples[i], s) for i, s in done.items())
-                self.journal.save(self.name, entries)
+                self.journal.save(name, entries)
             scores.update((keys[index], found) for index, found in done.items())
-            self.watcher.advance(tokens, logprob, size * tokens / targets)
-            self.timing.tokens += tokens
-        self.timing.batches += sum(p is not None for step in steps for share in step for p in share)
-        self.timing.sequences += len(examples)
-        self.timing.total_seconds += time.perf_counter() - started
+            progress.advance(
+                {"tokens": tokens, "logprob": logprob, "size": size * tokens / targets}
+            )
+            timing.tokens += tokens
+        timing.batches += sum(p is not None for step in steps for share in step for p in share)
+        timing.sequences += len(examples)
+        timing.total_seconds += time.perf_counter() - started
         return scores
 
     def _rounds(

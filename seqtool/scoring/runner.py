@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from seqtool.batching.batches import build_batch
-from seqtool.batching.plan import Plan, plan_batches
+from seqtool.batching.plan import Plan, plan_again
 from seqtool.drafts.writer import DraftFeatures
-from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.budget import MemoryGuard
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
-from seqtool.errors import RunError, either
-from seqtool.types import Example, TokenScores
+from seqtool.types import Example, Progress, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
 
 
 class Runner:
+    """An engine with what to ask of it: score columns, a reference beside it, draft features."""
+
     def __init__(
         self,
         engine: Engine,
@@ -33,14 +34,17 @@ class Runner:
         self.request = request or Request()
         # Plans follow `batching` on every rank. Only this rank knows what fits its own memory.
         self.batching = replace(engine.batching, feed_all=drafts is not None)
-        self._fitting = self.batching
+        backbone = engine.backbone
+        advice = ["a lower protocol.window or data.max_length", "chunk=small"]
+        advice += [*narrower_precision(backbone.precision.weights, backbone.device), "parallel=sp2"]
+        self._guard = MemoryGuard(self.batching, engine.in_lockstep, advice)
 
     def launch(
         self,
         plans: Sequence[Plan | None],
         examples: Sequence[Example],
         records: Sequence[int],
-        note: Callable[[str], None],
+        progress: Progress,
     ) -> Iterator[list[Launched]]:
         """One item for each plan, which `fetch` turns into scores.
 
@@ -49,35 +53,20 @@ class Runner:
         for plan in plans:
             if plan is None and self.engine.sharded:
                 self.engine.score(self.engine.filler(), self.request, self.reference)
-            yield [] if plan is None else self._launch(plan, examples, records, note)
+            yield [] if plan is None else self._launch(plan, examples, records, progress)
 
     def _launch(
-        self,
-        plan: Plan,
-        examples: Sequence[Example],
-        records: Sequence[int],
-        note: Callable[[str], None],
+        self, plan: Plan, examples: Sequence[Example], records: Sequence[int], progress: Progress
     ) -> list[Launched]:
         members = [examples[index] for index in plan.members]
-        shrunk = self._fitting is not self.batching
-        if not (shrunk and len(members) > 1 and plan.positions > self._fitting.max_tokens):
-            try:
-                return [self._score(plan, members, records)]
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            # Out here the failed attempt's tensors are free again.
-            self._halve(plan, note)
-        return [
-            launched
-            for piece in plan_batches(members, self._fitting)
-            for launched in self._launch(
-                Plan([plan.members[i] for i in piece.members], piece.positions),
-                examples,
-                records,
-                note,
-            )
-        ]
+        guard, divisible = self._guard, len(members) > 1
+        shrunk = guard.batching is not self.batching
+        if not (shrunk and divisible and plan.positions > guard.batching.max_tokens):
+            work = partial(self._score, plan, members, records)
+            if launched := guard.attempt(work, plan.positions, divisible, progress):
+                return [launched]
+        pieces = plan_again([plan], examples, guard.batching)
+        return [each for p in pieces for each in self._launch(p, examples, records, progress)]
 
     def _score(self, plan: Plan, members: list[Example], records: Sequence[int]) -> Launched:
         batch = build_batch(members, self.batching)
@@ -88,23 +77,6 @@ class Runner:
                 scores = self.engine.score(batch, self.request, self.reference, whole=True)
             self.drafts.write([records[index] for index in plan.members], members, batch, states)
         return plan.members, batch.target_counts, scores
-
-    def _halve(self, plan: Plan, note: Callable[[str], None]) -> None:
-        what = f"Out of memory on a batch of {plan.positions:,} positions"
-        if len(plan.members) == 1:
-            backbone = self.engine.backbone
-            narrower = narrower_precision(backbone.precision.weights, backbone.device)
-            raise RunError(
-                f"{what}, which is one example. Lower protocol.window or data.max_length, or try "
-                f"{either(['chunk=small', *narrower, 'parallel=sp2'])}."
-            )
-        if self.engine.in_lockstep:  # the other ranks are waiting inside this batch
-            raise RunError(f"{what}. Set collator.max_tokens={plan.positions // 2} and run again.")
-        budget = plan.positions // 2
-        self._fitting = self.batching.with_budget(budget)
-        note(f"{what}. Going on with batches of {budget:,}.")
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
 
 
 def fetch(launches: Iterable[list[Launched]]) -> dict[int, TokenScores]:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from importlib.resources import files
+from itertools import starmap
 from os import PathLike
 from typing import Any
 
@@ -16,11 +17,13 @@ from seqtool.config import (
     CollatorConfig,
     Columns,
     DataConfig,
+    IntervalConfig,
     ModelConfig,
     ProtocolConfig,
     ScoreConfig,
 )
 from seqtool.config.fields import Binds, bound_settings, validate
+from seqtool.data.loader import Loader
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.data.tokenize.vocabulary import load_vocabulary, vocabulary_of
 from seqtool.engine.devices import choose_device
@@ -29,13 +32,13 @@ from seqtool.engine.head import Request
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, DataError, did_you_mean
-from seqtool.metrics.perplexity import PerplexityTotals
 from seqtool.runtime.hub import check_model, expand_home
 from seqtool.runtime.hub_access import forget_answers
+from seqtool.scoring.evaluate import evaluate
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner
-from seqtool.types import Purpose, Row, ScoredRecord, Watcher
+from seqtool.types import Purpose, Row
 
 _log = logging.getLogger("seqtool")
 
@@ -85,9 +88,8 @@ class Scorer:
                 )
         adapters = getattr(model, "peft_config", {}).values()
         self._vocabulary = vocabulary_of(model.config, tokenizer, processor, adapters)
-        engine = Engine(model, chosen, model.device, self._collator, chunk_size)
-        self._engine = engine
-        for name, why in engine.switched_off.items():
+        self._engine = Engine(model, chosen, model.device, self._collator, chunk_size)
+        for name, why in self._engine.switched_off.items():
             _log.warning("The fast path %s is off for this model: %s.", name, why)
 
     @classmethod
@@ -155,8 +157,9 @@ class Scorer:
             raise ConfigError("offsets=True needs a tokenizer.")
         keep = [keep] if isinstance(keep, str) else keep
         writer = LineWriter(self.tokenizer if offsets else None, settings.columns.id, keep)
-        request = Request(temperature, top_k, entropy)
-        return map(writer.line, self._run(records, "score", settings, rules, request, offsets))
+        pipeline = Pipeline(Runner(self._engine, Request(temperature, top_k, entropy)))
+        loader = self._loader(records, "score", settings, rules, offsets)
+        return map(writer.line, pipeline.score(loader))
 
     def perplexity(
         self,
@@ -168,39 +171,23 @@ class Scorer:
         **data: Any,
     ) -> dict[str, Any]:
         """The "overall" object of results.json. The keywords are as for `score`."""
-        totals = PerplexityTotals()
         settings, rules = _data_config(data), _protocol(protocol, window, stride)
-        for scored in self._run(records, "eval", settings, rules, Request()):
-            totals.add(scored)
-        result = totals.result()
-        if not result["tokens"]:
-            raise DataError("The records have no token to score.")
-        return result
+        loader = self._loader(records, "eval", settings, rules)
+        evaluation = evaluate(Pipeline(Runner(self._engine)), [loader], IntervalConfig())
+        return dict(evaluation.result()["overall"])
 
-    def _run(
+    def _loader(
         self,
         records: Iterable[Mapping[str, Any]],
         purpose: Purpose,
         data: DataConfig,
         protocol: ProtocolConfig,
-        request: Request,
         offsets: bool = False,
-    ) -> Iterator[ScoredRecord]:
+    ) -> Loader:
         if isinstance(records, str | Mapping):
             raise DataError("Pass a list of records, such as [{'text': 'Hello.'}].")
-        pipeline = Pipeline(
-            Runner(self._engine, request),
-            Encoder(self._vocabulary, data, protocol, purpose, offsets),
-            skip_errors=data.on_error == "skip",
-            collator=self._collator,
-            watcher=_Logging(),
-        )
-        return pipeline.run(_row(index, record) for index, record in enumerate(records))
-
-
-class _Logging(Watcher):
-    def note(self, message: str) -> None:
-        _log.warning(message)
+        encoder = Encoder(self._vocabulary, data, protocol, purpose, offsets)
+        return Loader(data, lambda: starmap(_row, enumerate(records)), encoder, self._collator)
 
 
 def _row(index: int, record: Any) -> Row:

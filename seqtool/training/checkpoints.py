@@ -21,6 +21,8 @@ _PROGRESS = "progress.json"
 
 
 class Checkpoints:
+    """A run's folder of checkpoints, of which the last `keep` stay. All ranks save and load."""
+
     def __init__(self, folder: Path, keep: int, world: World) -> None:
         self.folder, self._keep, self._world = folder, keep, world
 

@@ -1,87 +1,81 @@
-"""Read and tokenise the data under collate-check's rules, before any weights are loaded."""
+"""Put records into a training set under collate-check's rules, before any weights are loaded."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from seqtool.audit.auditor import note_record
 from seqtool.audit.rules import RuleSet
-from seqtool.audit.summary import Summary, summarise
-from seqtool.audit.tally import Tally
-from seqtool.batching.plan import check_fit
-from seqtool.config import Config, DataConfig
-from seqtool.data.readers import read_rows
-from seqtool.data.tokenize.encoder import Encoder
+from seqtool.audit.tally import Summary, Tally, summarise
+from seqtool.audit.view import Member
+from seqtool.data.loader import Loader
 from seqtool.errors import DataError
 from seqtool.runtime.world import World
-from seqtool.scoring.pipeline import encode_block
 from seqtool.training.examples import TrainingSet
-from seqtool.types import EncodedRecord
+from seqtool.types import EncodedRecord, Progress
 
 _SHOWN_ERRORS = 5
 
 
-@dataclass
 class DatasetBuilder:
-    """Every rank sees every record, so they all come to the same data, or the same error."""
+    """Takes in one data set. Every rank sees every record, and comes to the same items or error."""
 
-    config: Config
-    world: World
+    def __init__(self, training: TrainingSet, rules: RuleSet, tally: Tally) -> None:
+        self._training, self._rules, self._tally = training, rules, tally
+        self._seen: set[int] | None = set() if rules.severity("duplicate") == "error" else None
+        self.skipped: list[int] = []  # the rows that are left out
+        self.errors: list[str] = []  # why, for the last block
 
-    def fill(
-        self, training: TrainingSet, name: str, data: DataConfig, show: Callable[[int], None]
-    ) -> tuple[Summary, list[int]]:
-        """Add a data set to `training`. Returns what the rules found, and the rows left out."""
-        rules, tally, size = RuleSet(self.config.check), Tally(), len(training)
-        seen: set[int] | None = set() if rules.severity("duplicate") == "error" else None
-        skipped: list[int] = []
-        first_error = ""
-        for block in self._blocks(training.encoders[name], data):
-            errors = []
-            for record in block:
-                training.objective.prepare(record)
-                if note_record(record, tally, ()) and seen is not None:
-                    if tally.hashes[-1] in seen:
-                        record.flags["duplicate"] = "it is the same as an earlier row"
-                    seen.add(tally.hashes[-1])
-                errors += (broken := rules.errors(record))
-                if broken or record.error is not None or "no-targets" in record.flags:
-                    skipped.append(record.row.index)
-                else:
-                    training.add(name, record)
-            if errors and data.on_error != "skip":
-                raise _refusal(errors)
-            first_error = first_error or "".join(errors[:1])
-            show(tally.counts["records"])
-        if len(training) == size:
-            raise DataError(f"{data.path} has no record to train on. {first_error}".strip())
-        return summarise(name, tally, rules, 0), skipped
+    def add(self, block: Sequence[EncodedRecord]) -> list[Member]:
+        """Returns the examples that have targets and are not trained on."""
+        objective, tally = self._training.objective, self._tally
+        self.errors, unused = [], []
+        for record in block:
+            objective.prepare(record)
+            members = tally.note_record(record)
+            if members and self._seen is not None:
+                if tally.hashes[-1] in self._seen:
+                    record.flags["duplicate"] = "it is the same as an earlier row"
+                self._seen.add(tally.hashes[-1])
+            self.errors += (broken := self._rules.errors(record))
+            learnt = set()
+            if broken or record.error is not None or "no-targets" in record.flags:
+                self.skipped.append(record.row.index)
+            else:
+                self._training.add(tally.name, record)
+                learnt = {example for part in objective.parts(record) for example in part.examples}
+            unused += [member for member in members if member.example not in learnt]
+        return unused
 
-    def check_validation(self, encoder: Encoder, data: DataConfig) -> None:
-        """Meet now what would stop the first validation, perhaps hours into the run."""
-        has_targets = False
-        for block in self._blocks(encoder, data):
-            errors = [f"{r.row.place}: {r.error}" for r in block if r.error is not None]
-            if errors and data.on_error != "skip":
-                raise _refusal(errors)
-            has_targets |= any(part.num_targets for record in block for part in record.parts)
-        if not has_targets:
-            raise DataError(f"train.valid: {data.path} has no token to score.")
-
-    def _blocks(self, encoder: Encoder, data: DataConfig) -> Iterator[list[EncodedRecord]]:
-        for rows in self.world.patiently(encoder.blocks(read_rows(data), self.world.size)):
-            block = encode_block(encoder, rows, self.world)
-            for record in block:
-                check_fit(self.config.collator, record, self.config.parallel.sp_degree)
-            yield block
+    def fill(self, loader: Loader, world: World, progress: Progress) -> Summary:
+        """Add all that `loader` has. A broken error rule stops it, unless rows may be skipped."""
+        size, first_error = len(self._training), ""
+        for block in loader.blocks(world, world.size):
+            self.add(block)
+            _refuse(self.errors, loader)
+            first_error = first_error or "".join(self.errors[:1])
+            progress.advance({"records": len(block)})
+        if len(self._training) == size:
+            raise DataError(f"{loader.data.path} has no record to train on. {first_error}".strip())
+        return summarise(self._tally, self._rules, 0)
 
 
-def _refusal(errors: list[str]) -> DataError:
+def check_validation(loader: Loader, world: World) -> None:
+    """Meet now what would stop the first validation, perhaps hours into the run."""
+    has_targets = False
+    for block in loader.blocks(world, world.size):
+        _refuse([f"{r.row.place}: {r.error}" for r in block if r.error is not None], loader)
+        has_targets |= any(part.num_targets for record in block for part in record.parts)
+    if not has_targets:
+        raise DataError(f"train.valid: {loader.data.path} has no token to score.")
+
+
+def _refuse(errors: list[str], loader: Loader) -> None:
+    if not errors or loader.data.on_error == "skip":
+        return
     lines = errors[:_SHOWN_ERRORS]
     if len(errors) > len(lines):
         lines.append(f"There are at least {len(errors) - len(lines):,} more.")
     lines.append(
         "`seqtool collate-check` lists such records, and data.on_error=skip leaves them out."
     )
-    return DataError("\n".join(lines))
+    raise DataError("\n".join(lines))

@@ -7,40 +7,52 @@ encoded again by the rank that runs it.
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
+import sys
 import tempfile
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from typing import IO, Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from seqtool.data.blocks import in_blocks
-from seqtool.data.tokenize.encoder import Encoder
+from seqtool.data.loader import Loader, RowEncoder, in_blocks
 from seqtool.errors import DataError
 from seqtool.training.objectives import Objective
 from seqtool.types import EncodedRecord, Example, GlobalBatch, Ints, Part, Row
 
 _NOT_LOADED: Any = {"not loaded": True}  # tells the planner that an example has images
+_TOKEN = np.dtype(np.int32)  # a token that is no target is stored as ~id
 
 
-class TrainingSet:
-    """The items of all data sets, numbered in the order in which they were added."""
+class TrainingSet(RowEncoder):
+    """The items of all data sets, numbered in the order in which they were added.
 
-    def __init__(self, encoders: Mapping[str, Encoder], objective: Objective) -> None:
-        self.encoders, self.objective = encoders, objective
-        self._names = list(encoders)
-        self._tokens = array("i")  # a token that is no target is stored as ~id
-        self._token_starts, self._sides = array("q", [0]), array("b")  # by example
+    The tokens go to `storage`, by default in memory. As a RowEncoder it gives its own items back,
+    so that a reference can score them without a second read of the data.
+    """
+
+    def __init__(
+        self, loaders: Sequence[Loader], objective: Objective, storage: IO[bytes] | None = None
+    ) -> None:
+        self.loaders, self.objective = loaders, objective
+        self.reference_sums: NDArray[np.float64] | None = None  # [pairs, 2]
+        self.example_names: list[str] = []  # by example, such as ", rejected"
+        self._names = [loader.name for loader in loaders]
+        self._tokens, self._digest = storage or io.BytesIO(), xxhash.xxh3_64()
+        self._token_starts, self._target_starts = array("q", [0]), array("q", [0])  # by example
+        self._sides = array("i")  # by example
         self._example_starts = array("q", [0])  # by item, as are the next two
         self._sets, self._rows = array("i"), array("q")
-        self._hashes = array("Q")  # two for each pair, where there is a reference
-        self._columns: dict[str, array[float]] = defaultdict(lambda: array("f"))  # by target
-        self._target_starts = array("q", [0])  # by example, where there are columns
+        self._hashes = array("Q")  # two for each pair, where the reference's sums are needed
+        self._columns: dict[str, Any] = defaultdict(lambda: array("f"))  # by target
         self._with_images: dict[int, tuple[int, int]] = {}  # example -> file offset, its number
         self._encoded_again = lru_cache(maxsize=1)(self._encode_again)
 
@@ -50,81 +62,79 @@ class TrainingSet:
     def add(self, name: str, record: EncodedRecord) -> None:
         """Add a record of the data set `name` that has something to learn from."""
         parts = self.objective.parts(record)
+        learnt = set(parts)
         together = self.objective.whole_records is not None
-        examples = [(side, e) for side, part in enumerate(parts) for e in part.examples]
         offset = 0
-        if any(example.images for _, example in examples):
+        if any(example.images for example in record.examples()):
             offset = self._image_rows.seek(0, os.SEEK_END)
             pickle.dump((name, record.row), self._image_rows)
-        for number, (side, example) in enumerate(examples):
-            if not example.targets.any():
+        places = [(side, w) for side, p in enumerate(record.parts) for w in range(len(p.examples))]
+        for number, (side, window) in enumerate(places):
+            example = record.parts[side].examples[window]
+            if record.parts[side] not in learnt or not example.targets.any():
                 continue
             if example.images:
                 self._with_images[len(self._sides)] = offset, number
-            stored = np.where(example.targets, example.tokens, ~example.tokens)
-            self._tokens.frombytes(stored.astype(np.int32).tobytes())
-            self._token_starts.append(len(self._tokens))
+            if self._sides and (example.columns or {}).keys() != self._columns.keys():
+                place = record.row.place
+                raise DataError(f"{place}: its columns are not those of earlier records.")
+            self._store(example)
             self._sides.append(side if together else 0)
-            if len(self._sides) > 1 and (example.columns or {}).keys() != self._columns.keys():
-                raise DataError(
-                    f"{record.row.place}: its columns are not those of earlier records."
-                )
-            if example.columns:
-                self._target_starts.append(self._target_starts[-1] + example.num_targets)
-                for column, values in example.columns.items():
-                    self._columns[column].frombytes(values.astype(np.float32).tobytes())
+            self.example_names.append(sys.intern(record.example_name(side, window)))
             if not together:
                 self._end_item(name, record)
         if together:
             self._end_item(name, record)
-        if self.objective.needs_reference:
+        if self.objective.reference == "pair sums":
             self._hashes.extend(int(part.tokens_hash(), 16) for part in parts)
+
+    def _store(self, example: Example) -> None:
+        stored = np.where(example.targets, example.tokens, ~example.tokens).astype(_TOKEN).tobytes()
+        self._tokens.write(stored)
+        self._digest.update(stored)
+        self._token_starts.append(self._token_starts[-1] + len(example.tokens))
+        self._target_starts.append(self._target_starts[-1] + example.num_targets)
+        for column, values in (example.columns or {}).items():
+            self._columns[column].frombytes(values.astype(np.float32).tobytes())
 
     def _end_item(self, name: str, record: EncodedRecord) -> None:
         self._example_starts.append(len(self._sides))
         self._sets.append(self._names.index(name))
         self._rows.append(record.row.index)
 
+    def fingerprint(self) -> str:
+        """Of all that was added. Stored in files: never change it."""
+        digest = self._digest.copy()
+        sides = np.array(self._sides).astype(np.int8).tobytes()
+        for values in (self._token_starts, sides, self._example_starts):
+            digest.update(values)
+        for name in sorted(self._columns):
+            digest.update(self._columns[name])
+        return digest.hexdigest()
+
     def origin(self, item: int) -> tuple[str, int]:
         """The name of an item's data set, and its record's index there."""
         return self._names[self._sets[item]], self._rows[item]
-
-    def rows(self, name: str, among: Iterable[int]) -> Iterator[Row]:
-        """Stand-ins for those pairs of `among` that are in the data set `name`.
-
-        With `blocks` and `encode` they go through scoring as a file's rows go through an Encoder.
-        """
-        number = self._names.index(name)
-        for item in (item for item in among if self._sets[item] == number):
-            first, end = self._example_starts[item : item + 2]
-            size = (self._token_starts[end] - self._token_starts[first]) * self._tokens.itemsize
-            images = any(example in self._with_images for example in range(first, end))
-            row = self._rows[item]
-            yield Row(row, f"{name} row {row}", {"item": item, "images": images}, size=size)
-
-    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
-        return in_blocks(rows, scale, lambda row: row.fields["images"])
-
-    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
-        records = [EncodedRecord(row, "pair", [Part([]), Part([])]) for row in rows]
-        for record in records:
-            item = record.row.fields["item"]
-            for number in range(*self._example_starts[item : item + 2]):
-                example = self.with_images(number, self._example(number))
-                record.parts[self._sides[number]].examples.append(example)
-        return records
 
     def tokens_hashes(self, item: int) -> list[str]:
         """Of a pair's two sides, as scores.jsonl has them."""
         return [f"{value:016x}" for value in self._hashes[2 * item : 2 * item + 2]]
 
-    def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64()
-        for values in (self._tokens, self._token_starts, self._sides, self._example_starts):
-            digest.update(values)
-        for name in sorted(self._columns):
-            digest.update(self._columns[name])
-        return digest.hexdigest()
+    def targets_of(self, item: int) -> slice:
+        """Where an item's values lie in a column."""
+        return slice(*(self._target_starts[n] for n in self._example_starts[item : item + 2]))
+
+    def empty_reference(self) -> NDArray[Any]:
+        """NaN for each log-prob that the objective needs of its reference."""
+        if self.objective.reference == "pair sums":
+            return np.full((len(self), 2), np.nan)
+        return np.full(self._target_starts[-1], np.nan, np.float32)
+
+    def set_reference(self, logprobs: NDArray[Any]) -> None:
+        if self.objective.reference == "pair sums":
+            self.reference_sums = logprobs
+        else:
+            self._columns["reference_logprobs"] = logprobs
 
     def batch(self, items: Ints) -> GlobalBatch:
         """Its examples can be planned. Before they run, each must go through `with_images`."""
@@ -139,8 +149,9 @@ class TrainingSet:
         )
 
     def _example(self, number: int) -> Example:
-        start, end = self._token_starts[number : number + 2]
-        stored = np.array(self._tokens[start:end], np.int64)
+        start, end = (at * _TOKEN.itemsize for at in self._token_starts[number : number + 2])
+        self._tokens.seek(start)
+        stored = np.frombuffer(self._tokens.read(end - start), _TOKEN).astype(np.int64)
         targets = stored >= 0
         images = _NOT_LOADED if number in self._with_images else None
         columns = {
@@ -148,6 +159,36 @@ class TrainingSet:
             for name, values in self._columns.items()
         }
         return Example(np.where(targets, stored, ~stored), targets, images, columns)
+
+    def stored_loaders(self, items: Sequence[int]) -> list[Loader]:
+        """For each data set, a loader of those of `items` that came from it."""
+        return [
+            replace(loader, rows=partial(self._stand_ins, number, items), encoder=self)
+            for number, loader in enumerate(self.loaders)
+        ]
+
+    def _stand_ins(self, data_set: int, among: Iterable[int]) -> Iterator[Row]:
+        for item in (item for item in among if self._sets[item] == data_set):
+            first, end = self._example_starts[item : item + 2]
+            size = (self._token_starts[end] - self._token_starts[first]) * _TOKEN.itemsize
+            images = any(example in self._with_images for example in range(first, end))
+            name, row = self.origin(item)
+            index = row if self.objective.whole_records else item  # the journal needs a unique one
+            yield Row(index, f"{name} row {row}", {"item": item, "images": images}, size=size)
+
+    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
+        return in_blocks(rows, scale, lambda row: row.fields["images"])
+
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
+        # Any shape would do. This one passes under collator=preference, as the real rows did.
+        records = [EncodedRecord(row, "pair", [Part([]), Part([])]) for row in rows]
+        for record in records:
+            item = record.row.fields["item"]
+            for number in range(*self._example_starts[item : item + 2]):
+                side, example = self._sides[number], self._example(number)
+                record.parts += [Part([]) for _ in range(len(record.parts), side + 1)]
+                record.parts[side].examples.append(self.with_images(number, example))
+        return records
 
     @property
     def has_images(self) -> bool:
@@ -167,7 +208,7 @@ class TrainingSet:
     def _encode_again(self, offset: int) -> EncodedRecord:
         self._image_rows.seek(offset)
         name, row = pickle.load(self._image_rows)
-        return self.encoders[name].encode([row])[0]
+        return self.loaders[self._names.index(name)].encoder.encode([row])[0]
 
     @cached_property
     def _image_rows(self) -> IO[bytes]:

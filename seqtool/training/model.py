@@ -14,12 +14,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from seqtool.config import Config, ModelConfig
-from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.budget import needing_memory
 from seqtool.engine.engine import Engine
 from seqtool.engine.hub_kernels import downloads_refused
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_precision
-from seqtool.errors import ConfigError, RunError, counted
+from seqtool.errors import ConfigError, counted
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
 from seqtool.training.objectives import load_objective
@@ -46,6 +46,8 @@ def training_precision(config: Config, device: torch.device) -> Precision:
 def load_trainable(
     config: Config, precision: Precision, device: torch.device, world: World
 ) -> Engine:
+    if device.type == "cuda":  # a reference may just have been freed
+        torch.cuda.empty_cache()
     sharded = config.parallel.shard_weights and world.size > 1
     model = load_model(config.model, precision.weights, device, True, world, sharded)
     _check_quantisation(model, config)
@@ -73,15 +75,11 @@ def check_learning(engine: Engine, has_images: bool) -> set[str]:
 
     Returns the trainable weights that this run has no use for, such as a vision tower on text.
     """
-    try:
+    with needing_memory(
+        "in a backward pass over a few tokens. Try train.lora.rank=16, "
+        "train.activation_checkpointing=true, or parallel=fsdp on more ranks."
+    ):
         check = engine.prove_gradients()
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunError(
-            "Out of memory in a backward pass over a few tokens. Try train.lora.rank=16, "
-            "train.activation_checkpointing=true, or parallel=fsdp on more ranks."
-        ) from error
     if cut_off := [name for name in check.cut_off if not is_named(name, _OUTSIDE_THE_LOSS)]:
         raise ConfigError(
             f"{_some(cut_off)} should learn, but no gradient reaches there, even without the "

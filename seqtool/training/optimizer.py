@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqtool.config import TrainConfig
-from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.budget import needing_memory
 from seqtool.engine.engine import Engine
-from seqtool.errors import RunError
 from seqtool.runtime.world import World
 from seqtool.training.replicas import GradientSum
 
+_FOR_STATE = (
+    "for the gradients and the optimiser's state. With AdamW a trained weight takes 16 bytes in "
+    "all. Try train.lora.rank=16, or parallel=fsdp on more ranks."
+)
+
 
 class Optimizer:
+    """Sums the ranks' gradients, measures them, and moves the weights."""
+
     def __init__(self, engine: Engine, train: TrainConfig, world: World, unused: set[str]) -> None:
         """`unused` names the trainable weights that get no gradient in this run."""
         self._engine, self._world = engine, world
@@ -27,7 +31,7 @@ class Optimizer:
         self._inner = _optimizer(self._trained, unused, train)
         self._sum = None  # FSDP adds the gradients up itself
         if world.size > 1 and not engine.sharded:
-            with _holding_state():
+            with needing_memory(_FOR_STATE):
                 self._sum = GradientSum(list(self._trained.values()))
 
     @property
@@ -49,10 +53,9 @@ class Optimizer:
     def gradient_norm(self) -> float:
         """Of the summed gradients. It is equal on every rank."""
         for weight in self._trained.values():
-            if (
-                weight.grad is None
-            ):  # the step did not use it; several ranks would have summed zeros
-                with _holding_state():
+            # The step did not use this weight. Several ranks would have summed zeros for it.
+            if weight.grad is None:
+                with needing_memory(_FOR_STATE):
                     weight.grad = torch.zeros_like(weight)
         return self._norm(self._local_gradients())
 
@@ -61,7 +64,7 @@ class Optimizer:
             torch._foreach_mul_(self._local_gradients(), gradient_factor)
         for group in self._inner.param_groups:
             group["lr"] = lr
-        with _holding_state():
+        with needing_memory(_FOR_STATE):
             self._inner.step()
         self.clear_gradients()
 
@@ -84,7 +87,7 @@ class Optimizer:
         state: dict[str, Tensor] = self._inner.state[weight]
         if not state:  # AdamW makes these at its first step
             state["step"] = torch.zeros((), device=weight.device)
-            with _holding_state():
+            with needing_memory(_FOR_STATE):
                 state.update({key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")})
         return state
 
@@ -100,20 +103,6 @@ class Optimizer:
             square = float(torch.nn.utils.get_total_norm(tensors)) ** 2
         squares = self._world.gather(square)
         return math.sqrt(sum(squares) if self._engine.sharded else squares[0])
-
-
-@contextmanager
-def _holding_state() -> Iterator[None]:
-    """What is kept for each weight takes the same memory, however small the micro-batches are."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunError(
-            "Out of memory for the gradients and the optimiser's state. With AdamW a trained "
-            "weight takes 16 bytes in all. Try train.lora.rank=16, or parallel=fsdp on more ranks."
-        ) from error
 
 
 def _local(tensor: Tensor) -> Tensor:

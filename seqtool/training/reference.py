@@ -1,24 +1,24 @@
-"""The reference's log-probs of pairs: from a scoring pass, or from score-logprobs' output."""
+"""The reference's log-probs: from a scoring pass, or from score-logprobs' output."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from seqtool.errors import DataError
 from seqtool.runtime.files import read_json
 from seqtool.training.examples import TrainingSet
-from seqtool.types import ScoredRecord, total
+from seqtool.types import TokenScores, total
 
-PairScores = NDArray[np.float64]  # [pairs, 2] summed log-probs, the chosen side first
+if TYPE_CHECKING:
+    from seqtool.scoring.pipeline import Pipeline
 
 _SIDES = ("chosen", "rejected")
 _KEY = "objective.reference_scores"
@@ -26,17 +26,19 @@ _KEY = "objective.reference_scores"
 _SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
 
 
-def collect_reference(
-    training: TrainingSet, passes: Iterable[Iterable[ScoredRecord]]
-) -> PairScores:
-    """On rank 0, from passes over `training.rows`. A pair that the run never reaches gets NaN."""
-    scores = np.full((len(training), 2), np.nan)
-    for scored in chain.from_iterable(passes):
-        scores[scored.encoded.row.fields["item"]] = [total(s.logprobs) for s in scored.scores]
-    return scores
+def score_reference(pipeline: Pipeline, training: TrainingSet, items: list[int]) -> NDArray[Any]:
+    """On rank 0, from the stored examples of `items`. What the run never reaches stays NaN."""
+    logprobs = training.empty_reference()
+    for scored in chain.from_iterable(map(pipeline.score, training.stored_loaders(items))):
+        item = scored.encoded.row.fields["item"]
+        if training.objective.reference == "pair sums":
+            logprobs[item] = [total(side.logprobs) for side in scored.scores]
+        else:
+            logprobs[training.targets_of(item)] = TokenScores.join(scored.scores).logprobs
+    return logprobs
 
 
-def scores_file(given: str) -> Path:
+def _scores_file(given: str) -> Path:
     path = Path(given).expanduser()
     path = path / "scores.jsonl" if path.is_dir() else path
     if not path.is_file():
@@ -45,17 +47,18 @@ def scores_file(given: str) -> Path:
 
 
 def scores_fingerprint(given: str) -> str:
-    with scores_file(given).open("rb") as file:
+    with _scores_file(given).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def read_reference(
-    path: Path, training: TrainingSet, items: list[int], settings: Mapping[str, Mapping[str, Any]]
-) -> PairScores:
-    """The scores of `items`, each checked by its tokens' hash.
+    given: str, training: TrainingSet, items: list[int], settings: Mapping[str, Mapping[str, Any]]
+) -> NDArray[Any]:
+    """[pairs, 2] the summed log-probs of `items`, each checked by its tokens' hash.
 
     `settings` is all that decides each data set's tokens, to say why a hash differs.
     """
+    path = _scores_file(given)
     run = path.with_name("run.json")
     provenance = read_json(run).get("provenance", {}) if run.is_file() else {}
     if (temperature := provenance.get("settings", {}).get("score.temperature", 1)) != 1:
@@ -64,7 +67,7 @@ def read_reference(
         )
     wanted = {training.origin(item): item for item in items}
     only = next(iter(settings)) if len(settings) == 1 else None
-    scores = np.full((len(training), 2), np.nan)
+    scores = training.empty_reference()
     for place, line in _lines(path):
         try:
             name = line.get("dataset", only)

@@ -26,7 +26,7 @@ class Schedule:
     """Steps count from 1."""
 
     def __init__(self, train: TrainConfig, size: int, seed: int, lr: float) -> None:
-        self._train, self._size, self._seed, self._peak = train, size, seed % 2**64, lr
+        self._train, self._size, self._seed, self.peak = train, size, seed % 2**64, lr
         self._steps_an_epoch = -(-size // train.batch_size)
         self.steps = train.steps or train.epochs * self._steps_an_epoch
         self._order = lru_cache(maxsize=1)(self._order_of)
@@ -50,10 +50,10 @@ class Schedule:
         """It rises to its peak on the step after the warm-up. No step is wasted on a rate of 0."""
         warmup = self._train.warmup_steps
         if step <= warmup:
-            return self._peak * step / (warmup + 1)
+            return self.peak * step / (warmup + 1)
         done = (step - 1 - warmup) / (self.steps - warmup)
         shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
-        return self._peak * shares[self._train.schedule]
+        return self.peak * shares[self._train.schedule]
 
     def dropout_seed(self, step: int, rank: int) -> int:
         sequence = np.random.SeedSequence(self._seed, spawn_key=(step, rank))

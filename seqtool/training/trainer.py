@@ -12,9 +12,8 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,23 +22,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seqtool.batching.batches import build_batch
+from seqtool.batching.micro_batches import plan_step
 from seqtool.config import Config
-from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.budget import MemoryGuard, token_budget
 from seqtool.engine.engine import Engine
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.examples import TrainingSet
-from seqtool.training.micro_batches import MicroBatches, divide, plan_share, training_batching
 from seqtool.training.objectives import Targets
 from seqtool.training.optimizer import Optimizer
-from seqtool.training.reference import PairScores
 from seqtool.training.schedule import Schedule
-from seqtool.types import GlobalBatch
+from seqtool.types import Batch, GlobalBatch, Progress
 
 _FIRST_FP16_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
 _NAMED_ROWS = 10
+_MEMORY_ADVICE = [
+    *("train.activation_checkpointing=true", "a lower data.max_length", "train.lora.rank=16"),
+    *("parallel=fsdp", "parallel=sp2"),
+]
 
 
 @dataclass
@@ -49,6 +51,15 @@ class TrainerState:
     step: int = 0  # the last one whose update is in the weights
     loss_scale: float = 1.0
     unlogged: dict[str, Any] | None = None  # that step's figures, until they are in metrics.jsonl
+
+
+@dataclass
+class _Passes:
+    """What this rank's micro-batches of a step have given so far."""
+
+    known: dict[int, Tensor] = field(default_factory=dict)  # log-probs of split items' examples
+    seen: list[tuple[list[int], Tensor]] = field(default_factory=list)  # members and log-probs
+    sums: dict[str, Tensor] = field(default_factory=dict)
 
 
 class _Sums(NamedTuple):
@@ -67,27 +78,27 @@ class Trainer:
         optimizer: Optimizer,
         data: TrainingSet,
         schedule: Schedule,
-        reference: PairScores | None,
         config: Config,
         world: World,
     ) -> None:
-        self._engine, self._data, self._reference, self._world = engine, data, reference, world
+        self._engine, self._data, self._world = engine, data, world
         self.optimizer, self.schedule = optimizer, schedule
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
-        self.progress = TrainerState(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
-        self._group = world.rank // engine.sp_degree
-        self._batching = training_batching(
-            engine, config.collator.max_tokens, config.train.activation_checkpointing
+        self.state = TrainerState(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
+        budget = token_budget(engine.backbone, True, config.train.activation_checkpointing)
+        batching = engine.batching.with_budget(
+            config.collator.max_tokens or budget * engine.sp_degree
         )
+        self._guard = MemoryGuard(batching, engine.in_lockstep, _MEMORY_ADVICE)
 
-    def step(self, note: Callable[[str], None]) -> dict[str, Any]:
+    def step(self, progress: Progress) -> dict[str, Any]:
         """Take the next step on every rank, and return its line of metrics.jsonl."""
-        started, progress = time.perf_counter(), self.progress
-        step = progress.step + 1
+        started, state = time.perf_counter(), self.state
+        step = state.step + 1
         batch = self._data.batch(self.schedule.items(step))
         while True:
-            own = self._attempt(batch, step, note)
+            own = self._attempt(batch, step, progress)
             self.optimizer.sum_gradients()
             shares = self._world.gather(own)
             if any(share is None for share in shares):
@@ -102,20 +113,20 @@ class Trainer:
             if not all(map(math.isfinite, figures.values())):
                 suspects = [item for share in sums for item in share.not_finite]
                 raise self._not_finite("loss", step, batch, suspects)
-            norm = self.optimizer.gradient_norm() / progress.loss_scale
+            norm = self.optimizer.gradient_norm() / state.loss_scale
             if math.isfinite(norm):
                 break
-            if progress.loss_scale <= 1:
+            if state.loss_scale <= 1:
                 raise self._not_finite("gradient", step, batch, batch.owners)
-            progress.loss_scale /= 2  # fp16 overflowed: the same batch runs again, and is not lost
+            state.loss_scale /= 2  # fp16 overflowed: the same batch runs again, and is not lost
 
         lr = self.schedule.lr(step)
         clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
-        self.optimizer.update(lr, clip / progress.loss_scale)
-        progress.step = step
+        self.optimizer.update(lr, clip / state.loss_scale)
+        state.step = step
         if self._scales_loss:
-            figures["loss_scale"] = progress.loss_scale
-            progress.loss_scale *= 1 if step % _STEPS_TO_DOUBLE_SCALE else 2
+            figures["loss_scale"] = state.loss_scale
+            state.loss_scale *= 1 if step % _STEPS_TO_DOUBLE_SCALE else 2
         return {
             "step": step,
             **figures,
@@ -127,73 +138,69 @@ class Trainer:
             "seconds": time.perf_counter() - started,
         }
 
-    def _attempt(self, batch: GlobalBatch, step: int, note: Callable[[str], None]) -> _Sums | None:
+    def _attempt(self, batch: GlobalBatch, step: int, progress: Progress) -> _Sums | None:
         """None after a failure that this rank has adapted to. All then take the step again."""
-        # By the engine's batching, which is the same on all ranks even if one has had to shrink.
-        groups = self._world.size // self._engine.sp_degree
-        share = self._share(divide(batch, self._engine.batching, groups), batch)
+        engine, world, guard, passes = self._engine, self._world, self._guard, _Passes()
+        place = world.rank // engine.sp_degree, world.size // engine.sp_degree
+        share = plan_step(batch, guard.batching, *place, lockstep=engine.sharded)
         self.optimizer.clear_gradients()
-        torch.manual_seed(self.schedule.dropout_seed(step, self._world.rank))
+        torch.manual_seed(self.schedule.dropout_seed(step, world.rank))
+        work = [(members, self._look) for members in share.partial]
+        work += [(members, self._learn) for members in share.batches]
         try:
-            return self._backward(batch, share)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                # The fused kernel is the one suspect that can be replaced. In lockstep the other
-                # ranks are waiting inside this batch, so it cannot be taken again.
-                if not self._engine.backbone.paths.fused_attention or self._engine.in_lockstep:
-                    raise
-                self._engine.backbone.fusion.step_down(error)
-                return None
-        # Out here the failed attempt's tensors are free again.
-        self._halve(batch, share, note)
-        return None
+            for number, (members, run) in enumerate(work, 1):
+                built = self._built(batch, members)
+                call = partial(run, batch, members, built, passes, number == len(work))
+                divisible = len(set(batch.owners[members])) > 1
+                if guard.attempt(call, built.input_ids.numel(), divisible, progress) is None:
+                    return None
+        except RuntimeError as error:
+            # The fused kernel is the one suspect that can be replaced. In lockstep the other
+            # ranks are waiting inside this batch, so it cannot be taken again.
+            if not engine.backbone.paths.fused_attention or engine.in_lockstep:
+                raise
+            engine.backbone.fusion.step_down(error)
+            return None
+        figures = {name: float(value) for name, value in passes.sums.items()}
+        suspects = []
+        for members, logprobs in () if all(map(math.isfinite, figures.values())) else passes.seen:
+            owners = batch.owners[members].repeat([batch.examples[i].num_targets for i in members])
+            suspects += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
+        return _Sums(figures, suspects)
 
-    def _share(self, items: list[list[list[int]]], batch: GlobalBatch) -> MicroBatches:
-        if not self._engine.sharded:
-            return plan_share(items[self._group], batch.examples, self._batching)
-        # Every pass gathers weights from all ranks, so each must make as many as the busiest.
-        shares = [plan_share(each, batch.examples, self._batching) for each in items]
-        own = shares[self._group]
-        own.batches += [[]] * (max(len(each.batches) for each in shares) - len(own.batches))
-        own.partial += [[]] * (max(len(each.partial) for each in shares) - len(own.partial))
-        return own
-
-    def _backward(self, batch: GlobalBatch, share: MicroBatches) -> _Sums:
-        objective = self._data.objective
-        factor = self.progress.loss_scale / objective.normaliser(batch)
-        known: dict[int, Tensor] = {}  # the log-probs of examples that run apart from their item
-        for members in share.partial:
-            with torch.no_grad(), self._log_probs(batch, members) as logprobs:
-                known |= dict.fromkeys(members, logprobs)
-        sums: dict[str, Tensor] = {}
-        seen: list[tuple[list[int], Tensor]] = []
-        for number, members in enumerate(share.batches, 1):
-            with self._log_probs(batch, members) as logprobs:
-                if number == len(share.batches):
-                    self.optimizer.before_last_backward()
-                if not members:
-                    logprobs.sum().backward()
-                    continue
-                whole = np.flatnonzero(np.isin(batch.owners, batch.owners[members])).tolist()
-                others = sorted(set(whole) - set(members))
-                joined = torch.cat([logprobs, *(known[index] for index in others)])
-                found = objective.loss(self._targets(batch, [*members, *others], joined))
-                (found["loss"] * factor).backward()
-            seen.append((members, logprobs.detach()))
-            if whole[0] in members:  # an item that spans micro-batches counts in one of them
-                sums = {name: sums.get(name, 0) + value.detach() for name, value in found.items()}
-        figures = {name: float(value) for name, value in sums.items()}
-        sound = all(map(math.isfinite, figures.values()))
-        return _Sums(figures, [] if sound else _items_not_finite(batch, seen))
-
-    @contextmanager
-    def _log_probs(self, batch: GlobalBatch, members: list[int]) -> Iterator[Tensor]:
-        """[N] for the targets of `members`. With none it is an idle pass, to join FSDP."""
+    def _built(self, batch: GlobalBatch, members: list[int]) -> Batch:
+        """With no members it is an idle pass, so that this rank joins FSDP's collectives."""
         examples = [self._data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
-        built = build_batch(examples, self._batching) if members else self._engine.filler()
+        return build_batch(examples, self._guard.batching) if members else self._engine.filler()
+
+    def _look(
+        self, batch: GlobalBatch, members: list[int], built: Batch, passes: _Passes, last: bool
+    ) -> _Passes:
+        """Score an example that runs apart from its item, for the item's other examples."""
+        with torch.no_grad(), self._engine.log_probs(built) as logprobs:
+            passes.known |= dict.fromkeys(members, _wide(logprobs))
+        return passes
+
+    def _learn(
+        self, batch: GlobalBatch, members: list[int], built: Batch, passes: _Passes, last: bool
+    ) -> _Passes:
+        """Add the gradient of the step's loss through one micro-batch."""
+        objective = self._data.objective
         with self._engine.log_probs(built) as logprobs:
-            wide = logprobs if logprobs.is_mps else logprobs.double()  # Apple's GPUs have no fp64
-            yield wide if members else wide[:0]
+            if last:
+                self.optimizer.before_last_backward()
+            if not members:
+                logprobs[:0].sum().backward()
+                return passes
+            whole = np.flatnonzero(np.isin(batch.owners, batch.owners[members])).tolist()
+            others = sorted(set(whole) - set(members))
+            joined = torch.cat([_wide(logprobs), *(passes.known[index] for index in others)])
+            found = objective.loss(self._targets(batch, [*members, *others], joined))
+            (found["loss"] * (self.state.loss_scale / objective.normaliser(batch))).backward()
+        passes.seen.append((members, logprobs.detach()))
+        if whole[0] in members:  # an item that spans micro-batches counts in one of them
+            passes.sums = {key: passes.sums.get(key, 0) + v.detach() for key, v in found.items()}
+        return passes
 
     def _targets(self, batch: GlobalBatch, members: list[int], logprobs: Tensor) -> Targets:
         def placed(values: NDArray[Any]) -> Tensor:
@@ -204,29 +211,15 @@ class Trainer:
         examples = [batch.examples[index] for index in members]
         counts = [example.num_targets for example in examples]
         items, owners = np.unique(batch.owners[members], return_inverse=True)
-        columns = [example.columns or {} for example in examples]
+        columns, reference = [e.columns or {} for e in examples], self._data.reference_sums
         return Targets(
             logprobs,
             placed(owners.repeat(counts)),
             placed(batch.sides[members].repeat(counts)),
             {name: placed(np.concatenate([own[name] for own in columns])) for name in columns[0]},
-            None if self._reference is None else placed(self._reference[batch.items[items]]),
+            None if reference is None else placed(reference[batch.items[items]]),
             len(items),
         )
-
-    def _halve(self, batch: GlobalBatch, share: MicroBatches, note: Callable[[str], None]) -> None:
-        budget = self._batching.max_tokens // 2
-        if all(len(set(batch.owners[members])) <= 1 for members in share.batches):
-            raise RunError(
-                "Out of memory on a single example. Try train.activation_checkpointing=true, "
-                "a lower data.max_length, train.lora.rank=16, parallel=fsdp or parallel=sp2."
-            )
-        if self._engine.in_lockstep:  # the other ranks are waiting inside this batch
-            raise RunError(f"Out of memory. Set collator.max_tokens={budget} and run again.")
-        self._batching = self._batching.with_budget(budget)
-        note(f"Out of memory. Going on with micro-batches of {budget:,} tokens.")
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
 
     def _not_finite(self, what: str, step: int, batch: GlobalBatch, suspects: Any) -> RunError:
         items = batch.items[suspects] if len(suspects) else batch.items
@@ -241,9 +234,5 @@ class Trainer:
         )
 
 
-def _items_not_finite(batch: GlobalBatch, seen: list[tuple[list[int], Tensor]]) -> list[int]:
-    items = []
-    for members, logprobs in seen:
-        owners = batch.owners[members].repeat([batch.examples[i].num_targets for i in members])
-        items += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
-    return items
+def _wide(logprobs: Tensor) -> Tensor:
+    return logprobs if logprobs.is_mps else logprobs.double()  # Apple's GPUs have no fp64

@@ -150,8 +150,10 @@ def test_figures_equal_a_count_by_hand(check):
 
 
 @pytest.mark.parametrize("name", ["packed", "training", "padded", "serving", "preference", "vlm"])
-def test_each_public_collator_agrees_with_the_engine(check, name):
-    outcome, result = check(PAIRS, f"collator={name}", "parallel.sp_degree=4")
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_each_public_collator_agrees_with_the_engine(check, name, objective):
+    more = [f"collator={name}", f"objective.name={objective}", "parallel.sp_degree=4"]
+    outcome, result = check(PAIRS, *more)
     assert (outcome.code, result["findings"], result["stats"]["sequences"]) == (0, [], 4)
     assert re.search(r'padding +"', outcome.stdout)
     assert "row 1, rejected" in outcome.stdout or "row 0, rejected" in outcome.stdout

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from scripts.coverage import LENGTHS, coverage
-from seqtool.metrics.bootstrap import Bootstrap
-from seqtool.metrics.intervals import RatioSample, t_quantile
+from seqtool.metrics.intervals import Bootstrap, RatioSample, t_quantile
 from tests.metrics.records import jackknife_margin
 
 

@@ -124,15 +124,15 @@ def test_a_signal_to_one_rank_stops_all(saved, score, out, name, ranks, parallel
 
 
 def _signal_while_reporting():
-    from seqtool.runtime import scoring_folder
+    from seqtool.commands import run
 
-    write = scoring_folder.write_json
+    write = run.write_json
 
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGINT)
         write(*arguments)
 
-    scoring_folder.write_json = interrupted
+    run.write_json = interrupted
 
 
 @pytest.mark.parametrize(

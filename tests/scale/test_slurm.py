@@ -91,17 +91,22 @@ def test_a_sweep_of_two_jobs_of_two_tasks(saved, tmp_path):
     assert comparison["loss_difference"] == pytest.approx(losses[1] - losses[0], abs=1e-4)
 
 
+def requeued(process, out, has_begun):
+    """Warn the job once it has begun, see it finish after one restart, and return its log."""
+    wait_for(lambda: has_begun() or process.poll() is not None)
+    (job,) = job_ids(out)
+    slurm("scancel", "--signal=USR2", job)
+    ended(process, 0)
+    assert final_state(job) == "COMPLETED"
+    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+    return (out / ".submitit" / job / f"{job}_0_log.err").read_text()
+
+
 @pytest.mark.slurm
 def test_the_warning_saves_and_requeues_and_the_job_resumes(saved, tmp_path):
     out = tmp_path / "out"
     with submitted(tmp_path, *long_run(saved, tmp_path)) as process:
-        wait_for(lambda: has_saved(out / "0") or process.poll() is not None)
-        (job,) = job_ids(out)
-        slurm("scancel", "--signal=USR2", job)
-        ended(process, 0)
-    assert final_state(job) == "COMPLETED"
-    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
-    log = (out / ".submitit" / job / f"{job}_0_log.err").read_text()
+        log = requeued(process, out, lambda: has_saved(out / "0"))
     assert re.search(r"Warned by SLURM.*Resumed: [1-9]", log, re.DOTALL)
     assert_plain_scores(out / "0", saved()[0], MANY)
 
@@ -112,13 +117,7 @@ def test_training_is_requeued_and_ends_as_an_unbroken_run_does(tmp_path):
     data, out = write_jsonl(tmp_path / "pairs.jsonl", plain.pairs()), tmp_path / "out"
     run = ["train.steps=150", "train.batch_size=3", "parallel=fsdp", "output.overwrite=true"]
     with submitted(tmp_path, *plain.arguments(start, data, out, *run)) as process:
-        wait_for(lambda: (out / "0/metrics.jsonl").exists() or process.poll() is not None)
-        (job,) = job_ids(out)
-        slurm("scancel", "--signal=USR2", job)
-        ended(process, 0)
-    assert final_state(job) == "COMPLETED"
-    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
-    log = (out / ".submitit" / job / f"{job}_0_log.err").read_text()
+        log = requeued(process, out, (out / "0/metrics.jsonl").exists)
     assert int(re.search(r"Warned by SLURM.*Resumed after step (\d+)", log, re.DOTALL)[1]) < 150
     succeeds(2, *plain.arguments(start, data, tmp_path / "unbroken", *run))
     plain.assert_same_run(out / "0", tmp_path / "unbroken")

@@ -34,6 +34,19 @@ class Weighted(Objective):
 
 OBJECTIVE = Weighted
 """
+ANCHORED = """
+from seqtool.training.objectives import Objective
+
+
+class Anchored(Objective):
+    reference = "tokens"
+
+    def loss(self, targets):
+        return {"loss": (targets.logprobs - targets.columns["reference_logprobs"]).square().sum()}
+
+
+OBJECTIVE = Anchored
+"""
 
 
 @pytest.fixture
@@ -93,3 +106,28 @@ def test_a_record_without_its_column_is_named(weighted, llama, tmp_path, fields,
     data = write_jsonl(tmp_path / "rows.jsonl", [*records(), {"input_ids": [4, 5, 6], **fields}])
     outcome = seqtool(*plain.arguments(llama, data, tmp_path / "run"), *weighted)
     assert outcome.code == 2 and "line 4" in outcome.stderr and cause in outcome.stderr
+
+
+def test_a_column_is_cut_with_its_tokens(weighted, llama, tmp_path):
+    data, run = write_jsonl(tmp_path / "rows.jsonl", records()), tmp_path / "run"
+    outcome = seqtool(*plain.arguments(llama, data, run, "data.max_length=8"), *weighted)
+    assert outcome.code == 0, outcome.stderr
+    kept = [weight for record in records() for weight in record["weights"][:7]]
+    assert plain.metrics(run)[0]["mean_weight"] == pytest.approx(sum(kept) / len(kept))
+
+
+def test_a_reference_can_be_a_column(weighted, llama, tmp_path):
+    (tmp_path / "weighted.py").write_text(ANCHORED)
+    other = plain.save_model(tmp_path / "other", seed=1)
+    data, run = write_jsonl(tmp_path / "rows.jsonl", records()), tmp_path / "run"
+    more = [f"reference={other}", "protocol.window=8", "data.truncate=left"]
+    outcome = seqtool(*plain.arguments(llama, data, run, *more), *weighted)
+    assert outcome.code == 0, outcome.stderr
+
+    gaps = []
+    for ids in (torch.tensor(record["input_ids"]) for record in records()):
+        for window in (ids[first : first + 9] for first in range(0, len(ids) - 1, 8)):
+            ours, theirs = (plain.load(m)(window[None, :-1]).logits[0] for m in (llama, other))
+            gaps.append((ours.log_softmax(1) - theirs.log_softmax(1)).gather(1, window[1:, None]))
+    expected = torch.cat(gaps).square().mean().item()
+    assert expected > 0.01 and plain.metrics(run)[0]["loss"] == pytest.approx(expected, rel=1e-4)

@@ -51,6 +51,7 @@ def _fail_once_in_mid_backward(error):
 
     def fail(gradient):
         if len(starts) == 4:  # two rounds come before the first step
+            starts.append(1)
             raise error
 
     def watched(self, *given, **options):

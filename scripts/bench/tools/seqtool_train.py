@@ -10,7 +10,7 @@ from scripts.bench.inputs import read_jsonl, write_jsonl
 from scripts.bench.stopwatch import time_calls
 from scripts.bench.trainers import Recipe
 from seqtool.cli.main import run
-from seqtool.commands.train_run import TrainingRun
+from seqtool.commands import train
 
 
 class Tool:
@@ -19,7 +19,7 @@ class Tool:
 
     def train(self, pairs: list[dict[str, str]]) -> tuple[list[float], float]:
         """Each step's loss, and the seconds of the steps and the reference pass."""
-        recipe, reference = self._recipe, time_calls(TrainingRun, "_score_reference")
+        recipe, reference = self._recipe, time_calls(train, "_score_reference")
         with tempfile.TemporaryDirectory() as folder:
             settings = {
                 "data": write_jsonl(Path(folder, "pairs.jsonl"), pairs),

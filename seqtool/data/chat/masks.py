@@ -32,6 +32,8 @@ class ChatTokens(TokenizedSequence):
 
 
 class ChatEncoder:
+    """From conversations to tokens whose targets are the assistant's turns."""
+
     def __init__(
         self, vocabulary: TokenizerInfo, tokenizer: TextTokenizer, data: DataConfig, offsets: bool
     ) -> None:

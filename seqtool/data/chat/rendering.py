@@ -46,6 +46,8 @@ class _Dialect:
 
 
 class Renderer:
+    """Renders conversations with one template, and finds the assistant's text in each render."""
+
     def __init__(self, vocabulary: TokenizerInfo, data: DataConfig) -> None:
         self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
         self._data = data

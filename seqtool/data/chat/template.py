@@ -34,6 +34,8 @@ class CallStyle(NamedTuple):
 
 
 class Template:
+    """One chat template, with what has been learnt about it by rendering probes."""
+
     def __init__(self, source: str, tokenizer: Any, data: DataConfig) -> None:
         from jinja2 import TemplateError
 

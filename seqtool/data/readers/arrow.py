@@ -15,8 +15,7 @@ import pyarrow.parquet as pq
 
 from seqtool.config import DataConfig
 from seqtool.data.readers.json_records import DECODER, too_deep
-from seqtool.data.readers.raw_rows import TOO_DEEP, RawRow, too_large
-from seqtool.data.readers.streams import first_bytes, unpacked
+from seqtool.data.readers.streams import TOO_DEEP, RawRow, first_bytes, too_large, unpacked
 from seqtool.errors import BadRecord, DataError
 
 _MOST_ROWS = 1024

@@ -16,8 +16,16 @@ from typing import Self
 from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells
 from seqtool.data.readers.csv_header import Header, find_header
-from seqtool.data.readers.raw_rows import RawRow, not_utf8, too_large
-from seqtool.data.readers.streams import CHUNK, Overlong, as_utf8, lines, peek
+from seqtool.data.readers.streams import (
+    CHUNK,
+    Overlong,
+    RawRow,
+    as_utf8,
+    lines,
+    not_utf8,
+    peek,
+    too_large,
+)
 from seqtool.errors import BadRecord, DataError
 
 Numbered = tuple[int, bytes | Overlong]

@@ -13,7 +13,7 @@ from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells
 from seqtool.data.readers.arrow import read_batches
 from seqtool.data.readers.paths import HUB, choose_split, hub_id
-from seqtool.data.readers.raw_rows import RawRow
+from seqtool.data.readers.streams import RawRow
 from seqtool.errors import DataError, RunError, SeqtoolError
 from seqtool.runtime.world import World
 

@@ -17,8 +17,18 @@ from typing import Any
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import kind_of
-from seqtool.data.readers.raw_rows import MAX_DEPTH, TOO_DEEP, RawRow, not_utf8, too_large
-from seqtool.data.readers.streams import CHUNK, Overlong, as_utf8, lines, peek
+from seqtool.data.readers.streams import (
+    CHUNK,
+    MAX_DEPTH,
+    TOO_DEEP,
+    Overlong,
+    RawRow,
+    as_utf8,
+    lines,
+    not_utf8,
+    peek,
+    too_large,
+)
 from seqtool.errors import BadRecord, DataError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.config import DataConfig
-from seqtool.data.blocks import in_blocks
+from seqtool.data.loader import in_blocks
 from seqtool.data.readers.csv_header import stated_delimiter
 from seqtool.data.readers.csv_rows import read_table
 from seqtool.data.readers.formats import format_of
 from seqtool.data.readers.json_records import read_json
 from seqtool.data.readers.paths import check_hub_id, data_files, hub_id, needs_datasets
-from seqtool.data.readers.raw_rows import RawRow
 from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
+from seqtool.data.readers.streams import RawRow
 from seqtool.data.readers.text import read_text
 from seqtool.errors import ConfigError, DataError
 from seqtool.runtime.world import World

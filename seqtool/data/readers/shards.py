@@ -14,8 +14,7 @@ from typing import IO, Any, Self
 
 from seqtool.config import DataConfig
 from seqtool.data.readers.json_records import DECODER, syntax_fault, too_deep
-from seqtool.data.readers.raw_rows import TOO_DEEP, RawRow, too_large
-from seqtool.data.readers.streams import ChunkFile, unpacked
+from seqtool.data.readers.streams import TOO_DEEP, ChunkFile, RawRow, too_large, unpacked
 from seqtool.errors import BadRecord, DataError
 
 # Not `._name`, which macOS adds, nor `__name__`, which WebDataset keeps for itself.

@@ -1,4 +1,4 @@
-"""A file as bounded chunks: unpacked, then as UTF-8, then as lines."""
+"""What the readers share: a file as bounded chunks or lines, and the limits on a record."""
 
 from __future__ import annotations
 
@@ -17,6 +17,25 @@ from typing import Any
 from xopen import xopen
 
 from seqtool.errors import DataError
+
+# Where in its file (empty for the whole file); its fields, or why it has none; roughly its bytes.
+RawRow = tuple[str, dict[str, Any] | str, int]
+
+MAX_DEPTH = 100
+TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
+
+
+def too_large(limit: int) -> str:
+    size = f"{limit // 2**20} MiB" if limit % 2**20 == 0 else f"{limit:,} bytes"
+    return f"the record is larger than {size} (data.max_record_bytes raises the limit)"
+
+
+def not_utf8(error: UnicodeDecodeError) -> str:
+    return (
+        f"byte 0x{error.object[error.start]:02x} is not valid UTF-8; "
+        "if the file has another encoding, name it, such as data.encoding=cp1252"
+    )
+
 
 CHUNK = 2**16
 

@@ -7,8 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from seqtool.config import DataConfig
-from seqtool.data.readers.raw_rows import RawRow, not_utf8, too_large
-from seqtool.data.readers.streams import Overlong, as_utf8, lines
+from seqtool.data.readers.streams import Overlong, RawRow, as_utf8, lines, not_utf8, too_large
 
 
 def read_text(path: Path, data: DataConfig) -> Iterator[RawRow]:

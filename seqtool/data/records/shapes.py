@@ -20,6 +20,8 @@ _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(\[)?\s*\{\s*["'](?:role|content|from|v
 
 
 class RecordReader:
+    """Finds a row's shape by its columns, and checks its cells."""
+
     def __init__(self, data: DataConfig) -> None:
         self._data = data
         self._columns = ColumnMap(data.columns)

@@ -15,22 +15,21 @@ from typing import Any
 from seqtool.config import DataConfig, ProtocolConfig
 from seqtool.config.fields import Binds, bound_settings
 from seqtool.data import chat
-from seqtool.data.blocks import in_blocks
 from seqtool.data.cells import IdOutOfRange
 from seqtool.data.columns import named_columns
+from seqtool.data.loader import RowEncoder, in_blocks
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
 from seqtool.data.records.shapes import RecordReader
 from seqtool.data.tokenize.parts import PartBuilder
 from seqtool.data.tokenize.settings import resolve_settings
 from seqtool.data.tokenize.texts import TextEncoder
-from seqtool.data.tokenize.truncation import fit
-from seqtool.data.tokenize.windows import lay_out
+from seqtool.data.tokenize.windows import fit, lay_out
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import EncodedRecord, Part, Purpose, Row, TokenizedSequence, TokenizerInfo
 
 
-class Encoder:
+class Encoder(RowEncoder):
     """Tokenises records for one model and purpose. It keeps nothing from one call to the next.
 
     With `offsets`, a part's `spans` index the document, the prompt joined to the completion, or
@@ -58,7 +57,6 @@ class Encoder:
         self._builder = PartBuilder(tokenizer, protocol.words, offsets)
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
-        """The rows to `encode`, a bounded block at a time."""
         return in_blocks(self.prepare(rows), scale, self._has_images)
 
     def _has_images(self, row: Row) -> bool:
@@ -103,7 +101,6 @@ class Encoder:
             yield joined
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
-        """One result for each row, in order. A bad record has `error` set."""
         results = [EncodedRecord(row) for row in rows]
         by_kind: dict[type, list[tuple[EncodedRecord, Any]]] = {}
         for result in results:
@@ -143,7 +140,6 @@ class Encoder:
         return {**resolved, "fingerprint": _digest(identity)}
 
     def settings(self) -> dict[str, Any]:
-        """Every resolved setting that affects tokens or targets, by its config name."""
         protocol, tokenizer = self.protocol(), self._tokenizer
         del protocol["name"], protocol["fingerprint"]
         template = getattr(self._vocabulary.tokenizer, "chat_template", None) or getattr(

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from seqtool.data.tokenize.truncation import holds_images
-from seqtool.data.tokenize.windows import Window
+from seqtool.data.tokenize.windows import Window, holds_images
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.types import Bools, Example, Ints, Part, TokenizedSequence
 
@@ -47,6 +46,8 @@ def padded_offsets(offsets: Ints, added: int, length: int, text: str) -> Ints:
 
 
 class PartBuilder:
+    """Makes the Part of a tokenised sequence, whole or cut into windows."""
+
     def __init__(self, tokenizer: TextTokenizer | None, words: str, spans: bool) -> None:
         self._tokenizer, self._words, self._spans = tokenizer, words, spans
 

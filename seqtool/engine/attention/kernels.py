@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqtool.batching.padding import round_up
+from seqtool.batching.layout import round_up
 from seqtool.engine.attention.visibility import Span, Visibility
 from seqtool.engine.devices import to_device
 

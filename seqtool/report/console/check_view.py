@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from seqtool.audit.summary import Summary
+from seqtool.audit.tally import Summary
 from seqtool.audit.view import Segment, View
 from seqtool.errors import counted
 from seqtool.report import check_words as words

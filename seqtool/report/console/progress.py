@@ -5,32 +5,42 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
-from rich.progress import BarColumn, Progress, TextColumn
+from rich import progress as bars
 
+from seqtool.data.loader import Loader
+from seqtool.data.readers.paths import needs_datasets
 from seqtool.errors import SeqtoolError, counted
-from seqtool.report.console import progress_console
+from seqtool.report.console import progress_console, say
 from seqtool.report.figures import figure, printable
 from seqtool.report.train_results import validation_losses
-from seqtool.types import Figure, Row, Watcher
+from seqtool.runtime.world import World
+from seqtool.types import Figure, Progress, Row
 
 _SECONDS_BETWEEN_LINES = 10
 
 
-class ProgressLine:
+class NotesOnly(Progress):
+    """For the ranks after the first, and for a pass that shows no progress."""
+
+    def note(self, message: str) -> None:
+        say(message)
+
+
+class ProgressLine(Progress):
     """A label, a share done and some figures."""
 
     def __init__(self, label: str) -> None:
         self._label = printable(label)
         self._console = progress_console()
-        self._bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=20),
-            TextColumn("{task.fields[figures]}", markup=False),
+        self._bar = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=20),
+            bars.TextColumn("{task.fields[figures]}", markup=False),
             console=self._console,
             transient=True,
             redirect_stdout=False,
@@ -73,22 +83,36 @@ class ProgressLine:
         self._printed, self._unprinted = time.monotonic(), None
 
 
-class ScoringProgress(ProgressLine, Watcher):
+class _ReadingProgress(ProgressLine):
+    """A count of "records", or the "share" of some work that is done."""
+
+    _records = 0
+
+    def advance(self, done: Mapping[str, Any]) -> None:
+        self._records += done.get("records", 0)
+        self.show(done.get("share"), [counted(self._records, "record")] * bool(self._records), None)
+
+
+def reading(world: World, label: str) -> Progress:
+    return _ReadingProgress(label) if world.is_main else NotesOnly()
+
+
+class ScoringProgress(ProgressLine):
     """Tokens a second, running perplexity and time left, for one pass over a data set.
 
-    `reread` gives the rows once more. A background thread adds up their size, so that a large file
-    does not delay the start.
+    A background thread reads the rows once more to add up their size, so that a large file does not
+    delay the start.
     """
 
-    def __init__(self, label: str, reread: Callable[[], Iterable[Row]] | None) -> None:
+    def __init__(self, label: str, loader: Loader) -> None:
         super().__init__(label)
         self._started = time.monotonic()
         self._tokens = self._fresh_tokens = 0
         self._logprob = self._size = self._fresh_size = 0.0
         self._total_size: int | None = None
         self._ended = False
-        if reread is not None:
-            threading.Thread(target=self._measure, args=[reread], daemon=True).start()
+        if not needs_datasets(loader.data):  # a stream from the Hub would be downloaded twice
+            threading.Thread(target=self._measure, args=[loader.rows], daemon=True).start()
 
     def __exit__(self, *error: object) -> None:
         self._ended = True
@@ -107,13 +131,14 @@ class ScoringProgress(ProgressLine, Watcher):
                 total += row.size
             self._total_size = total
 
-    def advance(self, tokens: int, logprob: float, size: float, restored: bool = False) -> None:
-        self._tokens += tokens
-        self._logprob += logprob
-        self._size += size
-        if not restored:
-            self._fresh_tokens += tokens
-            self._fresh_size += size
+    def advance(self, done: Mapping[str, Any]) -> None:
+        """So many "tokens" with a summed "logprob", from so much "size" of rows, maybe "saved"."""
+        self._tokens += done["tokens"]
+        self._logprob += done["logprob"]
+        self._size += done["size"]
+        if not done.get("saved"):
+            self._fresh_tokens += done["tokens"]
+            self._fresh_size += done["size"]
         self._show(min(self._size / self._total_size, 1.0) if self._total_size else None)
 
     def _show(self, share: float | None) -> None:
@@ -132,23 +157,19 @@ class ScoringProgress(ProgressLine, Watcher):
         self.show(share, figures, left)
 
 
-@contextmanager
-def reading(name: str, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the number of records so far."""
-    if not shown:
-        yield lambda records: None
-        return
-    with ProgressLine(f"checking {name}") as line:
-        yield lambda records: line.show(None, [counted(records, "record")], None)
-
-
 class TrainingProgress(ProgressLine):
     """The loss, targets a second and time left. Each validation leaves a line behind."""
 
     def __init__(
-        self, steps: int, valid_sets: Sequence[str], figures: Mapping[str, Figure]
+        self,
+        steps: int,
+        valid_sets: Sequence[str],
+        figures: Mapping[str, Figure],
+        track: Callable[[Mapping[str, Any], int], None],
     ) -> None:
+        """`track` sends a step's figures to the trackers."""
         super().__init__("train")
+        self._track = track
         self._steps, self._valid_sets, self._figures = steps, valid_sets, figures
         self._started = time.monotonic()
         self._taken = self._tokens = 0
@@ -157,6 +178,7 @@ class TrainingProgress(ProgressLine):
     def advance(self, line: Mapping[str, Any]) -> None:
         """`line` is a step's line of metrics.jsonl."""
         step = line["step"]
+        self._track({key: value for key, value in line.items() if key != "step"}, step)
         self._taken += 1
         self._tokens += line["tokens"]
         self._seconds += line["seconds"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from seqtool.audit.summary import Summary
+from seqtool.audit.tally import Summary
 from seqtool.audit.view import SequenceView
 from seqtool.report import check_words as words
 from seqtool.report.pages import write_page

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Targets:
     logprobs: Tensor  # [N] with gradients, in fp64 where the device has it
     items: Tensor  # [N] which of the P items a target belongs to
     parts: Tensor  # [N] which part of that item, such as 1 for a pair's rejected side
-    columns: dict[str, Tensor]  # [N] each, from `Objective.columns`
+    columns: dict[str, Tensor]  # [N] each, from `Objective.columns` and `Objective.reference`
     reference: Tensor | None  # [P, 2] the reference's summed log-probs of each pair's sides
     count: int  # P
 
@@ -47,10 +47,10 @@ class Objective(ABC):
     """
 
     shapes: ClassVar[Mapping[Shape, str] | None] = None  # those it takes, as messages name them
-    whole_records: ClassVar[str | None] = (
-        None  # a noun makes each record one item, not each example
-    )
-    needs_reference: ClassVar[bool] = False
+    # With a noun, such as "pair", each record is one item. Otherwise each example is.
+    whole_records: ClassVar[str | None] = None
+    # "tokens" adds the column "reference_logprobs", and "pair sums" fills `Targets.reference`.
+    reference: ClassVar[Literal["tokens", "pair sums"] | None] = None
     default_lr: ClassVar[float] = 2e-5
     dropout: ClassVar[bool] = True
     figures: ClassVar[Mapping[str, Figure]] = {}  # keys of `loss` to show and plot beside the loss

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class DPO(Objective):
     shapes: ClassVar[Mapping[Shape, str]] = {"pair": "pairs (chosen and rejected)"}
     whole_records = "pair"
-    needs_reference = True
+    reference = "pair sums"
     default_lr = 1e-6
     dropout = False  # the reference is scored without it, so it would be noise in every reward
     figures: ClassVar[Mapping[str, Figure]] = {

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtool.data.tokenize.parts import PartBuilder
-from seqtool.data.tokenize.truncation import fit
+from seqtool.data.tokenize.windows import fit
 from seqtool.errors import BadRecord
 from seqtool.types import TokenizedSequence
 from tests.data.tools import (

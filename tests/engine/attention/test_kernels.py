@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtool.batching.packing import pack
+from seqtool.batching.layout import pack
 from seqtool.engine.attention.kernels import FlexKernel, Softmax, SpanKernel
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.shortcuts import TanhGELU

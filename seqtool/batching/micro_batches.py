@@ -5,18 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
-from seqtool.batching.packing import pack
+from seqtool.batching.layout import pack
 from seqtool.batching.plan import Batching, plan_batches
 from seqtool.batching.ranks import deal
-from seqtool.engine.engine import Engine
 from seqtool.types import Example, GlobalBatch
-
-# Backward keeps every layer's activations, so the budgets are smaller than for scoring.
-_CPU_BUDGET = 512
-_GPU_BUDGET = 16384
-_LAYER_BYTES = 64  # that a layer keeps for a token and hidden unit, in 16 bits
 
 
 @dataclass(slots=True)
@@ -28,33 +21,32 @@ class MicroBatches:
     partial: list[list[int]] = field(default_factory=list)
 
 
-def training_batching(engine: Engine, max_tokens: int | None, recomputes: bool) -> Batching:
-    """`recomputes` says that activation checkpointing is on."""
-    backbone, budget = engine.backbone, _CPU_BUDGET
-    if backbone.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(backbone.device).total_memory // 4
-        layers = len(backbone.model_info.layers) or 32
-        kept = 2 + layers / 16 if recomputes else layers
-        width = backbone.model_info.config.hidden_size * backbone.precision.compute.itemsize // 2
-        budget = int(np.clip(memory / (kept * width * _LAYER_BYTES), _CPU_BUDGET, _GPU_BUDGET))
-    return engine.batching.with_budget(max_tokens or budget * engine.sp_degree)
+def plan_step(
+    batch: GlobalBatch, batching: Batching, rank: int = 0, ranks: int = 1, lockstep: bool = False
+) -> MicroBatches:
+    """One data-parallel rank's share. How items go to ranks does not depend on the budget.
 
-
-def divide(batch: GlobalBatch, batching: Batching, groups: int) -> list[list[list[int]]]:
-    """For each group of ranks, its items as lists of examples. The groups get equal tokens."""
+    With `lockstep` every pass gathers weights from all ranks, so each makes as many as the busiest:
+    an empty micro-batch is an idle pass.
+    """
     items: list[list[int]] = [[] for _ in batch.items]
     for index, owner in enumerate(batch.owners.tolist()):
         items[owner].append(index)
-    if groups == 1:
-        return [items]
 
     def positions(item: list[int]) -> int:
         return len(_stand_in([batch.examples[index] for index in item], batching).tokens)
 
-    return deal(items, positions, groups)
+    shares = deal(items, positions, ranks) if ranks > 1 else [items]
+    own = _plan_share(shares[rank], batch.examples, batching)
+    for other in (_plan_share(each, batch.examples, batching) for each in shares if lockstep):
+        own.batches += [[]] * (len(other.batches) - len(own.batches))
+        own.partial += [[]] * (len(other.partial) - len(own.partial))
+    return own
 
 
-def plan_share(items: list[list[int]], examples: list[Example], batching: Batching) -> MicroBatches:
+def _plan_share(
+    items: list[list[int]], examples: list[Example], batching: Batching
+) -> MicroBatches:
     """An item's examples stay side by side, unless the model must take them one at a time."""
     share = MicroBatches()
     packed: list[list[int]] = []
@@ -66,7 +58,7 @@ def plan_share(items: list[list[int]], examples: list[Example], batching: Batchi
             share.batches += [[index] for index in item]
             share.partial += [[index] for index in item if len(item) > 1]
         else:
-            (packed if _packs(members, batching) else padded).append(item)
+            (packed if batching.packs(members) else padded).append(item)
     rows = max(map(len, padded), default=1)
     budgets = (batching.max_tokens, batching.max_tokens // rows)
     for kind, budget in zip((packed, padded), budgets, strict=True):
@@ -78,14 +70,10 @@ def plan_share(items: list[list[int]], examples: list[Example], batching: Batchi
     return share
 
 
-def _packs(members: list[Example], batching: Batching) -> bool:
-    return batching.layout == "packed" and not any(example.images for example in members)
-
-
 def _stand_in(members: list[Example], batching: Batching) -> Example:
     """One example that takes as much of a row as these do, for the planner to place."""
     fed = [batching.fed(example) for example in members]
-    if _packs(members, batching):
+    if len(members) > 1 and batching.packs(members):
         tokens = np.append(pack(fed, batching.share_prefixes).tokens, 0)
     else:
         tokens = np.append(max(fed, key=len), 0)

@@ -1,0 +1,240 @@
+"""The context that eval-ppl, score-logprobs and train share, from the folder's lock to the result.
+
+A command opens a Run, asks it for a stored result, and otherwise loads a model, works inside
+`scoring`, and finishes. Every rank takes every step. torch is imported once the folder is locked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from seqtool.commands.checks import Sets, check_inputs_survive, check_ranks_alike
+from seqtool.commands.provenance import file_settings, input_provenance, work_settings
+from seqtool.config import Config, DataConfig, ModelConfig
+from seqtool.config.fields import Command
+from seqtool.data.loader import Loader
+from seqtool.data.readers import read_rows
+from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.errors import ConfigError
+from seqtool.report.console import print_opening, say
+from seqtool.report.console.progress import NotesOnly, ScoringProgress
+from seqtool.runtime.files import read_json, write_json
+from seqtool.runtime.folder import RunFolder
+from seqtool.runtime.journal import Journal, discard_journal
+from seqtool.runtime.lock import lock_run_dir
+from seqtool.runtime.stop import deferred_stops
+from seqtool.runtime.world import World
+from seqtool.types import Progress, Purpose, TokenizerInfo
+
+if TYPE_CHECKING:
+    from seqtool.engine.engine import Engine
+    from seqtool.scoring.pipeline import Pipeline
+    from seqtool.scoring.runner import Runner
+
+
+class Run:
+    """One command's device, tokenizer, data sets, folder and provenance."""
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, config: Config, world: World, folder: RunFolder, sets: Sets, valid: Sets | None = None
+    ) -> Iterator[Run]:
+        """`valid` are train's validation sets."""
+        check_inputs_survive(config, [*sets.values(), *(valid or {}).values()], folder.outputs())
+        with lock_run_dir(folder.path, world):
+            yield cls(config, world, folder, sets, valid or {})
+
+    def __init__(
+        self, config: Config, world: World, folder: RunFolder, sets: Sets, valid: Sets
+    ) -> None:
+        from seqtool.engine.devices import choose_device
+        from seqtool.engine.precision import choose_precision
+
+        self.config, self.world, self.folder = config, world, folder
+        self.device = choose_device(config.device, world.size)
+        self.precision = choose_precision(config.precision.name, self.device)
+        check_ranks_alike(f"{self.precision.name} on {self.device.type}", world)
+        purpose: Purpose = "score" if folder.command == Command.SCORE_LOGPROBS else "eval"
+        if folder.command == Command.TRAIN:
+            from seqtool.training.model import training_precision
+
+            purpose, self.precision = "train", training_precision(config, self.device)
+        # By default the reference rounds as the model does, or rounding alone would part the two.
+        asked = config.reference.precision
+        self.reference_precision = choose_precision(asked, self.device) if asked else self.precision
+        with world.at_own_pace():
+            self.vocabulary = _shared_vocabulary(config, purpose)
+        self.loaders = [self._loader(data, purpose) for data in sets.values()]
+        self.valid_loaders = [self._loader(data, "eval") for data in valid.values()]
+        self.provenance: dict[str, Any] = {}  # from `stored_result` on
+        self.stored: dict[str, Any] | None = None  # the record that an earlier attempt left
+        self.resumes = False
+        self._work: dict[str, Any] = {}
+
+    def _loader(self, data: DataConfig, purpose: Purpose) -> Loader:
+        from seqtool.data.tokenize.encoder import Encoder
+
+        config = self.config
+        offsets = purpose == "score" and config.score.offsets
+        if offsets and self.vocabulary.tokenizer is None:
+            raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
+        encoder = Encoder(self.vocabulary, data, config.protocol, purpose, offsets)
+        rows = partial(read_rows, data)
+        return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
+
+    def opening(self) -> dict[str, str]:
+        """What runs, for people."""
+        config, window = self.config, self.loaders[0].encoder.settings()["protocol.window"]
+        ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
+        reference = f"{_named(config.reference)} in {self.reference_precision.name}"
+        lines = {
+            "model": _named(config.model),
+            "reference": reference if config.reference.path else "",
+            "precision": f"{self.precision.name} on {self.device.type}{ranks}",
+            "window": f"{window:,} (protocol {config.protocol.name})",
+            "data": ", ".join(loader.name for loader in self.loaders),
+            "validation": ", ".join(loader.name for loader in self.valid_loaders),
+        }
+        return {label: text for label, text in lines.items() if text}
+
+    def stored_result(
+        self,
+        work: dict[str, Any] | None = None,
+        files: dict[str, Any] | None = None,
+        opening: dict[str, str] | None = None,
+    ) -> dict[str, Any] | None:
+        """The record of this same run, if it has finished. A different run is refused.
+
+        `work` and `files` are settings that the command resolves itself, beside the declared ones.
+        """
+        config, world, folder = self.config, self.world, self.folder
+        if world.is_main:
+            print_opening(opening or self.opening())
+        inputs = world.on_main(lambda: input_provenance(config, self.vocabulary, self.loaders))
+        if inputs["reference"]:
+            inputs["reference"]["precision"] = self.reference_precision.name
+        placed = {"precision": self.precision.name, "device": self.device.type, "ranks": world.size}
+        self.provenance |= inputs | placed
+        self._work = work_settings(config, folder.command, self.loaders, self.provenance)
+        self._work |= work or {}
+        files = file_settings(config, folder.command, self.loaders) | (files or {})
+        self.provenance["settings"] = self._work | files
+
+        def look() -> tuple[bool, dict[str, Any] | None, bool]:
+            resumes = folder.resumes(self._work, files)
+            record = read_json(folder.record) if resumes and folder.record.exists() else None
+            return resumes, record, record is not None and folder.is_finished(record)
+
+        self.resumes, self.stored, finished = world.on_main(look)
+        if finished and world.is_main:
+            say("This run had finished. Its stored result follows.")
+        return self.stored if finished else None
+
+    def load_engine(self, reference: bool = False) -> Engine:
+        """The model, or the reference, for scoring."""
+        from seqtool.engine.engine import Engine
+
+        config = self.config
+        source, precision = config.model, self.precision
+        if reference:
+            source, precision = config.reference, self.reference_precision
+        return Engine.load(source, precision, self.device, config, self.world)
+
+    def load_runner(self) -> Runner:
+        """The model beside any reference, as the `score` settings of this command ask."""
+        from seqtool.drafts.writer import DraftFeatures, draft_layers
+        from seqtool.engine.head import Request
+        from seqtool.scoring.runner import Runner
+
+        score, engine, reference, drafts = self.config.score, self.load_engine(), None, None
+        if self.config.reference.path:
+            engine.pair_with(reference := self.load_engine(reference=True))
+        request = Request(score.temperature)
+        if self.folder.command == Command.SCORE_LOGPROBS:
+            request = Request(score.temperature, score.top_k, score.entropy)
+            if score.hidden_states:
+                layers = draft_layers(score.layers, len(engine.backbone.model_info.layers))
+                writes = self.world.rank % engine.sp_degree == 0
+                drafts = DraftFeatures(self.folder.path / "features", layers, writes)
+        self.begin(engine, reference)
+        return Runner(engine, request, reference, drafts)
+
+    def begin(self, engine: Engine | None, reference: Engine | None = None) -> None:
+        """Call this once a model has loaded: only then may an old run's files go."""
+        for whose, loaded in (("the model", engine), ("the reference", reference)):
+            for name, why in loaded.switched_off.items() if loaded and self.world.is_main else ():
+                say(f"The fast path {name} is off for {whose}: {why}.", "yellow")
+        if not self.resumes:
+            self.world.on_main(self.folder.clear)
+        self.resumes = True
+
+    @contextmanager
+    def scoring(self, runner: Runner, label: str | None = "{}") -> Iterator[Pipeline]:
+        """A pipeline that saves its scores as it goes, and stops on a signal only once it has.
+
+        `label` heads its progress line, with {} for the data set. None shows and saves nothing.
+        """
+        from seqtool.scoring.pipeline import Pipeline
+
+        world, path = self.world, self.folder.journal
+
+        def watch(loader: Loader) -> Progress:
+            shown = label is not None and world.is_main
+            return ScoringProgress(str(label).format(loader.name), loader) if shown else NotesOnly()
+
+        with ExitStack() as stack:
+            journal = None
+            if label is not None:
+                opened = world.held_by_main(lambda: closing(Journal(path, self._work)), None)
+                journal = stack.enter_context(opened)
+            stop = stack.enter_context(deferred_stops(impatient=world.size == 1))
+            yield Pipeline(runner, world, stop, journal, watch)
+            if journal is not None:
+                journal.close()
+                discard_journal(path)
+            # A signal after the last batch lets the files be written, but must still end a sweep.
+            stop.raise_if_stopped(world)
+
+    def write_record(self, engine: Engine, content: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Store and return what `content` makes on rank 0, with the provenance and the config."""
+        from seqtool.engine.hub_kernels import loaded_kernels
+
+        engine.pool_paths()
+        self.provenance |= {"fast_paths": engine.paths_taken, "switched_off": engine.switched_off}
+        self.provenance["hub_kernels"] = loaded_kernels()
+
+        def write() -> dict[str, Any]:
+            record = content() | {"provenance": self.provenance, "config": asdict(self.config)}
+            write_json(self.folder.record, record)
+            return record
+
+        return self.world.on_main(write)
+
+
+def _named(model: ModelConfig) -> str:
+    return f"{model.path} with {model.adapter}" if model.adapter else str(model.path)
+
+
+def _shared_vocabulary(config: Config, purpose: Purpose) -> TokenizerInfo:
+    """The model's, with no more context than the reference has."""
+    vocabulary = load_vocabulary(config.model)
+    contexts = [vocabulary.context]
+    if config.reference.path:
+        other = load_vocabulary(config.reference)
+        prints = {tokenizer_fingerprint(each) for each in (vocabulary, other)} - {None}
+        if other.size != vocabulary.size or len(prints) > 1:
+            advice = "" if purpose == "train" else " Run eval-ppl on each, then `seqtool compare`."
+            raise ConfigError(
+                f"The reference {config.reference.path} has another vocabulary than "
+                f"{config.model.path}, so it cannot score the same tokens.{advice}"
+            )
+        contexts.append(other.context)
+    context = min(filter(None, contexts), default=None)
+    if context and purpose == "score" and config.score.hidden_states:
+        context -= 1  # the last token is fed too
+    return replace(vocabulary, context=context)

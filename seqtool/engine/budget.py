@@ -1,0 +1,89 @@
+"""A batch's token budget, in scoring and in training, and how it shrinks if memory runs out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+
+from seqtool.batching.plan import CPU_BUDGET, Batching
+from seqtool.engine.devices import is_out_of_memory
+from seqtool.errors import RunError, either
+from seqtool.types import Progress
+
+if TYPE_CHECKING:
+    from seqtool.engine.backbone import Backbone
+
+T = TypeVar("T")
+
+_GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
+_PEAK_BYTES = 128  # a token and hidden unit, at a layer's peak without gradients; generous
+_KEPT_BYTES = 32  # that a layer keeps for backward, for each byte of its hidden states
+
+
+def token_budget(
+    backbone: Backbone | None, training: bool = False, recomputes: bool = False
+) -> int:
+    """The default for one rank. Without a model it is a CPU's, which collate-check plans for.
+
+    Backward keeps every layer's activations, unless activation checkpointing `recomputes` them.
+    """
+    least = CPU_BUDGET // 2 if training else CPU_BUDGET
+    if backbone is None or backbone.device.type != "cuda":
+        return least
+    # Total memory, not free: every rank must come to the same budget.
+    memory = torch.cuda.get_device_properties(backbone.device).total_memory
+    width = backbone.model_info.config.hidden_size
+    if training:
+        layers = len(backbone.model_info.layers) or 32
+        kept = 2 + layers / 16 if recomputes else layers
+        tokens = memory // 4 / (kept * width * backbone.precision.compute.itemsize * _KEPT_BYTES)
+    else:
+        tokens = memory // 8 // (width * _PEAK_BYTES) // least * least
+    return int(min(max(tokens, least), _GPU_BUDGET))
+
+
+class MemoryGuard:
+    """Runs batches on one rank. When one does not fit, `batching` shrinks to half its size."""
+
+    def __init__(self, batching: Batching, in_lockstep: bool, advice: list[str]) -> None:
+        """`advice` names the settings that help when a batch cannot be divided."""
+        self.batching, self._in_lockstep, self._advice = batching, in_lockstep, advice
+
+    def attempt(
+        self, work: Callable[[], T], positions: int, divisible: bool, progress: Progress
+    ) -> T | None:
+        """None if memory ran out. The caller then plans that work again, by `batching`."""
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Outside the handler, the failed attempt's tensors are free again.
+        what = f"a batch of {positions:,} positions"
+        if not divisible:
+            advice = either(self._advice)
+            raise RunError(f"Out of memory on {what}, which is one example. Try {advice}.")
+        budget = min(positions, self.batching.max_shared_tokens or positions) // 2
+        if self._in_lockstep:  # the other ranks are waiting inside this batch
+            raise RunError(
+                f"Out of memory on {what}. Set collator.max_tokens={budget} and run again."
+            )
+        self.batching = self.batching.with_budget(budget)
+        progress.note(f"Out of memory. Going on with batches of {budget:,}, as {what} did not fit.")
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+        return None
+
+
+@contextmanager
+def needing_memory(explanation: str) -> Iterator[None]:
+    """Around work that no smaller batch would help. `explanation` follows "Out of memory"."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Out of memory {explanation}") from error

@@ -1,0 +1,86 @@
+"""Go through an epoch of training without a model, and audit its micro-batches, for collate-check.
+
+The items, their order and their division come from the very code that train runs. They are those
+of one data-parallel rank on a CPU, unless `collator.max_tokens` names another budget.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import IO
+
+from seqtool.audit.auditor import BatchAudit
+from seqtool.audit.rules import RuleSet
+from seqtool.audit.tally import Tally
+from seqtool.audit.view import Member
+from seqtool.batching.micro_batches import plan_step
+from seqtool.batching.plan import Batching
+from seqtool.config import Config
+from seqtool.data.loader import Loader
+from seqtool.engine.budget import token_budget
+from seqtool.runtime.world import World
+from seqtool.training.dataset_builder import DatasetBuilder
+from seqtool.training.examples import TrainingSet
+from seqtool.training.objectives import load_objective
+from seqtool.training.schedule import Schedule
+from seqtool.types import EncodedRecord, GlobalBatch, Part, Progress, Row
+
+
+def rehearse(
+    config: Config,
+    world: World,
+    audit: BatchAudit,
+    loaders: list[Loader],
+    storage: IO[bytes],
+    watch: Callable[[str], Progress],
+) -> None:
+    """Every rank adds its share of the findings to the audit's tallies."""
+    data = TrainingSet(loaders, load_objective(config.objective), storage)
+    budget = token_budget(None, training=True) * config.parallel.sp_degree
+    audit.batching = audit.batching.with_budget(config.collator.max_tokens or budget)
+    why = f"Not trained on, under objective={config.objective.name}"
+    for loader in loaders:
+        # Every rank sees every record, and rank 0 alone counts them.
+        records = audit.tallies[loader.name] if world.is_main else Tally(loader.name)
+        builder = DatasetBuilder(data, RuleSet(config.check), records)
+        with watch(loader.name) as progress:
+            for number, block in enumerate(loader.blocks(world)):
+                unused = builder.add(block)
+                records.counts["unused_sequences"] += len(unused)
+                if number % world.size == world.rank:
+                    with world.busy():
+                        audit.audit_unused(unused, why)
+                progress.advance({"records": len(block)})
+
+    schedule = Schedule(replace(config.train, steps=None, epochs=1), len(data), config.seed, 0)
+
+    def audit_steps() -> None:
+        with watch("batches") as progress:
+            for step in range(1 + world.rank, schedule.steps + 1, world.size):
+                batch = data.batch(schedule.items(step))
+                audit.audit(_members(data, batch), partial(_micro_batches, batch), step, step=True)
+                progress.advance({"share": min((step + world.size - 1) / schedule.steps, 1)})
+
+    world.on_each(audit_steps)
+
+
+def _micro_batches(batch: GlobalBatch, batching: Batching) -> list[list[int]]:
+    return plan_step(batch, batching).batches
+
+
+def _members(data: TrainingSet, batch: GlobalBatch) -> list[Member]:
+    """The step's examples, each with as much of its record as the training set keeps."""
+    origins = [data.origin(item) for item in batch.items.tolist()]
+    records = [EncodedRecord(Row(row, "", {}), parts=[Part([]), Part([])]) for _, row in origins]
+    members = []
+    for example, number, owner, side in zip(
+        batch.examples, batch.numbers, batch.owners, batch.sides, strict=True
+    ):
+        (dataset, row), record = origins[owner], records[owner]
+        example = data.with_images(number, example)
+        record.parts[min(side, 1)].examples.append(example)  # collator=preference pairs them up
+        name = f"{dataset} row {row}" if len(data.loaders) > 1 else f"row {row}"
+        members.append(Member(example, record, dataset, name + data.example_names[number]))
+    return members
