@@ -11,7 +11,7 @@ from seqtool.audit.invariants import batch_faults
 from seqtool.audit.tally import OVERALL, Tally
 from seqtool.audit.view import Member, View, show_batch, show_grid
 from seqtool.batching.batches import build_batch
-from seqtool.batching.plan import Batching, Layout, batch_size, batching_for, plan_batches
+from seqtool.batching.plan import Batching, Layout, batching_for, count_positions, plan_batches
 from seqtool.config import Config
 from seqtool.types import EncodedRecord, TokenizerInfo
 
@@ -22,7 +22,7 @@ Planner = Callable[[Batching], list[list[int]]]  # batches, as indices into some
 class BatchAudit:
     """Adds what it finds to the tally of each member's data set.
 
-    A step of training may mix data sets, and then counts for each. OVERALL counts it once.
+    A batch of training may mix data sets, and then counts for each. OVERALL counts it once.
     """
 
     def __init__(
@@ -67,17 +67,17 @@ class BatchAudit:
             place = f"Step {order}, micro-batch {number} of {len(planned)}. " if step else ""
             self._audit_batch(own, views, (order, number), place)
 
-        figures, real = Tally(OVERALL), {}
         for name, layout in _LAYOUTS.items():
             how = replace(self.batching, layout=layout)
             same = (self.batching.layout == "packed") == (layout == "packed")
-            batches = planned if same else planner(how)
-            sizes = [batch_size([members[i].example for i in batch], how) for batch in batches]
-            real[name], figures.positions[name] = map(sum, zip(*sizes, strict=True))
-            figures.padding[name] = figures.positions[name] - real[name]
-        figures.counts.update(fed_tokens=real["padded"], packed_tokens=real["packed"])
-        for tally in self._tallies_of(members):
-            tally.add_counts(figures)
+            for batch, tally in product(
+                planned if same else planner(how), self._tallies_of(members)
+            ):
+                # A data set's own figures leave out the other sets' members of a batch.
+                own = [members[i] for i in batch if tally.name in (members[i].dataset, OVERALL)]
+                real, positions = count_positions([member.example for member in own], how)
+                tally.positions[name] += positions
+                tally.padding[name] += positions - real
 
     def _tallies_of(self, members: list[Member]) -> list[Tally]:
         names = dict.fromkeys(member.dataset for member in members)

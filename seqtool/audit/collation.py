@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqtool.audit.collated import inspect_collated
-from seqtool.audit.invariants import Fault
+from seqtool.audit.invariants import Fault, inspect_collated
 from seqtool.audit.view import Grid, Member, members_of
 from seqtool.collate import collators
 from seqtool.config import CollatorConfig

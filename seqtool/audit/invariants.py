@@ -1,13 +1,16 @@
-"""Hold the engine's Batch against the examples from which it was built, in whole-array steps."""
+"""Hold a batch against its examples: the engine's, or a collate function's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from seqtool.types import Batch, Example
+from seqtool.audit.view import Grid
+from seqtool.types import IGNORE_INDEX, Batch, Bools, Example, Ints
 
 
 class Fault(NamedTuple):
@@ -62,3 +65,165 @@ def batch_faults(examples: Sequence[Example], batch: Batch, sp_degree: int) -> I
     wrong = [name for name, held in holds.items() if not held]
     if wrong:
         yield Fault("batch-mismatch", f"the engine's batch has the wrong {' and '.join(wrong)}")
+
+
+# What a field is -> the names that it goes by.
+_FIELDS = {
+    "ids": ("tokens", "input_ids"),
+    "labels": ("labels",),
+    "loss mask": ("loss_mask", "masks"),
+    "attention mask": ("attention_mask", "padding_mask"),
+    "positions": ("position_ids",),
+}
+
+
+class _Unreadable(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def inspect_collated(
+    batch: Any,
+    examples: Sequence[Example],
+    sp_degree: int,
+    vocabulary_size: int,
+    prefix: str = "",
+    needs_targets: bool = True,
+) -> tuple[Grid | None, list[Fault]]:
+    """The batch as a Grid, where its examples can be found in it, and all that is wrong with it."""
+    try:
+        fields = _fields(batch, prefix, needs_targets)
+        paths = _locate(fields, examples)
+    except _Unreadable as unreadable:
+        return None, [unreadable.fault]
+    ids = fields["ids"]
+    if "labels" in fields:
+        targets = fields["labels"] != IGNORE_INDEX
+    else:
+        targets = fields.get("loss mask", np.zeros_like(ids)) != 0
+    grid = Grid(ids, targets, paths)
+    faults = list(width_faults(ids.shape[1], sp_degree))
+    outside = ids[(ids < 0) | (ids >= vocabulary_size)]
+    if len(outside):
+        faults.append(Fault("id-out-of-range", f"the batch holds the id {outside[0]}"))
+    faults += _padding_faults(grid, fields)
+    flat = {name: values.ravel() for name, values in fields.items()}
+    for index, (example, path) in enumerate(zip(examples, paths, strict=True)):
+        own = {name: values[path] for name, values in flat.items()}
+        follows_another = len(ids) < len(examples) and index > 0
+        cause = _mismatch(own, follows_another)
+        if cause is None and needs_targets:
+            cause = _wrong_targets(example, own, targets.ravel()[path], follows_another)
+        if cause is not None:
+            faults.append(Fault("batch-mismatch", cause, index))
+    return grid, faults
+
+
+def _fields(batch: Any, prefix: str, needs_targets: bool) -> dict[str, Ints]:
+    """The known fields, each [B, T]."""
+
+    def broken(detail: str) -> _Unreadable:
+        return _Unreadable(Fault("batch-shape", detail))
+
+    if not isinstance(batch, Mapping):
+        raise broken(f"the batch is a {type(batch).__name__}, not a dict")
+    fields = {}
+    for field, names in _FIELDS.items():
+        key = next((prefix + name for name in names if batch.get(prefix + name) is not None), None)
+        if key is None:
+            continue
+        try:
+            values = torch.as_tensor(batch[key]).detach().cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise broken(f"{key} is not a rectangle of numbers") from error
+        if field == "attention mask" and values.ndim > 2:
+            continue  # a mask for each pair of positions has too many conventions to be judged
+        fields[field] = torch.atleast_2d(values != 0 if "mask" in field else values).long().numpy()
+        if values.ndim > 2 or fields[field].shape != fields.get("ids", fields[field]).shape:
+            raise broken(f"{key} has the shape {tuple(values.shape)}, not the tokens' [B, T]")
+    if "ids" not in fields:
+        raise broken(f"the batch has neither {prefix}tokens nor {prefix}input_ids")
+    if needs_targets and not {"labels", "loss mask"} & set(fields):
+        raise broken(f"the batch has neither {prefix}labels nor {prefix}loss_mask")
+    return fields
+
+
+def _locate(fields: dict[str, Ints], examples: Sequence[Example]) -> list[Ints]:
+    """Find the examples: end to end in one row, or one a row, in any order and on either side."""
+    rows, width = fields["ids"].shape
+    if rows not in (1, len(examples)):
+        raise _Unreadable(Fault("batch-shape", f"{len(examples)} samples became {rows} rows"))
+    lengths = [len(example.tokens) for example in examples]
+    if rows < len(examples):
+        edges = list(accumulate(lengths, initial=0))
+        return [_path(fields, examples, index, [edges[index]]) for index in range(len(examples))]
+    free = list(range(rows))
+    paths: dict[int, Ints] = {}
+    # Longest first, as a short example may also be how a longer one starts or ends.
+    for index in sorted(range(rows), key=lambda index: -lengths[index]):
+        own_first = sorted(free, key=lambda row: row != index)
+        starts = [row * width + gap for row in own_first for gap in (0, width - lengths[index])]
+        paths[index] = _path(fields, examples, index, starts)
+        free.remove(paths[index][0] // width)
+    return [paths[index] for index in range(rows)]
+
+
+def _path(
+    fields: dict[str, Ints], examples: Sequence[Example], index: int, starts: list[int]
+) -> Ints:
+    """The flat positions of one example, which begins at one of `starts`."""
+    tokens, ids, width = examples[index].tokens, fields["ids"].ravel(), fields["ids"].shape[1]
+    attended = fields.get("attention mask")
+    found = None
+    for start in starts if len(tokens) <= width else []:
+        if np.array_equal(ids[start : start + len(tokens)], tokens):
+            path = np.arange(start, start + len(tokens))
+            # Tokens that equal the pad can match in two places, and then the mask decides.
+            if attended is None or attended.ravel()[path].all():
+                return path
+            found = path if found is None else found
+    if found is None:
+        cause = f"its {len(tokens)} tokens are cut or changed in a batch of width {width}"
+        raise _Unreadable(Fault("batch-mismatch", cause, index))
+    return found
+
+
+def _padding_faults(grid: Grid, fields: dict[str, Ints]) -> Iterator[Fault]:
+    padding = np.ones(grid.ids.shape, np.bool_)
+    padding.ravel()[np.concatenate(grid.paths)] = False
+    scored = (padding & grid.targets).sum(1)
+    attended = (padding & (fields.get("attention mask", 0) != 0)).sum(1)
+    # The last member of a packed row is the one before the padding.
+    members = {int(path[0]) // grid.ids.shape[1]: index for index, path in enumerate(grid.paths)}
+    for row, member in members.items():
+        if scored[row]:
+            yield Fault("padding-target", f"{scored[row]} padding positions are targets", member)
+        if attended[row]:
+            yield Fault("batch-mismatch", "the attention mask is set on padding", member)
+
+
+def _mismatch(own: dict[str, Ints], follows_another: bool) -> str | None:
+    if "attention mask" in own and not own["attention mask"].all():
+        return f"the attention mask hides real token {own['attention mask'].argmin()}"
+    if "positions" in own and not np.array_equal(own["positions"], np.arange(len(own["ids"]))):
+        return "position_ids do not count from 0 at its first token"
+    if follows_another and "positions" not in own:
+        return "it is packed after another sample, without position_ids"
+    return None
+
+
+def _wrong_targets(
+    example: Example, own: dict[str, Ints], targets: Bools, follows_another: bool
+) -> str | None:
+    if "labels" in own and (own["labels"] != example.tokens)[targets].any():
+        return "its labels are not its tokens: they must be unshifted, with -100 elsewhere"
+    if follows_another and targets[0]:
+        return "its first token is a target, predicted from the sample before it"
+    # A label on a row's first token does no harm, as the model's shift drops it.
+    lost = np.flatnonzero(example.targets[1:] & ~targets[1:]) + 1
+    extra = np.flatnonzero(~example.targets[1:] & targets[1:]) + 1
+    for places, what in ((lost, "targets are masked"), (extra, "context tokens are targets")):
+        if len(places):
+            first = f"the first at position {places[0]} (id {example.tokens[places[0]]})"
+            return f"{len(places)} of its {what}, {first}"
+    return None

@@ -17,7 +17,6 @@ from seqtool.audit.view import Member, View, members_of, show_record
 from seqtool.types import EncodedRecord, Example, Row
 
 _MOST_CASES = 5
-_OF_BATCHES = ("batches", "fed_tokens", "packed_tokens")
 OVERALL = ""  # the name of the tally over all data sets
 
 
@@ -102,7 +101,10 @@ class Tally:
 
     def add(self, other: Tally) -> None:
         """Take in another rank's share of the same data set."""
-        self.add_counts(other)
+        self.counts.update(other.counts)
+        self.lengths.update(other.lengths)
+        self.positions.update(other.positions)
+        self.padding.update(other.padding)
         for rule, hits in other.hits.items():
             self.hits[rule].rows.extend(hits.rows)
             for case in hits.cases:
@@ -111,12 +113,6 @@ class Tally:
         self.hashed_rows.extend(other.hashed_rows)
         self.shown = sorted([*self.shown, *other.shown], key=lambda shown: shown.order)
         self.aside = sorted([*self.aside, *other.aside], key=lambda shown: shown.order)
-
-    def add_counts(self, other: Tally) -> None:
-        self.counts.update(other.counts)
-        self.lengths.update(other.lengths)
-        self.positions.update(other.positions)
-        self.padding.update(other.padding)
 
     def duplicates(self) -> Hits:
         """Every row that repeats an earlier one."""
@@ -142,7 +138,7 @@ def merge_tallies(by_rank: list[list[Tally]]) -> list[Tally]:
         for tally, share in zip(merged, other, strict=True):
             tally.add(share)
     for tally in by_set:
-        overall.counts.update({key: n for key, n in tally.counts.items() if key not in _OF_BATCHES})
+        overall.counts.update({key: n for key, n in tally.counts.items() if key != "batches"})
         overall.lengths.update(tally.lengths)
     return merged
 
@@ -192,6 +188,7 @@ def statistics(tally: Tally) -> dict[str, Any]:
         "batches": counts["batches"],
         "tokens": tokens,
         "target_tokens": counts["target_tokens"],
+        "unused_target_tokens": counts["unused_target_tokens"],
         "target_share": counts["target_tokens"] / tokens if tokens else None,
         "lengths": _lengths(tally.lengths) if tokens else None,
         "padding_waste": {
@@ -202,9 +199,9 @@ def statistics(tally: Tally) -> dict[str, Any]:
         },
         "prefix_sharing": None,
     }
-    if counts["fed_tokens"]:
-        saved = counts["fed_tokens"] - counts["packed_tokens"]
-        stats["prefix_sharing"] = {"tokens": saved, "share": saved / counts["fed_tokens"]}
+    fed, packed = (tally.positions[name] - tally.padding[name] for name in ("padded", "packed"))
+    if fed:
+        stats["prefix_sharing"] = {"tokens": fed - packed, "share": (fed - packed) / fed}
     if counts["regions"]:
         stats["regions"] = counts["regions"]
         stats["regions_lost_under_min"] = counts["regions_lost_under_min"]

@@ -72,8 +72,10 @@ def _plan_share(
 
 def _stand_in(members: list[Example], batching: Batching) -> Example:
     """One example that takes as much of a row as these do, for the planner to place."""
+    if len(members) == 1 and batching.alone_above is None and not members[0].images:
+        return members[0]
     fed = [batching.fed(example) for example in members]
-    if len(members) > 1 and batching.packs(members):
+    if batching.packs(members):
         tokens = np.append(pack(fed, batching.share_prefixes).tokens, 0)
     else:
         tokens = np.append(max(fed, key=len), 0)

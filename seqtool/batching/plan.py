@@ -96,7 +96,7 @@ def plan_again(plans: list[Plan], examples: Sequence[Example], batching: Batchin
     ]
 
 
-def batch_size(examples: Sequence[Example], batching: Batching) -> tuple[int, int]:
+def count_positions(examples: Sequence[Example], batching: Batching) -> tuple[int, int]:
     """The positions of a batch of `examples` in this order: without padding, and with it."""
     fed = [batching.fed(example) for example in examples]
     real = sum(map(len, fed))

@@ -1,6 +1,6 @@
 """Share a block's batches among data-parallel ranks, so that none waits long for another.
 
-Ranks may meet after any step, so it is each step that must be even, not only the totals.
+They run in waves and may meet after any, so each wave must be even, not only the totals.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from seqtool.batching.plan import Batching, Plan, plan_again, plan_batches
 from seqtool.types import Example
 
 # For each rank, its batches. None is an idle pass, so that it joins the others' FSDP collectives.
-Step = Sequence[Sequence[Plan | None]]
+Wave = Sequence[Sequence[Plan | None]]
 
 T = TypeVar("T")
 
@@ -23,28 +23,28 @@ _PIECES_A_RANK = 16
 
 def schedule(
     examples: Sequence[Example], batching: Batching, ranks: int, lockstep: bool = False
-) -> list[Step]:
-    """Steps that hold each example once, the largest batches first.
+) -> list[Wave]:
+    """Waves that hold each example once, the largest batches first.
 
     With `lockstep` the ranks meet inside every batch, so each gets the same number of them.
     """
     plans = sorted(plan_batches(examples, batching), key=_positions)
     left = _load(plans)
-    steps: list[Step] = []
+    waves: list[Wave] = []
     while plans:
         if left < ranks * plans[-1].positions and not (lockstep and len(plans) > ranks):
-            shares = min(_last_steps(plans, examples, batching, ranks), key=_span)
+            shares = min(_last_waves(plans, examples, batching, ranks), key=_span)
             plans = []
         else:
             shares = _fill(plans, ranks, top_up=not lockstep)
             left -= sum(map(_load, shares))
         count = max(map(len, shares)) if lockstep else 0
-        steps.append([[*share, *[None] * (count - len(share))] for share in shares])
-    return steps
+        waves.append([[*share, *[None] * (count - len(share))] for share in shares])
+    return waves
 
 
 def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:
-    """Take a step out of the ascending `plans`: the largest, and as much for each other rank."""
+    """Take a wave out of the ascending `plans`: the largest, and as much for each other rank."""
     shares = [[plans.pop()] if plans else [] for _ in range(ranks)]
     for share in shares[1:] if top_up else ():
         while fitting := bisect_right(plans, _load(shares[0]) - _load(share), key=_positions):
@@ -64,7 +64,7 @@ def deal(items: Sequence[T], cost: Callable[[T], int], ranks: int) -> list[list[
     return shares
 
 
-def _last_steps(
+def _last_waves(
     plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
 ) -> Iterator[list[list[Plan]]]:
     """Ways to share too few batches: whole, or cut small, dealt out and batched anew."""

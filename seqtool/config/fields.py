@@ -35,6 +35,7 @@ class Binds(Flag):
 
 
 ANY_COMMAND = ~Command(0)
+_SAME: list[list[Any]] = [[None, []], [[], None]]  # no list, and an empty one
 
 
 class Setting(NamedTuple):
@@ -96,7 +97,11 @@ def bound_settings(
 def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """A setting that is newer than the stored run was off in it, so being off is no change."""
     keys = [*stored, *(key for key in current if key not in stored and current[key])]
-    return [key for key in keys if stored.get(key) != current.get(key)]
+    return [
+        key
+        for key in keys
+        if stored.get(key) != current.get(key) and [stored.get(key), current.get(key)] not in _SAME
+    ]
 
 
 def validate(values: Any, prefix: str = "") -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seqtool.config import CollatorConfig, DataConfig
@@ -65,7 +65,7 @@ class Loader:
     data: DataConfig
     rows: Callable[[], Iterable[Row]]
     encoder: RowEncoder
-    collator: CollatorConfig
+    collator: CollatorConfig = field(default_factory=CollatorConfig)
     sp_degree: int = 1
 
     @property

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from seqtool.audit.collated import inspect_collated
-from seqtool.audit.invariants import Fault
+from seqtool.audit.invariants import Fault, inspect_collated
 from seqtool.audit.tally import OVERALL, Tally
 from seqtool.audit.view import Member, show_grid
 from seqtool.config import Config, DataConfig

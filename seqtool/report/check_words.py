@@ -50,7 +50,9 @@ def figures(stats: dict[str, Any]) -> list[tuple[str, str]]:
     if not stats["tokens"]:
         return lines
     share = f"{stats['target_share']:.1%}"
-    lines.append(("Targets", f"{stats['target_tokens']:,} of {stats['tokens']:,} tokens ({share})"))
+    targets = f"{stats['target_tokens']:,} of {stats['tokens']:,} tokens ({share})"
+    trained = stats["target_tokens"] - stats["unused_target_tokens"]
+    lines.append(("Targets", targets + f", of which {trained:,} are trained on" * bool(unused)))
     wastes = groupby(stats["padding_waste"].items(), key=lambda item: item[1])
     phrases = (f"{waste:.1%} under {', '.join(dict(same))}" for waste, same in wastes)
     lines.append(("Padding", "; ".join(phrases)))

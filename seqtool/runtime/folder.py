@@ -26,7 +26,7 @@ class RunFolder:
     overwrite: bool
     record: Path  # JSON with the provenance and, once the run has finished, its result
     journal: Path  # the scores so far of a pass that is under way
-    work: Sequence[Path]  # replaced only with `overwrite`
+    products: Sequence[Path]  # replaced only with `overwrite`
     pages: Sequence[Path] = ()  # may be another command's, until this one has written its record
 
     def outputs(self) -> list[Path]:
@@ -35,10 +35,10 @@ class RunFolder:
 
     def guarded(self) -> list[Path]:
         """What a user would not want to lose."""
-        return [self.record, *self.work]
+        return [self.record, *self.products]
 
     def is_finished(self, record: dict[str, Any]) -> bool:
-        return all(path.exists() for path in (*self.work, *self.pages))
+        return all(path.exists() for path in (*self.products, *self.pages))
 
     def resumes(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
         """Whether the folder holds this same run. Another run is refused, unless it is to go.

@@ -18,7 +18,7 @@ from itertools import islice
 import numpy as np
 
 from seqtool.batching.plan import CPU_BUDGET
-from seqtool.batching.ranks import Step, schedule
+from seqtool.batching.ranks import Wave, schedule
 from seqtool.data.loader import Loader
 from seqtool.drafts.writer import why_no_features
 from seqtool.engine.precision import wider_precision
@@ -30,7 +30,7 @@ from seqtool.scoring.runner import Launched, Runner, fetch
 from seqtool.types import EncodedRecord, Progress, ScoredRecord, Timing, TokenScores
 
 _ROUND_SECONDS = 0.5
-_MOST_STEPS_A_ROUND = 64
+_MOST_WAVES_A_ROUND = 64
 
 
 @dataclass
@@ -47,13 +47,13 @@ class Pipeline:
     def __post_init__(self) -> None:
         self._group, self._peer = divmod(self.world.rank, self.runner.engine.sp_degree)
         self._groups = self.world.size // self.runner.engine.sp_degree
-        self._steps = 1
+        self._waves = 1
 
     def score(self, loader: Loader, needs_targets: bool = False) -> Iterator[ScoredRecord]:
         """The records in input order on rank 0, and nothing on the other ranks."""
         # A block should make several batches for each rank.
         scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
-        self.timings[loader.name], self._steps = Timing(ranks=self.world.size), 1
+        self.timings[loader.name], self._waves = Timing(ranks=self.world.size), 1
         skips, started = loader.data.on_error == "skip", time.perf_counter()
         with self.watch(loader) as progress:
             for records in loader.blocks(self.world, scale):
@@ -93,7 +93,7 @@ class Pipeline:
         restored = self.world.from_main(set(scores))
         keys = [key for key in wanted if key not in restored]
         examples = [wanted[key] for key in keys]
-        steps = schedule(examples, self.runner.batching, self._groups, self.runner.engine.sharded)
+        waves = schedule(examples, self.runner.batching, self._groups, self.runner.engine.sharded)
         timing.data_seconds += time.perf_counter() - started
 
         size = sum(record.row.size for record in records)
@@ -102,9 +102,9 @@ class Pipeline:
             tokens, logprob = _sums(scores.values())
             share = size * tokens / targets if targets else size
             progress.advance({"tokens": tokens, "logprob": logprob, "size": share, "saved": True})
-        mine = [plan for step in steps for plan in step[self._group]]
+        mine = [plan for wave in waves for plan in wave[self._group]]
         launches = self.runner.launch(mine, examples, [key[0] for key in keys], progress)
-        for done in self._rounds(steps, launches):
+        for done in self._rounds(waves, launches):
             tokens, logprob = _sums(done.values())
             if not np.isfinite(logprob):
                 raise self._not_finite(records, {keys[i]: s for i, s in done.items()})
@@ -116,30 +116,30 @@ class Pipeline:
                 {"tokens": tokens, "logprob": logprob, "size": size * tokens / targets}
             )
             timing.tokens += tokens
-        timing.batches += sum(p is not None for step in steps for share in step for p in share)
+        timing.batches += sum(p is not None for wave in waves for share in wave for p in share)
         timing.sequences += len(examples)
         timing.total_seconds += time.perf_counter() - started
         return scores
 
     def _rounds(
-        self, steps: list[Step], launches: Iterator[list[Launched]]
+        self, waves: list[Wave], launches: Iterator[list[Launched]]
     ) -> Iterator[dict[int, TokenScores]]:
         """What all ranks finished in each round. The caller saves it before a stop is raised."""
         while True:
-            now, steps = steps[: self._steps], steps[self._steps :]
+            now, waves = waves[: self._waves], waves[self._waves :]
             started = time.perf_counter()
-            found = fetch(islice(launches, sum(len(step[self._group]) for step in now)))
+            found = fetch(islice(launches, sum(len(wave[self._group]) for wave in now)))
             report = ({} if self._peer else found, time.perf_counter() - started)
             shares, seconds, signals = zip(
                 *self.world.gather((*report, self.stop.signal_number)), strict=True
             )
             if now:
                 fitting = int(len(now) * _ROUND_SECONDS / max(*seconds, 1e-6))
-                self._steps = max(1, min(fitting, 2 * self._steps, _MOST_STEPS_A_ROUND))
+                self._waves = max(1, min(fitting, 2 * self._waves, _MOST_WAVES_A_ROUND))
                 yield {index: scores for share in shares for index, scores in share.items()}
             if any(signals):
                 raise Stopped(max(signals))
-            if not steps:
+            if not waves:
                 return
 
     def _not_finite(self, records: list[EncodedRecord], done: dict[Key, TokenScores]) -> RunError:

@@ -15,7 +15,6 @@ import tempfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import IO, Any
 
@@ -23,6 +22,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from seqtool.config import DataConfig
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
 from seqtool.errors import DataError
 from seqtool.training.objectives import Objective
@@ -163,8 +163,8 @@ class TrainingSet(RowEncoder):
     def stored_loaders(self, items: Sequence[int]) -> list[Loader]:
         """For each data set, a loader of those of `items` that came from it."""
         return [
-            replace(loader, rows=partial(self._stand_ins, number, items), encoder=self)
-            for number, loader in enumerate(self.loaders)
+            Loader(DataConfig(name=name), partial(self._stand_ins, number, items), self)
+            for number, name in enumerate(self._names)
         ]
 
     def _stand_ins(self, data_set: int, among: Iterable[int]) -> Iterator[Row]:
@@ -180,8 +180,7 @@ class TrainingSet(RowEncoder):
         return in_blocks(rows, scale, lambda row: row.fields["images"])
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
-        # Any shape would do. This one passes under collator=preference, as the real rows did.
-        records = [EncodedRecord(row, "pair", [Part([]), Part([])]) for row in rows]
+        records = [EncodedRecord(row, parts=[Part([]), Part([])]) for row in rows]
         for record in records:
             item = record.row.fields["item"]
             for number in range(*self._example_starts[item : item + 2]):

@@ -29,7 +29,7 @@ class TrainFolder(RunFolder):
 
     def guarded(self) -> list[Path]:
         evaluated = (self.path / "results.json").exists()  # then report.html may be eval-ppl's
-        return [*self.work, *self.checkpoints.saved(), *[self.report] * evaluated]
+        return [*self.products, *self.checkpoints.saved(), *[self.report] * evaluated]
 
     def is_finished(self, record: dict[str, Any]) -> bool:
         return "result" in record and self.model.exists()

@@ -48,7 +48,8 @@ def rehearse(
         with watch(loader.name) as progress:
             for number, block in enumerate(loader.blocks(world)):
                 unused = builder.add(block)
-                records.counts["unused_sequences"] += len(unused)
+                targets = sum(member.example.num_targets for member in unused)
+                records.counts.update(unused_sequences=len(unused), unused_target_tokens=targets)
                 if number % world.size == world.rank:
                     with world.busy():
                         audit.audit_unused(unused, why)

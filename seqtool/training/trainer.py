@@ -54,7 +54,7 @@ class TrainerState:
 
 
 @dataclass
-class _Passes:
+class _Accumulator:
     """What this rank's micro-batches of a step have given so far."""
 
     known: dict[int, Tensor] = field(default_factory=dict)  # log-probs of split items' examples
@@ -140,17 +140,17 @@ class Trainer:
 
     def _attempt(self, batch: GlobalBatch, step: int, progress: Progress) -> _Sums | None:
         """None after a failure that this rank has adapted to. All then take the step again."""
-        engine, world, guard, passes = self._engine, self._world, self._guard, _Passes()
+        engine, world, guard, so_far = self._engine, self._world, self._guard, _Accumulator()
         place = world.rank // engine.sp_degree, world.size // engine.sp_degree
         share = plan_step(batch, guard.batching, *place, lockstep=engine.sharded)
         self.optimizer.clear_gradients()
         torch.manual_seed(self.schedule.dropout_seed(step, world.rank))
-        work = [(members, self._look) for members in share.partial]
-        work += [(members, self._learn) for members in share.batches]
+        work = [(members, self._forward) for members in share.partial]
+        work += [(members, self._forward_backward) for members in share.batches]
         try:
             for number, (members, run) in enumerate(work, 1):
                 built = self._built(batch, members)
-                call = partial(run, batch, members, built, passes, number == len(work))
+                call = partial(run, batch, members, built, so_far, number == len(work))
                 divisible = len(set(batch.owners[members])) > 1
                 if guard.attempt(call, built.input_ids.numel(), divisible, progress) is None:
                     return None
@@ -161,9 +161,9 @@ class Trainer:
                 raise
             engine.backbone.fusion.step_down(error)
             return None
-        figures = {name: float(value) for name, value in passes.sums.items()}
+        figures = {name: float(value) for name, value in so_far.sums.items()}
         suspects = []
-        for members, logprobs in () if all(map(math.isfinite, figures.values())) else passes.seen:
+        for members, logprobs in () if all(map(math.isfinite, figures.values())) else so_far.seen:
             owners = batch.owners[members].repeat([batch.examples[i].num_targets for i in members])
             suspects += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
         return _Sums(figures, suspects)
@@ -173,17 +173,17 @@ class Trainer:
         examples = [self._data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
         return build_batch(examples, self._guard.batching) if members else self._engine.filler()
 
-    def _look(
-        self, batch: GlobalBatch, members: list[int], built: Batch, passes: _Passes, last: bool
-    ) -> _Passes:
+    def _forward(
+        self, batch: GlobalBatch, members: list[int], built: Batch, so_far: _Accumulator, last: bool
+    ) -> _Accumulator:
         """Score an example that runs apart from its item, for the item's other examples."""
         with torch.no_grad(), self._engine.log_probs(built) as logprobs:
-            passes.known |= dict.fromkeys(members, _wide(logprobs))
-        return passes
+            so_far.known |= dict.fromkeys(members, _wide(logprobs))
+        return so_far
 
-    def _learn(
-        self, batch: GlobalBatch, members: list[int], built: Batch, passes: _Passes, last: bool
-    ) -> _Passes:
+    def _forward_backward(
+        self, batch: GlobalBatch, members: list[int], built: Batch, so_far: _Accumulator, last: bool
+    ) -> _Accumulator:
         """Add the gradient of the step's loss through one micro-batch."""
         objective = self._data.objective
         with self._engine.log_probs(built) as logprobs:
@@ -191,16 +191,16 @@ class Trainer:
                 self.optimizer.before_last_backward()
             if not members:
                 logprobs[:0].sum().backward()
-                return passes
+                return so_far
             whole = np.flatnonzero(np.isin(batch.owners, batch.owners[members])).tolist()
             others = sorted(set(whole) - set(members))
-            joined = torch.cat([_wide(logprobs), *(passes.known[index] for index in others)])
+            joined = torch.cat([_wide(logprobs), *(so_far.known[index] for index in others)])
             found = objective.loss(self._targets(batch, [*members, *others], joined))
             (found["loss"] * (self.state.loss_scale / objective.normaliser(batch))).backward()
-        passes.seen.append((members, logprobs.detach()))
+        so_far.seen.append((members, logprobs.detach()))
         if whole[0] in members:  # an item that spans micro-batches counts in one of them
-            passes.sums = {key: passes.sums.get(key, 0) + v.detach() for key, v in found.items()}
-        return passes
+            so_far.sums = {key: so_far.sums.get(key, 0) + v.detach() for key, v in found.items()}
+        return so_far
 
     def _targets(self, batch: GlobalBatch, members: list[int], logprobs: Tensor) -> Targets:
         def placed(values: NDArray[Any]) -> Tensor:

@@ -6,8 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtool.audit.collated import inspect_collated
-from seqtool.audit.invariants import batch_faults
+from seqtool.audit.invariants import batch_faults, inspect_collated
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import Batching
 from seqtool.collate.collators import PackedCollator, ServingCollator, TrainingCollator

@@ -20,10 +20,10 @@ def examples_of(lengths, prefix=0):
 
 
 def speed_up(examples, ranks):
-    """Over one rank, in positions, if the ranks wait for each other after every step."""
+    """Over one rank, in positions, if the ranks wait for each other after every wave."""
     alone = sum(plan.positions for plan in plan_batches(examples, BATCHING))
-    steps = schedule(examples, BATCHING, ranks)
-    return alone / sum(max(sum(p.positions for p in share) for share in step) for step in steps)
+    waves = schedule(examples, BATCHING, ranks)
+    return alone / sum(max(sum(p.positions for p in share) for share in wave) for wave in waves)
 
 
 @given(
@@ -35,12 +35,12 @@ def speed_up(examples, ranks):
 )
 def test_each_example_is_scheduled_once(lengths, ranks, lockstep, layout, prefix):
     batching = Batching(layout, 1024, 4096)
-    steps = schedule(examples_of(lengths, prefix), batching, ranks, lockstep)
-    members = [i for step in steps for share in step for p in share if p for i in p.members]
+    waves = schedule(examples_of(lengths, prefix), batching, ranks, lockstep)
+    members = [i for wave in waves for share in wave for p in share if p for i in p.members]
     assert sorted(members) == list(range(len(lengths)))
-    assert all(len(step) == ranks for step in steps)
+    assert all(len(wave) == ranks for wave in waves)
     if lockstep:
-        assert all(len({len(share) for share in step}) == 1 for step in steps)
+        assert all(len({len(share) for share in wave}) == 1 for wave in waves)
 
 
 @pytest.mark.parametrize(

@@ -24,4 +24,5 @@ def test_a_default_list_is_not_shared():
 
 def test_a_setting_that_is_newer_than_a_stored_run_counts_once_it_is_on():
     assert changed_keys({"old": 0}, {"old": 0, "new": False, "newer": []}) == []
+    assert changed_keys({"names": None}, {"names": []}) == []
     assert changed_keys({"old": 0, "gone": 1}, {"old": None, "new": True}) == ["old", "gone", "new"]

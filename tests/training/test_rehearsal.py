@@ -49,9 +49,11 @@ def test_the_batches_are_trains(llama, tmp_path, batches, settings):
     outcome = plain.command("collate_check", llama, one, tmp_path / "check", *more, code=1)
     plain.train(llama, one, tmp_path / "run", *more)
     checked, trained = batches
-    assert len(trained) > 2 and checked[-len(trained) :] == trained
+    assert len(trained) > 1 and checked[-len(trained) :] == trained
     stats = json.loads((tmp_path / "check" / "check.json").read_text())["stats"]
     assert stats["batches"] == len(trained)
+    learnt = sum(line["tokens"] for line in plain.metrics(tmp_path / "run"))
+    assert stats["target_tokens"] - stats["unused_target_tokens"] == learnt
     assert re.search(r"Step 1, micro-batch 1 of \d", outcome.stdout)
     # SFT leaves the rejected sides out, and the check says so.
     sft = "objective=dpo" not in settings
@@ -63,3 +65,14 @@ def test_a_record_that_the_objective_refuses_is_a_finding(llama, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [*plain.pairs(2), {"text": "w4 w5"}])
     outcome = plain.command("collate_check", llama, data, tmp_path, "objective=dpo", code=1)
     assert "objective=dpo takes pairs" in outcome.stdout
+
+
+def test_a_data_sets_figures_hold_none_of_anothers_tokens(llama, pairs, tmp_path):
+    small = write_jsonl(tmp_path / "small.jsonl", [{"input_ids": [5, 6, 7, 2]}])
+    sets = [f"data.sets.pairs={pairs}", f"data.sets.small={small}"]
+    plain.command("collate_check", llama, pairs, tmp_path, *sets)
+    result = json.loads((tmp_path / "check.json").read_text())
+    own = result["datasets"]["small"]
+    assert own["prefix_sharing"]["tokens"] == own["padding_waste"]["padded"] == 0
+    assert own["batches"] == result["stats"]["batches"] == 1
+    assert result["stats"]["prefix_sharing"]["tokens"] > 0
