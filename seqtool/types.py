@@ -12,6 +12,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -30,6 +31,12 @@ Floats = NDArray[np.float32]
 Shape = Literal["text", "completion", "group", "pair", "chat", "tokens", "rollout"]
 # `eval` reads a pair's chosen side alone; `train` also ends text with EOS and cuts from the right.
 Purpose = Literal["score", "eval", "train"]
+
+
+class NotRead(Enum):
+    """Stands for a cell of a Parquet or Arrow column that nothing uses, and that was skipped."""
+
+    CELL = "not read"
 
 
 @dataclass(slots=True)

@@ -76,6 +76,31 @@ RULES = {
         "warning",
         "The model never sees this text. It needs messages, and a template that renders it.",
     ),
+    "unknown-key": Rule(
+        "warning",
+        "seqtool does not know this key of a message, content part or tool call. If it is meant "
+        "to change what is scored, rename it; otherwise remove it.",
+    ),
+    "unread-column": Rule(
+        "warning",
+        "This column lines up with the row's tokens or turns, and is not read. If it is a mask, "
+        "name it with data.columns.loss_mask.",
+    ),
+    "empty-reply": Rule(
+        "warning", "A model learns to say nothing from it. Fill it in, or remove it."
+    ),
+    "undesirable": Rule(
+        "warning", "The row is labelled false, so train and eval-ppl leave it out. Nothing to fix."
+    ),
+    "missing-space": Rule(
+        "warning",
+        "The completion runs into the prompt's last word. If it is meant to be a new word, set "
+        "data.add_space=true.",
+    ),
+    "literal-messages": Rule(
+        "warning",
+        "This is scored as plain text. Write messages as JSON, or save the data as JSONL.",
+    ),
     "duplicate": Rule("warning", "A repeated row counts more than once. Remove the repeats."),
     "box-outside": Rule(
         "warning",

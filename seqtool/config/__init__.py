@@ -101,6 +101,7 @@ class DataConfig:
     columns: Columns = field(default_factory=Columns)
     group_by: str | None = setting(None, used_by=EVAL | TRAIN, binds=Binds.FILES)
     append_eos: bool | None = None  # None: on for training, off otherwise
+    add_space: bool = False  # between a plain prompt and a completion that runs into it
     max_length: int | None = at_least(2, None)  # None: the model's context
     truncate: str | None = one_of(None, "left", "right", "error")  # None: right for training
 

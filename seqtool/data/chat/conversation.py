@@ -23,6 +23,7 @@ class Conversation:
     folder: Path | None = None  # what relative image paths start from
     first_scored: int = 0  # assistant turns before this index are context
     harmony: bool = False  # the messages come from Harmony text
+    template_args: dict[str, Any] | None = None  # the row's own, over `data.template_args`
 
     @property
     def image_column(self) -> list[Any]:
