@@ -35,6 +35,10 @@ class BadRecord(DataError):
     """One record is unusable. The message is the cause alone: the catcher knows the place."""
 
 
+class Damaged(DataError):
+    """A file that seqtool stored no longer holds what was written."""
+
+
 def end_process(message: str) -> NoReturn:
     """For a background thread, which cannot raise in the main one. Saved work survives a kill."""
     print(message, file=sys.stderr, flush=True)

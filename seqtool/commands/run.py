@@ -6,23 +6,24 @@ A command opens a Run, asks it for a stored result, and otherwise loads a model,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqtool.commands.checks import Sets, check_inputs_survive, check_ranks_alike
 from seqtool.commands.provenance import file_settings, input_provenance, work_settings
 from seqtool.config import Config, DataConfig, ModelConfig
-from seqtool.config.fields import Command
+from seqtool.config.fields import Command, changed_keys
 from seqtool.data.loader import Loader
 from seqtool.data.readers import read_rows
 from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError
 from seqtool.report.console import print_opening, say
 from seqtool.report.console.progress import NotesOnly, ScoringProgress
-from seqtool.runtime.files import read_json, write_json
+from seqtool.runtime.files import checksums, file_checksum, read_json, write_json
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.lock import lock_run_dir
@@ -125,15 +126,37 @@ class Run:
         files = file_settings(config, folder.command, self.loaders) | (files or {})
         self.provenance["settings"] = self._work | files
 
-        def look() -> tuple[bool, dict[str, Any] | None, bool]:
-            resumes = folder.resumes(self._work, files)
-            record = read_json(folder.record) if resumes and folder.record.exists() else None
-            return resumes, record, record is not None and folder.is_finished(record)
+        self.resumes, self.stored = world.on_main(lambda: self._earlier_attempt(files))
+        self.provenance["checksums"] = (
+            (self.stored or {}).get("provenance", {}).get("checksums", {})
+        )
+        return self.stored if self.stored and world.on_main(self._has_finished) else None
 
-        self.resumes, self.stored, finished = world.on_main(look)
-        if finished and world.is_main:
+    def _earlier_attempt(self, files: dict[str, Any]) -> tuple[bool, dict[str, Any] | None]:
+        resumes, record = self.folder.resumes(self._work, files), self.folder.record
+        return resumes, read_json(record) if resumes and record.exists() else None
+
+    def _has_finished(self) -> bool:
+        assert self.stored is not None
+        before, now = self.stored["provenance"]["settings"], self.provenance["settings"]
+        if changed_keys(before, now) or not self.folder.is_finished(self.stored):
+            return False
+        if all(map(self.is_intact, self.folder.results())):
             say("This run had finished. Its stored result follows.")
-        return self.stored if finished else None
+            return True
+        return False
+
+    def is_intact(self, file: Path) -> bool:
+        """On rank 0: whether a file is as this run stored it, if its checksum is known."""
+        stored = self.provenance["checksums"].get(file.relative_to(self.folder.path).as_posix())
+        if stored is not None and stored != file_checksum(file):
+            say(f"{file} is damaged or was changed, so it is computed again.", "yellow")
+            return False
+        return True
+
+    def note_checksums(self, files: Iterable[Path]) -> None:
+        """On rank 0, for the next record."""
+        self.provenance["checksums"] |= checksums(self.folder.path, files)
 
     def load_engine(self, reference: bool = False) -> Engine:
         """The model, or the reference, for scoring."""
@@ -209,7 +232,10 @@ class Run:
         self.provenance["hub_kernels"] = loaded_kernels()
 
         def write() -> dict[str, Any]:
-            record = content() | {"provenance": self.provenance, "config": asdict(self.config)}
+            record = content()
+            if self.folder.is_finished(record):
+                self.note_checksums(self.folder.results())
+            record |= {"provenance": self.provenance, "config": asdict(self.config)}
             write_json(self.folder.record, record)
             return record
 

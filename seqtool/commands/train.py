@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -117,13 +117,14 @@ def _train(
     config, world, objective = run.config, run.world, data.objective
     write_record = partial(run.write_record, content=lambda: {"datasets": datasets})
     items = schedule.used_items().tolist()
+    reference_from = partial(_score_reference, run, folder, data, items, write_record)
 
     reference = world.on_main(lambda: _known_reference(run, folder, data, items))
     if reference is None and config.reference.path:
         engine = run.load_engine(reference=True)
         run.begin(None, engine)
         write_record(engine)
-        reference = _score_reference(run, folder, engine, data, items)
+        reference = reference_from(engine)
         del engine
         gc.collect()  # a model's modules refer to each other
 
@@ -133,7 +134,7 @@ def _train(
     run.begin(engine)
     write_record(engine)
     if reference is None and objective.reference:  # no checkpoint is loaded yet
-        reference = _score_reference(run, folder, engine, data, items)
+        reference = reference_from(engine)
     if reference is not None:
         data.set_reference(reference)
 
@@ -141,7 +142,7 @@ def _train(
     trainer = Trainer(engine, optimizer, data, schedule, config, world)
     # train.json notes which fast paths the saved steps took, for a later run to add to.
     loop = Loop(trainer, folder, config.train, world, on_save=lambda: write_record(engine))
-    checkpoint = loop.resume()
+    checkpoint = loop.resume(lambda note: say(note, "yellow") if world.is_main else None)
     if world.is_main:
         say(
             f"Training {optimizer.count:,} weights on "
@@ -173,25 +174,39 @@ def _known_reference(
     """On rank 0: the log-probs that the user gave, or that this run has saved."""
     given = run.config.objective.reference_scores
     if given is None:
-        return np.load(folder.reference) if run.resumes and folder.reference.exists() else None
+        if not (run.resumes and folder.reference.exists() and run.is_intact(folder.reference)):
+            return None
+        try:
+            return np.array(np.load(folder.reference))
+        except (ValueError, EOFError):  # the first release kept no checksum
+            say(f"{folder.reference} is damaged, so it is computed again.", "yellow")
+            return None
     tokenizer = {"model.tokenizer": run.provenance["model"]["tokenizer_fingerprint"]}
     settings = {name: token_settings(run.provenance, name) for name in run.provenance["data"]}
     return read_reference(given, data, items, {k: v | tokenizer for k, v in settings.items()})
 
 
 def _score_reference(
-    run: Run, folder: TrainFolder, engine: Engine, data: TrainingSet, items: list[int]
+    run: Run,
+    folder: TrainFolder,
+    data: TrainingSet,
+    items: list[int],
+    write_record: Callable[[Engine], object],
+    engine: Engine,
 ) -> NDArray[Any]:
     from seqtool.scoring.runner import Runner
 
     def save() -> NDArray[Any]:
         with atomic_write(folder.reference, "wb") as file:
             np.save(file, logprobs)
+        run.note_checksums([folder.reference])
         return logprobs
 
     with run.scoring(Runner(engine), "reference on {}") as pipeline:
         logprobs = score_reference(pipeline, data, items)
-        return run.world.on_main(save)
+        logprobs = run.world.on_main(save)
+        write_record(engine)
+    return logprobs
 
 
 @contextmanager

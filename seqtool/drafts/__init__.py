@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile, ZipFile
 
 from seqtool.errors import BadRecord, DataError
 from seqtool.runtime.files import atomic_write
@@ -44,11 +46,16 @@ def write_features(
         "aux_hidden_state": alone(aux_hidden_state).view(1, length, aux_hidden_state.shape[-1]),
         "hidden_state": alone(hidden_state).view(1, length, hidden_state.shape[-1]),
     }
-    first = index - index % _FILES_A_FOLDER
-    path = folder / f"rows_{first}-{first + _FILES_A_FOLDER}" / f"data_{index}.ckpt"
-    with atomic_write(path, "wb") as file:
-        torch.save(sample, file)
+    # torch would turn a full disk's error into one that names no cause.
+    torch.save(sample, content := io.BytesIO())
+    with atomic_write(path := feature_file(folder, index), "wb") as file:
+        file.write(content.getbuffer())
     return path
+
+
+def feature_file(folder: Path, index: int) -> Path:
+    first = index - index % _FILES_A_FOLDER
+    return folder / f"rows_{first}-{first + _FILES_A_FOLDER}" / f"data_{index}.ckpt"
 
 
 def load_features(path: str | Path) -> dict[str, Tensor]:
@@ -59,7 +66,11 @@ def load_features(path: str | Path) -> dict[str, Tensor]:
     import torch
 
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
+        content = Path(path).read_bytes()
+        # torch's archive has a CRC for each tensor, which torch.load does not check.
+        if content.startswith(b"PK") and (torn := ZipFile(io.BytesIO(content)).testzip()):
+            raise BadZipFile(torn)
+        stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
         cause = f"it is damaged, or holds more than tensors ({type(error).__name__})"
         if isinstance(error, FileNotFoundError | PermissionError):

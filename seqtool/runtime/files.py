@@ -1,16 +1,19 @@
-"""Files and folders that appear whole or not at all, and the strict JSON that goes into them."""
+"""Files and folders that are written atomically, as strict JSON, and checked when they are read."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from seqtool.errors import DataError, RunError
+import xxhash
+
+from seqtool.errors import Damaged, DataError, RunError
 from seqtool.runtime.world import World
 
 FORMAT_VERSION = 1
@@ -92,21 +95,54 @@ def json_line(value: Any) -> str:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Write a result file, with its format version first."""
-    versioned = {"format_version": FORMAT_VERSION, **content}
+    """Write a result file, with its format version first, and a checksum of all that it holds."""
+    stored = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}, allow_nan=False))
+    stored.get("provenance", stored)["checksum"] = _content_checksum(stored)
     with atomic_write(path) as file:
-        file.write(json.dumps(versioned, ensure_ascii=False, allow_nan=False, indent=2) + "\n")
+        file.write(json.dumps(stored, ensure_ascii=False, indent=2) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read back what `write_json` wrote."""
+    """Read back what `write_json` wrote. Files of the first release have no checksum."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
-        raise DataError(f"{path} cannot be read: {error}") from error
+        raise Damaged(f"{path} cannot be read: {error}") from error
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
-        raise DataError(f"{path} has no format_version, so seqtool did not write it.")
+        raise Damaged(f"{path} has no format_version, so seqtool did not write it.")
     if version > FORMAT_VERSION:
         raise DataError(f"{path} has format version {version}. Upgrade seqtool to read it.")
+    holder = content["provenance"] if isinstance(content.get("provenance"), dict) else content
+    if "checksum" in holder:
+        intact = holder.pop("checksum") == _content_checksum(content)
+    else:  # damage to the word "provenance" must not pass for a file without a checksum
+        intact = not any(isinstance(v, dict) and "checksum" in v for v in content.values())
+    if not intact:
+        raise Damaged(
+            f"{path} is damaged: it does not match its checksum. If you edited it on purpose, "
+            'delete its "checksum" key.'
+        )
     return dict(content)
+
+
+def _content_checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def file_checksum(path: Path) -> str | None:
+    """None for a file that is not there."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str | None]:
+    """By each file's name within `folder`."""
+    return {file.relative_to(folder).as_posix(): file_checksum(file) for file in files}
+
+
+def damaged_files(folder: Path, stored: Mapping[str, str | None]) -> list[Path]:
+    """Those of the `checksums` that are missing or have changed."""
+    return [folder / name for name in stored if file_checksum(folder / name) != stored[name]]

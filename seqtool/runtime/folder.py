@@ -37,6 +37,10 @@ class RunFolder:
         """What a user would not want to lose."""
         return [self.record, *self.products]
 
+    def results(self) -> list[Path]:
+        """The files whose checksums a finished run's record holds."""
+        return [path for path in self.work if path.is_file()]
+
     def is_finished(self, record: dict[str, Any]) -> bool:
         return all(path.exists() for path in (*self.products, *self.pages))
 
@@ -60,14 +64,16 @@ class RunFolder:
         at_stake = [path for path in self.guarded() if path.exists()]
         if self.record.exists():
             before = read_json(self.record).get("provenance", {}).get("settings", {})
+            # An earlier release ignored some of `files`, and its run is written again with them.
+            current = work | {key: value for key, value in files.items() if key in before}
             if at_stake:
-                self.refuse_changes(before, work | files)
-            return not changed_keys(before, work | files)
+                self.refuse_changes(before, current)
+            return not changed_keys(before, current)
         if self.journal.exists():
             with closing(Journal(self.journal)) as journal:
-                if (saved := journal.settings()) is not None:
-                    self.refuse_changes(saved, work)
-                    return True
+                saved = journal.settings()
+            self.refuse_changes(work if saved is None else saved, work)
+            return saved is not None
         if at_stake:
             raise ConfigError(
                 f"{at_stake[0]} is in the way, and no {self.command} run here made it. {_ADVICE}"

@@ -9,16 +9,18 @@ from __future__ import annotations
 
 import errno
 import json
+import logging
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from seqtool.errors import DataError, RunError
+from seqtool.errors import Damaged, DataError, RunError
 from seqtool.runtime.files import FORMAT_VERSION
 from seqtool.types import SCORE_COLUMNS, Example, TokenScores
 
@@ -33,6 +35,8 @@ CREATE TABLE IF NOT EXISTS scores (
     PRIMARY KEY (data_set, record, example)
 );
 """
+_COLUMNS = {"run": "?, ?", "scores": "?, ?, ?, ?, ?, ?, ?"}
+_DAMAGE = (sqlite3.Error, ValueError, TypeError, MemoryError)  # what a damaged file can raise
 
 
 class Journal:
@@ -41,10 +45,10 @@ class Journal:
     def __init__(self, path: Path, settings: dict[str, Any] | None = None) -> None:
         self.path = path
         with self._explained():
-            # The folder's lock keeps others out, and SQLite's own fails on some network disks.
-            self._database = sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
-            self._database.executescript(_SCHEMA)
+            self._database = _connect(path)
             if settings is not None:
+                self._salvage_if_damaged()
+                self._database.executescript(_SCHEMA)
                 with self._database:
                     self._database.execute("DELETE FROM run")
                     row = (FORMAT_VERSION, json.dumps(settings))
@@ -53,33 +57,58 @@ class Journal:
     def settings(self) -> dict[str, Any] | None:
         """What the saved scores depend on; None while none are saved."""
         with self._explained():
-            row = self._database.execute(
-                "SELECT * FROM run WHERE EXISTS (SELECT 1 FROM scores)"
-            ).fetchone()
-        if row is not None and row[0] > FORMAT_VERSION:
-            raise DataError(f"{self.path} has format version {row[0]}. Upgrade seqtool to resume.")
-        return None if row is None else dict(json.loads(row[1]))
+            if not self._database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                return None
+            row = self._database.execute("SELECT * FROM run").fetchone()
+            with suppress(sqlite3.DatabaseError):  # damaged scores still have their settings
+                row = self._database.execute("SELECT 1 FROM scores").fetchone() and row
+            if row is not None and row[0] > FORMAT_VERSION:
+                raise DataError(f"{self.path} has format version {row[0]}. Upgrade seqtool.")
+            return None if row is None else dict(json.loads(row[1]))
+
+    def _salvage_if_damaged(self) -> None:
+        """Move the rows that can be read into a sound file. `restore` checks each of them."""
+        with suppress(*_DAMAGE):
+            if self._database.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",):
+                return
+        mended = self.path.with_name(f".{self.path.name}.partial")
+        discard_journal(mended)
+        with closing(_connect(mended)) as target:
+            target.executescript(_SCHEMA)
+            with target:
+                for table, columns in _COLUMNS.items():
+                    insert = f"REPLACE INTO {table} VALUES ({columns})"
+                    with suppress(*_DAMAGE):  # the rows before the damage are kept
+                        target.executemany(insert, self._database.execute(f"SELECT * FROM {table}"))
+        self._database.close()
+        discard_journal(self.path)
+        self._database = _connect(mended.rename(self.path))
+        logging.getLogger("seqtool").warning(
+            "%s is damaged: some rows are scored again.", self.path
+        )
 
     def save(self, data_set: str, done: Iterable[tuple[Key, Example, TokenScores]]) -> None:
-        rows = [(data_set, *key, _checksum(example), *_pack(s)) for key, example, s in done]
+        rows = [
+            (data_set, *key, _checksum(example, *(packed := _pack(scores))), *packed)
+            for key, example, scores in done
+        ]
         with self._explained(), self._database:
             self._database.executemany("REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def restore(self, data_set: str, examples: dict[Key, Example]) -> dict[Key, TokenScores]:
-        """The saved scores of those of `examples` that have any."""
+        """The saved scores of those of `examples` that have sound ones."""
         if not examples:
             return {}
         with self._explained():
             rows = self._database.execute(
                 "SELECT record, example, checksum, fields, top_k, value FROM scores"
-                " WHERE data_set = ? AND record BETWEEN ? AND ?",
-                (data_set, min(examples)[0], max(examples)[0]),
+                " WHERE data_set = ? AND (record, example) BETWEEN (?, ?) AND (?, ?)",
+                (data_set, *min(examples), *max(examples)),
             ).fetchall()
-        # Tokens can differ under equal settings, as after a tokenizer's upgrade: score those anew.
         return {
-            (record, number): _unpack(example.num_targets, *stored)
-            for record, number, checksum, *stored in rows
-            if (example := examples.get((record, number))) and checksum == _checksum(example)
+            (record, number): scores
+            for record, number, *stored in rows
+            if (example := examples.get((record, number))) and (scores := _sound(example, *stored))
         }
 
     def close(self) -> None:
@@ -89,17 +118,27 @@ class Journal:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+        except DataError:
+            raise
+        except _DAMAGE as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without SQLite's finer codes
+            if code == sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, "No space left on device", str(self.path)) from error
-            if isinstance(error, sqlite3.OperationalError):
+            if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
                 raise RunError(
                     f"{self.path} cannot be written: {error}. Check the disk's space and quota. "
                     "What was saved before is kept, and the same command resumes."
                 ) from error
-            raise DataError(
+            raise Damaged(
                 f"{self.path} is damaged: {error}. Add output.overwrite=true to start over."
             ) from error
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # The folder's lock keeps others out, and SQLite's own fails on some network disks.
+    database = sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
+    database.execute("PRAGMA writable_schema = ON")  # so that a file that was cut short still opens
+    return database
 
 
 def discard_journal(path: Path) -> None:
@@ -107,8 +146,26 @@ def discard_journal(path: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def _checksum(example: Example) -> int:
+def _checksum(example: Example, fields: int, top_k: int, value: bytes) -> int:
+    """Of an example's tokens and its scores. It is negative, unlike the first release's."""
+    header = f"{_tokens_checksum(example)} {fields} {top_k} ".encode()
+    return ~(xxhash.xxh3_64_intdigest(header + value) >> 1)
+
+
+def _tokens_checksum(example: Example) -> int:
     return zlib.crc32(example.targets.tobytes(), zlib.crc32(example.tokens.tobytes()))
+
+
+def _sound(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
+    """None if the scores are damaged, or are of other tokens, as after a tokenizer's upgrade."""
+    with suppress(TypeError, ValueError):  # a damaged row may hold any type in any column
+        scores = _unpack(example.num_targets, *packed)
+        if checksum == _checksum(example, *packed):
+            return scores
+        # The first release summed only the tokens, so its log-probs can only be seen to be likely.
+        likely = ((scores.logprobs > -1e4) & (scores.logprobs < 1e-3)).all()
+        return scores if checksum == _tokens_checksum(example) and likely else None
+    return None
 
 
 def _pack(scores: TokenScores) -> tuple[int, int, bytes]:

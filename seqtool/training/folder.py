@@ -10,8 +10,8 @@ from typing import Any
 
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.errors import DataError
-from seqtool.runtime.files import atomic_write, read_json
+from seqtool.errors import Damaged, DataError
+from seqtool.runtime.files import atomic_write, file_checksum, read_json
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World, was_restarted
 from seqtool.training.checkpoints import Checkpoints
@@ -30,6 +30,10 @@ class TrainFolder(RunFolder):
     def guarded(self) -> list[Path]:
         evaluated = (self.path / "results.json").exists()  # then report.html may be eval-ppl's
         return [*self.products, *self.checkpoints.saved(), *[self.report] * evaluated]
+
+    def results(self) -> list[Path]:
+        """Of the model only its weights, as users edit the other files."""
+        return [self.metrics, *sorted(self.model.glob("*.safetensors"))]
 
     def is_finished(self, record: dict[str, Any]) -> bool:
         return "result" in record and self.model.exists()
@@ -54,19 +58,25 @@ class TrainFolder(RunFolder):
             if data.get("revision")
         }
 
-    def keep_steps(self, count: int) -> None:
-        """Cut metrics.jsonl back to its first `count` steps. Those after them are taken again."""
+    def keep_steps(self, count: int, checksum: str | None) -> None:
+        """Cut metrics.jsonl back to its first `count` steps, which have this `checksum`."""
         if not count:
             self.metrics.unlink(missing_ok=True)
             return
         self.metrics.touch()
         with atomic_write(self.metrics, "wb") as file, self.metrics.open("rb") as old:
             kept = sum(bool(file.write(line)) for line in islice(old, count))
+            file.flush()
             if kept < count:
-                raise DataError(
-                    f"{self.metrics} has {kept} lines, but the checkpoint is after step {count}. "
-                    "Restore the file, or add output.overwrite=true to start over."
-                )
+                problem = f"has {kept} lines, but the checkpoint is after step {count}"
+            elif checksum not in (None, file_checksum(Path(file.name))):
+                problem = f"is damaged within its first {count} lines"
+            else:
+                return
+            raise Damaged(
+                f"{self.metrics} {problem}. Restore the file, or add output.overwrite=true to "
+                "start over."
+            )
 
     def lines(self) -> Iterator[dict[str, Any]]:
         with self.metrics.open("rb") as file:

@@ -10,6 +10,7 @@ from typing import Any
 
 from seqtool.config import TrainConfig
 from seqtool.errors import RunError, SeqtoolError
+from seqtool.runtime.files import file_checksum
 from seqtool.runtime.jsonl import append_jsonl
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import LostRanks, World
@@ -30,14 +31,14 @@ class Loop:
     world: World
     on_save: Callable[[], object]  # called on every rank after each checkpoint
 
-    def resume(self) -> Path | None:
-        """Load and return the last checkpoint, if there is one. metrics.jsonl is cut to match."""
+    def resume(self, note: Callable[[str], None]) -> Path | None:
+        """Load and return the last sound checkpoint, if any. metrics.jsonl is cut to match."""
         trainer, checkpoints = self.trainer, self.files.checkpoints
-        if saved := self.world.on_main(checkpoints.saved):
-            trainer.state = TrainerState(**checkpoints.load(saved[-1], trainer.optimizer.state()))
+        if checkpoint := checkpoints.last_sound(note):
+            trainer.state = TrainerState(**checkpoints.load(checkpoint, trainer.optimizer.state()))
         logged = trainer.state.step - (trainer.state.unlogged is not None)
-        self.world.on_main(lambda: self.files.keep_steps(logged))
-        return saved[-1] if saved else None
+        self.world.on_main(lambda: self.files.keep_steps(logged, trainer.state.metrics_checksum))
+        return checkpoint
 
     def run(self, stop: StopFlag, validate: Callable[[], StepLine], progress: Progress) -> None:
         """`validate` gives the further figures of a step's line, and `progress` gets each line."""
@@ -75,5 +76,7 @@ class Loop:
                 progress.note(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
 
     def _save(self) -> None:
+        checksum = self.world.on_main(lambda: file_checksum(self.files.metrics))
+        self.trainer.state.metrics_checksum = checksum
         self.files.checkpoints.save(self.trainer.optimizer.state(), asdict(self.trainer.state))
         self.on_save()

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from seqtool.errors import DataError
-from seqtool.runtime.files import read_json
+from seqtool.errors import Damaged, DataError
+from seqtool.runtime.files import file_checksum, read_json
 from seqtool.training.examples import TrainingSet
 from seqtool.types import TokenScores, total
 
@@ -94,6 +94,11 @@ def read_reference(
         raise DataError(
             f"{_KEY}: {path} lacks {len(wanted):,} of the pairs, first row {row} of {name}. "
             "Score the same data, with the same data.limit."
+        )
+    if provenance.get("checksums", {}).get(path.name) not in (None, file_checksum(path)):
+        raise Damaged(
+            f"{_KEY}: {path} is damaged: it does not match the checksum in {run}. Run "
+            "score-logprobs again. To use a file that you edited, move it away from run.json."
         )
     return scores
 

@@ -51,6 +51,7 @@ class TrainerState:
     step: int = 0  # the last one whose update is in the weights
     loss_scale: float = 1.0
     unlogged: dict[str, Any] | None = None  # that step's figures, until they are in metrics.jsonl
+    metrics_checksum: str | None = None  # of that file, as it was when the checkpoint was saved
 
 
 @dataclass
