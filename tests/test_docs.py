@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import seqtool as package
+from seqtool.cli import job
 from seqtool.cli.help import overview
 from seqtool.cli.overrides import KEYS
 from seqtool.commands import checks, collate_check
@@ -39,6 +40,8 @@ def validate(monkeypatch, tmp_path):
     monkeypatch.setattr(World, "check_degree", lambda *_: None)
     for module in (collate_check, shared_run):
         monkeypatch.setattr(module, "lock_run_dir", stop)
+    monkeypatch.setattr(job, "say", lambda warning, style: pytest.fail(warning))
+    monkeypatch.setattr(checks, "say", lambda *_: None)
     monkeypatch.chdir(tmp_path)
 
     def run(command):

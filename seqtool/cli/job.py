@@ -17,6 +17,10 @@ from seqtool.cli.failures import reported
 from seqtool.cli.folders import recorded, typed_overrides
 from seqtool.cli.hydra_adapter import typed_config
 from seqtool.cli.process import reuse_freed_memory
+from seqtool.cli.unused import unused_settings
+from seqtool.config.fields import Command
+from seqtool.report.console import say
+from seqtool.report.figures import printable
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import join_world, launched_size, watching_ranks
 
@@ -67,7 +71,11 @@ class Job:
             folder = folder.relative_to(Path.cwd())  # shorter in messages
         resume_in = config.output.dir or str(hydra.sweep.dir if sweeping else folder)
         folder, resume_in = world.from_main((folder, resume_in))
-        command = import_module(f"seqtool.commands.{self.command.replace('-', '_')}")
+        name = self.command.replace("-", "_")
+        command = import_module(f"seqtool.commands.{name}")
+        warnings = list(unused_settings(typed_overrides(), config, Command[name.upper()]))
+        for warning in warnings if world.is_main else ():
+            say(f"Warning: {warning}", "yellow")
         try:
             with watching_ranks(world.timeout), recorded(folder, self.record, composed, world):
                 code: int = command.run(config, world, folder)
@@ -79,7 +87,5 @@ class Job:
 
 def _print_heading(number: int) -> None:
     """On stdout, where it tells one job's result from the next."""
-    from seqtool.report.figures import printable
-
     gap = "\n" if number else ""
     print(f"{gap}Job #{number}: {printable(shlex.join(typed_overrides()))}", flush=True)

@@ -10,11 +10,13 @@ from typing import Any
 
 from seqtool.audit.rules import RuleSet
 from seqtool.config import Config, DataConfig, LoraConfig
+from seqtool.data.columns import lookup
 from seqtool.data.readers import check_source, data_sets, pin_source, read_rows
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.drafts import features_folder
 from seqtool.errors import ConfigError, RunError, did_you_mean, either
 from seqtool.metrics.evaluation import NO_GROUP, group_of
+from seqtool.report.console import say
 from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
 from seqtool.runtime.world import World
 from seqtool.training.objectives import load_objective, objective_classes
@@ -99,7 +101,26 @@ def check_ranks_alike(placement: str, world: World) -> None:
             )
 
 
-def check_groups(config: Config, sets: Sets) -> None:
+def _absent_kept_columns(config: Config, sets: Sets) -> list[str]:
+    """A warning for each of `output.keep` that no record has. Reading stops once all are seen."""
+    unseen = set(config.output.keep)
+    keys: list[str] = []
+    for row in (row for data in sets.values() if unseen for row in read_rows(data)):
+        keys = keys or list(map(str, row.fields))
+        if not (unseen := {column for column in unseen if lookup(row.fields, column) is None}):
+            break
+    return [f"output.keep: no record has '{c}'.{did_you_mean(c, keys)}" for c in sorted(unseen)]
+
+
+def check_columns(config: Config, sets: Sets, world: World) -> None:
+    """For the scoring commands: those of `data.group_by` and `output.keep`."""
+    with world.at_own_pace():
+        _check_groups(config, sets)
+        for warning in _absent_kept_columns(config, sets) if world.is_main else ():
+            say(warning, "yellow")
+
+
+def _check_groups(config: Config, sets: Sets) -> None:
     """Refuse a column that no record has. Reading stops at the first record that has it."""
     for column in sorted({data.group_by for data in sets.values() if data.group_by is not None}):
         if config.protocol.join is not None:
@@ -160,5 +181,5 @@ def validation_sets(config: Config, world: World) -> Sets:
         check_source(data)
         pin_source(data, world)
     with world.at_own_pace():
-        check_groups(config, sets)
+        _check_groups(config, sets)
     return sets

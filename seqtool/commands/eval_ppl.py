@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from seqtool.commands.checks import check_groups, checked_sets
+from seqtool.commands.checks import check_columns, checked_sets
 from seqtool.commands.run import Run
 from seqtool.config import Config
 from seqtool.config.fields import Command
@@ -24,8 +24,7 @@ from seqtool.types import Timing
 
 def run(config: Config, world: World, path: Path) -> int:
     sets = checked_sets(config, world)
-    with world.at_own_pace():
-        check_groups(config, sets)
+    check_columns(config, sets, world)
     lines = path / "documents.jsonl"
     # Where train has a report.html of its own, leave it be.
     page = path / ("eval.html" if (path / "metrics.jsonl").exists() else "report.html")
@@ -41,7 +40,14 @@ def run(config: Config, world: World, path: Path) -> int:
 
             with run.scoring(run.load_runner()) as pipeline:
                 with world.held_by_main(lambda: atomic_write(lines), None) as file:
-                    totals = evaluate(pipeline, run.loaders, config.interval, config.seed, file)
+                    totals = evaluate(
+                        pipeline,
+                        run.loaders,
+                        config.interval,
+                        config.seed,
+                        file,
+                        config.output.keep,
+                    )
                 results = run.write_record(
                     pipeline.runner.engine, lambda: _report(run, totals, pipeline.timings, page)
                 )

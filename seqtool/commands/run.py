@@ -183,7 +183,9 @@ class Run:
             if score.hidden_states:
                 layers = draft_layers(score.layers, len(engine.backbone.model_info.layers))
                 writes = self.world.rank % engine.sp_degree == 0
-                drafts = DraftFeatures(self.folder.path / "features", layers, writes)
+                drafts = DraftFeatures(
+                    self.folder.path / "features", layers, writes, len(self.loaders) > 1
+                )
         self.begin(engine, reference)
         return Runner(engine, request, reference, drafts)
 

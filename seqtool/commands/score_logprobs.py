@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from seqtool.commands.checks import checked_sets
+from seqtool.commands.checks import check_columns, checked_sets
 from seqtool.commands.run import Run
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.data.columns import lookup
-from seqtool.drafts import FEATURE_FOLDERS
-from seqtool.errors import did_you_mean
+from seqtool.drafts import shards
+from seqtool.metrics.evaluation import capped
 from seqtool.metrics.scores import ScoreSummary
 from seqtool.report.console import results_console, say
-from seqtool.report.console.score_table import score_table
+from seqtool.report.console.score_table import group_tables, score_table
 from seqtool.report.figures import printable
 from seqtool.runtime.files import atomic_write, json_line
 from seqtool.runtime.folder import RunFolder
@@ -25,25 +25,52 @@ if TYPE_CHECKING:
     from seqtool.scoring.pipeline import Pipeline
 
 
+class _ScoresFolder(RunFolder):
+    """Draft features are guarded like the scores, by a run that would write or replace them."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        files = path / "run.json", path / "progress-score.sqlite", [path / "scores.jsonl"]
+        super().__init__(path, Command.SCORE_LOGPROBS, config.output.overwrite, *files)
+        self._has_features = config.score.hidden_states
+
+    def guarded(self) -> list[Path]:
+        concerned = self._has_features or self.overwrite
+        return [*super().guarded(), *(shards(self.path / "features") if concerned else ())]
+
+    def feature_count(self) -> dict[str, int]:
+        if not self._has_features:
+            return {}
+        files = (file for shard in shards(self.path / "features") for file in shard.glob("*.ckpt"))
+        return {"feature_files": sum(1 for _ in files)}
+
+    def is_finished(self, record: dict[str, Any]) -> bool:
+        # The first release did not count them.
+        enough = all(n >= record.get(key, 1) for key, n in self.feature_count().items())
+        return enough and super().is_finished(record)
+
+
 def run(config: Config, world: World, path: Path) -> int:
     sets = checked_sets(config, world)
+    check_columns(config, sets, world)
     if world.is_main and (config.logger.wandb or config.logger.tensorboard):
         warning = "logger: score-logprobs sends nothing to trackers. Its summary is in run.json."
         say(warning, "yellow")
-    lines, overwrite = path / "scores.jsonl", config.output.overwrite
-    features = sorted(path.glob(f"features/{FEATURE_FOLDERS}")) if overwrite else []
-    record, journal = path / "run.json", path / "progress-score.sqlite"
-    folder = RunFolder(path, Command.SCORE_LOGPROBS, overwrite, record, journal, [lines, *features])
+    folder = _ScoresFolder(path, config)
+    (lines,) = folder.products
     with Run.open(config, world, folder, sets) as run:
         result = run.stored_result()
         if result is None:
             with run.scoring(run.load_runner()) as pipeline:
                 with world.held_by_main(lambda: atomic_write(lines), None) as file:
                     summary = _write_scores(run, pipeline, file)
-                result = run.write_record(pipeline.runner.engine, lambda: summary)
+                result = run.write_record(
+                    pipeline.runner.engine, lambda: summary | folder.feature_count()
+                )
     if world.is_main:
         console = results_console()
         console.print(score_table(result["datasets"]))
+        for table in group_tables(result["datasets"]):
+            console.print("", table)
         console.print(f"\nScores are in {printable(str(lines))}", soft_wrap=True)
     return 0
 
@@ -53,24 +80,26 @@ def _write_scores(run: Run, pipeline: Pipeline, file: IO[str] | None) -> dict[st
     keep = run.config.output.keep
     tokenizer = run.vocabulary.tokenizer if run.config.score.offsets else None
     summaries = {loader.name: ScoreSummary() for loader in run.loaders}
+    groups: dict[str, dict[str, ScoreSummary]] = {
+        name: defaultdict(ScoreSummary) for name in summaries
+    }
     several = len(summaries) > 1
     overall = ScoreSummary() if several else next(iter(summaries.values()))
-    unseen = set(keep if file else ())
     for loader in run.loaders:
-        writer = LineWriter(tokenizer, loader.data.columns.id, keep)
+        writer = LineWriter(tokenizer, loader.data, keep)
         for scored in pipeline.score(loader, needs_targets=True):
             assert file is not None
-            fields = scored.encoded.row.fields
-            unseen -= {column for column in unseen if lookup(fields, column) is not None}
             line = writer.line(scored)
             summaries[loader.name].add(scored)
+            if loader.data.group_by is not None:
+                own = groups[loader.name]
+                own[capped(line["group"], own)].add(scored)
             if several:
                 line["dataset"] = loader.name
                 overall.add(scored)
             file.write(json_line(line))
-    for column in sorted(unseen):
-        say(f"output.keep: no record has '{column}'.{did_you_mean(column, fields)}", "yellow")
-    return {
-        "summary": overall.result(),
-        "datasets": {name: summary.result() for name, summary in summaries.items()},
-    }
+    datasets = {name: summary.result() for name, summary in summaries.items()}
+    for name, own in groups.items():
+        if own:
+            datasets[name]["groups"] = {group: own[group].result() for group in sorted(own)}
+    return {"summary": overall.result(), "datasets": datasets}

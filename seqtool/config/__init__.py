@@ -99,7 +99,7 @@ class DataConfig:
 
     # Records
     columns: Columns = field(default_factory=Columns)
-    group_by: str | None = setting(None, used_by=EVAL | TRAIN, binds=Binds.FILES)
+    group_by: str | None = setting(None, used_by=_WITH_WEIGHTS, binds=Binds.FILES)
     append_eos: bool | None = None  # None: on for training, off otherwise
     add_space: bool = False  # between a plain prompt and a completion that runs into it
     max_length: int | None = at_least(2, None)  # None: the model's context
@@ -178,7 +178,9 @@ class ScoreConfig:
 class OutputConfig:
     dir: str | None = None  # None: Hydra's run folder
     overwrite: bool = setting(False, used_by=_WITH_WEIGHTS)
-    keep: list[str] = setting([], used_by=SCORE, binds=Binds.FILES)  # columns copied to the output
+    keep: list[str] = setting(
+        [], used_by=EVAL | SCORE, binds=Binds.FILES
+    )  # columns copied to the output
 
 
 @section(EVAL | TRAIN, Binds.FILES)

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 _FILES_A_FOLDER = 2000
 _ROW_SIZE = 2**13  # a nominal one: a Row holds only a path, so a block may take many files
-FEATURE_FOLDERS = "rows_*-*"
-_FILES = f"{FEATURE_FOLDERS}/data_*.ckpt"
+_SHARDS = "rows_*-*"
+_FILES = f"{_SHARDS}/data_*.ckpt"
 _STORED = ("input_ids", "loss_mask", "aux_hidden_state", "hidden_state")
 
 
@@ -56,6 +56,11 @@ def write_features(
 def feature_file(folder: Path, index: int) -> Path:
     first = index - index % _FILES_A_FOLDER
     return folder / f"rows_{first}-{first + _FILES_A_FOLDER}" / f"data_{index}.ckpt"
+
+
+def shards(root: Path) -> list[Path]:
+    """The folders of feature files under `root`, of one data set or of several."""
+    return sorted([*root.glob(_SHARDS), *root.glob(f"*/{_SHARDS}")])
 
 
 def load_features(path: str | Path) -> dict[str, Tensor]:

@@ -5,20 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import torch
 from torch import Tensor
 
-from seqtool.drafts import write_features
+from seqtool.drafts import feature_file, write_features
 from seqtool.errors import ConfigError
 from seqtool.types import Batch, EncodedRecord, Example
 
 
-@dataclass(frozen=True)
+@dataclass
 class DraftFeatures:
-    folder: Path
+    """Where the features of the data set that is being scored go."""
+
+    root: Path
     layers: list[int]
     writes: bool = True  # sequence-parallel peers hold the same states, and one of them writes
+    several_sets: bool = False  # then each has a folder of its own under `root`
+
+    def begin(self, dataset: str) -> None:
+        own = quote(dataset, safe="") if dataset.strip(".") else "%2E" * len(dataset)
+        self.folder = self.root / own if self.several_sets else self.root
+
+    def holds(self, record: int) -> bool:
+        return feature_file(self.folder, record).exists()
 
     def write(
         self,

@@ -39,7 +39,7 @@ class RunFolder:
 
     def results(self) -> list[Path]:
         """The files whose checksums a finished run's record holds."""
-        return [path for path in self.work if path.is_file()]
+        return [path for path in self.products if path.is_file()]
 
     def is_finished(self, record: dict[str, Any]) -> bool:
         return all(path.exists() for path in (*self.products, *self.pages))

@@ -10,8 +10,13 @@ from seqtool.data.columns import lookup
 from seqtool.data.loader import Loader
 from seqtool.metrics.evaluation import Evaluation
 from seqtool.runtime.files import json_line
-from seqtool.scoring.lines import strict_json
+from seqtool.scoring.lines import kept_columns, strict_json
 from seqtool.scoring.pipeline import Pipeline
+
+_OWN_KEYS = (
+    *("dataset", "index", "error", "nll", "tokens", "bytes", "words", "targets_hash", "windows"),
+    *("reference_nll", "kl_sum", "flags", "group"),
+)
 
 
 def evaluate(
@@ -20,14 +25,20 @@ def evaluate(
     interval: IntervalConfig,
     seed: int = 0,
     documents: IO[str] | None = None,
+    keep: Sequence[str] = (),
 ) -> Evaluation:
-    """Every rank calls this, and rank 0 gets the totals. `documents` gets a line a record."""
+    """Every rank calls this, and rank 0 gets the totals.
+
+    `documents` gets a line for each record, with the columns named in `keep`.
+    """
     evaluation = Evaluation({each.name: each.data.group_by for each in loaders}, interval, seed)
     for loader in loaders:
         for scored in pipeline.score(loader, needs_targets=True):
             line = evaluation.add(loader.name, scored)
             if documents is not None:
-                identifier = lookup(scored.encoded.row.fields, loader.data.columns.id or "id")
-                known = {} if identifier is None else {"id": strict_json(identifier)}
-                documents.write(json_line(line | known))
+                row, data = scored.encoded.row, loader.data
+                if (identifier := lookup(row.fields, data.columns.id or "id")) is not None:
+                    line["id"] = strict_json(identifier)
+                line |= kept_columns(row, data, keep, line, _OWN_KEYS.__contains__)
+                documents.write(json_line(line))
     return evaluation

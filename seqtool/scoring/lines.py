@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from seqtool.config import DataConfig
 from seqtool.data.columns import lookup
-from seqtool.types import SCORE_COLUMNS, Part, ScoredRecord, TokenScores
+from seqtool.metrics.evaluation import group_of
+from seqtool.types import SCORE_COLUMNS, Part, Row, ScoredRecord, TokenScores
 
 _OWN_KEYS = (
     *("index", "dataset", "error", "flags", "chosen", "rejected", "completions", "dpo_margin"),
@@ -24,7 +26,7 @@ class LineWriter:
     """Makes the lines of one data set."""
 
     tokenizer: Any = None  # given to spell out the tokens
-    id_column: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
     keep: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -33,16 +35,14 @@ class LineWriter:
     def line(self, scored: ScoredRecord) -> dict[str, Any]:
         record = scored.encoded
         line: dict[str, Any] = {"index": record.row.index}
-        if (identifier := lookup(record.row.fields, self.id_column or "id")) is not None:
+        if (identifier := lookup(record.row.fields, self.data.columns.id or "id")) is not None:
             line["id"] = strict_json(identifier)
         line |= self._scores(scored)
         if record.flags:
             line["flags"] = list(record.flags)
-        for name in self.keep:
-            if name != "id":  # a column must not take a score's place
-                key = f"input_{name}" if _is_reserved(name) else name
-                line[key] = strict_json(lookup(record.row.fields, name))
-        return line
+        if self.data.group_by is not None:
+            line["group"] = group_of(record.row, self.data.group_by)
+        return line | kept_columns(record.row, self.data, self.keep, line, _is_reserved)
 
     def _scores(self, scored: ScoredRecord) -> dict[str, Any]:
         record = scored.encoded
@@ -84,6 +84,26 @@ class LineWriter:
         anchor = self.tokenizer.encode("a", add_special_tokens=False)
         before, after = (self.tokenizer.decode(ids) for ids in (anchor, [*anchor, token]))
         return str(after.removeprefix(before))
+
+
+def kept_columns(
+    row: Row,
+    data: DataConfig,
+    names: Sequence[str],
+    line: Mapping[str, Any],
+    is_reserved: Callable[[str], bool],
+) -> dict[str, Any]:
+    """`output.keep`'s columns. One that would take the place of a key of `line` is renamed."""
+    kept = {}
+    for name in names:
+        value = strict_json(lookup(row.fields, name))
+        other_column = getattr(data.columns, name, None) not in (None, name)
+        taken = (name in ("id", "label") and other_column) or line.get(name, value) != value
+        if taken or is_reserved(name):
+            kept[f"input_{name}"] = value
+        elif name != "id":  # it is in the line already, if the record has one
+            kept[name] = value
+    return kept
 
 
 def _is_reserved(key: str) -> bool:

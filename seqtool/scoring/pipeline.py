@@ -55,6 +55,8 @@ class Pipeline:
         scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
         self.timings[loader.name], self._waves = Timing(ranks=self.world.size), 1
         skips, started = loader.data.on_error == "skip", time.perf_counter()
+        if self.runner.drafts is not None:
+            self.runner.drafts.begin(loader.name)
         with self.watch(loader) as progress:
             for records in loader.blocks(self.world, scale):
                 for record in records if self.runner.drafts is not None else ():
@@ -90,6 +92,8 @@ class Pipeline:
             if example.targets.any()
         }
         scores = self.journal.restore(name, wanted) if self.journal else {}
+        if (drafts := self.runner.drafts) is not None:  # a record's features may have been removed
+            scores = {key: found for key, found in scores.items() if drafts.holds(key[0])}
         restored = self.world.from_main(set(scores))
         keys = [key for key in wanted if key not in restored]
         examples = [wanted[key] for key in keys]

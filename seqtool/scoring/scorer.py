@@ -156,7 +156,7 @@ class Scorer:
         if offsets and self.tokenizer is None:
             raise ConfigError("offsets=True needs a tokenizer.")
         keep = [keep] if isinstance(keep, str) else keep
-        writer = LineWriter(self.tokenizer if offsets else None, settings.columns.id, keep)
+        writer = LineWriter(self.tokenizer if offsets else None, settings, keep)
         pipeline = Pipeline(Runner(self._engine, Request(temperature, top_k, entropy)))
         loader = self._loader(records, "score", settings, rules, offsets)
         return map(writer.line, pipeline.score(loader))

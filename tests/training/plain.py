@@ -157,20 +157,26 @@ def train(model, data, folder, *more, code=0):
     return command("train", model, data, folder, *more, code=code)
 
 
-def command(name, model, data, folder, *more, code=0):
-    """Parse the settings as the command line does, and run the command in the test's logging."""
+def parsed(name, model, data, *more):
+    """The settings as the command line parses them."""
+    with hydra_for(name, None) as hydra, config_errors():
+        settings = [f"model={model}", f"data={data}", *more]
+        overrides = [rewrite(setting, hydra.config_loader, False) for setting in settings]
+        return typed_config(hydra.compose_config("config", overrides, RunMode.RUN))
 
-    def run():
-        with hydra_for(name, None) as hydra, config_errors():
-            settings = [f"model={model}", f"data={data}", *more]
-            overrides = [rewrite(setting, hydra.config_loader, False) for setting in settings]
-            config = typed_config(hydra.compose_config("config", overrides, RunMode.RUN))
-        return import_module(f"seqtool.commands.{name}").run(config, World(), folder)
 
+def outcome(name, config, folder):
+    """Run a command in the test's logging. `config` is a function, as parsing it may fail."""
+    run = import_module(f"seqtool.commands.{name}").run
     with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
-        found = reported(run)
-    assert found == code, stderr.getvalue()
-    return Outcome(found, stdout.getvalue(), stderr.getvalue())
+        code = reported(lambda: run(config(), World(), folder))
+    return Outcome(code, stdout.getvalue(), stderr.getvalue())
+
+
+def command(name, model, data, folder, *more, code=0):
+    found = outcome(name, lambda: parsed(name, model, data, *more), folder)
+    assert found.code == code, found.stderr
+    return found
 
 
 def metrics(folder):

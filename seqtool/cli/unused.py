@@ -1,0 +1,83 @@
+"""Find the settings on a command line that have no effect on its command.
+
+They get a warning and no error, since sweeps and scripts share settings between commands.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from seqtool.config import Config
+from seqtool.config.fields import Command, all_settings
+from seqtool.data.readers import data_sets
+from seqtool.data.readers.formats import format_by_name
+from seqtool.data.readers.paths import HUB
+from seqtool.training.objectives import load_objective
+
+
+def unused_settings(overrides: Iterable[str], config: Config, command: Command) -> Iterator[str]:
+    """A sentence for each of the `overrides`, as they were typed, that changes nothing."""
+    used = [key for key, _, declared in all_settings(config) if declared["used_by"] & command]
+    idle = {key: why for keys, why in _idle(config, command) for key in keys.split()}
+    for typed in dict.fromkeys(override.partition("=")[0].lstrip("+") for override in overrides):
+        key = typed.rpartition("@")[2]
+        if typed.startswith(("hydra", "~")) or key.partition(".")[0] not in vars(config):
+            continue  # a group of the user's own may set anything
+        if (command, key) == (Command.SCORE_LOGPROBS, "logger"):
+            continue  # the command warns of a tracker itself, also of one from a YAML file
+        if key.startswith("data.sets."):  # the rest is one of `data`'s own keys
+            key = ".".join(["data", *key.split(".")[3:]])
+        if not any(_within(key, each) or _within(each, key) for each in used):
+            yield f"{command} does not use {typed}."
+        elif why := next((idle[each] for each in idle if _within(key, each)), None):
+            yield f"{typed} has no effect {why}."
+
+
+def _within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
+    """Keys that the command knows, but that its other settings leave without a use; and why."""
+    train, logger = config.train, config.logger
+    sets = data_sets(config.data).values()
+    paths = [str(data.path) for data in sets] + [str(entry) for entry in train.valid.values()]
+    on_hub = any(HUB in path for path in paths)
+    formats = {format_by_name(Path(path)) for path in paths} | {data.format for data in sets}
+    if not config.reference.path:
+        own = [f"reference.{name}" for name in vars(config.reference) if name != "path"]
+        yield " ".join(own), "without a reference"
+    if not on_hub:
+        yield "data.config data.revision data.streaming", "without hf: data"
+    if not on_hub and all(map(os.path.isfile, paths)):
+        yield "data.split", "on a plain file"
+    if not formats & {"csv", "tsv", None}:
+        yield "data.delimiter", "without a CSV or TSV file"
+    if config.collator.name != "regions":
+        yield (
+            "collator.regions collator.virtual_bos collator.batch_size",
+            "without collator=regions",
+        )
+    if command == Command.COLLATE_CHECK and config.check.purpose == "eval":
+        yield "train objective seed", "under check.purpose=eval"
+    if not config.score.hidden_states:
+        yield "score.layers", "without score.hidden_states"
+    if not (config.interval.sequences or config.interval.tokens):
+        seed = " seed" * (command == Command.EVAL_PPL)
+        yield f"interval.iterations interval.max_population{seed}", "without a bootstrap"
+    if not (logger.wandb or logger.tensorboard):
+        yield "logger.name logger.dir logger.step logger.epoch", "without a tracker"
+    if not logger.wandb:
+        yield "logger.project", "without logger=wandb"
+    if command != Command.TRAIN:
+        return
+    if train.steps is not None:
+        yield "train.epochs", "beside train.steps"
+    if train.optimizer == "sgd":
+        yield "train.betas", "under train.optimizer=sgd"
+    if not train.valid:
+        yield "train.valid_every interval data.group_by", "without train.valid"
+    if "objective.beta" not in load_objective(config.objective).settings():
+        yield "objective.beta", f"under objective={config.objective.name}"
