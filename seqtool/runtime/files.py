@@ -115,13 +115,15 @@ def read_json(path: Path) -> dict[str, Any]:
         raise DataError(f"{path} has format version {version}. Upgrade seqtool to read it.")
     holder = content["provenance"] if isinstance(content.get("provenance"), dict) else content
     if "checksum" in holder:
-        intact = holder.pop("checksum") == _content_checksum(content)
-    else:  # damage to the word "provenance" must not pass for a file without a checksum
-        intact = not any(isinstance(v, dict) and "checksum" in v for v in content.values())
+        stored = holder.pop("checksum")
+        intact = stored in (None, _content_checksum(content))
+    else:  # a file whose key for it is damaged must not pass for one of the first release
+        inner = (value for value in content.values() if isinstance(value, dict))
+        intact = not any("checksums" in keys for keys in (content, *inner))
     if not intact:
         raise Damaged(
             f"{path} is damaged: it does not match its checksum. If you edited it on purpose, "
-            'delete its "checksum" key.'
+            'set its "checksum" to null.'
         )
     return dict(content)
 

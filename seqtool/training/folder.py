@@ -16,6 +16,11 @@ from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World, was_restarted
 from seqtool.training.checkpoints import Checkpoints
 
+_KEEP_METRICS = (
+    ' To go on with the file as it is, set "metrics_checksum" and "checksum" to null in the '
+    "checkpoint's progress.json."
+)
+
 
 class TrainFolder(RunFolder):
     """train.json is written at the start, and gets its "result" at the end."""
@@ -75,7 +80,7 @@ class TrainFolder(RunFolder):
                 return
             raise Damaged(
                 f"{self.metrics} {problem}. Restore the file, or add output.overwrite=true to "
-                "start over."
+                "start over." + _KEEP_METRICS * (kept == count)
             )
 
     def lines(self) -> Iterator[dict[str, Any]]:

@@ -85,7 +85,8 @@ def test_removed_features_are_written_again(run, tmp_path, monkeypatch):
         run("score_logprobs", ROWS, *FEATURES, "collator.max_tokens=1", code=143)
     shutil.rmtree(features)
     run("score_logprobs", ROWS, *FEATURES)
-    assert len(files := list(features.glob("*/*"))) == len(ROWS)
+    files = list(features.glob("*/*"))
+    assert len(files) == len(ROWS)
     assert "had finished" in run("score_logprobs", ROWS, *FEATURES).stderr
     files[0].unlink()
     assert "had finished" not in run("score_logprobs", ROWS, *FEATURES).stderr
