@@ -74,7 +74,8 @@ RULES = {
     ),
     "dropped-content": Rule(
         "warning",
-        "The model never sees this text. It needs messages, and a template that renders it.",
+        "The model never sees this text. Put it in the prompt, or in messages that the template "
+        "renders.",
     ),
     "unknown-key": Rule(
         "warning",
@@ -83,14 +84,16 @@ RULES = {
     ),
     "unread-column": Rule(
         "warning",
-        "This column lines up with the row's tokens or turns, and is not read. If it is a mask, "
-        "name it with data.columns.loss_mask.",
+        "This column may be meant to change what is scored, and does not. If it is a mask over "
+        "token ids or a chat's turns, name it with data.columns.loss_mask.",
     ),
     "empty-reply": Rule(
         "warning", "A model learns to say nothing from it. Fill it in, or remove it."
     ),
     "undesirable": Rule(
-        "warning", "The row is labelled false, so train and eval-ppl leave it out. Nothing to fix."
+        "warning",
+        "The row is labelled false, so train and eval-ppl leave it out. If `label` means "
+        "something else here, set data.columns.label=none.",
     ),
     "missing-space": Rule(
         "warning",
@@ -113,6 +116,9 @@ RULES = {
 }
 # These say why a record is unusable more exactly than `bad-record` does.
 _CAUSES = ("id-out-of-range", "image-mismatch", "feature-length", "feature-width")
+_EMPTY_CHOSEN = {"empty-side", "no-targets"}
+# These say nothing about why a record has no targets, or the same as `empty-side` does.
+_OF_THE_ROW = {"unknown-key", "unread-column", "dropped-content", "literal-messages", "empty-reply"}
 
 
 def record_faults(record: EncodedRecord) -> dict[str, str]:
@@ -121,8 +127,9 @@ def record_faults(record: EncodedRecord) -> dict[str, str]:
         causes = {rule: record.flags[rule] for rule in _CAUSES if rule in record.flags}
         return causes or {"bad-record": record.error}
     chosen_alone = record.shape == "pair" and len(record.parts) == 1
-    if chosen_alone and record.flags.keys() == {"empty-side", "no-targets"}:
-        return {"empty-side": record.flags["empty-side"]}  # a warning in evaluation too
+    if chosen_alone and _EMPTY_CHOSEN <= record.flags.keys() <= _EMPTY_CHOSEN | _OF_THE_ROW:
+        # An empty side is a warning in evaluation too.
+        return {rule: detail for rule, detail in record.flags.items() if rule != "no-targets"}
     return record.flags
 
 

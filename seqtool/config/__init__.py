@@ -58,7 +58,7 @@ class ParallelConfig:
 @section(binds=Binds.ROWS)
 @dataclass
 class Columns:
-    """The file's own name for each standard key. None means the standard name."""
+    """The file's own name for each standard key, such as `choices.text`. None: the standard one."""
 
     text: str | None = None
     prompt: str | None = None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,9 @@ _KINDS = {
     dict: "an object",
     type(None): "null",
 }
+_OPENS_AN_OBJECT = re.compile(r"""\s*(?:\[\s*)?\{\s*\\?["']""")
+_MESSAGE_KEY = re.compile(r"""["'](role|content|tool_calls|from|value)\\?["']\s*:""", re.IGNORECASE)
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"role", "value"}, {"from", "value"})
 
 
 class IdOutOfRange(BadRecord):
@@ -78,6 +83,32 @@ def as_list(value: Any, key: str) -> list[Any]:
     if not isinstance(value, list | tuple):
         raise BadRecord(f"'{key}' must be a list, not {kind_of(value)}.")
     return value if isinstance(value, list) else list(value)
+
+
+def as_object(value: Any, key: str) -> dict[str, Any]:
+    """An object, also from JSON text. A table fills in other rows' keys with null, so those go."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise BadRecord(
+                f"'{key}' must be an object, but it is text that is not JSON."
+            ) from None
+    if not isinstance(value, Mapping):
+        raise BadRecord(f"'{key}' must be an object, not {kind_of(value)}.")
+    return {str(name): item for name, item in value.items() if item is not None}
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether it is text that writes out a message or a list of them, as JSON or as Python does."""
+    if not (isinstance(value, str) and _OPENS_AN_OBJECT.match(value)):
+        return False
+    keys = {key.lower() for key in _MESSAGE_KEY.findall(value)}
+    return any(needed <= keys for needed in _MESSAGE_KEYS)
+
+
+def holds_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
 def is_nested(values: list[Any]) -> bool:

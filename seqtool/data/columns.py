@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict
+import json
+import shlex
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from difflib import get_close_matches
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -12,7 +16,7 @@ from seqtool.config import Columns
 from seqtool.errors import BadRecord, did_you_mean
 
 # Each way to spell a record, and the keys that it cannot do without.
-_FORMS = {
+FORMS = {
     "text": ("text",),
     "completion": ("prompt", "completion"),
     "alpaca": ("instruction", "output"),
@@ -24,32 +28,122 @@ _FORMS = {
     "tokens": ("tokens", "masks"),
     "prompt_ids": ("prompt_ids", "completion_ids"),
 }
-_REQUIRED = tuple(dict.fromkeys(key for keys in _FORMS.values() for key in keys))
+REQUIRED = tuple(dict.fromkeys(key for keys in FORMS.values() for key in keys))
+# The ways to say where the documents of a packed row begin, besides `position_ids`.
+LENGTH_KEYS = ("seq_lengths", "seq_lens", "seqlens", "doc_lens")
+OFFSET_KEYS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k", "cu_doc_lens")
+SEGMENT_KEYS = ("segment_ids", "sequence_ids", "document_ids", "doc_ids", "seq_idx")
+BOUND_KEYS = ("position_ids", *LENGTH_KEYS, *OFFSET_KEYS, *SEGMENT_KEYS)
+MASK_KEYS = ("masks", "loss_mask", "labels", "attention_mask")
 _OPTIONAL = (
-    *("input", "history", "label", "system", "tools", "images"),
-    *("loss_mask", "labels", "attention_mask", "prompt_mask"),
-    *("action_mask", "action_log_probs"),
+    *("input", "context", "history", "label", "kto_tag"),
+    *("system", "tools", "images", "chat_template_kwargs"),
+    *("loss_mask", "labels", "attention_mask", "prompt_mask", "action_mask", "action_log_probs"),
+    *BOUND_KEYS,
 )
-# LLaVA's, OpenAI's and TRL's names for these. Passing them over would change what is scored.
+# Other trainers' names for these. Passing them over would change what is scored. A bare `mask`
+# is not among them, since some trainers mark with it what is scored, and others what is not.
 _SYNONYMS = {
     "images": ("image",),
     "tools": ("functions",),
-    "loss_mask": ("completion_mask", "assistant_masks"),
+    "kto_tag": ("desirable",),
+    "action_mask": ("response_mask",),
+    "loss_mask": (
+        *("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask"),
+        *("loss_masks", "label_mask", "labels_mask", "target_mask", "train_mask"),
+    ),
 }
-KNOWN_KEYS = (*_REQUIRED, *_OPTIONAL, *chain(*_SYNONYMS.values()), "regions", "id")
-_TOKEN_KEYS = ("input_ids", "tokens", "masks", "loss_mask", "labels", "attention_mask")
+# Dolly's and OpenAI's names. They count only in a record that has no shape without them.
+_FALLBACKS = {
+    "output": "response",
+    "chosen": "preferred_output",
+    "rejected": "non_preferred_output",
+}
+# Every top-level key that can be read without being named in `data.columns`.
+KNOWN_KEYS = (
+    *(*REQUIRED, *_OPTIONAL, *chain(*_SYNONYMS.values()), *_FALLBACKS.values()),
+    *("regions", "id"),
+)
+_TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *BOUND_KEYS)
 # Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
-_PROMPT_LIKE = ("question", "query", "input", "context")
-_PAIR_PROMPTS = {"prompt", "messages", "conversations", "instruction"}
+PROMPT_LIKE = ("question", "query", "input", "context")
+PAIR_PROMPTS = ("prompt", "messages", "conversations", "instruction")  # the first one found is read
+_REQUEST = "input.messages"  # where OpenAI's preference files have the prompt
 _MOST_KEYS_SHOWN = 12
 
 
+class NoShape(BadRecord):
+    """The record's keys make no shape, or several, whatever its cells hold."""
+
+
+class MissingColumn(NoShape):
+    """A key is lacking, for which another of the record's columns may stand."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layout:
+    """How all the rows with one set of keys are read."""
+
+    form: str
+    names: dict[str, str]  # a standard key -> the row's name for it
+    keys: tuple[str, ...]  # the row's keys that are not null, with an opened object's in its place
+
+
 def lookup(fields: Mapping[str, Any], name: str) -> Any | None:
-    """The value of a column, whatever its letter case. An exact match comes first."""
+    """The value of a column, whatever its letter case. An exact match comes first.
+
+    Dots reach inside a cell: `choices.text` is an object's key, or that key of each object in a
+    list, and `answers.0` is a list's first entry.
+    """
     if (value := fields.get(name)) is not None:
         return value
-    folded = _fold(name)
-    return next((v for key, v in fields.items() if v is not None and _fold(key) == folded), None)
+    folded = fold(name)
+    value = next((v for key, v in fields.items() if v is not None and fold(key) == folded), None)
+    if value is None and "." in name:
+        for key, cell in fields.items():
+            inside = folded.startswith(f"{fold(key)}.")
+            if inside and (value := _inside(cell, _after(name, key))) is not None:
+                break
+    return value
+
+
+def _after(name: str, key: Any) -> str:
+    return name.split(".", str(key).count(".") + 1)[-1]
+
+
+def _inside(cell: Any, name: str) -> Any | None:
+    cell = opened(cell)
+    if isinstance(cell, Mapping):
+        return lookup(cell, name)
+    if not isinstance(cell, list | tuple):
+        return None
+    index, _, rest = name.partition(".")
+    if index.isdecimal():
+        entry = cell[int(index)] if int(index) < len(cell) else None
+        return _inside(entry, rest) if rest else entry
+    values = [lookup(entry, name) if isinstance(entry, Mapping) else None for entry in cell]
+    return values if any(value is not None for value in values) else None
+
+
+def opened(cell: Any) -> Any:
+    """The list or object that a cell holds as JSON text or as an array; else the cell itself."""
+    if isinstance(cell, str) and cell.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell.tolist() if hasattr(cell, "tolist") else cell
+
+
+def setting(key: str, name: str) -> str:
+    """`data.columns.key=name`, quoted where a shell or Hydra would misread the name."""
+    is_plain = name.isascii() and name.replace(".", "_").replace("-", "_").isidentifier()
+    if is_plain and name.lower() not in ("null", "true", "false", "inf", "nan"):
+        return f"data.columns.{key}={name}"
+    return shlex.quote(f"data.columns.{key}={json.dumps(name, ensure_ascii=False)}")
+
+
+def misspelt(word: str, known: Iterable[str]) -> str:
+    """As `did_you_mean`, but only for a slip of the keyboard: unrelated columns are often alike."""
+    return did_you_mean(word, get_close_matches(word, list(known), n=1, cutoff=0.8))
 
 
 def token_cells(side: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,86 +163,136 @@ class ColumnMap:
 
     def __init__(self, columns: Columns) -> None:
         self._named = tuple(named_columns(columns).items())
+        self._nested = tuple(name for _, name in self._named if "." in name)
 
-    def read(self, fields: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The form's name, and the cells by standard key. A null cell counts as absent."""
-        filled = tuple([key for key, value in fields.items() if value is not None])
-        form, names = _resolve(self._named, tuple(fields), filled)
-        return form, {key: fields[name] for key, name in names}
+    def read(self, fields: Mapping[str, Any]) -> tuple[Layout, dict[str, Any], Mapping[str, Any]]:
+        """The layout, the cells by standard key, and the fields by the layout's names.
+
+        A null cell counts as absent.
+        """
+        flat = self._flattened(fields) if self._nested or "input" in fields else fields
+        filled = tuple([key for key, value in flat.items() if value is not None])
+        layout = _resolve(self._named, tuple(flat), filled)
+        return layout, {key: flat[name] for key, name in layout.names.items()}, flat
+
+    def _flattened(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The fields, and under dotted names the nested cells in use and those beside them."""
+        nested = self._nested
+        if isinstance(request := opened(fields.get("input")), dict) and "messages" in request:
+            nested = (*nested, _REQUEST)
+        if not nested:
+            return fields
+        flat = dict(fields)
+        for name in (name for name in nested if name not in fields):
+            parent = name.rpartition(".")[0]
+            if isinstance(around := opened(lookup(fields, parent)), Mapping):
+                flat |= {f"{parent}.{key}": value for key, value in around.items()}
+            elif (value := lookup(fields, name)) is not None:
+                flat[name] = value
+        return flat
 
 
-def _fold(key: Any) -> str:
+def fold(key: Any) -> str:
     return str(key).strip().casefold()
 
 
 @lru_cache(maxsize=256)  # the rows of a file have few different sets of keys
 def _resolve(
     named: tuple[tuple[str, str], ...], keys: tuple[str, ...], filled: tuple[str, ...]
-) -> tuple[str, tuple[tuple[str, str], ...]]:
+) -> Layout:
     mapped = dict(named)
-    names: dict[str, str] = {}
-    for key, name in named:
-        if (found := _find(name, filled)) is not None:
-            names[key] = found
-        elif _find(name, keys) is None:
-            hint = did_you_mean(name, map(str, keys))
-            # A row may lack these; a near miss, though, is a typing mistake.
-            if hint or key not in ("label", "system", "tools", "images"):
-                raise BadRecord(
-                    f"data.columns.{key} names {name!r}, but the record has {_listed(keys)}.{hint}"
-                )
-    free = tuple(key for key in filled if key not in names.values())
-    for key in (*_REQUIRED, *_OPTIONAL):
+    names = _named_cells(mapped, keys, filled)
+    free = _free(names, filled)
+    for key in (*REQUIRED, *_OPTIONAL):
         if key not in mapped and (found := _find(key, free) or _synonym(key, free)) is not None:
             names[key] = found
 
     if "completion" in mapped and "completion" in names and "prompt" not in mapped:
         # The named completion may be one whose prompt has another key.
         for own, prompt in (("output", "instruction"), ("completion_ids", "prompt_ids")):
-            if prompt in names and ("prompt" not in names or _fold(names["completion"]) == own):
+            if prompt in names and ("prompt" not in names or fold(names["completion"]) == own):
                 names[own], mapped[own] = names.pop("completion"), mapped.pop("completion")
                 break
 
-    forms = _forms(names, mapped)
-    if not forms:
-        raise BadRecord(_no_shape(names, mapped, keys, filled))
+    if not (forms := _forms(names, mapped)):
+        others = {key: _find(name, free) for key, name in _FALLBACKS.items() if key not in mapped}
+        wider = {key: name for key, name in others.items() if name} | names
+        if not (forms := _forms(wider, mapped)):
+            raise _no_shape(names, mapped, keys, filled)
+        names = wider
     if len(forms) > 1:
-        raise BadRecord(_ambiguous(forms, names))
-    if forms == ["pair"] and "chosen" not in mapped and not _PAIR_PROMPTS & names.keys():
-        for key in _PROMPT_LIKE:
-            if (found := _find(key, free)) is not None:
-                raise BadRecord(
+        raise NoShape(_ambiguous(forms, names))
+    if forms == ["pair"] and not names.keys() & PAIR_PROMPTS:
+        if _REQUEST in free:
+            names["prompt"] = _REQUEST
+            names.pop("input", None)
+        elif "chosen" not in mapped:
+            for found in filter(None, (_find(key, free) for key in PROMPT_LIKE)):
+                raise NoShape(
                     f"the pair has no 'prompt', but it has {found!r}. If that is the prompt, set "
-                    f"data.columns.prompt={found}; if not, data.columns.chosen={names['chosen']}."
+                    f"{setting('prompt', found)}; if not, {setting('chosen', names['chosen'])}."
                 )
-    return forms[0], tuple(names.items())
+    if _REQUEST in names.values() and "input.tools" in free and "tools" not in mapped:
+        names.setdefault("tools", "input.tools")
+    return Layout(forms[0], names, (*dict.fromkeys(names.values()), *_free(names, filled)))
+
+
+def _named_cells(
+    mapped: dict[str, str], keys: tuple[str, ...], filled: tuple[str, ...]
+) -> dict[str, str]:
+    names = {}
+    for key, name in mapped.items():
+        if (found := _find(name, filled)) is not None:
+            is_request = found == "input" and key in ("prompt", "messages") and _REQUEST in filled
+            names[key] = _REQUEST if is_request else found
+        elif _find(name, keys) is None:
+            cause = f"data.columns.{key} names {name!r}, but the record has {_listed(keys)}."
+            hint = misspelt(name, map(str, keys))
+            if key not in ("label", "system", "tools", "images"):
+                raise NoShape(cause + hint) if hint else MissingColumn(cause)
+            # A row may lack these; a near miss, though, is a typing mistake.
+            if did_you_mean(name, map(str, keys)):
+                raise NoShape(cause + hint)
+    return names
+
+
+def _free(names: dict[str, str], filled: tuple[str, ...]) -> tuple[str, ...]:
+    """The keys that are not in `names`, and hold nothing that is."""
+    taken = set(names.values())
+    inner = [fold(name) for name in taken if "." in name]
+    return tuple(
+        key
+        for key in filled
+        if key not in taken and not any(name.startswith(f"{fold(key)}.") for name in inner)
+    )
 
 
 def _find(name: str, keys: tuple[str, ...]) -> str | None:
     if name in keys:
         return name
-    matches = [key for key in keys if _fold(key) == _fold(name)]
+    matches = [key for key in keys if fold(key) == fold(name)]
     if len(matches) > 1:
-        raise BadRecord(f"the keys {_listed(tuple(matches))} could each be {name!r}. Rename one.")
+        raise NoShape(f"the keys {_listed(tuple(matches))} could each be {name!r}. Rename one.")
     return matches[0] if matches else None
 
 
 def _synonym(key: str, keys: tuple[str, ...]) -> str | None:
     found = tuple(filter(None, (_find(name, keys) for name in _SYNONYMS.get(key, ()))))
     if len(found) > 1:
-        raise BadRecord(f"{_listed(found)} could each be {key!r}. Choose with data.columns.{key}.")
+        fixes = " or ".join(setting(key, name) for name in found)
+        raise NoShape(f"{_listed(found)} could each be {key!r}. Choose with {fixes}.")
     return found[0] if found else None
 
 
 def _forms(names: dict[str, str], mapped: dict[str, str]) -> list[str]:
-    forms = [form for form, keys in _FORMS.items() if all(key in names for key in keys)]
+    forms = [form for form, keys in FORMS.items() if all(key in names for key in keys)]
     if not forms and "tokens" in names:
         return ["tokens"]  # alone, the name is too common to count against another shape
     # Naming a column chooses its shape. A prompt belongs to several, so it chooses none.
-    if choosing := mapped.keys() & set(_REQUIRED) - {"prompt"}:
+    if choosing := mapped.keys() & set(REQUIRED) - {"prompt"}:
         if choosing == {"messages"} and "pair" in forms and "prompt" not in names:
             return ["pair"]
-        forms = [form for form in forms if choosing & set(_FORMS[form])]
+        forms = [form for form in forms if choosing & set(FORMS[form])]
     elif "prompt" in mapped:
         forms = [form for form in forms if form in ("completion", "group", "pair")]
     if "pair" in forms and ("prompt" not in names or "messages" in mapped):
@@ -157,19 +301,18 @@ def _forms(names: dict[str, str], mapped: dict[str, str]) -> list[str]:
 
 
 def _ambiguous(forms: list[str], names: dict[str, str]) -> str:
-    readings = [" with ".join(repr(names[key]) for key in _FORMS[form]) for form in forms]
+    readings = [" with ".join(repr(names[key]) for key in FORMS[form]) for form in forms]
+    # For each form, the settings that choose it, and the key whose column each of them names.
     settings = {
-        "alpaca": "completion={output}",
-        "completion": "completion={completion}",
-        "group": "completions={completions}",
-        "sharegpt": "messages={conversations}",
-        "tokens": "input_ids={tokens} data.columns.loss_mask={masks}",
-        "prompt_ids": "completion={completion_ids}",
+        "alpaca": {"completion": "output"},
+        "completion": {"completion": "completion"},
+        "group": {"completions": "completions"},
+        "sharegpt": {"messages": "conversations"},
+        "tokens": {"input_ids": "tokens", "loss_mask": "masks"},
+        "prompt_ids": {"completion": "completion_ids"},
     }
-    fixes = [
-        "data.columns." + settings.get(form, "{0}={{{0}}}".format(_FORMS[form][0])).format(**names)
-        for form in forms
-    ]
+    choices = (settings.get(form, {FORMS[form][0]: FORMS[form][0]}) for form in forms)
+    fixes = [" ".join(setting(key, names[own]) for key, own in each.items()) for each in choices]
     return (
         f"the record's shape is ambiguous: it has {', and also '.join(readings)}. "
         f"Choose with {' or '.join(fixes)}."
@@ -178,27 +321,21 @@ def _ambiguous(forms: list[str], names: dict[str, str]) -> str:
 
 def _no_shape(
     names: dict[str, str], mapped: dict[str, str], keys: tuple[str, ...], filled: tuple[str, ...]
-) -> str:
-    unused = [str(key) for key in filled if key not in names.values()]
-    wanted = (mapped.get(key, key) for key in _REQUIRED if key not in names)
+) -> BadRecord:
+    wanted = (mapped.get(key, key) for key in REQUIRED if key not in names)
     if nulls := tuple(name for name in wanted if _find(name, keys) and not _find(name, filled)):
-        return f"the record has no known shape, as it has null under {_listed(nulls)}."
+        return BadRecord(f"the record has no known shape, as it has null under {_listed(nulls)}.")
     if _find("regions", filled):
-        return "the record has 'regions', which only `collate-check collator=regions` reads."
-    for needed in _FORMS.values():
+        return NoShape(
+            "the record has 'regions', which only `collate-check collator=regions` reads."
+        )
+    for needed in FORMS.values():
         have = [key for key in needed if key in names]
         if have and (lacks := next((key for key in needed if key not in names), None)):
-            fix = f" Name it with data.columns.{lacks}=<key>." if hasattr(Columns, lacks) else ""
-            return (
+            return MissingColumn(
                 f"the record has {names[have[0]]!r} but no {lacks!r}; it has {_listed(keys)}."
-                f"{did_you_mean(lacks, unused)}{fix}"
             )
-    hint = next(filter(None, (did_you_mean(_fold(key), _REQUIRED) for key in unused[:100])), "")
-    return (
-        f"no known shape has {_listed(keys)}.{hint} A record needs text, prompt with completion "
-        "or completions, chosen with rejected, messages, or input_ids. Map other names with "
-        "data.columns, such as data.columns.text=<key>."
-    )
+    return MissingColumn(f"no known shape has {_listed(keys)}.")
 
 
 def _listed(keys: tuple[str, ...]) -> str:

@@ -13,6 +13,8 @@ class _Record:
     shape: Shape
     label: int | None = field(default=None, kw_only=True)
     flags: dict[str, str] = field(default_factory=dict, kw_only=True)
+    # The lengths of unread lists, by name, which may yet turn out to be those of the tokens.
+    unread: dict[str, set[int]] | None = field(default=None, kw_only=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -38,7 +40,9 @@ class ChatRecord(_Record):
 @dataclass(slots=True, eq=False)
 class TokenRecord(_Record):
     sides: list[TokenizedSequence]
-    is_document: bool = False  # one run of ids, which `protocol.window` applies to
+    # The sides are then the documents of one row, which `protocol.window` applies to. Most rows
+    # have one. A packed row has several, which get one score and do not attend to each other.
+    is_document: bool = False
 
 
 Record = TextRecord | PromptRecord | ChatRecord | TokenRecord

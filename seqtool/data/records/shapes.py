@@ -4,19 +4,69 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
-from seqtool.config import DataConfig
+from seqtool.config import Columns, DataConfig
 from seqtool.data import chat
-from seqtool.data.cells import TableCells, as_label, as_list, as_text, has_entries, optional
+from seqtool.data.cells import (
+    TableCells,
+    as_label,
+    as_list,
+    as_mask,
+    as_object,
+    as_text,
+    has_entries,
+    holds_ids,
+    optional,
+    spells_messages,
+)
 from seqtool.data.chat import Message
-from seqtool.data.columns import ColumnMap
+from seqtool.data.columns import FORMS, ColumnMap, MissingColumn, NoShape
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, pairs, token_rows
-from seqtool.errors import BadRecord
-from seqtool.types import Row, Shape
+from seqtool.data.records.advice import advice
+from seqtool.data.records.unread import flag_unread
+from seqtool.data.records.verdicts import flag_undesirable
+from seqtool.errors import BadRecord, DataError
+from seqtool.types import NotRead, Row, Shape
 
 # As JSON, or as Python prints them, which is what pandas writes.
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(\[)?\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_FIRST_ROWS = 1000
+_FIRST_BYTES = 2**23
+_ADVISING_ROWS = 15
+
+
+def check_shapes(rows: Iterable[Row], data: DataConfig) -> None:
+    """Raise DataError if the keys of the first rows make no shape. It stops at a row that has one.
+
+    Other faults, such as a line that is not JSON or a cell of the wrong type, are left to the run.
+    """
+    columns, size = ColumnMap(data.columns), 0
+    shapeless: list[Row] = []
+    for row in islice(rows, _FIRST_ROWS):
+        if row.error is None:
+            try:
+                columns.read(row.fields)
+                return
+            except NoShape:
+                shapeless.append(row)
+            except BadRecord:
+                return
+        if (size := size + row.size) > _FIRST_BYTES:
+            break
+    # The advice depends on what a row holds, so several rows have a say in it.
+    places: dict[str, list[str]] = {}
+    for row in shapeless[:_ADVISING_ROWS]:
+        try:
+            RecordReader(data).read(row)
+        except NoShape as error:
+            places.setdefault(str(error), []).append(row.place)
+    if places:
+        cause = max(places, key=lambda each: len(places[each]))
+        raise DataError(f"{places[cause][0]}: {cause}")
 
 
 class RecordReader:
@@ -30,13 +80,37 @@ class RecordReader:
         """Raises BadRecord."""
         if row.error is not None:
             raise BadRecord(row.error)
-        form, cells = self._columns.read(row.fields)
+        columns = self._data.columns
+        try:
+            layout, cells, fields = self._columns.read(row.fields)
+        except MissingColumn as error:
+            fix = advice(row.fields, columns, lambda other: self._would_read(row, other))
+            raise NoShape(f"{error}{fix}") from None
+        record = self._record(layout.form, cells, row)
+        # Most rows have only the keys that their shape needs. A pair's sides may have more inside.
+        if len(fields) > len(FORMS[layout.form]) or layout.form in ("pair", "tokens"):
+            flag_undesirable(record, layout, cells, columns)
+            flag_unread(record, layout, cells, fields, columns)
+        return record
+
+    def _would_read(self, row: Row, columns: Columns) -> bool:
+        reader = RecordReader(replace(self._data, columns=columns))
+        try:
+            layout, cells, _ = reader._columns.read(row.fields)
+            if not any(cell is NotRead.CELL for cell in cells.values()):
+                reader._record(layout.form, cells, row)
+        except BadRecord:
+            return False
+        return True
+
+    def _record(self, form: str, cells: dict[str, Any], row: Row) -> Record:
         match form:
             case "text" if self._data.format == "harmony":
                 conversation = chat.conversation_from_harmony(as_text(cells["text"], "text"))
                 return ChatRecord("chat", [conversation])
             case "text":
-                return TextRecord("text", as_text(cells["text"], "text"))
+                text = as_text(cells["text"], "text")
+                return TextRecord("text", text, flags=_literal_messages([text]))
             case "chat" | "sharegpt":
                 return self._chat("messages" if form == "chat" else "conversations", cells, row)
             case "input_ids" | "tokens":
@@ -58,10 +132,16 @@ class RecordReader:
                 return self._continuation("pair", _prompt(cells), sides, cells, row)
 
     def _chat(self, key: str, cells: dict[str, Any], row: Row) -> Record:
-        messages = chat.read_messages(as_list(cells[key], key))
+        columns, turns = self._data.columns, as_list(cells[key], key)
+        if columns.messages and all(isinstance(turn, str) for turn in turns):
+            roles = cycle(("user", "assistant"))
+            turns = [{"role": next(roles), "content": as_text(turn, key)} for turn in turns]
+        messages = chat.read_messages(turns)
+        if columns.loss_mask and (mask := optional(cells, "loss_mask")) is not None:
+            messages = _masked_turns(messages, mask, columns.loss_mask)
         unanswered = messages and messages[-1]["role"] != "assistant"
         has_reply = has_entries(cells, "completion") or has_entries(cells, "completions")
-        if unanswered and has_reply and not self._data.columns.messages:
+        if unanswered and has_reply and not columns.messages:
             raise BadRecord(
                 f"{key!r} ends without a reply, and the record has a completion. If they are its "
                 f"prompt, set data.columns.prompt={key}; if not, data.columns.messages={key}."
@@ -81,17 +161,20 @@ class RecordReader:
     ) -> Record:
         """A prompt (None if implicit) and what follows it: strings, messages or ids."""
         prompt, *sides = (_parsed(value, row) for value in (prompt, *sides))
-        if _holds_ids(prompt):
+        if holds_ids(prompt):
             return token_rows.continue_ids(shape, prompt, sides, cells, self._data)
         if any(isinstance(value, list | dict) for value in (prompt, *sides)):
-            return _of_messages(shape, prompt, sides, cells, row)
+            record = _of_messages(shape, prompt, sides, cells, row)
+            record.flags |= _literal_messages([prompt, *sides])
+            return record
         if has_entries(cells, "images"):
             raise BadRecord("images need a prompt made of messages, and this one is plain text.")
         texts = [as_text(side, pairs.side_name(shape, i)) for i, side in enumerate(sides)]
+        flags = _literal_messages([prompt, *texts])
         if prompt is None:
             length = pairs.implicit_prompt_length(*texts)
             prompt, texts = texts[0][:length], [text[length:] for text in texts]
-        flags = pairs.side_flags(shape, texts, [not text.strip() for text in texts])
+        flags |= pairs.side_flags(shape, texts, [not text.strip() for text in texts])
         prompt = as_text(prompt, "prompt")
         if str(cells.get("system", "")).strip() not in prompt:
             flags["dropped-content"] = "a plain prompt has no place for the system prompt"
@@ -106,11 +189,12 @@ def _parsed(value: Any, row: Row) -> Any:
     """Messages that a CSV cell holds as JSON. In other files, text that looks so is text."""
     if not isinstance(value, str):
         return list(value) if isinstance(value, tuple) else _unwrapped(value)
-    if isinstance(row.fields, TableCells) and (opening := _LOOKS_LIKE_MESSAGES.match(value)):
+    if isinstance(row.fields, TableCells):
+        is_list = _OPENS_MESSAGES.match(value)
         try:
-            return json.loads(value)
+            return json.loads(value) if is_list or spells_messages(value) else value
         except (ValueError, RecursionError):
-            if opening[1]:
+            if is_list:
                 raise BadRecord(
                     f"the cell {value[:30]!r}... starts as a list of messages, but is not valid "
                     "JSON. Write it with json.dumps, or save the data as JSONL."
@@ -118,12 +202,30 @@ def _parsed(value: Any, row: Row) -> Any:
     return value
 
 
+def _literal_messages(cells: list[Any]) -> dict[str, str]:
+    for cell in cells:
+        if spells_messages(cell):
+            return {"literal-messages": f"the text {cell[:40]!r}... spells out a message"}
+    return {}
+
+
 def _unwrapped(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _holds_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+def _masked_turns(messages: list[Message], mask: Any, name: str) -> list[Message]:
+    """`mask` has an entry for each message, or for each reply."""
+    scored = as_mask(mask, name)
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if len(scored) == len(messages):
+        scored = scored[replies]
+    elif len(scored) != len(replies):
+        raise BadRecord(
+            f"'{name}' has {len(scored)} entries for {len(messages)} messages, "
+            f"of which {len(replies)} are replies."
+        )
+    left_out = {index for index, wanted in zip(replies, scored, strict=True) if not wanted}
+    return [{**each, "weight": 0} if at in left_out else each for at, each in enumerate(messages)]
 
 
 def _prompt(cells: dict[str, Any]) -> Any:
@@ -139,7 +241,9 @@ def _prompt(cells: dict[str, Any]) -> Any:
 def _alpaca_prompt(cells: dict[str, Any]) -> str:
     if has_entries(cells, "history"):
         raise BadRecord("Alpaca's 'history' has no place in a plain prompt. Write it as messages.")
-    pieces = (as_text(cells.get(key, ""), key) for key in ("system", "instruction", "input"))
+    pieces = [as_text(cells.get(key, ""), key) for key in ("system", "instruction", "input")]
+    if isinstance(context := cells.get("context"), str) and context not in pieces:
+        pieces.append(as_text(context, "context"))
     return "".join(f"{piece}\n\n" for piece in pieces if piece)
 
 
@@ -194,4 +298,7 @@ def _conversation(
     system, tools, images = (optional(cells, key) for key in ("system", "tools", "images"))
     if isinstance(images, str) and images.startswith("["):
         images = as_list(images, "images")
-    return chat.Conversation(messages, system, tools, images, row.folder, first_scored)
+    conversation = chat.Conversation(messages, system, tools, images, row.folder, first_scored)
+    if (arguments := optional(cells, "chat_template_kwargs")) is not None:
+        conversation.template_args = as_object(arguments, "chat_template_kwargs") or None
+    return conversation

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import as_ids, as_label, as_list, as_mask, as_numbers, is_nested, optional
-from seqtool.data.columns import token_cells
+from seqtool.data.columns import MASK_KEYS, token_cells
 from seqtool.data.records import TokenRecord
+from seqtool.data.records.packing import find_documents
 from seqtool.data.records.pairs import side_flags
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Ints, Shape, TokenizedSequence
 
-_ROLLOUT_KEYS = ("input_ids", "attention_mask", "action_mask", "action_log_probs")
+ROLLOUT_KEYS = ("input_ids", *MASK_KEYS, "position_ids", "action_mask", "action_log_probs")
 
 
 def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
     """One run of ids under `key`, with its optional masks; or one or more rollouts."""
     if optional(cells, "action_mask") is not None:
         return _read_rollouts({**cells, "input_ids": cells[key]})
-    return TokenRecord("tokens", [_masked_run(cells, key, data)], is_document=True)
+    flags: dict[str, str] = {}
+    return TokenRecord("tokens", _documents(cells, key, data, flags), is_document=True, flags=flags)
 
 
 def read_prompt_ids(cells: dict[str, Any], data: DataConfig) -> TokenRecord:
@@ -36,19 +39,22 @@ def read_prompt_ids(cells: dict[str, Any], data: DataConfig) -> TokenRecord:
 def continue_ids(
     shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], data: DataConfig
 ) -> TokenRecord:
-    """A `loss_mask` covers the completion, or has a list for each of several."""
+    """A `loss_mask` or `action_mask` covers the completion, or has a list for each of several."""
     context = _unpadded_prompt(as_ids(prompt, "prompt_ids"), cells)
-    masks: list[Any] = [None] * len(sides)
-    if (given := optional(cells, "loss_mask")) is not None:
-        masks = as_list(given, "loss_mask") if shape in ("group", "pair") else [given]
-        if len(masks) != len(sides):
-            raise BadRecord(f"'loss_mask' needs a list for each of {len(sides)} completions.")
+    masks = {}
+    for key in ("loss_mask", "action_mask"):
+        if (given := optional(cells, key)) is not None:
+            masks[key] = as_list(given, key) if shape in ("group", "pair") else [given]
+            if len(masks[key]) != len(sides):
+                raise BadRecord(f"'{key}' needs a list for each of {len(sides)} completions.")
     parts = []
-    for side, mask in zip(sides, masks, strict=True):
-        run = np.concatenate([context, as_ids(side, "completion_ids")])
+    for index, side in enumerate(sides):
+        ids = as_ids(side, "completion_ids")
+        run = np.concatenate([context, ids])
         targets = np.arange(len(run)) >= len(context)
-        if mask is not None:
-            targets[len(context) :] = as_mask(mask, "loss_mask", len(run) - len(context))
+        if masks:
+            own = {key: as_mask(each[index], key, len(ids)) for key, each in masks.items()}
+            targets[len(context) :] = _agreed(own, first=0)
         parts.append(_with_shard_masks(run, targets, data))
     return TokenRecord(shape, parts, flags=_flags(shape, parts))
 
@@ -79,11 +85,13 @@ def is_token_side(value: Any) -> bool:
 
 def read_token_pair(sides: list[dict[str, Any]], data: DataConfig) -> TokenRecord:
     """A pair as PreferenceCollator takes it: each side has its own ids and mask."""
-    parts = [
-        _masked_run(cells, "input_ids" if "input_ids" in cells else "tokens", data)
-        for cells in map(token_cells, sides)
-    ]
-    return TokenRecord("pair", parts, flags=_flags("pair", parts))
+    parts: list[TokenizedSequence] = []
+    flags: dict[str, str] = {}
+    for cells in map(token_cells, sides):
+        parts += _documents(cells, "input_ids" if "input_ids" in cells else "tokens", data, flags)
+    if len(parts) > 2:
+        raise BadRecord("a pair's side is one sequence, and this one packs several documents.")
+    return TokenRecord("pair", parts, flags=flags | _flags("pair", parts))
 
 
 def _flags(shape: Shape, parts: list[TokenizedSequence]) -> dict[str, str]:
@@ -91,7 +99,9 @@ def _flags(shape: Shape, parts: list[TokenizedSequence]) -> dict[str, str]:
     return side_flags(shape, sides, [len(parts) > 1 and not p.targets.any() for p in parts])
 
 
-def _masked_run(cells: dict[str, Any], key: str, data: DataConfig) -> TokenizedSequence:
+def _documents(
+    cells: dict[str, Any], key: str, data: DataConfig, flags: dict[str, str]
+) -> list[TokenizedSequence]:
     tokens = as_ids(cells[key], key)
     masks = {
         name: as_mask(value, name, len(tokens))
@@ -100,11 +110,22 @@ def _masked_run(cells: dict[str, Any], key: str, data: DataConfig) -> TokenizedS
     }
     if (labels := optional(cells, "labels")) is not None:
         masks["labels"] = _labelled(as_ids(labels, "labels"), tokens)
-    real = _real_tokens(cells, len(tokens))
-    targets, *others = [mask[real] for mask in masks.values()] or [real[real]]
-    if any((other[1:] != targets[1:]).any() for other in others):
+    real, starts = find_documents(cells, len(tokens), flags)
+    tokens = tokens[real]
+    masks = {name: mask[real] for name, mask in masks.items()} or {"all": real[real]}
+    documents = []
+    for start, end in pairwise([0, *starts, len(tokens)]):
+        targets = _agreed({name: mask[start:end] for name, mask in masks.items()}, first=1)
+        documents.append(_with_shard_masks(tokens[start:end], targets, data))
+    return documents
+
+
+def _agreed(masks: dict[str, Bools], first: int) -> Bools:
+    """The one mask that all of `masks` are from position `first` on."""
+    targets, *others = masks.values()
+    if any((other[first:] != targets[first:]).any() for other in others):
         raise BadRecord(f"{' and '.join(map(repr, masks))} mark different tokens. Keep one.")
-    return _with_shard_masks(tokens[real], targets, data)
+    return targets
 
 
 def _labelled(labels: Ints, tokens: Ints) -> Bools:
@@ -120,12 +141,6 @@ def _labelled(labels: Ints, tokens: Ints) -> Bools:
     return mask
 
 
-def _real_tokens(cells: dict[str, Any], length: int) -> Bools:
-    """[n] False on padding."""
-    mask = optional(cells, "attention_mask")
-    return np.ones(length, np.bool_) if mask is None else as_mask(mask, "attention_mask", length)
-
-
 def _with_shard_masks(tokens: Ints, targets: Bools, data: DataConfig) -> TokenizedSequence:
     if data.mask_token is not None:
         targets &= tokens != data.mask_token
@@ -138,29 +153,36 @@ def _with_shard_masks(tokens: Ints, targets: Bools, data: DataConfig) -> Tokeniz
 
 
 def _read_rollouts(cells: dict[str, Any]) -> TokenRecord:
-    present = [key for key in _ROLLOUT_KEYS if optional(cells, key) is not None]
+    present = [key for key in ROLLOUT_KEYS if optional(cells, key) is not None]
     lists = {key: as_list(cells[key], key) for key in present}
+    flags: dict[str, str] = {}
     if not is_nested(lists["input_ids"]):
-        return TokenRecord("rollout", [_rollout(lists)])
+        return TokenRecord("rollout", [_rollout(lists, flags)], flags=flags)
     count = len(lists["input_ids"])
     for key, values in lists.items():
         if len(values) != count or not is_nested(values):
             raise BadRecord(f"'input_ids' holds {count} rollouts, so '{key}' needs {count} lists.")
-    parts = [_rollout({key: values[i] for key, values in lists.items()}) for i in range(count)]
-    return TokenRecord("group", parts, flags=_flags("group", parts))
+    parts = [_rollout({key: each[i] for key, each in lists.items()}, flags) for i in range(count)]
+    return TokenRecord("group", parts, flags=flags | _flags("group", parts))
 
 
-def _rollout(cells: dict[str, Any]) -> TokenizedSequence:
+def _rollout(cells: dict[str, Any], flags: dict[str, str]) -> TokenizedSequence:
     """`action_mask` and `action_log_probs` [N] line up with the last N of the padded ids."""
     tokens = as_ids(cells["input_ids"], "input_ids")
-    real = _real_tokens(cells, len(tokens))
+    real, starts = find_documents(cells, len(tokens), flags)
+    if starts:
+        raise BadRecord("a rollout is one sequence, and this one packs several documents.")
     actions = as_mask(cells["action_mask"], "action_mask")
-    prompt_width = len(tokens) - len(actions)
-    if prompt_width < 0:
-        raise BadRecord(f"'action_mask' has {len(actions)} entries for {len(tokens)} tokens.")
-    targets = np.concatenate([np.zeros(prompt_width, np.bool_), actions])
+    targets = _at_the_end(actions, "action_mask", len(tokens))
     if (targets & ~real).any():
         raise BadRecord("'action_mask' marks a token that 'attention_mask' calls padding.")
+    masks = {"action_mask": targets[real]}
+    for key in ("loss_mask", "masks"):
+        if key in cells:
+            masks[key] = _at_the_end(as_mask(cells[key], key), key, len(tokens))[real]
+    if "labels" in cells:
+        masks["labels"] = _labelled(as_ids(cells["labels"], "labels"), tokens)[real]
+    _agreed(masks, first=1)
     part = TokenizedSequence(tokens[real], targets[real])
     if part.targets[:1].any():
         raise BadRecord("'action_mask' marks the first token, which nothing predicts.")
@@ -175,3 +197,10 @@ def _rollout(cells: dict[str, Any]) -> TokenizedSequence:
         part.sampler_logprobs = np.zeros(len(part.tokens), np.float32)
         part.sampler_logprobs[part.targets] = sampled[actions]
     return part
+
+
+def _at_the_end(mask: Bools, key: str, length: int) -> Bools:
+    """[length] from a mask over the last tokens."""
+    if len(mask) > length:
+        raise BadRecord(f"'{key}' has {len(mask)} entries for {length} tokens.")
+    return np.concatenate([np.zeros(length - len(mask), np.bool_), mask])

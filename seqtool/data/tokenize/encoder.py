@@ -12,6 +12,8 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from seqtool.config import DataConfig, ProtocolConfig
 from seqtool.config.fields import Binds, bound_settings
 from seqtool.data import chat
@@ -20,6 +22,7 @@ from seqtool.data.columns import named_columns
 from seqtool.data.loader import RowEncoder, in_blocks
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
 from seqtool.data.records.shapes import RecordReader
+from seqtool.data.records.unread import flag_token_lists
 from seqtool.data.tokenize.parts import PartBuilder
 from seqtool.data.tokenize.settings import resolve_settings
 from seqtool.data.tokenize.texts import TextEncoder
@@ -33,7 +36,9 @@ class Encoder(RowEncoder):
     """Tokenises records for one model and purpose. It keeps nothing from one call to the next.
 
     With `offsets`, a part's `spans` index the document, the prompt joined to the completion, or
-    the rendered chat. Raises ConfigError for settings that cannot work with this model.
+    the rendered chat. With `chosen_only`, a pair's rejected side is only there to be shown, and has
+    no say in how the chosen side is cut. Raises ConfigError for settings that cannot work with
+    this model.
     """
 
     def __init__(
@@ -43,12 +48,14 @@ class Encoder(RowEncoder):
         protocol: ProtocolConfig,
         purpose: Purpose,
         offsets: bool = False,
+        chosen_only: bool = False,
     ) -> None:
         tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
         if offsets and tokenizer is not None and not tokenizer.has_offsets:
             raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")
         self._vocabulary, self._data, self._protocol = vocabulary, data, protocol
         self._purpose, self._offsets, self._tokenizer = purpose, offsets, tokenizer
+        self._chosen_only = chosen_only
         self._settings = resolve_settings(data, protocol, purpose, vocabulary.context, tokenizer)
         self._reader = RecordReader(data)
         self._texts = (
@@ -199,6 +206,8 @@ class Encoder(RowEncoder):
         head = self._settings.reopening if record.is_document else self._tokenizer.head
         has_head = all(part.tokens[: len(head)].tolist() == head for part in record.sides)
         for part in record.sides:
+            if record.is_document:
+                has_head = part.tokens[: len(head)].tolist() == head
             part.head = len(head) if has_head else 0
             if (eos := self._tokenizer.eos) is not None:
                 part.stops = tuple((part.targets & (part.tokens == eos)).nonzero()[0][-1:])
@@ -207,10 +216,24 @@ class Encoder(RowEncoder):
     def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
         for part in uncut:
             self._check(record, part)
+        flags = record.flags
+        if record.unread:
+            flag_token_lists(record, uncut)
+        if "undesirable" in flags and self._purpose != "score":
+            # Nothing else is worth reporting of a row that is left out.
+            for rule in flags.keys() - {"undesirable"}:
+                del flags[rule]
+            return [self._shown(record, _without_targets(part), "right") for part in uncut]
         if isinstance(record, TextRecord):
-            parts = [self._document(uncut[0], record.flags)]
+            parts = [self._document(uncut[0], flags)]
+        elif isinstance(record, TokenRecord) and record.is_document:
+            parts = [_packed([self._token_document(part, flags) for part in uncut], uncut)]
+        elif self._chosen_only and record.shape == "pair":
+            parts = self._fitted([uncut[0]], self._limit(record), self._settings.truncate, flags)
+            if len(uncut) > 1:
+                parts.append(self._shown(record, uncut[1], self._settings.truncate))
         else:
-            parts = self._fitted(record, uncut)
+            parts = self._fitted(uncut, self._limit(record), self._settings.truncate, flags)
         if not any(part.num_targets for part in parts):
             had_some = any(part.targets.any() for part in uncut)
             cause = "no target is left within the limit" if had_some else "nothing is a target"
@@ -239,17 +262,57 @@ class Encoder(RowEncoder):
         windows = lay_out(layout, length, settings.window, settings.stride, len(settings.reopening))
         return self._builder.cut(uncut, windows, settings.reopening)
 
-    def _fitted(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
-        settings, limit = self._settings, self._settings.max_length
-        if isinstance(record, TokenRecord):
-            limit = settings.max_ids
-            if record.is_document and settings.truncate == "left" and self._protocol.window:
-                limit = settings.window + 1
+    def _token_document(self, uncut: TokenizedSequence, flags: dict[str, str]) -> Part:
+        """As with text, `protocol.window` makes windows of what an explicit cut leaves."""
+        settings = self._settings
+        if self._protocol.window is None:
+            return self._fitted([uncut], settings.max_ids, settings.truncate, flags)[0]
+        if not (settings.cuts_text and settings.max_ids and len(uncut.tokens) > settings.max_ids):
+            return self._fitted([uncut], settings.window + 1, "left", flags)[0]
+        end = fit([uncut], settings.max_ids, settings.truncate, None, flags)[0][0].end
+        kept = replace(uncut, tokens=uncut.tokens[:end], targets=uncut.targets[:end], stops=())
+        (part,) = self._fitted([kept], settings.window + 1, "left", {})
+        part.kept = np.flatnonzero(uncut.targets) < end
+        return part
+
+    def _limit(self, record: Record) -> int | None:
+        settings = self._settings
+        return settings.max_ids if isinstance(record, TokenRecord) else settings.max_length
+
+    def _shown(self, record: Record, uncut: TokenizedSequence, truncate: str) -> Part:
+        """A part that nothing learns from, so that its length is no fault of the record."""
+        try:
+            return self._fitted([uncut], self._limit(record), truncate, {})[0]
+        except BadRecord:
+            return self._fitted([uncut], self._limit(record), "right", {})[0]
+
+    def _fitted(
+        self, uncut: list[TokenizedSequence], limit: int | None, cut: str, flags: dict[str, str]
+    ) -> list[Part]:
         if limit is None or all(len(part.tokens) <= limit for part in uncut):
             return [self._builder.whole(part) for part in uncut]
-        windows = fit(uncut, limit, settings.truncate, self._protocol.stride, record.flags)
+        windows = fit(uncut, limit, cut, self._protocol.stride, flags)
         head = uncut[0].tokens[: uncut[0].head]
         return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+
+
+def _without_targets(part: TokenizedSequence) -> TokenizedSequence:
+    return TokenizedSequence(part.tokens, np.zeros_like(part.targets), part.text)
+
+
+def _packed(documents: list[Part], uncut: list[TokenizedSequence]) -> Part:
+    """A packed row's documents as one part. Each stays an example, so none attends to another."""
+    if len(documents) == 1:
+        return documents[0]
+    examples = [example for document in documents for example in document.examples]
+    part = Part([example for example in examples if example.num_targets] or examples[:1])
+    if any(document.kept is not None for document in documents):
+        kept = [
+            whole.targets[whole.targets] if document.kept is None else document.kept
+            for document, whole in zip(documents, uncut, strict=True)
+        ]
+        part.kept = np.concatenate(kept)
+    return part
 
 
 def _chat_parts(

@@ -5,12 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtool.config import DataConfig
+from seqtool.config import Columns, DataConfig
 from seqtool.data.cells import TableCells
 from seqtool.data.columns import lookup
 from seqtool.data.readers import read_rows
-from seqtool.types import Row
-from tests.data.tools import chatml, encode, encoder, rows, spelled
+from seqtool.data.records.shapes import RecordReader
+from seqtool.data.records.unread import column_use
+from seqtool.data.tokenize.encoder import Encoder
+from seqtool.types import Row, TokenizerInfo
+from tests.data.tools import chatml, encode, encoder, protocol, rows, spelled, windows
 
 START = "<|endoftext|>"
 
@@ -56,7 +59,7 @@ def test_label(label, expected):
     [
         ({"txt": "a"}, "Did you mean 'text'"),
         ({}, "no keys"),
-        ({"prompt": "a", "response": "b"}, "data.columns.completion=<key>"),
+        ({"prompt": "a", "response": "b"}, "data.columns.completion=response"),
         ({"text": None}, "null under 'text'"),
         ({"text": 7}, "'text' must be text, not a number"),
         ({"Text": "a", "TEXT": "b"}, "could each be 'text'"),
@@ -270,6 +273,13 @@ json_values = st.recursive(
         "input_ids labels attention_mask",
         "input_ids action_mask action_log_probs",
         "prompt_ids completion_ids",
+        "input_ids position_ids attention_mask",
+        "input_ids seq_lengths cu_seqlens segment_ids",
+        "input_ids action_mask loss_mask",
+        "prompt completion label kto_tag context weights",
+        "messages chat_template_kwargs history scores",
+        "input preferred_output non_preferred_output",
+        "question answer choices dialog ids",
     ],
 )
 @given(data=st.data())
@@ -277,6 +287,8 @@ def test_no_value_raises(keys, data):
     records = [{key: data.draw(json_values) for key in keys.split()} for _ in range(2)]
     for result in encoder(chatml).encode(rows(records)):
         assert bool(result.error) != bool(result.parts)
+        read, unread = column_use(result.row.fields, Columns())
+        assert not {*read} & {*unread}
 
 
 def test_what_a_record_has_no_place_for_is_never_passed_over():
@@ -302,3 +314,160 @@ def test_many_chats_keep_their_order_around_bad_ones():
     for index, result in enumerate(encoder(chatml).encode(rows(records))):
         expected = "the chat has no messages" if index in bad else f"{index}<|im_end|>"
         assert (result.error or spelled(result, chatml)[0][1]) == expected
+
+
+@pytest.mark.parametrize("columns", [{}, {"completion": "response"}])
+@pytest.mark.parametrize("who", ["baker", "pilot"])
+def test_dollys_context_is_part_of_the_prompt(columns, who):
+    context = f"The {who} left a note."
+    record = {"instruction": "Who left the note?", "context": context, "response": "The baker."}
+    result = encode(record, columns=columns)
+    assert spelled(result) == [(f"Who left the note?\n\n{context}\n\n", "The baker.")]
+    assert result.flags == {}
+    assert spelled(encode({**record, "context": ""})) == [("Who left the note?\n\n", "The baker.")]
+
+
+def test_dollys_names_do_not_compete_with_a_standard_shape():
+    record = {"instruction": "Q", "response": "A"}
+    assert encode({**record, "text": "Q A"}).shape == "text"
+    assert encode({**record, "conversations": SHAREGPT[:2]}, chatml).shape == "chat"
+    assert spelled(encode({**record, "output": "B"})) == [("Q\n\n", "B")]
+
+
+SIDES = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
+NESTED_PAIR = {
+    "input": {"messages": [user("Ready?")]},
+    "preferred_output": [reply("Yes.")],
+    "non_preferred_output": [reply("Go away.")],
+}
+
+
+@pytest.mark.parametrize(
+    "columns", [{}, SIDES, {**SIDES, "prompt": "input"}, {**SIDES, "messages": "input.messages"}]
+)
+def test_a_nested_pair_is_read_with_its_prompt(columns):
+    flat = {"prompt": [user("Ready?")], "chosen": "Yes.", "rejected": "Go away."}
+    expected = spelled(encode(flat, chatml), chatml)
+    table = TableCells({key: json.dumps(value) for key, value in NESTED_PAIR.items()})
+    for record in (NESTED_PAIR, table):
+        result = encode(record, chatml, columns=columns)
+        assert (result.shape, spelled(result, chatml), result.flags) == ("pair", expected, {})
+    request = {**NESTED_PAIR["input"], "tools": [{"name": "f"}]}
+    with_tools = encode({**NESTED_PAIR, "input": request}, chatml, columns=columns)
+    assert set(with_tools.flags) == {"dropped-tools"}  # they reached this template, which has none
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [
+        ({"enable_thinking": False}, {"enable_thinking": False}),
+        ('{"enable_thinking": false}', {"enable_thinking": False}),
+        ({"enable_thinking": None, "effort": "low"}, {"effort": "low"}),
+        ({}, None),
+        ("", None),
+    ],
+)
+@pytest.mark.parametrize("record", [{"messages": HISTORY[:2]}, WHOLE])
+def test_a_rows_template_arguments_are_passed_on(record, given, passed):
+    (row,) = rows([{**record, "chat_template_kwargs": given}])
+    sides = RecordReader(DataConfig()).read(row).sides
+    assert [side.template_args for side in sides] == [passed] * len(record)
+
+
+def test_template_arguments_are_an_object():
+    record = {"messages": HISTORY[:2], "chat_template_kwargs": [1]}
+    assert "'chat_template_kwargs' must be an object" in encode(record, chatml).error
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"text": [" b", " c"], "label": ["A", "B"]},
+        [{"Text": " b", "label": "A"}, {"Text": " c", "label": "B"}],
+        '{"text": [" b", " c"]}',
+    ],
+)
+def test_nested_names_give_a_groups_columns(choices):
+    record = {"question": {"stem": "A"}, "choices": choices, "meta": {"key": {"gold": 1}}}
+    named = {"prompt": "question.stem", "completions": "choices.text", "label": "meta.key.gold"}
+    result = encode(record, columns=named)
+    assert (spelled(result), result.label, result.flags) == ([("A", " b"), ("A", " c")], 1, {})
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "Hi"},
+        {"prompt": "A", "completion": " b"},
+        {"prompt": "A", "chosen": " b", "rejected": " c"},
+        {"messages": HISTORY[:2], "system": "Be brief", "tools": [{"name": "f"}]},
+        {"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]},
+    ],
+)
+def test_nested_names_work_in_every_column_key(record):
+    nested = encode({"labels": [record]}, chatml, columns={k: f"labels.0.{k}" for k in record})
+    flat = encode(record, chatml)
+    assert (spelled(nested, chatml), nested.flags) == (spelled(flat, chatml), flat.flags)
+
+
+def test_a_nested_name_that_is_missing_or_null():
+    named = {"text": "doc.bdy"}
+    assert "Did you mean 'doc.body'" in encode({"doc": {"body": "a"}}, columns=named).error
+    assert "null under 'doc.bdy'" in encode({"doc": {"bdy": None}}, columns=named).error
+
+
+def test_lookup_reaches_inside_cells():
+    fields = {"a.b": 1, "a": {"b": 2, "C": {"d.e": 0}}, "list": [{"x": 3}, {"x": 4}], "s": "text"}
+    found = {"a.b": 1, "A.c.d.e": 0, "list.x": [3, 4], "list.1.x": 4}
+    assert {name: lookup(fields, name) for name in found} == found
+    assert [lookup(fields, name) for name in ("a.z", "list.2", "list.y", "s.0")] == [None] * 4
+
+
+@pytest.mark.parametrize("cell", [str(reply("a")), str({"name": "n", "from": "gpt", "value": "a"})])
+def test_a_message_written_as_a_python_dict_is_flagged(cell):
+    for record in (
+        TableCells(prompt="Q\n", completion=cell),
+        TableCells(prompt=cell, completion=" A"),
+        TableCells(prompt=json.dumps([user("Q")]), completion=cell),
+        TableCells(chosen=cell, rejected=cell.replace("'a'", "'b'")),
+        TableCells(instruction="Q", output=cell),
+        TableCells(text=f"[{cell}]"),
+        {"prompt": "Q\n", "completions": ["A", cell]},
+    ):
+        assert "literal-messages" in encode(record, chatml).flags
+
+
+@pytest.mark.parametrize("cell", ['{"from": "Oslo", "to": "Rome"}', "{'role': 'cook'}"])
+def test_other_objects_are_plain_text(cell):
+    result = encode(TableCells(prompt="Q\n", completion=cell))
+    assert (spelled(result), result.flags) == ([("Q\n", cell)], {})
+
+
+def test_a_named_list_of_strings_is_a_dialogue():
+    result = encode({"dialog": ["Hi", "Hello"]}, chatml, columns={"messages": "dialog"})
+    assert spelled(result, chatml) == spelled(encode({"messages": HISTORY[:2]}, chatml), chatml)
+
+
+def test_a_named_mask_picks_a_chats_replies():
+    def masked(mask):
+        record = {"messages": [*HISTORY, reply("Blue")], "keep": mask}
+        return encode(record, chatml, columns={"loss_mask": "keep"})
+
+    for result in (masked([0, 0, 0, 1]), masked([False, True])):
+        assert (spelled(result, chatml)[0][1], result.flags) == ("Blue<|im_end|>", {})
+    assert "3 entries for 4 messages" in masked([0, 1, 1]).error
+
+
+@pytest.mark.parametrize("truncate", ["left", "right", "error"])
+def test_the_side_that_sft_does_not_use_has_no_say_in_the_cut(truncate):
+    prompt = list(range(10))
+    pair = {"prompt": prompt, "chosen": [20, 21], "rejected": list(range(30, 60))}
+    data = DataConfig(max_length=16, truncate=truncate)
+    sft = Encoder(TokenizerInfo(None, 100, 64), data, protocol(), "train", chosen_only=True)
+    (result,) = sft.encode(rows([pair]))
+    chosen, rejected = result.parts
+    assert (windows(chosen), result.flags) == ([([*prompt, 20, 21], [20, 21])], {})
+    assert rejected.num_targets == (30 if truncate == "left" else 6)
+    assert max(len(example.tokens) for example in rejected.examples) == 16
+    (swapped,) = sft.encode(rows([{**pair, "chosen": pair["rejected"], "rejected": [20]}]))
+    assert "truncated" in swapped.flags

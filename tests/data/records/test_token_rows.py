@@ -126,7 +126,7 @@ def test_special_token_flags():
     assert encode({"input_ids": [5, 6, 50256]}, gpt2, "train").flags == {}
 
 
-@pytest.mark.parametrize("key", ["loss_mask", "completion_mask", "Assistant_Masks"])
+@pytest.mark.parametrize("key", ["loss_mask", "completion_mask", "Assistant_Masks", "label_mask"])
 def test_a_mask_counts_under_each_of_its_names(key):
     def scored(record):
         return [part.target_ids().tolist() for part in encode(record).parts]
@@ -147,3 +147,40 @@ def test_two_names_for_a_mask_need_a_choice():
     assert "data.columns.loss_mask" in encode(record).error
     (part,) = encode(record, columns={"loss_mask": "assistant_masks"}).parts
     assert part.target_ids().tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("key", "agrees", "contradicts"),
+    [
+        ("loss_mask", [0, 0, 0, 0, 1, 1, 0], [0, 0, 0, 0, 0, 1, 0]),
+        ("completion_mask", [1, 1, 0], [0, 1, 0]),
+        ("labels", [-100] * 4 + [7, 8, -100], [-100] * 3 + [6, 7, 8, -100]),
+    ],
+)
+def test_a_rollouts_other_masks_must_agree_with_its_actions(key, agrees, contradicts):
+    result = encode({**ROLLOUT, key: agrees}, None)
+    assert (windows(result.parts[0]), result.flags) == ([([5, 6, 7, 8], [7, 8])], {})
+    assert "mark different tokens" in encode({**ROLLOUT, key: contradicts}, None).error
+    group = {name: [value, value] for name, value in ROLLOUT.items()}
+    assert "mark different tokens" in encode({**group, key: [agrees, contradicts]}, None).error
+
+
+def test_a_response_mask_covers_the_last_tokens():
+    for record in ({"input_ids": [5, 6, 7]}, {"prompt_ids": [5], "completion_ids": [6, 7]}):
+        result = encode({**record, "response_mask": [0, 1]}, None)
+        assert (windows(result.parts[0]), result.flags) == ([([5, 6, 7], [7])], {})
+    both = {**record, "response_mask": [0, 1], "loss_mask": [1, 1]}
+    assert "mark different tokens" in encode(both, None).error
+
+
+def test_the_protocols_window_takes_effect_in_training():
+    def trained(**settings):
+        return encode({"input_ids": list(range(9))}, None, "train", protocol(window=4), **settings)
+
+    first = ([0, 1, 2, 3, 4], [1, 2, 3, 4])
+    assert windows(trained().parts[0]) == [first, ([4, 5, 6, 7, 8], [5, 6, 7, 8])]
+    assert trained(context=5).parts[0].num_targets == 8
+    (cut,) = trained(max_length=7).parts
+    assert windows(cut) == [first, ([4, 5, 6], [5, 6])]
+    assert cut.kept.tolist() == [True] * 6 + [False] * 2
+    assert "over data.max_length=7" in trained(max_length=7, truncate="error").error

@@ -1,0 +1,254 @@
+"""Which of a row's columns its shape reads, and which of the others look as if it should."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, Literal
+
+from seqtool.config import Columns
+from seqtool.data.cells import TableCells, holds_ids, is_nested, optional, spells_messages
+from seqtool.data.columns import (
+    BOUND_KEYS,
+    FORMS,
+    MASK_KEYS,
+    PAIR_PROMPTS,
+    PROMPT_LIKE,
+    REQUIRED,
+    ColumnMap,
+    Layout,
+    fold,
+    opened,
+    token_cells,
+)
+from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
+from seqtool.data.records.token_rows import ROLLOUT_KEYS, is_token_side
+from seqtool.data.records.verdicts import VERDICT_KEYS, has_reply
+from seqtool.errors import BadRecord
+from seqtool.types import NotRead, TokenizedSequence
+
+# What a record's cells turn out to hold, which its keys alone do not tell.
+Content = Literal["text", "messages", "ids", "rollout"]
+Names = tuple[str, ...]
+
+_CHAT_KEYS = ("system", "tools", "images", "chat_template_kwargs")
+# Numbers under such a name are meant to steer the loss, however many of them there are.
+_STEERS = re.compile(rf"mask|weight|(?<![a-z])(loss|train)(?![a-z])|^({'|'.join(BOUND_KEYS)})$")
+_SCALARS = frozenset({int, float, bool, NotRead})
+_MOST_TAGS = 8
+
+
+def column_use(fields: Mapping[str, Any], columns: Columns) -> tuple[Names, Names]:
+    """The names of the row's columns that are read, and of those that are not. Null is neither."""
+    column_map = _column_map(tuple(vars(columns).values()))
+    try:
+        layout, cells, _ = column_map.read(fields)
+    except BadRecord:
+        return (), tuple(str(key) for key, value in fields.items() if value is not None)
+    content = _content(layout, cells, isinstance(fields, TableCells))
+    return _use(layout, content, columns.loss_mask is not None, columns.id)
+
+
+@lru_cache(maxsize=16)
+def _column_map(names: tuple[str | None, ...]) -> ColumnMap:
+    return ColumnMap(Columns(*names))
+
+
+def _content(layout: Layout, cells: dict[str, Any], is_table: bool) -> Content:
+    """What reading the record would find, from a glance at its cells."""
+    form = layout.form
+    if form in ("input_ids", "tokens"):
+        return "ids" if optional(cells, "action_mask") is None else "rollout"
+    if form == "text":
+        return "text"
+    if form in ("chat", "sharegpt") or (
+        form == "pair" and _prompt_key(layout) in PAIR_PROMPTS[1:3]
+    ):
+        return "messages"
+    prompt, side = cells.get("prompt"), cells[FORMS[form][-1]]
+    has_ids = not isinstance(prompt, str) and holds_ids(opened(prompt))
+    if form == "prompt_ids" or has_ids or is_token_side(side):
+        return "ids"
+    if form == "group" and isinstance(sides := opened(side), list) and sides:
+        side = sides[0]
+    plain = (c is None or isinstance(c, str) for c in (prompt, side))
+    spelled = is_table and (spells_messages(prompt) or spells_messages(side))
+    return "text" if all(plain) and not spelled else "messages"
+
+
+def _prompt_key(layout: Layout) -> str | None:
+    return next((key for key in PAIR_PROMPTS if key in layout.names), None)
+
+
+@lru_cache(maxsize=256)
+def _use(
+    layout: Layout, content: Content, names_mask: bool, id_name: str | None
+) -> tuple[Names, Names]:
+    form = layout.form
+    keys: set[str | None] = {*FORMS[form]}
+    if form == "pair":
+        keys.add(_prompt_key(layout))
+    if "instruction" in keys:
+        keys |= {"system", "input", "context"}
+    if has_reply(layout):
+        keys |= {*VERDICT_KEYS}
+    if form == "group":
+        keys.add("label")
+    if content == "messages":
+        keys |= {*_CHAT_KEYS}
+        if names_mask and form in ("chat", "sharegpt"):
+            keys.add("loss_mask")
+    elif content == "rollout":
+        keys |= {*ROLLOUT_KEYS}
+    elif form in ("input_ids", "tokens"):
+        keys |= {*MASK_KEYS, *BOUND_KEYS, "action_mask"}
+    elif content == "ids" and keys & {"prompt", "prompt_ids"}:
+        keys |= {"loss_mask", "action_mask", "prompt_mask", "attention_mask"}
+    read = {name for key, name in layout.names.items() if key in keys}
+    read |= {name for name in layout.keys if fold(name) == fold(id_name or "id")}
+    return (
+        tuple(name for name in layout.keys if name in read),
+        tuple(name for name in layout.keys if name not in read),
+    )
+
+
+def flag_unread(
+    record: Record,
+    layout: Layout,
+    cells: dict[str, Any],
+    fields: Mapping[str, Any],
+    columns: Columns,
+) -> None:
+    """Flag a context that is left out, and a list that lines up with the turns or the ids."""
+    content: Content = "messages" if isinstance(record, ChatRecord) else "text"
+    if is_ids := isinstance(record, TokenRecord):
+        content = _content(layout, cells, False)
+    unread = _use(layout, content, columns.loss_mask is not None, columns.id)[1]
+    if isinstance(record, PromptRecord | ChatRecord):
+        for name in _contexts(layout, unread):
+            if _is_left_out(fields[name], record):
+                record.flags.setdefault("dropped-content", f"{name!r} is not in the prompt")
+    others = [(name, fields[name]) for name in unread if _may_be_list(fields[name])]
+    if is_ids and layout.form == "pair":
+        others += _other_keys_of_sides(cells)
+    for name, values in _lists(others):
+        _note_list(record, cells, name, values, name == columns.loss_mask)
+
+
+@lru_cache(maxsize=256)
+def _contexts(layout: Layout, unread: Names) -> Names:
+    """The columns that read like a part of the prompt."""
+    if layout.form == "text":
+        return ()
+    is_implicit = layout.form == "pair" and _prompt_key(layout) is None
+    wanted = ("history", *(PROMPT_LIKE if is_implicit else ("input", "context")))
+    names = [name for name in unread if fold(name) in wanted]
+    # Alpaca's context is read only if it is text, so it is looked for in the prompt all the same.
+    return tuple(dict.fromkeys([*names, *filter(None, [layout.names.get("context")])]))
+
+
+def _is_left_out(value: Any, record: PromptRecord | ChatRecord) -> bool:
+    if not isinstance(value, str):
+        return value is NotRead.CELL or (isinstance(value, list | dict) and bool(value))
+    if isinstance(record, PromptRecord):
+        texts = [record.prompt + record.sides[0]]
+    else:
+        side = record.sides[0]
+        texts = [str(side.system), *(str(message["content"]) for message in side.messages)]
+    return value != "[]" and not any(value.strip() in text for text in texts)
+
+
+def _may_be_list(value: Any) -> bool:
+    """A quick test, since most rows have metadata, and nearly all of that is a word or a number."""
+    return value.startswith(("[", "{")) if isinstance(value, str) else type(value) not in _SCALARS
+
+
+def _other_keys_of_sides(cells: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key in FORMS["pair"]:
+        if is_token_side(side := cells[key]):
+            read = token_cells(side).values()
+            for name, value in side.items():
+                if not any(value is cell for cell in read):
+                    yield f"{key}.{name}", value
+
+
+def _lists(cells: Iterable[tuple[str, Any]], depth: int = 2) -> Iterator[tuple[str, Any]]:
+    """The lists among `cells` and inside their objects."""
+    for name, cell in cells:
+        # Python's own spelling of a list of booleans is JSON once it is in lower case.
+        value = opened(cell.lower() if isinstance(cell, str) and cell[:1] == "[" else cell)
+        if isinstance(value, list | tuple) and value:
+            yield str(name), value
+        elif isinstance(value, Mapping) and depth:
+            yield from _lists(((f"{name}.{key}", item) for key, item in value.items()), depth - 1)
+
+
+def _note_list(record: Record, cells: dict[str, Any], name: str, values: Any, named: bool) -> None:
+    key = fold(name).rpartition(".")[2]
+    numeric = _is_numeric(values)
+    if _is_harmless(key, values) or not (numeric or _is_annotation(values)):
+        return
+    lengths = {len(values), len(values[0])} if numeric and is_nested(values) else {len(values)}
+    sides = 1 if isinstance(record, TextRecord) else len(record.sides)
+    if record.shape in ("group", "pair") and sides == len(values):
+        # A reward for each completion is metadata, but a verdict on each is a label.
+        if (key == "labels" and numeric) or isinstance(values[0], bool):
+            _flag(record, f"{name!r} has a label for each completion, and is not read")
+        lengths = {len(values[0])} if numeric and is_nested(values) else set()
+    for what, count in _counts(record, cells):
+        if count > 1 and count in lengths:
+            _flag(record, f"{name!r} has an entry for each of {count} {what}, and is not read")
+    if numeric and (named or _STEERS.search(key)):
+        _flag(record, f"{name!r} is not read in a {record.shape} record")
+    record.unread = {**(record.unread or {}), name: lengths}
+
+
+def flag_token_lists(record: Record, parts: Iterable[TokenizedSequence]) -> None:
+    """Once a record is tokenised, flag an unread list with an entry for each token or target."""
+    for part in parts:
+        total, targets = len(part.tokens), int(part.targets.sum())
+        # Another tool's tokens may lack the start and stop tokens that were added here.
+        counts = {total, total - part.added, total - part.added - len(part.stops), targets}
+        for name, lengths in (record.unread or {}).items():
+            if (count := max(counts & lengths, default=0)) > 2:
+                _flag(record, f"{name!r} has an entry for each of {count} tokens, and is not read")
+
+
+def _flag(record: Record, detail: str) -> None:
+    record.flags.setdefault("unread-column", detail)
+
+
+def _counts(record: Record, cells: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    if isinstance(record, ChatRecord):
+        for side in record.sides:
+            roles = [message["role"] for message in side.messages]
+            yield "messages", len(roles)
+            yield "messages", len(roles) - roles.count("system")
+            yield "replies", roles.count("assistant")
+    elif isinstance(record, TokenRecord):
+        # As the file has them, with their padding.
+        for key in ("input_ids", "tokens", "action_mask", "completion_ids", "completion"):
+            if isinstance(ids := opened(cells.get(key)), list) and ids:
+                yield "tokens", len(ids[0] if is_nested(ids) else ids)
+
+
+def _is_numeric(value: Any, depth: int = 3) -> bool:
+    """Numbers or booleans, perhaps in lists or objects. The first entry speaks for the others."""
+    if isinstance(value, list | tuple | Mapping):
+        entries = value.values() if isinstance(value, Mapping) else value
+        first = next((entry for entry in entries if entry is not None), None)
+        return depth > 0 and _is_numeric(first, depth - 1)
+    return isinstance(value, int | float)
+
+
+def _is_annotation(values: list[Any]) -> bool:
+    """Tags are few and differ, so as many of them as there are turns is a coincidence."""
+    return len(values) > _MOST_TAGS or len(set(map(str, values))) < len(values)
+
+
+def _is_harmless(key: str, values: list[Any]) -> bool:
+    """Another shape of the same record, or what a tokenizer adds without saying anything by it."""
+    if key in ("attention_mask", "token_type_ids"):
+        return values.count(int(key == "attention_mask")) == len(values)
+    return key in REQUIRED and key != "masks"

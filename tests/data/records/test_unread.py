@@ -1,0 +1,134 @@
+import json
+
+import pytest
+
+from seqtool.audit.rules import record_faults
+from seqtool.config import Columns
+from seqtool.data.cells import TableCells
+from seqtool.data.records.unread import column_use
+from seqtool.types import NotRead
+from tests.data.tools import chatml, encode
+
+TURNS = [{"role": role, "content": "Hi"} for role in ("user", "assistant") * 2]
+CHAT = {"messages": TURNS}
+IDS = {"input_ids": [5, 6, 7, 8]}
+PLAIN = {"prompt": "One two", "completion": " three four five"}
+GROUP = {"prompt": "One", "completions": [" two", " six"]}
+METADATA = {
+    "source": "web",
+    "lang": "en",
+    "score": 0.5,
+    "weight": 2,
+    "note": "[draft]",
+    "empty": [],
+    "tags": ["a", "b", "c", "d"],
+    "meta": {"year": 2020, "authors": ["A", "B"]},
+    "embedding": [0.1] * 64,
+    "ratings": [5],
+    "masked_text": NotRead.CELL,
+}
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "cell"),
+    [
+        (IDS, "keep", [0, 0, 1, 1]),
+        (IDS, "mask", [True, True, False, False]),
+        (IDS, "advantages", [None, 0.5, 0.5]),
+        (IDS, "roles", ["user", "user", "bot", "bot"]),
+        (IDS, "loss_spans", [[2, 4]]),
+        (IDS, "extra", {"keep": [0, 0, 1, 1]}),
+        ({**IDS, "attention_mask": [0, 1, 1, 1]}, "keep", [0, 0, 1, 1]),
+        ({**IDS, "loss_mask": [0, 1, 1, 1]}, "completion_mask", [0, 0, 1, 1]),
+        ({**IDS, "action_mask": [1, 1]}, "values", [0.1, 0.2]),
+        ({**IDS, "action_mask": [1, 1]}, "seq_lengths", [1, 1, 2]),
+        ({"prompt_ids": [5], "completion_ids": [6, 7]}, "labels", [-100, -100, 7]),
+        ({"prompt_ids": [5], "completion_ids": [[6, 7], [8]]}, "keep", [[0, 1], [1]]),
+        (CHAT, "keep", [0, 0, 0, 1]),
+        (CHAT, "keep", "[False, True]"),
+        (CHAT, "loss_mask", [0, 0, 0, 1]),
+        (CHAT, "label", [False, True]),
+        (CHAT, "notes", [{"good": False}, {"good": True}]),
+        ({"messages": TURNS[:2]}, "turn_weights", [0]),
+        ({"text": "One two three"}, "keep", [0, 1, 1]),
+        ({"text": "One two three"}, "loss_mask", [0, 1]),
+        (PLAIN, "keep", [0, 0, 0, 1, 1]),
+        (GROUP, "labels", [True, False]),
+    ],
+)
+def test_an_unread_list_that_lines_up_is_flagged(record, name, cell):
+    result = encode({**record, name: cell}, chatml)
+    assert list(result.flags) == ["unread-column"]
+    assert f"'{name}" in result.flags["unread-column"]
+
+
+def test_so_is_one_inside_a_side_or_beside_a_nested_column():
+    side = {**IDS, "keep": [0, 0, 1, 1]}
+    pair = encode({"chosen": side, "rejected": {"input_ids": [5, 6]}})
+    assert "'chosen.keep'" in pair.flags["unread-column"]
+    nested = encode({"row": side}, columns={"input_ids": "row.input_ids"})
+    assert "'row.keep'" in nested.flags["unread-column"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "One two three four"},
+        PLAIN,
+        CHAT,
+        {**GROUP, "rewards": [1, 0]},
+        {**IDS, "attention_mask": [1] * 4, "token_type_ids": [0] * 4, "tokens": list("aabb")},
+        {"prompt_ids": [5], "completion_ids": [[6, 7], [8, 9]], "rewards": [1, 0]},
+    ],
+)
+def test_metadata_raises_no_alarm(record):
+    assert encode({**record, **METADATA}, chatml).flags == {}
+
+
+def test_a_context_that_the_model_never_sees_is_flagged():
+    def flags(record, **columns):
+        return list(encode(record, chatml, columns=columns).flags)
+
+    dolly = {"instruction": "Who?\n", "context": "The baker left.", "response": "He."}
+    sides = {"question": "Who?", "a": "He did", "b": "She did"}
+    assert flags(dolly, prompt="instruction", completion="response") == ["dropped-content"]
+    assert flags({**dolly, "context": ["The baker left."]}) == ["dropped-content"]
+    assert flags(sides, chosen="a", rejected="b") == ["dropped-content"]
+    assert flags({**PLAIN, "input": "zero"}) == ["dropped-content"]
+    assert flags({**CHAT, "history": [["Yo", "Hey"]]}) == ["dropped-content"]
+    assert flags({**PLAIN, "context": "One", "input": ""}) == flags({**CHAT, "input": "Hi"}) == []
+
+
+def test_an_unread_column_does_not_make_an_empty_side_an_error():
+    pair = {"prompt": "Q", "chosen": "", "rejected": " a", "weights": [1]}
+    assert record_faults(encode(pair, purpose="eval")).keys() == {"empty-side", "unread-column"}
+
+
+@pytest.mark.parametrize(
+    ("read", "unread"),
+    [
+        ({"Text": "a", "id": 1}, {"label": 0, "system": "s", "blob": NotRead.CELL}),
+        ({**PLAIN, "label": True}, {"system": "s", "loss_mask": [1], "context": "c"}),
+        ({"prompt": [5], "completion": [6], "loss_mask": [1]}, {"tools": [], "labels": [6]}),
+        ({"prompt": TURNS[:1], "completion": "a", "system": "s"}, {"loss_mask": [1]}),
+        ({"instruction": "a", "context": "b", "response": "c"}, {"category": "qa"}),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"label": 1, "instruction": "d"}),
+        ({"chosen": IDS, "rejected": IDS}, {"loss_mask": [1]}),
+        ({**CHAT, "tools": [], "chat_template_kwargs": {}}, {"loss_mask": [1], "prompt": "a"}),
+        ({**IDS, "labels": [], "seq_lengths": []}, {"prompt_mask": [], "action_log_probs": []}),
+        ({**IDS, "action_mask": [1], "action_log_probs": [0]}, {"seq_lengths": [4]}),
+        ({}, {"sentence": "a"}),
+    ],
+)
+def test_column_use_goes_by_the_rows_shape(read, unread):
+    used, unused = column_use({**unread, **read, "absent": None}, Columns())
+    assert ({*used}, {*unused}) == ({*read}, {*unread})
+
+
+def test_column_use_of_named_nested_and_json_cells():
+    fields = {"n": 1, "question": "Q", "choices": {"text": ["a"], "label": ["A"]}}
+    named = Columns(prompt="question", completions="choices.text", id="n")
+    assert column_use(fields, named) == (("question", "choices.text", "n"), ("choices.label",))
+    table = TableCells(prompt=json.dumps(TURNS[:1]), completion="a", system="s")
+    assert column_use(table, Columns())[1] == ()
+    assert column_use(dict(table), Columns())[1] == ("system",)
