@@ -79,7 +79,10 @@ def advice(
             if changes and would_read(replace(columns, **changes)):
                 slips = (misspelt(fold(name), {key} - {name}) for key, name in changes.items())
                 settings = " ".join(setting(key, changes[key]) for key in _WORDS if key in changes)
-                return f"{next(filter(None, slips), '')} To read it, set {settings}"
+                # More often than not, a record with half of a shape has lost the other half.
+                is_half = fold(changes.get("text")) in KNOWN_KEYS
+                what = f"{changes['text']!r} alone" if is_half else "it"
+                return f"{next(filter(None, slips), '')} To read {what}, set {settings}"
     return _SHAPELESS
 
 

@@ -81,6 +81,12 @@ def test_settings_that_are_given_stand_unless_they_name_nothing():
     assert wrong.endswith(" set data.columns.text=instruction") and "Did you mean" not in wrong
 
 
+def test_half_of_a_shape_can_only_be_read_alone():
+    message = refusal([{"prompt": "Q?", "label": True}])
+    assert "no 'completion'" in message
+    assert message.endswith("To read 'prompt' alone, set data.columns.text=prompt")
+
+
 def test_a_name_with_a_space_is_quoted():
     message = refusal([{"my text": "It fell."}])
     assert shlex.split(message.rpartition(" set ")[2]) == ['data.columns.text="my text"']
