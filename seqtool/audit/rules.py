@@ -20,9 +20,7 @@ _COLLATE = "Fix the collate function. If it is seqtool's own, please report this
 _EXPORT = "Export these rows again with score-logprobs score.hidden_states=true."
 
 RULES = {
-    "bad-record": Rule(
-        "error", "Fix or remove these rows. The other commands skip them with data.on_error=skip."
-    ),
+    "bad-record": Rule("error", "Fix or remove these rows."),
     "no-targets": Rule(
         "error",
         "Nothing in these rows is scored. Remove them or, if a cut took their targets, raise "

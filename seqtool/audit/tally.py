@@ -14,9 +14,12 @@ import xxhash
 from seqtool.audit.invariants import Fault
 from seqtool.audit.rules import RULES, RuleSet, record_faults
 from seqtool.audit.view import Member, View, members_of, show_record
+from seqtool.config import Columns
+from seqtool.data.records.unread import column_use
 from seqtool.types import EncodedRecord, Example, Row
 
 _MOST_CASES = 5
+_MOST_COLUMNS = 1000  # in some files every row has keys of its own
 OVERALL = ""  # the name of the tally over all data sets
 
 
@@ -45,6 +48,9 @@ class Tally:
 
     name: str
     requested: Sequence[int] = ()  # the rows to show in full
+    columns: Columns | None = None  # given to note which columns are read
+    read: set[str] = field(default_factory=set)
+    unread: set[str] = field(default_factory=set)
     hits: defaultdict[str, Hits] = field(default_factory=lambda: defaultdict(Hits))
     counts: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # sequences of each length
@@ -61,6 +67,10 @@ class Tally:
         counts["records"] += 1
         for rule, detail in record_faults(record).items():
             self.flag(rule, record.row, detail)
+        if self.columns is not None and len(self.unread) < _MOST_COLUMNS:
+            read, unread = column_use(record.row.fields, self.columns)
+            self.read.update(read)
+            self.unread.update(unread)
         if record.row.index in self.requested:
             self.shown.append(show_record(record))
         if record.error is not None:
@@ -109,6 +119,8 @@ class Tally:
             self.hits[rule].rows.extend(hits.rows)
             for case in hits.cases:
                 self.hits[rule].note(case)
+        self.read |= other.read
+        self.unread |= other.unread
         self.hashes.extend(other.hashes)
         self.hashed_rows.extend(other.hashed_rows)
         self.shown = sorted([*self.shown, *other.shown], key=lambda shown: shown.order)
@@ -129,6 +141,7 @@ class Tally:
 
 
 _MOST_BARS = 8
+_SKIP = " The other commands skip them with data.on_error=skip."
 
 
 def merge_tallies(by_rank: list[list[Tally]]) -> list[Tally]:
@@ -140,6 +153,8 @@ def merge_tallies(by_rank: list[list[Tally]]) -> list[Tally]:
     for tally in by_set:
         overall.counts.update({key: n for key, n in tally.counts.items() if key != "batches"})
         overall.lengths.update(tally.lengths)
+        overall.read |= tally.read
+        overall.unread |= tally.unread
     return merged
 
 
@@ -158,7 +173,7 @@ class Summary:
 
 def summarise(tally: Tally, rules: RuleSet, batches: int) -> Summary:
     hits = {**tally.hits, "duplicate": tally.duplicates()}
-    findings = []
+    findings, some_are_good = [], tally.counts["records"] > tally.counts["bad_records"]
     for rule in sorted(hits, key=lambda r: (rules.severity(r) != "error", list(RULES).index(r))):
         rows = np.unique(np.frombuffer(hits[rule].rows, np.int64))
         if len(rows) and rules.severity(rule):
@@ -168,7 +183,7 @@ def summarise(tally: Tally, rules: RuleSet, batches: int) -> Summary:
                     "severity": rules.severity(rule),
                     "dataset": tally.name,
                     "count": len(rows),
-                    "hint": RULES[rule].hint,
+                    "hint": RULES[rule].hint + _SKIP * (rule == "bad-record" and some_are_good),
                     "examples": [case._asdict() for case in hits[rule].cases],
                     "rows": rows.tolist(),
                 }
@@ -183,6 +198,7 @@ def statistics(tally: Tally) -> dict[str, Any]:
     stats = {
         "records": counts["records"],
         "bad_records": counts["bad_records"],
+        "columns": {"read": sorted(tally.read), "unread": sorted(tally.unread)},
         "sequences": tally.lengths.total(),
         "unused_sequences": counts["unused_sequences"],
         "batches": counts["batches"],

@@ -13,8 +13,10 @@ from seqtool.config import Config, DataConfig, LoraConfig
 from seqtool.data.columns import lookup
 from seqtool.data.readers import check_source, data_sets, pin_source, read_rows
 from seqtool.data.readers.paths import data_files, needs_datasets
+from seqtool.data.records.shapes import check_shapes
+from seqtool.data.records.unread import column_use
 from seqtool.drafts import features_folder
-from seqtool.errors import ConfigError, RunError, did_you_mean, either
+from seqtool.errors import ConfigError, DataError, RunError, did_you_mean, either
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.report.console import say
 from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
@@ -55,6 +57,7 @@ def checked_sets(config: Config, world: World, commits: dict[Any, str] | None = 
         )
     for data in sets.values():
         pin_source(data, world, (commits or {}).get((data.path, data.revision)))
+    _check_shapes(sets.values(), world)
     return sets
 
 
@@ -71,7 +74,25 @@ def collate_check_sets(config: Config, world: World) -> Sets:
     check_model(config.model)
     for data in sets.values():
         pin_source(data, world)
+    if config.collator.name != "regions" and "bad-record" not in config.check.ignore:
+        _check_shapes([data for data in sets.values() if not features_folder(data.path)], world)
     return sets
+
+
+def _check_shapes(sets: Iterable[DataConfig], world: World) -> None:
+    """Refuse data whose first rows fit no shape. If bad rows are skipped, any later one will do."""
+
+    def check() -> None:
+        for data in sets:
+            rows = iter(read_rows(data))
+            try:
+                check_shapes(rows, data)
+            except DataError:
+                read = (column_use(row.fields, data.columns)[0] for row in rows)
+                if data.on_error != "skip" or not any(read):
+                    raise
+
+    world.on_main(check)
 
 
 def check_inputs_survive(config: Config, sets: Iterable[DataConfig], outputs: list[Path]) -> None:
@@ -180,6 +201,7 @@ def validation_sets(config: Config, world: World) -> Sets:
     for data in sets.values():
         check_source(data)
         pin_source(data, world)
+    _check_shapes(sets.values(), world)
     with world.at_own_pace():
         _check_groups(config, sets)
     return sets

@@ -26,7 +26,8 @@ from seqtool.report.pages.check_page import write_check_page
 from seqtool.runtime.files import write_json
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
-from seqtool.types import EncodedRecord, TokenizerInfo
+from seqtool.training.objectives import load_objective
+from seqtool.types import EncodedRecord, Purpose, TokenizerInfo
 
 AuditBlock = Callable[[str, Sequence[EncodedRecord]], None]  # given a data set's name and a block
 
@@ -99,7 +100,10 @@ def _loader_and_audit(
         audit = BatchAudit(config, vocabulary, tallies, encoder.sample).audit_block
     else:
         trains = config.check.purpose == "train"
-        encoder = Encoder(vocabulary, data, config.protocol, "train" if trains else "eval")
+        purpose: Purpose = "train" if trains else "eval"
+        chosen_only = trains and load_objective(config.objective).chosen_only
+        encoder = Encoder(vocabulary, data, config.protocol, purpose, chosen_only=chosen_only)
+        tallies[str(data.name)].columns = data.columns
         audit = BatchAudit(config, vocabulary, tallies).audit_block
     return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree), audit
 

@@ -29,6 +29,7 @@ from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.stop import deferred_stops
 from seqtool.runtime.world import World
+from seqtool.training.objectives import load_objective
 from seqtool.types import Progress, Purpose, TokenizerInfo
 
 if TYPE_CHECKING:
@@ -84,7 +85,8 @@ class Run:
         offsets = purpose == "score" and config.score.offsets
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
-        encoder = Encoder(self.vocabulary, data, config.protocol, purpose, offsets)
+        chosen_only = purpose == "train" and load_objective(config.objective).chosen_only
+        encoder = Encoder(self.vocabulary, data, config.protocol, purpose, offsets, chosen_only)
         rows = partial(read_rows, data)
         return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
 

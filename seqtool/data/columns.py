@@ -81,7 +81,7 @@ class MissingColumn(NoShape):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Layout:
+class KeyMap:
     """How all the rows with one set of keys are read."""
 
     form: str
@@ -165,15 +165,15 @@ class ColumnMap:
         self._named = tuple(named_columns(columns).items())
         self._nested = tuple(name for _, name in self._named if "." in name)
 
-    def read(self, fields: Mapping[str, Any]) -> tuple[Layout, dict[str, Any], Mapping[str, Any]]:
-        """The layout, the cells by standard key, and the fields by the layout's names.
+    def read(self, fields: Mapping[str, Any]) -> tuple[KeyMap, dict[str, Any], Mapping[str, Any]]:
+        """The map, the cells by standard key, and the fields by the map's names.
 
         A null cell counts as absent.
         """
         flat = self._flattened(fields) if self._nested or "input" in fields else fields
         filled = tuple([key for key, value in flat.items() if value is not None])
-        layout = _resolve(self._named, tuple(flat), filled)
-        return layout, {key: flat[name] for key, name in layout.names.items()}, flat
+        key_map = _resolve(self._named, tuple(flat), filled)
+        return key_map, {key: flat[name] for key, name in key_map.names.items()}, flat
 
     def _flattened(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
         """The fields, and under dotted names the nested cells in use and those beside them."""
@@ -199,7 +199,7 @@ def fold(key: Any) -> str:
 @lru_cache(maxsize=256)  # the rows of a file have few different sets of keys
 def _resolve(
     named: tuple[tuple[str, str], ...], keys: tuple[str, ...], filled: tuple[str, ...]
-) -> Layout:
+) -> KeyMap:
     mapped = dict(named)
     names = _named_cells(mapped, keys, filled)
     free = _free(names, filled)
@@ -234,7 +234,7 @@ def _resolve(
                 )
     if _REQUEST in names.values() and "input.tools" in free and "tools" not in mapped:
         names.setdefault("tools", "input.tools")
-    return Layout(forms[0], names, (*dict.fromkeys(names.values()), *_free(names, filled)))
+    return KeyMap(forms[0], names, (*dict.fromkeys(names.values()), *_free(names, filled)))
 
 
 def _named_cells(
@@ -251,7 +251,7 @@ def _named_cells(
             if key not in ("label", "system", "tools", "images"):
                 raise NoShape(cause + hint) if hint else MissingColumn(cause)
             # A row may lack these; a near miss, though, is a typing mistake.
-            if did_you_mean(name, map(str, keys)):
+            if name != "none" and did_you_mean(name, map(str, keys)):
                 raise NoShape(cause + hint)
     return names
 

@@ -9,6 +9,9 @@ from typing import Any
 from seqtool.audit.tally import Summary
 from seqtool.audit.view import SequenceView
 from seqtool.errors import counted
+from seqtool.report.figures import label
+
+_MOST_COLUMNS = 20
 
 
 def verdict(summaries: Sequence[Summary]) -> tuple[str, str]:
@@ -25,7 +28,7 @@ def verdict(summaries: Sequence[Summary]) -> tuple[str, str]:
     return "good", f"Passed: nothing found in {records}."
 
 
-def row_list(rows: Sequence[int], most: int) -> str:
+def row_list(rows: Sequence[int | str], most: int) -> str:
     more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
     return ", ".join(map(str, rows[:most])) + more
 
@@ -47,6 +50,9 @@ def figures(stats: dict[str, Any]) -> list[tuple[str, str]]:
         sequences = f"{used:,} sequences in {batches}, and {unused:,} that are not trained on"
     bad = f" ({stats['bad_records']:,} unusable)" if stats["bad_records"] else ""
     lines = [("Records", f"{stats['records']:,}{bad}, as {sequences}")]
+    for title, key in (("Read", "read"), ("Not read", "unread")):
+        if names := [label(name, 40) for name in stats["columns"][key]]:
+            lines.append((title, row_list(names, _MOST_COLUMNS)))
     if not stats["tokens"]:
         return lines
     share = f"{stats['target_share']:.1%}"

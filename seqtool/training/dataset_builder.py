@@ -14,6 +14,7 @@ from seqtool.training.examples import TrainingSet
 from seqtool.types import EncodedRecord, Progress
 
 _SHOWN_ERRORS = 5
+_NOTHING_TO_LEARN = {"no-targets", "undesirable"}
 
 
 class DatasetBuilder:
@@ -38,7 +39,7 @@ class DatasetBuilder:
                 self._seen.add(tally.hashes[-1])
             self.errors += (broken := self._rules.errors(record))
             learnt = set()
-            if broken or record.error is not None or "no-targets" in record.flags:
+            if broken or record.error is not None or record.flags.keys() & _NOTHING_TO_LEARN:
                 self.skipped.append(record.row.index)
             else:
                 self._training.add(tally.name, record)
@@ -51,7 +52,7 @@ class DatasetBuilder:
         size, first_error = len(self._training), ""
         for block in loader.blocks(world, world.size):
             self.add(block)
-            _refuse(self.errors, loader)
+            _refuse(self.errors, loader, len(self._training) > size)
             first_error = first_error or "".join(self.errors[:1])
             progress.advance({"records": len(block)})
         if len(self._training) == size:
@@ -63,19 +64,19 @@ def check_validation(loader: Loader, world: World) -> None:
     """Meet now what would stop the first validation, perhaps hours into the run."""
     has_targets = False
     for block in loader.blocks(world, world.size):
-        _refuse([f"{r.row.place}: {r.error}" for r in block if r.error is not None], loader)
         has_targets |= any(part.num_targets for record in block for part in record.parts)
+        errors = [f"{r.row.place}: {r.error}" for r in block if r.error is not None]
+        _refuse(errors, loader, has_targets)
     if not has_targets:
         raise DataError(f"train.valid: {loader.data.path} has no token to score.")
 
 
-def _refuse(errors: list[str], loader: Loader) -> None:
+def _refuse(errors: list[str], loader: Loader, some_are_good: bool) -> None:
     if not errors or loader.data.on_error == "skip":
         return
     lines = errors[:_SHOWN_ERRORS]
     if len(errors) > len(lines):
         lines.append(f"There are at least {len(errors) - len(lines):,} more.")
-    lines.append(
-        "`seqtool collate-check` lists such records, and data.on_error=skip leaves them out."
-    )
+    skip = ", and data.on_error=skip leaves them out" if some_are_good else ""
+    lines.append(f"`seqtool collate-check` lists such records{skip}.")
     raise DataError("\n".join(lines))

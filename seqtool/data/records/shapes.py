@@ -82,23 +82,23 @@ class RecordReader:
             raise BadRecord(row.error)
         columns = self._data.columns
         try:
-            layout, cells, fields = self._columns.read(row.fields)
+            key_map, cells, fields = self._columns.read(row.fields)
         except MissingColumn as error:
             fix = advice(row.fields, columns, lambda other: self._would_read(row, other))
             raise NoShape(f"{error}{fix}") from None
-        record = self._record(layout.form, cells, row)
+        record = self._record(key_map.form, cells, row)
         # Most rows have only the keys that their shape needs. A pair's sides may have more inside.
-        if len(fields) > len(FORMS[layout.form]) or layout.form in ("pair", "tokens"):
-            flag_undesirable(record, layout, cells, columns)
-            flag_unread(record, layout, cells, fields, columns)
+        if len(fields) > len(FORMS[key_map.form]) or key_map.form in ("pair", "tokens"):
+            flag_undesirable(record, key_map, cells, columns)
+            flag_unread(record, key_map, cells, fields, columns)
         return record
 
     def _would_read(self, row: Row, columns: Columns) -> bool:
         reader = RecordReader(replace(self._data, columns=columns))
         try:
-            layout, cells, _ = reader._columns.read(row.fields)
+            key_map, cells, _ = reader._columns.read(row.fields)
             if not any(cell is NotRead.CELL for cell in cells.values()):
-                reader._record(layout.form, cells, row)
+                reader._record(key_map.form, cells, row)
         except BadRecord:
             return False
         return True

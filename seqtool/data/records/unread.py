@@ -17,7 +17,7 @@ from seqtool.data.columns import (
     PROMPT_LIKE,
     REQUIRED,
     ColumnMap,
-    Layout,
+    KeyMap,
     fold,
     opened,
     token_cells,
@@ -43,11 +43,11 @@ def column_use(fields: Mapping[str, Any], columns: Columns) -> tuple[Names, Name
     """The names of the row's columns that are read, and of those that are not. Null is neither."""
     column_map = _column_map(tuple(vars(columns).values()))
     try:
-        layout, cells, _ = column_map.read(fields)
+        key_map, cells, _ = column_map.read(fields)
     except BadRecord:
         return (), tuple(str(key) for key, value in fields.items() if value is not None)
-    content = _content(layout, cells, isinstance(fields, TableCells))
-    return _use(layout, content, columns.loss_mask is not None, columns.id)
+    content = _content(key_map, cells, isinstance(fields, TableCells))
+    return _use(key_map, content, columns.loss_mask is not None, columns.id)
 
 
 @lru_cache(maxsize=16)
@@ -55,15 +55,15 @@ def _column_map(names: tuple[str | None, ...]) -> ColumnMap:
     return ColumnMap(Columns(*names))
 
 
-def _content(layout: Layout, cells: dict[str, Any], is_table: bool) -> Content:
+def _content(key_map: KeyMap, cells: dict[str, Any], is_table: bool) -> Content:
     """What reading the record would find, from a glance at its cells."""
-    form = layout.form
+    form = key_map.form
     if form in ("input_ids", "tokens"):
         return "ids" if optional(cells, "action_mask") is None else "rollout"
     if form == "text":
         return "text"
     if form in ("chat", "sharegpt") or (
-        form == "pair" and _prompt_key(layout) in PAIR_PROMPTS[1:3]
+        form == "pair" and _prompt_key(key_map) in PAIR_PROMPTS[1:3]
     ):
         return "messages"
     prompt, side = cells.get("prompt"), cells[FORMS[form][-1]]
@@ -77,21 +77,21 @@ def _content(layout: Layout, cells: dict[str, Any], is_table: bool) -> Content:
     return "text" if all(plain) and not spelled else "messages"
 
 
-def _prompt_key(layout: Layout) -> str | None:
-    return next((key for key in PAIR_PROMPTS if key in layout.names), None)
+def _prompt_key(key_map: KeyMap) -> str | None:
+    return next((key for key in PAIR_PROMPTS if key in key_map.names), None)
 
 
 @lru_cache(maxsize=256)
 def _use(
-    layout: Layout, content: Content, names_mask: bool, id_name: str | None
+    key_map: KeyMap, content: Content, names_mask: bool, id_name: str | None
 ) -> tuple[Names, Names]:
-    form = layout.form
+    form = key_map.form
     keys: set[str | None] = {*FORMS[form]}
     if form == "pair":
-        keys.add(_prompt_key(layout))
+        keys.add(_prompt_key(key_map))
     if "instruction" in keys:
         keys |= {"system", "input", "context"}
-    if has_reply(layout):
+    if has_reply(key_map):
         keys |= {*VERDICT_KEYS}
     if form == "group":
         keys.add("label")
@@ -105,17 +105,17 @@ def _use(
         keys |= {*MASK_KEYS, *BOUND_KEYS, "action_mask"}
     elif content == "ids" and keys & {"prompt", "prompt_ids"}:
         keys |= {"loss_mask", "action_mask", "prompt_mask", "attention_mask"}
-    read = {name for key, name in layout.names.items() if key in keys}
-    read |= {name for name in layout.keys if fold(name) == fold(id_name or "id")}
+    read = {name for key, name in key_map.names.items() if key in keys}
+    read |= {name for name in key_map.keys if fold(name) == fold(id_name or "id")}
     return (
-        tuple(name for name in layout.keys if name in read),
-        tuple(name for name in layout.keys if name not in read),
+        tuple(name for name in key_map.keys if name in read),
+        tuple(name for name in key_map.keys if name not in read),
     )
 
 
 def flag_unread(
     record: Record,
-    layout: Layout,
+    key_map: KeyMap,
     cells: dict[str, Any],
     fields: Mapping[str, Any],
     columns: Columns,
@@ -123,29 +123,29 @@ def flag_unread(
     """Flag a context that is left out, and a list that lines up with the turns or the ids."""
     content: Content = "messages" if isinstance(record, ChatRecord) else "text"
     if is_ids := isinstance(record, TokenRecord):
-        content = _content(layout, cells, False)
-    unread = _use(layout, content, columns.loss_mask is not None, columns.id)[1]
+        content = _content(key_map, cells, False)
+    unread = _use(key_map, content, columns.loss_mask is not None, columns.id)[1]
     if isinstance(record, PromptRecord | ChatRecord):
-        for name in _contexts(layout, unread):
+        for name in _contexts(key_map, unread):
             if _is_left_out(fields[name], record):
                 record.flags.setdefault("dropped-content", f"{name!r} is not in the prompt")
     others = [(name, fields[name]) for name in unread if _may_be_list(fields[name])]
-    if is_ids and layout.form == "pair":
+    if is_ids and key_map.form == "pair":
         others += _other_keys_of_sides(cells)
     for name, values in _lists(others):
         _note_list(record, cells, name, values, name == columns.loss_mask)
 
 
 @lru_cache(maxsize=256)
-def _contexts(layout: Layout, unread: Names) -> Names:
+def _contexts(key_map: KeyMap, unread: Names) -> Names:
     """The columns that read like a part of the prompt."""
-    if layout.form == "text":
+    if key_map.form == "text":
         return ()
-    is_implicit = layout.form == "pair" and _prompt_key(layout) is None
+    is_implicit = key_map.form == "pair" and _prompt_key(key_map) is None
     wanted = ("history", *(PROMPT_LIKE if is_implicit else ("input", "context")))
     names = [name for name in unread if fold(name) in wanted]
     # Alpaca's context is read only if it is text, so it is looked for in the prompt all the same.
-    return tuple(dict.fromkeys([*names, *filter(None, [layout.names.get("context")])]))
+    return tuple(dict.fromkeys([*names, *filter(None, [key_map.names.get("context")])]))
 
 
 def _is_left_out(value: Any, record: PromptRecord | ChatRecord) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from seqtool.config import Columns
 from seqtool.data.cells import optional
-from seqtool.data.columns import Layout, fold, opened, setting
+from seqtool.data.columns import KeyMap, fold, opened, setting
 from seqtool.data.records import Record
 
 VERDICT_KEYS = ("label", "kto_tag")
@@ -14,22 +14,22 @@ _FALSE, _TRUE = ("false", "undesirable"), ("true", "desirable")
 _NO, _YES = ("0", "0.0", "-1", "-1.0", "no"), ("1", "1.0", "yes")
 
 
-def has_reply(layout: Layout) -> bool:
+def has_reply(key_map: KeyMap) -> bool:
     """Whether there is one reply to judge. Beside a text or bare ids, a label is a class."""
-    if layout.form in ("input_ids", "tokens"):
-        return not layout.names.keys().isdisjoint(("loss_mask", "labels", "masks", "action_mask"))
-    return layout.form not in ("text", "group", "pair")
+    if key_map.form in ("input_ids", "tokens"):
+        return not key_map.names.keys().isdisjoint(("loss_mask", "labels", "masks", "action_mask"))
+    return key_map.form not in ("text", "group", "pair")
 
 
 def flag_undesirable(
-    record: Record, layout: Layout, cells: dict[str, Any], columns: Columns
+    record: Record, key_map: KeyMap, cells: dict[str, Any], columns: Columns
 ) -> None:
-    if not has_reply(layout) or record.shape == "group":
+    if not has_reply(key_map) or record.shape == "group":
         return
     for key in VERDICT_KEYS:
         if (value := optional(cells, key)) is None:
             continue
-        name, value = layout.names[key], opened(value)
+        name, value = key_map.names[key], opened(value)
         word = fold(value)
         # A `label` of 0 may as well be a class, so it counts only where the user names the column.
         is_verdict = key != "label" or columns.label is not None

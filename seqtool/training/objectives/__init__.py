@@ -51,6 +51,7 @@ class Objective(ABC):
     whole_records: ClassVar[str | None] = None
     # "tokens" adds the column "reference_logprobs", and "pair sums" fills `Targets.reference`.
     reference: ClassVar[Literal["tokens", "pair sums"] | None] = None
+    chosen_only: ClassVar[bool] = True  # a pair's rejected side is left out
     default_lr: ClassVar[float] = 2e-5
     dropout: ClassVar[bool] = True
     figures: ClassVar[Mapping[str, Figure]] = {}  # keys of `loss` to show and plot beside the loss
@@ -68,7 +69,7 @@ class Objective(ABC):
 
     def parts(self, record: EncodedRecord) -> list[Part]:
         """Those to learn from."""
-        return record.parts[:1] if record.shape == "pair" else record.parts
+        return record.parts[:1] if self.chosen_only and record.shape == "pair" else record.parts
 
     def columns(self, record: EncodedRecord, part: Part) -> dict[str, Floats]:
         """Arrays with a value for each of the part's targets, before or after any cut.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from seqtool.training.objectives import Objective, Targets
-from seqtool.types import EncodedRecord, Figure, GlobalBatch, Part, Shape
+from seqtool.types import Figure, GlobalBatch, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,6 +16,7 @@ class DPO(Objective):
     shapes: ClassVar[Mapping[Shape, str]] = {"pair": "pairs (chosen and rejected)"}
     whole_records = "pair"
     reference = "pair sums"
+    chosen_only = False
     default_lr = 1e-6
     dropout = False  # the reference is scored without it, so it would be noise in every reward
     figures: ClassVar[Mapping[str, Figure]] = {
@@ -39,9 +40,6 @@ class DPO(Objective):
 
     def normaliser(self, batch: GlobalBatch) -> float:
         return len(batch.items)
-
-    def parts(self, record: EncodedRecord) -> list[Part]:
-        return record.parts
 
     def settings(self) -> dict[str, Any]:
         return {"objective.beta": self.config.beta}
