@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from seqtool.batching.plan import Layout
 from seqtool.engine import shortcuts
+from seqtool.engine.accounting import some_tensors
 from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.gradient_check import Comparison, GradientCheck
@@ -105,12 +106,10 @@ class SelfCheck:
         probes, precision = self._probes, self.backbone.precision
         step = torch.finfo(precision.compute).eps
         plain = probes.plain()
-        if not plain.isfinite().all():
-            wider = wider_precision(precision.compute, self.backbone.device)
-            advice = f"Try {either(wider)}, and check" if wider else "Check"
+        if any(self.world.gather(not plain.isfinite().all())):
             raise RunError(
                 f"The model's own forward pass gives NaN or infinity in {precision.name}. "
-                f"{advice} its weights."
+                + next(filter(None, self.world.gather(damage(self.backbone))), self._advice())
             )
         with probes.nudged():
             noise = _size(probes.plain() - plain)
@@ -125,6 +124,13 @@ class SelfCheck:
         if _size(plain[1, shared] - plain[2, shared]) > self.tolerance:
             raise ConfigError("This model is not causal: later tokens change earlier predictions.")
         self._expected = probes.at_targets(plain)
+
+    def _advice(self) -> str:
+        """For scores that are not finite, though all the weights are."""
+        wider = wider_precision(self.backbone.precision.compute, self.backbone.device)
+        return (
+            f"Try {either(wider)}." if wider else "Check the size of its weights, and its config."
+        )
 
     def _find_tail(self) -> str | None:
         """Replace the head's output by a wide ramp, and see what the model makes of it.
@@ -205,6 +211,28 @@ class SelfCheck:
         if not error <= self.tolerance:
             return f"on long rows it is {error:.1e} from unfused attention"
         return None
+
+
+def damage(backbone: Backbone) -> str | None:
+    """A sentence on the weights that hold NaN or infinity; under FSDP, in this rank's shards.
+
+    It reads every weight, so it is for after a score has come out wrong.
+    """
+    broken, has_nan = [], False
+    for name, weight in backbone.model.named_parameters():
+        values = weight.to_local() if hasattr(weight, "to_local") else weight
+        if values.is_floating_point() and values.itemsize > 1 and not values.isfinite().all():
+            broken.append(name)
+            has_nan = has_nan or bool(values.isnan().any())
+    if not broken:
+        return None
+    if not has_nan and backbone.precision.weights == torch.float16:  # loading may have overflowed
+        wider = either(wider_precision(torch.float16, backbone.device))
+        return f"Its weights are infinite in {some_tensors(broken)}. Try {wider}."
+    return (
+        f"Its weights hold NaN or infinity in {some_tensors(broken)}, which no precision mends. "
+        "Use an earlier checkpoint, or another copy of the files."
+    )
 
 
 def _size(values: Tensor) -> float:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ _CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _MODEL_FILES = ("*config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py")
+_BASE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def expand_home(model: Model) -> Model:
@@ -67,6 +70,11 @@ def check_model(model: ModelConfig, key: str = "model") -> None:
         raise ConfigError(
             f"{key}.adapter: {whole.adapter} has no {_ADAPTER_CONFIG}, so it is not a peft adapter."
         )
+    adapter = whole.adapter
+    if adapter and Path(adapter).is_dir() and not _has_any(Path(adapter), _ADAPTER_WEIGHTS):
+        raise ConfigError(
+            f"The adapter {adapter} has no weights: {_ADAPTER_WEIGHTS[0]} is missing."
+        )
     if whole.tokenizer:  # old tokenizers lack this file: what counts is that the Hub answers
         _holds(whole.tokenizer, _TOKENIZER_CONFIG)
 
@@ -87,6 +95,17 @@ def _holds(place: str, file: str, revision: str | None = None) -> bool:
     return Path(place, file).is_file() or _commit(place, file, revision) is not None
 
 
+def _has_any(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def has_tokenizer_config(place: str) -> bool:
+    """False also where the Hub cannot be asked and the cache has none."""
+    with suppress(SeqtoolError):
+        return _holds(place, _TOKENIZER_CONFIG)
+    return False
+
+
 def _commit(place: str, file: str, revision: str | None) -> str | None:
     """None for a folder, and for a repository without `file`."""
     if Path(place).is_dir():
@@ -98,8 +117,11 @@ def _commit(place: str, file: str, revision: str | None) -> str | None:
 def split_adapter(model: ModelConfig) -> ModelConfig:
     """Read a path that is a peft adapter's folder as its base model with that adapter."""
     folder = Path(model.path or "")
-    if not (folder / _ADAPTER_CONFIG).is_file() or (folder / _CONFIG).is_file():
+    if not (folder / _ADAPTER_CONFIG).is_file():
         return model
+    # Some trainers put the base's config beside an adapter, so it takes weights to make a base.
+    if (folder / _CONFIG).is_file() and _has_any(folder, _BASE_WEIGHTS):
+        return replace(model, adapter=model.adapter or model.path)
     if model.adapter:
         raise ConfigError(f"{folder} is an adapter already, so model.adapter cannot be set too.")
     with explained(str(folder)):
@@ -119,6 +141,26 @@ def split_adapter(model: ModelConfig) -> ModelConfig:
     )
 
 
+@contextmanager
+def without_adapter(path: str) -> Iterator[str]:
+    """Where to load a base from. transformers would add an adapter beside it, unchecked."""
+    if not Path(path, _ADAPTER_CONFIG).is_file():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for file in Path(path).resolve().iterdir():
+            if file.name != _ADAPTER_CONFIG:
+                Path(links, file.name).symlink_to(file)
+        yield links
+
+
+def unread_shards(path: str) -> list[str]:
+    """transformers prefers a single file, even one that an earlier save left among new shards."""
+    if not Path(path, "model.safetensors").is_file():
+        return []
+    return sorted(file.name for file in Path(path).glob("model-*-of-*.safetensors"))
+
+
 def hub_options(model: ModelConfig) -> dict[str, Any]:
     """For `from_pretrained`. A commit spares it requests, and is what provenance records."""
     commit = _commit(str(model.path), _CONFIG, model.revision)
@@ -136,8 +178,8 @@ def weights_fingerprint(model: ModelConfig) -> str:
     """The Hub's commit, or a hash of a folder's weights; with the adapter's where there is one."""
     model = split_adapter(model)
     fingerprint = _fingerprint(str(model.path), model.revision, _CONFIG)
-    if model.adapter:
-        fingerprint += "+" + _fingerprint(model.adapter, None, _ADAPTER_CONFIG)
+    if model.adapter not in (None, model.path):  # one folder's hash covers both
+        fingerprint += "+" + _fingerprint(str(model.adapter), None, _ADAPTER_CONFIG)
     return fingerprint
 
 

@@ -7,10 +7,12 @@ for half a minute over each file that is not in the cache.
 from __future__ import annotations
 
 import errno
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from traceback import walk_tb
 
 from seqtool.errors import ConfigError, RunError, SeqtoolError
 
@@ -107,7 +109,36 @@ def explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
         )
     if kinds & {"MemoryError", "OutOfMemoryError"} or "can't allocate memory" in detail:
         return RunError(f"{path} does not fit in memory. Try {less_memory}.")
+    if "SafetensorError" in kinds or _raised_in_torch_load(error):
+        files = ", ".join(_damaged_files(Path(path))) or "a file of its weights"
+        return ConfigError(
+            f"{path} cannot be loaded: {files} is cut short, damaged or only a Git LFS pointer, "
+            "or holds more than tensors. Copy or download it again."
+        )
+    if "automatic conversion of the weights" in detail:  # it refers to a report that is not shown
+        return ConfigError(
+            f"{path} cannot be loaded: tensors that transformers must join, such as a layer's "
+            "experts, are missing or differ in shape. SEQTOOL_DEBUG=1 shows which."
+        )
     return ConfigError(f"{path} cannot be loaded: {detail}")
+
+
+def _raised_in_torch_load(error: BaseException) -> bool:
+    """A damaged .bin file raises almost any kind of error, depending on where the damage is."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
+    unreadable = isinstance(error, FileNotFoundError | PermissionError)
+    return "torch.serialization" in modules and not unreadable
+
+
+def _damaged_files(folder: Path) -> Iterator[str]:
+    from safetensors import SafetensorError, safe_open
+
+    for file in sorted(folder.glob("*.safetensors")):
+        try:
+            safe_open(file, "numpy")
+        except (SafetensorError, OSError):
+            yield file.name
+    yield from (file.name for file in folder.glob("*_model*.bin") if not zipfile.is_zipfile(file))
 
 
 def _unreachable(path: str, offline: bool, detail: str) -> RunError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from seqtool.config import Config, ModelConfig
 from seqtool.engine.budget import needing_memory
 from seqtool.engine.engine import Engine
 from seqtool.engine.hub_kernels import downloads_refused
-from seqtool.engine.loading import load_model
+from seqtool.engine.loading import empty_model, load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, counted
 from seqtool.runtime.hub import split_adapter
@@ -27,6 +28,7 @@ from seqtool.training.objectives import load_objective
 # They run, and by design do not learn from the loss: one picks keys for sparse attention, and the
 # other is BERT's summary of a sentence.
 _OUTSIDE_THE_LOSS = ["indexer", "pooler"]
+_USUAL_RANK = 256  # up to here, an adapter is small beside its base
 
 
 def trains_adapter(config: Config) -> bool:
@@ -48,6 +50,7 @@ def load_trainable(
 ) -> Engine:
     if device.type == "cuda":  # a reference may just have been freed
         torch.cuda.empty_cache()
+    check_lora_rank(config, device, world)
     sharded = config.parallel.shard_weights and world.size > 1
     model = load_model(config.model, precision.weights, device, True, world, sharded)
     _check_quantisation(model, config)
@@ -55,7 +58,8 @@ def load_trainable(
     for weight in frozen:
         weight.requires_grad_(False)
     if config.train.lora.rank is not None:
-        model = _with_lora(model, config)
+        with needing_memory("while making the adapter. Try a smaller train.lora.rank."):
+            model = _with_lora(model, config, config.train.lora.rank)
     if trains_adapter(config):
         _name_base(model, split_adapter(config.model))
         for weight in model.parameters():
@@ -68,6 +72,31 @@ def load_trainable(
         _recompute_layers(engine)
     model.train(load_objective(config.objective).dropout)
     return engine
+
+
+def check_lora_rank(config: Config, device: torch.device, world: World) -> None:
+    """Refuse an adapter that cannot fit, from the model's config alone.
+
+    The host hands out memory that it does not have, so trying would get the process killed.
+    """
+    rank = config.train.lora.rank
+    if rank is None or rank <= _USUAL_RANK:
+        return
+    with torch.device("meta"):
+        smallest = _with_lora(empty_model(config.model), config, 1)
+    weights = rank * sum(w.numel() for w in smallest.parameters() if w.requires_grad)
+    copies = 2 if config.train.optimizer == "sgd" else 4  # with gradients and Adam's moments
+    needed = 4 * weights * copies // (world.size if config.parallel.shard_weights else 1)
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise ConfigError(
+            f"train.lora.rank={rank} makes an adapter of {weights:,} weights. Training it needs "
+            f"{needed // 10**9:,} GB, and this device has {memory // 10**9:,} GB of memory. "
+            "Usual ranks are 8 to 64."
+        )
 
 
 def check_learning(engine: Engine, has_images: bool) -> set[str]:
@@ -166,15 +195,14 @@ def _freeze(model: Any, names: list[str]) -> None:
         raise ConfigError("train.freeze leaves no weight to train.")
 
 
-def _with_lora(model: Any, config: Config) -> Any:
+def _with_lora(model: Any, config: Config, rank: int) -> Any:
     from peft import LoraConfig, get_peft_model
 
     lora = config.train.lora
-    assert lora.rank is not None
     settings = LoraConfig(
         task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
+        r=rank,
+        lora_alpha=lora.alpha or 2 * rank,
         lora_dropout=lora.dropout,
         target_modules=lora.modules or "all-linear",
     )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,19 @@ import xxhash
 
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, SeqtoolError
-from seqtool.runtime.hub import explained, hub_options, split_adapter
+from seqtool.runtime.hub import explained, has_tokenizer_config, hub_options, split_adapter
 from seqtool.types import TokenizerInfo
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 # Some tokenizers list a few added tokens that the embedding lacks. They fail where they are used.
 _SPARE_TOKENS = 16
+# In an adapter's file: the embedding or the head, or a LoRA factor of theirs with a row a token.
+_BY_TOKEN = re.compile(
+    r"\.(embed_tokens|embed_in|wte|(word_|tok_)?embeddings|tokens_embed|lm_head|embed_out)"
+    r"(\.(base_layer|original_module|token_adapter))*\.(weight|lora_B\.weight|lora_embedding_A)$"
+)
+
+_log = logging.getLogger(__name__)
 
 
 def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
@@ -27,7 +35,19 @@ def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
     model = split_adapter(model)
     with explained(str(model.path)):
         config = AutoConfig.from_pretrained(model.path, **hub_options(model))
+    adapters, text = [], config.get_text_config()
+    base_size = text.vocab_size
+    if model.adapter:
+        from peft import PeftConfig, load_peft_weights
+
+        with explained(model.adapter):
+            adapters.append(PeftConfig.from_pretrained(model.adapter))
+            stored = load_peft_weights(model.adapter, device="cpu")
+        text.vocab_size = adapted_size(base_size, adapters[0], stored)
+        model = _with_adapters_tokenizer(model)
     tokenizer = _load_tokenizer(model)
+    if model.adapter and tokenizer is not None:
+        _note_unmatched_tokens(model, len(tokenizer), base_size, text.vocab_size)
     processor = None
     if tokenizer is not None and getattr(config, "vision_config", None) is not None:
         from seqtool.data.chat.processor import load_processor
@@ -36,12 +56,6 @@ def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
             processor = load_processor(str(model.path), tokenizer, **hub_options(model))
     if model.chat_template is not None and tokenizer is not None:
         tokenizer.chat_template = _read_template(model.chat_template)
-    adapters = []
-    if model.adapter:
-        from peft import PeftConfig
-
-        with explained(model.adapter):
-            adapters.append(PeftConfig.from_pretrained(model.adapter))
     vocabulary = vocabulary_of(config, tokenizer, processor, adapters)
     if tokenizer is not None and tokenizer.vocab_size > vocabulary.size + _SPARE_TOKENS:
         raise ConfigError(
@@ -49,16 +63,77 @@ def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
             f"{model.path} knows {vocabulary.size:,}. Name the model's own with model.tokenizer."
         )
     if model.tokenizer not in (None, model.path):
-        _check_fit(model, tokenizer, config.get_text_config())
+        _check_fit(model, tokenizer, text)
     return vocabulary
+
+
+def adapted_size(size: int, adapter: Any, stored: Mapping[str, Any]) -> int:
+    """The vocabulary size that a base of `size` had when the adapter was trained.
+
+    `adapter` is a peft config, and `stored` its tensors. The tokenizer cannot tell, as embeddings
+    are often padded. The size may be smaller, where they were cut to the tokenizer's length.
+    """
+    sizes = {
+        tensor.shape[1 if name.endswith("_A") else 0]
+        for name, tensor in stored.items()
+        if _BY_TOKEN.search(name) and tensor.ndim == 2
+    }
+    if sizes:  # where they disagree, loading names the tensor that does not fit
+        return int(sizes.pop()) if len(sizes) == 1 else size
+    ids = getattr(adapter, "trainable_token_indices", getattr(adapter, "token_indices", None)) or []
+    groups = ids.values() if isinstance(ids, dict) else [ids]
+    return max([size, *(id_ + 1 for group in groups for id_ in group)])
+
+
+def _with_adapters_tokenizer(model: ModelConfig) -> ModelConfig:
+    """Name the tokenizer beside the adapter, if the base's own would split its new tokens."""
+    adapter = str(model.adapter)
+    if model.tokenizer or adapter == model.path or not has_tokenizer_config(adapter):
+        return model
+    beside = replace(model, tokenizer=adapter)
+    try:
+        theirs = _load_tokenizer(beside)
+    except SeqtoolError as error:
+        _log.warning("The base's tokenizer is used, since %s", error)
+        return model
+    own = _own_tokenizer(model)
+    if own is None or own.get_vocab() != theirs.get_vocab():
+        return beside
+    if model.chat_template is None and theirs.chat_template not in (None, own.chat_template):
+        _log.warning(
+            "The chat template beside %s is not the base's. To use it, add model.tokenizer=%s "
+            "(for a reference, reference.tokenizer).",
+            *(adapter, adapter),
+        )
+    return model
+
+
+def _note_unmatched_tokens(model: ModelConfig, tokens: int, base_size: int, size: int) -> None:
+    """Say where an adapter has new rows without their tokens, or new tokens without their rows."""
+    if tokens <= base_size < size and model.tokenizer is None:
+        _log.warning(
+            "%s has weights for %d more tokens than its base, and the base's tokenizer is used. "
+            "If tokens were added, name their tokenizer with model.tokenizer.",
+            *(model.adapter, size - base_size),
+        )
+    elif tokens > size and model.tokenizer and tokens > len(_own_tokenizer(model) or ()):
+        _log.warning(
+            "Neither %s nor its base holds weights for the tokens from id %d on, so a record "
+            "with one is refused. peft stores them under save_embedding_layers=True.",
+            *(model.adapter, size),
+        )
+
+
+def _own_tokenizer(model: ModelConfig) -> Any:
+    try:
+        return _load_tokenizer(replace(model, tokenizer=None))
+    except SeqtoolError:  # which may be why another is named
+        return None
 
 
 def _check_fit(model: ModelConfig, tokenizer: Any, config: Any) -> None:
     """Another model's tokenizer may give valid ids, and every score would be silently wrong."""
-    try:
-        own = _load_tokenizer(replace(model, tokenizer=None))
-    except SeqtoolError:  # which may be why the user named one
-        own = None
+    own = _own_tokenizer(model)
     if own is not None and own.vocab_size <= config.vocab_size + _SPARE_TOKENS:
         entries = own.get_vocab().items()
         # Fine-tuning adds tokens and renames reserved ones, but leaves most as they are.
@@ -71,7 +146,7 @@ def _check_fit(model: ModelConfig, tokenizer: Any, config: Any) -> None:
     end = getattr(config, "eos_token_id", None)
     if isinstance(end, int) and len(tokenizer) <= end < config.vocab_size:
         # Only a warning: a model that was trained from scratch may keep a default end token.
-        logging.getLogger(__name__).warning(
+        _log.warning(
             "The tokenizer of %s may not fit %s: it lacks that model's end token, id %d.",
             *(model.tokenizer, model.path, end),
         )
