@@ -6,13 +6,23 @@ Files do not go through `datasets`, which retypes cells and fails a whole file f
 It and pyarrow are imported only when a source needs them.
 """
 
+from seqtool.data.readers.fingerprints import CheckedRows, fingerprint
 from seqtool.data.readers.reading import (
     check_source,
-    fingerprint,
     pin_source,
     read_rows,
+    refuse_oversized,
     source_commit,
 )
 from seqtool.data.readers.sets import data_sets
 
-__all__ = ["check_source", "data_sets", "fingerprint", "pin_source", "read_rows", "source_commit"]
+__all__ = [
+    "CheckedRows",
+    "check_source",
+    "data_sets",
+    "fingerprint",
+    "pin_source",
+    "read_rows",
+    "refuse_oversized",
+    "source_commit",
+]

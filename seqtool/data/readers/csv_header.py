@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from pathlib import Path
 
 from seqtool.config import DataConfig
 from seqtool.data.columns import KNOWN_KEYS
-from seqtool.errors import ConfigError
+from seqtool.data.readers.selection import named_by_user
+from seqtool.errors import ConfigError, DataError
 
 _DELIMITERS = ",;\t|"
+FENCE = "```"  # around a table that was copied from Markdown
 
 
 @dataclass(slots=True)
@@ -31,14 +34,31 @@ def stated_delimiter(data: DataConfig) -> str | None:
     return delimiter
 
 
-def find_header(lines: list[str], usual: str, data: DataConfig) -> Header | None:
+def find_header(lines: list[str], usual: str, data: DataConfig, path: Path) -> Header | None:
     """The first line that names known columns, else the first line of all."""
-    names = (*KNOWN_KEYS, *astuple(data.columns), data.group_by)
-    known = {name.casefold() for name in names if name}
+    named = named_by_user(data)
+    known = {*KNOWN_KEYS, *named}
     delimiters = stated_delimiter(data) or usual + _DELIMITERS
 
-    def count_known(header: Header) -> int:
-        return sum(name.casefold() in known for name in header.names)
+    def count_known(header: Header, among: set[str] = known) -> int:
+        return sum(name.casefold() in among for name in header.names)
+
+    def check_is_title(above: Header, header: Header) -> None:
+        """Lines above the header are dropped, so they must not look like a table themselves."""
+        if lines[above.at].startswith(("#", FENCE)):
+            return
+        between = lines[above.at + 1 : header.at]
+        rows = csv.reader(between, delimiter=above.delimiter)
+        width = _filled(above.names)
+        signs = sum(_filled(row) == width or width == 1 <= _filled(row) for row in rows)
+        signs += count_known(above) == width
+        signs += not between or bool(between[-1].strip(_DELIMITERS + ' "'))  # no gap sets it off
+        if signs > 1 and count_known(header, named) <= count_known(above, named):
+            raise DataError(
+                f"{path}: line {above.at + 1} ({lines[above.at][:40]!r}) and line {header.at + 1} "
+                f"({lines[header.at][:40]!r}) could each be the header. Name a column of the right "
+                "one with data.columns, such as data.columns.text=<name>, or remove the titles."
+            )
 
     readings = [
         max(_readings(line, at, delimiters), key=lambda each: (count_known(each), len(each.names)))
@@ -55,12 +75,16 @@ def find_header(lines: list[str], usual: str, data: DataConfig) -> Header | None
     if not candidates:
         return next(iter(readings), None)
     best, *later = candidates
+    top = readings[0]
+    if top is not best and _filled(top.names) == _filled(best.names):
+        check_is_title(top, best)
     for header in later:  # a title can hold a known word too
         in_a_cell = sum(line.count('"') for line in lines[best.at : header.at]) % 2
         same_table = (header.delimiter, len(header.names)) == (best.delimiter, len(best.names))
-        if in_a_cell or same_table:
+        if in_a_cell or same_table or count_known(best, named) > count_known(header, named):
             continue
         if count_known(header) > count_known(best) and _fits_the_rows(header, lines):
+            check_is_title(best, header)
             best = header
     return best
 

@@ -15,15 +15,17 @@ from typing import Self
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells
-from seqtool.data.readers.csv_header import Header, find_header
+from seqtool.data.readers.csv_header import FENCE, Header, find_header
 from seqtool.data.readers.streams import (
     CHUNK,
     Overlong,
     RawRow,
     as_utf8,
+    has_unquoted_return,
     lines,
     not_utf8,
     peek,
+    returns_as_newlines,
     too_large,
 )
 from seqtool.errors import BadRecord, DataError
@@ -39,11 +41,19 @@ _BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not writte
 def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[RawRow]:
     # The module's own limit is global, and far below data.max_record_bytes, which is held here.
     csv.field_size_limit(2**31 - 1)
-    head, chunks = peek(as_utf8(path, data.encoding, table=True), CHUNK)
+    head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
+    # The first line decides, since an old Mac's spreadsheet breaks lines inside a cell with `\n`.
+    if has_unquoted_return(head.partition(b"\n")[0]):
+        head, chunks = peek(returns_as_newlines(chunks), CHUNK)
     first_lines = head.decode(errors="replace").split("\n", _HEADER_LINES)[:_HEADER_LINES]
-    header = find_header([line.replace("\r", "") for line in first_lines], usual_delimiter, data)
-    if header is None:
+    stripped = [line.replace("\r", "") for line in first_lines]
+    if (header := find_header(stripped, usual_delimiter, data, path)) is None:
         return
+    if len(head) >= CHUNK and header.at == head.count(b"\n"):
+        raise DataError(
+            f"{path}, line {header.at + 1}: the header does not end within the file's first "
+            f"{CHUNK // 1024} KiB. If the file is no table, set data.format."
+        )
     names = _column_names(header, path)
     # With one column, no delimiter was seen, and a comma in a row can only be part of its text.
     if len(names) == 1 and not data.delimiter:
@@ -53,10 +63,17 @@ def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[R
     needed = max(at for at, name in enumerate(header.names, 1) if name)
     unnamed = [name for name, given in zip(names, header.names, strict=True) if not given]
 
-    for number, cells, size in _records(source, header, path):
+    fenced = any(line.startswith(FENCE) for line in first_lines[: header.at])
+    # Many TSV files quote nothing. One with quotes in its header does quote.
+    may_not_quote = header.delimiter == "\t" and '"' not in first_lines[header.at]
+    quoting = "csv" if data.format == "csv" or not may_not_quote else data.format
+
+    for number, cells, size in _records(source, header, path, quoting):
         place = f"line {number}"
         if isinstance(cells, str):
             yield place, cells, 0
+        elif fenced and cells == [FENCE]:
+            continue
         elif len(names) > 1 and (cells == header.names or not any(map(str.strip, cells))):
             continue  # a spreadsheet's empty row, or the header of a second file joined on
         elif len(cells) < needed or any(cells[len(names) :]):
@@ -112,9 +129,12 @@ class _Lines:
 
 
 def _records(
-    source: _Lines, header: Header, path: Path
+    source: _Lines, header: Header, path: Path, quoting: str
 ) -> Iterator[tuple[int, list[str] | str, int]]:
-    """Each record's first line, its cells or its fault, and its size."""
+    """Each record's first line, its cells or its fault, and its size.
+
+    `quoting` says what to make of quotes around whole rows: a cell for "csv", and text for "tsv".
+    """
     reader = csv.reader(
         source, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
     )
@@ -128,11 +148,9 @@ def _records(
                 raise DataError(f"{path}, line {source.taken[0][0]}: {_BAD_QUOTES}.") from error
             continue
         except csv.Error as error:
-            (number, line), *others = source.taken
-            if header.delimiter == "\t" and isinstance(line, bytes):
-                # Many TSV files quote nothing, so the quote is text.
-                source.ahead.extendleft(reversed(others))
-                yield number, line.decode().removesuffix("\r").split("\t"), len(line)
+            (number, _), *others = source.taken
+            if header.delimiter == "\t":
+                yield _first_line_unquoted(source)
             elif others:  # skipping it could lose good rows, or make rows of its pieces
                 raise DataError(f"{path}, line {number}: {_BAD_QUOTES}.") from error
             else:
@@ -141,8 +159,33 @@ def _records(
         if cells is None:
             return
         number, line = source.taken[0]
-        if isinstance(line, bytes) and line.strip():
+        if quoting != "csv" and _are_whole_rows(source.taken, header):
+            if quoting != "tsv":
+                raise DataError(
+                    f"{path}, lines {number} to {source.taken[-1][0]}: these are rows with stray "
+                    "quotes, or one row with a quoted cell. Set data.format=tsv to read them as "
+                    "rows, or data.format=csv to read them as one."
+                )
+            yield _first_line_unquoted(source)
+        elif isinstance(line, bytes) and line.strip():
             yield number, cells, source.size
+
+
+def _first_line_unquoted(source: _Lines) -> tuple[int, list[str], int]:
+    """The row whose quotes are text. The lines that its open quote took in are put back."""
+    (number, line), *others = source.taken
+    assert isinstance(line, bytes)
+    source.ahead.extendleft(reversed(others))
+    return number, line.decode().removesuffix("\r").split("\t"), len(line)
+
+
+def _are_whole_rows(taken: list[Numbered], header: Header) -> bool:
+    """Whether each line of a record of several would be a row of the table by itself."""
+    if len(taken) == 1:
+        return False
+    rows = [line.split(b"\t") for _, line in taken if isinstance(line, bytes) and line.strip()]
+    # A line that starts with a tab is far more likely to be indented text inside a cell.
+    return all(len(row) == len(header.names) and row[0] for row in rows)
 
 
 def _skip_open_cell(source: _Lines, delimiter: str) -> bool:

@@ -11,12 +11,14 @@ import json
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import kind_of
+from seqtool.data.readers.selection import has_shape
 from seqtool.data.readers.streams import (
     CHUNK,
     MAX_DEPTH,
@@ -24,9 +26,11 @@ from seqtool.data.readers.streams import (
     Overlong,
     RawRow,
     as_utf8,
+    has_unquoted_return,
     lines,
     not_utf8,
     peek,
+    returns_as_newlines,
     too_large,
 )
 from seqtool.errors import BadRecord, DataError
@@ -34,7 +38,11 @@ from seqtool.errors import BadRecord, DataError
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _PADDING = " \t\r\ufeff\x1a"  # with the marks that joining Windows files leaves between lines
-_OPENS_RECORDS = re.compile(r'\[\s*([{"]|$)')
+_OPENS_RECORDS = re.compile(r'\[\s*([{"]|\[\s*([{\d]|$)|$)')
+_OPENS_IDS = re.compile(r"\[\s*-?\d")
+_OPENS_OBJECTS = re.compile(r"\[\s*\{")
+_SPEAKER_KEYS = ("role", "from")
+_SPEECH_KEYS = ("content", "value", "parts", "tool_calls")
 _BETWEEN = re.compile(r"[ \t\r\n,\x1a]*")
 _IN_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*)*', re.DOTALL)
 _STRUCTURE = re.compile(r'[\[\]{}"]')
@@ -53,11 +61,16 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, strict=False)
 
 
+def _without_escapes(raw: bytes) -> bytes:
+    """JSON text in which every quote that is left opens or closes a string."""
+    return raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+
+
 def too_deep(raw: bytes) -> bool:
     """Whether JSON text nests beyond the limit, found without parsing it."""
     if len(raw) <= MAX_DEPTH or raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
         return False
-    marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    marks = _without_escapes(raw).translate(None, _NOT_STRUCTURE)
     brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     return MAX_DEPTH + 1 in accumulate(map(_STEPS.__getitem__, brackets))
 
@@ -65,6 +78,12 @@ def too_deep(raw: bytes) -> bool:
 def _as_fields(value: Any) -> dict[str, Any] | str:
     if isinstance(value, dict):
         return value
+    if isinstance(value, list) and value:
+        if type(value[0]) in (int, float):
+            return {"input_ids": value}
+        if isinstance(value[0], dict) and value[0].keys() & _SPEAKER_KEYS:
+            return {"messages": value}
+        return "a record that is a list holds messages or token ids, and this one holds neither"
     return f'a record is a JSON object, such as {{"text": "..."}}, but this is {kind_of(value)}'
 
 
@@ -77,22 +96,44 @@ def syntax_fault(error: ValueError) -> str:
 
 
 def read_json(path: Path, data: DataConfig) -> Iterator[RawRow]:
-    head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
-    if _spans_lines(head.decode(errors="replace").strip()):
-        return _read_values(chunks, path, data.max_record_bytes)
+    head, chunks = _opened(path, data)
+    in_array = head.startswith("[") and not _opens_a_record(head, path, data)
+    if _spans_lines(head, in_array):
+        return _read_values(chunks, path, data.max_record_bytes, in_array)
     return _read_lines(chunks, data.max_record_bytes)
 
 
-def _spans_lines(head: str) -> bool:
-    """Whether a file that starts so is an array, or objects printed over several lines."""
+def _opened(path: Path, data: DataConfig) -> tuple[str, Iterator[bytes]]:
+    """How the file starts, and all of it."""
+    head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
+    if b"\n" not in head and has_unquoted_return(_without_escapes(head)):
+        head, chunks = peek(returns_as_newlines(chunks), CHUNK)
+    return head.decode(errors="replace").strip(), chunks
+
+
+def _opens_a_record(head: str, path: Path, data: DataConfig) -> bool:
+    """Whether the list that starts the file holds one record's ids or messages, and not records."""
+    if not _OPENS_OBJECTS.match(head):
+        return bool(_OPENS_IDS.match(head))
+    with suppress(DataError):  # reading the file will meet this fault again, and report it
+        _, item, _ = next(_read_values(_opened(path, data)[1], path, data.max_record_bytes, True))
+        if isinstance(item, dict) and item.keys() & _SPEAKER_KEYS and item.keys() & _SPEECH_KEYS:
+            return not has_shape(item, data)  # as it has with data.columns.text=content
+    return False
+
+
+def _spans_lines(head: str, in_array: bool) -> bool:
+    """Whether a file that starts so is an array of records, or has them over several lines."""
     first, _, rest = head.partition("\n")
     try:
         end = DECODER.raw_decode(head)[1]
     except (ValueError, RecursionError):  # broken, or longer than the head
-        return first.strip() == "{" or bool(_OPENS_RECORDS.match(first))
-    if head.startswith("["):
-        return end > len(first) or not rest
-    return head.startswith("{") and end > len(first)
+        if in_array:
+            return bool(_OPENS_RECORDS.match(first))
+        if head.startswith("["):
+            return bool(rest) and first.rstrip().endswith(("[", "{", ","))
+        return first.strip() == "{"
+    return head.startswith(("[", "{")) and (end > len(first) or (in_array and not rest))
 
 
 def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
@@ -121,14 +162,15 @@ def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
                 yield place, f"not valid JSON: more follows the record at column {end + 1}", 0
 
 
-def _read_values(chunks: Iterable[bytes], path: Path, limit: int) -> Iterator[RawRow]:
-    """An array, or objects that span lines. Most records lie whole in the buffer.
+def _read_values(
+    chunks: Iterable[bytes], path: Path, limit: int, in_array: bool
+) -> Iterator[RawRow]:
+    """An array, or records that span lines. Most records lie whole in the buffer.
 
     Of one that does not, only brackets and quotes are followed, so the limits apply before its end.
     """
     cursor = _Cursor(chunks, path)
-    in_array = cursor.next_character() == "["
-    if in_array:
+    if in_array and cursor.next_character():
         cursor.advance(cursor.at + 1)
     for row in count():
         character = cursor.next_character()
@@ -188,17 +230,17 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
     return found.end() if found else start
 
 
-def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any], int] | None:
+def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any] | str, int] | None:
     """The next record and its size, if it is sound and all in the buffer."""
     try:
         value, end = DECODER.raw_decode(cursor.buffer, cursor.at)
     except (ValueError, RecursionError):
         return None
     raw = cursor.buffer[cursor.at : end].encode()
-    if not isinstance(value, dict) or len(raw) > limit or too_deep(raw):
+    if not isinstance(value, dict | list) or len(raw) > limit or too_deep(raw):
         return None
     cursor.advance(end)
-    return value, len(raw)
+    return _as_fields(value), len(raw)
 
 
 def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[RawRow]:

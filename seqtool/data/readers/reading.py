@@ -1,34 +1,29 @@
-"""A data set as numbered Rows; the check that comes before, and the hash that identifies it."""
+"""A data set as numbered Rows, and the check that comes before."""
 
 from __future__ import annotations
 
 import codecs
-import hashlib
-import json
 import os
-import re
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from seqtool.config import DataConfig
-from seqtool.data.loader import in_blocks
 from seqtool.data.readers.csv_header import stated_delimiter
 from seqtool.data.readers.csv_rows import read_table
 from seqtool.data.readers.formats import format_of
 from seqtool.data.readers.json_records import read_json
 from seqtool.data.readers.paths import check_hub_id, data_files, hub_id, needs_datasets
+from seqtool.data.readers.selection import Selection, has_shape
 from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
-from seqtool.data.readers.streams import RawRow
+from seqtool.data.readers.streams import RawRow, too_large
 from seqtool.data.readers.text import read_text
 from seqtool.errors import ConfigError, DataError
 from seqtool.runtime.world import World
-from seqtool.types import Row
+from seqtool.types import NotRead, Row
 
-_IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm")
-_ENDS_AS_IMAGE = re.compile(rf'\.(?:{"|".join(_IMAGE_SUFFIXES)})"', re.IGNORECASE)  # in JSON
+_FIRST_ROWS = 100
 
 
 def check_source(data: DataConfig) -> None:
@@ -64,14 +59,53 @@ def _is_on_hub(data: DataConfig) -> bool:
     return needs_datasets(data) and not os.path.isdir(hub_id(data))
 
 
-def read_rows(data: DataConfig) -> Iterator[Row]:
-    """Stream the records of `data.path`. One that is bad comes as a Row with its `error` set."""
+def read_rows(data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
+    """Stream the records of `data.path`. One that is bad comes as a Row with its `error` set.
+
+    Parquet and Arrow give `NotRead.CELL` for a column that neither `data` nor `also` has a use for.
+    """
+
+    def needs_mapping(row: Row) -> bool:  # its message suggests a column by what the cells hold
+        return row.index < _FIRST_ROWS and not has_shape(row.fields, data)
+
+    return with_unread_cells(_rows(data, Selection.of(data, also)), data, needs_mapping)
+
+
+def with_unread_cells(
+    rows: Iterable[Row], data: DataConfig, wanted: Callable[[Row], bool] = lambda row: True
+) -> Iterator[Row]:
+    """`rows`, the `wanted` ones completed by a second reader that starts when first needed."""
+    others = _rows(data, Selection.of(data, inverted=True))
+    for row in rows:
+        if NotRead.CELL in row.fields.values() and wanted(row):
+            # If its unused cells are unreadable, a record is still good without them.
+            rest = next((other for other in others if other.index == row.index), row)
+            fields = {
+                name: rest.fields.get(name, cell) if cell is NotRead.CELL else cell
+                for name, cell in row.fields.items()
+            }
+            row = replace(row, fields=fields, size=row.size + rest.size)
+        yield row
+
+
+def refuse_oversized(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
+    """`rows`, up to an oversized one. Finding its end is slow, so only skipping it does that."""
+    cause = too_large(data.max_record_bytes)
+    for row in rows:
+        if row.error and row.error.startswith(cause) and data.on_error != "skip":
+            raise DataError(f"{row.place}: {row.error}.")
+        yield row
+
+
+def _rows(data: DataConfig, selection: Selection) -> Iterator[Row]:
     index = 0
-    for name, folder, records in _sources(data):
+    for name, folder, records in _sources(data, selection):
         first = index
         for where, content, size in records:
             place = f"{name}, {where}" if where else name
             if isinstance(content, str):
+                if content.startswith(too_large(data.max_record_bytes)):
+                    size = data.max_record_bytes  # so that its block ends here, and is handed on
                 yield Row(index, place, {}, content, folder, size)
             else:
                 yield Row(index, place, content, None, folder, size)
@@ -82,47 +116,9 @@ def read_rows(data: DataConfig) -> Iterator[Row]:
             raise DataError(f"{name} is empty: it holds no records.")
 
 
-def fingerprint(data: DataConfig) -> str:
-    """A hash of the records that `read_rows` gives, their image files and the chosen columns.
-
-    Hashing records, not files, covers every setting that selects rows, stops at the limit, and
-    lets data be moved, compressed or converted. Stored in files: never change it.
-    """
-    encode = json.JSONEncoder(sort_keys=True, check_circular=False, default=_hashable).encode
-    columns = {key: name for key, name in asdict(data.columns).items() if name is not None}
-    digest = hashlib.sha256(encode(columns).encode())
-    images = 0
-    for block in in_blocks(read_rows(data)):
-        # Without its brackets, so that the hash does not depend on where blocks end.
-        records = encode([None if row.error else row.fields for row in block])[1:-1]
-        digest.update(f", {records}".encode())
-        for row in block if _ENDS_AS_IMAGE.search(records) else ():
-            for file in _image_files(row.fields, row.folder or Path()):
-                with file.open("rb") as stream:
-                    content = hashlib.file_digest(stream, "sha256").hexdigest()
-                # A sum, which the order of a record's keys cannot change.
-                images += int(hashlib.sha256(f"{file.name} {content}".encode()).hexdigest(), 16)
-    if images:
-        digest.update(str(images).encode())
-    return digest.hexdigest()[:16]
-
-
-def _image_files(value: Any, folder: Path) -> Iterator[Path]:
-    """The existing image files that any string inside `value` names."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _image_files(item, folder)
-    elif isinstance(value, str) and value.rpartition(".")[2].lower() in _IMAGE_SUFFIXES:
-        file = folder / value.removeprefix("file://")
-        if os.path.isfile(file):  # unlike Path's, False for a text too long to be a name
-            yield file
-
-
-def _hashable(value: Any) -> str:
-    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
-
-
-def _sources(data: DataConfig) -> Iterator[tuple[str, Path | None, Iterator[RawRow]]]:
+def _sources(
+    data: DataConfig, selection: Selection
+) -> Iterator[tuple[str, Path | None, Iterator[RawRow]]]:
     """For each file: its name in messages, the folder of its images, and its records."""
     if not data.path:
         raise ConfigError("data.path is not set.")
@@ -132,13 +128,13 @@ def _sources(data: DataConfig) -> Iterator[tuple[str, Path | None, Iterator[RawR
         from seqtool.data.readers.hub_datasets import read_hub
 
         folder = Path(hub_id(data))
-        yield data.path, folder.absolute() if folder.is_dir() else None, read_hub(data)
+        yield data.path, folder.absolute() if folder.is_dir() else None, read_hub(data, selection)
         return
     for file in data_files(data):
-        yield str(file), file.absolute().parent, _read_file(file, data)
+        yield str(file), file.absolute().parent, _read_file(file, data, selection)
 
 
-def _read_file(path: Path, data: DataConfig) -> Iterator[RawRow]:
+def _read_file(path: Path, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
     kind = format_of(path, data)
     if kind == "json":
         return read_json(path, data)
@@ -150,7 +146,7 @@ def _read_file(path: Path, data: DataConfig) -> Iterator[RawRow]:
         return read_shard(path, data)
     from seqtool.data.readers.arrow import read_arrow, read_parquet
 
-    return read_parquet(path, data) if kind == "parquet" else read_arrow(path, data)
+    return (read_parquet if kind == "parquet" else read_arrow)(path, data, selection)
 
 
 def _check_encoding(encoding: str | None) -> None:

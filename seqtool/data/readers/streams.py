@@ -73,7 +73,7 @@ def first_bytes(path: Path, size: int = 512) -> bytes:
         return next(chunks, b"")[:size]
 
 
-def as_utf8(path: Path, stated: str | None, table: bool = False) -> Iterator[bytes]:
+def as_utf8(path: Path, stated: str | None) -> Iterator[bytes]:
     """A text file's content as UTF-8 without a byte-order mark. UTF-8 itself passes unchecked."""
     chunks = unpacked(path)
     head = next(chunks, b"")
@@ -86,26 +86,31 @@ def as_utf8(path: Path, stated: str | None, table: bool = False) -> Iterator[byt
             f"{path} is full of zero bytes: it is not text, or is UTF-16 or UTF-32 without a "
             "byte-order mark. Name its encoding, such as data.encoding=utf-16-le."
         )
-    # A lone `\r` is text, unless the first line ends so, as on old Macs. Their spreadsheets
-    # still break lines inside a cell with `\n`.
-    first_line, newline, _ = head.decode(encoding, "replace").partition("\n")
-    old_mac = "\r" in first_line[:-1] and (table or not newline)
-    if encoding == "utf-8" and not old_mac:
-        return chain([head], chunks)
-    return _transcode(chain([head], chunks), encoding, old_mac, path)
+    chunks_again = chain([head], chunks)
+    return chunks_again if encoding == "utf-8" else _transcode(chunks_again, encoding, path)
 
 
-def _transcode(
-    chunks: Iterable[bytes], encoding: str, old_mac: bool, path: Path
-) -> Iterator[bytes]:
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), old_mac)
+def returns_as_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """For a file whose lines end in a lone `\\r`, as old Macs wrote them."""
+    decoder = io.IncrementalNewlineDecoder(None, translate=True)
+    for chunk in chunks:  # Latin-1 carries any bytes through unchanged
+        yield decoder.decode(chunk.decode("latin-1")).encode("latin-1")
+    yield decoder.decode("", final=True).encode("latin-1")
+
+
+def has_unquoted_return(line: bytes) -> bool:
+    """Whether a `\\r` lies inside the line, and outside its double quotes."""
+    return any(b"\r" in piece for piece in line.removesuffix(b"\r").split(b'"')[::2])
+
+
+def _transcode(chunks: Iterable[bytes], encoding: str, path: Path) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
     try:
         for chunk in chain(chunks, [b""]):
             text = decoder.decode(chunk, final=not chunk)
             line += text.count("\n")
-            yield text.encode("utf-8", errors)
+            yield text.encode()
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].decode(encoding, "replace").count("\n")

@@ -7,16 +7,39 @@ from itertools import chain
 from pathlib import Path
 
 from seqtool.config import DataConfig
-from seqtool.data.readers.streams import Overlong, RawRow, as_utf8, lines, not_utf8, too_large
+from seqtool.data.readers.streams import (
+    Overlong,
+    RawRow,
+    as_utf8,
+    lines,
+    not_utf8,
+    returns_as_newlines,
+    too_large,
+)
 
 
 def read_text(path: Path, data: DataConfig) -> Iterator[RawRow]:
     chunks, limit = as_utf8(path, data.encoding), data.max_record_bytes
+    if _lines_end_in_returns(as_utf8(path, data.encoding), limit):
+        chunks = returns_as_newlines(chunks)
     if data.split_on == "line":
         return _by_line(chunks, limit)
     if data.split_on == "blank_line":
         return _by_paragraph(chunks, limit)
     return _whole(chunks, limit)
+
+
+def _lines_end_in_returns(chunks: Iterable[bytes], limit: int) -> bool:
+    """Whether every line does, the last too. In any other file a lone `\\r` is text."""
+    size = returns = 0
+    last = b""
+    for chunk in filter(None, chunks):
+        if b"\n" in chunk:
+            return False
+        size, returns, last = size + len(chunk), returns + chunk.count(b"\r"), chunk
+        if size > limit:  # as one line, it would be refused
+            return returns > 0
+    return last.endswith(b"\r")
 
 
 def _whole(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 
 import pytest
@@ -44,6 +45,9 @@ def test_cells_come_back_as_written(
         ('id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
         ('id,text\r1,"a\nb"\r2, c\r', ["a\nb", " c"]),
         ("text,kind\na,b\n\ninput,output\nc,d\n", ["a", "input", "c"]),
+        ("# Exported: Monday\n# By: me\ntext\na\n", ["a"]),
+        ("```csv\ntext\na\n```\n", ["a"]),
+        ("Text\n\nid,text\n1,a\n", ["a"]),
         ("id,text\n1," + "x" * 200_000, ["x" * 200_000]),
     ],
     ids=lambda value: str(value)[:20],
@@ -99,3 +103,59 @@ def test_a_stated_delimiter_is_used(read, write):
     assert read(path, delimiter=":") == [{"text": "a,b", "id": "1"}]
     with pytest.raises(ConfigError, match="one character"):
         read(path, delimiter="::")
+
+
+SECOND_HEADER = "text\nfirst doc\nsecond doc\ninput, output\nyes, please\nno, thanks\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (SECOND_HEADER, 4),
+        ("text\nprompt,completion\nyes,please\n", 2),
+        ("text\nfirst doc\n\nprompt,completion\nyes,please\n", 4),
+        ("text,source\na,b\nprompt,completion,id\nc,d,1\n", 3),
+        ("sentence\nfirst doc\ntext\nthird doc\n", 3),
+        ("question,answer\na,b\nprompt,completion\nc,d\n", 3),
+    ],
+)
+def test_records_are_never_dropped_as_titles(read, write, content, line):
+    with pytest.raises(DataError, match=f"line 1 .* and line {line} .* could each be the header"):
+        read(write("a.csv", content))
+
+
+def test_a_named_column_says_which_line_is_the_header(read, write):
+    rows = read(write("a.csv", SECOND_HEADER), columns=Columns(text="text"))
+    assert rows == [{"text": text} for text in SECOND_HEADER.splitlines()[1:]]
+    titled = write("a.csv", "Text\nOn Monday\nprompt,completion\na,b\n")
+    assert read(titled, columns=Columns(prompt="prompt")) == [{"prompt": "a", "completion": "b"}]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("Q1", '"It begins here'), ("Q2", "plain"), ("Q3", 'and is 12"'), ("Q4", "last")],
+        [('"Q1', "a"), ("Q2", "b"), ('Q3"', "c")],
+        [("Q1", '"a'), ("Q2", "b"), ('Q3"', "c")],
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_stray_quotes_never_join_rows(read, write, rows, newline):
+    path = write("a.tsv", newline.join(map("\t".join, [("prompt", "completion"), *rows])))
+    with pytest.raises(DataError, match=r"lines 2 to 4: .* stray quotes.*data\.format=tsv"):
+        read(path)
+    assert read(path, format="tsv") == [{"prompt": a, "completion": b} for a, b in rows]
+
+
+@pytest.mark.parametrize(
+    ("cell", "settings"),
+    [("a\nb", {}), ("def f():\n\treturn 1", {}), ("a\nb\tc", {"format": "csv"})],
+)
+def test_a_quoted_cell_of_a_tsv_file_spans_lines(read, write, cell, settings):
+    path = write("a.tsv", f'id\ttext\n1\t"{cell}"\n')
+    assert read(path, **settings) == [{"id": "1", "text": cell}]
+
+
+def test_an_endless_header_is_refused_without_looking_for_its_end(read, write):
+    with pytest.raises(DataError, match="line 1: the header does not end"):
+        read(write("a.csv", (gzip.compress(b"x" * 2**20) * 4)[:-20]))

@@ -9,9 +9,11 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pyarrow as pa
 import pytest
 
 from tests import models
+from tests.data.readers.test_arrow_and_hub import saved
 from tests.scale import cases
 from tests.scale.launch import succeeds
 
@@ -32,10 +34,15 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(404, OLD)
         commit = asked["revision"] if asked["revision"] in RECORDS else self.server.main
         rows = "".join(json.dumps(record) + "\n" for record in RECORDS[commit]).encode()
-        files = {"README.md": b"---\nlicense: mit\n---\n", "train.jsonl": rows}
+        if self.server.file == "train.parquet":
+            table = pa.Table.from_pylist([record | {"notes": "x"} for record in RECORDS[commit]])
+            rows = saved(table, "parquet")
+        files = {"README.md": b"---\nlicense: mit\n---\n", self.server.file: rows}
         if asked.re is _FILE and asked["name"] in files:
-            if asked["name"] == "train.jsonl":
+            if asked["name"] == self.server.file:
                 self.server.main = NEW
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return self.send(206, commit, files[asked["name"]][int(span[1]) : int(span[2]) + 1])
             return self.send(200, commit, files[asked["name"]])
         if asked["name"]:
             return self.send(404, commit)
@@ -66,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.main = OLD
+        server.main, server.file = OLD, "train.jsonl"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -85,8 +92,11 @@ def _use_hub(url, cache):
     config.USE_PARQUET_EXPORT = False  # which is asked of another host
 
 
-@pytest.mark.parametrize("streaming", [True, False])
-def test_all_ranks_and_passes_read_one_commit(hub, tmp_path, streaming):
+@pytest.mark.parametrize(
+    ("streaming", "kind"), [(True, "jsonl"), (False, "jsonl"), (True, "parquet")]
+)
+def test_all_ranks_and_passes_read_one_commit(hub, tmp_path, streaming, kind):
+    hub.file = f"train.{kind}"
     model, out = models.tiny("llama"), tmp_path / "out"
     model.save_pretrained(tmp_path / "model")
     url = f"http://127.0.0.1:{hub.server_port}"

@@ -11,8 +11,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtool.config import DataConfig
-from seqtool.data.readers import read_rows, streams
+from seqtool.config import Columns, DataConfig
+from seqtool.data.loader import in_blocks
+from seqtool.data.readers import read_rows, refuse_oversized, streams
 from seqtool.errors import DataError
 
 PACKERS = {
@@ -82,7 +83,8 @@ def test_lines_equal_a_plain_split(chunks, limit):
         (b'{"text": "a"} {"text": "b"}', "more follows"),
         (b'{"text": "a", "text": "b"}', "'text' appears more than once"),
         (b'{"m": [{"a": 1, "a": 2}]}', "'a' appears more than once"),
-        (b"[1, 2]", "this is a list"),
+        (b"[true, 2]", "holds neither"),
+        (b'[{"text": "a"}]', "holds neither"),
         (b'"words"', "this is text"),
         (b'{"text": "caf\xe9"}', "data.encoding"),
         (b'{"n": ' + b"9" * 5000 + b"}", "too many digits"),
@@ -234,6 +236,82 @@ def test_wide_text_without_a_mark_is_refused(read, write, name, encoding, text):
 def test_a_stray_return_or_zero_is_text(read, write, encoding):
     text = "10%\r100%\none\0two, and then the rest\r"
     assert read(write("a.txt", text.encode(encoding))) == [{"text": text}]
+
+
+@pytest.mark.parametrize("text", ["10%\r20%", "10%\r" * 20_000 + "done"], ids=["short", "long"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_return_is_text_with_or_without_a_last_newline(read, write, text, encoding, end):
+    def saved(name, content):
+        return write(name, (content + end).encode(encoding))
+
+    assert read(saved("a.txt", text)) == [{"text": text + end}]
+    for split_on in ("line", "blank_line"):
+        assert read(saved("a.txt", text), split_on=split_on) == [{"text": text}]
+    assert read(saved("a.jsonl", f'{{"id": "\\"", "text": "{text}"}}'))[0]["text"] == text
+    assert read(saved("a.csv", f'text\n"{text}"')) == [{"text": text}]
+
+
+def test_a_long_file_whose_lines_end_in_returns_is_split(read, write):
+    path = write("a.txt", "one\r" * 40_000)
+    assert read(path, split_on="line", max_record_bytes=99) == [{"text": "one"}] * 40_000
+
+
+def chat(text):
+    return [{"content": text, "role": "user"}, {"role": "assistant", "content": "Hi."}]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("records", [1, 3])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("messages", chat("Hello")),
+        ("messages", chat("x" * 70_000)),
+        ("messages", [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]),
+        ("input_ids", [5, 6, 7]),
+        ("input_ids", [5] * 40_000),
+    ],
+    ids=["chat", "long chat", "sharegpt", "ids", "long ids"],
+)
+def test_a_bare_list_is_a_record(read, write, layout, records, key, value):
+    assert read(write("a.json", LAYOUTS[layout]([value] * records))) == [{key: value}] * records
+
+
+def test_an_array_of_records_is_not_taken_for_a_chat(read, write):
+    for records in ([{"content": "a"}] * 2, [{"role": "nurse", "content": "a", "text": "b"}] * 2):
+        assert read(write("a.json", json.dumps(records))) == records
+    path = write("a.json", json.dumps(chat("Hello")))
+    assert read(path, columns=Columns(text="content")) == chat("Hello")
+
+
+def test_a_cut_first_list_leaves_the_other_lines(read, write):
+    line = json.dumps(chat("Hello"))
+    bad, good = read(write("a.jsonl", f"{line[:-9]}\n{line}\n"))
+    assert "not valid JSON" in bad
+    assert good == {"messages": chat("Hello")}
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("a.jsonl", '{"text": "'),
+        ("a.jsonl", '[{"role": "user", "content": "'),
+        ("a.json", '[{"text": "'),
+        ("a.csv", "text\n"),
+        ("a.txt", ""),
+    ],
+)
+def test_nothing_is_read_past_an_oversized_record_unless_it_is_skipped(write, name, start):
+    # The file is cut inside the record, so looking for its end would raise another error.
+    path = write(name, (gzip.compress(start.encode()) + gzip.compress(b"x" * 2**20) * 4)[:-20])
+    data = DataConfig(path=str(path), max_record_bytes=2**20, split_on="line")
+    assert "larger than 1 MiB" in next(in_blocks(read_rows(data)))[0].error
+    with pytest.raises(DataError, match=rf"{name}, line \d.*larger than 1 MiB"):
+        list(refuse_oversized(read_rows(data), data))
+    data.on_error = "skip"
+    with pytest.raises(DataError, match="truncated"):
+        list(refuse_oversized(read_rows(data), data))
 
 
 def test_another_encoding_is_asked_for_and_never_guessed(read, write):
