@@ -6,13 +6,14 @@ import json
 import os
 import platform
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from seqtool.config import Config, ModelConfig
+from seqtool.config import Config, DataConfig, ModelConfig
 from seqtool.config.fields import Binds, Command, bound_settings
 from seqtool.data.loader import Loader
-from seqtool.data.readers import fingerprint, source_commit
+from seqtool.data.readers import fingerprint, refuse_oversized, source_commit
 from seqtool.data.tokenize.vocabulary import tokenizer_fingerprint
 from seqtool.drafts import features_folder
 from seqtool.runtime.hub import weights_fingerprint
@@ -53,11 +54,24 @@ def _data(loader: Loader, scored: bool) -> dict[str, Any]:
     return {
         "path": data.path,
         "revision": source_commit(data),
-        "fingerprint": fingerprint(data) if scored or not features_folder(data.path) else None,
+        **_fingerprints(loader, scored),
         "protocol": loader.encoder.protocol(),
         # As they read back from a file, so that they can be compared with stored ones.
         "settings": json.loads(json.dumps(settings | loader.encoder.settings())),
     }
+
+
+def _fingerprints(loader: Loader, scored: bool) -> dict[str, str | None]:
+    """`fingerprint` covers `data.columns.id`, which changes no score. compare takes the other."""
+    data = loader.data
+
+    def of(data: DataConfig) -> str | None:
+        if not scored:  # collate-check goes past every bad record, to list them all
+            return None if features_folder(data.path) else fingerprint(data, loader.rows())
+        return fingerprint(data, refuse_oversized(loader.rows(), data))
+
+    own, unnamed = of(data), replace(data, columns=replace(data.columns, id=None))
+    return {"fingerprint": own, "fingerprint_without_id": own if unnamed == data else of(unnamed)}
 
 
 def token_settings(provenance: dict[str, Any], name: str) -> dict[str, Any]:

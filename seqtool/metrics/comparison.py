@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from itertools import zip_longest
 from typing import Any
 
 from seqtool.metrics.evaluation import NO_GROUP, capped
@@ -97,7 +98,10 @@ def compare(first: EvalResult, other: EvalResult) -> dict[str, Any]:
         whole = _Difference()
         groups: defaultdict[str, _Difference] = defaultdict(_Difference)
         retokenised = first.tokenisation(name) != other.tokenisation(other_name)
-        for a, b in zip(first.lines(name), other.lines(other_name), strict=True):
+        for a, b in zip_longest(first.lines(name), other.lines(other_name)):
+            if a is None or b is None:
+                missing = f"record {(a or b)['index']} of {name} is missing from one run"
+                raise refusal(first, other, missing, settings)
             if problem := _mismatch(a, b, retokenised):
                 raise refusal(first, other, f"record {a['index']} of {name} {problem}", settings)
             if not a.get("tokens"):
@@ -110,6 +114,8 @@ def compare(first: EvalResult, other: EvalResult) -> dict[str, Any]:
                 seen += 1
                 keep = heapq.heappush if len(movers) < MOVERS else heapq.heappushpop
                 keep(movers, (change, -seen, name, a, b))
+        if not first.totals[name]["tokens"]:
+            raise refusal(first, other, f"{name} has no scored token", settings)
         if not whole.same_tokens and first.sources[name]["protocol"]["layout"] == "chunks":
             problem = "half of each chunk is scored, and that is other text for each tokenizer"
             raise refusal(first, other, problem, settings)

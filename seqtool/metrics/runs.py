@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from seqtool.errors import DataError
+from seqtool.metrics.evaluation import capped
 from seqtool.runtime.files import read_json
 
 DocumentLine = dict[str, Any]  # of documents.jsonl
+_TOTALS = ("records", "tokens", "nll", "sequences", "documents")
 _CUT_KEYS: tuple[str, ...] = ("data.max_length", "data.truncate")
 
 
@@ -30,12 +34,21 @@ class EvalResult:
             self.sources = {name: provenance["data"][name] for name in self.totals}
             self._tokenizer = model["tokenizer_fingerprint"]
             self._temperature = results["config"]["score"]["temperature"]
-        except (KeyError, TypeError) as error:
+            for name, source in self.sources.items():
+                _check_entries(self.totals[name], source)
+            given = provenance.get("settings", {}).items()
+            self.names_ids = any(key.startswith("data.columns.id") and v for key, v in given)
+        except (AttributeError, KeyError, TypeError) as error:
             raise DataError(f"{folder / 'results.json'} is not a result of eval-ppl.") from error
 
     def tokenisation(self, name: str) -> tuple[object, ...]:
         """Runs that agree on this must agree on every record's targets."""
         return self._tokenizer, self.sources[name]["settings"].get("chat_template")
+
+    def fingerprints(self, name: str) -> set[str]:
+        """Runs that share one read the same data. Older runs lack the second."""
+        source = self.sources[name]
+        return {source["fingerprint"], source.get("fingerprint_without_id", source["fingerprint"])}
 
     def settings(self, name: str) -> dict[str, Any]:
         """What a user can set, outside the protocol, that changes a score."""
@@ -48,21 +61,50 @@ class EvalResult:
         """One data set's lines of documents.jsonl, checked against results.json."""
         path, names = self.folder / "documents.jsonl", list(self.totals)
         start = sum(self.totals[earlier]["records"] for earlier in names[: names.index(name)])
-        totals, records, tokens = self.totals[name], 0, 0
+        totals, sums = self.totals[name], _Sums()
         try:
             with open(path, "rb") as file:
                 for text in islice(file, start, start + totals["records"]):
                     line = json.loads(text)
                     if not _is_whole(line) or line["dataset"] != name:
                         raise ValueError(f"it is not a line for {name}")
-                    records, tokens = records + 1, tokens + line.get("tokens", 0)
+                    sums.add(line)
                     yield line
         except OSError as error:
             raise DataError(f"{path} cannot be read: {error.strerror}.") from error
         except ValueError as error:
-            raise DataError(f"{path}, line {start + records + 1} is damaged: {error}") from error
-        if (records, tokens) != (totals["records"], totals["tokens"]):
+            raise DataError(
+                f"{path}, line {start + sums.records + 1} is damaged: {error}"
+            ) from error
+        if not sums.equal(totals):
             raise DataError(f"{path} does not add up to results.json. Run eval-ppl again.")
+
+
+class _Sums:
+    """What a data set's lines come to. Damage that leaves them valid JSON shows here."""
+
+    def __init__(self) -> None:
+        self.records = self._tokens = self._bytes = 0
+        self._nll = 0.0
+        self._groups: Counter[str] = Counter()  # tokens
+
+    def add(self, line: DocumentLine) -> None:
+        self.records += 1
+        if tokens := line.get("tokens"):
+            self._tokens += tokens
+            self._bytes += line["bytes"] or 0
+            self._nll += line["nll"]
+            if "group" in line:
+                self._groups[capped(line["group"], self._groups)] += tokens
+
+    def equal(self, totals: Mapping[str, Any]) -> bool:
+        groups = {group: own["tokens"] for group, own in totals["groups"].items()}
+        return (
+            (self.records, self._tokens) == (totals["records"], totals["tokens"])
+            and _close(self._nll, totals["nll"])
+            and totals["bytes"] in (None, self._bytes)
+            and groups in ({}, self._groups)
+        )
 
 
 def find_runs(folder: Path) -> tuple[list[EvalResult], list[Path]]:
@@ -112,12 +154,19 @@ def _check_set(first: EvalResult, other: EvalResult, name: str, other_name: str)
     a, b = first.sources[name], other.sources[other_name]
     totals = (first.totals[name], other.totals[other_name])
     settings = other_settings(first, other, name, other_name)
-    if a["fingerprint"] != b["fingerprint"]:
+    if not first.fingerprints(name) & other.fingerprints(other_name):
         data = [f"{own['path']} (fingerprint {own['fingerprint']})" for own in (a, b)]
+        settings += [
+            f"An older seqtool made {run.folder}, and hashed its data.columns.id with the data. "
+            "If the data is the same, run the other with that data.columns.id."
+            for run, source in ((first, a), (other, b))
+            if run.names_ids and "fingerprint_without_id" not in source
+        ]
         raise refusal(first, other, "they ran on other data", [" and ".join(data), *settings])
 
     ours, theirs = a["protocol"], b["protocol"]
-    keys = [key for key in ours if key not in ("name", "fingerprint") and ours[key] != theirs[key]]
+    shared = [key for key in ours if key in theirs and key not in ("name", "fingerprint")]
+    keys = [key for key in shared if ours[key] != theirs[key]]
     details = [f"protocol.{key}: {ours[key]} and {theirs[key]}" for key in keys]
     if keys and ours["fingerprint"] != theirs["fingerprint"]:
         raise refusal(first, other, "they used another protocol", details)
@@ -135,10 +184,46 @@ def _was_cut(*totals: Mapping[str, Any]) -> bool:
     return any("truncated" in own["flags"] for own in totals)
 
 
+def _check_entries(totals: dict[str, Any], source: dict[str, Any]) -> None:
+    """KeyError or TypeError, unless results.json has all that compare takes of a data set."""
+    texts = [source["fingerprint"], source["protocol"]["fingerprint"], source["protocol"]["layout"]]
+    if not (
+        all(_is_amount(totals[key]) for key in _TOTALS)
+        and all(isinstance(each, dict) for each in (totals["flags"], source["settings"]))
+        and all(isinstance(text, str) for text in texts)
+        and type(totals["records"]) is int
+        and all(_is_amount(group["tokens"]) for group in totals["groups"].values())
+        and "bytes" in totals
+        and "path" in source
+    ):
+        raise TypeError
+
+
 def _is_whole(line: Any) -> bool:
     if not isinstance(line, dict) or not {"dataset", "index"} <= line.keys():
         return False
-    return not line.get("tokens") or {"nll", "bytes", "targets_hash"} <= line.keys()
+    if "error" in line or line.get("tokens") == 0:
+        return not line.get("tokens")
+    try:
+        nll, tokens = line["nll"], line["tokens"]
+        losses, sizes = zip(*line.get("windows", [(nll, tokens)]), strict=True)
+        return (
+            all(map(_is_amount, (nll, tokens, line["bytes"] or 0, *losses, *sizes)))
+            and all(isinstance(text, str) for text in (line["targets_hash"], line.get("group", "")))
+            and sum(sizes) == tokens
+            and _close(sum(losses), nll)
+        )
+    except (KeyError, TypeError):
+        return False
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and -1 < value < 1e100  # a loss may round to below 0
+
+
+def _close(ours: float, theirs: float) -> bool:
+    """Whether two sums of the same numbers differ only as their order would make them."""
+    return math.isclose(ours, theirs, rel_tol=1e-9, abs_tol=1e-9)
 
 
 def _job_order(folder: Path) -> list[str]:
