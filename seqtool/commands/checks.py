@@ -11,10 +11,10 @@ from typing import Any
 from seqtool.audit.rules import RuleSet
 from seqtool.config import Config, DataConfig, LoraConfig
 from seqtool.data.columns import lookup
-from seqtool.data.readers import check_source, data_sets, pin_source, read_rows
+from seqtool.data.readers import check_source, data_sets, pin_source, read_rows, refuse_oversized
 from seqtool.data.readers.paths import data_files, needs_datasets
+from seqtool.data.readers.selection import has_shape
 from seqtool.data.records.shapes import check_shapes
-from seqtool.data.records.unread import column_use
 from seqtool.drafts import features_folder
 from seqtool.errors import ConfigError, DataError, RunError, did_you_mean, either
 from seqtool.metrics.evaluation import NO_GROUP, group_of
@@ -75,20 +75,24 @@ def collate_check_sets(config: Config, world: World) -> Sets:
     for data in sets.values():
         pin_source(data, world)
     if config.collator.name != "regions" and "bad-record" not in config.check.ignore:
-        _check_shapes([data for data in sets.values() if not features_folder(data.path)], world)
+        records = [data for data in sets.values() if not features_folder(data.path)]
+        _check_shapes(records, world, strict=False)
     return sets
 
 
-def _check_shapes(sets: Iterable[DataConfig], world: World) -> None:
-    """Refuse data whose first rows fit no shape. If bad rows are skipped, any later one will do."""
+def _check_shapes(sets: Iterable[DataConfig], world: World, strict: bool = True) -> None:
+    """Refuse data whose first rows fit no shape. If bad rows are skipped, any later one will do.
+
+    `strict` also refuses an oversized record among them, which collate-check lists instead.
+    """
 
     def check() -> None:
         for data in sets:
-            rows = iter(read_rows(data))
+            rows = refuse_oversized(read_rows(data), data) if strict else iter(read_rows(data))
             try:
                 check_shapes(rows, data)
             except DataError:
-                read = (column_use(row.fields, data.columns)[0] for row in rows)
+                read = (has_shape(row.fields, data) for row in rows)
                 if data.on_error != "skip" or not any(read):
                     raise
 
@@ -126,7 +130,9 @@ def _absent_kept_columns(config: Config, sets: Sets) -> list[str]:
     """A warning for each of `output.keep` that no record has. Reading stops once all are seen."""
     unseen = set(config.output.keep)
     keys: list[str] = []
-    for row in (row for data in sets.values() if unseen for row in read_rows(data)):
+    for row in (
+        row for data in sets.values() if unseen for row in read_rows(data, config.output.keep)
+    ):
         keys = keys or list(map(str, row.fields))
         if not (unseen := {column for column in unseen if lookup(row.fields, column) is None}):
             break

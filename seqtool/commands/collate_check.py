@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -16,7 +16,7 @@ from seqtool.commands.checks import collate_check_sets
 from seqtool.commands.provenance import input_provenance
 from seqtool.config import Config, DataConfig
 from seqtool.data.loader import Loader, RowEncoder
-from seqtool.data.readers import read_rows
+from seqtool.data.readers import CheckedRows, read_rows
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.drafts import feature_rows, features_folder
 from seqtool.report.console import print_opening, say
@@ -27,7 +27,7 @@ from seqtool.runtime.files import write_json
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
 from seqtool.training.objectives import load_objective
-from seqtool.types import EncodedRecord, Purpose, TokenizerInfo
+from seqtool.types import EncodedRecord, Purpose, Row, TokenizerInfo
 
 AuditBlock = Callable[[str, Sequence[EncodedRecord]], None]  # given a data set's name and a block
 
@@ -90,7 +90,7 @@ def _loader_and_audit(
 
     encoder: RowEncoder
     audit: AuditBlock
-    rows = partial(read_rows, data)
+    rows: Callable[[], Iterable[Row]] = CheckedRows(partial(read_rows, data), data)
     if config.collator.name == "regions":
         encoder = regions = RegionAudit(config, data, vocabulary, tallies)
         audit = regions.audit_block

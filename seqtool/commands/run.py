@@ -11,14 +11,14 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from seqtool.commands.checks import Sets, check_inputs_survive, check_ranks_alike
 from seqtool.commands.provenance import file_settings, input_provenance, work_settings
 from seqtool.config import Config, DataConfig, ModelConfig
 from seqtool.config.fields import Command, changed_keys
 from seqtool.data.loader import Loader
-from seqtool.data.readers import read_rows
+from seqtool.data.readers import CheckedRows, read_rows
 from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError
 from seqtool.report.console import print_opening, say
@@ -87,7 +87,7 @@ class Run:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
         chosen_only = purpose == "train" and load_objective(config.objective).chosen_only
         encoder = Encoder(self.vocabulary, data, config.protocol, purpose, offsets, chosen_only)
-        rows = partial(read_rows, data)
+        rows = CheckedRows(partial(read_rows, data, config.output.keep), data)
         return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
 
     def opening(self) -> dict[str, str]:
@@ -119,6 +119,8 @@ class Run:
         if world.is_main:
             print_opening(opening or self.opening())
         inputs = world.on_main(lambda: input_provenance(config, self.vocabulary, self.loaders))
+        for loader in self.loaders:  # so that every rank is held to the rows that were hashed
+            cast(CheckedRows, loader.rows).share(world)
         if inputs["reference"]:
             inputs["reference"]["precision"] = self.reference_precision.name
         placed = {"precision": self.precision.name, "device": self.device.type, "ranks": world.size}

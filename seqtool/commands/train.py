@@ -61,8 +61,9 @@ def run(config: Config, world: World, path: Path) -> int:
 
 def _resolved(run: Run, objective: Objective) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings that count by what they come to, not as they were given; and the opening."""
-    from seqtool.training.model import trains_adapter
+    from seqtool.training.model import check_lora_rank, trains_adapter
 
+    check_lora_rank(run.config, run.device, run.world)
     config, adapter = run.config, trains_adapter(run.config)
     given = config.objective.reference_scores
     scores = None if given is None else run.world.on_main(lambda: scores_fingerprint(given))

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from seqtool.errors import DataError
+from seqtool.errors import Damaged, DataError
 from seqtool.metrics.evaluation import capped
-from seqtool.runtime.files import read_json
+from seqtool.runtime.files import damaged_files, read_json
 
 DocumentLine = dict[str, Any]  # of documents.jsonl
 _TOTALS = ("records", "tokens", "nll", "sequences", "documents")
@@ -36,6 +36,7 @@ class EvalResult:
             self._temperature = results["config"]["score"]["temperature"]
             for name, source in self.sources.items():
                 _check_entries(self.totals[name], source)
+            self._checksums = dict(provenance.get("checksums", {}))
             given = provenance.get("settings", {}).items()
             self.names_ids = any(key.startswith("data.columns.id") and v for key, v in given)
         except (AttributeError, KeyError, TypeError) as error:
@@ -78,6 +79,8 @@ class EvalResult:
             ) from error
         if not sums.equal(totals):
             raise DataError(f"{path} does not add up to results.json. Run eval-ppl again.")
+        if name == names[-1] and damaged_files(self.folder, self._checksums):
+            raise Damaged(f"{path} does not match its checksum. Run eval-ppl again.")
 
 
 class _Sums:

@@ -15,6 +15,31 @@ from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.world import was_restarted
 
 _ADVICE = "Choose another output.dir, or add output.overwrite=true to replace it."
+_OPENING = b'{\n  "format_version": '  # of every JSON file that seqtool writes
+
+# Each command's record, its journal, and those of its other files that look like data.
+_OUTPUTS = (
+    ("results.json", "progress-eval.sqlite", "documents.jsonl"),
+    ("run.json", "progress-score.sqlite", "scores.jsonl features"),
+    ("train.json", "progress-reference.sqlite", "metrics.jsonl model checkpoints"),
+    ("check.json", "", ""),
+)
+
+
+def is_output(path: Path) -> bool:
+    """Whether a run wrote this file or folder, as one may have into a folder of data."""
+    for record, journal, others in _OUTPUTS:
+        if path.name in (record, *others.split()):
+            under_way = journal and path.name != record and path.with_name(journal).exists()
+            return bool(under_way) or _is_record(path.with_name(record))
+    return False
+
+
+def _is_record(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING
 
 
 @dataclass

@@ -50,7 +50,6 @@ def load_trainable(
 ) -> Engine:
     if device.type == "cuda":  # a reference may just have been freed
         torch.cuda.empty_cache()
-    check_lora_rank(config, device, world)
     sharded = config.parallel.shard_weights and world.size > 1
     model = load_model(config.model, precision.weights, device, True, world, sharded)
     _check_quantisation(model, config)

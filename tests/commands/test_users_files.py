@@ -1,11 +1,13 @@
 """What the commands make of keys that other trainers use, and of files that fit no shape."""
 
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from seqtool.training.schedule import Schedule
 from tests.cli import read_jsonl, write_jsonl
 from tests.training import plain
 
@@ -88,3 +90,48 @@ def test_skipping_is_suggested_only_where_some_rows_are_good(run, name):
     for rows, suggested in (([{"text": 1}], False), ([{"text": 1}, {"text": "w4 w5"}], True)):
         outcome = run(name, rows, code=code)
         assert ("on_error=skip" in outcome.stdout + outcome.stderr) == suggested
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_rows_that_are_added_during_a_run_stop_it(run, tmp_path, monkeypatch, name):
+    from seqtool.commands import collate_check
+    from seqtool.commands import run as shared
+
+    def appending(module):
+        usual = module.input_provenance
+
+        def hashed(*given, **options):
+            before = name == "collate_check"  # it hashes after its audit, and the others before
+            found = None if before else usual(*given, **options)
+            with (tmp_path / "rows.jsonl").open("a") as file:
+                file.write('{"text": "w9 w9"}\n')
+            return usual(*given, **options) if before else found
+
+        monkeypatch.setattr(module, "input_provenance", hashed)
+
+    appending(collate_check if name == "collate_check" else shared)
+    assert "changed during the run" in run(name, [{"text": "w4 w5"}], code=2).stderr
+    assert not list((tmp_path / name).glob("*.json*"))
+
+
+@pytest.mark.parametrize(("data", "out"), [("d", "d/run"), ("d", "d"), ("d/**/*.json*", "d/run")])
+def test_a_run_inside_its_data_folder_resumes(model, tmp_path, monkeypatch, data, out):
+    (tmp_path / "d").mkdir()
+    write_jsonl(tmp_path / "d/rows.jsonl", plain.pairs())
+    given, step = [model, tmp_path / data, tmp_path / out, *plain.FOUR_STEPS], Schedule.lr
+    with monkeypatch.context() as patch:
+        patch.setattr(Schedule, "lr", lambda *a: signal.raise_signal(signal.SIGTERM) or step(*a))
+        plain.train(*given, code=143)
+    assert "Resumed after step 1" in plain.train(*given).stderr
+    plain.assert_equals_plain(tmp_path / out, model, "sft")
+    assert "had finished" in plain.train(*given).stderr
+    for name in COMMANDS[:3]:
+        plain.command(name, *given[:3])
+    assert json.loads((tmp_path / out / "run.json").read_text())["summary"]["records"] == 7
+
+
+def test_a_users_own_train_json_is_still_data(model, tmp_path):
+    (tmp_path / "train.json").write_text(json.dumps([{"text": "w4 w5"}] * 2, indent=2))
+    for name in COMMANDS[:3]:
+        plain.command(name, model, tmp_path, tmp_path)
+    assert json.loads((tmp_path / "run.json").read_text())["summary"]["records"] == 2

@@ -13,6 +13,7 @@ from pathlib import Path
 from seqtool.config import DataConfig
 from seqtool.data.readers.formats import format_by_name, split_name, stated_format
 from seqtool.errors import DataError, did_you_mean
+from seqtool.runtime.folder import is_output
 
 HUB = "hf:"
 
@@ -89,6 +90,7 @@ def _files_matching(pattern: str, data: DataConfig) -> list[Path]:
     matches = sorted(map(Path, glob.glob(pattern, recursive=True)), key=_natural_order)
     if "**" in pattern:  # it matches both a folder and the files in it
         matches = [match for match in matches if not match.is_dir()] or matches
+    matches = [m for m in matches if not any(map(is_output, (m, *m.parents[:3])))]
     if not matches:
         raise DataError(f"No file matches {pattern}.")
     matches = [match for match in matches if not _COMPANIONS.fullmatch(match.name)] or matches
@@ -150,7 +152,11 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link back up the tree
         return
     for entry in folder.iterdir():
-        if entry.name.startswith((".", "__")) or _COMPANIONS.fullmatch(entry.name):
+        if (
+            entry.name.startswith((".", "__"))
+            or _COMPANIONS.fullmatch(entry.name)
+            or is_output(entry)
+        ):
             continue
         if not entry.is_dir():
             yield entry

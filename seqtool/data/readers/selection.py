@@ -7,21 +7,17 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from seqtool.config import DataConfig
-from seqtool.data.columns import KNOWN_KEYS, ColumnMap
+from seqtool.data.columns import KNOWN_KEYS, ColumnMap, fold
 from seqtool.errors import BadRecord
 
 # Region captions are found by the first. The others may hold the prompt that a pair lacks.
 _ALSO_LOOKED_AT = ("image_id", "question", "query", "context")
 
 
-def folded(name: str) -> str:
-    return name.strip().casefold()
-
-
 def named_by_user(data: DataConfig, also: Sequence[str] = ()) -> set[str]:
     """Folded. `choices.text` is a column of that name, or lies inside the column `choices`."""
     paths = [name.split(".") for name in (*astuple(data.columns), data.group_by, *also) if name]
-    return {folded(".".join(path[: end + 1])) for path in paths for end in range(len(path))}
+    return {fold(".".join(path[: end + 1])) for path in paths for end in range(len(path))}
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Selection:
 
     def takes(self, name: str, is_list_of_numbers: bool) -> bool:
         """A list of numbers may line up with the tokens, and must then be flagged as unread."""
-        return (is_list_of_numbers or folded(name) in self.names) != self.inverted
+        return (is_list_of_numbers or fold(name) in self.names) != self.inverted
 
 
 def has_shape(fields: Mapping[str, Any], data: DataConfig) -> bool:
