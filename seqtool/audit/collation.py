@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqtool.audit.invariants import Fault, inspect_collated
+from seqtool.audit.invariants import inspect_collated
+from seqtool.audit.rules import Fault
 from seqtool.audit.view import Grid, Member, members_of
 from seqtool.collate import collators
 from seqtool.config import CollatorConfig

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from seqtool.audit.rules import Fault
 from seqtool.audit.view import Grid
 from seqtool.types import IGNORE_INDEX, Batch, Bools, Example, Ints
-
-
-class Fault(NamedTuple):
-    rule: str
-    detail: str
-    member: int | None = None  # None: the whole batch
 
 
 def width_faults(width: int, sp_degree: int) -> Iterator[Fault]:

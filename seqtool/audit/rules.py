@@ -16,6 +16,14 @@ class Rule(NamedTuple):
     hint: str
 
 
+class Fault(NamedTuple):
+    """A rule that a batch breaks."""
+
+    rule: str
+    detail: str
+    member: int | None = None  # None: the whole batch
+
+
 _COLLATE = "Fix the collate function. If it is seqtool's own, please report this."
 _EXPORT = "Export these rows again with score-logprobs score.hidden_states=true."
 
@@ -77,8 +85,8 @@ RULES = {
     ),
     "unknown-key": Rule(
         "warning",
-        "seqtool does not know this key of a message, content part or tool call. If it is meant "
-        "to change what is scored, rename it; otherwise remove it.",
+        "This key of a message, content part, tool call or chat_template_kwargs has no effect. If "
+        "it is meant to change what is scored, rename it; otherwise remove it.",
     ),
     "unread-column": Rule(
         "warning",

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from seqtool.audit.invariants import Fault
-from seqtool.audit.rules import RULES, RuleSet, record_faults
+from seqtool.audit.rules import RULES, Fault, RuleSet, record_faults
 from seqtool.audit.view import Member, View, members_of, show_record
 from seqtool.config import Columns
 from seqtool.data.records.unread import column_use

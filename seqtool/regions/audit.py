@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from seqtool.audit.invariants import Fault, inspect_collated
+from seqtool.audit.invariants import inspect_collated
+from seqtool.audit.rules import Fault
 from seqtool.audit.tally import OVERALL, Tally
 from seqtool.audit.view import Member, show_grid
 from seqtool.config import Config, DataConfig

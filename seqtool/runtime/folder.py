@@ -21,7 +21,11 @@ _OPENING = b'{\n  "format_version": '  # of every JSON file that seqtool writes
 _OUTPUTS = (
     ("results.json", "progress-eval.sqlite", "documents.jsonl"),
     ("run.json", "progress-score.sqlite", "scores.jsonl features"),
-    ("train.json", "progress-reference.sqlite", "metrics.jsonl model checkpoints"),
+    (
+        "train.json",
+        "progress-reference.sqlite",
+        "metrics.jsonl metrics.jsonl.lock model checkpoints",
+    ),
     ("check.json", "", ""),
 )
 
