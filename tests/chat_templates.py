@@ -203,9 +203,21 @@ def _tokenizer():
     return tokenizer
 
 
-def tokenizer_with(template):
-    """SmolLM2's, with every style's control tokens. `template` is a style's name, or Jinja."""
-    tokenizer = copy.copy(_tokenizer())
+@cache
+def _tokenizer_with_more_tags():
+    tokenizer = copy.deepcopy(_tokenizer())
+    names = "user assistant system tool say eot reply_end call_begin call_end wait resume"
+    tags = ["<call>", "</call>", "<r>", "</r>", "</a>", "[MULL]", "[/MULL]"]
+    tokenizer.add_tokens([*(f"<|{name}|>" for name in names.split()), *tags])
+    return tokenizer
+
+
+def tokenizer_with(template, own_tags=False):
+    """SmolLM2's, with every style's control tokens. `template` is a style's name, or Jinja.
+
+    With `own_tags`, it also has those of the templates that tests make up.
+    """
+    tokenizer = copy.copy(_tokenizer_with_more_tags() if own_tags else _tokenizer())
     tokenizer.chat_template = stock(template) if template in list(STYLES) else template
     return tokenizer
 

@@ -3,7 +3,8 @@
     messages -> Conversation -> the template's render -> slots -> turns -> ChatTokens
 
 The ids are always those of one full render. `slots` finds where each message's text went in that
-render, and `turns` widens the assistant's slots to its header and end-of-turn token.
+render, and `turns` widens the assistant's slots to the header and end-of-turn token that
+`delimiters` learnt. `findings` flags what the render leaves out.
 """
 
 from seqtool.data.chat.conversation import Conversation, conversation_from_harmony

@@ -62,6 +62,8 @@ def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], se
             parts.append(message)
             if index + 1 < len(given) and _is_part(given[index + 1]):
                 continue
+            if len({part.get("weight") for part in parts}) > 1:
+                raise BadRecord("the channels of one turn disagree on whether it counts")
             messages += _from_channels(parts)
             parts, harmony = [], True
         elif message["role"] == "assistant" and isinstance(content, str) and HEADER.search(content):
@@ -69,7 +71,6 @@ def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], se
             harmony = True
         else:
             messages.append(message)
-        # `weight: 0` is how OpenAI's fine-tuning format leaves a turn out.
         if index in wanted and index >= conversation.first_scored and message.get("weight") != 0:
             scored.update(range(start, len(messages)))
     return messages, scored, harmony

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from seqtool.data.chat.messages import CALL_TEXT, Message
+from seqtool.data.chat.keys import CALL_TEXT, UNREAD
+from seqtool.data.chat.messages import NO_TEXT, Message
 from seqtool.data.chat.template import CallStyle, Template, Tools
 from seqtool.errors import BadRecord
 
@@ -21,17 +22,41 @@ def fit_messages(
     waiting: list[_Call] = []  # the calls that have no result yet
     for index, message in enumerate(messages):
         if len(message) > 2 or message["role"] == "tool":
-            message = dict(message)
+            message = {key: value for key, value in message.items() if key != UNREAD}
             if "tool_calls" in message:
-                waiting = _fit_calls(template, message, index, flags)
+                waiting = _fit_calls(template, message, index, harmony, flags)
             if harmony and "reasoning_content" in message:
                 _fit_analysis(template, message)
+            if "tool_calls" in message and not message["content"]:
+                message["content"] = _no_content(template.calls, message["content"])
             if message["role"] == "tool":
                 _fit_result(template, message, waiting, flags)
                 if harmony and template.is_harmony and template.quotes_results:
                     message["content"] = _unquoted(message["content"])
         fitted.append(template.with_content(message))
     return fitted
+
+
+def join_results(given: list[Message], fitted: list[Message]) -> tuple[list[Message], list[int]]:
+    """Each run of results that became user turns as one turn, with any question after it.
+
+    Also returns, for each of those messages, its first index in `given`.
+    """
+    joined: list[Message] = []
+    origins = []
+    for index, message in enumerate(fitted):
+        follows = index and given[index - 1]["role"] == "tool"
+        if not (follows and message["role"] == joined[-1]["role"] == "user"):
+            joined.append(message)
+            origins.append(index)
+            continue
+        contents = joined[-1]["content"], message["content"]
+        if all(isinstance(content, str) for content in contents):
+            joined[-1] = {**joined[-1], "content": "\n".join(contents)}
+        else:
+            first, second = ([_text_part(c)] if isinstance(c, str) else c for c in contents)
+            joined[-1] = {**joined[-1], "content": [*first, _text_part("\n"), *second]}
+    return joined, origins
 
 
 def fit_tools(template: Template, tools: Tools) -> Tools:
@@ -61,11 +86,13 @@ def add_flag(flags: dict[str, str], rule: str, detail: str) -> None:
 
 
 def _fit_calls(
-    template: Template, message: Message, index: int, flags: dict[str, str]
+    template: Template, message: Message, index: int, harmony: bool, flags: dict[str, str]
 ) -> list[_Call]:
     """Returns the calls, if the template needs their results to name them."""
     as_written = message.pop(CALL_TEXT, None)
-    if (style := template.calls) is None:
+    style = template.calls
+    has_text = message["content"] or (harmony and "reasoning_content" in message)
+    if style is None or (has_text and not style.with_text):
         functions = [call["function"] for call in message.pop("tool_calls")]
         calls = as_written or "\n".join(
             _dumps({"name": f["name"], "arguments": _parsed(f["arguments"])}) for f in functions
@@ -80,6 +107,17 @@ def _fit_calls(
         for number, call in enumerate(message["tool_calls"])
     ]
     return list(message["tool_calls"]) if style.ids else []
+
+
+def _no_content(style: CallStyle | None, content: str) -> str | None:
+    """What a call without text has for its content."""
+    return (
+        None if style and (not style.with_text or (style.with_null and content is NO_TEXT)) else ""
+    )
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def _fit_call(style: CallStyle, call: _Call, spare_id: str) -> _Call:

@@ -129,7 +129,12 @@ class ChatEncoder:
                 first, last, merged = self._by_prefixes(text, ids, start, end)
             else:
                 first, last, merged = self._by_offsets(text, ids, offsets, start, end)
-            if merged and start != previous_end:
+            # A token that holds only the template's text is no fault of the data.
+            if (
+                merged
+                and start != previous_end
+                and self._holds_reply(rendered, ids, offsets, first, start)
+            ):
                 flags["boundary-merge"] = f"the token {merged!r} spans the start of a reply"
             targets[first:last] = True
             if channels is not None:
@@ -153,6 +158,16 @@ class ChatEncoder:
             channels=channels,
             flags=flags,
         )
+
+    def _holds_reply(
+        self, rendered: Rendered, ids: list[int], offsets: Spans | None, first: int, start: int
+    ) -> bool:
+        """Whether token `first` reaches the message's own text, in the turn from `start` on."""
+        own_text = start + rendered.own_texts.get(start, 0)
+        if offsets is not None:
+            return offsets[first][1] > own_text or own_text <= start
+        ((before, _),) = self._tokenizer.encode_spanned([rendered.text[:own_text]])
+        return common_length(before, ids) <= first
 
     def _head_length(self, ids: list[int]) -> int:
         """A template may write BOS itself. One that opens every turn is a header, though."""
@@ -192,6 +207,7 @@ def _overlapping(offsets: Spans, start: int, end: int) -> tuple[int, int]:
 
 def _move_to(pictured: Pictured, rendered: Rendered) -> None:
     rendered.text = pictured.text
+    rendered.own_texts = {pictured.moved(at): count for at, count in rendered.own_texts.items()}
     rendered.turn_ends = [pictured.moved(end) for end in rendered.turn_ends]
     rendered.stretches = [
         stretch._replace(start=pictured.moved(stretch.start), end=pictured.moved(stretch.end))

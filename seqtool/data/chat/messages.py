@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from seqtool.data.chat.keys import CALL_TEXT, UNREAD, pop_weight, unread_keys
 from seqtool.errors import BadRecord
 
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# A ShareGPT function_call turn as its file spells it, for templates without tool calls.
-CALL_TEXT = "call_text"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLE_NAMES = {
@@ -23,13 +22,24 @@ _ROLE_NAMES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_SOURCES = (*_IMAGE_PARTS, "url", "path")
+_CALL_PARTS = ("tool_use", "tool_call")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+
+
+class _NoText(str):
+    """Empty text, which remembers that the file had none. Some templates tell the two apart."""
+
+
+NO_TEXT = _NoText()
 
 
 def read_messages(raw: list[Any]) -> list[Message]:
-    """OpenAI or ShareGPT messages as role/content dicts.
+    """OpenAI, ShareGPT or Anthropic messages as role/content dicts.
 
     `content` is a string, or a list of parts where it holds an image. Reasoning is under
-    `reasoning_content`. Keys whose value is None are left out.
+    `reasoning_content`, and a reply that does not count has `weight` 0. Keys whose value is None
+    are left out. Each `tool_result` part becomes a message of its own.
     """
     messages = []
     for index, item in enumerate(raw):
@@ -42,7 +52,7 @@ def read_messages(raw: list[Any]) -> list[Message]:
             messages.append(item)
             continue
         try:
-            messages.append(_read_message(item, raw))
+            messages += [_read_message(each, raw) for each in _split_results(item)]
         except BadRecord as error:
             raise BadRecord(f"message {index}: {error}") from None
         except RecursionError:
@@ -50,17 +60,42 @@ def read_messages(raw: list[Any]) -> list[Message]:
     return messages
 
 
-def _read_message(item: Any, chat: Any) -> Message:
+def _split_results(item: Any) -> list[dict[str, Any]]:
+    """A message's keys, after those of a tool message for each result among its parts."""
     fields = _present(item, "a message")
-    role = fields.pop("role") if "role" in fields else fields.pop("from", None)
+    parts = fields.get("content")
+    if not isinstance(parts, list | tuple):
+        return [fields]
+    results, rest = [], []
+    for given in parts:
+        part = _present(given, "a content part") if isinstance(given, Mapping) else {}
+        if part.pop("type", None) != "tool_result":
+            rest.append(given)
+            continue
+        if str(fields.get("role", fields.get("from"))).lower() not in ("user", "human", "tool"):
+            raise BadRecord("a tool_result part belongs in a user or tool message")
+        if "tool_use_id" in part:
+            part["tool_call_id"] = part.pop("tool_use_id")
+        if not part.get("is_error"):
+            part.pop("is_error", None)
+        results.append({"content": part.pop("content", ""), **part, "role": "tool"})
+    if not results or rest:
+        return [*results, {**fields, "content": rest}]
+    shared = {key: value for key, value in fields.items() if key not in ("from", "content")}
+    return [shared | result for result in results]
+
+
+def _read_message(fields: dict[str, Any], chat: Any) -> Message:
+    notes: list[str] = []
+    role = _pop_first(fields, ("role", "from"), "a message", notes)
     if not isinstance(role, str) or not role.strip():
         raise BadRecord("it has no role (`role`, or ShareGPT's `from`)")
     role = role.strip().lower()
-    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
-    reasoning = next(filter(None, [fields.pop(key, None) for key in REASONING_KEYS]), "")
+    content = _pop_first(fields, ("content", "value"), "a message", notes)
+    reasoning = _pop_first(fields, REASONING_KEYS, "a message", notes) or ""
     if not isinstance(reasoning, str):
         raise BadRecord(f"its reasoning must be text, not {type(reasoning).__name__}")
-    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    calls = _pop_first(fields, ("tool_calls", "function_call"), "a message", notes)
     if role in ("function_call", "tool_call"):
         role = "assistant"
         if not calls:
@@ -68,32 +103,56 @@ def _read_message(item: Any, chat: Any) -> Message:
             if isinstance(calls, str):
                 fields[CALL_TEXT] = calls
     role = _ROLE_NAMES.get(role, role)
-    if role == "assistant" and fields.get("weight", 1) not in (0, 1):
-        raise BadRecord(f"its weight must be 0 or 1, not {repr(fields['weight'])[:40]}")
-    if isinstance(calls, str):
+    if not pop_weight(fields, role, notes):
+        fields["weight"] = 0
+    if isinstance(calls, str) and calls:
         calls = _from_json(calls, "the tool calls")
+    calls = list(calls) if isinstance(calls, list | tuple) else [calls] if calls else []
     if content is None and not (calls or reasoning):
         raise BadRecord("it has no content (`content`, or ShareGPT's `value`)")
 
     if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(_plain(content), ensure_ascii=False)
     elif isinstance(content, list | tuple):
-        content, thoughts = _read_parts(content)
+        content, thoughts, called = _read_parts(content, notes)
         reasoning += thoughts
+        # LangChain keeps a call both as a part and under `tool_calls`.
+        listed = [call.get("id") for call in calls if isinstance(call, Mapping)]
+        calls += [call for call in called if "id" not in call or call["id"] not in listed]
+        content = content or (None if called else "")
     elif not isinstance(content, str | None):
         raise BadRecord(f"content must be text or a list of parts, not {type(content).__name__}")
 
-    message = {"role": role, "content": content or "", **_plain(fields)}
+    message = {"role": role, "content": NO_TEXT if content is None else content, **_plain(fields)}
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:
         if role != "assistant":
             raise BadRecord(f"only the assistant calls tools, but its role is '{role}'")
-        # A table gives every struct the keys of all the others. A null there is no argument.
-        filled = any(isinstance(m, Mapping) and m.get("tool_calls", ()) is None for m in chat)
-        listed = calls if isinstance(calls, list | tuple) else [calls]
-        message["tool_calls"] = [_read_call(call, filled) for call in listed]
+        filled = _from_a_table(chat)
+        message["tool_calls"] = [_read_call(call, filled, notes) for call in calls]
+    if notes:
+        message[UNREAD] = notes
     return message
+
+
+def _pop_first(fields: dict[str, Any], keys: tuple[str, ...], what: str, notes: list[str]) -> Any:
+    """The value of something with several spellings. One that says something else is noted."""
+    given = {key: fields.pop(key) for key in keys if key in fields}
+    if len(given) < 2:
+        return next(iter(given.values()), None)
+    value = next(filter(None, given.values()), next(iter(given.values())))
+    notes += unread_keys({key: other for key, other in given.items() if other != value}, what)
+    return value
+
+
+def _from_a_table(chat: Any) -> bool:
+    """A table gives every struct the keys of all the others. A null there is no argument."""
+    messages = [message for message in chat if isinstance(message, Mapping)]
+    lists = [m["content"] for m in messages if isinstance(m.get("content"), list | tuple)]
+    return any(message.get("tool_calls", ()) is None for message in messages) or any(
+        isinstance(part, Mapping) and part.get("input", ()) is None for ps in lists for part in ps
+    )
 
 
 def _are_parts(content: Any) -> bool:
@@ -107,41 +166,61 @@ def _are_parts(content: Any) -> bool:
     )
 
 
-def _read_parts(parts: Any) -> tuple[str | list[dict[str, Any]], str]:
-    """The content, and any reasoning that was among its parts."""
+def _read_parts(
+    parts: Any, notes: list[str]
+) -> tuple[str | list[dict[str, Any]], str, list[dict[str, Any]]]:
+    """The content, and any reasoning and tool calls that were among its parts."""
     read: list[dict[str, Any]] = []
-    thoughts = ""
+    thoughts, calls = "", []
     for given in parts:
         part = {"text": given} if isinstance(given, str) else _present(given, "a content part")
-        kind = str(part.get("type", "image" if "image" in part else "text")).lower()
-        text = part.get("text", part.get(kind))
+        kind = str(part.pop("type", "image" if "image" in part else "text")).lower()
+        if kind in _CALL_PARTS:
+            value: Any = part.pop("value", {})
+            value = _from_json(value, "a tool call") if isinstance(value, str) else value
+            calls.append(part | _present(value, "a tool call"))
+            continue
         if kind in _IMAGE_PARTS:
-            source = next((part[k] for k in (*_IMAGE_PARTS, "url", "path") if k in part), None)
+            source = _pop_first(part, (*_IMAGE_SOURCES, "value"), "a content part", notes)
             read.append({"type": "image"} if source is None else {"type": "image", "image": source})
         elif kind not in _TEXT_PARTS + REASONING_KEYS:
-            raise BadRecord(f"content parts of type '{kind}' cannot be read, only text and images")
-        elif not isinstance(text, str):
-            raise BadRecord(f"a part of type '{kind}' has no text")
-        elif kind in REASONING_KEYS:
-            thoughts += text
+            raise BadRecord(
+                f"content parts of type '{kind}' cannot be read, only text, images and tool use"
+            )
         else:
-            read.append({"type": "text", "text": text})
+            text = _pop_first(part, ("text", kind, "value"), "a content part", notes)
+            if not isinstance(text, str):
+                raise BadRecord(f"a part of type '{kind}' has no text")
+            if kind in REASONING_KEYS:
+                thoughts += text
+            else:
+                read.append({"type": "text", "text": text})
+        notes += unread_keys(part, "a content part")
     if any(part["type"] == "image" for part in read):
-        return read, thoughts
-    return "".join(part["text"] for part in read), thoughts
+        return read, thoughts, calls
+    return "".join(part["text"] for part in read), thoughts, calls
 
 
-def _read_call(given: Any, drop_nulls: bool) -> dict[str, Any]:
+def _read_call(given: Any, drop_nulls: bool, notes: list[str]) -> dict[str, Any]:
     call = _present(given, "a tool call")
-    function = _present(call.pop("function"), "a function") if "function" in call else call
+    function = _present(call.pop("function"), "a function") if "function" in call else {}
+    for key in ("name", *_ARGUMENT_KEYS):
+        if key in call and function.setdefault(key, call[key]) == call[key]:
+            del call[key]
     name = function.pop("name", None)
     if not isinstance(name, str) or not name:
         raise BadRecord("a tool call has no name")
-    arguments = function.pop("arguments" if "arguments" in function else "parameters", {})
-    arguments = _plain(arguments, drop_nulls)
-    others = {} if function is call else function
-    function = {"name": name, "arguments": arguments, **_plain(others)}
+    arguments = _pop_first(function, _ARGUMENT_KEYS, "a tool call", notes)
+    arguments = {} if arguments is None else _plain(arguments, drop_nulls)
+    function = {"name": name, "arguments": arguments, **_plain(function)}
     return {**_plain(call), "type": "function", "function": function}
+
+
+def read_template_args(raw: Any) -> dict[str, Any]:
+    """A row's own variables for the template. A null is a key that only other rows have."""
+    if not isinstance(raw, Mapping):
+        raise BadRecord(f"chat_template_kwargs must be an object, not {type(raw).__name__}")
+    return dict(_plain(raw, drop_nulls=True))
 
 
 def read_tools(raw: Any) -> list[dict[str, Any]] | None:

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from itertools import zip_longest
 
 from PIL.Image import Image
 
 from seqtool.config import DataConfig
 from seqtool.data.chat.channels import Stretch, harmony_stretches, plain_stretches
 from seqtool.data.chat.conversation import Conversation, spell_out
-from seqtool.data.chat.fitting import add_flag, fit_harmony_opening, fit_messages, fit_tools
-from seqtool.data.chat.messages import Message, read_tools, role_order_fault
+from seqtool.data.chat.delimiters import Delimiters, marker_pattern
+from seqtool.data.chat.findings import account_for_losses, flag_empty_replies, flag_unread
+from seqtool.data.chat.fitting import (
+    add_flag,
+    fit_harmony_opening,
+    fit_messages,
+    fit_tools,
+    join_results,
+)
+from seqtool.data.chat.messages import Message, read_template_args, read_tools, role_order_fault
 from seqtool.data.chat.placeholders import place_images
-from seqtool.data.chat.slots import SlotFinder, SlotMap
-from seqtool.data.chat.template import Template
+from seqtool.data.chat.slots import SlotFinder
+from seqtool.data.chat.template import Template, Tools, check_row_args, words_of
 from seqtool.data.chat.turns import TurnFinder
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import TokenizerInfo
@@ -30,19 +39,20 @@ class Rendered:
     has_channels: bool
     images: list[Image]
     flags: dict[str, str]
+    own_texts: dict[int, int]  # a turn's start -> how much of it the template wrote
 
 
 class _Dialect:
     """A template, and what was learnt of it."""
 
-    def __init__(self, source: str, tokenizer: Any, data: DataConfig) -> None:
-        self.template = Template(source, tokenizer, data)
-        self.slots = SlotFinder(self.template)
-        self._tokenizer = tokenizer
+    def __init__(self, template: Template, markers: re.Pattern[str], eos: str | None) -> None:
+        self.template = template
+        self.slots = SlotFinder(template)
+        self._markers, self._eos = markers, eos
 
     @cached_property
     def turns(self) -> TurnFinder:
-        return TurnFinder(self.template, self._tokenizer)
+        return TurnFinder(Delimiters(self.template, self._markers, self._eos))
 
 
 class Renderer:
@@ -51,34 +61,40 @@ class Renderer:
     def __init__(self, vocabulary: TokenizerInfo, data: DataConfig) -> None:
         self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
         self._data = data
-        self._dialects: dict[tuple[bool, bool], _Dialect] = {}
+        self._dialect = lru_cache(maxsize=64)(self._learn_dialect)
 
     def render(self, conversation: Conversation) -> Rendered:
+        flags: dict[str, str] = {}
         tools = read_tools(conversation.tools)
+        row_args = self._row_args(conversation, tools is not None, flags)
         if conversation.harmony:
-            template = self._dialect(tools is not None, False).template
+            template = self._dialect(tools is not None, False, row_args).template
             opened = fit_harmony_opening(template, conversation.messages)
             conversation = replace(conversation, messages=opened)
         given, scored, harmony = spell_out(conversation, self._data.turns)
         given, images = place_images(
             given, conversation, self._processor is not None, self._data.max_image_pixels
         )
-        dialect = self._dialect(tools is not None, bool(images))
+        dialect = self._dialect(tools is not None, bool(images), row_args)
         template = dialect.template
 
-        flags: dict[str, str] = {}
         messages, tools = fit_messages(template, given, harmony, flags), fit_tools(template, tools)
         fault = role_order_fault(tuple([message["role"] for message in given]))
         try:
-            text = template.render(messages, tools)
+            text, messages, origins = _render(template, given, messages, tools)
         except BadRecord as error:
             raise BadRecord(f"{error} ({fault})" if fault else str(error)) from None
         if fault:
             flags["role-order"] = fault
-        if tools and template.attempt(messages) == text:
+        flag_unread(template, conversation.messages, messages, tools, text, flags)
+        flag_empty_replies(template, given, scored, conversation.first_scored > 0, flags)
+        if origins:
+            given = [given[index] for index in origins]
+            scored = {at for at, index in enumerate(origins) if index in scored}
+        if tools and _is_render(text, template, messages):
             add_flag(flags, "dropped-tools", "the template has no place for tool definitions")
         layout = dialect.slots.find(messages, tools, text)
-        _account_for_losses(template, messages, layout, scored, flags)
+        account_for_losses(template, messages, layout, scored, harmony, flags)
         for field in layout.fields:
             if special := self._special_tokens.search(field.text):
                 role = messages[field.message]["role"]
@@ -87,10 +103,12 @@ class Renderer:
 
         wanted = self._data.channels
         has_channels = harmony or template.is_harmony or wanted is not None
-        rendered = Rendered(text, [], [], has_channels, images, flags)
-        for turn in dialect.turns.find(messages, text, layout):
+        rendered = Rendered(text, [], [], has_channels, images, flags, {})
+        turns = dialect.turns.find(messages, text, layout)
+        for turn, following in zip_longest(turns, turns[1:]):
             if turn.message not in scored:
                 continue
+            rendered.own_texts[turn.start] = turn.own_text - turn.start
             if template.is_harmony:
                 stretches = harmony_stretches(text, turn)
             elif has_channels:
@@ -98,10 +116,11 @@ class Renderer:
             else:
                 stretches = [Stretch(turn.start, turn.end, "", text[turn.start : turn.stop])]
             rendered.stretches += [s for s in stretches if wanted is None or s.channel in wanted]
-            if turn.stop == turn.end:
+            if turn.stop < turn.end:
+                if wanted is None or stretches[-1].channel in wanted:
+                    rendered.turn_ends.append(turn.end)
+            elif not following or following.start != turn.end:  # or else the next reply goes on
                 flags["missing-eos"] = "the chat template puts no end-of-turn token after a reply"
-            elif wanted is None or stretches[-1].channel in wanted:
-                rendered.turn_ends.append(turn.end)
         return rendered
 
     @cached_property
@@ -110,10 +129,36 @@ class Renderer:
         special = [token.content for token in added if token.special and token.content.strip()]
         return re.compile("|".join(map(re.escape, special)) or "(?!)")
 
-    def _dialect(self, tools: bool, images: bool) -> _Dialect:
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        return marker_pattern(self._tokenizer)
+
+    def _row_args(self, conversation: Conversation, tools: bool, flags: dict[str, str]) -> str:
+        """The row's variables that a template may read, as JSON: the key to their dialect."""
+        if conversation.template_args is None:
+            return "{}"
+        words = words_of(self._source(tools))
+        if isinstance(source := getattr(self._processor, "chat_template", None), str):
+            words |= words_of(source)
+        given = read_template_args(conversation.template_args)
+        check_row_args(given, self._tokenizer)
+        if unread := [name for name in given if name not in words]:
+            names = ", ".join(repr(name[:40]) for name in unread[:8])
+            flags["unknown-key"] = f"the template does not read {names} of chat_template_kwargs"
+        return json.dumps({name: given[name] for name in sorted(given) if name in words})
+
+    def _learn_dialect(self, tools: bool, images: bool, row_args: str) -> _Dialect:
         """A model can have one template for tools, and its processor another for images."""
-        if dialect := self._dialects.get((tools, images)):
-            return dialect
+        settings = self._tokenizer, self._data, tools, json.loads(row_args)
+        template = Template(self._source(tools), *settings)
+        if images and not template.takes_parts:
+            source = getattr(self._processor, "chat_template", None)
+            if not isinstance(source, str):
+                raise BadRecord("the chat template has no place for images")
+            template = Template(source, *settings)
+        return _Dialect(template, self._markers, self._tokenizer.eos_token)
+
+    def _source(self, tools: bool) -> str:
         source = getattr(self._tokenizer, "chat_template", None)
         if isinstance(source, dict):
             source = (tools and source.get("tool_use")) or source.get("default")
@@ -123,40 +168,26 @@ class Renderer:
                 "instruct model, such as model=HuggingFaceTB/SmolLM2-135M-Instruct, or give a "
                 "template with model.chat_template=<file.jinja>."
             )
-        dialect = _Dialect(source, self._tokenizer, self._data)
-        if images and not dialect.template.takes_parts:
-            source = getattr(self._processor, "chat_template", None)
-            if not isinstance(source, str):
-                raise BadRecord("the chat template has no place for images")
-            dialect = _Dialect(source, self._tokenizer, self._data)
-        self._dialects[tools, images] = dialect
-        return dialect
+        return str(source)
 
 
-def _account_for_losses(
-    template: Template,
-    messages: list[Message],
-    layout: SlotMap,
-    scored: set[int],
-    flags: dict[str, str],
-) -> None:
-    """Text that the template leaves out is an error in a scored turn, and flagged elsewhere."""
-    shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
-    if len(shown) == len(layout.fields):
-        return
-    for number, (index, kind, text) in enumerate(layout.fields):
-        if number in shown or not text:
-            continue
-        message = messages[index]
-        if kind == "thought":
-            # Dropping the thoughts of earlier turns is how reasoning models are meant to run.
-            if index == len(messages) - 1 or not template.takes_reasoning:
-                add_flag(flags, "dropped-content", "the template leaves out reasoning")
-            continue
-        what = "the text" if kind == "content" else "a tool call"
-        # gpt-oss takes what is said before a call for a thought, so the turn is still there.
-        if index in scored and (kind != "content" or "tool_calls" not in message):
-            raise BadRecord(f"the chat template leaves out {what} of the reply in message {index}")
-        rule = "dropped-content" if kind == "content" else "dropped-tools"
-        rule = "dropped-tools" if message["role"] == "tool" else rule
-        add_flag(flags, rule, f"the template leaves out {what} of a {message['role']} message")
+def _render(
+    template: Template, given: list[Message], messages: list[Message], tools: Tools
+) -> tuple[str, list[Message], list[int] | None]:
+    """The render and its messages; and, if results had to be joined, their indices in `given`."""
+    try:
+        return template.render(messages, tools), messages, None
+    except BadRecord:
+        # Many templates insist that the roles take turns.
+        joined, origins = join_results(given, messages)
+        if len(joined) == len(messages):
+            raise
+        return template.render(joined, tools), joined, origins
+
+
+def _is_render(text: str, template: Template, messages: list[Message]) -> bool:
+    """Whether `text` is also the render without tool definitions."""
+    try:
+        return template.render(messages) == text
+    except BadRecord:
+        return False

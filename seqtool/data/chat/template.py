@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 from seqtool.config import DataConfig
@@ -19,9 +23,12 @@ CALLED, ARGUMENT, RESULT = "called3917", "argument3917", "result3917"
 USER: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": ANSWERED}
 
-_SCHEMA = {"type": "object", "properties": {"key": {"type": "string"}}, "required": []}
+_KEY = {"type": "string", "description": "A key."}
+_SCHEMA = {"type": "object", "properties": {"key": _KEY}, "required": []}
 _TOOL = {"name": "tool3917", "description": "A tool.", "parameters": _SCHEMA}
+_SPARE_TOOLS = [{"type": "function", "function": {**_TOOL, "name": CALLED}}]
 _OWN_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
+_FUNCTIONS = ("raise_exception", "strftime_now", "namespace", "range", "dict", "cycler", "joiner")
 
 
 class CallStyle(NamedTuple):
@@ -30,13 +37,25 @@ class CallStyle(NamedTuple):
     objects: bool  # it takes arguments as an object
     strings: bool  # it takes them as a JSON string
     ids: bool  # it needs an id on each call, and that id and the name on its result
+    with_text: bool  # it writes a call whose message has text, even empty text
+    with_null: bool  # it writes one whose content is None, and nothing for that None
     trial: list[Message]  # a question, a call and its result in that style
 
 
 class Template:
-    """One chat template, with what has been learnt about it by rendering probes."""
+    """One chat template, with what has been learnt about it by rendering probes.
 
-    def __init__(self, source: str, tokenizer: Any, data: DataConfig) -> None:
+    What it learns holds for one set of variables, and for chats with tool definitions or without.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Any,
+        data: DataConfig,
+        has_tools: bool = False,
+        row_args: dict[str, Any] | None = None,
+    ) -> None:
         from jinja2 import TemplateError
 
         # apply_chat_template compiles with this too, but gives no way to pin the clock.
@@ -54,23 +73,24 @@ class Template:
             ) from None
         if taken := [name for name in _OWN_ARGUMENTS if name in data.template_args]:
             raise ConfigError(f"data.template_args cannot set '{taken[0]}': the record decides it.")
+        self.words = words_of(source)
+        self._has_tools = has_tools
         self._variables = {
             **self._compiled.globals,
             **tokenizer.special_tokens_map,
             "documents": None,
             "strftime_now": lambda pattern: today.strftime(pattern),
             **data.template_args,
+            **(row_args or {}),
         }
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """What `apply_chat_template` gives. `prompt` is its `add_generation_prompt`."""
-        named = [
-            {**m, **dict.fromkeys(REASONING_KEYS, m["reasoning_content"])}
-            if "reasoning_content" in m
-            else m
-            for m in messages
-        ]
-        given = {"messages": named, "tools": tools, "add_generation_prompt": prompt}
+        named = [self._with_reasoning(m) if "reasoning_content" in m else m for m in messages]
+        return self._run(named, tools, prompt)
+
+    def _run(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         # Jinja's `render` would copy the globals first, which takes as long as a short chat.
         context = self._compiled.new_context(self._variables | given, shared=True)
         try:
@@ -80,12 +100,45 @@ class Template:
 
     def attempt(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """The render of a trial chat; empty if the template refuses it."""
-        try:
-            return self.render([self.with_content(m) for m in messages], tools, prompt)
-        except BadRecord:
-            # A model's separate template for tools can fail without any.
-            spare = [{"type": "function", "function": _TOOL}]
-            return "" if tools else self.attempt(messages, spare, prompt)
+        # Some templates write calls only beside tool definitions, and some fail without any.
+        calling = self._has_tools and any("tool_calls" in message for message in messages)
+        for each in [tools] if tools else [_SPARE_TOOLS, None] if calling else [None, _SPARE_TOOLS]:
+            with suppress(BadRecord):
+                return self.render([self.with_content(m) for m in messages], each, prompt)
+        return ""
+
+    def _with_reasoning(self, message: Message) -> Message:
+        """`message`, with its reasoning in every place where this template may look for it."""
+        reasoning, content = message["reasoning_content"], message["content"]
+        if not self._thought_part:
+            return {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
+        if not isinstance(content, list):
+            content = [{"type": "text", "text": content}] if content else []
+        kind, key = self._thought_part
+        rest = {name: value for name, value in message.items() if name != "reasoning_content"}
+        return {**rest, "content": [{"type": kind, key: reasoning}, *content]}
+
+    @cached_property
+    def _thought_part(self) -> tuple[str, str] | None:
+        """The type and key of a content part for reasoning, if the template reads it only so."""
+
+        def with_part(kind: str, key: str) -> str:
+            parts = [{"type": kind, key: THOUGHT}, {"type": "text", "text": ANSWERED}]
+            return self.attempt([USER, {**REPLY, "content": parts}])
+
+        named = {**REPLY, **dict.fromkeys(REASONING_KEYS, THOUGHT)}
+        with suppress(BadRecord):
+            chat = [self.with_content(USER), self.with_content(named)]
+            if THOUGHT in self._run(chat, _SPARE_TOOLS if self._has_tools else None, False):
+                return None
+        for kind in filter(self.words.__contains__, REASONING_KEYS):
+            for key in (kind, "text"):
+                text = with_part(kind, key)
+                as_data = re.search(f"[\"']{THOUGHT}", text)
+                as_answer = text == with_part("text", "text")
+                if THOUGHT in text and ANSWERED in text and not (as_data or as_answer):
+                    return kind, key
+        return None
 
     def with_content(self, message: Message) -> Message:
         """`message`, with its text as a content part if the template reads nothing else."""
@@ -130,16 +183,27 @@ class Template:
     @cached_property
     def calls(self) -> CallStyle | None:
         """None if the template has no place for tool calls."""
-        styles = []
-        for ids in (False, True):
-            as_object = _tool_use({"key": ARGUMENT}, ids)
-            as_string = _tool_use(json.dumps({"key": ARGUMENT}), ids)
-            from_object, from_string = self.attempt(as_object[:2]), self.attempt(as_string[:2])
-            if ARGUMENT in from_object:
-                styles.append(CallStyle(True, from_string == from_object, ids, as_object))
-            elif ARGUMENT in from_string:
-                styles.append(CallStyle(False, True, ids, as_string))
+        styles = [style for ids in (False, True) if (style := self._call_style(ids))]
         return max(styles, key=lambda style: RESULT in self.attempt(style.trial), default=None)
+
+    def _call_style(self, ids: bool) -> CallStyle | None:
+        as_object, as_string = {"key": ARGUMENT}, json.dumps({"key": ARGUMENT})
+
+        def written(arguments: Any, content: str | None) -> str:
+            return self.attempt(_tool_use(arguments, ids, content)[:2])
+
+        for content, arguments in product(("", None), (as_object, as_string)):
+            if ARGUMENT in (text := written(arguments, content)):
+                from_null = written(arguments, None)
+                return CallStyle(
+                    objects=arguments is as_object,
+                    strings=written(as_string, content) == text,
+                    ids=ids,
+                    with_text=content is not None,
+                    with_null=ARGUMENT in from_null and len(from_null) <= len(text),
+                    trial=_tool_use(arguments, ids, content),
+                )
+        return None
 
     @cached_property
     def result_trial(self) -> list[Message]:
@@ -156,10 +220,23 @@ class Template:
         return f'"{RESULT}"' in self.attempt(self.result_trial)
 
 
-def _tool_use(arguments: Any, ids: bool) -> list[Message]:
+def check_row_args(names: Iterable[str], tokenizer: Any) -> None:
+    """A row cannot replace its own chat, a special token, or a function that templates call."""
+    for name in names:
+        if name in (*_OWN_ARGUMENTS, *_FUNCTIONS) or name in tokenizer.special_tokens_map:
+            raise BadRecord(f"a row's chat_template_kwargs cannot set '{name}'")
+
+
+@lru_cache(maxsize=16)
+def words_of(source: str) -> frozenset[str]:
+    """The words of a template. It cannot read a variable whose name is not among them."""
+    return frozenset(re.findall(r"\w+", source))
+
+
+def _tool_use(arguments: Any, ids: bool, content: str | None = "") -> list[Message]:
     call = {"type": "function", "function": {"name": CALLED, "arguments": arguments}}
     result = {"role": "tool", "content": RESULT}
     if ids:
         call["id"] = result["tool_call_id"] = "call00001"
         result["name"] = CALLED
-    return [USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+    return [USER, {"role": "assistant", "content": content, "tool_calls": [call]}, result]

@@ -6,25 +6,12 @@ says can pass for one.
 
 from __future__ import annotations
 
-import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from seqtool.data.chat.delimiters import Delimiters
 from seqtool.data.chat.messages import Message
 from seqtool.data.chat.slots import SlotMap
-from seqtool.data.chat.template import (
-    ANSWERED,
-    ARGUMENT,
-    ASKED,
-    REPLY,
-    RESULT,
-    THOUGHT,
-    USER,
-    Template,
-)
-from seqtool.data.tokenizer import common_length
 from seqtool.errors import BadRecord
-
-_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class Turn(NamedTuple):
@@ -32,47 +19,25 @@ class Turn(NamedTuple):
     start: int
     stop: int  # where its end-of-turn token starts; `end` if it has none
     end: int
+    own_text: int  # where the template's text gives way to the message's
 
 
 class TurnFinder:
-    """Learns a template's headers and end-of-turn tokens from a few trial chats."""
-
-    def __init__(self, template: Template, tokenizer: Any) -> None:
-        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        markers = re.compile("|".join([*map(re.escape, added), _TAG]))
-        chat = template.attempt([USER, REPLY, USER, REPLY]) or template.plain_text
-        gaps = re.split(f"{ASKED}|{ANSWERED}", chat)
-        if len(gaps) not in (3, 5):
-            raise BadRecord(
-                "the chat template does not write a user's and an assistant's message once each, "
-                "so the assistant's turns cannot be found. Check model.chat_template"
-            )
-        closed = template.attempt([USER]).rpartition(ASKED)[2]
-        prompt = template.attempt([USER], prompt=True).rpartition(ASKED)[2]
-        self._headers = _headers(closed, prompt, gaps[1])
-        if template.takes_reasoning:
-            thinking = template.attempt([USER, {**REPLY, "reasoning_content": THOUGHT}])
-            gap = thinking.partition(THOUGHT)[0].rpartition(ASKED)[2]
-            if not any(header in gap for header in self._headers):
-                self._headers.append(gap[common_length(closed, gap) :])
-        # Some templates go straight from a tool's result to the reply.
-        after_result = template.attempt(template.result_trial, prompt=True).partition(RESULT)[2]
-        found = list(markers.finditer(after_result))
-        self._after_result = after_result[found[-1].start() :] if found else ""
-
-        stops = _stops(markers, tokenizer.eos_token, closed, gaps[2], gaps[-1])
-        if template.calls:
-            after_call = template.attempt(template.calls.trial[:2]).rpartition(ARGUMENT)[2]
-            if not any(stop in after_call for stop in stops):
-                stops += markers.findall(after_call)[-1:]
-        self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+    def __init__(self, delimiters: Delimiters) -> None:
+        self._delimiters = delimiters
+        self._headers = delimiters.headers
+        self._full_headers = tuple(filter(str.strip, self._headers))
 
     def find(self, messages: list[Message], text: str, layout: SlotMap) -> list[Turn]:
-        """The assistant's turns in order, but for those that the template leaves out."""
+        """The assistant's turns in order, but for those that the template leaves out.
+
+        A reply has two if the template writes its text after the results of its calls.
+        """
         fields, slots, unmarked = layout
+        owners = [fields[number].message for number, _, _ in slots]
         owned: dict[int, list[int]] = {}  # a message -> the indices of its slots
-        for at, (number, _, _) in enumerate(slots):
-            owned.setdefault(fields[number].message, []).append(at)
+        for at, owner in enumerate(owners):
+            owned.setdefault(owner, []).append(at)
         hidden = unmarked and {
             fields[n].message for n in unmarked if fields[n].text and fields[n].kind != "call"
         }
@@ -85,89 +50,117 @@ class TurnFinder:
             if message["role"] != "assistant":
                 following = max(following, own[0] + 1) if own else following
                 continue
-            if index in hidden or (own and own[-1] - own[0] >= len(own)):
+            if index in hidden:
                 raise _unsure(index)
             if own and len(own) > 1 and len({slots[at][0] for at in own}) < len(own):
                 raise _unsure(index, "the template writes its text twice")
             if not own and any(f.message == index and f.text for f in fields):
                 continue
-            first, following = (own[0], own[-1] + 1) if own else (following, following)
-            floor = max(cursor, slots[first - 1][2] if first else 0)
-            ceiling = slots[following][1] if following < len(slots) else len(text)
-            previous = messages[index - 1]["role"] if index else None
-            if own:
-                start = self._start(text, floor, slots[first][1], previous, index)
-            elif not hidden:
-                start = self._start_of_empty(text, floor, ceiling, index)
-            else:
+            if not own and hidden:
                 raise _unsure(index)
-            written = slots[own[-1]][2] if own else start
-            turns.append(Turn(index, start, *self._end(text, written, ceiling, message, index)))
-            cursor = turns[-1].end
+            for first, after in _runs(own, owners, messages) if own else [(following, following)]:
+                floor = max(cursor, slots[first - 1][2] if first else 0)
+                ceiling = slots[after][1] if after < len(slots) else len(text)
+                if own:
+                    slot, written = slots[first][1], slots[after - 1][2]
+                    before = owners[first - 1] if first else None
+                    start = self._start(text, floor, slot, messages, before, index)
+                    if fields[slots[first][0]].kind == "content":
+                        slot -= _leading_space(message, text, slot)
+                else:
+                    start = slot = written = self._start_of_empty(text, floor, ceiling, index)
+                stop, cursor = self._end(text, max(written, start), ceiling, message, index)
+                turns.append(Turn(index, start, stop, cursor, slot))
+                following = after
         return turns
 
-    def _start(self, text: str, floor: int, slot: int, previous: str | None, index: int) -> int:
+    def _start(
+        self,
+        text: str,
+        floor: int,
+        slot: int,
+        messages: list[Message],
+        before: int | None,
+        index: int,
+    ) -> int:
+        """`before` is the message whose text comes last before `slot`."""
+        role = messages[index - 1]["role"] if index else None
+        if before is not None and before > index:
+            role = "tool"
+        # A header can come again within the turn, so the whole prompt counts first.
+        if before == index - 1 and role in ("user", "tool"):
+            prompt = self._delimiters.prompt if role == "user" else self._delimiters.result_prompt
+            whole = prompt and prompt.endswith(self._full_headers)
+            if prompt and whole and text.startswith(prompt, floor, slot):
+                return floor + len(prompt)
+
         start = -1
         for header in self._headers:
             # Whitespace alone cannot be told from a message's own, unless it is all there is.
             known = header.strip() or text[floor:slot] == header
-            if known and (at := text.rfind(header, floor, slot)) >= 0:
+            # A reply may bring the <think> that the prompt ends with.
+            reach = slot + len(header) - header.rfind("<think>") if "<think>" in header else slot
+            if known and 0 <= (at := text.rfind(header, floor, reach)) < slot + (not header):
                 start = max(start, at + len(header))
         if start >= 0:
             return start
-        if previous == "assistant" and not text[floor:slot].strip():
+        if role == "assistant" and not text[floor:slot].strip():
             return floor
-        header = self._after_result
-        if previous == "tool" and header and (at := text.rfind(header, floor, slot)) >= 0:
-            return at + len(header)
+        if role == "tool" and before is not None and messages[before]["role"] == "assistant":
+            return floor  # it goes on from text that the template wrote after the results
+        for ending in self._delimiters.result_endings if role == "tool" else ():
+            # Without a tag, the ending can also occur in a call's syntax, which comes later.
+            search = text.rfind if len(ending.strip()) > 3 else text.find
+            if (at := search(ending, floor, slot)) >= 0:
+                return at + len(ending)
         raise _unsure(index, "no assistant header comes before it")
 
     def _start_of_empty(self, text: str, floor: int, ceiling: int, index: int) -> int:
-        found = [(text.find(header, floor, ceiling), -len(header)) for header in self._headers]
-        if not (found := [pair for pair in found if pair[0] >= 0]):
-            raise _unsure(index, "it is empty, and the template gives it no header")
-        at, minus_length = min(found)
-        return at - minus_length
+        for headers in (self._headers, self._delimiters.result_endings[:1]):
+            found = [(text.find(header, floor, ceiling), -len(header)) for header in headers]
+            if found := [pair for pair in found if pair[0] >= 0]:
+                at, minus_length = min(found)
+                return at - minus_length
+        raise _unsure(index, "it is empty, and the template gives it no header")
 
     def _end(
         self, text: str, written: int, ceiling: int, message: Message, index: int
     ) -> tuple[int, int]:
-        if stop := self._stop.search(text, written, ceiling):
+        if stop := self._delimiters.stop.search(text, written, ceiling):
             return stop.span()
-        if "tool_calls" in message:
-            raise _unsure(index, "no end-of-turn token follows its tool call")
         content = message["content"] if isinstance(message["content"], str) else ""
+        if "tool_calls" in message:
+            ending = self._delimiters.call_ending
+            if ending and (at := text.rfind(ending, written, ceiling)) >= 0:
+                return at + len(ending), at + len(ending)
+            if not (content.strip() and text.endswith(content.strip(), 0, written)):
+                raise _unsure(index, "its tool call has no end that can be found")
         trailing = content[len(content.rstrip()) :] if content.strip() else ""
         end = written + len(trailing) if text.startswith(trailing, written) else written
         return end, end
 
 
-def _headers(closed: str, prompt: str, gap: str) -> list[str]:
-    """What can come just before a reply.
-
-    The arguments are what follows a user's text: in a finished chat, in a generation prompt, and
-    before a reply. A turn starts where the generation prompt ends, as that is where the model
-    takes over.
-    """
-    asking = prompt[common_length(closed, prompt) :]
-    opening = gap[common_length(closed, gap) :]
-    if asking.strip():
-        # A prompt may go further than earlier turns do, such as by opening a <think> block.
-        return [asking] if gap.startswith(prompt) else [asking, opening if opening.strip() else gap]
-    if opening.strip():
-        return [opening]
-    return [closed if closed.strip() and gap.startswith(closed) else gap]
+def _runs(own: list[int], owners: list[int], messages: list[Message]) -> list[tuple[int, int]]:
+    """The ranges of a reply's slots. Only the results of its calls may come between them."""
+    if own[-1] - own[0] < len(own):
+        return [(own[0], own[-1] + 1)]
+    index = owners[own[0]]
+    between = [at for at in range(own[0], own[-1]) if owners[at] != index]
+    results = all(owners[at] > index and messages[owners[at]]["role"] == "tool" for at in between)
+    if not results or between[-1] - between[0] >= len(between):
+        raise _unsure(index)
+    return [(own[0], between[0]), (between[-1] + 1, own[-1] + 1)]
 
 
-def _stops(markers: re.Pattern[str], eos: str | None, user: str, mid: str, last: str) -> list[str]:
-    """The end-of-turn tokens, from what follows a user's text, an earlier reply and the last."""
-    if eos and eos in mid and eos in last:
-        return [eos]
-    stops = markers.findall(last)[:1] or last.split()[:1]
-    # Harmony ends only the last reply with <|return|>, and others as it ends a user's message.
-    if stops and (earlier := markers.findall(mid)[:1]) == markers.findall(user)[:1]:
-        stops += earlier
-    return stops
+def _leading_space(message: Message, text: str, slot: int) -> int:
+    """How much whitespace the reply opens with, if the template kept it before `slot`."""
+    content = message["content"]
+    if isinstance(content, list):
+        content = content[0].get("text", "")
+    if not content or not content[0].isspace():
+        return 0
+    space = content[: len(content) - len(content.lstrip())]
+    return len(space) if text.endswith(space, 0, slot) else 0
 
 
 def _unsure(index: int, why: str = "the template rewrites or moves its text") -> BadRecord:

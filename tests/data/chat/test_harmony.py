@@ -172,6 +172,15 @@ def test_a_call_is_commentary_and_its_result_is_context():
     assert "dry" in plain.text
 
 
+def test_analysis_that_the_template_drops_is_flagged():
+    answered = CALLING + "<|channel|>final<|message|>No.<|return|>"
+    for text in (answered, RENDERED + RENDERED):
+        chat = encode("gpt-oss", conversation_from_harmony(text))
+        assert chat.flags == {"dropped-content": "the template leaves out reasoning"}
+    kept = encode("qwen3", conversation_from_harmony(answered))
+    assert ("Look." in scored(kept)[0], kept.flags) == (True, {})
+
+
 def test_plain_text_is_no_harmony_record():
     with pytest.raises(BadRecord, match="no Harmony message"):
         conversation_from_harmony("200005 35644")

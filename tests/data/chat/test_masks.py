@@ -76,7 +76,13 @@ def test_random_chats_equal_the_generation_tags(style):
         assert chat.tokens.tolist() == expected["input_ids"], messages
         assert chat.targets.tolist() == expected["assistant_masks"], messages
         assert len(chat.stops) == sum(m["role"] == "assistant" for m in messages)
-        assert set(chat.flags) <= {"special-token", "boundary-merge"}
+        replies = [m for m in messages if m["role"] == "assistant"]
+        empty = any(len(m) == 2 and not m["content"].strip() for m in replies)
+        # gpt-oss drops the thought before a call even where it is about the last question.
+        asked = max(index for index, m in enumerate(messages) if m["role"] == "user")
+        lost = style == "gpt-oss" and any("reasoning_content" in m for m in messages[asked:-1])
+        wanted = {rule for rule, due in [("empty-reply", empty), ("dropped-content", lost)] if due}
+        assert set(chat.flags) - {"special-token", "boundary-merge"} == wanted
     assert chats == untouched
 
 

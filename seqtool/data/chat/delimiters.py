@@ -1,0 +1,170 @@
+"""A template's own text around a reply, learnt from a few trial chats: headers and end tokens."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import Any
+
+from seqtool.data.chat.template import (
+    ANSWERED,
+    ARGUMENT,
+    ASKED,
+    REPLY,
+    RESULT,
+    THOUGHT,
+    USER,
+    Template,
+)
+from seqtool.data.tokenizer import common_length
+from seqtool.errors import BadRecord
+
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+# What differs between the two tags of a pair, such as <|call_begin|> and <|call_end|>.
+_SIDE = re.compile(r"begin|start|prefix|suffix|end|[^a-z]")
+
+
+def marker_pattern(tokenizer: Any) -> re.Pattern[str]:
+    """Matches a control token, or text that is spelt like one."""
+    added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+    return re.compile("|".join([*map(re.escape, added), _TAG]))
+
+
+class Delimiters:
+    """What starts and ends a reply. A turn starts where the generation prompt ends."""
+
+    def __init__(self, template: Template, markers: re.Pattern[str], eos: str | None) -> None:
+        self._template, self._markers, self._eos = template, markers, eos
+        chat = template.attempt([USER, REPLY, USER, REPLY]) or template.plain_text
+        gaps = re.split(f"{ASKED}|{ANSWERED}", chat)
+        if len(gaps) not in (3, 5):
+            raise BadRecord(
+                "the chat template does not write a user's and an assistant's message once each, "
+                "so the assistant's turns cannot be found. Check model.chat_template"
+            )
+        # What follows a user's text: at the end of a chat, in a prompt, and before a reply.
+        self._closed = template.attempt([USER]).rpartition(ASKED)[2]
+        self.prompt = template.attempt([USER], prompt=True).rpartition(ASKED)[2]
+        self._gap = gaps[1]
+        # What comes before the first question, and after an earlier reply and the last one.
+        self._opening, self._mid, self._last = gaps[0], gaps[2], gaps[-1]
+        self._epilogue = self._find_epilogue()
+        self._closed = self._closed.removesuffix(self._epilogue)
+
+        self.headers = self._reply_headers()
+        if template.takes_reasoning:
+            thinking = template.attempt([USER, {**REPLY, "reasoning_content": THOUGHT}])
+            gap = thinking.partition(THOUGHT)[0].rpartition(ASKED)[2]
+            if not any(header in gap for header in self.headers):
+                self.headers.append(gap[common_length(self._closed, gap) :])
+        stops = self._reply_stops()
+        stops += self._call_stops(stops)
+        self.stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+
+    @cached_property
+    def result_prompt(self) -> str | None:
+        """What follows a tool's result in a generation prompt."""
+        text = self._template.attempt(self._template.result_trial, prompt=True)
+        return text.partition(RESULT)[2] if RESULT in text else None
+
+    @cached_property
+    def result_endings(self) -> list[str]:
+        """What comes between a result and a reply that has no header, the likeliest first."""
+        if (prompt := self.result_prompt) is None:
+            return []
+        found = list(self._markers.finditer(prompt))
+        if not found:
+            return [prompt]
+        endings = [prompt[found[-1].start() :]]
+        if self._template.attempt(self._template.result_trial).endswith(RESULT + prompt):
+            # All of it closes the results, and DeepSeek V3 leaves the last tag out before a call.
+            endings += [marker[0] for marker in found[-2::-1]]
+        return endings
+
+    @cached_property
+    def call_ending(self) -> str:
+        """The last tag or character of a tool call, for a template with no token after it."""
+        tail = self._around_call[1].rstrip()
+        last = self._markers.findall(tail)[-1:]
+        return last[0] if last and tail.endswith(last[0]) else tail[-1:]
+
+    @cached_property
+    def _around_call(self) -> tuple[str, str]:
+        """The turn's text before and after the argument of a call that ends a chat."""
+        if not self._template.calls:
+            return "", ""
+        text = self._template.attempt(self._template.calls.trial[:2]).rpartition(ASKED)[2]
+        before, _, after = text.rpartition(ARGUMENT)
+        return before[common_length(before, self.prompt) :], after.removesuffix(self._epilogue)
+
+    def _find_epilogue(self) -> str:
+        """The header that some templates put at the end of every chat, asked for or not."""
+        last, closed = self._last, self._closed
+        start = parting = common_length(last, self._mid)
+        rest = last[parting:]
+        # It follows a question too, where it leads on to the reply.
+        leads_on = common_length(closed, self._gap) > len(closed) - len(rest)
+        if not (rest.strip() and closed.endswith(rest) and leads_on):
+            return ""
+        # Its first tags can be those of every header, and then they also open the chat.
+        words = (piece for piece in self._markers.split(self._opening) if piece.strip())
+        openers = self._opening.partition(next(words, ASKED))[0]
+        for marker in self._markers.finditer(last):
+            if marker.end() > parting or (marker[0] in openers and marker[0] != self._eos):
+                start = min(marker.start(), parting)
+                break
+        return last[start:] if closed.endswith(last[start:]) else rest
+
+    def _reply_headers(self) -> list[str]:
+        """What can come just before a reply."""
+        closed, prompt, gap = self._closed, self.prompt, self._gap
+        asking = prompt[common_length(closed, prompt) :]
+        opening = gap[common_length(closed, gap) :]
+        if asking.strip() and gap.startswith(prompt):
+            # A call can follow the bare header, where the prompt adds a tag that opens text.
+            return [asking, self._epilogue] if self._epilogue else [asking]
+        if asking.strip():
+            # A prompt may go further than a turn does, such as by opening a <think> block.
+            return [asking, opening if opening.strip() else gap]
+        # A template that knows of prompts, and adds none, has the header in the user's turn.
+        in_question = "add_generation_prompt" in self._template.words or not opening.strip()
+        if in_question and closed.strip() and gap.startswith(closed):
+            return [closed]
+        return [opening if opening.strip() else gap]
+
+    def _reply_stops(self) -> list[str]:
+        """The end-of-turn tokens of replies."""
+        last = self._last.removesuffix(self._epilogue)
+        if self._eos and self._eos in self._mid and self._eos in last:
+            return [self._eos]
+        earlier, final = self._markers.findall(self._mid), self._markers.findall(last)
+        # Of several closing tags, the model must write all, and stops at the last.
+        if shared := common_length(earlier, final):
+            return [final[shared - 1]]
+        # Harmony ends the last reply with a token of its own, and Apertus with none.
+        stops = final[:1] or last.split()[:1]
+        like_user = stops and earlier[:1] == self._markers.findall(self._closed)[:1]
+        if self._eos in earlier[:2]:
+            return [*stops, *filter(None, [self._eos])]
+        return stops + earlier[:1] if earlier and (like_user or self._closes(earlier[0])) else stops
+
+    def _closes(self, marker: str) -> bool:
+        """Whether the first marker after an earlier reply ends it, or opens the next question."""
+        before, _, after = self._mid.partition(marker)
+        if before.strip() or not after.strip():
+            return False
+        if marker not in self._opening:
+            return True
+        # It can also end a default system prompt.
+        said = self._markers.sub("", self._opening.partition(marker)[0]).strip()
+        return bool(said) and self._gap.lstrip().startswith(marker)
+
+    def _call_stops(self, stops: list[str]) -> list[str]:
+        """A token that ends only a turn with a call. The call's own closing tag is not one."""
+        before, after = self._around_call
+        ending = self.call_ending
+        if any(stop in after for stop in stops) or not self._markers.fullmatch(ending):
+            return []
+        opened = {_SIDE.sub("", marker.lower()) for marker in self._markers.findall(before)}
+        closes = ending.startswith(("</", "[/")) or _SIDE.sub("", ending.lower()) in opened - {""}
+        return [] if closes and ending != self._eos else [ending]

@@ -1,0 +1,136 @@
+"""What a render leaves out of a chat, and what else is worth a flag."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from seqtool.data.chat.fitting import add_flag
+from seqtool.data.chat.keys import CALL_TEXT, UNREAD, is_harmless, unread_note
+from seqtool.data.chat.messages import Message
+from seqtool.data.chat.slots import SlotMap
+from seqtool.data.chat.template import Template, Tools
+from seqtool.errors import BadRecord
+
+_MESSAGE_KEYS = frozenset(
+    {"role", "content", "reasoning_content", "tool_calls", "weight", CALL_TEXT, UNREAD}
+    | {"channel", "recipient", "content_type"}
+)
+_CALL_KEYS, _FUNCTION_KEYS = frozenset({"function"}), frozenset({"arguments", "content_type"})
+_MOST_KEYS = 8  # that a flag names
+
+
+def flag_unread(
+    template: Template,
+    given: list[Message],
+    messages: list[Message],
+    tools: Tools,
+    text: str,
+    flags: dict[str, str],
+) -> None:
+    """`given` is the chat as it was read, and `text` is the render of `messages`."""
+    notes: dict[str, None] = {}
+    tried = set()
+    for message in given:
+        if len(message) == 2:
+            continue
+        notes.update(dict.fromkeys(message.get(UNREAD, ())))
+        for what, key in _other_keys(message):
+            if (what, key) not in tried and len(notes) < _MOST_KEYS:
+                tried.add((what, key))
+                if not _template_reads(template, key, what, messages, tools, text):
+                    notes[unread_note(key, what)] = None
+    for note in list(notes)[:_MOST_KEYS]:
+        add_flag(flags, "unknown-key", note)
+
+
+def _other_keys(message: Message) -> Iterator[tuple[str, str]]:
+    places = [("a message", message, _MESSAGE_KEYS)]
+    for call in message.get("tool_calls", ()):
+        places += [
+            ("a tool call", call, _CALL_KEYS),
+            ("a tool call", call["function"], _FUNCTION_KEYS),
+        ]
+    for what, fields, known in places:
+        for key, value in fields.items():
+            if key not in known and not is_harmless(key, value):
+                yield what, key
+
+
+def _template_reads(
+    template: Template, key: str, what: str, messages: list[Message], tools: Tools, text: str
+) -> bool:
+    """Whether the render changes without that key, or with another value for it."""
+    if key not in template.words and key not in text:
+        return False
+
+    def changed(fields: dict[str, Any], value: dict[str, str]) -> dict[str, Any]:
+        rest = {name: item for name, item in fields.items() if name != key}
+        return rest | value if key in fields else fields
+
+    def with_value(message: Message, value: dict[str, str]) -> Message:
+        if what == "a message":
+            return changed(message, value)
+        calls = [
+            {**changed(call, value), "function": changed(call["function"], value)}
+            for call in message.get("tool_calls", ())
+        ]
+        return {**message, "tool_calls": calls} if calls else message
+
+    try:
+        return any(
+            template.render([with_value(message, value) for message in messages], tools) != text
+            for value in ({}, {key: "3917"})
+        )
+    except BadRecord:
+        return True
+
+
+def flag_empty_replies(
+    template: Template, given: list[Message], scored: set[int], is_side: bool, flags: dict[str, str]
+) -> None:
+    """The side of a pair or a completion that says nothing at all is an `empty-side` already."""
+    replies = [index for index in scored if given[index]["role"] == "assistant"]
+    empty = [index for index in replies if _is_empty(template, given[index])]
+    if empty and not (is_side and len(empty) == len(replies)):
+        flags["empty-reply"] = f"the reply in message {min(empty)} is empty or blank"
+
+
+def _is_empty(template: Template, message: Message) -> bool:
+    content = message["content"]
+    if not isinstance(content, str) or content.strip() or "tool_calls" in message:
+        return False
+    # A template can take a reply's text from a key of its own, as OLMo does with its calls.
+    own = any(key in template.words for _, key in _other_keys(message))
+    return not (own or message.get("reasoning_content", "").strip())
+
+
+def account_for_losses(
+    template: Template,
+    messages: list[Message],
+    layout: SlotMap,
+    scored: set[int],
+    harmony: bool,
+    flags: dict[str, str],
+) -> None:
+    """Text that the template leaves out is an error in a scored turn, and flagged elsewhere."""
+    shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
+    if len(shown) == len(layout.fields):
+        return
+    asked = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
+    for number, (index, kind, text) in enumerate(layout.fields):
+        if number in shown or not text:
+            continue
+        message = messages[index]
+        if kind == "thought":
+            # Reasoning models are meant to run without the thoughts on earlier questions.
+            if index >= asked or harmony or not template.takes_reasoning:
+                add_flag(flags, "dropped-content", "the template leaves out reasoning")
+            continue
+        what = "the text" if kind == "content" else "a tool call"
+        # gpt-oss takes what is said before a call for a thought, so the turn is still there.
+        if index in scored and (kind != "content" or "tool_calls" not in message):
+            raise BadRecord(f"the chat template leaves out {what} of the reply in message {index}")
+        rule = "dropped-content" if kind == "content" else "dropped-tools"
+        rule = "dropped-tools" if message["role"] == "tool" else rule
+        add_flag(flags, rule, f"the template leaves out {what} of a {message['role']} message")

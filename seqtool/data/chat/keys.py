@@ -1,0 +1,64 @@
+"""The keys of a message beside its role and text: masks, metadata, and those that nothing reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from seqtool.errors import BadRecord
+
+# Holds what was left unread of a message. A file's keys are put in lower case, so none clashes.
+UNREAD = "Unread"
+# Holds a ShareGPT function_call turn as its file spells it, for templates without tool calls.
+CALL_TEXT = "call_text"
+
+# Other trainers' names for whether a turn counts. Only `masked` is true where it does not.
+_WEIGHTS = (
+    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable", "masked"),
+)
+_METADATA = re.compile(
+    r"(.+_)?(id|uuid|index|idx|time|timestamp|date|metadata|meta)|.+_at|created|name|author"
+    r"|source|lang|language|model|type|status|finish_reason|stop_reason|usage"
+    r"|annotations|cache_control|signature|detail|mime_type"
+)
+
+
+def is_harmless(key: str, value: Any) -> bool:
+    """Plain metadata, or a key that holds nothing."""
+    return (isinstance(value, str | list | dict) and not value) or bool(_METADATA.fullmatch(key))
+
+
+def unread_keys(fields: Mapping[str, Any], what: str, read: Iterable[str] = ()) -> list[str]:
+    """A note for each key that is neither among `read` nor harmless."""
+    left = {key: value for key, value in fields.items() if key not in read}
+    return [unread_note(key, what) for key, value in left.items() if not is_harmless(key, value)]
+
+
+def unread_note(key: str, what: str) -> str:
+    return f"the key {key[:40]!r} of {what} is not read"
+
+
+def pop_weight(fields: dict[str, Any], role: str, notes: list[str]) -> bool:
+    """Takes a turn's weight out of `fields`, in any spelling. False if a reply does not count."""
+    counts: dict[str, bool] = {}
+    for key in [key for key in _WEIGHTS if key in fields]:
+        value = fields.pop(key)
+        if isinstance(value, list | tuple | Mapping):
+            notes.append(unread_note(key, "a message") + ": it must be one value for the turn")
+            continue
+        number = isinstance(value, int | float) and value >= 0
+        if role != "assistant":
+            if not number or bool(value) != (key == "masked"):
+                notes.append(f"a {role} message has {key}={value!r:.40}, but only replies count")
+            continue
+        # OpenAI's format, which `weight` comes from, allows no other value.
+        if not number or (key == "weight" and value not in (0, 1)):
+            raise BadRecord(f"its {key} must be 0 or 1, not {value!r:.40}")
+        if value not in (0, 1):
+            notes.append(f"a reply has {key}={value}, but it is scored with a weight of 1")
+        counts[key] = bool(value) != (key == "masked")
+    if len(set(counts.values())) > 1:
+        raise BadRecord(f"its keys {' and '.join(counts)} disagree on whether it counts")
+    return all(counts.values())
