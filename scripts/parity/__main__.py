@@ -1,4 +1,4 @@
-"""`make parity`: seqtool's command line against published values, lm-eval and TRL.
+"""`make parity`: seqtool's command line against published values, lm-eval, TRL and its templates.
 
 The parts lambada and wikitext take several minutes each on a CPU; their -quick forms read the
 first 100 rows. It exits with 1 if any figure differs by more than is allowed.
@@ -18,6 +18,7 @@ from scripts.parity.checks import Check, print_checks
 from scripts.parity.losses import first_losses
 from scripts.parity.published import lambada, wikitext
 from scripts.parity.rolling import rolling
+from scripts.parity.templates import stock_templates
 
 # For each part: its title, whose figures it is held to, and what runs it.
 PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
@@ -29,6 +30,7 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     ),
     "lm-eval": ("Documents' log-likelihoods, protocol=lm_eval", "lm-eval", rolling),
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
+    "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),
     "lambada": ("GPT-2 on LAMBADA", "Reference", partial(lambada, quick=False)),
     "wikitext": (
         "GPT-2 on WikiText-2, protocol=hf_guide",
