@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import zip_longest
 
 from PIL.Image import Image
@@ -29,6 +29,8 @@ from seqtool.data.chat.template import Template, Tools, check_row_args, words_of
 from seqtool.data.chat.turns import TurnFinder
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import TokenizerInfo
+
+_MOST_DIALECTS = 64  # each row can bring variables of its own
 
 
 @dataclass(slots=True)
@@ -61,7 +63,7 @@ class Renderer:
     def __init__(self, vocabulary: TokenizerInfo, data: DataConfig) -> None:
         self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
         self._data = data
-        self._dialect = lru_cache(maxsize=64)(self._learn_dialect)
+        self._dialects: dict[tuple[bool, bool, str], _Dialect] = {}
 
     def render(self, conversation: Conversation) -> Rendered:
         flags: dict[str, str] = {}
@@ -146,6 +148,13 @@ class Renderer:
             names = ", ".join(repr(name[:40]) for name in unread[:8])
             flags["unknown-key"] = f"the template does not read {names} of chat_template_kwargs"
         return json.dumps({name: given[name] for name in sorted(given) if name in words})
+
+    def _dialect(self, tools: bool, images: bool, row_args: str) -> _Dialect:
+        if (key := (tools, images, row_args)) not in self._dialects:
+            if len(self._dialects) == _MOST_DIALECTS:
+                self._dialects.clear()
+            self._dialects[key] = self._learn_dialect(*key)
+        return self._dialects[key]
 
     def _learn_dialect(self, tools: bool, images: bool, row_args: str) -> _Dialect:
         """A model can have one template for tools, and its processor another for images."""
