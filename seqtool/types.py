@@ -140,6 +140,7 @@ class EncodedRecord:
     label: int | None = None  # a group's right completion
     flags: dict[str, str] = field(default_factory=dict)  # a collate-check rule's name -> detail
     error: str | None = None
+    stop_ids: tuple[int, ...] = ()  # in training: the tokens that end its replies or documents
 
     def examples(self) -> Iterator[Example]:
         return (example for part in self.parts for example in part.examples)

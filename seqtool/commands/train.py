@@ -165,7 +165,7 @@ def _train(
         quiet: Progress = NotesOnly()
         with world.held_by_main(lambda: _shown(run, objective, schedule), quiet) as progress:
             loop.run(pipeline.stop, lambda: _validate(run, pipeline), progress)
-        export(engine, run.vocabulary, folder.model, world)
+        export(engine, run.vocabulary, folder.model, world, data.stop_ids)
         return run.write_record(engine, report)
 
 

@@ -44,6 +44,7 @@ class TrainingSet(RowEncoder):
     ) -> None:
         self.loaders, self.objective = loaders, objective
         self.reference_sums: NDArray[np.float64] | None = None  # [pairs, 2]
+        self.stop_ids: set[int] = set()  # the tokens that the model learns to stop with
         self.example_names: list[str] = []  # by example, such as ", rejected"
         self._names = [loader.name for loader in loaders]
         self._tokens, self._digest = storage or io.BytesIO(), xxhash.xxh3_64()
@@ -63,6 +64,7 @@ class TrainingSet(RowEncoder):
         """Add a record of the data set `name` that has something to learn from."""
         parts = self.objective.parts(record)
         learnt = set(parts)
+        self.stop_ids.update(record.stop_ids)
         together = self.objective.whole_records is not None
         offset = 0
         if any(example.images for example in record.examples()):

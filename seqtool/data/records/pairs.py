@@ -51,11 +51,10 @@ def side_name(shape: Shape, index: int) -> str:
 def says_nothing(messages: list[Message]) -> bool:
     """No assistant message has text, reasoning or a tool call."""
     return not any(
-        _has_substance(value)
+        _has_substance(message.get(key, ""))
         for message in messages
         if message["role"] == "assistant"
-        for key, value in message.items()
-        if key not in ("role", "name")
+        for key in ("content", "reasoning_content", "tool_calls")
     )
 
 

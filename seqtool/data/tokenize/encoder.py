@@ -126,6 +126,8 @@ class Encoder(RowEncoder):
                         _fail(result, parts)
                     else:
                         result.parts = self._finish(record, parts)
+                        if self._purpose == "train":
+                            result.stop_ids = _stop_ids(parts)
                 except BadRecord as error:
                     _fail(result, error)
         return results
@@ -294,6 +296,10 @@ class Encoder(RowEncoder):
         windows = fit(uncut, limit, cut, self._protocol.stride, flags)
         head = uncut[0].tokens[: uncut[0].head]
         return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+
+
+def _stop_ids(parts: list[TokenizedSequence]) -> tuple[int, ...]:
+    return tuple({int(part.tokens[at]) for part in parts for at in part.stops})
 
 
 def _without_targets(part: TokenizedSequence) -> TokenizedSequence:
