@@ -13,6 +13,7 @@ from seqtool.runtime.world import World
 from seqtool.training.export import export
 from seqtool.training.model import load_trainable, training_precision
 from tests import models
+from tests.cli import write_jsonl
 from tests.training import plain
 
 CHATML = (
@@ -67,6 +68,14 @@ def test_a_model_stops_where_it_learnt_to(base, tmp_path):
     assert ends(folder) == ends(folder, "config.json") == [0, IM_END]
     assert reply(plain.load(folder), folder) == "Yes.<|im_end|>"
     assert reply(plain.load(folder), folder, eos_token_id=0).startswith("Yes.<|im_end|>\n")
+
+
+def test_train_finds_the_stop_token_in_its_data(base, tmp_path):
+    (template := tmp_path / "chatml.jinja").write_text(CHATML)
+    data = write_jsonl(tmp_path / "chat.jsonl", [{"messages": CHAT}])
+    more = [f"model.chat_template={template}", "train.steps=40", "train.lr=0.02"]
+    plain.train(base, data, tmp_path, *more)
+    assert reply(plain.load(tmp_path / "model"), tmp_path / "model") == "Yes.<|im_end|>"
 
 
 def test_an_adapter_lists_its_stop_tokens_and_says_how_to_use_them(base, tmp_path, caplog):
