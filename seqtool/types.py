@@ -79,6 +79,42 @@ class TokenizedSequence:
     image_tokens: Bools | None = None  # [n]
 
 
+class Continuation(TokenizedSequence):
+    """`prompt` and then `rest`, joined only while they are read, so a group holds its prompt once.
+
+    No token of `prompt` is a target. The offsets of both index the joined text.
+    """
+
+    __slots__ = ("prompt", "rest")
+
+    def __init__(self, prompt: TokenizedSequence, rest: TokenizedSequence) -> None:
+        self.prompt, self.rest = prompt, rest
+        self.size, self.added, self.head = rest.size, prompt.added, rest.head
+        self.stops = tuple(len(prompt.tokens) + stop for stop in rest.stops)
+        self.channels = self.sampler_logprobs = self.images = self.image_tokens = None
+
+    @property
+    def tokens(self) -> Ints:  # type: ignore[override]
+        return self._joined("tokens")
+
+    @property
+    def targets(self) -> Bools:  # type: ignore[override]
+        return self._joined("targets")
+
+    @property
+    def offsets(self) -> Ints | None:  # type: ignore[override]
+        return None if self.rest.offsets is None else self._joined("offsets")
+
+    @property
+    def text(self) -> str | None:  # type: ignore[override]
+        return None if self.rest.text is None else f"{self.prompt.text}{self.rest.text}"
+
+    def _joined(self, name: str) -> NDArray[Any]:
+        joined = np.concatenate([getattr(self.prompt, name), getattr(self.rest, name)])
+        joined.flags.writeable = False  # a change would be lost with this copy
+        return joined
+
+
 @dataclass(slots=True, eq=False)
 class Example:
     """One sequence that fits the model. Its last token is only a target, and is never fed."""
@@ -117,7 +153,7 @@ class Part:
     def target_ids(self) -> Ints:
         """[k] the scored tokens."""
         ids = [example.tokens[example.targets] for example in self.examples]
-        return np.concatenate(ids) if ids else np.empty(0, np.int64)
+        return ids[0] if len(ids) == 1 else np.concatenate([np.empty(0, np.int64), *ids])
 
     def tokens_hash(self) -> str:
         """Identifies the tokens and which of them are targets. Stored in files: never change it."""

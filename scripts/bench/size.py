@@ -2,6 +2,9 @@
 
 The model is tiny and random, with a small vocabulary, so the figures show reading, tokenising,
 batching and writing. Start-up is measured on one row and taken off the rates.
+
+Three further inputs are small files that would fill memory if what they repeat were held each time:
+windows at stride 1, a group's prompt, and a Parquet cell. `--only growth` runs these alone.
 """
 
 from __future__ import annotations
@@ -11,7 +14,8 @@ import multiprocessing
 import random
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from scripts.bench.inputs import count, make_parser, write_jsonl
@@ -24,6 +28,9 @@ TEXT = (
 )
 WORDS = TEXT.split()
 COMMANDS = ("eval-ppl", "score-logprobs")
+WINDOW = 16  # at stride 1, each token costs a forward pass over a whole window
+
+Input = tuple[Path, list[str]]  # a file, and the settings to read it with
 
 
 def sentences() -> Iterator[str]:
@@ -33,7 +40,6 @@ def sentences() -> Iterator[str]:
 
 
 def save_tiny_model(folder: Path) -> None:
-    """In a process of its own: torch in this one would count into every command's peak RSS."""
     import torch
     from tokenizers import ByteLevelBPETokenizer
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -74,11 +80,46 @@ def write_document(folder: Path, megabytes: float) -> Path:
     return path
 
 
-def measure(command: str, data: Path, model: Path) -> tuple[Usage, int]:
+def write_group(folder: Path, words: int, completions: int) -> Path:
+    prompt = " ".join(random.Random(0).choices(WORDS, k=words))
+    record = {"prompt": prompt, "completions": [f" {s}" for s in islice(sentences(), completions)]}
+    return write_jsonl(folder / f"group-{words}-{completions}.jsonl", [record])
+
+
+def write_parquet(path: Path, rows: int) -> None:
+    """An unused column has the same 1 MB in every row, which the file stores once."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    unused = pa.DictionaryArray.from_arrays(pa.array([0] * rows, pa.int32()), ["x" * 10**6])
+    cells = pa.table({"text": list(islice(sentences(), rows)), "unused": unused})
+    # Without Arrow's own schema the column reads back as plain strings, as other writers' do.
+    pq.write_table(cells, path, compression="zstd", store_schema=False)
+
+
+def growth_inputs(folder: Path, times: int) -> dict[str, Input]:
+    stride = ["protocol.stride=1", f"protocol.window={WINDOW}"]
+    text = write_document(folder, 271 * times / 1000)
+    inputs = {f"{271 * times:,} KB at stride 1, window {WINDOW}": (text, stride)}
+    for words, completions in sorted({(20_000 * times, 1000), (20_000, 1000 * times)}):
+        label = f"a {words:,}-word prompt with {completions:,} completions"
+        inputs[label] = write_group(folder, words, completions), []
+    rows = 2000 * times
+    apart(write_parquet, path := folder / f"{rows}.parquet", rows)
+    return inputs | {f"{rows:,} Parquet rows with an unused 1 MB cell": (path, [])}
+
+
+def apart(function: Callable[..., None], *arguments: object) -> None:
+    """In a process of its own: a library in this one would count into every command's peak RSS."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(function, arguments)
+
+
+def measure(command: str, data: Path, model: Path, *settings: str) -> tuple[Usage, int]:
     """With the count of tokens that the command says it scored."""
     progress(f"{command}, {data.name}")
     output = data.parent / "run"
-    usage = run_seqtool(command, data, output, f"model={model}", "device=cpu")
+    usage = run_seqtool(command, data, output, f"model={model}", "device=cpu", *settings)
     file, key = ("results.json", "overall") if command == "eval-ppl" else ("run.json", "summary")
     tokens = json.loads((output / file).read_text())[key]["tokens"]
     shutil.rmtree(output)
@@ -90,20 +131,26 @@ def main() -> None:
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=COMMANDS)
     parser.add_argument("--rows", type=count, nargs="*", default=[100_000, 1_000_000])
     parser.add_argument("--megabytes", type=float, nargs="*", default=[1, 10])
+    parser.add_argument("--times", type=count, nargs="*", default=[1, 10], help="growth's sizes")
+    parser.add_argument("--only", choices=("plain", "growth"), help="one kind of input")
     arguments = parser.parse_args()
     set_threads(arguments.threads)
     paragraph(f"{machine(arguments.threads)}; a random one-layer Llama; one run each.")
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), Path(name, "model")
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(save_tiny_model, [model])
-        inputs = {f"{n:,} short rows": write_rows(folder, n) for n in arguments.rows}
-        inputs |= {f"one {n:g} MB document": write_document(folder, n) for n in arguments.megabytes}
+        apart(save_tiny_model, model)
+        inputs: dict[str, Input] = {}
+        if arguments.only != "growth":
+            inputs |= {f"{n:,} short rows": (write_rows(folder, n), []) for n in arguments.rows}
+            for size in arguments.megabytes:
+                inputs[f"one {size:g} MB document"] = write_document(folder, size), []
+        for times in arguments.times if arguments.only != "plain" else ():
+            inputs |= growth_inputs(folder, times)
         for command in arguments.commands:
             start, tokens = measure(command, write_rows(folder, 1), model)
             rows = [["one row", tokens, f"{start.seconds:.1f}", "-", f"{start.peak_gb:.2f}"]]
-            for label, data in inputs.items():
-                usage, tokens = measure(command, data, model)
+            for label, (data, settings) in inputs.items():
+                usage, tokens = measure(command, data, model, *settings)
                 net = usage.seconds - start.seconds
                 rate = f"{tokens / net:,.0f}" if net > 1 else "-"  # else start-up's noise rules
                 rows.append(

@@ -5,13 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
+from operator import attrgetter
 
 from seqtool.audit.collation import Blame, Collation, ReadSample
 from seqtool.audit.invariants import batch_faults
 from seqtool.audit.tally import OVERALL, Tally
 from seqtool.audit.view import Member, View, show_batch, show_grid
 from seqtool.batching.batches import build_batch
-from seqtool.batching.plan import Batching, Layout, batching_for, count_positions, plan_batches
+from seqtool.batching.plan import (
+    Batching,
+    Layout,
+    batching_for,
+    count_positions,
+    in_pools,
+    plan_batches,
+)
 from seqtool.config import Config
 from seqtool.types import EncodedRecord, TokenizerInfo
 
@@ -44,14 +52,16 @@ class BatchAudit:
     def audit_block(self, dataset: str, records: Sequence[EncodedRecord]) -> None:
         """Note each record, and audit them in the batches that scoring plans."""
         if members := [m for record in records for m in self.tallies[dataset].note_record(record)]:
-            self.audit(members, _as_scored(members), records[0].row.index)
+            for pool in in_pools(members, attrgetter("example")):
+                self.audit(pool, _as_scored(pool), records[0].row.index)
 
     def audit_unused(self, members: list[Member], why: str) -> None:
         """For one data set's examples that are in none of the command's batches."""
-        for batch in _as_scored(members)(self.batching):
-            aside, first = self.tallies[members[0].dataset].aside, members[0].record.row.index
-            views = aside if self._wanted_views and not aside else None
-            self._audit_batch([members[index] for index in batch], views, (first,), f"{why}. ")
+        for pool in in_pools(members, attrgetter("example")):
+            for batch in _as_scored(pool)(self.batching):
+                aside, first = self.tallies[members[0].dataset].aside, members[0].record.row.index
+                views = aside if self._wanted_views and not aside else None
+                self._audit_batch([pool[index] for index in batch], views, (first,), f"{why}. ")
 
     def audit(
         self, members: list[Member], planner: Planner, order: int, step: bool = False

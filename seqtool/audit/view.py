@@ -14,6 +14,7 @@ from seqtool.types import Batch, Bools, EncodedRecord, Example, Ints, Row
 ROLES = ("context", "target", "padding", "scored padding", "shared")
 _PADDING, _SHARED = ROLES.index("padding"), ROLES.index("shared")
 _LONG_REPEAT = 4
+_MOST_SHOWN_TOKENS = 2**20  # of a record; at stride 1 it has a whole window for each of its tokens
 
 
 class Member(NamedTuple):
@@ -109,16 +110,21 @@ class View:
     order: tuple[int, ...]
     title: str
     lines: list[SequenceView]
-    whole: bool = False  # asked for, so nothing of it is left out
+    whole: bool = False  # asked for, so no sequence of it is shortened
 
 
 def show_record(record: EncodedRecord) -> View:
-    lines = [
-        _line(member, member.example.tokens, member.example.targets.astype(np.int64))
-        for member in members_of(record, "")
-    ]
-    cause = "" if record.error is None else f": {record.error}"
-    return View((record.row.index,), f"{_named(record.row)}{cause}", lines, whole=True)
+    members, lines, shown = members_of(record, ""), [], 0
+    for member in members:
+        if shown >= _MOST_SHOWN_TOKENS:
+            break
+        targets = member.example.targets
+        lines.append(_line(member, member.example.tokens, targets.astype(np.int64)))
+        shown += len(targets)
+    title = _named(record.row) + ("" if record.error is None else f": {record.error}")
+    if len(lines) < len(members):
+        title += f", the first {len(lines):,} of its {len(members):,} sequences"
+    return View((record.row.index,), title, lines, whole=True)
 
 
 def _named(row: Row) -> str:

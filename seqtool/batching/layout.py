@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Literal
 
 import numpy as np
@@ -67,14 +68,16 @@ def pack(
     sequences: Sequence[Ints], share: bool = False, multiple: int = 1, pad_id: int = 0
 ) -> PackedRow:
     """Pack in the given order. Padding, up to a multiple of `multiple`, sees only itself."""
-    capacity = round_up(sum(map(len, sequences)), multiple)
-    tokens = np.full(capacity, pad_id, np.int64)
-    positions = np.zeros(capacity, np.int64)
-    visible_until = np.arange(1, capacity + 1)
+    shares = [0] * len(sequences)
+    if share:
+        shares[1:] = starmap(shared_length, pairwise(sequences))
+    width = round_up(sum(map(len, sequences)) - sum(shares), multiple)
+    tokens = np.full(width, pad_id, np.int64)
+    positions = np.zeros(width, np.int64)
+    visible_until = np.arange(1, width + 1)
     paths: list[Ints] = []
     end = 0
-    for index, sequence in enumerate(sequences):
-        shared = shared_length(sequences[index - 1], sequence) if share and index else 0
+    for sequence, shared in zip(sequences, shares, strict=True):
         start, end = end, end + len(sequence) - shared
         tokens[start:end] = sequence[shared:]
         positions[start:end] = np.arange(shared, len(sequence))
@@ -83,5 +86,4 @@ def pack(
             path = np.concatenate([paths[-1][:shared], path])
         visible_until[path] = end
         paths.append(path)
-    width = round_up(end, multiple)
-    return PackedRow(tokens[:width], positions[:width], visible_until[:width], paths)
+    return PackedRow(tokens, positions, visible_until, paths)

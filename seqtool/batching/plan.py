@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, starmap
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,10 @@ Layout = Literal["packed", "right", "left"]  # the last two are padded on that s
 CPU_BUDGET = 1024  # enough rows for a full-speed matmul, and activations stay near the cache
 _SHARING_HEADROOM = 4
 _MOST_PADDING = 0.25
+_POOL_TOKENS, _POOL_EXAMPLES = 2**22, 2**15  # far more than an ordinary block has
+_BLOCKS_A_POOL = 4
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +51,7 @@ class Batching:
             return example.tokens
         if self.alone_above:  # the row's length sets this model's RoPE
             return example.tokens[:-1]
-        return example.tokens[: len(example.targets) - 1 - int(example.targets[::-1].argmax())]
+        return example.tokens[: -1 - int(example.targets[::-1].argmax())]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +73,27 @@ def batching_for(
         max_shared_tokens=collator.max_tokens or auto_budget * _SHARING_HEADROOM,
         multiple=sp_degree,
     )
+
+
+def in_pools(
+    items: Iterable[T], example_of: Callable[[T], Example], scale: int = 1
+) -> Iterator[list[T]]:
+    """A block's items in runs that are planned together. There is always at least one.
+
+    Planning holds every example's tokens, and a small stride or a large group makes a thousand
+    times more of them than the block has. `scale` is the block's.
+    """
+    room = max(scale / _BLOCKS_A_POOL, 1)
+    most_tokens, most_examples = room * _POOL_TOKENS, room * _POOL_EXAMPLES
+    pool: list[T] = []
+    tokens = 0
+    for item in items:
+        if tokens >= most_tokens or len(pool) >= most_examples:
+            yield pool
+            pool, tokens = [], 0
+        pool.append(item)
+        tokens += len(example_of(item).targets)
+    yield pool
 
 
 def plan_batches(examples: Sequence[Example], batching: Batching) -> list[Plan]:
@@ -146,7 +171,7 @@ def _next_cut(
     A cut repeats the prefix that its two sides share, which is weighed against a batch far from
     its budget.
     """
-    limit = max(batching.max_tokens, batching.max_shared_tokens)
+    limit = budget = max(batching.max_tokens, batching.max_shared_tokens)
     # One long prompt must not be repeated for each of its completions.
     if batching.max_shared_tokens > batching.max_tokens:
         limit = max(limit, lengths[start] + batching.max_tokens)
@@ -156,7 +181,8 @@ def _next_cut(
         last = end == len(lengths)
         distance = positions - batching.max_tokens
         cost = (0 if last else shared[end]) + (max(distance, 0) if last else abs(distance)) / 16
-        if cost <= lowest_cost:
+        # Where every cut repeats more than a whole batch, the latest does so least often.
+        if cost <= lowest_cost or lowest_cost > budget + max(distance, 0) / 16:
             best, lowest_cost = (end, positions), cost
         if last or (distance >= 0 and not shared[end]):
             break

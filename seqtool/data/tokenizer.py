@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import tee, zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,10 @@ from seqtool.types import Ints
 _PIECE = 2**17
 _OVERLAP = 2**11
 _FEWEST_DISTINCT = 4  # tokens in a seam: pieces of one repeated character agree by chance
+_CALL = 2**20  # characters in one call, where a prompt is repeated for each completion
+# Counted back from a prompt's end, in tokens: each completion is tokenised with the prompt from
+# _TAIL on, and must give the prompt's own tokens from _PROOF up to _SEAM.
+_TAIL, _PROOF, _SEAM = 64, 48, 16
 
 Spans = list[tuple[int, int]]
 
@@ -29,6 +35,10 @@ class Tokenised:
     # Of a prompt with its completion:
     first: int = 0  # the first token that holds some of the completion
     borrowed: str = ""  # what that token holds of the prompt
+    front: Tokenised | None = None  # tokens before `ids`, which a group's completions share
+
+    def all_ids(self) -> Ints:
+        return self.ids if self.front is None else np.concatenate([self.front.ids, self.ids])
 
 
 class TextTokenizer:
@@ -103,19 +113,96 @@ class TextTokenizer:
         """Each text is a prompt of `join` characters followed by its completion."""
         if self._backend is None:
             return [self._slow_joined(*both) for both in zip(texts, joins, strict=True)]
-        encodings = self._backend.encode_batch([t if len(t) <= _PIECE else "" for t in texts])
-        results = []
-        for text, join, encoding in zip(texts, joins, encodings, strict=True):
-            if (first := encoding.char_to_token(join)) is not None:
-                result, start = _from(encoding, offsets), encoding.token_to_chars(first)[0]
-            else:  # a long text, an empty completion, or a character that no token holds
-                result = _from(encoding, True) if len(encoding) else self._in_pieces(text, True)
-                assert result.offsets is not None
-                first = int(np.searchsorted(result.offsets[:, 1], join, side="right"))
-                start = result.offsets[first, 0] if first < len(result.ids) else join
-            result.first, result.borrowed = first, text[start:join]
-            results.append(result)
+        each = zip(texts, joins, self._encodings(texts), strict=True)
+        return [self._joined(text, join, encoding, offsets) for text, join, encoding in each]
+
+    def encode_group(self, prompt: str, completions: list[str]) -> list[Tokenised]:
+        """The tokens and offsets of `prompt + completion` for each, with one `front` for all.
+
+        The prompt is tokenised once, and each completion with only the prompt's tail. One whose
+        tail does not prove the front right is tokenised again with the whole prompt.
+        """
+        # Only an encoding knows the words, and a prompt that goes in pieces has none.
+        ending = self._backend.encode(prompt[-_PIECE:]) if self._backend else None
+        whole = ending is not None and len(prompt) <= _PIECE
+        alone = _from(ending, True) if whole else self.encode([prompt], offsets=True)[0]
+        if len(alone.ids) <= _TAIL:
+            joins = [len(prompt)] * len(completions)
+            return self.encode_joined([prompt + each for each in completions], joins, True)
+        spans = None if alone.offsets is None else alone.offsets[:-_SEAM]
+        front, results = Tokenised(alone.ids[:-_SEAM], spans), []
+        tails = self._after_tail(prompt, alone, ending, completions)
+        for completion, rest in zip_longest(completions, tails):
+            if rest is None:
+                (joint,) = self.encode_joined([prompt + completion], [len(prompt)], True)
+                if not _starts_with(joint, front):
+                    results.append(joint)
+                    continue
+                rest = _from_on(joint, len(front.ids))
+            rest.front = front
+            results.append(rest)
         return results
+
+    def _after_tail(
+        self, prompt: str, alone: Tokenised, ending: Any, completions: list[str]
+    ) -> Iterator[Tokenised | None]:
+        """Each completion's tokens from the seam on, or None where they may not be the joint ones.
+
+        They are if tail and prompt agree on a stretch of tokens before the seam, in one of two
+        cases. A word starts there in both, and no token depends on another word. Or the tokenizer
+        is a BPE that knows no words, whose result is fixed by which tokens may be neighbours.
+        Where the prompt allows neither, nothing is yielded.
+        """
+        if self._backend is None or alone.offsets is None or len(ending) < _PROOF:
+            return
+        count = _PROOF - _SEAM
+        proof = _marks(ending, len(ending) - _PROOF, count, max(len(prompt) - _PIECE, 0))
+        own = np.column_stack([alone.ids[-_PROOF:-_SEAM], alone.offsets[-_PROOF:-_SEAM]])
+        has_words = proof[-1][3] > 0
+        if not (np.array_equal(np.array(proof)[:, :3], own) and (has_words or self._wordless_bpe)):
+            return
+        start = int(alone.offsets[-_TAIL, 0])
+        texts, again = tee(prompt[start:] + completion for completion in completions)
+        for text, encoding in zip(texts, self._encodings(again), strict=True):
+            if not len(encoding):  # the completion is so long that it must go in pieces
+                yield None
+                continue
+            rest = self._joined(text, len(prompt) - start, encoding, True)
+            assert rest.offsets is not None
+            rest.offsets += start
+            # The tokens of one character have the same start, so the stretch may begin at any.
+            places = np.flatnonzero(rest.offsets[: rest.first, 0] == proof[0][1]).tolist()
+            at = next((at for at in places if _marks(encoding, at, count, start) == proof), None)
+            yield None if at is None or rest.first <= at + count else _from_on(rest, at + count)
+
+    @cached_property
+    def _wordless_bpe(self) -> bool:
+        assert self._backend is not None
+        words = set(self._backend.encode("One, two\n3 four").word_ids)
+        return len(words) == 1 and type(self._backend.model).__name__ == "BPE"
+
+    def _encodings(self, texts: Iterable[str]) -> Iterator[Any]:
+        """In calls of bounded size. A text that must go in pieces gets an empty encoding."""
+        assert self._backend is not None
+        batch, size = [], 0
+        for text in texts:
+            batch.append(text if len(text) <= _PIECE else "")
+            size += len(text)
+            if size >= _CALL:
+                yield from self._backend.encode_batch(batch)
+                batch, size = [], 0
+        yield from self._backend.encode_batch(batch)
+
+    def _joined(self, text: str, join: int, encoding: Any, offsets: bool) -> Tokenised:
+        if (first := encoding.char_to_token(join)) is not None:
+            result, start = _from(encoding, offsets), encoding.token_to_chars(first)[0]
+        else:  # a long text, an empty completion, or a character that no token holds
+            result = _from(encoding, True) if len(encoding) else self._in_pieces(text, True)
+            assert result.offsets is not None
+            first = int(np.searchsorted(result.offsets[:, 1], join, side="right"))
+            start = result.offsets[first, 0] if first < len(result.ids) else join
+        result.first, result.borrowed = first, text[start:join]
+        return result
 
     def _in_pieces(self, text: str, offsets: bool) -> Tokenised:
         """The ids of one whole call, from overlapping pieces that are joined where they agree."""
@@ -196,6 +283,33 @@ def _from(encoding: Any, offsets: bool) -> Tokenised:
 
 def _offsets(encoding: Any) -> Ints:
     return np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+
+def _marks(encoding: Any, at: int, count: int, shift: int) -> list[tuple[int, int, int, int]]:
+    """For `count` tokens from `at` on: id, start, end, and words since the first of them."""
+    ids, spans, words = (
+        v[at : at + count] for v in (encoding.ids, encoding.offsets, encoding.word_ids)
+    )
+    return [
+        (token, start + shift, end + shift, word - words[0])
+        for token, (start, end), word in zip(ids, spans, words, strict=True)
+    ]
+
+
+def _starts_with(joint: Tokenised, front: Tokenised) -> bool:
+    """And a token of context follows."""
+    count = len(front.ids)
+    if joint.first <= count or not np.array_equal(joint.ids[:count], front.ids):
+        return False
+    if joint.offsets is None or front.offsets is None:
+        return True
+    return np.array_equal(joint.offsets[:count], front.offsets)
+
+
+def _from_on(joint: Tokenised, at: int) -> Tokenised:
+    """A copy, which lets go of the tokens before `at`."""
+    offsets = None if joint.offsets is None else joint.offsets[at:].copy()
+    return Tokenised(joint.ids[at:].copy(), offsets, joint.first - at, joint.borrowed)
 
 
 def _agree(left: tuple[Ints, Ints], right: tuple[Ints, Ints], low: int, high: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,21 +25,24 @@ class Document:
     nll: float = 0.0
     num_bytes: int | None = None
     num_words: int | None = None
-    examples: list[Example] = field(default_factory=list)  # the windows that have targets
-    sizes: list[int] = field(default_factory=list)  # the targets in each of them
+    sizes: list[int] = field(default_factory=list)  # the targets in each window that has any
 
     @property
     def tokens(self) -> int:
         return len(self.losses)
 
-    def windows(self) -> list[tuple[float, int]]:
+    def examples(self) -> Iterator[Example]:
+        """The windows that have targets."""
+        return (example for example in self.encoded.examples() if example.num_targets)
+
+    def windows(self) -> Iterable[tuple[float, int]]:
         """Each window's summed loss, with its count of targets."""
         return [(self.nll, self.tokens)] if len(self.sizes) == 1 else self.by_window(self.losses)
 
-    def by_window(self, values: NDArray[Any]) -> list[tuple[float, int]]:
+    def by_window(self, values: NDArray[Any]) -> Iterator[tuple[float, int]]:
         """Each window's sum of `values` [k], with its count of targets."""
         sums = np.add.reduceat(values, np.cumsum([0, *self.sizes[:-1]]), dtype=np.float64)
-        return list(zip(sums.tolist(), self.sizes, strict=True))
+        return zip(map(float, sums), self.sizes, strict=True)
 
     def line(self) -> dict[str, Any]:
         """The record's line of documents.jsonl."""
@@ -49,8 +52,8 @@ class Document:
         line |= {"nll": self.nll, "tokens": self.tokens}
         if self.tokens:
             digest = hashlib.blake2b(digest_size=8)
-            for example in self.examples:
-                digest.update(example.tokens[example.targets].astype("<i8").tobytes())
+            for part in self.encoded.parts:
+                digest.update(part.target_ids().astype("<i8").tobytes())
             line |= {"bytes": self.num_bytes, "words": self.num_words}
             line["targets_hash"] = digest.hexdigest()
         if len(self.sizes) > 1:
@@ -77,12 +80,9 @@ def measure(scored: ScoredRecord) -> Document:
     ):
         raise RunError(
             f"{encoded.row.place}: a score is NaN or infinite, so there is no loss. "
-            "Check the weights, or try precision=fp32."
+            "Check the model's weights."
         )
-    for example in encoded.examples():
-        if size := example.num_targets:
-            document.examples.append(example)
-            document.sizes.append(size)
+    document.sizes = [size for example in encoded.examples() if (size := example.num_targets)]
     parts = [p for p, s in zip(encoded.parts, scored.scores, strict=True) if len(s.logprobs)]
     document.num_bytes = known_sum(part.num_bytes for part in parts)
     document.num_words = known_sum(part.num_words for part in parts)

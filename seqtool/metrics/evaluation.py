@@ -85,11 +85,12 @@ class _Positions:
 
     def add(self, document: Document) -> None:
         start = 0
-        for example in document.examples:
-            if (missing := len(example.tokens) - len(self._nll)) > 0:
+        for example in document.examples():
+            targets = example.targets
+            if (missing := len(targets) - len(self._nll)) > 0:
                 self._nll = np.pad(self._nll, (0, missing))
                 self._counts = np.pad(self._counts, (0, missing))
-            (positions,) = example.targets.nonzero()
+            (positions,) = targets.nonzero()
             self._nll[positions] += document.losses[start : start + len(positions)]
             self._counts[positions] += 1
             start += len(positions)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -56,9 +58,9 @@ def _ranking(sign: int) -> Callable[[Excerpt], tuple[bool, float]]:
 
 def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
     """The start of the document's easiest window (`sign` 1) or of its hardest (-1)."""
-    ranks = [(size < SHORT, sign * nll / size) for nll, size in document.windows()]
-    chosen = ranks.index(min(ranks))
-    example = document.examples[chosen]
+    ranks = ((size < SHORT, sign * nll / size) for nll, size in document.windows())
+    chosen, _ = min(enumerate(ranks), key=itemgetter(1))
+    example = next(islice(document.examples(), chosen, None))
     start = max(int(np.argmax(example.targets)) - CONTEXT_TOKENS, 0)
     shown = slice(start, start + EXCERPT_TOKENS)
     losses = iter(document.losses[sum(document.sizes[:chosen]) :][:EXCERPT_TOKENS].tolist())

@@ -44,9 +44,8 @@ class LossTotals:
             ("top1_agreement", scores.top1_agrees),
         ):
             if values is not None:
-                windows = document.by_window(values)
-                total = sum(amount for amount, _ in windows)
-                self._reference[name].add(total, document.tokens, windows)
+                total = sum(amount for amount, _ in document.by_window(values))
+                self._reference[name].add(total, document.tokens, document.by_window(values))
 
     def result(self) -> dict[str, Any]:
         sample, loss, interval = self._loss.documents, self._loss.value(), self._loss.interval(0.0)

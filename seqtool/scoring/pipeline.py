@@ -2,7 +2,8 @@
 
 For each block:
 
-1. The loader gives every rank its tokenised records.
+1. The loader gives every rank its tokenised records. Their examples go on in pools of bounded size,
+   of which an ordinary block makes one.
 2. Scores that an earlier run saved are looked up.
 3. Every rank makes the same plan of the rest, and runs its share in rounds of about half a second.
 4. After a round the ranks exchange their scores and stop signals, and rank 0 saves them.
@@ -11,13 +12,15 @@ For each block:
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 
 import numpy as np
 
-from seqtool.batching.plan import CPU_BUDGET
+from seqtool.batching.plan import CPU_BUDGET, in_pools
 from seqtool.batching.ranks import Wave, schedule
 from seqtool.data.loader import Loader
 from seqtool.drafts.writer import why_no_features
@@ -27,7 +30,7 @@ from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.runner import Launched, Runner, fetch
-from seqtool.types import EncodedRecord, Progress, ScoredRecord, Timing, TokenScores
+from seqtool.types import EncodedRecord, Example, Part, Progress, ScoredRecord, Timing, TokenScores
 
 _ROUND_SECONDS = 0.5
 _MOST_WAVES_A_ROUND = 64
@@ -48,49 +51,64 @@ class Pipeline:
         self._group, self._peer = divmod(self.world.rank, self.runner.engine.sp_degree)
         self._groups = self.world.size // self.runner.engine.sp_degree
         self._waves = 1
+        self._since = 0.0  # when the work began that no Timing has counted yet
 
     def score(self, loader: Loader, needs_targets: bool = False) -> Iterator[ScoredRecord]:
         """The records in input order on rank 0, and nothing on the other ranks."""
         # A block should make several batches for each rank.
         scale = self._groups * max(1, min(self.runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
         self.timings[loader.name], self._waves = Timing(ranks=self.world.size), 1
-        skips, started = loader.data.on_error == "skip", time.perf_counter()
+        skips, some_good = loader.data.on_error == "skip", False
+        self._since = time.perf_counter()
         if self.runner.drafts is not None:
             self.runner.drafts.begin(loader.name)
         with self.watch(loader) as progress:
             for records in loader.blocks(self.world, scale):
                 for record in records if self.runner.drafts is not None else ():
                     record.error = record.error or why_no_features(record)
+                some_good = some_good or any(record.error is None for record in records)
                 bad = None if skips else next((r for r in records if r.error), None)
                 if bad is not None:  # what comes before it is still scored, and saved
                     records = records[: records.index(bad)]
-                scores = self._score(loader.name, records, started, progress)
+                scores = self._score_block(loader.name, records, scale, progress)
                 needs_targets = needs_targets and not scores
                 if self.world.is_main:
                     yield from (_assemble(record, scores) for record in records)
                 if bad is not None:
-                    raise DataError(
-                        f"{bad.row.place}: {bad.error}\n"
-                        "Mend the record, or add data.on_error=skip to go on without it."
-                    )
-                started = time.perf_counter()
+                    skip = ", or add data.on_error=skip to go on without it" if some_good else ""
+                    raise DataError(f"{bad.row.place}: {bad.error}\nMend the record{skip}.")
+                self._since = time.perf_counter()
         if self.world.from_main(needs_targets):
             source = loader.data.path or "The input"
             raise DataError(
                 f"{source} has no token to score. `seqtool collate-check` shows why not."
             )
 
-    def _score(
-        self, name: str, records: list[EncodedRecord], started: float, progress: Progress
+    def _score_block(
+        self, name: str, records: list[EncodedRecord], scale: int, progress: Progress
+    ) -> dict[Part, list[TokenScores]]:
+        """For each part that has targets, its scores from each pool."""
+        size = sum(record.row.size for record in records)
+        targets = sum(p.num_targets for r in records if r.error is None for p in r.parts)
+        if not targets:
+            progress.advance({"tokens": 0, "logprob": 0.0, "size": size, "saved": True})
+        by_part = defaultdict(list)
+        for pool in in_pools(_with_targets(records), itemgetter(1), scale):
+            wanted = {key: example for key, example, _ in pool}
+            scores = self._score_pool(name, records, wanted, size / max(targets, 1), progress)
+            for part, own in groupby(pool, itemgetter(2)) if self.world.is_main else ():
+                by_part[part].append(TokenScores.join([scores[key] for key, _, _ in own]))
+        return by_part
+
+    def _score_pool(
+        self,
+        name: str,
+        records: list[EncodedRecord],
+        wanted: dict[Key, Example],
+        bytes_a_target: float,
+        progress: Progress,
     ) -> dict[Key, TokenScores]:
         timing = self.timings[name]
-        wanted = {
-            (record.row.index, number): example
-            for record in records
-            if record.error is None
-            for number, example in enumerate(record.examples())
-            if example.targets.any()
-        }
         scores = self.journal.restore(name, wanted) if self.journal else {}
         if (drafts := self.runner.drafts) is not None:  # a record's features may have been removed
             scores = {key: found for key, found in scores.items() if drafts.holds(key[0])}
@@ -98,14 +116,12 @@ class Pipeline:
         keys = [key for key in wanted if key not in restored]
         examples = [wanted[key] for key in keys]
         waves = schedule(examples, self.runner.batching, self._groups, self.runner.engine.sharded)
-        timing.data_seconds += time.perf_counter() - started
+        timing.data_seconds += time.perf_counter() - self._since
 
-        size = sum(record.row.size for record in records)
-        targets = sum(example.num_targets for example in wanted.values())
-        if scores or not wanted:
+        if scores:
             tokens, logprob = _sums(scores.values())
-            share = size * tokens / targets if targets else size
-            progress.advance({"tokens": tokens, "logprob": logprob, "size": share, "saved": True})
+            size = tokens * bytes_a_target
+            progress.advance({"tokens": tokens, "logprob": logprob, "size": size, "saved": True})
         mine = [plan for wave in waves for plan in wave[self._group]]
         launches = self.runner.launch(mine, examples, [key[0] for key in keys], progress)
         for done in self._rounds(waves, launches):
@@ -116,13 +132,13 @@ class Pipeline:
                 entries = ((keys[i], examples[i], s) for i, s in done.items())
                 self.journal.save(name, entries)
             scores.update((keys[index], found) for index, found in done.items())
-            progress.advance(
-                {"tokens": tokens, "logprob": logprob, "size": size * tokens / targets}
-            )
+            size = tokens * bytes_a_target
+            progress.advance({"tokens": tokens, "logprob": logprob, "size": size})
             timing.tokens += tokens
         timing.batches += sum(p is not None for wave in waves for share in wave for p in share)
         timing.sequences += len(examples)
-        timing.total_seconds += time.perf_counter() - started
+        started, self._since = self._since, time.perf_counter()
+        timing.total_seconds += self._since - started
         return scores
 
     def _rounds(
@@ -149,13 +165,29 @@ class Pipeline:
     def _not_finite(self, records: list[EncodedRecord], done: dict[Key, TokenScores]) -> RunError:
         index = min(key[0] for key, found in done.items() if not np.isfinite(_sums([found])[1]))
         record = next(record for record in records if record.row.index == index)
-        backbone = self.runner.engine.backbone
-        wider = wider_precision(backbone.precision.compute, backbone.device)
-        advice = f"Try {either(wider)}." if wider else "Check the model's weights."
+        ours = (found.logprobs for key, found in done.items() if key[0] == index)
+        engine, who, prefix = self.runner.engine, "model", ""
+        if self.runner.reference is not None and all(np.isfinite(each).all() for each in ours):
+            engine, who, prefix = self.runner.reference, "reference", "reference."
+        precision = engine.backbone.precision
+        wider = [
+            prefix + each for each in wider_precision(precision.compute, engine.backbone.device)
+        ]
+        advice = f"Try {either(wider)}." if wider else f"Check the {who}'s weights."
         return RunError(
-            f"{record.row.place}: the model gives NaN or infinity in {backbone.precision.name}, "
+            f"{record.row.place}: the {who} gives NaN or infinity in {precision.name}, "
             f"on this record or one in its batch. {advice}"
         )
+
+
+def _with_targets(records: list[EncodedRecord]) -> Iterator[tuple[Key, Example, Part]]:
+    for record in (record for record in records if record.error is None):
+        number = 0
+        for part in record.parts:
+            for example in part.examples:
+                if example.num_targets:
+                    yield (record.row.index, number), example, part
+                number += 1
 
 
 def _sums(scores: Iterable[TokenScores]) -> tuple[int, float]:
@@ -165,16 +197,6 @@ def _sums(scores: Iterable[TokenScores]) -> tuple[int, float]:
     return len(joined.logprobs), np.nan if broken else float(joined.logprobs.sum(dtype=np.float64))
 
 
-def _assemble(record: EncodedRecord, scores: dict[Key, TokenScores]) -> ScoredRecord:
-    if record.error is not None:
-        return ScoredRecord(record, [])
-    by_part, first = [], 0
-    for part in record.parts:
-        keys = [
-            (record.row.index, number)
-            for number, example in enumerate(part.examples, first)
-            if example.targets.any()
-        ]
-        by_part.append(TokenScores.join([scores[key] for key in keys]))
-        first += len(part.examples)
-    return ScoredRecord(record, by_part)
+def _assemble(record: EncodedRecord, scores: dict[Part, list[TokenScores]]) -> ScoredRecord:
+    parts = record.parts if record.error is None else []
+    return ScoredRecord(record, [TokenScores.join(scores.pop(part, [])) for part in parts])

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtool.batching.batches import build_batch
-from seqtool.batching.plan import batching_for, plan_batches
+from seqtool.batching.plan import Batching, batching_for, plan_batches
 from seqtool.config import CollatorConfig
 from seqtool.types import Example
 
@@ -69,3 +69,11 @@ def test_batches_end_between_groups():
 def test_context_after_the_last_target_is_not_fed():
     tokens = np.arange(10)
     assert positions([Example(tokens, tokens == 3)]) == [3]
+
+
+def test_a_prompt_longer_than_any_batch_is_not_run_again_for_every_few_completions():
+    rows = [np.array([*[5] * 5000, n, *range(10)]) for n in range(200)]
+    examples = [Example(row, np.arange(len(row)) >= 5000) for row in rows]
+    plans = plan_batches(examples, Batching(max_tokens=1024, max_shared_tokens=4096))
+    assert sorted(member for plan in plans for member in plan.members) == list(range(200))
+    assert [len(plan.members) for plan in plans] == [103, 97]

@@ -139,3 +139,11 @@ def test_the_reference_is_paired_with_the_model():
     assert (reference["loss"], reference["loss_difference"]) == (11.0, -0.5)
     assert reference["loss_difference_ci"] == pytest.approx([-0.5 - margin, -0.5 + margin])
     assert (reference["kl"], reference["top1_agreement"]) == (0.5, 0.6)
+
+
+def test_an_undesirable_record_is_counted_though_it_has_no_targets():
+    left_out = record(part([[]]), index=1, flags={"undesirable": ""})
+    assert PerplexityTotals().add(left_out)["flags"] == ["undesirable"]
+    result = result_of([document([2.0]), left_out])
+    assert (result["loss"], result["without_targets"]) == (2.0, 1)
+    assert result["flags"] == {"undesirable": {"count": 1, "rows": [1]}}

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from seqtool.data.tokenize.cut_parts import CutPart, Windows
 from seqtool.data.tokenize.windows import Window, holds_images
 from seqtool.data.tokenizer import TextTokenizer
-from seqtool.types import Bools, Example, Ints, Part, TokenizedSequence
+from seqtool.types import Bools, Continuation, Example, Ints, Part, TokenizedSequence
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _COUNTED_AT_ONCE = 2**18
+_MOST_REPEATS = 2  # windows that hold each token more often than this are made only when read
 # UTF-8's continuation bytes (0x80 to 0xBF), as byte-level and byte-fallback tokens spell them.
 _CONTINUATION = re.compile(r"(?:[\u0122-\u0143\u00a1-\u00ac\u00ae-\u00bf]|<0x[89AB][0-9A-F]>)")
 
@@ -52,40 +55,38 @@ class PartBuilder:
         self._tokenizer, self._words, self._spans = tokenizer, words, spans
 
     def whole(self, uncut: TokenizedSequence) -> Part:
-        example = Example(uncut.tokens, uncut.targets, uncut.images)
-        return self._part(uncut, [example], uncut.targets, uncut.size)
+        if isinstance(uncut, Continuation):
+            return self.cut(uncut, [Window(0, 1, len(uncut.targets))], [])
+        part = Part([Example(uncut.tokens, uncut.targets, uncut.images)])
+        return self._described(part, uncut, uncut.targets, uncut.size)
 
     def cut(
-        self, uncut: TokenizedSequence, windows: list[Window], head: Sequence[int] | Ints
+        self, uncut: TokenizedSequence, windows: Iterable[Window], head: Sequence[int] | Ints
     ) -> Part:
         """`head` is put before each window that does not start the sequence."""
-        scored = np.zeros(len(uncut.tokens), np.bool_)
-        examples = []
-        for window in windows:
-            start, first, end = window
-            scored[first:end] = uncut.targets[first:end]
-            tokens = uncut.tokens[start:end]
-            if start and len(head):
-                tokens = np.concatenate([head, tokens])
-            targets = np.zeros(len(tokens), np.bool_)
-            targets[len(tokens) - len(scored[first:end]) :] = scored[first:end]
-            examples.append(Example(tokens, targets, _images(uncut, window, len(tokens))))
-        examples = [example for example in examples if example.targets.any()] or examples[:1]
-        kept = scored[uncut.targets]
-        part = self._part(uncut, examples, scored, uncut.size if kept.all() else None)
+        targets = uncut.targets
+        scored, bounds = _with_targets(windows, targets)
+        if isinstance(uncut, Continuation):
+            prompt, own = uncut.prompt.tokens, uncut.rest.tokens
+        else:
+            prompt, own = uncut.tokens[:0], uncut.tokens
+        # Copies, as a view would keep a Continuation's joined arrays alive.
+        made = Windows(prompt, own, scored[len(prompt) :].copy(), np.array(head, np.int64), bounds)
+        for number in range(len(made)) if uncut.images else ():
+            window = Window(*bounds[3 * number : 3 * number + 3])
+            made.images[number] = _images(uncut, window, len(made.tokens_of(number)))
+        part: Part = CutPart(made)
+        if sum(bounds[2::3]) - sum(bounds[::3]) <= _MOST_REPEATS * len(own):
+            part = Part(made.as_arrays())
+        kept = scored[targets]
         part.kept = None if kept.all() else kept
-        return part
+        return self._described(part, uncut, scored, uncut.size if part.kept is None else None)
 
-    def _part(
-        self,
-        uncut: TokenizedSequence,
-        examples: list[Example],
-        scored: Bools,
-        size: tuple[int, int] | None,
+    def _described(
+        self, part: Part, uncut: TokenizedSequence, scored: Bools, size: tuple[int, int] | None
     ) -> Part:
-        part = Part(examples)
-        if uncut.text is not None:
-            part.num_bytes, part.num_words = size or self._measure(uncut, uncut.text, scored)
+        if (text := uncut.text) is not None:
+            part.num_bytes, part.num_words = size or self._measure(uncut, text, scored)
         if self._spans and uncut.offsets is not None:
             part.spans = uncut.offsets[scored]
         if uncut.channels is not None:
@@ -136,6 +137,17 @@ class PartBuilder:
         while count < 3 and (found := _CONTINUATION.match(spelled, at)):
             count, at = count + 1, found.end()
         return count
+
+
+def _with_targets(windows: Iterable[Window], targets: Bools) -> tuple[Bools, array[int]]:
+    """[n] what is scored, and [W * 3] the windows that score any of it, or else the first."""
+    scored, bounds, opening = np.zeros(len(targets), np.bool_), array("q"), None
+    for window in windows:
+        opening, new = opening or window, slice(window.first, window.end)
+        if np.count_nonzero(targets[new]):
+            scored[new] = targets[new]
+            bounds.extend(window)
+    return scored, bounds or array("q", opening or ())
 
 
 def _images(uncut: TokenizedSequence, window: Window, length: int) -> dict[str, Tensor] | None:

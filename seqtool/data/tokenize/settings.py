@@ -21,6 +21,7 @@ class TokenSettings:
     opening: list[int]  # what is put before a document
     reopening: list[int]  # and before each of its later windows
     append_eos: bool
+    add_space: bool
     truncate: str
     cuts_text: bool  # else a long document becomes windows, and loses nothing
     max_length: int | None  # most tokens in an example that is not a window of text
@@ -54,6 +55,7 @@ def resolve_settings(
         opening=opening,
         reopening=reopening,
         append_eos=has_eos and (trains if data.append_eos is None else data.append_eos),
+        add_space=data.add_space,
         truncate=truncate,
         cuts_text=truncate != "left" and bool(data.truncate or data.max_length),
         max_length=data.max_length or context,

@@ -8,11 +8,14 @@ from seqtool.config import ProtocolConfig
 from seqtool.data.records import PromptRecord, TextRecord
 from seqtool.data.tokenize.parts import padded_offsets, size_of
 from seqtool.data.tokenize.settings import TokenSettings
+from seqtool.data.tokenize.spaces import lacks_space, words_run_together
 from seqtool.data.tokenizer import TextTokenizer, Tokenised
 from seqtool.errors import BadRecord
-from seqtool.types import TokenizedSequence
+from seqtool.types import Continuation, TokenizedSequence
 
 _NO_START = "the tokenizer has neither BOS nor EOS to start from, so the first token has no score."
+# A prompt that would be repeated for fewer characters is quicker to tokenise with each completion.
+_SHARED_FROM = 2**13
 
 
 class TextEncoder:
@@ -39,26 +42,56 @@ class TextEncoder:
         return [[self._document(*both)] for both in zip(records, texts, strict=True)]
 
     def completions(self, records: list[PromptRecord]) -> list[list[TokenizedSequence] | BadRecord]:
+        for record in records if self._settings.add_space else ():
+            record.sides = [" " * lacks_space(record.prompt, side) + side for side in record.sides]
+        short = [record for record in records if not _shares_prompt(record)]
+        texts = [record.prompt + side for record in short for side in record.sides]
+        joins = [len(record.prompt) for record in short for _ in record.sides]
+        joint = iter(self._tokenizer.encode_joined(texts, joins, self._offsets))
+        tokenised = [
+            self._tokenizer.encode_group(record.prompt, record.sides)
+            if _shares_prompt(record)
+            else [next(joint) for _ in record.sides]
+            for record in records
+        ]
         owners = [record for record in records for _ in record.sides]
-        texts = [record.prompt + side for record in records for side in record.sides]
-        joins = [len(record.prompt) for record in owners]
-        tokenised = self._tokenizer.encode_joined(texts, joins, self._offsets)
-        self._flag_special_tokens(owners, tokenised)
-        sides = zip(texts, tokenised, strict=True)
-        results: list[list[TokenizedSequence] | BadRecord] = []
-        for record in records:
-            own = [next(sides) for _ in record.sides]
-            opening = self._tokenizer.head
-            # If one side needs a start token, all get it: their scores are compared.
-            if not opening and any(side.first == 0 for _, side in own):
-                if self._tokenizer.start is None:
-                    results.append(
-                        BadRecord(f"the prompt has no token of its own, and {_NO_START}")
-                    )
-                    continue
-                opening = [self._tokenizer.start]
-            results.append([self._completion(record, *side, opening) for side in own])
-        return results
+        self._flag_special_tokens(owners, [side for sides in tokenised for side in sides])
+        return [self._sides(*both) for both in zip(records, tokenised, strict=True)]
+
+    def _sides(
+        self, record: PromptRecord, sides: list[Tokenised]
+    ) -> list[TokenizedSequence] | BadRecord:
+        opening = self._tokenizer.head
+        # If one side needs a start token, all get it: their scores are compared.
+        if not opening and any(side.first == 0 for side in sides):
+            if self._tokenizer.start is None:
+                return BadRecord(f"the prompt has no token of its own, and {_NO_START}")
+            opening = [self._tokenizer.start]
+        prompt, parts = None, []
+        for text, own in zip(record.sides, sides, strict=True):
+            if "missing-space" not in record.flags:
+                self._flag_missing_space(record, text, own)
+            part = self._completion(record, record.prompt + text, own, [] if own.front else opening)
+            if own.front:
+                prompt = prompt or self._prompt(record, own.front, opening)
+                part.text = text
+                part = Continuation(prompt, part)
+            parts.append(part)
+        return parts
+
+    def _prompt(self, record: PromptRecord, own: Tokenised, wanted: list[int]) -> TokenizedSequence:
+        opening = self._unless_present(wanted, own, record.flags)
+        return self._assemble(record.prompt, own, opening, [], len(opening) + len(own.ids), False)
+
+    def _flag_missing_space(self, record: PromptRecord, completion: str, own: Tokenised) -> None:
+        if not (words := words_run_together(record.prompt, completion)):
+            return
+        if own.borrowed:
+            # The vocabulary is the dictionary: one word, split in two, takes fewer tokens whole.
+            whole, apart = self._tokenizer.encode([f" {gap.join(words)}" for gap in ("", " ")])
+            if len(whole.ids) < len(apart.ids):
+                return
+        record.flags["missing-space"] = f"prompt and completion join as {''.join(words)!r}"
 
     def _document(self, record: TextRecord, own: Tokenised) -> TokenizedSequence:
         opening, closing = self._settings.opening, []
@@ -135,12 +168,17 @@ class TextEncoder:
         self, records: list[TextRecord] | list[PromptRecord], texts: list[Tokenised]
     ) -> None:
         tokenizer = self._tokenizer
-        if not texts or not tokenizer.is_special(np.concatenate([t.ids for t in texts])).any():
+        pieces = [*texts, *{text.front for text in texts if text.front}]
+        if not texts or not tokenizer.is_special(np.concatenate([p.ids for p in pieces])).any():
             return
         for record, text in zip(records, texts, strict=True):
-            special = tokenizer.is_special(text.ids)
-            special[:1] &= text.ids[:1] != tokenizer.start
-            special[-1:] &= text.ids[-1:] != tokenizer.eos
+            special = tokenizer.is_special(ids := text.all_ids())
+            special[:1] &= ids[:1] != tokenizer.start
+            special[-1:] &= ids[-1:] != tokenizer.eos
             if special.any():
-                token = tokenizer.decode(text.ids[special][:1])
+                token = tokenizer.decode(ids[special][:1])
                 record.flags["special-token"] = f"the text holds the special token {token!r}"
+
+
+def _shares_prompt(record: PromptRecord) -> bool:
+    return len(record.prompt) * (len(record.sides) - 1) >= _SHARED_FROM

@@ -19,13 +19,13 @@ class Window(NamedTuple):
     end: int
 
 
-def lay_out(layout: str, length: int, window: int, stride: int, head: int) -> list[Window]:
+def lay_out(layout: str, length: int, window: int, stride: int, head: int) -> Iterator[Window]:
     """A protocol's windows. Each that does not start at 0 has room for `head` tokens before it."""
     if layout == "strided":
-        return list(_strided(length, window, stride, head))
+        return _strided(length, window, stride, head)
     if layout == "chunks":
-        return list(_chunks(length, window, head))
-    return list(slide(0, length, window + 1, stride, head, fill_last=layout == "rolling"))
+        return _chunks(length, window, head)
+    return slide(0, length, window + 1, stride, head, fill_last=layout == "rolling")
 
 
 def slide(
