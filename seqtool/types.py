@@ -181,13 +181,17 @@ class EncodedRecord:
     def examples(self) -> Iterator[Example]:
         return (example for part in self.parts for example in part.examples)
 
-    def example_name(self, part: int, window: int) -> str:
-        """What follows a row's number to name one example, such as ", rejected, window 2"."""
-        name = f", window {window + 1}" if len(self.parts[part].examples) > 1 else ""
+    def placed_examples(self) -> Iterator[tuple[Example, int, int]]:
+        """Each with its part's index, and its number from 1 if that part has several, or else 0."""
+        for index, part in enumerate(self.parts):
+            for window, example in enumerate(part.examples, len(part.examples) > 1):
+                yield example, index, window
+
+    def part_name(self, part: int) -> str:
+        """What follows a row's number to name one of its parts, such as ", rejected"."""
         if self.shape == "pair":
-            return f", {('chosen', 'rejected')[part]}{name}"
-        kind = "completion" if self.shape else "region"
-        return f", {kind} {part}{name}" if len(self.parts) > 1 else name
+            return f", {('chosen', 'rejected')[part]}"
+        return f", {'completion' if self.shape else 'region'} {part}" * (len(self.parts) > 1)
 
 
 @dataclass(slots=True, eq=False)

@@ -23,17 +23,17 @@ class Member(NamedTuple):
     example: Example
     record: EncodedRecord
     dataset: str
-    name: str  # such as "row 3, rejected, window 2"
+    part: str  # such as "row 3, rejected"; a part's windows share this one string
+    window: int  # from 1, or 0 for a part that is one sequence
+
+    @property
+    def name(self) -> str:
+        return f"{self.part}, window {self.window}" if self.window else self.part
 
 
 def members_of(record: EncodedRecord, dataset: str) -> list[Member]:
-    return [
-        Member(
-            example, record, dataset, f"row {record.row.index}{record.example_name(side, window)}"
-        )
-        for side, part in enumerate(record.parts)
-        for window, example in enumerate(part.examples)
-    ]
+    names = [f"row {record.row.index}{record.part_name(n)}" for n in range(len(record.parts))]
+    return [Member(e, record, dataset, names[part], n) for e, part, n in record.placed_examples()]
 
 
 @dataclass(slots=True)

@@ -111,10 +111,6 @@ def group_of(row: Row, column: str) -> str:
     """The row's value in `column`, as text. `meta.source` reaches into a nested object."""
     value = lookup(row.fields, column)
     if value is None:
-        value = row.fields
-        for key in column.split("."):
-            value = lookup(value, key) if isinstance(value, dict) else None
-    if value is None:
         return NO_GROUP
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 

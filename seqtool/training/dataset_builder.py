@@ -38,13 +38,14 @@ class DatasetBuilder:
                     record.flags["duplicate"] = "it is the same as an earlier row"
                 self._seen.add(tally.hashes[-1])
             self.errors += (broken := self._rules.errors(record))
-            learnt = set()
             if broken or record.error is not None or record.flags.keys() & _NOTHING_TO_LEARN:
                 self.skipped.append(record.row.index)
-            else:
-                self._training.add(tally.name, record)
-                learnt = {example for part in objective.parts(record) for example in part.examples}
-            unused += [member for member in members if member.example not in learnt]
+                unused += members
+                continue
+            self._training.add(tally.name, record)
+            learnt = set(objective.parts(record))
+            left = {e for part in record.parts if part not in learnt for e in part.examples}
+            unused += [member for member in members if member.example in left] if left else []
         return unused
 
     def fill(self, loader: Loader, world: World, progress: Progress) -> Summary:

@@ -45,7 +45,8 @@ class TrainingSet(RowEncoder):
         self.loaders, self.objective = loaders, objective
         self.reference_sums: NDArray[np.float64] | None = None  # [pairs, 2]
         self.stop_ids: set[int] = set()  # the tokens that the model learns to stop with
-        self.example_names: list[str] = []  # by example, such as ", rejected"
+        self.part_names: list[str] = []  # by example, such as ", rejected"
+        self.windows = array("i")  # by example: its number within that part, if it has several
         self._names = [loader.name for loader in loaders]
         self._tokens, self._digest = storage or io.BytesIO(), xxhash.xxh3_64()
         self._token_starts, self._target_starts = array("q", [0]), array("q", [0])  # by example
@@ -70,10 +71,8 @@ class TrainingSet(RowEncoder):
         if any(example.images for example in record.examples()):
             offset = self._image_rows.seek(0, os.SEEK_END)
             pickle.dump((name, record.row), self._image_rows)
-        places = [(side, w) for side, p in enumerate(record.parts) for w in range(len(p.examples))]
-        for number, (side, window) in enumerate(places):
-            example = record.parts[side].examples[window]
-            if record.parts[side] not in learnt or not example.targets.any():
+        for number, (example, side, window) in enumerate(record.placed_examples()):
+            if record.parts[side] not in learnt or not example.num_targets:
                 continue
             if example.images:
                 self._with_images[len(self._sides)] = offset, number
@@ -82,7 +81,8 @@ class TrainingSet(RowEncoder):
                 raise DataError(f"{place}: its columns are not those of earlier records.")
             self._store(example)
             self._sides.append(side if together else 0)
-            self.example_names.append(sys.intern(record.example_name(side, window)))
+            self.part_names.append(sys.intern(record.part_name(side)))
+            self.windows.append(window)
             if not together:
                 self._end_item(name, record)
         if together:

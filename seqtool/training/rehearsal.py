@@ -83,5 +83,6 @@ def _members(data: TrainingSet, batch: GlobalBatch) -> list[Member]:
         example = data.with_images(number, example)
         record.parts[min(side, 1)].examples.append(example)  # collator=preference pairs them up
         name = f"{dataset} row {row}" if len(data.loaders) > 1 else f"row {row}"
-        members.append(Member(example, record, dataset, name + data.example_names[number]))
+        name += data.part_names[number]
+        members.append(Member(example, record, dataset, name, data.windows[number]))
     return members
