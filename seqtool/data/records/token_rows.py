@@ -14,9 +14,10 @@ from seqtool.data.records import TokenRecord
 from seqtool.data.records.packing import find_documents
 from seqtool.data.records.pairs import side_flags
 from seqtool.errors import BadRecord
-from seqtool.types import IGNORE_INDEX, Bools, Ints, Shape, TokenizedSequence
+from seqtool.types import IGNORE_INDEX, Bools, Continuation, Ints, Shape, TokenizedSequence
 
 ROLLOUT_KEYS = ("input_ids", *MASK_KEYS, "position_ids", "action_mask", "action_log_probs")
+_SHARED_FROM = 2**13  # repeated tokens
 
 
 def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
@@ -47,7 +48,10 @@ def continue_ids(
             masks[key] = as_list(given, key) if shape in ("group", "pair") else [given]
             if len(masks[key]) != len(sides):
                 raise BadRecord(f"'{key}' needs a list for each of {len(sides)} completions.")
-    parts = []
+    # A group holds a long prompt once. Separators may lie in it, so with those each has its own.
+    shares = len(context) * (len(sides) - 1) >= _SHARED_FROM and data.mask_left is None
+    shared = TokenizedSequence(context, np.zeros(len(context), np.bool_))
+    parts: list[TokenizedSequence] = []
     for index, side in enumerate(sides):
         ids = as_ids(side, "completion_ids")
         run = np.concatenate([context, ids])
@@ -55,7 +59,10 @@ def continue_ids(
         if masks:
             own = {key: as_mask(each[index], key, len(ids)) for key, each in masks.items()}
             targets[len(context) :] = _agreed(own, first=0)
-        parts.append(_with_shard_masks(run, targets, data))
+        part = _with_shard_masks(run, targets, data)
+        if shares:
+            part = Continuation(shared, TokenizedSequence(ids, part.targets[len(context) :].copy()))
+        parts.append(part)
     return TokenRecord(shape, parts, flags=_flags(shape, parts))
 
 
@@ -95,7 +102,7 @@ def read_token_pair(sides: list[dict[str, Any]], data: DataConfig) -> TokenRecor
 
 
 def _flags(shape: Shape, parts: list[TokenizedSequence]) -> dict[str, str]:
-    sides = [part.tokens.tobytes() for part in parts]
+    sides = [part.tokens.tobytes() for part in parts[:2]]  # only a pair's are compared
     return side_flags(shape, sides, [len(parts) > 1 and not p.targets.any() for p in parts])
 
 

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -184,3 +186,16 @@ def test_the_protocols_window_takes_effect_in_training():
     assert windows(cut) == [first, ([4, 5, 6], [5, 6])]
     assert cut.kept.tolist() == [True] * 6 + [False] * 2
     assert "over data.max_length=7" in trained(max_length=7, truncate="error").error
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_length": 64}, {"mask_token": 7}])
+def test_a_group_of_ids_holds_its_prompt_once(settings):
+    prompt, sides = [3 + n % 90 for n in range(900)], [[7, 4 + n % 50] for n in range(200)]
+    tracemalloc.start()
+    group = encode({"prompt_ids": prompt, "completion_ids": sides}, None, **settings)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < len(prompt) * len(sides) * 8 / 3
+    for side, part in list(zip(sides, group.parts, strict=True))[::50]:
+        alone = encode({"prompt_ids": prompt, "completion_ids": side}, None, **settings)
+        assert windows(part) == windows(alone.parts[0])
