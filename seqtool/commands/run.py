@@ -6,6 +6,7 @@ A command opens a Run, asks it for a stored result, and otherwise loads a model,
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
@@ -145,18 +146,36 @@ class Run:
         before, now = self.stored["provenance"]["settings"], self.provenance["settings"]
         if changed_keys(before, now) or not self.folder.is_finished(self.stored):
             return False
-        if all(map(self.is_intact, self.folder.results())):
+        intact = [self.is_intact(file) for file in self.folder.results()]
+        if all(intact) and self.folder.others_are_whole():
             say("This run had finished. Its stored result follows.")
+            if self.began_in_first_release:
+                say(
+                    "The first release made it, which misread some records, such as those with "
+                    "turn weights, labels or packed documents. For today's result, choose another "
+                    "output.dir, or add output.overwrite=true.",
+                    "yellow",
+                )
             return True
         return False
+
+    @property
+    def began_in_first_release(self) -> bool:
+        return self.stored is not None and "checksums" not in self.stored["provenance"]
 
     def is_intact(self, file: Path) -> bool:
         """On rank 0: whether a file is as this run stored it, if its checksum is known."""
         stored = self.provenance["checksums"].get(file.relative_to(self.folder.path).as_posix())
-        if stored is not None and stored != file_checksum(file):
-            say(f"{file} is damaged or was changed, so it is computed again.", "yellow")
-            return False
-        return True
+        if stored is None or stored == file_checksum(file):
+            return True
+        self.folder.check_replaceable(file)
+        # It may be the user's own edit.
+        aside = shutil.copyfile(file, self.folder.path / f"{file.name}.damaged")
+        say(
+            f"{file} is damaged or was changed, so it is computed again. A copy is in {aside}.",
+            "yellow",
+        )
+        return False
 
     def note_checksums(self, files: Iterable[Path]) -> None:
         """On rank 0, for the next record."""

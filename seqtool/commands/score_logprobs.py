@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import filterfalse
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from seqtool.commands.checks import check_columns, checked_sets
 from seqtool.commands.run import Run
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.drafts import shards
+from seqtool.drafts import is_whole, shards
 from seqtool.metrics.evaluation import capped
 from seqtool.metrics.scores import ScoreSummary
 from seqtool.report.console import results_console, say
@@ -37,11 +38,17 @@ class _ScoresFolder(RunFolder):
         concerned = self._has_features or self.overwrite
         return [*super().guarded(), *(shards(self.path / "features") if concerned else ())]
 
+    def _features(self) -> list[Path]:
+        folders = shards(self.path / "features") if self._has_features else []
+        return [file for folder in folders for file in folder.glob("*.ckpt")]
+
     def feature_count(self) -> dict[str, int]:
-        if not self._has_features:
-            return {}
-        files = (file for shard in shards(self.path / "features") for file in shard.glob("*.ckpt"))
-        return {"feature_files": sum(1 for _ in files)}
+        return {"feature_files": len(self._features())} if self._has_features else {}
+
+    def others_are_whole(self) -> bool:
+        if torn := next(filterfalse(is_whole, self._features()), None):
+            say(f"{torn} is damaged, so the features are computed again.", "yellow")
+        return torn is None
 
     def is_finished(self, record: dict[str, Any]) -> bool:
         # The first release did not count them.

@@ -51,7 +51,7 @@ def run(config: Config, world: World, path: Path) -> int:
         settings, opening = _resolved(run, objective)
         record = run.stored_result(work=settings, opening=opening)
         if record is None:
-            data, datasets = _read_data(run, objective)
+            data, datasets = _read_data(run, folder, objective)
             schedule = Schedule(config.train, len(data), config.seed, settings["train.lr"])
             record = _train(run, folder, data, schedule, datasets, opening)
     if world.is_main:
@@ -80,7 +80,9 @@ def _resolved(run: Run, objective: Objective) -> tuple[dict[str, Any], dict[str,
     return settings, opening | ({"reference": given} if given else {})
 
 
-def _read_data(run: Run, objective: Objective) -> tuple[TrainingSet, dict[str, Any]]:
+def _read_data(
+    run: Run, folder: TrainFolder, objective: Objective
+) -> tuple[TrainingSet, dict[str, Any]]:
     """The training set, and for each data set what the rules found and which rows are left out."""
     data, datasets, world = TrainingSet(run.loaders, objective), {}, run.world
     for loader in run.loaders:
@@ -91,12 +93,29 @@ def _read_data(run: Run, objective: Objective) -> tuple[TrainingSet, dict[str, A
         if world.is_main:
             print_findings(loader.name, findings, builder.skipped)
     for loader in run.valid_loaders:
-        check_validation(loader, world)
+        rules, tally = RuleSet(run.config.check), Tally(loader.name)
+        findings = check_validation(loader, world, rules, tally).findings
+        datasets[f"valid/{loader.name}"] = {"findings": findings, "skipped_rows": []}
+        if world.is_main:
+            print_findings(loader.name, findings, [])
     run.provenance["tokens_fingerprint"] = now = data.fingerprint()
     if run.stored is not None:  # equal settings can give other tokens, as after an upgrade
         before = run.stored["provenance"]["tokens_fingerprint"]
-        run.folder.refuse_changes({"tokenised data": before}, {"tokenised data": now})
+        if not run.began_in_first_release:
+            run.folder.refuse_changes({"tokenised data": before}, {"tokenised data": now})
+        elif before != now:
+            world.on_main(partial(_adopt_corrected_tokens, folder))
     return data, datasets
+
+
+def _adopt_corrected_tokens(folder: TrainFolder) -> None:
+    folder.reference.unlink(missing_ok=True)  # it has the log-probs of the old tokens
+    say(
+        "The first release began this run, and tokenised some records otherwise: since then "
+        "turn weights and labels are read, and some masks and cuts were corrected. Training goes "
+        "on with today's tokens. To start over on them, add output.overwrite=true.",
+        "yellow",
+    )
 
 
 def _train(

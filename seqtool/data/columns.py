@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -66,6 +67,9 @@ KNOWN_KEYS = (
 )
 _TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *BOUND_KEYS)
 # Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
+# One value under such a name tells some other trainer what to learn from a row.
+ROW_SWITCH = re.compile(r"(\w+_)?(train|weight|mask)|train_\w+|trainable")
+PROMPT_LENGTH = re.compile(r"(prompt|prefix|context|source)_(len|length)|\w+_start(_idx|_index)?")
 PROMPT_LIKE = ("question", "query", "input", "context")
 PAIR_PROMPTS = ("prompt", "messages", "conversations", "instruction")  # the first one found is read
 _REQUEST = "input.messages"  # where OpenAI's preference files have the prompt

@@ -63,6 +63,15 @@ def shards(root: Path) -> list[Path]:
     return sorted([*root.glob(_SHARDS), *root.glob(f"*/{_SHARDS}")])
 
 
+def is_whole(path: Path) -> bool:
+    """Whether a file that seqtool wrote exists, and matches its CRCs."""
+    try:
+        with ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged archive can raise nearly anything
+        return False
+
+
 def load_features(path: str | Path) -> dict[str, Tensor]:
     """One stored sample, under the names that PaddedCollator takes.
 

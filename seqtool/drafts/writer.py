@@ -10,7 +10,7 @@ from urllib.parse import quote
 import torch
 from torch import Tensor
 
-from seqtool.drafts import feature_file, write_features
+from seqtool.drafts import feature_file, is_whole, write_features
 from seqtool.errors import ConfigError
 from seqtool.types import Batch, EncodedRecord, Example
 
@@ -29,7 +29,7 @@ class DraftFeatures:
         self.folder = self.root / own if self.several_sets else self.root
 
     def holds(self, record: int) -> bool:
-        return feature_file(self.folder, record).exists()
+        return is_whole(feature_file(self.folder, record))
 
     def write(
         self,
@@ -64,7 +64,8 @@ def why_no_features(record: EncodedRecord) -> str | None:
         return f"score.hidden_states stores one sequence a record, and this is a {record.shape}."
     if sum(1 for _ in record.examples()) > 1:
         return (
-            "score.hidden_states stores one sequence a record, and this one needs several windows. "
-            "Raise protocol.window for text, or set data.truncate=right."
+            "score.hidden_states stores one sequence a record, and this one has several. "
+            "If they are windows, raise protocol.window or set data.truncate=right. "
+            "If they are packed documents, give each a row of its own."
         )
     return None

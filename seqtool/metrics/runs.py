@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from seqtool.config.fields import changed_keys
 from seqtool.errors import Damaged, DataError
 from seqtool.metrics.evaluation import capped
 from seqtool.runtime.files import damaged_files, read_json
@@ -144,7 +145,9 @@ def other_settings(first: EvalResult, other: EvalResult, name: str, other_name: 
     idle = () if _was_cut(first.totals[name], other.totals[other_name]) else _CUT_KEYS
     if None in (ours.get("chat_template"), theirs.get("chat_template")):  # so there were no chats
         idle += ("chat_template",)
-    keys = [key for key in ours | theirs if key not in idle and ours.get(key) != theirs.get(key)]
+    # Either run may be the older one, which lacks the newer settings.
+    changed = set(changed_keys(ours, theirs)) & set(changed_keys(theirs, ours))
+    keys = [key for key in ours | theirs if key in changed and key not in idle]
     return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
 
 

@@ -47,7 +47,7 @@ def figures(stats: dict[str, Any]) -> list[tuple[str, str]]:
     sequences = f"{counted(stats['sequences'], 'sequence')} in {batches}"
     if unused := stats["unused_sequences"]:
         used = stats["sequences"] - unused
-        sequences = f"{used:,} sequences in {batches}, and {unused:,} that are not trained on"
+        sequences = f"{counted(used, 'sequence')} in {batches}, and {unused:,} not trained on"
     bad = f" ({stats['bad_records']:,} unusable)" if stats["bad_records"] else ""
     lines = [("Records", f"{stats['records']:,}{bad}, as {sequences}")]
     for title, key in (("Read", "read"), ("Not read", "unread")):

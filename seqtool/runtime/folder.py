@@ -73,6 +73,13 @@ class RunFolder:
     def is_finished(self, record: dict[str, Any]) -> bool:
         return all(path.exists() for path in (*self.products, *self.pages))
 
+    def others_are_whole(self) -> bool:
+        """Whether the files that hold their own checksums match them."""
+        return True
+
+    def check_replaceable(self, damaged: Path) -> None:
+        """Raise if one of `results` cannot be made again."""
+
     def resumes(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
         """Whether the folder holds this same run. Another run is refused, unless it is to go.
 

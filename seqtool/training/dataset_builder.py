@@ -61,15 +61,17 @@ class DatasetBuilder:
         return summarise(self._tally, self._rules, 0)
 
 
-def check_validation(loader: Loader, world: World) -> None:
+def check_validation(loader: Loader, world: World, rules: RuleSet, tally: Tally) -> Summary:
     """Meet now what would stop the first validation, perhaps hours into the run."""
     has_targets = False
     for block in loader.blocks(world, world.size):
-        has_targets |= any(part.num_targets for record in block for part in record.parts)
+        for record in block:
+            has_targets |= bool(tally.note_record(record))
         errors = [f"{r.row.place}: {r.error}" for r in block if r.error is not None]
         _refuse(errors, loader, has_targets)
     if not has_targets:
         raise DataError(f"train.valid: {loader.data.path} has no token to score.")
+    return summarise(tally, rules, 0)
 
 
 def _refuse(errors: list[str], loader: Loader, some_are_good: bool) -> None:

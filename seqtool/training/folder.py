@@ -43,6 +43,13 @@ class TrainFolder(RunFolder):
     def is_finished(self, record: dict[str, Any]) -> bool:
         return "result" in record and self.model.exists()
 
+    def check_replaceable(self, damaged: Path) -> None:
+        if damaged != self.reference and not self.checkpoints.saved():
+            raise Damaged(
+                f"{damaged} is damaged or was changed, and no checkpoint is left to write it "
+                "again. Restore it, or add output.overwrite=true to train from the first step."
+            )
+
     def clear(self) -> None:
         super().clear()
         self.reference.unlink(missing_ok=True)

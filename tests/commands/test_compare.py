@@ -30,6 +30,10 @@ def runs(tiny_model, tmp_path_factory):
             *settings,
         )
         assert outcome.code == 0, outcome.stderr
+        # The first release stored no checksums, which would catch every edit below.
+        results = json.loads((path := home / name / "results.json").read_text())
+        del results["provenance"]["checksum"], results["provenance"]["checksums"]
+        path.write_text(json.dumps(results, indent=2))
     return home
 
 

@@ -119,6 +119,21 @@ def test_a_finished_run_is_shown_and_not_run_again(release, name):
     assert all(file.read_bytes() == (release / file).read_bytes() for file in files)
 
 
+def test_a_finished_run_is_shown_with_a_warning_and_compares_without_one(today):
+    assert "first release" in seqtool(*command("eval"), "output.dir=finished/eval").stderr
+    assert "differ in" not in succeed("compare", "finished/eval", today / "finished/eval")
+
+
+def test_a_checkpoint_resumes_on_tokens_that_were_corrected_since():
+    record, reference = Path("stopped/dpo/train.json"), Path("stopped/dpo/reference.npy")
+    tokens = read(record)["provenance"]["tokens_fingerprint"]
+    record.write_text(record.read_text().replace(tokens, "0" * len(tokens)))
+    np.save(reference, np.load(reference) - [1, 0])
+    outcome = seqtool(*command("dpo"), "output.dir=stopped/dpo")
+    assert "goes on with today's tokens" in outcome.stderr and "Resumed" in outcome.stderr
+    assert_same_run(Path("stopped/dpo"), Path("finished/dpo"))
+
+
 def test_stored_results_compare_with_each_other_and_with_todays(today):
     runs = ["finished/eval", "finished/eval-tuned", today / "finished/eval"]
     tuned, same = json.loads(succeed("compare", *runs, "--json"))["comparisons"]

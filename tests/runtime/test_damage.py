@@ -187,14 +187,23 @@ def test_the_trained_weights(training):
     assert set(runs.codes(runs.finished, "model/model.safetensors")) == {0}
 
 
+def test_edited_weights_are_never_lost(training, tmp_path):
+    runs, name = training[0], "model/model.safetensors"
+    assert runs.rerun(runs.finished, name, b"edited").code == 0
+    assert (runs.root / "copy/model.safetensors.damaged").read_bytes() == b"edited"
+    bare = shutil.copytree(runs.finished, tmp_path / "a", ignore=shutil.ignore_patterns("step-*"))
+    assert "no checkpoint is left" in runs.rerun(bare, name, b"edited").stderr
+    assert (runs.root / "copy" / name).read_bytes() == b"edited"
+
+
 def test_draft_features(tmp_path):
     model = plain.save_model(tmp_path / "model", num_hidden_layers=3)
     data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [4, 5, 6, 7]}])
     more = ["score.hidden_states=true", "score.layers=[0,1,2]"]
     plain.command("score_logprobs", model, data, tmp_path, *more)
     (file,) = tmp_path.glob("features/*/*")
-    expected = api.load_features(file)
-    for content in damaged_copies(file.read_bytes()):
+    expected, whole = api.load_features(file), file.read_bytes()
+    for content in damaged_copies(whole):
         file.write_bytes(content)
         try:
             found = api.load_features(file)
@@ -202,3 +211,7 @@ def test_draft_features(tmp_path):
             assert file.name in str(error)
         else:
             torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    for content in [*list(damaged_copies(whole))[:6], b""]:
+        file.write_bytes(content)
+        plain.command("score_logprobs", model, data, tmp_path, *more)
+        torch.testing.assert_close(api.load_features(file), expected, atol=0, rtol=0)

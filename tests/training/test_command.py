@@ -235,3 +235,12 @@ def test_dpo_on_the_sample_pairs_with_the_defaults(tiny_model, tmp_path):
     assert metrics(tmp_path)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert "reward margin" in outcome.stdout and "accuracy" in outcome.stderr
     assert "Reward margin" in (tmp_path / "report.html").read_text()
+
+
+def test_flags_of_a_validation_set_are_reported(tiny_model, tmp_path):
+    rows = [{"prompt": "One", "completion": f" {n}", "label": n > 0} for n in range(3)]
+    held = f"train.valid.held={write_jsonl(tmp_path / 'held.jsonl', rows)}"
+    outcome = train_by_cli(tiny_model, "sample-chat", tmp_path / "run", "data.limit=2", held)
+    assert "undesirable in 1 row of held" in outcome.stderr
+    datasets = json.loads((tmp_path / "run/train.json").read_text())["datasets"]
+    assert {f["rule"]: f["rows"] for f in datasets["valid/held"]["findings"]}["undesirable"] == [0]

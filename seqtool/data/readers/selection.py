@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from seqtool.config import DataConfig
-from seqtool.data.columns import KNOWN_KEYS, ColumnMap, fold
+from seqtool.data.columns import KNOWN_KEYS, PROMPT_LENGTH, ROW_SWITCH, ColumnMap, fold
 from seqtool.errors import BadRecord
 
 # Region captions are found by the first. The others may hold the prompt that a pair lacks.
@@ -33,7 +33,9 @@ class Selection:
 
     def takes(self, name: str, is_list_of_numbers: bool) -> bool:
         """A list of numbers may line up with the tokens, and must then be flagged as unread."""
-        return (is_list_of_numbers or fold(name) in self.names) != self.inverted
+        key = fold(name)
+        steers = is_list_of_numbers or ROW_SWITCH.fullmatch(key) or PROMPT_LENGTH.fullmatch(key)
+        return bool(steers or key in self.names) != self.inverted
 
 
 def has_shape(fields: Mapping[str, Any], data: DataConfig) -> bool:

@@ -81,6 +81,8 @@ def advice(
                 settings = " ".join(setting(key, changes[key]) for key in _WORDS if key in changes)
                 # More often than not, a record with half of a shape has lost the other half.
                 is_half = fold(changes.get("text")) in KNOWN_KEYS
+                texts = sum(kind in ("text", "texts") for kind, _ in cells.values())
+                is_half = is_half or ("text" in changes and texts > 1)
                 what = f"{changes['text']!r} alone" if is_half else "it"
                 return f"{next(filter(None, slips), '')} To read {what}, set {settings}"
     return _SHAPELESS

@@ -14,8 +14,10 @@ from seqtool.data.columns import (
     FORMS,
     MASK_KEYS,
     PAIR_PROMPTS,
+    PROMPT_LENGTH,
     PROMPT_LIKE,
     REQUIRED,
+    ROW_SWITCH,
     ColumnMap,
     KeyMap,
     fold,
@@ -35,6 +37,7 @@ Names = tuple[str, ...]
 _CHAT_KEYS = ("system", "tools", "images", "chat_template_kwargs")
 # Numbers under such a name are meant to steer the loss, however many of them there are.
 _STEERS = re.compile(rf"mask|weight|(?<![a-z])(loss|train)(?![a-z])|^({'|'.join(BOUND_KEYS)})$")
+_BOUNDS = re.compile(r"bound|span|(starts|ends|lens|lengths)$|^(doc|seq)")  # beside token ids
 _SCALARS = frozenset({int, float, bool, NotRead})
 _MOST_TAGS = 8
 
@@ -129,11 +132,35 @@ def flag_unread(
         for name in _contexts(key_map, unread):
             if _is_left_out(fields[name], record):
                 record.flags.setdefault("dropped-content", f"{name!r} is not in the prompt")
+    for name in _steering(unread):
+        _note_value(record, name, fields[name])
     others = [(name, fields[name]) for name in unread if _may_be_list(fields[name])]
     if is_ids and key_map.form == "pair":
         others += _other_keys_of_sides(cells)
     for name, values in _lists(others):
         _note_list(record, cells, name, values, name == columns.loss_mask)
+
+
+@lru_cache(maxsize=256)
+def _steering(unread: Names) -> Names:
+    patterns = (ROW_SWITCH, PROMPT_LENGTH)
+    return tuple(name for name in unread if any(p.fullmatch(fold(name)) for p in patterns))
+
+
+def _note_value(record: Record, name: str, value: Any) -> None:
+    """Flag one value that would switch the row off, weigh it, or end a prompt that is scored."""
+    try:
+        number = float({"false": 0, "true": 1}.get(fold(value), value))  # a table's cell is text
+    except (TypeError, ValueError, OverflowError):
+        return
+    key = fold(name)
+    if PROMPT_LENGTH.fullmatch(key):
+        sides = record.sides if isinstance(record, TokenRecord) else []
+        steers = number > 1 and any(side.targets[1:].all() for side in sides)
+    else:  # any other weight may be that of a parcel
+        steers = number == 0 or (number != 1 and key.startswith(("loss", "sample", "train_w")))
+    if steers:
+        _flag(record, f"{name!r} is {value}, and is not read")
 
 
 @lru_cache(maxsize=256)
@@ -199,7 +226,8 @@ def _note_list(record: Record, cells: dict[str, Any], name: str, values: Any, na
     for what, count in _counts(record, cells):
         if count > 1 and count in lengths:
             _flag(record, f"{name!r} has an entry for each of {count} {what}, and is not read")
-    if numeric and (named or _STEERS.search(key)):
+    has_bounds = isinstance(record, TokenRecord) and _BOUNDS.search(key)
+    if numeric and (named or has_bounds or _STEERS.search(key)):
         _flag(record, f"{name!r} is not read in a {record.shape} record")
     record.unread = {**(record.unread or {}), name: lengths}
 

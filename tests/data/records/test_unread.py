@@ -62,6 +62,26 @@ def test_an_unread_list_that_lines_up_is_flagged(record, name, cell):
     assert f"'{name}" in result.flags["unread-column"]
 
 
+@pytest.mark.parametrize(
+    ("record", "name", "cell", "flagged"),
+    [
+        (CHAT, "train", False, True),
+        (CHAT, "Train", "FALSE", True),
+        (CHAT, "train", True, False),
+        (CHAT, "weight", 0, True),
+        (PLAIN, "loss_weight", 0.5, True),
+        (PLAIN, "loss_weight", 1.0, False),
+        (PLAIN, "train", "the 9:15", False),
+        (IDS, "prompt_length", 3, True),
+        ({**IDS, "loss_mask": [0, 0, 0, 1]}, "prompt_length", 3, False),
+        (PLAIN, "prompt_length", 3, False),
+        (IDS, "doc_starts", [0, 2], True),
+    ],
+)
+def test_a_value_that_would_steer_the_loss_is_flagged(record, name, cell, flagged):
+    assert list(encode({**record, name: cell}, chatml).flags) == ["unread-column"] * flagged
+
+
 def test_so_is_one_inside_a_side_or_beside_a_nested_column():
     side = {**IDS, "keep": [0, 0, 1, 1]}
     pair = encode({"chosen": side, "rejected": {"input_ids": [5, 6]}})
