@@ -18,7 +18,7 @@ from scripts.bench.markdown import machine, paragraph, progress, table
 from scripts.bench.processes import Worker, set_threads
 from scripts.bench.race import Result, Rules, check_scores, race, warm_up
 from scripts.bench.race_tables import print_races
-from scripts.bench.records import Record, requests_of
+from scripts.bench.records import Record, length, requests_of
 from scripts.bench.workloads import WORKLOADS, PublicText, build, describe, window
 
 TOOLS = ("seqtool", "transformers", "lm-eval", "minicons")
@@ -49,7 +49,11 @@ def speed(name: str, arguments: argparse.Namespace, rules: Rules) -> None:
     workloads, results = {}, {}
     for workload in arguments.workloads:
         source.rewind()
-        workloads[workload] = build(workload, source, arguments.scale)
+        records = build(workload, source, arguments.scale)
+        if max(map(length, requests_of(records))) <= source.context:
+            workloads[workload] = records
+    if not workloads:
+        return
     with ExitStack() as stack:
         tools = ["seqtool", *arguments.peers]
         workers = [stack.enter_context(Worker(tool, model=MODELS[name])) for tool in tools]
@@ -60,7 +64,7 @@ def speed(name: str, arguments: argparse.Namespace, rules: Rules) -> None:
             results[workload] = race(records, workers[0], workers[1:], rules)
     print_races(name, results)
     if "commands" in arguments.parts:  # start-up is the same for all, so one workload shows it
-        workload = "docs" if "docs" in workloads else arguments.workloads[0]
+        workload = "docs" if "docs" in workloads else next(iter(workloads))
         commands(MODELS[name], workload, workloads[workload], results[workload], rules)
 
 

@@ -17,6 +17,7 @@ WORKLOADS = {
     "pairs": (24, "hh pair"),
     "groups": (2, "prompt of 384 tokens with 8 completions of 32 to 88"),
     "few-shot": (32, "separate row with the same 400-token header and 30 tokens of its own"),
+    "long-header": (16, "separate row with the same 2,000-token header and 30 tokens of its own"),
 }
 
 
@@ -49,7 +50,7 @@ def build(name: str, source: Source, scale: float) -> list[Record]:
         return [
             _record(source.take(384), *map(source.take, range(32, 89, 8))) for _ in range(count)
         ]
-    header = source.take(400)
+    header = source.take(400 if name == "few-shot" else 2000)
     return [_record(header, source.take(30)) for _ in range(count)]
 
 
@@ -70,7 +71,9 @@ class PublicText:
         files = fetch_model(model)
         self._folder = folder
         self._tokenizer = Tokenizer.from_file(str(files / "tokenizer.json"))
-        self._start = json.loads((files / "config.json").read_text())["bos_token_id"]
+        config = json.loads((files / "config.json").read_text())
+        self._start = config["bos_token_id"]
+        self.context = config.get("n_positions") or config["max_position_embeddings"]
         text = public_file(folder, "wiki.test.raw").read_text(encoding="utf-8")
         self._stream = self._ids(text[:200_000])
         self.rewind()

@@ -60,12 +60,13 @@ def _plan_share(
         else:
             (packed if batching.packs(members) else padded).append(item)
     rows = max(map(len, padded), default=1)
-    budgets = (batching.max_tokens, batching.max_tokens // rows)
-    for kind, budget in zip((packed, padded), budgets, strict=True):
+    together = replace(batching, alone_above=None, most_carried=0)
+    for kind, how in (
+        (packed, together),
+        (padded, together.with_budget(batching.max_tokens // rows)),
+    ):
         stand_ins = [_stand_in([examples[index] for index in item], batching) for item in kind]
-        for plan in plan_batches(
-            stand_ins, replace(batching, alone_above=None).with_budget(budget)
-        ):
+        for plan in plan_batches(stand_ins, how):
             share.batches.append([index for member in plan.members for index in kind[member]])
     return share
 

@@ -16,7 +16,10 @@ from seqtool.types import Example, Ints
 Layout = Literal["packed", "right", "left"]  # the last two are padded on that side
 
 CPU_BUDGET = 1024  # enough rows for a full-speed matmul, and activations stay near the cache
+LONG_PREFIX = 128  # repeating a shorter one in every batch costs little
 _SHARING_HEADROOM = 4
+_GROWTH = 3.5  # then a prefix that cannot be carried is under a quarter of each batch
+_FEWEST_TO_RECUR = 3  # examples, for a guess that the next block has their prefix too
 _MOST_PADDING = 0.25
 _POOL_TOKENS, _POOL_EXAMPLES = 2**22, 2**15  # far more than an ordinary block has
 _BLOCKS_A_POOL = 4
@@ -31,6 +34,8 @@ class Batching:
     layout: Layout = "packed"
     max_tokens: int = CPU_BUDGET  # an example longer than this goes alone
     max_shared_tokens: int = 0  # a batch may grow to this rather than repeat a long prefix
+    growth: float = 0.0  # and beyond its first example, to this many times that prefix
+    most_carried: int = 0  # positions of a prefix that one batch can leave for the next
     share_prefixes: bool = True
     alone_above: int | None = None  # longer examples get a batch of their own
     multiple: int = 1  # of the width
@@ -38,8 +43,8 @@ class Batching:
     feed_all: bool = False  # also feed the tokens that predict no target
 
     def with_budget(self, tokens: int) -> Batching:
-        """No batch of several examples has more positions, whatever prefix they share."""
-        return replace(self, max_tokens=tokens, max_shared_tokens=tokens)
+        """No batch of several examples computes more positions, whatever prefix they share."""
+        return replace(self, max_tokens=tokens, max_shared_tokens=tokens, growth=0.0)
 
     def packs(self, examples: Sequence[Example]) -> bool:
         """Examples with images are always padded."""
@@ -60,6 +65,8 @@ class Plan:
 
     members: list[int]  # indices of examples, in the order in which they are laid out
     positions: int  # that the model computes, padding included
+    carried: int = 0  # further leading positions, which it takes over from the plan before it
+    keep: int = 0  # leading positions that it leaves for a later batch
 
 
 def batching_for(
@@ -71,6 +78,8 @@ def batching_for(
         layout=layouts.get(collator.name, "right"),
         max_tokens=collator.max_tokens or auto_budget,
         max_shared_tokens=collator.max_tokens or auto_budget * _SHARING_HEADROOM,
+        growth=0.0 if collator.max_tokens else _GROWTH,
+        most_carried=_POOL_TOKENS,  # a model lowers it to what its memory holds
         multiple=sp_degree,
     )
 
@@ -97,7 +106,10 @@ def in_pools(
 
 
 def plan_batches(examples: Sequence[Example], batching: Batching) -> list[Plan]:
-    """Put each example, all of which have targets, into exactly one batch."""
+    """Put each example, all of which have targets, into exactly one batch.
+
+    A plan that takes a prefix over comes right after the one that leaves it.
+    """
     fed = [batching.fed(example) for example in examples]
     plans: list[Plan] = []
     packed: list[int] = []
@@ -116,7 +128,7 @@ def plan_again(plans: list[Plan], examples: Sequence[Example], batching: Batchin
     """Other batches of the same members."""
     members = [index for plan in plans for index in plan.members]
     return [
-        Plan([members[place] for place in plan.members], plan.positions)
+        replace(plan, members=[members[place] for place in plan.members])
         for plan in plan_batches([examples[index] for index in members], batching)
     ]
 
@@ -149,44 +161,63 @@ def _plan_padded(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
 
 
 def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Iterator[Plan]:
-    shared = [0] * len(indices)
+    shared = [0] * (len(indices) + 1)  # with the example before; the last is for no example
     if batching.share_prefixes:
         # Big-endian bytes compare as the ids do, so equal prefixes become neighbours.
         indices = sorted(indices, key=lambda index: fed[index].astype(">u4").tobytes())
         for place in range(1, len(indices)):
             shared[place] = shared_length(fed[indices[place - 1]], fed[indices[place]])
     lengths = [len(fed[index]) for index in indices]
-    start = 0
+    start = held = 0
     while start < len(indices):
-        end, positions = _next_cut(start, lengths, shared, batching)
-        yield Plan(indices[start:end], round_up(positions, batching.multiple))
+        end, size = _next_cut(start, held, lengths, shared, batching)
+        stem = min(shared[start + 1 : end], default=lengths[start])
+        carried = _carriable(min(held, stem, lengths[start] - 1), batching)
+        held = _carriable(min(stem, shared[end]), batching)
+        keep = held
+        if end == len(indices) and end - start >= _FEWEST_TO_RECUR:
+            keep = _carriable(stem, batching)
+        yield Plan(indices[start:end], round_up(size - carried, batching.multiple), carried, keep)
         start = end
 
 
-def _next_cut(
-    start: int, lengths: list[int], shared: list[int], batching: Batching
-) -> tuple[int, int]:
-    """Where the batch that begins at `start` ends, and its size.
+def _carriable(length: int, batching: Batching) -> int:
+    length = min(length, batching.most_carried)
+    return length if length >= LONG_PREFIX else 0
 
-    A cut repeats the prefix that its two sides share, which is weighed against a batch far from
-    its budget.
+
+def _next_cut(
+    start: int, held: int, lengths: list[int], shared: list[int], batching: Batching
+) -> tuple[int, int]:
+    """Where the batch that begins at `start` ends, and the length of its row.
+
+    `held` positions are left from the batch before. A cut repeats the prefix that its two sides
+    share, unless that can be carried. This is weighed against a batch far from its budget.
     """
-    limit = budget = max(batching.max_tokens, batching.max_shared_tokens)
-    # One long prompt must not be repeated for each of its completions.
-    if batching.max_shared_tokens > batching.max_tokens:
-        limit = max(limit, lengths[start] + batching.max_tokens)
-    best, lowest_cost = (start + 1, lengths[start]), np.inf
-    positions = lengths[start]
+    budget, size = batching.max_tokens, lengths[start]
+    is_elastic, limit = batching.max_shared_tokens > budget, max(budget, batching.max_shared_tokens)
+    if is_elastic:  # one long prompt must not be repeated for each of its completions
+        limit = max(limit, size - held + budget)
+    if batching.growth and shared[start + 1] >= LONG_PREFIX:
+        limit = max(limit, size - held + int(batching.growth * shared[start + 1]))
+    best, lowest_cost = (start + 1, size), np.inf
+    stem = size  # what all the members so far share
     for end in range(start + 1, len(lengths) + 1):
-        last = end == len(lengths)
-        distance = positions - batching.max_tokens
-        cost = (0 if last else shared[end]) + (max(distance, 0) if last else abs(distance)) / 16
-        # Where every cut repeats more than a whole batch, the latest does so least often.
-        if cost <= lowest_cost or lowest_cost > budget + max(distance, 0) / 16:
-            best, lowest_cost = (end, positions), cost
-        if last or (distance >= 0 and not shared[end]):
+        last, common = end == len(lengths), shared[end]
+        kept = _carriable(min(stem, common), batching) if common >= LONG_PREFIX else 0
+        # A long prefix may be held already, from the block before, so it fills no batch.
+        prefix = _carriable(stem, batching) if end > start + 1 else kept
+        own = size - max(min(held, stem), prefix * is_elastic)
+        distance = max(own - budget, 0) if last else abs(own - budget)
+        repeated = common - kept
+        cost = repeated * budget / max(own - repeated, 1) + distance / 16
+        if cost <= lowest_cost:
+            best, lowest_cost = (end, size), cost
+        # A stranger in the batch would cost the members before it the prefix that is held.
+        if last or (own >= budget and not repeated) or min(held, stem) - common >= LONG_PREFIX:
             break
-        positions += lengths[end] - shared[end]
-        if positions > limit or (positions > batching.max_tokens and not shared[end]):
+        size, stem = size + lengths[end] - common, min(stem, common)
+        computed = size - (_carriable(min(held, stem), batching) if held else 0)
+        if computed > limit or (computed > budget and not common):
             break
     return best

@@ -6,10 +6,15 @@ They run in waves and may meet after any, so each wave must be even, not only th
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise, starmap
 from typing import TypeVar
 
+import numpy as np
+
+from seqtool.batching.layout import shared_length
 from seqtool.batching.plan import Batching, Plan, plan_again, plan_batches
 from seqtool.types import Example
 
@@ -24,13 +29,27 @@ _PIECES_A_RANK = 16
 def schedule(
     examples: Sequence[Example], batching: Batching, ranks: int, lockstep: bool = False
 ) -> list[Wave]:
-    """Waves that hold each example once, the largest batches first.
+    """Waves that hold each example once: the largest batches first, then those that carry a prefix.
 
     With `lockstep` the ranks meet inside every batch, so each gets the same number of them.
     """
-    plans = sorted(plan_batches(examples, batching), key=_positions)
+    plans = plan_batches(examples, batching)
+    chained = [plan for plan in plans if plan.carried or plan.keep]
+    free = [plan for plan in plans if not (plan.carried or plan.keep)]
+    waves = [
+        *_free_waves(free, examples, replace(batching, most_carried=0), ranks, lockstep),
+        *_chained_waves(_cut_chain(chained, examples, batching, ranks), lockstep),
+    ]
+    if not lockstep:
+        return list(waves)
+    return [[[*s, *[None] * (max(map(len, wave)) - len(s))] for s in wave] for wave in waves]
+
+
+def _free_waves(
+    plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int, lockstep: bool
+) -> Iterator[list[list[Plan]]]:
+    plans = sorted(plans, key=_positions)
     left = _load(plans)
-    waves: list[Wave] = []
     while plans:
         if left < ranks * plans[-1].positions and not (lockstep and len(plans) > ranks):
             shares = min(_last_waves(plans, examples, batching, ranks), key=_span)
@@ -38,9 +57,38 @@ def schedule(
         else:
             shares = _fill(plans, ranks, top_up=not lockstep)
             left -= sum(map(_load, shares))
-        count = max(map(len, shares)) if lockstep else 0
-        waves.append([[*share, *[None] * (count - len(share))] for share in shares])
-    return waves
+        yield shares
+
+
+def _cut_chain(
+    plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
+) -> list[list[Plan]]:
+    """Each rank gets a stretch of the sorted examples, and so repeats one prefix at most."""
+    if ranks == 1 or not plans:
+        return [plans]
+    members = [index for plan in plans for index in plan.members]
+    fed = [batching.fed(examples[index]) for index in members]
+    shared = list(starmap(shared_length, pairwise(fed)))
+    # What all of them share, every rank computes or holds.
+    costs = np.subtract(list(map(len, fed)), [min(shared, default=0), *shared]) + 1
+    owners = (costs.cumsum() - costs / 2) * ranks // costs.sum()
+    stretches = (np.array(members)[owners == rank].tolist() for rank in range(ranks))
+    shares = [plan_again([Plan(stretch, 0)], examples, batching) for stretch in stretches]
+    for share in filter(None, shares):  # each rank meets the last prefix again in the next block
+        share[-1] = replace(share[-1], keep=max(share[-1].keep, min(shared, default=0)))
+    return shares
+
+
+def _chained_waves(shares: list[list[Plan]], lockstep: bool) -> Iterator[list[list[Plan]]]:
+    """Every rank's next plan, and as many more as it can run while the slowest runs that one."""
+    queues = [deque(share) for share in shares]
+    while any(queues):
+        wave = [[queue.popleft()] if queue else [] for queue in queues]
+        span = _span(wave)
+        for share, queue in () if lockstep else zip(wave, queues, strict=True):
+            while queue and _load(share) + queue[0].positions <= span:
+                share.append(queue.popleft())
+        yield wave
 
 
 def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:

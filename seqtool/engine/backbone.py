@@ -26,6 +26,7 @@ from seqtool.engine.head import HeadBackend
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
+from seqtool.engine.prefixes import Carry
 from seqtool.types import Batch
 
 _WORTH_TRIMMING = 0.9  # of the positions, scored
@@ -40,6 +41,7 @@ class FastPaths:
     left_padding: bool = False
     packed: bool = False
     shared_prefixes: bool = False
+    carried_prefixes: bool = False
     fused_attention: bool = False
     fused_activations: bool = False
     trimmed_last_layer: bool = False
@@ -103,12 +105,15 @@ class Backbone:
         return to_device(tensor, self.device)
 
     @contextmanager
-    def prepared(self, batch: Batch, whole: bool = False) -> Iterator[BatchForward]:
+    def prepared(
+        self, batch: Batch, whole: bool = False, carry: Carry | None = None
+    ) -> Iterator[BatchForward]:
         """Switch the fast paths on. Backward belongs inside too, as it may run layers again.
 
         `whole` computes the last layer at all positions, not only where a target needs it.
+        `carry` is for passes without gradients.
         """
-        work = BatchForward(self, batch, whole)
+        work = BatchForward(self, batch, whole, carry)
         with ExitStack() as stack:
             if work.layout is not None:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
@@ -137,14 +142,15 @@ class Backbone:
 class BatchForward:
     """This rank's share of one batch: all of it, or under sequence parallelism a slice."""
 
-    def __init__(self, backbone: Backbone, batch: Batch, whole: bool) -> None:
-        self._backbone, self._batch = backbone, batch
+    def __init__(self, backbone: Backbone, batch: Batch, whole: bool, carry: Carry | None) -> None:
+        self._backbone, self._batch, self._carry = backbone, batch, carry
+        carried = carry.length if carry else 0
         self._group = backbone.group
         rank, degree = (self._group.rank(), self._group.size()) if self._group else (0, 1)
-        self.size = batch.input_ids.numel() // degree
-        self._start = rank * self.size
-        bounds = torch.tensor([self._start, self._start + self.size])
-        self._first, last = torch.searchsorted(batch.sources, bounds).tolist()
+        self.size = (batch.input_ids.numel() - carried) // degree
+        self._start = carried + rank * self.size
+        bounds = torch.tensor([carried, self._start, self._start + self.size])
+        self._known, self._first, last = torch.searchsorted(batch.sources, bounds).tolist()
         self.sources = batch.sources[self._first : last] - self._start
         self.targets = backbone.to_device(batch.target_ids[self._first : last])
         self._taken: list[Tensor] = []
@@ -155,9 +161,11 @@ class BatchForward:
             self.trim = shortcuts.Trim(backbone.to_device(needed))
         self.layout = None
         if batch.visible_until is not None:
-            visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy())
+            visibility = Visibility(
+                batch.visible_until, batch.position_ids[0].numpy(), None, carried
+            )
             fusion = backbone.fusion if backbone.paths.fused_attention else None
-            self.layout = PackedLayout(visibility, backbone.device, fusion, self._group)
+            self.layout = PackedLayout(visibility, backbone.device, fusion, self._group, carry)
         elif self._group is not None:
             raise Unsupported("a padded batch cannot be split between ranks")
 
@@ -190,14 +198,18 @@ class BatchForward:
             paths,
             packed=layout is not None,
             shared_prefixes=len(starts) < len(self._batch.paths),
+            carried_prefixes=bool(self._carry and self._carry.length),
             fused_attention=any(level is not None for level in levels),
             trimmed_last_layer=self.trim is not None,
         )
 
-    def by_target(self, values: Tensor) -> Tensor:
+    def by_target(self, values: Tensor, column: str = "logprobs") -> Tensor:
         """From a row for each of `targets` to [N, ...], the examples' targets in order."""
         if self._group is not None:
-            values = join_shards(self._group, values, self._first, len(self._batch.sources))
+            first, count = self._first - self._known, len(self._batch.sources) - self._known
+            values = join_shards(self._group, values, first, count)
+        if self._carry is not None:
+            values = self._carry.whole_scores(column, values)
         return values.index_select(0, self._backbone.to_device(self._batch.target_slots))
 
     def by_position(self, states: Tensor) -> Tensor:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from seqtool.batching.plan import CPU_BUDGET, Batching
+from seqtool.config import Config
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.errors import RunError, either
 from seqtool.types import Progress
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
+_HOST_CARRY_BYTES = 2**32
 _PEAK_BYTES = 128  # a token and hidden unit, at a layer's peak without gradients; generous
 _KEPT_BYTES = 32  # that a layer keeps for backward, for each byte of its hidden states
 
@@ -43,6 +46,31 @@ def token_budget(
     else:
         tokens = memory // 8 // (width * _PEAK_BYTES) // least * least
     return int(min(max(tokens, least), _GPU_BUDGET))
+
+
+def training_batching(batching: Batching, config: Config, backbone: Backbone | None) -> Batching:
+    """A prefix needs its gradient, so it cannot be carried: a micro-batch grows to share it."""
+    recomputes, parallel = config.train.activation_checkpointing, config.parallel
+    if config.collator.max_tokens:
+        return batching.with_budget(config.collator.max_tokens)
+    budget = token_budget(backbone, True, recomputes) * parallel.sp_degree
+    growth = 3.0 if recomputes else 1.0
+    if parallel.shard_weights or parallel.sp_degree > 1:  # running out of memory would end the run
+        growth = 0.25
+    return replace(batching.with_budget(budget), growth=growth)
+
+
+def carry_budget(backbone: Backbone) -> int:
+    """How many positions' keys and values may stay on the device between batches."""
+    config, device = backbone.model_info.config, backbone.device
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    layers = len(backbone.model_info.layers) or 32
+    memory = _HOST_CARRY_BYTES
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory // 8
+    return int(memory // (2 * layers * width * backbone.precision.weights.itemsize))
 
 
 class MemoryGuard:

@@ -17,12 +17,13 @@ from seqtool.batching.plan import batching_for
 from seqtool.config import CollatorConfig, Config, ModelConfig, ParallelConfig
 from seqtool.data.tokenize.vocabulary import vocabulary_of
 from seqtool.engine.backbone import Backbone, FastPaths
-from seqtool.engine.budget import token_budget
+from seqtool.engine.budget import carry_budget, token_budget
 from seqtool.engine.gradient_check import GradientCheck
 from seqtool.engine.head import Request
 from seqtool.engine.head.tiled import TiledHead
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, lacks_bf16
+from seqtool.engine.prefixes import Carry
 from seqtool.engine.probes import restricted
 from seqtool.engine.selfcheck import SelfCheck
 from seqtool.errors import ConfigError
@@ -115,7 +116,11 @@ class Engine:
             raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
         # Past this length Doge keeps only its best keys, and padding changes how ties fall.
         alone_above = rope_switch or getattr(backbone.model_info.config, "keep_window_size", None)
-        self.batching = restricted(replace(wanted, alone_above=alone_above), backbone.paths)
+        most_carried = (
+            carry_budget(backbone) * self.sp_degree if backbone.paths.carried_prefixes else 0
+        )
+        wanted = replace(wanted, alone_above=alone_above, most_carried=most_carried)
+        self.batching = restricted(wanted, backbone.paths)
 
     def pair_with(self, reference: Engine) -> None:
         """Narrow this engine's batches to those that `reference` can take too."""
@@ -129,6 +134,7 @@ class Engine:
         self.batching = replace(
             min(both, key=lambda batching: batching.max_tokens),
             share_prefixes=all(batching.share_prefixes for batching in both),
+            most_carried=min(batching.most_carried for batching in both) // 2,
             alone_above=min(limits, default=None),
         )
 
@@ -171,11 +177,16 @@ class Engine:
                 module.training = True
 
     def score(
-        self, batch: Batch, request: Request, reference: Engine | None = None, whole: bool = False
+        self,
+        batch: Batch,
+        request: Request,
+        reference: Engine | None = None,
+        whole: bool = False,
+        carry: Carry | None = None,
     ) -> dict[str, Tensor]:
         """TokenScores' fields for the batch's N targets, on the device. See `split_scores`."""
         head = self.backbone.head_backend
-        with self.evaluating(), self.backbone.prepared(batch, whole) as ours:
+        with self.evaluating(), self.backbone.prepared(batch, whole, carry) as ours:
 
             def alone() -> dict[str, Tensor]:
                 return head.score(ours.logits(), ours.targets, request)
@@ -183,14 +194,17 @@ class Engine:
             def paired() -> dict[str, Tensor]:
                 assert reference is not None
                 logits = ours.logits()
-                with reference.evaluating(), reference.backbone.prepared(batch) as theirs:
+                with (
+                    reference.evaluating(),
+                    reference.backbone.prepared(batch, carry=carry) as theirs,
+                ):
                     found: dict[str, Tensor] = reference.backbone.root(
                         lambda: head.score(logits, ours.targets, request, theirs.logits())
                     )
                 return found
 
             scores = self.backbone.root(alone if reference is None else paired)
-            return {name: ours.by_target(values) for name, values in scores.items()}
+            return {name: ours.by_target(values, name) for name, values in scores.items()}
 
     def log_probs(self, batch: Batch) -> AbstractContextManager[Tensor]:
         """[N] the targets' log-probs, with gradients. Call `backward` inside the block."""

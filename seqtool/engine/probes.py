@@ -15,6 +15,7 @@ from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import Batching
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.head import Request
+from seqtool.engine.prefixes import Carry
 from seqtool.errors import ConfigError
 from seqtool.types import Batch, Example
 
@@ -93,12 +94,20 @@ class Probes:
 
     def fast(self, examples: list[Example]) -> Tensor:
         """[N] log-probs on the backbone's paths."""
-        backbone, head, scores = self._backbone, self._backbone.head_backend, []
-        for batch in self.batches(examples):
-            with backbone.prepared(batch) as work:
-                found = backbone.root(lambda: head.score(work.logits(), work.targets, Request()))
-                scores.append(work.by_target(found["logprobs"]).cpu())
-        return torch.cat(scores)
+        return torch.cat([self._score(batch) for batch in self.batches(examples)])
+
+    def carried(self, examples: list[Example]) -> Tensor:
+        """The last example's log-probs, with what it shares taken from a pass of the one before."""
+        first, second = (self.batches([example])[0] for example in examples[-2:])
+        self._score(first, left := Carry(first, keep=len(examples[-2].tokens)))
+        degree = self._backbone.group.size() if self._backbone.group else 1
+        return self._score(second, Carry(second, left.kept, multiple=degree))
+
+    def _score(self, batch: Batch, carry: Carry | None = None) -> Tensor:
+        backbone, head = self._backbone, self._backbone.head_backend
+        with backbone.prepared(batch, carry=carry) as work:
+            found = backbone.root(lambda: head.score(work.logits(), work.targets, Request()))
+            return work.by_target(found["logprobs"]).cpu()
 
     @contextmanager
     def unfused(self) -> Iterator[None]:

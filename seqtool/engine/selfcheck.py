@@ -26,11 +26,16 @@ from seqtool.engine.precision import wider_precision
 from seqtool.engine.probes import Probes
 from seqtool.errors import ConfigError, RunError, either
 from seqtool.runtime.world import World
+from seqtool.types import Example
 
 _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
-_NEED_PACKING = ("shared_prefixes", "fused_attention")
+_NEEDS = {
+    "shared_prefixes": "packed",
+    "carried_prefixes": "shared_prefixes",
+    "fused_attention": "packed",
+}
 
 
 class SelfCheck:
@@ -60,7 +65,7 @@ class SelfCheck:
         proven = FastPaths()
         while wanted:
             name = wanted.pop(0)
-            if name in _NEED_PACKING and not proven.packed:
+            if name in _NEEDS and not getattr(proven, _NEEDS[name]):
                 continue
             trial = replace(proven, **{name: True})
             if (failure := self._failure(trial)) is None:
@@ -93,7 +98,11 @@ class SelfCheck:
         if layout != "right" and (failure := backbone.model_info.why_not_packed()):
             self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
             layout = "right"
-        names += ["packed", "shared_prefixes"] if layout == "packed" else [f"{layout}_padding"]
+        names += (
+            ["packed", "shared_prefixes", "carried_prefixes"]
+            if layout == "packed"
+            else [f"{layout}_padding"]
+        )
         if layout == "packed" and backbone.device.type == "cuda":
             names.append("fused_attention")
         if backbone.unfused_activations:
@@ -201,16 +210,24 @@ class SelfCheck:
         error = _size(ours - self._expected)
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
-        return self._fused_disagreement() if self.backbone.paths.fused_attention else None
+        return self._carried_disagreement(examples, ours) or self._fused_disagreement()
+
+    def _carried_disagreement(self, examples: list[Example], expected: Tensor) -> str | None:
+        if not self.backbone.paths.carried_prefixes:
+            return None
+        error = _size(self._probes.carried(examples) - expected[-examples[-1].num_targets :])
+        return None if error <= self.tolerance else f"a carried prefix moves scores by {error:.1e}"
 
     def _fused_disagreement(self) -> str | None:
+        if not self.backbone.paths.fused_attention:
+            return None
         examples = self._probes.long_examples()
         fused = self._probes.fast(examples)
         with self._probes.unfused():
             error = _size(fused - self._probes.fast(examples))
         if not error <= self.tolerance:
             return f"on long rows it is {error:.1e} from unfused attention"
-        return None
+        return self._carried_disagreement(examples, fused)
 
 
 def damage(backbone: Backbone) -> str | None:

@@ -60,6 +60,7 @@ class Pipeline:
         self.timings[loader.name], self._waves = Timing(ranks=self.world.size), 1
         skips, some_good = loader.data.on_error == "skip", False
         self._since = time.perf_counter()
+        self.runner.forget_prefixes()
         if self.runner.drafts is not None:
             self.runner.drafts.begin(loader.name)
         with self.watch(loader) as progress:

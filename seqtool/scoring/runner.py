@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from seqtool.engine.budget import MemoryGuard
 from seqtool.engine.engine import Engine, split_scores
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
+from seqtool.engine.prefixes import PrefixCache
 from seqtool.types import Example, Progress, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
@@ -34,10 +36,17 @@ class Runner:
         self.request = request or Request()
         # Plans follow `batching` on every rank. Only this rank knows what fits its own memory.
         self.batching = replace(engine.batching, feed_all=drafts is not None)
+        if drafts is not None:  # they are the hidden states of every position
+            self.batching = replace(self.batching, most_carried=0)
+        self.forget_prefixes()
         backbone = engine.backbone
         advice = ["a lower protocol.window or data.max_length", "chunk=small"]
         advice += [*narrower_precision(backbone.precision.weights, backbone.device), "parallel=sp2"]
         self._guard = MemoryGuard(self.batching, engine.in_lockstep, advice)
+
+    def forget_prefixes(self) -> None:
+        """Around each pass, as the weights may change between two."""
+        self._prefixes = PrefixCache(self.batching.most_carried, self.engine.sp_degree)
 
     def launch(
         self,
@@ -71,7 +80,11 @@ class Runner:
     def _score(self, plan: Plan, members: list[Example], records: Sequence[int]) -> Launched:
         batch = build_batch(members, self.batching)
         if self.drafts is None:
-            scores = self.engine.score(batch, self.request, self.reference)
+            # Past that length the same tokens have other keys.
+            is_alone = max(map(len, batch.paths)) > (self.batching.alone_above or math.inf)
+            carry = None if is_alone else self._prefixes.carry(batch, plan.keep)
+            scores = self.engine.score(batch, self.request, self.reference, carry=carry)
+            self._prefixes.store(carry)
         else:
             with self.engine.recording(batch, self.drafts.layers) as states:
                 scores = self.engine.score(batch, self.request, self.reference, whole=True)

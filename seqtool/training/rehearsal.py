@@ -19,7 +19,7 @@ from seqtool.batching.micro_batches import plan_step
 from seqtool.batching.plan import Batching
 from seqtool.config import Config
 from seqtool.data.loader import Loader
-from seqtool.engine.budget import token_budget
+from seqtool.engine.budget import training_batching
 from seqtool.runtime.world import World
 from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
@@ -38,8 +38,7 @@ def rehearse(
 ) -> None:
     """Every rank adds its share of the findings to the audit's tallies."""
     data = TrainingSet(loaders, load_objective(config.objective), storage)
-    budget = token_budget(None, training=True) * config.parallel.sp_degree
-    audit.batching = audit.batching.with_budget(config.collator.max_tokens or budget)
+    audit.batching = training_batching(audit.batching, config, None)
     why = f"Not trained on, under objective={config.objective.name}"
     for loader in loaders:
         # Every rank sees every record, and rank 0 alone counts them.

@@ -24,7 +24,7 @@ from torch import Tensor
 from seqtool.batching.batches import build_batch
 from seqtool.batching.micro_batches import plan_step
 from seqtool.config import Config
-from seqtool.engine.budget import MemoryGuard, token_budget
+from seqtool.engine.budget import MemoryGuard, training_batching
 from seqtool.engine.engine import Engine
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
@@ -87,10 +87,7 @@ class Trainer:
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
         self.state = TrainerState(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
-        budget = token_budget(engine.backbone, True, config.train.activation_checkpointing)
-        batching = engine.batching.with_budget(
-            config.collator.max_tokens or budget * engine.sp_degree
-        )
+        batching = training_batching(engine.batching, config, engine.backbone)
         self._guard = MemoryGuard(batching, engine.in_lockstep, _MEMORY_ADVICE)
 
     def step(self, progress: Progress) -> dict[str, Any]:

@@ -32,9 +32,10 @@ def speed_up(examples, ranks):
     st.booleans(),
     st.sampled_from(["packed", "right"]),
     st.sampled_from([0, 300]),
+    st.sampled_from([0, 200, 9000]),
 )
-def test_each_example_is_scheduled_once(lengths, ranks, lockstep, layout, prefix):
-    batching = Batching(layout, 1024, 4096)
+def test_each_example_is_scheduled_once(lengths, ranks, lockstep, layout, prefix, carried):
+    batching = Batching(layout, 1024, 4096, most_carried=carried)
     waves = schedule(examples_of(lengths, prefix), batching, ranks, lockstep)
     members = [i for wave in waves for share in wave for p in share if p for i in p.members]
     assert sorted(members) == list(range(len(lengths)))
@@ -57,6 +58,15 @@ def test_each_example_is_scheduled_once(lengths, ranks, lockstep, layout, prefix
 )
 def test_ranks_are_nine_tenths_busy(lengths, prefix, ranks):
     assert speed_up(examples_of(lengths, prefix), ranks) >= 0.9 * ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+@pytest.mark.parametrize("prefix", [1000, 8000])
+def test_each_rank_computes_a_long_prefix_once(prefix, ranks):
+    examples = examples_of([31] * 500, prefix)
+    waves = schedule(examples, Batching(max_shared_tokens=4096, most_carried=9000), ranks)
+    span = sum(max(sum(plan.positions for plan in share) for share in wave) for wave in waves)
+    assert span <= 1.02 * (prefix + 500 * 30 / ranks)
 
 
 def test_one_rank_runs_the_plain_plan():

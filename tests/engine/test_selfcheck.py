@@ -142,7 +142,7 @@ def test_fused_attention_that_is_wrong_only_past_its_first_block(fused, monkeypa
         return kernels.SpanKernel(self.seen)(query, key, value, softmax)
 
     def remember(self, seen, device):
-        self.seen = Visibility(seen.until, seen.positions, window=128)
+        self.seen = Visibility(seen.until, seen.positions, 128, seen.carried)
 
     monkeypatch.setattr(kernels.FlexKernel, "__init__", remember)
     monkeypatch.setattr(kernels.FlexKernel, "__call__", forgetful)

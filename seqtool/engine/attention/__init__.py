@@ -25,6 +25,7 @@ from seqtool.engine.attention.kernels import FLEX_OPTIONS, FlexKernel, Softmax, 
 from seqtool.engine.attention.ulysses import attend_across
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.prefixes import Carry
 
 NAME = "seqtool_packed"
 _HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "token_type_ids"}
@@ -81,7 +82,9 @@ class PackedLayout:
         device: torch.device,
         fusion: Fusion | None,
         group: ProcessGroup | None,
+        carry: Carry | None = None,
     ) -> None:
+        self.carry = carry
         self.visibility, self.device, self.fusion, self.group = visibility, device, fusion, group
         # For each attention module that has run, its level of FLEX_OPTIONS, or None for spans.
         # Activation checkpointing runs a layer again, which must then save the same tensors.
@@ -91,7 +94,7 @@ class PackedLayout:
         if window is None or window > self.visibility.positions.max():
             return self
         visibility = replace(self.visibility, window=window)
-        windowed = PackedLayout(visibility, self.device, self.fusion, self.group)
+        windowed = PackedLayout(visibility, self.device, self.fusion, self.group, self.carry)
         windowed.levels = self.levels
         return windowed
 
@@ -114,6 +117,8 @@ class PackedLayout:
     def _kernel(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
+        if self.carry is not None:
+            key, value = self.carry.whole_states(key, value)
         if (level := self.levels.get(module)) is not None:
             return self._flex(query, key, value, softmax, level)
         fusion = self.fusion

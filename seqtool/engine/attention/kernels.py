@@ -1,7 +1,7 @@
 """Two ways to attend over a packed row: SDPA span by span, and one FlexAttention call.
 
-Both take queries [1, heads, T, D] and keys and values [1, kv heads, T, D], and return
-[1, T, heads, D].
+Both take queries [1, heads, n, D] and keys and values [1, kv heads, T, D], and return
+[1, n, heads, D]. The n queries are the row's last: all T, unless a prefix is carried.
 """
 
 from __future__ import annotations
@@ -138,16 +138,21 @@ class FlexKernel:
             np.pad(visibility.positions, (0, self._spare)),
             visibility.window,
         )
+        # Queries too begin at a whole block.
+        skipped = min(visibility.carried, len(padded.until) - 2 * _FLEX_BLOCK) // _FLEX_BLOCK
+        self._lead = visibility.carried - skipped * _FLEX_BLOCK
+        offset = to_device(torch.tensor(skipped * _FLEX_BLOCK), device)
         until = to_device(torch.from_numpy(padded.until), device)
         positions = to_device(torch.from_numpy(padded.positions), device)
         oldest = positions - (padded.window or len(until))
 
         def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            query = query + offset
             return (key <= query) & (query < until[key]) & (positions[key] > oldest[query])
 
         lists: list[Any] = [
             to_device(torch.from_numpy(array.astype(np.int32))[None, None], device)
-            for blocks in padded.blocks(_FLEX_BLOCK)
+            for blocks in (all_rows[skipped:] for all_rows in padded.blocks(_FLEX_BLOCK))
             for array in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
         ]
         self.block_mask = BlockMask.from_kv_blocks(
@@ -162,7 +167,10 @@ class FlexKernel:
 
         length = query.shape[2]
         # Under autocast, RoPE can leave queries and keys wider than the values.
-        states = [F.pad(s.to(value.dtype), (0, 0, 0, self._spare)) for s in (query, key, value)]
+        states = [
+            F.pad(each.to(value.dtype), (0, 0, lead, self._spare))
+            for each, lead in ((query, self._lead), (key, 0), (value, 0))
+        ]
         output, auxiliary = _flex_attention(query.is_cuda)(
             *(s.contiguous() for s in states),  # other strides would compile again
             score_mod=None if softmax.cap is None else _capping(softmax.cap),
@@ -175,7 +183,7 @@ class FlexKernel:
         if softmax.sinks is not None:
             kept = torch.sigmoid(auxiliary.lse - softmax.sinks.view(1, -1, 1))
             output = output * kept[..., None].to(output.dtype)
-        result: Tensor = output[:, :, :length].transpose(1, 2).contiguous()
+        result: Tensor = output[:, :, self._lead : self._lead + length].transpose(1, 2).contiguous()
         return result
 
 

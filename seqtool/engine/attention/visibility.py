@@ -32,6 +32,7 @@ class Visibility:
     until: Ints  # [T]
     positions: Ints  # [T]
     window: int | None = None
+    carried: int = 0  # leading positions that have keys, but no queries
 
     def mask(self, start: int, end: int, keys: Ints) -> Bools:
         """[end - start, keys]"""
@@ -65,7 +66,7 @@ class Visibility:
     def _runs(self) -> Iterator[tuple[int, int, bool]]:
         """Each sequence's own tokens, short ones merged, and whether the run is a single one's."""
         ends = np.flatnonzero(self.until == np.arange(1, len(self.until) + 1)) + 1
-        start = previous = count = 0
+        start, previous, count = self.carried, 0, 0
         for end in ends.tolist():
             if count and end - start > _MERGED_QUERIES:
                 yield start, previous, count == 1

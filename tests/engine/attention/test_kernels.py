@@ -23,6 +23,8 @@ def prefix_tree(seed, multiple=1):
         own = random.integers(0, 1000, random.choice([0, 1, 5, 40, 300]) + (not sequences))
         parent = sequences[random.integers(len(sequences))] if sequences else own[:0]
         sequences.append(np.concatenate([parent[: random.integers(len(parent) + 1)], own]))
+    header = random.integers(0, 1000, random.choice([0, 0, 70, 400]))
+    sequences = [np.concatenate([header, each]) for each in sequences if len(each)]
     return pack(sorted(filter(len, sequences), key=list), share=True, multiple=multiple)
 
 
@@ -41,13 +43,18 @@ def check(make_kernel, seed, softmax, window, device="cpu"):
     row = prefix_tree(seed)
     torch.manual_seed(seed)
     states = [torch.randn(1, n, len(row.tokens), WIDTH) for n in (HEADS, KV_HEADS, KV_HEADS)]
-    kernel = make_kernel(Visibility(row.visible_until, row.positions, window))
+    stem = int(np.argmax(np.append(row.visible_until, 0) < len(row.tokens)))
+    carried = max(stem - 1, 0) * (seed % 2)
+    kernel = make_kernel(Visibility(row.visible_until, row.positions, window, carried))
     sinks = None if softmax.sinks is None else softmax.sinks.to(device)
     placed = Softmax(softmax.scale, 0.0, softmax.cap, sinks)
-    output = kernel(*(tensor.to(device) for tensor in states), placed).cpu()
+    fed = [states[0][:, :, carried:], *states[1:]]
+    output = kernel(*(tensor.to(device) for tensor in fed), placed).cpu()
     for path in row.paths:
         expected = alone(*(tensor[0][:, path] for tensor in states), softmax, window)
-        torch.testing.assert_close(output[0, path], expected, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(
+            output[0, path[carried:] - carried], expected[carried:], atol=1e-5, rtol=1e-4
+        )
 
 
 @given(st.integers(0, 9999), st.sampled_from(SOFTMAXES), windows, st.booleans())
