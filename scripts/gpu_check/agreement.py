@@ -107,9 +107,13 @@ class PlainGradients:
         return torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs])
 
 
-def judge_paths(used: Sequence[str], off: Sequence[str], fused: bool, figures: Figures) -> None:
+def judge_paths(
+    used: Sequence[str], off: Sequence[str], on_gpu: bool, figures: Figures, dropout: bool = False
+) -> None:
     """Right numbers from a fallback would say nothing about the paths under test."""
     figures["Fast paths"], figures["Switched off"] = ", ".join(used), "; ".join(off) or "none"
-    needed = ["packed", "tiled_head", *(["fused_attention"] if fused else [])]
+    needed = ["packed", "tiled_head"]
+    if on_gpu:
+        needed += ["fused_head"] if dropout else ["fused_attention", "fused_head"]
     lost = [name for name in needed if name not in used]
     require(not lost, f"Not used: {', '.join(lost)}. Switched off: {figures['Switched off']}")

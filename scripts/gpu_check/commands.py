@@ -161,7 +161,7 @@ class Commands:
     def _judge_paths(self, result: Path, figures: Figures, dropout: bool = False) -> None:
         provenance = _read(result)["provenance"]
         off = [f"{name}: {why}" for name, why in provenance["switched_off"].items()]
-        judge_paths(provenance["fast_paths"], off, self._settings.on_gpu and not dropout, figures)
+        judge_paths(provenance["fast_paths"], off, self._settings.on_gpu, figures, dropout)
 
     def _save(self, name: str, **settings: Any) -> Path:
         folder, config = self._folder / name, deepcopy(self.model.config)

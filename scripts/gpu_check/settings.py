@@ -14,6 +14,7 @@ PARTS = {
     "gemma": "one_rank",
     "gpt2": "one_rank",
     "ranks": "two_ranks",
+    "head": "head",
     "bench-0.5b": "benchmark",
     "bench-8b": "benchmark",
 }

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from scripts.gpu_check import benchmark, clone, marked_tests, models, plain
+from scripts.gpu_check import benchmark, clone, head, marked_tests, models, plain
 from scripts.gpu_check.agreement import PlainScores, judge_paths
 from scripts.gpu_check.commands import Commands
 from scripts.gpu_check.findings import Failure, Findings
@@ -17,6 +17,7 @@ from scripts.gpu_check.one_rank import seqtool
 from scripts.gpu_check.report import write_report
 from scripts.gpu_check.settings import Settings
 from scripts.gpu_check.supervisor import supervise
+from seqtool.engine.head import fused
 
 ROWS = torch.randint(512, (3, 40), generator=torch.Generator().manual_seed(0))
 MARK = "mark." + "gpu"  # Spelled out, it would put this file among those that the check collects.
@@ -94,6 +95,31 @@ def test_a_command_that_ignores_the_window_fails(name, tmp_path):
 def test_a_lost_fast_path_fails_with_its_reason():
     with pytest.raises(Failure, match=r"Not used: fused_attention.*did not compile"):
         judge_paths(["packed", "tiled_head"], ["fused_attention: did not compile"], True, {})
+
+
+def test_dropout_excuses_fused_attention_but_not_the_fused_head():
+    judge_paths(["packed", "tiled_head", "fused_head"], [], True, {}, dropout=True)
+    with pytest.raises(Failure, match=r"Not used: fused_head\."):
+        judge_paths(["packed", "tiled_head"], [], True, {}, dropout=True)
+
+
+@pytest.mark.parametrize(
+    "faulty, fault, failed, why",
+    [
+        (fused._reduce, lambda found: (found[0] + 1e-3, *found[1:]), 4, "logprobs"),
+        (fused._reduce, lambda found: (*found[:2], found[2] + 1, *found[3:]), 2, "greedy"),
+        (fused._gradient, lambda found: found * 1.02, 2, "gradient"),
+        (fused._gradient, lambda found: 1 / 0, 2, "did not run: ZeroDivisionError"),
+    ],
+)
+def test_a_faulty_fused_head_fails(faulty, fault, failed, why, monkeypatch, tmp_path):
+    def uncompiled(kernel):
+        return (lambda *a, **k: fault(kernel(*a, **k))) if kernel is faulty else kernel
+
+    monkeypatch.setattr(fused, "_compiled", uncompiled)
+    head.run(Settings("head", "cpu", ""), findings := Findings(tmp_path, "head"))
+    failures = [found.why for found in findings.read().values() if found.status != "passed"]
+    assert len(failures) == failed and all(why in failure for failure in failures)
 
 
 def test_a_batch_size_that_runs_out_of_memory_is_passed_over():

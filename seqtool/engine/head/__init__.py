@@ -1,6 +1,6 @@
 """The head's one seam: logits that are not yet computed, targets and a request in; columns out.
 
-`tiled.TiledHead` is the reference behind it. A faster back end stands beside that one, and the
+`tiled.TiledHead` is the reference behind it. `fused.FusedHead` stands beside it for GPUs, and the
 self-check proves whichever the backbone holds.
 """
 

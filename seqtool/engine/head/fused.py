@@ -22,13 +22,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from seqtool.batching.layout import round_up
 from seqtool.engine.attention import cause_of
 from seqtool.engine.head import Request
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
 from seqtool.engine.head.tiled import RowSummary, TiledHead, _add_product
 from seqtool.types import SCORE_COLUMNS
 
-_BLOCK = 1024  # the longest reduction that Inductor holds in registers, and so reads only once
+_BLOCK = 1024  # the longest reduction that Inductor can hold in registers, and so read only once
 _USUAL_HEIGHT = 4096  # kernels are laid out for this, not for the few rows that they first see
 _LEAST = -1e30  # stands in for -inf, which would turn a block's sums into NaN
 _OPTIONS = {
@@ -100,7 +101,9 @@ class _Tiles:
             raise _GivenUp
         self._launch, self._logits = head._launch, logits
         self._bare = replace(logits, bias=None, transform=LogitTransform())
-        self._tiling = Tiling.of(logits, head.tiled.chunk_size)
+        tiling = Tiling.of(logits, head.tiled.chunk_size)
+        # With whole blocks in all tiles but the last, a block's number gives its first id.
+        self._tiling = replace(tiling, width=min(round_up(tiling.width, _BLOCK), logits.shape[1]))
         self._buffer = logits.buffer(self._tiling.area)
         # These are filled in on the device, since a copy from the host would wait for it.
         transform, scalar = logits.transform, self._buffer.new_full
@@ -203,7 +206,9 @@ class _FusedLogProbs(torch.autograd.Function):
         head: FusedHead,
     ) -> Tensor:
         logits = LinearLogits(hidden, weight, bias, transform)
-        bands = [(band.logprobs, band.log_total) for band in _Tiles(head, logits).summaries(targets)]
+        bands = [
+            (band.logprobs, band.log_total) for band in _Tiles(head, logits).summaries(targets)
+        ]
         logprobs, log_total = map(torch.cat, zip(*bands, strict=True))
         ctx.save_for_backward(hidden, weight, bias, targets, log_total)
         ctx.transform, ctx.head = transform, head
@@ -232,8 +237,9 @@ def _gradients_by(
         None if value is None else value.detach().requires_grad_(wanted)
         for value, wanted in zip((logits.hidden, logits.weight, logits.bias), needed, strict=True)
     ]
+    hidden, weight, bias = leaves
     with torch.enable_grad():
-        values = head.log_probs(LinearLogits(*leaves[:3], transform=logits.transform), targets)
+        values = head.log_probs(replace(logits, hidden=hidden, weight=weight, bias=bias), targets)
     values.backward(upstream)
     return [None if leaf is None else leaf.grad for leaf in leaves]
 
@@ -303,7 +309,7 @@ def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(never_eager, fullgraph=True, dynamic=False, options=options)
     compiled = dynamo.patch(recompile_limit=256)(compiled)
     # Without this, a tile of one row would get a kernel of its own.
-    compiled = shapes.patch(backed_size_oblivious=True)(compiled)
+    compiled = shapes.patch(backed_size_oblivious=True)(compiled)  # type: ignore[attr-defined]
 
     def launch(*by_row: Tensor, **shared: Any) -> Any:
         for tensor in by_row:
