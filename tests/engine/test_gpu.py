@@ -20,7 +20,7 @@ ARCHITECTURES = {
     "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 2.0},
     "gpt_oss": {"sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
-FAST = {"packed", "shared_prefixes", "tiled_head", "fused_attention"}
+FAST = {"packed", "shared_prefixes", "tiled_head", "fused_head", "fused_attention"}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -32,6 +32,7 @@ from seqtool.types import SCORE_COLUMNS
 _BLOCK = 1024  # the longest reduction that Inductor can hold in registers, and so read only once
 _USUAL_HEIGHT = 4096  # kernels are laid out for this, not for the few rows that they first see
 _LEAST = -1e30  # stands in for -inf, which would turn a block's sums into NaN
+_TOLERANCE = 1e-4  # for any one token, between the two heads
 _OPTIONS = {
     # A fused multiply-add would round a logit in one way for its maximum, and in another after it.
     "emulate_precision_casts": True,
@@ -74,6 +75,22 @@ class FusedHead:
                 self.ran = True
                 return values
         return self.tiled.log_probs(logits, targets)
+
+    def disagreement(self, logits: Logits) -> str | None:
+        """Why the two heads do not agree on these logits, if they do not. It waits for the device.
+
+        They share the matmul, so this is far stricter than a 16-bit model's own noise allows.
+        """
+        zeros = logits.buffer(logits.shape[0]).zero_().long()
+        targets = self.tiled.score(logits, zeros, Request(top_k=1))["top_ids"][:, 0]
+        others = targets[::2]  # These go down from the last id, through all the tiles.
+        others.copy_(torch.linspace(logits.shape[1] - 1, 0, len(others)))
+        request = Request(temperature=0.9, entropy=True)
+        ours, theirs = (head.score(logits, targets, request) for head in (self, self.tiled))
+        for name in ("logprobs", "entropy", "greedy"):
+            if not ours[name].float().allclose(theirs[name].float(), rtol=1e-6, atol=_TOLERANCE):
+                return f"it differs from the tiled head in {name}"
+        return self.failure
 
     def _launch(self, kernel: Callable[..., Any], *by_row: Tensor, **shared: Any) -> Any:
         """Run `kernel` compiled. The tensors of `by_row` have a tile's height."""

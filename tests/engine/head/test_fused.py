@@ -215,6 +215,24 @@ def test_other_requests_go_to_the_tiled_head():
     assert not head.ran
 
 
+@on_each_device
+@pytest.mark.parametrize("kind", ["capped", "biased", "bf16"])
+def test_sound_kernels_agree_with_the_tiled_head(device, kind):
+    assert sound().disagreement(case(kind, device, 36)[0]) is None
+
+
+@pytest.mark.parametrize("output, column", [(0, "logprobs"), (2, "greedy"), (4, "entropy")])
+def test_a_fault_in_the_last_tile_alone_is_a_disagreement(output, column, monkeypatch):
+    def faulty(tile, targets, **shared):
+        found = list(fused._reduce(tile, targets, **shared))
+        if tile.shape[1] == 1105:
+            found[output] = (found[output] * 1.01).to(found[output].dtype)
+        return found
+
+    monkeypatch.setattr(fused, "_compiled", lambda kernel: faulty)
+    assert sound().disagreement(case("capped", tokens=36)[0]).endswith(column)
+
+
 def fail_later(monkeypatch, faulty, error):
     """The kernel `faulty` raises from its third tile on, when some sums have begun."""
     calls = []
