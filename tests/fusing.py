@@ -19,12 +19,10 @@ def too_large(*unused):
     raise RuntimeError(TOO_LARGE)
 
 
-def offer(monkeypatch):
+def offer(monkeypatch, path="fused_attention"):
     """FlexAttention's uncompiled form has a backward pass, which torch refuses only by name."""
     usual = selfcheck.SelfCheck._candidates
-    monkeypatch.setattr(
-        selfcheck.SelfCheck, "_candidates", lambda *given: [*usual(*given), "fused_attention"]
-    )
+    monkeypatch.setattr(selfcheck.SelfCheck, "_candidates", lambda *given: [*usual(*given), path])
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
 

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from seqtool.engine.attention.ulysses import join_shards
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import to_device
 from seqtool.engine.head import HeadBackend
+from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
@@ -37,6 +38,7 @@ class FastPaths:
     """The fast paths in use. With none, each example goes alone through the plain forward."""
 
     tiled_head: bool = False
+    fused_head: bool = False
     right_padding: bool = False
     left_padding: bool = False
     packed: bool = False
@@ -65,16 +67,17 @@ class Backbone:
     """A model, and which fast paths are on for it. The self-check sets them."""
 
     def __init__(
-        self, model: Any, precision: Precision, device: torch.device, head: HeadBackend
+        self, model: Any, precision: Precision, device: torch.device, chunk_size: int | None
     ) -> None:
-        self.model, self.precision, self.device, self.head_backend = model, precision, device, head
+        self.model, self.precision, self.device = model, precision, device
         self.model_info = ModelInfo(model)
         self.root = Root(model)
         self.paths = FastPaths()
         self.proven = False  # the self-check is over
         self.switched_off: dict[str, str] = {}  # a path's name -> why
         self.ran: set[str] = set()  # the paths that a batch has taken since the self-check
-        self.fusion = Fusion(self._unfuse)
+        self.fusion = Fusion(partial(self._give_up, "fused_attention"))
+        self.fused_head = FusedHead(chunk_size, partial(self._give_up, "fused_head"))
         self.transform = LogitTransform()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
 
@@ -86,6 +89,10 @@ class Backbone:
     def head(self) -> Any:
         return self.model_info.inner.get_output_embeddings()
 
+    @property
+    def head_backend(self) -> HeadBackend:
+        return self.fused_head if self.paths.fused_head else self.fused_head.tiled
+
     def call(self, **inputs: Any) -> Tensor:
         """The model's own forward, to its logits."""
         with self.precision.context(self.device):
@@ -94,12 +101,12 @@ class Backbone:
             return logits[:, -inputs["input_ids"].shape[1] :]
         return logits
 
-    def _unfuse(self, why: str) -> None:
-        """The fused kernel has failed. The self-check reports that itself."""
+    def _give_up(self, path: str, why: str) -> None:
+        """A compiled kernel has failed. The self-check reports that itself."""
         if self.proven:
-            self.paths = replace(self.paths, fused_attention=False)
-            self.switched_off["fused_attention"] = why
-            logging.getLogger("seqtool").warning("fused_attention is off from here on: %s.", why)
+            self.paths = replace(self.paths, **{path: False})
+            self.switched_off[path] = why
+            logging.getLogger("seqtool").warning("%s is off from here on: %s.", path, why)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return to_device(tensor, self.device)
@@ -196,6 +203,7 @@ class BatchForward:
         starts = {path[0] for path in self._batch.paths}
         return replace(
             paths,
+            fused_head=False,  # only the head knows whether it served the request
             packed=layout is not None,
             shared_prefixes=len(starts) < len(self._batch.paths),
             carried_prefixes=bool(self._carry and self._carry.length),

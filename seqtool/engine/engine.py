@@ -20,7 +20,6 @@ from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.budget import carry_budget, token_budget
 from seqtool.engine.gradient_check import GradientCheck
 from seqtool.engine.head import Request
-from seqtool.engine.head.tiled import TiledHead
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, lacks_bf16
 from seqtool.engine.prefixes import Carry
@@ -53,7 +52,7 @@ class Engine:
         self._world = world or World()
         self.sp_degree = parallel.sp_degree
         self.sharded = parallel.shard_weights and self._world.size > 1
-        self.backbone = Backbone(model, precision, device, TiledHead(chunk_size))
+        self.backbone = Backbone(model, precision, device, chunk_size)
         if precision.compute == torch.bfloat16 and lacks_bf16(device):
             logging.getLogger("seqtool").warning(
                 "This card only emulates bf16, which is slow. Try precision=fp16."
@@ -99,6 +98,7 @@ class Engine:
     def _prove(self) -> None:
         backbone, check, wanted = self.backbone, self._check, self._wanted
         backbone.proven, backbone.group = False, None
+        head_ran = backbone.fused_head.ran  # the probes do not count
         rope_switch = backbone.model_info.rope_switch()
         with self.evaluating():
             check.choose_paths(wanted.layout)
@@ -110,7 +110,7 @@ class Engine:
                         f"This model cannot run sequence-parallel here: {why}. "
                         "Use parallel=data or parallel=fsdp."
                     )
-        backbone.proven = True
+        backbone.proven, backbone.fused_head.ran = True, head_ran
         if self._must_pack and not backbone.paths.packed:
             why = self.switched_off["packed"]
             raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
@@ -146,11 +146,13 @@ class Engine:
     @property
     def paths_taken(self) -> list[str]:
         """Those that a batch really took here, or on another rank before `pool_paths`."""
+        if self.backbone.fused_head.ran:
+            self.backbone.ran.add("fused_head")
         return FastPaths(**dict.fromkeys(self.backbone.ran, True)).names()
 
     def pool_paths(self) -> None:
         """Every rank calls this, and learns which paths the others took or had to give up."""
-        for ran, switched_off in self._world.gather((self.backbone.ran, self.switched_off)):
+        for ran, switched_off in self._world.gather((set(self.paths_taken), self.switched_off)):
             self.backbone.ran |= ran
             self.switched_off.update(switched_off)
 

@@ -49,6 +49,8 @@ class Carry:
             self.length = int(length) // multiple * multiple
             taken = predictions[predictions >> 32 < self.length]
             self._rows = torch.from_numpy(np.searchsorted(source.predictions, taken))
+        # Attention may treat these apart. A lone example is all stem, and has nothing after that.
+        self.stem = len(stem) if len(stem) <= max(path[-1] for path in batch.paths) else self.length
         self.kept = None
         if kept := min(keep, len(stem)):
             self.kept = Prefix(stem[:kept].copy(), predictions[predictions >> 32 < kept])

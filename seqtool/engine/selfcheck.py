@@ -32,6 +32,7 @@ _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
 _NEEDS = {
+    "fused_head": "tiled_head",
     "shared_prefixes": "packed",
     "carried_prefixes": "shared_prefixes",
     "fused_attention": "packed",
@@ -92,6 +93,8 @@ class SelfCheck:
         names = []
         if (failure := self._find_tail()) is None:
             names.append("tiled_head")
+            if backbone.device.type == "cuda":
+                names.append("fused_head")
         else:
             self.switched_off["tiled_head"] = failure
         # Left padding too moves a token from its place in the row.
@@ -173,7 +176,10 @@ class SelfCheck:
         self.backbone.paths = paths
         key = (paths, self.backbone.group)
         if key not in self._scores_failure:
-            self._scores_failure[key] = self._agreed(self._disagreement)
+            failure = self._agreed(self._disagreement)
+            if paths.fused_head:
+                failure = failure or self._agreed(self._head_disagreement)
+            self._scores_failure[key] = failure
         failure, gradients = self._scores_failure[key], self._gradients
         if failure or gradients is None:
             return failure
@@ -194,6 +200,8 @@ class SelfCheck:
                 abandon_pass(backbone.root)
         if backbone.paths.fused_attention:  # the spans have stood in, with the right numbers
             failure = failure or backbone.fusion.failure
+        if backbone.paths.fused_head:  # so has the tiled head
+            failure = failure or backbone.fused_head.failure
         return next(filter(None, self.world.gather(failure)), None)
 
     def _disagreement(self) -> str | None:
@@ -211,6 +219,12 @@ class SelfCheck:
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
         return self._carried_disagreement(examples, ours) or self._fused_disagreement()
+
+    def _head_disagreement(self) -> str | None:
+        backbone = self.backbone
+        with backbone.prepared(self._probes.batches(self._probes.examples())[0]) as work:
+            why: str | None = backbone.root(lambda: backbone.fused_head.disagreement(work.logits()))
+        return why
 
     def _carried_disagreement(self, examples: list[Example], expected: Tensor) -> str | None:
         if not self.backbone.paths.carried_prefixes:

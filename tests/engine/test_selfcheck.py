@@ -7,6 +7,7 @@ import torch
 import seqtool
 from seqtool.engine.attention import kernels
 from seqtool.engine.attention.visibility import Visibility
+from seqtool.engine.head import fused as fused_head
 from tests import fusing, models, reference
 from tests.cli import seqtool as command_line
 from tests.cli import write_jsonl
@@ -193,3 +194,21 @@ def test_an_activated_lora_is_refused():
     lora = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5, 6])
     with pytest.raises(seqtool.ConfigError, match="not causal"):
         seqtool.Scorer(get_peft_model(models.tiny("llama"), lora))
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_the_fused_head_is_used_only_if_it_is_right(monkeypatch, factor):
+    def uncompiled(*given, **shared):
+        *others, sums, products = fused_head._reduce(*given, **shared)
+        return *others, sums * factor, products
+
+    fusing.offer(monkeypatch, "fused_head")
+    monkeypatch.setattr(fused_head, "_compiled", lambda kernel: uncompiled)
+    model = models.tiny("llama")
+    scorer = seqtool.Scorer(model)
+    assert scorer._engine.paths_taken == []
+    (line,) = scorer.score([{"input_ids": ROWS[0]}])
+    expected = reference.log_probs(model, ROWS[0])
+    np.testing.assert_allclose(line["token_logprobs"], expected, atol=1e-4)
+    assert ("fused_head" in scorer._engine.paths_taken) == (factor == 1)
+    assert [*scorer._engine.switched_off] == ["fused_head"] * (factor != 1)

@@ -22,6 +22,7 @@ from torch.distributed import ProcessGroup
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from seqtool.engine.attention.kernels import FLEX_OPTIONS, FlexKernel, Softmax, SpanKernel
+from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.ulysses import attend_across
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import is_out_of_memory
@@ -103,6 +104,12 @@ class PackedLayout:
         return SpanKernel(self.visibility)
 
     @cached_property
+    def _stem(self) -> StemKernel | None:
+        if self.carry is None or not self.carry.stem or self.visibility.window is not None:
+            return None
+        return StemKernel(self.visibility, self.carry.stem)
+
+    @cached_property
     def _flex(self) -> FlexKernel:
         return FlexKernel(self.visibility, self.device)
 
@@ -134,6 +141,8 @@ class PackedLayout:
             fusion.succeeded()
             return output
         self.levels[module] = None
+        if StemKernel.serves(query, value, softmax) and self._stem is not None:
+            return self._stem(query, key, value, softmax)
         return self._spans(query, key, value, softmax)
 
 

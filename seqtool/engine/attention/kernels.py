@@ -68,12 +68,12 @@ class SpanKernel:
         for span, queries in zip(
             spans, query.split([s.end - s.start for s in spans], 2), strict=True
         ):
-            keys, mask = self._keys_and_mask(span, query)
-            output = attend(queries, _take(key, keys), _take(value, keys), mask, softmax)
+            keys, mask = self.keys_and_mask(span, query)
+            output = attend(queries, take_keys(key, keys), take_keys(value, keys), mask, softmax)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
 
-    def _keys_and_mask(self, span: Span, like: Tensor) -> tuple[Tensor | slice, Tensor | None]:
+    def keys_and_mask(self, span: Span, like: Tensor) -> tuple[Tensor | slice, Tensor | None]:
         if span.keys is None:
             return slice(span.start, span.end), None
         name = (span.start, span.end, like.dtype)
@@ -91,7 +91,7 @@ class SpanKernel:
         return keys, mask
 
 
-def _take(states: Tensor, keys: Tensor | slice) -> Tensor:
+def take_keys(states: Tensor, keys: Tensor | slice) -> Tensor:
     if isinstance(keys, slice):
         return states[:, :, keys]
     return states[0].transpose(0, 1).index_select(0, keys).transpose(0, 1)[None]

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from seqtool.batching.layout import pack
 from seqtool.engine.attention.kernels import FlexKernel, Softmax, SpanKernel
+from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.shortcuts import TanhGELU
 
@@ -61,6 +62,18 @@ def check(make_kernel, seed, softmax, window, device="cpu"):
 def test_span_kernel(seed, softmax, window, gradients):
     with torch.set_grad_enabled(gradients):  # which decides how the row is cut
         check(SpanKernel, seed, softmax, window)
+
+
+@given(st.integers(0, 9999), st.sampled_from([None, 0.5]), st.integers(0, 9))
+def test_stem_kernel(seed, scale, shorter):
+    def kernel(seen):
+        shared = np.argmax(np.append(seen.until, 0) < len(seen.until))
+        stem = max(min(shared, len(seen.until) - 1) - shorter, seen.carried)
+        assume(stem > 0)
+        return StemKernel(seen, int(stem))
+
+    with torch.no_grad():
+        check(kernel, seed, Softmax(scale), None)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
