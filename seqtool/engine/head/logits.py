@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from seqtool.engine.matmul import CpuKernels, can_unround, current_kernels, unrounded_product
 
 _CPU_TILE = (1024, 2048)  # 8 MB, which stays in the last-level cache between passes
 _GPU_TILE = (4096, 16384)  # at most
@@ -46,7 +48,7 @@ class Logits(Protocol):
         """Flat memory of the tiles' dtype, fp32 at least, on their device."""
 
     def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
-        """These logits, written into `buffer`."""
+        """These logits, which the caller may overwrite. They may lie in `buffer`."""
 
     def at_temperature(self, temperature: float) -> Logits: ...
 
@@ -57,6 +59,8 @@ class LinearLogits:
     weight: Tensor  # [V, H]
     bias: Tensor | None = None  # [V]
     transform: LogitTransform = LogitTransform()
+    # Taken when the logits are made, as they may be read inside a reference model's block.
+    kernels: CpuKernels = field(default_factory=current_kernels)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -71,6 +75,10 @@ class LinearLogits:
         # Logits are never rounded to 16 bits: at GPT-2's -100, bf16 steps by a half.
         if hidden.is_cuda and hidden.element_size() == 2:
             torch.mm(hidden, weight.to(hidden.dtype).T, out_dtype=tile.dtype, out=tile)
+        elif self.kernels.bf16_head and can_unround(hidden.shape[1]):
+            unrounded_product(hidden.bfloat16(), weight.bfloat16().T, tile)
+        elif self.kernels.takes_onednn(len(hidden), *weight.T.shape):
+            tile = self.kernels.product(hidden, weight.T)
         else:
             torch.mm(hidden.to(tile.dtype), weight.to(tile.dtype).T, out=tile)
         if self.bias is not None:

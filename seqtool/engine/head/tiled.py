@@ -24,6 +24,7 @@ from seqtool.engine.head.logits import (
     Tiling,
     locate,
 )
+from seqtool.engine.matmul import DEFAULT_KERNELS, CpuKernels
 from seqtool.types import IGNORE_INDEX, SCORE_COLUMNS
 
 _LOG2_E = math.log2(math.e)
@@ -57,7 +58,13 @@ class TiledHead:
             return scaled.log_softmax(1).gather(1, targets[:, None])[:, 0]
         assert isinstance(logits, LinearLogits)
         values: Tensor = _TiledLogProbs.apply(  # type: ignore[no-untyped-call]
-            logits.hidden, logits.weight, logits.bias, targets, logits.transform, self.chunk_size
+            logits.hidden,
+            logits.weight,
+            logits.bias,
+            targets,
+            logits.transform,
+            self.chunk_size,
+            logits.kernels,
         )
         return values
 
@@ -146,7 +153,7 @@ def _score_rows(
     for columns in tiling.columns():
         centred = ours.centre_(logits.tile(rows, columns, buffers[0]), columns)
         # With a single buffer nothing else needs the centred logits, and this works in place.
-        scratch = buffers[-1][: centred.numel()].view_as(centred)
+        scratch = buffers[-1][: centred.numel()].view_as(centred) if buffers[1:] else centred
         exponential = ours.add_(centred, scratch)
         if request.entropy:
             ours_by_ours.append(exponential.mul_(centred).sum(1))
@@ -224,8 +231,9 @@ class _TiledLogProbs(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         chunk_size: int | None,
+        kernels: CpuKernels,
     ) -> Tensor:
-        logits = LinearLogits(hidden, weight, bias, transform)
+        logits = LinearLogits(hidden, weight, bias, transform, kernels)
         tiling = Tiling.of(logits, chunk_size)
         buffer = logits.buffer(tiling.area)
         summaries = [RowSummary(targets[rows]) for rows in tiling.rows()]
@@ -236,14 +244,14 @@ class _TiledLogProbs(torch.autograd.Function):
             summary.finish()
         log_total = torch.cat([summary.log_total for summary in summaries])
         ctx.save_for_backward(hidden, weight, bias, targets, log_total)
-        ctx.transform, ctx.tiling = transform, tiling
+        ctx.transform, ctx.tiling, ctx.kernels = transform, tiling, kernels
         return torch.cat([summary.logprobs for summary in summaries]).to(buffer.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, log_total = ctx.saved_tensors
-        logits = LinearLogits(hidden, weight, bias, ctx.transform)
+        logits = LinearLogits(hidden, weight, bias, ctx.transform, ctx.kernels)
         buffer = logits.buffer(ctx.tiling.area)
         to_hidden, to_weight, to_bias = (
             buffer.new_zeros(value.shape) if needed else None
@@ -262,16 +270,28 @@ class _TiledLogProbs(torch.autograd.Function):
                 if isinstance(slope, Tensor) or slope != 1:
                     tile.mul_(slope)
                 if to_hidden is not None:
-                    _add_product(to_hidden[rows], tile, weight[columns], hidden.dtype)
+                    _add_product(to_hidden[rows], tile, weight[columns], hidden.dtype, ctx.kernels)
                 if to_weight is not None:
-                    _add_product(to_weight[columns], tile.T, hidden[rows], hidden.dtype)
+                    _add_product(
+                        to_weight[columns], tile.T, hidden[rows], hidden.dtype, ctx.kernels
+                    )
                 if to_bias is not None:
                     to_bias[columns] += tile.sum(0)
-        return to_hidden, to_weight, to_bias, None, None, None  # autograd casts them back
+        return to_hidden, to_weight, to_bias, None, None, None, None  # autograd casts them back
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
+def _add_product(
+    total: Tensor,
+    left: Tensor,
+    right: Tensor,
+    dtype: torch.dtype,
+    kernels: CpuKernels = DEFAULT_KERNELS,
+) -> None:
     if total.is_cuda and dtype != total.dtype:
         total += torch.mm(left.to(dtype), right.to(dtype), out_dtype=total.dtype)
+    elif kernels.bf16_head:  # a gradient may be rounded, unlike a logit
+        total += left.bfloat16() @ right.bfloat16()
+    elif kernels.takes_onednn(len(left), *right.shape):
+        total += kernels.product(left, right)
     else:
         total.addmm_(left, right.to(total.dtype))

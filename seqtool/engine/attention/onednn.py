@@ -1,0 +1,154 @@
+"""Attention on the CPU with its products in oneDNN, where SDPA's kernel would call MKL.
+
+oneDNN multiplies one pair of matrices at a time, so the query heads that share a key head are
+stacked into one. Scores exist for a block of queries at a time, and backward recomputes them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from seqtool.batching.layout import round_up
+from seqtool.engine.matmul import current_kernels, onednn_product
+
+# Scores of one key head for each thread. With fewer, the calls cost more than oneDNN saves.
+_LEAST_SCORES = 2**16
+_BLOCK_SCORES = 2**19
+_LEAST_ROWS = 128  # each block packs all its keys anew
+_CAUSAL_STEPS = 16  # the lengths of keys that a causal span's blocks take, each a kernel to compile
+
+
+class PlainSoftmax(Protocol):
+    @property
+    def scale(self) -> float | None: ...
+
+    @property
+    def dropout(self) -> float: ...
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: PlainSoftmax
+) -> Tensor:
+    """[1, heads, n, D] from such queries, and keys and values [1, kv heads, m, D], on the CPU.
+
+    `mask` [n, m] is added to the scores and leaves each query a key. None means causal, with
+    n == m. SDPA does the work unless the current kernels are oneDNN's and the span is large.
+    """
+    group = query.shape[1] // key.shape[1]
+    kernels = current_kernels()
+    scores = group * query.shape[2] * key.shape[2] // (2 if mask is None else 1)
+    pays = kernels.every_size or scores >= _LEAST_SCORES * torch.get_num_threads()
+    fp32 = {query.dtype, key.dtype, value.dtype} == {torch.float32}
+    if not (kernels.onednn and pays and fp32) or how.dropout or torch.is_autocast_enabled("cpu"):
+        return F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            mask,
+            how.dropout,
+            mask is None,
+            scale=how.scale,
+            enable_gqa=group > 1,
+        )
+    scale = query.shape[-1] ** -0.5 if how.scale is None else how.scale
+    output: Tensor = _Attention.apply(query, key, value, mask, scale)  # type: ignore[no-untyped-call]
+    return output
+
+
+@dataclass(frozen=True)
+class _Block:
+    queries: slice
+    keys: slice  # from the first, and they include all that these queries see
+    mask: Tensor  # [queries, the last of those keys]; it would add nothing to the others
+
+    def stacked(self, states: Tensor) -> Tensor:
+        """From one key head's [group, n, D] to these queries' [group * queries, D]."""
+        return states[:, self.queries].flatten(0, 1)
+
+    def weights(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """[group * queries, keys] from the stacked, scaled queries and the block's keys."""
+        scores = onednn_product(queries, keys.T)
+        count, masked = self.mask.shape
+        scores.view(-1, count, len(keys))[:, :, len(keys) - masked :].add_(self.mask)
+        return torch.softmax(scores, 1, out=scores)
+
+
+def _blocks(count: int, length: int, group: int, mask: Tensor | None) -> Iterator[_Block]:
+    """Blocks of about equal height, for `count` queries and `length` keys."""
+    rows = max(_LEAST_ROWS, _BLOCK_SCORES * torch.get_num_threads() // length)
+    height = max(1, rows // group)
+    if mask is None:
+        step = max(_LEAST_ROWS, round_up(count, _CAUSAL_STEPS) // _CAUSAL_STEPS)
+        height = -(-step // -(-step // height))
+        step = round_up(step, height)
+        hidden = torch.full((height, step), -torch.inf, dtype=torch.float32).triu_(1)
+        for start in range(0, count, height):
+            end = min(start + height, count)
+            seen = min(round_up(end, step), count)
+            yield _Block(slice(start, end), slice(seen), hidden[: end - start, : seen - start])
+        return
+    height = -(-count // -(-count // height))
+    for start in range(0, count, height):
+        part = mask[start : start + height]
+        # Every query sees a shared prefix, which is most of the keys when there are many.
+        touched = part.abs().sum(0).nonzero()
+        first = int(touched[0]) if len(touched) else length
+        yield _Block(slice(start, start + height), slice(length), part[:, first:])
+
+
+def _by_key_head(states: Tensor, key: Tensor) -> Tensor:
+    """A view of [1, heads, n, D] as [kv heads, group, n, D]."""
+    return torch.unflatten(states[0], 0, (key.shape[1], -1))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+    ) -> Tensor:
+        _, heads, count, _ = query.shape
+        group = heads // key.shape[1]
+        # Positions come before heads in memory, as the layer wants them next.
+        output = query.new_empty(1, count, heads, value.shape[-1]).transpose(1, 2)
+        blocks = list(_blocks(count, key.shape[2], group, mask))
+        scaled, outputs = _by_key_head(query * scale, key), _by_key_head(output, key)
+        for head in range(key.shape[1]):
+            keys, values = key[0, head].contiguous(), value[0, head].contiguous()
+            for block in blocks:
+                weights = block.weights(block.stacked(scaled[head]), keys[block.keys])
+                mixed = onednn_product(weights, values[block.keys])
+                outputs[head, :, block.queries] = mixed.unflatten(0, (group, -1))
+        ctx.save_for_backward(query, key, value, mask)
+        ctx.scale = scale
+        return output.detach()  # autograd forbids changing a Function's view in place
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, mask = ctx.saved_tensors
+        group = query.shape[1] // key.shape[1]
+        blocks = list(_blocks(query.shape[2], key.shape[2], group, mask))
+        scaled, upstreams = _by_key_head(query * ctx.scale, key), _by_key_head(upstream, key)
+        to_query = torch.empty_like(scaled)
+        # These two are [kv heads, D, m], so that no matrix of scores has to be transposed.
+        to_key, to_value = key.new_zeros(key[0].mT.shape), value.new_zeros(value[0].mT.shape)
+        for head in range(key.shape[1]):
+            keys, values = key[0, head].contiguous(), value[0, head].contiguous()
+            for block in blocks:
+                queries, to_mixed = block.stacked(scaled[head]), block.stacked(upstreams[head])
+                weights = block.weights(queries, keys[block.keys])
+                to_value[head, :, block.keys] += onednn_product(to_mixed.T, weights)
+                to_scores = onednn_product(to_mixed, values[block.keys].T).mul_(weights)
+                to_scores.addcmul_(weights, to_scores.sum(1, keepdim=True), value=-1)
+                to_key[head, :, block.keys] += onednn_product(queries.T, to_scores)
+                to_queries = onednn_product(to_scores, keys[block.keys])
+                to_query[head, :, block.queries] = to_queries.unflatten(0, (group, -1))
+        to_query = to_query.mul_(ctx.scale).flatten(0, 1)
+        return to_query[None], to_key.mT[None], to_value.mT[None], None, None

@@ -1,0 +1,115 @@
+"""Send a model's linear layers, forward and backward, through the CPU's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from transformers.pytorch_utils import Conv1D
+
+from seqtool.engine.matmul import CpuKernels, using_kernels
+
+
+@contextmanager
+def cpu_kernels(model: nn.Module, kernels: CpuKernels) -> Iterator[None]:
+    """Within this block the model's linear layers, its head and attention use `kernels`.
+
+    Backward belongs inside too: a layer that it runs again must save the same tensors.
+    """
+    layers = _plain_layers(model) if kernels.onednn or kernels.upcast else []
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_forward, layer, kernels)
+        with using_kernels(kernels):
+            yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _plain_layers(model: nn.Module) -> list[nn.Module]:
+    """A layer with a forward of its own, such as a quantised one, does more than a product."""
+    plain = (nn.Linear.forward, Conv1D.forward)
+    return [m for m in model.modules() if type(m).forward in plain and "forward" not in vars(m)]
+
+
+def _forward(layer: Any, kernels: CpuKernels, input: Tensor) -> Any:
+    """The argument has the name that `nn.Linear` gives it."""
+    weight, bias = layer.weight, layer.bias
+    dtype = _dtype_of_product(input, weight)
+    if dtype is None:
+        return type(layer).forward(layer, input)
+    matrix = weight.T if isinstance(layer, nn.Linear) else weight  # [K, N]
+    if dtype == torch.float32:
+        ours = kernels.takes_onednn(input.shape[:-1].numel(), *matrix.shape)
+    else:
+        ours = kernels.upcast
+    if not ours:
+        return type(layer).forward(layer, input)
+    rows = input.reshape(-1, input.shape[-1])
+    operands = (rows.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype))
+    if torch.is_grad_enabled():
+        place = _Gradients.apply(kernels, *operands)  # type: ignore[no-untyped-call]
+        output = _Value.apply(place, kernels, operands)  # type: ignore[no-untyped-call]
+    else:
+        output = kernels.product(*operands).to(dtype)
+    return output.view(*input.shape[:-1], -1)
+
+
+def _dtype_of_product(states: Tensor, weight: Tensor) -> torch.dtype | None:
+    """The dtype in which torch would multiply them, or None to leave them to torch."""
+    dtypes = {states.dtype, weight.dtype}
+    ordinary = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and states.numel() > 0
+    if not ordinary or not dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return torch.get_autocast_dtype("cpu")
+    return weight.dtype if len(dtypes) == 1 else None
+
+
+class _Gradients(torch.autograd.Function):
+    """The backward of `rows [M, K] @ matrix [K, N] + bias`. Its output only has the right shape.
+
+    Activation checkpointing stops running a layer again once its last tensor is saved, and a
+    Function saves after its forward. Saving apart from `_Value` spares it that last product.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, kernels: CpuKernels, rows: Tensor, matrix: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        _, to_rows, to_matrix, _ = ctx.needs_input_grad
+        ctx.save_for_backward(rows if to_matrix else None, matrix if to_rows else None)
+        ctx.kernels, ctx.row_major = kernels, matrix.is_contiguous()
+        return rows.new_empty(()).expand(len(rows), matrix.shape[1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        rows, matrix = ctx.saved_tensors
+        product, upstream = ctx.kernels.product, upstream.float()
+        to_rows = None if matrix is None else product(upstream, matrix.T)
+        to_matrix = None
+        if rows is not None:  # in the weight's own layout, or autograd would copy it into that
+            to_matrix = product(rows.T, upstream) if ctx.row_major else product(upstream.T, rows).T
+        to_bias = upstream.sum(0) if ctx.needs_input_grad[3] else None
+        return None, to_rows, to_matrix, to_bias  # autograd casts them back
+
+
+class _Value(torch.autograd.Function):
+    """The product itself, in the place of `_Gradients`' output."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, place: Tensor, kernels: CpuKernels, operands: tuple[Tensor, Tensor, Tensor | None]
+    ) -> Tensor:
+        return kernels.product(*operands).to(place.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return upstream, None, None

@@ -1,0 +1,161 @@
+"""Which library multiplies matrices on this CPU, and the products themselves.
+
+torch's fp32 matmul is MKL's, which leaves AVX-512 unused on AMD, and its 16-bit matmul is several
+times slower than fp32 on a CPU without instructions for it. The choice follows from the CPU's kind
+and the operands' shapes, never from timing, so that a run repeats bit for bit.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqtool.engine.precision import Precision
+from seqtool.errors import ConfigError, either
+
+OVERRIDE = "SEQTOOL_CPU_KERNELS"
+_CHOICES = ("auto", "default", "onednn", "bf16")
+_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16"),
+}
+# oneDNN compiles a kernel for each new shape, which takes about 0.5 ms and 0.7 MB. It and torch
+# would each keep the last 1,024, though few outlive the batch whose length they are for.
+_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "96"}
+_LEAST_ROWS, _LEAST_SIDE, _LEAST_MULTIPLY_ADDS = 32, 128, 2**23  # of a product that repays a call
+_TRANSPOSE_FROM = 256  # rows
+_TRANSPOSE_UP_TO = 2**22  # weights; a larger copy would be faulted in page by page each time
+_PANEL = 16  # columns: one cache line
+
+
+@dataclass(frozen=True)
+class CpuKernels:
+    """How products depart from torch's default. With nothing set, they do not."""
+
+    onednn: bool = False  # fp32 products go to oneDNN
+    upcast: bool = False  # 16-bit linear layers multiply in fp32, and round the result
+    bf16_head: bool = False  # the head multiplies in bf16, as torch's linear layers already do
+    every_size: bool = False  # small products too, or the self-check's few tokens would prove none
+
+    def names(self) -> list[str]:
+        return [name for name in ("onednn", "upcast", "bf16_head") if getattr(self, name)]
+
+    def takes_onednn(self, rows: int, inner: int, columns: int) -> bool:
+        """Whether oneDNN gets the product of [rows, inner] and [inner, columns]."""
+        work = rows * inner * columns
+        if self.every_size:
+            return self.onednn and work > 0
+        wide = rows >= _LEAST_ROWS and min(inner, columns) >= _LEAST_SIDE
+        return self.onednn and wide and work >= _LEAST_MULTIPLY_ADDS
+
+    def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[M, N] in fp32, from [M, K], [K, N] and [N] in fp32 or narrower. It has no gradient."""
+        left, right, bias = left.float(), right.float(), None if bias is None else bias.float()
+        if not self.takes_onednn(len(left), *right.shape):
+            with torch.autocast("cpu", enabled=False):
+                return left @ right if bias is None else torch.addmm(bias, left, right)
+        # oneDNN reads a row-major `right` in place, in strides that miss the cache and can halve
+        # its speed. Enough rows repay a transposed copy, which lasts for this one product.
+        if len(left) >= _TRANSPOSE_FROM and right.numel() <= _TRANSPOSE_UP_TO:
+            right = _row_major(right.T).T
+        return onednn_product(_row_major(left), right, bias)
+
+
+DEFAULT_KERNELS = CpuKernels()
+
+
+def choose_kernels(device: torch.device, precision: Precision) -> CpuKernels:
+    """The kernels for this CPU, or those that SEQTOOL_CPU_KERNELS asks for.
+
+    Call it before the model first runs, as oneDNN reads the sizes of its caches only once.
+    """
+    asked = os.environ.get(OVERRIDE) or "auto"
+    if asked not in _CHOICES:
+        raise ConfigError(f"{OVERRIDE} must be {either(list(_CHOICES))}, not '{asked}'.")
+    dtype = precision.compute
+    if device.type != "cpu" or asked == "default" or dtype.itemsize > 4:
+        return DEFAULT_KERNELS
+    has_onednn = torch.backends.mkldnn.is_available()
+    if asked == "onednn" and not has_onednn:
+        raise ConfigError(f"{OVERRIDE}=onednn, but this build of torch has no oneDNN.")
+    cpu = torch.cpu.get_capabilities()
+    # Only AMD's designs have SSE4a, and a virtual machine may hide the CPU's name.
+    mkl_lags = bool(cpu.get("sse4a") and cpu.get("avx512_f")) and torch.backends.mkl.is_available()
+    native = has_onednn and any(cpu.get(name) for name in _INSTRUCTIONS.get(dtype, ()))
+    native = native or (asked == "bf16" and dtype == torch.bfloat16)
+    kernels = CpuKernels(
+        onednn=asked == "onednn" or (has_onednn and mkl_lags),
+        upcast=dtype.itemsize == 2 and not native and cpu["architecture"] == "x86_64",
+        bf16_head=dtype == torch.bfloat16 and native,
+    )
+    if kernels.onednn or native:
+        for name, size in _CACHE_SIZES.items():
+            os.environ.setdefault(name, size)
+    return kernels
+
+
+_current: ContextVar[CpuKernels] = ContextVar("cpu_kernels", default=DEFAULT_KERNELS)
+
+
+def current_kernels() -> CpuKernels:
+    """Those of the innermost `using_kernels` block."""
+    return _current.get()
+
+
+@contextmanager
+def using_kernels(kernels: CpuKernels) -> Iterator[None]:
+    token = _current.set(kernels)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[M, N] from fp32 [M, K], [K, N] and [N], through oneDNN whatever their size."""
+    # With gaps in `right`, oneDNN would take its reference kernel, which is 1,000 times slower.
+    weight = right.T if right.T.is_contiguous() else right.contiguous().T
+    bias = None if bias is None else bias.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, weight, bias, "none", [], "")
+    return result
+
+
+def _row_major(matrix: Tensor) -> Tensor:
+    """`matrix.contiguous()`, but on all cores where it is a transpose: torch's uses only one."""
+    rows, columns = matrix.shape
+    if matrix.is_contiguous() or not matrix.T.is_contiguous() or rows % _PANEL:
+        return matrix.contiguous()
+    panels = matrix.T.view(columns, -1, _PANEL).transpose(0, 1).contiguous()
+    # A channel shuffle transposes each pixel's channels, with vector instructions.
+    pixels = panels.view(1, len(panels), 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixels, columns).permute(0, 2, 3, 1).reshape(rows, columns)
+
+
+def unrounded_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    """Write the product of bf16 [M, K] and [K, N] into the fp32 `out`, by bf16 instructions.
+
+    On the CPU, torch rounds such a product to bf16. But it adds to a matrix before it rounds, so
+    a second product, added to minus the first, is what rounding took. The two keep 16 significant
+    bits, where bf16 has 8: a logit near -100 is then within 0.0005, not 0.25.
+    """
+    rounded = left @ right
+    out.copy_(rounded)
+    return out.add_(rounded.neg_().addmm_(left, right))
+
+
+@cache
+def can_unround(inner: int) -> bool:
+    """Whether `unrounded_product` holds here at this K. No library promises when it rounds."""
+    generator = torch.Generator().manual_seed(0)
+    left, right = torch.rand(2, 64, inner, generator=generator, dtype=torch.float32).bfloat16()
+    exact = left.double() @ right.double().T
+    found = unrounded_product(left, right.T, torch.empty_like(exact, dtype=torch.float32))
+    return bool(((found - exact).abs() <= exact * 2**-14).all())
