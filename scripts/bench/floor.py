@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from scripts.bench.records import Request
+from seqtool.engine.matmul import onednn_product
+
+_SECONDS_EACH = 0.35  # for one kind of matmul, which runs at least twice
+_SPIN_SECONDS = 0.2  # after which OpenBLAS's idle threads have gone to sleep
 
 
 def multiply_adds(model: Any, requests: list[Request]) -> int:
@@ -48,12 +54,33 @@ def _positions(requests: list[Request]) -> list[tuple[int, bool]]:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Multiply-adds a second: the best of five square products into one buffer."""
-    side = 2048 if device.type == "cpu" else 8192
+    """Multiply-adds a second, by the fastest matmul that the machine has."""
+    return max(matmul_rates(device, dtype).values())
+
+
+def matmul_rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """Multiply-adds a second for each kind of matmul, from its best square product."""
+    side = 1536 if device.type == "cpu" else 8192
     left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    seconds = []
-    for _ in range(5):
+    products: dict[str, Callable[[], Any]] = {"torch": lambda: torch.mm(left, right.T, out=out)}
+    if device.type == "cpu" and dtype == torch.float32:
+        if torch.backends.mkldnn.is_available():
+            packed = torch.ops.mkldnn._reorder_linear_weight(right, side)
+            linear = torch.ops.mkldnn._linear_pointwise
+            products["oneDNN"] = lambda: onednn_product(left, right.T)
+            products["oneDNN, prepacked"] = lambda: linear(left, packed, None, "none", [], "")
+        # Last, as its threads spin on for a while, and would slow whichever came next.
+        products["numpy"] = lambda: np.matmul(left.numpy(), right.numpy().T, out=out.numpy())
+    rates = {name: side**3 / _least_seconds(product) for name, product in products.items()}
+    if "numpy" in rates:
+        time.sleep(_SPIN_SECONDS)
+    return rates
+
+
+def _least_seconds(product: Callable[[], Any]) -> float:
+    seconds: list[float] = []
+    while len(seconds) < 2 or sum(seconds) < _SECONDS_EACH:
         started = time.perf_counter()
-        torch.mm(left, right, out=out)[0, 0].item()  # `item` waits for the device
+        product()[0, 0].item()  # `item` waits for the device
         seconds.append(time.perf_counter() - started)
-    return side**3 / min(seconds)
+    return min(seconds)
