@@ -62,9 +62,7 @@ class CpuKernels:
         if not self.takes_onednn(len(left), *right.shape):
             with torch.autocast("cpu", enabled=False):
                 return left @ right if bias is None else torch.addmm(bias, left, right)
-        # oneDNN reads a row-major `right` in place, in strides that miss the cache and can halve
-        # its speed. Enough rows repay a transposed copy, which lasts for this one product.
-        if len(left) >= _TRANSPOSE_FROM and right.numel() <= _TRANSPOSE_UP_TO:
+        if _repays_transposing(len(left), right):
             right = _row_major(right.T).T
         return onednn_product(_row_major(left), right, bias)
 
@@ -126,6 +124,17 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
     bias = None if bias is None else bias.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, weight, bias, "none", [], "")
     return result
+
+
+def _repays_transposing(rows: int, right: Tensor) -> bool:
+    """Whether a product is faster with a transposed copy of `right` [K, N], made for it alone.
+
+    oneDNN reads a row-major one in place, unless N is a power of two. Where N is a multiple of
+    128, such as GPT-2's 3,072, its rows then evict each other from the cache, at up to half speed.
+    """
+    width = right.shape[1]
+    collides = width % 128 == 0 and width.bit_count() > 1
+    return collides and rows >= _TRANSPOSE_FROM and right.numel() <= _TRANSPOSE_UP_TO
 
 
 def _row_major(matrix: Tensor) -> Tensor:

@@ -67,7 +67,10 @@ def tiny(model_type, **settings):
 def with_lora(model):
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    conv1d = model.config.model_type == "gpt2"
+    config = LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=conv1d
+    )
     return get_peft_model(model, config).eval()
 
 

@@ -89,7 +89,7 @@ def laid_out(rows, columns, layout):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (5, 48, 32), (16, 1, 16), (272, 160, 144), (259, 7, 33)]
+    "shape", [(1, 1, 1), (5, 48, 32), (16, 1, 16), (272, 160, 384), (259, 7, 33)]
 )
 @pytest.mark.parametrize("left_layout", ["rows", "transposed", "gaps"])
 @pytest.mark.parametrize("right_layout", ["rows", "transposed", "gaps"])
