@@ -128,13 +128,18 @@ def test_memory_does_not_grow_with_the_number_of_batch_lengths():
     assert late - early < 50e6  # 400 MB with the caches at their own sizes
 
 
-def logits_near_minus_100(kernels):
+def logits_near_minus_100(kernels, dtype=torch.bfloat16):
     torch.manual_seed(0)
     hidden, weight = torch.randn(40, 96) + 1, torch.randn(300, 96) / 4 - 1
-    hidden, weight = hidden.bfloat16(), weight.bfloat16()
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
     logits = LinearLogits(hidden, weight, kernels=kernels)
     found = logits.tile(slice(40), slice(300), logits.buffer(40 * 300))
     return float((found - hidden.double() @ weight.double().T).abs().max())
+
+
+def test_onednn_is_closer_than_the_default_on_large_logits():
+    ours = logits_near_minus_100(CpuKernels(onednn=True, every_size=True), torch.float32)
+    assert ours < logits_near_minus_100(CpuKernels(), torch.float32) * 0.75
 
 
 def test_bf16_instructions_do_not_round_the_logits():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -14,6 +15,7 @@ from seqtool.engine.matmul import CpuKernels, can_unround, current_kernels, unro
 _CPU_TILE = (1024, 2048)  # 8 MB, which stays in the last-level cache between passes
 _GPU_TILE = (4096, 16384)  # at most
 _GPU_TILE_SHARE = 1 / 256  # of the device's memory
+_SAMPLED_ROWS = 64  # of the weight, for their median
 
 
 @dataclass(frozen=True)
@@ -78,12 +80,22 @@ class LinearLogits:
         elif self.kernels.bf16_head and can_unround(hidden.shape[1]):
             unrounded_product(hidden.bfloat16(), weight.bfloat16().T, tile)
         elif self.kernels.takes_onednn(len(hidden), *weight.T.shape):
-            tile = self.kernels.product(hidden, weight.T)
+            # oneDNN adds a logit's terms in one chain, which rounds at each step. Near GPT-2's
+            # -100 that doubles the error, so the part that all logits share is added last.
+            centre, offsets = self._shared_part
+            tile = self.kernels.product(hidden, (weight - centre).T).add_(offsets[rows])
         else:
             torch.mm(hidden.to(tile.dtype), weight.to(tile.dtype).T, out=tile)
         if self.bias is not None:
             tile += self.bias[columns]
         return self.transform.apply_(tile)
+
+    @cached_property
+    def _shared_part(self) -> tuple[Tensor, Tensor]:
+        """[H] a typical row of the weight, and [U, 1] its logits, both in fp32."""
+        sample = self.weight[:: max(1, len(self.weight) // _SAMPLED_ROWS)]
+        centre = sample.float().median(0).values
+        return centre, (self.hidden * centre).sum(1, keepdim=True)
 
     def at_temperature(self, temperature: float) -> LinearLogits:
         return replace(self, transform=replace(self.transform, temperature=temperature))
