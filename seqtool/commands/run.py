@@ -255,6 +255,7 @@ class Run:
         engine.pool_paths()
         self.provenance |= {"fast_paths": engine.paths_taken, "switched_off": engine.switched_off}
         self.provenance["hub_kernels"] = loaded_kernels()
+        self.provenance["cpu_kernels"] = engine.cpu_kernels()
 
         def write() -> dict[str, Any]:
             record = content()

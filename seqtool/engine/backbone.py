@@ -25,6 +25,8 @@ from seqtool.engine.devices import to_device
 from seqtool.engine.head import HeadBackend
 from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
+from seqtool.engine.linear_layers import cpu_kernels
+from seqtool.engine.matmul import DEFAULT_KERNELS, choose_kernels
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import Carry
@@ -47,6 +49,7 @@ class FastPaths:
     fused_attention: bool = False
     fused_activations: bool = False
     trimmed_last_layer: bool = False
+    cpu_kernels: bool = False
 
     def names(self) -> list[str]:
         return [name for name, on in asdict(self).items() if on]
@@ -72,6 +75,7 @@ class Backbone:
         self.model, self.precision, self.device = model, precision, device
         self.model_info = ModelInfo(model)
         self.root = Root(model)
+        self.kernels = choose_kernels(device, precision)
         self.paths = FastPaths()
         self.proven = False  # the self-check is over
         self.switched_off: dict[str, str] = {}  # a path's name -> why
@@ -121,7 +125,11 @@ class Backbone:
         `carry` is for passes without gradients.
         """
         work = BatchForward(self, batch, whole, carry)
+        kernels = self.kernels if self.paths.cpu_kernels else DEFAULT_KERNELS
         with ExitStack() as stack:
+            stack.enter_context(
+                cpu_kernels(self.model, replace(kernels, every_size=not self.proven))
+            )
             if work.layout is not None:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
             if self.paths.fused_activations:

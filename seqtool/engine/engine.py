@@ -156,6 +156,11 @@ class Engine:
             self.backbone.ran |= ran
             self.switched_off.update(switched_off)
 
+    def cpu_kernels(self) -> list[str]:
+        """Every rank calls this: how any of them departs from torch's default matmul."""
+        own = self.backbone.kernels.names() if self.backbone.paths.cpu_kernels else []
+        return sorted(set().union(*self._world.gather(own)))
+
     @property
     def in_lockstep(self) -> bool:
         """Whether a forward pass waits on other ranks."""

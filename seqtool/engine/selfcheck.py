@@ -112,6 +112,9 @@ class SelfCheck:
             names.append("fused_activations")
         if shortcuts.last_mlp(backbone.model_info) is not None:
             names.append("trimmed_last_layer")
+        # Ranks on other kinds of CPU must still run the same probes.
+        if any(self.world.gather(backbone.kernels.names())):
+            names.append("cpu_kernels")
         return names
 
     def _measure_plain(self) -> None:

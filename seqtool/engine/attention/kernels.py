@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqtool.batching.layout import round_up
+from seqtool.engine.attention import onednn
 from seqtool.engine.attention.visibility import Span, Visibility
 from seqtool.engine.devices import to_device
 
@@ -98,14 +99,15 @@ def take_keys(states: Tensor, keys: Tensor | slice) -> Tensor:
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: Softmax) -> Tensor:
+    if query.is_cpu:
+        return onednn.attend(query, key, value, mask, how)
     group = query.shape[1] // key.shape[1]
-    if group > 1 and not query.is_cpu:
+    if group > 1:
         # CUDA's efficient kernel, the only one for masks and fp32, takes no grouped heads. SDPA
         # would fall back on its math kernel, which holds all the scores.
         key, value = (states.repeat_interleave(group, 1) for states in (key, value))
-    grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
-        query, key, value, mask, how.dropout, mask is None, scale=how.scale, enable_gqa=grouped
+        query, key, value, mask, how.dropout, mask is None, scale=how.scale
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from seqtool.engine.attention.kernels import Softmax, SpanKernel, take_keys
 from seqtool.engine.attention.visibility import Visibility
+from seqtool.engine.matmul import current_kernels
 
 
 class StemKernel:
@@ -28,7 +29,8 @@ class StemKernel:
     @staticmethod
     def serves(query: Tensor, value: Tensor, softmax: Softmax) -> bool:
         plain = softmax.is_plain and not softmax.dropout and query.shape[-1] == value.shape[-1]
-        return plain and query.is_cpu and query.dtype == value.dtype == torch.float32
+        is_fp32 = query.dtype == value.dtype == torch.float32
+        return plain and is_fp32 and query.is_cpu and not current_kernels().onednn  # it calls MKL
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         stem_key, stem_value = key[:, :, : self._stem], value[:, :, : self._stem]
