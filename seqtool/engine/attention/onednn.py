@@ -20,6 +20,7 @@ from seqtool.engine.matmul import current_kernels, onednn_product
 
 # Scores of one key head for each thread. With fewer, the calls cost more than oneDNN saves.
 _LEAST_SCORES = 2**16
+_MOST_KEYS = 4096  # with more, packing them for each small block costs what oneDNN would save
 _BLOCK_SCORES = 2**19
 _LEAST_ROWS = 128  # each block packs all its keys anew
 _CAUSAL_STEPS = 16  # the lengths of keys that a causal span's blocks take, each a kernel to compile
@@ -31,6 +32,11 @@ class PlainSoftmax(Protocol):
 
     @property
     def dropout(self) -> float: ...
+
+
+def takes(key: Tensor) -> bool:
+    """Whether oneDNN may get attention over the keys [1, kv heads, m, D]."""
+    return current_kernels().onednn and key.shape[2] <= _MOST_KEYS
 
 
 def attend(
@@ -46,7 +52,7 @@ def attend(
     scores = group * query.shape[2] * key.shape[2] // (2 if mask is None else 1)
     pays = kernels.every_size or scores >= _LEAST_SCORES * torch.get_num_threads()
     fp32 = {query.dtype, key.dtype, value.dtype} == {torch.float32}
-    if not (kernels.onednn and pays and fp32) or how.dropout or torch.is_autocast_enabled("cpu"):
+    if not (takes(key) and pays and fp32) or how.dropout or torch.is_autocast_enabled("cpu"):
         return F.scaled_dot_product_attention(
             query,
             key,

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seqtool.engine.attention import onednn
 from seqtool.engine.attention.kernels import Softmax, SpanKernel, take_keys
 from seqtool.engine.attention.visibility import Visibility
-from seqtool.engine.matmul import current_kernels
 
 
 class StemKernel:
@@ -30,7 +30,7 @@ class StemKernel:
     def serves(query: Tensor, value: Tensor, softmax: Softmax) -> bool:
         plain = softmax.is_plain and not softmax.dropout and query.shape[-1] == value.shape[-1]
         is_fp32 = query.dtype == value.dtype == torch.float32
-        return plain and is_fp32 and query.is_cpu and not current_kernels().onednn  # it calls MKL
+        return plain and is_fp32 and query.is_cpu and not onednn.takes(value)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         stem_key, stem_value = key[:, :, : self._stem], value[:, :, : self._stem]
