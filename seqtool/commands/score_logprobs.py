@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from seqtool.runtime.files import atomic_write, json_line
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import LineWriter
+from seqtool.types import ScoredRecord
 
 if TYPE_CHECKING:
     from seqtool.scoring.pipeline import Pipeline
@@ -85,19 +87,22 @@ def _write_scores(run: Run, pipeline: Pipeline, file: IO[str] | None) -> dict[st
     }
     several = len(summaries) > 1
     overall = ScoreSummary() if several else next(iter(summaries.values()))
-    for loader in run.loaders:
-        writer = LineWriter(tokenizer, loader.data, keep)
-        for scored in pipeline.score(loader, needs_targets=True):
-            assert file is not None
+
+    def write(name: str, writer: LineWriter, block: list[ScoredRecord]) -> None:
+        assert file is not None
+        for scored in block:
             line = writer.line(scored)
-            summaries[loader.name].add(scored)
-            if loader.data.group_by is not None:
-                own = groups[loader.name]
-                own[capped(line["group"], own)].add(scored)
+            summaries[name].add(scored)
+            if writer.data.group_by is not None:
+                groups[name][capped(line["group"], groups[name])].add(scored)
             if several:
-                line["dataset"] = loader.name
+                line["dataset"] = name
                 overall.add(scored)
             file.write(json_line(line))
+
+    for loader in run.loaders:
+        writer = LineWriter(tokenizer, loader.data, keep, loader.tokenizer_lock)
+        pipeline.write(loader, partial(write, loader.name, writer))
     datasets = {name: summary.result() for name, summary in summaries.items()}
     for name, own in groups.items():
         if own:

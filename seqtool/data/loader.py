@@ -2,25 +2,33 @@
 
     rows -> bounded blocks -> this rank's share, tokenised -> the whole block on every rank
 
-Only the last step is a collective. The steps before it touch no process group, so they are free to
-run ahead of the model.
+Only the exchange of the shares is a collective, and it stays on the caller's thread. The steps
+around it touch no process group, so they are free to run ahead of the model.
 """
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from seqtool.config import CollatorConfig, DataConfig
-from seqtool.errors import ConfigError
+from seqtool.data.parcels import Parcel
+from seqtool.errors import ConfigError, DataError, SeqtoolError
+from seqtool.runtime.background import Worker
 from seqtool.runtime.world import World
 from seqtool.types import EncodedRecord, Progress, Row
 
 _MOST_ROWS = 1024
 _MOST_BYTES = 2**19
 _MOST_IMAGE_ROWS = 16  # a processed image can take 50 MB
+
+PendingBlock = Callable[[], list[EncodedRecord]]  # any one thread may call it
+_Share = tuple[list[Row], list[EncodedRecord], Parcel]  # a block, and what this rank made of it
 
 
 def in_blocks(
@@ -29,11 +37,12 @@ def in_blocks(
     """Consecutive rows. `scale` enlarges a block, so that it can fill more or larger devices."""
     block: list[Row] = []
     size = image_rows = 0
+    most_rows, most_bytes = scale * _MOST_ROWS, scale * _MOST_BYTES
     for row in rows:
         block.append(row)
         size += row.size
         image_rows += has_images(row)
-        if max(len(block) / _MOST_ROWS, size / _MOST_BYTES, image_rows / _MOST_IMAGE_ROWS) >= scale:
+        if len(block) >= most_rows or size >= most_bytes or image_rows >= scale * _MOST_IMAGE_ROWS:
             yield block
             block, size, image_rows = [], 0, 0
     if block:
@@ -67,6 +76,9 @@ class Loader:
     encoder: RowEncoder
     collator: CollatorConfig = field(default_factory=CollatorConfig)
     sp_degree: int = 1
+    callers_rows: bool = False  # `rows` runs a user's code, which stays on the user's thread
+    # A fast tokenizer raises "Already borrowed" when two threads use it, so they take turns.
+    tokenizer_lock: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
     @property
     def name(self) -> str:
@@ -74,12 +86,73 @@ class Loader:
 
     def blocks(self, world: World, scale: int = 1) -> Iterator[list[EncodedRecord]]:
         """Every block on every rank, in input order. The ranks divide the tokenising."""
-        shares = (
-            (rows, self.encoder.encode(rows[world.rank :: world.size]))
-            for rows in self.encoder.blocks(self.rows(), scale)
-        )
-        for rows, share in world.patiently(shares):
-            yield self._validated(share if world.size == 1 else _exchanged(rows, share, world))
+        return (block() for block in self.pending_blocks(world, scale))
+
+    def pending_blocks(
+        self, world: World, scale: int = 1, reader: Worker | None = None
+    ) -> Iterator[PendingBlock]:
+        """As `blocks`, with the work left to `reader` and to whichever thread calls each block.
+
+        A fault in reading comes as a last block that raises it, so that it keeps its place.
+        """
+        ahead = iter if reader is None or self.callers_rows else reader.ahead
+        if world.size > 1:
+            yield from self._exchanged(ahead(self._shares(world, scale)), world)
+            return
+        try:
+            for rows in ahead(self._row_blocks(scale)):
+                yield partial(self._whole, rows)
+        except Exception as error:
+            yield partial(_fail, error)
+
+    def _row_blocks(self, scale: int) -> Iterator[list[Row]]:
+        blocks = self.encoder.blocks(self.rows(), scale)
+        while True:
+            with self.tokenizer_lock if self.callers_rows else nullcontext():
+                rows = next(blocks, None)
+            if rows is None:
+                return
+            yield rows
+
+    def _shares(self, world: World, scale: int) -> Iterator[_Share]:
+        for rows in self._row_blocks(scale):
+            own = self._encode(rows[world.rank :: world.size])
+            yield rows, own, Parcel.of(own)
+
+    def _exchanged(self, shares: Iterator[_Share], world: World) -> Iterator[PendingBlock]:
+        """Every rank gets all the tokens, as each makes the same plan of them."""
+        while True:
+            outcome: Parcel | SeqtoolError | None
+            with world.busy():  # a stream from the Hub may stall on one rank
+                try:
+                    rows, own, outcome = next(shares, ([], [], None))
+                except SeqtoolError as error:  # held back, or the others would wait for this rank
+                    outcome = error
+            outcomes = world.gather(outcome)
+            parcels = [each for each in outcomes if isinstance(each, Parcel)]
+            if len(parcels) < world.size:
+                break
+            yield partial(self._joined, rows, own, parcels, world.rank)
+        if errors := [each for each in outcomes if isinstance(each, SeqtoolError)]:
+            yield partial(_fail, errors[0])
+        elif parcels:
+            yield partial(_fail, DataError(f"{self.data.path} ends earlier on some ranks."))
+
+    def _encode(self, rows: list[Row]) -> list[EncodedRecord]:
+        with self.tokenizer_lock:
+            return self.encoder.encode(rows)
+
+    def _whole(self, rows: list[Row]) -> list[EncodedRecord]:
+        return self._validated(self._encode(rows))
+
+    def _joined(
+        self, rows: list[Row], own: list[EncodedRecord], parcels: list[Parcel], rank: int
+    ) -> list[EncodedRecord]:
+        records: list[Any] = [None] * len(rows)
+        for sender, parcel in enumerate(parcels):
+            share = slice(sender, None, len(parcels))
+            records[share] = own if sender == rank else parcel.opened(rows[share])
+        return self._validated(records)
 
     def own_blocks(self, world: World, progress: Progress) -> Iterator[list[EncodedRecord]]:
         """The ranks take whole blocks in turn, for work in which none needs another's records."""
@@ -91,6 +164,8 @@ class Loader:
     def _validated(self, records: list[EncodedRecord]) -> list[EncodedRecord]:
         """Refuse a collator, or a way to split batches, that has no place for some record."""
         name = self.collator.name
+        if name == "auto" and self.sp_degree == 1:
+            return records
         for record in (record for record in records if record.error is None):
             place, has_images = record.row.place, any(e.images for e in record.examples())
             if has_images and self.sp_degree > 1:
@@ -108,10 +183,5 @@ class Loader:
         return records
 
 
-def _exchanged(rows: list[Row], share: list[EncodedRecord], world: World) -> list[EncodedRecord]:
-    # Every rank has read the rows, so only their tokens travel.
-    shares = world.gather([replace(record, row=Row(0, "", {})) for record in share])
-    return [
-        replace(shares[place % world.size][place // world.size], row=row)
-        for place, row in enumerate(rows)
-    ]
+def _fail(error: Exception) -> list[EncodedRecord]:
+    raise error

@@ -11,9 +11,11 @@ import errno
 import json
 import logging
 import sqlite3
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,8 @@ CREATE TABLE IF NOT EXISTS scores (
 );
 """
 _COLUMNS = {"run": "?, ?", "scores": "?, ?, ?, ?, ?, ?, ?"}
+# Each statement hands the GIL to another thread, and old SQLites take only 999 values in one.
+_ROWS_A_STATEMENT = 128
 _DAMAGE = (sqlite3.Error, ValueError, TypeError, MemoryError)  # what a damaged file can raise
 
 
@@ -44,6 +48,7 @@ class Journal:
 
     def __init__(self, path: Path, settings: dict[str, Any] | None = None) -> None:
         self.path = path
+        self._lock = threading.Lock()  # one thread saves while another restores
         with self._explained():
             self._database = _connect(path)
             if settings is not None:
@@ -93,7 +98,19 @@ class Journal:
             for key, example, scores in done
         ]
         with self._explained(), self._database:
-            self._database.executemany("REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            for start in range(0, len(rows), _ROWS_A_STATEMENT):
+                some = rows[start : start + _ROWS_A_STATEMENT]
+                places = ", ".join([f"({_COLUMNS['scores']})"] * len(some))
+                self._database.execute(f"REPLACE INTO scores VALUES {places}", [*chain(*some)])
+
+    def last_record(self, data_set: str) -> int:
+        """The highest index that has saved scores, or -1."""
+        with self._explained():
+            (last,) = self._database.execute(
+                "SELECT max(record) FROM scores WHERE data_set = ? AND typeof(record) = 'integer'",
+                (data_set,),
+            ).fetchone()
+        return -1 if last is None else int(last)
 
     def restore(self, data_set: str, examples: dict[Key, Example]) -> dict[Key, TokenScores]:
         """The saved scores of those of `examples` that have sound ones."""
@@ -117,7 +134,8 @@ class Journal:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            yield
+            with self._lock:
+                yield
         except DataError:
             raise
         except _DAMAGE as error:
@@ -136,7 +154,8 @@ class Journal:
 
 def _connect(path: Path) -> sqlite3.Connection:
     # The folder's lock keeps others out, and SQLite's own fails on some network disks.
-    database = sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
+    address = f"{path.absolute().as_uri()}?nolock=1"
+    database = sqlite3.connect(address, uri=True, check_same_thread=False)
     database.execute("PRAGMA writable_schema = ON")  # so that a file that was cut short still opens
     return database
 
@@ -169,12 +188,13 @@ def _sound(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
 
 
 def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
-    fields, pieces = 0, []
-    for bit, (name, column) in enumerate(SCORE_COLUMNS.items()):
-        if (array := getattr(scores, name)) is not None:
+    fields, pieces, filled = 0, [], vars(scores)
+    for bit, name in enumerate(SCORE_COLUMNS):
+        if name in filled and (array := filled[name]) is not None:
             fields |= 1 << bit
-            pieces.append(array.astype(column.dtype, copy=False).tobytes())
-    return fields, 0 if scores.top_ids is None else scores.top_ids.shape[1], b"".join(pieces)
+            pieces.append(np.asarray(array, SCORE_COLUMNS[name].dtype).tobytes())
+    top_ids = filled.get("top_ids")
+    return fields, 0 if top_ids is None else top_ids.shape[1], b"".join(pieces)
 
 
 def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:

@@ -6,12 +6,11 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from seqtool.errors import ConfigError, RunError, SeqtoolError, counted, end_process
@@ -100,15 +99,16 @@ class World:
             yield
         self.barrier()
 
-    def patiently(self, items: Iterable[T]) -> Iterator[T]:
-        """`items`, each fetched while `busy`: a stream from the Hub may stall on one rank."""
-        remaining = iter(items)
-        while True:
-            with self.busy():
-                fetched = list(islice(remaining, 1))
-            if not fetched:
-                return
-            yield fetched[0]
+    def to_main(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and none elsewhere. No rank may be `busy` meanwhile."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size if self.is_main else []
+        with watching_ranks(self.timeout):
+            dist.gather_object(None if self.is_main else value, values or None, dst=0)
+        return [value, *values[1:]] if self.is_main else []
 
     def from_main(self, value: T) -> T:
         """Rank 0's value, on every rank."""

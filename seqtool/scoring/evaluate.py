@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import IO
 
 from seqtool.config import IntervalConfig
@@ -12,6 +13,7 @@ from seqtool.metrics.evaluation import Evaluation
 from seqtool.runtime.files import json_line
 from seqtool.scoring.lines import kept_columns, strict_json
 from seqtool.scoring.pipeline import Pipeline
+from seqtool.types import ScoredRecord
 
 _OWN_KEYS = (
     *("dataset", "index", "error", "nll", "tokens", "bytes", "words", "targets_hash", "windows"),
@@ -32,13 +34,19 @@ def evaluate(
     `documents` gets a line for each record, with the columns named in `keep`.
     """
     evaluation = Evaluation({each.name: each.data.group_by for each in loaders}, interval, seed)
-    for loader in loaders:
-        for scored in pipeline.score(loader, needs_targets=True):
-            line = evaluation.add(loader.name, scored)
-            if documents is not None:
-                row, data = scored.encoded.row, loader.data
-                if (identifier := lookup(row.fields, data.columns.id or "id")) is not None:
-                    line["id"] = strict_json(identifier)
+
+    def write(loader: Loader, block: list[ScoredRecord]) -> None:
+        lines, data = [evaluation.add(loader.name, scored) for scored in block], loader.data
+        if documents is None:
+            return
+        for line, scored in zip(lines, block, strict=True):
+            row = scored.encoded.row
+            if (identifier := lookup(row.fields, data.columns.id or "id")) is not None:
+                line["id"] = strict_json(identifier)
+            if keep:
                 line |= kept_columns(row, data, keep, line, _OWN_KEYS.__contains__)
-                documents.write(json_line(line))
+        documents.write("".join(map(json_line, lines)))
+
+    for loader in loaders:
+        pipeline.write(loader, partial(write, loader))
     return evaluation

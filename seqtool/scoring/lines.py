@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -28,6 +29,7 @@ class LineWriter:
     tokenizer: Any = None  # given to spell out the tokens
     data: DataConfig = field(default_factory=DataConfig)
     keep: Sequence[str] = ()
+    tokenizer_lock: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
     def __post_init__(self) -> None:
         self._spelled = cache(self._spell)
@@ -81,8 +83,9 @@ class LineWriter:
 
     def _spell(self, token: int) -> str:
         # After another token, since SentencePiece drops a text's leading space.
-        anchor = self.tokenizer.encode("a", add_special_tokens=False)
-        before, after = (self.tokenizer.decode(ids) for ids in (anchor, [*anchor, token]))
+        with self.tokenizer_lock:
+            anchor = self.tokenizer.encode("a", add_special_tokens=False)
+            before, after = (self.tokenizer.decode(ids) for ids in (anchor, [*anchor, token]))
         return str(after.removeprefix(before))
 
 

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, pairwise, starmap
+from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import Plan, plan_again
 from seqtool.drafts.writer import DraftFeatures
 from seqtool.engine.budget import MemoryGuard
-from seqtool.engine.engine import Engine, split_scores
+from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
-from seqtool.types import Example, Progress, TokenScores
+from seqtool.types import Batch, Example, Ints, Progress, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
 
@@ -39,37 +46,67 @@ class Runner:
         advice += [*narrower_precision(backbone.precision.weights, backbone.device), "parallel=sp2"]
         self._guard = MemoryGuard(self.batching, engine.in_lockstep, advice)
 
+    def build(
+        self, plans: Sequence[Plan | None], examples: Sequence[Example], positions: int
+    ) -> deque[Batch]:
+        """The first plans' batches, until they have so many `positions`. Any thread may call it."""
+        batches: deque[Batch] = deque()
+        device = self.engine.backbone.device
+        try:
+            for plan in filter(None, plans):
+                batch = build_batch([examples[index] for index in plan.members], self.batching)
+                batches.append(_pinned(batch, device) if device.type == "cuda" else batch)
+                if (positions := positions - plan.positions) <= 0:
+                    break
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):  # else `launch` builds the rest, and can shrink them
+                raise
+        return batches
+
     def launch(
         self,
         plans: Sequence[Plan | None],
+        built: deque[Batch],
         examples: Sequence[Example],
         records: Sequence[int],
         progress: Progress,
     ) -> Iterator[list[Launched]]:
-        """One item for each plan, which `fetch` turns into scores.
+        """One item for each plan, which `fetch` turns into scores. It empties `built` as it goes.
 
         `records` are the examples' record indices. None is a step at which this rank has no work.
         """
         for plan in plans:
-            if plan is None and self.engine.sharded:
+            if plan is not None:
+                yield self._launch(
+                    plan, built.popleft() if built else None, examples, records, progress
+                )
+                continue
+            if self.engine.sharded:
                 self.engine.score(self.engine.filler(), self.request, self.reference)
-            yield [] if plan is None else self._launch(plan, examples, records, progress)
+            yield []
 
     def _launch(
-        self, plan: Plan, examples: Sequence[Example], records: Sequence[int], progress: Progress
+        self,
+        plan: Plan,
+        batch: Batch | None,
+        examples: Sequence[Example],
+        records: Sequence[int],
+        progress: Progress,
     ) -> list[Launched]:
-        members = [examples[index] for index in plan.members]
-        guard, divisible = self._guard, len(members) > 1
+        guard, divisible = self._guard, len(plan.members) > 1
         shrunk = guard.batching is not self.batching
         if not (shrunk and divisible and plan.positions > guard.batching.max_tokens):
-            work = partial(self._score, plan, members, records)
+            work = partial(self._score, plan, batch, examples, records)
             if launched := guard.attempt(work, plan.positions, divisible, progress):
                 return [launched]
         pieces = plan_again([plan], examples, guard.batching)
-        return [each for p in pieces for each in self._launch(p, examples, records, progress)]
+        return [each for p in pieces for each in self._launch(p, None, examples, records, progress)]
 
-    def _score(self, plan: Plan, members: list[Example], records: Sequence[int]) -> Launched:
-        batch = build_batch(members, self.batching)
+    def _score(
+        self, plan: Plan, batch: Batch | None, examples: Sequence[Example], records: Sequence[int]
+    ) -> Launched:
+        members = [examples[index] for index in plan.members]
+        batch = batch or build_batch(members, self.batching)
         if self.drafts is None:
             scores = self.engine.score(batch, self.request, self.reference)
         else:
@@ -79,10 +116,42 @@ class Runner:
         return plan.members, batch.target_counts, scores
 
 
-def fetch(launches: Iterable[list[Launched]]) -> dict[int, TokenScores]:
-    """Scores by example. All are launched first, so that a GPU never waits between batches."""
-    return {
-        member: found
-        for members, counts, scores in [each for launch in launches for each in launch]
-        for member, found in zip(members, split_scores(scores, counts), strict=True)
-    }
+def _pinned(batch: Batch, device: torch.device) -> Batch:
+    """Page-locked, so that the copy to the GPU does not hold up the thread that launches it."""
+    with torch.cuda.device(device):  # a new thread would open a context on the first GPU
+        for name in ("input_ids", "position_ids", "target_ids", "target_slots", "attention_mask"):
+            if (tensor := getattr(batch, name)) is not None:
+                setattr(batch, name, tensor.pin_memory())
+    return batch
+
+
+@dataclass(slots=True, eq=False)
+class Fetched:
+    """The scores of E examples with N targets in all, as flat arrays on the host."""
+
+    members: Ints  # [E] indices of examples
+    counts: Ints  # [E] of their targets
+    columns: dict[str, NDArray[Any]]  # each [N, ...]
+
+    def by_example(self) -> Iterator[tuple[int, TokenScores]]:
+        spans = list(starmap(slice, pairwise([0, *np.cumsum(self.counts).tolist()])))
+        others = dict(self.columns)
+        logprobs, greedy = others.pop("logprobs"), others.pop("greedy")
+        scores = [TokenScores(logprobs[span], greedy[span]) for span in spans]
+        for name, values in others.items():
+            for found, span in zip(scores, spans, strict=True):
+                setattr(found, name, values[span])
+        return zip(self.members.tolist(), scores, strict=True)
+
+
+def fetch(launches: Iterable[list[Launched]]) -> Fetched | None:
+    """All are launched first, so that a GPU never waits between batches. None if there are none."""
+    launched = [each for launch in launches for each in launch]
+    if not launched:
+        return None
+    members, counts, scores = zip(*launched, strict=True)
+    return Fetched(
+        np.fromiter(chain(*members), np.int64),
+        np.fromiter(chain(*counts), np.int64),
+        {name: torch.cat([each[name] for each in scores]).cpu().numpy() for name in scores[0]},
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields, replace
 from importlib.resources import files
 from itertools import starmap
@@ -156,10 +157,12 @@ class Scorer:
         if offsets and self.tokenizer is None:
             raise ConfigError("offsets=True needs a tokenizer.")
         keep = [keep] if isinstance(keep, str) else keep
-        writer = LineWriter(self.tokenizer if offsets else None, settings, keep)
         pipeline = Pipeline(Runner(self._engine, Request(temperature, top_k, entropy)))
         loader = self._loader(records, "score", settings, rules, offsets)
-        return map(writer.line, pipeline.score(loader))
+        tokenizer = self.tokenizer if offsets else None
+        return _lines(
+            pipeline, loader, LineWriter(tokenizer, settings, keep, loader.tokenizer_lock)
+        )
 
     def perplexity(
         self,
@@ -187,7 +190,20 @@ class Scorer:
         if isinstance(records, str | Mapping):
             raise DataError("Pass a list of records, such as [{'text': 'Hello.'}].")
         encoder = Encoder(self._vocabulary, data, protocol, purpose, offsets)
-        return Loader(data, lambda: starmap(_row, enumerate(records)), encoder, self._collator)
+        return Loader(
+            data,
+            lambda: starmap(_row, enumerate(records)),
+            encoder,
+            self._collator,
+            callers_rows=True,
+        )
+
+
+def _lines(pipeline: Pipeline, loader: Loader, writer: LineWriter) -> Iterator[dict[str, Any]]:
+    with closing(pipeline.blocks(loader, lambda block: list(map(writer.line, block)))) as blocks:
+        for lines in blocks:
+            with loader.tokenizer_lock:  # the caller may use the tokenizer between two lines
+                yield from lines
 
 
 def _row(index: int, record: Any) -> Row:

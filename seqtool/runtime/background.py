@@ -1,0 +1,104 @@
+"""Threads that work ahead of the model or behind it, in order, and with no collective."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+_SWITCH_SECONDS = 1e-4
+
+
+class Worker:
+    """One thread that does its tasks in order, for the length of a `with` block.
+
+    At the block's end, tasks that have not begun are dropped. The one that has is awaited for up to
+    `patience` seconds. A ThreadPoolExecutor would let a stalled download hold up the exit.
+    """
+
+    def __init__(self, name: str, patience: float | None = None, chained: bool = False) -> None:
+        """With `chained`, the tasks after a failed one are not run, and get its error."""
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=f"seqtool-{name}", daemon=True)
+        self._patience, self._chained = patience, chained
+        self._closed = False
+        self._failure: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._closed = True
+        self._tasks.put(None)
+        # The garbage collector may end an abandoned pass on any thread, or as Python shuts down.
+        if threading.current_thread() is not self._thread and not sys.is_finalizing():
+            self._thread.join(self._patience)
+
+    def submit(self, task: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((future, partial(task, *arguments)))
+        return future
+
+    def ahead(self, items: Iterator[T]) -> Iterator[T]:
+        """`items`, each made while the one before is in use. The first is begun at once."""
+
+        def following() -> list[T]:
+            return list(islice(items, 1))
+
+        def taken(future: Future[list[T]]) -> Iterator[T]:
+            while found := future.result():
+                future = self.submit(following)
+                yield found.pop()
+
+        return taken(self.submit(following))
+
+    def _work(self) -> None:
+        while (entry := self._tasks.get()) is not None and not self._closed:
+            self._do(*entry)
+            del entry  # or an idle thread would hold a block in memory
+
+    def _do(self, future: Future[Any], task: Callable[[], Any]) -> None:
+        if self._failure is not None:
+            future.set_exception(self._failure)
+            return
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            self._failure = error if self._chained else None
+            future.set_exception(error)
+
+
+def one_early(items: Iterable[T]) -> Iterator[T]:
+    """`items`, each handed on only once the next has been fetched."""
+    held: list[T] = []
+    for item in items:
+        held.append(item)
+        if len(held) > 1:
+            yield held.pop(0)
+    yield from held
+
+
+@contextmanager
+def quick_turns() -> Iterator[None]:
+    """Shorten how long this thread waits for the GIL while a Worker has it.
+
+    Every torch call lets go of the GIL, and by default would wait 5 ms to get it back.
+    """
+    before = sys.getswitchinterval()
+    if before < 2 * _SWITCH_SECONDS:  # a pass on another thread has set it, and will put it back
+        yield
+        return
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
