@@ -127,7 +127,7 @@ class Example:
 
     @property
     def num_targets(self) -> int:
-        return int(np.count_nonzero(self.targets))
+        return self.targets.tobytes().count(1)  # on a short row, numpy's call costs 3 times more
 
 
 @dataclass(slots=True, eq=False)
@@ -148,19 +148,23 @@ class Part:
 
     @property
     def num_targets(self) -> int:
+        if len(self.examples) == 1:
+            return self.examples[0].num_targets
         return sum(example.num_targets for example in self.examples)
 
     def target_ids(self) -> Ints:
         """[k] the scored tokens."""
-        ids = [example.tokens[example.targets] for example in self.examples]
-        return ids[0] if len(ids) == 1 else np.concatenate([np.empty(0, np.int64), *ids])
+        if len(self.examples) == 1:
+            return self.examples[0].tokens[self.examples[0].targets]
+        ids = (example.tokens[example.targets] for example in self.examples)
+        return np.concatenate([np.empty(0, np.int64), *ids])
 
     def tokens_hash(self) -> str:
         """Identifies the tokens and which of them are targets. Stored in files: never change it."""
         digest = hashlib.blake2b(digest_size=8)
         for example in self.examples:
             digest.update(len(example.tokens).to_bytes(8, "little"))
-            digest.update(example.tokens.astype("<i8").tobytes())
+            digest.update(np.asarray(example.tokens, "<i8").tobytes())
             digest.update(example.targets.tobytes())
         return digest.hexdigest()
 
@@ -238,7 +242,12 @@ class Figure(NamedTuple):
 
 
 def total(values: NDArray[Any]) -> float:
-    return float(values.sum(dtype=np.float64))
+    return float(np.add.reduce(values, None, np.float64))
+
+
+def all_true(hits: Bools) -> bool:
+    """False if there are none. On a short array this is several times faster than `all`."""
+    return len(hits) > 0 and 0 not in hits.tobytes()
 
 
 @dataclass(frozen=True)
@@ -258,7 +267,7 @@ _listed = np.ndarray.tolist
 # The journal knows a column by its place here, so a new one goes at the end.
 SCORE_COLUMNS = {
     "logprobs": ScoreColumn("<f4", {"logprob": total, "token_logprobs": _listed}),
-    "greedy": ScoreColumn("?", {"greedy": lambda hits: bool(len(hits) and hits.all())}),
+    "greedy": ScoreColumn("?", {"greedy": all_true}),
     "entropy": ScoreColumn(
         "<f4", {"token_entropy": _listed}, mean=("mean_entropy", Figure("mean entropy", ".4f"))
     ),
@@ -284,9 +293,14 @@ class TokenScores:
     All but `logprobs` and `greedy` (the target is the argmax) are None unless they were asked for.
     """
 
+    # Every record is asked for these, and `__getattr__` is slow.
+    reference_logprobs: Any = None
+    kl: Any = None
+
     def __init__(self, logprobs: Floats, greedy: Bools, **others: NDArray[Any]) -> None:
         self.logprobs, self.greedy = logprobs, greedy
-        vars(self).update(others)
+        if others:
+            vars(self).update(others)
 
     def __getattr__(self, name: str) -> Any:
         if name not in SCORE_COLUMNS:
@@ -296,6 +310,8 @@ class TokenScores:
     def arrays(self) -> dict[str, NDArray[Any]]:
         """The columns that are filled, in the table's order."""
         own = vars(self)
+        if len(own) == 2:
+            return dict(own)
         return {name: own[name] for name in SCORE_COLUMNS if own.get(name) is not None}
 
     @classmethod
@@ -320,7 +336,7 @@ class ScoredRecord:
 class Timing:
     """Where one pass over a data set spent its time. Work restored from a save is left out."""
 
-    data_seconds: float = 0.0  # reading, tokenising and planning
+    data_seconds: float = 0.0  # that the model waited for reading, tokenising and planning
     total_seconds: float = 0.0
     batches: int = 0
     tokens: int = 0  # targets

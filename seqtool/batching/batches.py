@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ def build_batch(examples: Sequence[Example], batching: Batching) -> Batch:
     fed = [batching.fed(example) for example in examples]
     if batching.packs(examples):
         row = pack(fed, batching.share_prefixes, batching.multiple, batching.pad_id)
-        ids, positions = torch.from_numpy(row.tokens)[None], torch.from_numpy(row.positions)[None]
+        ids, positions = torch.from_numpy(row.tokens[None]), torch.from_numpy(row.positions[None])
         batch = _with_targets(ids, positions, row.paths, examples)
         batch.visible_until = row.visible_until
         return batch
@@ -38,19 +39,27 @@ def _with_targets(
     ids: Tensor, positions: Tensor, paths: list[Ints], examples: Sequence[Example]
 ) -> Batch:
     """Token i is predicted from position i - 1. A prediction that examples share is made once."""
-    scored = [np.flatnonzero(example.targets) for example in examples]
-    if any(len(at) and at[0] == 0 for at in scored):
+    masks = [example.targets for example in examples]
+    bounds = np.array([0, *accumulate(map(len, masks))])
+    (scored,) = np.concatenate(masks).nonzero()  # among the tokens of all examples, end to end
+    firsts = scored.searchsorted(bounds)
+    counts = firsts[1:] - firsts[:-1]
+    at = scored - bounds[:-1].repeat(counts)
+    if not at.all():
         raise ValueError("An example's first token has no context, so it cannot be a target.")
-    sources = np.concatenate([path[at - 1] for path, at in zip(paths, scored, strict=True)])
-    targets = np.concatenate([e.tokens[at] for e, at in zip(examples, scored, strict=True)])
-    distinct, slots = np.unique(sources << 32 | targets, return_inverse=True)
+    path_starts = np.array([0, *accumulate(map(len, paths[:-1]))])
+    sources = np.concatenate(paths)[path_starts.repeat(counts) + at - 1]
+    targets = np.concatenate([example.tokens for example in examples])[scored]
+    distinct, slots = sources << 32 | targets, np.arange(len(sources))
+    if not (distinct[1:] > distinct[:-1]).all():
+        distinct, slots = np.unique(distinct, return_inverse=True)
     return Batch(
         input_ids=ids,
         position_ids=positions,
         sources=torch.from_numpy(distinct >> 32),
         target_ids=torch.from_numpy(distinct & 0xFFFFFFFF),
         target_slots=torch.from_numpy(slots),
-        target_counts=[len(at) for at in scored],
+        target_counts=counts.tolist(),
         paths=paths,
     )
 

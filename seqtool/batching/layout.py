@@ -59,8 +59,10 @@ class PackedRow:
 def shared_length(before: Ints, sequence: Ints) -> int:
     """How many leading tokens `sequence` takes over from the sequence before it."""
     length = min(len(before), len(sequence))
+    if not length or before[0] != sequence[0]:
+        return 0
     differs = before[:length] != sequence[:length]
-    common = int(differs.argmax()) if differs.any() else length
+    common = int(differs.argmax()) or length
     return common if common >= len(sequence) * _SMALLEST_SHARE else 0
 
 
@@ -71,19 +73,21 @@ def pack(
     shares = [0] * len(sequences)
     if share:
         shares[1:] = starmap(shared_length, pairwise(sequences))
-    width = round_up(sum(map(len, sequences)) - sum(shares), multiple)
-    tokens = np.full(width, pad_id, np.int64)
-    positions = np.zeros(width, np.int64)
-    visible_until = np.arange(1, width + 1)
+    pieces = [
+        each[shared:] if shared else each for each, shared in zip(sequences, shares, strict=True)
+    ]
+    sizes = np.array([len(piece) for piece in pieces], np.int64)
+    ends, real = sizes.cumsum(), sum(map(len, pieces))
+    places = np.arange(round_up(real, multiple))
+    tokens = np.concatenate([*pieces, np.full(len(places) - real, pad_id)], dtype=np.int64)
+    positions, visible_until = np.zeros(len(places), np.int64), places + 1
+    positions[:real] = places[:real] - (ends - sizes - np.array(shares, np.int64)).repeat(sizes)
+    visible_until[:real] = ends.repeat(sizes)
     paths: list[Ints] = []
-    end = 0
-    for sequence, shared in zip(sequences, shares, strict=True):
-        start, end = end, end + len(sequence) - shared
-        tokens[start:end] = sequence[shared:]
-        positions[start:end] = np.arange(shared, len(sequence))
-        path = np.arange(start, end)
+    for (start, end), shared in zip(pairwise([0, *ends.tolist()]), shares, strict=True):
+        path = places[start:end]
         if shared:
+            visible_until[paths[-1][:shared]] = end
             path = np.concatenate([paths[-1][:shared], path])
-        visible_until[path] = end
         paths.append(path)
     return PackedRow(tokens, positions, visible_until, paths)

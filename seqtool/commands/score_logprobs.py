@@ -17,7 +17,7 @@ from seqtool.metrics.scores import ScoreSummary
 from seqtool.report.console import results_console, say
 from seqtool.report.console.score_table import group_tables, score_table
 from seqtool.report.figures import printable
-from seqtool.runtime.files import atomic_write, json_line
+from seqtool.runtime.files import atomic_write, compact_line
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World
 from seqtool.scoring.lines import LineWriter
@@ -98,7 +98,7 @@ def _write_scores(run: Run, pipeline: Pipeline, file: IO[str] | None) -> dict[st
             if several:
                 line["dataset"] = name
                 overall.add(scored)
-            file.write(json_line(line))
+            file.write(compact_line(line))
 
     for loader in run.loaders:
         writer = LineWriter(tokenizer, loader.data, keep, loader.tokenizer_lock)

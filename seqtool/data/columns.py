@@ -97,6 +97,8 @@ def lookup(fields: Mapping[str, Any], name: str) -> Any | None:
     """
     if (value := fields.get(name)) is not None:
         return value
+    if not _may_hold(tuple(fields), name):
+        return None
     folded = fold(name)
     value = next((v for key, v in fields.items() if v is not None and fold(key) == folded), None)
     if value is None and "." in name:
@@ -105,6 +107,11 @@ def lookup(fields: Mapping[str, Any], name: str) -> Any | None:
             if inside and (value := _inside(cell, _after(name, key))) is not None:
                 break
     return value
+
+
+@lru_cache(maxsize=256)  # each row is asked for an id, and most have none
+def _may_hold(keys: tuple[str, ...], name: str) -> bool:
+    return "." in name or fold(name) in map(fold, keys)
 
 
 def _after(name: str, key: Any) -> str:

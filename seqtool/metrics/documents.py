@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,11 @@ class Document:
     encoded: EncodedRecord
     scores: TokenScores
     losses: NDArray[np.float64]  # [k] negated log-probs
+    tokens: int
     nll: float = 0.0
     num_bytes: int | None = None
     num_words: int | None = None
     sizes: list[int] = field(default_factory=list)  # the targets in each window that has any
-
-    @property
-    def tokens(self) -> int:
-        return len(self.losses)
 
     def examples(self) -> Iterator[Example]:
         """The windows that have targets."""
@@ -46,15 +44,15 @@ class Document:
 
     def line(self) -> dict[str, Any]:
         """The record's line of documents.jsonl."""
-        line: dict[str, Any] = {"index": self.encoded.row.index}
+        index = self.encoded.row.index
         if self.encoded.error is not None:
-            return line | {"error": self.encoded.error}
-        line |= {"nll": self.nll, "tokens": self.tokens}
+            return {"index": index, "error": self.encoded.error}
+        line: dict[str, Any] = {"index": index, "nll": self.nll, "tokens": self.tokens}
         if self.tokens:
             digest = hashlib.blake2b(digest_size=8)
             for part in self.encoded.parts:
-                digest.update(part.target_ids().astype("<i8").tobytes())
-            line |= {"bytes": self.num_bytes, "words": self.num_words}
+                digest.update(np.asarray(part.target_ids(), "<i8").tobytes())
+            line["bytes"], line["words"] = self.num_bytes, self.num_words
             line["targets_hash"] = digest.hexdigest()
         if len(self.sizes) > 1:
             line["windows"] = [list(window) for window in self.windows()]
@@ -67,26 +65,53 @@ class Document:
         return line
 
 
-def measure(scored: ScoredRecord) -> Document:
-    encoded = scored.encoded
-    scores = TokenScores.join([score for score in scored.scores if len(score.logprobs)])
-    document = Document(encoded, scores, np.negative(scores.logprobs, dtype=np.float64))
-    if not document.tokens:
-        return document
-    document.nll = float(document.losses.sum())
-    further = (scores.reference_logprobs, scores.kl)
-    if not math.isfinite(document.nll) or any(
-        values is not None and not np.isfinite(values).all() for values in further
+def measure(block: Sequence[ScoredRecord]) -> list[Document]:
+    """A block at once, as numpy's calls would take longer than a short record's sums."""
+    joined = [
+        each.scores[0]
+        if len(each.scores) == 1
+        else TokenScores.join([score for score in each.scores if len(score.logprobs)])
+        for each in block
+    ]
+    # A zero leads each record's losses, so that `reduceat` adds as `sum` does, and takes k = 0.
+    zero = np.array([-0.0], np.float32)
+    pieces = [piece for scores in joined for piece in (zero, scores.logprobs)]
+    losses = np.negative(np.concatenate([*pieces, zero]), dtype=np.float64)
+    bounds = [0, *accumulate(len(scores.logprobs) + 1 for scores in joined)]
+    sums = np.add.reduceat(losses, bounds).tolist()
+    return [
+        _document(scored, scores, losses[start + 1 : end], nll)
+        for scored, scores, (start, end), nll in zip(
+            block, joined, pairwise(bounds), sums[:-1], strict=True
+        )
+    ]
+
+
+def _document(
+    scored: ScoredRecord, scores: TokenScores, losses: NDArray[np.float64], nll: float
+) -> Document:
+    encoded, tokens = scored.encoded, len(losses)
+    if not tokens:
+        return Document(encoded, scores, losses, 0)
+    reference, kl = scores.reference_logprobs, scores.kl
+    if (
+        not math.isfinite(nll)
+        or (reference is not None and not np.isfinite(reference).all())
+        or (kl is not None and not np.isfinite(kl).all())
     ):
         raise RunError(
             f"{encoded.row.place}: a score is NaN or infinite, so there is no loss. "
             "Check the model's weights."
         )
-    document.sizes = [size for example in encoded.examples() if (size := example.num_targets)]
+    if len(encoded.parts) == 1 == len((part := encoded.parts[0]).examples):
+        return Document(
+            encoded, scores, losses, tokens, nll, part.num_bytes, part.num_words, [tokens]
+        )
+    sizes = [size for example in encoded.examples() if (size := example.num_targets)]
     parts = [p for p, s in zip(encoded.parts, scored.scores, strict=True) if len(s.logprobs)]
-    document.num_bytes = known_sum(part.num_bytes for part in parts)
-    document.num_words = known_sum(part.num_words for part in parts)
-    return document
+    num_bytes = known_sum(part.num_bytes for part in parts)
+    num_words = known_sum(part.num_words for part in parts)
+    return Document(encoded, scores, losses, tokens, nll, num_bytes, num_words, sizes)
 
 
 def known_sum(counts: Iterable[int | None]) -> int | None:

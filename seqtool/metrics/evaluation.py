@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seqtool.config import IntervalConfig
 from seqtool.data.columns import lookup
 from seqtool.metrics.documents import Document, measure
 from seqtool.metrics.extremes import Extremes
 from seqtool.metrics.perplexity import LossTotals, PerplexityTotals, perplexity, perplexity_interval
-from seqtool.types import Row, ScoredRecord, Timing
+from seqtool.types import Bools, Row, ScoredRecord, Timing
 
 MAX_GROUPS = 1000
 NO_GROUP = "(none)"
@@ -35,18 +37,24 @@ class Evaluation:
 
     def add(self, name: str, scored: ScoredRecord) -> dict[str, Any]:
         """Count one record, and return its line of documents.jsonl."""
-        document, data_set = measure(scored), self._sets[name]
-        line = {"dataset": name} | document.line()
-        data_set.totals.add_document(document)
+        return self.add_block(name, [scored])[0]
+
+    def add_block(self, name: str, block: Sequence[ScoredRecord]) -> list[dict[str, Any]]:
+        """As `add` for each record, with the same figures wherever the blocks end."""
+        documents, data_set = measure(block), self._sets[name]
+        data_set.totals.add_documents(documents)
         if self._pooled:
-            self._pooled.add_document(document)
-        if document.tokens:
-            data_set.positions.add(document)
-            self.extremes.add(name, document)
-            if data_set.column is not None:
-                line["group"] = group_of(scored.encoded.row, data_set.column)
-                data_set.groups[capped(line["group"], data_set.groups)].add(document)
-        return line
+            self._pooled.add_documents(documents)
+        filled = [document for document in documents if document.tokens]
+        data_set.positions.add(filled)
+        self.extremes.add(name, filled)
+        lines = [{"dataset": name, **document.line()} for document in documents]
+        if data_set.column is not None:
+            for line, document in zip(lines, documents, strict=True):
+                if document.tokens:
+                    line["group"] = group_of(document.encoded.row, data_set.column)
+                    data_set.groups[capped(line["group"], data_set.groups)].add([document])
+        return lines
 
     def result(self) -> dict[str, Any]:
         """The keys "overall", "macro" and "datasets" of results.json."""
@@ -83,17 +91,40 @@ class _Positions:
     def __init__(self) -> None:
         self._nll, self._counts = np.zeros(0), np.zeros(0, np.int64)
 
-    def add(self, document: Document) -> None:
-        start = 0
-        for example in document.examples():
-            targets = example.targets
-            if (missing := len(targets) - len(self._nll)) > 0:
-                self._nll = np.pad(self._nll, (0, missing))
-                self._counts = np.pad(self._counts, (0, missing))
-            (positions,) = targets.nonzero()
-            self._nll[positions] += document.losses[start : start + len(positions)]
-            self._counts[positions] += 1
-            start += len(positions)
+    def add(self, documents: Sequence[Document]) -> None:
+        """Short documents go together. A long one's windows are never all held at once."""
+        short: list[tuple[Bools, NDArray[np.float64]]] = []
+        for document in documents:
+            parts = document.encoded.parts
+            if len(parts) == 1 == len(parts[0].examples):
+                short.append((parts[0].examples[0].targets, document.losses))
+                continue
+            self._add_together(short)
+            short, start = [], 0
+            for example in document.examples():
+                targets = example.targets
+                self._reach(len(targets))
+                (positions,) = targets.nonzero()
+                self._nll[positions] += document.losses[start : start + len(positions)]
+                self._counts[positions] += 1
+                start += len(positions)
+        self._add_together(short)
+
+    def _add_together(self, examples: list[tuple[Bools, NDArray[np.float64]]]) -> None:
+        if not examples:
+            return
+        masks, losses = zip(*examples, strict=True)
+        lengths = np.array(list(map(len, masks)))
+        self._reach(int(lengths.max()))
+        starts = (lengths.cumsum() - lengths).repeat(list(map(len, losses)))
+        positions = np.concatenate(masks).nonzero()[0] - starts
+        np.add.at(self._nll, positions, np.concatenate(losses))  # in order, as one by one
+        self._counts += np.bincount(positions, minlength=len(self._counts))
+
+    def _reach(self, length: int) -> None:
+        if (missing := length - len(self._nll)) > 0:
+            self._nll = np.pad(self._nll, (0, missing))
+            self._counts = np.pad(self._counts, (0, missing))
 
     def result(self) -> list[dict[str, Any]]:
         """Ranges that double: 1, 2, 3 to 4, 5 to 8 and so on."""

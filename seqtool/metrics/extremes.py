@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
@@ -35,14 +35,16 @@ class Extremes:
         self._easiest: list[Excerpt] = []
         self._seen = 0
 
-    def add(self, dataset: str, document: Document) -> None:
-        self._seen += 1
+    def add(self, dataset: str, documents: Sequence[Document]) -> None:
+        self._seen += len(documents)
         for kept, sign in ((self._hardest, -1), (self._easiest, 1)):
             rank = _ranking(sign)
-            own = (document.tokens < SHORT, sign * document.nll / document.tokens)
-            if len(kept) < KEPT or own < rank(kept[-1]):
-                insort(kept, _excerpt(dataset, document, sign), key=rank)
-                del kept[KEPT:]
+            bar = rank(kept[-1]) if len(kept) == KEPT else None
+            for each in documents:
+                if bar is None or (each.tokens < SHORT, sign * each.nll / each.tokens) < bar:
+                    insort(kept, _excerpt(dataset, each, sign), key=rank)
+                    del kept[KEPT:]
+                    bar = rank(kept[-1]) if len(kept) == KEPT else None
 
     def hardest(self) -> list[Excerpt]:
         return self._hardest[: max(self._seen // 2, 1)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,15 +29,18 @@ class LossTotals:
         self._sequences = 0
         self._reference: defaultdict[str, Estimate] = defaultdict(Estimate)
 
-    def add(self, document: Document) -> None:
-        self._loss.add(document.nll, document.tokens, document.windows())
-        self._per_byte.add(document.nll, document.num_bytes or 0)
-        self._bytes = known_sum((self._bytes, document.num_bytes))
-        self._words = known_sum((self._words, document.num_words))
-        self._sequences += len(document.sizes)
+    def add(self, documents: Sequence[Document]) -> None:
+        for document in documents:
+            self._loss.add(document.nll, document.tokens, document.windows())
+            self._per_byte.add(document.nll, document.num_bytes or 0)
+            self._sequences += len(document.sizes)
+            if document.scores.reference_logprobs is not None:
+                self._add_reference(document)
+        self._bytes = known_sum([self._bytes, *(each.num_bytes for each in documents)])
+        self._words = known_sum([self._words, *(each.num_words for each in documents)])
+
+    def _add_reference(self, document: Document) -> None:
         scores = document.scores
-        if scores.reference_logprobs is None:
-            return
         for name, values in (
             ("loss", -scores.reference_logprobs),
             ("loss_difference", document.losses + scores.reference_logprobs),
@@ -104,30 +108,39 @@ class PerplexityTotals:
 
     def add(self, scored: ScoredRecord) -> dict[str, Any]:
         """Count one record, and return its line of documents.jsonl."""
-        document = measure(scored)
-        self.add_document(document)
+        (document,) = measure([scored])
+        self.add_documents([document])
         return document.line()
 
-    def add_document(self, document: Document) -> None:
-        encoded = document.encoded
-        self._records += 1
-        for flag in encoded.flags if encoded.error is None else ["bad-record"]:
-            self._flags[flag] += 1
-            if self._flags[flag] <= NAMED_ROWS:
-                self._flagged_rows[flag].append(encoded.row.index)
-        if encoded.error is not None:
-            self._skipped += 1
-        elif not document.tokens:
-            self._without_targets += 1
-        else:
-            self._totals.add(document)
-            self._add_channels(document)
-            means = [nll / size for nll, size in document.windows()]
+    def add_documents(self, documents: Sequence[Document]) -> None:
+        self._records += len(documents)
+        filled = []
+        for document in documents:
+            encoded = document.encoded
+            for flag in encoded.flags if encoded.error is None else ["bad-record"]:
+                self._flags[flag] += 1
+                if self._flags[flag] <= NAMED_ROWS:
+                    self._flagged_rows[flag].append(encoded.row.index)
+            if encoded.error is not None:
+                self._skipped += 1
+            elif not document.tokens:
+                self._without_targets += 1
+            else:
+                filled.append(document)
+        self._totals.add(filled)
+        for document in filled:
+            if len(document.sizes) == 1:
+                means = [document.nll / document.tokens]
+            else:
+                means = [nll / size for nll, size in document.windows()]
             self._sequence_losses += sum(means)
             if self._by_sequence:
                 self._by_sequence.add(means)
             if self._by_token:
                 self._by_token.add(document.losses.tolist())
+        if any(part.channels is not None for each in filled for part in each.encoded.parts):
+            for document in filled:
+                self._add_channels(document)
 
     def result(self) -> dict[str, Any]:
         """With no targets at all, the figures are None."""
@@ -153,8 +166,6 @@ class PerplexityTotals:
         }
 
     def _add_channels(self, document: Document) -> None:
-        if all(part.channels is None for part in document.encoded.parts):
-            return
         start = 0
         for part in document.encoded.parts:
             losses = document.losses[start : start + part.num_targets]

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
 from seqtool.metrics.perplexity import perplexity
-from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores
+from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true, total
 
 
 class ScoreSummary:
     """Sums and counts over scored records, which `result` divides once."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = defaultdict(int)
         self._flags: Counter[str] = Counter()
         self._sums: dict[str, float] = {}  # each is divided by the count of the same name
         self._log_ratios = [math.inf, -math.inf]
@@ -24,7 +24,8 @@ class ScoreSummary:
     def add(self, scored: ScoredRecord) -> None:
         record = scored.encoded
         self._counts["records"] += 1
-        self._flags.update(record.flags.keys())
+        for flag in record.flags:
+            self._flags[flag] += 1
         filled = [
             (p, s) for p, s in zip(record.parts, scored.scores, strict=False) if len(s.logprobs)
         ]
@@ -49,20 +50,20 @@ class ScoreSummary:
             self._add("accuracy_normalised", np.argmax(np.divide(totals, lengths)) == record.label)
 
     def _add_part(self, part: Part, scores: TokenScores) -> float:
-        total, tokens = float(scores.logprobs.sum(dtype=np.float64)), len(scores.logprobs)
-        self._add("mean_logprob", total)
-        self._add("mean_token_logprob", total, tokens)
-        self._add("greedy_rate", scores.greedy.all())
+        logprob, tokens = total(scores.logprobs), len(scores.logprobs)
+        self._add("mean_logprob", logprob)
+        self._add("mean_token_logprob", logprob, tokens)
+        self._add("greedy_rate", all_true(scores.greedy))
         for name, values in scores.arrays().items():
             if mean := SCORE_COLUMNS[name].mean:
                 self._add(mean[0], values.sum(dtype=np.float64), tokens)
         if scores.reference_logprobs is not None:
             self._add(
-                "loss_difference", scores.reference_logprobs.sum(dtype=np.float64) - total, tokens
+                "loss_difference", scores.reference_logprobs.sum(dtype=np.float64) - logprob, tokens
             )
         if part.sampler_logprobs is not None:
             self._add_sampler(scores.logprobs, part.sampler_logprobs)
-        return total
+        return logprob
 
     def _add_sampler(self, model: Floats, sampler: Floats) -> None:
         log_ratio = model.astype(np.float64) - sampler

@@ -7,10 +7,11 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import orjson
 import xxhash
 
 from seqtool.errors import Damaged, DataError, RunError
@@ -92,6 +93,15 @@ def unwritable(path: Path, cause: BaseException) -> RunError:
 def json_line(value: Any) -> str:
     """`value` as one line of strict JSON: NaN and infinity raise ValueError."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def compact_line(value: dict[str, Any]) -> str:
+    """As `json_line`, without spaces, and ten times faster on floats."""
+    with suppress(orjson.JSONEncodeError):  # at a lone surrogate, or an integer beyond 64 bits
+        line = orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+        if b"null" not in line or orjson.loads(line) == value:  # orjson writes NaN as null
+            return line.decode()
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")) + "\n"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

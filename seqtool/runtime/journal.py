@@ -15,6 +15,7 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -167,7 +168,7 @@ def discard_journal(path: Path) -> None:
 
 def _checksum(example: Example, fields: int, top_k: int, value: bytes) -> int:
     """Of an example's tokens and its scores. It is negative, unlike the first release's."""
-    header = f"{_tokens_checksum(example)} {fields} {top_k} ".encode()
+    header = b"%d %d %d " % (_tokens_checksum(example), fields, top_k)
     return ~(xxhash.xxh3_64_intdigest(header + value) >> 1)
 
 
@@ -188,13 +189,17 @@ def _sound(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
 
 
 def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
-    fields, pieces, filled = 0, [], vars(scores)
-    for bit, name in enumerate(SCORE_COLUMNS):
-        if name in filled and (array := filled[name]) is not None:
-            fields |= 1 << bit
-            pieces.append(np.asarray(array, SCORE_COLUMNS[name].dtype).tobytes())
-    top_ids = filled.get("top_ids")
-    return fields, 0 if top_ids is None else top_ids.shape[1], b"".join(pieces)
+    arrays = scores.arrays()
+    fields, dtypes = _layout(tuple(arrays))
+    value = b"".join([*map(np.ndarray.tobytes, map(np.asarray, arrays.values(), dtypes))])
+    return fields, arrays["top_ids"].shape[1] if "top_ids" in arrays else 0, value
+
+
+@cache
+def _layout(names: tuple[str, ...]) -> tuple[int, list[np.dtype[Any]]]:
+    """The bits and the dtypes of these columns."""
+    fields = sum(1 << bit for bit, name in enumerate(SCORE_COLUMNS) if name in names)
+    return fields, [np.dtype(SCORE_COLUMNS[name].dtype) for name in names]
 
 
 def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:

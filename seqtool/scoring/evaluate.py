@@ -10,7 +10,7 @@ from seqtool.config import IntervalConfig
 from seqtool.data.columns import lookup
 from seqtool.data.loader import Loader
 from seqtool.metrics.evaluation import Evaluation
-from seqtool.runtime.files import json_line
+from seqtool.runtime.files import compact_line
 from seqtool.scoring.lines import kept_columns, strict_json
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.types import ScoredRecord
@@ -36,7 +36,7 @@ def evaluate(
     evaluation = Evaluation({each.name: each.data.group_by for each in loaders}, interval, seed)
 
     def write(loader: Loader, block: list[ScoredRecord]) -> None:
-        lines, data = [evaluation.add(loader.name, scored) for scored in block], loader.data
+        lines, data = evaluation.add_block(loader.name, block), loader.data
         if documents is None:
             return
         for line, scored in zip(lines, block, strict=True):
@@ -45,7 +45,7 @@ def evaluate(
                 line["id"] = strict_json(identifier)
             if keep:
                 line |= kept_columns(row, data, keep, line, _OWN_KEYS.__contains__)
-        documents.write("".join(map(json_line, lines)))
+        documents.write("".join(map(compact_line, lines)))
 
     for loader in loaders:
         pipeline.write(loader, partial(write, loader))

@@ -44,7 +44,9 @@ class LineWriter:
             line["flags"] = list(record.flags)
         if self.data.group_by is not None:
             line["group"] = group_of(record.row, self.data.group_by)
-        return line | kept_columns(record.row, self.data, self.keep, line, _is_reserved)
+        if self.keep:
+            line |= kept_columns(record.row, self.data, self.keep, line, _is_reserved)
+        return line
 
     def _scores(self, scored: ScoredRecord) -> dict[str, Any]:
         record = scored.encoded
@@ -69,7 +71,8 @@ class LineWriter:
         score: dict[str, Any] = {"logprob": None, "num_tokens": len(ids), "greedy": None}
         score["token_ids"] = ids  # the keys so far fix the order in which a line starts
         for name, values in found.arrays().items():
-            score |= {key: value(values) for key, value in SCORE_COLUMNS[name].line.items()}
+            for key, value in SCORE_COLUMNS[name].line.items():
+                score[key] = value(values)
         score["tokens_hash"] = part.tokens_hash()
         if self.tokenizer is not None:
             score["tokens"] = [self._spelled(token) for token in ids]

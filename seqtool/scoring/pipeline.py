@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
@@ -131,19 +131,17 @@ class _Pass:
             record.error = record.error or why_no_features(record)
         for pool in Block(records, self._loader.data.on_error == "skip").pools(self.scale):
             if not pool.keys or min(pool.keys)[0] > self._last_saved:
-                pool.work = self._planned(pool, set())
+                pool.work = self._planned(pool, range(len(pool.keys)))
             yield pool
 
-    def _planned(self, pool: Pool, restored: set[Key]) -> Work:
-        keys, examples, runner = pool.keys, pool.examples, self._runner
-        if restored:
-            examples = [e for key, e in zip(keys, examples, strict=True) if key not in restored]
-            keys = [key for key in keys if key not in restored]
+    def _planned(self, pool: Pool, places: Sequence[int]) -> Work:
+        examples, runner = [pool.examples[place] for place in places], self._runner
         waves = schedule(examples, runner.batching, self._groups, runner.engine.sharded)
         plans = [plan for wave in waves for plan in wave[self._group]]
         # Overlapping windows can have far more positions than their rows have bytes.
         room = min(2 * pool.block.size, _MOST_BUILT_POSITIONS)
-        return Work(keys, examples, waves, plans, runner.build(plans, examples, room))
+        records = [pool.keys[place][0] for place in places]
+        return Work(places, records, examples, waves, plans, runner.build(plans, examples, room))
 
     def run(
         self, blocks: Iterable[Iterator[Pool]], make: Callable[[list[ScoredRecord]], T]
@@ -193,9 +191,8 @@ class _Pass:
             self._progress.advance({"tokens": 0, "logprob": 0.0, "size": block.size, "saved": True})
         work = pool.work or self._planned(pool, self._restore(pool))
         timing.data_seconds += time.perf_counter() - self._since
-        records = [key[0] for key in work.keys]
         launches = self._runner.launch(
-            work.plans, work.built, work.examples, records, self._progress
+            work.plans, work.built, work.examples, work.records, self._progress
         )
         waves = work.waves
         while True:
@@ -212,18 +209,20 @@ class _Pass:
         timing.sequences += len(work.examples)
         self._count_time()
 
-    def _restore(self, pool: Pool) -> set[Key]:
-        """The examples that an earlier run saved. Rank 0 puts their scores in the pool."""
+    def _restore(self, pool: Pool) -> list[int]:
+        """Rank 0 puts an earlier run's scores in the pool. All ranks learn which places lack one."""
+        saved: dict[Key, TokenScores] = {}
         if self._journal is not None:
             wanted = dict(zip(pool.keys, pool.examples, strict=True))
-            pool.scores = self._journal.restore(self._loader.name, wanted)
+            saved = self._journal.restore(self._loader.name, wanted)
         if (drafts := self._runner.drafts) is not None:  # a record's features may have been removed
-            pool.scores = {key: found for key, found in pool.scores.items() if drafts.holds(key[0])}
-        if pool.scores:
-            logprobs = np.concatenate([found.logprobs for found in pool.scores.values()])
+            saved = {key: found for key, found in saved.items() if drafts.holds(key[0])}
+        if saved:
+            pool.scores = list(map(saved.get, pool.keys))
+            logprobs = np.concatenate([found.logprobs for found in saved.values()])
             self._advance(pool.block, len(logprobs), total(logprobs), saved=True)
-        restored = self._world.from_main(np.array(list(pool.scores), np.int64))
-        return set(map(tuple, restored.tolist()))
+        lacking = self._world.from_main(np.array([key not in saved for key in pool.keys]))
+        return list(np.flatnonzero(lacking).tolist())
 
     def _end_round(
         self, pool: Pool, work: Work, found: Fetched | None, waves: int, started: float
@@ -257,12 +256,12 @@ class _Pass:
 
     def _save(self, pool: Pool, work: Work, shares: list[Fetched | None]) -> None:
         """On the writer's thread."""
-        done = [
-            (work.keys[member], work.examples[member], scores)
-            for share in filter(None, shares)
-            for member, scores in share.by_example()
-        ]
-        pool.scores.update((key, scores) for key, _, scores in done)
+        done = []
+        for share in filter(None, shares):
+            for member, scores in share.by_example():
+                place = work.places[member]
+                pool.scores[place] = scores
+                done.append((pool.keys[place], pool.examples[place], scores))
         if self._journal is not None and done:
             self._journal.save(self._loader.name, done)
 
@@ -294,7 +293,7 @@ def _sums(found: Fetched | None, work: Work) -> tuple[int, float, tuple[int, boo
     logprob = total(logprobs)
     if math.isfinite(logprob) and (kl is None or np.isfinite(kl).all()):
         return len(logprobs), logprob, None
-    records = np.repeat([work.keys[member][0] for member in found.members], found.counts)
+    records = np.array(work.records)[found.members].repeat(found.counts)
     finite = np.isfinite(logprobs)
     first = records[~(finite if kl is None else finite & np.isfinite(kl))].min()
     return len(logprobs), logprob, (int(first), bool(finite[records == first].all()))

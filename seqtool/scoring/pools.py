@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import groupby
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
+from typing import Any
 
 from seqtool.batching.plan import Plan, in_pools
 from seqtool.batching.ranks import Wave
@@ -29,7 +29,10 @@ class Block:
     def pools(self, scale: int) -> Iterator[Pool]:
         """At least one. An ordinary block makes no more."""
         for entries in in_pools(self._with_targets(), itemgetter(1), scale):
-            yield Pool(self, *([entry[n] for entry in entries] for n in range(3)))  # type: ignore[arg-type]
+            keys, examples, parts = (
+                map(list, zip(*entries, strict=True)) if entries else ([], [], [])
+            )
+            yield Pool(self, keys, examples, parts, [None] * len(keys))
 
     def _with_targets(self) -> Iterator[tuple[Key, Example, Part]]:
         for record in self.records:
@@ -42,8 +45,11 @@ class Block:
 
     def keep(self, pool: Pool) -> None:
         """Take the scores of a finished pool. The pools must come in their order."""
-        for part, own in groupby(zip(pool.parts, pool.keys, strict=True), itemgetter(0)):
-            self._scores[part].append(TokenScores.join([pool.scores[key] for _, key in own]))
+        start = 0
+        for part, count in Counter(pool.parts).items():
+            own = pool.scores[start : start + count]
+            self._scores[part].append(own[0] if count == 1 else TokenScores.join(own))
+            start += count
 
     def scored(self) -> list[ScoredRecord]:
         """Once every pool is kept."""
@@ -58,7 +64,8 @@ class Block:
 class Work:
     """The examples of a pool that have no saved scores, planned for all ranks."""
 
-    keys: list[Key]
+    places: Sequence[int]  # in the pool
+    records: list[int]  # the index of each one's record
     examples: list[Example]
     waves: list[Wave]
     plans: list[Plan | None]  # this rank's
@@ -73,5 +80,5 @@ class Pool:
     keys: list[Key]
     examples: list[Example]
     parts: list[Part]  # each example's
+    scores: list[Any]  # each example's TokenScores, once rank 0 has them
     work: Work | None = None
-    scores: dict[Key, TokenScores] = field(default_factory=dict)  # on rank 0

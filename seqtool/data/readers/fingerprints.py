@@ -60,18 +60,20 @@ class CheckedRows:
         self._read, self._path = read, data.path
         self._checksums = array("q")  # one for each block
         self._lock = threading.Lock()  # the progress line reads in a thread of its own
+        self.size: int | None = None  # of all the rows, once a pass has read them
 
     def share(self, world: World) -> None:
         """Every rank calls this once rank 0 has taken the fingerprint, to be held to its rows."""
         self._checksums = world.from_main(self._checksums)
 
     def __call__(self) -> Iterator[Row]:
-        blocks = 0
+        blocks = size = 0
         for block in in_blocks(self._read()):
             self._check(blocks, _checksum(block), f"at or after {block[0].place}")
-            blocks += 1
+            blocks, size = blocks + 1, size + sum(row.size for row in block)
             yield from block
         self._check(blocks, _END, "at its end")
+        self.size = size
 
     def _check(self, number: int, checksum: int, where: str) -> None:
         with self._lock:
@@ -104,6 +106,8 @@ def _image_hashes(block: list[Row], records: bytes) -> Iterator[int]:
 
 def _image_files(value: Any, folder: Path) -> Iterator[Path]:
     """The existing image files that any string inside `value` names."""
+    if isinstance(value, list) and set(map(type, value)) <= {int, float}:
+        return  # pickled ids can spell an image's suffix by chance
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _image_files(item, folder)

@@ -1,7 +1,8 @@
 """JSON files. The content, not the name, says whether a record is a line or spans lines.
 
-The json module parses every record; the code here only finds where each ends. ijson cannot do
-that: it refuses NaN, has no size limit, and its C back end silently changes lone surrogates.
+The json module parses the records, and orjson the lines of numbers that it is sure to read alike.
+The code here only finds where each record ends. ijson cannot do that: it refuses NaN, has no size
+limit, and its C back end silently changes lone surrogates.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from contextlib import suppress
 from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import kind_of
@@ -47,6 +50,8 @@ _BETWEEN = re.compile(r"[ \t\r\n,\x1a]*")
 _IN_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*)*', re.DOTALL)
 _STRUCTURE = re.compile(r'[\[\]{}"]')
 _END_OF_SCALAR = re.compile(r'[\[\]{}",\s]')
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_NUMBER = b"0" * 19  # orjson turns an integer beyond 64 bits into a float
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -136,6 +141,19 @@ def _spans_lines(head: str, in_array: bool) -> bool:
     return head.startswith(("[", "{")) and (end > len(first) or (in_array and not rest))
 
 
+def _flat_object(line: bytes) -> dict[str, Any] | None:
+    """An object with lists in it and no other object, read quickly. None leaves it to `json`."""
+    if line[:1] != b"{" or b"[" not in line or line.find(b"{", 1) > 0:
+        return None
+    if _LONG_NUMBER in line.translate(_DIGITS_AS_ZEROS):
+        return None
+    try:
+        fields: dict[str, Any] = orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return None
+    return fields if line.count(b":") == len(fields) else None  # or a key may be there twice
+
+
 def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
     decode = DECODER.raw_decode
     for number, line in enumerate(lines(chunks, limit), 1):
@@ -145,6 +163,9 @@ def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
             continue
         if too_deep(line):
             yield place, TOO_DEEP, 0
+            continue
+        if (fields := _flat_object(line)) is not None:
+            yield place, fields, len(line)
             continue
         try:
             text = line.decode().strip(_PADDING)

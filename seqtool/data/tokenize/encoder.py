@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -18,12 +19,13 @@ from seqtool.config import DataConfig, ProtocolConfig
 from seqtool.config.fields import Binds, bound_settings
 from seqtool.data import chat
 from seqtool.data.cells import IdOutOfRange
-from seqtool.data.columns import named_columns
+from seqtool.data.columns import ColumnMap, named_columns
 from seqtool.data.loader import RowEncoder, in_blocks
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
 from seqtool.data.records.shapes import RecordReader
 from seqtool.data.records.unread import flag_token_lists
 from seqtool.data.tokenize.parts import PartBuilder
+from seqtool.data.tokenize.plain_ids import encode_plain_ids
 from seqtool.data.tokenize.settings import resolve_settings
 from seqtool.data.tokenize.texts import TextEncoder
 from seqtool.data.tokenize.windows import fit, lay_out
@@ -108,6 +110,21 @@ class Encoder(RowEncoder):
             yield joined
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
+        plain = self._plain_ids(rows)
+        others = iter(self._encode_each([row for at, row in enumerate(rows) if at not in plain]))
+        return [plain.get(at) or next(others) for at in range(len(rows))]
+
+    def _plain_ids(self, rows: Sequence[Row]) -> dict[int, EncodedRecord]:
+        data, settings = self._data, self._settings
+        masks = data.mask_token is not None or data.mask_left is not None
+        if masks or self._purpose == "train" or self._protocol.join is not None:
+            return {}
+        window = None if self._protocol.window is None else settings.window + 1
+        longest = min(filter(None, (settings.max_ids, window)), default=sys.maxsize)
+        bos = None if self._tokenizer is None else self._tokenizer.bos
+        return encode_plain_ids(rows, ColumnMap(data.columns), self._vocabulary.size, longest, bos)
+
+    def _encode_each(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         results = [EncodedRecord(row) for row in rows]
         by_kind: dict[type, list[tuple[EncodedRecord, Any]]] = {}
         for result in results:
