@@ -38,7 +38,7 @@ from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.pools import Block, Pool, Work
 from seqtool.scoring.runner import Fetched, Runner, fetch
-from seqtool.types import Progress, ScoredRecord, Timing, total
+from seqtool.types import Progress, ScoredRecord, Timing, TokenScores, total
 
 T = TypeVar("T")
 
@@ -210,7 +210,7 @@ class _Pass:
         self._count_time()
 
     def _restore(self, pool: Pool) -> list[int]:
-        """Rank 0 puts an earlier run's scores in the pool. All ranks learn which places lack one."""
+        """Rank 0 puts saved scores in the pool. All ranks learn which places lack one."""
         saved: dict[Key, TokenScores] = {}
         if self._journal is not None:
             wanted = dict(zip(pool.keys, pool.examples, strict=True))
