@@ -26,11 +26,17 @@ from seqtool.engine.precision import wider_precision
 from seqtool.engine.probes import Probes
 from seqtool.errors import ConfigError, RunError, either
 from seqtool.runtime.world import World
+from seqtool.types import Example
 
 _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
-_NEED_PACKING = ("shared_prefixes", "fused_attention")
+_NEEDS = {
+    "fused_head": "tiled_head",
+    "shared_prefixes": "packed",
+    "carried_prefixes": "shared_prefixes",
+    "fused_attention": "packed",
+}
 
 
 class SelfCheck:
@@ -60,7 +66,7 @@ class SelfCheck:
         proven = FastPaths()
         while wanted:
             name = wanted.pop(0)
-            if name in _NEED_PACKING and not proven.packed:
+            if name in _NEEDS and not getattr(proven, _NEEDS[name]):
                 continue
             trial = replace(proven, **{name: True})
             if (failure := self._failure(trial)) is None:
@@ -87,13 +93,19 @@ class SelfCheck:
         names = []
         if (failure := self._find_tail()) is None:
             names.append("tiled_head")
+            if backbone.device.type == "cuda":
+                names.append("fused_head")
         else:
             self.switched_off["tiled_head"] = failure
         # Left padding too moves a token from its place in the row.
         if layout != "right" and (failure := backbone.model_info.why_not_packed()):
             self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
             layout = "right"
-        names += ["packed", "shared_prefixes"] if layout == "packed" else [f"{layout}_padding"]
+        names += (
+            ["packed", "shared_prefixes", "carried_prefixes"]
+            if layout == "packed"
+            else [f"{layout}_padding"]
+        )
         if layout == "packed" and backbone.device.type == "cuda":
             names.append("fused_attention")
         if backbone.unfused_activations:
@@ -164,7 +176,10 @@ class SelfCheck:
         self.backbone.paths = paths
         key = (paths, self.backbone.group)
         if key not in self._scores_failure:
-            self._scores_failure[key] = self._agreed(self._disagreement)
+            failure = self._agreed(self._disagreement)
+            if paths.fused_head:
+                failure = failure or self._agreed(self._head_disagreement)
+            self._scores_failure[key] = failure
         failure, gradients = self._scores_failure[key], self._gradients
         if failure or gradients is None:
             return failure
@@ -185,6 +200,8 @@ class SelfCheck:
                 abandon_pass(backbone.root)
         if backbone.paths.fused_attention:  # the spans have stood in, with the right numbers
             failure = failure or backbone.fusion.failure
+        if backbone.paths.fused_head:  # so has the tiled head
+            failure = failure or backbone.fused_head.failure
         return next(filter(None, self.world.gather(failure)), None)
 
     def _disagreement(self) -> str | None:
@@ -201,16 +218,30 @@ class SelfCheck:
         error = _size(ours - self._expected)
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
-        return self._fused_disagreement() if self.backbone.paths.fused_attention else None
+        return self._carried_disagreement(examples, ours) or self._fused_disagreement()
+
+    def _head_disagreement(self) -> str | None:
+        backbone = self.backbone
+        with backbone.prepared(self._probes.batches(self._probes.examples())[0]) as work:
+            why: str | None = backbone.root(lambda: backbone.fused_head.disagreement(work.logits()))
+        return why
+
+    def _carried_disagreement(self, examples: list[Example], expected: Tensor) -> str | None:
+        if not self.backbone.paths.carried_prefixes:
+            return None
+        error = _size(self._probes.carried(examples) - expected[-examples[-1].num_targets :])
+        return None if error <= self.tolerance else f"a carried prefix moves scores by {error:.1e}"
 
     def _fused_disagreement(self) -> str | None:
+        if not self.backbone.paths.fused_attention:
+            return None
         examples = self._probes.long_examples()
         fused = self._probes.fast(examples)
         with self._probes.unfused():
             error = _size(fused - self._probes.fast(examples))
         if not error <= self.tolerance:
             return f"on long rows it is {error:.1e} from unfused attention"
-        return None
+        return self._carried_disagreement(examples, fused)
 
 
 def damage(backbone: Backbone) -> str | None:

@@ -116,11 +116,13 @@ class _Pass:
         # A block should make several batches for each rank.
         self.scale = self._groups * max(1, min(runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
         self.has_targets = False
+        self._since = time.perf_counter()  # when the work began that no Timing has counted yet
         self._waves = 1  # in the next round
         self._saving: Future[None] | None = None
         self._last_saved = world.from_main(
             self._journal.last_record(loader.name) if self._journal else -1
         )
+        runner.forget_prefixes()
         if runner.drafts is not None:
             runner.drafts.begin(loader.name)
 
@@ -149,7 +151,6 @@ class _Pass:
         made: deque[Future[T]] = deque()
         some_good = False
         try:
-            self._since = time.perf_counter()
             for pools in one_early(blocks):
                 for pool in pools:
                     self._score(pool)
