@@ -57,7 +57,7 @@ def encoder_and_rows(records, data=None, protocol=None, purpose="score"):
 def test_bare_ids_are_encoded_as_any_other_row(data, protocol, odd):
     encoder, rows = encoder_and_rows([*RECORDS, {"input_ids": odd}], data, protocol)
     assert plain(encoder.encode(rows)) == plain(encoder._encode_each(rows))
-    if odd == [4, 5] and "mask_token" not in data:
+    if repr(odd) == "[4, 5]" and "mask_token" not in data:
         assert len(encoder._plain_ids(rows)) >= 8
 
 
