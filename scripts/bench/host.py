@@ -28,7 +28,7 @@ from scripts.bench.markdown import paragraph, processor, progress, table
 
 COMMANDS = ("eval-ppl", "score-logprobs")
 BUDGETS = (1024, 16384)  # a CPU's batches and a large GPU's
-ROWS, REPEATS = 50_000, 3
+ROWS, REPEATS = 80_000, 1
 _LENGTH, _VOCABULARY = 61, 50_257
 
 
@@ -55,7 +55,7 @@ def _stand_in(seconds_a_target: float) -> Callable[..., dict[str, Any]]:
     logprobs = torch.from_numpy(-np.random.default_rng(0).exponential(3, 2**16).astype(np.float32))
     greedy, by_count = logprobs > -0.5, {}
 
-    def score(engine: Any, batch: Any, *request: Any) -> dict[str, Any]:
+    def score(engine: Any, batch: Any, *request: Any, **options: Any) -> dict[str, Any]:
         targets = sum(batch.target_counts)
         if seconds_a_target:
             time.sleep(targets * seconds_a_target)
@@ -128,7 +128,7 @@ def host(rows: int = ROWS, repeats: int = REPEATS) -> None:
     header = ["Command", "Batch, positions", "Free model, scored tokens/s", "With the fingerprint"]
     table([*header, "Sleeping model: whole time over its sleep"], lines)
     paragraph(
-        f"{processor()}; the median of {repeats}, by the wall clock. The time runs from the first "
+        f"{processor()}; by the wall clock; timed runs: {repeats}. The time runs from the first "
         "row read to the last line written, with the journal. It leaves out start-up, loading the "
         "model, and the closing work: syncing and checksumming the files, the summary and the "
         "report. The fingerprint is a pass over the data before the model loads. The sleeping "

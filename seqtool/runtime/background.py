@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
@@ -15,6 +14,7 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 _SWITCH_SECONDS = 1e-4
+_TURN_SECONDS = 0.1  # a task that takes longer may be waiting for a disk or the network
 
 
 class Worker:
@@ -24,11 +24,15 @@ class Worker:
     `patience` seconds. A ThreadPoolExecutor would let a stalled download hold up the exit.
     """
 
-    def __init__(self, name: str, patience: float | None = None, chained: bool = False) -> None:
-        """With `chained`, the tasks after a failed one are not run, and get its error."""
+    def __init__(
+        self, name: str, turn: threading.Lock, patience: float | None = None, chained: bool = False
+    ) -> None:
+        """Workers that share `turn` mostly run one at a time, so that the model's thread has only
+        one rival for the GIL. With `chained`, the tasks after a failed one get its error, unrun.
+        """
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=f"seqtool-{name}", daemon=True)
-        self._patience, self._chained = patience, chained
+        self._turn, self._patience, self._chained = turn, patience, chained
         self._closed = False
         self._failure: BaseException | None = None
 
@@ -63,7 +67,10 @@ class Worker:
 
     def _work(self) -> None:
         while (entry := self._tasks.get()) is not None and not self._closed:
+            has_turn = self._turn.acquire(timeout=_TURN_SECONDS)
             self._do(*entry)
+            if has_turn:
+                self._turn.release()
             del entry  # or an idle thread would hold a block in memory
 
     def _do(self, future: Future[Any], task: Callable[[], Any]) -> None:
@@ -87,18 +94,21 @@ def one_early(items: Iterable[T]) -> Iterator[T]:
     yield from held
 
 
-@contextmanager
-def quick_turns() -> Iterator[None]:
-    """Shorten how long this thread waits for the GIL while a Worker has it.
+def with_quick_turns(items: Iterator[T]) -> Iterator[T]:
+    """`items`, each made with a short switch interval. The caller's own is back between them.
 
-    Every torch call lets go of the GIL, and by default would wait 5 ms to get it back.
+    Every torch call lets go of the GIL, and by default would wait 5 ms to get it from a Worker.
     """
-    before = sys.getswitchinterval()
-    if before < 2 * _SWITCH_SECONDS:  # a pass on another thread has set it, and will put it back
-        yield
-        return
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(before)
+    while True:
+        before = sys.getswitchinterval()
+        ours = before > 2 * _SWITCH_SECONDS  # or a pass on another thread has set it
+        if ours:
+            sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            found = list(islice(items, 1))
+        finally:
+            if ours:
+                sys.setswitchinterval(before)
+        if not found:
+            return
+        yield found.pop()

@@ -15,6 +15,7 @@ Blocks and plans never depend on timing, so neither does a score.
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -32,7 +33,7 @@ from seqtool.data.loader import Loader, PendingBlock
 from seqtool.drafts.writer import why_no_features
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
-from seqtool.runtime.background import Worker, one_early, quick_turns
+from seqtool.runtime.background import Worker, one_early, with_quick_turns
 from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
@@ -73,15 +74,17 @@ class Pipeline:
         self, loader: Loader, make: Callable[[list[ScoredRecord]], T], needs_targets: bool = False
     ) -> Generator[T]:
         """On rank 0, what the writer's thread has made of each block, in input order."""
+        turn = threading.Lock()
         with (
             self.watch(loader) as progress,
-            Worker("reader", _PATIENCE_SECONDS) as reader,
-            Worker("planner", _PATIENCE_SECONDS) as planner,
-            Worker("writer", chained=True) as writer,
+            Worker("reader", turn, _PATIENCE_SECONDS) as reader,
+            Worker("planner", turn, _PATIENCE_SECONDS) as planner,
+            Worker("writer", turn, chained=True) as writer,
         ):
             one_pass = _Pass(self, loader, progress, writer)
             pending = loader.pending_blocks(self.world, one_pass.scale, reader)
-            yield from one_pass.run((planner.ahead(one_pass.pools(p)) for p in pending), make)
+            planned = (planner.ahead(one_pass.pools(block)) for block in pending)
+            yield from with_quick_turns(one_pass.run(planned, make))
         if needs_targets and not one_pass.has_targets:
             source = loader.data.path or "The input"
             raise DataError(
@@ -199,8 +202,7 @@ class _Pass:
         while True:
             now, waves = waves[: self._waves], waves[self._waves :]
             started = time.perf_counter()
-            with quick_turns():
-                found = fetch(islice(launches, sum(len(wave[self._group]) for wave in now)))
+            found = fetch(islice(launches, sum(len(wave[self._group]) for wave in now)))
             self._end_round(pool, work, None if self._peer else found, len(now), started)
             if not waves:
                 break
