@@ -28,7 +28,7 @@ from scripts.bench.markdown import paragraph, processor, progress, table
 
 COMMANDS = ("eval-ppl", "score-logprobs")
 BUDGETS = (1024, 16384)  # a CPU's batches and a large GPU's
-ROWS, REPEATS = 80_000, 1
+ROWS, REPEATS = 60_000, 1
 _LENGTH, _VOCABULARY = 61, 50_257
 
 
