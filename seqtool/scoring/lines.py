@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -28,6 +29,7 @@ class LineWriter:
     tokenizer: Any = None  # given to spell out the tokens
     data: DataConfig = field(default_factory=DataConfig)
     keep: Sequence[str] = ()
+    tokenizer_lock: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
     def __post_init__(self) -> None:
         self._spelled = cache(self._spell)
@@ -42,7 +44,9 @@ class LineWriter:
             line["flags"] = list(record.flags)
         if self.data.group_by is not None:
             line["group"] = group_of(record.row, self.data.group_by)
-        return line | kept_columns(record.row, self.data, self.keep, line, _is_reserved)
+        if self.keep:
+            line |= kept_columns(record.row, self.data, self.keep, line, _is_reserved)
+        return line
 
     def _scores(self, scored: ScoredRecord) -> dict[str, Any]:
         record = scored.encoded
@@ -67,7 +71,8 @@ class LineWriter:
         score: dict[str, Any] = {"logprob": None, "num_tokens": len(ids), "greedy": None}
         score["token_ids"] = ids  # the keys so far fix the order in which a line starts
         for name, values in found.arrays().items():
-            score |= {key: value(values) for key, value in SCORE_COLUMNS[name].line.items()}
+            for key, value in SCORE_COLUMNS[name].line.items():
+                score[key] = value(values)
         score["tokens_hash"] = part.tokens_hash()
         if self.tokenizer is not None:
             score["tokens"] = [self._spelled(token) for token in ids]
@@ -81,8 +86,9 @@ class LineWriter:
 
     def _spell(self, token: int) -> str:
         # After another token, since SentencePiece drops a text's leading space.
-        anchor = self.tokenizer.encode("a", add_special_tokens=False)
-        before, after = (self.tokenizer.decode(ids) for ids in (anchor, [*anchor, token]))
+        with self.tokenizer_lock:
+            anchor = self.tokenizer.encode("a", add_special_tokens=False)
+            before, after = (self.tokenizer.decode(ids) for ids in (anchor, [*anchor, token]))
         return str(after.removeprefix(before))
 
 
