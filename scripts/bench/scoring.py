@@ -13,6 +13,7 @@ import argparse
 from contextlib import ExitStack
 
 from scripts.bench.commands import peer_command, seqtool_command
+from scripts.bench.host import host
 from scripts.bench.inputs import MODELS, count, make_parser
 from scripts.bench.markdown import machine, paragraph, progress, table
 from scripts.bench.processes import Worker, set_threads
@@ -22,7 +23,7 @@ from scripts.bench.records import Record, length, requests_of
 from scripts.bench.workloads import WORKLOADS, PublicText, build, describe, window
 
 TOOLS = ("seqtool", "transformers", "lm-eval", "minicons")
-PARTS = ("speed", "commands", "memory")
+PARTS = ("speed", "commands", "memory", "host")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -111,6 +112,8 @@ def main() -> None:
             speed(name, arguments, rules)
     if "memory" in arguments.parts:
         memory(arguments, rules)
+    if "host" in arguments.parts:  # last, since it changes this process's allocator
+        host()
 
 
 if __name__ == "__main__":

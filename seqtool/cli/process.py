@@ -18,7 +18,8 @@ def prepare_process() -> None:
     """Call this before importing torch or transformers."""
     reuse_freed_memory()
     # Full collections find nothing among what torch imports, and cost start-up a second.
-    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    # Most of a block's objects live as long as it does, so frequent young ones find nothing either.
+    gc.set_threshold(20_000, 10, 200)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")

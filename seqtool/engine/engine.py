@@ -27,7 +27,7 @@ from seqtool.engine.probes import restricted
 from seqtool.engine.selfcheck import SelfCheck
 from seqtool.errors import ConfigError
 from seqtool.runtime.world import World
-from seqtool.types import Batch, Example, TokenScores
+from seqtool.types import Batch, Example
 
 
 class Engine:
@@ -191,7 +191,7 @@ class Engine:
         whole: bool = False,
         carry: Carry | None = None,
     ) -> dict[str, Tensor]:
-        """TokenScores' fields for the batch's N targets, on the device. See `split_scores`."""
+        """TokenScores' fields for the batch's N targets, on the device."""
         head = self.backbone.head_backend
         with self.evaluating(), self.backbone.prepared(batch, whole, carry) as ours:
 
@@ -240,13 +240,3 @@ class Engine:
             yield states
         with self.backbone.prepared(batch) as work:
             states += [work.by_position(seen[m]).cpu() for m in (*modules, self.backbone.head)]
-
-
-def split_scores(scores: dict[str, Tensor], counts: list[int]) -> list[TokenScores]:
-    """One TokenScores for each example. This waits for the device."""
-    arrays = {name: values.cpu().numpy() for name, values in scores.items()}
-    ends = np.cumsum(counts).tolist()
-    return [
-        TokenScores(**{name: array[end - count : end] for name, array in arrays.items()})
-        for count, end in zip(counts, ends, strict=True)
-    ]

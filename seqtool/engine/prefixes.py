@@ -109,6 +109,9 @@ class PrefixCache:
             self._make_room(keep)
         return carry
 
+    def takes_memory(self, keep: int) -> bool:
+        return bool(self._most_tokens and (keep or self._held))
+
     def store(self, carry: Carry | None) -> None:
         """Call this once the batch has run to its end."""
         if carry is not None and carry.kept is not None:

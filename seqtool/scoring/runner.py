@@ -69,7 +69,7 @@ class Runner:
         return batches
 
     def forget_prefixes(self) -> None:
-        """Around each pass, as the weights may change between two."""
+        """Before each pass, as the weights may change between two."""
         self._prefixes = PrefixCache(self.batching.most_carried, self.engine.sp_degree)
 
     def launch(
@@ -106,8 +106,12 @@ class Runner:
         shrunk = guard.batching is not self.batching
         if not (shrunk and divisible and plan.positions > guard.batching.max_tokens):
             work = partial(self._score, plan, batch, examples, records)
-            if launched := guard.attempt(work, plan.positions, divisible, progress):
+            # One example may still fit once no prefix is held beside it.
+            spares = not divisible and self._prefixes.takes_memory(plan.keep)
+            if launched := guard.attempt(work, plan.positions, divisible or spares, progress):
                 return [launched]
+            if spares:
+                self._prefixes = PrefixCache(0)
         pieces = plan_again([plan], examples, guard.batching)
         return [each for p in pieces for each in self._launch(p, None, examples, records, progress)]
 

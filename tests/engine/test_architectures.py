@@ -7,7 +7,7 @@ import torch
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import plan_batches
 from seqtool.config import CollatorConfig
-from seqtool.engine.engine import Engine, split_scores
+from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.precision import Precision
 from seqtool.types import Example
@@ -77,10 +77,10 @@ def largest_error(model, collator="auto", examples=None):
     for plan in plan_batches(examples, engine.batching):
         members = [examples[index] for index in plan.members]
         batch = build_batch(members, engine.batching)
-        scores = split_scores(engine.score(batch, Request()), batch.target_counts)
+        scores = engine.score(batch, Request())["logprobs"].cpu().split(batch.target_counts)
         for example, found in zip(members, scores, strict=True):
             expected = reference.log_probs(model, example.tokens)[example.targets[1:]]
-            errors.append(np.abs(found.logprobs - expected).max())
+            errors.append(np.abs(found.numpy() - expected).max())
     assert len(errors) == len(examples)
     return max(errors), engine
 

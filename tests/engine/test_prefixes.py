@@ -131,6 +131,16 @@ def test_nothing_is_carried_over_a_change_of_weights():
     assert_plain(model, records, scorer.score(records))
 
 
+def test_with_no_memory_for_a_prefix_it_is_computed_again(monkeypatch, caplog):
+    model, records = models.tiny("llama"), rows(200, 4)
+    scorer = seqtool.Scorer(model, max_tokens=64)
+    monkeypatch.setattr(
+        prefixes.Carry, "whole_states", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
+    assert_plain(model, records, scorer.score(records))
+    assert "Out of memory" in caplog.text
+
+
 def test_the_self_check_notices_wrong_carried_keys(monkeypatch):
     usual = prefixes.Carry.whole_states
 

@@ -100,8 +100,8 @@ def reading(world: World, label: str) -> Progress:
 class ScoringProgress(ProgressLine):
     """Tokens a second, running perplexity and time left, for one pass over a data set.
 
-    A background thread reads the rows once more to add up their size, so that a large file does not
-    delay the start.
+    Unless an earlier pass has added up the rows' size, a background thread reads them once more to
+    do so, so that a large file does not delay the start.
     """
 
     def __init__(self, label: str, loader: Loader) -> None:
@@ -109,9 +109,10 @@ class ScoringProgress(ProgressLine):
         self._started = time.monotonic()
         self._tokens = self._fresh_tokens = 0
         self._logprob = self._size = self._fresh_size = 0.0
-        self._total_size: int | None = None
+        self._total_size: int | None = getattr(loader.rows, "size", None)
         self._ended = False
-        if not needs_datasets(loader.data):  # a stream from the Hub would be downloaded twice
+        # A stream from the Hub would be downloaded twice.
+        if self._total_size is None and not needs_datasets(loader.data):
             threading.Thread(target=self._measure, args=[loader.rows], daemon=True).start()
 
     def __exit__(self, *error: object) -> None:

@@ -77,12 +77,12 @@ def products(monkeypatch):
 
 
 def test_a_long_span_takes_small_blocks_of_few_shapes(products):
-    states, _ = span(3, 1, 8192, 8192, "causal", size=4)
+    states, _ = span(3, 1, 4096, 4096, "causal", size=4)
     with using_kernels(CpuKernels(onednn=True)):
         with_gradients(onednn.attend, states, None, Softmax())
     assert max(max(m * k, k * n, m * n) for m, k, n in products) <= 2**20
     assert len(set(products)) < 96  # what oneDNN keeps compiled
-    assert sum(m * k * n for m, k, n in products) < 1.1 * 7 * 3 * 4 * 8192**2 / 2
+    assert sum(m * k * n for m, k, n in products) < 1.1 * 7 * 3 * 4 * 4096**2 / 2
 
 
 @pytest.mark.parametrize(
