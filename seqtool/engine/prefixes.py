@@ -90,7 +90,8 @@ class PrefixCache:
 
     def carry(self, batch: Batch, keep: int) -> Carry | None:
         """`keep` is how much of the stem the planner knows a later batch to share."""
-        if not self._most_tokens or len(stem := _stem(batch)) < LONG_PREFIX:
+        is_short = min(map(len, batch.paths)) < LONG_PREFIX  # a quicker test than the stem's
+        if is_short or not self._most_tokens or len(stem := _stem(batch)) < LONG_PREFIX:
             return None
         opening = _opening(stem)
         source = self._held.pop(opening, None)
