@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
-_HOST_CARRY_BYTES = 2**32
+_HOST_CARRY_BYTES = 2**31
 _PEAK_BYTES = 128  # a token and hidden unit, at a layer's peak without gradients; generous
 _KEPT_BYTES = 32  # that a layer keeps for backward, for each byte of its hidden states
 
@@ -61,7 +61,7 @@ def training_batching(batching: Batching, config: Config, backbone: Backbone | N
 
 
 def carry_budget(backbone: Backbone) -> int:
-    """How many positions' keys and values may stay on the device between batches."""
+    """The longest prefix whose keys and values may stay on the device between batches."""
     config, device = backbone.model_info.config, backbone.device
     heads = getattr(config, "num_attention_heads", None) or 1
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -69,7 +69,7 @@ def carry_budget(backbone: Backbone) -> int:
     layers = len(backbone.model_info.layers) or 32
     memory = _HOST_CARRY_BYTES
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory // 8
+        memory = torch.cuda.get_device_properties(device).total_memory // 16
     return int(memory // (2 * layers * width * backbone.precision.weights.itemsize))
 
 

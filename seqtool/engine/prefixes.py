@@ -7,6 +7,10 @@ only the positions after them.
 
 from __future__ import annotations
 
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,7 +23,9 @@ from seqtool.engine.devices import to_device
 from seqtool.types import Batch, Ints
 
 _WORTH_STORING = 32  # more positions than are held already
-_MOST_REMEMBERED = 4096
+_LIKELY, _SURELY = 1, 2  # that a prefix will be needed again, after others
+_MOST_LIKELY, _MOST_HELD = 8, 256  # prefixes
+_MOST_REMEMBERED = 2**16
 
 
 @dataclass(eq=False)
@@ -77,51 +83,97 @@ class Carry:
         return values
 
 
-class PrefixCache:
-    """The latest prefix, and any that keep coming back, up to `most_tokens` in all.
+@dataclass(eq=False)
+class _Held:
+    prefix: Prefix
+    records: range  # from the first to the last that has used it
+    recurs: int  # 0, _LIKELY or _SURELY
 
-    It serves one pass with one request: its contents are wrong once the weights change.
+
+class PrefixCache:
+    """The latest prefix and those that take turns, each of up to `longest` positions.
+
+    In all it holds twice that, since a batch may read one prefix while it leaves another. It serves
+    one pass with one request: its contents are wrong once the weights change.
     """
 
-    def __init__(self, most_tokens: int, multiple: int = 1) -> None:
-        self._most_tokens, self._multiple = most_tokens, multiple
-        self._held: dict[bytes, Prefix] = {}  # by their openings; the least recently used first
-        self._met: dict[bytes, bool] = {}  # whether an opening has come back and found nothing held
+    def __init__(self, longest: int, multiple: int = 1) -> None:
+        self._longest, self._multiple = longest, multiple
+        self._held: list[_Held] = []  # the least recently used first
+        self._computed: Counter[int] = Counter()  # how often, by the checksums of `_marks`
 
-    def carry(self, batch: Batch, keep: int) -> Carry | None:
-        """`keep` is how much of the stem the planner knows a later batch to share."""
-        is_short = min(map(len, batch.paths)) < LONG_PREFIX  # a quicker test than the stem's
-        if is_short or not self._most_tokens or len(stem := _stem(batch)) < LONG_PREFIX:
-            return None
-        opening = _opening(stem)
-        source = self._held.pop(opening, None)
-        if source is not None:
-            self._held[opening] = source
-        elif opening in self._met:  # as when rows with different headers take turns
-            self._met[opening], keep = True, len(stem)
-        if len(self._met) >= _MOST_REMEMBERED:
-            self._met.clear()
-        self._met.setdefault(opening, False)
-        keep = min(keep, self._most_tokens)
-        carry = Carry(batch, source, keep, self._multiple)
-        if keep < max(carry.length + _WORTH_STORING, LONG_PREFIX):
-            carry.kept = None
-        else:
-            self._make_room(keep)
-        return carry
+    @property
+    def latest(self) -> Prefix | None:
+        return self._held[-1].prefix if self._held else None
 
     def takes_memory(self, keep: int) -> bool:
-        return bool(self._most_tokens and (keep or self._held))
+        return bool(self._longest and (keep or self._held))
 
-    def store(self, carry: Carry | None) -> None:
-        """Call this once the batch has run to its end."""
-        if carry is not None and carry.kept is not None:
-            self._held[_opening(carry.kept.tokens)] = carry.kept
+    @contextmanager
+    def carry(self, batch: Batch, keep: int, records: Collection[int]) -> Iterator[Carry | None]:
+        """Around a batch's pass. `keep` is how much of its stem the next batch is known to share.
 
-    def _make_room(self, tokens: int) -> None:
-        self._held = {key: prefix for key, prefix in self._held.items() if self._met.get(key)}
-        while sum(len(each.tokens) for each in self._held.values()) + tokens > self._most_tokens:
-            del self._held[next(iter(self._held))]
+        `records` are the indices of the records that its examples come from.
+        """
+        is_short = min(map(len, batch.paths)) < LONG_PREFIX  # a quicker test than the stem's
+        if is_short or not self._longest or len(stem := _stem(batch)) < LONG_PREFIX:
+            yield None
+            return
+        span = range(min(records), max(records) + 1)
+        source, shared = self._take_up(stem, span)
+        recurs = self._times_computed(stem, shared)
+        if recurs or len(span) > len(set(records)):  # other records come between these
+            keep = len(stem)
+        keep = min(keep, self._longest)
+        carry = Carry(batch, source.prefix if source else None, keep, self._multiple)
+        if carry.kept is None or keep < max(carry.length + _WORTH_STORING, LONG_PREFIX):
+            carry.kept = None
+            yield carry
+            return
+        new = _Held(carry.kept, span, recurs)
+        self._make_room(new, source)
+        yield carry
+        if source is not None and shared + LONG_PREFIX > min(keep, len(source.prefix.tokens)):
+            new.records, new.recurs = source.records, max(new.recurs, source.recurs)
+            self._held.remove(source)
+        self._held.append(new)
+
+    def _take_up(self, stem: Ints, span: range) -> tuple[_Held | None, int]:
+        """The prefix that has most in common with `stem`, and how many tokens that is."""
+        lengths = [shared_length(held.prefix.tokens, stem) for held in reversed(self._held)]
+        shared = max(lengths, default=0)
+        if shared < LONG_PREFIX:
+            return None, 0
+        age = lengths.index(shared)
+        source = self._held.pop(-1 - age)
+        self._held.append(source)
+        if age:
+            source.recurs = _SURELY
+        if shared + LONG_PREFIX > len(source.prefix.tokens):
+            before = source.records
+            source.records = range(min(before.start, span.start), max(before.stop, span.stop))
+        return source, shared
+
+    def _times_computed(self, stem: Ints, shared: int) -> int:
+        """How often before, up to _SURELY, the stem's tokens just after `shared` were computed."""
+        marks = _marks(stem)[shared // LONG_PREFIX :]
+        times = self._computed[marks[0]] if marks else 0
+        if len(self._computed) >= _MOST_REMEMBERED:
+            self._computed.clear()
+        self._computed.update(marks)
+        return min(times, _SURELY)
+
+    def _make_room(self, new: _Held, source: _Held | None) -> None:
+        for held in self._held:
+            ours, theirs = new.records, held.records
+            if ours.start < theirs[-1] and theirs.start < ours[-1]:  # their records are interleaved
+                held.recurs, new.recurs = max(held.recurs, _LIKELY), max(new.recurs, _LIKELY)
+        likely = [held for held in self._held if held.recurs == _LIKELY][-_MOST_LIKELY:]
+        self._held = [h for h in self._held if h.recurs == _SURELY or h in likely or h is source]
+        self._held = self._held[-_MOST_HELD:]
+        room = 2 * self._longest - len(new.prefix.tokens)
+        while sum(len(held.prefix.tokens) for held in self._held) > room:
+            del self._held[0]  # never the source, which is last and fits
 
 
 def _stem(batch: Batch) -> Ints:
@@ -134,8 +186,12 @@ def _stem(batch: Batch) -> Ints:
     return stem
 
 
-def _opening(tokens: Ints) -> bytes:
-    return tokens[:LONG_PREFIX].tobytes()
+def _marks(tokens: Ints) -> list[int]:
+    """A checksum of the first LONG_PREFIX tokens, one of twice as many, and so on."""
+    marks = [0]
+    for end in range(LONG_PREFIX, len(tokens) + 1, LONG_PREFIX):
+        marks.append(zlib.crc32(tokens[end - LONG_PREFIX : end].tobytes(), marks[-1]))
+    return marks[1:]
 
 
 def _predictions(batch: Batch) -> Ints:

@@ -84,7 +84,10 @@ class Pipeline:
             one_pass = _Pass(self, loader, progress, writer)
             pending = loader.pending_blocks(self.world, one_pass.scale, reader)
             planned = (planner.ahead(one_pass.pools(block)) for block in pending)
-            yield from with_quick_turns(one_pass.run(planned, make))
+            try:
+                yield from with_quick_turns(one_pass.run(planned, make))
+            finally:
+                self.runner.forget_prefixes()
         if needs_targets and not one_pass.has_targets:
             source = loader.data.path or "The input"
             raise DataError(
@@ -125,7 +128,6 @@ class _Pass:
         self._last_saved = world.from_main(
             self._journal.last_record(loader.name) if self._journal else -1
         )
-        runner.forget_prefixes()
         if runner.drafts is not None:
             runner.drafts.begin(loader.name)
 

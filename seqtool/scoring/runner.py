@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise, starmap
@@ -27,6 +28,8 @@ from seqtool.engine.prefixes import PrefixCache
 from seqtool.types import Batch, Example, Ints, Progress, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
+
+_PROBE_TOKENS = 8
 
 
 class Runner:
@@ -69,8 +72,28 @@ class Runner:
         return batches
 
     def forget_prefixes(self) -> None:
-        """Before each pass, as the weights may change between two."""
+        """After each pass: they take memory, and the weights may change before the next."""
         self._prefixes = PrefixCache(self.batching.most_carried, self.engine.sp_degree)
+
+    @contextmanager
+    def lending_model(self) -> Iterator[None]:
+        """Around the caller's own code within a pass, which may change weights, adapters or hooks.
+
+        The scores of a few tokens show any such change, however it was made.
+        """
+        if (prefix := self._prefixes.latest) is None:
+            yield
+            return
+        probe = Example(prefix.tokens[:_PROBE_TOKENS], np.arange(_PROBE_TOKENS) > 0)
+        del prefix
+
+        def scores() -> Tensor:
+            return self.engine.score(build_batch([probe], self.batching), Request())["logprobs"]
+
+        before = scores()
+        yield
+        if not torch.equal(before, scores()):
+            self.forget_prefixes()
 
     def launch(
         self,
@@ -107,7 +130,8 @@ class Runner:
         if not (shrunk and divisible and plan.positions > guard.batching.max_tokens):
             work = partial(self._score, plan, batch, examples, records)
             # One example may still fit once no prefix is held beside it.
-            spares = not divisible and self._prefixes.takes_memory(plan.keep)
+            spares = not (divisible or self.engine.in_lockstep)
+            spares = spares and self._prefixes.takes_memory(plan.keep)
             if launched := guard.attempt(work, plan.positions, divisible or spares, progress):
                 return [launched]
             if spares:
@@ -119,17 +143,18 @@ class Runner:
         self, plan: Plan, batch: Batch | None, examples: Sequence[Example], records: Sequence[int]
     ) -> Launched:
         members = [examples[index] for index in plan.members]
+        own_records = [records[index] for index in plan.members]
         batch = batch or build_batch(members, self.batching)
         if self.drafts is None:
             # Past that length the same tokens have other keys.
             is_alone = max(map(len, batch.paths)) > (self.batching.alone_above or math.inf)
-            carry = None if is_alone else self._prefixes.carry(batch, plan.keep)
-            scores = self.engine.score(batch, self.request, self.reference, carry=carry)
-            self._prefixes.store(carry)
+            carrying = self._prefixes.carry(batch, plan.keep, own_records)
+            with nullcontext() if is_alone else carrying as carry:
+                scores = self.engine.score(batch, self.request, self.reference, carry=carry)
         else:
             with self.engine.recording(batch, self.drafts.layers) as states:
                 scores = self.engine.score(batch, self.request, self.reference, whole=True)
-            self.drafts.write([records[index] for index in plan.members], members, batch, states)
+            self.drafts.write(own_records, members, batch, states)
         return plan.members, batch.target_counts, scores
 
 

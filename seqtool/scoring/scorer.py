@@ -202,7 +202,8 @@ class Scorer:
 def _lines(pipeline: Pipeline, loader: Loader, writer: LineWriter) -> Iterator[dict[str, Any]]:
     with closing(pipeline.blocks(loader, lambda block: list(map(writer.line, block)))) as blocks:
         for lines in blocks:
-            with loader.tokenizer_lock:  # the caller may use the tokenizer between two lines
+            # The caller may use the model and the tokenizer between two lines.
+            with pipeline.runner.lending_model(), loader.tokenizer_lock:
                 yield from lines
 
 

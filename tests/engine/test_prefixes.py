@@ -1,5 +1,6 @@
 """A long prefix goes through the model once, and the scores are those of the plain forward."""
 
+import weakref
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -86,16 +87,64 @@ def test_little_more_than_the_prefix_tree_is_computed(kind, header):
     assert_plain(model, records, lines, every=len(list(sequences(records))) // 2)
 
 
-def test_headers_that_take_turns_are_kept_once_they_have_come_back():
+@pytest.mark.parametrize("header", [1000, 3000, 8000])
+@pytest.mark.parametrize("system", [0, 200])
+def test_headers_that_take_turns(header, system):
     model = models.tiny("llama", **LONG)
     records = [
-        row for trio in zip(*(rows(2000, 400, 8, n) for n in range(3)), strict=True) for row in trio
+        row for seed in range(4) for row in rows(header - system, 200_000 // header, 8, seed)
     ]
-    scorer = seqtool.Scorer(model, max_tokens=512)
+    records = [row | {"prompt_ids": ids(system, 9) + row["prompt_ids"]} for row in records]
+    np.random.default_rng(0).shuffle(records)
+    scorer = seqtool.Scorer(model)
+    with positions_fed(model) as counts:
+        lines = list(scorer.score(records, window=9000))
+    assert sum(counts) <= 1.3 * tree_size(records)
+    assert_plain(model, records, lines, every=len(records) // 3)
+
+
+def test_very_many_headers_that_take_turns_are_computed_three_times_at_most():
+    model = models.tiny("llama", **LONG)
+    turns = zip(*(rows(1000, 60, 2, seed) for seed in range(30)), strict=True)
+    records = [row for turn in turns for row in turn]
+    scorer = seqtool.Scorer(model)
     with positions_fed(model) as counts:
         lines = list(scorer.score(records))
-    assert sum(counts) <= 1.05 * tree_size(records) + 3 * 2000
-    assert_plain(model, records, lines, every=199)
+    assert sum(counts) <= 1.05 * tree_size(records) + 2 * 30 * 1000
+    assert_plain(model, records, lines, every=599)
+
+
+@pytest.fixture
+def positions_held(monkeypatch):
+    """The positions of all the prefixes that are alive, at each attention call that leaves one."""
+    alive, counts, usual = weakref.WeakSet(), [], prefixes.Carry.whole_states
+
+    def counted(carry, key, value):
+        if carry.kept is not None:
+            alive.add(carry.kept)
+            counts.append(sum(len(prefix.tokens) for prefix in alive))
+        return usual(carry, key, value)
+
+    monkeypatch.setattr(prefixes.Carry, "whole_states", counted)
+    return counts, alive
+
+
+@pytest.mark.parametrize(("passes", "most_prompts"), [(1, 2), (2, 10)])
+def test_prompts_that_are_done_with_are_let_go(positions_held, passes, most_prompts):
+    counts, alive = positions_held
+    records = [row for seed in range(60) for row in rows(1000, 5, 400, seed)]
+    scorer = seqtool.Scorer(models.tiny("llama", **LONG))
+    list(scorer.score(records * passes))
+    assert 1000 <= max(counts) <= most_prompts * 1400
+    assert not alive
+
+
+def test_the_prefixes_stay_within_their_memory(positions_held, monkeypatch):
+    monkeypatch.setattr("seqtool.engine.engine.carry_budget", lambda _: 600)
+    model, records = models.tiny("llama", **LONG), workload("nested", 1000) * 3
+    np.random.default_rng(0).shuffle(records)
+    assert_plain(model, records, seqtool.Scorer(model).score(records), every=20)
+    assert 600 < max(positions_held[0]) <= 1200
 
 
 def mixed():
@@ -129,6 +178,14 @@ def test_nothing_is_carried_over_a_change_of_weights():
     with torch.no_grad():
         model.model.layers[0].self_attn.v_proj.weight.neg_()
     assert_plain(model, records, scorer.score(records))
+
+
+def test_nor_over_a_change_between_two_lines():
+    model, records = models.tiny("llama", **LONG), rows(2000, 800, 4)
+    lines = seqtool.Scorer(model).score(records)
+    next(lines)
+    model.model.layers[0].self_attn.v_proj.weight.data.neg_()  # torch does not count this change
+    assert_plain(model, records[-1:], list(lines)[-1:])
 
 
 def test_with_no_memory_for_a_prefix_it_is_computed_again(monkeypatch, caplog):
