@@ -3,6 +3,7 @@ defaults:
   - model: smollm2-135m
   - model@reference: null
   - data: null
+  - task: null
   - protocol: default
   - collator: auto
   - chunk: auto

@@ -28,7 +28,7 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.float32]
 
-Shape = Literal["text", "completion", "group", "pair", "chat", "tokens", "rollout"]
+Shape = Literal["text", "completion", "group", "pair", "chat", "tokens", "rollout", "item"]
 # `eval` reads a pair's chosen side alone; `train` also ends text with EOS and cuts from the right.
 Purpose = Literal["score", "eval", "train"]
 
@@ -195,6 +195,8 @@ class EncodedRecord:
         """What follows a row's number to name one of its parts, such as ", rejected"."""
         if self.shape == "pair":
             return f", {('chosen', 'rejected')[part]}"
+        if self.shape == "item":
+            return f", choice {part}{' (right)' * (part == self.label)}" * (len(self.parts) > 1)
         return f", {'completion' if self.shape else 'region'} {part}" * (len(self.parts) > 1)
 
 

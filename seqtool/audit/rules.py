@@ -111,6 +111,12 @@ RULES = {
         "This is scored as plain text. Write messages as JSON, or save the data as JSONL.",
     ),
     "duplicate": Rule("warning", "A repeated row counts more than once. Remove the repeats."),
+    "duplicate-choice": Rule("warning", "Of equal choices only the first can win. Reword one."),
+    "merged-choice": Rule(
+        "warning",
+        "As in lm-eval, what that token holds of the choice is not scored. Set task.delimiter to a "
+        "space.",
+    ),
     "box-outside": Rule(
         "warning",
         "Boxes are [x, y, width, height] in pixels of the upright image. Check or clip them.",

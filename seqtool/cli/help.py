@@ -12,6 +12,7 @@ from seqtool.config.fields import all_settings
 COMMANDS = {
     "collate-check": "Are my batches and loss masks right? Loads no weights.",
     "eval-ppl": "How good is this model on this data, and how sure is that?",
+    "eval-tasks": "How accurate is it on these benchmarks, and how sure is that?",
     "score-logprobs": "What log-probability does it give each token?",
     "compare": "Is one run really better than another?",
     "train": "Fine-tune with SFT or DPO, on the batches that were checked.",
@@ -20,6 +21,9 @@ _EXAMPLES = """\
 seqtool eval-ppl +data=sample
 seqtool eval-ppl +data=wiki.test.raw model=gpt2 protocol.window=1024 protocol.stride=512
 seqtool eval-ppl -m +data=sample model=gpt2,smollm2-135m output.dir=sweep
+seqtool eval-tasks task=sample-quiz
+seqtool eval-tasks 'task=[arc_easy,piqa,hellaswag]' model=gpt2 task.shots=5
+seqtool eval-tasks +data=quiz.csv task.prompt=question task.choices=options task.answer=answer
 seqtool score-logprobs +data=pairs.jsonl model=./checkpoint output.dir=scored
 seqtool score-logprobs +data=sample score.top_k=5 score.entropy=true score.offsets=true
 seqtool collate-check +data=sample-chat model=smollm2-135m-instruct collator=training
@@ -29,6 +33,7 @@ torchrun --nproc-per-node 8 -m seqtool eval-ppl +data=books.jsonl parallel=sp4""
 _DIRECT = {
     "model": ["or a Hub id or folder"],
     "reference": ["a second model, named as model is"],
+    "task": ["or a list of these, or a YAML file"],
     "data": ["or a file, folder, glob or hf:<id>"],
 }
 _FLAGS = """\

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,10 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from seqtool.cli.overrides import KEYS
-from seqtool.config import Config
+from seqtool.config import Config, with_samples
 from seqtool.config.fields import validate
 from seqtool.errors import ConfigError, did_you_mean
 from seqtool.runtime.hub import expand_home
-
-_SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
 
 
 @contextmanager
@@ -61,8 +58,8 @@ def typed_config(composed: DictConfig) -> Config:
         raise ConfigError("output.dir is empty. For the current folder, write output.dir=./")
     if "${" in (config.output.dir or ""):  # Hydra would read its own folder as an interpolation
         raise ConfigError(f"output.dir cannot hold '${{', as {config.output.dir} does.")
-    _find_samples(vars(config.data))
-    _find_samples(vars(config.train))
+    for section in (config.data, config.train, config.task):
+        with_samples(vars(section))
     config.model, config.reference = expand_home(config.model), expand_home(config.reference)
     return config
 
@@ -80,14 +77,6 @@ def sweep_configs(hydra: Hydra, composed: DictConfig, overrides: list[str]) -> l
 def is_dated(section: DictConfig) -> bool:
     """Hydra's default folders are named for the time, so seqtool makes them. Others may exist."""
     return "${now:" in str(section._get_node("dir"))
-
-
-def _find_samples(settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            _find_samples(value)
-        elif isinstance(value, str) and value.startswith(_SAMPLE):
-            settings[key] = str(files("seqtool.conf") / "samples" / value.removeprefix(_SAMPLE))
 
 
 @contextmanager

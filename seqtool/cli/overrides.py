@@ -26,6 +26,9 @@ from seqtool.errors import ConfigError, did_you_mean
 _SECTIONS = {entry.name for entry in fields(Config)}
 KEYS = [setting.key for setting in all_settings(Config())]
 PATH_GROUPS = {"data": "data", "model": "model", "reference": "model"}
+_TASK_TEXTS = [
+    f"task.{key}" for key in ("description", "prompt", "target", "delimiter", "shot_delimiter")
+]
 _REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
 _LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
 
@@ -39,12 +42,18 @@ def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
         raise ConfigError(f"'{argument}' is not key=value. For a file, write +data={argument}.")
     if key in PATH_GROUPS:
         return path_override(key, value, loader, sweeping)
+    if key == "task":
+        return _task_override(value, loader, sweeping)
+    if key in _TASK_TEXTS:  # a shell has no easy way to type a line break
+        value = value.replace("\\n", "\n")
     if "@" in key or "/" in key:
         return argument
     if options := loader.get_group_options(key):
         value = _group_choice(key, value, options, sweeping)
         return f"{key if key in _SECTIONS else spelled}={value}"
     kind = _type_of(key, loader)
+    if key == "task.choices":  # a list of columns, or else text
+        kind = list if value.startswith("[") else str
     is_list = sweeping and "(" not in value and _parsed(value) is not None
     items = list_items(value) if is_list and "," in value else [value]
     # The key is known to be valid, and may be new inside a mapping.
@@ -55,7 +64,28 @@ def as_typed(override: str) -> str:
     """One job's override, back in the form that `rewrite` takes."""
     key, equals, value = override.removeprefix("++").partition("=")
     key = "reference" if key == "model@reference" else key
+    if key == "task" and _REGISTERED.search(value):
+        names = ConfigStore.instance().load(f"task/{value}.yaml").node["include"]
+        value = names[0] if len(names) == 1 else f"[{','.join(names)}]"
     return key + equals + (path_of(key, value) if key in PATH_GROUPS else value)
+
+
+def _task_override(value: str, loader: ConfigLoader, sweeping: bool) -> str:
+    """An option stays one. A YAML file, or a list of tasks, becomes an option that includes it."""
+    options = loader.get_group_options("task")
+    if value.startswith("glob("):
+        return f"task={value}"
+    chosen = []
+    for item in list_items(value) if sweeping and not os.path.exists(value) else [value]:
+        listed = [item] if os.path.exists(item) else list_items(item.strip("[]"))
+        names = [unquoted(name.strip()) for name in listed]
+        if not names:
+            raise ConfigError("task= needs a value: a preset, a list of them, or a YAML file.")
+        if len(names) > 1 or names[0] not in options:
+            include = [] if names == ["null"] else list(map(escaped, names))
+            names = [_register("task", ",".join(names), {"include": include})]
+        chosen += names
+    return f"task={','.join(chosen)}"
 
 
 def _group_choice(key: str, value: str, options: list[str], sweeping: bool) -> str:
@@ -160,10 +190,10 @@ def _option_for(key: str, given: str, options: list[str]) -> str:
     return _register(key, path, {"path": escaped(path)})
 
 
-def _register(key: str, path: str, content: dict[str, str]) -> str:
+def _register(key: str, path: str, content: dict[str, Any]) -> str:
     readable = re.sub(r"[^A-Za-z0-9]+", "-", path)[-40:].strip("-")
     name = f"{readable or 'path'}-{zlib.crc32(os.fsencode(path)):08x}_"
-    ConfigStore.instance().store(name, content, PATH_GROUPS[key])
+    ConfigStore.instance().store(name, content, PATH_GROUPS.get(key, key))
     return name
 
 

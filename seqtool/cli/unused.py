@@ -14,6 +14,7 @@ from seqtool.config.fields import Command, all_settings
 from seqtool.data.readers import data_sets
 from seqtool.data.readers.formats import format_by_name
 from seqtool.data.readers.paths import HUB
+from seqtool.tasks.definitions import Task, is_named, tasks_of
 from seqtool.training.objectives import load_objective
 
 
@@ -42,7 +43,13 @@ def _within(key: str, section: str) -> bool:
 def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
     """Keys that the command knows, but that its other settings leave without a use; and why."""
     train, logger = config.train, config.logger
-    sets = data_sets(config.data).values()
+    has_task = command == Command.EVAL_TASKS or (
+        command == Command.COLLATE_CHECK and is_named(config.task)
+    )
+    tasks = tasks_of(config.task, config.data) if has_task else []
+    sets = [data for task in tasks for data in (task.data, task.shot_data) if data]
+    sets = sets or list(data_sets(config.data).values())
+    yield from _idle_in_tasks(tasks)
     paths = [str(data.path) for data in sets] + [str(entry) for entry in train.valid.values()]
     on_hub = any(HUB in path for path in paths)
     formats = {format_by_name(Path(path)) for path in paths} | {data.format for data in sets}
@@ -78,6 +85,31 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
     if train.optimizer == "sgd":
         yield "train.betas", "under train.optimizer=sgd"
     if not train.valid:
-        yield "train.valid_every interval data.group_by", "without train.valid"
+        every = "" if train.valid_tasks else " train.valid_every"
+        yield f"interval data.group_by{every}", "without train.valid"
     if "objective.beta" not in load_objective(config.objective).settings():
         yield "objective.beta", f"under objective={config.objective.name}"
+
+
+def _idle_in_tasks(tasks: list[Task]) -> Iterator[tuple[str, str]]:
+    if not tasks:
+        yield "task", "without a task"
+        return
+    of_records = [
+        key
+        for key, _, declared in all_settings(Config())
+        if key.startswith(("data.", "protocol.")) and not declared["used_by"] & Command.EVAL_TASKS
+    ]
+    yield " ".join([*of_records, "protocol train objective seed check.purpose"]), "on a task"
+    rules = [task.rules for task in tasks]
+    if not any(each.shots for each in rules):
+        keys = "shot_order shot_data shot_split shots_by shot_delimiter spare_shot"
+        yield " ".join(f"task.{key}" for key in keys.split()), "without task.shots"
+    elif not any(task.shot_data and task.shot_data.split for task in tasks):
+        yield "task.shot_split", "unless the items come from another split, by data.split"
+    if all(each.chat for each in rules):
+        yield "task.delimiter task.shot_delimiter", "beside task.chat"
+    if not any(each.chat for each in rules):
+        yield "data.template_args data.template_date model.chat_template", "without task.chat"
+    if not any(each.mutual_info for each in rules) and all(each.target for each in rules):
+        yield "task.mutual_info", "on a task with a target"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.audit.rules import RuleSet
-from seqtool.config import Config, DataConfig, LoraConfig
+from seqtool.config import Config, DataConfig, LoraConfig, TaskConfig
 from seqtool.data.columns import lookup
 from seqtool.data.readers import check_source, data_sets, pin_source, read_rows, refuse_oversized
 from seqtool.data.readers.paths import data_files, needs_datasets
@@ -21,7 +21,12 @@ from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.report.console import say
 from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
 from seqtool.runtime.world import World
+from seqtool.tasks.definitions import Task, tasks_of
+from seqtool.tasks.encoder import OpenTask
+from seqtool.tasks.items import ItemReader
+from seqtool.tasks.shots import Shots
 from seqtool.training.objectives import load_objective, objective_classes
+from seqtool.types import Row
 
 Sets = dict[str, DataConfig]
 
@@ -32,12 +37,21 @@ def checked_sets(config: Config, world: World, commits: dict[Any, str] | None = 
     `commits` are those that an earlier attempt read from the Hub, by path and `data.revision`.
     """
     sets = data_sets(config.data)
+    for data in sets.values():
+        check_source(data)
+    check_setup(config, world)
+    for data in sets.values():
+        pin_source(data, world, (commits or {}).get((data.path, data.revision)))
+    _check_shapes(sets.values(), world)
+    return sets
+
+
+def check_setup(config: Config, world: World) -> None:
+    """The models, the collator and the ranks of a command that runs the model."""
     if config.collator.name == "regions":
         raise ConfigError("collator=regions works only in collate-check. Use collator=auto.")
     if config.collator._target_ is not None:
         raise ConfigError("collator._target_ works only in collate-check, which audits it.")
-    for data in sets.values():
-        check_source(data)
     check_model(config.model)
     check_reference_named(config.reference)
     if config.reference.path:
@@ -55,10 +69,27 @@ def checked_sets(config: Config, world: World, commits: dict[Any, str] | None = 
             f"collator={config.collator.name} pads, and only packed rows run sequence-parallel. "
             "Use collator=auto."
         )
-    for data in sets.values():
-        pin_source(data, world, (commits or {}).get((data.path, data.revision)))
-    _check_shapes(sets.values(), world)
-    return sets
+
+
+def checked_tasks(
+    tasks: list[Task], config: Config, world: World, strict: bool = True
+) -> list[OpenTask]:
+    """Each task with its shots, once its first records have been read. `strict` as in its check."""
+    opened = []
+    for task in tasks:
+        for data in filter(None, (task.data, task.shot_data)):
+            check_source(data)
+            pin_source(task.sources(data)[0], world)
+        with world.at_own_pace():
+            reader = ItemReader(task)
+            reader.check(strict)
+            opened.append(OpenTask(reader, Shots(reader)))
+            if (column := task.data.group_by) and world.is_main and reader.lacks(column):
+                missing = f"data.group_by: no record of {task.name} has the column '{column}'."
+                if config.data.group_by and len(tasks) == 1:
+                    raise ConfigError(missing)
+                say(missing, "yellow")
+    return opened
 
 
 def collate_check_sets(config: Config, world: World) -> Sets:
@@ -126,25 +157,24 @@ def check_ranks_alike(placement: str, world: World) -> None:
             )
 
 
-def _absent_kept_columns(config: Config, sets: Sets) -> list[str]:
-    """A warning for each of `output.keep` that no record has. Reading stops once all are seen."""
-    unseen = set(config.output.keep)
+def warn_of_absent_columns(keep: list[str], rows: Iterable[Row], world: World) -> None:
+    """For each of `output.keep` that no record has. Reading stops once all are seen."""
+    unseen = set(keep if world.is_main else ())
     keys: list[str] = []
-    for row in (
-        row for data in sets.values() if unseen for row in read_rows(data, config.output.keep)
-    ):
+    for row in rows if unseen else ():
         keys = keys or list(map(str, row.fields))
         if not (unseen := {column for column in unseen if lookup(row.fields, column) is None}):
             break
-    return [f"output.keep: no record has '{c}'.{did_you_mean(c, keys)}" for c in sorted(unseen)]
+    for column in sorted(unseen):
+        say(f"output.keep: no record has '{column}'.{did_you_mean(column, keys)}", "yellow")
 
 
 def check_columns(config: Config, sets: Sets, world: World) -> None:
     """For the scoring commands: those of `data.group_by` and `output.keep`."""
     with world.at_own_pace():
         _check_groups(config, sets)
-        for warning in _absent_kept_columns(config, sets) if world.is_main else ():
-            say(warning, "yellow")
+        rows = (row for data in sets.values() for row in read_rows(data, config.output.keep))
+        warn_of_absent_columns(config.output.keep, rows, world)
 
 
 def _check_groups(config: Config, sets: Sets) -> None:
@@ -211,3 +241,15 @@ def validation_sets(config: Config, world: World) -> Sets:
     with world.at_own_pace():
         _check_groups(config, sets)
     return sets
+
+
+def validation_tasks(config: Config, world: World) -> list[OpenTask]:
+    """Of the `data` keys, they share only those of the chat template and of bad records."""
+    if not config.train.valid_tasks:
+        return []
+    keys = ("template_args", "template_date", "on_error")
+    shared = DataConfig(**{key: getattr(config.data, key) for key in keys})
+    tasks = tasks_of(TaskConfig(config.train.valid_tasks), shared)
+    for name in {task.name for task in tasks} & set(config.train.valid):
+        raise ConfigError(f"'{name}' is in both train.valid and train.valid_tasks. Rename one.")
+    return checked_tasks(tasks, replace(config, data=shared), world)

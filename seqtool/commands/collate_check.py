@@ -1,4 +1,4 @@
-"""`seqtool collate-check`: audit the batches that train or eval-ppl would run, with no weights."""
+"""`seqtool collate-check`: audit the batches that another command would run, with no weights."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import gc
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import OVERALL, Summary, Tally, merge_tallies, statistics, summarise
-from seqtool.commands.checks import collate_check_sets
+from seqtool.commands.checks import check_setup, checked_tasks, collate_check_sets
 from seqtool.commands.provenance import input_provenance
-from seqtool.config import Config, DataConfig
+from seqtool.config import Config, DataConfig, ReferenceConfig
 from seqtool.data.loader import Loader, RowEncoder
 from seqtool.data.readers import CheckedRows, read_rows
 from seqtool.data.tokenize.vocabulary import load_vocabulary
@@ -26,6 +26,8 @@ from seqtool.report.pages.check_page import write_check_page
 from seqtool.runtime.files import write_json
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
+from seqtool.tasks.definitions import is_named, tasks_of
+from seqtool.tasks.encoder import OpenTask
 from seqtool.training.objectives import load_objective
 from seqtool.types import EncodedRecord, Purpose, Row, TokenizerInfo
 
@@ -34,12 +36,18 @@ AuditBlock = Callable[[str, Sequence[EncodedRecord]], None]  # given a data set'
 
 def run(config: Config, world: World, path: Path) -> int:
     rules = RuleSet(config.check)
-    sets = collate_check_sets(config, world)
+    tasks = []
+    if is_named(config.task):
+        check_setup(config := _for_tasks(config), world)
+        tasks = checked_tasks(tasks_of(config.task, config.data), config, world, strict=False)
+    sets = {} if tasks else collate_check_sets(config, world)
     with lock_run_dir(path, world):
         with world.at_own_pace():
             vocabulary = load_vocabulary(config.model)
-        tallies = {name: Tally(name, config.check.rows) for name in (*sets, OVERALL)}
+        names = (*sets, *(task.reader.task.name for task in tasks), OVERALL)
+        tallies = {name: Tally(name, config.check.rows) for name in names}
         audits = [_loader_and_audit(config, data, vocabulary, tallies) for data in sets.values()]
+        audits += [_task_audit(config, task, vocabulary, tallies) for task in tasks]
         loaders = [loader for loader, _ in audits]
         opening = _opening(config, loaders)
         if world.is_main:
@@ -77,6 +85,21 @@ def run(config: Config, world: World, path: Path) -> int:
 
         world.on_main(report)
     return int(any(summary.count("error") for summary in summaries))
+
+
+def _for_tasks(config: Config) -> Config:
+    """A batch's view shortens its sequences, so the first item is shown whole instead."""
+    check = replace(config.check, purpose="eval", rows=config.check.rows or [0])
+    task = replace(config.task, mutual_info=False)
+    return replace(config, check=check, task=task, reference=ReferenceConfig())
+
+
+def _task_audit(
+    config: Config, task: OpenTask, vocabulary: TokenizerInfo, tallies: dict[str, Tally]
+) -> tuple[Loader, AuditBlock]:
+    from seqtool.audit.auditor import BatchAudit
+
+    return task.loader(vocabulary, config), BatchAudit(config, vocabulary, tallies).audit_block
 
 
 def _loader_and_audit(

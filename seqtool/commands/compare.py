@@ -1,17 +1,19 @@
-"""seqtool compare: is one finished eval-ppl run better than another? It imports no torch."""
+"""seqtool compare: is one finished run better than another? It imports no torch."""
 
 from __future__ import annotations
 
 import argparse
 import json
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from seqtool.errors import ConfigError
 from seqtool.metrics.comparison import compare
-from seqtool.metrics.runs import EvalResult, find_runs
+from seqtool.metrics.item_comparison import compare_items
+from seqtool.metrics.item_runs import ItemRun
+from seqtool.metrics.runs import EvalResult, Finished, find_runs, refusal
 from seqtool.report.console import results_console, say
-from seqtool.report.console.compare_table import print_comparison
+from seqtool.report.console.compare_table import print_comparison, print_item_comparison
 from seqtool.report.figures import printable
 from seqtool.runtime.files import FORMAT_VERSION
 
@@ -28,7 +30,8 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: list[str]) -> int:
     parser = _Parser(
         prog="seqtool compare",
-        description="Compare eval-ppl runs with the first, by a paired difference.",
+        description="Compare runs of eval-ppl, eval-tasks or score-logprobs with the first, "
+        "by a paired difference.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -39,7 +42,7 @@ def main(argv: list[str]) -> int:
     except SystemExit:  # --help
         return 0
 
-    runs: list[EvalResult] = []
+    runs: list[Finished] = []
     for folder in arguments.folders:
         finished, unfinished = find_runs(folder)
         runs += finished
@@ -47,7 +50,7 @@ def main(argv: list[str]) -> int:
             say(f"Warning: {job} has no results, and is left out.")
     if len(runs) < 2:
         raise ConfigError(f"compare needs two runs or more, and found only {runs[0].folder}.")
-    comparisons = [compare(runs[0], run) for run in runs[1:]]
+    comparisons = [_compared(runs[0], run) for run in runs[1:]]
 
     if arguments.json:
         content = {"format_version": FORMAT_VERSION, "comparisons": comparisons}
@@ -58,8 +61,17 @@ def main(argv: list[str]) -> int:
         console.print(printable(f"{_letter(number)}  {run.folder}  ({run.title})"), soft_wrap=True)
     for number, comparison in enumerate(comparisons, 1):
         console.print()
-        print_comparison(console, comparison, _letter(number))
+        show = print_comparison if isinstance(runs[0], EvalResult) else print_item_comparison
+        show(console, comparison, _letter(number))
     return 0
+
+
+def _compared(first: Finished, other: Finished) -> dict[str, Any]:
+    if isinstance(first, EvalResult) and isinstance(other, EvalResult):
+        return compare(first, other)
+    if isinstance(first, ItemRun) and isinstance(other, ItemRun) and type(first) is type(other):
+        return compare_items(first, other)
+    raise refusal(first, other, f"one is of {first.command}, and one of {other.command}", [])
 
 
 def _letter(number: int) -> str:

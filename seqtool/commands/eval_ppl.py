@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from seqtool.report.console import results_console
 from seqtool.report.console.eval_table import print_results
 from seqtool.report.figures import printable
 from seqtool.report.pages.eval_page import write_report
-from seqtool.report.trackers import Trackers, validation_values
+from seqtool.report.trackers import track_evaluation, validation_values
 from seqtool.runtime.files import atomic_write
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World
@@ -56,7 +55,7 @@ def run(config: Config, world: World, path: Path) -> int:
         print_results(console, results)
         console.print(f"The report is {printable(str(page))}", soft_wrap=True)
         with world.busy():  # a tracker may upload for long
-            _track(config, path, results)
+            track_evaluation(config, path, _tracked(results))
     return 0
 
 
@@ -96,13 +95,9 @@ def _setup(config: Config, provenance: dict[str, Any]) -> dict[str, str]:
     return {key: str(value) for key, value in setup.items() if value is not None}
 
 
-def _track(config: Config, folder: Path, results: dict[str, Any]) -> None:
-    logger = config.logger
-    values: dict[str, float | str | None] = {**validation_values(results["datasets"])}
-    values |= {"epoch": logger.epoch, "train_tokens": logger.train_tokens}
+def _tracked(results: dict[str, Any]) -> dict[str, float | str]:
+    values = validation_values(results["datasets"])
     if len(results["datasets"]) > 1:
         values["valid/micro_loss"] = results["overall"]["loss"]
         values["valid/macro_loss"] = results["macro"]["loss"]
-    places = (logger.step, logger.epoch, logger.train_tokens, 0)
-    with Trackers(logger, folder, asdict(config)) as trackers:
-        trackers.log(values, round(next(place for place in places if place is not None)))
+    return values

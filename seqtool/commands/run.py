@@ -1,4 +1,4 @@
-"""The context that eval-ppl, score-logprobs and train share, from the folder's lock to the result.
+"""The context of a command that runs the model, from the folder's lock to the result.
 
 A command opens a Run, asks it for a stored result, and otherwise loads a model, works inside
 `scoring`, and finishes. Every rank takes every step. torch is imported once the folder is locked.
@@ -7,7 +7,7 @@ A command opens a Run, asks it for a stored result, and otherwise loads a model,
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -30,6 +30,7 @@ from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.stop import deferred_stops
 from seqtool.runtime.world import World
+from seqtool.tasks.encoder import OpenTask
 from seqtool.training.objectives import load_objective
 from seqtool.types import Progress, Purpose, TokenizerInfo
 
@@ -45,15 +46,30 @@ class Run:
     @classmethod
     @contextmanager
     def open(
-        cls, config: Config, world: World, folder: RunFolder, sets: Sets, valid: Sets | None = None
+        cls,
+        config: Config,
+        world: World,
+        folder: RunFolder,
+        sets: Sets,
+        valid: Sets | None = None,
+        tasks: Sequence[OpenTask] = (),
     ) -> Iterator[Run]:
-        """`valid` are train's validation sets."""
-        check_inputs_survive(config, [*sets.values(), *(valid or {}).values()], folder.outputs())
+        """`valid` are train's validation sets. `tasks` validate too, or are all of the work."""
+        inputs = [*sets.values(), *(valid or {}).values()]
+        for task in (each.reader.task for each in tasks):
+            inputs += filter(None, (task.data, task.shot_data))
+        check_inputs_survive(config, inputs, folder.outputs())
         with lock_run_dir(folder.path, world):
-            yield cls(config, world, folder, sets, valid or {})
+            yield cls(config, world, folder, sets, valid or {}, tasks)
 
     def __init__(
-        self, config: Config, world: World, folder: RunFolder, sets: Sets, valid: Sets
+        self,
+        config: Config,
+        world: World,
+        folder: RunFolder,
+        sets: Sets,
+        valid: Sets,
+        tasks: Sequence[OpenTask],
     ) -> None:
         from seqtool.engine.devices import choose_device
         from seqtool.engine.precision import choose_precision
@@ -72,7 +88,8 @@ class Run:
         self.reference_precision = choose_precision(asked, self.device) if asked else self.precision
         with world.at_own_pace():
             self.vocabulary = _shared_vocabulary(config, purpose)
-        self.loaders = [self._loader(data, purpose) for data in sets.values()]
+        self.task_loaders = [task.loader(self.vocabulary, config) for task in tasks]
+        self.loaders = [self._loader(data, purpose) for data in sets.values()] or self.task_loaders
         self.valid_loaders = [self._loader(data, "eval") for data in valid.values()]
         self.provenance: dict[str, Any] = {}  # from `stored_result` on
         self.stored: dict[str, Any] | None = None  # the record that an earlier attempt left
@@ -93,16 +110,17 @@ class Run:
 
     def opening(self) -> dict[str, str]:
         """What runs, for people."""
-        config, window = self.config, self.loaders[0].encoder.settings()["protocol.window"]
+        config, window = self.config, self.loaders[0].encoder.settings().get("protocol.window")
         ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
         reference = f"{_named(config.reference)} in {self.reference_precision.name}"
         lines = {
             "model": _named(config.model),
             "reference": reference if config.reference.path else "",
             "precision": f"{self.precision.name} on {self.device.type}{ranks}",
-            "window": f"{window:,} (protocol {config.protocol.name})",
-            "data": ", ".join(loader.name for loader in self.loaders),
+            "window": f"{window:,} (protocol {config.protocol.name})" if window else "",
+            "data": ", ".join(loader.name for loader in self.loaders) if window else "",
             "validation": ", ".join(loader.name for loader in self.valid_loaders),
+            "tasks": ", ".join(loader.name for loader in self.task_loaders),
         }
         return {label: text for label, text in lines.items() if text}
 

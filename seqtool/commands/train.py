@@ -24,10 +24,11 @@ from seqtool.report.console import say
 from seqtool.report.console.progress import NotesOnly, TrainingProgress, reading
 from seqtool.report.console.train_table import print_findings, print_result
 from seqtool.report.pages.train_page import write_report
-from seqtool.report.trackers import Trackers, validation_values
+from seqtool.report.trackers import Trackers, task_values, validation_values
 from seqtool.report.train_results import summarise_steps
 from seqtool.runtime.files import atomic_write
 from seqtool.runtime.world import World
+from seqtool.tasks.evaluate import evaluate_tasks
 from seqtool.training.dataset_builder import DatasetBuilder, check_validation
 from seqtool.training.examples import TrainingSet
 from seqtool.training.folder import TrainFolder
@@ -46,8 +47,9 @@ def run(config: Config, world: World, path: Path) -> int:
     sets = checks.checked_sets(config, world, world.on_main(folder.data_commits))
     checks.check_training(config)
     valid_sets = checks.validation_sets(config, world)
+    tasks = checks.validation_tasks(config, world)
     objective = load_objective(config.objective)
-    with Run.open(config, world, folder, sets, valid_sets) as run:
+    with Run.open(config, world, folder, sets, valid_sets, tasks) as run:
         settings, opening = _resolved(run, objective)
         record = run.stored_result(work=settings, opening=opening)
         if record is None:
@@ -92,7 +94,7 @@ def _read_data(
         datasets[loader.name] = {"findings": findings, "skipped_rows": builder.skipped}
         if world.is_main:
             print_findings(loader.name, findings, builder.skipped)
-    for loader in run.valid_loaders:
+    for loader in (*run.valid_loaders, *run.task_loaders):
         rules, tally = RuleSet(run.config.check), Tally(loader.name)
         findings = check_validation(loader, world, rules, tally).findings
         datasets[f"valid/{loader.name}"] = {"findings": findings, "skipped_rows": []}
@@ -241,12 +243,15 @@ def _shown(run: Run, objective: Objective, schedule: Schedule) -> Iterator[Progr
 
 
 def _validate(run: Run, pipeline: Pipeline) -> dict[str, Any]:
-    """On rank 0, eval-ppl's figures as `valid/<data set>/<key>`."""
+    """On rank 0, the figures of eval-ppl and eval-tasks as `valid/<name>/<key>`."""
     from seqtool.scoring.evaluate import evaluate
 
     totals = evaluate(pipeline, run.valid_loaders, run.config.interval, run.config.seed)
-    if not run.valid_loaders or not run.world.is_main:
+    tasks = evaluate_tasks(pipeline, run.task_loaders)
+    if not run.world.is_main:
         return {}
-    with run.world.busy():  # the bootstraps
-        values = validation_values(totals.result()["datasets"])
+    values = task_values({name: own.result() for name, own in tasks.items()}, groups=False)
+    if run.valid_loaders:
+        with run.world.busy():  # the bootstraps
+            values |= validation_values(totals.result()["datasets"])
     return {key: value for key, value in values.items() if not isinstance(value, str)}

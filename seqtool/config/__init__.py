@@ -6,12 +6,15 @@ Each setting declares which commands use it and what it binds, or takes both fro
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import Any
 
 from seqtool.config.fields import Binds, Command, at_least, one_of, positive, section, setting
 
-CHECK, EVAL, SCORE, TRAIN = Command
-_WITH_WEIGHTS = EVAL | SCORE | TRAIN
+CHECK, EVAL, SCORE, TRAIN, TASKS = Command
+_WITH_WEIGHTS = EVAL | SCORE | TRAIN | TASKS
+_WITH_RECORDS = ~TASKS  # a task reads its rows by its own keys
+_SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "amp_bf16", "amp_fp16")
 
@@ -29,7 +32,7 @@ class ModelConfig:
     hub_kernels: bool = setting(False, used_by=_WITH_WEIGHTS, binds=Binds.WORK)
 
 
-@section(_WITH_WEIGHTS)
+@section(EVAL | SCORE | TRAIN)
 @dataclass
 class ReferenceConfig(ModelConfig):
     precision: str | None = one_of(None, *PRECISIONS)  # None: the model's
@@ -55,7 +58,7 @@ class ParallelConfig:
     timeout: int = at_least(1, 600)  # seconds that a rank waits for the others
 
 
-@section(binds=Binds.ROWS)
+@section(_WITH_RECORDS, Binds.ROWS)
 @dataclass
 class Columns:
     """The file's own name for each standard key, such as `choices.text`. None: the standard one."""
@@ -73,7 +76,7 @@ class Columns:
     images: str | None = None
     input_ids: str | None = None
     loss_mask: str | None = None
-    id: str | None = setting(None, used_by=EVAL | SCORE, binds=Binds.FILES)
+    id: str | None = setting(None, used_by=EVAL | SCORE | TASKS, binds=Binds.FILES)
 
 
 @section(binds=Binds.TOKENS)
@@ -100,28 +103,62 @@ class DataConfig:
     # Records
     columns: Columns = field(default_factory=Columns)
     group_by: str | None = setting(None, used_by=_WITH_WEIGHTS, binds=Binds.FILES)
-    append_eos: bool | None = None  # None: on for training, off otherwise
-    add_space: bool = False  # between a plain prompt and a completion that runs into it
+    append_eos: bool | None = setting(None, used_by=_WITH_RECORDS)  # None: on only for training
+    # Between a plain prompt and a completion that runs into it.
+    add_space: bool = setting(False, used_by=_WITH_RECORDS)
     max_length: int | None = at_least(2, None)  # None: the model's context
-    truncate: str | None = one_of(None, "left", "right", "error")  # None: right for training
+    # None: right for training, and left otherwise.
+    truncate: str | None = one_of(None, "left", "right", "error", used_by=_WITH_RECORDS)
 
     # Chats
-    turns: str = one_of("all", "last")
-    channels: list[str] | None = None  # the Harmony channels that are targets; None: all
+    turns: str = one_of("all", "last", used_by=_WITH_RECORDS)
+    # The Harmony channels that are targets; None: all.
+    channels: list[str] | None = setting(None, used_by=_WITH_RECORDS)
     template_args: dict[str, Any] = field(default_factory=dict)
     template_date: str = "2025-01-01"  # what a template sees as today, so that runs repeat
-    max_image_pixels: int = at_least(1, 50_000_000)
+    max_image_pixels: int = at_least(1, 50_000_000, used_by=_WITH_RECORDS)
 
     # Token rows
-    mask_left: int | None = at_least(0, None)
-    mask_token: int | None = at_least(0, None)
-    squash: bool = False
+    mask_left: int | None = at_least(0, None, used_by=_WITH_RECORDS)
+    mask_token: int | None = at_least(0, None, used_by=_WITH_RECORDS)
+    squash: bool = setting(False, used_by=_WITH_RECORDS)
+
+
+@section(CHECK | TASKS, Binds.TOKENS)
+@dataclass
+class TaskConfig:
+    """A benchmark. A key that is None takes the value of the included task, or else its default."""
+
+    include: list[str] = setting([], binds=Binds.NOTHING)  # presets or YAML files to start from
+    name: str | None = setting(None, binds=Binds.NOTHING)
+    data: dict[str, Any] = setting({}, binds=Binds.NOTHING)  # its source, as `data` keys
+    configs: list[str] | None = setting(None, binds=Binds.NOTHING)  # of the Hub, read in turn
+
+    # Each is a column or a template.
+    description: str | None = None  # comes before the shots
+    prompt: str | None = None
+    choices: Any = None  # one that gives a list, or a list of them
+    answer: str | None = None
+    target: str | None = None  # scored in place of the choices, which then end the prompt
+
+    answer_is: str | None = one_of(None, "index", "number", "letter", "text")  # None: as it fits
+    delimiter: str | None = None  # before the scored text; by default a space
+    chat: bool | None = None
+    mutual_info: bool | None = None
+
+    shots: int | None = at_least(0, None)
+    shot_order: str | None = one_of(None, "fixed", "fresh")
+    shot_data: str | None = setting(None, binds=Binds.NOTHING)  # its content binds instead
+    shot_split: str | None = setting(None, binds=Binds.NOTHING)
+    shots_by: str | None = None  # a column whose value an item's shots must share
+    shot_delimiter: str | None = None  # by default `delimiter`
+    spare_shot: bool | None = None  # whether a fresh draw takes one more than it uses
 
 
 _BOS_SPELLINGS = {"true": "always", "false": "never", "none": "never"}
 
 
-@section()
+@section(_WITH_RECORDS)
 @dataclass
 class ProtocolConfig:
     name: str = "default"  # only a label: the other settings are the protocol
@@ -178,9 +215,8 @@ class ScoreConfig:
 class OutputConfig:
     dir: str | None = None  # None: Hydra's run folder
     overwrite: bool = setting(False, used_by=_WITH_WEIGHTS)
-    keep: list[str] = setting(
-        [], used_by=EVAL | SCORE, binds=Binds.FILES
-    )  # columns copied to the output
+    # Columns that are copied to the output.
+    keep: list[str] = setting([], used_by=EVAL | SCORE | TASKS, binds=Binds.FILES)
 
 
 @section(EVAL | TRAIN, Binds.FILES)
@@ -194,7 +230,7 @@ class IntervalConfig:
     max_population: int = at_least(100, 100_000)  # values kept to resample from
 
 
-@section(EVAL | TRAIN)
+@section(EVAL | TASKS | TRAIN)
 @dataclass
 class LoggerConfig:
     wandb: bool = False
@@ -203,9 +239,9 @@ class LoggerConfig:
     dir: str | None = None  # where the trackers write; None: the run's folder
     project: str | None = None  # wandb's; None: WANDB_PROJECT, else "seqtool"
     # Where the evaluated checkpoint lies on the curve.
-    step: int | None = at_least(0, None, used_by=EVAL)
-    epoch: float | None = at_least(0, None, used_by=EVAL)
-    train_tokens: int | None = at_least(0, None, used_by=EVAL, binds=Binds.FILES)
+    step: int | None = at_least(0, None, used_by=EVAL | TASKS)
+    epoch: float | None = at_least(0, None, used_by=EVAL | TASKS)
+    train_tokens: int | None = at_least(0, None, used_by=EVAL | TASKS, binds=Binds.FILES)
 
 
 @section(TRAIN)
@@ -252,6 +288,7 @@ class TrainConfig:
     keep_checkpoints: int = at_least(1, 2, binds=Binds.NOTHING)
 
     freeze: list[str] | None = None  # modules or weights that do not learn
+    valid_tasks: list[str] = setting([], binds=Binds.NOTHING)  # presets or YAML files
 
 
 @section()
@@ -274,3 +311,14 @@ class Config:
     output: OutputConfig = field(default_factory=OutputConfig)
     seed: int = setting(0, used_by=CHECK | EVAL | TRAIN)
     device: str = setting("auto", used_by=_WITH_WEIGHTS)
+    task: TaskConfig = field(default_factory=TaskConfig)
+
+
+def with_samples(settings: dict[str, Any]) -> dict[str, Any]:
+    """The same mapping, in which each path to a bundled sample now leads to its file."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            with_samples(value)
+        elif isinstance(value, str) and value.startswith(_SAMPLE):
+            settings[key] = str(files("seqtool.conf") / "samples" / value.removeprefix(_SAMPLE))
+    return settings

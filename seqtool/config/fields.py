@@ -19,6 +19,7 @@ class Command(Flag):
     EVAL_PPL = auto()
     SCORE_LOGPROBS = auto()
     TRAIN = auto()
+    EVAL_TASKS = auto()
 
     def __str__(self) -> str:
         return str(self.name).lower().replace("_", "-")

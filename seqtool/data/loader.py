@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from seqtool.config import CollatorConfig, DataConfig
@@ -32,7 +33,10 @@ _Share = tuple[list[Row], list[EncodedRecord], Parcel]  # a block, and what this
 
 
 def in_blocks(
-    rows: Iterable[Row], scale: int = 1, has_images: Callable[[Row], bool] = lambda row: False
+    rows: Iterable[Row],
+    scale: int = 1,
+    has_images: Callable[[Row], bool] = lambda row: False,
+    size_of: Callable[[Row], int] = attrgetter("size"),
 ) -> Iterator[list[Row]]:
     """Consecutive rows. `scale` enlarges a block, so that it can fill more or larger devices."""
     block: list[Row] = []
@@ -40,7 +44,7 @@ def in_blocks(
     most_rows, most_bytes = scale * _MOST_ROWS, scale * _MOST_BYTES
     for row in rows:
         block.append(row)
-        size += row.size
+        size += size_of(row)
         image_rows += has_images(row)
         if len(block) >= most_rows or size >= most_bytes or image_rows >= scale * _MOST_IMAGE_ROWS:
             yield block
@@ -50,7 +54,9 @@ def in_blocks(
 
 
 class RowEncoder(ABC):
-    """Turns one kind of row into tokens: records, region captions, features or stored examples."""
+    """Turns one kind of row into tokens: records, region captions, a task's items and so on."""
+
+    has_perplexity = True  # whether that of all its targets together means anything
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:

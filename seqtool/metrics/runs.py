@@ -1,4 +1,4 @@
-"""Finished eval-ppl runs on disk, and whether two of them measured the same thing."""
+"""Finished runs on disk, and whether two of them measured the same thing."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ from typing import Any
 from seqtool.config.fields import changed_keys
 from seqtool.errors import Damaged, DataError
 from seqtool.metrics.evaluation import capped
+from seqtool.metrics.item_runs import ItemRun, ScoreRun, TaskRun
 from seqtool.runtime.files import damaged_files, read_json
 
 DocumentLine = dict[str, Any]  # of documents.jsonl
+_RECORDS = ("results.json", "run.json")
 _TOTALS = ("records", "tokens", "nll", "sequences", "documents")
 _CUT_KEYS: tuple[str, ...] = ("data.max_length", "data.truncate")
 
 
 class EvalResult:
     """A finished eval-ppl run, as its folder holds it."""
+
+    command = "eval-ppl"
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -111,32 +115,58 @@ class _Sums:
         )
 
 
-def find_runs(folder: Path) -> tuple[list[EvalResult], list[Path]]:
+Finished = EvalResult | ItemRun
+
+
+def find_runs(folder: Path) -> tuple[list[Finished], list[Path]]:
     """The run in `folder`, or those below it in job order; and a sweep's unfinished jobs."""
     if not folder.is_dir():
-        raise DataError(f"{folder} is not a folder. Give the output.dir of an eval-ppl run.")
-    if (folder / "results.json").exists():
-        return [EvalResult(folder)], []
-    found = sorted((path.parent for path in folder.rglob("results.json")), key=_job_order)
+        raise DataError(f"{folder} is not a folder. Give the output.dir of a finished run.")
+    for name in _RECORDS:
+        if (folder / name).exists():
+            return [_opened(folder / name)], []
+    found = next(filter(None, (list(folder.rglob(name)) for name in _RECORDS)), None)
     if not found:
-        raise DataError(f"{folder} holds no results.json, so no finished eval-ppl run.")
+        raise DataError(
+            f"{folder} holds no results.json or run.json, so no finished run of eval-ppl, "
+            "eval-tasks or score-logprobs."
+        )
     jobs = [job for job in folder.iterdir() if job.is_dir() and job.name.isdigit()]
     unfinished = [job for job in jobs if not any(run.is_relative_to(job) for run in found)]
-    return [EvalResult(run) for run in found], sorted(unfinished, key=_job_order)
+    return list(map(_opened, sorted(found, key=_job_order))), sorted(unfinished, key=_job_order)
+
+
+def _opened(record: Path) -> Finished:
+    content = read_json(record)
+    if record.name == "run.json":
+        return ScoreRun(record, content)
+    return TaskRun(record, content) if "tasks" in content else EvalResult(record.parent)
+
+
+def matching_names(first: Finished, other: Finished) -> list[tuple[str, str]]:
+    """Each data set's name in both runs."""
+    ours, theirs = list(first.sources), list(other.sources)
+    if len(ours) == len(theirs) == 1:  # a file may have been renamed: its content decides
+        return [(ours[0], theirs[0])]
+    if set(ours) != set(theirs):
+        raise refusal(first, other, "they have other data sets", [f"{ours} and {theirs}"])
+    return [(name, name) for name in ours]
 
 
 def matching_sets(first: EvalResult, other: EvalResult) -> list[tuple[str, str]]:
-    """Each data set's name in both runs. DataError for other data or another protocol."""
-    ours, theirs = list(first.sources), list(other.sources)
-    if len(ours) == len(theirs) == 1:  # a file may have been renamed: its content decides
-        pairs = [(ours[0], theirs[0])]
-    elif set(ours) == set(theirs):
-        pairs = [(name, name) for name in ours]
-    else:
-        raise refusal(first, other, "they have other data sets", [f"{ours} and {theirs}"])
+    """As `matching_names`. DataError for other data or another protocol."""
+    pairs = matching_names(first, other)
     for names in pairs:
         _check_set(first, other, *names)
     return pairs
+
+
+def other_data(
+    first: Finished, other: Finished, name: str, other_name: str, details: list[str]
+) -> DataError:
+    sources = first.sources[name], other.sources[other_name]
+    data = [f"{own['path']} (fingerprint {own['fingerprint']})" for own in sources]
+    return refusal(first, other, "they ran on other data", [" and ".join(data), *details])
 
 
 def other_settings(first: EvalResult, other: EvalResult, name: str, other_name: str) -> list[str]:
@@ -151,7 +181,7 @@ def other_settings(first: EvalResult, other: EvalResult, name: str, other_name: 
     return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
 
 
-def refusal(first: EvalResult, other: EvalResult, problem: str, details: list[str]) -> DataError:
+def refusal(first: Finished, other: Finished, problem: str, details: list[str]) -> DataError:
     opening = f"{first.folder} and {other.folder} cannot be compared: {problem}."
     return DataError("\n  ".join([opening, *details]))
 
@@ -161,14 +191,13 @@ def _check_set(first: EvalResult, other: EvalResult, name: str, other_name: str)
     totals = (first.totals[name], other.totals[other_name])
     settings = other_settings(first, other, name, other_name)
     if not first.fingerprints(name) & other.fingerprints(other_name):
-        data = [f"{own['path']} (fingerprint {own['fingerprint']})" for own in (a, b)]
         settings += [
             f"An older seqtool made {run.folder}, and hashed its data.columns.id with the data. "
             "If the data is the same, run the other with that data.columns.id."
             for run, source in ((first, a), (other, b))
             if run.names_ids and "fingerprint_without_id" not in source
         ]
-        raise refusal(first, other, "they ran on other data", [" and ".join(data), *settings])
+        raise other_data(first, other, name, other_name, settings)
 
     ours, theirs = a["protocol"], b["protocol"]
     shared = [key for key in ours if key in theirs and key not in ("name", "fingerprint")]

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from seqtool.metrics.perplexity import perplexity
+from seqtool.metrics.proportions import share_interval
 from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true, total
+
+_SHARES = ("chosen_win_rate", "dpo_accuracy", "accuracy", "accuracy_normalised")
 
 
 class ScoreSummary:
@@ -89,6 +92,11 @@ class ScoreSummary:
         }
         for name, amount in self._sums.items():
             result[name] = amount / counts[name] if math.isfinite(amount) else None
+        # The parts of one record are not independent, so they give no interval.
+        lone = counts["greedy_rate"] == counts["records"] - counts["skipped"]
+        for name in (*_SHARES, *["greedy_rate"] * lone):
+            if name in self._sums:
+                result[f"{name}_ci"] = share_interval(round(self._sums[name]), counts[name])
         if "mean_logprob" in result:
             result["score_perplexity"] = perplexity(-result["mean_logprob"])
         if "sampler_kl" in result:

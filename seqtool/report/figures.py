@@ -27,6 +27,16 @@ def interval(ends: list[float] | None, decimals: int = 4, signed: bool = False) 
     return " to ".join(figure(end, decimals, signed) for end in ends) if ends else MISSING
 
 
+def percent(share: float | None, signed: bool = False) -> str:
+    return MISSING if share is None else f"{share:{'+' if signed and share else ''}.1%}"
+
+
+def percent_interval(ends: list[float] | None, signed: bool = False) -> str:
+    return (
+        " to ".join(percent(end, signed) for end in ends).replace("%", "", 1) if ends else MISSING
+    )
+
+
 def label(text: str, width: int = 60) -> str:
     """A user's name for something, on one line. A long one keeps both of its ends."""
     text = printable(text).replace("\n", "\\n").replace("\t", "\\t") or '""'

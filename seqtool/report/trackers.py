@@ -8,10 +8,11 @@ import os
 import re
 import textwrap
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from seqtool.config import LoggerConfig
+from seqtool.config import Config, LoggerConfig
 from seqtool.report.console import say
 from seqtool.report.console.eval_table import SHOWN_GROUPS
 
@@ -62,26 +63,53 @@ class Trackers:
         return True
 
 
+def track_evaluation(config: Config, folder: Path, values: Values) -> None:
+    """Log one checkpoint's figures, at its place on the curve."""
+    logger = config.logger
+    places = (logger.step, logger.epoch, logger.train_tokens, 0)
+    with Trackers(logger, folder, asdict(config)) as trackers:
+        step = round(next(place for place in places if place is not None))
+        trackers.log({**values, "epoch": logger.epoch, "train_tokens": logger.train_tokens}, step)
+
+
 def validation_values(datasets: Mapping[str, Mapping[str, Any]]) -> dict[str, float | str]:
-    """Data sets' results as `valid/<data set>/<key>`. An interval becomes its two ends."""
+    """Data sets' results as `valid/<data set>/<key>`."""
     values: dict[str, float | str] = {}
-
-    def add(prefix: str, result: Mapping[str, Any]) -> None:
-        for key, value in result.items():
-            if isinstance(value, int | float | str):
-                values[f"{prefix}/{key}"] = value
-            elif key.endswith("_ci") and value:
-                stem = f"{prefix}/{key.removesuffix('_ci')}"
-                values[f"{stem}_lower_95"], values[f"{stem}_upper_95"] = value
-
     for name, result in datasets.items():
-        add(f"valid/{name}", result)
-        add(f"valid/{name}/reference", result.get("reference", {}))
+        values |= _flat(f"valid/{name}", result)
+        values |= _flat(f"valid/{name}/reference", result.get("reference", {}))
         for kind in ("groups", "channels"):
-            parts = sorted(result.get(kind, {}).items(), key=lambda part: -part[1]["tokens"])
-            for part, own in parts[:SHOWN_GROUPS]:
-                values[f"valid/{name}/{kind}/{part}/loss"] = own["loss"]
+            values |= _largest(f"valid/{name}/{kind}", result.get(kind, {}), "tokens", "loss")
     return values
+
+
+def task_values(
+    tasks: Mapping[str, Mapping[str, Any]], groups: bool = True
+) -> dict[str, float | str]:
+    """Benchmarks' results as `valid/<task>/<key>`."""
+    values: dict[str, float | str] = {}
+    for name, result in tasks.items():
+        values |= _flat(f"valid/{name}", result)
+        if groups:
+            values |= _largest(f"valid/{name}/groups", result["groups"], "items", "acc")
+    return values
+
+
+def _flat(prefix: str, result: Mapping[str, Any]) -> dict[str, float | str]:
+    """An interval becomes its two ends."""
+    values: dict[str, float | str] = {}
+    for key, value in result.items():
+        if isinstance(value, int | float | str):
+            values[f"{prefix}/{key}"] = value
+        elif key.endswith("_ci") and value:
+            stem = f"{prefix}/{key.removesuffix('_ci')}"
+            values[f"{stem}_lower_95"], values[f"{stem}_upper_95"] = value
+    return values
+
+
+def _largest(prefix: str, parts: Mapping[str, Any], size: str, key: str) -> dict[str, float | str]:
+    largest = sorted(parts, key=lambda part: -parts[part][size])[:SHOWN_GROUPS]
+    return {f"{prefix}/{part}/{key}": parts[part][key] for part in largest}
 
 
 class _Wandb:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from seqtool.errors import counted
-from seqtool.report.figures import figure, label
+from seqtool.report.figures import figure, label, percent
 from seqtool.types import Figure
 
 # A plot's title -> a line's name -> its points.
@@ -19,13 +20,20 @@ def validation_losses(line: Mapping[str, Any], names: Sequence[str]) -> dict[str
     return {name: line[key] for name in names if (key := f"valid/{name}/loss") in line}
 
 
+def validation_accuracies(line: Mapping[str, Any]) -> dict[str, float]:
+    """Each of `train.valid_tasks` that the line has."""
+    named = (re.fullmatch(r"valid/(.*)/acc", key, re.DOTALL) for key in line)
+    return {found[1]: line[found[0]] for found in named if found}
+
+
 def summarise_steps(
     lines: Iterable[Mapping[str, Any]], valid_sets: Sequence[str], own: Figures
 ) -> tuple[dict[str, Any], Curves]:
     """The `result` of train.json, and the report's curves. There is at least one line."""
     titles = {"loss": "Loss", **{key: shown.label.capitalize() for key, shown in own.items()}}
     titles |= {"grad_norm": "Gradient norm", "lr": "Learning rate"}
-    curves: Curves = {title: defaultdict(list) for title in (*titles.values(), "Validation loss")}
+    plots = (*titles.values(), "Validation loss", "Benchmark accuracy", "Gold bits per byte")
+    curves: Curves = {title: defaultdict(list) for title in plots}
     totals = dict.fromkeys(("examples", "tokens", "seconds"), 0)
     for line in lines:
         totals = {key: total + line[key] for key, total in totals.items()}
@@ -35,6 +43,10 @@ def summarise_steps(
         plot = "Validation loss" if own else "Loss"
         for name, loss in validation_losses(line, valid_sets).items():
             curves[plot][f"valid/{name}"].append((line["step"], loss))
+        for name, accuracy in validation_accuracies(line).items():
+            bits = line[f"valid/{name}/gold_bits_per_byte"]
+            curves["Benchmark accuracy"][name].append((line["step"], accuracy))
+            curves["Gold bits per byte"][name].append((line["step"], bits))
     result = {
         "steps": line["step"],
         "epochs": line["epoch"],
@@ -43,6 +55,8 @@ def summarise_steps(
         "valid_loss": validation_losses(line, valid_sets),
         **totals,
     }
+    if accuracies := validation_accuracies(line):
+        result["valid_acc"] = accuracies
     return result, {title: dict(named) for title, named in curves.items() if named}
 
 
@@ -63,6 +77,8 @@ def headline(result: Mapping[str, Any], own: Figures) -> dict[str, str]:
     }
     for name, loss in result["valid_loss"].items():
         figures[f"loss on {label(name)}"] = figure(loss)
+    for name, accuracy in result.get("valid_acc", {}).items():
+        figures[f"acc on {label(name)}"] = percent(accuracy)
     figures |= {
         "steps": f"{result['steps']:,}",
         "epochs": f"{result['epochs']:.3g}",

@@ -20,6 +20,7 @@ _OPENING = b'{\n  "format_version": '  # of every JSON file that seqtool writes
 # Each command's record, its journal, and those of its other files that look like data.
 _OUTPUTS = (
     ("results.json", "progress-eval.sqlite", "documents.jsonl"),
+    ("results.json", "progress-tasks.sqlite", "items.jsonl"),
     ("run.json", "progress-score.sqlite", "scores.jsonl features"),
     (
         "train.json",

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
+from typing import Any
 
 from PIL.Image import Image
 
@@ -168,16 +169,21 @@ class Renderer:
         return _Dialect(template, self._markers, self._tokenizer.eos_token)
 
     def _source(self, tools: bool) -> str:
-        source = getattr(self._tokenizer, "chat_template", None)
-        if isinstance(source, dict):
-            source = (tools and source.get("tool_use")) or source.get("default")
-        if not source:
-            raise ConfigError(
-                "These records are chats, but the model's tokenizer has no chat template. Use an "
-                "instruct model, such as model=HuggingFaceTB/SmolLM2-135M-Instruct, or give a "
-                "template with model.chat_template=<file.jinja>."
-            )
-        return str(source)
+        return template_source(self._tokenizer, "These records are chats", tools)
+
+
+def template_source(tokenizer: Any, needed_as: str, tools: bool = False) -> str:
+    """The tokenizer's chat template. `needed_as` opens the message if it has none."""
+    source = getattr(tokenizer, "chat_template", None)
+    if isinstance(source, dict):
+        source = (tools and source.get("tool_use")) or source.get("default")
+    if not source:
+        raise ConfigError(
+            f"{needed_as}, but the model's tokenizer has no chat template. Use an "
+            "instruct model, such as model=HuggingFaceTB/SmolLM2-135M-Instruct, or give a "
+            "template with model.chat_template=<file.jinja>."
+        )
+    return str(source)
 
 
 def _render(

@@ -11,6 +11,7 @@ from seqtool.data.readers.reading import (
     check_source,
     pin_source,
     read_rows,
+    read_whole_rows,
     refuse_oversized,
     source_commit,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "fingerprint",
     "pin_source",
     "read_rows",
+    "read_whole_rows",
     "refuse_oversized",
     "source_commit",
 ]

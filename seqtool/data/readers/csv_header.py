@@ -6,7 +6,7 @@ csv.Sniffer goes by how often a character occurs, which prose in the cells defea
 from __future__ import annotations
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,9 +34,11 @@ def stated_delimiter(data: DataConfig) -> str | None:
     return delimiter
 
 
-def find_header(lines: list[str], usual: str, data: DataConfig, path: Path) -> Header | None:
+def find_header(
+    lines: list[str], usual: str, data: DataConfig, path: Path, columns: Sequence[str] = ()
+) -> Header | None:
     """The first line that names known columns, else the first line of all."""
-    named = named_by_user(data)
+    named = named_by_user(data, columns)
     known = {*KNOWN_KEYS, *named}
     delimiters = stated_delimiter(data) or usual + _DELIMITERS
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import codecs
 import csv
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -38,7 +38,10 @@ _BARE_RETURN = "a cell holds a carriage return, and is not quoted"
 _BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not written as ""'
 
 
-def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[RawRow]:
+def read_table(
+    path: Path, data: DataConfig, usual_delimiter: str, columns: Sequence[str] = ()
+) -> Iterator[RawRow]:
+    """`columns` are expected in the header, beside those that `data` names."""
     # The module's own limit is global, and far below data.max_record_bytes, which is held here.
     csv.field_size_limit(2**31 - 1)
     head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
@@ -47,7 +50,7 @@ def read_table(path: Path, data: DataConfig, usual_delimiter: str) -> Iterator[R
         head, chunks = peek(returns_as_newlines(chunks), CHUNK)
     first_lines = head.decode(errors="replace").split("\n", _HEADER_LINES)[:_HEADER_LINES]
     stripped = [line.replace("\r", "") for line in first_lines]
-    if (header := find_header(stripped, usual_delimiter, data, path)) is None:
+    if (header := find_header(stripped, usual_delimiter, data, path, columns)) is None:
         return
     if len(head) >= CHUNK and header.at == head.count(b"\n"):
         raise DataError(

@@ -14,7 +14,7 @@ from seqtool.data.readers.csv_rows import read_table
 from seqtool.data.readers.formats import format_of
 from seqtool.data.readers.json_records import read_json
 from seqtool.data.readers.paths import check_hub_id, data_files, hub_id, needs_datasets
-from seqtool.data.readers.selection import Selection, has_shape
+from seqtool.data.readers.selection import Selection, has_shape, named_by_user
 from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
 from seqtool.data.readers.streams import RawRow, too_large
@@ -69,6 +69,11 @@ def read_rows(data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
         return row.index < _FIRST_ROWS and not has_shape(row.fields, data)
 
     return with_unread_cells(_rows(data, Selection.of(data, also)), data, needs_mapping)
+
+
+def read_whole_rows(data: DataConfig, columns: Sequence[str]) -> Iterator[Row]:
+    """As `read_rows`, with every cell read. A table's header is the line that names `columns`."""
+    return _rows(data, Selection(frozenset(named_by_user(data, columns)), whole=True))
 
 
 def with_unread_cells(
@@ -141,7 +146,8 @@ def _read_file(path: Path, data: DataConfig, selection: Selection) -> Iterator[R
     if kind == "text":
         return read_text(path, data)
     if kind in ("csv", "tsv"):
-        return read_table(path, data, "," if kind == "csv" else "\t")
+        named = selection.names if selection.whole else ()
+        return read_table(path, data, "," if kind == "csv" else "\t", [*named])
     if kind == "shards":
         return read_shard(path, data)
     from seqtool.data.readers.arrow import read_arrow, read_parquet

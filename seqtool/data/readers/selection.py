@@ -26,6 +26,7 @@ class Selection:
 
     names: frozenset[str]
     inverted: bool = False
+    whole: bool = False  # every column is taken, and `names` only help to find a table's header
 
     @classmethod
     def of(cls, data: DataConfig, also: Sequence[str] = (), inverted: bool = False) -> Selection:
@@ -35,7 +36,7 @@ class Selection:
         """A list of numbers may line up with the tokens, and must then be flagged as unread."""
         key = fold(name)
         steers = is_list_of_numbers or ROW_SWITCH.fullmatch(key) or PROMPT_LENGTH.fullmatch(key)
-        return bool(steers or key in self.names) != self.inverted
+        return self.whole or bool(steers or key in self.names) != self.inverted
 
 
 def has_shape(fields: Mapping[str, Any], data: DataConfig) -> bool:

@@ -11,13 +11,13 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from seqtool.config import Columns, DataConfig
+from seqtool.config import Columns, DataConfig, TaskConfig
 from seqtool.config.fields import validate
 from seqtool.data.readers.formats import format_by_name, split_name
 from seqtool.data.readers.paths import HUB
 from seqtool.errors import ConfigError, did_you_mean
 
-Section = TypeVar("Section", DataConfig, Columns)
+Section = TypeVar("Section", DataConfig, Columns, TaskConfig)
 
 _TYPE_NAMES = {
     str: "text",
@@ -47,7 +47,7 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
         if "sets" in entry:
             raise ConfigError(f"{prefix} cannot have sets of its own.")
         shared = copy.deepcopy(replace(data, name=None, sets={}))
-        each = _overlay(shared, entry, prefix)
+        each = overlay(shared, entry, prefix)
         validate(each, f"{prefix}.")
         if not each.path:
             raise ConfigError(f"{prefix} has no path.")
@@ -63,7 +63,8 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
     return sets
 
 
-def _overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
+def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
+    """`section` with the keys of `entry`, whose names and types are checked."""
     types = get_type_hints(type(section))
     changes: dict[str, Any] = {}
     for key, value in entry.items():
@@ -72,7 +73,7 @@ def _overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section
             raise ConfigError(f"{name} is not a setting.{did_you_mean(str(key), types)}")
         current = getattr(section, key)
         if is_dataclass(types[key]):
-            changes[key] = _overlay(current, _as_type(value, dict, name), name)
+            changes[key] = overlay(current, _as_type(value, dict, name), name)
         else:
             value = _as_type(value, types[key], name)
             changes[key] = current | value if isinstance(value, dict) else value
@@ -80,6 +81,8 @@ def _overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section
 
 
 def _as_type(value: Any, hint: Any, name: str) -> Any:
+    if hint is Any:
+        return value
     options = get_args(hint) if isinstance(hint, UnionType) else (hint,)
     allowed = [get_origin(option) or option for option in options]
     if type(value) is int and str in allowed:  # YAML reads `config: 2020` as a number

@@ -10,8 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from seqtool.errors import counted
+from seqtool.metrics.item_comparison import figures_of
 from seqtool.report.console.eval_table import SHOWN_GROUPS, plain_table, rows_by_set, small_groups
-from seqtool.report.figures import figure, interval, label
+from seqtool.report.figures import figure, interval, label, percent, percent_interval
 
 
 def print_comparison(console: Console, comparison: dict[str, Any], name: str) -> None:
@@ -23,16 +24,8 @@ def print_comparison(console: Console, comparison: dict[str, Any], name: str) ->
     if len(comparison["datasets"]) > 1:
         rows.append(("micro average", False, comparison))
     for row_name, nested, row in rows:
-        ends = row[f"{metric}_difference_ci"]
-        table.add_row(
-            "  " * nested + label(row_name),
-            figure(row[f"{metric}_baseline"]),
-            figure(row[metric]),
-            figure(row[f"{metric}_difference"], signed=True),
-            interval(ends, signed=True),
-            _verdict(ends),
-            style=None if nested else "bold",
-        )
+        cells = _loss_cells(row, metric)
+        table.add_row("  " * nested + label(row_name), *cells, style=None if nested else "bold")
     console.print(table)
     if comparison["moved_most"]:
         console.print()
@@ -40,6 +33,56 @@ def print_comparison(console: Console, comparison: dict[str, Any], name: str) ->
     console.print()
     for note in _notes(comparison):
         console.print(note, style="dim")
+
+
+def print_item_comparison(console: Console, comparison: dict[str, Any], name: str) -> None:
+    """The same for eval-tasks and score-logprobs, with a table for each figure."""
+    results = comparison.get("tasks") or comparison["datasets"]
+    rows = list(rows_by_set(results, "items"))
+    if len(results) > 1:
+        rows.append(("mean", False, comparison))
+    metrics = dict.fromkeys(metric for own in results.values() for metric in figures_of(own))
+    for metric in (metric for metric in metrics if metric != "acc_bytes"):
+        is_share = any(f"{metric}_gained" in own for own in results.values())
+        flips = ["gained", "lost"] * is_share
+        table = plain_table(metric, "A", name, f"{name} - A", "95% interval", *flips, f"{name} is")
+        for row_name, nested, row in rows:
+            if metric in row and (not nested or metric == comparison["metric"]):
+                cells = _share_cells(row, metric) if is_share else _loss_cells(row, metric)
+                table.add_row(
+                    "  " * nested + label(row_name), *cells, style=None if nested else "bold"
+                )
+        console.print(table, "")
+    for difference in comparison["settings_that_differ"]:
+        console.print(f"The runs differ in {label(difference, 200)}", style="dim")
+    note = f"Intervals are paired over {counted(comparison['items'], 'item')}."
+    if any(f"{metric}_gained" in own for metric in metrics for own in results.values()):
+        note += f" Gained items are those that only {name} gets right."
+    console.print(note, style="dim")
+
+
+def _share_cells(row: dict[str, Any], metric: str) -> list[str | Text]:
+    ends = row[f"{metric}_difference_ci"]
+    flips = [row[f"{metric}_gained"], row[f"{metric}_lost"]]
+    return [
+        percent(row[f"{metric}_baseline"]),
+        percent(row[metric]),
+        percent(row[f"{metric}_difference"], signed=True),
+        percent_interval(ends, signed=True),
+        *(f"{count:,}" for count in flips),
+        _verdict([-ends[1], -ends[0]] if any(flips) else [0, 0]),  # here higher is better
+    ]
+
+
+def _loss_cells(row: dict[str, Any], metric: str) -> list[str | Text]:
+    ends = row[f"{metric}_difference_ci"]
+    return [
+        figure(row[f"{metric}_baseline"]),
+        figure(row[metric]),
+        figure(row[f"{metric}_difference"], signed=True),
+        interval(ends, signed=True),
+        _verdict(ends),
+    ]
 
 
 def _verdict(ends: list[float] | None) -> Text:

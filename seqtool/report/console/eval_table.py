@@ -102,7 +102,11 @@ def _notes(result: dict[str, Any]) -> Iterator[str]:
         yield f"results.json has {counted(hidden, 'smaller group')} too."
     if len(result["groups"]) > MAX_GROUPS:
         yield f"Groups after the first {MAX_GROUPS:,} are pooled as {OTHER_GROUPS}."
-    for flag, found in result["flags"].items():
+    yield from flag_notes(result["flags"])
+
+
+def flag_notes(flags: dict[str, Any]) -> Iterator[str]:
+    for flag, found in flags.items():
         rows = ", ".join(map(str, found["rows"][:5])) + (", ..." if found["count"] > 5 else "")
         what = "Skipped as bad" if flag == "bad-record" else f"Flagged {flag}"
         yield f"{what}: {counted(found['count'], 'record')} (index {rows})."

@@ -16,8 +16,8 @@ from seqtool.data.loader import Loader
 from seqtool.data.readers.paths import needs_datasets
 from seqtool.errors import SeqtoolError, counted
 from seqtool.report.console import progress_console, say
-from seqtool.report.figures import figure, printable
-from seqtool.report.train_results import validation_losses
+from seqtool.report.figures import figure, percent, printable
+from seqtool.report.train_results import validation_accuracies, validation_losses
 from seqtool.runtime.world import World
 from seqtool.types import Figure, Progress, Row
 
@@ -110,7 +110,7 @@ class ScoringProgress(ProgressLine):
         self._tokens = self._fresh_tokens = 0
         self._logprob = self._size = self._fresh_size = 0.0
         self._total_size: int | None = getattr(loader.rows, "size", None)
-        self._ended = False
+        self._ended, self._has_perplexity = False, loader.encoder.has_perplexity
         # A stream from the Hub would be downloaded twice.
         if self._total_size is None and not needs_datasets(loader.data):
             threading.Thread(target=self._measure, args=[loader.rows], daemon=True).start()
@@ -150,8 +150,9 @@ class ScoringProgress(ProgressLine):
         figures = [
             f"{self._tokens:,} tokens",
             f"{self._fresh_tokens / seconds:,.0f} tokens/s",
-            f"ppl {math.exp(loss):.2f}" if loss < 20 else f"loss {loss:.1f}",
         ]
+        if self._has_perplexity:
+            figures.append(f"ppl {math.exp(loss):.2f}" if loss < 20 else f"loss {loss:.1f}")
         left = None
         if share and share < 0.999 and self._fresh_size:
             left = self._size * (1 / share - 1) * seconds / self._fresh_size
@@ -191,3 +192,5 @@ class TrainingProgress(ProgressLine):
         self.show(step / self._steps, figures, left)
         for name, loss in validation_losses(line, self._valid_sets).items():
             self.note(f"step {step:,}: loss {figure(loss)} on {name}")
+        for name, accuracy in validation_accuracies(line).items():
+            self.note(f"step {step:,}: acc {percent(accuracy)} on {name}")

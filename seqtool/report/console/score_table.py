@@ -51,6 +51,9 @@ def score_table(summaries: dict[str, dict[str, Any]]) -> Table:
             continue
         if any(key in summary for summary in summaries.values()):
             table.add_row(title, *(_cell(s.get(key), style) for s in summaries.values()))
+        if any(f"{key}_ci" in summary for summary in summaries.values()):
+            ends = (_cell(summary.get(f"{key}_ci"), ".1%") for summary in summaries.values())
+            table.add_row("  95% interval", *ends, style="dim")
     for flag in sorted({flag for summary in summaries.values() for flag in summary["flags"]}):
         counts = (_cell(summary["flags"].get(flag), ",") for summary in summaries.values())
         table.add_row(f"flagged {flag}", *counts, style="yellow")

@@ -47,12 +47,19 @@ def line_plot(
     return _svg(shapes, 240 + legend, f"{y_label} by {x_label}")
 
 
-def interval_plot(rows: Sequence[tuple[str, float, list[float] | None]], x_label: str) -> Markup:
-    """A dot for each (name, value, interval), with a bar where there is an interval."""
+def interval_plot(
+    rows: Sequence[tuple[str, float, list[float] | None]],
+    x_label: str,
+    marks: Sequence[float | None] = (),
+) -> Markup:
+    """A dot for each (name, value, interval), on a line where there is an interval.
+
+    `marks` has a value to hold each row against, which is drawn as an upright bar.
+    """
     if not rows:
         return Markup()
     values = [value for _, centre, ends in rows for value in (centre, *(ends or ()))]
-    across = _Axis(np.array(values), 150, WIDTH - 20)
+    across = _Axis(np.array([*values, *filter(None, marks)]), 150, WIDTH - 20)
     bottom = max(196, 22 * len(rows))
     shapes = [_text((WIDTH + 130) / 2, bottom + 38, x_label)]
     for tick in across.ticks:
@@ -60,6 +67,8 @@ def interval_plot(rows: Sequence[tuple[str, float, list[float] | None]], x_label
         shapes.append(_text(across(tick), bottom + 18, f"{tick:,.6g}"))
     for number, (name, centre, ends) in enumerate(rows):
         y = (number + 0.5) * bottom / len(rows)
+        if marks and (mark := marks[number]) is not None:
+            shapes.append(_line(across(mark), y - 8, across(mark), y + 8, COLORS[1], 2))
         if ends:
             shapes.append(_line(across(ends[0]), y, across(ends[1]), y, COLORS[0], 2))
         shapes += [_dot(across(centre), y, COLORS[0]), _text(140, y + 4, label(name, 20), "end")]

@@ -1,0 +1,123 @@
+"""A model for lm-eval that scores with seqtool's engine. It needs the extra `seqtool[lm-eval]`.
+
+    python -m seqtool.lm_eval --model seqtool --model_args pretrained=gpt2 --tasks piqa
+
+lm-eval builds the requests and the metrics. Requests are tokenised and cut as by its `hf` model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import lm_eval.models  # noqa: F401  Else only this model would be in lm-eval's registry.
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import resolve_max_length
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from seqtool.errors import ConfigError, DataError
+from seqtool.scoring.scorer import Scorer
+
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+@register_model("seqtool")
+class SeqtoolLM(TemplateLM):  # type: ignore[misc]
+    """Answers likelihood requests. It does not generate."""
+
+    def __init__(
+        self,
+        pretrained: str | Scorer,
+        max_length: int | None = None,
+        dtype: str | None = None,
+        batch_size: object = None,
+        max_batch_size: object = None,
+        **options: Any,
+    ) -> None:
+        """`options` are those of `Scorer.from_pretrained`. seqtool sizes its own batches."""
+        super().__init__()
+        if dtype is not None:
+            options["precision"] = _PRECISIONS.get(dtype, dtype)
+        if not isinstance(pretrained, Scorer):
+            pretrained = Scorer.from_pretrained(pretrained, **options)
+        elif options:
+            raise ConfigError(f"A Scorer is loaded already, and takes no {', '.join(options)}.")
+        self.scorer, self.tokenizer = pretrained, pretrained.tokenizer
+        self._device = pretrained.model.device
+        self.max_length = max_length or resolve_max_length(pretrained.model.config, self.tokenizer)
+
+    @property
+    def eot_token_id(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        start = self.tokenizer.bos_token_id
+        return self.eot_token_id if start is None else int(start)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        if add_special_tokens is None:  # a chat template may have written BOS already
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        ending = {"continue_final_message": not add_generation_prompt}
+        ending["add_generation_prompt"] = add_generation_prompt
+        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        """Each request is a key for lm-eval's cache, a context and a continuation."""
+        for key, context, scored in requests:
+            if not (context and 0 < len(scored) <= self.max_length):
+                raise DataError(
+                    f"A request needs a context, and 1 to {self.max_length:,} tokens to score. "
+                    f"This one has {len(context):,} and {len(scored):,}: {str(key)[-200:]}"
+                )
+        # Sorting brings the requests that share a prefix into one block.
+        order = sorted(range(len(requests)), key=lambda at: requests[at][1])
+        records = (
+            {"prompt_ids": context[len(scored) - self.max_length - 1 :], "completion_ids": scored}
+            for _, context, scored in map(requests.__getitem__, order)
+        )
+        answers = [(0.0, False)] * len(requests)
+        for at, line in zip(order, self.scorer.score(records), strict=True):
+            answers[at] = line["logprob"], line["greedy"]
+            if (key := requests[at][0]) is not None:
+                self.cache_hook.add_partial("loglikelihood", key, answers[at])
+        return answers
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        windows: list[Any] = []
+        owners = []
+        for at, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for each in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
+                windows.append((None, *make_disjoint_window(each)))
+                owners.append(at)
+        sums = [0.0] * len(requests)
+        for at, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
+            sums[at] += logprob
+        for request, logprob in zip(requests, sums, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, logprob)
+        return sums
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        tasks = ", ".join(sorted({str(request.task_name) for request in requests}))
+        raise NotImplementedError(
+            f"seqtool scores text and does not generate it. Run {tasks} with --model hf or vllm."
+        )
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

@@ -1,0 +1,61 @@
+"""95% intervals for a share of items, and for the difference of two shares on the same items.
+
+Both are score intervals, which stay honest with few items and near 0 or 1. docs/statistics.md
+gives their coverage.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist, fmean
+from typing import Any
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def share_interval(hits: int, items: int) -> list[float]:
+    """Wilson's."""
+    centre = hits + _Z**2 / 2
+    margin = _Z * math.sqrt(hits * (items - hits) / items + _Z**2 / 4)
+    lower, upper = ((centre + side * margin) / (items + _Z**2) for side in (-1, 1))
+    return [lower if hits else 0.0, upper if hits < items else 1.0]
+
+
+def paired_interval(gained: int, lost: int, items: int) -> list[float]:
+    """Tango's, for (gained - lost) / items. Only the items that flipped tell the two apart."""
+    return [-_upper_end(lost, gained, items), _upper_end(gained, lost, items)]
+
+
+def _upper_end(gained: int, lost: int, items: int) -> float:
+    """The largest difference that a score test accepts, found by halving."""
+    low, high = (gained - lost) / items, 1.0
+    for _ in range(60):
+        difference = (low + high) / 2
+        # The likeliest share of lost items, were this the true difference, solves a quadratic.
+        linear = (2 * items - gained + lost) * difference - gained - lost
+        constant = -lost * difference * (1 - difference)
+        losing = (math.sqrt(max(linear**2 - 8 * items * constant, 0)) - linear) / (4 * items)
+        variance = items * (2 * losing + difference * (1 - difference))
+        if (items * difference - gained + lost) ** 2 <= _Z**2 * variance:
+            low = difference
+        else:
+            high = difference
+    return low
+
+
+def mean_of(results: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
+    """`key` and its `_ci`, with each result weighing the same.
+
+    Their errors are independent, so the margins on each side add in squares.
+    """
+    if any(result.get(key) is None for result in results):
+        return {}
+    mean, ends = fmean(result[key] for result in results), None
+    if all(result[f"{key}_ci"] for result in results):
+        below, above = (
+            math.hypot(*(result[f"{key}_ci"][side] - result[key] for result in results))
+            for side in (0, 1)
+        )
+        ends = [mean - below / len(results), mean + above / len(results)]
+    return {key: mean, f"{key}_ci": ends}

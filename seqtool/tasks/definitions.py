@@ -1,0 +1,181 @@
+"""Which tasks a run has: presets and YAML files, with the user's `task` and `data` keys on top."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields, replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from seqtool.config import DataConfig, TaskConfig, with_samples
+from seqtool.config.fields import validate
+from seqtool.data.readers.paths import HUB
+from seqtool.data.readers.sets import data_sets, overlay
+from seqtool.errors import ConfigError, did_you_mean
+
+Section = TypeVar("Section", TaskConfig, DataConfig)
+
+_PRESETS = Path(str(files("seqtool.conf") / "task"))
+_MOST_NESTED = 16
+_OF_A_FILE = ("format", "encoding", "delimiter", "revision")
+_OF_THE_HUB = ("config", "split")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One benchmark, with every default filled in."""
+
+    name: str
+    rules: TaskConfig
+    data: DataConfig
+    shot_data: DataConfig | None  # None: shots come from the items' own data
+
+    def sources(self, data: DataConfig) -> list[DataConfig]:
+        """`data`, or each of the Hub configs that together make it up."""
+        if data.config or not self.rules.configs or not str(data.path).startswith(HUB):
+            return [data]
+        return [replace(data, config=config) for config in self.rules.configs]
+
+
+def is_named(task: TaskConfig) -> bool:
+    """Whether the settings ask for a task at all."""
+    return bool(task.include) or any(
+        v is not None for v in (task.prompt, task.choices, task.target)
+    )
+
+
+def tasks_of(task: TaskConfig, data: DataConfig) -> list[Task]:
+    """A path in `data` replaces a lone task's source. Among several, `data.sets` go by name."""
+    if not is_named(task):
+        raise ConfigError(
+            f"No task was given. Add task=<YAML file>, or one of {', '.join(presets())}. For a "
+            "file of your own, add +data=<file> with task.prompt, task.choices and task.answer."
+        )
+    found = list(_expanded(task, 0))
+    if len(found) > 1 and data.path and not data.sets:
+        raise ConfigError(
+            f"+data= replaces the source of one task, and there are {len(found)}. Give each its "
+            f"own, as in data.sets.{found[0].name}={data.path}."
+        )
+    local = data_sets(data) if data.sets else {}
+    if len(found) == 1 and local:
+        tasks = [_complete(replace(found[0], name=name), own) for name, own in local.items()]
+    else:
+        names = [str(rules.name) for rules in found]
+        for name in local.keys() - names:
+            raise ConfigError(f"data.sets.{name} is none of the tasks.{did_you_mean(name, names)}")
+        shared = replace(data, sets={}, path=None if local else data.path)
+        tasks = [_complete(rules, local.get(str(rules.name), shared)) for rules in found]
+    for at, each in enumerate(tasks):
+        if any(each.name == earlier.name for earlier in tasks[:at]):
+            raise ConfigError(f"Two tasks are named '{each.name}'. Give each a name in its YAML.")
+    return tasks
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def _expanded(task: TaskConfig, depth: int) -> Iterator[TaskConfig]:
+    """Each task that it includes, with its own keys on top."""
+    if depth > _MOST_NESTED:
+        raise ConfigError(f"The task {task.include[0]} includes itself.")
+    if not task.include:
+        yield task
+    for name in task.include:
+        path = _PRESETS / f"{name}.yaml" if name in presets() else Path(name).expanduser()
+        found = list(_expanded(_read(path), depth + 1))
+        for base in found:
+            if base.name is None:
+                base = replace(base, name=path.stem)
+            data = _sourced(base.data, task.data)
+            yield replace(replace(base, **_changed(task)), include=[], data=data)
+
+
+def _read(path: Path) -> TaskConfig:
+    """Paths in the file start from its folder."""
+    if not path.is_file():
+        hint = did_you_mean(str(path), presets()) or f" The presets are {', '.join(presets())}."
+        raise ConfigError(f"task: '{path}' is no preset, nor a YAML file.{hint}")
+    try:
+        given = yaml.safe_load(path.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        hint = '\nPut a template in quotes, as in "{{ question }}".'
+        raise ConfigError(f"{path} is not valid YAML: {error}{hint}") from None
+    if not isinstance(given, dict):
+        raise ConfigError(f"{path} must hold keys, such as prompt, choices and answer.")
+    if isinstance(given.get("include"), str):
+        given["include"] = [given["include"]]
+    if isinstance(given.get("data"), str):
+        given["data"] = {"path": given["data"]}
+    task = overlay(TaskConfig(), with_samples(given), f"{path}: task")
+    validate(task, f"{path}: task.")
+
+    def beside(name: str) -> str:
+        return name if name.startswith(HUB) else str(path.parent / os.path.expanduser(name))
+
+    if isinstance(task.data.get("path"), str):
+        task.data["path"] = beside(task.data["path"])
+    task.shot_data = task.shot_data and beside(task.shot_data)
+    task.include = [name if name in presets() else beside(name) for name in task.include]
+    return task
+
+
+def _changed(section: Section) -> dict[str, Any]:
+    """The keys that are not at their defaults."""
+    usual = type(section)()
+    values = {each.name: getattr(section, each.name) for each in fields(section)}
+    return {key: value for key, value in values.items() if value != getattr(usual, key)}
+
+
+def _sourced(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Data keys, with `given` on top. Another path drops what described the old one."""
+    dropped: tuple[str, ...] = ()
+    if path := given.get("path"):
+        dropped = _OF_A_FILE if str(path).startswith(HUB) else _OF_A_FILE + _OF_THE_HUB
+    return {key: value for key, value in base.items() if key not in dropped} | given
+
+
+def _complete(rules: TaskConfig, given: DataConfig) -> Task:
+    changed = {key: asdict(given)[key] for key in _changed(given)}
+    data = overlay(DataConfig(), _sourced(rules.data, changed), "task.data")
+    validate(data, "task.data.")
+    if not data.path or data.sets:
+        raise ConfigError(f"The task {rules.name or 'given'} needs its data. Add +data=<file>.")
+    name = data.name or rules.name or next(iter(data_sets(data)))
+    if rules.prompt is None or (rules.choices is None and rules.target is None):
+        raise ConfigError(f"The task {name} needs task.prompt and task.choices, or a task.target.")
+    if (rules.choices is None) != (rules.answer is None):
+        raise ConfigError(f"The task {name} needs task.choices and task.answer together.")
+    delimiter = " " if rules.delimiter is None else rules.delimiter
+    rules = replace(
+        rules,
+        delimiter=delimiter,
+        shots=rules.shots or 0,
+        shot_order=rules.shot_order or "fixed",
+        shot_delimiter=delimiter if rules.shot_delimiter is None else rules.shot_delimiter,
+        chat=bool(rules.chat),
+        # With one target for all choices, an empty context takes the same from each.
+        mutual_info=bool(rules.mutual_info) and rules.target is None,
+    )
+    data = replace(data, name=name)
+    return Task(name, rules, data, _shot_data(rules, data) if rules.shots else None)
+
+
+def _shot_data(rules: TaskConfig, data: DataConfig) -> DataConfig | None:
+    if rules.shot_data:
+        keys = _sourced(_changed(replace(data, limit=None)), {"path": rules.shot_data})
+        # A file that is named beside the items' has no splits.
+        split = None if os.path.isfile(rules.shot_data) else rules.shot_split
+        other = replace(DataConfig(**keys), split=split, encoding=data.encoding)
+    elif rules.shot_split and data.split and not os.path.isfile(str(data.path)):
+        other = replace(data, limit=None, split=rules.shot_split)
+    else:
+        return None
+    paths = (os.path.realpath(str(each.path)) for each in (other, data))
+    same = len(set(paths)) == 1 and (other.config, other.split) == (data.config, data.split)
+    return None if same else other

@@ -1,0 +1,189 @@
+"""An item and its shots as one sequence for each choice, tokenised as lm-eval does it."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from seqtool.config import Config
+from seqtool.config.fields import Binds, bound_settings
+from seqtool.data.chat.rendering import template_source
+from seqtool.data.chat.template import Template
+from seqtool.data.loader import Loader, RowEncoder, in_blocks
+from seqtool.data.readers import CheckedRows
+from seqtool.data.tokenizer import TextTokenizer
+from seqtool.errors import BadRecord, ConfigError
+from seqtool.tasks.items import Item, ItemReader
+from seqtool.tasks.shots import Shots
+from seqtool.types import EncodedRecord, Example, Ints, Part, Row, TokenizerInfo
+
+_BETWEEN_SHOTS = "\n\n"
+
+
+@dataclass(slots=True)
+class ItemRow(Row):
+    """A row with its item and shots, or with the `error` for which it has none."""
+
+    item: Item | None = None
+    shots: Sequence[Item] = ()
+
+
+class OpenTask(NamedTuple):
+    """A task whose answers are understood and whose shots are read. It lacks only a tokenizer."""
+
+    reader: ItemReader
+    shots: Shots
+
+    def loader(self, vocabulary: TokenizerInfo, config: Config) -> Loader:
+        data = self.reader.task.data
+        rows = CheckedRows(partial(self.reader.rows, data), data)
+        encoder = TaskEncoder(self.reader, self.shots, vocabulary)
+        return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
+
+
+class TaskEncoder(RowEncoder):
+    """A record's parts are its choices, then under `mutual_info` the same after no context."""
+
+    has_perplexity = False
+
+    def __init__(self, reader: ItemReader, shots: Shots, vocabulary: TokenizerInfo) -> None:
+        self._reader, self._shots, self._vocabulary = reader, shots, vocabulary
+        self._rules, data = reader.task.rules, reader.task.data
+        if (tokenizer := vocabulary.tokenizer) is None:
+            raise ConfigError("A task needs a tokenizer. Name one with model.tokenizer.")
+        self._tokenizer = TextTokenizer(tokenizer)
+        start = self._tokenizer.start
+        self._start_text = None if start is None else self._tokenizer.decode([start])
+        special = sorted(filter(None, tokenizer.all_special_tokens))
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        source = template_source(tokenizer, "task.chat is on") if self._rules.chat else None
+        self._template = None if source is None else Template(source, tokenizer, data)
+        self._template_hash = source and hashlib.sha256(source.encode()).hexdigest()[:16]
+        context = vocabulary.context
+        if context and (data.max_length or 0) > context + 1:
+            raise ConfigError(
+                f"data.max_length={data.max_length} is beyond the model's context of {context}."
+            )
+        self._longest = data.max_length or (context and context + 1)  # the last token is not fed
+
+    def settings(self) -> dict[str, Any]:
+        return bound_settings(self._rules, Binds.TOKENS, prefix="task.") | {
+            "task.answer_is": self._reader.answer_is,
+            "task.shot_data": self._shots.fingerprint(),
+            "data.max_length": self._longest,
+            "chat_template": self._template_hash,
+        }
+
+    def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
+        """Every rank comes here with every row, so all draw the same shots."""
+        return in_blocks(self._with_items(rows), scale, size_of=_spelled_size)
+
+    def _with_items(self, rows: Iterable[Row]) -> Iterator[ItemRow]:
+        draw = self._shots.drawing()
+        for row in rows:
+            own = ItemRow(row.index, row.place, row.fields, None, row.folder, row.size)
+            try:
+                item = self._reader.item(row)
+                own.item, own.shots = item, draw(row, item)
+            except BadRecord as error:
+                own.error = str(error)
+            yield own
+
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
+        records = [EncodedRecord(row, "item", error=row.error) for row in rows]
+        for record in (record for record in records if record.error is None):
+            try:
+                self._fill(record, cast(ItemRow, record.row))
+            except BadRecord as error:
+                record.parts, record.error = [], str(error)
+        return records
+
+    def _fill(self, record: EncodedRecord, row: ItemRow) -> None:
+        item, rules = row.item, self._rules
+        assert item is not None
+        delimiter = "" if rules.chat else rules.delimiter
+        scored: dict[str, list[str]] = defaultdict(list)
+        pairs = [(question, f"{delimiter}{text}") for question, text in item.pairs()]
+        for question, text in pairs:
+            scored[question].append(text)
+        parts = {
+            question: iter(self._parts(self._context(row, question), texts, record.flags))
+            for question, texts in scored.items()
+        }
+        record.parts, record.label = [next(parts[question]) for question, _ in pairs], item.gold
+        if rules.mutual_info:
+            record.parts += self._parts("", [text for _, text in pairs], record.flags)
+        if len(set(item.choices)) < len(item.choices):
+            record.flags["duplicate-choice"] = "two choices have the same text"
+        if special := self._special.search("\n".join([*scored, *(text for _, text in pairs)])):
+            record.flags["special-token"] = f"{special[0]} in the item's text"
+
+    def _context(self, row: ItemRow, question: str) -> str:
+        assert row.item is not None
+        description = row.item.description
+        solved = [shot.pairs()[shot.gold] for shot in row.shots]
+        if self._template is None:
+            delimiter = self._rules.shot_delimiter
+            header = "".join(f"{q}{delimiter}{answer}{_BETWEEN_SHOTS}" for q, answer in solved)
+            return description + header + question
+        turns = [("system", description)] if description else []
+        for asked, answer in solved:
+            turns += [("user", asked), ("assistant", answer)]
+        messages = [{"role": role, "content": text} for role, text in [*turns, ("user", question)]]
+        return self._template.render(list(map(self._template.with_content, messages)), prompt=True)
+
+    def _parts(self, context: str, texts: list[str], flags: dict[str, str]) -> list[Part]:
+        """Each text's tokens are those of the joined text, after as many as the context has."""
+        tokenizer, kept = self._tokenizer, context.rstrip()
+        texts = [context[len(kept) :] + text for text in texts]
+        if not kept:
+            if tokenizer.start is None:
+                raise BadRecord("the prompt is empty, and the tokenizer has no BOS or EOS for it.")
+            own = np.array([tokenizer.start])
+            rests = [each.ids[int(each.ids[0] == own[0]) :] for each in tokenizer.encode(texts)]
+        else:
+            own, rests = tokenizer.encode([kept])[0].ids, []
+            for at, joined in enumerate(
+                each.all_ids() for each in tokenizer.encode_group(kept, texts)
+            ):
+                if not np.array_equal(joined[: len(own)], own):
+                    flags["merged-choice"] = f"a token spans the prompt's end and choice {at}"
+                rests.append(joined[len(own) :])
+            if not (self._start_text and kept.startswith(self._start_text)):
+                own = np.concatenate([np.array(tokenizer.head, np.int64), own])
+        return [self._part(own, *each, flags) for each in zip(rests, texts, strict=True)]
+
+    def _part(self, context: Ints, rest: Ints, text: str, flags: dict[str, str]) -> Part:
+        if not len(rest) or not len(context):
+            raise BadRecord(
+                f"{text[:40]!r} has no token of its own. Set task.delimiter to a space."
+            )
+        tokens, longest = np.concatenate([context, rest]), self._longest
+        if longest and len(rest) >= longest:
+            raise BadRecord(f"a choice has {len(rest):,} tokens, and at most {longest - 1:,} fit.")
+        if longest and len(tokens) > longest:
+            flags["truncated"] = (
+                f"the first {len(tokens) - longest:,} tokens of its context were cut"
+            )
+            tokens = tokens[-longest:]
+        if tokens.max() >= self._vocabulary.size:
+            raise BadRecord(f"the tokenizer gives the id {tokens.max()}, which the model lacks.")
+        targets = np.arange(len(tokens)) >= len(tokens) - len(rest)
+        return Part([Example(tokens, targets)], num_bytes=len(text.encode()))
+
+
+def _spelled_size(row: Row) -> int:
+    """Roughly the characters of all its sequences, each of which repeats the shots."""
+    row = cast(ItemRow, row)
+    if row.item is None:
+        return row.size
+    header = sum(len(text) for shot in row.shots for text in shot.pairs()[shot.gold])
+    header += len(row.item.description)
+    return row.size + sum(header + len(question) + len(text) for question, text in row.item.pairs())

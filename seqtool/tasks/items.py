@@ -1,0 +1,171 @@
+"""A task's records as items: a prompt, its choices, and which of them is right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from seqtool.config import DataConfig
+from seqtool.data.cells import as_list, check_unicode, kind_of
+from seqtool.data.readers import read_whole_rows, refuse_oversized
+from seqtool.errors import BadRecord, ConfigError, DataError
+from seqtool.metrics.evaluation import NO_GROUP, group_of
+from seqtool.tasks.answers import Answer, reading_of
+from seqtool.tasks.definitions import Task
+from seqtool.tasks.templates import Field, MissingColumn
+from seqtool.types import Row
+
+_ROWS_FOR_A_READING = 10_000
+_FIRST_ROWS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One question. Where it has a `target`, each choice ends the prompt, and the target is scored.
+
+    With a target alone there is one choice, which is empty.
+    """
+
+    description: str
+    prompt: str
+    choices: tuple[str, ...]
+    target: str | None
+    gold: int
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """For each choice, the question and the text that is scored after it."""
+        if self.target is None:
+            return [(self.prompt, choice) for choice in self.choices]
+        return [(self.prompt + choice, self.target) for choice in self.choices]
+
+
+class ItemReader:
+    """Reads one task's rows and items. Making it reads the first rows, to settle the answers."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, rules = task, task.rules
+        self._description = Field("task.description", rules.description or "", is_text=True)
+        self._prompt = Field("task.prompt", rules.prompt or "", is_text=True)
+        self._target = None if rules.target is None else Field("task.target", rules.target, True)
+        self._answer = None if rules.answer is None else Field("task.answer", rules.answer)
+        self._choices = [Field("task.choices", each) for each in _choice_sources(rules.choices)]
+        self.answer_is = rules.answer_is or self._reading()
+
+    def rows(self, data: DataConfig) -> Iterator[Row]:
+        """Those of the items or of the shots, numbered across the Hub's configs."""
+        fields = [self._description, self._prompt, self._target, self._answer, *self._choices]
+        columns = [name for field in fields if field for name in field.columns]
+        sources = (read_whole_rows(each, columns) for each in self.task.sources(data))
+        for index, row in enumerate(islice(chain.from_iterable(sources), data.limit)):
+            row.index = index
+            yield row
+
+    def item(self, row: Row) -> Item:
+        """Raises BadRecord."""
+        if row.error is not None:
+            raise BadRecord(row.error)
+        fields, choices, gold, target = row.fields, [""], 0, None
+        prompt = _text(self._prompt(fields), "the prompt")
+        if self._prompt.is_blank(fields):
+            raise BadRecord(f"'{self._prompt.columns[0]}' is empty, so there is no question.")
+        if self._target and not (target := _text(self._target(fields), "the target")).strip():
+            raise BadRecord("the target is empty.")
+        if self._choices:
+            answer = self._answer_of(fields)
+            choices, gold = answer.choices, answer.gold(self.answer_is)
+        description = _text(self._description(fields), "the description")
+        return Item(description, prompt, tuple(choices), target, gold)
+
+    def items(self, rows: Iterable[Row], data: DataConfig) -> Iterator[tuple[Row, Item]]:
+        """The good ones. A bad one raises DataError, unless bad records are skipped."""
+        bad: str | None = None
+        some_good = False
+        for row in refuse_oversized(rows, data):
+            try:
+                item = self.item(row)
+            except BadRecord as error:
+                bad = bad or f"{row.place}: {error}"
+            else:
+                some_good = True
+                yield row, item
+            if bad and some_good and data.on_error != "skip":
+                raise DataError(
+                    f"{bad}\nMend the record, or add data.on_error=skip to go on without it."
+                )
+            if not some_good and row.index >= _FIRST_ROWS and data.on_error != "skip":
+                break
+        if not some_good:
+            raise DataError(str(bad))
+
+    def check(self, strict: bool = True) -> None:
+        """Refuse at once a task that fits none of its records, or a bad one among the first.
+
+        collate-check is not `strict`, since it lists the bad ones.
+        """
+        data = self.task.data
+        if strict and data.on_error != "skip":
+            data = replace(data, limit=min(data.limit or _FIRST_ROWS, _FIRST_ROWS))
+            list(self.items(self.rows(data), data))
+        else:
+            next(self.items(self.rows(data), replace(data, on_error="skip")))
+
+    def lacks(self, column: str) -> bool:
+        return all(group_of(row, column) == NO_GROUP for row in self.rows(self.task.data))
+
+    def _reading(self) -> str:
+        """It disregards `data.limit`, so that a few items are read as they are among all."""
+        answers, data = [], replace(self.task.data, limit=_ROWS_FOR_A_READING)
+        for row in refuse_oversized(self.rows(data), data) if self._choices else ():
+            with suppress(BadRecord):
+                answers.append((row.place, self._answer_of(row.fields)))
+        return reading_of(answers)
+
+    def _answer_of(self, fields: Mapping[str, Any]) -> Answer:
+        try:
+            values: Any = [field(fields) for field in self._choices]
+        except MissingColumn as error:
+            fixed = " Fixed choices are a template, such as {{ ['no', 'yes'] }}."
+            raise BadRecord(f"{error}{fixed * (len(self._choices) > 1)}") from None
+        letters = None
+        if len(values) == 1 and isinstance(values[0], Mapping):
+            given = {key: value for key, value in values[0].items() if value is not None}
+            if lists := [key for key, value in given.items() if isinstance(value, list)]:
+                inner = f"{self._choices[0].columns[0]}.{'text' if 'text' in lists else lists[0]}"
+                raise BadRecord(f"the choices hold lists. Name one, as in task.choices={inner}.")
+            letters, values = list(map(str, given)), list(given.values())
+        elif len(values) == 1:
+            values = as_list(
+                values[0], self._choices[0].columns[0] if self._choices[0].columns else ""
+            )
+        choices = [_text(value, f"choice {at}") for at, value in enumerate(values)]
+        if len(choices) < 2:
+            raise BadRecord(f"an item needs two choices or more, and this has {len(choices)}.")
+        for at, choice in enumerate(choices):
+            if not choice.strip():
+                raise BadRecord(f"choice {at} is empty.")
+        assert self._answer is not None
+        return Answer(self._answer(fields), choices, letters)
+
+
+def _choice_sources(choices: Any) -> list[str]:
+    """One that gives a list, or one for each choice."""
+    if isinstance(choices, str):
+        return [choices] if "{" in choices else [name.strip() for name in choices.split(",")]
+    if choices is None or (isinstance(choices, list) and {*map(type, choices)} == {str}):
+        return choices or []
+    raise ConfigError(
+        f"task.choices is a column, a list of columns or a template, not {choices!r}. "
+        "Fixed choices are a template, such as \"{{ ['no', 'yes'] }}\"."
+    )
+
+
+def _text(value: Any, what: str) -> str:
+    # A table's cell that spells a list is of a class of its own, and prints as it was written.
+    if type(value) in (type(None), bool, list, tuple, dict, bytes) or value != value:
+        kind = "NaN" if isinstance(value, float) else kind_of(value)
+        raise BadRecord(f"{what} must be text, not {kind}.")
+    check_unicode(text := str(value), what)
+    return text

@@ -1,0 +1,92 @@
+"""The solved examples that come before an item. The item itself is never one of them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, replace
+from random import Random
+
+from seqtool.errors import BadRecord, DataError, counted
+from seqtool.metrics.evaluation import NO_GROUP, group_of
+from seqtool.tasks.items import Item, ItemReader
+from seqtool.types import Row
+
+Draw = Callable[[Row, Item], list[Item]]
+
+_SEED = 1234  # lm-eval's
+
+
+class Shots:
+    """A task's pool of shots, by `task.shots_by`. Fixed shots keep only the pool's start."""
+
+    def __init__(self, reader: ItemReader) -> None:
+        task, rules = reader.task, reader.task.rules
+        self._count, self._column = rules.shots or 0, rules.shots_by
+        self._is_fixed = rules.shot_order == "fixed"
+        self._draws_spare = task.shot_data is None or bool(rules.spare_shot)
+        self._pools: dict[str, list[Item]] = defaultdict(list)
+        data = task.shot_data or replace(task.data, limit=None)
+        for row, item in reader.items(reader.rows(data), data) if self._count else ():
+            pool = self._pools[self._group(row)]
+            if not self._is_fixed or len(pool) < self._count:
+                pool.append(item)
+            elif not self._suffices(pool) and _question(item) not in map(_question, pool):
+                pool.append(item)  # it stands in where the item is one of the first
+            if self._is_fixed and self._column is None and self._suffices(pool):
+                break
+        if self._count and self._column and list(self._pools) == [NO_GROUP]:
+            raise DataError(f"task.shots_by: no record of {data.path} has '{self._column}'.")
+        most = max(map(len, self._pools.values()), default=0) - (task.shot_data is None)
+        if self._count and most < self._count:
+            raise DataError(
+                f"task.shots={self._count}, but {data.path} can give an item only "
+                f"{counted(most, 'shot')}. Lower task.shots, or name a task.shot_data."
+            )
+
+    def fingerprint(self) -> str | None:
+        if not self._count:
+            return None
+        digest = hashlib.sha256()
+        for group, pool in self._pools.items():
+            for item in pool:
+                digest.update(json.dumps([group, *astuple(item)]).encode())
+        return digest.hexdigest()[:16]
+
+    def drawing(self) -> Draw:
+        """For one pass, which must ask for every item in order: each draw moves the generator."""
+        generators: dict[str, Random] = defaultdict(lambda: Random(_SEED))
+
+        def draw(row: Row, item: Item) -> list[Item]:
+            if not self._count:
+                return []
+            group, count = self._group(row), self._count
+            pool = self._pools.get(group, [])
+            if not self._is_fixed:
+                drawn = generators[group].sample(pool, min(count + self._draws_spare, len(pool)))
+                if len(shots := list(_others(drawn, item))) >= count:
+                    return shots[:count]
+            if len(others := list(_others(pool, item))) < count:
+                among = f" whose {self._column} is {group!r}" if self._column else ""
+                raise BadRecord(f"there are only {len(others)} shots{among}, not {count}.")
+            return others[:count] if self._is_fixed else generators[group].sample(others, count)
+
+        return draw
+
+    def _group(self, row: Row) -> str:
+        return "" if self._column is None else group_of(row, self._column)
+
+    def _suffices(self, pool: list[Item]) -> bool:
+        """Whether enough shots are left, whichever of them the item is."""
+        return len(pool) > self._count and len({_question(each) for each in pool}) > self._count
+
+
+def _others(shots: list[Item], item: Item) -> Iterator[Item]:
+    """A copy of the item would give its answer away, whatever its id."""
+    return (shot for shot in shots if _question(shot) != _question(item))
+
+
+def _question(item: Item) -> tuple[object, ...]:
+    return item.prompt, item.choices, item.target
