@@ -29,10 +29,11 @@ env/bin/python -m pip check
 small=(model=pythia-70m data.limit=6)
 env/bin/seqtool collate-check +data=sample "${small[@]}" output.dir=checked
 env/bin/seqtool score-logprobs +data=sample-pairs "${small[@]}" output.dir=scored
+env/bin/seqtool eval-tasks task=sample-quiz "${small[@]}" output.dir=quizzed
 env/bin/seqtool train +data=sample "${small[@]}" train.steps=1 output.dir=trained
 env/bin/seqtool eval-ppl -m +data=sample data.limit=6 model=pythia-70m,trained/model output.dir=sweep
 env/bin/python -m seqtool compare sweep
-for file in checked/report.html scored/scores.jsonl trained/report.html sweep/1/report.html; do
+for file in {checked,quizzed,trained,sweep/1}/report.html scored/scores.jsonl; do
   test -s "$file"
 done
 echo "The wheel and the git URL install, and every subcommand runs."

@@ -1,16 +1,18 @@
-"""How often the 95% intervals hold the true loss, in seeded simulations.
+"""How often the 95% intervals hold the truth, in seeded simulations.
 
     python scripts/coverage.py [TRIALS]
 
-Prints the table of docs/statistics.md. Each document has a difficulty of its own, which all its
+Prints the tables of docs/statistics.md. Each document has a difficulty of its own, which all its
 tokens share, and each token adds skewed noise. The true loss is 3.
 """
 
 import sys
+from functools import cache
 
 import numpy as np
 
 from seqtool.metrics.intervals import RatioSample
+from seqtool.metrics.proportions import paired_interval, share_interval
 
 LENGTHS = {
     "equal": lambda random, n: np.full(n, 200),
@@ -21,6 +23,11 @@ LENGTHS = {
 }
 DOCUMENTS = (5, 10, 30, 100, 1000)
 TRUE_LOSS = 3.0
+ITEMS = (50, 100, 300, 1000)
+ACCURACIES = (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
+# The items that B gains and loses, as shares of A's right or wrong items, whichever are fewer.
+FLIPS = ((0.1, 0.1), (0.3, 0.1), (0.5, 0.5), (0.9, 0.3))
+_SHARE_TRIALS = 4000
 
 
 def coverage(lengths, documents, trials, seed=0):
@@ -50,6 +57,22 @@ def coverage(lengths, documents, trials, seed=0):
     return covered / trials
 
 
+def share_coverage(items: int, accuracy: float) -> list[float]:
+    hits = np.random.default_rng(0).binomial(items, accuracy, _SHARE_TRIALS).tolist()
+    ends = np.array([share_interval(count, items) for count in hits])
+    return [np.mean((ends[:, 0] <= accuracy) & (accuracy <= ends[:, 1]))]
+
+
+def difference_coverage(items: int, accuracy: float) -> list[float]:
+    """One share of trials for each of FLIPS."""
+    random, interval, shares = np.random.default_rng(0), cache(paired_interval), []
+    for gained, lost in np.array(FLIPS) * min(accuracy, 1 - accuracy):
+        counts = random.multinomial(items, [gained, lost, 1 - gained - lost], _SHARE_TRIALS)
+        ends = np.array([interval(up, down, items) for up, down, _ in counts.tolist()])
+        shares.append(np.mean((ends[:, 0] <= gained - lost) & (gained - lost <= ends[:, 1])))
+    return shares
+
+
 def main():
     trials = int(sys.argv[1]) if len(sys.argv) > 1 else 2000
     print("| Lengths |", " | ".join(f"{n:,} documents" for n in DOCUMENTS), "|")
@@ -58,6 +81,11 @@ def main():
         shares = [100 * coverage(lengths, n, trials) for n in DOCUMENTS]
         cells = ["**{:.1f}** / {:.0f} / {:.0f}".format(*share) for share in shares]
         print(f"| {name} |", " | ".join(cells), "|")
+    print("\n| Interval |", " | ".join(f"{n:,} items" for n in ITEMS), "|")
+    print("|---" * (len(ITEMS) + 1) + "|")
+    for name, covered in (("accuracy", share_coverage), ("paired difference", difference_coverage)):
+        shares = [100 * np.concatenate([covered(n, each) for each in ACCURACIES]) for n in ITEMS]
+        print(f"| {name} |", " | ".join(f"{s.mean():.1f} ({s.min():.1f})" for s in shares), "|")
 
 
 if __name__ == "__main__":

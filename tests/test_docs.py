@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MANUAL = "\n".join(PAGES.values())
 COMMAND = re.compile(
-    r"\bseqtool ((?:eval-ppl|score-logprobs|collate-check|train) [^`\n|]*=[^`\n|]*)"
+    r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train) [^`\n|]*=[^`\n|]*)"
 )
 
 
@@ -37,6 +37,7 @@ def validate(monkeypatch, tmp_path):
     for name in ("check_source", "check_model", "pin_source", "hub_commits"):
         monkeypatch.setattr(checks, name, lambda *_: None)
     monkeypatch.setattr(checks, "read_rows", lambda data: [])
+    monkeypatch.setattr(checks, "ItemReader", stop)
     monkeypatch.setattr(World, "check_degree", lambda *_: None)
     for module in (collate_check, shared_run):
         monkeypatch.setattr(module, "lock_run_dir", stop)

@@ -91,6 +91,6 @@ class Worker(_Child):
             self._process.wait()
 
 
-def run_seqtool(command: str, data: Path, output: Path, *overrides: str) -> Usage:
-    arguments = [command, f"+data={data}", f"output.dir={output}", *overrides]
+def run_seqtool(command: str, data: Path | None, output: Path, *overrides: str) -> Usage:
+    arguments = [command, *([f"+data={data}"] if data else []), f"output.dir={output}", *overrides]
     return _Child(f"seqtool {command}", [sys.executable, "-m", "seqtool", *arguments]).finish()

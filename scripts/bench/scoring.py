@@ -20,10 +20,11 @@ from scripts.bench.processes import Worker, set_threads
 from scripts.bench.race import Result, Rules, check_scores, race, warm_up
 from scripts.bench.race_tables import print_races
 from scripts.bench.records import Record, length, requests_of
+from scripts.bench.tasks import tasks
 from scripts.bench.workloads import WORKLOADS, PublicText, build, describe, window
 
 TOOLS = ("seqtool", "transformers", "lm-eval", "minicons")
-PARTS = ("speed", "commands", "memory", "host")
+PARTS = ("speed", "commands", "memory", "tasks", "host")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -112,6 +113,8 @@ def main() -> None:
             speed(name, arguments, rules)
     if "memory" in arguments.parts:
         memory(arguments, rules)
+    if "tasks" in arguments.parts and "lm-eval" in arguments.peers:
+        tasks(arguments.data, arguments.repeats, arguments.scale)
     if "host" in arguments.parts:  # last, since it changes this process's allocator
         host()
 

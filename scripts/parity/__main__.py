@@ -1,6 +1,6 @@
 """`make parity`: seqtool's command line against published values, lm-eval, TRL and its templates.
 
-The parts lambada and wikitext take several minutes each on a CPU; their -quick forms read the
+The parts lambada, wikitext and task-* take several minutes each on a CPU; a -quick form reads the
 first 100 rows. It exits with 1 if any figure differs by more than is allowed.
 """
 
@@ -18,6 +18,7 @@ from scripts.parity.checks import Check, print_checks
 from scripts.parity.losses import first_losses
 from scripts.parity.published import lambada, wikitext
 from scripts.parity.rolling import rolling
+from scripts.parity.tasks import published_tasks, task_scores, task_tokens
 from scripts.parity.templates import stock_templates
 
 # For each part: its title, whose figures it is held to, and what runs it.
@@ -29,6 +30,9 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
         partial(wikitext, quick=True),
     ),
     "lm-eval": ("Documents' log-likelihoods, protocol=lm_eval", "lm-eval", rolling),
+    "task-tokens": ("The presets' requests, on whole files", "lm-eval", task_tokens),
+    "task-scores": ("The presets' scores, and the model for lm-eval", "lm-eval", task_scores),
+    "task-results": ("GPT-2 on ARC-Challenge, PIQA and WinoGrande", "Published", published_tasks),
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),
     "lambada": ("GPT-2 on LAMBADA", "Reference", partial(lambada, quick=False)),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from seqtool.errors import BadRecord
 from seqtool.types import Bools, Ints
 
+MAX_DEPTH = 100  # of lists and objects inside each other
 _KINDS = {
     str: "text",
     int: "a number",
@@ -97,6 +98,20 @@ def as_object(value: Any, key: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise BadRecord(f"'{key}' must be an object, not {kind_of(value)}.")
     return {str(name): item for name, item in value.items() if item is not None}
+
+
+def is_too_deep(value: Any) -> bool:
+    """Python's own recursion limit would not do: torch raises it when it compiles."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        if not (level := [item for items in inner for item in items]):
+            return False
+    return any(isinstance(each, dict | list) for each in level)
 
 
 def spells_messages(value: Any) -> bool:

@@ -169,8 +169,8 @@ def _complete(rules: TaskConfig, given: DataConfig) -> Task:
 def _shot_data(rules: TaskConfig, data: DataConfig) -> DataConfig | None:
     if rules.shot_data:
         keys = _sourced(_changed(replace(data, limit=None)), {"path": rules.shot_data})
-        # A file that is named beside the items' has no splits.
-        split = None if os.path.isfile(rules.shot_data) else rules.shot_split
+        is_saved = Path(rules.shot_data, "dataset_dict.json").exists()
+        split = rules.shot_split if is_saved or rules.shot_data.startswith(HUB) else None
         other = replace(DataConfig(**keys), split=split, encoding=data.encoding)
     elif rules.shot_split and data.split and not os.path.isfile(str(data.path)):
         other = replace(data, limit=None, split=rules.shot_split)

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-COMMANDS = ("collate_check", "compare", "eval_ppl", "score_logprobs", "train")
+COMMANDS = ("collate_check", "compare", "eval_ppl", "eval_tasks", "score_logprobs", "train")
 HEAVY = {"datasets", "peft", "pyarrow", "seqtool.engine", "torch", "transformers", "wandb"}
 
 

@@ -87,7 +87,7 @@ def test_off_the_cpu_sdpa_gets_no_grouped_heads(monkeypatch):
     calls = []
     monkeypatch.setattr(
         "torch.nn.functional.scaled_dot_product_attention",
-        lambda query, key, *_, enable_gqa, **__: calls.append((key.shape[1], enable_gqa)),
+        lambda query, key, *_, enable_gqa=False, **__: calls.append((key.shape[1], enable_gqa)),
     )
     for device in ("cpu", "meta"):
         query, key = (torch.empty(1, heads, 5, 8, device=device) for heads in (4, 2))

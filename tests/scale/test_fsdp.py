@@ -121,7 +121,8 @@ def _read_an_fp32_weight_from_outside():
     )
 
 
-def test_a_layer_that_reads_an_fp32_weight_without_calling_its_module(pairs, tmp_path):
+def test_a_layer_that_reads_an_fp32_weight_without_calling_its_module(pairs, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQTOOL_CPU_KERNELS", "default")  # others apply only to a module's call
     start = plain.save_model(tmp_path / "start")
     more = [*plain.FOUR_STEPS, "precision=bf16", "parallel=fsdp", f"train.valid.all={pairs}"]
     more += ["train.valid_every=1", "train.activation_checkpointing=true"]

@@ -107,10 +107,10 @@ def test_a_failed_step_or_validation_keeps_the_steps_before(
     more, folder = [*RUN, f"train.valid.all={pairs}", "train.valid_every=4"], tmp_path / "failed"
     run = getattr(Engine, method)
 
-    def failing(*arguments):
+    def failing(*arguments, **options):
         if (folder / "metrics.jsonl").exists() and len(metrics(folder)) >= 2:
             raise torch.OutOfMemoryError
-        return run(*arguments)
+        return run(*arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Engine, method, failing)

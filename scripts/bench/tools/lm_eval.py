@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
+from scripts.bench.inputs import read_jsonl
 from scripts.bench.records import Record, requests_of
+from scripts.parity.lm_eval_tasks import logprobs_of, peer_samples
 
 
 class Tool:
@@ -18,6 +22,15 @@ class Tool:
         requests = [(None, context, targets) for context, targets in requests_of(records)]
         answers = self._lm._loglikelihood_tokens(requests, disable_tqdm=True)
         return [logprob for logprob, _ in answers]
+
+    def arc_easy(self, file: str, items: int, shots: int, batch_size: int) -> list[float]:
+        """Its own task of that name, with the file's first rows as the shots."""
+        self._lm.batch_size_per_gpu = batch_size
+        rows, fixed = read_jsonl(Path(file)), {"sampler": "first_n"}
+        samples = peer_samples(
+            self._lm, "arc_easy", rows, None, shots, limit=items, fewshot_config=fixed
+        )
+        return [logprob for sample in samples for logprob in logprobs_of(sample)]
 
     def rolling(self, texts: list[str]) -> list[float]:
         requests = [Instance("loglikelihood_rolling", {}, (text,), 0) for text in texts]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from seqtool.data.cells import is_too_deep
 from seqtool.data.chat.keys import CALL_TEXT, UNREAD, pop_weight, unread_keys
 from seqtool.errors import BadRecord
 
@@ -281,6 +282,9 @@ def _plain(value: Any, drop_nulls: bool = False, keep: tuple[str, ...] = ()) -> 
 
 def _from_json(text: str, what: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadRecord(f"{what} cannot be read as JSON: {error}") from None
+    if is_too_deep(value):
+        raise BadRecord(f"{what} is nested too deeply")
+    return value

@@ -20,11 +20,10 @@ from typing import Any
 import orjson
 
 from seqtool.config import DataConfig
-from seqtool.data.cells import kind_of
+from seqtool.data.cells import MAX_DEPTH, kind_of
 from seqtool.data.readers.selection import has_shape
 from seqtool.data.readers.streams import (
     CHUNK,
-    MAX_DEPTH,
     TOO_DEEP,
     Overlong,
     RawRow,

@@ -16,12 +16,12 @@ from typing import Any
 
 from xopen import xopen
 
+from seqtool.data.cells import MAX_DEPTH
 from seqtool.errors import DataError
 
 # Where in its file (empty for the whole file); its fields, or why it has none; roughly its bytes.
 RawRow = tuple[str, dict[str, Any] | str, int]
 
-MAX_DEPTH = 100
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 
 

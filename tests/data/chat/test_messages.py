@@ -63,7 +63,7 @@ def test_a_table_adds_no_arguments_and_json_keeps_its_nulls():
         ([{"role": "user", "content": "a", "Content": "b"}], "letter case"),
         ([{"from": "function_call", "value": "look("}], "JSON"),
         (
-            [{"from": "function_call", "value": CALL.replace('"sky"', "[" * 600 + "]" * 600)}],
+            [{"from": "function_call", "value": CALL.replace('"sky"', "[" * 101 + "]" * 101)}],
             "deep",
         ),
         ([reply("", tool_calls=[{"function": {}}])], "no name"),

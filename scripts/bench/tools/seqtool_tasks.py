@@ -1,0 +1,34 @@
+"""What eval-tasks does once its model is loaded, with the default settings."""
+
+from __future__ import annotations
+
+import io
+import json
+
+import torch
+
+from seqtool.commands.checks import checked_tasks
+from seqtool.config import Config, DataConfig, ModelConfig, TaskConfig
+from seqtool.data.tokenize.vocabulary import load_vocabulary
+from seqtool.engine.engine import Engine
+from seqtool.engine.precision import choose_precision
+from seqtool.runtime.world import World
+from seqtool.scoring.pipeline import Pipeline
+from seqtool.scoring.runner import Runner
+from seqtool.tasks.definitions import tasks_of
+from seqtool.tasks.evaluate import evaluate_tasks
+
+
+class Tool:
+    def __init__(self, model: str) -> None:
+        self._config, cpu = Config(ModelConfig(model)), torch.device("cpu")
+        self._vocabulary = load_vocabulary(self._config.model)
+        precision = choose_precision("fp32", cpu)
+        self._engine = Engine.load(self._config.model, precision, cpu, self._config, World())
+
+    def arc_easy(self, file: str, items: int, shots: int) -> list[float]:
+        tasks = tasks_of(TaskConfig(["arc_easy"], shots=shots), DataConfig(file, limit=items))
+        (task,) = checked_tasks(tasks, self._config, World())
+        loader, lines = task.loader(self._vocabulary, self._config), io.StringIO()
+        evaluate_tasks(Pipeline(Runner(self._engine)), [loader], lines)
+        return [n for line in lines.getvalue().splitlines() for n in json.loads(line)["logprobs"]]

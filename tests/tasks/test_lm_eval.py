@@ -1,0 +1,163 @@
+"""The presets and the model for lm-eval, against the real lm-eval and its own task files."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import lm_eval.tasks
+import numpy as np
+import pytest
+import yaml
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from tokenizers.processors import TemplateProcessing
+
+from scripts.parity.lm_eval_tasks import FILES, definition, logprobs_of, peer_samples
+from scripts.parity.sample_items import SUBJECTS, sample_rows
+from seqtool.config import DataConfig, TaskConfig
+from seqtool.lm_eval import SeqtoolLM
+from seqtool.tasks.definitions import presets, tasks_of
+from seqtool.tasks.templates import Field
+from tests import models
+from tests.cli import write_jsonl
+from tests.tasks import evaluated
+
+METRICS = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
+PEER_TASKS = Path(lm_eval.tasks.__file__).parent
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokenizer is small, adds BOS, and has a chat template that writes BOS itself."""
+    folder = tmp_path_factory.mktemp("model")
+    texts = [str(sample_rows(name, 9)) for name in FILES]
+    tokenizer = models.tokenizer(models.SMOL_INSTRUCT).train_new_from_iterator(texts, 600)
+    bos = (tokenizer.bos_token, tokenizer.bos_token_id)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{bos[0]} $A", None, [bos])
+    tokenizer.save_pretrained(folder)
+    models.tiny("llama", vocab_size=600, max_position_embeddings=512).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def peer(model):
+    found = HFLM(str(model), device="cpu", batch_size=8)
+    assert found.tok_encode("a")[0] == found.tokenizer.bos_token_id
+    return found
+
+
+def assert_equal(lines, samples):
+    for line, sample in zip(lines, samples, strict=True):
+        found = line["logprobs"] + line.get("unconditional_logprobs", [])
+        np.testing.assert_allclose(found, logprobs_of(sample), atol=1e-3)
+        assert all(line[key] == sample[key] for key in METRICS if key in sample)
+
+
+@pytest.mark.parametrize(("shots", "chat"), [(0, False), (5, False), (0, True), (2, True)])
+def test_every_preset(model, peer, tmp_path, shots, chat):
+    sets = {name: sample_rows(name, 14) for name in FILES}
+    files = [f"data.sets.{n}={write_jsonl(tmp_path / f'{n}.jsonl', sets[n])}" for n in sets]
+    settings = [f"task=[{','.join(sets)}]", f"task.shots={shots}", f"task.chat={chat}"]
+    _, lines = evaluated(model, tmp_path / "run", *settings, *files, "task.shot_order=fresh")
+    for name, rows in sets.items():
+        samples = peer_samples(peer, name, rows, None, shots, chat, fewshot_config=None)
+        assert_equal([line for line in lines if line["task"] == name], samples)
+
+
+@pytest.mark.parametrize("name", sorted(FILES.keys() - {"blimp", "lambada_openai"}))
+def test_shots_from_the_split_that_lm_eval_takes(model, peer, tmp_path, name):
+    rows, pool = sample_rows(name, 6), sample_rows(name, 12, first=6)
+    (task,) = tasks_of(TaskConfig([name], shots=3), DataConfig())
+    (hub := tmp_path / "hub").mkdir()
+    splits = {task.data.split: rows, task.shot_data.split: pool}
+    files = [{"split": s, "path": write_jsonl(hub / f"{s}.jsonl", splits[s]).name} for s in splits]
+    card = {"configs": [{"config_name": task.data.config or "default", "data_files": files}]}
+    (hub / "README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
+    settings = [f"task={name}", f"+data=hf:{hub}", "task.shots=3"]
+    order = ["task.shot_order=fresh"] * (name != "mmlu")
+    _, lines = evaluated(model, tmp_path / "run", *settings, *order)
+    assert_equal(lines, peer_samples(peer, name, rows, pool, 3))
+
+
+def test_every_accuracy_with_fixed_shots_and_a_cut(model, tmp_path):
+    rows = sample_rows("arc_easy", 30)
+    settings = ["task=arc_easy", "task.shots=3", "task.mutual_info=true", "data.max_length=61"]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    tasks, lines = evaluated(model, tmp_path / "run", f"+data={data}", *settings)
+    metrics = [
+        {"metric": name, "aggregation": "mean", "higher_is_better": True} for name in METRICS
+    ]
+    changes = {"metric_list": metrics, "fewshot_config": {"sampler": "first_n"}}
+    short = HFLM(str(model), device="cpu", max_length=60)
+    samples = peer_samples(short, "arc_easy", rows, None, 3, **changes)
+    assert_equal(lines, samples)
+    assert tasks["arc_easy"]["right"] == {key: sum(s[key] for s in samples) for key in METRICS}
+    assert tasks["arc_easy"]["flags"]["truncated"]["count"] == 30
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_preset_reads_what_lm_eval_reads(name):
+    theirs = definition(name, SUBJECTS.get(name, [None])[0])
+    (task,) = tasks_of(TaskConfig([name]), DataConfig())
+    assert task.data.path == f"hf:{theirs['dataset_path']}"
+    assert task.data.split == (theirs.get("test_split") or theirs["validation_split"])
+    assert name in SUBJECTS or task.data.config == theirs["dataset_name"]
+    assert {*FILES, "sample-quiz"} == {*presets()}
+
+
+def test_every_subject_is_there_with_its_description():
+    blimp, mmlu = tasks_of(TaskConfig(["blimp", "mmlu"]), DataConfig())
+    theirs = yaml.safe_load((PEER_TASKS / "blimp/_blimp.yaml").read_text())["task"]
+    assert sorted(f"blimp_{each.config}" for each in blimp.sources(blimp.data)) == sorted(theirs)
+    subjects = [path.stem[5:] for path in PEER_TASKS.glob("mmlu/default/mmlu_*.yaml")]
+    description = Field("", mmlu.rules.description, is_text=True)
+    assert len(subjects) == 57
+    for subject in subjects:
+        assert description({"subject": subject}) == definition("mmlu", subject)["description"]
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("name", ["hellaswag", "winogrande", "lambada_openai", "blimp"])
+def test_the_back_end_gives_lm_evals_own_results(model, name, chat):
+    ours, theirs = (
+        peer_samples(
+            kind(str(model), max_length=100, device="cpu"),
+            name,
+            sample_rows(name, 8),
+            None,
+            2,
+            chat,
+        )
+        for kind in (SeqtoolLM, HFLM)
+    )
+    assert_equal([sample | {"logprobs": logprobs_of(sample)} for sample in ours], theirs)
+
+
+def test_the_back_end_rolls_over_documents_and_does_not_generate(model):
+    texts = ["Box", "What lay in the box? " * 20]
+    requests = [Instance("loglikelihood_rolling", {}, (text,), 0, ("wiki", 0, 1)) for text in texts]
+    ours, theirs = (kind(str(model), max_length=16, device="cpu") for kind in (SeqtoolLM, HFLM))
+    found, expected = (each.loglikelihood_rolling(requests) for each in (ours, theirs))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    with pytest.raises(NotImplementedError, match=r"does not generate it\. Run wiki"):
+        ours.generate_until(requests)
+
+
+def test_the_back_end_from_lm_evals_command_line(model, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", sample_rows("piqa", 8))
+    task = {"include": str(PEER_TASKS / "piqa/piqa.yaml"), "task": "own", "dataset_path": "json"}
+    task["dataset_kwargs"] = {"data_files": {"train": str(data), "validation": str(data)}}
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump(task))
+    command = [sys.executable, "-m", "seqtool.lm_eval", "--model", "seqtool", "--tasks"]
+    command += [
+        tmp_path / "own.yaml",
+        "--model_args",
+        f"pretrained={model},dtype=float32",
+        "--device",
+        "cpu",
+    ]
+    shown = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert shown.returncode == 0, shown.stderr
+    tasks, _ = evaluated(model, tmp_path / "run", "task=piqa", f"+data={data}")
+    row = next(line for line in shown.stdout.splitlines() if "|acc " in line)
+    assert float(row.split("|")[7]) == tasks["piqa"]["acc"]
