@@ -8,6 +8,7 @@ lm-eval builds the requests and the metrics. Requests are tokenised and cut as b
 from __future__ import annotations
 
 from collections.abc import Sequence
+from inspect import signature
 from typing import Any
 
 import lm_eval.models  # noqa: F401  Else only this model would be in lm-eval's registry.
@@ -16,7 +17,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from seqtool.errors import ConfigError, DataError
+from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.scoring.scorer import Scorer
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -31,6 +32,7 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         pretrained: str | Scorer,
         max_length: int | None = None,
         dtype: str | None = None,
+        add_bos_token: bool | None = None,
         batch_size: object = None,
         max_batch_size: object = None,
         **options: Any,
@@ -39,12 +41,15 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         super().__init__()
         if dtype is not None:
             options["precision"] = _PRECISIONS.get(dtype, dtype)
+        known = list(signature(Scorer.from_pretrained).parameters)[1:]
+        for name in options.keys() - known:
+            raise ConfigError(f"The seqtool model takes no '{name}'.{did_you_mean(name, known)}")
         if not isinstance(pretrained, Scorer):
             pretrained = Scorer.from_pretrained(pretrained, **options)
         elif options:
             raise ConfigError(f"A Scorer is loaded already, and takes no {', '.join(options)}.")
         self.scorer, self.tokenizer = pretrained, pretrained.tokenizer
-        self._device = pretrained.model.device
+        self._device, self._adds_bos = pretrained.model.device, add_bos_token is not False
         self.max_length = max_length or resolve_max_length(pretrained.model.config, self.tokenizer)
 
     @property
@@ -62,7 +67,8 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:  # a chat template may have written BOS already
-            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            written = string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = self._adds_bos and not written
         return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
 
     def apply_chat_template(

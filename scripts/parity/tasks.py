@@ -100,7 +100,7 @@ def task_scores(data: Path, scratch: Path) -> list[Check]:
 
 
 def task_tokens(data: Path, scratch: Path) -> list[Check]:
-    """Every request of every file, as token ids. No model runs, so whole files take seconds."""
+    """Every request of every file, as token ids. No model runs, so it takes whole files."""
     from lm_eval.models.huggingface import HFLM
 
     from scripts.parity.lm_eval_tasks import peer_samples

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from seqtool.config import Config
+from seqtool.config import Config, DataConfig
 from seqtool.config.fields import Command, all_settings
 from seqtool.data.readers import data_sets
 from seqtool.data.readers.formats import format_by_name
@@ -49,7 +49,7 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
     tasks = tasks_of(config.task, config.data) if has_task else []
     sets = [data for task in tasks for data in (task.data, task.shot_data) if data]
     sets = sets or list(data_sets(config.data).values())
-    yield from _idle_in_tasks(tasks)
+    yield from _idle_in_tasks(tasks, config.data)
     paths = [str(data.path) for data in sets] + [str(entry) for entry in train.valid.values()]
     on_hub = any(HUB in path for path in paths)
     formats = {format_by_name(Path(path)) for path in paths} | {data.format for data in sets}
@@ -91,7 +91,7 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
         yield "objective.beta", f"under objective={config.objective.name}"
 
 
-def _idle_in_tasks(tasks: list[Task]) -> Iterator[tuple[str, str]]:
+def _idle_in_tasks(tasks: list[Task], given: DataConfig) -> Iterator[tuple[str, str]]:
     if not tasks:
         yield "task", "without a task"
         return
@@ -101,7 +101,16 @@ def _idle_in_tasks(tasks: list[Task]) -> Iterator[tuple[str, str]]:
         if key.startswith(("data.", "protocol.")) and not declared["used_by"] & Command.EVAL_TASKS
     ]
     yield " ".join([*of_records, "protocol train objective seed check.purpose"]), "on a task"
-    rules = [task.rules for task in tasks]
+    rules, usual = [task.rules for task in tasks], DataConfig()
+    for key in {key for each in rules for key in each.data} - {"path"}:
+        if getattr(given, key) == getattr(usual, key):
+            yield f"data.{key}", f"at its default, as the task has its own. Set task.data.{key}"
+    if all(task.sources(task.data) == [task.data] for task in tasks):
+        yield "task.configs", "without hf: data, or beside data.config"
+    if all(each.choices is None for each in rules):
+        yield "task.answer_is", "without task.choices"
+    if all(each.shot_order == "fixed" for each in rules):
+        yield "task.spare_shot", "without task.shot_order=fresh"
     if not any(each.shots for each in rules):
         keys = "shot_order shot_data shot_split shots_by shot_delimiter spare_shot"
         yield " ".join(f"task.{key}" for key in keys.split()), "without task.shots"

@@ -83,7 +83,9 @@ def checked_tasks(
         with world.at_own_pace():
             reader = ItemReader(task)
             reader.check(strict)
-            opened.append(OpenTask(reader, Shots(reader)))
+            opened.append(OpenTask(reader, Shots(reader, strict)))
+            for note in reader.notes if world.is_main else ():
+                say(note, "yellow")
             if (column := task.data.group_by) and world.is_main and reader.lacks(column):
                 missing = f"data.group_by: no record of {task.name} has the column '{column}'."
                 if config.data.group_by and len(tasks) == 1:

@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     row: int
     error: str | None = None
     group: str | None = None
-    gold: tuple[int | None, int] | None = None  # the right choice, and how many there are
+    gold: tuple[object, int] | None = None  # the right choice, and how many there are
     hits: tuple[tuple[str, bool], ...] = ()
     # A figure's name, amount and size, and what both runs must have scored for it to compare.
     amounts: tuple[tuple[str, float, int, object], ...] = ()
@@ -88,11 +88,13 @@ class TaskRun(ItemRun):
     command, section, file = "eval-tasks", "tasks", "items.jsonl"
 
     def _scored(self, line: dict[str, Any]) -> Outcome:
+        # The right choice may be reworded, but a lone target is the answer itself.
+        count, text = len(line["logprobs"]), line["gold_hash"]
         return Outcome(
             line["index"],
-            gold=(line["gold"], len(line["logprobs"])),
+            gold=(line["gold"] if count > 1 else text, count),
             hits=tuple((name, line[name]) for name in ACCURACIES if name in line),
-            amounts=(("gold_bits_per_byte", line["gold_bits_per_byte"], 1, None),),
+            amounts=(("gold_bits_per_byte", line["gold_bits_per_byte"], 1, text),),
         )
 
 

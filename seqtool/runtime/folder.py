@@ -100,7 +100,10 @@ class RunFolder:
     def _holds_same_run(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
         at_stake = [path for path in self.guarded() if path.exists()]
         if self.record.exists():
-            before = read_json(self.record).get("provenance", {}).get("settings", {})
+            stored = read_json(self.record)
+            if ("tasks" in stored) != (self.command == Command.EVAL_TASKS):
+                raise ConfigError(f"{self.record} is another command's result. {_ADVICE}")
+            before = stored.get("provenance", {}).get("settings", {})
             # An earlier release ignored some of `files`, and its run is written again with them.
             current = work | {key: value for key, value in files.items() if key in before}
             if at_stake:

@@ -1,4 +1,4 @@
-"""Which choice an answer names. One reading holds for a whole file, and is never guessed."""
+"""Which choice an answer names. One reading holds for a whole file."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ READINGS = {
 }
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,9}(\.0)?")
-_TRUTHS = {True: ("true", "yes"), False: ("false", "no")}
+_TRUTHS = {"true": ["yes"], "false": ["no"]}
 _NEARLY_ALL = 0.9
 _ENOUGH_FOR_A_ZERO = 20  # so many indices of varied answers would hardly all miss the first choice
 
@@ -27,14 +27,13 @@ class Answer(NamedTuple):
 
     value: Any
     choices: list[str]
-    letters: list[str] | None = None  # the choices' own keys, where they are an object
+    letters: list[str] | None = None  # the choices' own keys or columns
 
     def read_as(self, reading: str) -> int | None:
         """The gold choice's index, if the answer names one in that reading."""
         text = str(self.value).strip()
         if reading == "text":
-            spellings = _TRUTHS[self.value] if isinstance(self.value, bool) else (text,)
-            return _place(spellings, self.choices)
+            return _place([text, *_TRUTHS.get(text.casefold(), ())], self.choices)
         if reading == "letter":
             letter = _LETTER.fullmatch(text)
             if self.letters is not None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, cast
 
 import numpy as np
+import xxhash
 
 from seqtool.data.columns import lookup
 from seqtool.data.loader import Loader
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 _OWN_KEYS = (
     *("task", "index", "gold", "logprobs", "unconditional_logprobs", *ACCURACIES),
-    *("gold_bits_per_byte", "group", "flags", "error"),
+    *("gold_bits_per_byte", "gold_hash", "group", "flags", "error"),
 )
 
 
@@ -89,7 +90,8 @@ def _graded(scored: ScoredRecord, item: Item) -> dict[str, Any]:
     else:
         line |= dict.fromkeys(rankings, all_true(scored.scores[0].greedy))
     size = scored.encoded.parts[gold].num_bytes
-    return line | {"gold_bits_per_byte": float(-logprobs[gold] / LN2 / size)}
+    line["gold_bits_per_byte"] = float(-logprobs[gold] / LN2 / size)
+    return line | {"gold_hash": xxhash.xxh32_hexdigest(texts[gold].encode())}
 
 
 def _mistake(row: ItemRow, item: Item, logprobs: list[float]) -> Mistake:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -47,12 +47,15 @@ class ItemReader:
 
     def __init__(self, task: Task) -> None:
         self.task, rules = task, task.rules
-        self._description = Field("task.description", rules.description or "", is_text=True)
+        self._description = Field(
+            "task.description", rules.description or "", True, may_be_fixed=True
+        )
         self._prompt = Field("task.prompt", rules.prompt or "", is_text=True)
         self._target = None if rules.target is None else Field("task.target", rules.target, True)
         self._answer = None if rules.answer is None else Field("task.answer", rules.answer)
         self._choices = [Field("task.choices", each) for each in _choice_sources(rules.choices)]
-        self.answer_is = rules.answer_is or self._reading()
+        self.notes: list[str] = []  # what the user should know of how its files are read
+        self.answer_is = self._reading(task.data)
 
     def rows(self, data: DataConfig) -> Iterator[Row]:
         """Those of the items or of the shots, numbered across the Hub's configs."""
@@ -63,8 +66,8 @@ class ItemReader:
             row.index = index
             yield row
 
-    def item(self, row: Row) -> Item:
-        """Raises BadRecord."""
+    def item(self, row: Row, answer_is: str | None = None) -> Item:
+        """Raises BadRecord. `answer_is` is given for a file of shots, which has its own."""
         if row.error is not None:
             raise BadRecord(row.error)
         fields, choices, gold, target = row.fields, [""], 0, None
@@ -75,18 +78,21 @@ class ItemReader:
             raise BadRecord("the target is empty.")
         if self._choices:
             answer = self._answer_of(fields)
-            choices, gold = answer.choices, answer.gold(self.answer_is)
+            choices, gold = answer.choices, answer.gold(answer_is or self.answer_is)
         description = _text(self._description(fields), "the description")
         return Item(description, prompt, tuple(choices), target, gold)
 
-    def items(self, rows: Iterable[Row], data: DataConfig) -> Iterator[tuple[Row, Item]]:
+    def items(self, data: DataConfig, of_shots: bool = False) -> Iterator[tuple[Row, Item]]:
         """The good ones. A bad one raises DataError, unless bad records are skipped."""
+        answer_is = self._reading(data) if of_shots else None
         bad: str | None = None
         some_good = False
-        for row in refuse_oversized(rows, data):
+        for row in refuse_oversized(self.rows(data), data):
             try:
-                item = self.item(row)
+                item = self.item(row, answer_is)
             except BadRecord as error:
+                if of_shots and not bad:
+                    self.notes.append(f"Bad shots are skipped, the first at {row.place}: {error}")
                 bad = bad or f"{row.place}: {error}"
             else:
                 some_good = True
@@ -108,20 +114,28 @@ class ItemReader:
         data = self.task.data
         if strict and data.on_error != "skip":
             data = replace(data, limit=min(data.limit or _FIRST_ROWS, _FIRST_ROWS))
-            list(self.items(self.rows(data), data))
+            list(self.items(data))
         else:
-            next(self.items(self.rows(data), replace(data, on_error="skip")))
+            next(self.items(replace(data, on_error="skip")))
 
     def lacks(self, column: str) -> bool:
         return all(group_of(row, column) == NO_GROUP for row in self.rows(self.task.data))
 
-    def _reading(self) -> str:
+    def _reading(self, data: DataConfig) -> str:
         """It disregards `data.limit`, so that a few items are read as they are among all."""
-        answers, data = [], replace(self.task.data, limit=_ROWS_FOR_A_READING)
+        if self.task.rules.answer_is:
+            return self.task.rules.answer_is
+        answers, data = [], replace(data, limit=_ROWS_FOR_A_READING)
         for row in refuse_oversized(self.rows(data), data) if self._choices else ():
             with suppress(BadRecord):
                 answers.append((row.place, self._answer_of(row.fields)))
-        return reading_of(answers)
+        reading = reading_of(answers)
+        if reading == "index" and answers and all(a.read_as(reading) for _, a in answers):
+            self.notes.append(
+                f"No answer of {data.path} is 0, and they are read as indices from 0. "
+                "If they count from 1, add task.answer_is=number."
+            )
+        return reading
 
     def _answer_of(self, fields: Mapping[str, Any]) -> Answer:
         try:
@@ -129,17 +143,19 @@ class ItemReader:
         except MissingColumn as error:
             fixed = " Fixed choices are a template, such as {{ ['no', 'yes'] }}."
             raise BadRecord(f"{error}{fixed * (len(self._choices) > 1)}") from None
-        letters = None
+        names = [(field.columns or ["choices"])[0] for field in self._choices]
+        lettered = all(field.is_column for field in self._choices) and {*map(len, names)} == {1}
+        letters = names if lettered and len(names) > 1 and "".join(names).isalpha() else None
         if len(values) == 1 and isinstance(values[0], Mapping):
             given = {key: value for key, value in values[0].items() if value is not None}
             if lists := [key for key, value in given.items() if isinstance(value, list)]:
-                inner = f"{self._choices[0].columns[0]}.{'text' if 'text' in lists else lists[0]}"
+                if lists[0].isdecimal():
+                    raise BadRecord('the file holds whole columns. Save it with orient="records".')
+                inner = f"{names[0]}.{'text' if 'text' in lists else lists[0]}"
                 raise BadRecord(f"the choices hold lists. Name one, as in task.choices={inner}.")
             letters, values = list(map(str, given)), list(given.values())
         elif len(values) == 1:
-            values = as_list(
-                values[0], self._choices[0].columns[0] if self._choices[0].columns else ""
-            )
+            values = as_list(values[0], names[0])
         choices = [_text(value, f"choice {at}") for at, value in enumerate(values)]
         if len(choices) < 2:
             raise BadRecord(f"an item needs two choices or more, and this has {len(choices)}.")

@@ -22,14 +22,17 @@ _SEED = 1234  # lm-eval's
 class Shots:
     """A task's pool of shots, by `task.shots_by`. Fixed shots keep only the pool's start."""
 
-    def __init__(self, reader: ItemReader) -> None:
+    def __init__(self, reader: ItemReader, strict: bool = True) -> None:
+        """collate-check is not `strict`: it lists the bad ones among the items itself."""
         task, rules = reader.task, reader.task.rules
         self._count, self._column = rules.shots or 0, rules.shots_by
         self._is_fixed = rules.shot_order == "fixed"
         self._draws_spare = task.shot_data is None or bool(rules.spare_shot)
         self._pools: dict[str, list[Item]] = defaultdict(list)
         data = task.shot_data or replace(task.data, limit=None)
-        for row, item in reader.items(reader.rows(data), data) if self._count else ():
+        if not strict and task.shot_data is None:
+            data = replace(data, on_error="skip")
+        for row, item in reader.items(data, task.shot_data is not None) if self._count else ():
             pool = self._pools[self._group(row)]
             if not self._is_fixed or len(pool) < self._count:
                 pool.append(item)
@@ -84,9 +87,9 @@ class Shots:
 
 
 def _others(shots: list[Item], item: Item) -> Iterator[Item]:
-    """A copy of the item would give its answer away, whatever its id."""
+    """A copy of the item would give its answer away, whatever its id and order of choices."""
     return (shot for shot in shots if _question(shot) != _question(item))
 
 
 def _question(item: Item) -> tuple[object, ...]:
-    return item.prompt, item.choices, item.target
+    return item.prompt, frozenset(item.choices), item.target

@@ -167,6 +167,10 @@ def test_compare_refuses_runs_that_do_not_pair(tiny_model, quiz, tmp_path):
         f"output.dir={tmp_path / 'c'}",
     )
     assert "one of eval-ppl" in seqtool("compare", tmp_path / "a", tmp_path / "c").stderr
+    assert "another command's" in outcome(tiny_model, tmp_path / "c", *quiz).stderr
+    reworded = "task.choices={{ options | map('upper') }}"
+    evaluated(tiny_model, tmp_path / "b", *quiz, reworded, "output.overwrite=true")
+    assert "gold_bits_per_byte" not in compared(tmp_path / "a", tmp_path / "b")
     (lines := tmp_path / "a/items.jsonl").write_text(lines.read_text().replace("true", "false"))
     assert "checksum" in seqtool("compare", tmp_path / "a", tmp_path / "a").stderr
 
@@ -196,7 +200,7 @@ def test_score_logprobs_has_intervals_and_compares(tiny_model, tmp_path, shape):
 
 
 def test_collate_check_shows_prompts_and_targets_and_lists_bad_items(tiny_model, tmp_path):
-    data = write_jsonl(tmp_path / "quiz.jsonl", [*QUIZ, QUIZ[0] | {"answer": 5}])
+    data = write_jsonl(tmp_path / "quiz.jsonl", [QUIZ[0], QUIZ[0] | {"answer": 5}, *QUIZ[1:]])
     settings = [f"+data={data}", *KEYS, "task.shots=1", f"model={tiny_model}"]
     found = seqtool("collate-check", *settings, f"output.dir={tmp_path / 'run'}")
     assert found.code == 1 and "the answer 5 matches none" in found.stdout
@@ -225,6 +229,7 @@ def test_training_puts_benchmarks_on_its_curves(tiny_model, tmp_path):
         (["task=arc_esy"], "Did you mean 'arc_easy'"),
         (["task=[piqa,copa]", "+data=sample"], "data.sets.piqa="),
         (["task=sample-quiz", "data.group_by=topik"], "no record of sample-quiz has the column"),
+        (["task=sample-quiz", "data.limit=1", "data.group_by=null"], "Set task.data.group_by"),
         (["task=sample-quiz", "task.shots=40"], "only 39 shots"),
         (
             ["task=sample-quiz", "data.limit=1", "task.shot_order=fresh"],

@@ -2,9 +2,12 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
+from scripts.parity.lm_eval_tasks import FILES
+from scripts.parity.sample_items import sample_rows
 from seqtool.commands.checks import checked_tasks
 from seqtool.config import Config, DataConfig, TaskConfig
 from seqtool.errors import ConfigError, DataError
@@ -22,7 +25,7 @@ def opened(path, limit=None, on_error="error", **keys):
     given = TaskConfig(**(keys if "include" in keys else USUAL | keys))
     (task,) = checked_tasks(tasks_of(given, data), Config(), World())
     data = task.reader.task.data
-    return task, list(task.reader.items(task.reader.rows(data), data))
+    return task, list(task.reader.items(data))
 
 
 def items(path, **keys):
@@ -86,7 +89,7 @@ def test_choices_under_keys_of_their_own(saved):
     assert items(saved(rows)) == [("Q: ?", ("x", "y"), 1)]
 
 
-@pytest.mark.parametrize("lists", [json.dumps, repr])
+@pytest.mark.parametrize("lists", [json.dumps, repr, lambda each: str(np.array(each, object))])
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
 def test_a_table_under_a_title(tmp_path, separator, lists):
     table = pd.DataFrame([row | {"options": lists(row["options"])} for row in QUIZ])
@@ -105,6 +108,64 @@ def test_a_column_for_each_choice_and_names_with_spaces(tmp_path):
     for choices in (["A", "B"], "A, B", "{{ [A, B] }}\n"):
         assert items(path, choices=choices, **keys) == [("Sky?", ("007", "NA"), 1)]
     assert items(path, prompt="The question", choices="A,B", answer="Right")[0][0] == "Sky?"
+
+
+def test_a_hub_data_set_that_went_through_parquet_to_csv(tmp_path):
+    for name in FILES:
+        rows = sample_rows(name, 6)
+        pd.DataFrame(rows).to_parquet(tmp_path / "rows.parquet")
+        pd.read_parquet(tmp_path / "rows.parquet").to_csv(tmp_path / "rows.csv")
+        expected = items(write_jsonl(tmp_path / "rows.jsonl", rows), include=[name])
+        assert items(tmp_path / "rows.csv", include=[name]) == expected
+
+
+@pytest.mark.parametrize(
+    "options", [[1, "z"], ["the 'a' 'b'", 'say "no" '], ("a", "b"), np.arange(2)]
+)
+def test_a_list_that_is_spelled_as_text(saved, options):
+    rows = [{"question": "[1, 2]", "options": str(options), "answer": "B"}]
+    found = items(saved(rows), prompt="{{ question.strip() }}{{ options[1] }}")
+    assert found == [(f"[1, 2]{options[1]}", tuple(map(str, options)), 1)]
+
+
+@pytest.mark.parametrize("cells", [("1", "0"), ("True", "False"), ("1.0", "0.0")])
+@pytest.mark.parametrize(
+    "answer", ["1 if a == 1 else 0", "1 if a else 0", "a | int", "0 if a != true else 1"]
+)
+def test_a_template_tests_a_tables_cell_as_what_it_spells(tmp_path, cells, answer):
+    (path := tmp_path / "quiz.csv").write_text("q,a\n007,{}\nb,{}\n".format(*cells))
+    found = items(path, prompt="q", choices="{{ ['no', 'yes'] }}", answer=f"{{{{ {answer} }}}}")
+    assert [(prompt, gold) for prompt, _, gold in found] == [("007", 1), ("b", 0)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"prompt": "Q: {question}"}, "in two braces"),
+        ({"prompt": "{{ cut[0] }}"}, "cannot be read as a list"),
+        ({"prompt": "{{ nan }}"}, "NaN"),
+    ],
+)
+def test_a_prompt_that_would_be_nonsense(saved, keys, cause):
+    with pytest.raises(DataError, match=cause):
+        items(saved([QUIZ[0] | {"cut": "['a' ... 'z']", "nan": float("nan")}]), **keys)
+
+
+def test_a_letter_names_the_column_of_that_letter(saved):
+    rows = [{"question": "?", "A": "x", "B": "y", "answer": "B"}]
+    assert items(saved(rows), choices=["B", "A"]) == [("Q: ?", ("y", "x"), 0)]
+
+
+def test_shots_have_their_own_reading_and_doubts_are_told(saved, capsys):
+    lettered = [row | {"answer": "ABC"[row["answer"]]} for row in QUIZ]
+    shots = saved([{}, *lettered], "shots")
+    task, found = opened(saved(QUIZ[1:3]), on_error="skip", shots=2, shot_data=str(shots))
+    assert [shot.gold for shot in task.shots.drawing()(*found[0])] == [0, 2]
+    said = capsys.readouterr().err
+    assert "shots.jsonl, line 1" in said and "quiz.jsonl is 0" in said
+    with pytest.raises(DataError, match=r"shots.jsonl, line \d: .* a number from 1"):
+        counted = saved([row | {"answer": row["answer"] + 1} for row in QUIZ], "shots")
+        opened(saved(QUIZ), shots=1, shot_data=str(counted))
 
 
 def test_parquet_with_nested_columns(tmp_path):
@@ -160,13 +221,13 @@ def test_a_template_stays_in_its_sandbox_and_prints_only_values(saved, prompt):
 @pytest.mark.parametrize("order", ["fixed", "fresh"])
 @pytest.mark.parametrize("apart", [False, True])
 def test_an_item_is_never_its_own_shot_nor_is_a_copy(saved, order, apart):
-    rows = [row | {"id": n} for n, row in enumerate(QUIZ * 3)]
+    rows = [row | {"options": row["options"][:: (-1) ** n]} for n in range(3) for row in QUIZ]
     source = {"shot_data": str(saved(rows, "shots"))} if apart else {}
     task, found = opened(saved(rows), shots=3, shot_order=order, **source)
     draw = task.shots.drawing()
     for row, item in found:
         shots = draw(row, item)
-        assert len(shots) == 3 and item not in shots
+        assert len(shots) == 3 and item.prompt not in [shot.prompt for shot in shots]
 
 
 def test_fixed_shots_are_the_first_of_the_whole_file(saved):
