@@ -6,41 +6,54 @@ Both start from the rows, so templates and tokenising count. Loading the model d
 from __future__ import annotations
 
 import statistics
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from scripts.bench.inputs import MODELS, fetch_model, public_file
+from scripts.bench.inputs import MODELS, fetch_model, public_file, read_jsonl, write_jsonl
 from scripts.bench.markdown import paragraph, progress, spread, table
 from scripts.bench.processes import Worker
 
 _ITEMS = {0: 100, 5: 32}  # by the number of fixed shots
+_POOL = 10
 _BATCH_SIZES = (1, 4, 16, 64)
 _TOLERANCE = 1e-3
 
 
 def tasks(data: Path, repeats: int, scale: float = 1.0) -> None:
-    model, rows = MODELS["SmolLM2-135M"], []
-    file = str(public_file(data, "tasks/arc_easy_val.jsonl"))
+    model, lines = MODELS["SmolLM2-135M"], []
+    file = public_file(data, "tasks/arc_easy_val.jsonl")
     fetch_model(model)
-    with Worker("seqtool-tasks", model=model) as ours, Worker("lm-eval", model=model) as peer:
-        ours.call("arc_easy", file=file, items=2, shots=0)  # warm-up
-        peer.call("arc_easy", file=file, items=2, shots=0, batch_size=1)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # The last rows stand in for the training split, so that no shot is among the items.
+        pool = write_jsonl(folder / "shots.jsonl", read_jsonl(file)[-_POOL:])
+        files = {"file": str(file), "shot_file": str(pool)}
+        ours = stack.enter_context(Worker("seqtool-tasks", model=model))
+        peer = stack.enter_context(Worker("lm-eval", model=model))
+        ours.call("arc_easy", **files, items=2, shots=0)  # warm-up
+        peer.call("arc_easy", **files, items=2, shots=0, batch_size=1)
         for shots, items in _ITEMS.items():
-            job = {"file": file, "items": max(round(items * scale), 1), "shots": shots}
-            heat = job | {"items": max(job["items"] // 4, 1)}
-            heats = {n: peer.call("arc_easy", **heat, batch_size=n)[1] for n in _BATCH_SIZES}
-            progress(f"ARC-Easy with {shots} shots, lm-eval's heats: {heats}")
-            best = min(heats, key=heats.__getitem__)
-            own, theirs = [], []
-            for _ in range(repeats):
-                found, seconds = ours.call("arc_easy", **job)
-                own.append(seconds)
-                expected, seconds = peer.call("arc_easy", **job, batch_size=best)
-                theirs.append(seconds)
-                if (
-                    gap := max(abs(a - b) for a, b in zip(found, expected, strict=True))
-                ) > _TOLERANCE:
-                    raise SystemExit(f"A choice's log-prob differs from lm-eval's by {gap:.2g}.")
-            gain = statistics.median(theirs) / statistics.median(own)
-            rows.append([shots, job["items"], spread(own), spread(theirs), best, f"{gain:.2f}x"])
+            job = {**files, "items": max(round(items * scale), 1), "shots": shots}
+            lines.append([shots, job["items"], *_race(ours, peer, job, repeats)])
     paragraph("### ARC-Easy, SmolLM2-135M")
-    table(["Fixed shots", "Items", "seqtool, s", "lm-eval, s", "Its batch size", "Speed-up"], rows)
+    table(["Fixed shots", "Items", "seqtool, s", "lm-eval, s", "Its batch size", "Speed-up"], lines)
+
+
+def _race(ours: Worker, peer: Worker, job: dict[str, Any], repeats: int) -> list[str]:
+    heat = job | {"items": max(job["items"] // 4, 1)}
+    heats = {n: peer.call("arc_easy", **heat, batch_size=n)[1] for n in _BATCH_SIZES}
+    progress(f"ARC-Easy with {job['shots']} shots, lm-eval's heats: {heats}")
+    best = min(heats, key=heats.__getitem__)
+    own, theirs = [], []
+    for _ in range(repeats):
+        found, seconds = ours.call("arc_easy", **job)
+        own.append(seconds)
+        expected, seconds = peer.call("arc_easy", **job, batch_size=best)
+        theirs.append(seconds)
+        for a, b in zip(found, expected, strict=True):
+            if not abs(a - b) <= _TOLERANCE:
+                raise SystemExit(f"A choice's log-prob is {a}, and lm-eval's is {b}.")
+    gain = statistics.median(theirs) / statistics.median(own)
+    return [spread(own), spread(theirs), str(best), f"{gain:.2f}x"]

@@ -23,12 +23,15 @@ class Tool:
         answers = self._lm._loglikelihood_tokens(requests, disable_tqdm=True)
         return [logprob for logprob, _ in answers]
 
-    def arc_easy(self, file: str, items: int, shots: int, batch_size: int) -> list[float]:
-        """Its own task of that name, with the file's first rows as the shots."""
+    def arc_easy(
+        self, file: str, shot_file: str, items: int, shots: int, batch_size: int
+    ) -> list[float]:
+        """Its own task of that name, with the first rows of `shot_file` as the shots."""
         self._lm.batch_size_per_gpu = batch_size
-        rows, fixed = read_jsonl(Path(file)), {"sampler": "first_n"}
+        rows, pool = read_jsonl(Path(file)), read_jsonl(Path(shot_file))
+        fixed = {"sampler": "first_n"}
         samples = peer_samples(
-            self._lm, "arc_easy", rows, None, shots, limit=items, fewshot_config=fixed
+            self._lm, "arc_easy", rows, pool, shots, limit=items, fewshot_config=fixed
         )
         return [logprob for sample in samples for logprob in logprobs_of(sample)]
 

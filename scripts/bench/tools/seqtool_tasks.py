@@ -26,8 +26,9 @@ class Tool:
         precision = choose_precision("fp32", cpu)
         self._engine = Engine.load(self._config.model, precision, cpu, self._config, World())
 
-    def arc_easy(self, file: str, items: int, shots: int) -> list[float]:
-        tasks = tasks_of(TaskConfig(["arc_easy"], shots=shots), DataConfig(file, limit=items))
+    def arc_easy(self, file: str, shot_file: str, items: int, shots: int) -> list[float]:
+        rules = TaskConfig(["arc_easy"], shots=shots, shot_data=shot_file)
+        tasks = tasks_of(rules, DataConfig(file, limit=items))
         (task,) = checked_tasks(tasks, self._config, World())
         loader, lines = task.loader(self._vocabulary, self._config), io.StringIO()
         evaluate_tasks(Pipeline(Runner(self._engine)), [loader], lines)
