@@ -172,6 +172,8 @@ class _Pass:
                 self._count_time()
                 yield from ready
                 self._since = time.perf_counter()
+            # No batch follows, so `Runner.lending_model` has nothing to guard for the last lines.
+            self._runner.forget_prefixes()
             self._catch_up()
             self._count_time()
         except Exception:

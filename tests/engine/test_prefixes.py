@@ -188,6 +188,15 @@ def test_nor_over_a_change_between_two_lines():
     assert_plain(model, records[-1:], list(lines)[-1:])
 
 
+def test_after_the_last_batch_no_probe_looks_for_a_change():
+    model, records = models.tiny("llama", **LONG), rows(1000, 100)
+    lines = seqtool.Scorer(model).score(records)
+    with positions_fed(model) as counts:
+        assert len(list(lines)) == 100
+    assert len(counts) > 1
+    assert min(counts) > 8
+
+
 def test_with_no_memory_for_a_prefix_it_is_computed_again(monkeypatch, caplog):
     model, records = models.tiny("llama"), rows(200, 4)
     scorer = seqtool.Scorer(model, max_tokens=64)
