@@ -18,7 +18,7 @@ from scripts.parity.checks import Check, print_checks
 from scripts.parity.losses import first_losses
 from scripts.parity.published import lambada, wikitext
 from scripts.parity.rolling import rolling
-from scripts.parity.tasks import published_tasks, task_scores, task_tokens
+from scripts.parity.tasks import longest_items, published_tasks, task_scores, task_tokens
 from scripts.parity.templates import stock_templates
 
 # For each part: its title, whose figures it is held to, and what runs it.
@@ -32,6 +32,7 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "lm-eval": ("Documents' log-likelihoods, protocol=lm_eval", "lm-eval", rolling),
     "task-tokens": ("The presets' requests, on whole files", "lm-eval", task_tokens),
     "task-scores": ("The presets' scores, and the model for lm-eval", "lm-eval", task_scores),
+    "task-longest": ("The presets' longest items", "lm-eval, fp64 softmax", longest_items),
     "task-results": ("GPT-2 on ARC-Challenge, PIQA and WinoGrande", "Published", published_tasks),
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),

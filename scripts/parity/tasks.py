@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ MODES = [
     ("five fresh shots", MODELS["distilgpt2"], 5, False, 4),
     ("chat template", "HuggingFaceTB/SmolLM2-135M-Instruct", 0, True, 6),
 ]
+_LONGEST = 6  # items of each task
 _READY_MADE = ["task.prompt={{query}}", "task.choices=choices", "task.answer=gold"]
 # GPT-2's right items, as others have published them from lm-eval.
 PUBLISHED = [
@@ -90,13 +92,38 @@ def task_scores(data: Path, scratch: Path) -> list[Check]:
                 ("eval-tasks", ours, [line["logprobs"] for line in ours]),
                 ("back end", through, list(map(logprobs_of, through))),
             ):
-                pairs = zip(logprobs, map(logprobs_of, theirs), strict=True)
-                gap = max(abs(a - b) for both in pairs for a, b in zip(*both, strict=True))
+                gap = _largest_gap(logprobs, map(logprobs_of, theirs))
                 checks.append(Check(f"{mode}, {name}, {who}: largest gap", gap, 0, 1e-3))
                 for key in (key for key in ("acc", "acc_norm") if key in theirs[0]):
                     counts = (sum(each[key] for each in side) for side in (found, theirs))
                     checks.append(Check(f"{mode}, {name}, {who}: right by {key}", *counts))
     return checks
+
+
+def longest_items(data: Path, scratch: Path) -> list[Check]:
+    """Against lm-eval with an fp64 softmax: on a CPU, its fp32 one errs by 2e-5 for each token."""
+    from lm_eval.models.huggingface import HFLM
+
+    from scripts.parity.lm_eval_tasks import logprobs_of, peer_samples
+
+    model, checks = MODELS["distilgpt2"], []
+    fetch_model(model)
+    sets = {name: nlargest(_LONGEST, rows, lambda row: len(str(row))) for name, rows in _sets(data)}
+    files = [f"data.sets.{n}={write_jsonl(scratch / f'{n}.jsonl', sets[n])}" for n in sets]
+    settings = [f"model={model}", "precision=fp32", *_settings(list(sets), 0, False)]
+    run_seqtool("eval-tasks", None, scratch / "run", *settings, *files)
+    lines = read_jsonl(scratch / "run" / "items.jsonl")
+    peer = HFLM(model, device="cpu", dtype="float32", softmax_dtype="float64")
+    for name, rows in sets.items():
+        ours = [line["logprobs"] for line in lines if line["task"] == name]
+        gap = _largest_gap(ours, map(logprobs_of, peer_samples(peer, name, rows)))
+        checks.append(Check(f"{name}: largest gap", gap, 0, 1e-3))
+    return checks
+
+
+def _largest_gap(ours: Iterable[list[float]], theirs: Iterable[list[float]]) -> float:
+    items = zip(ours, theirs, strict=True)
+    return max(abs(a - b) for both in items for a, b in zip(*both, strict=True))
 
 
 def task_tokens(data: Path, scratch: Path) -> list[Check]:
