@@ -1,5 +1,6 @@
 """FSDP on two gloo ranks: two dtypes in a layer, every kind of file, and what a rank holds."""
 
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -165,6 +166,9 @@ def _memory(rank, large, small):
     from seqtool.cli.process import reuse_freed_memory
 
     reuse_freed_memory(sharded=True)  # as the command line does
+    # On some CPUs oneDNN compiles kernels for the self-check. They take some 20 MB whatever the
+    # model's size, which here would pass for a fifth of the weights.
+    os.environ["SEQTOOL_CPU_KERNELS"], torch.backends.mkldnn.enabled = "default", False
     _engine(rank, small)  # so that what is imported on first use does not count
     before, samples = private_bytes(), []
     with sampled(samples):
