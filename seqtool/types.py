@@ -77,6 +77,7 @@ class TokenizedSequence:
     sampler_logprobs: Floats | None = None  # [n]
     images: dict[str, Tensor] | None = None
     image_tokens: Bools | None = None  # [n]
+    weights: Floats | None = None  # [n] in training, what each target counts for; None: all 1
 
 
 class Continuation(TokenizedSequence):
@@ -92,6 +93,7 @@ class Continuation(TokenizedSequence):
         self.size, self.added, self.head = rest.size, prompt.added, rest.head
         self.stops = tuple(len(prompt.tokens) + stop for stop in rest.stops)
         self.channels = self.sampler_logprobs = self.images = self.image_tokens = None
+        self.weights = None
 
     @property
     def tokens(self) -> Ints:  # type: ignore[override]
@@ -145,6 +147,8 @@ class Part:
     channels: list[str] | None = None  # [k] Harmony channel of each target
     sampler_logprobs: Floats | None = None  # [k] a rollout's own `action_log_probs`
     kept: Bools | None = None  # if a cut took targets: for each target before it, whether it stays
+    weights: Floats | None = None  # [k] in training, its record's weight times its turn's; None: 1
+    by_reply: bool | None = None  # its examples are one chat's replies, which share their history
 
     @property
     def num_targets(self) -> int:
@@ -230,6 +234,7 @@ class GlobalBatch:
     numbers: Ints  # [E] each example's number in the training set
     owners: Ints  # [E] which of the P items it belongs to, ascending
     sides: Ints  # [E] which part of that item it belongs to
+    bundles: Ints  # [E] ascending, and equal for the examples that one term of the loss needs
 
     @property
     def num_targets(self) -> int:

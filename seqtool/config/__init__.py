@@ -77,6 +77,7 @@ class Columns:
     input_ids: str | None = None
     loss_mask: str | None = None
     id: str | None = setting(None, used_by=EVAL | SCORE | TASKS, binds=Binds.FILES)
+    weight: str | None = setting(None, used_by=CHECK | TRAIN)
 
 
 @section(binds=Binds.TOKENS)
@@ -111,7 +112,7 @@ class DataConfig:
     truncate: str | None = one_of(None, "left", "right", "error", used_by=_WITH_RECORDS)
 
     # Chats
-    turns: str = one_of("all", "last", used_by=_WITH_RECORDS)
+    turns: str = one_of("all", "last", "each", used_by=_WITH_RECORDS)
     # The Harmony channels that are targets; None: all.
     channels: list[str] | None = setting(None, used_by=_WITH_RECORDS)
     template_args: dict[str, Any] = field(default_factory=dict)

@@ -142,12 +142,14 @@ class TrainingSet(RowEncoder):
         """Its examples can be planned. Before they run, each must go through `with_images`."""
         ranges = [range(*self._example_starts[item : item + 2]) for item in items.tolist()]
         numbers = [number for each in ranges for number in each]
+        owners = np.repeat(np.arange(len(items)), [len(each) for each in ranges])
         return GlobalBatch(
             items,
             [self._example(number) for number in numbers],
             np.array(numbers),
-            np.repeat(np.arange(len(items)), [len(each) for each in ranges]),
+            owners,
             np.array([self._sides[number] for number in numbers]),
+            owners,
         )
 
     def _example(self, number: int) -> Example:
