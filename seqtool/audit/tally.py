@@ -48,6 +48,7 @@ class Tally:
     name: str
     requested: Sequence[int] = ()  # the rows to show in full
     columns: Columns | None = None  # given to note which columns are read
+    also_read: Sequence[str] = ()  # the columns that the objective reads itself
     read: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)
     hits: defaultdict[str, Hits] = field(default_factory=lambda: defaultdict(Hits))
@@ -67,7 +68,7 @@ class Tally:
         for rule, detail in record_faults(record).items():
             self.flag(rule, record.row, detail)
         if self.columns is not None and len(self.unread) < _MOST_COLUMNS:
-            read, unread = column_use(record.row.fields, self.columns)
+            read, unread = column_use(record.row.fields, self.columns, self.also_read)
             self.read.update(read)
             self.unread.update(unread)
         if record.row.index in self.requested:

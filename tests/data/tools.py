@@ -58,11 +58,13 @@ def protocol(name="default", **changes):
 
 
 def encoder(tokenizer=gpt2, purpose="score", rule=None, context=1024, offsets=False, **data):
+    also_read = data.pop("also_read", ())
     if tokenizer in (gpt2, chatml, llama_style):
         tokenizer = tokenizer()
     data["columns"] = Columns(**data.get("columns", {}))
     vocabulary = TokenizerInfo(tokenizer, 100 if tokenizer is None else len(tokenizer), context)
-    return Encoder(vocabulary, DataConfig(**data), rule or protocol(), purpose, offsets)
+    settings = vocabulary, DataConfig(**data), rule or protocol(), purpose, offsets
+    return Encoder(*settings, also_read=also_read)
 
 
 def rows(records):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
@@ -72,8 +72,8 @@ def check_shapes(rows: Iterable[Row], data: DataConfig) -> None:
 class RecordReader:
     """Finds a row's shape by its columns, and checks its cells."""
 
-    def __init__(self, data: DataConfig) -> None:
-        self._data = data
+    def __init__(self, data: DataConfig, also_read: Sequence[str] = ()) -> None:
+        self._data, self._also_read = data, tuple(also_read)
         self._columns = ColumnMap(data.columns)
 
     def read(self, row: Row) -> Record:
@@ -90,7 +90,7 @@ class RecordReader:
         # Most rows have only the keys that their shape needs. A pair's sides may have more inside.
         if len(fields) > len(FORMS[key_map.form]) or key_map.form in ("pair", "tokens"):
             flag_undesirable(record, key_map, cells, columns)
-            flag_unread(record, key_map, cells, fields, columns)
+            flag_unread(record, key_map, cells, fields, columns, self._also_read)
         return record
 
     def _would_read(self, row: Row, columns: Columns) -> bool:

@@ -21,6 +21,7 @@ from seqtool.data.columns import (
     ColumnMap,
     KeyMap,
     fold,
+    lookup,
     opened,
     token_cells,
 )
@@ -42,8 +43,32 @@ _SCALARS = frozenset({int, float, bool, NotRead})
 _MOST_TAGS = 8
 
 
-def column_use(fields: Mapping[str, Any], columns: Columns) -> tuple[Names, Names]:
-    """The names of the row's columns that are read, and of those that are not. Null is neither."""
+def column_use(
+    fields: Mapping[str, Any], columns: Columns, also_read: Iterable[str] = ()
+) -> tuple[Names, Names]:
+    """The names of the row's columns that are read, and of those that are not. Null is neither.
+
+    `also_read` are the columns that something other than the record's shape reads.
+    """
+    read, unread = _shapes_use(fields, columns)
+    for path in also_read:
+        own = [name for name in unread if _overlaps(name, (path,))]
+        if own and lookup(fields, path) is not None:
+            read += tuple(name if _lies_in(name, path) else path for name in own)
+            unread = tuple(name for name in unread if name not in own)
+    return read, unread
+
+
+def _lies_in(name: str, path: str) -> bool:
+    return f"{fold(name)}.".startswith(f"{fold(path)}.")
+
+
+def _overlaps(name: str, paths: Names) -> bool:
+    """Whether the cell `name` is one of `paths`, lies inside one, or holds one."""
+    return any(_lies_in(name, path) or _lies_in(path, name) for path in paths)
+
+
+def _shapes_use(fields: Mapping[str, Any], columns: Columns) -> tuple[Names, Names]:
     column_map = _column_map(tuple(vars(columns).values()))
     try:
         key_map, cells, _ = column_map.read(fields)
@@ -122,12 +147,15 @@ def flag_unread(
     cells: dict[str, Any],
     fields: Mapping[str, Any],
     columns: Columns,
+    also_read: Names = (),
 ) -> None:
     """Flag a context that is left out, and a list that lines up with the turns or the ids."""
     content: Content = "messages" if isinstance(record, ChatRecord) else "text"
     if is_ids := isinstance(record, TokenRecord):
         content = _content(key_map, cells, False)
     unread = _use(key_map, content, columns.loss_mask is not None, columns.id)[1]
+    if also_read:
+        unread = _outside(unread, also_read)
     if isinstance(record, PromptRecord | ChatRecord):
         for name in _contexts(key_map, unread):
             if _is_left_out(fields[name], record):
@@ -138,7 +166,13 @@ def flag_unread(
     if is_ids and key_map.form == "pair":
         others += _other_keys_of_sides(cells)
     for name, values in _lists(others):
-        _note_list(record, cells, name, values, name == columns.loss_mask)
+        if not _overlaps(name, also_read):
+            _note_list(record, cells, name, values, name == columns.loss_mask)
+
+
+@lru_cache(maxsize=256)
+def _outside(names: Names, paths: Names) -> Names:
+    return tuple(name for name in names if not any(_lies_in(name, path) for path in paths))
 
 
 @lru_cache(maxsize=256)

@@ -39,7 +39,8 @@ class Encoder(RowEncoder):
 
     With `offsets`, a part's `spans` index the document, the prompt joined to the completion, or
     the rendered chat. With `chosen_only`, a pair's rejected side is only there to be shown, and has
-    no say in how the chosen side is cut. Raises ConfigError for settings that cannot work with
+    no say in how the chosen side is cut. `also_read` names the columns that an objective reads
+    itself, which are never flagged as unread. Raises ConfigError for settings that cannot work with
     this model.
     """
 
@@ -51,6 +52,8 @@ class Encoder(RowEncoder):
         purpose: Purpose,
         offsets: bool = False,
         chosen_only: bool = False,
+        *,
+        also_read: Sequence[str] = (),
     ) -> None:
         tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
         if offsets and tokenizer is not None and not tokenizer.has_offsets:
@@ -59,7 +62,7 @@ class Encoder(RowEncoder):
         self._purpose, self._offsets, self._tokenizer = purpose, offsets, tokenizer
         self._chosen_only = chosen_only
         self._settings = resolve_settings(data, protocol, purpose, vocabulary.context, tokenizer)
-        self._reader = RecordReader(data)
+        self._reader = RecordReader(data, also_read)
         self._texts = (
             TextEncoder(tokenizer, protocol, self._settings, offsets) if tokenizer else None
         )

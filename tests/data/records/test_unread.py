@@ -152,3 +152,25 @@ def test_column_use_of_named_nested_and_json_cells():
     table = TableCells(prompt=json.dumps(TURNS[:1]), completion="a", system="s")
     assert column_use(table, Columns())[1] == ()
     assert column_use(dict(table), Columns())[1] == ("system",)
+
+
+@pytest.mark.parametrize(
+    ("cells", "path", "listed"),
+    [
+        ({"Advantages": [0.5, 1, 2, 3]}, "advantages", "Advantages"),
+        ({"sample_weight": 0.5}, "SAMPLE_WEIGHT", "sample_weight"),
+        ({"rl": {"values": [0.5, 1, 2, 3]}}, "rl.values", "rl.values"),
+        ({"rl": {"values": [0.5, 1, 2, 3]}}, "rl", "rl"),
+        ({"steps": [{"gain": 1}] * 4}, "steps.gain", "steps.gain"),
+    ],
+)
+def test_a_column_that_the_objective_reads_is_not_unread(cells, path, listed):
+    row = {"input_ids": [5, 6, 7, 8], **cells}
+    assert "unread-column" in encode(row, purpose="train").flags
+    assert "unread-column" not in encode(row, purpose="train", also_read=[path]).flags
+    assert column_use(row, Columns(), [path, "absent"]) == (("input_ids", listed), ())
+
+
+def test_the_neighbour_of_such_a_column_is_still_flagged():
+    row = {"input_ids": [5, 6, 7, 8], "rl": {"values": [1, 2, 3, 4], "keep": [0, 1, 1, 1]}}
+    assert "'rl.keep'" in encode(row, also_read=["rl.values"]).flags["unread-column"]
