@@ -35,6 +35,11 @@ if TYPE_CHECKING:
     from seqtool.regions.collator import RegionCollator as RegionCollator
     from seqtool.runtime.jsonl import append_jsonl as append_jsonl
     from seqtool.scoring.scorer import Scorer as Scorer
+    from seqtool.training.objectives import Objective as Objective
+    from seqtool.training.objectives import PartInfo as PartInfo
+    from seqtool.training.objectives import Step as Step
+    from seqtool.training.objectives import Targets as Targets
+    from seqtool.types import Figure as Figure
 
 _MODULES = {
     "collate.collators": "Collator PackedCollator PaddedCollator PreferenceCollator "
@@ -50,6 +55,8 @@ _MODULES = {
     "regions.collator": "RegionCollator",
     "runtime.jsonl": "append_jsonl",
     "scoring.scorer": "Scorer",
+    "training.objectives": "Objective PartInfo Step Targets",
+    "types": "Figure",
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 

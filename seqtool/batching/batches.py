@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -61,6 +62,18 @@ def _with_targets(
         target_slots=torch.from_numpy(slots),
         target_counts=counts.tolist(),
         paths=paths,
+    )
+
+
+def with_candidates(batch: Batch, ids: Ints) -> Batch:
+    """The batch with `target_ids` [U, 1 + k]: each of its N targets, and then its `ids` [N, k]."""
+    own = [values[batch.target_slots].numpy() for values in (batch.sources, batch.target_ids)]
+    distinct, slots = np.unique(np.column_stack([*own, ids]), axis=0, return_inverse=True)
+    return replace(
+        batch,
+        sources=torch.tensor(distinct[:, 0]),
+        target_ids=torch.tensor(distinct[:, 1:]),
+        target_slots=torch.tensor(slots.ravel()),
     )
 
 

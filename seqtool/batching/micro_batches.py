@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import numpy as np
 
@@ -17,7 +18,7 @@ class MicroBatches:
     """Micro-batches, as indices into the step's examples."""
 
     batches: list[list[int]] = field(default_factory=list)
-    # Those that hold only part of a pair. They run once before, to give each other their scores.
+    # Those that hold only part of a bundle. They run once before, to give each other their scores.
     partial: list[list[int]] = field(default_factory=list)
 
 
@@ -29,14 +30,20 @@ def plan_step(
     With `lockstep` every pass gathers weights from all ranks, so each makes as many as the busiest:
     an empty micro-batch is an idle pass.
     """
-    items: list[list[int]] = [[] for _ in batch.items]
-    for index, owner in enumerate(batch.owners.tolist()):
-        items[owner].append(index)
+    bundles: list[list[int]] = [[] for _ in range(batch.bundles[-1] + 1)]
+    for index, bundle in enumerate(batch.bundles.tolist()):
+        bundles[bundle].append(index)
+    # An item's bundles share a prefix, so they part only where a rank would otherwise be idle.
+    items = [[bundle] for bundle in bundles]
+    if len(batch.items) >= ranks:
+        items = [list(own) for _, own in groupby(bundles, lambda each: batch.owners[each[0]])]
 
-    def positions(item: list[int]) -> int:
-        return len(_stand_in([batch.examples[index] for index in item], batching).tokens)
+    def positions(item: list[list[int]]) -> int:
+        members = [batch.examples[index] for bundle in item for index in bundle]
+        return len(_stand_in(members, batching).tokens)
 
-    shares = deal(items, positions, ranks) if ranks > 1 else [items]
+    dealt = deal(items, positions, ranks) if ranks > 1 else [items]
+    shares = [[bundle for item in share for bundle in item] for share in dealt]
     own = _plan_share(shares[rank], batch.examples, batching)
     for other in (_plan_share(each, batch.examples, batching) for each in shares if lockstep):
         own.batches += [[]] * (len(other.batches) - len(own.batches))
@@ -45,27 +52,27 @@ def plan_step(
 
 
 def _plan_share(
-    items: list[list[int]], examples: list[Example], batching: Batching
+    bundles: list[list[int]], examples: list[Example], batching: Batching
 ) -> MicroBatches:
-    """An item's examples stay side by side, unless the model must take them one at a time."""
+    """A bundle's examples stay side by side, unless the model must take them one at a time."""
     share = MicroBatches()
     packed: list[list[int]] = []
     padded: list[list[int]] = []
     limit = batching.alone_above
-    for item in items:
-        members = [examples[index] for index in item]
+    for bundle in bundles:
+        members = [examples[index] for index in bundle]
         if limit is not None and any(len(batching.fed(e)) > limit for e in members):
-            share.batches += [[index] for index in item]
-            share.partial += [[index] for index in item if len(item) > 1]
+            share.batches += [[index] for index in bundle]
+            share.partial += [[index] for index in bundle if len(bundle) > 1]
         else:
-            (packed if batching.packs(members) else padded).append(item)
+            (packed if batching.packs(members) else padded).append(bundle)
     rows = max(map(len, padded), default=1)
     together = replace(batching, alone_above=None, most_carried=0)
     for kind, how in (
         (packed, together),
         (padded, together.with_budget(batching.max_tokens // rows)),
     ):
-        stand_ins = [_stand_in([examples[index] for index in item], batching) for item in kind]
+        stand_ins = [_stand_in([examples[index] for index in bundle], batching) for bundle in kind]
         for plan in plan_batches(stand_ins, how):
             share.batches.append([index for member in plan.members for index in kind[member]])
     return share

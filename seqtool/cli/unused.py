@@ -15,7 +15,7 @@ from seqtool.data.readers import data_sets
 from seqtool.data.readers.formats import format_by_name
 from seqtool.data.readers.paths import HUB
 from seqtool.tasks.definitions import Task, is_named, tasks_of
-from seqtool.training.objectives import load_objective
+from seqtool.training.objective_config import load_objective, objective_name, objective_settings
 
 
 def unused_settings(overrides: Iterable[str], config: Config, command: Command) -> Iterator[str]:
@@ -78,6 +78,11 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
         yield "logger.name logger.dir logger.step logger.epoch", "without a tracker"
     if not logger.wandb:
         yield "logger.project", "without logger=wandb"
+    if command == Command.TRAIN or (command == Command.COLLATE_CHECK and not has_task):
+        used = objective_settings(config.objective, load_objective(config.objective))
+        others = {f"objective.{key}" for key in vars(config.objective)} - used.keys()
+        others -= {"objective.name", "objective.reference_scores", "objective._target_"}
+        yield " ".join(others), f"under objective={objective_name(config.objective)} as it is set"
     if command != Command.TRAIN:
         return
     if train.steps is not None:
@@ -87,8 +92,6 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
     if not train.valid:
         every = "" if train.valid_tasks else " train.valid_every"
         yield f"interval data.group_by{every}", "without train.valid"
-    if "objective.beta" not in load_objective(config.objective).settings():
-        yield "objective.beta", f"under objective={config.objective.name}"
 
 
 def _idle_in_tasks(tasks: list[Task], given: DataConfig) -> Iterator[tuple[str, str]]:

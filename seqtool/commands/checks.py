@@ -16,7 +16,7 @@ from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.selection import has_shape
 from seqtool.data.records.shapes import check_shapes
 from seqtool.drafts import features_folder
-from seqtool.errors import ConfigError, DataError, RunError, did_you_mean, either
+from seqtool.errors import ConfigError, DataError, RunError, did_you_mean
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.report.console import say
 from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
@@ -25,7 +25,7 @@ from seqtool.tasks.definitions import Task, tasks_of
 from seqtool.tasks.encoder import OpenTask
 from seqtool.tasks.items import ItemReader
 from seqtool.tasks.shots import Shots
-from seqtool.training.objectives import load_objective, objective_classes
+from seqtool.training.objective_config import load_objective, objective_name
 from seqtool.types import Row
 
 Sets = dict[str, DataConfig]
@@ -204,17 +204,22 @@ def check_training(config: Config) -> None:
     RuleSet(config.check)  # refuses a mistyped rule
     train, objective = config.train, config.objective
     references = [bool(config.reference.path), objective.reference_scores is not None]
-    kind = load_objective(objective).reference
+    kind, name = load_objective(objective).reference, objective_name(objective)
     if kind is None and any(references):
-        known = objective_classes()
-        those = either([f"objective={name}" for name in known if known[name].reference])
-        raise ConfigError(f"Only {those} has a reference. Add it, or remove the reference.")
-    if kind == "tokens" and references[1]:
-        raise ConfigError(f"objective={objective.name} takes no objective.reference_scores.")
+        raise ConfigError(
+            f"objective={name} uses no reference as it is set. Remove the reference, or choose an "
+            "objective or an objective.beta that has one."
+        )
+    if kind == "live" and not references[0]:
+        raise ConfigError(f"objective={name} needs a teacher. Name it with reference=<model>.")
+    if kind == "top-k" and not references[1]:
+        raise ConfigError(f"objective={name} needs a stored top-k: objective.reference_scores=.")
     if all(references):
         raise ConfigError("Give either reference= or objective.reference_scores=, not both.")
     if config.score.temperature != 1:
-        raise ConfigError("score.temperature is for scoring. Training works at temperature 1.")
+        raise ConfigError(
+            "score.temperature is for scoring. In training, see objective.temperature."
+        )
     if len(train.betas) != 2 or not all(0 <= beta < 1 for beta in train.betas):
         raise ConfigError(f"train.betas is two numbers from 0 to below 1, not {train.betas}.")
     if train.lora.dropout >= 1:

@@ -28,7 +28,7 @@ from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import is_named, tasks_of
 from seqtool.tasks.encoder import OpenTask
-from seqtool.training.objectives import load_objective
+from seqtool.training.objective_config import load_objective, objective_name
 from seqtool.types import EncodedRecord, Purpose, Row, TokenizerInfo
 
 AuditBlock = Callable[[str, Sequence[EncodedRecord]], None]  # given a data set's name and a block
@@ -124,9 +124,13 @@ def _loader_and_audit(
     else:
         trains = config.check.purpose == "train"
         purpose: Purpose = "train" if trains else "eval"
-        chosen_only = trains and load_objective(config.objective).chosen_only
-        encoder = Encoder(vocabulary, data, config.protocol, purpose, chosen_only=chosen_only)
-        tallies[str(data.name)].columns = data.columns
+        objective = load_objective(config.objective)
+        chosen_only, reads = trains and objective.chosen_only, objective.reads if trains else ()
+        settings = data, config.protocol, purpose
+        encoder = Encoder(vocabulary, *settings, chosen_only=chosen_only, also_read=reads)
+        rows = CheckedRows(partial(read_rows, data, reads), data)
+        tally = tallies[str(data.name)]
+        tally.columns, tally.also_read = data.columns, tuple(reads)
         audit = BatchAudit(config, vocabulary, tallies).audit_block
     return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree), audit
 
@@ -164,7 +168,8 @@ def _opening(config: Config, loaders: list[Loader]) -> dict[str, str]:
     collator = config.collator._target_ or config.collator.name
     batches = f"collator={collator} check.purpose={config.check.purpose}"
     if _follows_train(config, loaders):
-        batches += f" objective={config.objective.name} train.batch_size={config.train.batch_size}"
+        batches += f" objective={objective_name(config.objective)}"
+        batches += f" train.batch_size={config.train.batch_size}"
     return lines | {"data": ", ".join(loader.name for loader in loaders), "batches": batches}
 
 

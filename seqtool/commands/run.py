@@ -31,7 +31,7 @@ from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.stop import deferred_stops
 from seqtool.runtime.world import World
 from seqtool.tasks.encoder import OpenTask
-from seqtool.training.objectives import load_objective
+from seqtool.training.objective_config import load_objective
 from seqtool.types import Progress, Purpose, TokenizerInfo
 
 if TYPE_CHECKING:
@@ -85,6 +85,8 @@ class Run:
             purpose, self.precision = "train", training_precision(config, self.device)
         # By default the reference rounds as the model does, or rounding alone would part the two.
         asked = config.reference.precision
+        if purpose == "train" and load_objective(config.objective).reference == "live":
+            asked = asked or self.precision.name  # it stays in memory, and needs no fp32 weights
         self.reference_precision = choose_precision(asked, self.device) if asked else self.precision
         with world.at_own_pace():
             self.vocabulary = _shared_vocabulary(config, purpose)
@@ -103,9 +105,13 @@ class Run:
         offsets = purpose == "score" and config.score.offsets
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
-        chosen_only = purpose == "train" and load_objective(config.objective).chosen_only
-        encoder = Encoder(self.vocabulary, data, config.protocol, purpose, offsets, chosen_only)
-        rows = CheckedRows(partial(read_rows, data, config.output.keep), data)
+        chosen_only, reads = False, []
+        if purpose == "train":
+            objective = load_objective(config.objective)
+            chosen_only, reads = objective.chosen_only, list(objective.reads)
+        settings = data, config.protocol, purpose, offsets, chosen_only
+        encoder = Encoder(self.vocabulary, *settings, also_read=reads)
+        rows = CheckedRows(partial(read_rows, data, [*config.output.keep, *reads]), data)
         return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
 
     def opening(self) -> dict[str, str]:

@@ -32,7 +32,13 @@ from seqtool.tasks.evaluate import evaluate_tasks
 from seqtool.training.dataset_builder import DatasetBuilder, check_validation
 from seqtool.training.examples import TrainingSet
 from seqtool.training.folder import TrainFolder
-from seqtool.training.objectives import Objective, load_objective
+from seqtool.training.objective_config import (
+    item_noun,
+    load_objective,
+    objective_name,
+    objective_settings,
+)
+from seqtool.training.objectives import BuiltIn, Objective
 from seqtool.training.reference import read_reference, score_reference, scores_fingerprint
 from seqtool.training.schedule import Schedule, peak_lr
 from seqtool.types import Progress
@@ -53,7 +59,7 @@ def run(config: Config, world: World, path: Path) -> int:
         settings, opening = _resolved(run, objective)
         record = run.stored_result(work=settings, opening=opening)
         if record is None:
-            data, datasets = _read_data(run, folder, objective)
+            data, datasets = _read_data(run, folder)
             schedule = Schedule(config.train, len(data), config.seed, settings["train.lr"])
             record = _train(run, folder, data, schedule, datasets, opening)
     if world.is_main:
@@ -70,23 +76,21 @@ def _resolved(run: Run, objective: Objective) -> tuple[dict[str, Any], dict[str,
     given = config.objective.reference_scores
     scores = None if given is None else run.world.on_main(lambda: scores_fingerprint(given))
     run.provenance["reference_scores"] = scores
-    settings = {
+    settings: dict[str, Any] = {
         "seed": config.seed,
-        "objective": config.objective.name,
+        "objective": objective_name(config.objective),
         "train.lr": peak_lr(config.train, objective.default_lr, adapter),
         "train.epochs": None if config.train.steps else config.train.epochs,
-        **objective.settings(),
+        **objective_settings(config.objective, objective),
         **({"objective.reference_scores": scores} if objective.reference else {}),
     }
-    opening = run.opening() | {"objective": config.objective.name + " with LoRA" * adapter}
+    opening = run.opening() | {"objective": settings["objective"] + " with LoRA" * adapter}
     return settings, opening | ({"reference": given} if given else {})
 
 
-def _read_data(
-    run: Run, folder: TrainFolder, objective: Objective
-) -> tuple[TrainingSet, dict[str, Any]]:
+def _read_data(run: Run, folder: TrainFolder) -> tuple[TrainingSet, dict[str, Any]]:
     """The training set, and for each data set what the rules found and which rows are left out."""
-    data, datasets, world = TrainingSet(run.loaders, objective), {}, run.world
+    data, datasets, world = TrainingSet(run.loaders, run.config.objective), {}, run.world
     for loader in run.loaders:
         builder = DatasetBuilder(data, RuleSet(run.config.check), Tally(loader.name))
         with reading(world, f"checking {loader.name}") as progress:
@@ -94,6 +98,10 @@ def _read_data(
         datasets[loader.name] = {"findings": findings, "skipped_rows": builder.skipped}
         if world.is_main:
             print_findings(loader.name, findings, builder.skipped)
+    if isinstance(data.objective, BuiltIn):
+        data.counts, warning = data.objective.complete(data)
+        if warning and world.is_main:
+            say(warning, "yellow")
     for loader in (*run.valid_loaders, *run.task_loaders):
         rules, tally = RuleSet(run.config.check), Tally(loader.name)
         findings = check_validation(loader, world, rules, tally).findings
@@ -142,7 +150,8 @@ def _train(
     reference_from = partial(_score_reference, run, folder, data, items, write_record)
 
     reference = world.on_main(lambda: _known_reference(run, folder, data, items))
-    if reference is None and config.reference.path:
+    scores_first = reference is None and objective.reference in ("tokens", "pair sums")
+    if scores_first and config.reference.path:
         engine = run.load_engine(reference=True)
         run.begin(None, engine)
         write_record(engine)
@@ -152,23 +161,26 @@ def _train(
 
     engine = load_trainable(config, run.precision, run.device, world)
     unused = check_learning(engine, data.has_images)
+    teacher = run.load_engine(reference=True) if objective.reference == "live" else None
+    if teacher is not None:
+        engine.pair_with(teacher)
     engine.backbone.ran.update(run.stored["provenance"]["fast_paths"] if run.stored else [])
-    run.begin(engine)
+    run.begin(engine, teacher)
     write_record(engine)
-    if reference is None and objective.reference:  # no checkpoint is loaded yet
+    if scores_first and reference is None:  # no checkpoint is loaded yet
         reference = reference_from(engine)
     if reference is not None:
         data.set_reference(reference)
 
     optimizer = Optimizer(engine, config.train, world, unused)
-    trainer = Trainer(engine, optimizer, data, schedule, config, world)
+    trainer = Trainer(engine, optimizer, data, schedule, config, world, teacher)
     # train.json notes which fast paths the saved steps took, for a later run to add to.
     loop = Loop(trainer, folder, config.train, world, on_save=lambda: write_record(engine))
     checkpoint = loop.resume(lambda note: say(note, "yellow") if world.is_main else None)
     if world.is_main:
         say(
             f"Training {optimizer.count:,} weights on "
-            f"{counted(len(data), objective.whole_records or 'example')}: "
+            f"{counted(len(data), item_noun(objective))}: "
             f"{counted(schedule.steps, 'step')} of {config.train.batch_size} "
             f"at a learning rate of {schedule.peak:g}."
         )
@@ -179,6 +191,7 @@ def _train(
         names = [loader.name for loader in run.valid_loaders]
         result, curves = summarise_steps(folder.lines(), names, objective.figures)
         result["skipped"] = sum(len(each["skipped_rows"]) for each in datasets.values())
+        result |= data.counts
         write_report(folder.report, result, objective.figures, curves, opening, datasets)
         return {"result": result, "datasets": datasets}
 
@@ -205,7 +218,8 @@ def _known_reference(
             return None
     tokenizer = {"model.tokenizer": run.provenance["model"]["tokenizer_fingerprint"]}
     settings = {name: token_settings(run.provenance, name) for name in run.provenance["data"]}
-    return read_reference(given, data, items, {k: v | tokenizer for k, v in settings.items()})
+    settings = {name: own | tokenizer for name, own in settings.items()}
+    return read_reference(given, data, items, settings, run.vocabulary.size)
 
 
 def _score_reference(
@@ -216,6 +230,7 @@ def _score_reference(
     write_record: Callable[[Engine], object],
     engine: Engine,
 ) -> NDArray[Any]:
+    from seqtool.engine.head import Request
     from seqtool.scoring.runner import Runner
 
     def save() -> NDArray[Any]:
@@ -224,7 +239,9 @@ def _score_reference(
         run.note_checksums([folder.reference])
         return logprobs
 
-    with run.scoring(Runner(engine), "reference on {}") as pipeline:
+    with run.scoring(
+        Runner(engine, Request(data.objective.temperature)), "reference on {}"
+    ) as pipeline:
         logprobs = score_reference(pipeline, data, items)
         logprobs = run.world.on_main(save)
         write_record(engine)

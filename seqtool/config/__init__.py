@@ -249,8 +249,27 @@ class LoggerConfig:
 @dataclass
 class ObjectiveConfig:
     name: str = setting("sft", used_by=CHECK | TRAIN)  # a module of training/objectives/
-    beta: float = positive(0.1)
+    beta: float | None = at_least(0, None)  # None: by the objective
     reference_scores: str | None = None  # an output of score-logprobs, instead of a reference pass
+    sft_weight: float = at_least(0, 0.0)  # of SFT's loss, added to the objective's own
+    temperature: float = positive(1.0)  # GRPO's sampler's, or both models' in distillation
+
+    loss: str = one_of("sigmoid", "ipo", used_by=CHECK | TRAIN)  # DPO's
+    gamma: float = at_least(0, 0.5)  # SimPO's margin
+    reverse: bool = False  # distillation takes KL(model | teacher)
+
+    # GRPO
+    reduction: str = one_of("dapo", "grpo", "dr_grpo")
+    max_completion_length: int = at_least(1, 512)  # what dr_grpo divides by; it cuts nothing
+    ratio: str = one_of("token", "sequence")
+    clip_low: float = at_least(0, 0.2)
+    clip_high: float = at_least(0, 0.2)
+    reward_column: str | None = setting(None, used_by=CHECK | TRAIN)
+    scale_rewards: bool = True  # by their group's deviation
+
+    # The user's own subclass of Objective, and the keywords that it is made with.
+    _target_: str | None = setting(None, used_by=CHECK | TRAIN)
+    args: dict[str, Any] = setting({}, used_by=CHECK | TRAIN)
 
 
 @section(TRAIN, Binds.WORK)

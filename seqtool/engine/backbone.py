@@ -22,7 +22,7 @@ from seqtool.engine.attention import Fusion, PackedLayout, Unsupported, packed_a
 from seqtool.engine.attention.ulysses import join_shards
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import to_device
-from seqtool.engine.head import HeadBackend
+from seqtool.engine.head import HeadBackend, LossInputs
 from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
 from seqtool.engine.linear_layers import cpu_kernels
@@ -125,6 +125,12 @@ class Backbone:
         `carry` is for passes without gradients.
         """
         work = BatchForward(self, batch, whole, carry)
+        with self.fast_paths_on(work):
+            yield work
+
+    @contextmanager
+    def fast_paths_on(self, work: BatchForward) -> Iterator[None]:
+        """Change the model for one batch, or for a layer that backward runs on it again."""
         kernels = self.kernels if self.paths.cpu_kernels else DEFAULT_KERNELS
         with ExitStack() as stack:
             stack.enter_context(
@@ -140,7 +146,7 @@ class Backbone:
                 stack.enter_context(
                     self.head.register_forward_pre_hook(lambda _, given: work.take(given[0]))
                 )
-            yield work
+            yield
 
     @contextmanager
     def log_probs(self, batch: Batch) -> Iterator[Tensor]:
@@ -149,9 +155,7 @@ class Backbone:
         Sequence-parallel peers all get the N values, and each the gradient of its own slice.
         """
         with self.prepared(batch) as work:
-            yield work.by_target(
-                self.root(lambda: self.head_backend.log_probs(work.logits(), work.targets))
-            )
+            yield work.loss_inputs(LossInputs())["logprobs"]
 
 
 class BatchForward:
@@ -204,6 +208,29 @@ class BatchForward:
         if backbone.proven:
             backbone.ran.update(self._paths_taken().names())
         return logits
+
+    def loss_inputs(self, wanted: LossInputs, teacher: Logits | None = None) -> dict[str, Tensor]:
+        """Run the model, and give the head's differentiable outputs for the batch's N targets.
+
+        The log-probs of a batch's candidates are "top_logprobs" [N, k].
+        """
+        head, targets = self._backbone.head_backend, self.targets
+        theirs = teacher and teacher.at_temperature(wanted.kl_temperature)
+        compares = theirs is not None or targets.ndim > 1
+
+        def run() -> dict[str, Tensor]:
+            logits = self.logits()
+            temperature = wanted.kl_temperature if compares else wanted.temperature
+            found = head.loss_inputs(logits.at_temperature(temperature), targets, wanted, theirs)
+            own = targets
+            if targets.ndim > 1:
+                own, picked = targets[:, 0], found["logprobs"]
+                found |= {"logprobs": picked[:, 0], "top_logprobs": picked[:, 1:]}
+            if temperature != wanted.temperature:
+                found |= head.loss_inputs(logits.at_temperature(wanted.temperature), own, wanted)
+            return found
+
+        return {name: self.by_target(values) for name, values in self._backbone.root(run).items()}
 
     def _paths_taken(self) -> FastPaths:
         paths, layout = self._backbone.paths, self.layout

@@ -19,7 +19,7 @@ from seqtool.data.tokenize.vocabulary import vocabulary_of
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.budget import carry_budget, token_budget
 from seqtool.engine.gradient_check import GradientCheck
-from seqtool.engine.head import Request
+from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, lacks_bf16
 from seqtool.engine.prefixes import Carry
@@ -216,6 +216,19 @@ class Engine:
     def log_probs(self, batch: Batch) -> AbstractContextManager[Tensor]:
         """[N] the targets' log-probs, with gradients. Call `backward` inside the block."""
         return self.backbone.log_probs(batch)
+
+    @contextmanager
+    def loss_inputs(
+        self, batch: Batch, wanted: LossInputs, teacher: Engine | None = None
+    ) -> Iterator[dict[str, Tensor]]:
+        """As `log_probs`, with all that a loss wants. The teacher's logits are never whole."""
+        theirs = None
+        if teacher is not None:
+            # FSDP leaves a frozen model's head gathered, so backward can read its tiles again.
+            with teacher.evaluating(), teacher.backbone.prepared(batch) as work:
+                theirs = teacher.backbone.root(work.logits)
+        with self.backbone.prepared(batch) as work:
+            yield work.loss_inputs(wanted, theirs)
 
     @contextmanager
     def recording(self, batch: Batch, layers: Sequence[int]) -> Iterator[list[Tensor]]:

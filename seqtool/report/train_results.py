@@ -30,7 +30,10 @@ def summarise_steps(
     lines: Iterable[Mapping[str, Any]], valid_sets: Sequence[str], own: Figures
 ) -> tuple[dict[str, Any], Curves]:
     """The `result` of train.json, and the report's curves. There is at least one line."""
-    titles = {"loss": "Loss", **{key: shown.label.capitalize() for key, shown in own.items()}}
+    titles = {
+        "loss": "Loss",
+        **{key: shown.label[:1].upper() + shown.label[1:] for key, shown in own.items()},
+    }
     titles |= {"grad_norm": "Gradient norm", "lr": "Learning rate"}
     plots = (*titles.values(), "Validation loss", "Benchmark accuracy", "Gold bits per byte")
     curves: Curves = {title: defaultdict(list) for title in plots}
@@ -38,7 +41,8 @@ def summarise_steps(
     for line in lines:
         totals = {key: total + line[key] for key, total in totals.items()}
         for key, title in titles.items():
-            curves[title]["training"].append((line["step"], line[key]))
+            if key in line:
+                curves[title]["training"].append((line["step"], line[key]))
         # An objective with figures of its own has a loss of its own too, unlike validation's.
         plot = "Validation loss" if own else "Loss"
         for name, loss in validation_losses(line, valid_sets).items():
@@ -51,7 +55,7 @@ def summarise_steps(
         "steps": line["step"],
         "epochs": line["epoch"],
         "first_loss": curves["Loss"]["training"][0][1],
-        **{key: line[key] for key in ("loss", *own)},
+        **{key: line[key] for key in ("loss", *own) if key in line},
         "valid_loss": validation_losses(line, valid_sets),
         **totals,
     }
@@ -73,7 +77,9 @@ def describe_finding(finding: Mapping[str, Any]) -> str:
 def headline(result: Mapping[str, Any], own: Figures) -> dict[str, str]:
     figures = {"first loss": figure(result["first_loss"]), "last loss": figure(result["loss"])}
     figures |= {
-        f"last {shown.label}": format(result[key], shown.format) for key, shown in own.items()
+        f"last {shown.label}": format(result[key], shown.format)
+        for key, shown in own.items()
+        if key in result
     }
     for name, loss in result["valid_loss"].items():
         figures[f"loss on {label(name)}"] = figure(loss)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
+from functools import partial
 from importlib.resources import files
 from itertools import starmap
 from os import PathLike
-from typing import Any
+from typing import Any, Literal, overload
 
 import yaml
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from seqtool.config import (
     ChunkConfig,
@@ -29,7 +33,7 @@ from seqtool.data.tokenize.encoder import Encoder
 from seqtool.data.tokenize.vocabulary import load_vocabulary, vocabulary_of
 from seqtool.engine.devices import choose_device
 from seqtool.engine.engine import Engine
-from seqtool.engine.head import Request
+from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, DataError, did_you_mean
@@ -37,6 +41,7 @@ from seqtool.runtime.hub import check_model, expand_home
 from seqtool.runtime.hub_access import forget_answers
 from seqtool.scoring.evaluate import evaluate
 from seqtool.scoring.lines import LineWriter
+from seqtool.scoring.padded import PaddedRows, PaddedScorer
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner
 from seqtool.types import Purpose, Row
@@ -68,6 +73,8 @@ class Scorer:
     ) -> None:
         if isinstance(model, str | PathLike) or isinstance(tokenizer, str | PathLike):
             raise ConfigError("Scorer takes loaded objects. For names, use Scorer.from_pretrained.")
+        ddp = model if isinstance(model, DistributedDataParallel) else None
+        model = model if ddp is None else ddp.module
         if getattr(model, "get_output_embeddings", lambda: None)() is None:
             raise ConfigError(
                 f"A {type(model).__name__} has no language-model head. "
@@ -89,9 +96,9 @@ class Scorer:
                 )
         adapters = getattr(model, "peft_config", {}).values()
         self._vocabulary = vocabulary_of(model.config, tokenizer, processor, adapters)
-        self._engine = Engine(model, chosen, model.device, self._collator, chunk_size)
-        for name, why in self._engine.switched_off.items():
-            _log.warning("The fast path %s is off for this model: %s.", name, why)
+        engine_for = partial(_checked_engine, model, self._collator, chunk_size)
+        self._engine = engine_for(chosen)
+        self._padded = PaddedScorer(self._engine, engine_for, ddp)
 
     @classmethod
     def from_pretrained(
@@ -179,6 +186,49 @@ class Scorer:
         evaluation = evaluate(Pipeline(Runner(self._engine)), [loader], IntervalConfig())
         return dict(evaluation.result()["overall"])
 
+    @overload
+    def log_probs(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        temperature: float = 1.0,
+        *,
+        entropy: Literal[False] = False,
+    ) -> Tensor: ...
+
+    @overload
+    def log_probs(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        temperature: float = 1.0,
+        *,
+        entropy: Literal[True],
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def log_probs(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        temperature: float = 1.0,
+        *,
+        entropy: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """[B, T] the log-prob of each of `input_ids` [B, T], differentiable and not shifted.
+
+        It is 0 where `loss_mask` is 0, and where a token is padding or the first of its row. With
+        `entropy`, it also returns the entropy of the distribution that each token is drawn from.
+        Unlike `score`, this follows the model's training mode and the caller's autocast.
+        """
+        if not 0 < temperature < math.inf:
+            raise ConfigError(f"temperature must be a number above 0, not {temperature}.")
+        rows = PaddedRows(input_ids, attention_mask, loss_mask, self._vocabulary)
+        found = self._padded.outputs(rows, LossInputs(float(temperature), entropy))
+        return (found["logprobs"], found["entropy"]) if entropy else found["logprobs"]
+
     def _loader(
         self,
         records: Iterable[Mapping[str, Any]],
@@ -197,6 +247,15 @@ class Scorer:
             self._collator,
             callers_rows=True,
         )
+
+
+def _checked_engine(
+    model: Any, collator: CollatorConfig, chunk_size: int | None, precision: Precision
+) -> Engine:
+    engine = Engine(model, precision, model.device, collator, chunk_size)
+    for name, why in engine.switched_off.items():
+        _log.warning("The fast path %s is off for this model: %s.", name, why)
+    return engine
 
 
 def _lines(pipeline: Pipeline, loader: Loader, writer: LineWriter) -> Iterator[dict[str, Any]]:

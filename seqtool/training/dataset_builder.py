@@ -10,6 +10,7 @@ from seqtool.audit.view import Member
 from seqtool.data.loader import Loader
 from seqtool.errors import DataError
 from seqtool.runtime.world import World
+from seqtool.training.columns import add_columns, learnt_parts
 from seqtool.training.examples import TrainingSet
 from seqtool.types import EncodedRecord, Progress
 
@@ -31,7 +32,7 @@ class DatasetBuilder:
         objective, tally = self._training.objective, self._tally
         self.errors, unused = [], []
         for record in block:
-            objective.prepare(record)
+            add_columns(objective, self._training.objective_name, record)
             members = tally.note_record(record)
             if members and self._seen is not None:
                 if tally.hashes[-1] in self._seen:
@@ -43,7 +44,7 @@ class DatasetBuilder:
                 unused += members
                 continue
             self._training.add(tally.name, record)
-            learnt = set(objective.parts(record))
+            learnt = set(learnt_parts(objective, record))
             left = {e for part in record.parts if part not in learnt for e in part.examples}
             unused += [member for member in members if member.example in left] if left else []
         return unused

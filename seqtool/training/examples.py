@@ -1,6 +1,6 @@
 """The tokenised training data, at four bytes a token.
 
-An item is what `train.batch_size` counts: one example, or all the examples of one record.
+An item is what `train.batch_size` counts: one example, a chat's replies, or a whole record.
 Image tensors are not kept. A record with images goes to a temporary file as it was read, and is
 encoded again by the rank that runs it.
 """
@@ -13,23 +13,30 @@ import pickle
 import sys
 import tempfile
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from seqtool.config import DataConfig
+from seqtool.config import DataConfig, ObjectiveConfig
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
 from seqtool.errors import DataError
-from seqtool.training.objectives import Objective
+from seqtool.training.columns import learnt_parts
+from seqtool.training.objective_config import load_objective, objective_name
 from seqtool.types import EncodedRecord, Example, GlobalBatch, Ints, Part, Row
 
 _NOT_LOADED: Any = {"not loaded": True}  # tells the planner that an example has images
 _TOKEN = np.dtype(np.int32)  # a token that is no target is stored as ~id
+
+
+class StoredPart(NamedTuple):
+    item: int  # that of its first example
+    number: int  # among its record's parts
+    tokens_hash: str  # as scores.jsonl has it
+    targets: slice  # where its values lie in a column
 
 
 class TrainingSet(RowEncoder):
@@ -40,10 +47,12 @@ class TrainingSet(RowEncoder):
     """
 
     def __init__(
-        self, loaders: Sequence[Loader], objective: Objective, storage: IO[bytes] | None = None
+        self, loaders: Sequence[Loader], config: ObjectiveConfig, storage: IO[bytes] | None = None
     ) -> None:
-        self.loaders, self.objective = loaders, objective
+        self.loaders, self.objective = loaders, load_objective(config)
+        self.objective_name = objective_name(config)
         self.reference_sums: NDArray[np.float64] | None = None  # [pairs, 2]
+        self.counts: dict[str, int] = {}  # what the objective has to say of the data
         self.stop_ids: set[int] = set()  # the tokens that the model learns to stop with
         self.part_names: list[str] = []  # by example, such as ", rejected"
         self.windows = array("i")  # by example: its number within that part, if it has several
@@ -53,8 +62,9 @@ class TrainingSet(RowEncoder):
         self._sides = array("i")  # by example
         self._example_starts = array("q", [0])  # by item, as are the next two
         self._sets, self._rows = array("i"), array("q")
-        self._hashes = array("Q")  # two for each pair, where the reference's sums are needed
-        self._columns: dict[str, Any] = defaultdict(lambda: array("f"))  # by target
+        # Where stored scores must be matched, a StoredPart's five numbers for each part.
+        self._parts = None if config.reference_scores is None else array("Q")
+        self._columns: dict[str, Any] = {}  # by target
         self._with_images: dict[int, tuple[int, int]] = {}  # example -> file offset, its number
         self._encoded_again = lru_cache(maxsize=1)(self._encode_again)
 
@@ -63,41 +73,52 @@ class TrainingSet(RowEncoder):
 
     def add(self, name: str, record: EncodedRecord) -> None:
         """Add a record of the data set `name` that has something to learn from."""
-        parts = self.objective.parts(record)
-        learnt = set(parts)
         self.stop_ids.update(record.stop_ids)
-        together = self.objective.whole_records is not None
-        offset = 0
+        whole, offset, number = self.objective.unit != "example", 0, 0
         if any(example.images for example in record.examples()):
             offset = self._image_rows.seek(0, os.SEEK_END)
             pickle.dump((name, record.row), self._image_rows)
-        for number, (example, side, window) in enumerate(record.placed_examples()):
-            if record.parts[side] not in learnt or not example.num_targets:
-                continue
-            if example.images:
-                self._with_images[len(self._sides)] = offset, number
-            if self._sides and (example.columns or {}).keys() != self._columns.keys():
-                place = record.row.place
-                raise DataError(f"{place}: its columns are not those of earlier records.")
-            self._store(example)
-            self._sides.append(side if together else 0)
-            self.part_names.append(sys.intern(record.part_name(side)))
-            self.windows.append(window)
-            if not together:
+        for side, part in enumerate(learnt_parts(self.objective, record)):
+            item, first_target = len(self), self._target_starts[-1]
+            for window, example in enumerate(part.examples, len(part.examples) > 1):
+                number += 1
+                if not example.num_targets:
+                    continue
+                if example.images:
+                    self._with_images[len(self._sides)] = offset, number - 1
+                self._store_columns(example, record.row.place)
+                self._store_tokens(example)
+                self._sides.append(side if whole else 0)
+                self.part_names.append(sys.intern(record.part_name(side)))
+                self.windows.append(window)
+                if not (whole or part.by_reply):
+                    self._end_item(name, record)
+            if not whole and part.by_reply and part.num_targets:  # they share their history
                 self._end_item(name, record)
-        if together:
+            if self._parts is not None and part.num_targets:
+                tokens_hash = int(part.tokens_hash(), 16)
+                self._parts.extend([item, side, tokens_hash, first_target, self._target_starts[-1]])
+        if whole:
             self._end_item(name, record)
-        if self.objective.reference == "pair sums":
-            self._hashes.extend(int(part.tokens_hash(), 16) for part in parts)
 
-    def _store(self, example: Example) -> None:
+    def _store_tokens(self, example: Example) -> None:
         stored = np.where(example.targets, example.tokens, ~example.tokens).astype(_TOKEN).tobytes()
         self._tokens.write(stored)
         self._digest.update(stored)
         self._token_starts.append(self._token_starts[-1] + len(example.tokens))
         self._target_starts.append(self._target_starts[-1] + example.num_targets)
-        for column, values in (example.columns or {}).items():
-            self._columns[column].frombytes(values.astype(np.float32).tobytes())
+
+    def _store_columns(self, example: Example, place: str) -> None:
+        """A column takes no memory, and leaves the fingerprint alone, until some record has it."""
+        given, defaults = example.columns or {}, self.objective.column_defaults
+        for name in given.keys() ^ self._columns.keys():
+            if self._sides and name not in defaults:
+                raise DataError(f"{place}: only some records have the column '{name}'.")
+            if name not in self._columns:
+                self._columns[name] = array("f", [defaults.get(name, 0)]) * self._target_starts[-1]
+        for name, stored in self._columns.items():
+            values = given[name] if name in given else np.full(example.num_targets, defaults[name])
+            stored.frombytes(values.astype(np.float32).tobytes())
 
     def _end_item(self, name: str, record: EncodedRecord) -> None:
         self._example_starts.append(len(self._sides))
@@ -118,23 +139,39 @@ class TrainingSet(RowEncoder):
         """The name of an item's data set, and its record's index there."""
         return self._names[self._sets[item]], self._rows[item]
 
-    def tokens_hashes(self, item: int) -> list[str]:
-        """Of a pair's two sides, as scores.jsonl has them."""
-        return [f"{value:016x}" for value in self._hashes[2 * item : 2 * item + 2]]
+    def stored_parts(self, items: Sequence[int]) -> Iterator[StoredPart]:
+        """The parts that have a target in any of `items`."""
+        reached = np.zeros(self._target_starts[-1], np.bool_)
+        for item in items:
+            reached[self.targets_of(item)] = True
+        for row in np.array(self._parts, np.uint64).reshape(-1, 5):
+            item, number, tokens_hash, start, end = row.tolist()
+            if reached[start:end].any():
+                yield StoredPart(item, number, f"{tokens_hash:016x}", slice(start, end))
+
+    def column(self, name: str) -> NDArray[np.float32]:
+        """Its values for all targets, which may be changed. Nothing can be added meanwhile."""
+        return np.frombuffer(self._columns[name], np.float32)
 
     def targets_of(self, item: int) -> slice:
         """Where an item's values lie in a column."""
         return slice(*(self._target_starts[n] for n in self._example_starts[item : item + 2]))
 
-    def empty_reference(self) -> NDArray[Any]:
+    def empty_reference(self, top_k: int = 0) -> NDArray[Any]:
         """NaN for each log-prob that the objective needs of its reference."""
+        targets = self._target_starts[-1]
         if self.objective.reference == "pair sums":
             return np.full((len(self), 2), np.nan)
-        return np.full(self._target_starts[-1], np.nan, np.float32)
+        if self.objective.reference == "top-k":
+            fields = [("top_ids", np.int32, (top_k,)), ("top_logprobs", np.float32, (top_k,))]
+            return np.full(targets, np.array((0, np.nan), fields))
+        return np.full(targets, np.nan, np.float32)
 
     def set_reference(self, logprobs: NDArray[Any]) -> None:
         if self.objective.reference == "pair sums":
             self.reference_sums = logprobs
+        elif self.objective.reference == "top-k":
+            self._columns |= {name: logprobs[name] for name in ("top_ids", "top_logprobs")}
         else:
             self._columns["reference_logprobs"] = logprobs
 
@@ -143,14 +180,12 @@ class TrainingSet(RowEncoder):
         ranges = [range(*self._example_starts[item : item + 2]) for item in items.tolist()]
         numbers = [number for each in ranges for number in each]
         owners = np.repeat(np.arange(len(items)), [len(each) for each in ranges])
-        return GlobalBatch(
-            items,
-            [self._example(number) for number in numbers],
-            np.array(numbers),
-            owners,
-            np.array([self._sides[number] for number in numbers]),
-            owners,
-        )
+        sides = np.array([self._sides[number] for number in numbers])
+        begins = np.diff(owners, prepend=-1) > 0
+        if self.objective.unit != "record":
+            begins |= (np.diff(sides, prepend=-1) != 0) | (self.objective.unit == "example")
+        examples = [self._example(number) for number in numbers]
+        return GlobalBatch(items, examples, np.array(numbers), owners, sides, begins.cumsum() - 1)
 
     def _example(self, number: int) -> Example:
         start, end = (at * _TOKEN.itemsize for at in self._token_starts[number : number + 2])
@@ -159,7 +194,7 @@ class TrainingSet(RowEncoder):
         targets = stored >= 0
         images = _NOT_LOADED if number in self._with_images else None
         columns = {
-            name: np.array(values[slice(*self._target_starts[number : number + 2])], np.float32)
+            name: np.array(values[slice(*self._target_starts[number : number + 2])])
             for name, values in self._columns.items()
         }
         return Example(np.where(targets, stored, ~stored), targets, images, columns)
@@ -177,7 +212,7 @@ class TrainingSet(RowEncoder):
             size = (self._token_starts[end] - self._token_starts[first]) * _TOKEN.itemsize
             images = any(example in self._with_images for example in range(first, end))
             name, row = self.origin(item)
-            index = row if self.objective.whole_records else item  # the journal needs a unique one
+            index = item if self.objective.unit == "example" else row  # unique, for the journal
             yield Row(index, f"{name} row {row}", {"item": item, "images": images}, size=size)
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:

@@ -23,7 +23,7 @@ from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, counted
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
-from seqtool.training.objectives import load_objective
+from seqtool.training.objective_config import load_objective
 
 # They run, and by design do not learn from the loss: one picks keys for sparse attention, and the
 # other is BERT's summary of a sentence.

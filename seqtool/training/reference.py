@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from seqtool.errors import Damaged, DataError
+from seqtool.errors import BadRecord, Damaged, DataError
 from seqtool.runtime.files import file_checksum, read_json
-from seqtool.training.examples import TrainingSet
+from seqtool.training.examples import StoredPart, TrainingSet
 from seqtool.types import TokenScores, total
 
 if TYPE_CHECKING:
@@ -52,47 +52,55 @@ def scores_fingerprint(given: str) -> str:
 
 
 def read_reference(
-    given: str, training: TrainingSet, items: list[int], settings: Mapping[str, Mapping[str, Any]]
+    given: str,
+    training: TrainingSet,
+    items: list[int],
+    settings: Mapping[str, Mapping[str, Any]],
+    vocabulary_size: int,
 ) -> NDArray[Any]:
-    """[pairs, 2] the summed log-probs of `items`, each checked by its tokens' hash.
+    """What the objective needs of its reference for `items`, each part checked by its tokens' hash.
 
     `settings` is all that decides each data set's tokens, to say why a hash differs.
     """
     path = _scores_file(given)
     run = path.with_name("run.json")
     provenance = read_json(run).get("provenance", {}) if run.is_file() else {}
-    if (temperature := provenance.get("settings", {}).get("score.temperature", 1)) != 1:
+    kind = training.objective.reference
+    needed = 1 if kind == "top-k" else training.objective.temperature
+    if (temperature := provenance.get("settings", {}).get("score.temperature", needed)) != needed:
         raise DataError(
-            f"{_KEY}: {path} has score.temperature={temperature}, and training needs 1."
+            f"{_KEY}: {path} has score.temperature={temperature}, and training needs {needed:g}."
         )
-    wanted = {training.origin(item): item for item in items}
+    wanted: dict[tuple[str, int], list[StoredPart]] = {}
+    for part in training.stored_parts(items):
+        wanted.setdefault(training.origin(part.item), []).append(part)
     only = next(iter(settings)) if len(settings) == 1 else None
-    scores = training.empty_reference()
+    table = _Table(training, vocabulary_size)
     for place, line in _lines(path):
         try:
             name = line.get("dataset", only)
-            item = wanted.pop((name, line["index"]), None)
-            if item is None:
-                continue
-            if "error" in line:
-                raise DataError(f"{place}: row {line['index']} was not scored: {line['error']}")
-            hashes = [line[side]["tokens_hash"] for side in _SIDES]
-            scores[item] = [float(line[side]["logprob"]) for side in _SIDES]
-        except DataError:
-            raise
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise DataError(f"{place} is not a pair's line from score-logprobs.") from None
-        if hashes != training.tokens_hashes(item):
-            raise DataError(
-                f"{place}: row {line['index']} was scored on other tokens than training uses.\n"
-                + _differences(provenance, name, settings[name])
-            )
-        if not math.isfinite(scores[item].sum()):
-            raise DataError(f"{place}: a log-prob is NaN or infinite.")
+            for part in wanted.pop((name, line["index"]), ()):
+                if "error" in line:
+                    raise BadRecord(f"row {line['index']} was not scored: {line['error']}")
+                is_pair = kind == "pair sums" or "chosen" in line
+                scores = [line[side] for side in _SIDES] if is_pair else line.get("completions")
+                score = (scores or [line])[part.number]
+                if score["tokens_hash"] != part.tokens_hash:
+                    raise BadRecord(
+                        f"row {line['index']} was scored on other tokens than training uses.\n"
+                        + _differences(provenance, name, settings[name])
+                    )
+                table.take(part, score)
+        except BadRecord as error:
+            raise DataError(f"{place}: {error}") from None
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+            whose = "a pair's" if kind == "pair sums" else "this record's"
+            raise DataError(f"{place} is not {whose} line from score-logprobs.") from None
     if wanted:
         name, row = min(wanted)
         raise DataError(
-            f"{_KEY}: {path} lacks {len(wanted):,} of the pairs, first row {row} of {name}. "
+            f"{_KEY}: {path} lacks {len(wanted):,} of the "
+            f"{'pairs' if kind == 'pair sums' else 'records'}, first row {row} of {name}. "
             "Score the same data, with the same data.limit."
         )
     if provenance.get("checksums", {}).get(path.name) not in (None, file_checksum(path)):
@@ -100,7 +108,47 @@ def read_reference(
             f"{_KEY}: {path} is damaged: it does not match the checksum in {run}. Run "
             "score-logprobs again. To use a file that you edited, move it away from run.json."
         )
-    return scores
+    return table.values
+
+
+class _Table:
+    """Gathers stored scores in the form that `TrainingSet.set_reference` takes."""
+
+    def __init__(self, training: TrainingSet, vocabulary_size: int) -> None:
+        self._training, self._size = training, vocabulary_size
+        self.values = training.empty_reference()
+        if training.objective.reference == "pair sums":
+            self.values.fill(0)  # a side without targets is not among the stored parts
+
+    def take(self, part: StoredPart, score: Mapping[str, Any]) -> None:
+        kind, count = self._training.objective.reference, part.targets.stop - part.targets.start
+        if kind == "pair sums":
+            logprobs = self.values[part.item, part.number] = np.array(float(score["logprob"]))
+        elif kind == "tokens":
+            logprobs = np.array(score["token_logprobs"], np.float32).reshape(count)
+            self.values[part.targets] = logprobs
+        else:
+            logprobs = self._take_top(part.targets, count, score)
+        if not np.isfinite(logprobs).all():
+            raise BadRecord("a log-prob is NaN or infinite.")
+
+    def _take_top(self, targets: slice, count: int, score: Mapping[str, Any]) -> NDArray[Any]:
+        if "top_ids" not in score:
+            raise BadRecord(
+                "it has no top-k. Run score-logprobs with score.top_k=32, or another k."
+            )
+        ids = np.array(score["top_ids"], np.int32).reshape(count, -1)
+        if len(wrong := ids[(ids < 0) | (ids >= self._size)]):
+            raise BadRecord(
+                f"the top-k has token {wrong[0]}, and the model's end at {self._size - 1}."
+            )
+        if not self.values["top_ids"].size:
+            self.values = self._training.empty_reference(ids.shape[1])
+        shape = self.values["top_ids"][targets].shape
+        logprobs = np.array(score["top_logprobs"], np.float32).reshape(shape)
+        self.values["top_ids"][targets] = ids.reshape(shape)
+        self.values["top_logprobs"][targets] = logprobs
+        return logprobs
 
 
 def _lines(path: Path) -> Iterator[tuple[str, Any]]:

@@ -23,7 +23,6 @@ from seqtool.engine.budget import training_batching
 from seqtool.runtime.world import World
 from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
-from seqtool.training.objectives import load_objective
 from seqtool.training.schedule import Schedule
 from seqtool.types import EncodedRecord, GlobalBatch, Part, Progress, Row
 
@@ -37,9 +36,9 @@ def rehearse(
     watch: Callable[[str], Progress],
 ) -> None:
     """Every rank adds its share of the findings to the audit's tallies."""
-    data = TrainingSet(loaders, load_objective(config.objective), storage)
+    data = TrainingSet(loaders, config.objective, storage)
     audit.batching = training_batching(audit.batching, config, None)
-    why = f"Not trained on, under objective={config.objective.name}"
+    why = f"Not trained on, under objective={data.objective_name}"
     for loader in loaders:
         # Every rank sees every record, and rank 0 alone counts them.
         records = audit.tallies[loader.name] if world.is_main else Tally(loader.name)

@@ -1,7 +1,7 @@
 """One step of training.
 
 1. Every rank makes the same global batch, and takes its share.
-2. Each micro-batch adds the gradient of the global loss through its own items.
+2. Each micro-batch adds the gradient of the global loss through its own examples.
    The ranks' gradients are summed while backward runs.
 3. The ranks exchange their sums of the loss and the objective's other figures.
 4. Only if the loss and the gradients are finite do the weights move.
@@ -11,26 +11,26 @@ from __future__ import annotations
 
 import math
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from seqtool.batching.batches import build_batch
+from seqtool.batching.batches import build_batch, with_candidates
 from seqtool.batching.micro_batches import plan_step
 from seqtool.config import Config
 from seqtool.engine.budget import MemoryGuard, training_batching
 from seqtool.engine.engine import Engine
+from seqtool.engine.head import LossInputs
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.examples import TrainingSet
-from seqtool.training.objectives import Targets
+from seqtool.training.losses import FigureSums, Loss, Outputs
+from seqtool.training.objectives import Step
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.schedule import Schedule
 from seqtool.types import Batch, GlobalBatch, Progress
@@ -58,15 +58,16 @@ class TrainerState:
 class _Accumulator:
     """What this rank's micro-batches of a step have given so far."""
 
-    known: dict[int, Tensor] = field(default_factory=dict)  # log-probs of split items' examples
+    step: Step
+    known: dict[int, Outputs] = field(default_factory=dict)  # of split bundles' examples
     seen: list[tuple[list[int], Tensor]] = field(default_factory=list)  # members and log-probs
-    sums: dict[str, Tensor] = field(default_factory=dict)
+    sums: FigureSums = field(default_factory=FigureSums)
 
 
 class _Sums(NamedTuple):
     """What one rank's micro-batches of a step add up to."""
 
-    figures: dict[str, float]
+    figures: FigureSums
     not_finite: list[int]  # the items with a NaN or infinite log-prob
 
 
@@ -81,8 +82,11 @@ class Trainer:
         schedule: Schedule,
         config: Config,
         world: World,
+        teacher: Engine | None = None,
     ) -> None:
-        self._engine, self._data, self._world = engine, data, world
+        self._engine, self._data, self._world, self._teacher = engine, data, world, teacher
+        own, self._loss = data.objective, Loss(data, engine.backbone.to_device)
+        self._wanted = LossInputs(own.temperature, own.entropy, own.kl_temperature, own.reverse_kl)
         self.optimizer, self.schedule = optimizer, schedule
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
@@ -95,19 +99,18 @@ class Trainer:
         started, state = time.perf_counter(), self.state
         step = state.step + 1
         batch = self._data.batch(self.schedule.items(step))
+        counts = Step(batch, self._data.objective.column_defaults)
         while True:
-            own = self._attempt(batch, step, progress)
+            own = self._attempt(batch, _Accumulator(counts), step, progress)
             self.optimizer.sum_gradients()
             shares = self._world.gather(own)
             if any(share is None for share in shares):
                 continue
             # Sequence-parallel peers have the same sums.
             sums = [share for share in shares[:: self._engine.sp_degree] if share]
-            totals: Counter[str] = Counter()
-            for share in sums:
-                totals.update(share.figures)
-            count = self._data.objective.normaliser(batch)
-            figures = {name: value / count for name, value in totals.items()}
+            figures = FigureSums.means(
+                [share.figures for share in sums], self._loss.normaliser(counts)
+            )
             if not all(map(math.isfinite, figures.values())):
                 suspects = [item for share in sums for item in share.not_finite]
                 raise self._not_finite("loss", step, batch, suspects)
@@ -136,9 +139,11 @@ class Trainer:
             "seconds": time.perf_counter() - started,
         }
 
-    def _attempt(self, batch: GlobalBatch, step: int, progress: Progress) -> _Sums | None:
+    def _attempt(
+        self, batch: GlobalBatch, so_far: _Accumulator, step: int, progress: Progress
+    ) -> _Sums | None:
         """None after a failure that this rank has adapted to. All then take the step again."""
-        engine, world, guard, so_far = self._engine, self._world, self._guard, _Accumulator()
+        engine, world, guard = self._engine, self._world, self._guard
         place = world.rank // engine.sp_degree, world.size // engine.sp_degree
         share = plan_step(batch, guard.batching, *place, lockstep=engine.sharded)
         self.optimizer.clear_gradients()
@@ -149,7 +154,7 @@ class Trainer:
             for number, (members, run) in enumerate(work, 1):
                 built = self._built(batch, members)
                 call = partial(run, batch, members, built, so_far, number == len(work))
-                divisible = len(set(batch.owners[members])) > 1
+                divisible = len(set(batch.bundles[members])) > 1
                 if guard.attempt(call, built.input_ids.numel(), divisible, progress) is None:
                     return None
         except RuntimeError as error:
@@ -159,9 +164,9 @@ class Trainer:
                 raise
             engine.backbone.fusion.step_down(error)
             return None
-        figures = {name: float(value) for name, value in so_far.sums.items()}
+        figures = so_far.sums.on_host()
         suspects = []
-        for members, logprobs in () if all(map(math.isfinite, figures.values())) else so_far.seen:
+        for members, logprobs in () if figures.is_finite() else so_far.seen:
             owners = batch.owners[members].repeat([batch.examples[i].num_targets for i in members])
             suspects += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
         return _Sums(figures, suspects)
@@ -169,55 +174,41 @@ class Trainer:
     def _built(self, batch: GlobalBatch, members: list[int]) -> Batch:
         """With no members it is an idle pass, so that this rank joins FSDP's collectives."""
         examples = [self._data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
-        return build_batch(examples, self._guard.batching) if members else self._engine.filler()
+        if not members:
+            return self._engine.filler()
+        built = build_batch(examples, self._guard.batching)
+        if self._data.objective.reference == "top-k":
+            ids = [(batch.examples[index].columns or {})["top_ids"] for index in members]
+            built = with_candidates(built, np.concatenate(ids, dtype=np.int64))
+        return built
 
     def _forward(
         self, batch: GlobalBatch, members: list[int], built: Batch, so_far: _Accumulator, last: bool
     ) -> _Accumulator:
-        """Score an example that runs apart from its item, for the item's other examples."""
-        with torch.no_grad(), self._engine.log_probs(built) as logprobs:
-            so_far.known |= dict.fromkeys(members, _wide(logprobs))
+        """Score an example that runs apart from its bundle, for the bundle's other examples."""
+        with torch.no_grad(), self._engine.loss_inputs(built, self._wanted, self._teacher) as found:
+            so_far.known |= dict.fromkeys(members, found)
         return so_far
 
     def _forward_backward(
         self, batch: GlobalBatch, members: list[int], built: Batch, so_far: _Accumulator, last: bool
     ) -> _Accumulator:
         """Add the gradient of the step's loss through one micro-batch."""
-        objective = self._data.objective
-        with self._engine.log_probs(built) as logprobs:
+        with self._engine.loss_inputs(built, self._wanted, self._teacher) as found:
             if last:
                 self.optimizer.before_last_backward()
             if not members:
-                logprobs[:0].sum().backward()
+                found["logprobs"][:0].sum().backward()
                 return so_far
-            whole = np.flatnonzero(np.isin(batch.owners, batch.owners[members])).tolist()
+            whole = np.flatnonzero(np.isin(batch.bundles, batch.bundles[members])).tolist()
             others = sorted(set(whole) - set(members))
-            joined = torch.cat([_wide(logprobs), *(so_far.known[index] for index in others)])
-            found = objective.loss(self._targets(batch, [*members, *others], joined))
-            (found["loss"] * (self.state.loss_scale / objective.normaliser(batch))).backward()
-        so_far.seen.append((members, logprobs.detach()))
-        if whole[0] in members:  # an item that spans micro-batches counts in one of them
-            so_far.sums = {key: so_far.sums.get(key, 0) + v.detach() for key, v in found.items()}
+            outputs = [found, *(so_far.known[index] for index in others)]
+            loss, sums = self._loss.of(batch, so_far.step, [*members, *others], outputs)
+            (loss * (self.state.loss_scale / self._loss.normaliser(so_far.step))).backward()
+        so_far.seen.append((members, found["logprobs"].detach()))
+        if whole[0] in members:  # a bundle that spans micro-batches counts in one of them
+            so_far.sums.add(sums)
         return so_far
-
-    def _targets(self, batch: GlobalBatch, members: list[int], logprobs: Tensor) -> Targets:
-        def placed(values: NDArray[Any]) -> Tensor:
-            tensor = torch.from_numpy(values)
-            tensor = tensor.to(logprobs.dtype) if tensor.is_floating_point() else tensor
-            return self._engine.backbone.to_device(tensor)
-
-        examples = [batch.examples[index] for index in members]
-        counts = [example.num_targets for example in examples]
-        items, owners = np.unique(batch.owners[members], return_inverse=True)
-        columns, reference = [e.columns or {} for e in examples], self._data.reference_sums
-        return Targets(
-            logprobs,
-            placed(owners.repeat(counts)),
-            placed(batch.sides[members].repeat(counts)),
-            {name: placed(np.concatenate([own[name] for own in columns])) for name in columns[0]},
-            None if reference is None else placed(reference[batch.items[items]]),
-            len(items),
-        )
 
     def _not_finite(self, what: str, step: int, batch: GlobalBatch, suspects: Any) -> RunError:
         items = batch.items[suspects] if len(suspects) else batch.items
@@ -230,7 +221,3 @@ class Trainer:
             f"Step {step} has a NaN or infinite {what}, on {rows}. It did not reach the weights. "
             f"Try {either(['a lower train.lr', *wider])}, in another output.dir."
         )
-
-
-def _wide(logprobs: Tensor) -> Tensor:
-    return logprobs if logprobs.is_mps else logprobs.double()  # Apple's GPUs have no fp64

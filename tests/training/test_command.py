@@ -208,7 +208,7 @@ def test_data_that_cannot_serve_is_refused_before_the_weights(llama, pairs, tmp_
         (pairs, [f"train.valid.x={masked}"], "has no token to score"),
         (pairs, ["train.valid.x=absent.jsonl"], "absent.jsonl"),
         (pairs, ["train.valid.x.paht=a"], "train.valid.x.paht is not a setting"),
-        (pairs, [f"reference={llama}"], "Only objective=dpo has a reference"),
+        (pairs, [f"reference={llama}"], "objective=sft uses no reference"),
         (pairs, ["objective=dpo", "objective.reference_scores=absent"], "there is no absent"),
         (pairs, ["objective=dpo", "reference.revision=main"], "there is no reference"),
         (pairs, [f"train.valid.x={pairs}", "data.group_by=kind"], "no record has the column"),

@@ -1,4 +1,4 @@
-"""A new objective is one module and one YAML, also when it needs a per-token column."""
+"""A user's own objective, named with `objective._target_`."""
 
 import random
 import sys
@@ -6,58 +6,15 @@ import sys
 import pytest
 import torch
 
-from seqtool.training import objectives
 from tests.cli import seqtool, write_jsonl
 from tests.training import plain
 
-MODULE = """
-import numpy as np
-
-from seqtool.errors import BadRecord
-from seqtool.training.objectives import Objective
-from seqtool.types import Figure
-
-
-class Weighted(Objective):
-    default_lr = 0.05
-    figures = {"mean_weight": Figure("mean weight", ".3f")}
-
-    def columns(self, record, part):
-        if "weights" not in record.row.fields:
-            raise BadRecord("it has no weights")
-        return {"weights": np.float32(record.row.fields["weights"])}
-
-    def loss(self, targets):
-        weights = targets.columns["weights"]
-        return {"loss": -(weights * targets.logprobs).sum(), "mean_weight": weights.sum()}
-
-
-OBJECTIVE = Weighted
-"""
-ANCHORED = """
-from seqtool.training.objectives import Objective
-
-
-class Anchored(Objective):
-    reference = "tokens"
-
-    def loss(self, targets):
-        return {"loss": (targets.logprobs - targets.columns["reference_logprobs"]).square().sum()}
-
-
-OBJECTIVE = Anchored
-"""
+OWN = "objective._target_=tests.training.own."
 
 
 @pytest.fixture
-def weighted(tmp_path, monkeypatch):
-    """The arguments that choose it."""
-    (tmp_path / "objective").mkdir()
-    (tmp_path / "objective" / "weighted.yaml").write_text("name: weighted\n")
-    (tmp_path / "weighted.py").write_text(MODULE)
-    monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(tmp_path)])
-    yield ["--config-dir", tmp_path, "objective=weighted"]
-    sys.modules.pop(f"{objectives.__name__}.weighted", None)
+def weighted():
+    return [f"{OWN}Weighted"]
 
 
 def records():
@@ -95,12 +52,13 @@ def test_a_column_reaches_the_loss_through_windows_and_shared_prefixes(
     (line,), weights = plain.metrics(run), [w for record in records() for w in record["weights"]]
     assert line["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert line["mean_weight"] == pytest.approx(sum(weights) / len(weights))
-    assert "last mean weight" in outcome.stdout
+    assert "last mean weight" in outcome.stdout and "unread-column" not in outcome.stderr
     assert "Mean weight" in (run / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
-    ("fields", "cause"), [({}, "it has no weights"), ({"weights": [1]}, "1 values for 2 targets")]
+    ("fields", "cause"),
+    [({}, "needs 'weights', which the record lacks"), ({"weights": [1]}, "1 values for 2 targets")],
 )
 def test_a_record_without_its_column_is_named(weighted, llama, tmp_path, fields, cause):
     data = write_jsonl(tmp_path / "rows.jsonl", [*records(), {"input_ids": [4, 5, 6], **fields}])
@@ -116,13 +74,11 @@ def test_a_column_is_cut_with_its_tokens(weighted, llama, tmp_path):
     assert plain.metrics(run)[0]["mean_weight"] == pytest.approx(sum(kept) / len(kept))
 
 
-def test_a_reference_can_be_a_column(weighted, llama, tmp_path):
-    (tmp_path / "weighted.py").write_text(ANCHORED)
+def test_a_reference_can_be_a_column(llama, tmp_path):
     other = plain.save_model(tmp_path / "other", seed=1)
     data, run = write_jsonl(tmp_path / "rows.jsonl", records()), tmp_path / "run"
     more = [f"reference={other}", "protocol.window=8", "data.truncate=left"]
-    outcome = seqtool(*plain.arguments(llama, data, run, *more), *weighted)
-    assert outcome.code == 0, outcome.stderr
+    plain.train(llama, data, run, *more, f"{OWN}Anchored")
 
     gaps = []
     for ids in (torch.tensor(record["input_ids"]) for record in records()):
@@ -131,3 +87,52 @@ def test_a_reference_can_be_a_column(weighted, llama, tmp_path):
             gaps.append((ours.log_softmax(1) - theirs.log_softmax(1)).gather(1, window[1:, None]))
     expected = torch.cat(gaps).square().mean().item()
     assert expected > 0.01 and plain.metrics(run)[0]["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_stored_scores_can_be_that_column(llama, tmp_path):
+    other = plain.save_model(tmp_path / "other", seed=1)
+    data, own = write_jsonl(tmp_path / "rows.jsonl", records()), f"{OWN}Anchored"
+    plain.command("score_logprobs", other, data, tmp_path / "scores")
+    plain.train(llama, data, tmp_path / "live", own, f"reference={other}")
+    plain.train(
+        llama, data, tmp_path / "stored", own, f"objective.reference_scores={tmp_path}/scores"
+    )
+    live, stored = (plain.metrics(tmp_path / name)[0]["loss"] for name in ("live", "stored"))
+    assert stored == pytest.approx(live, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("Absent", "has no attribute 'Absent'. Name it as module.Class"),
+        ("seqtool", "it is not a subclass of seqtool.Objective"),
+        ("EntropyBonus objective.args.bonsu=1", "unexpected keyword argument 'bonsu'"),
+        ("Mistaken objective.args.how=mean objective.args.unit=pair", "its unit takes"),
+        ("Mistaken objective.args.how=bare", "must return a dict whose 'loss'"),
+        ("Mistaken objective.args.how=unsummed", "a tensor of one sum"),
+        ("Mistaken objective.args.how=detached", "its loss has no gradient"),
+        ("Mistaken objective.args.how=taken", "it returns 'tokens', which metrics.jsonl has"),
+    ],
+)
+def test_a_mistake_in_it_is_named(llama, pairs, tmp_path, settings, cause):
+    assert cause in plain.train(llama, pairs, tmp_path, *f"{OWN}{settings}".split(), code=2).stderr
+
+
+def test_a_mean_in_place_of_a_sum_gets_a_warning(llama, pairs, tmp_path, caplog):
+    plain.train(llama, pairs, tmp_path / "sum", f"{OWN}EntropyBonus", "objective.args.bonus=1")
+    assert not caplog.messages
+    plain.train(llama, pairs, tmp_path / "mean", f"{OWN}Mistaken", "objective.args.how=mean")
+    assert "Return sums, not means" in caplog.text
+
+
+def test_a_rerun_after_an_edit_is_refused(llama, pairs, tmp_path, monkeypatch):
+    source = "import seqtool\nclass Own(seqtool.Objective):\n    def loss(self, targets):\n"
+    source += "        return {'loss': -targets.logprobs.sum()}\n"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    arguments = llama, pairs, tmp_path / "run", "objective._target_=edited_loss.Own"
+    (tmp_path / "edited_loss.py").write_text(source)
+    plain.train(*arguments)
+    assert "had finished" in plain.train(*arguments).stderr
+    (tmp_path / "edited_loss.py").write_text(source.replace("-targets", "-2 * targets"))
+    assert "the objective's source file" in plain.train(*arguments, code=2).stderr

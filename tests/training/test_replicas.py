@@ -93,9 +93,9 @@ def test_a_fault_on_one_rank_switches_the_path_off_on_all(llama, pairs, tmp_path
 
 
 def _fail_in_the_heads_backward():
-    from seqtool.engine.head.tiled import _TiledLogProbs
+    from seqtool.engine.head.gradients import _Tiled
 
-    _TiledLogProbs.backward = staticmethod(fusing.too_large)
+    _Tiled.backward = staticmethod(fusing.too_large)
 
 
 def test_fsdp_goes_on_after_a_backward_that_raises_in_the_self_check(llama, pairs, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from seqtool.engine.attention import kernels
-from seqtool.engine.head import tiled
+from seqtool.engine.head import gradients
 from seqtool.training.trainer import Trainer
 from tests import fusing, models, vision_models
 from tests.cli import write_jsonl
@@ -51,14 +51,14 @@ def test_fused_attention_trains(fused, trained):
 
 @pytest.mark.parametrize("which", [0, 1], ids=["to the states", "to the weight"])
 def test_a_wrong_gradient_in_the_head(trained, monkeypatch, which):
-    backward = tiled._TiledLogProbs.backward
+    backward = gradients._Tiled.backward
 
     def wrong(*given):
-        gradients = list(backward(*given))
-        gradients[which] = gradients[which] * 1.01
-        return tuple(gradients)
+        found = list(backward(*given))
+        found[which] = found[which] * 1.01
+        return tuple(found)
 
-    monkeypatch.setattr(tiled._TiledLogProbs, "backward", staticmethod(wrong))
+    monkeypatch.setattr(gradients._Tiled, "backward", staticmethod(wrong))
     found = trained()
     assert list(found["switched_off"]) == ["tiled_head"]
     assert "the gradient of" in found["switched_off"]["tiled_head"]

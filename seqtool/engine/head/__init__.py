@@ -23,6 +23,16 @@ class Request:
     entropy: bool = False
 
 
+@dataclass(frozen=True)
+class LossInputs:
+    """What a loss needs of the head, with gradients."""
+
+    temperature: float = 1.0  # of the log-probs and the entropy
+    entropy: bool = False
+    kl_temperature: float = 1.0  # of both sides of the KL to a teacher, and of candidates
+    reverse_kl: bool = False  # KL(model | teacher) rather than KL(teacher | model)
+
+
 class HeadBackend(Protocol):
     """`logits` [U, V] are usually hidden states with the head's weight, and `targets` are [U]."""
 
@@ -33,3 +43,11 @@ class HeadBackend(Protocol):
 
     def log_probs(self, logits: Logits, targets: Tensor) -> Tensor:
         """[U] with gradients."""
+
+    def loss_inputs(
+        self, logits: Logits, targets: Tensor, wanted: LossInputs, teacher: Logits | None = None
+    ) -> dict[str, Tensor]:
+        """With gradients: "logprobs" at `targets` [U] or [U, K], and [U] "entropy" and "kl".
+
+        The logits are at their temperatures already.
+        """

@@ -24,9 +24,11 @@ from torch.autograd.function import once_differentiable
 
 from seqtool.batching.layout import round_up
 from seqtool.engine.attention import cause_of
-from seqtool.engine.head import Request
+from seqtool.engine.head import LossInputs, Request
+from seqtool.engine.head.gradients import add_product
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
-from seqtool.engine.head.tiled import RowSummary, TiledHead, _add_product
+from seqtool.engine.head.summary import RowSummary
+from seqtool.engine.head.tiled import TiledHead
 from seqtool.types import SCORE_COLUMNS
 
 _BLOCK = 1024  # the longest reduction that Inductor can hold in registers, and so read only once
@@ -42,7 +44,7 @@ _OPTIONS = {
 
 
 class FusedHead:
-    """A HeadBackend. Top-k, a reference and a model's own logits go to `tiled`.
+    """A HeadBackend. Top-k, a reference, entropy's gradient and a model's own logits go to `tiled`.
 
     So does everything once a kernel has failed: `failure` then says why, and `give_up` is told.
     `ran` is set whenever the fused kernels give a result. Clear it to watch a stretch of work.
@@ -75,6 +77,13 @@ class FusedHead:
                 self.ran = True
                 return values
         return self.tiled.log_probs(logits, targets)
+
+    def loss_inputs(
+        self, logits: Logits, targets: Tensor, wanted: LossInputs, teacher: Logits | None = None
+    ) -> dict[str, Tensor]:
+        if wanted.entropy or teacher is not None or targets.ndim > 1:
+            return self.tiled.loss_inputs(logits, targets, wanted, teacher)
+        return {"logprobs": self.log_probs(logits, targets)}
 
     def disagreement(self, logits: Logits) -> str | None:
         """Why the two heads do not agree on these logits, if they do not. It waits for the device.
@@ -155,9 +164,9 @@ class _Tiles:
                 if not tile.is_cuda:  # only CUDA multiplies 16-bit matrices into fp32
                     tile = tile.to(wide)
                 if to_hidden is not None:
-                    _add_product(to_hidden[rows], tile, weight[columns], hidden.dtype)
+                    add_product(to_hidden[rows], tile, weight[columns], hidden.dtype)
                 if to_weight is not None:
-                    _add_product(to_weight[columns], tile.T, hidden[rows], hidden.dtype)
+                    add_product(to_weight[columns], tile.T, hidden[rows], hidden.dtype)
                 if to_bias is not None:
                     to_bias[columns] += tile.sum(0, dtype=wide)
                 del tile  # so that the next one takes its memory

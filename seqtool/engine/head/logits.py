@@ -15,6 +15,7 @@ from seqtool.engine.matmul import CpuKernels, can_unround, current_kernels, unro
 _CPU_TILE = (1024, 2048)  # 8 MB, which stays in the last-level cache between passes
 _GPU_TILE = (4096, 16384)  # at most
 _GPU_TILE_SHARE = 1 / 256  # of the device's memory
+_LEAST = -1e30  # stands in for a forbidden token's -inf, which would turn sums into NaN
 _SAMPLED_ROWS = 64  # of the weight, for their median
 
 
@@ -87,7 +88,7 @@ class LinearLogits:
         else:
             torch.mm(hidden.to(tile.dtype), weight.to(tile.dtype).T, out=tile)
         if self.bias is not None:
-            tile += self.bias[columns]
+            tile += self.bias[columns].to(tile.dtype).clamp(min=_LEAST)
         return self.transform.apply_(tile)
 
     @cached_property
@@ -118,7 +119,7 @@ class ReadyLogits:
     def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
         values = self.values[rows, columns]
         tile = buffer[: values.numel()].view(values.shape).copy_(values).div_(self.temperature)
-        return tile.clamp_(min=-1e30)  # a forbidden token's -inf would turn sums into NaN
+        return tile.clamp_(min=_LEAST)
 
     def at_temperature(self, temperature: float) -> ReadyLogits:
         return replace(self, temperature=temperature)
@@ -164,7 +165,7 @@ def _tile_for(device: torch.device) -> tuple[int, int]:
 
 
 def locate(targets: Tensor, columns: slice, width: int) -> tuple[Tensor, Tensor]:
-    """[n, 1] each target's column in a tile, clamped into it, and [n] whether it lies there."""
+    """For ids [n] or [n, k]: [n, k] their columns, clamped into the tile, and whether they fit."""
     local = targets - columns.start
     clamped = local.clamp(0, width - 1)
-    return clamped[:, None], clamped == local
+    return clamped if clamped.ndim > 1 else clamped[:, None], clamped == local

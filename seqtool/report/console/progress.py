@@ -186,7 +186,8 @@ class TrainingProgress(ProgressLine):
         self._seconds += line["seconds"]
         figures = [f"step {step:,}/{self._steps:,}", f"loss {figure(line['loss'])}"]
         for key, shown in self._figures.items():  # a label's last word, as the line is short
-            figures.append(f"{shown.label.split()[-1]} {line[key]:{shown.format}}")
+            if key in line:
+                figures.append(f"{shown.label.split()[-1]} {line[key]:{shown.format}}")
         figures.append(f"{self._tokens / self._seconds:,.0f} tokens/s")
         left = (self._steps - step) * (time.monotonic() - self._started) / self._taken
         self.show(step / self._steps, figures, left)

@@ -1,129 +1,155 @@
-"""The contract between the trainer and an objective. Each objective is one module of this package.
+"""The contract between the trainer and an objective. docs/objectives.md makes it public.
 
-Importing an objective must not import torch, so that a bad setting is refused at once.
+Each built-in objective is one module of this package, which calls its class OBJECTIVE. Importing
+one must not import torch, so that a bad setting is refused at once.
 """
 
 from __future__ import annotations
 
-import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from seqtool.config import ObjectiveConfig
-from seqtool.errors import BadRecord, ConfigError, did_you_mean
-from seqtool.types import EncodedRecord, Figure, Floats, GlobalBatch, Part, Shape
+from seqtool.types import Figure, Floats, GlobalBatch, Ints, Shape, total
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    # A sum, which is divided by the normaliser, or a sum with a count of its own.
+    Sums = Mapping[str, Tensor | tuple[Tensor, Tensor | int]]
+
+Reference = Literal["tokens", "pair sums", "top-k", "live"]
+
+
+@dataclass(frozen=True)
+class PartInfo:
+    """One part of a record: a text, a chat, a completion of a group or a side of a pair."""
+
+    record: Mapping[str, Any]  # as its file has it
+    index: int  # among the record's parts
+    count: int  # of those
+    prompt_ids: Ints | None  # those before its first target; None with images, or if they are cut
+    target_ids: Ints  # [k] after any cut
+    weights: Floats | None  # [k] the record's `weight` times its turn's; None if all are 1
+    sampler_logprobs: Floats | None  # [k] from `action_log_probs`
+
+
+class Step:
+    """Counts over a whole step, on all ranks."""
+
+    def __init__(self, batch: GlobalBatch, defaults: Mapping[str, float]) -> None:
+        self._batch, self._defaults = batch, defaults
+        self._counts = np.array([example.num_targets for example in batch.examples])
+        self.num_targets = int(self._counts.sum())
+        self.num_units = int(batch.bundles[-1]) + 1
+
+    def targets_of_part(self, part: int) -> int:
+        return int(self._counts[self._batch.sides == part].sum())
+
+    def total(self, column: str) -> float:
+        """A column's sum. One that no record has counts as its default."""
+        columns = [example.columns or {} for example in self._batch.examples]
+        if column not in columns[0]:
+            return self._defaults[column] * self.num_targets
+        return sum(total(own[column]) for own in columns)
+
 
 @dataclass(frozen=True)
 class Targets:
-    """The N targets of P whole items: all that a loss is computed from."""
+    """The N targets of P whole units: all that a loss is computed from.
 
-    logprobs: Tensor  # [N] with gradients, in fp64 where the device has it
-    items: Tensor  # [N] which of the P items a target belongs to
-    parts: Tensor  # [N] which part of that item, such as 1 for a pair's rejected side
+    The model's outputs have gradients. Floats are in fp64 where the device has it.
+    """
+
+    logprobs: Tensor  # [N]
+    units: Tensor  # [N] which of the P units a target belongs to
+    parts: Tensor  # [N] which part of its record, such as 1 for a pair's rejected side
+    num_units: int
     columns: dict[str, Tensor]  # [N] each, from `Objective.columns` and `Objective.reference`
-    reference: Tensor | None  # [P, 2] the reference's summed log-probs of each pair's sides
-    count: int  # P
+    step: Step
+    reference: Tensor | None = None  # [P, 2] the reference's summed log-probs of a pair's sides
+    entropy: Tensor | None = None  # [N]
+    kl: Tensor | None = None  # [N] to a live reference
+    top_logprobs: Tensor | None = None  # [N, k] the model's, at the column "top_ids"
 
-    def part_sums(self, parts: int) -> Tensor:
-        """[P, parts] each part's summed log-probs."""
-        sums = self.logprobs.new_zeros(self.count * parts)
-        return sums.index_add(0, self.items * parts + self.parts, self.logprobs).view(-1, parts)
+    def unit_sums(self, values: Tensor) -> Tensor:
+        """[P] from `values` [N]."""
+        return values.new_zeros(self.num_units).index_add(0, self.units, values)
+
+    def part_sums(self, values: Tensor, parts: int) -> Tensor:
+        """[P, parts] from `values` [N], for records of at most `parts` parts."""
+        sums = values.new_zeros(self.num_units, parts)
+        return sums.index_put((self.units, self.parts), values, accumulate=True)
 
 
 class Objective(ABC):
-    """What is learnt from a record. An *item* is what `train.batch_size` counts.
+    """What is learnt from a record. Set the attributes on the class, or in `__init__`.
 
-    `loss` gives sums over whole items. The trainer adds them over micro-batches and ranks and
+    `loss` gives sums over whole units. The trainer adds them over micro-batches and ranks and
     divides once by `normaliser`, so how a step is divided cannot change the update.
     """
 
-    shapes: ClassVar[Mapping[Shape, str] | None] = None  # those it takes, as messages name them
-    # With a noun, such as "pair", each record is one item. Otherwise each example is.
-    whole_records: ClassVar[str | None] = None
-    # "tokens" adds the column "reference_logprobs", and "pair sums" fills `Targets.reference`.
-    reference: ClassVar[Literal["tokens", "pair sums"] | None] = None
-    chosen_only: ClassVar[bool] = True  # a pair's rejected side is left out
-    default_lr: ClassVar[float] = 2e-5
-    dropout: ClassVar[bool] = True
-    figures: ClassVar[Mapping[str, Figure]] = {}  # keys of `loss` to show and plot beside the loss
+    shapes: Sequence[Shape] | None = None  # the records that it takes; None: all
+    # What one term of the loss needs whole. Unless it is an example, a step takes whole records.
+    unit: Literal["example", "part", "record"] = "example"
+    chosen_only = True  # a pair's rejected side is left out
+    reads: Sequence[str] = ()  # a record's further keys that `columns` reads
+    # What a column is for the records that `columns` gives none. Other columns must be in all.
+    column_defaults: Mapping[str, float] = {}
+    reference: Reference | None = None
+    temperature = 1.0  # of the log-probs and the entropy, and of a reference's log-probs
+    entropy = False
+    kl_temperature = 1.0  # of `Targets.kl` and `Targets.top_logprobs`
+    reverse_kl = False
+    default_lr = 2e-5
+    dropout = True
+    weighs = False  # whether it uses `PartInfo.weights`; if not, a record's weights are flagged
+    figures: Mapping[str, Figure] = {}  # keys of `loss` to show and plot beside the loss
+
+    @abstractmethod
+    def loss(self, targets: Targets) -> Sums:
+        """The summed "loss", and the sum of any other figure to log."""
+
+    def normaliser(self, step: Step) -> float:
+        """What a step's sums are divided by."""
+        return step.num_targets if self.unit == "example" else step.num_units
+
+    def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
+        """Each a number, or one for each of the part's targets, before or after any cut.
+
+        They are cut and stored with the tokens. A ValueError makes it a bad record.
+        """
+        return {}
+
+
+class StoredItems(Protocol):
+    """What an objective sees of a whole TrainingSet."""
+
+    def __len__(self) -> int: ...
+    def origin(self, item: int) -> tuple[str, int]: ...
+    def batch(self, items: Ints) -> GlobalBatch: ...
+    def column(self, name: str) -> Floats: ...
+    def targets_of(self, item: int) -> slice: ...
+
+
+class BuiltIn(Objective):
+    """An objective whose settings are fields of the config. This much is not public."""
+
+    keys: Sequence[str] = ()  # the settings that it uses
+    noun = "example"  # what `train.batch_size` counts
 
     def __init__(self, config: ObjectiveConfig) -> None:
         self.config = config
 
-    @abstractmethod
-    def loss(self, targets: Targets) -> dict[str, Tensor]:
-        """The summed "loss", and the sum of any other figure to log."""
-
-    def normaliser(self, batch: GlobalBatch) -> float:
-        """What a step's sums are divided by."""
-        return batch.num_targets
-
-    def parts(self, record: EncodedRecord) -> list[Part]:
-        """Those to learn from."""
-        return record.parts[:1] if self.chosen_only and record.shape == "pair" else record.parts
-
-    def columns(self, record: EncodedRecord, part: Part) -> dict[str, Floats]:
-        """Arrays with a value for each of the part's targets, before or after any cut.
-
-        They are cut and stored with the tokens. This may raise BadRecord.
-        """
-        return {}
-
     def settings(self) -> dict[str, Any]:
-        """Its own config keys, which a resumed run must repeat."""
-        return {}
+        """Those that a resumed run must repeat."""
+        return {key: getattr(self.config, key) for key in self.keys}
 
-    def prepare(self, record: EncodedRecord) -> None:
-        """Give the record's examples their columns, or mark the record as unusable."""
-        if record.error is not None:
-            return
-        if self.shapes is not None and record.shape not in self.shapes:
-            taken = " or ".join(self.shapes.values())
-            record.error = (
-                f"objective={self.config.name} takes {taken}, and this is a {record.shape} record"
-            )
-            return
-        parts = self.parts(record)
-        if record.shape == "pair" and not any(part.num_targets for part in parts):
-            record.flags.setdefault("no-targets", "the chosen side has no target")
-        try:
-            for part in parts:
-                _deal_to_examples(self.columns(record, part), part)
-        except BadRecord as error:
-            record.error = str(error)
-
-
-def _deal_to_examples(columns: dict[str, Floats], part: Part) -> None:
-    for name, values in columns.items():
-        if part.kept is not None and len(values) == len(part.kept):
-            values = values[part.kept]
-        if len(values) != part.num_targets:
-            raise BadRecord(f"'{name}' has {len(values)} values for {part.num_targets} targets")
-        ends = np.cumsum([example.num_targets for example in part.examples])
-        for example, own in zip(part.examples, np.split(values, ends)[:-1], strict=True):
-            example.columns = {**(example.columns or {}), name: own}
-
-
-def objective_classes() -> dict[str, type[Objective]]:
-    """By name. Each module calls its class OBJECTIVE."""
-    names = [module.name for module in pkgutil.iter_modules(__path__)]
-    return {name: import_module(f"{__name__}.{name}").OBJECTIVE for name in names}
-
-
-def load_objective(config: ObjectiveConfig) -> Objective:
-    known = objective_classes()
-    if config.name not in known:
-        hint = did_you_mean(config.name, known)
-        raise ConfigError(
-            f"objective.name is one of {', '.join(known)}, not '{config.name}'.{hint}"
-        )
-    return known[config.name](config)
+    def complete(self, data: StoredItems) -> tuple[dict[str, int], str]:
+        """Fill in what depends on other records. Returns counts for train.json, and any warning."""
+        return {}, ""

@@ -1,48 +1,106 @@
-"""Direct preference optimisation (Rafailov et al., 2023), as a mean over a step's pairs."""
+"""Direct preference optimisation (Rafailov et al., 2023), as a mean over a step's pairs.
+
+`objective.loss=ipo` (Azar et al., 2023) takes each side's mean over its tokens, as TRL does.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
-from seqtool.training.objectives import Objective, Targets
-from seqtool.types import Figure, GlobalBatch, Shape
+from numpy.typing import ArrayLike
+
+from seqtool.config import ObjectiveConfig
+from seqtool.errors import BadRecord, ConfigError
+from seqtool.training.objectives import BuiltIn, PartInfo, Targets
+from seqtool.types import Figure
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from seqtool.training.objectives import Sums
 
-class DPO(Objective):
-    shapes: ClassVar[Mapping[Shape, str]] = {"pair": "pairs (chosen and rejected)"}
-    whole_records = "pair"
-    reference = "pair sums"
+
+class Preference(BuiltIn):
+    """What the losses on pairs share: rewards and their figures, and a share of SFT."""
+
+    shapes = ("pair",)
+    unit = "record"
+    noun = "pair"
     chosen_only = False
     default_lr = 1e-6
-    dropout = False  # the reference is scored without it, so it would be noise in every reward
-    figures: ClassVar[Mapping[str, Figure]] = {
-        "reward_margin": Figure("reward margin", "+.4f"),
-        "reward_accuracy": Figure("reward accuracy", ".0%"),
-    }
+    default_beta = 0.1
+    by_length = False  # a side counts by its mean over its targets
+    dropout = False  # it would be noise in every reward
+    figures = MappingProxyType(
+        {
+            "reward_margin": Figure("reward margin", "+.4f"),
+            "reward_accuracy": Figure("reward accuracy", ".0%"),
+        }
+    )
 
-    def loss(self, targets: Targets) -> dict[str, Tensor]:
-        from torch.nn.functional import logsigmoid
+    def __init__(self, config: ObjectiveConfig) -> None:
+        super().__init__(config)
+        self.beta = self.default_beta if config.beta is None else config.beta
+        if not self.beta:
+            raise ConfigError(f"objective.beta must be above 0, not {self.beta}.")
 
-        assert targets.reference is not None
-        rewards = self.config.beta * (targets.part_sums(2) - targets.reference)
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"beta": self.beta}
+
+    def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
+        if self.by_length and not len(part.target_ids):
+            side = ("chosen", "rejected")[part.index]
+            raise BadRecord(f"the {side} side has no target, so it has no mean log-prob")
+        return {}
+
+    def lengths(self, targets: Targets) -> Tensor:
+        """[P, 2] each side's targets."""
+        return targets.part_sums(targets.logprobs.new_ones(len(targets.logprobs)), 2)
+
+    def sums(self, targets: Targets, losses: Tensor, rewards: Tensor) -> Sums:
+        """From each pair's loss [P] and rewards [P, 2]."""
         margins = rewards[:, 0] - rewards[:, 1]
-        return {
-            "loss": -logsigmoid(margins).sum(),
+        sums = {
+            "loss": losses.sum(),
             "reward_margin": margins.sum(),
             "reward_accuracy": (margins > 0).sum(),
             "chosen_reward": rewards[:, 0].sum(),
             "rejected_reward": rewards[:, 1].sum(),
         }
+        if weight := self.config.sft_weight:
+            # It is a mean over the step's chosen tokens, and the normaliser counts pairs.
+            per_pair = targets.step.num_units / max(targets.step.targets_of_part(0), 1)
+            sums["sft_loss"] = -targets.part_sums(targets.logprobs, 2)[:, 0].sum() * per_pair
+            sums["loss"] = sums["loss"] + weight * sums["sft_loss"]
+        return sums
 
-    def normaliser(self, batch: GlobalBatch) -> float:
-        return len(batch.items)
+
+class DPO(Preference):
+    keys = ("beta", "loss", "sft_weight")
+    reference = "pair sums"
+
+    def __init__(self, config: ObjectiveConfig) -> None:
+        super().__init__(config)
+        self.by_length = config.loss == "ipo"
 
     def settings(self) -> dict[str, Any]:
-        return {"objective.beta": self.config.beta}
+        """The first release stored no `loss`, which must stay the same as `sigmoid`."""
+        return super().settings() | {"loss": "ipo" if self.by_length else None}
+
+    def loss(self, targets: Targets) -> Sums:
+        from torch.nn.functional import logsigmoid
+
+        assert targets.reference is not None
+        gains = targets.part_sums(targets.logprobs, 2) - targets.reference
+        rewards = self.beta * gains
+        if self.by_length:
+            means = gains / self.lengths(targets)
+            losses = (means[:, 0] - means[:, 1] - 1 / (2 * self.beta)).square()
+        else:
+            losses = -logsigmoid(rewards[:, 0] - rewards[:, 1])
+        return self.sums(targets, losses, rewards)
 
 
 OBJECTIVE = DPO

@@ -1,18 +1,38 @@
-"""Supervised fine-tuning: the mean negated log-prob over all of a step's targets."""
+"""Supervised fine-tuning: the negated log-probs' mean over a step's targets, by their weights."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from seqtool.training.objectives import Objective, Targets
+from numpy.typing import ArrayLike
+
+from seqtool.training.objectives import BuiltIn, PartInfo, Step, Targets
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from seqtool.training.objectives import Sums
 
-class SFT(Objective):
-    def loss(self, targets: Targets) -> dict[str, Tensor]:
-        return {"loss": -targets.logprobs.sum()}
+
+class SFT(BuiltIn):
+    weighs = True
+    column_defaults = MappingProxyType({"weight": 1.0})
+
+    def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
+        return {} if part.weights is None else {"weight": part.weights}
+
+    def loss(self, targets: Targets) -> Sums:
+        return {"loss": -weighted_sum(targets.logprobs, targets)}
+
+    def normaliser(self, step: Step) -> float:
+        """So a weight of 2 is the same as having the record twice in its batch."""
+        return step.total("weight")
+
+
+def weighted_sum(values: Tensor, targets: Targets) -> Tensor:
+    return (values * targets.columns["weight"]).sum()
 
 
 OBJECTIVE = SFT

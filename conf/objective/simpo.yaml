@@ -1,0 +1,2 @@
+name: simpo
+beta: 2.0

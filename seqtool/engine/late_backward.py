@@ -1,0 +1,85 @@
+"""Let backward come after a batch's block has ended, as it does in a user's own training loop.
+
+Only activation checkpointing runs the model's code in backward. Each function that it is handed
+is therefore wrapped in one that switches that batch's fast paths on again while it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from seqtool.engine.backbone import Backbone, BatchForward
+from seqtool.errors import ConfigError
+from seqtool.types import Batch
+
+# Where transformers' layers and torch's CheckpointWrapper keep their checkpoint function.
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+@contextmanager
+def prepared_for_late_backward(backbone: Backbone, batch: Batch) -> Iterator[BatchForward]:
+    """As `Backbone.prepared`, but backward may follow the block. The model keeps no trace."""
+    with backbone.prepared(batch) as work, ExitStack() as stack:
+        reruns = _Reruns(partial(backbone.fast_paths_on, work))
+        stack.callback(reruns.end_forward)
+        for module in backbone.model.modules() if torch.is_grad_enabled() else ():
+            for name in vars(module).keys() & _CHECKPOINT_FUNCTIONS:
+                stack.callback(vars(module).__setitem__, name, vars(module)[name])
+                vars(module)[name] = partial(reruns.checkpoint, vars(module)[name])
+            stack.enter_context(module.register_forward_pre_hook(reruns.refuse_others))
+        yield work
+
+
+class _Reruns:
+    def __init__(self, fast_paths_on: Callable[[], Any]) -> None:
+        self._fast_paths_on = fast_paths_on
+        self._paths_are_on = True
+        self._depth = 0  # of the checkpoints that are known, around the code that runs now
+        self._callers_state = _autograd_state()
+
+    def end_forward(self) -> None:
+        self._paths_are_on = False
+
+    def checkpoint(
+        self, original: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        # The reentrant kind reports a weight's gradient once a batch, which DDP cannot take, and
+        # gives a LoRA none at all unless the embeddings require one.
+        if getattr(original, "keywords", {}).get("use_reentrant"):
+            original = partial(original, use_reentrant=False)
+        self._depth += 1
+        try:
+            return original(partial(self._run, function), *arguments, **keywords)
+        finally:
+            self._depth -= 1
+
+    def _run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if self._paths_are_on:
+            return function(*arguments, **keywords)
+        with self._fast_paths_on():
+            return function(*arguments, **keywords)
+
+    def refuse_others(self, module: nn.Module, arguments: Any) -> None:
+        """Any other checkpoint would run its layer again without the batch's layout."""
+        if self._depth or (state := _autograd_state()) == self._callers_state:
+            return
+        if not state[0] or "checkpoint" in repr(state[1]):
+            raise ConfigError(
+                "This model checkpoints its activations in a way that log_probs cannot follow. "
+                "Use model.gradient_checkpointing_enable(), or torch's checkpoint_wrapper."
+            )
+
+
+def _autograd_state() -> tuple[bool, Any]:
+    """A reentrant checkpoint turns forward-mode gradients off, and the other kind sets hooks.
+
+    torch has no public way to ask for either.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch._C._is_fwd_grad_enabled(), hooks

@@ -1,0 +1,68 @@
+"""Give a record's examples the columns that its objective wants stored beside their tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seqtool.errors import BadRecord, either
+from seqtool.training.objectives import Objective, PartInfo
+from seqtool.types import EncodedRecord, Ints, Part
+
+_SHAPE_NAMES = {"pair": "pairs (chosen and rejected)", "tokens": "token rows"}
+
+
+def learnt_parts(objective: Objective, record: EncodedRecord) -> list[Part]:
+    return record.parts[:1] if objective.chosen_only and record.shape == "pair" else record.parts
+
+
+def add_columns(objective: Objective, name: str, record: EncodedRecord) -> None:
+    """A record that the objective, called `name`, cannot learn from gets its `error` instead."""
+    if record.error is not None:
+        return
+    if objective.shapes is not None and record.shape not in objective.shapes:
+        taken = either([_SHAPE_NAMES.get(shape, f"{shape}s") for shape in objective.shapes])
+        record.error = f"objective={name} takes {taken}, and this is a {record.shape} record"
+        return
+    parts = learnt_parts(objective, record)
+    if record.shape == "pair" and not any(part.num_targets for part in parts):
+        record.flags.setdefault("no-targets", "the chosen side has no target")
+    if not any(part.num_targets for part in parts):
+        return
+    if not objective.weighs and any(part.weights is not None for part in parts):
+        record.flags.setdefault("unread-column", f"objective={name} does not use weights")
+    try:
+        for index, part in enumerate(parts):
+            ids = _prompt_ids(record, part), part.target_ids()
+            given = record.row.fields, index, len(parts), *ids, part.weights, part.sampler_logprobs
+            _deal_to_examples(objective.columns(PartInfo(*given)), part)
+    except KeyError as error:
+        record.error = f"objective={name} needs {error}, which the record lacks"
+    except ValueError as error:
+        record.error = str(error)
+
+
+def _prompt_ids(record: EncodedRecord, part: Part) -> Ints | None:
+    first = next((example for example in part.examples if example.num_targets), None)
+    # A cut from the right takes targets, and one from the left takes context.
+    if first is None or first.images or ("truncated" in record.flags and part.kept is None):
+        return None
+    return first.tokens[: first.targets.argmax()]
+
+
+def _deal_to_examples(columns: Mapping[str, ArrayLike], part: Part) -> None:
+    counts = [example.num_targets for example in part.examples] if columns else []
+    for name, given in columns.items():
+        values = np.asarray(given, np.float32)
+        if not values.ndim:
+            values = np.full(sum(counts), values)
+        elif part.kept is not None and len(values) == len(part.kept):
+            values = values[part.kept]
+        if values.shape != (sum(counts),):
+            found = " by ".join(map(str, values.shape))
+            raise BadRecord(f"'{name}' has {found} values for {sum(counts)} targets")
+        shares = np.split(values, np.cumsum(counts))[:-1]
+        for example, own in zip(part.examples, shares, strict=True):
+            example.columns = {**(example.columns or {}), name: own}

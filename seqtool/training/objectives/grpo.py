@@ -1,0 +1,181 @@
+"""Group relative policy optimisation (Shao et al., 2024) on completions that are given.
+
+With `q` the ratio of the model's probability to the sampler's and `A` the completion's advantage,
+a token's loss is `-min(q A, clip(q) A)`, plus `objective.beta` times an estimate of the KL to the
+reference. The formulas and their defaults are TRL's.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from seqtool.config import ObjectiveConfig
+from seqtool.data.columns import lookup, opened
+from seqtool.errors import BadRecord, counted
+from seqtool.training.objectives import BuiltIn, PartInfo, Step, StoredItems, Targets
+from seqtool.types import Figure
+
+if TYPE_CHECKING:
+    from seqtool.training.objectives import Sums
+
+_REWARDS, _ADVANTAGES = ("rewards", "reward"), ("advantages", "advantage")
+_LEAST_DEVIATION = 1e-4
+
+
+class GRPO(BuiltIn):
+    keys: Sequence[str] = (
+        *("beta", "temperature", "reduction", "max_completion_length", "ratio"),
+        *("clip_low", "clip_high", "reward_column", "scale_rewards"),
+    )
+    shapes = ("group", "rollout", "completion", "chat", "tokens")
+    unit = "part"
+    noun = "record"
+    # An advantage that is NaN waits for the other completions of its prompt.
+    column_defaults = MappingProxyType(dict.fromkeys(("reward", "advantage", "sampler"), np.nan))
+    default_lr = 1e-6
+    dropout = False  # the sampler ran without it, so it would be noise in every ratio
+    figures = MappingProxyType(
+        {
+            "reward": Figure("reward", ".4g"),
+            "clip_share": Figure("clip share", ".1%"),
+            "ratio": Figure("ratio", ".4f"),
+            "kl": Figure("KL", ".4g"),
+        }
+    )
+
+    def __init__(self, config: ObjectiveConfig) -> None:
+        super().__init__(config)
+        self._rewards = (config.reward_column,) if config.reward_column else _REWARDS
+        self.reads = self._rewards if config.reward_column else (*_REWARDS, *_ADVANTAGES)
+        self.temperature = config.temperature
+        self.reference = "tokens" if config.beta else None
+        if config.reduction != "dr_grpo":
+            self.keys = [key for key in self.keys if key != "max_completion_length"]
+
+    def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
+        rewards = _one_for_each(part, self._rewards)
+        advantages = None if self.config.reward_column else _one_for_each(part, _ADVANTAGES)
+        columns: dict[str, ArrayLike] = {"advantage": np.nan}
+        if rewards is not None:
+            columns["reward"] = rewards[part.index]
+            if advantages is None and part.count > 1:
+                advantages = self._advantages(rewards)
+        if advantages is not None:
+            columns["advantage"] = advantages[part.index]
+        elif rewards is None:
+            named = self.config.reward_column
+            names = repr(named) if named else "'rewards' or 'advantages'"
+            raise BadRecord(
+                f"objective=grpo needs {names}, one for each completion. If another column has "
+                "the rewards, name it with objective.reward_column"
+            )
+        elif part.prompt_ids is None and len(part.target_ids):
+            raise BadRecord(
+                "its reward counts against those of the same prompt, which cannot be told once it "
+                "has images or is cut. Write the completions as one group, or give an 'advantage'"
+            )
+        if part.sampler_logprobs is not None:
+            columns["sampler"] = part.sampler_logprobs
+        elif lookup(part.record, "action_log_probs") is not None:
+            raise BadRecord(
+                "'action_log_probs' needs the ids that were sampled: 'input_ids' with an "
+                "'action_mask', or 'prompt_ids' with 'completion_ids'"
+            )
+        return columns
+
+    def _advantages(self, rewards: NDArray[Any]) -> NDArray[Any]:
+        if rewards.min() == rewards.max():  # their mean can round to something else
+            return np.zeros_like(rewards)
+        deviation = rewards.std(ddof=1) + _LEAST_DEVIATION if self.config.scale_rewards else 1
+        advantages: NDArray[Any] = (rewards - rewards.mean()) / deviation
+        return advantages
+
+    def complete(self, data: StoredItems) -> tuple[dict[str, int], str]:
+        """Records of one completion each form a group where their prompts are the same."""
+        advantages = data.column("advantage")
+        groups = without_signal = 0
+        by_prompt: dict[tuple[str, int], list[slice]] = defaultdict(list)
+        for item in range(len(data)):
+            own = data.targets_of(item)
+            if np.isnan(advantages[own.start]):
+                first = data.batch(np.array([item])).examples[0]
+                prompt = first.tokens[: first.targets.argmax()].tobytes()
+                by_prompt[data.origin(item)[0], xxhash.xxh3_128_intdigest(prompt)].append(own)
+            else:
+                groups, without_signal = groups + 1, without_signal + (not advantages[own].any())
+        for members in by_prompt.values():
+            rewards = data.column("reward")[[own.start for own in members]]
+            found = self._advantages(rewards.astype(np.float64))
+            for own, advantage in zip(members, found, strict=True):
+                advantages[own] = advantage
+            groups, without_signal = groups + 1, without_signal + (not found.any())
+        warning = (
+            f"In {without_signal:,} of {counted(groups, 'group')} all rewards are equal, so every "
+            "advantage is 0."
+        )
+        if lone := sum(len(members) == 1 for members in by_prompt.values()):
+            warning += f" {lone:,} of them have one completion, as no other record has its prompt."
+        counts = {"groups": groups, "equal_reward_groups": without_signal}
+        return counts, warning if without_signal else ""
+
+    def loss(self, targets: Targets) -> Sums:
+        config, columns, logprobs = self.config, targets.columns, targets.logprobs
+        lengths = targets.unit_sums(logprobs.new_ones(len(logprobs)))[targets.units]
+        sampler = logprobs.detach().where(columns["sampler"].isnan(), columns["sampler"])
+        log_ratio = logprobs - sampler
+        ratio = log_ratio.exp()
+        if config.ratio == "sequence":
+            ratio = (targets.unit_sums(log_ratio)[targets.units] / lengths).exp()
+        free = ratio * columns["advantage"]
+        clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * columns["advantage"]
+        losses = -free.minimum(clipped)
+
+        has_reward = ~columns["reward"].isnan()
+        sums: dict[str, Any] = {
+            "reward": ((columns["reward"] / lengths).nansum(), (has_reward / lengths).sum()),
+            "clip_share": ((clipped < free).sum(), len(logprobs)),
+            "ratio": (ratio.sum(), len(logprobs)),
+        }
+        if config.beta:
+            gap = columns["reference_logprobs"] - logprobs
+            # The tokens are the sampler's, so each counts by its own ratio.
+            kl = (gap.expm1() - gap) * log_ratio.exp()
+            losses, sums["kl"] = losses + config.beta * kl, (kl.sum(), len(logprobs))
+        losses = losses / lengths if config.reduction == "grpo" else losses
+        return {"loss": losses.sum(), **sums}
+
+    def normaliser(self, step: Step) -> float:
+        if self.config.reduction == "dapo":
+            return step.num_targets
+        fixed = self.config.max_completion_length if self.config.reduction == "dr_grpo" else 1
+        return step.num_units * fixed
+
+
+def _one_for_each(part: PartInfo, names: tuple[str, ...]) -> NDArray[Any] | None:
+    """The record's number for each of its completions, under whichever of `names` it has."""
+    cells = {name: opened(lookup(part.record, name)) for name in names}
+    given = {name: cell for name, cell in cells.items() if cell not in (None, "")}
+    if len(given) > 1:
+        raise BadRecord(f"it has both {' and '.join(map(repr, given))}. Keep one")
+    for name, cell in given.items():
+        try:
+            values = np.ravel(np.array(cell, np.float64))
+        except (TypeError, ValueError, OverflowError):
+            values = np.array([np.nan])
+        if not (np.abs(values) <= np.finfo(np.float32).max).all():
+            raise BadRecord(f"{name!r} must hold finite numbers, and is {cell!r:.60}")
+        if len(values) != part.count:
+            completions = counted(part.count, "completion")
+            raise BadRecord(f"{name!r} has {counted(len(values), 'value')} for {completions}")
+        return values
+    return None
+
+
+OBJECTIVE = GRPO
