@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
+GPT2 = "openai-community/gpt2"
 _REPLY = "\n\nAssistant:"
 
 

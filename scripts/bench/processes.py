@@ -17,7 +17,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-_PEER_TOOLS = ("lm-eval", "minicons", "trl")
+_PEER_TOOLS = ("lm-eval", "minicons", "trl", "trl-rollouts", "trl-step")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,13 @@
-"""`make bench-train`: seqtool's SFT and DPO beside TRL's, on hh pairs with SmolLM2-135M.
+"""`make bench-train`: seqtool's training beside TRL's and plain transformers loops.
 
-Both take the same steps on the same batches, and their losses are checked equal. TRL tries its
-micro-batch sizes until one is slower than the one before, and its best run counts. With --repeats
-the two then take turns. Every run has a fresh process, for its peak RSS.
+sft, dpo  Steps on hh pairs with SmolLM2-135M. seqtool and TRL take the same steps on the same
+          batches, and their losses are checked equal. TRL tries its micro-batch sizes until one is
+          slower than the one before, and its best run counts. With --repeats the two then take
+          turns. Every run has a fresh process, for its peak RSS.
+rollouts  The time of forward and backward on 8 rollouts after one prompt, by Scorer.log_probs.
+distill   The peak RSS of a step of distillation on 4,096 tokens.
+
+--steps, --batch-size, --micro-batches and --checkpointing apply to sft and dpo only.
 """
 
 from __future__ import annotations
@@ -10,11 +15,15 @@ from __future__ import annotations
 import argparse
 import statistics
 
+from scripts.bench.distillation import compare_distillation
 from scripts.bench.inputs import count, hh_pairs, make_parser
 from scripts.bench.markdown import machine, paragraph, progress, spread, table
 from scripts.bench.processes import set_threads
+from scripts.bench.rollouts import compare_rollouts
 from scripts.bench.trainers import LOSS_TOLERANCE, OBJECTIVES, Recipe, Run, train
 
+PARTS = (*OBJECTIVES, "rollouts", "distill")
+TOOLS = ("seqtool", "trl")
 RATES = {"sft": 2e-5, "dpo": 1e-6}  # both tools' defaults
 
 
@@ -32,7 +41,7 @@ def compare(recipe: Recipe, pairs: list[dict[str, str]], arguments: argparse.Nam
         if best and theirs[size][0].seconds > theirs[best][0].seconds:
             break
         best = size
-    for _ in range(arguments.repeats - 1):
+    for _ in range((arguments.repeats or 1) - 1):
         ours.append(run("seqtool-train"))
         if best:
             theirs[best].append(run("trl", micro_batch=best))
@@ -59,11 +68,25 @@ def _cells(runs: list[Run], ours: list[Run]) -> list[str]:
     ]
 
 
+def compare_trainers(objectives: list[str], arguments: argparse.Namespace) -> None:
+    size, steps = arguments.batch_size, arguments.steps
+    pairs = hh_pairs(arguments.data, size * steps)
+    paragraph(
+        f"SmolLM2-135M on the first {len(pairs)} hh pairs in steps of {size}; activation "
+        f"checkpointing {'on' if arguments.checkpointing else 'off'}; runs: "
+        f"{arguments.repeats or 1}. Time covers the steps and DPO's reference pass. The whole "
+        "process adds start-up, and for seqtool saving the model."
+    )
+    for objective in objectives:
+        recipe = Recipe(objective, size, steps, RATES[objective], arguments.checkpointing)
+        compare(recipe, pairs, arguments)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
-    for name, known in {"objectives": OBJECTIVES, "tools": ("seqtool", "trl")}.items():
-        parser.add_argument(f"--{name}", nargs="+", choices=known, default=known)
-    parser.add_argument("--repeats", type=count, default=1)
+    parser.add_argument("--parts", "--objectives", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--repeats", type=count, help="1 by default, and 3 for rollouts")
     parser.add_argument("--steps", type=count, default=2)
     parser.add_argument("--batch-size", type=count, default=8, help="pairs in a step")
     parser.add_argument("--micro-batches", type=count, nargs="+", default=[1, 2, 4, 8])
@@ -74,21 +97,18 @@ def main() -> None:
         help="of activations, in both tools; on, as in TRL",
     )
     arguments = parser.parse_args()
-    size, steps = arguments.batch_size, arguments.steps
+    size = arguments.batch_size
     arguments.micro_batches = [micro for micro in arguments.micro_batches if size % micro == 0]
     if "seqtool" not in arguments.tools or not arguments.micro_batches:
         parser.error("--tools must include seqtool, and a micro-batch size divide --batch-size")
     set_threads(arguments.threads)
-    pairs = hh_pairs(arguments.data, size * steps)
-    paragraph(
-        f"{machine(arguments.threads)}; SmolLM2-135M in fp32; the first {len(pairs)} hh pairs in "
-        f"steps of {size}; activation checkpointing {'on' if arguments.checkpointing else 'off'}; "
-        f"runs: {arguments.repeats}. Time covers the steps and DPO's reference pass. The whole "
-        "process adds start-up, and for seqtool saving the model."
-    )
-    for objective in arguments.objectives:
-        recipe = Recipe(objective, size, steps, RATES[objective], arguments.checkpointing)
-        compare(recipe, pairs, arguments)
+    paragraph(f"{machine(arguments.threads)}; fp32.")
+    if objectives := [part for part in arguments.parts if part in OBJECTIVES]:
+        compare_trainers(objectives, arguments)
+    if "rollouts" in arguments.parts:
+        compare_rollouts(arguments.data, arguments.repeats or 3, "trl" in arguments.tools)
+    if "distill" in arguments.parts:
+        compare_distillation(arguments.data)
 
 
 if __name__ == "__main__":

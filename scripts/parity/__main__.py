@@ -16,6 +16,7 @@ from scripts.bench.markdown import machine, paragraph
 from scripts.bench.processes import set_threads
 from scripts.parity.checks import Check, print_checks
 from scripts.parity.losses import first_losses
+from scripts.parity.objectives import objectives
 from scripts.parity.published import lambada, wikitext
 from scripts.parity.rolling import rolling
 from scripts.parity.tasks import longest_items, published_tasks, task_scores, task_tokens
@@ -35,6 +36,7 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "task-longest": ("The presets' longest items", "lm-eval, fp64 softmax", longest_items),
     "task-results": ("GPT-2 on ARC-Challenge, PIQA and WinoGrande", "Published", published_tasks),
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
+    "objectives": ("A step of GRPO, IPO, SimPO and distillation", "TRL", objectives),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),
     "lambada": ("GPT-2 on LAMBADA", "Reference", partial(lambada, quick=False)),
     "wikitext": (

@@ -12,11 +12,10 @@ import json
 import math
 from pathlib import Path
 
-from scripts.bench.inputs import fetch_model, public_file, read_jsonl, write_jsonl
+from scripts.bench.inputs import GPT2, fetch_model, public_file, read_jsonl, write_jsonl
 from scripts.bench.processes import run_seqtool
 from scripts.parity.checks import Check
 
-GPT2 = "openai-community/gpt2"
 QUICK_ROWS = 100
 TOLERANCE = 1e-5
 
