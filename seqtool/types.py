@@ -92,8 +92,7 @@ class Continuation(TokenizedSequence):
         self.prompt, self.rest = prompt, rest
         self.size, self.added, self.head = rest.size, prompt.added, rest.head
         self.stops = tuple(len(prompt.tokens) + stop for stop in rest.stops)
-        self.channels = self.sampler_logprobs = self.images = self.image_tokens = None
-        self.weights = None
+        self.channels = self.images = self.image_tokens = self.weights = None
 
     @property
     def tokens(self) -> Ints:  # type: ignore[override]
@@ -110,6 +109,11 @@ class Continuation(TokenizedSequence):
     @property
     def text(self) -> str | None:  # type: ignore[override]
         return None if self.rest.text is None else f"{self.prompt.text}{self.rest.text}"
+
+    @property
+    def sampler_logprobs(self) -> Floats | None:  # type: ignore[override]
+        own = self.rest.sampler_logprobs
+        return None if own is None else np.pad(own, (len(self.prompt.tokens), 0))
 
     def _joined(self, name: str) -> NDArray[Any]:
         joined = np.concatenate([getattr(self.prompt, name), getattr(self.rest, name)])
@@ -136,8 +140,9 @@ class Example:
 class Part:
     """One thing that gets a score: a document, a chat, a completion or a side of a pair.
 
-    It has several examples when it is cut into windows. Their targets, in order, are the part's k
-    targets. An example without targets may be kept for display; the engine never sees it.
+    It has several examples when it is cut into windows, packs documents, or is a chat rendered
+    reply by reply. Their targets, in order, are the part's k targets. An example without targets
+    may be kept for display; the engine never sees it.
     """
 
     examples: list[Example]
@@ -149,6 +154,7 @@ class Part:
     kept: Bools | None = None  # if a cut took targets: for each target before it, whether it stays
     weights: Floats | None = None  # [k] in training, its record's weight times its turn's; None: 1
     by_reply: bool | None = None  # its examples are one chat's replies, which share their history
+    replies: list[int] | None = None  # if so, the reply that each example ends with, from 1
 
     @property
     def num_targets(self) -> int:
@@ -185,15 +191,16 @@ class EncodedRecord:
     flags: dict[str, str] = field(default_factory=dict)  # a collate-check rule's name -> detail
     error: str | None = None
     stop_ids: tuple[int, ...] = ()  # in training: the tokens that end its replies or documents
+    weight: float | None = None  # in training: the row's own, which its parts' `weights` include
 
     def examples(self) -> Iterator[Example]:
         return (example for part in self.parts for example in part.examples)
 
     def placed_examples(self) -> Iterator[tuple[Example, int, int]]:
-        """Each with its part's index, and its number from 1 if that part has several, or else 0."""
+        """Each with its part's index, and a number that `example_name` puts into words."""
         for index, part in enumerate(self.parts):
             for window, example in enumerate(part.examples, len(part.examples) > 1):
-                yield example, index, window
+                yield example, index, -part.replies[window - 1] if part.replies else window
 
     def part_name(self, part: int) -> str:
         """What follows a row's number to name one of its parts, such as ", rejected"."""
@@ -202,6 +209,11 @@ class EncodedRecord:
         if self.shape == "item":
             return f", choice {part}{' (right)' * (part == self.label)}" * (len(self.parts) > 1)
         return f", {'completion' if self.shape else 'region'} {part}" * (len(self.parts) > 1)
+
+
+def example_name(number: int) -> str:
+    """What follows a part's name. Windows count from 1, replies from -1; a lone example is 0."""
+    return f", {'window' if number > 0 else 'reply'} {abs(number)}" if number else ""
 
 
 @dataclass(slots=True, eq=False)

@@ -83,6 +83,11 @@ RULES = {
         "The model never sees this text. Put it in the prompt, or in messages that the template "
         "renders.",
     ),
+    "lost-reasoning": Rule(
+        "warning",
+        "The template drops a reply's reasoning once later turns follow, so the model never learns "
+        "it. Set data.turns=each, which renders each reply as the model saw it.",
+    ),
     "unknown-key": Rule(
         "warning",
         "This key of a message, content part, tool call or chat_template_kwargs has no effect. If "
@@ -98,8 +103,9 @@ RULES = {
     ),
     "undesirable": Rule(
         "warning",
-        "The row is labelled false, so train and eval-ppl leave it out. If `label` means "
-        "something else here, set data.columns.label=none.",
+        "train leaves out a row that is labelled false or has a weight of 0, and eval-ppl one that "
+        "is labelled false. If the column means something else here, set data.columns.label=none "
+        "or data.columns.weight=none.",
     ),
     "missing-space": Rule(
         "warning",

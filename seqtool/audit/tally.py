@@ -15,6 +15,8 @@ from seqtool.audit.rules import RULES, Fault, RuleSet, record_faults
 from seqtool.audit.view import Member, View, members_of, show_record
 from seqtool.config import Columns
 from seqtool.data.records.unread import column_use
+from seqtool.data.records.weight_column import weight_column
+from seqtool.data.weights import weights_of
 from seqtool.types import EncodedRecord, Example, Row
 
 _MOST_CASES = 5
@@ -56,6 +58,7 @@ class Tally:
     lengths: Counter[int] = field(default_factory=Counter)  # sequences of each length
     positions: Counter[str] = field(default_factory=Counter)  # by collator, padding included
     padding: Counter[str] = field(default_factory=Counter)  # by collator
+    weights: tuple[float, ...] = ()  # the least and greatest in the records that have any but 1
     hashes: array[int] = field(default_factory=lambda: array("q"))
     hashed_rows: array[int] = field(default_factory=lambda: array("q"))
     shown: list[View] = field(default_factory=list)
@@ -68,9 +71,7 @@ class Tally:
         for rule, detail in record_faults(record).items():
             self.flag(rule, record.row, detail)
         if self.columns is not None and len(self.unread) < _MOST_COLUMNS:
-            read, unread = column_use(record.row.fields, self.columns, self.also_read)
-            self.read.update(read)
-            self.unread.update(unread)
+            self._note_columns(record, self.columns)
         if record.row.index in self.requested:
             self.shown.append(show_record(record))
         if record.error is not None:
@@ -86,7 +87,25 @@ class Tally:
                 counts["image_sequences"] += bool(member.example.images)
         if members:
             self._remember(record.row, record.examples(), more)
+        if any(part.weights is not None for part in record.parts):
+            counts["weighted_records"] += 1
+            weights = np.concatenate([weights_of(part) for part in record.parts])
+            # The shortest decimals that give these float32 values, so that 0.1 reads as 0.1.
+            self.note_weights([float(str(weights.min())), float(str(weights.max()))])
         return members
+
+    def _note_columns(self, record: EncodedRecord, columns: Columns) -> None:
+        fields, with_weight = record.row.fields, (*self.also_read, weight_column(columns))
+        also_read = self.also_read if record.weight is None else with_weight
+        read, unread = column_use(fields, columns, also_read)
+        if record.error is not None:  # which leaves open whether its weight would have been read
+            unread = column_use(fields, columns, with_weight)[1]
+        self.read.update(read)
+        self.unread.update(unread)
+
+    def note_weights(self, weights: Sequence[float]) -> None:
+        if weights:
+            self.weights = min(*self.weights, *weights), max(*self.weights, *weights)
 
     def flag(self, rule: str, row: Row, detail: str) -> None:
         hits = self.hits[rule]
@@ -119,6 +138,7 @@ class Tally:
             self.hits[rule].rows.extend(hits.rows)
             for case in hits.cases:
                 self.hits[rule].note(case)
+        self.note_weights(other.weights)
         self.read |= other.read
         self.unread |= other.unread
         self.hashes.extend(other.hashes)
@@ -153,6 +173,7 @@ def merge_tallies(by_rank: list[list[Tally]]) -> list[Tally]:
     for tally in by_set:
         overall.counts.update({key: n for key, n in tally.counts.items() if key != "batches"})
         overall.lengths.update(tally.lengths)
+        overall.note_weights(tally.weights)
         overall.read |= tally.read
         overall.unread |= tally.unread
     return merged
@@ -214,7 +235,11 @@ def statistics(tally: Tally) -> dict[str, Any]:
             if positions
         },
         "prefix_sharing": None,
+        "weights": None,
     }
+    if tally.weights:
+        least, greatest = tally.weights
+        stats["weights"] = {"records": counts["weighted_records"], "min": least, "max": greatest}
     fed, packed = (tally.positions[name] - tally.padding[name] for name in ("padded", "packed"))
     if fed:
         stats["prefix_sharing"] = {"tokens": fed - packed, "share": (fed - packed) / fed}

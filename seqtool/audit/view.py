@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqtool.types import Batch, Bools, EncodedRecord, Example, Ints, Row
+from seqtool.types import Batch, Bools, EncodedRecord, Example, Ints, Row, example_name
 
 ROLES = ("context", "target", "padding", "scored padding", "shared")
 _PADDING, _SHARED = ROLES.index("padding"), ROLES.index("shared")
@@ -24,11 +24,11 @@ class Member(NamedTuple):
     record: EncodedRecord
     dataset: str
     part: str  # such as "row 3, rejected"; a part's windows share this one string
-    window: int  # from 1, or 0 for a part that is one sequence
+    window: int  # its number within the part, as `placed_examples` gives it
 
     @property
     def name(self) -> str:
-        return f"{self.part}, window {self.window}" if self.window else self.part
+        return self.part + example_name(self.window)
 
 
 def members_of(record: EncodedRecord, dataset: str) -> list[Member]:

@@ -36,10 +36,13 @@ OFFSET_KEYS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k", "c
 SEGMENT_KEYS = ("segment_ids", "sequence_ids", "document_ids", "doc_ids", "seq_idx")
 BOUND_KEYS = ("position_ids", *LENGTH_KEYS, *OFFSET_KEYS, *SEGMENT_KEYS)
 MASK_KEYS = ("masks", "loss_mask", "labels", "attention_mask")
+# Beside a prompt's ids, the first of these that a row has is read. The last two are TRL's.
+SAMPLER_KEYS = ("action_log_probs", "sampling_per_token_logps", "old_per_token_logps")
 _OPTIONAL = (
     *("input", "context", "history", "label", "kto_tag"),
     *("system", "tools", "images", "chat_template_kwargs"),
-    *("loss_mask", "labels", "attention_mask", "prompt_mask", "action_mask", "action_log_probs"),
+    *("loss_mask", "labels", "attention_mask", "prompt_mask", "action_mask"),
+    *SAMPLER_KEYS,
     *BOUND_KEYS,
 )
 # Other trainers' names for these. Passing them over would change what is scored. A bare `mask`
@@ -173,7 +176,8 @@ class ColumnMap:
     """Renames a row's columns to the standard keys, and tells which form they make."""
 
     def __init__(self, columns: Columns) -> None:
-        self._named = tuple(named_columns(columns).items())
+        # A weight has no say in the shape, and only training looks for it.
+        self._named = tuple(each for each in named_columns(columns).items() if each[0] != "weight")
         self._nested = tuple(name for _, name in self._named if "." in name)
 
     def read(self, fields: Mapping[str, Any]) -> tuple[KeyMap, dict[str, Any], Mapping[str, Any]]:

@@ -59,6 +59,8 @@ def figures(stats: dict[str, Any]) -> list[tuple[str, str]]:
     targets = f"{stats['target_tokens']:,} of {stats['tokens']:,} tokens ({share})"
     trained = stats["target_tokens"] - stats["unused_target_tokens"]
     lines.append(("Targets", targets + f", of which {trained:,} are trained on" * bool(unused)))
+    if weights := stats["weights"]:
+        lines.append(("Weights", weights_phrase(weights)))
     wastes = groupby(stats["padding_waste"].items(), key=lambda item: item[1])
     phrases = (f"{waste:.1%} under {', '.join(dict(same))}" for waste, same in wastes)
     lines.append(("Padding", "; ".join(phrases)))
@@ -70,6 +72,15 @@ def figures(stats: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Regions", f"{stats['regions']:,}, of which {lost}"))
     lengths = "{min:,} to {max:,} tokens; median {median:,}, 95th percentile {p95:,}"
     return [*lines, ("Lengths", lengths.format(**stats["lengths"]))]
+
+
+def weights_phrase(weights: dict[str, Any]) -> str:
+    """The column may hold something else, such as a parcel's weight, so it says how to opt out."""
+    span = " to ".join(dict.fromkeys(f"{weights[end]:,g}" for end in ("min", "max")))
+    return (
+        f"{span} in {counted(weights['records'], 'record')}; "
+        "data.columns.weight=none ignores a record's own"
+    )
 
 
 def bars(stats: dict[str, Any]) -> list[tuple[str, int, float]]:

@@ -15,6 +15,7 @@ class Stretch(NamedTuple):
     end: int
     channel: str
     said: str  # its text without headers and end-of-turn token: what bytes and words count
+    weight: float = 1
 
 
 def harmony_stretches(text: str, turn: Turn) -> list[Stretch]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seqtool.data.chat.fitting import add_flag
 from seqtool.data.chat.harmony import CHANNELS, HEADER, parse_harmony
 from seqtool.data.chat.messages import Message, read_messages
 from seqtool.errors import BadRecord
@@ -44,8 +45,10 @@ def conversation_from_harmony(text: str) -> Conversation:
     return Conversation(read_messages(_from_channels(parse_harmony(text))), harmony=True)
 
 
-def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], set[int], bool]:
-    """All the messages, the indices of the scored ones, and whether any of them was Harmony."""
+def spell_out(
+    conversation: Conversation, turns: str, flags: dict[str, str]
+) -> tuple[list[Message], dict[int, float], bool]:
+    """All the messages, the weights of the scored ones by index, and whether any was Harmony."""
     given = conversation.messages
     if not given:
         raise BadRecord("the chat has no messages")
@@ -53,17 +56,20 @@ def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], se
     wanted = set(replies[-1:] if turns == "last" else replies)
 
     messages = _system_prompt(conversation.system, given[0])
-    scored: set[int] = set()
+    scored: dict[int, float] = {}
     harmony = conversation.harmony
     parts: list[Message] = []
     for index, message in enumerate(given):
-        start, content = len(messages), message["content"]
+        start, content, weight = len(messages), message["content"], message.get("weight", 1)
         if "channel" in message and _is_part(message):
             parts.append(message)
             if index + 1 < len(given) and _is_part(given[index + 1]):
                 continue
-            if len({part.get("weight") for part in parts}) > 1:
-                raise BadRecord("the channels of one turn disagree on whether it counts")
+            if len(weights := {part.get("weight", 1) for part in parts}) > 1:
+                if 0 in weights:
+                    raise BadRecord("the channels of one turn disagree on whether it counts")
+                weight = 1
+                add_flag(flags, "unknown-key", "a turn's channels differ in weight, so it has 1")
             messages += _from_channels(parts)
             parts, harmony = [], True
         elif message["role"] == "assistant" and isinstance(content, str) and HEADER.search(content):
@@ -71,8 +77,9 @@ def spell_out(conversation: Conversation, turns: str) -> tuple[list[Message], se
             harmony = True
         else:
             messages.append(message)
-        if index in wanted and index >= conversation.first_scored and message.get("weight") != 0:
-            scored.update(range(start, len(messages)))
+        if index in wanted and index >= conversation.first_scored and weight:
+            for at in range(start, len(messages)):
+                scored[at] = weight
     return messages, scored, harmony
 
 

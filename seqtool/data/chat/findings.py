@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from seqtool.data.chat.fitting import add_flag
@@ -42,6 +42,14 @@ def flag_unread(
                     notes[unread_note(key, what)] = None
     for note in list(notes)[:_MOST_KEYS]:
         add_flag(flags, "unknown-key", note)
+
+
+def flag_unused_weights(given: list[Message], flags: dict[str, str]) -> None:
+    for message in given:
+        if len(message) > 2 and (weight := message.get("weight")):
+            note = f"a reply has a weight of {weight:g}, but only training weighs: it counts as 1"
+            add_flag(flags, "unknown-key", note)
+            return
 
 
 def _other_keys(message: Message) -> Iterator[tuple[str, str]]:
@@ -87,7 +95,11 @@ def _template_reads(
 
 
 def flag_empty_replies(
-    template: Template, given: list[Message], scored: set[int], is_side: bool, flags: dict[str, str]
+    template: Template,
+    given: list[Message],
+    scored: Collection[int],
+    is_side: bool,
+    flags: dict[str, str],
 ) -> None:
     """The side of a pair or a completion that says nothing at all is an `empty-side` already."""
     replies = [index for index in scored if given[index]["role"] == "assistant"]
@@ -109,11 +121,16 @@ def account_for_losses(
     template: Template,
     messages: list[Message],
     layout: SlotMap,
-    scored: set[int],
+    scored: Collection[int],
     harmony: bool,
     flags: dict[str, str],
+    new_from: int | None = None,
 ) -> None:
-    """Text that the template leaves out is an error in a scored turn, and flagged elsewhere."""
+    """Text that the template leaves out is an error in a scored turn, and flagged elsewhere.
+
+    `new_from` is given for the render of one reply. The messages before it were in an earlier
+    reply's render, and the model is meant to run without what the template drops of its history.
+    """
     shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
     if len(shown) == len(layout.fields):
         return
@@ -122,6 +139,10 @@ def account_for_losses(
         if number in shown or not text:
             continue
         message = messages[index]
+        if new_from is not None and index not in scored:
+            before_call = kind == "content" and "tool_calls" in message
+            if index < new_from or kind == "thought" or before_call:
+                continue
         if kind == "thought":
             # Reasoning models are meant to run without the thoughts on earlier questions.
             if index >= asked or harmony or not template.takes_reasoning:
@@ -134,3 +155,30 @@ def account_for_losses(
         rule = "dropped-content" if kind == "content" else "dropped-tools"
         rule = "dropped-tools" if message["role"] == "tool" else rule
         add_flag(flags, rule, f"the template leaves out {what} of a {message['role']} message")
+
+
+def flag_lost_reasoning(
+    template: Template,
+    messages: list[Message],
+    layout: SlotMap,
+    scored: Collection[int],
+    flags: dict[str, str],
+) -> None:
+    """Flag the scored replies whose reasoning only a render of their own would hold."""
+    shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
+    if len(shown) == len(layout.fields):
+        return
+    lost = set()
+    for number, (index, kind, text) in enumerate(layout.fields):
+        if kind != "thought" or not text or number in shown or index not in scored:
+            continue
+        message = messages[index]
+        inline = text != message.get("reasoning_content", "").strip()
+        is_last = index == len(messages) - 1
+        if not is_last and template.writes_last_thought(inline, "tool_calls" in message):
+            lost.add(index)
+        else:
+            add_flag(flags, "dropped-content", "the template leaves out reasoning")
+    if lost:
+        whose = "a scored reply" if len(lost) == 1 else f"{len(lost)} scored replies"
+        flags["lost-reasoning"] = f"the template leaves out the reasoning of {whose}"

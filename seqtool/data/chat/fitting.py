@@ -22,7 +22,9 @@ def fit_messages(
     waiting: list[_Call] = []  # the calls that have no result yet
     for index, message in enumerate(messages):
         if len(message) > 2 or message["role"] == "tool":
-            message = {key: value for key, value in message.items() if key != UNREAD}
+            message = {
+                key: value for key, value in message.items() if key not in (UNREAD, "weight")
+            }
             if "tool_calls" in message:
                 waiting = _fit_calls(template, message, index, harmony, flags)
             if harmony and "reasoning_content" in message:

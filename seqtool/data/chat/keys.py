@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from seqtool.data.weights import checked_weight
 from seqtool.errors import BadRecord
 
 # Holds what was left unread of a message. A file's keys are put in lower case, so none clashes.
@@ -14,10 +15,8 @@ UNREAD = "Unread"
 CALL_TEXT = "call_text"
 
 # Other trainers' names for whether a turn counts. Only `masked` is true where it does not.
-_WEIGHTS = (
-    *("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask"),
-    *("train", "training", "trainable", "masked"),
-)
+_SWITCHES = ("loss", "loss_mask", "step_loss_mask", "train", "training", "trainable", "masked")
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")  # and for how much
 _METADATA = re.compile(
     r"(.+_)?(id|uuid|index|idx|time|timestamp|date|metadata|meta)|.+_at|created|name|author"
     r"|source|lang|language|model|type|status|finish_reason|stop_reason|usage"
@@ -40,10 +39,11 @@ def unread_note(key: str, what: str) -> str:
     return f"the key {key[:40]!r} of {what} is not read"
 
 
-def pop_weight(fields: dict[str, Any], role: str, notes: list[str]) -> bool:
-    """Takes a turn's weight out of `fields`, in any spelling. False if a reply does not count."""
+def pop_weight(fields: dict[str, Any], role: str, notes: list[str]) -> float:
+    """Takes a turn's weight out of `fields`, in any spelling. It is 1 for all but a reply."""
     counts: dict[str, bool] = {}
-    for key in [key for key in _WEIGHTS if key in fields]:
+    weights: dict[str, float] = {}
+    for key in [key for key in _WEIGHTS + _SWITCHES if key in fields]:
         value = fields.pop(key)
         if isinstance(value, list | tuple | Mapping):
             notes.append(unread_note(key, "a message") + ": it must be one value for the turn")
@@ -53,12 +53,19 @@ def pop_weight(fields: dict[str, Any], role: str, notes: list[str]) -> bool:
             if not number or bool(value) != (key == "masked"):
                 notes.append(f"a {role} message has {key}={value!r:.40}, but only replies count")
             continue
-        # OpenAI's format, which `weight` comes from, allows no other value.
-        if not number or (key == "weight" and value not in (0, 1)):
+        if key in _WEIGHTS:
+            if not isinstance(value, int | float):
+                raise BadRecord(f"its {key} must be a number, not {value!r:.40}")
+            if (weight := checked_weight(value, f"its {key}")) != 1:
+                weights[key] = weight
+        elif not number:
             raise BadRecord(f"its {key} must be 0 or 1, not {value!r:.40}")
-        if value not in (0, 1):
-            notes.append(f"a reply has {key}={value}, but it is scored with a weight of 1")
+        elif value not in (0, 1):
+            notes.append(f"a reply has {key}={value}, which only says that it counts")
         counts[key] = bool(value) != (key == "masked")
     if len(set(counts.values())) > 1:
         raise BadRecord(f"its keys {' and '.join(counts)} disagree on whether it counts")
-    return all(counts.values())
+    if len(set(weights.values())) > 1:
+        notes.append(f"a reply's {' and '.join(weights)} differ, so it has a weight of 1")
+        return 1
+    return next(iter(weights.values()), 1) if all(counts.values()) else 0

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from operator import itemgetter
 
 import numpy as np
@@ -16,26 +15,30 @@ from seqtool.data.chat.conversation import Conversation
 from seqtool.data.chat.harmony import CHANNELS, NO_CHANNEL
 from seqtool.data.chat.processor import Pictured, check_placeholders, process
 from seqtool.data.chat.rendering import Rendered, Renderer
+from seqtool.data.chat.replies import ChatTokens, followed_by
 from seqtool.data.tokenizer import Spans, TextTokenizer, common_length
 from seqtool.errors import BadRecord, ConfigError, did_you_mean
-from seqtool.types import TokenizedSequence, TokenizerInfo
+from seqtool.types import TokenizerInfo
 
 _SLICE = 128
+_MOST_CHARACTERS = 2**19  # of replies' renders at once, as each repeats its chat's history
+_TOO_DEEP = "a tool or its call is nested too deeply"
 _START, _END = itemgetter(0), itemgetter(1)
 
 
-@dataclass(slots=True, eq=False)
-class ChatTokens(TokenizedSequence):
-    """A whole chat. Its `text` is the render, and its `stops` are the end-of-turn tokens."""
-
-    flags: dict[str, str] = field(default_factory=dict)
-
-
 class ChatEncoder:
-    """From conversations to tokens whose targets are the assistant's turns."""
+    """From conversations to tokens whose targets are the assistant's turns.
+
+    Only with `trains` do turns have weights, and is reasoning that cannot be learnt flagged.
+    """
 
     def __init__(
-        self, vocabulary: TokenizerInfo, tokenizer: TextTokenizer, data: DataConfig, offsets: bool
+        self,
+        vocabulary: TokenizerInfo,
+        tokenizer: TextTokenizer,
+        data: DataConfig,
+        offsets: bool,
+        trains: bool = False,
     ) -> None:
         for channel in data.channels or ():
             if channel not in CHANNELS:
@@ -48,14 +51,16 @@ class ChatEncoder:
         self._added_ids = set(
             vocabulary.tokenizer.added_tokens_decoder if tokenizer.has_offsets else ()
         )
-        self._renderer = Renderer(vocabulary, data)
-        self._offsets = offsets
+        self._renderer = Renderer(vocabulary, data, trains)
+        self._offsets, self._by_reply = offsets, data.turns == "each"
 
     def encode(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
         """One result for each conversation. A model without a chat template is a ConfigError."""
+        if self._by_reply:
+            return self._reply_by_reply(conversations)
         if self._processor is not None:
             with self._tokenizer.settings_kept():
-                return [self._alone(conversation) for conversation in conversations]
+                return [self._alone(self._render(each)) for each in conversations]
         results: list[ChatTokens | BadRecord] = []
         # The tokenizer lets go of the GIL, so it works on one slice while the next is rendered.
         with ThreadPoolExecutor(1) as worker:
@@ -79,11 +84,56 @@ class ChatEncoder:
         except BadRecord as error:
             return error
         except RecursionError:
-            return BadRecord("a tool or its call is nested too deeply")
+            return BadRecord(_TOO_DEEP)
         return rendered
 
-    def _alone(self, conversation: Conversation) -> ChatTokens | BadRecord:
-        rendered = self._render(conversation)
+    def _reply_by_reply(
+        self, conversations: Sequence[Conversation]
+    ) -> list[ChatTokens | BadRecord]:
+        results: dict[int, ChatTokens | BadRecord] = {}
+        for renders in self._reply_slices(conversations):
+            numbers, rendered = zip(*renders, strict=True)
+            for number, found in zip(numbers, self._tokenised(rendered), strict=True):
+                so_far = results.get(number)
+                if isinstance(so_far, ChatTokens) and isinstance(found, ChatTokens):
+                    results[number] = followed_by(so_far, found)
+                elif not isinstance(so_far, BadRecord):
+                    results[number] = found
+        return list(results.values())
+
+    def _reply_slices(
+        self, conversations: Sequence[Conversation]
+    ) -> Iterator[list[tuple[int, Rendered | BadRecord]]]:
+        """Each render with its conversation's number. Every conversation has at least one."""
+        renders: list[tuple[int, Rendered | BadRecord]] = []
+        size = 0
+        for number, conversation in enumerate(conversations):
+            try:
+                for rendered in self._renderer.render_replies(conversation):
+                    check_unicode(rendered.text, "the rendered chat")
+                    renders.append((number, rendered))
+                    size += len(rendered.text)
+                    if size > _MOST_CHARACTERS or len(renders) >= _SLICE or rendered.images:
+                        yield renders
+                        renders, size = [], 0
+            except BadRecord as error:
+                renders.append((number, error))
+            except RecursionError:
+                renders.append((number, BadRecord(_TOO_DEEP)))
+        if renders:
+            yield renders
+
+    def _tokenised(self, renders: Sequence[Rendered | BadRecord]) -> list[ChatTokens | BadRecord]:
+        if self._processor is not None:
+            with self._tokenizer.settings_kept():
+                return list(map(self._alone, renders))
+        texts = [each.text for each in renders if isinstance(each, Rendered)]
+        tokenised = self._tokenizer.encode_spanned(texts)
+        return [
+            self._masked(r, *next(tokenised)) if isinstance(r, Rendered) else r for r in renders
+        ]
+
+    def _alone(self, rendered: Rendered | BadRecord) -> ChatTokens | BadRecord:
         try:
             return self._through_processor(rendered) if isinstance(rendered, Rendered) else rendered
         except BadRecord as error:
@@ -119,10 +169,10 @@ class ChatEncoder:
         text, flags = rendered.text, rendered.flags
         targets = np.zeros(len(ids), np.bool_)
         channels = [NO_CHANNEL] * len(ids) if rendered.has_channels else None
-        stops = []
+        stops, weights = [], None
         num_bytes = num_words = 0
         previous_end = -1
-        for start, end, channel, said in rendered.stretches:
+        for start, end, channel, said, weight in rendered.stretches:
             if start == end:
                 continue
             if offsets is None:
@@ -139,6 +189,9 @@ class ChatEncoder:
             targets[first:last] = True
             if channels is not None:
                 channels[first:last] = [channel] * (last - first)
+            if weight != 1:
+                weights = np.ones(len(ids), np.float32) if weights is None else weights
+                weights[first:last] = weight
             if end in rendered.turn_ends:
                 stops.append(last - 1)
             num_bytes += len(said.encode())
@@ -156,7 +209,9 @@ class ChatEncoder:
             stops=tuple(stops),
             offsets=np.array(offsets, np.int64) if self._offsets and offsets else None,
             channels=channels,
+            weights=weights,
             flags=flags,
+            reply=rendered.reply,
         )
 
     def _holds_reply(

@@ -39,7 +39,7 @@ def read_messages(raw: list[Any]) -> list[Message]:
     """OpenAI, ShareGPT or Anthropic messages as role/content dicts.
 
     `content` is a string, or a list of parts where it holds an image. Reasoning is under
-    `reasoning_content`, and a reply that does not count has `weight` 0. Keys whose value is None
+    `reasoning_content`, and a reply has a `weight` unless that is 1. Keys whose value is None
     are left out. Each `tool_result` part becomes a message of its own.
     """
     messages = []
@@ -104,8 +104,8 @@ def _read_message(fields: dict[str, Any], chat: Any) -> Message:
             if isinstance(calls, str):
                 fields[CALL_TEXT] = calls
     role = _ROLE_NAMES.get(role, role)
-    if not pop_weight(fields, role, notes):
-        fields["weight"] = 0
+    if (weight := pop_weight(fields, role, notes)) != 1:
+        fields["weight"] = weight
     if isinstance(calls, str) and calls:
         calls = _from_json(calls, "the tool calls")
     calls = list(calls) if isinstance(calls, list | tuple) else [calls] if calls else []

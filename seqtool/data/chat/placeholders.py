@@ -53,6 +53,12 @@ def place_images(
     return placed, [load_image(source, conversation.folder, max_pixels) for source in sources]
 
 
+def count_images(placed: list[Message]) -> int:
+    """In messages as `place_images` gives them."""
+    lists = (message["content"] for message in placed if isinstance(message["content"], list))
+    return sum(part["type"] == "image" for parts in lists for part in parts)
+
+
 def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     if not isinstance(content, str):
         return content

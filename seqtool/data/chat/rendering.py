@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
@@ -15,7 +17,13 @@ from seqtool.config import DataConfig
 from seqtool.data.chat.channels import Stretch, harmony_stretches, plain_stretches
 from seqtool.data.chat.conversation import Conversation, spell_out
 from seqtool.data.chat.delimiters import Delimiters, marker_pattern
-from seqtool.data.chat.findings import account_for_losses, flag_empty_replies, flag_unread
+from seqtool.data.chat.findings import (
+    account_for_losses,
+    flag_empty_replies,
+    flag_lost_reasoning,
+    flag_unread,
+    flag_unused_weights,
+)
 from seqtool.data.chat.fitting import (
     add_flag,
     fit_harmony_opening,
@@ -24,7 +32,7 @@ from seqtool.data.chat.fitting import (
     join_results,
 )
 from seqtool.data.chat.messages import Message, read_template_args, read_tools, role_order_fault
-from seqtool.data.chat.placeholders import place_images
+from seqtool.data.chat.placeholders import count_images, place_images
 from seqtool.data.chat.slots import SlotFinder
 from seqtool.data.chat.template import Template, Tools, check_row_args, words_of
 from seqtool.data.chat.turns import TurnFinder
@@ -43,6 +51,19 @@ class Rendered:
     images: list[Image]
     flags: dict[str, str]
     own_texts: dict[int, int]  # a turn's start -> how much of it the template wrote
+    reply: int = 0  # in the render of one reply, its number from 1
+
+
+class _Chat(NamedTuple):
+    """A conversation spelt out, before any template has its say."""
+
+    conversation: Conversation
+    given: list[Message]
+    scored: dict[int, float]  # the weights, by index into `given`
+    harmony: bool
+    images: list[Image]
+    tools: Tools
+    row_args: str
 
 
 class _Dialect:
@@ -61,12 +82,44 @@ class _Dialect:
 class Renderer:
     """Renders conversations with one template, and finds the assistant's text in each render."""
 
-    def __init__(self, vocabulary: TokenizerInfo, data: DataConfig) -> None:
+    def __init__(self, vocabulary: TokenizerInfo, data: DataConfig, trains: bool) -> None:
         self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
-        self._data = data
+        self._data, self._trains = data, trains
+        learns_analysis = data.channels is None or "analysis" in data.channels
+        self._expects_reasoning = trains and data.turns == "all" and learns_analysis
         self._dialects: dict[tuple[bool, bool, str], _Dialect] = {}
 
     def render(self, conversation: Conversation) -> Rendered:
+        """The whole chat."""
+        chat, flags = self._spelt(conversation)
+        return self._rendered(chat, flags)
+
+    def render_replies(self, conversation: Conversation) -> Iterator[Rendered]:
+        """For each scored reply, the chat that ends with it. Without any, the whole chat."""
+        chat, flags = self._spelt(conversation)
+        replies = [at for at, message in enumerate(chat.given) if message["role"] == "assistant"]
+        if chat.scored.keys().isdisjoint(replies):
+            yield self._rendered(chat, flags)
+            return
+        # What is wrong with the keys and the replies shows only in the chat as a whole.
+        template = self._dialect(chat.tools is not None, bool(chat.images), chat.row_args).template
+        messages = fit_messages(template, chat.given, chat.harmony, {})
+        self._whole_render(template, chat, messages, fit_tools(template, chat.tools), flags)
+        new_from = 0
+        for number, index in enumerate(replies, 1):
+            if index not in chat.scored:
+                continue
+            given = chat.given[: index + 1]
+            images = chat.images[: count_images(given)] if chat.images else []
+            so_far = chat._replace(given=given, scored={index: chat.scored[index]}, images=images)
+            try:
+                rendered = self._rendered(so_far, flags, new_from)
+            except BadRecord as error:
+                raise BadRecord(f"up to reply {number}, for data.turns=each: {error}") from None
+            rendered.reply, new_from, flags = number, index + 1, {}
+            yield rendered
+
+    def _spelt(self, conversation: Conversation) -> tuple[_Chat, dict[str, str]]:
         flags: dict[str, str] = {}
         tools = read_tools(conversation.tools)
         row_args = self._row_args(conversation, tools is not None, flags)
@@ -74,14 +127,22 @@ class Renderer:
             template = self._dialect(tools is not None, False, row_args).template
             opened = fit_harmony_opening(template, conversation.messages)
             conversation = replace(conversation, messages=opened)
-        given, scored, harmony = spell_out(conversation, self._data.turns)
+        given, scored, harmony = spell_out(conversation, self._data.turns, flags)
         given, images = place_images(
             given, conversation, self._processor is not None, self._data.max_image_pixels
         )
-        dialect = self._dialect(tools is not None, bool(images), row_args)
-        template = dialect.template
+        return _Chat(conversation, given, scored, harmony, images, tools, row_args), flags
 
-        messages, tools = fit_messages(template, given, harmony, flags), fit_tools(template, tools)
+    def _whole_render(
+        self,
+        template: Template,
+        chat: _Chat,
+        messages: list[Message],
+        tools: Tools,
+        flags: dict[str, str],
+    ) -> tuple[str, list[Message], list[int] | None]:
+        """As `_render`, with the flags that concern the chat as it was read."""
+        read, given = chat.conversation, chat.given
         fault = role_order_fault(tuple([message["role"] for message in given]))
         try:
             text, messages, origins = _render(template, given, messages, tools)
@@ -89,15 +150,35 @@ class Renderer:
             raise BadRecord(f"{error} ({fault})" if fault else str(error)) from None
         if fault:
             flags["role-order"] = fault
-        flag_unread(template, conversation.messages, messages, tools, text, flags)
-        flag_empty_replies(template, given, scored, conversation.first_scored > 0, flags)
+        flag_unread(template, read.messages, messages, tools, text, flags)
+        if not self._trains:
+            flag_unused_weights(read.messages, flags)
+        flag_empty_replies(template, given, chat.scored, read.first_scored > 0, flags)
+        return text, messages, origins
+
+    def _rendered(
+        self, chat: _Chat, flags: dict[str, str], new_from: int | None = None
+    ) -> Rendered:
+        """With `new_from`, it is one reply's render, and the first to hold that message."""
+        _, given, scored, harmony, images, tools, row_args = chat
+        dialect = self._dialect(tools is not None, bool(images), row_args)
+        template = dialect.template
+
+        messages, tools = fit_messages(template, given, harmony, flags), fit_tools(template, tools)
+        if new_from is None:
+            text, messages, origins = self._whole_render(template, chat, messages, tools, flags)
+        else:
+            text, messages, origins = _render(template, given, messages, tools)
         if origins:
             given = [given[index] for index in origins]
-            scored = {at for at, index in enumerate(origins) if index in scored}
+            scored = {at: scored[index] for at, index in enumerate(origins) if index in scored}
+            new_from = new_from and bisect_left(origins, new_from)
         if tools and _is_render(text, template, messages):
             add_flag(flags, "dropped-tools", "the template has no place for tool definitions")
         layout = dialect.slots.find(messages, tools, text)
-        account_for_losses(template, messages, layout, scored, harmony, flags)
+        account_for_losses(template, messages, layout, scored, harmony, flags, new_from)
+        if self._expects_reasoning:
+            flag_lost_reasoning(template, messages, layout, scored, flags)
         for field in layout.fields:
             if special := self._special_tokens.search(field.text):
                 role = messages[field.message]["role"]
@@ -118,9 +199,14 @@ class Renderer:
                 stretches = plain_stretches(text, turn, layout, "tool_calls" in given[turn.message])
             else:
                 stretches = [Stretch(turn.start, turn.end, "", text[turn.start : turn.stop])]
-            rendered.stretches += [s for s in stretches if wanted is None or s.channel in wanted]
+            if wanted is not None:
+                last_is_wanted = stretches[-1].channel in wanted
+                stretches = [stretch for stretch in stretches if stretch.channel in wanted]
+            if self._trains and (weight := scored[turn.message]) != 1:
+                stretches = [stretch._replace(weight=weight) for stretch in stretches]
+            rendered.stretches += stretches
             if turn.stop < turn.end:
-                if wanted is None or stretches[-1].channel in wanted:
+                if wanted is None or last_is_wanted:
                     rendered.turn_ends.append(turn.end)
             elif not following or following.start != turn.end:  # or else the next reply goes on
                 flags["missing-eos"] = "the chat template puts no end-of-turn token after a reply"

@@ -75,6 +75,7 @@ class Template:
             raise ConfigError(f"data.template_args cannot set '{taken[0]}': the record decides it.")
         self.words = words_of(source)
         self._has_tools = has_tools
+        self._last_thoughts: dict[tuple[bool, bool], bool] = {}
         self._variables = {
             **self._compiled.globals,
             **tokenizer.special_tokens_map,
@@ -174,6 +175,15 @@ class Template:
     @cached_property
     def takes_reasoning(self) -> bool:
         return THOUGHT in self.attempt([USER, {**REPLY, "reasoning_content": THOUGHT}])
+
+    def writes_last_thought(self, inline: bool, calls: bool) -> bool:
+        """Whether it writes the reasoning of a chat's last reply, given in <think> tags or not."""
+        if (inline, calls) not in self._last_thoughts:
+            reply = self.calls.trial[1] if calls and self.calls else REPLY
+            tagged = f"<think>\n{THOUGHT}\n</think>\n\n{reply['content'] or ''}"
+            thought = {"content": tagged} if inline else {"reasoning_content": THOUGHT}
+            self._last_thoughts[inline, calls] = THOUGHT in self.attempt([USER, reply | thought])
+        return self._last_thoughts[inline, calls]
 
     @cached_property
     def takes_bare_tools(self) -> bool:

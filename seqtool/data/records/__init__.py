@@ -12,6 +12,7 @@ from seqtool.types import Shape, TokenizedSequence
 class _Record:
     shape: Shape
     label: int | None = field(default=None, kw_only=True)
+    weight: float | None = field(default=None, kw_only=True)  # read only for training
     flags: dict[str, str] = field(default_factory=dict, kw_only=True)
     # The lengths of unread lists, by name, which may yet turn out to be those of the tokens.
     unread: dict[str, set[int]] | None = field(default=None, kw_only=True)

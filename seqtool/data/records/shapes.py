@@ -24,11 +24,12 @@ from seqtool.data.cells import (
     spells_messages,
 )
 from seqtool.data.chat import Message
-from seqtool.data.columns import FORMS, ColumnMap, MissingColumn, NoShape
+from seqtool.data.columns import FORMS, ColumnMap, MissingColumn, NoShape, fold
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, pairs, token_rows
 from seqtool.data.records.advice import advice
 from seqtool.data.records.unread import flag_unread
 from seqtool.data.records.verdicts import flag_undesirable
+from seqtool.data.records.weight_column import read_weight, weight_column
 from seqtool.errors import BadRecord, DataError
 from seqtool.types import NotRead, Row, Shape
 
@@ -70,10 +71,17 @@ def check_shapes(rows: Iterable[Row], data: DataConfig) -> None:
 
 
 class RecordReader:
-    """Finds a row's shape by its columns, and checks its cells."""
+    """Finds a row's shape by its columns, and checks its cells.
 
-    def __init__(self, data: DataConfig, also_read: Sequence[str] = ()) -> None:
-        self._data, self._also_read = data, tuple(also_read)
+    `also_read` names the columns that an objective reads. With `weighs`, a row's weight is read.
+    """
+
+    def __init__(
+        self, data: DataConfig, also_read: Sequence[str] = (), weighs: bool = False
+    ) -> None:
+        self._data, self._weighs = data, weighs
+        self._also_read = (*also_read, *[weight_column(data.columns)] * weighs)
+        self._needs_sampler = "action_log_probs" in map(fold, also_read)
         self._columns = ColumnMap(data.columns)
 
     def read(self, row: Row) -> Record:
@@ -88,7 +96,10 @@ class RecordReader:
             raise NoShape(f"{error}{fix}") from None
         record = self._record(key_map.form, cells, row)
         # Most rows have only the keys that their shape needs. A pair's sides may have more inside.
-        if len(fields) > len(FORMS[key_map.form]) or key_map.form in ("pair", "tokens"):
+        has_more = len(fields) > len(FORMS[key_map.form]) or key_map.form in ("pair", "tokens")
+        if self._weighs and (has_more or columns.weight):
+            read_weight(record, key_map, row.fields, columns)
+        if has_more:
             flag_undesirable(record, key_map, cells, columns)
             flag_unread(record, key_map, cells, fields, columns, self._also_read)
         return record
@@ -116,7 +127,7 @@ class RecordReader:
             case "input_ids" | "tokens":
                 return token_rows.read_ids(cells, form, self._data)
             case "prompt_ids":
-                return token_rows.read_prompt_ids(cells, self._data)
+                return token_rows.read_prompt_ids(cells, self._data, self._needs_sampler)
             case "alpaca":
                 output = as_text(cells["output"], "output")
                 return self._continuation("completion", _alpaca_prompt(cells), [output], cells, row)
@@ -162,7 +173,8 @@ class RecordReader:
         """A prompt (None if implicit) and what follows it: strings, messages or ids."""
         prompt, *sides = (_parsed(value, row) for value in (prompt, *sides))
         if holds_ids(prompt):
-            return token_rows.continue_ids(shape, prompt, sides, cells, self._data)
+            needed = self._needs_sampler
+            return token_rows.continue_ids(shape, prompt, sides, cells, self._data, needed)
         if any(isinstance(value, list | dict) for value in (prompt, *sides)):
             record = _of_messages(shape, prompt, sides, cells, row)
             record.flags |= _literal_messages([prompt, *sides])

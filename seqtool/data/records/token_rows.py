@@ -13,6 +13,7 @@ from seqtool.data.columns import MASK_KEYS, token_cells
 from seqtool.data.records import TokenRecord
 from seqtool.data.records.packing import find_documents
 from seqtool.data.records.pairs import side_flags
+from seqtool.data.records.sampler import read_sampler
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Continuation, Ints, Shape, TokenizedSequence
 
@@ -28,17 +29,22 @@ def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
     return TokenRecord("tokens", _documents(cells, key, data, flags), is_document=True, flags=flags)
 
 
-def read_prompt_ids(cells: dict[str, Any], data: DataConfig) -> TokenRecord:
-    completions = as_list(cells["completion_ids"], "completion_ids")
+def read_prompt_ids(cells: dict[str, Any], data: DataConfig, needs_sampler: bool) -> TokenRecord:
+    prompt, completions = cells["prompt_ids"], as_list(cells["completion_ids"], "completion_ids")
     if not is_nested(completions):
-        return continue_ids("tokens", cells["prompt_ids"], [completions], cells, data)
-    record = continue_ids("group", cells["prompt_ids"], completions, cells, data)
+        return continue_ids("tokens", prompt, [completions], cells, data, needs_sampler)
+    record = continue_ids("group", prompt, completions, cells, data, needs_sampler)
     record.label = as_label(optional(cells, "label"), len(completions))
     return record
 
 
 def continue_ids(
-    shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], data: DataConfig
+    shape: Shape,
+    prompt: Any,
+    sides: list[Any],
+    cells: dict[str, Any],
+    data: DataConfig,
+    needs_sampler: bool,
 ) -> TokenRecord:
     """A `loss_mask` or `action_mask` covers the completion, or has a list for each of several."""
     context = _unpadded_prompt(as_ids(prompt, "prompt_ids"), cells)
@@ -63,7 +69,9 @@ def continue_ids(
         if shares:
             part = Continuation(shared, TokenizedSequence(ids, part.targets[len(context) :].copy()))
         parts.append(part)
-    return TokenRecord(shape, parts, flags=_flags(shape, parts))
+    record = TokenRecord(shape, parts, flags=_flags(shape, parts))
+    read_sampler(record, sides, cells, needs_sampler)
+    return record
 
 
 def _unpadded_prompt(ids: Ints, cells: dict[str, Any]) -> Ints:

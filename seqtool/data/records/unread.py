@@ -18,6 +18,7 @@ from seqtool.data.columns import (
     PROMPT_LIKE,
     REQUIRED,
     ROW_SWITCH,
+    SAMPLER_KEYS,
     ColumnMap,
     KeyMap,
     fold,
@@ -133,6 +134,7 @@ def _use(
         keys |= {*MASK_KEYS, *BOUND_KEYS, "action_mask"}
     elif content == "ids" and keys & {"prompt", "prompt_ids"}:
         keys |= {"loss_mask", "action_mask", "prompt_mask", "attention_mask"}
+        keys.add(next((key for key in SAMPLER_KEYS if key in key_map.names), None))
     read = {name for key, name in key_map.names.items() if key in keys}
     read |= {name for name in key_map.keys if fold(name) == fold(id_name or "id")}
     return (

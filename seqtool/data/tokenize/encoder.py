@@ -24,12 +24,15 @@ from seqtool.data.loader import RowEncoder, in_blocks
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
 from seqtool.data.records.shapes import RecordReader
 from seqtool.data.records.unread import flag_token_lists
+from seqtool.data.records.weight_column import weight_column
+from seqtool.data.tokenize.joining import joined, joined_replies
 from seqtool.data.tokenize.parts import PartBuilder
 from seqtool.data.tokenize.plain_ids import encode_plain_ids
 from seqtool.data.tokenize.settings import resolve_settings
 from seqtool.data.tokenize.texts import TextEncoder
 from seqtool.data.tokenize.windows import fit, lay_out
 from seqtool.data.tokenizer import TextTokenizer
+from seqtool.data.weights import weigh
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import EncodedRecord, Part, Purpose, Row, TokenizedSequence, TokenizerInfo
 
@@ -38,10 +41,11 @@ class Encoder(RowEncoder):
     """Tokenises records for one model and purpose. It keeps nothing from one call to the next.
 
     With `offsets`, a part's `spans` index the document, the prompt joined to the completion, or
-    the rendered chat. With `chosen_only`, a pair's rejected side is only there to be shown, and has
-    no say in how the chosen side is cut. `also_read` names the columns that an objective reads
-    itself, which are never flagged as unread. Raises ConfigError for settings that cannot work with
-    this model.
+    the rendered chat, which under `data.turns=each` ends with the target's own reply. With
+    `chosen_only`, a pair's rejected side is only there to be shown, and has no say in how the
+    chosen side is cut. `also_read` names the columns that an objective reads itself, which are
+    never flagged as unread. If `action_log_probs` is among them, values that do not fit a
+    completion make a bad record. Raises ConfigError for settings that cannot work with this model.
     """
 
     def __init__(
@@ -62,7 +66,7 @@ class Encoder(RowEncoder):
         self._purpose, self._offsets, self._tokenizer = purpose, offsets, tokenizer
         self._chosen_only = chosen_only
         self._settings = resolve_settings(data, protocol, purpose, vocabulary.context, tokenizer)
-        self._reader = RecordReader(data, also_read)
+        self._reader = RecordReader(data, also_read, weighs=purpose == "train")
         self._texts = (
             TextEncoder(tokenizer, protocol, self._settings, offsets) if tokenizer else None
         )
@@ -86,7 +90,7 @@ class Encoder(RowEncoder):
             yield from rows
             return
         texts: list[str] = []
-        joined, size = None, 0
+        whole, size, weight = None, 0, None
         for row in rows:
             try:
                 record = self._read(row)
@@ -96,21 +100,24 @@ class Encoder(RowEncoder):
             assert isinstance(record, TextRecord)
             texts.append(record.text)
             size += row.size
-            if joined is None:
-                joined = row
+            weight = weight if record.weight in (None, 1) else record.weight
+            if whole is None:
+                whole = row
             elif self._purpose == "score":
                 raise ConfigError(
                     f"protocol={self._protocol.name} joins all rows into one text, so they have "
                     "no scores of their own. Use protocol=default, or eval-ppl."
                 )
-        if joined is not None and len(texts) > 1:
+        if whole is not None and len(texts) > 1:
             text = self._protocol.join.join(texts)
-            place = f"{joined.place} and the {len(texts) - 1:,} rows joined to it"
+            place = f"{whole.place} and the {len(texts) - 1:,} rows joined to it"
             texts.clear()
-            fields = {self._data.columns.text or "text": text}
-            joined = Row(joined.index, place, fields, size=size)
-        if joined is not None:
-            yield joined
+            fields: dict[str, Any] = {self._data.columns.text or "text": text}
+            if self._purpose == "train":  # any one row's weight, so that the text is flagged
+                fields.setdefault(weight_column(self._data.columns), weight)
+            whole = Row(whole.index, place, fields, size=size)
+        if whole is not None:
+            yield whole
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         plain = self._plain_ids(rows)
@@ -147,7 +154,7 @@ class Encoder(RowEncoder):
                     else:
                         result.parts = self._finish(record, parts)
                         if self._purpose == "train":
-                            result.stop_ids = _stop_ids(parts)
+                            result.stop_ids, result.weight = _stop_ids(parts), record.weight
                 except BadRecord as error:
                     _fail(result, error)
         return results
@@ -219,7 +226,8 @@ class Encoder(RowEncoder):
     @cached_property
     def _chats(self) -> chat.ChatEncoder:
         assert self._tokenizer is not None
-        return chat.ChatEncoder(self._vocabulary, self._tokenizer, self._data, self._offsets)
+        settings = self._data, self._offsets, self._purpose == "train"
+        return chat.ChatEncoder(self._vocabulary, self._tokenizer, *settings)
 
     def _marked(self, record: TokenRecord) -> list[TokenizedSequence]:
         """Note the row's own BOS, which a cut keeps as it does a text's, and its last EOS."""
@@ -236,9 +244,12 @@ class Encoder(RowEncoder):
         return record.sides
 
     def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
-        for part in uncut:
-            self._check(record, part)
+        for side in uncut:
+            for sequence in chat.sequences_of(side):
+                self._check(record, sequence)
         flags = record.flags
+        if record.weight not in (None, 1):
+            self._flag_weight(record)
         if record.unread:
             flag_token_lists(record, uncut)
         if "undesirable" in flags and self._purpose != "score":
@@ -249,7 +260,7 @@ class Encoder(RowEncoder):
         if isinstance(record, TextRecord):
             parts = [self._document(uncut[0], flags)]
         elif isinstance(record, TokenRecord) and record.is_document:
-            parts = [_packed([self._token_document(part, flags) for part in uncut], uncut)]
+            parts = [joined([self._token_document(part, flags) for part in uncut], uncut)]
         elif self._chosen_only and record.shape == "pair":
             parts = self._fitted([uncut[0]], self._limit(record), self._settings.truncate, flags)
             if len(uncut) > 1:
@@ -257,10 +268,24 @@ class Encoder(RowEncoder):
         else:
             parts = self._fitted(uncut, self._limit(record), self._settings.truncate, flags)
         if not any(part.num_targets for part in parts):
-            had_some = any(part.targets.any() for part in uncut)
+            had_some = any(s.targets.any() for side in uncut for s in chat.sequences_of(side))
             cause = "no target is left within the limit" if had_some else "nothing is a target"
             record.flags["no-targets"] = cause
+        if record.weight is not None and record.weight != 1:
+            for part in parts:
+                weigh(part, record.weight)
         return parts
+
+    def _flag_weight(self, record: Record) -> None:
+        name = weight_column(self._data.columns)
+        if self._protocol.join is not None:
+            record.weight = None
+            record.flags["unread-column"] = (
+                f"{name!r} is not read, as protocol={self._protocol.name} joins all rows into "
+                "one text"
+            )
+        elif record.weight == 0:
+            record.flags.setdefault("undesirable", f"{name!r} is 0")
 
     def _check(self, record: Record, part: TokenizedSequence) -> None:
         tokens, size = part.tokens, self._vocabulary.size
@@ -311,6 +336,24 @@ class Encoder(RowEncoder):
     def _fitted(
         self, uncut: list[TokenizedSequence], limit: int | None, cut: str, flags: dict[str, str]
     ) -> list[Part]:
+        """One part for each side. Their first sequences share a prompt, and so its cut."""
+        if self._data.turns != "each":
+            return self._cut_alike(uncut, limit, cut, flags)
+        sides = [chat.sequences_of(side) for side in uncut]
+        firsts = self._cut_alike([side[0] for side in sides], limit, cut, flags)
+        parts = []
+        for first, side in zip(firsts, sides, strict=True):
+            later = [self._cut_alike([each], limit, cut, flags)[0] for each in side[1:]]
+            parts.append(joined_replies([first, *later], side))
+        if limit is not None and max(map(len, sides)) > 1:
+            over = sum(len(each.tokens) > limit for side in sides for each in side)
+            if over > 1:
+                flags["truncated"] += f", in the last of {over} sequences that were cut"
+        return parts
+
+    def _cut_alike(
+        self, uncut: list[TokenizedSequence], limit: int | None, cut: str, flags: dict[str, str]
+    ) -> list[Part]:
         if limit is None or all(len(part.tokens) <= limit for part in uncut):
             return [self._builder.whole(part) for part in uncut]
         windows = fit(uncut, limit, cut, self._protocol.stride, flags)
@@ -319,26 +362,12 @@ class Encoder(RowEncoder):
 
 
 def _stop_ids(parts: list[TokenizedSequence]) -> tuple[int, ...]:
-    return tuple({int(part.tokens[at]) for part in parts for at in part.stops})
+    sequences = (each for part in parts for each in chat.sequences_of(part))
+    return tuple({int(each.tokens[at]) for each in sequences for at in each.stops})
 
 
 def _without_targets(part: TokenizedSequence) -> TokenizedSequence:
     return TokenizedSequence(part.tokens, np.zeros_like(part.targets), part.text)
-
-
-def _packed(documents: list[Part], uncut: list[TokenizedSequence]) -> Part:
-    """A packed row's documents as one part. Each stays an example, so none attends to another."""
-    if len(documents) == 1:
-        return documents[0]
-    examples = [example for document in documents for example in document.examples]
-    part = Part([example for example in examples if example.num_targets] or examples[:1])
-    if any(document.kept is not None for document in documents):
-        kept = [
-            whole.targets[whole.targets] if document.kept is None else document.kept
-            for document, whole in zip(documents, uncut, strict=True)
-        ]
-        part.kept = np.concatenate(kept)
-    return part
 
 
 def _chat_parts(

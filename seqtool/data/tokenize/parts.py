@@ -12,6 +12,7 @@ import numpy as np
 from seqtool.data.tokenize.cut_parts import CutPart, Windows
 from seqtool.data.tokenize.windows import Window, holds_images
 from seqtool.data.tokenizer import TextTokenizer
+from seqtool.data.weights import unless_ones
 from seqtool.types import Bools, Continuation, Example, Ints, Part, TokenizedSequence
 
 if TYPE_CHECKING:
@@ -93,6 +94,8 @@ class PartBuilder:
             part.channels = [uncut.channels[index] for index in np.flatnonzero(scored)]
         if uncut.sampler_logprobs is not None:
             part.sampler_logprobs = uncut.sampler_logprobs[scored]
+        if uncut.weights is not None:
+            part.weights = unless_ones(uncut.weights[scored])
         return part
 
     def _measure(self, uncut: TokenizedSequence, text: str, scored: Bools) -> tuple[int, int]:

@@ -51,8 +51,10 @@ def test_turn_flags(key, off, on):
 @pytest.mark.parametrize(
     ("messages", "detail"),
     [
-        (retry(loss_weight=0.5), "loss_weight=0.5"),
-        (retry(loss_scale=2), "loss_scale=2"),
+        (retry(weight=0.5), "a weight of 0.5, but only training weighs"),
+        (retry(loss_scale=2), "a weight of 2, but only training weighs"),
+        (retry(loss=2.5), "loss=2.5"),
+        (retry(loss_weight=2, loss_scale=3), "loss_weight and loss_scale differ"),
         (retry(loss_mask=[0, 1]), "'loss_mask'"),
         (retry(learn=False), "'learn' of a message"),
         (retry(train_detail=[{"begin_offset": 0, "train": False}]), "'train_detail'"),
@@ -72,10 +74,13 @@ def test_what_is_not_read_is_flagged(messages, detail):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"weight": 0.5}, "weight must be 0 or 1"),
+        ({"weight": 1e39}, "beyond float32"),
+        ({"weight": 10**400}, "beyond float32"),
+        ({"weight": 1e-60}, "beyond float32"),
+        ({"weight": float("inf")}, "weight must be a finite number from 0"),
         ({"train": "false"}, "train must be 0 or 1"),
-        ({"loss_weight": -1}, "loss_weight must be 0 or 1"),
-        ({"loss_weight": float("nan")}, "loss_weight must be 0 or 1"),
+        ({"loss_weight": -1}, "loss_weight must be a finite number from 0"),
+        ({"loss_weight": float("nan")}, "loss_weight must be a finite number from 0"),
         ({"train": False, "weight": 1}, "disagree"),
     ],
 )

@@ -58,7 +58,7 @@ def test_a_table_adds_no_arguments_and_json_keeps_its_nulls():
         ([{"role": ["user"], "content": "b"}], "no role"),
         ([user(None)], "no content"),
         ([user(7)], "not int"),
-        ([reply("a", weight="0")], "weight must be 0 or 1"),
+        ([reply("a", weight="0")], "weight must be a number"),
         ([user([{"type": "audio", "audio": "a.wav"}])], "'audio'"),
         ([{"role": "user", "content": "a", "Content": "b"}], "letter case"),
         ([{"from": "function_call", "value": "look("}], "JSON"),

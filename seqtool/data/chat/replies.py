@@ -1,0 +1,60 @@
+"""Gather the renders of one chat's replies, under `data.turns=each`, in as few as are needed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from seqtool.data.chat.fitting import add_flag
+from seqtool.types import TokenizedSequence
+
+
+@dataclass(slots=True, eq=False)
+class ChatTokens(TokenizedSequence):
+    """A whole chat. Its `text` is the render, and its `stops` are the end-of-turn tokens.
+
+    Under `data.turns=each` it ends with the last scored reply, and `earlier` has those replies
+    that the template wrote otherwise when they were the last. `flags` are those of all.
+    """
+
+    flags: dict[str, str] = field(default_factory=dict)
+    reply: int = 0  # under `each`: the number, from 1, of the reply that it ends with
+    earlier: tuple[ChatTokens, ...] = ()
+
+
+def sequences_of(side: TokenizedSequence) -> tuple[TokenizedSequence, ...]:
+    """All that make up one part, in order."""
+    return (*side.earlier, side) if isinstance(side, ChatTokens) else (side,)
+
+
+def followed_by(chat: ChatTokens, later: ChatTokens) -> ChatTokens:
+    """The replies of `chat` and the next one, which `later` has. Both are changed."""
+    for rule, detail in later.flags.items():
+        if rule in ("dropped-content", "dropped-tools"):
+            for each in detail.split("; "):
+                add_flag(chat.flags, rule, each)
+        else:
+            chat.flags.setdefault(rule, detail)
+    if not later.targets.any():  # as where it is not on a channel that counts
+        return chat
+    later.flags, later.earlier, chat.earlier = chat.flags, chat.earlier, ()
+    scored = np.flatnonzero(chat.targets)
+    if not len(scored):
+        return later
+    end = int(scored[-1]) + 1  # what follows the last target changes no score
+    if later.targets[:end].any() or not np.array_equal(chat.tokens[:end], later.tokens[:end]):
+        later.earlier += (chat,)
+        return later
+
+    later.targets[:end] = chat.targets[:end]
+    later.stops = chat.stops + later.stops
+    assert chat.size is not None and later.size is not None
+    later.size = chat.size[0] + later.size[0], chat.size[1] + later.size[1]
+    if chat.channels is not None and later.channels is not None:
+        later.channels[:end] = chat.channels[:end]
+    if chat.weights is not None:
+        if later.weights is None:
+            later.weights = np.ones(len(later.tokens), np.float32)
+        later.weights[:end] = chat.weights[:end]
+    return later

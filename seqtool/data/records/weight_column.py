@@ -1,0 +1,74 @@
+"""Read the column that says what a whole record counts for in training."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from seqtool.config import Columns
+from seqtool.data.columns import KeyMap, fold, lookup, misspelt
+from seqtool.data.records import Record
+from seqtool.data.weights import checked_weight
+from seqtool.errors import BadRecord
+
+_SWITCH_OFF = "If it is no weight for the loss, set data.columns.weight=none."
+
+
+def weight_column(columns: Columns) -> str:
+    """Also where it is switched off, since it is then no cause for a flag either."""
+    return "weight" if columns.weight in (None, "none") else str(columns.weight)
+
+
+def read_weight(
+    record: Record, key_map: KeyMap, fields: Mapping[str, Any], columns: Columns
+) -> None:
+    """Sets `record.weight` if the row has one. A null or an empty cell is none."""
+    if columns.weight == "none":
+        return
+    name = weight_column(columns)
+    value = lookup(fields, name)
+    if value is None:
+        if columns.weight is not None:
+            _check_is_there(name, fields)
+        return
+    if isinstance(value, str) and not value.strip():
+        return
+    if columns.weight is None and name in map(fold, key_map.names.values()):
+        return  # the user made it the record's text, say
+    try:
+        number = value if isinstance(value, int) else _number(value)
+    except (TypeError, ValueError):
+        record.flags["unread-column"] = (
+            f"{name!r} is {value!r:.40}, not a number, so the record has a weight of 1. "
+            + _SWITCH_OFF
+        )
+        return
+    try:
+        record.weight = checked_weight(number, repr(name))
+    except BadRecord as error:
+        raise BadRecord(f"{error}. {_SWITCH_OFF}") from None
+
+
+def _number(value: Any) -> float:
+    return float({"false": 0, "true": 1}.get(fold(value), value))  # a table's cell is text
+
+
+def _check_is_there(name: str, fields: Mapping[str, Any]) -> None:
+    """A misspelt name would otherwise give every record a weight of 1."""
+    if not _has_key(fields, name):
+        raise BadRecord(
+            f"data.columns.weight names {name!r}, which the record lacks."
+            + (misspelt(name, map(str, fields)) or " Give it 1, or null.")
+        )
+
+
+def _has_key(fields: Mapping[str, Any], name: str) -> bool:
+    """Whether it, or a cell that would hold it, is there as a null."""
+    for key, cell in fields.items():
+        if fold(key) == fold(name):
+            return True
+        if fold(name).startswith(prefix := f"{fold(key)}."):
+            inner = fold(name).removeprefix(prefix)
+            if cell is None or (isinstance(cell, Mapping) and _has_key(cell, inner)):
+                return True
+    return False

@@ -1,0 +1,42 @@
+"""What a weight may be, whether a record's or a turn's, and the product of the two."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqtool.errors import BadRecord
+from seqtool.types import Floats, Part
+
+_LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+
+def checked_weight(number: float, what: str) -> float:
+    """`what` names it in the message."""
+    if not 0 <= number < float("inf"):
+        raise BadRecord(f"{what} must be a finite number from 0, not {number!r:.40}")
+    if number and not _LEAST <= number <= _MOST:
+        raise BadRecord(
+            f"{what} is {number!r:.40}, beyond float32's range of {_LEAST:.1e} to {_MOST:.1e}"
+        )
+    return float(number)
+
+
+def unless_ones(weights: NDArray[Any]) -> Floats | None:
+    weights = weights.astype(np.float32, copy=False)
+    return None if (weights == 1).all() else weights
+
+
+def weights_of(part: Part) -> Floats:
+    """[k] also where all are 1."""
+    return np.ones(part.num_targets, np.float32) if part.weights is None else part.weights
+
+
+def weigh(part: Part, factor: float) -> None:
+    """Multiply the weights of a part's turns by its record's."""
+    weights = weights_of(part).astype(np.float64) * factor
+    for extreme in (weights.min(), weights.max()) if len(weights) else ():
+        checked_weight(float(extreme), "the record's weight times a reply's")
+    part.weights = unless_ones(weights)

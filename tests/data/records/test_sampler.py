@@ -1,0 +1,61 @@
+"""The sampler's log-probs beside a prompt's ids."""
+
+import pytest
+
+from seqtool.config import Columns
+from seqtool.data.records.unread import column_use
+from tests.data.tools import encode
+
+ONE = {"prompt_ids": [4, 5], "completion_ids": [6, 7, 8]}
+GROUP = {"prompt_ids": [4, 5], "completion_ids": [[6, 7, 8], [9]]}
+
+
+def logprobs(record, **settings):
+    found = encode(record, **settings)
+    assert "unread-column" not in found.flags
+    return [part.sampler_logprobs.tolist() for part in found.parts]
+
+
+@pytest.mark.parametrize(
+    "key", ["action_log_probs", "sampling_per_token_logps", "old_per_token_logps"]
+)
+def test_they_line_up_with_the_completion(key):
+    record = ONE | {key: [-1, None, -3], "completion_mask": [1, 0, 1]}
+    assert logprobs(record) == [[-1, -3]]
+    assert key in column_use(record, Columns())[0]
+
+
+@pytest.mark.parametrize("length", [2, 9000])
+def test_a_group_has_a_list_for_each_completion(length):
+    record = GROUP | {"prompt_ids": [4] * length, "action_log_probs": [[-1, -2, -3], [-4]]}
+    assert logprobs(record, context=None) == [[-1, -2, -3], [-4]]
+    assert logprobs(record, context=None, max_length=length + 2, truncate="right")[0] == [-1, -2]
+
+
+def test_deleted_separators_do_not_shift_them():
+    assert logprobs(ONE | {"action_log_probs": [-1, -2, -3]}, mask_left=6, squash=True) == [
+        [-2, -3]
+    ]
+
+
+def test_of_two_names_the_samplers_is_read_and_the_other_flagged():
+    found = encode(ONE | {"old_per_token_logps": [-9] * 3, "sampling_per_token_logps": [-1] * 3})
+    assert found.parts[0].sampler_logprobs.tolist() == [-1] * 3
+    assert "old_per_token_logps" in found.flags["unread-column"]
+
+
+@pytest.mark.parametrize(
+    ("record", "values", "cause"),
+    [
+        (ONE, [-1, -2], "2 entries for 3 tokens"),
+        (ONE, [-1, None, -3], "not a finite number"),
+        (GROUP, [[-1, -2, -3]], "a list for each of 2"),
+        (GROUP, [[-1, -2, -3], []], "0 entries for 1 tokens"),
+    ],
+)
+def test_values_that_do_not_fit_stop_only_an_objective_that_reads_them(record, values, cause):
+    record = record | {"action_log_probs": values}
+    found = encode(record)
+    assert cause in found.flags["unread-column"]
+    assert found.parts[0].num_targets and found.parts[0].sampler_logprobs is None
+    assert cause in encode(record, purpose="train", also_read=["action_log_probs"]).error
