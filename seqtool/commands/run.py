@@ -91,14 +91,14 @@ class Run:
         with world.at_own_pace():
             self.vocabulary = _shared_vocabulary(config, purpose)
         self.task_loaders = [task.loader(self.vocabulary, config) for task in tasks]
-        self.loaders = [self._loader(data, purpose) for data in sets.values()] or self.task_loaders
-        self.valid_loaders = [self._loader(data, "eval") for data in valid.values()]
+        self.loaders = [self.loader(data, purpose) for data in sets.values()] or self.task_loaders
+        self.valid_loaders = [self.loader(data, "eval") for data in valid.values()]
         self.provenance: dict[str, Any] = {}  # from `stored_result` on
         self.stored: dict[str, Any] | None = None  # the record that an earlier attempt left
         self.resumes = False
         self._work: dict[str, Any] = {}
 
-    def _loader(self, data: DataConfig, purpose: Purpose) -> Loader:
+    def loader(self, data: DataConfig, purpose: Purpose) -> Loader:
         from seqtool.data.tokenize.encoder import Encoder
 
         config = self.config

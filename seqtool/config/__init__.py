@@ -309,6 +309,7 @@ class TrainConfig:
 
     freeze: list[str] | None = None  # modules or weights that do not learn
     valid_tasks: list[str] = setting([], binds=Binds.NOTHING)  # presets or YAML files
+    keep_best: str | None = setting(None, binds=Binds.NOTHING)  # a validation figure
 
 
 @section()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -213,15 +213,11 @@ class Engine:
             scores = self.backbone.root(alone if reference is None else paired)
             return {name: ours.by_target(values, name) for name, values in scores.items()}
 
-    def log_probs(self, batch: Batch) -> AbstractContextManager[Tensor]:
-        """[N] the targets' log-probs, with gradients. Call `backward` inside the block."""
-        return self.backbone.log_probs(batch)
-
     @contextmanager
     def loss_inputs(
         self, batch: Batch, wanted: LossInputs, teacher: Engine | None = None
     ) -> Iterator[dict[str, Tensor]]:
-        """As `log_probs`, with all that a loss wants. The teacher's logits are never whole."""
+        """What a loss wants of the N targets, with gradients. Call `backward` inside the block."""
         theirs = None
         if teacher is not None:
             # FSDP leaves a frozen model's head gathered, so backward can read its tiles again.

@@ -61,7 +61,7 @@ def test_gradients_through_fused_attention(name):
     model = models.tiny(name, **WIDE, **ARCHITECTURES[name]).cuda()
     engine = Engine(model, Precision.of_weights(model.dtype), model.device)
     examples = mixed_examples()
-    with engine.log_probs(build_batch(examples, engine.batching)) as values:
+    with engine.backbone.log_probs(build_batch(examples, engine.batching)) as values:
         found = torch.autograd.grad(values.sum(), list(model.parameters()))
     assert "fused_attention" in engine.fast_paths
     for example in examples:

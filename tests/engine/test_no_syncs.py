@@ -43,7 +43,7 @@ def test_scoring_and_backward(device, name):
 
     def launch():
         scores = engine.score(batch, Request(0.7, top_k=3, entropy=True), reference)
-        with engine.log_probs(batch) as values:
+        with engine.backbone.log_probs(batch) as values:
             values.sum().backward()
         return scores
 

@@ -246,13 +246,13 @@ def test_every_column_on_two_ranks(tmp_path, parallel):
 @pytest.mark.parametrize("header", [1000, 8000])
 def test_a_training_step_computes_its_header_once(tmp_path, monkeypatch, header):
     model, records = plain.save_model(tmp_path / "model", **LONG), rows(header, 32)
-    data, usual, counts = write_jsonl(tmp_path / "rows.jsonl", records), Engine.log_probs, []
+    data, usual, counts = write_jsonl(tmp_path / "rows.jsonl", records), Engine.loss_inputs, []
 
-    def counted(engine, batch):
+    def counted(engine, batch, *more):
         counts.append(batch.input_ids.numel())
-        return usual(engine, batch)
+        return usual(engine, batch, *more)
 
-    monkeypatch.setattr(Engine, "log_probs", counted)
+    monkeypatch.setattr(Engine, "loss_inputs", counted)
     more = ["train.batch_size=32", "train.steps=1", "data.max_length=9000"]
     plain.command("train", model, data, tmp_path / "run", *more)
     assert header < sum(counts) <= 1.05 * tree_size(records)

@@ -75,7 +75,7 @@ def _gathered_dtypes(rank, folder):
     for name, module in engine.backbone.model.named_modules():
         if hasattr(module, "weight"):
             module.register_forward_pre_hook(lambda m, _, n=name: seen.update({n: m.weight.dtype}))
-    with engine.log_probs(engine.filler()) as logprobs:
+    with engine.backbone.log_probs(engine.filler()) as logprobs:
         logprobs.sum().backward()
     return seen, {weight.dtype for weight in engine.backbone.model.parameters()}
 
@@ -176,7 +176,7 @@ def _memory(rank, large, small):
     saved = []
     with (
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
-        engine.log_probs(engine.filler()) as logprobs,
+        engine.backbone.log_probs(engine.filler()) as logprobs,
     ):
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
         logprobs.sum().backward()

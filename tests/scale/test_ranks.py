@@ -179,7 +179,7 @@ def _gradients(rank, model_type, degree):
 
     model, engine = _tiny_engine(model_type, rank, degree, sp_degree=degree)
     examples = [Example(np.array(ids), np.arange(len(ids)) >= n) for ids, n in _family_rows()]
-    with engine.log_probs(build_batch(examples, engine.batching)) as log_probs:
+    with engine.backbone.log_probs(build_batch(examples, engine.batching)) as log_probs:
         _weighted(log_probs).backward()
     return {name: weight.grad for name, weight in model.named_parameters()}
 

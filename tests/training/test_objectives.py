@@ -120,7 +120,7 @@ def test_a_mistake_in_it_is_named(llama, pairs, tmp_path, settings, cause):
 
 def test_a_mean_in_place_of_a_sum_gets_a_warning(llama, pairs, tmp_path, caplog):
     plain.train(llama, pairs, tmp_path / "sum", f"{OWN}EntropyBonus", "objective.args.bonus=1")
-    assert not caplog.messages
+    assert "Return sums" not in caplog.text
     plain.train(llama, pairs, tmp_path / "mean", f"{OWN}Mistaken", "objective.args.how=mean")
     assert "Return sums, not means" in caplog.text
 

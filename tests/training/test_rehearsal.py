@@ -18,7 +18,7 @@ def contents(batch):
 @pytest.fixture
 def batches(monkeypatch):
     """Those that collate-check builds, and those that train differentiates."""
-    checked, trained, build, log_probs = [], [], auditor.build_batch, Engine.log_probs
+    checked, trained, build, usual = [], [], auditor.build_batch, Engine.loss_inputs
 
     def building(*given):
         checked.append(contents(batch := build(*given)))
@@ -26,7 +26,7 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(auditor, "build_batch", building)
     monkeypatch.setattr(
-        Engine, "log_probs", lambda self, b: trained.append(contents(b)) or log_probs(self, b)
+        Engine, "loss_inputs", lambda e, b, *a: trained.append(contents(b)) or usual(e, b, *a)
     )
     return checked, trained
 

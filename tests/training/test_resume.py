@@ -100,7 +100,7 @@ def test_a_disk_with_no_room_for_the_last_checkpoint_still_gets_the_model(
     plain.assert_equals_plain(tmp_path, llama, "sft")
 
 
-@pytest.mark.parametrize(("method", "step"), [("log_probs", 2), ("score", 4)])
+@pytest.mark.parametrize(("method", "step"), [("loss_inputs", 2), ("score", 4)])
 def test_a_failed_step_or_validation_keeps_the_steps_before(
     dropping, pairs, tmp_path, monkeypatch, method, step
 ):

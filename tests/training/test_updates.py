@@ -17,9 +17,9 @@ objectives = pytest.mark.parametrize("objective", ["sft", "dpo"])
 @pytest.fixture
 def batches(monkeypatch):
     """Every batch that goes through the engine's differentiable pass."""
-    seen, log_probs = [], Engine.log_probs
+    seen, usual = [], Engine.loss_inputs
     monkeypatch.setattr(
-        Engine, "log_probs", lambda self, batch: seen.append(batch) or log_probs(self, batch)
+        Engine, "loss_inputs", lambda e, batch, *more: seen.append(batch) or usual(e, batch, *more)
     )
     return seen
 
@@ -170,14 +170,14 @@ def test_an_fp16_overflow_repeats_the_batch_at_a_lower_scale(llama, pairs, tmp_p
 
 
 def test_out_of_memory_halves_the_micro_batches(llama, pairs, tmp_path, monkeypatch):
-    log_probs = Engine.log_probs
+    usual = Engine.loss_inputs
 
-    def limited(self, batch):
+    def limited(self, batch, *more):
         if batch.input_ids.numel() > 20 and len(batch.paths) > 1:
             raise torch.OutOfMemoryError
-        return log_probs(self, batch)
+        return usual(self, batch, *more)
 
-    monkeypatch.setattr(Engine, "log_probs", limited)
+    monkeypatch.setattr(Engine, "loss_inputs", limited)
     assert "Out of memory. Going on" in train(llama, pairs, tmp_path, *FOUR_STEPS).stderr
     assert_equals_plain(tmp_path, llama, "sft")
 
