@@ -35,6 +35,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int, world: World) -> None:
         self.folder, self._keep, self._world = folder, keep, world
+        self.best: int | None = None  # a step that pruning spares
 
     def saved(self) -> list[Path]:
         """Oldest first."""
@@ -123,7 +124,8 @@ class Checkpoints:
         for path in self.folder.glob(".step-*"):
             shutil.rmtree(path)
         for path in self.saved()[: -keep or None]:
-            remove_folder(path)
+            if int(path.name.removeprefix("step-")) != self.best:
+                remove_folder(path)
 
 
 def _move(source: Path, target: Path) -> None:
