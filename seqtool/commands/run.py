@@ -29,6 +29,7 @@ from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.stop import deferred_stops
+from seqtool.runtime.training_place import TrainingPlace, training_place
 from seqtool.runtime.world import World
 from seqtool.tasks.encoder import OpenTask
 from seqtool.training.objective_config import load_objective
@@ -95,6 +96,7 @@ class Run:
         self.valid_loaders = [self.loader(data, "eval") for data in valid.values()]
         self.provenance: dict[str, Any] = {}  # from `stored_result` on
         self.stored: dict[str, Any] | None = None  # the record that an earlier attempt left
+        self.place: TrainingPlace | None = None  # the model's, also from `stored_result` on
         self.resumes = False
         self._work: dict[str, Any] = {}
 
@@ -106,9 +108,9 @@ class Run:
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
         chosen_only, reads = False, []
-        if purpose == "train":
+        if self.folder.command == Command.TRAIN:
             objective = load_objective(config.objective)
-            chosen_only, reads = objective.chosen_only, list(objective.reads)
+            chosen_only, reads = objective.chosen_only and purpose == "train", [*objective.reads]
         settings = data, config.protocol, purpose, offsets, chosen_only
         encoder = Encoder(self.vocabulary, *settings, also_read=reads)
         rows = CheckedRows(partial(read_rows, data, [*config.output.keep, *reads]), data)
@@ -146,6 +148,8 @@ class Run:
         inputs = world.on_main(lambda: input_provenance(config, self.vocabulary, self.loaders))
         for loader in self.loaders:  # so that every rank is held to the rows that were hashed
             cast(CheckedRows, loader.rows).share(world)
+        self.place = world.on_main(lambda: training_place(config.model))
+        inputs["model"]["training"] = self.place and asdict(self.place)
         if inputs["reference"]:
             inputs["reference"]["precision"] = self.reference_precision.name
         placed = {"precision": self.precision.name, "device": self.device.type, "ranks": world.size}
