@@ -37,6 +37,17 @@ def percent_interval(ends: list[float] | None, signed: bool = False) -> str:
     )
 
 
+def formatted(value: float | None, style: str) -> str:
+    """By a `Figure`'s format, or as `figure` does if that is empty."""
+    return format(value, style) if style and value is not None else figure(value)
+
+
+def formatted_interval(ends: list[float] | None, style: str) -> str:
+    if not ends:
+        return MISSING
+    return f"{formatted(ends[0], style).removesuffix('%')} to {formatted(ends[1], style)}"
+
+
 def label(text: str, width: int = 60) -> str:
     """A user's name for something, on one line. A long one keeps both of its ends."""
     text = printable(text).replace("\n", "\\n").replace("\t", "\\t") or '""'

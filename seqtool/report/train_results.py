@@ -1,67 +1,180 @@
-"""A training run's result, from the lines of metrics.jsonl, for the console and the page."""
+"""A training run's result, from the lines of metrics.jsonl, for the console and the page.
+
+Held-out figures come first. Those of a training batch rest on a few examples, and are named so.
+"""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from seqtool.errors import counted
-from seqtool.report.figures import figure, label, percent
+from seqtool.metrics.validation import Line, group_estimates, set_estimates, task_estimates
+from seqtool.report.charts import Chart, capitalised
+from seqtool.report.figures import figure, formatted, formatted_interval, label
 from seqtool.types import Figure
 
-# A plot's title -> a line's name -> its points.
-Curves = dict[str, dict[str, list[tuple[float, float]]]]
-Figures = Mapping[str, Figure]  # the objective's own, by their keys in metrics.jsonl
+Figures = Mapping[str, Figure]  # by their keys in metrics.jsonl
+
+NOTHING_HELD_OUT = "Nothing was held out. To measure the model on unseen data, set train.valid."
+TASK_SHOWN = {"acc": Figure("acc", ".1%"), "gold_bits_per_byte": Figure("gold bits per byte", "")}
+_TASK_TITLES = {"acc": "Benchmark accuracy", "gold_bits_per_byte": "Gold bits per byte"}
 
 
-def validation_losses(line: Mapping[str, Any], names: Sequence[str]) -> dict[str, float]:
-    return {name: line[key] for name in names if (key := f"valid/{name}/loss") in line}
+class Curves(NamedTuple):
+    held_out: list[Chart]
+    batches: list[Chart]
 
 
-def validation_accuracies(line: Mapping[str, Any]) -> dict[str, float]:
-    """Each of `train.valid_tasks` that the line has."""
-    named = (re.fullmatch(r"valid/(.*)/acc", key, re.DOTALL) for key in line)
-    return {found[1]: line[found[0]] for found in named if found}
+class HeldOut(NamedTuple):
+    """One figure of one validation set or task, as text."""
+
+    name: str
+    before: str | None
+    after: str
+    interval: str | None
+
+
+def held_out_figures(own: Figures, pairs: bool) -> dict[str, Figure]:
+    """What validation gives for a data set, in the order shown. `own` are the objective's."""
+    # A share such as reward accuracy is the easiest to read, so it leads.
+    ordered = sorted(own.items(), key=lambda each: not each[0].endswith("accuracy"))
+    return {
+        **{key: Figure(f.label, ".1%") if f.format == ".0%" else f for key, f in ordered},
+        "objective_loss": Figure("objective's loss", ""),
+        "loss": Figure("chosen side's loss" if pairs else "loss", ""),
+    }
 
 
 def summarise_steps(
-    lines: Iterable[Mapping[str, Any]], valid_sets: Sequence[str], own: Figures
+    lines: Iterable[Line], valid_sets: Sequence[str], own: Figures, pairs: bool = False
 ) -> tuple[dict[str, Any], Curves]:
-    """The `result` of train.json, and the report's curves. There is at least one line."""
-    titles = {
-        "loss": "Loss",
-        **{key: shown.label[:1].upper() + shown.label[1:] for key, shown in own.items()},
-    }
-    titles |= {"grad_norm": "Gradient norm", "lr": "Learning rate"}
-    plots = (*titles.values(), "Validation loss", "Benchmark accuracy", "Gold bits per byte")
-    curves: Curves = {title: defaultdict(list) for title in plots}
+    """The `result` of train.json, and the report's curves. There is at least one real step.
+
+    The first line may be step 0, with nothing but the validation before training. `pairs` says
+    that the validation sets were read as pairs.
+    """
+    batch = {"loss": Figure("loss", ""), **own}
+    batch |= {"grad_norm": Figure("gradient norm", ""), "lr": Figure("learning rate", "")}
+    batches = {key: _batch_chart(key, shown) for key, shown in batch.items()}
     totals = dict.fromkeys(("examples", "tokens", "seconds"), 0)
+    validated: list[Line] = []
     for line in lines:
-        totals = {key: total + line[key] for key, total in totals.items()}
-        for key, title in titles.items():
-            if key in line:
-                curves[title]["training"].append((line["step"], line[key]))
-        # An objective with figures of its own has a loss of its own too, unlike validation's.
-        plot = "Validation loss" if own else "Loss"
-        for name, loss in validation_losses(line, valid_sets).items():
-            curves[plot][f"valid/{name}"].append((line["step"], loss))
-        for name, accuracy in validation_accuracies(line).items():
-            bits = line[f"valid/{name}/gold_bits_per_byte"]
-            curves["Benchmark accuracy"][name].append((line["step"], accuracy))
-            curves["Gold bits per byte"][name].append((line["step"], bits))
+        if any(key.startswith("valid/") for key in line):
+            validated.append(line)
+        if line["step"]:
+            totals = {key: total + line[key] for key, total in totals.items()}
+            for key, chart in batches.items():
+                chart.add("training", line["step"], line, key)
+    valid, tasks = set_estimates(line, valid_sets, own), task_estimates(line)
     result = {
         "steps": line["step"],
         "epochs": line["epoch"],
-        "first_loss": curves["Loss"]["training"][0][1],
+        "first_loss": batches["loss"].lines["training"][0][1],
         **{key: line[key] for key in ("loss", *own) if key in line},
-        "valid_loss": validation_losses(line, valid_sets),
+        "valid_loss": {name: each["loss"] for name, each in valid.items() if "loss" in each},
+        "valid": valid,
         **totals,
     }
-    if accuracies := validation_accuracies(line):
-        result["valid_acc"] = accuracies
-    return result, {title: dict(named) for title, named in curves.items() if named}
+    if tasks:
+        result["valid_acc"] = {name: each["acc"] for name, each in tasks.items()}
+        result["valid_tasks"] = tasks
+    if validated and not (first := validated[0])["step"]:
+        before = {"valid": set_estimates(first, valid_sets, own)}
+        result["before"] = before | {"valid_tasks": task_estimates(first)}
+    if pairs and valid:
+        result["valid_pairs"] = True
+    held_out = _held_out_charts(validated, valid_sets, own, pairs)
+    return result, Curves(held_out, [chart for chart in batches.values() if chart.lines])
+
+
+def _batch_chart(key: str, shown: Figure) -> Chart:
+    title = capitalised(shown.label) + ("" if key in ("grad_norm", "lr") else " of each batch")
+    return Chart(title, shown.label, shown.format.endswith("%"))
+
+
+def _held_out_charts(
+    lines: Sequence[Line], valid_sets: Sequence[str], own: Figures, pairs: bool
+) -> list[Chart]:
+    figures = held_out_figures(own, pairs)
+    by_set = {
+        key: Chart(capitalised(shown.label), shown.label, shown.format.endswith("%"))
+        for key, shown in figures.items()
+    }
+    loss = figures["loss"].label
+    by_group = {
+        name: Chart(f"{capitalised(loss)} on {name}, by group", loss) for name in valid_sets
+    }
+    by_task = {
+        key: Chart(_TASK_TITLES[key], shown.label, shown.format.endswith("%"))
+        for key, shown in TASK_SHOWN.items()
+    }
+    for line in lines:
+        for name, result in set_estimates(line, valid_sets, own).items():
+            for key, chart in by_set.items():
+                chart.add(f"valid/{name}", line["step"], result, key)
+        for name, result in task_estimates(line).items():
+            for key, chart in by_task.items():
+                chart.add(name, line["step"], result, key)
+        for name, chart in by_group.items():
+            for group, result in group_estimates(line, name).items():
+                chart.add(group, line["step"], result, "loss")
+    charts = (*by_set.values(), *by_group.values(), *by_task.values())
+    return [chart for chart in charts if chart.lines]
+
+
+def held_out(result: Mapping[str, Any], own: Figures, pairs: bool = False) -> Iterator[HeldOut]:
+    """The last validation, beside the one before the first step."""
+    # The first release stored only these two.
+    stored = {
+        "valid": {name: {"loss": loss} for name, loss in result["valid_loss"].items()},
+        "valid_tasks": {name: {"acc": acc} for name, acc in result.get("valid_acc", {}).items()},
+    }
+    figures = held_out_figures(own, pairs or result.get("valid_pairs", False))
+    for section, shown in (("valid", figures), ("valid_tasks", {"acc": TASK_SHOWN["acc"]})):
+        for name, after in result.get(section, stored[section]).items():
+            before = result.get("before", {}).get(section, {}).get(name, {})
+            for key, (title, style) in shown.items():
+                if key in after:
+                    ends = after.get(f"{key}_ci")
+                    yield HeldOut(
+                        f"{label(title)} on {label(name)}",
+                        formatted(before[key], style) if key in before else None,
+                        formatted(after[key], style),
+                        formatted_interval(ends, style) if ends else None,
+                    )
+
+
+def describe_best(best: Mapping[str, Any], own: Figures) -> str:
+    """What `train.keep_best` chose, without its folder."""
+    key = best["figure"].rpartition("/")[2]
+    shown = (held_out_figures(own, False) | TASK_SHOWN).get(key)
+    style = shown.format if shown else ".1%" if key.startswith("acc") else ""
+    when = f"after step {best['step']:,}" if best["step"] else "before the first step"
+    return f"The best {label(best['figure'])} was {formatted(best['value'], style)}, {when}."
+
+
+def extent(result: Mapping[str, Any]) -> dict[str, str]:
+    """How much was trained."""
+    figures = {
+        "steps": f"{result['steps']:,}",
+        "epochs": f"{result['epochs']:.3g}",
+        "target tokens": f"{result['tokens']:,}",
+        "tokens a second": f"{result['tokens'] / result['seconds']:,.0f}",
+    }
+    return figures | ({"rows left out": f"{result['skipped']:,}"} if result["skipped"] else {})
+
+
+def batch_figures(result: Mapping[str, Any], own: Figures) -> dict[str, str]:
+    figures = {
+        "first training batch: loss": figure(result["first_loss"]),
+        "last training batch: loss": figure(result["loss"]),
+    }
+    return figures | {
+        f"last training batch: {label(shown.label)}": format(result[key], shown.format)
+        for key, shown in own.items()
+        if key in result
+    }
 
 
 def describe_finding(finding: Mapping[str, Any]) -> str:
@@ -72,23 +185,3 @@ def describe_finding(finding: Mapping[str, Any]) -> str:
         f"{finding['rule']} in {counted(finding['count'], 'row')} of {finding['dataset']}, "
         f"first at {place}: {first['detail'].rstrip('.')}."
     )
-
-
-def headline(result: Mapping[str, Any], own: Figures) -> dict[str, str]:
-    figures = {"first loss": figure(result["first_loss"]), "last loss": figure(result["loss"])}
-    figures |= {
-        f"last {shown.label}": format(result[key], shown.format)
-        for key, shown in own.items()
-        if key in result
-    }
-    for name, loss in result["valid_loss"].items():
-        figures[f"loss on {label(name)}"] = figure(loss)
-    for name, accuracy in result.get("valid_acc", {}).items():
-        figures[f"acc on {label(name)}"] = percent(accuracy)
-    figures |= {
-        "steps": f"{result['steps']:,}",
-        "epochs": f"{result['epochs']:.3g}",
-        "target tokens": f"{result['tokens']:,}",
-        "tokens a second": f"{result['tokens'] / result['seconds']:,.0f}",
-    }
-    return figures | ({"rows left out": f"{result['skipped']:,}"} if result["skipped"] else {})

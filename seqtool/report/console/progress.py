@@ -10,14 +10,17 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
-from rich import progress as bars
+from rich.cells import cell_len
+from rich.live import Live
 
 from seqtool.data.loader import Loader
 from seqtool.data.readers.paths import needs_datasets
 from seqtool.errors import SeqtoolError, counted
+from seqtool.metrics.validation import set_estimates, task_estimates
 from seqtool.report.console import progress_console, say
-from seqtool.report.figures import figure, percent, printable
-from seqtool.report.train_results import validation_accuracies, validation_losses
+from seqtool.report.console.bar import Bar, Status, packed
+from seqtool.report.figures import figure, formatted, label, printable
+from seqtool.report.train_results import TASK_SHOWN, held_out_figures
 from seqtool.runtime.world import World
 from seqtool.types import Figure, Progress, Row
 
@@ -37,37 +40,38 @@ class ProgressLine(Progress):
     def __init__(self, label: str) -> None:
         self._label = printable(label)
         self._console = progress_console()
-        self._bar = bars.Progress(
-            bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(bar_width=20),
-            bars.TextColumn("{task.fields[figures]}", markup=False),
+        self._bar = Bar(self._label)
+        self._live = Live(
+            self._bar,
             console=self._console,
+            refresh_per_second=10,
             transient=True,
             redirect_stdout=False,
         )
-        self._task = self._bar.add_task(self._label, total=None, figures="")
         self._printed = time.monotonic()
         self._unprinted: str | None = None
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
-            self._bar.start()
+            self._live.start(refresh=True)
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._console.is_interactive:
-            self._bar.stop()
+            self._live.stop()
         self._print_line()
 
-    def show(self, share: float | None, figures: list[str], seconds_left: float | None) -> None:
-        if share is not None:
-            figures = [f"{share:.0%}", *figures]
-        if seconds_left:
-            figures = [*figures, f"{timedelta(seconds=round(seconds_left))} left"]
-        text = "  ".join(figures)
-        total = None if share is None else 1.0
-        self._bar.update(self._task, total=total, completed=share or 0, figures=text)
-        self._unprinted = text
+    def show(
+        self,
+        share: float | None,
+        figures: list[str],
+        seconds_left: float | None,
+        details: Sequence[str] = (),
+    ) -> None:
+        """`details` stay together, on a line of their own if the first has no room for them."""
+        left = f"{timedelta(seconds=round(seconds_left))} left" if seconds_left else ""
+        self._bar.status = status = Status(share, figures, details, left)
+        self._unprinted = status.text()
         if (
             not self._console.is_interactive
             and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES
@@ -160,7 +164,7 @@ class ScoringProgress(ProgressLine):
 
 
 class TrainingProgress(ProgressLine):
-    """The loss, targets a second and time left. Each validation leaves a line behind."""
+    """Speed, time left and the last batch's figures. Each validation leaves its own behind."""
 
     def __init__(
         self,
@@ -168,30 +172,56 @@ class TrainingProgress(ProgressLine):
         valid_sets: Sequence[str],
         figures: Mapping[str, Figure],
         track: Callable[[Mapping[str, Any], int], None],
+        pairs: bool = False,
     ) -> None:
-        """`track` sends a step's figures to the trackers."""
+        """`track` sends a step's figures to the trackers. `pairs`: the sets are read as pairs."""
         super().__init__("train")
         self._track = track
         self._steps, self._valid_sets, self._figures = steps, valid_sets, figures
+        self._held_out = held_out_figures(figures, pairs)
         self._started = time.monotonic()
         self._taken = self._tokens = 0
         self._seconds = 0.0
 
     def advance(self, line: Mapping[str, Any]) -> None:
-        """`line` is a step's line of metrics.jsonl."""
+        """`line` is a step's line of metrics.jsonl, or step 0 with its validation alone."""
         step = line["step"]
         self._track({key: value for key, value in line.items() if key != "step"}, step)
+        if step:
+            self._show_step(line)
+        else:  # the time that this validation took says nothing of a step's
+            self._started = time.monotonic()
+        for name, result in set_estimates(line, self._valid_sets, self._figures).items():
+            self._note_validation(step, name, result, self._held_out)
+        for name, result in task_estimates(line).items():
+            self._note_validation(step, name, result, {"acc": TASK_SHOWN["acc"]})
+
+    def _show_step(self, line: Mapping[str, Any]) -> None:
+        step = line["step"]
         self._taken += 1
         self._tokens += line["tokens"]
         self._seconds += line["seconds"]
-        figures = [f"step {step:,}/{self._steps:,}", f"loss {figure(line['loss'])}"]
-        for key, shown in self._figures.items():  # a label's last word, as the line is short
-            if key in line:
-                figures.append(f"{shown.label.split()[-1]} {line[key]:{shown.format}}")
-        figures.append(f"{self._tokens / self._seconds:,.0f} tokens/s")
+        figures = [
+            f"step {step:,}/{self._steps:,}",
+            f"{self._tokens / self._seconds:,.0f} tokens/s",
+        ]
+        batch = [f"batch: loss {figure(line['loss'])}"]
+        batch += [
+            f"{label(shown.label)} {line[key]:{shown.format}}"
+            for key, shown in self._figures.items()
+            if key in line
+        ]
         left = (self._steps - step) * (time.monotonic() - self._started) / self._taken
-        self.show(step / self._steps, figures, left)
-        for name, loss in validation_losses(line, self._valid_sets).items():
-            self.note(f"step {step:,}: loss {figure(loss)} on {name}")
-        for name, accuracy in validation_accuracies(line).items():
-            self.note(f"step {step:,}: acc {percent(accuracy)} on {name}")
+        self.show(step / self._steps, figures, left, batch)
+
+    def _note_validation(
+        self, step: int, name: str, result: Mapping[str, Any], shown: Mapping[str, Figure]
+    ) -> None:
+        figures = [
+            f"{label(title)} {formatted(result[key], style)}"
+            for key, (title, style) in shown.items()
+            if key in result
+        ]
+        start, end = f"step {step:,}: ", f" on {label(name)}"
+        for some in packed(figures, self._console.width - cell_len(start + end), ", "):
+            self.note(start + some + end)

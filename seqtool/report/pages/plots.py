@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from markupsafe import Markup
 
+from seqtool.report.charts import Chart
 from seqtool.report.figures import label
 
 WIDTH = 500
@@ -131,3 +132,8 @@ def _line(x1: float, y1: float, x2: float, y2: float, color: str, width: int = 1
 
 def _dot(x: float, y: float, color: str) -> Markup:
     return Markup('<circle cx="{:.1f}" cy="{:.1f}" r="3.5" fill="{}"/>').format(x, y, color)
+
+
+def chart_plot(chart: Chart, names: bool = True) -> Markup:
+    lines = {name: [(p[0], p[1]) for p in points] for name, points in chart.lines.items()}
+    return line_plot(lines, "step", chart.y_label)
