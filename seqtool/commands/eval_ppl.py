@@ -85,6 +85,8 @@ def _setup(config: Config, provenance: dict[str, Any]) -> dict[str, str]:
         "data": ", ".join(provenance["data"]),
         "adapter": config.model.adapter,
         "reference": config.reference.path,
+        "reference's adapter": config.reference.adapter,
+        "reference's precision": (provenance["reference"] or {}).get("precision"),
         "precision": provenance["precision"],
         "temperature": temperature if temperature != 1 else None,
         "protocol": f"{protocol['name']} ({protocol['fingerprint']})",
