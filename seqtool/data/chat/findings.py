@@ -125,15 +125,16 @@ def account_for_losses(
     harmony: bool,
     flags: dict[str, str],
     new_from: int | None = None,
-) -> None:
+) -> bool:
     """Text that the template leaves out is an error in a scored turn, and flagged elsewhere.
 
     `new_from` is given for the render of one reply. The messages before it were in an earlier
     reply's render, and the model is meant to run without what the template drops of its history.
+    Returns whether anything is left out.
     """
     shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
     if len(shown) == len(layout.fields):
-        return
+        return False
     asked = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
     for number, (index, kind, text) in enumerate(layout.fields):
         if number in shown or not text:
@@ -155,6 +156,7 @@ def account_for_losses(
         rule = "dropped-content" if kind == "content" else "dropped-tools"
         rule = "dropped-tools" if message["role"] == "tool" else rule
         add_flag(flags, rule, f"the template leaves out {what} of a {message['role']} message")
+    return True
 
 
 def flag_lost_reasoning(
@@ -166,8 +168,6 @@ def flag_lost_reasoning(
 ) -> None:
     """Flag the scored replies whose reasoning only a render of their own would hold."""
     shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
-    if len(shown) == len(layout.fields):
-        return
     lost = set()
     for number, (index, kind, text) in enumerate(layout.fields):
         if kind != "thought" or not text or number in shown or index not in scored:

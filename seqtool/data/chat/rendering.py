@@ -176,8 +176,10 @@ class Renderer:
         if tools and _is_render(text, template, messages):
             add_flag(flags, "dropped-tools", "the template has no place for tool definitions")
         layout = dialect.slots.find(messages, tools, text)
-        account_for_losses(template, messages, layout, scored, harmony, flags, new_from)
-        if self._expects_reasoning:
+        has_losses = account_for_losses(
+            template, messages, layout, scored, harmony, flags, new_from
+        )
+        if has_losses and self._expects_reasoning:
             flag_lost_reasoning(template, messages, layout, scored, flags)
         for field in layout.fields:
             if special := self._special_tokens.search(field.text):

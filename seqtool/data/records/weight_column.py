@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from seqtool.config import Columns
@@ -22,8 +23,8 @@ def weight_column(columns: Columns) -> str:
 def read_weight(
     record: Record, key_map: KeyMap, fields: Mapping[str, Any], columns: Columns
 ) -> None:
-    """Sets `record.weight` if the row has one. A null or an empty cell is none."""
-    if columns.weight == "none":
+    """Sets `record.weight` if the row has one. An empty cell is a weight of 1."""
+    if columns.weight == "none" or (columns.weight is None and not _has_spare_weight(key_map)):
         return
     name = weight_column(columns)
     value = lookup(fields, name)
@@ -32,9 +33,8 @@ def read_weight(
             _check_is_there(name, fields)
         return
     if isinstance(value, str) and not value.strip():
+        record.weight = 1.0
         return
-    if columns.weight is None and name in map(fold, key_map.names.values()):
-        return  # the user made it the record's text, say
     try:
         number = value if isinstance(value, int) else _number(value)
     except (TypeError, ValueError):
@@ -47,6 +47,12 @@ def read_weight(
         record.weight = checked_weight(number, repr(name))
     except BadRecord as error:
         raise BadRecord(f"{error}. {_SWITCH_OFF}") from None
+
+
+@lru_cache(maxsize=256)
+def _has_spare_weight(key_map: KeyMap) -> bool:
+    """False also if the user made the column `weight` the record's text, say."""
+    return "weight" in map(fold, set(key_map.keys) - set(key_map.names.values()))
 
 
 def _number(value: Any) -> float:

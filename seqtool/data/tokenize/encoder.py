@@ -154,7 +154,8 @@ class Encoder(RowEncoder):
                     else:
                         result.parts = self._finish(record, parts)
                         if self._purpose == "train":
-                            result.stop_ids, result.weight = _stop_ids(parts), record.weight
+                            result.stop_ids = _stop_ids(self._sequences(parts))
+                            result.weight = record.weight
                 except BadRecord as error:
                     _fail(result, error)
         return results
@@ -244,9 +245,9 @@ class Encoder(RowEncoder):
         return record.sides
 
     def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
-        for side in uncut:
-            for sequence in chat.sequences_of(side):
-                self._check(record, sequence)
+        sequences = self._sequences(uncut)
+        for sequence in sequences:
+            self._check(record, sequence)
         flags = record.flags
         if record.weight not in (None, 1):
             self._flag_weight(record)
@@ -268,13 +269,18 @@ class Encoder(RowEncoder):
         else:
             parts = self._fitted(uncut, self._limit(record), self._settings.truncate, flags)
         if not any(part.num_targets for part in parts):
-            had_some = any(s.targets.any() for side in uncut for s in chat.sequences_of(side))
+            had_some = any(each.targets.any() for each in sequences)
             cause = "no target is left within the limit" if had_some else "nothing is a target"
             record.flags["no-targets"] = cause
         if record.weight is not None and record.weight != 1:
             for part in parts:
                 weigh(part, record.weight)
         return parts
+
+    def _sequences(self, sides: list[TokenizedSequence]) -> list[TokenizedSequence]:
+        if self._data.turns != "each":
+            return sides
+        return [each for side in sides for each in chat.sequences_of(side)]
 
     def _flag_weight(self, record: Record) -> None:
         name = weight_column(self._data.columns)
@@ -362,8 +368,7 @@ class Encoder(RowEncoder):
 
 
 def _stop_ids(parts: list[TokenizedSequence]) -> tuple[int, ...]:
-    sequences = (each for part in parts for each in chat.sequences_of(part))
-    return tuple({int(each.tokens[at]) for each in sequences for at in each.stops})
+    return tuple({int(part.tokens[at]) for part in parts for at in part.stops})
 
 
 def _without_targets(part: TokenizedSequence) -> TokenizedSequence:
