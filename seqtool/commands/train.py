@@ -7,30 +7,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
 from seqtool.commands import checks
-from seqtool.commands.provenance import token_settings
 from seqtool.commands.run import Run
+from seqtool.commands.train_reference import References
+from seqtool.commands.train_validation import Validation
 from seqtool.config import Config
 from seqtool.errors import counted
 from seqtool.report.console import say
 from seqtool.report.console.progress import NotesOnly, TrainingProgress, reading
 from seqtool.report.console.train_table import print_findings, print_result
 from seqtool.report.pages.train_page import write_report
-from seqtool.report.trackers import Trackers, task_values, validation_values
+from seqtool.report.trackers import Trackers
 from seqtool.report.train_results import summarise_steps
-from seqtool.runtime.files import atomic_write
 from seqtool.runtime.world import World
-from seqtool.tasks.evaluate import evaluate_tasks
-from seqtool.training.dataset_builder import DatasetBuilder, check_validation
+from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
+from seqtool.training.extension import describe_extension, earlier_schedule
 from seqtool.training.folder import TrainFolder
 from seqtool.training.objective_config import (
     item_noun,
@@ -39,13 +37,13 @@ from seqtool.training.objective_config import (
     objective_settings,
 )
 from seqtool.training.objectives import BuiltIn, Objective
-from seqtool.training.reference import read_reference, score_reference, scores_fingerprint
+from seqtool.training.reference import scores_fingerprint
 from seqtool.training.schedule import Schedule, peak_lr
 from seqtool.types import Progress
 
 if TYPE_CHECKING:
     from seqtool.engine.engine import Engine
-    from seqtool.scoring.pipeline import Pipeline
+    from seqtool.training.trainer import Trainer
 
 
 def run(config: Config, world: World, path: Path) -> int:
@@ -61,7 +59,9 @@ def run(config: Config, world: World, path: Path) -> int:
         if record is None:
             data, datasets = _read_data(run, folder)
             schedule = Schedule(config.train, len(data), config.seed, settings["train.lr"])
-            record = _train(run, folder, data, schedule, datasets, opening)
+            validation = Validation(run, objective)
+            content = {"datasets": datasets | validation.datasets}
+            record = _train(run, folder, data, schedule, validation, content, opening)
     if world.is_main:
         print_result(record["result"], objective.figures, folder.model, folder.report)
     return 0
@@ -102,12 +102,6 @@ def _read_data(run: Run, folder: TrainFolder) -> tuple[TrainingSet, dict[str, An
         data.counts, warning = data.objective.complete(data)
         if warning and world.is_main:
             say(warning, "yellow")
-    for loader in (*run.valid_loaders, *run.task_loaders):
-        rules, tally = RuleSet(run.config.check), Tally(loader.name)
-        findings = check_validation(loader, world, rules, tally).findings
-        datasets[f"valid/{loader.name}"] = {"findings": findings, "skipped_rows": []}
-        if world.is_main:
-            print_findings(loader.name, findings, [])
     run.provenance["tokens_fingerprint"] = now = data.fingerprint()
     if run.stored is not None:  # equal settings can give other tokens, as after an upgrade
         before = run.stored["provenance"]["tokens_fingerprint"]
@@ -133,142 +127,121 @@ def _train(
     folder: TrainFolder,
     data: TrainingSet,
     schedule: Schedule,
-    datasets: dict[str, Any],
+    validation: Validation,
+    content: dict[str, Any],
     opening: dict[str, str],
 ) -> dict[str, Any]:
-    """From the training set to the model on disk. Returns the finished train.json."""
+    """From the training set to the model on disk. `content` goes into train.json, returned."""
     from seqtool.scoring.runner import Runner
     from seqtool.training.export import export
     from seqtool.training.loop import Loop
+
+    config, world, stored = run.config, run.world, run.stored or {}
+    earlier = earlier_schedule(run.stored, schedule, config.train, folder, world)
+    content |= {"initial": stored["initial"]} if "initial" in stored else {}
+    write_record = partial(run.write_record, content=content.copy)
+    held_out = [each.data for each in validation.held_out.values()]
+    references = References(run, folder, data, schedule, held_out)
+    engine, trainer = _load_trainer(run, data, schedule, references, write_record)
+
+    # train.json notes which fast paths the saved steps took, for a later run to add to.
+    loop = Loop(trainer, folder, config.train, world, on_save=lambda: write_record(engine))
+    checkpoint = loop.resume(lambda note: say(note, "yellow") if world.is_main else None)
+    state = trainer.state
+    if world.is_main:
+        say(
+            f"Training {trainer.optimizer.count:,} weights on "
+            f"{counted(len(data), item_noun(data.objective))}: "
+            f"{counted(schedule.steps, 'step')} of {config.train.batch_size} "
+            f"at a learning rate of {schedule.peak:g}."
+        )
+        if checkpoint:
+            say(f"Resumed after step {state.step:,}, from {checkpoint}.")
+        if earlier:
+            say(describe_extension(earlier, schedule, state.step, config.train.schedule))
+
+    with run.scoring(Runner(engine), label=None) as pipeline:
+        quiet: Progress = NotesOnly()
+        pairs = validation.are_pairs
+        validate = partial(validation.figures, pipeline, trainer)
+        with world.held_by_main(
+            lambda: _shown(run, data.objective, schedule, pairs), quiet
+        ) as progress:
+            if validation.is_on and not state.step:
+                content["initial"] = loop.validate_start(validate, progress)
+                write_record(engine)
+            loop.run(pipeline.stop, validate, progress)
+        export(engine, run.vocabulary, folder.model, world, data.stop_ids)
+        report = partial(_report, run, folder, data, content, state.best, opening, pairs)
+        return run.write_record(engine, report)
+
+
+def _load_trainer(
+    run: Run,
+    data: TrainingSet,
+    schedule: Schedule,
+    references: References,
+    write_record: Callable[[Engine], object],
+) -> tuple[Engine, Trainer]:
+    """With the starting weights. A reference that is only scored is freed before they load."""
     from seqtool.training.model import check_learning, load_trainable
     from seqtool.training.optimizer import Optimizer
     from seqtool.training.trainer import Trainer
 
-    config, world, objective = run.config, run.world, data.objective
-    write_record = partial(run.write_record, content=lambda: {"datasets": datasets})
-    items = schedule.used_items().tolist()
-    reference_from = partial(_score_reference, run, folder, data, items, write_record)
-
-    reference = world.on_main(lambda: _known_reference(run, folder, data, items))
-    scores_first = reference is None and objective.reference in ("tokens", "pair sums")
-    if scores_first and config.reference.path:
+    config, world = run.config, run.world
+    ran = run.stored["provenance"]["fast_paths"] if run.stored else []
+    if references.need_scoring and config.reference.path:
         engine = run.load_engine(reference=True)
+        engine.backbone.ran.update(ran)
         run.begin(None, engine)
         write_record(engine)
-        reference = reference_from(engine)
+        references.score(engine, write_record)
         del engine
         gc.collect()  # a model's modules refer to each other
 
     engine = load_trainable(config, run.precision, run.device, world)
     unused = check_learning(engine, data.has_images)
-    teacher = run.load_engine(reference=True) if objective.reference == "live" else None
+    teacher = run.load_engine(reference=True) if data.objective.reference == "live" else None
     if teacher is not None:
         engine.pair_with(teacher)
-    engine.backbone.ran.update(run.stored["provenance"]["fast_paths"] if run.stored else [])
+    engine.backbone.ran.update(ran)
     run.begin(engine, teacher)
     write_record(engine)
-    if scores_first and reference is None:  # no checkpoint is loaded yet
-        reference = reference_from(engine)
-    if reference is not None:
-        data.set_reference(reference)
+    references.score(engine, write_record)
 
     optimizer = Optimizer(engine, config.train, world, unused)
-    trainer = Trainer(engine, optimizer, data, schedule, config, world, teacher)
-    # train.json notes which fast paths the saved steps took, for a later run to add to.
-    loop = Loop(trainer, folder, config.train, world, on_save=lambda: write_record(engine))
-    checkpoint = loop.resume(lambda note: say(note, "yellow") if world.is_main else None)
-    if world.is_main:
-        say(
-            f"Training {optimizer.count:,} weights on "
-            f"{counted(len(data), item_noun(objective))}: "
-            f"{counted(schedule.steps, 'step')} of {config.train.batch_size} "
-            f"at a learning rate of {schedule.peak:g}."
-        )
-        if checkpoint:
-            say(f"Resumed after step {trainer.state.step:,}, from {checkpoint}.")
-
-    def report() -> dict[str, Any]:
-        names = [loader.name for loader in run.valid_loaders]
-        result, curves = summarise_steps(folder.lines(), names, objective.figures)
-        result["skipped"] = sum(len(each["skipped_rows"]) for each in datasets.values())
-        result |= data.counts
-        write_report(folder.report, result, objective.figures, curves, opening, datasets)
-        return {"result": result, "datasets": datasets}
-
-    with run.scoring(Runner(engine), label=None) as pipeline:
-        quiet: Progress = NotesOnly()
-        with world.held_by_main(lambda: _shown(run, objective, schedule), quiet) as progress:
-            loop.run(pipeline.stop, lambda: _validate(run, pipeline), progress)
-        export(engine, run.vocabulary, folder.model, world, data.stop_ids)
-        return run.write_record(engine, report)
+    is_reference = references.are_the_models_own
+    return engine, Trainer(engine, optimizer, data, schedule, config, world, teacher, is_reference)
 
 
-def _known_reference(
-    run: Run, folder: TrainFolder, data: TrainingSet, items: list[int]
-) -> NDArray[Any] | None:
-    """On rank 0: the log-probs that the user gave, or that this run has saved."""
-    given = run.config.objective.reference_scores
-    if given is None:
-        if not (run.resumes and folder.reference.exists() and run.is_intact(folder.reference)):
-            return None
-        try:
-            return np.array(np.load(folder.reference))
-        except (ValueError, EOFError):  # the first release kept no checksum
-            say(f"{folder.reference} is damaged, so it is computed again.", "yellow")
-            return None
-    tokenizer = {"model.tokenizer": run.provenance["model"]["tokenizer_fingerprint"]}
-    settings = {name: token_settings(run.provenance, name) for name in run.provenance["data"]}
-    settings = {name: own | tokenizer for name, own in settings.items()}
-    return read_reference(given, data, items, settings, run.vocabulary.size)
-
-
-def _score_reference(
+def _report(
     run: Run,
     folder: TrainFolder,
     data: TrainingSet,
-    items: list[int],
-    write_record: Callable[[Engine], object],
-    engine: Engine,
-) -> NDArray[Any]:
-    from seqtool.engine.head import Request
-    from seqtool.scoring.runner import Runner
-
-    def save() -> NDArray[Any]:
-        with atomic_write(folder.reference, "wb") as file:
-            np.save(file, logprobs)
-        run.note_checksums([folder.reference])
-        return logprobs
-
-    with run.scoring(
-        Runner(engine, Request(data.objective.temperature)), "reference on {}"
-    ) as pipeline:
-        logprobs = score_reference(pipeline, data, items)
-        logprobs = run.world.on_main(save)
-        write_record(engine)
-    return logprobs
+    content: dict[str, Any],
+    best: dict[str, Any] | None,
+    opening: dict[str, str],
+    pairs: bool,
+) -> dict[str, Any]:
+    """On rank 0: write report.html, and return train.json's content with its result."""
+    names, datasets = [loader.name for loader in run.valid_loaders], content["datasets"]
+    lines = chain([content["initial"]] if "initial" in content else [], folder.lines())
+    figures = data.objective.figures
+    result, curves = summarise_steps(lines, names, figures, pairs)
+    result["skipped"] = sum(len(each["skipped_rows"]) for each in datasets.values())
+    result |= data.counts
+    if best is not None:
+        result["best"] = best | {"checkpoint": str(folder.best_checkpoint(best) or folder.model)}
+    write_report(folder.report, result, figures, curves, opening, datasets)
+    return {"result": result, **content}
 
 
 @contextmanager
-def _shown(run: Run, objective: Objective, schedule: Schedule) -> Iterator[Progress]:
+def _shown(run: Run, objective: Objective, schedule: Schedule, pairs: bool) -> Iterator[Progress]:
     """Sends each step's figures to the console and the trackers."""
     names = [loader.name for loader in run.valid_loaders]
     with (
         Trackers(run.config.logger, run.folder.path, asdict(run.config)) as trackers,
-        TrainingProgress(schedule.steps, names, objective.figures, trackers.log) as progress,
+        TrainingProgress(schedule.steps, names, objective.figures, trackers.log, pairs) as progress,
     ):
         yield progress
-
-
-def _validate(run: Run, pipeline: Pipeline) -> dict[str, Any]:
-    """On rank 0, the figures of eval-ppl and eval-tasks as `valid/<name>/<key>`."""
-    from seqtool.scoring.evaluate import evaluate
-
-    totals = evaluate(pipeline, run.valid_loaders, run.config.interval, run.config.seed)
-    tasks = evaluate_tasks(pipeline, run.task_loaders)
-    if not run.world.is_main:
-        return {}
-    values = task_values({name: own.result() for name, own in tasks.items()}, groups=False)
-    if run.valid_loaders:
-        with run.world.busy():  # the bootstraps
-            values |= validation_values(totals.result()["datasets"])
-    return {key: value for key, value in values.items() if not isinstance(value, str)}

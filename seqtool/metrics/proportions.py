@@ -12,6 +12,12 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 _Z = NormalDist().inv_cdf(0.975)
+_ROUNDING = 2e-5  # of a token's log-prob in fp32; the errors of several add in squares
+
+
+def is_win(margin: Any, tokens: Any) -> Any:
+    """Whether a pair's log-prob margin over a reference is more than a tie. Tensors work too."""
+    return margin > _ROUNDING * tokens**0.5
 
 
 def share_interval(hits: int, items: int) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from seqtool.metrics.perplexity import perplexity
-from seqtool.metrics.proportions import share_interval
+from seqtool.metrics.proportions import is_win, share_interval
 from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true, total
 
 _SHARES = ("chosen_win_rate", "dpo_accuracy", "accuracy", "accuracy_normalised")
@@ -45,8 +45,9 @@ class ScoreSummary:
             references = [scores.reference_logprobs for scores in scored.scores]
             if references[0] is not None and references[1] is not None:
                 gap = references[0].sum(dtype=np.float64) - references[1].sum(dtype=np.float64)
+                tokens = sum(map(len, references))
                 self._add("dpo_margin", totals[0] - totals[1] - gap)
-                self._add("dpo_accuracy", totals[0] - totals[1] > gap)
+                self._add("dpo_accuracy", is_win(totals[0] - totals[1] - gap, tokens))
         else:
             lengths = [part.num_bytes or len(scores.logprobs) for part, scores in filled]
             self._add("accuracy", np.argmax(totals) == record.label)

@@ -117,11 +117,14 @@ class Journal:
         """The saved scores of those of `examples` that have sound ones."""
         if not examples:
             return {}
+        numbers = [number for _, number in examples]
+        # A reference pass takes its records in shuffled order, so their range may hold all others.
+        records = ", ".join(map(str, {int(record) for record, _ in examples}))
         with self._explained():
             rows = self._database.execute(
                 "SELECT record, example, checksum, fields, top_k, value FROM scores"
-                " WHERE data_set = ? AND (record, example) BETWEEN (?, ?) AND (?, ?)",
-                (data_set, *min(examples), *max(examples)),
+                f" WHERE data_set = ? AND record IN ({records}) AND example BETWEEN ? AND ?",
+                (data_set, min(numbers), max(numbers)),
             ).fetchall()
         return {
             (record, number): scores

@@ -15,6 +15,7 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
+from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -167,6 +168,12 @@ class TrainingSet(RowEncoder):
             return np.full(targets, np.array((0, np.nan), fields))
         return np.full(targets, np.nan, np.float32)
 
+    def is_covered(self, logprobs: NDArray[Any], items: Ints) -> bool:
+        """Whether a reference pass has reached all of `items`."""
+        starts = np.array(self._target_starts)[np.array(self._example_starts)[items]]
+        by_pair = self.objective.reference == "pair sums"
+        return not np.isnan(logprobs[items if by_pair else starts]).any()
+
     def set_reference(self, logprobs: NDArray[Any]) -> None:
         if self.objective.reference == "pair sums":
             self.reference_sums = logprobs
@@ -199,24 +206,27 @@ class TrainingSet(RowEncoder):
         }
         return Example(np.where(targets, stored, ~stored), targets, images, columns)
 
-    def stored_loaders(self, items: Sequence[int]) -> list[Loader]:
-        """For each data set, a loader of those of `items` that came from it."""
+    def stored_loaders(self, waves: Sequence[Ints]) -> list[Loader]:
+        """For each data set, a loader of its items among `waves`. No block spans two waves."""
         return [
-            Loader(DataConfig(name=name), partial(self._stand_ins, number, items), self)
+            Loader(DataConfig(name=name), partial(self._stand_ins, number, waves), self)
             for number, name in enumerate(self._names)
         ]
 
-    def _stand_ins(self, data_set: int, among: Iterable[int]) -> Iterator[Row]:
-        for item in (item for item in among if self._sets[item] == data_set):
+    def _stand_ins(self, data_set: int, waves: Sequence[Ints]) -> Iterator[Row]:
+        placed = ((wave, item) for wave, items in enumerate(waves) for item in items.tolist())
+        for wave, item in (each for each in placed if self._sets[each[1]] == data_set):
             first, end = self._example_starts[item : item + 2]
             size = (self._token_starts[end] - self._token_starts[first]) * _TOKEN.itemsize
             images = any(example in self._with_images for example in range(first, end))
             name, row = self.origin(item)
             index = item if self.objective.unit == "example" else row  # unique, for the journal
-            yield Row(index, f"{name} row {row}", {"item": item, "images": images}, size=size)
+            fields = {"item": item, "wave": wave, "images": images}
+            yield Row(index, f"{name} row {row}", fields, size=size)
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
-        return in_blocks(rows, scale, lambda row: row.fields["images"])
+        for _, wave in groupby(rows, lambda row: row.fields["wave"]):
+            yield from in_blocks(wave, scale, lambda row: row.fields["images"])
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         records = [EncodedRecord(row, parts=[Part([]), Part([])]) for row in rows]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,9 @@ _KEEP_METRICS = (
 )
 
 
+_LENGTH_KEYS = ("train.steps", "train.epochs")
+
+
 class TrainFolder(RunFolder):
     """train.json is written at the start, and gets its "result" at the end."""
 
@@ -29,6 +34,7 @@ class TrainFolder(RunFolder):
         self.metrics, self.model = path / "metrics.jsonl", path / "model"
         self.report, self.reference = path / "report.html", path / "reference.npy"
         self.checkpoints = Checkpoints(path / "checkpoints", config.train.keep_checkpoints, world)
+        self.best = path / "best"  # a link to a checkpoint
         files = path / "train.json", path / "progress-reference.sqlite", [self.model, self.metrics]
         super().__init__(path, Command.TRAIN, config.output.overwrite, *files, [self.report])
 
@@ -43,6 +49,26 @@ class TrainFolder(RunFolder):
     def is_finished(self, record: dict[str, Any]) -> bool:
         return "result" in record and self.model.exists()
 
+    def changes(self, stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+        """A longer run goes on from the stored one. Steps against epochs is settled by the data."""
+        before, now = ([own.get(key) for key in _LENGTH_KEYS] for own in (stored, current))
+        at = 1 if before[0] is None and now[0] is None else 0
+        is_shorter = (now[at] or math.inf) < (before[at] or 0)
+        keys = super().changes(stored, current)
+        return [key for key in keys if is_shorter or key not in _LENGTH_KEYS]
+
+    def best_checkpoint(self, best: Mapping[str, Any] | None) -> Path | None:
+        saved = self.checkpoints.saved() if best else []
+        return next((path for path in saved if best and int(path.name[5:]) == best["step"]), None)
+
+    def link_best(self, best: Mapping[str, Any] | None) -> None:
+        """The result names the checkpoint too, so a link that cannot be made is no loss."""
+        if self.best.is_symlink():
+            self.best.unlink()
+        if checkpoint := self.best_checkpoint(best):
+            with suppress(OSError):
+                self.best.symlink_to(checkpoint.relative_to(self.path))
+
     def check_replaceable(self, damaged: Path) -> None:
         if damaged != self.reference and not self.checkpoints.saved():
             raise Damaged(
@@ -53,6 +79,7 @@ class TrainFolder(RunFolder):
     def clear(self) -> None:
         super().clear()
         self.reference.unlink(missing_ok=True)
+        self.link_best(None)
         self.checkpoints.prune(0)
         self.checkpoints.folder.mkdir(exist_ok=True)
 
@@ -89,6 +116,9 @@ class TrainFolder(RunFolder):
                 f"{self.metrics} {problem}. Restore the file, or add output.overwrite=true to "
                 "start over." + _KEEP_METRICS * (kept == count)
             )
+
+    def logged_tokens(self) -> int:
+        return sum(line["tokens"] for line in self.lines()) if self.metrics.exists() else 0
 
     def lines(self) -> Iterator[dict[str, Any]]:
         with self.metrics.open("rb") as file:

@@ -14,6 +14,7 @@ from seqtool.runtime.files import file_checksum
 from seqtool.runtime.jsonl import append_jsonl
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import LostRanks, World
+from seqtool.training.best import bettered, chosen_figure, is_on
 from seqtool.training.folder import TrainFolder
 from seqtool.training.trainer import Trainer, TrainerState
 from seqtool.types import Progress
@@ -38,7 +39,22 @@ class Loop:
             trainer.state = TrainerState(**checkpoints.load(checkpoint, trainer.optimizer.state()))
         logged = trainer.state.step - (trainer.state.unlogged is not None)
         self.world.on_main(lambda: self.files.keep_steps(logged, trainer.state.metrics_checksum))
+        state = trainer.state
+        if state.tokens is None:  # the first release did not count them
+            state.tokens = self.world.on_main(self.files.logged_tokens)
+            state.tokens += (state.unlogged or {}).get("tokens", 0)
+        if state.best and not self.world.on_main(lambda: self.files.best_checkpoint(state.best)):
+            state.best = None  # it gave way to a later one, which was then found damaged
+        checkpoints.best = state.best["step"] if state.best else None
         return checkpoint
+
+    def validate_start(self, validate: Callable[[], StepLine], progress: Progress) -> StepLine:
+        """Step 0's line. metrics.jsonl does not get it, as readers expect a loss on each line."""
+        line, setting = {"step": 0, **validate()}, self.train.keep_best
+        progress.advance(line)
+        if setting is not None and is_on(setting):  # a mistyped name must not cost any steps
+            self.world.on_main(lambda: chosen_figure(setting, line))
+        return line
 
     def run(self, stop: StopFlag, validate: Callable[[], StepLine], progress: Progress) -> None:
         """`validate` gives the further figures of a step's line, and `progress` gets each line."""
@@ -47,14 +63,16 @@ class Loop:
         try:
             while state.step < last or state.unlogged:
                 line = state.unlogged = state.unlogged or trainer.step(progress)
+                is_best = False
                 if state.step % self.train.valid_every == 0 or state.step == last:
                     line = line | validate()
+                    is_best = self._note_if_best(line)
                 if self.world.is_main:
                     append_jsonl(self.files.metrics, [line])
                 state.unlogged = None
                 progress.advance(line)
                 stop.raise_if_stopped(self.world)
-                if state.step % self.train.save_every == 0 and state.step < last:
+                if (is_best or state.step % self.train.save_every == 0) and state.step < last:
                     self._save()
         except Stopped:
             self._save()
@@ -75,8 +93,18 @@ class Loop:
             if self.world.is_main:
                 progress.note(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
 
+    def _note_if_best(self, line: StepLine) -> bool:
+        setting, state = self.train.keep_best, self.trainer.state
+        if setting is None or not is_on(setting):
+            return False
+        best = self.world.on_main(lambda: bettered(setting, state.best, line))
+        if best is not None:
+            state.best, self.files.checkpoints.best = best, state.step
+        return best is not None
+
     def _save(self) -> None:
         checksum = self.world.on_main(lambda: file_checksum(self.files.metrics))
         self.trainer.state.metrics_checksum = checksum
         self.files.checkpoints.save(self.trainer.optimizer.state(), asdict(self.trainer.state))
+        self.world.on_main(lambda: self.files.link_best(self.trainer.state.best))
         self.on_save()

@@ -54,7 +54,9 @@ class FigureSums:
 class Loss:
     """The objective of a training set, on the device."""
 
-    def __init__(self, data: TrainingSet, to_device: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, data: TrainingSet, to_device: Callable[[Tensor], Tensor] = Tensor.cpu
+    ) -> None:
         self._data, self._objective, self._to_device = data, data.objective, to_device
         self._seen_to_add_up = isinstance(data.objective, BuiltIn)
 

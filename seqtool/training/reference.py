@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from seqtool.errors import BadRecord, Damaged, DataError
 from seqtool.runtime.files import file_checksum, read_json
 from seqtool.training.examples import StoredPart, TrainingSet
-from seqtool.types import TokenScores, total
+from seqtool.types import Ints, TokenScores, total
 
 if TYPE_CHECKING:
     from seqtool.scoring.pipeline import Pipeline
@@ -26,10 +26,10 @@ _KEY = "objective.reference_scores"
 _SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
 
 
-def score_reference(pipeline: Pipeline, training: TrainingSet, items: list[int]) -> NDArray[Any]:
-    """On rank 0, from the stored examples of `items`. What the run never reaches stays NaN."""
+def score_reference(pipeline: Pipeline, training: TrainingSet, waves: list[Ints]) -> NDArray[Any]:
+    """On rank 0, from the stored examples of `waves`. What the run never reaches stays NaN."""
     logprobs = training.empty_reference()
-    for scored in chain.from_iterable(map(pipeline.score, training.stored_loaders(items))):
+    for scored in chain.from_iterable(map(pipeline.score, training.stored_loaders(waves))):
         item = scored.encoded.row.fields["item"]
         if training.objective.reference == "pair sums":
             logprobs[item] = [total(side.logprobs) for side in scored.scores]
@@ -44,6 +44,22 @@ def _scores_file(given: str) -> Path:
     if not path.is_file():
         raise DataError(f"{_KEY}: there is no {path}. Give an output.dir of score-logprobs.")
     return path
+
+
+def scored_sets(given: str) -> list[str]:
+    """The names of the data sets that stored scores cover, as far as their run.json says."""
+    return list(_provenance(_scores_file(given)).get("data", {}))
+
+
+def scored_model(given: str) -> str | None:
+    """The fingerprint of the model that gave stored scores, if their run.json is there."""
+    revision: str | None = _provenance(_scores_file(given)).get("model", {}).get("revision")
+    return revision
+
+
+def _provenance(scores: Path) -> dict[str, Any]:
+    run = scores.with_name("run.json")
+    return dict(read_json(run).get("provenance", {})) if run.is_file() else {}
 
 
 def scores_fingerprint(given: str) -> str:
@@ -63,8 +79,7 @@ def read_reference(
     `settings` is all that decides each data set's tokens, to say why a hash differs.
     """
     path = _scores_file(given)
-    run = path.with_name("run.json")
-    provenance = read_json(run).get("provenance", {}) if run.is_file() else {}
+    run, provenance = path.with_name("run.json"), _provenance(path)
     kind = training.objective.reference
     needed = 1 if kind == "top-k" else training.objective.temperature
     if (temperature := provenance.get("settings", {}).get("score.temperature", needed)) != needed:

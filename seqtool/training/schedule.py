@@ -14,6 +14,7 @@ from seqtool.config import TrainConfig
 from seqtool.types import Ints
 
 _LORA_LR_FACTOR = 10
+_LARGEST_WAVE = 4096  # items
 
 
 def peak_lr(train: TrainConfig, default: float, adapter: bool) -> float:
@@ -31,6 +32,9 @@ class Schedule:
         self.steps = train.steps or train.epochs * self._steps_an_epoch
         self._order = lru_cache(maxsize=1)(self._order_of)
 
+    def with_settings(self, train: TrainConfig) -> Schedule:
+        return Schedule(train, self._size, self._seed, self.peak)
+
     def items(self, step: int) -> Ints:
         """An epoch's last batch may be short."""
         epoch, place = divmod(step - 1, self._steps_an_epoch)
@@ -40,6 +44,18 @@ class Schedule:
     def used_items(self) -> Ints:
         """All that the run will ever see, ascending."""
         return np.sort(self._order(0)[: self.steps * self._train.batch_size])
+
+    def waves(self) -> list[Ints]:
+        """The first epoch in growing stretches of whole steps, as far as the run reaches.
+
+        A reference that is scored a wave at a time rounds alike however long the run is.
+        """
+        size, order, start, waves = self._train.batch_size, self._order(0), 0, []
+        while start < min(self.steps * size, self._size):
+            end = start + max(min(start, _LARGEST_WAVE) // size, 1) * size
+            waves.append(np.sort(order[start:end]))
+            start = end
+        return waves
 
     def epochs(self, step: int) -> float:
         """How often the data has been seen after this step."""

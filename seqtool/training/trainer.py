@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from seqtool.batching.batches import build_batch, with_candidates
-from seqtool.batching.micro_batches import plan_step
+from seqtool.batching.micro_batches import MicroBatches, plan_step
 from seqtool.config import Config
 from seqtool.engine.budget import MemoryGuard, training_batching
 from seqtool.engine.engine import Engine
@@ -52,6 +52,9 @@ class TrainerState:
     loss_scale: float = 1.0
     unlogged: dict[str, Any] | None = None  # that step's figures, until they are in metrics.jsonl
     metrics_checksum: str | None = None  # of that file, as it was when the checkpoint was saved
+    tokens: int | None = None  # the targets so far; None in a checkpoint of the first release
+    epoch: float = 0.0
+    best: dict[str, Any] | None = None  # under `train.keep_best`: its figure, step and value
 
 
 @dataclass
@@ -83,8 +86,11 @@ class Trainer:
         config: Config,
         world: World,
         teacher: Engine | None = None,
+        is_reference: bool = False,
     ) -> None:
+        """`is_reference` says that the model starts with the weights of its reference."""
         self._engine, self._data, self._world, self._teacher = engine, data, world, teacher
+        self._is_reference = is_reference
         own, self._loss = data.objective, Loss(data, engine.backbone.to_device)
         self._wanted = LossInputs(own.temperature, own.entropy, own.kl_temperature, own.reverse_kl)
         self.optimizer, self.schedule = optimizer, schedule
@@ -94,12 +100,16 @@ class Trainer:
         batching = training_batching(engine.batching, config, engine.backbone)
         self._guard = MemoryGuard(batching, engine.in_lockstep, _MEMORY_ADVICE)
 
+    @property
+    def is_reference(self) -> bool:
+        return self._is_reference and not self.state.step
+
     def step(self, progress: Progress) -> dict[str, Any]:
         """Take the next step on every rank, and return its line of metrics.jsonl."""
         started, state = time.perf_counter(), self.state
         step = state.step + 1
         batch = self._data.batch(self.schedule.items(step))
-        counts = Step(batch, self._data.objective.column_defaults)
+        counts = Step(batch, self._data.objective.column_defaults, self.is_reference)
         while True:
             own = self._attempt(batch, _Accumulator(counts), step, progress)
             self.optimizer.sum_gradients()
@@ -124,7 +134,8 @@ class Trainer:
         lr = self.schedule.lr(step)
         clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
         self.optimizer.update(lr, clip / state.loss_scale)
-        state.step = step
+        state.step, state.epoch = step, self.schedule.epochs(step)
+        state.tokens = (state.tokens or 0) + counts.num_targets
         if self._scales_loss:
             figures["loss_scale"] = state.loss_scale
             state.loss_scale *= 1 if step % _STEPS_TO_DOUBLE_SCALE else 2
@@ -133,26 +144,55 @@ class Trainer:
             **figures,
             "lr": lr,
             "grad_norm": norm,
-            "epoch": self.schedule.epochs(step),
+            "epoch": state.epoch,
             "examples": len(batch.items),
             "tokens": batch.num_targets,
             "seconds": time.perf_counter() - started,
         }
 
+    def held_out(
+        self, data: TrainingSet, batch: GlobalBatch, progress: Progress
+    ) -> dict[int, Outputs]:
+        """On the host, the outputs for this rank's examples of a batch that nothing learns from."""
+
+        def run(built: Batch) -> Outputs:
+            with (
+                engine.evaluating(),
+                engine.loss_inputs(built, self._wanted, self._teacher) as found,
+            ):
+                return {name: values.cpu() for name, values in found.items()}
+
+        engine, outputs = self._engine, {}
+        for members in self._share(batch).batches:
+            built, divisible = self._built(data, batch, members), len({*batch.bundles[members]}) > 1
+            size = built.input_ids.numel()
+            if (
+                found := self._guard.attempt(partial(run, built), size, divisible, progress)
+            ) is None:
+                return self.held_out(data, batch, progress)
+            counts = [batch.examples[index].num_targets for index in members]
+            pieces = {name: values.split(counts) for name, values in found.items() if members}
+            for place, index in enumerate(members):
+                outputs[index] = {name: values[place] for name, values in pieces.items()}
+        return {} if self._world.rank % engine.sp_degree else outputs  # its peers have the same
+
+    def _share(self, batch: GlobalBatch) -> MicroBatches:
+        engine, world = self._engine, self._world
+        place = world.rank // engine.sp_degree, world.size // engine.sp_degree
+        return plan_step(batch, self._guard.batching, *place, lockstep=engine.sharded)
+
     def _attempt(
         self, batch: GlobalBatch, so_far: _Accumulator, step: int, progress: Progress
     ) -> _Sums | None:
         """None after a failure that this rank has adapted to. All then take the step again."""
-        engine, world, guard = self._engine, self._world, self._guard
-        place = world.rank // engine.sp_degree, world.size // engine.sp_degree
-        share = plan_step(batch, guard.batching, *place, lockstep=engine.sharded)
+        engine, world, guard, share = self._engine, self._world, self._guard, self._share(batch)
         self.optimizer.clear_gradients()
         torch.manual_seed(self.schedule.dropout_seed(step, world.rank))
         work = [(members, self._forward) for members in share.partial]
         work += [(members, self._forward_backward) for members in share.batches]
         try:
             for number, (members, run) in enumerate(work, 1):
-                built = self._built(batch, members)
+                built = self._built(self._data, batch, members)
                 call = partial(run, batch, members, built, so_far, number == len(work))
                 divisible = len(set(batch.bundles[members])) > 1
                 if guard.attempt(call, built.input_ids.numel(), divisible, progress) is None:
@@ -171,13 +211,13 @@ class Trainer:
             suspects += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
         return _Sums(figures, suspects)
 
-    def _built(self, batch: GlobalBatch, members: list[int]) -> Batch:
+    def _built(self, data: TrainingSet, batch: GlobalBatch, members: list[int]) -> Batch:
         """With no members it is an idle pass, so that this rank joins FSDP's collectives."""
-        examples = [self._data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
+        examples = [data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
         if not members:
             return self._engine.filler()
         built = build_batch(examples, self._guard.batching)
-        if self._data.objective.reference == "top-k":
+        if data.objective.reference == "top-k":
             ids = [(batch.examples[index].columns or {})["top_ids"] for index in members]
             built = with_candidates(built, np.concatenate(ids, dtype=np.int64))
         return built

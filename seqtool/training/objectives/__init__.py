@@ -42,14 +42,18 @@ class PartInfo:
 class Step:
     """Counts over a whole step, on all ranks."""
 
-    def __init__(self, batch: GlobalBatch, defaults: Mapping[str, float]) -> None:
+    def __init__(
+        self, batch: GlobalBatch, defaults: Mapping[str, float], is_reference: bool = False
+    ) -> None:
         self._batch, self._defaults = batch, defaults
+        self.is_reference = is_reference  # the weights are still its own, so any gap is rounding
         self._counts = np.array([example.num_targets for example in batch.examples])
         self.num_targets = int(self._counts.sum())
-        self.num_units = int(batch.bundles[-1]) + 1
+        self.num_units = len(np.unique(batch.bundles))
+        self._by_part = np.bincount(batch.sides, self._counts)
 
     def targets_of_part(self, part: int) -> int:
-        return int(self._counts[self._batch.sides == part].sum())
+        return int(self._by_part[part : part + 1].sum())
 
     def total(self, column: str) -> float:
         """A column's sum. One that no record has counts as its default."""
@@ -142,6 +146,7 @@ class BuiltIn(Objective):
 
     keys: Sequence[str] = ()  # the settings that it uses
     noun = "example"  # what `train.batch_size` counts
+    is_likelihood = False  # eval-ppl's loss is its own, so validation has nothing to add
 
     def __init__(self, config: ObjectiveConfig) -> None:
         self.config = config

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class Distill(SFT):
     keys = ("temperature", "reverse", "sft_weight")
+    is_likelihood = False
     dropout = False  # the teacher runs without it, so a model would never match even its own copy
 
     def __init__(self, config: ObjectiveConfig) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from seqtool.config import ObjectiveConfig
 from seqtool.errors import BadRecord, ConfigError
+from seqtool.metrics.proportions import is_win
 from seqtool.training.objectives import BuiltIn, PartInfo, Targets
 from seqtool.types import Figure
 
@@ -62,10 +63,12 @@ class Preference(BuiltIn):
     def sums(self, targets: Targets, losses: Tensor, rewards: Tensor) -> Sums:
         """From each pair's loss [P] and rewards [P, 2]."""
         margins = rewards[:, 0] - rewards[:, 1]
+        gains = margins / self.beta
+        wins = is_win(gains, self.lengths(targets).sum(1)) if self.reference else gains > 0
         sums = {
             "loss": losses.sum(),
             "reward_margin": margins.sum(),
-            "reward_accuracy": (margins > 0).sum(),
+            "reward_accuracy": wins.sum() * (not targets.step.is_reference),
             "chosen_reward": rewards[:, 0].sum(),
             "rejected_reward": rewards[:, 1].sum(),
         }

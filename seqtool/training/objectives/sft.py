@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class SFT(BuiltIn):
-    weighs = True
+    weighs = is_likelihood = True
     column_defaults = MappingProxyType({"weight": 1.0})
 
     def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:

@@ -1,0 +1,193 @@
+"""Held-out figures, the best checkpoint, and runs that are made longer."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.cli import write_jsonl
+from tests.scale.launch import succeeds
+from tests.training import losses, plain
+from tests.training.plain import metrics, train
+
+DPO = ["objective=dpo", "train.lr=0.003", "train.batch_size=3"]
+
+
+@pytest.fixture(scope="module")
+def held(tmp_path_factory):
+    """The last pair is a tie under any model."""
+    rows = [*plain.pairs(23)[4:], {"prompt": "w4", "chosen": " w5 w9", "rejected": " w5 w9"}]
+    return write_jsonl(tmp_path_factory.mktemp("held") / "held.jsonl", rows)
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return plain.save_model(tmp_path_factory.mktemp("other"), seed=1)
+
+
+def record(folder, name="train.json"):
+    return json.loads((folder / name).read_text())
+
+
+@pytest.mark.parametrize("ranks", ["", "parallel=data", "parallel=fsdp", "parallel=sp2"])
+def test_dpos_held_out_figures_are_those_of_score_logprobs(llama, pairs, held, tmp_path, ranks):
+    run, more = tmp_path / "run", [*DPO, f"train.valid.held={held}", "collator.max_tokens=40"]
+    if ranks:
+        succeeds(2, *plain.arguments(llama, pairs, run, *more, ranks))
+    else:
+        train(llama, pairs, run, *more)
+    plain.command("score_logprobs", run / "model", held, tmp_path / "scores", f"reference={llama}")
+    expected = record(tmp_path / "scores", "run.json")["summary"]
+    found = record(run)["result"]["valid"]["held"]
+    assert 0 < found["reward_accuracy"] == expected["dpo_accuracy"] < 1
+    assert found["reward_accuracy_ci"] == expected["dpo_accuracy_ci"]
+    lines = (tmp_path / "scores" / "scores.jsonl").read_text().splitlines()
+    margins = 0.1 * torch.tensor([json.loads(line)["dpo_margin"] for line in lines])
+    for key, values in [("reward_margin", margins), ("objective_loss", (-margins).exp().log1p())]:
+        half = 2.09302 * values.std().item() / math.sqrt(20)  # Student's, with 19 degrees
+        ends = [values.mean().item() + side * half for side in (-1, 0, 1)]
+        assert [found[f"{key}_ci"][0], found[key], found[f"{key}_ci"][1]] == pytest.approx(
+            ends, abs=1e-5
+        )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_ties_before_the_first_update_are_no_wins(llama, pairs, held, tmp_path, precision):
+    more = [f"train.valid.held={held}", f"precision={precision}", "train.batch_size=7"]
+    train(llama, pairs, tmp_path, *DPO, *more, "collator.max_tokens=30")
+    initial = record(tmp_path)["initial"]
+    assert initial["step"] == initial["valid/held/reward_accuracy"] == 0
+    assert initial["valid/held/objective_loss"] == pytest.approx(math.log(2), abs=0.01)
+    assert [(line["step"], line["reward_accuracy"]) for line in metrics(tmp_path)] == [(1, 0)]
+
+
+@pytest.mark.parametrize(
+    "name", ["sft", "dpo", "ipo", "simpo", "grpo", "dr_grpo", "reverse", "own"]
+)
+def test_step_0_has_the_objectives_loss_over_the_whole_set(llama, other, tmp_path, name):
+    records, settings, loss_of = losses.CASES[name]
+    rows = [{key: value for key, value in row.items() if key != "weight"} for row in records()]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    more = [f"train.valid.held={data}", "data.append_eos=true", "train.batch_size=1"]
+    more += [*settings.replace("OTHER", str(other)).split(), "train.steps=1"]
+    train(llama, data, tmp_path / "run", *more)
+    expected = loss_of(plain.load(llama), plain.load(other), rows).item()
+    key = "valid/held/loss" if name == "sft" else "valid/held/objective_loss"
+    assert record(tmp_path / "run")["initial"][key] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_set_that_the_objective_cannot_take_keeps_its_perplexity(llama, pairs, tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", [{"text": "w4 w5 w6"}])
+    stderr = train(llama, pairs, tmp_path / "run", *DPO, f"train.valid.web={text}").stderr
+    assert "web gets no figures of the objective" in stderr and "takes pairs" in stderr
+    last = metrics(tmp_path / "run")[-1]
+    assert "valid/web/loss" in last and "valid/web/objective_loss" not in last
+
+
+def test_stored_reference_scores_serve_a_held_out_set(llama, other, pairs, held, tmp_path):
+    sets = [f"data.sets.pairs={pairs}", f"data.sets.held={held}", "data.append_eos=true"]
+    plain.command("score_logprobs", other, pairs, tmp_path / "scores", *sets)
+    more = [*DPO, "data.append_eos=true", f"train.valid.held={held}"]
+    train(llama, pairs, tmp_path / "live", *more, f"reference={other}")
+    more += [f"train.valid.absent={held}", f"objective.reference_scores={tmp_path}/scores"]
+    assert "absent gets no figures" in train(llama, pairs, tmp_path / "stored", *more).stderr
+    live, stored = (metrics(tmp_path / name)[-1] for name in ("live", "stored"))
+    key = "valid/held/reward_margin"
+    assert stored[key] == pytest.approx(live[key], abs=1e-5)
+
+
+def test_the_best_checkpoint_is_kept_through_a_resume(
+    llama, pairs, held, tmp_path, sigterm_in_step
+):
+    more = ["train.lr=0.02", "train.steps=9", "train.schedule=constant", "train.valid_every=1"]
+    more += [f"train.valid.held={held}", "train.keep_checkpoints=1", "train.keep_best=held/loss"]
+    sigterm_in_step(7)
+    train(llama, pairs, tmp_path, *more, code=143)
+    train(llama, pairs, tmp_path, *more)
+    best = min(metrics(tmp_path), key=lambda line: line["valid/held/loss"])
+    kept = tmp_path / "checkpoints" / f"step-{best['step']:06}"
+    assert best["step"] < 7 and (tmp_path / "best").resolve() == kept
+    assert sorted(kept.parent.glob("step-*")) == [kept, kept.with_name("step-000009")]
+    expected = {"figure": "valid/held/loss", "step": best["step"], "value": best["valid/held/loss"]}
+    assert record(tmp_path)["result"]["best"] == expected | {"checkpoint": str(kept)}
+    progress = record(kept, "progress.json")
+    assert progress["tokens"] == sum(line["tokens"] for line in metrics(tmp_path)[: best["step"]])
+
+
+@pytest.mark.parametrize(
+    ("setting", "key", "pick"),
+    [
+        ("true", "objective_loss", min),
+        ("reward_margin", "reward_margin", max),
+        ("min:valid/held/chosen_reward", "chosen_reward", min),
+    ],
+)
+def test_which_figure_is_best(llama, pairs, held, tmp_path, setting, key, pick):
+    more = [f"train.valid.held={held}", "train.valid_every=1", f"train.keep_best={setting}"]
+    train(llama, pairs, tmp_path, *DPO, *more)
+    values = [line[f"valid/held/{key}"] for line in metrics(tmp_path)]
+    assert record(tmp_path)["result"]["best"]["value"] == pick(values) and len(set(values)) == 3
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [("held/los", "Did you mean 'held/loss'"), ("chosen_reward", "Write max:chosen_reward")],
+)
+def test_a_wrong_figure_costs_no_step(llama, pairs, held, tmp_path, setting, cause):
+    more = [*DPO, f"train.keep_best={setting}"]
+    assert "needs train.valid" in train(llama, pairs, tmp_path, *more, code=2).stderr
+    assert cause in train(llama, pairs, tmp_path, *more, f"train.valid.held={held}", code=2).stderr
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+CONSTANT = ["train.lr=0.003", "train.schedule=constant", "train.batch_size=2"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "short", "long"),
+    [
+        ("train.warmup_steps=4", "train.steps=3", "train.steps=6"),
+        ("objective=dpo train.batch_size=1", "train.steps=3", "train.steps=6"),
+        ("objective=dpo train.lora.rank=2", "train.epochs=1", "train.epochs=2"),
+        ("", "train.epochs=1", "train.steps=6"),
+    ],
+)
+def test_an_extended_run_is_the_long_one_bit_for_bit(
+    dropping, pairs, tmp_path, settings, short, long
+):
+    more = [*CONSTANT, *settings.split()]
+    train(dropping, pairs, tmp_path / "whole", *more, long)
+    train(dropping, pairs, tmp_path / "extended", *more, short)
+    stderr = train(dropping, pairs, tmp_path / "extended", *more, long).stderr
+    assert "Resumed after step" in stderr and "is extended" in stderr and "decays" not in stderr
+    plain.assert_same_run(tmp_path / "extended", tmp_path / "whole")
+    assert "had finished" in train(dropping, pairs, tmp_path / "extended", *more, long).stderr
+
+
+def test_a_decaying_schedule_is_explained(llama, pairs, tmp_path):
+    train(llama, pairs, tmp_path, "train.lr=0.003", "train.steps=3")
+    stderr = " ".join(
+        train(llama, pairs, tmp_path, "train.lr=0.003", "train.steps=6").stderr.split()
+    )
+    assert "from 0.001 at step 3 to 0.0015 at the next" in stderr
+    expected = [0.003, 0.002, 0.001, 0.0015, 0.001, 0.0005]
+    assert [line["lr"] for line in metrics(tmp_path)] == pytest.approx(expected)
+
+
+def test_what_is_no_extension_is_refused_and_loses_nothing(llama, pairs, tmp_path):
+    train(llama, pairs, tmp_path, *CONSTANT, "train.steps=5")
+    before = load_file(tmp_path / "model" / "model.safetensors")
+
+    def refusal(*more):
+        return train(llama, pairs, tmp_path, *CONSTANT, *more, code=2).stderr
+
+    assert "train.steps: was 5, is now 4" in refusal("train.steps=4")
+    assert "a run of 5 steps, and this one would have 4" in refusal("train.epochs=1")
+    assert "seed: was 0" in refusal("train.steps=6", "seed=1")
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert "has no checkpoint left" in refusal("train.steps=6")
+    torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), before)
+    assert record(tmp_path)["result"]["steps"] == len(metrics(tmp_path)) == 5
