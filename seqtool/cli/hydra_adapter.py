@@ -64,14 +64,24 @@ def typed_config(composed: DictConfig) -> Config:
     return config
 
 
-def sweep_configs(hydra: Hydra, composed: DictConfig, overrides: list[str]) -> list[Config]:
-    """Every job's config, so that a bad value in the last job stops a sweep before the first."""
-    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
+def sweep_jobs(
+    hydra: Hydra, composed: DictConfig, overrides: list[str]
+) -> list[tuple[list[str], Config]]:
+    """Every job's overrides and config, so that a bad value in the last stops the first."""
+    from_yaml = [f"{k}={v}" for k, v in (composed.hydra.sweeper.get("params") or {}).items()]
+    if not composed.hydra.sweeper._target_.endswith(BasicSweeper.__name__):
+        from_yaml = []  # a plugin's are in a language of its own
+    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(from_yaml + overrides)
     own = [override for override in parsed if not override.is_hydra_override()]
     return [
-        typed_config(hydra.config_loader.load_sweep_config(composed, job))
+        (job, typed_config(hydra.config_loader.load_sweep_config(composed, job)))
         for job in BasicSweeper.split_arguments(own, None)[0]
     ]
+
+
+def has_numbered_jobs(composed: DictConfig) -> bool:
+    """Whether the folders of a sweep's jobs have Hydra's own names."""
+    return str(composed.hydra.sweep._get_node("subdir")) == "${hydra.job.num}"
 
 
 def is_dated(section: DictConfig) -> bool:

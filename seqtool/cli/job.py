@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from seqtool.cli.failures import reported
 from seqtool.cli.folders import recorded, typed_overrides
 from seqtool.cli.hydra_adapter import typed_config
 from seqtool.cli.process import reuse_freed_memory
+from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.unused import unused_settings
+from seqtool.commands.sweep_job import SweepJob, running
 from seqtool.config.fields import Command
 from seqtool.report.console import say
 from seqtool.report.figures import printable
@@ -32,11 +34,13 @@ class Job:
     command: str
     record: str | None  # the subfolder for Hydra's record of the job
     submitted: bool = False  # it runs as a task of a submitit job
+    sweep: Sweep | None = None
 
     def __call__(self, composed: DictConfig) -> int | slurm.Outcome:
         if self.submitted:
-            return slurm.run_task(lambda: self._run(composed))
-        finished = False
+            outcome = slurm.run_task(lambda: self._run(composed))
+            return replace(outcome, folder=_folder(composed))
+        finished, code = False, 1
 
         def run() -> int:
             nonlocal finished
@@ -44,7 +48,12 @@ class Job:
             finished = True
             return code
 
-        code = reported(run)
+        try:
+            code = reported(run)
+        finally:
+            if self.sweep is not None:
+                overrides = list(HydraConfig.get().overrides.task)
+                self.sweep.ended.append(Ended(overrides, _folder(composed), code, finished))
         # Hydra goes on to the next job. After a stop it must not, and a rank cannot go on alone.
         if code > 128 or (not finished and launched_size() > 1):
             raise SystemExit(code)
@@ -61,12 +70,12 @@ class Job:
         sweeping = hydra.mode == RunMode.MULTIRUN
         if sweeping:  # the last job's model and optimiser are held in reference cycles
             gc.collect()
-        if sweeping and world.is_main:
-            _print_heading(hydra.job.num)
-        folder = Path(hydra.runtime.output_dir)
-        if config.output.dir is not None:
-            own = str(hydra.sweep.subdir) if sweeping else ""
-            folder = Path(hydra.runtime.cwd, Path(config.output.dir).expanduser(), own)
+        job = SweepJob()
+        if self.sweep is not None:
+            job = self.sweep.job(hydra.job.num, hydra.overrides.task)
+            if world.is_main:
+                _print_heading(self.sweep.number(hydra.job.num), is_first=not hydra.job.num)
+        folder = _folder(composed)
         if folder.is_relative_to(Path.cwd()):
             folder = folder.relative_to(Path.cwd())  # shorter in messages
         resume_in = config.output.dir or str(hydra.sweep.dir if sweeping else folder)
@@ -77,7 +86,8 @@ class Job:
         for warning in warnings if world.is_main else ():
             say(f"Warning: {warning}", "yellow")
         try:
-            with watching_ranks(world.timeout), recorded(folder, self.record, composed, world):
+            record = recorded(folder, self.record, composed, world)
+            with watching_ranks(world.timeout), record, running(job):
                 code: int = command.run(config, world, folder)
         except Stopped as stop:
             stop.folder = resume_in
@@ -85,7 +95,16 @@ class Job:
         return max(world.gather(code))  # also, a late failure on one rank fails them all
 
 
-def _print_heading(number: int) -> None:
+def _folder(composed: DictConfig) -> Path:
+    """The running job's. A sweep may vary `output.dir` itself, which Hydra does not follow."""
+    hydra = HydraConfig.get()
+    if composed.output.dir is None:
+        return Path(hydra.runtime.output_dir)
+    own = str(hydra.sweep.subdir) if hydra.mode == RunMode.MULTIRUN else ""
+    return Path(hydra.runtime.cwd, Path(composed.output.dir).expanduser(), own)
+
+
+def _print_heading(number: int, is_first: bool) -> None:
     """On stdout, where it tells one job's result from the next."""
-    gap = "\n" if number else ""
+    gap = "" if is_first else "\n"
     print(f"{gap}Job #{number}: {printable(shlex.join(typed_overrides()))}", flush=True)

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from seqtool.cli import slurm
 from seqtool.cli.folders import folder_overrides, keeping_sweep_record, remove_if_unused
-from seqtool.cli.hydra_adapter import config_errors, hydra_for, sweep_configs, typed_config
+from seqtool.cli.globs import expand_globs
+from seqtool.cli.hydra_adapter import (
+    config_errors,
+    has_numbered_jobs,
+    hydra_for,
+    sweep_jobs,
+    typed_config,
+)
 from seqtool.cli.job import Job
-from seqtool.cli.overrides import rewrite
+from seqtool.cli.overrides import quoted, rewrite
+from seqtool.cli.sweep import Ended, Sweep
+from seqtool.cli.sweep_folders import subdir_override
 from seqtool.errors import ConfigError
+from seqtool.runtime.world import launched_rank
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -44,7 +57,9 @@ def launch(command: str, arguments: list[str]) -> int:
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
     with hydra_for(command, flags.config_dir) as hydra, tempfile.TemporaryDirectory() as scratch:
         with config_errors():
-            overrides = [rewrite(a, hydra.config_loader, sweeping) for a in flags.overrides or []]
+            loader, typed = hydra.config_loader, flags.overrides or []
+            globs = {argument: expand_globs(argument, loader, sweeping) for argument in typed}
+            overrides = [globs[each] or rewrite(each, loader, sweeping) for each in typed]
             if flags.cfg:
                 hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
                 return 0
@@ -57,22 +72,50 @@ def launch(command: str, arguments: list[str]) -> int:
             submits = "submitit" in composed.hydra.launcher._target_
             if submits:
                 slurm.check_launcher(composed.hydra.launcher._target_, sweeping)
-            configs = (
-                sweep_configs(hydra, composed, overrides) if sweeping else [typed_config(composed)]
-            )
-            overrides += folder_overrides(composed, configs[0], sweeping, scratch)
-            job = Job(command, composed.hydra.output_subdir, submits)
+            jobs = sweep_jobs(hydra, composed, overrides) if sweeping else []
+            first = jobs[0][1] if jobs else typed_config(composed)
+            overrides += folder_overrides(composed, first, sweeping, scratch)
+            record, sweep = composed.hydra.output_subdir, None
+            if command == "export":  # its folder appears whole, and holds only the model
+                record = None
+                if first.output.dir is not None and not sweeping:
+                    overrides.append(f"hydra.run.dir={quoted(scratch)}")
+            if sweeping:
+                HydraConfig.instance().set_config(hydra.compose_config(name, overrides, mode))
+                folder = Path(first.output.dir or HydraConfig.get().sweep.dir).expanduser()
+                sweep = Sweep(command, jobs, folder.absolute(), submits)
+                if any(globs.values()) and record and has_numbered_jobs(composed):
+                    sweep.keep_earlier_numbers(record)
+                    overrides.append(subdir_override(sweep.numbers))
+            job = Job(command, record, submits, sweep)
             overrides.append("hydra.output_subdir=null")  # the job writes it
-        if not sweeping:
-            done = hydra.run(name, job, overrides)
-            if done.return_value and configs[0].output.dir is None:
-                assert done.hydra_cfg is not None
-                remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir), composed)
-            return int(done.return_value)
+        if sweep is not None:
+            multirun = partial(hydra.multirun, name, job, [*overrides, "hydra.mode=MULTIRUN"])
+            run = partial(_run_sweep, sweep, multirun)
+            return max(keeping_sweep_record(first.output.dir, run), default=0)
+        done = hydra.run(name, job, overrides)
+        if done.return_value and first.output.dir is None:
+            assert done.hydra_cfg is not None
+            remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir), composed)
+        return int(done.return_value)
 
-        def sweep() -> list[Any]:
-            batches = hydra.multirun(name, job, [*overrides, "hydra.mode=MULTIRUN"])
-            return [done.return_value for batch in batches or [] for done in batch]
 
-        run = partial(slurm.submit, sweep) if submits else sweep
-        return max(keeping_sweep_record(configs[0].output.dir, run), default=0)
+def _run_sweep(sweep: Sweep, multirun: Callable[[], Any]) -> list[int]:
+    """The jobs' exit codes. Rank 0 ends with the table, unless the sweep was told to stop."""
+
+    def outcomes() -> list[Any]:
+        returns = [done for batch in multirun() or [] for done in batch]
+        for done in returns if sweep.submitted else ():
+            own = done.return_value
+            sweep.ended.append(Ended(done.overrides, own.folder, own.code, own.failure is None))
+        return [done.return_value for done in returns]
+
+    if not launched_rank():
+        sweep.warn()
+    try:
+        with closing(sweep):
+            return slurm.submit(outcomes, sweep.number) if sweep.submitted else outcomes()
+    finally:
+        was_stopped = not sweep.submitted and any(job.code > 128 for job in sweep.ended)
+        if sweep.ended and not was_stopped and not launched_rank():
+            sweep.conclude()

@@ -30,6 +30,7 @@ class Outcome:
     code: int
     stdout: str
     failure: str | None
+    folder: Path = Path()  # the job's
 
 
 def check_launcher(target: str, sweeping: bool) -> None:
@@ -47,8 +48,11 @@ def check_launcher(target: str, sweeping: bool) -> None:
         )
 
 
-def submit(sweep: Callable[[], list[Outcome]]) -> list[int]:
-    """Wait for the jobs that `sweep` submits, show what they say, and return their exit codes."""
+def submit(sweep: Callable[[], list[Outcome]], number_of: Callable[[int], int]) -> list[int]:
+    """Wait for the jobs that `sweep` submits, show what they say, and return their exit codes.
+
+    `number_of` gives the number of a job's folder from its place in the sweep.
+    """
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
     from seqtool.report.figures import printable
@@ -65,10 +69,10 @@ def submit(sweep: Callable[[], list[Outcome]]) -> list[int]:
             f"A job ended without a result. It was cancelled or killed, or could not start.\n"
             f"{_gist(str(error))}\nOther jobs go on. Run again with the same output.dir to resume."
         ) from error
-    for number, outcome in enumerate(outcomes):
+    for at, outcome in enumerate(outcomes):
         print(outcome.stdout, end="", flush=True)
         if outcome.failure:
-            print(f"Job #{number} failed {printable(outcome.failure)}", file=sys.stderr)
+            print(f"Job #{number_of(at)} failed {printable(outcome.failure)}", file=sys.stderr)
     return [outcome.code for outcome in outcomes]
 
 

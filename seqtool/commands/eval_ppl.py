@@ -14,7 +14,7 @@ from seqtool.report.console import results_console
 from seqtool.report.console.eval_table import print_results
 from seqtool.report.figures import printable
 from seqtool.report.pages.eval_page import write_report
-from seqtool.report.trackers import track_evaluation, validation_values
+from seqtool.report.trackers import trained_tokens
 from seqtool.runtime.files import atomic_write
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World
@@ -54,8 +54,7 @@ def run(config: Config, world: World, path: Path) -> int:
         console = results_console()
         print_results(console, results)
         console.print(f"The report is {printable(str(page))}", soft_wrap=True)
-        with world.busy():  # a tracker may upload for long
-            track_evaluation(config, path, _tracked(results))
+        run.track(results)
     return 0
 
 
@@ -68,7 +67,7 @@ def _report(run: Run, totals: Evaluation, timings: dict[str, Timing], page: Path
             "model": config.model.path,
             "checkpoint_path": config.model.adapter or config.model.path,
             "val_data": data["path"],
-            "train_tokens": config.logger.train_tokens,
+            "train_tokens": trained_tokens(config.logger, run.place),
             "protocol_fingerprint": data["protocol"]["fingerprint"],
         }
     setup = _setup(config, run.provenance)
@@ -95,11 +94,3 @@ def _setup(config: Config, provenance: dict[str, Any]) -> dict[str, str]:
         "seqtool": provenance["versions"]["seqtool"],
     }
     return {key: str(value) for key, value in setup.items() if value is not None}
-
-
-def _tracked(results: dict[str, Any]) -> dict[str, float | str]:
-    values = validation_values(results["datasets"])
-    if len(results["datasets"]) > 1:
-        values["valid/micro_loss"] = results["overall"]["loss"]
-        values["valid/macro_loss"] = results["macro"]["loss"]
-    return values

@@ -16,7 +16,6 @@ from seqtool.report.console import results_console
 from seqtool.report.console.task_table import print_tasks
 from seqtool.report.figures import printable
 from seqtool.report.pages.task_page import write_report
-from seqtool.report.trackers import task_values, track_evaluation
 from seqtool.runtime.files import atomic_write
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World
@@ -56,11 +55,7 @@ def run(config: Config, world: World, path: Path) -> int:
         console = results_console()
         print_tasks(console, results)
         console.print(f"The report is {printable(str(page))}", soft_wrap=True)
-        values = task_values(results["tasks"])
-        if len(results["tasks"]) > 1:
-            values["valid/mean_acc"] = results["mean"]["acc"]
-        with world.busy():  # a tracker may upload for long
-            track_evaluation(config, path, values)
+        run.track(results)
     return 0
 
 

@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from seqtool.commands.checks import Sets, check_inputs_survive, check_ranks_alike
+from seqtool.commands.early_refusal import refuse_early
 from seqtool.commands.provenance import file_settings, input_provenance, work_settings
+from seqtool.commands.sweep_job import current_job
 from seqtool.config import Config, DataConfig, ModelConfig
 from seqtool.config.fields import Command, changed_keys
 from seqtool.data.loader import Loader
@@ -24,6 +26,7 @@ from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerpr
 from seqtool.errors import ConfigError
 from seqtool.report.console import print_opening, say
 from seqtool.report.console.progress import NotesOnly, ScoringProgress
+from seqtool.report.trackers import track_evaluation
 from seqtool.runtime.files import checksums, file_checksum, read_json, write_json
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.journal import Journal, discard_journal
@@ -61,6 +64,7 @@ class Run:
             inputs += filter(None, (task.data, task.shot_data))
         check_inputs_survive(config, inputs, folder.outputs())
         with lock_run_dir(folder.path, world):
+            world.on_main(lambda: refuse_early(config, folder, sets, tasks))
             yield cls(config, world, folder, sets, valid or {}, tasks)
 
     def __init__(
@@ -75,7 +79,7 @@ class Run:
         from seqtool.engine.devices import choose_device
         from seqtool.engine.precision import choose_precision
 
-        self.config, self.world, self.folder = config, world, folder
+        self.config, self.world, self.folder, self._sets = config, world, folder, sets
         self.device = choose_device(config.device, world.size)
         self.precision = choose_precision(config.precision.name, self.device)
         check_ranks_alike(f"{self.precision.name} on {self.device.type}", world)
@@ -91,7 +95,7 @@ class Run:
         self.reference_precision = choose_precision(asked, self.device) if asked else self.precision
         with world.at_own_pace():
             self.vocabulary = _shared_vocabulary(config, purpose)
-        self.task_loaders = [task.loader(self.vocabulary, config) for task in tasks]
+        self.task_loaders = [self._task_loader(task) for task in tasks]
         self.loaders = [self.loader(data, purpose) for data in sets.values()] or self.task_loaders
         self.valid_loaders = [self.loader(data, "eval") for data in valid.values()]
         self.provenance: dict[str, Any] = {}  # from `stored_result` on
@@ -107,14 +111,24 @@ class Run:
         offsets = purpose == "score" and config.score.offsets
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
-        chosen_only, reads = False, []
+        chosen_only, reads, protocol = False, [], config.protocol
         if self.folder.command == Command.TRAIN:
             objective = load_objective(config.objective)
             chosen_only, reads = objective.chosen_only and purpose == "train", [*objective.reads]
-        settings = data, config.protocol, purpose, offsets, chosen_only
+            # Only validation has groups, and its rows must stay apart for them.
+            if any(data is own for own in self._sets.values()):
+                data = replace(data, group_by=None)
+            elif data.group_by is not None:
+                protocol = replace(protocol, join=None)
+        settings = data, protocol, purpose, offsets, chosen_only
         encoder = Encoder(self.vocabulary, *settings, also_read=reads)
         rows = CheckedRows(partial(read_rows, data, [*config.output.keep, *reads]), data)
-        return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
+        loader = Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
+        return current_job().sharing(loader, self.vocabulary, *settings, reads)
+
+    def _task_loader(self, task: OpenTask) -> Loader:
+        loader = task.loader(self.vocabulary, self.config)
+        return current_job().sharing(loader, self.vocabulary, task.reader.task)
 
     def opening(self) -> dict[str, str]:
         """What runs, for people."""
@@ -294,6 +308,13 @@ class Run:
             return record
 
         return self.world.on_main(write)
+
+    def track(self, results: dict[str, Any]) -> None:
+        """On rank 0: send an evaluation's results to the trackers."""
+        curve = current_job().curve
+        with self.world.busy():  # a tracker may upload for long
+            if curve is None or not curve.later:
+                track_evaluation(self.config, self.folder.path, results, self.place, curve)
 
 
 def _named(model: ModelConfig) -> str:

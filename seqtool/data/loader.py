@@ -19,6 +19,7 @@ from typing import Any
 
 from seqtool.config import CollatorConfig, DataConfig
 from seqtool.data.parcels import Parcel
+from seqtool.data.token_store import StoredTokens
 from seqtool.errors import ConfigError, DataError, SeqtoolError
 from seqtool.runtime.background import Worker
 from seqtool.runtime.world import World
@@ -85,6 +86,7 @@ class Loader:
     callers_rows: bool = False  # `rows` runs a user's code, which stays on the user's thread
     # A fast tokenizer raises "Already borrowed" when two threads use it, so they take turns.
     tokenizer_lock: threading.Lock = field(default_factory=threading.Lock, compare=False)
+    stored: StoredTokens | None = None  # what the jobs of a sweep share
 
     @property
     def name(self) -> str:
@@ -146,7 +148,9 @@ class Loader:
 
     def _encode(self, rows: list[Row]) -> list[EncodedRecord]:
         with self.tokenizer_lock:
-            return self.encoder.encode(rows)
+            if self.stored is None or not rows:
+                return self.encoder.encode(rows)
+            return self.stored.encode(rows, self.encoder.encode)
 
     def _whole(self, rows: list[Row]) -> list[EncodedRecord]:
         return self._validated(self._encode(rows))

@@ -8,31 +8,48 @@ import os
 import re
 import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from seqtool.config import Config, LoggerConfig
 from seqtool.report.console import say
 from seqtool.report.console.eval_table import SHOWN_GROUPS
+from seqtool.runtime.training_place import TrainingPlace
 
 Values = Mapping[str, float | str]
 
+_LONGEST_NAME = 200  # in bytes, as it names a folder
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Where a job of a sweep over checkpoints logs, unless `logger.dir` or `logger.name` is set."""
+
+    folder: Path  # the sweep's
+    name: str
+    later: bool = False  # the sweep logs the point once all its jobs have ended
+
 
 class Trackers:
-    """The chosen trackers of one run, as a context manager. Open it on rank 0 only."""
+    """The chosen trackers of one run, as a context manager. Open it on rank 0 only.
 
-    def __init__(self, logger: LoggerConfig, folder: Path, config: dict[str, Any]) -> None:
+    Runs of one name and one `scope` are one run in wandb.
+    """
+
+    def __init__(
+        self, logger: LoggerConfig, folder: Path, config: dict[str, Any], scope: str = ""
+    ) -> None:
         self._open: dict[str, _Wandb | _TensorBoard] = {}
         root = Path(logger.dir).expanduser() if logger.dir else folder
 
-        def start(name: str, kind: type[_Wandb | _TensorBoard]) -> None:
-            self._attempt(name, lambda: self._open.update({name: kind(logger, root, config)}))
+        def start(name: str, make: Callable[[], _Wandb | _TensorBoard]) -> None:
+            self._attempt(name, lambda: self._open.update({name: make()}))
 
         if logger.wandb:
-            start("wandb", _Wandb)
+            start("wandb", lambda: _Wandb(logger, root, config, scope))
         if logger.tensorboard:
-            start("tensorboard", _TensorBoard)
+            start("tensorboard", lambda: _TensorBoard(logger, root, config))
 
     def log(self, values: Mapping[str, float | str | None], step: int) -> None:
         """Steps may come in any order. A value of None is left out."""
@@ -63,13 +80,50 @@ class Trackers:
         return True
 
 
-def track_evaluation(config: Config, folder: Path, values: Values) -> None:
-    """Log one checkpoint's figures, at its place on the curve."""
-    logger = config.logger
-    places = (logger.step, logger.epoch, logger.train_tokens, 0)
-    with Trackers(logger, folder, asdict(config)) as trackers:
-        step = round(next(place for place in places if place is not None))
-        trackers.log({**values, "epoch": logger.epoch, "train_tokens": logger.train_tokens}, step)
+def is_tracked(logger: LoggerConfig) -> bool:
+    return logger.wandb or logger.tensorboard
+
+
+def curve_step(logger: LoggerConfig, place: TrainingPlace | None) -> int:
+    """The x value of a model's point. What the user says comes before what its files say."""
+    steps = (logger.step, logger.epoch, logger.train_tokens, place.step if place else None, 0)
+    return round(next(step for step in steps if step is not None))
+
+
+def trained_tokens(logger: LoggerConfig, place: TrainingPlace | None) -> int | None:
+    return place.tokens if place and logger.train_tokens is None else logger.train_tokens
+
+
+def track_evaluation(
+    config: Config,
+    folder: Path,
+    results: Mapping[str, Any],
+    place: TrainingPlace | None = None,
+    curve: Curve | None = None,
+) -> None:
+    """Log the content of one model's results.json, at its place on the curve."""
+    logger, scope = replace(config.logger, step=curve_step(config.logger, place)), ""
+    if curve is not None:
+        folder = curve.folder
+        if not logger.name:  # another sweep over these checkpoints may measure something else
+            logger, scope = replace(logger, name=curve.name), str(folder)
+    epoch = place.epoch if place and logger.epoch is None else logger.epoch
+    progress = {"epoch": epoch, "train_tokens": trained_tokens(logger, place)}
+    with Trackers(logger, folder, asdict(config), scope) as trackers:
+        trackers.log({**_evaluation_values(results), **progress}, logger.step or 0)
+
+
+def _evaluation_values(results: Mapping[str, Any]) -> dict[str, float | str]:
+    if "tasks" in results:
+        values = task_values(results["tasks"])
+        if len(results["tasks"]) > 1:
+            values["valid/mean_acc"] = results["mean"]["acc"]
+        return values
+    values = validation_values(results["datasets"])
+    if len(results["datasets"]) > 1:
+        values["valid/micro_loss"] = results["overall"]["loss"]
+        values["valid/macro_loss"] = results["macro"]["loss"]
+    return values
 
 
 def validation_values(datasets: Mapping[str, Mapping[str, Any]]) -> dict[str, float | str]:
@@ -109,18 +163,27 @@ def _flat(prefix: str, result: Mapping[str, Any]) -> dict[str, float | str]:
 
 def _largest(prefix: str, parts: Mapping[str, Any], size: str, key: str) -> dict[str, float | str]:
     largest = sorted(parts, key=lambda part: -parts[part][size])[:SHOWN_GROUPS]
-    return {f"{prefix}/{part}/{key}": parts[part][key] for part in largest}
+    values: dict[str, float | str] = {}
+    for part in largest:
+        values |= _flat(f"{prefix}/{part}", {k: parts[part].get(k) for k in (key, f"{key}_ci")})
+    return values
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 class _Wandb:
-    def __init__(self, logger: LoggerConfig, root: Path, config: dict[str, Any]) -> None:
+    def __init__(
+        self, logger: LoggerConfig, root: Path, config: dict[str, Any], scope: str
+    ) -> None:
         import wandb
 
         root.mkdir(parents=True, exist_ok=True)
         self._run = wandb.init(
             project=logger.project or os.environ.get("WANDB_PROJECT") or "seqtool",
             name=logger.name,
-            id=hashlib.sha256(logger.name.encode()).hexdigest()[:16] if logger.name else None,
+            id=_digest(scope + logger.name) if logger.name else None,
             resume="allow" if logger.name else None,
             dir=root,
             config=config,
@@ -143,6 +206,8 @@ class _TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         run = re.sub(r"[^\w.-]|^\.", "_", logger.name or "")
+        if len(run.encode()) > _LONGEST_NAME:
+            run = f"{run[: _LONGEST_NAME // 4]}-{_digest(run)}"
         self._writer = SummaryWriter(str(root / "tensorboard" / run), flush_secs=10)
         self.log({"config": json.dumps(config, indent=2)}, logger.step or 0)
 

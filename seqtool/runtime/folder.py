@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +97,17 @@ class RunFolder:
                 raise
             return False  # a restarted job that had not yet replaced the old run
 
-    def _holds_same_run(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
+    def refuse_known(self, known: Callable[[], tuple[dict[str, Any], dict[str, Any]]]) -> None:
+        """Refuse as `resumes` will, given only some of its `work` and `files`.
+
+        The others are taken to be as they were. `known` is not called for a fresh folder.
+        """
+        stored = self.record.exists() or self.journal.exists()
+        self._holds_same_run(*(known() if stored else ({}, {})), in_part=True)
+
+    def _holds_same_run(
+        self, work: dict[str, Any], files: dict[str, Any], in_part: bool = False
+    ) -> bool:
         at_stake = [path for path in self.guarded() if path.exists()]
         if self.record.exists():
             stored = read_json(self.record)
@@ -106,13 +116,15 @@ class RunFolder:
             before = stored.get("provenance", {}).get("settings", {})
             # An earlier release ignored some of `files`, and its run is written again with them.
             current = work | {key: value for key, value in files.items() if key in before}
+            current = before | current if in_part else current
             if at_stake:
                 self.refuse_changes(before, current)
-            return not changed_keys(before, current)
+            return not self.changes(before, current)
         if self.journal.exists():
             with closing(Journal(self.journal)) as journal:
                 saved = journal.settings()
-            self.refuse_changes(work if saved is None else saved, work)
+            if saved is not None:
+                self.refuse_changes(saved, saved | work if in_part else work)
             return saved is not None
         if at_stake:
             raise ConfigError(
@@ -120,8 +132,12 @@ class RunFolder:
             )
         return False
 
+    def changes(self, stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+        """The settings that make the current run another than the stored one."""
+        return changed_keys(stored, current)
+
     def refuse_changes(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
-        if keys := changed_keys(stored, current):
+        if keys := self.changes(stored, current):
             changes = [f"  {key}: was {stored.get(key)}, is now {current.get(key)}" for key in keys]
             lines = [f"{self.path} holds a run that differs from this one:", *changes, _ADVICE]
             raise ConfigError("\n".join(lines))

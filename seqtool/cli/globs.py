@@ -1,0 +1,107 @@
+"""`model=run/checkpoints/*`: from a glob to the checkpoints that it matches, in step order."""
+
+from __future__ import annotations
+
+import glob
+import math
+import os
+import re
+from pathlib import Path
+
+from hydra.core.config_loader import ConfigLoader
+
+from seqtool.cli.overrides import list_items, quoted, rewrite, unquoted
+from seqtool.config import ModelConfig
+from seqtool.errors import ConfigError, counted
+from seqtool.runtime.training_place import CHECKPOINT_NAME, training_place
+
+MODEL_KEYS = [
+    f"{whose}{key}" for whose in ("model", "reference") for key in ("", ".path", ".adapter")
+]
+_MODEL_FILES = ("config.json", "adapter_config.json", "trainer_state.json", "progress.json")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def expand_globs(argument: str, loader: ConfigLoader, sweeping: bool) -> str | None:
+    """An override that sweeps over all the matches. None if `argument` has no glob of models."""
+    spelled, _, value = argument.partition("=")
+    key = spelled.lstrip("+")
+    if key not in MODEL_KEYS or not _is_glob(value):
+        return None
+    # A folder's name may hold a comma.
+    items = [value] if _matches(value) else list_items(value)
+    if not any(_is_glob(unquoted(item)) for item in items):
+        return None
+    overrides: dict[str, str] = {}  # by real path, so that no model is scored twice
+    for item in items:
+        if not _is_glob(pattern := unquoted(item)):
+            overrides.setdefault(real_path(pattern), rewrite(f"{key}={item}", loader, False))
+            continue
+        paths = _checkpoints(key, pattern)
+        if not sweeping:
+            raise ConfigError(
+                f"{key}: {pattern} matches {counted(len(paths), 'checkpoint')}. "
+                f"To run each, add -m. Or name one, as in {key}={paths[-1]}"
+            )
+        for path in paths:
+            own = (
+                f"++{key}={quoted(path)}" if "." in key else rewrite(f"{key}={path}", loader, False)
+            )
+            overrides.setdefault(real_path(path), own)
+    targets, _, values = zip(*(each.partition("=") for each in overrides.values()), strict=True)
+    return f"{targets[0]}={','.join(values)}"
+
+
+def real_path(given: str) -> str:
+    """One spelling for each folder. A preset or a Hub id stays as it is."""
+    path = os.path.expanduser(given)
+    return os.path.realpath(path) if "/" in path and os.path.isdir(path) else given
+
+
+def _is_glob(text: str) -> bool:
+    return bool(_WILDCARD.search(text)) and not os.path.exists(os.path.expanduser(text))
+
+
+def _matches(pattern: str) -> list[str]:
+    """A real folder's name, such as `run[1]`, wins over the pattern that it looks like."""
+    parts = os.path.expanduser(pattern).rstrip("/").split("/")
+    real = max(n for n in range(len(parts)) if n == 0 or os.path.isdir("/".join(parts[:n]) or "/"))
+    return glob.glob("/".join([*map(glob.escape, parts[:real]), *parts[real:]]), recursive=True)
+
+
+def _checkpoints(key: str, pattern: str) -> list[str]:
+    matches = _matches(pattern)
+    if paths := sorted(filter(_holds_model, matches), key=_step_order):
+        # Else a bare name could be taken for a preset, a home folder or a quoted text.
+        return [path if re.match(r"(?!['\"~]).*/", path) else f"./{path}" for path in paths]
+    if not matches:
+        raise ConfigError(f"{key}: nothing matches {pattern}")
+    inner = [path for match in matches for path in glob.glob(f"{glob.escape(match)}/*")]
+    hint = f" Did you mean {pattern.rstrip('/')}/* ?" if any(map(_holds_model, inner)) else ""
+    names = ", ".join(sorted(Path(path).name for path in matches)[:5])
+    raise ConfigError(f"{key}: {pattern} matches no checkpoint or model, only {names}.{hint}")
+
+
+def _holds_model(path: str) -> bool:
+    """A checkpoint counts whatever it lacks: its job then fails, and leaves no silent gap."""
+    folder = Path(path)
+    unfinished = folder.name.startswith((".", "tmp-checkpoint-"))
+    if unfinished or folder.name.endswith(".damaged") or not folder.is_dir():
+        return False
+    named = CHECKPOINT_NAME.fullmatch(folder.name) is not None
+    return named or any((folder / name).is_file() for name in _MODEL_FILES)
+
+
+def _step_order(path: str) -> tuple[list[str | int], float, list[str | int]]:
+    """Run by run. A folder with no step comes last, by the numbers in its name."""
+    parent, name = os.path.split(path)
+    if named := CHECKPOINT_NAME.fullmatch(name):
+        step: int | None = int(named[1])
+    else:
+        place = training_place(ModelConfig(path), quiet=True)
+        step = place.step if place else None
+    return _natural(parent), math.inf if step is None else step, _natural(name)
+
+
+def _natural(text: str) -> list[str | int]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", text))]

@@ -1,0 +1,178 @@
+"""A sweep as a whole: what its jobs share, and the table that it ends with."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seqtool.cli.overrides import as_typed
+from seqtool.cli.sweep_curves import curves, shared_steps
+from seqtool.cli.sweep_folders import by_key, job_folders, job_numbers
+from seqtool.cli.sweep_tokens import TokenForecast
+from seqtool.commands.sweep_job import SweepJob
+from seqtool.config import Config
+from seqtool.data.token_store import TokenStore
+from seqtool.errors import DataError, counted
+from seqtool.report.console import results_console, say
+from seqtool.report.console.sweep_table import JobResult, print_sweep
+from seqtool.report.figures import printable
+from seqtool.report.trackers import is_tracked, track_evaluation
+from seqtool.runtime.files import read_json
+from seqtool.runtime.training_place import training_place
+
+_RECORDS = {
+    "eval-ppl": "results.json",
+    "eval-tasks": "results.json",
+    "score-logprobs": "run.json",
+    "train": "train.json",
+    "collate-check": "check.json",
+}
+_TRACKED = ("eval-ppl", "eval-tasks")
+_COMPARED = (*_TRACKED, "score-logprobs", "train")
+
+
+@dataclass(frozen=True)
+class Ended:
+    """How a job ended."""
+
+    overrides: list[str]  # as Hydra has them
+    folder: Path
+    code: int
+    finished: bool  # it has a result. collate-check has one even where its code is 1
+
+
+class Sweep:
+    """`jobs` are each job's overrides and config, in the order in which Hydra runs them."""
+
+    def __init__(
+        self, command: str, jobs: list[tuple[list[str], Config]], folder: Path, submitted: bool
+    ) -> None:
+        self.command, self.folder, self.submitted = command, folder, submitted
+        self.numbers = list(range(len(jobs)))  # of the jobs' folders
+        self.ended: list[Ended] = []
+        self._typed = [_typed(overrides) for overrides, _ in jobs]
+        self._configs = [config for _, config in jobs]
+        self._places = [training_place(config.model, quiet=True) for config in self._configs]
+        varied = _varied(self._typed)
+        self._curves = curves(self._configs, self._places, varied, folder.absolute(), submitted)
+        self._forecast = TokenForecast(self._configs)
+        self._tokens: TokenStore | None = None
+
+    def keep_earlier_numbers(self, record: str) -> None:
+        """`record` is the subfolder in which each job's overrides are."""
+        self.numbers = job_numbers(self.folder, record, self._typed, _varied(self._typed)[0])
+
+    def warn(self) -> None:
+        names = list(map(str, self.numbers))
+        jobs = names, self._configs, self._places, self._curves
+        for warning in shared_steps(self.command, *jobs) if self.command in _TRACKED else ():
+            say(f"Warning: {warning}", "yellow")
+
+    def _is_planned(self, at: int, overrides: Sequence[str]) -> bool:
+        """A sweeper plugin may choose jobs of its own."""
+        return self._typed[at : at + 1] == [_typed(overrides)]
+
+    def number(self, at: int) -> int:
+        return self.numbers[at] if at < len(self.numbers) else at
+
+    def job(self, at: int, overrides: Sequence[str]) -> SweepJob:
+        if not self._is_planned(at, overrides):
+            return SweepJob()
+        if self.submitted:  # each job is a process of its own
+            return SweepJob(self._curves[at])
+        later = self._forecast.shares(at, range(at + 1, len(self._typed)))
+        if later and self._tokens is None:
+            self._tokens = TokenStore(self.folder)
+        shares = later or (self._tokens is not None and self._forecast.shares(at, range(at)))
+        return SweepJob(self._curves[at], self._tokens if shares else None, later)
+
+    def close(self) -> None:
+        if self._tokens is not None:
+            self._tokens.close()
+
+    def conclude(self) -> None:
+        """On rank 0: print the table. A sweep that a failure cut short has jobs that never ran."""
+        ended = self.ended
+        typed = [_typed(job.overrides) for job in ended] + self._typed[len(ended) :]
+        results = []
+        for at, varied in enumerate(_varied(typed)):
+            job = ended[at] if at < len(ended) else None
+            content, status = self._outcome(job) if job else (None, "not run")
+            place = self._places[at] if not job or self._is_planned(at, job.overrides) else None
+            step = place.step if place and self.command != "train" else None
+            results.append(JobResult(str(self.number(at)), varied, step, content, status))
+        self._track(results)
+        console = results_console()
+        console.print()
+        print_sweep(console, self.command, results)
+        notes = list(self._notes(results))
+        console.print(printable("\n".join(["", *notes])), soft_wrap=True)
+
+    def _outcome(self, job: Ended) -> tuple[dict[str, Any] | None, str]:
+        """A refused job's folder holds another run's figures, which must not pass for its own."""
+        if not job.finished:
+            return None, "failed"
+        if self.command not in _RECORDS:
+            return None, "done"
+        try:
+            return read_json(job.folder / _RECORDS[self.command]), ""
+        except DataError as error:
+            say(f"Warning: {error}", "yellow")
+            return None, "unread"
+
+    def _track(self, results: list[JobResult]) -> None:
+        """Submitted jobs end in any order, and wandb lets only one of them write to a curve."""
+        for at, job in enumerate(self.ended if self.command in _TRACKED else ()):
+            if (content := results[at].content) and self._is_planned(at, job.overrides):
+                config, curve = self._configs[at], self._curves[at]
+                if curve is not None and curve.later and is_tracked(config.logger):
+                    track_evaluation(config, job.folder, content, self._places[at], curve)
+
+    def _notes(self, results: list[JobResult]) -> list[str]:
+        own = {job.folder.resolve() for job in self.ended}
+        record = _RECORDS.get(self.command, "")
+        stored = [path for path in job_folders(self.folder) if (path / record).is_file()]
+        others = [path for path in stored if path.resolve() not in own]
+        notes = [f"Each job's files are in its folder under {_short(self.folder)}"]
+        if others and len(self.ended) == len(results):
+            notes.append(f"That also holds {counted(len(others), 'job')} of an earlier sweep.")
+        groups: dict[str, list[Path]] = defaultdict(list)
+        for job, result in zip(self.ended, results, strict=False):
+            if result.content and self.command in _COMPARED:
+                groups[self._subject(result.content)].append(job.folder)
+        # A refused job's folder has a result too, which is not of this sweep.
+        stale = any(not job.finished and (job.folder / record).exists() for job in self.ended)
+        if len(groups) == 1 and not stale and len(others) + len(*groups.values()) > 1:
+            return [*notes, f"To compare them: seqtool compare {_argument(self.folder)}"]
+        lists = [" ".join(map(_argument, each)) for each in groups.values() if len(each) > 1]
+        return [*notes, *(f"To compare: seqtool compare {each}" for each in lists)]
+
+    def _subject(self, content: dict[str, Any]) -> str:
+        """compare refuses results on other data, or under another protocol."""
+        if self.command == "train":
+            return ""
+        sets = content["provenance"]["data"].values()
+        return repr([(d["fingerprint"], (d["protocol"] or {}).get("fingerprint")) for d in sets])
+
+
+def _typed(overrides: Sequence[str]) -> dict[str, str]:
+    return by_key([as_typed(each) for each in overrides])
+
+
+def _varied(jobs: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Each job's values of the settings in which the jobs differ."""
+    keys = dict.fromkeys(key for job in jobs for key in job)
+    varied = [key for key in keys if len({job.get(key) for job in jobs}) > 1]
+    return [{key: job.get(key, "") for key in varied} for job in jobs]
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _argument(path: Path) -> str:
+    return shlex.quote(f"./{_short(path)}" if _short(path).startswith("-") else _short(path))

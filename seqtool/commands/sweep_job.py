@@ -1,0 +1,46 @@
+"""What a job gets from the sweep that it is part of. A lone run gets the defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from seqtool.data.loader import Loader
+from seqtool.data.token_store import StoredTokens, TokenStore, encoder_key
+from seqtool.report.trackers import Curve
+from seqtool.types import TokenizerInfo
+
+
+@dataclass(frozen=True)
+class SweepJob:
+    curve: Curve | None = None  # where the trackers get its point
+    tokens: TokenStore | None = None  # None: no other job tokenises alike
+    leaves_tokens: bool = False  # a later job does
+
+    def sharing(self, loader: Loader, vocabulary: TokenizerInfo, *settings: object) -> Loader:
+        """`loader` with the sweep's tokens. `settings` are all that its encoder was made of."""
+        if self.tokens is None:
+            return loader
+        key = encoder_key(vocabulary, loader.encoder.settings(), *settings)
+        has_processor = vocabulary.processor is not None
+        return replace(
+            loader, stored=StoredTokens(self.tokens, key, self.leaves_tokens, has_processor)
+        )
+
+
+_CURRENT: ContextVar[SweepJob] = ContextVar("sweep_job")
+
+
+def current_job() -> SweepJob:
+    return _CURRENT.get(SweepJob())
+
+
+@contextmanager
+def running(job: SweepJob) -> Iterator[None]:
+    earlier = _CURRENT.set(job)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(earlier)

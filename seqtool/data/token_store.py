@@ -1,0 +1,169 @@
+"""Tokenised rows on disk, which one job of a sweep leaves for the next.
+
+A record is found by a hash of its row and of all that tokenised it, so none can be stale. The file
+has no name: it goes when the process ends, however that happens. Each rank keeps its own share.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+import shutil
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from seqtool.data.parcels import Parcel
+from seqtool.types import EncodedRecord, Row, TokenizerInfo
+
+Encode = Callable[[Sequence[Row]], list[EncodedRecord]]
+
+_ROWS_A_SHELF = 1024
+_TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "tekken.json", "*.py")
+# How a tokenizer was loaded, which differs between copies of it.
+_ORIGIN_KEYS = ("name_or_path", "is_local", "local_files_only", "_commit_hash")
+
+
+class TokenStore:
+    """Only the offset of each block stays in memory."""
+
+    def __init__(self, folder: Path | None) -> None:
+        """The file goes into `folder` if that exists, as the temporary folder may be in memory."""
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._closed = False
+        # Jobs may cut their blocks differently, so blocks are shelved by the rows that they hold.
+        self._offsets: dict[tuple[str, int], list[int]] = defaultdict(list)
+        self._lock = threading.Lock()  # a pass that failed may leave its reader running
+
+    def find(self, key: str, rows: Sequence[Row]) -> dict[bytes, EncodedRecord]:
+        """Records near `rows`, by their rows' digests. Each has a placeholder for its row."""
+        found: dict[bytes, EncodedRecord] = {}
+        with self._lock, suppress(OSError):  # what cannot be read is tokenised again
+            for offset in {at for shelf in _shelves(key, rows) for at in self._offsets[shelf]}:
+                assert self._file is not None
+                self._file.seek(offset)
+                first, last = pickle.load(self._file)
+                if first <= rows[-1].index and rows[0].index <= last:
+                    digests, parcel = pickle.load(self._file)  # no other process can reach it
+                    found |= zip(digests, parcel.opened([rows[0]] * len(digests)), strict=True)
+        return found
+
+    def add(self, key: str, digests: list[bytes], records: list[EncodedRecord]) -> None:
+        rows = [record.row for record in records]
+        parts = (rows[0].index, rows[-1].index), (digests, Parcel.of(records))
+        content = b"".join(map(pickle.dumps, parts))
+        try:
+            with self._lock:
+                if (offset := self._append(content)) is not None:
+                    for shelf in _shelves(key, rows):
+                        self._offsets[shelf].append(offset)
+        except OSError:  # on a full disk, the results need the room more
+            self.close()
+
+    def _append(self, content: bytes) -> int | None:
+        """None once the file has taken half of the free space."""
+        if self._closed:
+            return None
+        folder = self._folder if self._folder and self._folder.is_dir() else tempfile.gettempdir()
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        offset = self._file.seek(0, io.SEEK_END)
+        if offset + 2 * len(content) > shutil.disk_usage(folder).free:
+            return None
+        self._file.write(content)
+        self._file.flush()
+        return offset
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError):
+            self._closed = True
+            self._offsets.clear()
+            if self._file is not None:
+                self._file.close()
+
+
+@dataclass(frozen=True)
+class StoredTokens:
+    """One loader's use of a store."""
+
+    store: TokenStore
+    key: str  # from `encoder_key`
+    adds: bool  # whether a later job may want what this one tokenises
+    has_processor: bool
+
+    def encode(self, rows: Sequence[Row], encode: Encode) -> list[EncodedRecord]:
+        """What `encode` gives. It is called only for the rows that are not stored."""
+        digests = list(map(_digest, rows))
+        found = self.store.find(self.key, rows)
+        lacking = [at for at, digest in enumerate(digests) if digest not in found]
+        fresh = dict(
+            zip(lacking, encode([rows[at] for at in lacking]) if lacking else (), strict=True)
+        )
+        kept = [at for at in lacking if self.adds and self._is_worth_keeping(fresh[at])]
+        if kept:
+            self.store.add(self.key, [digests[at] for at in kept], [fresh[at] for at in kept])
+        return [
+            fresh[at] if at in fresh else replace(found[digests[at]], row=row)
+            for at, row in enumerate(rows)
+        ]
+
+    def _is_worth_keeping(self, record: EncodedRecord) -> bool:
+        """Token ids need no tokenising. An image's file, or its fault, is not in the row's hash."""
+        if record.error is not None or record.shape == "tokens":
+            return False
+        return not (self.has_processor and any(example.images for example in record.examples()))
+
+
+def encoder_key(vocabulary: TokenizerInfo, *settings: object) -> str:
+    """Equal only for encoders that make the same records. `settings` count by their repr."""
+    tokenizer, processor = vocabulary.tokenizer, vocabulary.processor
+    described = [
+        *(vocabulary.size, vocabulary.context, settings, _described(tokenizer)),
+        *(type(processor), getattr(processor, "chat_template", None)),
+    ]
+    return xxhash.xxh3_128_hexdigest(ascii(described).encode())
+
+
+def _described(tokenizer: Any) -> object:
+    """The vocabulary alone would miss other merges, a normaliser, or a BOS that is added."""
+    if tokenizer is None:
+        return None
+    kind = type(tokenizer)
+    options = {
+        key: value
+        for key, value in tokenizer.init_kwargs.items()
+        if key not in _ORIGIN_KEYS and not key.endswith("_file")
+    }
+    shared = [kind.__name__, sorted(options.items()), tokenizer.special_tokens_map]
+    shared.append(tokenizer.chat_template)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None and kind.__module__.startswith("transformers."):
+        state = json.loads(backend.to_str())
+        # Each call sets these two anew, and a Trainer saves whatever its last call left.
+        return shared, json.dumps(state | {"padding": None, "truncation": None})
+    # A tokenizer in Python cannot describe itself, so its files stand for it.
+    folder = Path(tokenizer.name_or_path)
+    files = sorted({file for name in _TOKENIZER_FILES for file in folder.glob(name)})
+    hashes = [xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in files if file.is_file()]
+    return shared, hashes or (tokenizer.name_or_path, sorted(tokenizer.get_vocab().items()))
+
+
+def _digest(row: Row) -> bytes:
+    pickler = pickle.Pickler(buffer := io.BytesIO())
+    pickler.fast = True  # or the bytes would depend on which equal values are one object
+    own = [getattr(row, name) for name in row.__dataclass_fields__ if name != "folder"]
+    pickler.dump(own)  # a task's row has its item and shots too
+    return xxhash.xxh3_128_digest(buffer.getvalue())
+
+
+def _shelves(key: str, rows: Sequence[Row]) -> set[tuple[str, int]]:
+    return {(key, row.index // _ROWS_A_SHELF) for row in rows}
