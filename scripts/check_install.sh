@@ -33,7 +33,8 @@ env/bin/seqtool eval-tasks task=sample-quiz "${small[@]}" output.dir=quizzed
 env/bin/seqtool train +data=sample "${small[@]}" train.steps=1 output.dir=trained
 env/bin/seqtool eval-ppl -m +data=sample data.limit=6 model=pythia-70m,trained/model output.dir=sweep
 env/bin/python -m seqtool compare sweep
-for file in {checked,quizzed,trained,sweep/1}/report.html scored/scores.jsonl; do
+env/bin/seqtool export model=trained/checkpoints/step-000001 export.dtype=bf16 output.dir=release
+for file in {checked,quizzed,trained,sweep/1}/report.html scored/scores.jsonl release/model.safetensors; do
   test -s "$file"
 done
 echo "The wheel and the git URL install, and every subcommand runs."

@@ -16,6 +16,7 @@ COMMANDS = {
     "score-logprobs": "What log-probability does it give each token?",
     "compare": "Is one run really better than another?",
     "train": "Fine-tune with SFT or DPO, on the batches that were checked.",
+    "export": "Write a checkpoint or adapter as a folder that transformers loads.",
 }
 _EXAMPLES = """\
 seqtool eval-ppl +data=sample
@@ -29,9 +30,11 @@ seqtool score-logprobs +data=sample score.top_k=5 score.entropy=true score.offse
 seqtool collate-check +data=sample-chat model=smollm2-135m-instruct collator=training
 seqtool compare sweep
 seqtool train +data=sample-pairs objective=dpo
+seqtool export model=run/checkpoints/step-000500 output.dir=release
+seqtool export model=lora/model export.merge=true export.dtype=bf16 output.dir=release
 torchrun --nproc-per-node 8 -m seqtool eval-ppl +data=books.jsonl parallel=sp4"""
 _DIRECT = {
-    "model": ["or a Hub id or folder"],
+    "model": ["or a Hub id, folder or checkpoint"],
     "reference": ["a second model, named as model is"],
     "task": ["or a list of these, or a YAML file"],
     "data": ["or a file, folder, glob or hf:<id>"],

@@ -22,6 +22,8 @@ def unused_settings(overrides: Iterable[str], config: Config, command: Command) 
     """A sentence for each of the `overrides`, as they were typed, that changes nothing."""
     used = [key for key, _, declared in all_settings(config) if declared["used_by"] & command]
     idle = {key: why for keys, why in _idle(config, command) for key in keys.split()}
+    if config.model.init == "random" and command != Command.COLLATE_CHECK:
+        idle.pop("seed", None)  # it decides the weights
     for typed in dict.fromkeys(override.partition("=")[0].lstrip("+") for override in overrides):
         key = typed.rpartition("@")[2]
         if typed.startswith(("hydra", "~")) or key.partition(".")[0] not in vars(config):
@@ -43,6 +45,11 @@ def _within(key: str, section: str) -> bool:
 def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
     """Keys that the command knows, but that its other settings leave without a use; and why."""
     train, logger = config.train, config.logger
+    is_seeded = "random" in (config.model.init, config.reference.init)
+    if not is_seeded and command in Command.SCORE_LOGPROBS | Command.EVAL_TASKS | Command.EXPORT:
+        yield "seed", "without model.init=random"
+    if command == Command.EXPORT:
+        return
     has_task = command == Command.EVAL_TASKS or (
         command == Command.COLLATE_CHECK and is_named(config.task)
     )
@@ -72,7 +79,7 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
     if not config.score.hidden_states:
         yield "score.layers", "without score.hidden_states"
     if not (config.interval.sequences or config.interval.tokens):
-        seed = " seed" * (command == Command.EVAL_PPL)
+        seed = " seed" * (command == Command.EVAL_PPL and not is_seeded)
         yield f"interval.iterations interval.max_population{seed}", "without a bootstrap"
     if not (logger.wandb or logger.tensorboard):
         yield "logger.name logger.dir logger.step logger.epoch", "without a tracker"

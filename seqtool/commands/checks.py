@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.audit.rules import RuleSet
-from seqtool.config import Config, DataConfig, LoraConfig, TaskConfig
+from seqtool.config import Config, DataConfig, LoraConfig, ModelConfig, TaskConfig
 from seqtool.data.columns import lookup
 from seqtool.data.readers import check_source, data_sets, pin_source, read_rows, refuse_oversized
 from seqtool.data.readers.paths import data_files, needs_datasets
@@ -19,12 +19,19 @@ from seqtool.drafts import features_folder
 from seqtool.errors import ConfigError, DataError, RunError, did_you_mean
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.report.console import say
-from seqtool.runtime.hub import check_model, check_reference_named, hub_commits, split_adapter
+from seqtool.runtime.hub import (
+    check_model,
+    check_reference_named,
+    described_by,
+    hub_commits,
+    split_adapter,
+)
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import Task, tasks_of
 from seqtool.tasks.encoder import OpenTask
 from seqtool.tasks.items import ItemReader
 from seqtool.tasks.shots import Shots
+from seqtool.training.best import is_on
 from seqtool.training.objective_config import load_objective, objective_name
 from seqtool.types import Row
 
@@ -141,11 +148,18 @@ def check_inputs_survive(config: Config, sets: Iterable[DataConfig], outputs: li
         file for data in sets if not needs_datasets(data) for file in data_files(data)
     ]
     for model in (config.model, config.reference):
-        source = split_adapter(model) if model.path else model
-        needed += [source.path, source.adapter, source.tokenizer, source.chat_template]
+        needed += model_inputs(model) if model.path else []
     for path in filter(os.path.exists, filter(None, needed)):
         if any(map(Path(path).resolve().is_relative_to, replaced)):
             raise ConfigError(f"The run would replace {path}, which it needs. Change output.dir.")
+
+
+def model_inputs(model: ModelConfig) -> list[str]:
+    """The folders, files and Hub ids that a model is read from."""
+    whole = split_adapter(model)
+    files = described_by(whole)
+    places = [whole.path, files.path, files.adapter, files.tokenizer, files.chat_template]
+    return [place for place in places if place]
 
 
 def check_ranks_alike(placement: str, world: World) -> None:
@@ -220,12 +234,19 @@ def check_training(config: Config) -> None:
         raise ConfigError(
             "score.temperature is for scoring. In training, see objective.temperature."
         )
+    if is_on(train.keep_best) and not (train.valid or train.valid_tasks):
+        raise ConfigError("train.keep_best needs train.valid or train.valid_tasks to judge by.")
     if len(train.betas) != 2 or not all(0 <= beta < 1 for beta in train.betas):
         raise ConfigError(f"train.betas is two numbers from 0 to below 1, not {train.betas}.")
     if train.lora.dropout >= 1:
         raise ConfigError(f"train.lora.dropout must be below 1, not {train.lora.dropout}.")
     if train.lora.rank is None and train.lora != LoraConfig():
         raise ConfigError("LoRA is off until train.lora.rank is set. Add train.lora.rank=16.")
+    if train.lora.rank is not None and config.model.init == "random":
+        raise ConfigError(
+            "LoRA would leave the weights of model.init=random as random as they start. "
+            "Remove train.lora.rank to train them all."
+        )
     if train.lora.rank is not None and split_adapter(config.model).adapter:
         raise ConfigError(
             "This model has an adapter already. Remove train.lora.rank to train it further."
@@ -246,7 +267,7 @@ def validation_sets(config: Config, world: World) -> Sets:
         pin_source(data, world)
     _check_shapes(sets.values(), world)
     with world.at_own_pace():
-        _check_groups(config, sets)
+        _check_groups(replace(config, protocol=replace(config.protocol, join=None)), sets)
     return sets
 
 

@@ -26,23 +26,27 @@ def input_provenance(
     """This reads all the data and any local `weights` once, so it is for rank 0 alone."""
     libraries = ("seqtool", "torch", "transformers", "tokenizers", "datasets")
     versions = {"python": platform.python_version(), **{name: version(name) for name in libraries}}
-    models: dict[str, Any] = {"model": _model(config.model, vocabulary, weights)}
+    models: dict[str, Any] = {"model": _model(config.model, vocabulary, weights, config.seed)}
     if weights:
         reference = config.reference
-        models["reference"] = _model(reference, vocabulary, True) if reference.path else None
+        models["reference"] = (
+            _model(reference, vocabulary, True, config.seed) if reference.path else None
+        )
     return models | {
         "data": {each.name: _data(each, weights) for each in loaders},
         "versions": versions,
     }
 
 
-def _model(model: ModelConfig, vocabulary: TokenizerInfo, weights: bool) -> dict[str, Any]:
+def _model(
+    model: ModelConfig, vocabulary: TokenizerInfo, weights: bool, seed: int
+) -> dict[str, Any]:
     """`revision` is the Hub's commit, or a hash of a folder's weights."""
-    local = any(os.path.isdir(path) for path in (model.path, model.adapter) if path)
+    local = any(os.path.exists(path) for path in (model.path, model.adapter) if path)
     return {
         "path": model.path,
         "adapter": model.adapter,
-        "revision": weights_fingerprint(model) if weights or not local else None,
+        "revision": weights_fingerprint(model, seed) if weights or not local else None,
         "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
     }
 
@@ -90,6 +94,8 @@ def work_settings(
         "model.tokenizer": model["tokenizer_fingerprint"],
         "precision": provenance["precision"],
     }
+    if "random" in (config.model.init, config.reference.init):
+        settings["seed"] = config.seed  # the fingerprint has it too, but does not say so
     if reference:
         settings["reference"] = reference["revision"]
         settings["reference.precision"] = reference["precision"]

@@ -133,6 +133,7 @@ def _train(
 ) -> dict[str, Any]:
     """From the training set to the model on disk. `content` goes into train.json, returned."""
     from seqtool.scoring.runner import Runner
+    from seqtool.training.checkpoint_model import CheckpointModel
     from seqtool.training.export import export
     from seqtool.training.loop import Loop
 
@@ -144,6 +145,8 @@ def _train(
     references = References(run, folder, data, schedule, held_out)
     engine, trainer = _load_trainer(run, data, schedule, references, write_record)
 
+    start = config.model, run.provenance["model"]["revision"]
+    folder.checkpoints.model = CheckpointModel(engine, run.vocabulary, data.stop_ids, *start, world)
     # train.json notes which fast paths the saved steps took, for a later run to add to.
     loop = Loop(trainer, folder, config.train, world, on_save=lambda: write_record(engine))
     checkpoint = loop.resume(lambda note: say(note, "yellow") if world.is_main else None)
@@ -162,7 +165,7 @@ def _train(
 
     with run.scoring(Runner(engine), label=None) as pipeline:
         quiet: Progress = NotesOnly()
-        pairs = validation.are_pairs
+        pairs = validation.pair_sets
         validate = partial(validation.figures, pipeline, trainer)
         with world.held_by_main(
             lambda: _shown(run, data.objective, schedule, pairs), quiet
@@ -221,7 +224,7 @@ def _report(
     content: dict[str, Any],
     best: dict[str, Any] | None,
     opening: dict[str, str],
-    pairs: bool,
+    pairs: list[str],
 ) -> dict[str, Any]:
     """On rank 0: write report.html, and return train.json's content with its result."""
     names, datasets = [loader.name for loader in run.valid_loaders], content["datasets"]
@@ -237,7 +240,9 @@ def _report(
 
 
 @contextmanager
-def _shown(run: Run, objective: Objective, schedule: Schedule, pairs: bool) -> Iterator[Progress]:
+def _shown(
+    run: Run, objective: Objective, schedule: Schedule, pairs: list[str]
+) -> Iterator[Progress]:
     """Sends each step's figures to the console and the trackers."""
     names = [loader.name for loader in run.valid_loaders]
     with (

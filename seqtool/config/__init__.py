@@ -9,20 +9,30 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
-from seqtool.config.fields import Binds, Command, at_least, one_of, positive, section, setting
+from seqtool.config.fields import (
+    ANY_COMMAND,
+    WITH_DATA,
+    Binds,
+    Command,
+    at_least,
+    one_of,
+    positive,
+    section,
+    setting,
+)
 
-CHECK, EVAL, SCORE, TRAIN, TASKS = Command
+CHECK, EVAL, SCORE, TRAIN, TASKS, EXPORT = Command
 _WITH_WEIGHTS = EVAL | SCORE | TRAIN | TASKS
-_WITH_RECORDS = ~TASKS  # a task reads its rows by its own keys
+_WITH_RECORDS = WITH_DATA & ~TASKS  # a task reads its rows by its own keys
 _SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "amp_bf16", "amp_fp16")
 
 
-@section()
+@section(ANY_COMMAND)
 @dataclass
 class ModelConfig:
-    path: str | None = None  # a Hub id or a folder
+    path: str | None = None  # a Hub id, a folder or a checkpoint
     revision: str | None = None
     tokenizer: str | None = None  # None: the model's own
     adapter: str | None = None  # a peft adapter
@@ -30,6 +40,8 @@ class ModelConfig:
     trust_remote_code: bool = False
     # Whether a quantisation may fetch its kernels from the Hub.
     hub_kernels: bool = setting(False, used_by=_WITH_WEIGHTS, binds=Binds.WORK)
+    init: str | None = one_of(None, "random", binds=Binds.WORK)  # None: the stored weights
+    config: dict[str, Any] = setting({}, binds=Binds.WORK)  # values that replace config.json's
 
 
 @section(EVAL | SCORE | TRAIN)
@@ -214,8 +226,8 @@ class ScoreConfig:
 @section()
 @dataclass
 class OutputConfig:
-    dir: str | None = None  # None: Hydra's run folder
-    overwrite: bool = setting(False, used_by=_WITH_WEIGHTS)
+    dir: str | None = setting(None, used_by=ANY_COMMAND)  # None: Hydra's run folder
+    overwrite: bool = setting(False, used_by=_WITH_WEIGHTS | EXPORT)
     # Columns that are copied to the output.
     keep: list[str] = setting([], used_by=EVAL | SCORE | TASKS, binds=Binds.FILES)
 
@@ -305,11 +317,20 @@ class TrainConfig:
     # In steps. The last step is always validated.
     valid_every: int = at_least(1, 100, binds=Binds.NOTHING)
     save_every: int = at_least(1, 500, binds=Binds.NOTHING)  # steps
-    keep_checkpoints: int = at_least(1, 2, binds=Binds.NOTHING)
+    keep_checkpoints: int | str = at_least(1, 2, or_word="all", binds=Binds.NOTHING)
 
     freeze: list[str] | None = None  # modules or weights that do not learn
     valid_tasks: list[str] = setting([], binds=Binds.NOTHING)  # presets or YAML files
     keep_best: str | None = setting(None, binds=Binds.NOTHING)  # a validation figure
+    # How many of the newest checkpoints keep the optimiser's state. None: all that are kept.
+    keep_resumable: int | None = at_least(1, None, binds=Binds.NOTHING)
+
+
+@section(EXPORT)
+@dataclass
+class ExportConfig:
+    merge: bool = False  # whether an adapter is added into its base's weights
+    dtype: str = one_of("fp32", "bf16", "fp16")
 
 
 @section()
@@ -330,9 +351,10 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
-    seed: int = setting(0, used_by=CHECK | EVAL | TRAIN)
+    seed: int = setting(0, used_by=ANY_COMMAND)
     device: str = setting("auto", used_by=_WITH_WEIGHTS)
     task: TaskConfig = field(default_factory=TaskConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
 
 
 def with_samples(settings: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ class Command(Flag):
     SCORE_LOGPROBS = auto()
     TRAIN = auto()
     EVAL_TASKS = auto()
+    EXPORT = auto()
 
     def __str__(self) -> str:
         return str(self.name).lower().replace("_", "-")
@@ -36,6 +37,7 @@ class Binds(Flag):
 
 
 ANY_COMMAND = ~Command(0)
+WITH_DATA = ~Command.EXPORT
 _SAME: list[list[Any]] = [[None, []], [[], None]]  # no list, and an empty one
 
 
@@ -45,7 +47,7 @@ class Setting(NamedTuple):
     declared: dict[str, Any]  # its section's declarations, overridden by its own
 
 
-def section(used_by: Command = ANY_COMMAND, binds: Binds = Binds.NOTHING) -> Callable[[T], T]:
+def section(used_by: Command = WITH_DATA, binds: Binds = Binds.NOTHING) -> Callable[[T], T]:
     """Declare for all fields of a dataclass what they do not declare themselves."""
 
     def declare(schema: Any) -> Any:
@@ -108,8 +110,10 @@ def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
 def validate(values: Any, prefix: str = "") -> None:
     """Raise ConfigError for the first value that is out of range."""
     for key, value, rule in all_settings(values, prefix):
-        if value is None:
+        if value is None or ("or_word" in rule and value == rule["or_word"]):
             continue
+        if "or_word" in rule and isinstance(value, str):
+            raise ConfigError(f"{key} is a whole number or {rule['or_word']}, not '{value}'.")
         if isinstance(value, float) and not math.isfinite(value):
             raise ConfigError(f"{key} must be a finite number, not {value}.")
         if "choices" in rule and value not in rule["choices"]:

@@ -7,7 +7,7 @@ Either way the model runs, and every score is silently wrong.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -62,6 +62,21 @@ def account_for_model(model: Any, report: dict[str, Any], path: str) -> list[str
             "one that these weights were saved with?"
         )
     return unused
+
+
+def account_for_checkpoint(model: Any, shapes: Mapping[str, Sequence[int]], path: str) -> None:
+    """Refuse a checkpoint whose tensors, of these `shapes`, do not make `model` whole."""
+    places = model.state_dict(keep_vars=True)
+    given = {id(places[name]) for name in shapes if name in places}  # a tied one is stored once
+    missing = [name for name, place in places.items() if place.is_meta and id(place) not in given]
+    sizes = [(name, shape, places[name].shape) for name, shape in shapes.items() if name in places]
+    mismatched = [each for each in sizes if each[1] != each[2]]
+    kind = f"a {type(model).__name__}"
+    if faults := _faults(missing, shapes.keys() - places.keys(), mismatched, kind):
+        raise ConfigError(
+            f"{path} {faults}. Was it trained with another version of transformers? That version "
+            "can write it as a model's folder, with `seqtool export`."
+        )
 
 
 def account_for_adapter(

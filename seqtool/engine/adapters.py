@@ -14,10 +14,10 @@ from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import adapted_size
 from seqtool.engine.accounting import account_for_adapter, some_tensors
 from seqtool.errors import ConfigError, counted
+from seqtool.runtime.checkpoint_adapter import ADAPTER_NAME, as_stored
 from seqtool.runtime.hub import explained
 from seqtool.runtime.world import World
 
-_NAME = "default"  # peft's name for a model's only adapter
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|token_adapter)(?=\.)")
 # Some versions of peft store a whole module a second time, under the name of its wrapper.
 _SECOND_COPY = re.compile(r"\.(modules_to_save|trainable_tokens_(delta|original))(\.|$)")
@@ -32,9 +32,12 @@ def rewrites_base(adapter: str | None) -> bool:
 
 
 def with_adapter(
-    model: Any, source: ModelConfig, trainable: bool, world: World, sharded: bool
+    model: Any, source: ModelConfig, trainable: bool, world: World, sharded: bool, proven: bool
 ) -> Any:
-    """Every rank calls this. Without `trainable`, the adapter is frozen."""
+    """Every rank calls this. Without `trainable`, the adapter is frozen.
+
+    `proven` says that the base is known to be the adapter's own, whatever its name is now.
+    """
     from peft import load_peft_weights
 
     adapter, rows = str(source.adapter), model.config.get_text_config().vocab_size
@@ -66,10 +69,11 @@ def with_adapter(
     log = logging.getLogger("seqtool")
     if world.is_main and unused:
         log.warning("%s holds %s that scores do not depend on.", adapter, some_tensors(unused))
-    if world.is_main and _is_another(settings.base_model_name_or_path, str(source.path)):
+    named = settings.base_model_name_or_path
+    if world.is_main and not proven and _is_another(named, str(source.path)):
         log.warning(
             "The adapter %s names %s as its base, and is applied to %s.",
-            *(adapter, settings.base_model_name_or_path, source.path),
+            *(adapter, named, source.path),
         )
     return model
 
@@ -102,7 +106,7 @@ def _load(model: Any, settings: Any, source: ModelConfig, trainable: bool) -> tu
     def inspect(module: nn.Module, tensors: dict[str, Tensor], *_: Any) -> None:
         """peft has by now renamed the file's tensors to the model's names."""
         placed = {name: tensor for name, tensor in tensors.items() if name in places}
-        shapes = [(_as_stored(name), t.shape, places[name].shape) for name, t in placed.items()]
+        shapes = [(as_stored(name), t.shape, places[name].shape) for name, t in placed.items()]
         account_for_adapter(model, adapter, base, mismatched=[s for s in shapes if s[1] != s[2]])
         _check_tied(placed, places, source)
         given.update(placed)
@@ -111,7 +115,7 @@ def _load(model: Any, settings: Any, source: ModelConfig, trainable: bool) -> tu
         with model.register_load_state_dict_pre_hook(inspect):
             report = model.load_adapter(
                 adapter,
-                _NAME,
+                ADAPTER_NAME,
                 is_trainable=trainable,
                 torch_device=home,
                 key_mapping=None if settings.is_prompt_learning else renamed,
@@ -122,14 +126,10 @@ def _load(model: Any, settings: Any, source: ModelConfig, trainable: bool) -> tu
         raise
     missing = [*report.missing_keys, *_trained_biases(model, settings)]
     loaded = {id(places[name]) for name in given}  # a tied weight is stored under one of its names
-    missing = [_as_stored(name) for name in missing if id(places[name]) not in loaded]
+    missing = [as_stored(name) for name in missing if id(places[name]) not in loaded]
     unused = [name for name in report.unexpected_keys if not _SECOND_COPY.search(name)]
-    model._replaced_weights = sorted(name for name in given if _NAME not in name.split("."))
+    model._replaced_weights = sorted(name for name in given if ADAPTER_NAME not in name.split("."))
     return model, account_for_adapter(model, adapter, base, missing, unused)
-
-
-def _as_stored(name: str) -> str:
-    return re.sub(rf"(\.modules_to_save)?\.{_NAME}(?=\.|$)", "", name)
 
 
 def _trained_biases(model: Any, settings: Any) -> list[str]:

@@ -82,7 +82,7 @@ class Engine:
     ) -> Engine:
         """Load `source`, to run as the collator, chunk and parallel groups of `config` say."""
         sharded = config.parallel.shard_weights and world.size > 1
-        model = load_model(source, precision.weights, device, world=world, sharded=sharded)
+        model = load_model(source, precision.weights, device, False, world, sharded, config.seed)
         model.requires_grad_(False)  # FSDP takes two dtypes in one layer only if they are frozen
         return cls(
             model, precision, device, config.collator, config.chunk.size, config.parallel, world

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from seqtool.config import ModelConfig
+from seqtool.data.tokenize.vocabulary import load_config
+from seqtool.engine import assembly
 from seqtool.engine.accounting import account_for_model, some_tensors
 from seqtool.engine.adapters import rewrites_base, with_adapter
 from seqtool.engine.hub_kernels import downloads_refused, stays_quantised, use_installed_code
 from seqtool.engine.precision import narrower_precision
 from seqtool.errors import ConfigError, either
+from seqtool.runtime.checkpoint_adapter import in_peft_format
+from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
+from seqtool.runtime.checkpoint_tensors import StoredTensors
 from seqtool.runtime.hub import (
+    check_bases,
+    described_by,
     explained,
     hub_options,
     split_adapter,
@@ -31,69 +41,132 @@ def load_model(
     trainable: bool = False,
     world: World | None = None,
     sharded: bool = False,
+    seed: int = 0,
 ) -> Any:
     """The model in eval mode. Without `trainable`, an adapter is frozen.
 
-    A `sharded` model cannot run until it has been through `shard_weights`.
+    A `sharded` model cannot run until it has been through `shard_weights`. `seed` is for
+    `model.init=random`.
     """
-    import transformers
-
     source, world = split_adapter(source), world or World()
-    path, log = str(source.path), logging.getLogger("seqtool")
-    home = torch.device("cpu") if sharded else device
+    checkpoint, trained = read_checkpoint(source.path), read_checkpoint(source.adapter)
+    if source.init != "random" and (checkpoint or trained):
+        world.on_main(lambda: check_bases(source))
+        for each in filter(None, (checkpoint, trained)):
+            world.on_each(partial(_verify, each, world))
     smaller = ["train.lora.rank=16"] if trainable else narrower_precision(dtype, device)
     advice = either([*smaller, "more ranks" if sharded else "parallel=fsdp"])
-    with world.at_own_pace(), explained(path, advice), ExitStack() as stack:
-        config = transformers.AutoConfig.from_pretrained(source.path, **hub_options(source))
-        if getattr(config, "is_encoder_decoder", False):
-            raise ConfigError(f"{source.path} is an encoder-decoder, not a causal language model.")
-        use_installed_code(config, source)
-        stack.enter_context(downloads_refused(source))
-        if sharded and not stays_quantised(config) and not rewrites_base(source.adapter):
-            from seqtool.engine.sharding import keeping_only_shards
-
-            stack.enter_context(keeping_only_shards(device))
-        model, report = _auto_class(config).from_pretrained(
-            stack.enter_context(without_adapter(path)),
-            config=config,
-            dtype=dtype,
-            device_map=None if home.type == "cpu" else home,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # they are refused below, by name
-            use_kernels=False,
-            **hub_options(source),
-        )
-    model.name_or_path = model.config.name_or_path = path
-    if (unused := account_for_model(model, report, path)) and world.is_main:
-        log.warning("%s holds %s that scores do not depend on.", path, some_tensors(unused))
-    if (shards := unread_shards(path)) and world.is_main:
-        log.warning("%s is read from model.safetensors, and not from %s.", path, either(shards))
-    if sharded:
-        from seqtool.engine.sharding import tie_equal_weights
-
-        tie_equal_weights(model, world)
-    if source.adapter:
-        model = with_adapter(model, source, trainable, world, sharded)
+    with in_peft_format(source) as source:
+        base = _Base(source, dtype, device, world, sharded, advice)
+        if source.init == "random":
+            model = base.at_random(seed)
+        else:
+            model = base.of_checkpoint(checkpoint) if checkpoint else base.pretrained()
+        model.name_or_path = model.config.name_or_path = str(source.path)
+        if source.adapter:
+            model = with_adapter(model, source, trainable, world, sharded, trained is not None)
     return model.eval()
 
 
-def _auto_class(config: Any) -> Any:
-    import transformers
+def _verify(checkpoint: Checkpoint, world: World) -> None:
+    """Each rank reads its share of the files."""
+    checkpoint.verify(sorted(checkpoint.checksums)[world.rank :: world.size])
+    if not checkpoint.checksums and world.is_main:
+        StoredTensors(checkpoint.path).check_pieces()
 
-    sees = getattr(config, "vision_config", None) is not None
-    if sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+
+@dataclass
+class _Base:
+    """The three ways to a model without its adapter. Every rank takes the same one."""
+
+    source: ModelConfig
+    dtype: torch.dtype
+    device: torch.device
+    world: World
+    sharded: bool
+    advice: str  # for when memory runs out
+
+    @property
+    def home(self) -> torch.device:
+        return torch.device("cpu") if self.sharded else self.device
+
+    def pretrained(self) -> Any:
+        files, log = described_by(self.source), logging.getLogger("seqtool")
+        path = str(files.path)
+        with self._loading() as config, self._cutting(config), without_adapter(path) as folder:
+            model, report = assembly.auto_class(config).from_pretrained(
+                folder,
+                config=config,
+                dtype=self.dtype,
+                device_map=None if self.home.type == "cpu" else self.home,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # they are refused below, by name
+                use_kernels=False,
+                **hub_options(files),
+            )
+        if (unused := account_for_model(model, report, path)) and self.world.is_main:
+            log.warning("%s holds %s that scores do not depend on.", path, some_tensors(unused))
+        if (shards := unread_shards(path)) and self.world.is_main:
+            log.warning("%s is read from model.safetensors, and not from %s.", path, either(shards))
+        if self.sharded:
+            from seqtool.engine.sharding import tie_equal_weights
+
+            tie_equal_weights(model, self.world)
+        return model
+
+    def of_checkpoint(self, checkpoint: Checkpoint) -> Any:
+        """An old checkpoint lacks what did not learn, so it is laid over the model it began as."""
+        from transformers import GenerationConfig
+
+        model = self.pretrained() if checkpoint.old else None
+        with self._loading() as config:
+            if model is None:
+                model = assembly.skeleton(config, self.source, self.dtype)
+            with self._cutting(config):
+                stored = StoredTensors(checkpoint.path)
+                assembly.fill_from_checkpoint(model, stored, str(checkpoint.path), self.home)
+            if file := checkpoint.generation_config:
+                model.generation_config = GenerationConfig.from_pretrained(file.parent)
+        return model
+
+    def at_random(self, seed: int) -> Any:
+        group = self.world.patient_group()
+        with self._loading() as config:
+            model = assembly.skeleton(config, self.source, self.dtype)
+            with self._cutting(config):
+                assembly.fill_at_random(model, self.source, seed, self.home, group)
+        return model
+
+    @contextmanager
+    def _loading(self) -> Iterator[Any]:
+        """Gives the config, and explains any failure of the block."""
+        source, files = self.source, described_by(self.source)
+        with self.world.at_own_pace(), explained(str(files.path), self.advice):
+            config = load_config(source)
+            if getattr(config, "is_encoder_decoder", False):
+                raise ConfigError(
+                    f"{source.path} is an encoder-decoder, not a causal language model."
+                )
+            use_installed_code(config, source)
+            with downloads_refused(source):
+                yield config
+
+    @contextmanager
+    def _cutting(self, config: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.sharded and not (stays_quantised(config) or rewrites_base(self.source.adapter)):
+                from seqtool.engine.sharding import keeping_only_shards
+
+                stack.enter_context(keeping_only_shards(self.device))
+            yield
 
 
 def empty_model(source: ModelConfig) -> Any:
     """The base model on the meta device: its layers and shapes, with no weight read."""
-    import transformers
-
     with explained(str(source.path)), downloads_refused(source):
-        config = transformers.AutoConfig.from_pretrained(source.path, **hub_options(source))
+        config = load_config(split_adapter(source))
         use_installed_code(config, source)
         with torch.device("meta"):
-            return _auto_class(config).from_config(
+            return assembly.auto_class(config).from_config(
                 config, trust_remote_code=source.trust_remote_code
             )

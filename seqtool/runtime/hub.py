@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ import xxhash
 
 from seqtool.config import ModelConfig, ReferenceConfig
 from seqtool.errors import ConfigError, SeqtoolError
+from seqtool.runtime.checkpoint_folder import METADATA, Checkpoint, is_checkpoint, read_checkpoint
+from seqtool.runtime.files import file_checksum
 from seqtool.runtime.hub_access import cache_only_if_unserved, explain, hub_commit
 
 Model = TypeVar("Model", bound=ModelConfig)
@@ -51,26 +54,31 @@ def check_model(model: ModelConfig, key: str = "model") -> None:
     for name, value in asdict(model).items():
         if value == "":  # most likely a shell variable that is not set
             raise ConfigError(f"{key}.{name} is empty. Give it a value, or leave it out.")
-    _check_place(f"{key}.path", model.path)
+    if not (model.init == "random" and model.path.endswith(".json") and Path(model.path).is_file()):
+        _check_place(f"{key}.path", model.path)
     whole = split_adapter(model)
     path = str(whole.path)
+    _check_start(whole, key)
     if path != model.path:
         _check_place(f"the base model in {Path(model.path, _ADAPTER_CONFIG)}", path)
     for name, place in [("tokenizer", whole.tokenizer), ("adapter", whole.adapter)]:
         if place is not None:
             _check_place(f"{key}.{name}", place)
-    if Path(path).is_dir() and model.revision not in (None, "main"):
+    if Path(path).exists() and model.revision not in (None, "main"):
         raise ConfigError(f"{key}.revision is for a Hub id, and {path} is a folder. Remove it.")
-    if not _holds(path, _CONFIG, whole.revision):
-        hint = f" Did you mean {Path(path, 'model')}?" if Path(path, "model").is_dir() else ""
+    files = described_by(whole)
+    if not Path(path).is_file() and not _holds(str(files.path), _CONFIG, files.revision):
+        steps = [*Path(path).glob("checkpoints/step-*[0-9]"), *Path(path).glob("step-*[0-9]")]
+        inside = [Path(path, "model"), *sorted(steps, reverse=True)]
+        hint = next((f" Did you mean {each}?" for each in inside if each.is_dir()), "")
         if _holds(path, _ADAPTER_CONFIG, whole.revision):
             hint = f" It is a peft adapter: write {key}=<its base> {key}.adapter={path}"
         raise ConfigError(f"{key}.path: {path} has no {_CONFIG}, so it is not a model.{hint}")
-    if whole.adapter and not _holds(whole.adapter, _ADAPTER_CONFIG):
+    adapter = None if is_checkpoint(whole.adapter) else whole.adapter
+    if adapter and not _holds(adapter, _ADAPTER_CONFIG):
         raise ConfigError(
-            f"{key}.adapter: {whole.adapter} has no {_ADAPTER_CONFIG}, so it is not a peft adapter."
+            f"{key}.adapter: {adapter} has no {_ADAPTER_CONFIG}, so it is not a peft adapter."
         )
-    adapter = whole.adapter
     if adapter and Path(adapter).is_dir() and not _has_any(Path(adapter), _ADAPTER_WEIGHTS):
         raise ConfigError(
             f"The adapter {adapter} has no weights: {_ADAPTER_WEIGHTS[0]} is missing."
@@ -79,12 +87,30 @@ def check_model(model: ModelConfig, key: str = "model") -> None:
         _holds(whole.tokenizer, _TOKENIZER_CONFIG)
 
 
+def _check_start(model: ModelConfig, key: str) -> None:
+    """Refuse settings that contradict `model.init`, and a checkpoint whose small files are bad."""
+    if model.config and model.init != "random":
+        raise ConfigError(
+            f"{key}.config changes the design of a model that has no weights yet. "
+            f"Add {key}.init=random, or leave it out."
+        )
+    if model.init == "random" and model.adapter:
+        raise ConfigError(
+            f"{key}.init=random does not go with the adapter {model.adapter}, which fits only the "
+            "weights that it learnt on. Name the base model alone."
+        )
+    for checkpoint in filter(None, map(read_checkpoint, (model.path, model.adapter))):
+        checkpoint.verify_files()
+
+
 def _check_place(label: str, place: str) -> None:
     """Refuse what can be neither a folder nor a Hub id."""
     if Path(place).is_dir():
         return
     if Path(place).exists():
-        raise ConfigError(f"{label}: {place} is a file. Give the folder that holds it.")
+        fresh = f" To start from a config alone, add {label.partition('.')[0]}.init=random."
+        hint = fresh if place.endswith(".json") and label.endswith(".path") else ""
+        raise ConfigError(f"{label}: {place} is a file. Give the folder that holds it.{hint}")
     if "://" in place:
         raise ConfigError(f"{label}: {place} is a URL. Give a folder, or a Hub id: owner/name.")
     if place.startswith((".", "/", "~")) or place.count("/") > 1:
@@ -107,15 +133,101 @@ def has_tokenizer_config(place: str) -> bool:
 
 
 def _commit(place: str, file: str, revision: str | None) -> str | None:
-    """None for a folder, and for a repository without `file`."""
-    if Path(place).is_dir():
+    """None for a folder or a file, and for a repository without `file`."""
+    if Path(place).exists():
         return None
     with explained(place):
         return hub_commit(place, file, revision)
 
 
 def split_adapter(model: ModelConfig) -> ModelConfig:
-    """Read a path that is a peft adapter's folder as its base model with that adapter."""
+    """Read a path that is an adapter's folder or checkpoint as its base with that adapter."""
+    checkpoint = read_checkpoint(model.path)
+    if checkpoint is None:
+        model = _split_folder(model)
+    elif checkpoint.is_adapter:
+        if model.adapter:
+            raise ConfigError(
+                f"{model.path} is an adapter already, so model.adapter cannot be set too."
+            )
+        model = replace(model, path=start_of(checkpoint).path, adapter=model.path)
+    if (checkpoint := read_checkpoint(model.adapter)) is None:
+        return model
+    if not checkpoint.is_adapter or checkpoint.start is None:
+        raise ConfigError(
+            f"{model.adapter} is a checkpoint of a whole model, and no adapter. "
+            f"Write model={model.adapter}"
+        )
+    start = checkpoint.start
+    if checkpoint.old:
+        start = _split_folder(start)
+    elif (checkpoint.files / _TOKENIZER_CONFIG).is_file():
+        start = replace(start, tokenizer=str(checkpoint.files))
+    return replace(
+        model,
+        revision=model.revision or (start.revision if model.path == start.path else None),
+        tokenizer=model.tokenizer or start.tokenizer,
+        chat_template=model.chat_template or start.chat_template,
+    )
+
+
+def start_of(checkpoint: Checkpoint) -> ModelConfig:
+    """The model that a checkpoint needs, split from any adapter. One that is gone is refused."""
+    assert checkpoint.start is not None
+    start = _split_folder(checkpoint.start)
+    if start.revision is None and not Path(str(start.path)).is_dir():
+        raise ConfigError(
+            f"{checkpoint.path} holds only what was trained, and needs the model that it was "
+            f"trained from. There is no folder {start.path}. {_base_advice(checkpoint)}"
+        )
+    return start
+
+
+def _base_advice(checkpoint: Checkpoint) -> str:
+    if not checkpoint.is_adapter:
+        return "Put that model back."
+    return f"Put that model back, or write model=<where it is now> model.adapter={checkpoint.path}"
+
+
+def described_by(model: ModelConfig) -> ModelConfig:
+    """After `split_adapter`: the same model, with the path of its config and tokenizer."""
+    checkpoint = read_checkpoint(model.path)
+    if checkpoint is None:
+        return model
+    if not checkpoint.old:
+        return replace(model, path=str(checkpoint.files))
+    start = start_of(checkpoint)
+    return replace(
+        model,
+        path=start.path,
+        revision=start.revision,
+        tokenizer=model.tokenizer or start.tokenizer,
+        chat_template=model.chat_template or start.chat_template,
+    )
+
+
+def check_bases(model: ModelConfig) -> None:
+    """After `split_adapter`: refuse a checkpoint on other weights than it was trained on."""
+    for place, base in [(model.path, described_by(model)), (model.adapter, model)]:
+        checkpoint = read_checkpoint(place)
+        if checkpoint is None or checkpoint.start is None:
+            continue
+        first = _split_folder(checkpoint.start).adapter if checkpoint.old else None
+        now = [(str(base.path), _fingerprint(str(base.path), base.revision, _CONFIG))]
+        now += [(first, _fingerprint(first, None, _ADAPTER_CONFIG))] if first else []
+        before = checkpoint.start_fingerprint.split("+")
+        for (path, found), stored in zip(now, before, strict=False):
+            if found != stored:
+                anyway = f"\nTo apply it there anyway, write model.adapter={checkpoint.files}"
+                raise ConfigError(
+                    f"{path} is not the model that {place} was trained from: its weights or "
+                    f"config have the fingerprint {found}, and the run's had {stored}. "
+                    + _base_advice(checkpoint)
+                    + anyway * (not checkpoint.old)
+                )
+
+
+def _split_folder(model: ModelConfig) -> ModelConfig:
     folder = Path(model.path or "")
     if not (folder / _ADAPTER_CONFIG).is_file():
         return model
@@ -171,12 +283,16 @@ def hub_commits(model: ModelConfig) -> tuple[str | None, str | None]:
     """Those of the model and of its adapter that this process loads. None for a folder."""
     model = split_adapter(model)
     adapter = _commit(model.adapter, _ADAPTER_CONFIG, None) if model.adapter else None
+    model = described_by(model)
     return _commit(str(model.path), _CONFIG, model.revision), adapter
 
 
-def weights_fingerprint(model: ModelConfig) -> str:
+def weights_fingerprint(model: ModelConfig, seed: int = 0) -> str:
     """The Hub's commit, or a hash of a folder's weights; with the adapter's where there is one."""
     model = split_adapter(model)
+    if model.init == "random":
+        return _random_fingerprint(described_by(model), seed)
+    check_bases(model)
     fingerprint = _fingerprint(str(model.path), model.revision, _CONFIG)
     if model.adapter not in (None, model.path):  # one folder's hash covers both
         fingerprint += "+" + _fingerprint(str(model.adapter), None, _ADAPTER_CONFIG)
@@ -186,9 +302,39 @@ def weights_fingerprint(model: ModelConfig) -> str:
 def _fingerprint(path: str, revision: str | None, config_name: str) -> str:
     if commit := _commit(path, config_name, revision):
         return commit
-    digest = xxhash.xxh3_128()
+    if checkpoint := read_checkpoint(path):
+        return _checkpoint_fingerprint(checkpoint)
     files = {file for pattern in _MODEL_FILES for file in Path(path).glob(pattern)}
-    for file in sorted(files - {Path(path, "generation_config.json")}):
+    files -= {Path(path, "generation_config.json")}
+    stats = ((file.resolve(), file.stat()) for file in sorted(files))
+    return _hash(tuple((f, (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)) for f, s in stats))
+
+
+def _checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
+    """From the stored checksums, which loading verifies. The optimiser's state plays no part."""
+    pieces = checkpoint.path.glob("*.distcp")
+    sums = checkpoint.checksums or {file.name: file_checksum(file) for file in pieces}
+    sums = {name: each for name, each in sums.items() if name != METADATA}  # it has a random id
+    return _digest([checkpoint.step, sums, checkpoint.start_fingerprint])
+
+
+def _random_fingerprint(model: ModelConfig, seed: int) -> str:
+    path = Path(str(model.path))
+    design = hub_options(model)["revision"] or file_checksum(
+        path if path.is_file() else path / _CONFIG
+    )
+    return "random-" + _digest([design, model.config, seed])
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+@lru_cache(maxsize=8)
+def _hash(files: tuple[tuple[Path, tuple[int, ...]], ...]) -> str:
+    """Each file comes with its size and times. A sweep's checkpoints share one large base."""
+    digest = xxhash.xxh3_128()
+    for file, _ in files:
         with file.open("rb") as stream:
             while chunk := stream.read(2**22):
                 digest.update(chunk)

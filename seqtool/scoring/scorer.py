@@ -117,7 +117,7 @@ class Scorer:
         max_tokens: int | None = None,
         chunk_size: int | None = None,
     ) -> Scorer:
-        """Load a Hub id or a folder. The arguments mean what the config keys of their names do."""
+        """Load a Hub id, a folder or a checkpoint. Arguments mean what the config's keys do."""
         given: list[Any] = [path, revision, tokenizer, adapter, chat_template]
         given += [trust_remote_code, hub_kernels]
         source = expand_home(ModelConfig(*given))  # a Path becomes text

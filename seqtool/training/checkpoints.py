@@ -2,6 +2,7 @@
 
 All ranks write into a hidden folder, and only then does it get its name. So a folder named
 `step-N` is always whole, and a kill at any moment leaves the earlier ones as they were.
+runtime/checkpoint_folder.py shows what such a folder holds, and reads it as a model.
 """
 
 from __future__ import annotations
@@ -10,11 +11,13 @@ import re
 import shutil
 from collections import ChainMap
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seqtool.errors import Damaged
+from seqtool.runtime.checkpoint_folder import OPTIMIZER, PROGRESS
 from seqtool.runtime.files import (
     atomic_folder,
     checksums,
@@ -26,114 +29,170 @@ from seqtool.runtime.files import (
 )
 from seqtool.runtime.world import LostRanks, World, watching_ranks
 
+if TYPE_CHECKING:
+    from seqtool.training.checkpoint_model import CheckpointModel
+
 _NAME = re.compile(r"step-(\d+)")
-_PROGRESS = "progress.json"
+_OWN_KEYS = ("format_version", "checksums", "model", "weights_only")  # in progress.json
 
 
 class Checkpoints:
-    """A run's folder of checkpoints, of which the last `keep` stay. All ranks save and load."""
+    """A run's folder of checkpoints. All ranks save and load.
 
-    def __init__(self, folder: Path, keep: int, world: World) -> None:
-        self.folder, self._keep, self._world = folder, keep, world
+    The last `keep` stay, or "all". Of those, the last `resumable` keep the optimiser's state.
+    """
+
+    def __init__(
+        self, folder: Path, keep: int | str, world: World, resumable: int | None = None
+    ) -> None:
+        self.folder, self._keep, self._world, self._resumable = folder, keep, world, resumable
         self.best: int | None = None  # a step that pruning spares
+        self.model: CheckpointModel | None = None  # adds what makes each checkpoint a model
 
     def saved(self) -> list[Path]:
-        """Oldest first."""
+        """Oldest first, with those that hold only weights."""
         matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
         return [path for _, path in sorted((int(m[1]), path) for m, path in matches if m)]
 
     def save(self, tensors: dict[str, Any], progress: dict[str, Any]) -> None:
+        world, path = self._world, self.folder / f"step-{progress['step']:06d}"
+        if world.on_main(path.exists):  # stopped again before the next step
+            world.on_main(
+                lambda: write_json(path / PROGRESS, read_json(path / PROGRESS) | progress)
+            )
+            return
+        with atomic_folder(path, world) as hidden:
+            for place, part in self._parts(hidden, tensors).items():
+                self._write(part, place, path)
+            if self.model is not None:
+                progress = progress | {"model": self.model.write(hidden)}
+            files = world.on_main(lambda: sorted(filter(Path.is_file, hidden.rglob("*"))))
+            sums = world.on_each(lambda: checksums(hidden, files[world.rank :: world.size]))
+            progress = progress | {"checksums": dict(ChainMap(*sums))}
+            world.on_main(lambda: write_json(hidden / PROGRESS, progress))
+        world.on_main(lambda: self.prune(self._keep))
+
+    def _parts(self, path: Path, tensors: dict[str, Any]) -> dict[Path, dict[str, Any]]:
+        """The tensors by their folder. The optimiser's lie apart, so that they can be removed."""
+        if self.model is None:
+            return {path: tensors}
+        own = {key: each for key, each in tensors.items() if key != OPTIMIZER}
+        parts = {path: own | {"weights": own["weights"] | self.model.frozen}}
+        if any(tensors.get(OPTIMIZER, {}).values()):  # SGD has no state
+            parts[path / OPTIMIZER] = {OPTIMIZER: tensors[OPTIMIZER]}
+        return parts
+
+    def _write(self, tensors: dict[str, Any], place: Path, checkpoint: Path) -> None:
         from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.state_dict_saver import save
 
-        path = self.folder / f"step-{progress['step']:06d}"
-        if self._world.on_main(path.exists):  # stopped again before the next step
-            self._world.on_main(
-                lambda: write_json(path / _PROGRESS, read_json(path / _PROGRESS) | progress)
-            )
-            return
-        with atomic_folder(path, self._world) as hidden:
-            try:
-                self._on_all_ranks(save, tensors, hidden)
-            except CheckpointException as error:
-                raise unwritable(path, _first_cause(error)) from error
-            names = self._world.on_main(lambda: sorted(file.name for file in hidden.iterdir()))
-            sums = self._world.on_each(lambda: checksums(hidden, self._own(hidden, names)))
-            progress = progress | {"checksums": dict(ChainMap(*sums))}
-            self._world.on_main(lambda: write_json(hidden / _PROGRESS, progress))
-        self._world.on_main(lambda: self.prune(self._keep))
+        from seqtool.runtime.checkpoint_tensors import first_cause
+
+        try:
+            self._on_all_ranks(partial(save, tensors, checkpoint_id=place))
+        except CheckpointException as error:
+            raise unwritable(checkpoint, first_cause(error)) from error
 
     def last_sound(self, note: Callable[[str], None]) -> Path | None:
-        """The checkpoint to go on from. Later, damaged ones are renamed rather than removed."""
-        world, damaged = self._world, {}
+        """The checkpoint to go on from. Later ones are renamed rather than removed."""
+        world = self._world
+        later: dict[Path, Damaged | None] = {}  # None: it holds only weights
         for path in reversed(world.on_main(self.saved)):
             try:
-                world.on_each(partial(self._verify, path))
+                if all(world.on_each(partial(self._can_resume, path))):
+                    self._set_aside(later, path, note)
+                    return path
+                later[path] = None
             except Damaged as error:
-                damaged[path] = error
-                continue
-            for later, cause in damaged.items():
-                aside = later.with_name(f"{later.name}.damaged")
-                world.on_main(partial(_move, later, aside))
-                note(f"{cause} The checkpoint is now {aside}, and the run goes back to {path}.")
-            return path
-        if damaged:
-            path, cause = next(iter(damaged.items()))
+                later[path] = error
+        if not later:
+            return None
+        advice = f"or move {self.folder} away to train from the first step."
+        if damaged := next((path for path, cause in later.items() if cause), None):
+            others = " Those that hold only weights cannot be resumed." * (None in later.values())
             raise Damaged(
-                f"{path} is damaged, and no sound checkpoint comes before it. {cause}\n"
-                f"Restore it, or remove {self.folder} to train from the first step."
+                f"{damaged} is damaged, and no sound checkpoint comes before it.{others} "
+                f"{later[damaged]}\nRestore it, {advice}"
             )
-        return None
+        raise Damaged(
+            f"The checkpoints in {self.folder} hold only weights, so the run cannot go on from "
+            f"them. Restore a later one, {advice} To train further with a fresh optimiser, write "
+            f"model={next(iter(later))} with another output.dir."
+        )
 
-    def _verify(self, path: Path) -> None:
-        """Those of the first release have no checksums, and are trusted if they load."""
-        stored = read_json(path / _PROGRESS).get("checksums", {})
-        for file in self._own(path, sorted(stored)):
-            if file_checksum(file) != stored[file.name]:
-                raise Damaged(f"{file} is damaged: it does not match its checksum.")
+    def _set_aside(
+        self, later: dict[Path, Damaged | None], resumed: Path, note: Callable[[str], None]
+    ) -> None:
+        """Their steps will be taken again, and need their names."""
+        for path, damage in later.items():
+            aside = path.with_name(f"{path.name}.{'damaged' if damage else 'weights'}")
+            self._world.on_main(partial(_move, path, aside))
+            cause = damage or f"{path} holds only weights."
+            note(f"{cause} The checkpoint is now {aside}, and the run goes back to {resumed}.")
 
-    def _own(self, path: Path, names: list[str]) -> list[Path]:
-        """This rank's share of a checkpoint's files, to read."""
-        return [path / name for name in names[self._world.rank :: self._world.size]]
+    def _can_resume(self, path: Path) -> bool:
+        """Each rank reads its share. Those of the first release are trusted if they load."""
+        progress, world = read_json(path / PROGRESS), self._world
+        if progress.get("weights_only"):
+            return False
+        stored = progress.get("checksums", {})
+        for name in sorted(stored)[world.rank :: world.size]:
+            if file_checksum(path / name) != stored[name]:
+                raise Damaged(f"{path / name} is damaged: it does not match its checksum.")
+        return True
 
     def load(self, path: Path, tensors: dict[str, Any]) -> dict[str, Any]:
         """Fill `tensors` in place, and return the progress that was saved with them."""
         from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.state_dict_loader import load
 
-        progress = read_json(path / _PROGRESS)
+        from seqtool.runtime.checkpoint_tensors import SafeReader, first_cause
+
+        progress = read_json(path / PROGRESS)
+        parts = self._parts(path, tensors) if "model" in progress else {path: tensors}
         try:
-            self._on_all_ranks(load, tensors, path)
+            for place, part in parts.items():
+                self._on_all_ranks(partial(load, part, storage_reader=SafeReader(place)))
         except LostRanks:
             raise
         except (CheckpointException, Exception) as error:
+            cause = first_cause(error)
+            fault = cause if isinstance(cause, Damaged) else f"{path} is damaged: {cause}"
             raise Damaged(
-                f"{path} is damaged: {_first_cause(error)}\n"
-                "Remove it, and the run goes on from the checkpoint before."
+                f"{fault}\nRemove it, and the run goes on from the checkpoint before."
             ) from error
-        return {k: v for k, v in progress.items() if k not in ("format_version", "checksums")}
+        return {key: value for key, value in progress.items() if key not in _OWN_KEYS}
 
-    def _on_all_ranks(self, move: Callable[..., Any], tensors: dict[str, Any], path: Path) -> None:
+    def _on_all_ranks(self, move: Callable[..., Any]) -> None:
         """Save or load. The ranks' disks may differ in speed by more than `parallel.timeout`."""
         group = self._world.patient_group()
         with self._world.at_own_pace(), watching_ranks(self._world.timeout):
-            move(tensors, checkpoint_id=path, process_group=group, no_dist=group is None)
+            move(process_group=group, no_dist=group is None)
 
-    def prune(self, keep: int) -> None:
-        """Remove all but the last `keep`, and whatever a killed run left half done."""
+    def prune(self, keep: int | str) -> None:
+        """Remove all but the last `keep` and the best, and what a killed run left half done."""
         for path in self.folder.glob(".step-*"):
             shutil.rmtree(path)
-        for path in self.saved()[: -keep or None]:
-            if int(path.name.removeprefix("step-")) != self.best:
+        for path in self.saved()[: -keep or None] if isinstance(keep, int) else ():
+            if not keep or int(path.name.removeprefix("step-")) != self.best:
                 remove_folder(path)
+        for path in self.saved()[: -self._resumable] if self._resumable else ():
+            with suppress(Damaged):  # it is left as it is, and says so when it is used
+                _keep_only_weights(path)
+
+
+def _keep_only_weights(path: Path) -> None:
+    """The mark comes first, so that a kill leaves no checkpoint that only seems resumable."""
+    progress = read_json(path / PROGRESS)
+    if "model" not in progress:  # an old one, whose files mix weights and optimiser
+        return
+    if not progress.get("weights_only"):
+        sums = progress["checksums"].items()
+        kept = {name: each for name, each in sums if not name.startswith(f"{OPTIMIZER}/")}
+        write_json(path / PROGRESS, progress | {"checksums": kept, "weights_only": True})
+    shutil.rmtree(path / OPTIMIZER, ignore_errors=True)
 
 
 def _move(source: Path, target: Path) -> None:
     remove_folder(target)
     source.rename(target)
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    cause: BaseException = next(iter(getattr(error, "failures", {}).values()), (error,))[0]
-    # torch.save meets a full disk as an OSError, then fails again as it closes the file.
-    return cause.__context__ if isinstance(cause.__context__, OSError) else cause

@@ -6,7 +6,7 @@ import copy
 import logging
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,8 @@ from seqtool.runtime.world import World
 from seqtool.training.model import is_named
 from seqtool.types import TokenizerInfo
 
+Warn = Callable[..., None]  # takes what a logger takes
+
 _MARKER = re.compile(r"<.+>|\[.+\]")  # a token such as <|end|>, which is in no ordinary text
 
 
@@ -40,40 +42,73 @@ def export(
 
     `stop_ids` are the tokens that ended a reply or a document in training.
     """
-    model, inner = engine.backbone.model, engine.backbone.model_info.inner
-    is_adapter, replaced = model is not inner, replaced_weights(model)
-    options: dict[str, Any] = {"save_embedding_layers": False} if is_adapter else {}
+    model, warn = engine.backbone.model, logging.getLogger("seqtool").warning
+    state = whole_state(engine, folder.parent, world)
 
     def write() -> None:
-        generation = _stopping_at(_markers(stop_ids, vocabulary.tokenizer), inner, is_adapter)
+        generation = learnt_generation(model, vocabulary, stop_ids, warn)
         with atomic_folder(folder, World()) as partial_folder:
-            _save_weights(model, inner, partial_folder, options)
-            if replaced:
-                state = options.get("state_dict") or model.state_dict()
-                _add_to_adapter(partial_folder, {name: state[name] for name in replaced})
-            if generation is not None:
-                generation.to_json_file(partial_folder / "generation_config.json")
-            if vocabulary.processor is not None:
-                # The tokenizer's template is the one that the data went through.
-                vocabulary.processor.chat_template = vocabulary.tokenizer.chat_template
-                vocabulary.processor.save_pretrained(partial_folder)
-            if vocabulary.tokenizer is not None:
-                vocabulary.tokenizer.save_pretrained(partial_folder)
+            write_weights(model, partial_folder, state)
+            write_companions(vocabulary, generation, partial_folder)
 
-    if engine.sharded:
-        state = model.state_dict(keep_vars=True)
-        if is_adapter:  # its weights carry its name, also those that `train.freeze` has stopped
-            own = [model.active_adapter]
-            state = {
-                name: weight
-                for name, weight in state.items()
-                if weight.requires_grad or is_named(name, own) or name in replaced
-            }
-        options["state_dict"] = _gathered(state, folder.parent, world)
     world.on_main(write)
 
 
-def _markers(stop_ids: Collection[int], tokenizer: Any) -> list[int]:
+def base_of(model: Any) -> Any:
+    """The transformers model inside any peft wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def whole_state(engine: Engine, scratch: Path, world: World) -> dict[str, Tensor] | None:
+    """Every rank calls this. Under FSDP, rank 0 gets the tensors to write; else there are none."""
+    if not engine.sharded:
+        return None
+    model = engine.backbone.model
+    state = model.state_dict(keep_vars=True)
+    if base_of(model) is not model:
+        # An adapter's weights carry its name, also those that `train.freeze` has stopped.
+        own, replaced = [model.active_adapter], replaced_weights(model)
+        state = {
+            name: weight
+            for name, weight in state.items()
+            if weight.requires_grad or is_named(name, own) or name in replaced
+        }
+    return _gathered(state, scratch, world)
+
+
+def write_weights(model: Any, folder: Path, state: dict[str, Tensor] | None = None) -> None:
+    """With the model's config, or the adapter's. `state` stands in for the model's own tensors."""
+    inner, replaced = base_of(model), replaced_weights(model)
+    options: dict[str, Any] = {} if model is inner else {"save_embedding_layers": False}
+    _save_weights(model, inner, folder, options | ({"state_dict": state} if state else {}))
+    if replaced:
+        state = state or model.state_dict()
+        _add_to_adapter(folder, {name: state[name] for name in replaced})
+
+
+def write_companions(vocabulary: TokenizerInfo, generation: Any, folder: Path) -> None:
+    """The generation settings, the processor, and the tokenizer with its template."""
+    if generation is not None:
+        generation.to_json_file(folder / "generation_config.json")
+    if vocabulary.processor is not None:
+        # The tokenizer's template is the one that the data went through.
+        vocabulary.processor.chat_template = vocabulary.tokenizer.chat_template
+        vocabulary.processor.save_pretrained(folder)
+    if vocabulary.tokenizer is not None:
+        vocabulary.tokenizer.save_pretrained(folder)
+
+
+def learnt_generation(
+    model: Any, vocabulary: TokenizerInfo, stop_ids: Collection[int], warn: Warn
+) -> Any:
+    """The model's generation config, with the learnt end tokens. config.json gets them too."""
+    inner = base_of(model)
+    return _stopping_at(
+        _markers(stop_ids, vocabulary.tokenizer, warn), inner, model is not inner, warn
+    )
+
+
+def _markers(stop_ids: Collection[int], tokenizer: Any, warn: Warn) -> list[int]:
     """Those that can serve as end tokens. Stopping at a `>` or a `###` would cut replies short."""
     ids = sorted({int(id_) for id_ in stop_ids})
     if tokenizer is None:
@@ -82,7 +117,7 @@ def _markers(stop_ids: Collection[int], tokenizer: Any) -> list[int]:
     words = {id_: tokenizer.decode([id_]) for id_ in ids if id_ not in added}
     ordinary = {id_: word for id_, word in words.items() if not _MARKER.fullmatch(word.strip())}
     if ordinary:
-        logging.getLogger("seqtool").warning(
+        warn(
             "Replies end in %s, which ordinary text has too, so the saved model does not stop "
             "there by itself. Generate with the template's end of turn as a stop string.",
             " or ".join(map(repr, ordinary.values())),
@@ -90,30 +125,38 @@ def _markers(stop_ids: Collection[int], tokenizer: Any) -> list[int]:
     return [id_ for id_ in ids if id_ not in ordinary]
 
 
-def _stopping_at(stop_ids: list[int], model: Any, is_adapter: bool) -> Any:
+def _stopping_at(stop_ids: list[int], model: Any, is_adapter: bool, warn: Warn) -> Any:
     """The model's generation config, with `stop_ids` after the end tokens that it had."""
     generation = copy.deepcopy(getattr(model, "generation_config", None))
     if generation is None:
         return None
-    known = generation.eos_token_id
-    known = [known] if isinstance(known, int) else list(known or ())
+    known = end_ids(generation)
     if not (learnt := [id_ for id_ in stop_ids if id_ not in known]):
         return generation
     generation.eos_token_id = ends = known + learnt
     generation._from_model_config = False
     if is_adapter:
-        logging.getLogger("seqtool").warning(
+        warn(
             "The adapter learnt to stop at a token that its base does not stop at. peft and "
             "servers read only the base's settings, so generate with eos_token_id=%s, which vLLM "
             "calls stop_token_ids. The adapter's generation_config.json lists them.",
             ends,
         )
         return generation
+    name_end_ids(model, ends)
+    return generation
+
+
+def end_ids(settings: Any) -> list[int]:
+    known = getattr(settings, "eos_token_id", None)
+    return [known] if isinstance(known, int) else list(known or ())
+
+
+def name_end_ids(model: Any, ends: list[int]) -> None:
     for config in (model.config, model.config.get_text_config()):  # some servers read only these
         if hasattr(config, "eos_token_id"):
             with suppress(StrictDataclassError):  # a few architectures take only a single id
                 config.eos_token_id = ends
-    return generation
 
 
 def _save_weights(model: Any, inner: Any, folder: Path, options: dict[str, Any]) -> None:

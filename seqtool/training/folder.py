@@ -33,7 +33,8 @@ class TrainFolder(RunFolder):
     def __init__(self, path: Path, config: Config, world: World) -> None:
         self.metrics, self.model = path / "metrics.jsonl", path / "model"
         self.report, self.reference = path / "report.html", path / "reference.npy"
-        self.checkpoints = Checkpoints(path / "checkpoints", config.train.keep_checkpoints, world)
+        keep, resumable = config.train.keep_checkpoints, config.train.keep_resumable
+        self.checkpoints = Checkpoints(path / "checkpoints", keep, world, resumable)
         self.best = path / "best"  # a link to a checkpoint
         files = path / "train.json", path / "progress-reference.sqlite", [self.model, self.metrics]
         super().__init__(path, Command.TRAIN, config.output.overwrite, *files, [self.report])

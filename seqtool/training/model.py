@@ -21,6 +21,8 @@ from seqtool.engine.hub_kernels import downloads_refused
 from seqtool.engine.loading import empty_model, load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, counted
+from seqtool.runtime.checkpoint_adapter import lora_settings
+from seqtool.runtime.checkpoint_folder import is_checkpoint
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
 from seqtool.training.objective_config import load_objective
@@ -51,7 +53,7 @@ def load_trainable(
     if device.type == "cuda":  # a reference may just have been freed
         torch.cuda.empty_cache()
     sharded = config.parallel.shard_weights and world.size > 1
-    model = load_model(config.model, precision.weights, device, True, world, sharded)
+    model = load_model(config.model, precision.weights, device, True, world, sharded, config.seed)
     _check_quantisation(model, config)
     frozen, fp32_modules = _as_designed(model, precision.compute, config.model)
     for weight in frozen:
@@ -60,7 +62,13 @@ def load_trainable(
         with needing_memory("while making the adapter. Try a smaller train.lora.rank."):
             model = _with_lora(model, config, config.train.lora.rank)
     if trains_adapter(config):
-        _name_base(model, split_adapter(config.model))
+        name_base(model, base := split_adapter(config.model))
+        if is_checkpoint(base.path) and world.is_main:
+            logging.getLogger("seqtool").warning(
+                "The adapter's base is a checkpoint, which peft cannot read, so keep %s. To use "
+                "the result elsewhere, run `seqtool export` on it with export.merge=true.",
+                base.path,
+            )
         for weight in model.parameters():
             if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits
                 weight.data = weight.data.float()
@@ -195,16 +203,10 @@ def _freeze(model: Any, names: list[str]) -> None:
 
 
 def _with_lora(model: Any, config: Config, rank: int) -> Any:
-    from peft import LoraConfig, get_peft_model
+    from peft import get_peft_model
 
     lora = config.train.lora
-    settings = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=lora.alpha or 2 * rank,
-        lora_dropout=lora.dropout,
-        target_modules=lora.modules or "all-linear",
-    )
+    settings = lora_settings(lora, rank)
     torch.manual_seed(config.seed % 2**64)  # every rank starts from the same adapter
     try:
         model = get_peft_model(model, settings)
@@ -217,7 +219,7 @@ def _with_lora(model: Any, config: Config, rank: int) -> Any:
     return model
 
 
-def _name_base(model: Any, source: ModelConfig) -> None:
+def name_base(model: Any, source: ModelConfig) -> None:
     """The adapter must name the base that it learns on now, as found from any working folder."""
     settings, base = model.active_peft_config, Path(str(source.path))
     settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.path

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 COMMANDS = ("collate_check", "compare", "eval_ppl", "eval_tasks", "score_logprobs", "train")
+COMMANDS += ("export",)
 HEAVY = {"datasets", "peft", "pyarrow", "seqtool.engine", "torch", "transformers", "wandb"}
 
 

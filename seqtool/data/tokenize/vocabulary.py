@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import logging
 import re
@@ -14,7 +15,16 @@ import xxhash
 
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, SeqtoolError
-from seqtool.runtime.hub import explained, has_tokenizer_config, hub_options, split_adapter
+from seqtool.runtime.checkpoint_adapter import in_peft_format
+from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
+from seqtool.runtime.hub import (
+    described_by,
+    explained,
+    has_tokenizer_config,
+    hub_options,
+    split_adapter,
+)
+from seqtool.runtime.model_config import read_config
 from seqtool.types import TokenizerInfo
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
@@ -30,11 +40,56 @@ _log = logging.getLogger(__name__)
 
 
 def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
-    from transformers import AutoConfig
+    whole = split_adapter(model)
+    with in_peft_format(described_by(whole)) as files:
+        vocabulary = _load_vocabulary(files)
+    if checkpoint := read_checkpoint(whole.adapter or whole.path):
+        _check_as_trained(checkpoint, vocabulary, model)
+    return vocabulary
 
-    model = split_adapter(model)
-    with explained(str(model.path)):
-        config = AutoConfig.from_pretrained(model.path, **hub_options(model))
+
+def load_config(model: ModelConfig) -> Any:
+    """The transformers config of a model, after `split_adapter`.
+
+    A new model with another's tokenizer takes that tokenizer's special ids. The config's own would
+    name ordinary tokens there: generation would stop at one, and another would never be learnt.
+    """
+    model = described_by(model)
+    if model.init != "random" or model.tokenizer is None:
+        return read_config(model)
+    tokenizer = _load_tokenizer(model)
+    start, end, pad = (getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad"))
+    # The embedding of the pad id gets no gradient, so it must not be a token that is read.
+    pad = None if pad in (start, end) else pad
+    return read_config(model, {"bos_token_id": start, "eos_token_id": end, "pad_token_id": pad})
+
+
+def template_digest(template: Any) -> str | None:
+    """As provenance records a chat template."""
+    text = json.dumps(template, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if template else None
+
+
+def _check_as_trained(checkpoint: Checkpoint, found: TokenizerInfo, asked: ModelConfig) -> None:
+    """An old checkpoint's tokenizer and template lie outside it, and may have changed since."""
+    if checkpoint.old is None or asked.tokenizer:
+        return
+    if tokenizer_fingerprint(found) != checkpoint.old.tokenizer_fingerprint:
+        part, key = "tokenizer", "tokenizer"
+    elif asked.chat_template is None and checkpoint.old.template_digest != template_digest(
+        getattr(found.tokenizer, "chat_template", None)
+    ):
+        part, key = "chat template", "chat_template"
+    else:
+        return
+    raise ConfigError(
+        f"The {part} that {checkpoint.path} was trained with has changed or is gone, and this "
+        f"checkpoint holds no copy. Put it back, or name one with model.{key}."
+    )
+
+
+def _load_vocabulary(model: ModelConfig) -> TokenizerInfo:
+    config = load_config(model)
     adapters, text = [], config.get_text_config()
     base_size = text.vocab_size
     if model.adapter:
@@ -57,6 +112,9 @@ def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
     if model.chat_template is not None and tokenizer is not None:
         tokenizer.chat_template = _read_template(model.chat_template)
     vocabulary = vocabulary_of(config, tokenizer, processor, adapters)
+    if model.init == "random":  # no weights yet, so any tokenizer fits that has room
+        _check_room(model, tokenizer, config)
+        return vocabulary
     if tokenizer is not None and tokenizer.vocab_size > vocabulary.size + _SPARE_TOKENS:
         raise ConfigError(
             f"The tokenizer of {model.tokenizer or model.path} has {len(tokenizer):,} tokens, but "
@@ -65,6 +123,17 @@ def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
     if model.tokenizer not in (None, model.path):
         _check_fit(model, tokenizer, text)
     return vocabulary
+
+
+def _check_room(model: ModelConfig, tokenizer: Any, config: Any) -> None:
+    text = config.get_text_config()
+    spare = 0 if model.tokenizer else _SPARE_TOKENS
+    if tokenizer is not None and len(tokenizer) > text.vocab_size + spare:
+        key = "model.config.vocab_size" if text is config else "model.config.text_config.vocab_size"
+        raise ConfigError(
+            f"The tokenizer of {model.tokenizer or model.path} has {len(tokenizer):,} tokens, but "
+            f"the config has room for {text.vocab_size:,}. Add {key}={len(tokenizer)}"
+        )
 
 
 def adapted_size(size: int, adapter: Any, stored: Mapping[str, Any]) -> int:
@@ -177,6 +246,10 @@ def _load_tokenizer(model: ModelConfig) -> Any:
     from transformers import AutoTokenizer
 
     path = model.tokenizer or str(model.path)
+    if Path(path).is_file():  # a config alone, which may lie in a model's folder
+        if Path(path).name != "config.json" or not has_tokenizer_config(str(Path(path).parent)):
+            return None
+        path = str(Path(path).parent)
     if Path(path).is_dir() and not _has_tokenizer(Path(path)):
         if model.tokenizer is None:
             return None

@@ -1,0 +1,167 @@
+"""`seqtool export`: write a checkpoint, an adapter or a model as a folder for other tools.
+
+The folder is filled under a hidden name beside output.dir, and takes its name once it is whole.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from seqtool.commands import checks
+from seqtool.config import Config, ModelConfig
+from seqtool.errors import ConfigError
+from seqtool.report.console import print_opening, results_console, say
+from seqtool.report.figures import printable
+from seqtool.runtime.checkpoint_folder import is_checkpoint
+from seqtool.runtime.files import atomic_folder, write_json
+from seqtool.runtime.hub import split_adapter, weights_fingerprint
+from seqtool.runtime.lock import in_use, lock_run_dir
+from seqtool.runtime.training_place import training_place
+from seqtool.runtime.world import World
+
+# An earlier model's. One that stayed, such as a shard or a template, could be loaded with the new.
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", "export.json"),
+    *("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*model*.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "spiece.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
+    "*processor_config.json",
+)
+
+
+def run(config: Config, world: World, path: Path) -> int:
+    checks.check_model(config.model)
+    world.on_main(lambda: _export(config, path))  # there is no work to share
+    return 0
+
+
+def _export(config: Config, path: Path) -> None:
+    source, target = split_adapter(config.model), path.resolve()
+    as_adapter = bool(source.adapter) and not config.export.merge
+    if as_adapter and is_checkpoint(source.path):
+        raise ConfigError(
+            f"The base of {source.adapter} is the checkpoint {source.path}, which peft cannot "
+            "read. Add export.merge=true."
+        )
+    _check_target(config, path)
+    if config.export.merge and not source.adapter:
+        say(f"Warning: export.merge has no effect, as {source.path} has no adapter.", "yellow")
+    print_opening(
+        {"model": str(source.path)} | ({"adapter": source.adapter} if source.adapter else {})
+    )
+    with _alone_at(target):
+        record = _record(config)
+        with atomic_folder(target, World()) as folder:
+            _write(config, source, folder)
+            write_json(folder / "export.json", record)
+            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+            _check_target(config, path)  # again, as loading may have taken minutes
+            _carry_over(target, folder)
+    kind = "adapter" if as_adapter else "merged model" if source.adapter else "model"
+    loader = "peft" if as_adapter else "transformers"
+    summary = f"{config.export.dtype}, {size / 1e6:,.1f} MB"
+    results_console().print(
+        printable(f"Wrote the {kind} to {path} ({summary}), for {loader} to load."), soft_wrap=True
+    )
+
+
+def _check_target(config: Config, path: Path) -> None:
+    target = path.resolve()
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+        raise ConfigError(
+            f"output.dir: export replaces its folder as a whole, which it cannot do to {target}. "
+            f"Name one inside it, such as {path / 'release'}."
+        )
+    for place in filter(os.path.exists, checks.model_inputs(config.model)):
+        read = Path(place).resolve()
+        if read.is_relative_to(target) or (is_checkpoint(place) and target.is_relative_to(read)):
+            raise ConfigError(
+                f"The export would replace {place}, which it needs. Change output.dir."
+            )
+    held = sorted(entry.name for entry in target.iterdir()) if target.is_dir() else []
+    if held and not config.output.overwrite:
+        raise ConfigError(
+            f"{path} is not empty: it holds {held[-1]}. Choose another output.dir, or add "
+            "output.overwrite=true to replace the model there and keep the other files."
+        )
+    if ".lock" in held and in_use(target):
+        raise ConfigError(f"{path} is in use by another run. Choose another output.dir.")
+
+
+@contextmanager
+def _alone_at(target: Path) -> Iterator[None]:
+    """Two exports to one folder would mix their files. The lock is no part of what is exported."""
+    holder = target.with_name(f".{target.name}.exporting")
+    with lock_run_dir(holder, World()):
+        try:
+            yield
+        finally:
+            shutil.rmtree(holder, ignore_errors=True)
+
+
+def _record(config: Config) -> dict[str, Any]:
+    model, place = config.model, training_place(config.model)
+    origin = {"path": model.path, "adapter": model.adapter, "training": place and asdict(place)}
+    origin["revision"] = weights_fingerprint(model, config.seed)
+    versions = {name: version(name) for name in ("seqtool", "torch", "transformers", "peft")}
+    return {"export": asdict(config.export), "provenance": {"model": origin, "versions": versions}}
+
+
+def _write(config: Config, source: ModelConfig, folder: Path) -> None:
+    import torch
+
+    from seqtool.data.tokenize.vocabulary import load_vocabulary
+    from seqtool.engine.loading import load_model
+    from seqtool.engine.precision import choose_precision
+    from seqtool.training.export import base_of, write_companions, write_weights
+    from seqtool.training.model import name_base
+    from seqtool.training.release import merged, narrow
+
+    cpu, vocabulary = torch.device("cpu"), load_vocabulary(config.model)
+    model = load_model(source, torch.float32, cpu, seed=config.seed)
+    if source.adapter and not config.export.merge:
+        name_base(model, source)
+    elif getattr(model, "is_quantized", False):
+        raise ConfigError(
+            f"{source.path} is quantised, so it has no fp32 weights to merge into or to convert. "
+            "Use the model that it was made from."
+        )
+    elif source.adapter:
+        model = merged(model, source.adapter)
+    dtype = choose_precision(config.export.dtype, cpu).weights
+    narrow(model, source, dtype)
+    write_weights(model, folder)
+    write_companions(vocabulary, getattr(base_of(model), "generation_config", None), folder)
+    if vocabulary.tokenizer is None:
+        say("The model has no tokenizer to export. model.tokenizer names one.", "yellow")
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """Link the user's other files, such as a model card or `.git`, into the new folder."""
+    for entry in old.iterdir() if old.is_dir() else ():
+        place = new / entry.name
+        if entry.name == "README.md":  # peft writes a blank one
+            place.unlink(missing_ok=True)
+        if any(map(entry.match, _MODEL_FILES)) or place.exists():
+            continue
+        if entry.is_symlink():
+            place.symlink_to(entry.readlink())
+        elif entry.is_dir():
+            shutil.copytree(entry, place, symlinks=True, copy_function=_link)
+        else:
+            _link(str(entry), str(place))
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no hard links
+        shutil.copy2(source, target)

@@ -1,0 +1,122 @@
+"""Give a model weights that no file of transformers holds: a checkpoint's, or random ones.
+
+`from_pretrained` converts tensors from the layout of an architecture's files. These are in the
+live model's layout already, and some conversions, such as a transpose, would silently spoil them.
+So they are assigned one at a time, and under FSDP each is cut to its shard as it arrives.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from seqtool.config import ModelConfig
+from seqtool.engine.accounting import account_for_checkpoint
+from seqtool.runtime.checkpoint_tensors import StoredTensors
+
+Fetch = Callable[[str, Tensor], Tensor]  # from a name and what is there now, to its new value
+
+
+def auto_class(config: Any) -> Any:
+    import transformers
+
+    sees = getattr(config, "vision_config", None) is not None
+    if sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def skeleton(config: Any, source: ModelConfig, dtype: torch.dtype) -> Any:
+    """The model with its weights on the meta device, in the dtypes that loading would give them.
+
+    Its buffers are real, as some, such as RoPE's angles, are computed here and never stored.
+    """
+
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+        return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        model = _built(config, source, dtype)
+    plan = model._get_dtype_plan(dtype)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        for pattern, wider in plan.items():
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(wider)
+    model._weight_conversions = None  # so that it is saved in the architecture's usual layout
+    return model
+
+
+def _built(config: Any, source: ModelConfig, dtype: torch.dtype, seed: int = 0) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed % 2**64)
+        return auto_class(config).from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=source.trust_remote_code
+        )
+
+
+def fill_from_checkpoint(model: Any, stored: StoredTensors, path: str, home: torch.device) -> None:
+    """Weights that `model` has already may be absent from the checkpoint."""
+    account_for_checkpoint(model, stored.shapes, path)
+    _fill(model, stored.shapes, lambda name, old: stored.read(name, old.dtype), home)
+
+
+def fill_at_random(
+    model: Any, source: ModelConfig, seed: int, home: torch.device, group: Any
+) -> None:
+    """The fp32 weights that `from_config` draws on a CPU after `torch.manual_seed(seed)`.
+
+    Rank 0 alone draws them, since CPUs of other kinds draw other numbers. It sends them to the
+    ranks of `group` one by one, and frees each once it is sent.
+    """
+    draws = group is None or dist.get_rank() == 0
+    drawn = _built(model.config, source, torch.float32, seed).state_dict() if draws else {}
+
+    def fetch(name: str, old: Tensor) -> Tensor:
+        tensor: Tensor = drawn.pop(name) if draws else torch.empty(old.shape, dtype=old.dtype)
+        tensor = tensor.to(old.dtype).contiguous()
+        if group is not None:
+            dist.broadcast(tensor.view(-1).view(torch.uint8), 0, group)
+        return tensor
+
+    places = model.state_dict(keep_vars=True)
+    first_names = {id(tensor): name for name, tensor in reversed(places.items())}
+    _fill(model, set(first_names.values()), fetch, home)
+
+
+def _fill(model: Any, names: Collection[str], fetch: Fetch, home: torch.device) -> None:
+    """Replace the named tensors. One that is tied to such a tensor follows it, unless named too."""
+    places = model.state_dict(keep_vars=True)
+    shared: dict[int, list[str]] = {}
+    for name, tensor in places.items():
+        shared.setdefault(id(tensor), []).append(name)
+    for tied in shared.values():
+        given = [name for name in tied if name in names]
+        for name in given:
+            old = places.pop(name)  # a whole old weight must not outlive its successor
+            new = fetch(name, old).to(home)
+            if isinstance(old, nn.Parameter):
+                new = nn.Parameter(new, new.is_floating_point())
+            new._is_hf_initialized = True  # type: ignore[attr-defined]
+            _assign(model, name, new)
+            if len(given) > 1:
+                getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+        for name in (name for name in tied if given and name not in given):
+            del places[name]
+            _assign(model, name, model.get_parameter_or_buffer(given[0]))
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        _assign(model, name, buffer.to(home))
+
+
+def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    if attribute in module._buffers:  # setattr would make a buffer that is never stored persistent
+        module._buffers[attribute] = tensor
+    else:
+        setattr(module, attribute, tensor)

@@ -1,0 +1,79 @@
+"""What a checkpoint gets beside the trainer's state, so that it is a model wherever it lies."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from seqtool.config import ModelConfig
+from seqtool.engine.engine import Engine
+from seqtool.runtime.checkpoint_folder import ADAPTER, CONFIG, describe_base
+from seqtool.runtime.files import unwritable
+from seqtool.runtime.hub import split_adapter
+from seqtool.runtime.world import World
+from seqtool.training.export import (
+    base_of,
+    learnt_generation,
+    whole_state,
+    write_companions,
+    write_weights,
+)
+from seqtool.types import TokenizerInfo
+
+
+class CheckpointModel:
+    """A whole model's checkpoint needs nothing else. An adapter's names its base."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        vocabulary: TokenizerInfo,
+        stop_ids: Collection[int],
+        source: ModelConfig,
+        fingerprint: str,
+        world: World,
+    ) -> None:
+        """`fingerprint` is provenance's of `source`, which has the base's before any adapter's."""
+        self._engine, self._world = engine, world
+        self._vocabulary, self._stop_ids = vocabulary, stop_ids
+        self._model = model = engine.backbone.model
+        self._is_adapter = base_of(model) is not model
+        self._base = str(split_adapter(source).path), fingerprint.partition("+")[0]
+        weights = () if self._is_adapter else model.named_parameters()
+        self.frozen = {name: w.detach() for name, w in weights if not w.requires_grad}
+
+    def write(self, checkpoint: Path) -> dict[str, Any]:
+        """Every rank calls this. Returns what progress.json says of the model."""
+        state = whole_state(self._engine, checkpoint, self._world) if self._is_adapter else None
+        self._world.on_main(lambda: self._write(checkpoint, state))
+        return {"base": describe_base(checkpoint, *self._base) if self._is_adapter else None}
+
+    def _write(self, checkpoint: Path, state: dict[str, Any] | None) -> None:
+        model, folder = self._model, checkpoint / (ADAPTER if self._is_adapter else CONFIG)
+        # Any warning is given once, when model/ is written.
+        generation = learnt_generation(model, self._vocabulary, self._stop_ids, lambda *_: None)
+        try:
+            folder.mkdir()
+            if self._is_adapter:
+                write_weights(model, folder, state)
+            else:
+                _write_config(model, folder)
+            write_companions(self._vocabulary, generation, folder)
+        except Exception as error:  # on a full disk, safetensors and tokenizers raise no OSError
+            if not isinstance(error, OSError) and "os error" not in str(error):
+                raise
+            raise unwritable(checkpoint, error) from error
+
+
+def _write_config(model: Any, folder: Path) -> None:
+    """As `save_pretrained` does, with the code of a model that has its own."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    if model.is_remote_code():
+        own = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch"))
+        custom_object_save(own.__new__(own), folder, config=config)
+    config.save_pretrained(folder)
