@@ -1,5 +1,6 @@
 """The manual's commands are valid, its Python runs, its links resolve, and it names every key."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -13,6 +14,7 @@ from seqtool.cli.overrides import KEYS
 from seqtool.commands import checks, collate_check
 from seqtool.commands import run as shared_run
 from seqtool.runtime.world import World
+from tests import models
 from tests.cli import seqtool
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +23,10 @@ MANUAL = "\n".join(PAGES.values())
 COMMAND = re.compile(
     r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train) [^`\n|]*=[^`\n|]*)"
 )
+
+
+def block_of(page, language):
+    return re.search(rf"```{language}\n(.*?)```", PAGES[ROOT / f"docs/{page}.md"], re.DOTALL)[1]
 
 
 class Validated(Exception):
@@ -44,11 +50,13 @@ def validate(monkeypatch, tmp_path):
     monkeypatch.setattr(job, "say", lambda warning, style: pytest.fail(warning))
     monkeypatch.setattr(checks, "say", lambda *_: None)
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "unlikelihood.py").write_text(block_of("custom-objectives", "python"))
 
     def run(command):
         arguments = shlex.split(re.sub(r"\$\w+", "1", command), comments=True)
         if "-m" in arguments:  # the sweep's last job
             arguments = [a if "[" in a else re.sub("=.*,", "=", a) for a in arguments if a != "-m"]
+            arguments = [a.replace("*", "step-1") if a[:5] == "model" else a for a in arguments]
         composed = seqtool(*arguments, *([] if "--cfg" in arguments else ["--cfg", "job"]))
         assert composed.code == 0, composed.stderr
         local = [a for a in arguments if not a.startswith("hydra") and a not in ("--cfg", "job")]
@@ -76,7 +84,30 @@ def test_the_python_examples_run(capsys):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/python.md"], re.DOTALL)
     for block in blocks:
         exec(block, {})
-    assert len(blocks) == 2 and len(capsys.readouterr().out.splitlines()) == 2
+    assert len(blocks) == 3 and len(capsys.readouterr().out.splitlines()) == 2
+
+
+def test_the_example_of_an_objective_learns_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("unlikelihood.py").write_text(block_of("custom-objectives", "python"))
+    Path("replies.jsonl").write_text(block_of("custom-objectives", "json"))
+    command = shlex.split(block_of("custom-objectives", "sh"))[1:]
+    outcome = seqtool(*command, "train.valid.own=replies.jsonl", "output.dir=run")
+    assert outcome.code == 0, outcome.stderr
+    record = json.loads(Path("run/train.json").read_text())
+    after = record["result"]["valid"]["own"]
+    assert after["objective_loss"] < record["initial"]["valid/own/objective_loss"]
+    assert 0 < after["bad_probability"] < 1
+
+
+def test_the_on_policy_example_runs(tmp_path):
+    from scripts import on_policy
+
+    folder = tmp_path / "model"
+    models.tiny("gpt2", vocab_size=50257).save_pretrained(folder)
+    models.tokenizer(models.GPT2).save_pretrained(folder)
+    rewards = on_policy.main(str(folder), 4, 0.05)
+    assert rewards[-1] > rewards[0]
 
 
 def test_links_resolve():

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
-import pkgutil
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,6 +16,7 @@ from seqtool.audit.view import Grid, Member, members_of
 from seqtool.collate import collators
 from seqtool.config import CollatorConfig
 from seqtool.errors import ConfigError
+from seqtool.runtime.users_code import loading_target
 from seqtool.types import IGNORE_INDEX, Batch, Example, Row, TokenizerInfo
 
 _PUBLIC = {
@@ -142,21 +140,13 @@ def _image_faults(batch: Any, engines: Batch) -> list[Fault]:
 
 def _users_function(target: str, tokenizer: Any, sp_degree: int) -> Callable[[list[Any]], Any]:
     """A function as it is, or a class made with those of our settings that it asks for."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # a console script, unlike `python -m`, leaves it out
-    try:
-        found = pkgutil.resolve_name(target)
+    with loading_target("collator._target_", target, "function") as found:
         if inspect.isclass(found):
             pads = (getattr(tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
             pad_id = next((pad for pad in pads if pad is not None), 0)
             offered = {"tokenizer": tokenizer, "pad_id": pad_id, "sp_degree": sp_degree}
             wanted = inspect.signature(found).parameters
             found = found(**{name: value for name, value in offered.items() if name in wanted})
-    except Exception as error:  # importing runs the user's code
-        raise ConfigError(
-            f"collator._target_={target} cannot be loaded: {type(error).__name__}: {error}. "
-            "Name it as module.function, in the current folder or on PYTHONPATH."
-        ) from error
     if not callable(found):
         raise ConfigError(f"collator._target_={target} is not a function or a class to call.")
     function: Callable[[list[Any]], Any] = found

@@ -19,6 +19,7 @@ from seqtool.commands.train_reference import References
 from seqtool.commands.train_validation import Validation
 from seqtool.config import Config
 from seqtool.errors import counted
+from seqtool.report.check_words import weights_phrase
 from seqtool.report.console import say
 from seqtool.report.console.progress import NotesOnly, TrainingProgress, reading
 from seqtool.report.console.train_table import print_findings, print_result
@@ -94,10 +95,13 @@ def _read_data(run: Run, folder: TrainFolder) -> tuple[TrainingSet, dict[str, An
     for loader in run.loaders:
         builder = DatasetBuilder(data, RuleSet(run.config.check), Tally(loader.name))
         with reading(world, f"checking {loader.name}") as progress:
-            findings = builder.fill(loader, world, progress).findings
+            summary = builder.fill(loader, world, progress)
+        findings, weights = summary.findings, summary.stats["weights"]
         datasets[loader.name] = {"findings": findings, "skipped_rows": builder.skipped}
         if world.is_main:
             print_findings(loader.name, findings, builder.skipped)
+            if weights and data.objective.weighs:  # a column of that name may mean something else
+                say(f"The weights in {loader.name} are {weights_phrase(weights)}.")
     if isinstance(data.objective, BuiltIn):
         data.counts, warning = data.objective.complete(data)
         if warning and world.is_main:

@@ -53,10 +53,6 @@ class Validation:
     def is_on(self) -> bool:
         return bool(self.datasets)
 
-    @property
-    def are_pairs(self) -> bool:
-        return 0 < len(self.pair_sets) == len(self._run.valid_loaders)
-
     def _hold_out(self, loader: Loader) -> None:
         run, name, given = self._run, loader.name, self._run.config.objective.reference_scores
         if given is not None and name not in run.world.on_main(lambda: scored_sets(given)):

@@ -56,7 +56,9 @@ class TrainingSet(RowEncoder):
         self.counts: dict[str, int] = {}  # what the objective has to say of the data
         self.stop_ids: set[int] = set()  # the tokens that the model learns to stop with
         self.part_names: list[str] = []  # by example, such as ", rejected"
-        self.windows = array("i")  # by example: its number within that part, if it has several
+        self.windows = array(
+            "i"
+        )  # by example: its number within that part, if it has several; minus it for a reply
         self._names = [loader.name for loader in loaders]
         self._tokens, self._digest = storage or io.BytesIO(), xxhash.xxh3_64()
         self._token_starts, self._target_starts = array("q", [0]), array("q", [0])  # by example
@@ -91,7 +93,7 @@ class TrainingSet(RowEncoder):
                 self._store_tokens(example)
                 self._sides.append(side if whole else 0)
                 self.part_names.append(sys.intern(record.part_name(side)))
-                self.windows.append(window)
+                self.windows.append(-part.replies[window - 1] if part.replies else window)
                 if not (whole or part.by_reply):
                     self._end_item(name, record)
             if not whole and part.by_reply and part.num_targets:  # they share their history

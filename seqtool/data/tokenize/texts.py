@@ -175,6 +175,8 @@ class TextEncoder:
             special = tokenizer.is_special(ids := text.all_ids())
             special[:1] &= ids[:1] != tokenizer.start
             special[-1:] &= ids[-1:] != tokenizer.eos
+            if self._protocol.join:  # the user's own separator
+                special &= ~np.isin(ids, tokenizer.encode([self._protocol.join])[0].ids)
             if special.any():
                 token = tokenizer.decode(ids[special][:1])
                 record.flags["special-token"] = f"the text holds the special token {token!r}"

@@ -53,7 +53,8 @@ class GRPO(BuiltIn):
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
         self._rewards = (config.reward_column,) if config.reward_column else _REWARDS
-        self.reads = self._rewards if config.reward_column else (*_REWARDS, *_ADVANTAGES)
+        advantages = () if config.reward_column else _ADVANTAGES
+        self.reads = (*self._rewards, *advantages, "action_log_probs")
         self.temperature = config.temperature
         self.reference = "tokens" if config.beta else None
         if config.reduction != "dr_grpo":
