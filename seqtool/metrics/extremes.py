@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,15 @@ CONTEXT_TOKENS = 24
 SHORT = 10
 
 
+class Window(NamedTuple):
+    """The one that is shown of a document's several."""
+
+    number: int  # from 1
+    among: int
+    loss: float
+    tokens: int
+
+
 @dataclass(slots=True)
 class Excerpt:
     dataset: str
@@ -27,6 +37,7 @@ class Excerpt:
     tokens: int
     ids: list[int]
     losses: list[float | None]  # for each id; None where it is only context
+    window: Window | None = None
 
 
 class Extremes:
@@ -50,6 +61,7 @@ class Extremes:
         return self._hardest[: max(self._seen // 2, 1)]
 
     def easiest(self) -> list[Excerpt]:
+        """A document among the hardest comes again only to show another of its windows."""
         shown = self.hardest()
         return [excerpt for excerpt in self._easiest if excerpt not in shown]
 
@@ -60,8 +72,10 @@ def _ranking(sign: int) -> Callable[[Excerpt], tuple[bool, float]]:
 
 def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
     """The start of the document's easiest window (`sign` 1) or of its hardest (-1)."""
-    ranks = ((size < SHORT, sign * nll / size) for nll, size in document.windows())
+    windows = list(document.windows())
+    ranks = ((size < SHORT, sign * nll / size) for nll, size in windows)
     chosen, _ = min(enumerate(ranks), key=itemgetter(1))
+    nll, size = windows[chosen]
     example = next(islice(document.examples(), chosen, None))
     start = max(int(np.argmax(example.targets)) - CONTEXT_TOKENS, 0)
     shown = slice(start, start + EXCERPT_TOKENS)
@@ -73,4 +87,5 @@ def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
         document.tokens,
         example.tokens[shown].tolist(),
         [next(losses) if target else None for target in example.targets[shown]],
+        Window(chosen + 1, len(windows), nll / size, size) if len(windows) > 1 else None,
     )

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from seqtool.errors import Damaged, DataError
 from seqtool.metrics.accuracy import ACCURACIES
+from seqtool.metrics.proportions import is_win
+from seqtool.metrics.stored import StoredRun
 from seqtool.runtime.files import damaged_files
 
 
@@ -25,22 +27,18 @@ class Outcome(NamedTuple):
     amounts: tuple[tuple[str, float, int, object], ...] = ()
 
 
-class ItemRun:
+class ItemRun(StoredRun):
     """What the two kinds share. A subclass reads its own lines."""
 
-    command: str
     section: str  # of its record, with a summary for each data set
     file: str
 
     def __init__(self, record: Path, content: dict[str, Any]) -> None:
-        self.folder = record.parent
         try:
-            provenance, model = content["provenance"], content["provenance"]["model"]
-            self.title = " + ".join(filter(None, (model["path"], model["adapter"])))
-            self.title += f", {provenance['precision']}"
-            self._counts = {
-                name: int(own["records"]) for name, own in content[self.section].items()
-            }
+            super().__init__(record.parent, content)
+            provenance = content["provenance"]
+            self.totals: dict[str, Any] = content[self.section]
+            self._counts = {name: int(own["records"]) for name, own in self.totals.items()}
             self.sources = {name: dict(provenance["data"][name]) for name in self._counts}
             self._shared = {"score.temperature": provenance["settings"].get("score.temperature")}
             self._checksums = dict(provenance.get("checksums", {}))
@@ -48,10 +46,6 @@ class ItemRun:
                 source |= {key: source[key] for key in ("path", "fingerprint", "settings")}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DataError(f"{record} is not a result of {self.command}.") from error
-
-    def fingerprints(self, name: str) -> set[str]:
-        source = self.sources[name]
-        return {source["fingerprint"], source.get("fingerprint_without_id", source["fingerprint"])}
 
     def settings(self, name: str) -> dict[str, Any]:
         return dict(self.sources[name]["settings"]) | self._shared
@@ -113,7 +107,7 @@ class ScoreRun(ItemRun):
             if is_pair or label is not None:
                 hits["acc"] = sums[0] > sums[1] if is_pair else sums.index(max(sums)) == label
             if is_pair and "dpo_margin" in line:
-                hits["dpo_accuracy"] = line["dpo_margin"] > 0
+                hits["dpo_accuracy"] = is_win(line["dpo_margin"], sum(sizes))
             if len(parts) == 1:
                 hits["greedy_rate"] = parts[0]["greedy"]
         tokens = [part["token_ids"] for part in parts]

@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,27 @@ from seqtool.config.fields import changed_keys
 from seqtool.errors import Damaged, DataError
 from seqtool.metrics.evaluation import capped
 from seqtool.metrics.item_runs import ItemRun, ScoreRun, TaskRun
+from seqtool.metrics.stored import StoredRun
+from seqtool.metrics.train_runs import TrainRun
 from seqtool.runtime.files import damaged_files, read_json
 
 DocumentLine = dict[str, Any]  # of documents.jsonl
 _RECORDS = ("results.json", "run.json")
+_TRAINING = ("train.json",)
 _TOTALS = ("records", "tokens", "nll", "sequences", "documents")
 _CUT_KEYS: tuple[str, ...] = ("data.max_length", "data.truncate")
 
 
-class EvalResult:
+class EvalResult(StoredRun):
     """A finished eval-ppl run, as its folder holds it."""
 
     command = "eval-ppl"
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         results = read_json(folder / "results.json")
         try:
+            super().__init__(folder, results)
             provenance, model = results["provenance"], results["provenance"]["model"]
-            self.title = " + ".join(filter(None, (model["path"], model["adapter"])))
-            self.title += f", {provenance['precision']}"
             self.totals: dict[str, Any] = results["datasets"]
             self.sources = {name: provenance["data"][name] for name in self.totals}
             self._tokenizer = model["tokenizer_fingerprint"]
@@ -50,11 +51,6 @@ class EvalResult:
     def tokenisation(self, name: str) -> tuple[object, ...]:
         """Runs that agree on this must agree on every record's targets."""
         return self._tokenizer, self.sources[name]["settings"].get("chat_template")
-
-    def fingerprints(self, name: str) -> set[str]:
-        """Runs that share one read the same data. Older runs lack the second."""
-        source = self.sources[name]
-        return {source["fingerprint"], source.get("fingerprint_without_id", source["fingerprint"])}
 
     def settings(self, name: str) -> dict[str, Any]:
         """What a user can set, outside the protocol, that changes a score."""
@@ -118,26 +114,55 @@ class _Sums:
 Finished = EvalResult | ItemRun
 
 
-def find_runs(folder: Path) -> tuple[list[Finished], list[Path]]:
-    """The run in `folder`, or those below it in job order; and a sweep's unfinished jobs."""
+def find_runs(
+    folder: Path, prefer_training: bool = False
+) -> tuple[list[Finished | TrainRun], list[Path]]:
+    """The run in `folder`, or those below it in job order; and a sweep's unfinished jobs.
+
+    A training run may hold evaluations of its models. Those are taken, unless `prefer_training`.
+    """
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Give the output.dir of a finished run.")
-    for name in _RECORDS:
-        if (folder / name).exists():
-            return [_opened(folder / name)], []
-    found = next(filter(None, (list(folder.rglob(name)) for name in _RECORDS)), None)
+    choices = (_TRAINING, _RECORDS) if prefer_training else (_RECORDS, _TRAINING)
+    found = _records(folder, choices[0]) or _records(folder, choices[1])
     if not found:
         raise DataError(
-            f"{folder} holds no results.json or run.json, so no finished run of eval-ppl, "
-            "eval-tasks or score-logprobs."
+            f"{folder} holds no results.json, run.json or train.json, so no finished run of "
+            "eval-ppl, eval-tasks, score-logprobs or train."
         )
+    opened = {record.parent: _opened(record) for record in sorted(found, key=_job_order)}
+    runs = [run for run in opened.values() if run]
+    if not runs:
+        raise DataError(f"The training in {folder} has not finished. Run it again to resume it.")
     jobs = [job for job in folder.iterdir() if job.is_dir() and job.name.isdigit()]
-    unfinished = [job for job in jobs if not any(run.is_relative_to(job) for run in found)]
-    return list(map(_opened, sorted(found, key=_job_order))), sorted(unfinished, key=_job_order)
+    unfinished = [job for job in jobs if not any(run.is_relative_to(job) for run in opened)]
+    unfinished += [job for job, run in opened.items() if not run]
+    return runs, [] if folder in opened else sorted(unfinished, key=_job_order)
 
 
-def _opened(record: Path) -> Finished:
+def holds_only_training(folder: Path) -> bool:
+    return not _records(folder, _RECORDS) and bool(_records(folder, _TRAINING))
+
+
+def _records(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    """The folder's own, or else all of the first kind that lies below it."""
+    here = ([folder / name] * _is_record(folder / name) for name in names)
+    below = (list(filter(_is_record, folder.rglob(name))) for name in names)
+    return next(filter(None, chain(here, below)), [])
+
+
+def _is_record(path: Path) -> bool:
+    """Data is often called train.json too, but has no metrics.jsonl beside it."""
+    return path.exists() and (
+        path.name not in _TRAINING or path.with_name("metrics.jsonl").exists()
+    )
+
+
+def _opened(record: Path) -> Finished | TrainRun | None:
+    """None for a training run that has not finished."""
     content = read_json(record)
+    if record.name in _TRAINING:
+        return TrainRun(record, content) if "result" in content else None
     if record.name == "run.json":
         return ScoreRun(record, content)
     return TaskRun(record, content) if "tasks" in content else EvalResult(record.parent)
@@ -181,7 +206,9 @@ def other_settings(first: EvalResult, other: EvalResult, name: str, other_name: 
     return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
 
 
-def refusal(first: Finished, other: Finished, problem: str, details: list[str]) -> DataError:
+def refusal(
+    first: Finished, other: Finished | TrainRun, problem: str, details: list[str]
+) -> DataError:
     opening = f"{first.folder} and {other.folder} cannot be compared: {problem}."
     return DataError("\n  ".join([opening, *details]))
 

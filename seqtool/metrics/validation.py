@@ -11,6 +11,21 @@ Estimates = dict[str, Any]  # each figure, and its interval or None under `<figu
 TASK_FIGURES = ("acc", "acc_norm", "gold_bits_per_byte")
 
 
+def by_importance(keys: Iterable[str]) -> list[str]:
+    """What says most about the model comes first, and an objective's diagnostics last."""
+    ends = ("accuracy", "margin", "objective_loss")
+
+    def rank(key: str) -> int:
+        own = (number for number, end in enumerate(ends) if key.endswith(end))
+        return next(own, len(ends) + (key not in ("loss", "bits_per_byte")))
+
+    return sorted(keys, key=rank)
+
+
+def is_validated(line: Line) -> bool:
+    return any(key.startswith("valid/") for key in line)
+
+
 def estimates(line: Line, name: str, keys: Iterable[str]) -> Estimates:
     """Those of `keys` that the line has for a data set or task."""
     found: Estimates = {}

@@ -39,7 +39,10 @@ def percent_interval(ends: list[float] | None, signed: bool = False) -> str:
 
 def formatted(value: float | None, style: str) -> str:
     """By a `Figure`'s format, or as `figure` does if that is empty."""
-    return format(value, style) if style and value is not None else figure(value)
+    if not style or value is None:
+        return figure(value)
+    text = format(value, style)
+    return text if re.search("[1-9]", text) else format(abs(value), style)  # never "-0.0000"
 
 
 def formatted_interval(ends: list[float] | None, style: str) -> str:

@@ -5,16 +5,25 @@ Held-out figures come first. Those of a training batch rest on a few examples, a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from seqtool.errors import counted
-from seqtool.metrics.validation import Line, group_estimates, set_estimates, task_estimates
+from seqtool.metrics.validation import (
+    Line,
+    by_importance,
+    group_estimates,
+    is_validated,
+    set_estimates,
+    task_estimates,
+)
 from seqtool.report.charts import Chart, capitalised
 from seqtool.report.figures import figure, formatted, formatted_interval, label
 from seqtool.types import Figure
 
 Figures = Mapping[str, Figure]  # by their keys in metrics.jsonl
+# The validation sets that were read as pairs: all, none, or those named.
+Pairs = bool | Collection[str]
 
 NOTHING_HELD_OUT = "Nothing was held out. To measure the model on unseen data, set train.valid."
 TASK_SHOWN = {"acc": Figure("acc", ".1%"), "gold_bits_per_byte": Figure("gold bits per byte", "")}
@@ -33,26 +42,27 @@ class HeldOut(NamedTuple):
     before: str | None
     after: str
     interval: str | None
+    rank: int  # among its set's figures, of which the first says most
+
+
+def is_pairs(name: str, pairs: Pairs) -> bool:
+    return pairs if isinstance(pairs, bool) else name in pairs
 
 
 def held_out_figures(own: Figures, pairs: bool) -> dict[str, Figure]:
     """What validation gives for a data set, in the order shown. `own` are the objective's."""
-    # A share such as reward accuracy is the easiest to read, so it leads.
-    ordered = sorted(own.items(), key=lambda each: not each[0].endswith("accuracy"))
-    return {
-        **{key: Figure(f.label, ".1%") if f.format == ".0%" else f for key, f in ordered},
-        "objective_loss": Figure("objective's loss", ""),
-        "loss": Figure("chosen side's loss" if pairs else "loss", ""),
-    }
+    shown = {key: Figure(f.label, ".1%") if f.format == ".0%" else f for key, f in own.items()}
+    shown["objective_loss"] = Figure("objective's loss", "")
+    shown["loss"] = Figure("chosen side's loss" if pairs else "loss", "")
+    return {key: shown[key] for key in by_importance(shown)}
 
 
 def summarise_steps(
-    lines: Iterable[Line], valid_sets: Sequence[str], own: Figures, pairs: bool = False
+    lines: Iterable[Line], valid_sets: Sequence[str], own: Figures, pairs: Pairs = False
 ) -> tuple[dict[str, Any], Curves]:
     """The `result` of train.json, and the report's curves. There is at least one real step.
 
-    The first line may be step 0, with nothing but the validation before training. `pairs` says
-    that the validation sets were read as pairs.
+    The first line may be step 0, with nothing but the validation before training.
     """
     batch = {"loss": Figure("loss", ""), **own}
     batch |= {"grad_norm": Figure("gradient norm", ""), "lr": Figure("learning rate", "")}
@@ -60,7 +70,7 @@ def summarise_steps(
     totals = dict.fromkeys(("examples", "tokens", "seconds"), 0)
     validated: list[Line] = []
     for line in lines:
-        if any(key.startswith("valid/") for key in line):
+        if is_validated(line):
             validated.append(line)
         if line["step"]:
             totals = {key: total + line[key] for key, total in totals.items()}
@@ -82,8 +92,8 @@ def summarise_steps(
     if validated and not (first := validated[0])["step"]:
         before = {"valid": set_estimates(first, valid_sets, own)}
         result["before"] = before | {"valid_tasks": task_estimates(first)}
-    if pairs and valid:
-        result["valid_pairs"] = True
+    if of_pairs := [name for name in valid if is_pairs(name, pairs)]:
+        result["valid_pairs"] = of_pairs
     held_out = _held_out_charts(validated, valid_sets, own, pairs)
     return result, Curves(held_out, [chart for chart in batches.values() if chart.lines])
 
@@ -94,62 +104,66 @@ def _batch_chart(key: str, shown: Figure) -> Chart:
 
 
 def _held_out_charts(
-    lines: Sequence[Line], valid_sets: Sequence[str], own: Figures, pairs: bool
+    lines: Sequence[Line], valid_sets: Sequence[str], own: Figures, pairs: Pairs
 ) -> list[Chart]:
-    figures = held_out_figures(own, pairs)
-    by_set = {
-        key: Chart(capitalised(shown.label), shown.label, shown.format.endswith("%"))
-        for key, shown in figures.items()
-    }
-    loss = figures["loss"].label
-    by_group = {
-        name: Chart(f"{capitalised(loss)} on {name}, by group", loss) for name in valid_sets
-    }
-    by_task = {
-        key: Chart(_TASK_TITLES[key], shown.label, shown.format.endswith("%"))
-        for key, shown in TASK_SHOWN.items()
-    }
+    charts: dict[tuple[int, str, str], Chart] = {}
+
+    def chart(place: int, key: str, title: str, shown: Figure) -> Chart:
+        new = Chart(capitalised(title), shown.label, shown.format.endswith("%"))
+        return charts.setdefault((place, key, title), new)
+
     for line in lines:
+        step = line["step"]
         for name, result in set_estimates(line, valid_sets, own).items():
-            for key, chart in by_set.items():
-                chart.add(f"valid/{name}", line["step"], result, key)
-        for name, result in task_estimates(line).items():
-            for key, chart in by_task.items():
-                chart.add(name, line["step"], result, key)
-        for name, chart in by_group.items():
-            for group, result in group_estimates(line, name).items():
-                chart.add(group, line["step"], result, "loss")
-    charts = (*by_set.values(), *by_group.values(), *by_task.values())
-    return [chart for chart in charts if chart.lines]
+            figures = held_out_figures(own, is_pairs(name, pairs))
+            for key, shown in figures.items():
+                chart(0, key, shown.label, shown).add(f"valid/{name}", step, result, key)
+            title = f"{figures['loss'].label} on {label(name)}, by group"
+            for group, part in group_estimates(line, name).items():
+                chart(1, name, title, figures["loss"]).add(group, step, part, "loss")
+        for name, result in (tasks := task_estimates(line)).items():
+            for key, shown in TASK_SHOWN.items():
+                (drawn := chart(2, key, _TASK_TITLES[key], shown)).add(name, step, result, key)
+                if key == "acc" and len(tasks) == 1 and line.get(f"valid/{name}/chance"):
+                    drawn.levels["chance"] = line[f"valid/{name}/chance"]
+    in_order = sorted(charts, key=lambda each: each[0])
+    return [part for each in in_order for part in charts[each].split()]
 
 
-def held_out(result: Mapping[str, Any], own: Figures, pairs: bool = False) -> Iterator[HeldOut]:
+def held_out(result: Mapping[str, Any], own: Figures, pairs: Pairs = False) -> Iterator[HeldOut]:
     """The last validation, beside the one before the first step."""
     # The first release stored only these two.
     stored = {
         "valid": {name: {"loss": loss} for name, loss in result["valid_loss"].items()},
         "valid_tasks": {name: {"acc": acc} for name, acc in result.get("valid_acc", {}).items()},
     }
-    figures = held_out_figures(own, pairs or result.get("valid_pairs", False))
-    for section, shown in (("valid", figures), ("valid_tasks", {"acc": TASK_SHOWN["acc"]})):
-        for name, after in result.get(section, stored[section]).items():
+    for section, older in stored.items():
+        for name, after in result.get(section, older).items():
             before = result.get("before", {}).get(section, {}).get(name, {})
-            for key, (title, style) in shown.items():
-                if key in after:
-                    ends = after.get(f"{key}_ci")
-                    yield HeldOut(
-                        f"{label(title)} on {label(name)}",
-                        formatted(before[key], style) if key in before else None,
-                        formatted(after[key], style),
-                        formatted_interval(ends, style) if ends else None,
-                    )
+            figures = held_out_figures(own, is_pairs(name, result.get("valid_pairs", pairs)))
+            shown = figures if section == "valid" else {"acc": TASK_SHOWN["acc"]}
+            for rank, key in enumerate(key for key in shown if key in after):
+                (title, style), ends = shown[key], after.get(f"{key}_ci")
+                yield HeldOut(
+                    f"{label(title)} on {label(name)}",
+                    formatted(before[key], style) if key in before else None,
+                    formatted(after[key], style),
+                    formatted_interval(ends, style) if ends else None,
+                    rank,
+                )
 
 
 def describe_best(best: Mapping[str, Any], own: Figures) -> str:
     """What `train.keep_best` chose, without its folder."""
     key = best["figure"].rpartition("/")[2]
     shown = (held_out_figures(own, False) | TASK_SHOWN).get(key)
-    style = shown.format if shown else ".1%" if key.startswith("acc") else ""
+    style = (
+        shown.format
+        if shown
+        else ".1%"
+        if key.startswith("acc") or key.endswith("accuracy")
+        else ""
+    )
     when = f"after step {best['step']:,}" if best["step"] else "before the first step"
     return f"The best {label(best['figure'])} was {formatted(best['value'], style)}, {when}."
 

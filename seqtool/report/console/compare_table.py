@@ -15,11 +15,11 @@ from seqtool.report.console.eval_table import SHOWN_GROUPS, plain_table, rows_by
 from seqtool.report.figures import figure, interval, label, percent, percent_interval
 
 
-def print_comparison(console: Console, comparison: dict[str, Any], name: str) -> None:
-    """One run, called `name`, against the first, which is called A."""
+def print_comparison(console: Console, comparison: dict[str, Any], name: str, base: str) -> None:
+    """One run, called `name`, against the first, which is called `base`."""
     metric = comparison["metric"]
     title = "loss" if metric == "loss" else "bits/byte"
-    table = plain_table(title, "A", name, f"{name} - A", "95% interval", f"{name} is")
+    table = plain_table(title, base, name, f"{name} - {base}", "95% interval", f"{name} is")
     rows = list(rows_by_set(comparison["datasets"], "documents"))
     if len(comparison["datasets"]) > 1:
         rows.append(("micro average", False, comparison))
@@ -29,13 +29,15 @@ def print_comparison(console: Console, comparison: dict[str, Any], name: str) ->
     console.print(table)
     if comparison["moved_most"]:
         console.print()
-        console.print(_movers(comparison["moved_most"], name))
+        console.print(_movers(comparison["moved_most"], name, base))
     console.print()
     for note in _notes(comparison):
         console.print(note, style="dim")
 
 
-def print_item_comparison(console: Console, comparison: dict[str, Any], name: str) -> None:
+def print_item_comparison(
+    console: Console, comparison: dict[str, Any], name: str, base: str
+) -> None:
     """The same for eval-tasks and score-logprobs, with a table for each figure."""
     results = comparison.get("tasks") or comparison["datasets"]
     rows = list(rows_by_set(results, "items"))
@@ -45,7 +47,9 @@ def print_item_comparison(console: Console, comparison: dict[str, Any], name: st
     for metric in (metric for metric in metrics if metric != "acc_bytes"):
         is_share = any(f"{metric}_gained" in own for own in results.values())
         flips = ["gained", "lost"] * is_share
-        table = plain_table(metric, "A", name, f"{name} - A", "95% interval", *flips, f"{name} is")
+        table = plain_table(
+            metric, base, name, f"{name} - {base}", "95% interval", *flips, f"{name} is"
+        )
         for row_name, nested, row in rows:
             if metric in row and (not nested or metric == comparison["metric"]):
                 cells = _share_cells(row, metric) if is_share else _loss_cells(row, metric)
@@ -53,12 +57,28 @@ def print_item_comparison(console: Console, comparison: dict[str, Any], name: st
                     "  " * nested + label(row_name), *cells, style=None if nested else "bold"
                 )
         console.print(table, "")
-    for difference in comparison["settings_that_differ"]:
-        console.print(f"The runs differ in {label(difference, 200)}", style="dim")
-    note = f"Intervals are paired over {counted(comparison['items'], 'item')}."
+    *differences, note = paired_notes(comparison)
+    for difference in differences:
+        console.print(difference, style="dim")
     if any(f"{metric}_gained" in own for metric in metrics for own in results.values()):
         note += f" Gained items are those that only {name} gets right."
     console.print(note, style="dim")
+
+
+def paired_notes(comparison: dict[str, Any]) -> Iterator[str]:
+    """What a reader must know about one comparison, of any command."""
+    if "items" not in comparison:
+        yield from _notes(comparison)
+        return
+    for difference in comparison["settings_that_differ"]:
+        yield f"The runs differ in {label(difference, 200)}"
+    yield f"Intervals are paired over {counted(comparison['items'], 'item')}."
+
+
+def difference_cells(row: dict[str, Any], metric: str) -> list[str]:
+    """The paired difference, its interval, and the verdict."""
+    cells = (_share_cells if f"{metric}_gained" in row else _loss_cells)(row, metric)
+    return [str(cell) for cell in (*cells[2:4], cells[-1])]
 
 
 def _share_cells(row: dict[str, Any], metric: str) -> list[str | Text]:
@@ -95,8 +115,10 @@ def _verdict(ends: list[float] | None) -> Text:
     return Text("unclear")
 
 
-def _movers(movers: list[dict[str, Any]], name: str) -> Table:
-    table = plain_table("moved most", "tokens", "A, nats", f"{name}, nats", f"{name} - A")
+def _movers(movers: list[dict[str, Any]], name: str, base: str) -> Table:
+    table = plain_table(
+        "moved most", "tokens", f"{base}, nats", f"{name}, nats", f"{name} - {base}"
+    )
     for mover in movers:
         which = f"id {mover['id']}" if "id" in mover else f"index {mover['index']}"
         table.add_row(

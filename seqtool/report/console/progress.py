@@ -20,7 +20,7 @@ from seqtool.metrics.validation import set_estimates, task_estimates
 from seqtool.report.console import progress_console, say
 from seqtool.report.console.bar import Bar, Status, packed
 from seqtool.report.figures import figure, formatted, label, printable
-from seqtool.report.train_results import TASK_SHOWN, held_out_figures
+from seqtool.report.train_results import TASK_SHOWN, Pairs, held_out_figures, is_pairs
 from seqtool.runtime.world import World
 from seqtool.types import Figure, Progress, Row
 
@@ -172,13 +172,13 @@ class TrainingProgress(ProgressLine):
         valid_sets: Sequence[str],
         figures: Mapping[str, Figure],
         track: Callable[[Mapping[str, Any], int], None],
-        pairs: bool = False,
+        pairs: Pairs = False,
     ) -> None:
-        """`track` sends a step's figures to the trackers. `pairs`: the sets are read as pairs."""
+        """`track` sends a step's figures to the trackers."""
         super().__init__("train")
         self._track = track
         self._steps, self._valid_sets, self._figures = steps, valid_sets, figures
-        self._held_out = held_out_figures(figures, pairs)
+        self._pairs = pairs
         self._started = time.monotonic()
         self._taken = self._tokens = 0
         self._seconds = 0.0
@@ -192,7 +192,8 @@ class TrainingProgress(ProgressLine):
         else:  # the time that this validation took says nothing of a step's
             self._started = time.monotonic()
         for name, result in set_estimates(line, self._valid_sets, self._figures).items():
-            self._note_validation(step, name, result, self._held_out)
+            shown = held_out_figures(self._figures, is_pairs(name, self._pairs))
+            self._note_validation(step, name, result, shown)
         for name, result in task_estimates(line).items():
             self._note_validation(step, name, result, {"acc": TASK_SHOWN["acc"]})
 

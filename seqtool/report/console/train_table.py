@@ -16,6 +16,7 @@ from seqtool.report.figures import MISSING, printable
 from seqtool.report.train_results import (
     NOTHING_HELD_OUT,
     Figures,
+    Pairs,
     batch_figures,
     describe_best,
     describe_finding,
@@ -36,7 +37,7 @@ def print_findings(name: str, findings: list[dict[str, Any]], skipped: list[int]
 
 
 def print_result(
-    result: Mapping[str, Any], own: Figures, model: Path, report: Path, pairs: bool = False
+    result: Mapping[str, Any], own: Figures, model: Path, report: Path, pairs: Pairs = False
 ) -> None:
     console = results_console()
     if rows := list(held_out(result, own, pairs)):

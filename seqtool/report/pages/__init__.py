@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,7 +14,14 @@ from seqtool.runtime.files import atomic_write
 
 def write_page(path: Path, template: str, **context: object) -> None:
     """Render a file of templates/, which extends base.html. Every value is escaped."""
-    environment = Environment(
+    page = _environment().get_template(template).render(counted=counted, **context)
+    with atomic_write(path) as file:
+        file.write(page)
+
+
+@cache
+def _environment() -> Environment:
+    return Environment(
         loader=PackageLoader("seqtool.report.pages"),
         autoescape=True,
         undefined=StrictUndefined,
@@ -21,9 +29,6 @@ def write_page(path: Path, template: str, **context: object) -> None:
         lstrip_blocks=True,
         finalize=_visible,
     )
-    page = environment.get_template(template).render(counted=counted, **context)
-    with atomic_write(path) as file:
-        file.write(page)
 
 
 def _visible(value: object) -> object:

@@ -13,7 +13,7 @@ from seqtool.metrics.extremes import Excerpt, Extremes
 from seqtool.report import figures
 from seqtool.report.console.eval_table import notes, result_rows
 from seqtool.report.pages import write_page
-from seqtool.report.pages.plots import COLORS, interval_plot, line_plot
+from seqtool.report.pages.plots import interval_plot, line_plot
 
 MAX_ROWS = 200
 PLOTTED_GROUPS = 24
@@ -98,6 +98,6 @@ def _group_plot(datasets: dict[str, Any]) -> Markup:
 def _position_plot(datasets: dict[str, Any]) -> Markup:
     series = {
         name: [(span["last"], span["loss"]) for span in result["positions"]]
-        for name, result in islice(datasets.items(), len(COLORS))
+        for name, result in datasets.items()
     }
-    return line_plot(series, "tokens of context, up to", "loss", log_x=True)
+    return line_plot(series, "tokens of context, up to", "loss", log_x=True, titled=True)

@@ -1,57 +1,119 @@
-"""Inline SVG plots for a page that extends base.html. Labels are escaped."""
+"""Inline SVG plots for a page that extends base.html, which styles them. Labels are escaped.
+
+A plot has a fixed height and takes its card's width. Places across it are percentages, so its
+text and dots keep their size on any screen.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, islice
 
 import numpy as np
 from markupsafe import Markup
 
-from seqtool.report.charts import Chart
+from seqtool.errors import counted
+from seqtool.report.charts import MOST_BANDS, Chart, Point
 from seqtool.report.figures import label
+from seqtool.report.pages.axes import LARGEST, Axis, count_axis, doubling_axis, value_axis
 
-WIDTH = 500
 MAX_POINTS = 500
-COLORS = ("var(--accent)", "#e0701e", "#1fa373", "#b455c9", "#d4456b", "#8a8f1f")
+COLORS = tuple(f"var(--series-{number})" for number in range(1, 9))
+_DASHES = ("none", "7 4", "2 3")
+MAX_LINES = len(COLORS) * len(_DASHES)
+_MOST_DOTS = 40
+_HEIGHT = 180  # pixels, as are the next two
+_CHARACTER = 7.7  # the widest that a digit is likely to be
+_NARROW = 190  # the least width that the lines get on a phone
+
+
+def chart_plot(chart: Chart, names: bool = True, order: Sequence[str] = ()) -> Markup:
+    return line_plot(
+        chart.lines,
+        "step",
+        chart.y_label,
+        percent=chart.percent,
+        levels=chart.levels,
+        names=names,
+        order=order,
+        titled=chart.y_label.lower() in chart.title.lower(),
+    )
 
 
 def line_plot(
-    series: Mapping[str, Sequence[tuple[float, float]]],
+    series: Mapping[str, Sequence[Point]],
     x_label: str,
     y_label: str,
     log_x: bool = False,
+    *,
+    percent: bool = False,
+    levels: Mapping[str, float] | None = None,
+    names: bool = False,
+    order: Sequence[str] = (),
+    titled: bool = False,
 ) -> Markup:
-    """One line of (x, y) for each name. A long line is drawn through the means of its stretches."""
-    lines = {name: line for name, points in series.items() if len(line := _thinned(points))}
-    if not lines:
+    """A line for each name, over whole numbers such as steps, in a band where it has intervals.
+
+    `levels` are drawn straight across. `names` gives even a lone line a legend. A name in `order`
+    takes its colour from its place there, so that it has the same one in each plot of a page.
+    `titled` says that a heading names the y axis already.
+    """
+    whole = {name: line for name, points in series.items() if len(line := _finite(points))}
+    if not whole:
         return Markup()
-    everything = np.concatenate(list(lines.values()))
-    across = _Axis(everything[:, 0], 48, WIDTH - 20, log_x)
-    up = _Axis(everything[:, 1], 196, 28)
-    shapes = [_text(4, 12, y_label, "start"), _text(WIDTH / 2, 234, x_label)]
-    for tick in up.ticks:
-        shapes.append(_line(48, up(tick), WIDTH - 20, up(tick), "var(--line)"))
-        shapes.append(_text(40, up(tick) + 4, f"{tick:,.6g}", "end"))
-    shapes += [_text(across(tick), 214, f"{tick:,.7g}") for tick in across.ticks]
+    lines = {name: _thinned(line) for name, line in islice(whole.items(), MAX_LINES)}
+    levels = dict(islice((levels or {}).items(), len(COLORS)))
+    has_bands = len(lines) <= MOST_BANDS
+    heights = np.concatenate(
+        [line[:, 1 : 4 if has_bands else 2].ravel() for line in lines.values()]
+    )
+    up = value_axis(np.append(heights[np.isfinite(heights)], list(levels.values())), percent)
+    steps = np.concatenate([whole[name][:, 0] for name in lines])
+    across = doubling_axis(steps) if log_x else count_axis(steps)
+
+    shapes = [*_grid(up), *_ticks(across, _HEIGHT + 20), _text("50%", _HEIGHT + 38, x_label)]
+    legend = []
+    known = list(dict.fromkeys([*order, *lines]))
+    known = known if len(known) <= MAX_LINES else list(lines)
     for number, (name, line) in enumerate(lines.items()):
-        color = COLORS[number % len(COLORS)]
-        points = " ".join(f"{across(x):.1f},{up(y):.1f}" for x, y in line)
-        polyline = Markup('<polyline points="{}" fill="none" stroke="{}" stroke-width="2"/>')
-        shapes.append(polyline.format(points, color))
-        if len(line) <= 40:
-            shapes += [_dot(across(x), up(y), color) for x, y in line]
-        if len(lines) > 1:
-            x, y = 52 + number % 3 * 150, 254 + number // 3 * 18
-            shapes += [_dot(x, y - 4, color), _text(x + 9, y, label(name, 20), "start")]
-    legend = 6 + 18 * math.ceil(len(lines) / 3) if len(lines) > 1 else 0
-    return _svg(shapes, 240 + legend, f"{y_label} by {x_label}")
+        turn, place = divmod(known.index(name), len(COLORS))
+        color, dashes = COLORS[place], _DASHES[turn]
+        # Lone dots at one step stand side by side, or their bars would hide each other.
+        shift = 0.0 if np.ptp(steps) else 7 * (number - (len(lines) - 1) / 2)
+        drawn = _series(line, across, up, dashes, has_bands, percent)
+        group = '<g class="series" color="{}" transform="translate({})"><title>{}</title>{}</g>'
+        shapes.append(Markup(group).format(color, shift, label(name, 200), drawn))
+        legend.append(_key(name, color, dashes))
+    for number, (name, value) in enumerate(levels.items()):
+        color = COLORS[-number] if number else "var(--muted)"
+        shapes.append(_line("0%", y := _down(up, value), "100%", y, color, 1.5, "4 4"))
+        legend.append(_key(name, color, "4 4"))
+
+    frame = Markup(
+        '<figure class="plot"><div class="muted">{}</div>'
+        '<div style="padding: 12px {:.0f}px 0 {:.0f}px">'
+        '<svg height="{}" role="img" aria-label="{}">{}</svg></div>{}{}</figure>'
+    )
+    overhang = _label_width(across) / 2
+    return frame.format(
+        "" if titled else label(y_label, 100),
+        max(overhang, 6),
+        max(_label_width(up) + 10, overhang),
+        _HEIGHT + 44,
+        f"{label(y_label)} by {x_label}",
+        Markup().join(shapes),
+        Markup('<div class="legend">{}</div>').format(Markup().join(legend))
+        * (names or len(legend) > 1),
+        Markup().join(map(Markup('<p class="muted">{}</p>').format, _caveats(whole, has_bands))),
+    )
 
 
 def interval_plot(
     rows: Sequence[tuple[str, float, list[float] | None]],
     x_label: str,
     marks: Sequence[float | None] = (),
+    percent: bool = False,
 ) -> Markup:
     """A dot for each (name, value, interval), on a line where there is an interval.
 
@@ -60,80 +122,153 @@ def interval_plot(
     if not rows:
         return Markup()
     values = [value for _, centre, ends in rows for value in (centre, *(ends or ()))]
-    across = _Axis(np.array([*values, *filter(None, marks)]), 150, WIDTH - 20)
-    bottom = max(196, 22 * len(rows))
-    shapes = [_text((WIDTH + 130) / 2, bottom + 38, x_label)]
-    for tick in across.ticks:
-        shapes.append(_line(across(tick), 4, across(tick), bottom, "var(--line)"))
-        shapes.append(_text(across(tick), bottom + 18, f"{tick:,.6g}"))
+    across = value_axis(np.array([*values, *(m for m in marks if m is not None)]), percent, gaps=4)
+    grid = [_line(x := _right(across, tick), 0, x, "100%", "var(--line)") for tick in across.ticks]
+    cells = [Markup('<svg style="grid-row: 1 / span {}" class="grid">{}</svg>')]
+    cells[0] = cells[0].format(len(rows), Markup().join(grid))
     for number, (name, centre, ends) in enumerate(rows):
-        y = (number + 0.5) * bottom / len(rows)
-        if marks and (mark := marks[number]) is not None:
-            shapes.append(_line(across(mark), y - 8, across(mark), y + 8, COLORS[1], 2))
+        shapes = [_dot(_right(across, centre), 12, COLORS[0], _spoken(centre, ends or (), percent))]
         if ends:
-            shapes.append(_line(across(ends[0]), y, across(ends[1]), y, COLORS[0], 2))
-        shapes += [_dot(across(centre), y, COLORS[0]), _text(140, y + 4, label(name, 20), "end")]
-    return _svg(shapes, bottom + 44, x_label)
-
-
-class _Axis:
-    """Round ticks that span the values, and the map from a value to its pixel."""
-
-    def __init__(self, values: np.ndarray, start: float, end: float, log: bool = False) -> None:
-        self._start, self._end, self._log = start, end, log
-        low, high = self._scaled(values.min()), self._scaled(values.max())
-        if high - low < 1e-6 * max(abs(high), 1e-6):
-            high = low + (max(abs(low) / 100, min(abs(low), 1)) or 1)
-        rough = (high - low) / 5
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = (
-            math.ceil(rough / 2)
-            if log
-            else next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
+            left, right = (_right(across, end) for end in ends)
+            shapes.insert(0, _line(left, 12, right, 12, COLORS[0], 2))
+        if marks and (mark := marks[number]) is not None:
+            shapes.insert(0, _line(x := _right(across, mark), 2, x, 22, COLORS[1], 2))
+        row = Markup(
+            '<span style="grid-row: {0}">{1}</span><svg style="grid-row: {0}" height="24">{2}</svg>'
         )
-        first, last = math.floor(low / step), math.ceil(high / step)
-        self._low, self._high = first * step, last * step
-        self.ticks = [2.0 ** (n * step) if log else n * step for n in range(first, last + 1)]
+        cells.append(row.format(number + 1, label(name), Markup().join(shapes)))
+    frame = Markup(
+        '<figure class="plot" role="img" aria-label="{0}">'
+        '<div class="rows" style="--overhang: {1:.0f}px">{2}<svg height="22">{3}</svg></div>'
+        '<div class="muted caption">{0}</div></figure>'
+    )
+    ticks = Markup().join(_ticks(across, 16, room=_NARROW * 0.7))
+    overhang = _label_width(across) / 2
+    return frame.format(label(x_label, 200), overhang, Markup().join(cells), ticks)
 
-    def __call__(self, value: float) -> float:
-        share = (self._scaled(value) - self._low) / (self._high - self._low)
-        return self._start + share * (self._end - self._start)
 
-    def _scaled(self, value: float) -> float:
-        return math.log2(value) if self._log else float(value)
+def _finite(points: Sequence[Point]) -> np.ndarray:
+    """[N, 4] x, y and the interval's ends, which are NaN where there is none."""
+    padded = [(*point, math.nan, math.nan)[:4] for point in points]
+    line = np.array(padded, np.float64).reshape(-1, 4)
+    usable = np.abs(line) < LARGEST
+    line[~usable[:, 2:].all(axis=1), 2:] = math.nan
+    return line[usable[:, :2].all(axis=1)]
 
 
-def _thinned(points: Sequence[tuple[float, float]]) -> np.ndarray:
-    """[at most MAX_POINTS, 2] finite points."""
-    line = np.array(points, np.float64).reshape(-1, 2)
-    line = line[np.isfinite(line).all(axis=1)]
+def _thinned(line: np.ndarray) -> np.ndarray:
+    """At most MAX_POINTS means. Without intervals the band is their range, so a spike shows."""
     if len(line) <= MAX_POINTS:
         return line
-    return np.array([stretch.mean(axis=0) for stretch in np.array_split(line, MAX_POINTS)])
+    stretches = np.array_split(line, MAX_POINTS)
+    means = np.array([stretch.mean(axis=0) for stretch in stretches])
+    if np.isnan(line[:, 2]).all():
+        means[:, 2:] = [(stretch[:, 1].min(), stretch[:, 1].max()) for stretch in stretches]
+    return means
 
 
-def _svg(shapes: list[Markup], height: float, title: str) -> Markup:
-    frame = Markup(
-        '<svg viewBox="0 0 {} {}" role="img" aria-label="{}" font-size="12" fill="var(--muted)" '
-        'style="display: block; max-width: 720px">{}</svg>'
+def _caveats(lines: Mapping[str, np.ndarray], has_bands: bool) -> Iterator[str]:
+    """What the drawing leaves out."""
+    if len(lines) > MAX_LINES:
+        yield f"Not drawn: {counted(len(lines) - MAX_LINES, 'more line')}."
+    has_intervals = any(np.isfinite(line[:, 2]).any() for line in lines.values())
+    if has_intervals and not has_bands:
+        yield "The intervals of so many lines would hide them. Point at a dot for its own."
+    if (longest := max(map(len, lines.values()))) > MAX_POINTS:
+        band = ", and the band spans their lowest and highest" * (has_bands and not has_intervals)
+        yield f"A line joins the means of up to {math.ceil(longest / MAX_POINTS):,} points{band}."
+
+
+def _series(
+    line: np.ndarray, across: Axis, up: Axis, dashes: str, has_band: bool, percent: bool
+) -> Markup:
+    def places(rows: Sequence[np.ndarray], column: int) -> str:
+        shares = ((across.share(row[0]), 1 - up.share(row[column])) for row in rows)
+        return " ".join(f"{1000 * x:.1f},{1000 * y:.1f}" for x, y in shares)
+
+    stretched, marks = [], []
+    for has_interval, run in groupby(line, lambda row: has_band and not np.isnan(row[2])):
+        rows = list(run)
+        if has_interval and len(rows) > 1:
+            band = f"{places(rows, 2)} {places(rows[::-1], 3)}"
+            stretched.append(Markup('<polygon points="{}"/>').format(band))
+        elif has_interval:
+            x, (low, high) = _right(across, rows[0][0]), rows[0][2:]
+            marks.append(_line(x, _down(up, low), x, _down(up, high), "currentColor", 2))
+    polyline = Markup('<polyline points="{}" stroke-dasharray="{}"/>')
+    stretched.append(polyline.format(places(list(line), 1), dashes))
+    for step, value, *ends in line if len(line) <= _MOST_DOTS else ():
+        hint = f"{step:,.0f}: {_spoken(value, () if np.isnan(ends[0]) else ends, percent)}"
+        marks.append(_dot(_right(across, step), _down(up, value), "currentColor", hint))
+    # A polyline takes no percentages, so it lies in a square that is stretched over the plot.
+    square = Markup('<svg viewBox="0 0 1000 1000" preserveAspectRatio="none" height="{}">{}</svg>')
+    return square.format(_HEIGHT, Markup().join(stretched)) + Markup().join(marks)
+
+
+def _spoken(value: float, ends: Sequence[float], percent: bool) -> str:
+    style = ".1%" if percent else ".5g"
+    return format(value, style) + (f" ({ends[0]:{style}} to {ends[1]:{style}})" if ends else "")
+
+
+def _grid(up: Axis) -> Iterator[Markup]:
+    for tick, text in up.ticks.items():
+        yield _line("0%", y := _down(up, tick), "100%", y, "var(--line)")
+        yield _text(-9, round(y + 4, 1), text, "end")
+
+
+def _ticks(across: Axis, y: float, room: float = _NARROW) -> Iterator[Markup]:
+    """Labels along the bottom. Those that would crowd `room` pixels go where the plot is narrow."""
+    shares = [across.share(tick) for tick in across.ticks]
+    gap = shares[1] - shares[0] if len(shares) > 1 else 1.0
+    needed = (_label_width(across) + 2) / gap
+    narrow, wide = (min(math.ceil(needed / width), len(shares)) for width in (room, 1.6 * room))
+    narrow = math.ceil(narrow / wide) * wide  # so that a narrow plot's are among a wide one's
+    zero = next((n for n, tick in enumerate(across.ticks) if tick == 0), 0)
+    for number, (tick, text) in enumerate(across.ticks.items(), -zero):
+        if number % wide == 0:
+            yield _text(
+                _right(across, tick), y, text, "middle spare" if number % narrow else "middle"
+            )
+
+
+def _label_width(axis: Axis) -> float:
+    return axis.label_length * _CHARACTER + 5  # a % or an M is wider than a digit
+
+
+def _key(name: str, color: str, dashes: str) -> Markup:
+    swatch = _line(0, 5, 18, 5, color, 2.5, dashes)
+    key = Markup('<span><svg width="18" height="10">{}</svg>{}</span>')
+    return key.format(swatch, label(name, 100))
+
+
+def _right(across: Axis, value: float) -> str:
+    return f"{across.share(value):.2%}"
+
+
+def _down(up: Axis, value: float) -> float:
+    return round(_HEIGHT * (1 - up.share(value)), 1)
+
+
+def _text(x: float | str, y: float, text: str, kind: str = "middle") -> Markup:
+    return Markup('<text x="{}" y="{}" class="{}">{}</text>').format(x, y, kind, text)
+
+
+def _line(
+    x1: float | str,
+    y1: float | str,
+    x2: float | str,
+    y2: float | str,
+    color: str,
+    width: float = 1,
+    dashes: str = "none",
+) -> Markup:
+    shape = Markup(
+        '<line x1="{}" y1="{}" x2="{}" y2="{}" '
+        'stroke="{}" stroke-width="{}" stroke-dasharray="{}"/>'
     )
-    return frame.format(WIDTH, height, label(title), Markup().join(shapes))
+    return shape.format(x1, y1, x2, y2, color, width, dashes)
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle") -> Markup:
-    shape = Markup('<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>')
-    return shape.format(x, y, anchor, label(text))
-
-
-def _line(x1: float, y1: float, x2: float, y2: float, color: str, width: int = 1) -> Markup:
-    shape = Markup('<path d="M{:.1f} {:.1f}L{:.1f} {:.1f}" stroke="{}" stroke-width="{}"/>')
-    return shape.format(x1, y1, x2, y2, color, width)
-
-
-def _dot(x: float, y: float, color: str) -> Markup:
-    return Markup('<circle cx="{:.1f}" cy="{:.1f}" r="3.5" fill="{}"/>').format(x, y, color)
-
-
-def chart_plot(chart: Chart, names: bool = True) -> Markup:
-    lines = {name: [(p[0], p[1]) for p in points] for name, points in chart.lines.items()}
-    return line_plot(lines, "step", chart.y_label)
+def _dot(x: str, y: float, color: str, hint: str) -> Markup:
+    shape = Markup('<circle cx="{}" cy="{}" r="3.5" fill="{}"><title>{}</title></circle>')
+    return shape.format(x, y, color, hint)

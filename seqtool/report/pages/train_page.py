@@ -13,6 +13,7 @@ from seqtool.report.train_results import (
     NOTHING_HELD_OUT,
     Curves,
     Figures,
+    Pairs,
     batch_figures,
     describe_best,
     describe_finding,
@@ -30,14 +31,15 @@ def write_report(
     curves: Curves,
     setup: Mapping[str, str],
     datasets: Mapping[str, Mapping[str, Any]],
-    pairs: bool = False,
+    pairs: Pairs = False,
 ) -> None:
     rows, best = list(held_out(result, own, pairs)), result.get("best")
+    leading = sorted(rows, key=lambda row: row.rank)[:_MOST_TILES]
     write_page(
         path,
         "train.html",
         setup={key: label(value, 100) for key, value in setup.items()},
-        tiles=rows[:_MOST_TILES],
+        tiles=[row for row in rows if row in leading],
         rows=rows if len(rows) > _MOST_TILES else [],
         nothing_held_out=NOTHING_HELD_OUT,
         best=best and describe_best(best, own),

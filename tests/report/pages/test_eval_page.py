@@ -1,10 +1,6 @@
 import io
 import math
-import os
 import re
-import shutil
-import subprocess
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -15,24 +11,9 @@ from seqtool.metrics.evaluation import Evaluation
 from seqtool.metrics.extremes import Excerpt
 from seqtool.report.console.eval_table import notes, print_results
 from seqtool.report.pages.eval_page import pieces, write_report
-from seqtool.report.pages.plots import line_plot
 from tests import models
 from tests.metrics.records import document, part, record
-
-MARKUP = '</script><script>document.title="ran"</script><img src=x> {{ 7*7 }} &amp; [/red]'
-
-
-class Page(HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
+from tests.report.pages.browser import MARKUP, Page, in_chromium
 
 
 def evaluate(records, name="data"):
@@ -49,23 +30,6 @@ def report(folder, evaluation, tokenizer=None, model="model"):
     return path
 
 
-def in_chromium(path):
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        pytest.skip("chromium is not on PATH")
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-        "--disable-component-update --disable-sync --dump-dom"
-    )
-    command = [chromium, *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
-    command += [f"--user-data-dir={path.parent / 'profile'}", path.as_uri()]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        command.append("--no-sandbox")
-    return Page(
-        subprocess.run(command, capture_output=True, check=True, timeout=300).stdout.decode()
-    )
-
-
 def test_users_text_stays_text_in_a_browser(tmp_path):
     tokenizer = models.tokenizer(models.GPT2)
     ids = tokenizer.encode(MARKUP + " 日本語 🙂")
@@ -76,7 +40,7 @@ def test_users_text_stays_text_in_a_browser(tmp_path):
 
     names = [tag for tag, _ in page.tags]
     assert not {"script", "img", "link"} & set(names)
-    assert names.count("svg") == 2
+    assert names.count("figure") == 2 and page.faults == []
     assert MARKUP + " 日本語 🙂" in page.text
     assert page.text.count("</svg><img src=x>") == 2  # in the table and in the plot
     assert f"{math.exp(6):.2f}" in page.text
@@ -120,21 +84,12 @@ def test_extreme_losses_still_make_a_page(tmp_path, loss):
     assert not re.search(r"\b(nan|inf|None)\b", page.text + str(page.tags))
 
 
-def test_a_long_curve_is_thinned_and_falls_where_its_values_fall():
-    curve = [(step, 5 - step / 50_000) for step in range(100_000)] + [(5, math.nan)]
-    (points,) = [
-        a["points"] for _, a in Page(line_plot({"loss": curve}, "x", "y")).tags if "points" in a
-    ]
-    x, y = np.array([point.split(",") for point in points.split()], float).T
-    assert len(x) == 500
-    assert (np.diff(x) > 0).all() and (np.diff(y) > 0).all()  # y grows downwards
-    assert line_plot({"loss": []}, "x", "y") == ""
-
-
-def test_a_small_constant_gets_an_axis_of_its_own_size():
-    plot = line_plot({"lr": [(1, 2e-5), (2, 2e-5)]}, "step", "lr")
-    ticks = [float(tick) for tick in re.findall(r'"end">(.*?)<', plot)]
-    assert 0 < min(ticks) <= 2e-5 < max(ticks) < 1e-4
+def test_a_window_is_shown_under_its_own_loss(tmp_path):
+    scored = record(part([[2.0] * 20, [9.0] * 20, [1.0] * 20]))
+    text = Page(report(tmp_path, evaluate([scored])).read_text()).text
+    assert text.count("document's loss 4.000 · 60 tokens") == 2
+    assert "Its hardest window, 2 of 3, has loss 9.000 on 20 tokens" in text
+    assert "Its easiest window, 3 of 3, has loss 1.000 on 20 tokens" in text
 
 
 def test_a_group_whose_interval_is_not_by_document_says_so():

@@ -1,5 +1,5 @@
 from tests.cli import write_jsonl
-from tests.report.pages.test_eval_page import MARKUP, in_chromium
+from tests.report.pages.browser import MARKUP, in_chromium
 from tests.tasks import KEYS, evaluated
 
 
@@ -11,6 +11,6 @@ def test_the_worst_mistakes_show_and_users_text_stays_text(tiny_model, tmp_path)
     data = write_jsonl(tmp_path / "quiz.jsonl", [row | {"kind": "</svg><img>"} for row in rows])
     evaluated(tiny_model, tmp_path / "run", f"+data={data}", *KEYS, "data.group_by=kind")
     page = in_chromium(tmp_path / "run/report.html")
-    assert not {"script", "img"} & {tag for tag, _ in page.tags}
+    assert not {"script", "img"} & {tag for tag, _ in page.tags} and page.faults == []
     assert page.text.index(f"Item 6. {MARKUP}") < page.text.index("Item 2.")
     assert "Item 1." not in page.text and "chance is 50.0%" in page.text
