@@ -43,7 +43,9 @@ def compare(case: Case, ours: dict[str, float], theirs: dict[str, float]) -> lis
     if case.off_policy:
         if not (theirs["clip_ratio/low_mean"] and theirs["clip_ratio/high_mean"]):
             raise SystemExit(f"{case.name}: the batch is not clipped on both sides.")
-        checks.append(check("clip share", "clip_share", "clip_ratio/region_mean"))
+        # With sequence ratios TRL logs a share of rollouts, where seqtool logs one of tokens.
+        if case.ours.get("ratio") != "sequence":
+            checks.append(check("clip share", "clip_share", "clip_ratio/region_mean"))
     if case.objective == "grpo" and case.reference:
         checks.append(check("KL", "kl", relative=True))
     return checks
