@@ -10,7 +10,7 @@ from scripts.bench.inputs import read_jsonl, write_jsonl
 from scripts.bench.stopwatch import time_calls
 from scripts.bench.trainers import Recipe
 from seqtool.cli.main import run
-from seqtool.commands import train
+from seqtool.commands.train_reference import References
 
 
 class Tool:
@@ -19,7 +19,7 @@ class Tool:
 
     def train(self, pairs: list[dict[str, str]]) -> tuple[list[float], float]:
         """Each step's loss, and the seconds of the steps and the reference pass."""
-        recipe, reference = self._recipe, time_calls(train, "_score_reference")
+        recipe, reference = self._recipe, time_calls(References, "score")
         with tempfile.TemporaryDirectory() as folder:
             settings = {
                 "data": write_jsonl(Path(folder, "pairs.jsonl"), pairs),
@@ -41,5 +41,5 @@ class Tool:
             if code := run(["train", *(f"{key}={value}" for key, value in settings.items())]):
                 raise SystemExit(code)
             steps = read_jsonl(Path(folder, "run", "metrics.jsonl"))
-        assert len(reference) == (recipe.objective == "dpo"), "the reference pass was not timed"
+        assert reference or recipe.objective != "dpo", "the reference pass was not timed"
         return [step["loss"] for step in steps], sum(reference) + sum(s["seconds"] for s in steps)
