@@ -100,10 +100,14 @@ def _write(record: Path, composed: DictConfig) -> None:
     (record / "overrides.yaml").write_text(yaml.safe_dump(typed_overrides()), encoding="utf-8")
 
 
+def job_overrides() -> list[str]:
+    """The running job's, as Hydra was given them: no interpolation is filled in."""
+    return list(map(str, OmegaConf.to_container(HydraConfig.get().overrides.task) or ()))
+
+
 def typed_overrides() -> list[str]:
     """The running job's, as a user would type them."""
-    overrides = OmegaConf.to_container(HydraConfig.get().overrides.task)
-    return [as_typed(str(override)) for override in overrides or ()]
+    return list(map(as_typed, job_overrides()))
 
 
 def keeping_sweep_record(folder: str | None, sweep: Callable[[], list[int]]) -> list[int]:

@@ -34,18 +34,17 @@ def expand_globs(argument: str, loader: ConfigLoader, sweeping: bool) -> str | N
         return None
     overrides: dict[str, str] = {}  # by real path, so that no model is scored twice
     for item in items:
-        if not _is_glob(pattern := unquoted(item)):
-            overrides.setdefault(real_path(pattern), rewrite(f"{key}={item}", loader, False))
-            continue
-        paths = _checkpoints(key, pattern)
-        if not sweeping:
-            raise ConfigError(
-                f"{key}: {pattern} matches {counted(len(paths), 'checkpoint')}. "
-                f"To run each, add -m. Or name one, as in {key}={paths[-1]}"
-            )
-        for path in paths:
-            own = (
-                f"++{key}={quoted(path)}" if "." in key else rewrite(f"{key}={path}", loader, False)
+        paths = [pattern := unquoted(item)]
+        if _is_glob(pattern):
+            paths = _checkpoints(key, pattern)
+            if not sweeping:
+                raise ConfigError(
+                    f"{key}: {pattern} matches {counted(len(paths), 'checkpoint')}. "
+                    f"To run each, add -m. Or name one, as in {key}={paths[-1]}"
+                )
+        for path in map(_link_target, paths):
+            own = rewrite(
+                f"{key}={quoted(path) if '.' in key and '/' in path else path}", loader, False
             )
             overrides.setdefault(real_path(path), own)
     targets, _, values = zip(*(each.partition("=") for each in overrides.values()), strict=True)
@@ -53,9 +52,17 @@ def expand_globs(argument: str, loader: ConfigLoader, sweeping: bool) -> str | N
 
 
 def real_path(given: str) -> str:
-    """One spelling for each folder. A preset or a Hub id stays as it is."""
-    path = os.path.expanduser(given)
-    return os.path.realpath(path) if "/" in path and os.path.isdir(path) else given
+    """One spelling for a path, whether it still exists or not. A preset's name stays as it is."""
+    return os.path.realpath(os.path.expanduser(given)) if "/" in given else given
+
+
+def _link_target(given: str) -> str:
+    """A link such as `best` moves on, and a job's folder must stay with the weights it scored."""
+    path = os.path.expanduser(given).rstrip("/")
+    if "/" not in path or not os.path.islink(path) or not os.path.isdir(path):
+        return given
+    target = os.path.realpath(path)
+    return target if os.path.isabs(path) else f"./{os.path.relpath(target)}"
 
 
 def _is_glob(text: str) -> bool:

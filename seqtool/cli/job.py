@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from seqtool.cli import slurm
 from seqtool.cli.failures import reported
-from seqtool.cli.folders import recorded, typed_overrides
+from seqtool.cli.folders import job_overrides, recorded, typed_overrides
 from seqtool.cli.hydra_adapter import typed_config
 from seqtool.cli.process import reuse_freed_memory
 from seqtool.cli.sweep import Ended, Sweep
@@ -52,8 +52,7 @@ class Job:
             code = reported(run)
         finally:
             if self.sweep is not None:
-                overrides = list(HydraConfig.get().overrides.task)
-                self.sweep.ended.append(Ended(overrides, _folder(composed), code, finished))
+                self.sweep.ended.append(Ended(job_overrides(), _folder(composed), code, finished))
         # Hydra goes on to the next job. After a stop it must not, and a rank cannot go on alone.
         if code > 128 or (not finished and launched_size() > 1):
             raise SystemExit(code)
@@ -72,7 +71,7 @@ class Job:
             gc.collect()
         job = SweepJob()
         if self.sweep is not None:
-            job = self.sweep.job(hydra.job.num, hydra.overrides.task)
+            job = self.sweep.job(hydra.job.num, job_overrides())
             if world.is_main:
                 _print_heading(self.sweep.number(hydra.job.num), is_first=not hydra.job.num)
         folder = _folder(composed)

@@ -7,14 +7,13 @@ keeps its result, and does not shift the later ones into folders that are not th
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import yaml
 from omegaconf import OmegaConf
 
-from seqtool.cli.globs import MODEL_KEYS
+from seqtool.cli.globs import MODEL_KEYS, real_path
 from seqtool.cli.overrides import unquoted
 
 # Hydra numbers jobs by their places, and lets only an interpolation name their folders.
@@ -73,5 +72,4 @@ def _recorded_jobs(folder: Path, record: str) -> dict[int, dict[str, str]]:
 
 def _comparable(job: dict[str, str]) -> dict[str, str]:
     """`./run/step-1`, `run/step-1/` and a link to it are one model."""
-    paths = {key: os.path.expanduser(job[key]) for key in MODEL_KEYS if "/" in job.get(key, "")}
-    return job | {key: os.path.realpath(path) for key, path in paths.items()}
+    return job | {key: real_path(job[key]) for key in MODEL_KEYS if key in job}

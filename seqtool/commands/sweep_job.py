@@ -5,25 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from seqtool.data.loader import Loader
-from seqtool.data.token_store import StoredTokens, TokenStore, encoder_key
+from seqtool.data.token_store import StoredTokens, TokenStore, vocabulary_key
 from seqtool.report.trackers import Curve
 from seqtool.types import TokenizerInfo
 
 
-@dataclass(frozen=True)
+@dataclass
 class SweepJob:
     curve: Curve | None = None  # where the trackers get its point
     tokens: TokenStore | None = None  # None: no other job tokenises alike
     leaves_tokens: bool = False  # a later job does
+    _vocabulary_key: str = field(default="", init=False)  # a job has one tokenizer
 
     def sharing(self, loader: Loader, vocabulary: TokenizerInfo, *settings: object) -> Loader:
         """`loader` with the sweep's tokens. `settings` are all that its encoder was made of."""
         if self.tokens is None:
             return loader
-        key = encoder_key(vocabulary, loader.encoder.settings(), *settings)
+        self._vocabulary_key = self._vocabulary_key or vocabulary_key(vocabulary)
+        key = repr((self._vocabulary_key, loader.encoder.settings(), settings))
         has_processor = vocabulary.processor is not None
         return replace(
             loader, stored=StoredTokens(self.tokens, key, self.leaves_tokens, has_processor)

@@ -7,7 +7,6 @@ has no name: it goes when the process ends, however that happens. Each rank keep
 from __future__ import annotations
 
 import io
-import json
 import pickle
 import shutil
 import tempfile
@@ -19,6 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
+import orjson
 import xxhash
 
 from seqtool.data.parcels import Parcel
@@ -28,8 +28,12 @@ Encode = Callable[[Sequence[Row]], list[EncodedRecord]]
 
 _ROWS_A_SHELF = 1024
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "tekken.json", "*.py")
-# How a tokenizer was loaded, which differs between copies of it.
-_ORIGIN_KEYS = ("name_or_path", "is_local", "local_files_only", "_commit_hash")
+# Copies of one tokenizer differ in how they were loaded, and in how their last call cut and padded.
+_IDLE_OPTIONS = (
+    *("name_or_path", "is_local", "local_files_only", "_commit_hash", "max_length", "stride"),
+    *("truncation_side", "truncation_strategy", "padding_side", "pad_to_multiple_of"),
+    "pad_token_type_id",
+)
 
 
 class TokenStore:
@@ -96,7 +100,7 @@ class StoredTokens:
     """One loader's use of a store."""
 
     store: TokenStore
-    key: str  # from `encoder_key`
+    key: str  # equal only for encoders that make the same records
     adds: bool  # whether a later job may want what this one tokenises
     has_processor: bool
 
@@ -123,11 +127,11 @@ class StoredTokens:
         return not (self.has_processor and any(example.images for example in record.examples()))
 
 
-def encoder_key(vocabulary: TokenizerInfo, *settings: object) -> str:
-    """Equal only for encoders that make the same records. `settings` count by their repr."""
-    tokenizer, processor = vocabulary.tokenizer, vocabulary.processor
+def vocabulary_key(vocabulary: TokenizerInfo) -> str:
+    """Equal only for models that tokenise alike."""
+    processor = vocabulary.processor
     described = [
-        *(vocabulary.size, vocabulary.context, settings, _described(tokenizer)),
+        *(vocabulary.size, vocabulary.context, _described(vocabulary.tokenizer)),
         *(type(processor), getattr(processor, "chat_template", None)),
     ]
     return xxhash.xxh3_128_hexdigest(ascii(described).encode())
@@ -139,17 +143,16 @@ def _described(tokenizer: Any) -> object:
         return None
     kind = type(tokenizer)
     options = {
-        key: value
+        key: str(value)
         for key, value in tokenizer.init_kwargs.items()
-        if key not in _ORIGIN_KEYS and not key.endswith("_file")
+        if value is not None and key not in _IDLE_OPTIONS and not key.endswith("_file")
     }
     shared = [kind.__name__, sorted(options.items()), tokenizer.special_tokens_map]
     shared.append(tokenizer.chat_template)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is not None and kind.__module__.startswith("transformers."):
-        state = json.loads(backend.to_str())
-        # Each call sets these two anew, and a Trainer saves whatever its last call left.
-        return shared, json.dumps(state | {"padding": None, "truncation": None})
+        state = orjson.loads(backend.to_str()) | {"padding": None, "truncation": None}
+        return shared, xxhash.xxh3_128_hexdigest(orjson.dumps(state))
     # A tokenizer in Python cannot describe itself, so its files stand for it.
     folder = Path(tokenizer.name_or_path)
     files = sorted({file for name in _TOKENIZER_FILES for file in folder.glob(name)})

@@ -33,7 +33,7 @@ class TrainingPlace:
 def training_place(model: ModelConfig, quiet: bool = False) -> TrainingPlace | None:
     """None for a model that is no checkpoint. With an adapter, the adapter is what was trained."""
     given = model.adapter or model.path
-    if not given or not os.path.isdir(given):
+    if model.init == "random" or not given or not os.path.isdir(given):
         return None
     folder = Path(given).resolve()  # a link such as `latest` lies where its target does
     try:

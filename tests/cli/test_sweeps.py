@@ -14,9 +14,13 @@ import pytest
 from seqtool.config import ModelConfig
 from seqtool.data import token_store
 from seqtool.data.tokenize.encoder import Encoder
+from seqtool.report.console import results_console
+from seqtool.report.console.sweep_table import JobResult, print_sweep
 from seqtool.runtime.training_place import training_place
 from seqtool.tasks.encoder import TaskEncoder
-from tests.cli import seqtool, write_jsonl
+from seqtool.types import TokenizerInfo
+from tests.cli import Outcome, seqtool, write_jsonl
+from tests.models import GPT2
 from tests.report.test_trackers import as_dict, wandb_records
 from tests.scale import launch
 from tests.training import plain
@@ -214,6 +218,39 @@ def test_a_rerun_keeps_the_finished_jobs_as_checkpoints_come_and_go():
     refused = sweep(*HELD, GLOB, "protocol.window=4", code=2)
     assert [row[-1] for row in table(refused)[1:]] == ["failed", "failed"]
     assert "seqtool compare" not in refused.stdout
+
+
+def test_a_link_that_moves_on_is_not_refused():
+    Path("run/best").symlink_to("checkpoint-4")
+    sweep(*HELD, "model=run/best,run/*-8")
+    Path("run/best").unlink()
+    Path("run/best").symlink_to("checkpoint-12")
+    sweep(*HELD, "model=run/best,run/*-8")
+    assert [Path(models()[job]).name for job in range(3)] == [f"checkpoint-{n}" for n in (4, 8, 12)]
+
+
+def test_many_long_settings_fit_80_columns_with_whole_numbers(capsys):
+    content = json.loads((RELEASED / "finished/eval/results.json").read_text())
+    keys = ("model.tokenizer", "protocol.window", "score.temperature", "data.template_date")
+    jobs = [JobResult(n, dict.fromkeys(keys, f"x{n}" * 40), 123456, content, "") for n in "12"]
+    print()
+    print_sweep(results_console(), "eval-ppl", jobs)
+    rows = table(Outcome(0, capsys.readouterr().out, ""))
+    (row,) = (row for row in rows if row[0] == "2" and len(row) > 1)
+    assert row[2:5] == ["123,456", "4.7431", "4.5484 to 4.9378"]
+
+
+def test_a_saved_copy_of_a_real_tokenizer_is_the_same_tokenizer(tmp_path):
+    from transformers import AutoTokenizer
+
+    def key(place, **options):
+        tokenizer = AutoTokenizer.from_pretrained(place, **options)
+        return token_store.vocabulary_key(TokenizerInfo(tokenizer, 50257, 1024))
+
+    used = AutoTokenizer.from_pretrained(GPT2)
+    used(["As a Trainer's collator calls it."], truncation=True, max_length=5)
+    used.save_pretrained(tmp_path / "copy")
+    assert key(GPT2) == key(tmp_path / "copy") != key(GPT2, add_prefix_space=True)
 
 
 @pytest.mark.parametrize(("command", "settings", "lines"), SCORING)

@@ -81,9 +81,8 @@ def print_sweep(console: Console, command: str, jobs: Sequence[JobResult]) -> No
     names = [once_a_job("job", [job.name for job in jobs])]
     if len(varied) > 1 and _least_width([*names, *varied, *others, *figures[:2]]) > width:
         lines = ([f"{label(key)}={cell}" for cell in cells] for key, cells in values.items())
-        varied = [
-            once_a_job("settings", ["\n".join(own) for own in zip(*lines, strict=True)], True)
-        ]
+        spread = map(_spread, zip(*lines, strict=True), map(len, by_job))
+        varied = [_Column("settings", [cell for cells in spread for cell in cells], True)]
     columns = [*names, *varied, *others]
     while len(figures) > layout.needed and _least_width([*columns, *figures]) > width:
         figures.pop()
@@ -93,6 +92,12 @@ def print_sweep(console: Console, command: str, jobs: Sequence[JobResult]) -> No
         for _ in own
     ]
     console.print(_table([*columns, *figures], styles, width), crop=False)
+
+
+def _spread(lines: Sequence[str], rows: int) -> list[str]:
+    """A line for each row. The last row takes all that are left."""
+    padded = [*lines, *[""] * (rows - len(lines))]
+    return [*padded[: rows - 1], "\n".join(padded[rows - 1 :])]
 
 
 def _least_width(columns: Sequence[_Column]) -> int:
