@@ -6,7 +6,7 @@ from bisect import insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -61,9 +61,12 @@ class Extremes:
         return self._hardest[: max(self._seen // 2, 1)]
 
     def easiest(self) -> list[Excerpt]:
-        """A document among the hardest comes again only to show another of its windows."""
+        """None of the hardest documents, but that a lone one may show another of its windows."""
         shown = self.hardest()
-        return [excerpt for excerpt in self._easiest if excerpt not in shown]
+        if self._seen == 1:
+            return [excerpt for excerpt in self._easiest if excerpt not in shown]
+        document = attrgetter("dataset", "place", "loss", "tokens")
+        return [each for each in self._easiest if document(each) not in map(document, shown)]
 
 
 def _ranking(sign: int) -> Callable[[Excerpt], tuple[bool, float]]:

@@ -200,7 +200,8 @@ def test_a_reference_gives_what_compare_gives(evaluate, home):
     reference = results(folder)["overall"]["reference"]
     for key in ("loss_difference", "loss_difference_ci"):
         assert reference[key] == pytest.approx(comparison[key], abs=1e-5)
-    assert f"{reference['kl']:.4f}" in (folder / "report.html").read_text()
+    page = (folder / "report.html").read_text()
+    assert f"{reference['kl']:.4f}" in page and "reference&#39;s precision fp32" in page
 
 
 def test_other_tokenizers_are_compared_by_bits_per_byte(evaluate, losses):

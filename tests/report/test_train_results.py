@@ -12,6 +12,7 @@ from seqtool.report.console import progress
 from seqtool.report.console.bar import Bar, Status
 from seqtool.report.console.train_table import print_result
 from seqtool.report.pages.train_page import write_report
+from seqtool.report.trackers import validation_values
 from seqtool.report.train_results import summarise_steps
 from seqtool.training.objectives.dpo import DPO
 from seqtool.training.objectives.grpo import GRPO
@@ -58,6 +59,12 @@ def test_step_0_is_a_validation_and_not_a_step():
         "a": [(0, 4, 3.875, 4.25), (2, 3, 2.875, 3.25)]
     }
     assert curves.batches[0].lines == {"training": [(1, 0.1), (2, 0.2)]}
+
+
+def test_a_groups_interval_reaches_its_chart_through_the_trackers_keys():
+    groups = {"a/b": {"loss": 2.0, "loss_ci": [1.0, 3.0], "tokens": 5}}
+    line = step(1, **validation_values({"held": {"loss": 2.0, "groups": groups}}))
+    assert summarised([line], ["held"], False)[1].held_out[1].lines == {"a/b": [(1, 2, 1, 3)]}
 
 
 def test_the_console_leads_with_held_out_figures(capsys):
@@ -141,9 +148,9 @@ def test_grpos_progress_fits_80_columns(monkeypatch):
         p.advance(initial)
         p.advance(step(1, **own))
     lines = plain_lines(console)
-    assert [at for _, at in tracked] == [0, 1]
+    assert [at for _, at in tracked] == [0, 1] and max(map(len, lines)) <= 80
     notes = [line for line in lines if line.startswith("step 0: ")]
-    assert "KL 1.234e-05" in notes[-1] and all(len(n) <= 80 and n.endswith("held") for n in notes)
+    assert "KL 1.234e-05" in notes[-1] and all(n.endswith("held") for n in notes)
     at = next(n for n, line in enumerate(lines) if re.match("train .*step 1/100,000.* left$", line))
     assert "".join(lines[at + 1 : at + 3]).split("  ")[1:] == [
         "batch: loss 0.1000",

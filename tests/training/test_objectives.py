@@ -52,7 +52,7 @@ def test_a_column_reaches_the_loss_through_windows_and_shared_prefixes(
     (line,), weights = plain.metrics(run), [w for record in records() for w in record["weights"]]
     assert line["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert line["mean_weight"] == pytest.approx(sum(weights) / len(weights))
-    assert "last mean weight" in outcome.stdout and "unread-column" not in outcome.stderr
+    assert "batch: mean weight" in outcome.stdout and "unread-column" not in outcome.stderr
     assert "Mean weight" in (run / "report.html").read_text()
 
 

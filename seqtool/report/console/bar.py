@@ -21,9 +21,12 @@ class Status(NamedTuple):
     details: Sequence[str] = ()
     left: str = ""
 
-    def text(self) -> str:
+    def pieces(self) -> list[str]:
         share = "" if self.share is None else f"{self.share:.0%}"
-        return _GAP.join(filter(None, (share, *self.figures, *self.details, self.left)))
+        return list(filter(None, (share, *self.figures, *self.details, self.left)))
+
+    def text(self) -> str:
+        return _GAP.join(self.pieces())
 
 
 class Bar:

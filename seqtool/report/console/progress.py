@@ -49,7 +49,7 @@ class ProgressLine(Progress):
             redirect_stdout=False,
         )
         self._printed = time.monotonic()
-        self._unprinted: str | None = None
+        self._unprinted: Status | None = None
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -70,8 +70,7 @@ class ProgressLine(Progress):
     ) -> None:
         """`details` stay together, on a line of their own if the first has no room for them."""
         left = f"{timedelta(seconds=round(seconds_left))} left" if seconds_left else ""
-        self._bar.status = status = Status(share, figures, details, left)
-        self._unprinted = status.text()
+        self._bar.status = self._unprinted = Status(share, figures, details, left)
         if (
             not self._console.is_interactive
             and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES
@@ -83,7 +82,10 @@ class ProgressLine(Progress):
 
     def _print_line(self) -> None:
         if self._unprinted is not None:
-            self._console.print(f"{self._label}: {self._unprinted}", soft_wrap=True)
+            first, *others = self._unprinted.pieces() or [""]
+            width = self._console.width - 2
+            lines = packed([f"{self._label}: {first}", *others], width, "  ")
+            self._console.print("\n  ".join(lines), soft_wrap=True)
         self._printed, self._unprinted = time.monotonic(), None
 
 

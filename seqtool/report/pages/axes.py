@@ -30,15 +30,15 @@ class Axis:
         return math.log2(value) if self._log else float(value)
 
 
-def value_axis(values: np.ndarray, percent: bool = False, gaps: int = 5) -> Axis:
-    """It holds all the values, with about `gaps` gaps between its ticks."""
+def value_axis(values: np.ndarray, percent: bool = False) -> Axis:
+    """It holds all the values, with about five gaps between its ticks."""
     low, high = float(values.min()), float(values.max())
     size = max(abs(low), abs(high))
     if high - low <= max(1e-7 * size, 1 / LARGEST):  # a flat line, but for rounding
         room = size / 10 if size > 1 / LARGEST else 1.0
         ceiling = 1.0 if percent and high <= 1 else math.inf
         low, high = max(low - room, 0.0 if low >= 0 else -math.inf), min(high + room, ceiling)
-    step = _round_step((high - low) / gaps)
+    step = _round_step((high - low) / 5)
     # A value just past a tick should not add a whole empty gap.
     first, last = math.floor(low / float(step) + 0.1), math.ceil(high / float(step) - 0.1)
     ticks = [n * step for n in range(first, last + 1)]
@@ -61,7 +61,7 @@ def count_axis(values: np.ndarray) -> Axis:
 def doubling_axis(values: np.ndarray) -> Axis:
     """A logarithmic one for counts of 1 or more, with ticks at powers of two."""
     first, last = math.floor(math.log2(values.min())), math.ceil(math.log2(values.max()))
-    powers = range(first, last + 1, max(math.ceil((last - first) / 6), 1))
+    powers = range(first, last + 1, max(math.ceil((last - first) / 8), 1))
     return Axis(2**first, 2**last, {2**power: f"{2**power:,}" for power in powers}, log=True)
 
 

@@ -122,7 +122,7 @@ def interval_plot(
     if not rows:
         return Markup()
     values = [value for _, centre, ends in rows for value in (centre, *(ends or ()))]
-    across = value_axis(np.array([*values, *(m for m in marks if m is not None)]), percent, gaps=4)
+    across = value_axis(np.array([*values, *(m for m in marks if m is not None)]), percent)
     grid = [_line(x := _right(across, tick), 0, x, "100%", "var(--line)") for tick in across.ticks]
     cells = [Markup('<svg style="grid-row: 1 / span {}" class="grid">{}</svg>')]
     cells[0] = cells[0].format(len(rows), Markup().join(grid))
@@ -139,12 +139,14 @@ def interval_plot(
         cells.append(row.format(number + 1, label(name), Markup().join(shapes)))
     frame = Markup(
         '<figure class="plot" role="img" aria-label="{0}">'
-        '<div class="rows" style="--overhang: {1:.0f}px">{2}<svg height="22">{3}</svg></div>'
+        '<div class="rows" style="--overhang: {1:.0f}px; grid-template-rows: {4}">'
+        '{2}<svg height="22">{3}</svg></div>'
         '<div class="muted caption">{0}</div></figure>'
     )
     ticks = Markup().join(_ticks(across, 16, room=_NARROW * 0.7))
     overhang = _label_width(across) / 2
-    return frame.format(label(x_label, 200), overhang, Markup().join(cells), ticks)
+    heights = f"repeat({len(rows)}, minmax({min(_HEIGHT // len(rows), 44)}px, auto))"
+    return frame.format(label(x_label, 200), overhang, Markup().join(cells), ticks, heights)
 
 
 def _finite(points: Sequence[Point]) -> np.ndarray:

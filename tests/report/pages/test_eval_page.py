@@ -90,6 +90,8 @@ def test_a_window_is_shown_under_its_own_loss(tmp_path):
     assert text.count("document's loss 4.000 · 60 tokens") == 2
     assert "Its hardest window, 2 of 3, has loss 9.000 on 20 tokens" in text
     assert "Its easiest window, 3 of 3, has loss 1.000 on 20 tokens" in text
+    text = Page(report(tmp_path, evaluate([scored, document([3.0] * 20)])).read_text()).text
+    assert text.count("document's loss 4.000") == 1 and "Easiest loss 3.000" in text
 
 
 def test_a_group_whose_interval_is_not_by_document_says_so():
