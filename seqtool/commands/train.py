@@ -86,6 +86,8 @@ def _resolved(run: Run, objective: Objective) -> tuple[dict[str, Any], dict[str,
         **({"objective.reference_scores": scores} if objective.reference else {}),
     }
     opening = run.opening() | {"objective": settings["objective"] + " with LoRA" * adapter}
+    if beta := settings.get("objective.beta"):
+        opening["objective"] += f", beta {beta:g}"
     return settings, opening | ({"reference": given} if given else {})
 
 

@@ -261,7 +261,7 @@ class LoggerConfig:
 @dataclass
 class ObjectiveConfig:
     name: str = setting("sft", used_by=CHECK | TRAIN)  # a module of training/objectives/
-    beta: float | None = at_least(0, None)  # None: by the objective
+    beta: float = at_least(0, 0.1)  # each objective's YAML has its own default
     reference_scores: str | None = None  # an output of score-logprobs, instead of a reference pass
     sft_weight: float = at_least(0, 0.0)  # of SFT's loss, added to the objective's own
     temperature: float = positive(1.0)  # GRPO's sampler's, or both models' in distillation

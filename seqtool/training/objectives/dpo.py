@@ -31,7 +31,6 @@ class Preference(BuiltIn):
     noun = "pair"
     chosen_only = False
     default_lr = 1e-6
-    default_beta = 0.1
     by_length = False  # a side counts by its mean over its targets
     dropout = False  # it would be noise in every reward
     figures = MappingProxyType(
@@ -43,12 +42,9 @@ class Preference(BuiltIn):
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
-        self.beta = self.default_beta if config.beta is None else config.beta
+        self.beta = config.beta
         if not self.beta:
             raise ConfigError(f"objective.beta must be above 0, not {self.beta}.")
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"beta": self.beta}
 
     def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
         if self.by_length and not len(part.target_ids):
