@@ -94,6 +94,9 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
         return
     if train.steps is not None:
         yield "train.epochs", "beside train.steps"
+    keep = train.keep_checkpoints
+    if isinstance(keep, int) and keep <= (train.keep_resumable or 0) and not train.keep_best:
+        yield "train.keep_resumable", f"beside train.keep_checkpoints={keep}"
     if train.optimizer == "sgd":
         yield "train.betas", "under train.optimizer=sgd"
     if not train.valid:

@@ -14,14 +14,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from seqtool.commands import checks
+from seqtool.commands.checks import model_inputs
 from seqtool.config import Config, ModelConfig
 from seqtool.errors import ConfigError
 from seqtool.report.console import print_opening, results_console, say
 from seqtool.report.figures import printable
 from seqtool.runtime.checkpoint_folder import is_checkpoint
 from seqtool.runtime.files import atomic_folder, write_json
-from seqtool.runtime.hub import split_adapter, weights_fingerprint
+from seqtool.runtime.hub import check_model, split_adapter, weights_fingerprint
 from seqtool.runtime.lock import in_use, lock_run_dir
 from seqtool.runtime.training_place import training_place
 from seqtool.runtime.world import World
@@ -38,7 +38,7 @@ _MODEL_FILES = (
 
 
 def run(config: Config, world: World, path: Path) -> int:
-    checks.check_model(config.model)
+    check_model(config.model)
     world.on_main(lambda: _export(config, path))  # there is no work to share
     return 0
 
@@ -80,7 +80,7 @@ def _check_target(config: Config, path: Path) -> None:
             f"output.dir: export replaces its folder as a whole, which it cannot do to {target}. "
             f"Name one inside it, such as {path / 'release'}."
         )
-    for place in filter(os.path.exists, checks.model_inputs(config.model)):
+    for place in filter(os.path.exists, model_inputs(config.model)):
         read = Path(place).resolve()
         if read.is_relative_to(target) or (is_checkpoint(place) and target.is_relative_to(read)):
             raise ConfigError(

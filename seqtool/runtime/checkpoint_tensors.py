@@ -77,10 +77,10 @@ class StoredTensors:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._reader = folder, SafeReader(folder)
-        self._entries: dict[str, Any] = self._reader.index.state_dict_metadata
-        parts = ((key, *key.partition(".")[::2]) for key in self._entries)
+        entries: Any = self._reader.index.state_dict_metadata  # all are tensors' by now
+        parts = ((key, *key.partition(".")[::2]) for key in entries)
         self._keys = {name: key for key, kind, name in parts if kind in ("weights", "buffers")}
-        self.shapes = {name: self._entries[key].size for name, key in self._keys.items()}
+        self.shapes = {name: entries[key].size for name, key in self._keys.items()}
         self.weights = [name for name, key in self._keys.items() if key.startswith("weights.")]
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:

@@ -41,17 +41,24 @@ def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 def atomic_folder(path: Path, world: World) -> Iterator[Path]:
     """A folder for the ranks of `world` to fill, which becomes `path` once all is on disk."""
     partial = path.with_name(f".{path.name}.partial")
+    replaced = path.with_name(f".{path.name}.replaced")
 
     def begin() -> None:
+        if replaced.exists() and not path.exists():  # killed between the two renames below
+            replaced.rename(path)
+        shutil.rmtree(replaced, ignore_errors=True)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
 
     def end() -> None:
         for written in (*partial.rglob("*"), partial):
-            _sync(written)
-        remove_folder(path)
+            if not written.is_symlink():
+                _sync(written)
+        if path.exists():
+            path.rename(replaced)
         partial.rename(path)
         _sync(path.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
 
     world.on_main(begin)
     try:

@@ -288,7 +288,10 @@ def hub_commits(model: ModelConfig) -> tuple[str | None, str | None]:
 
 
 def weights_fingerprint(model: ModelConfig, seed: int = 0) -> str:
-    """The Hub's commit, or a hash of a folder's weights; with the adapter's where there is one."""
+    """The Hub's commit, or a hash of a folder's weights; with the adapter's where there is one.
+
+    Under `model.init=random`, a hash of the config and `seed` stands for the weights.
+    """
     model = split_adapter(model)
     if model.init == "random":
         return _random_fingerprint(described_by(model), seed)
@@ -313,8 +316,9 @@ def _fingerprint(path: str, revision: str | None, config_name: str) -> str:
 def _checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
     """From the stored checksums, which loading verifies. The optimiser's state plays no part."""
     pieces = checkpoint.path.glob("*.distcp")
-    sums = checkpoint.checksums or {file.name: file_checksum(file) for file in pieces}
-    sums = {name: each for name, each in sums.items() if name != METADATA}  # it has a random id
+    sums: dict[str, str | None] = {**checkpoint.checksums}
+    sums = sums or {file.name: file_checksum(file) for file in pieces}
+    sums.pop(METADATA, None)  # it holds a random id
     return _digest([checkpoint.step, sums, checkpoint.start_fingerprint])
 
 

@@ -72,8 +72,7 @@ def _write_config(model: Any, folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.architectures = [type(model).__name__]
     if model.is_remote_code():
-        own = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch"))
-        custom_object_save(own.__new__(own), folder, config=config)
+        custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)

@@ -77,6 +77,9 @@ def narrow(model: Any, source: ModelConfig, dtype: torch.dtype) -> None:
     if base_of(model) is model:
         with downloads_refused(source):
             design = skeleton(model.config, source, dtype).state_dict()
+        parts = (getattr(model.config, key, None) for key in model.config.sub_configs)
+        for part in filter(None, parts):
+            part.dtype = dtype  # saving updates only the outer config's
         dtypes = {name: design[name].dtype if name in design else dtype for name in tensors}
     else:
         own = set(replaced_weights(model))

@@ -1,0 +1,155 @@
+"""`seqtool export` writes a folder that plain transformers or peft loads, and loses nothing."""
+
+import errno
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from tests.cli import seqtool
+from tests.training import plain
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return plain.save_model(tmp_path_factory.mktemp("base"), tie_word_embeddings=True)
+
+
+def save_adapter(base, folder, settings):
+    model = get_peft_model(plain.load(base), settings)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.2)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def adapter(base, tmp_path_factory):
+    save_adapter(base, folder := tmp_path_factory.mktemp("lora"), LoraConfig(r=2))
+    return folder
+
+
+def export(model, folder, *more, code=0):
+    outcome = seqtool("export", f"model={model}", f"output.dir={folder}", *more)
+    assert outcome.code == code, outcome.stderr
+    return outcome
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_the_sum_is_rounded_and_not_its_parts(base, adapter, tmp_path):
+    export(adapter, tmp_path / "release", "export.merge=true", "export.dtype=bf16")
+    exact = PeftModel.from_pretrained(plain.load(base), adapter).merge_and_unload()
+    found = plain.load(tmp_path / "release")
+    torch.testing.assert_close(found.state_dict(), exact.bfloat16().state_dict(), atol=0, rtol=0)
+    assert AutoTokenizer.from_pretrained(tmp_path / "release")("w7").input_ids == [7]
+    assert names(tmp_path) == ["release"]
+    assert not [name for name in names(tmp_path / "release") if name.startswith((".", "adapter"))]
+
+
+def test_without_merge_it_is_an_adapter_that_names_its_base(base, adapter, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    export(base, tmp_path, f"model.adapter={adapter}", "export.dtype=fp16")
+    files = [load_file(folder / "adapter_model.safetensors") for folder in (adapter, tmp_path)]
+    torch.testing.assert_close({k: t.half() for k, t in files[0].items()}, files[1], atol=0, rtol=0)
+    assert AutoPeftModelForCausalLM.from_pretrained(tmp_path).name_or_path == str(base)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"trainable_token_indices": [4, 5]},
+        {"use_dora": True},
+    ],
+    ids=str,
+)
+def test_a_merge_scores_as_the_adapter_did(settings, base, tmp_path):
+    model = save_adapter(base, tmp_path / "adapter", LoraConfig(r=2, **settings))
+    export(tmp_path / "adapter", tmp_path / "release", "export.merge=true")
+    ids = torch.arange(3, 20)[None]
+    found = plain.load(tmp_path / "release")(ids).logits
+    torch.testing.assert_close(found, model(ids).logits, atol=1e-5, rtol=0)
+
+
+def test_what_cannot_be_merged_is_refused(base, adapter, tmp_path, monkeypatch):
+    prompt = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    save_adapter(base, tmp_path / "prompt", prompt)
+    merge = [tmp_path / "release", "export.merge=true"]
+    assert "learnt prompt" in export(tmp_path / "prompt", *merge, code=2).stderr
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_, **__: None)
+    assert "log-probs would move" in export(adapter, *merge, code=2).stderr
+
+
+def test_routers_that_the_architecture_keeps_in_fp32_stay_so(tmp_path):
+    start = plain.save_model(tmp_path / "start", "ernie4_5_moe", **plain.ERNIE)
+    export(start, tmp_path / "release", "export.dtype=bf16")
+    found = load_file(tmp_path / "release/model.safetensors")
+    assert found["model.layers.1.mlp.gate.weight"].dtype == torch.float32
+    assert found["model.norm.weight"].dtype == torch.bfloat16
+    assert json.loads((tmp_path / "release/config.json").read_text())["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(("value", "message"), [(1e5, "100,000 in 1 tensor"), (torch.nan, "NaN")])
+def test_what_fp16_cannot_hold_is_refused(value, message, base, tmp_path):
+    model = plain.load(base)
+    model.model.norm.weight.data[0] = value
+    model.save_pretrained(tmp_path / "large")
+    said = export(tmp_path / "large", tmp_path / "release", "export.dtype=fp16", code=2).stderr
+    assert message in said and "model.norm.weight" in said
+    assert names(tmp_path) == ["large"]
+
+
+def test_users_files_are_kept_and_an_earlier_model_goes_whole(base, adapter, tmp_path, monkeypatch):
+    export(adapter, release := tmp_path / "release")
+    (release / ".git").mkdir()
+    for name in ("README.md", ".git/HEAD", "model-00001-of-00002.safetensors"):
+        (release / name).write_text("mine")
+    before = names(release)
+    assert "is not empty" in export(base, release, code=2).stderr
+
+    def full_disk(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("seqtool.training.export.write_companions", full_disk)
+        assert "disk is full" in export(base, release, "output.overwrite=true", code=1).stderr
+    assert names(release) == before and names(tmp_path) == ["release"]
+    export(base, release, "output.overwrite=true")
+    assert names(release) == sorted([*names(base), ".git", "README.md", "export.json"])
+    assert (release / "README.md").read_text() == (release / ".git/HEAD").read_text() == "mine"
+
+
+def test_a_kill_between_the_renames_loses_no_file(base, tmp_path):
+    (tmp_path / ".release.replaced").mkdir()
+    (tmp_path / ".release.replaced/notes.txt").write_text("mine")
+    export(base, tmp_path / "release", "output.overwrite=true")
+    assert (tmp_path / "release/notes.txt").read_text() == "mine"
+    assert names(tmp_path) == ["release"]
+
+
+def test_its_inputs_and_the_working_folder_are_never_replaced(base, adapter, tmp_path, monkeypatch):
+    before = names(base), names(adapter)
+    for folder in (adapter, base):
+        assert "which it needs" in export(adapter, folder, "output.overwrite=true", code=2).stderr
+    assert (names(base), names(adapter)) == before
+    monkeypatch.chdir(tmp_path)
+    assert "Name one inside it" in export(base, "./", "output.overwrite=true", code=2).stderr
+
+
+def test_help_and_unused_settings(base, tmp_path):
+    shown = seqtool("export", "--help").stdout
+    assert "merge, dtype" in shown and "max_length" not in shown
+    said = export(base, tmp_path, "precision=bf16", "seed=1", "export.merge=true").stderr
+    for warning in ("export does not use precision", "seed has no effect", "merge has no effect"):
+        assert warning in said
