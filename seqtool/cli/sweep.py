@@ -137,7 +137,9 @@ class Sweep:
         record = _RECORDS.get(self.command, "")
         stored = [path for path in job_folders(self.folder) if (path / record).is_file()]
         others = [path for path in stored if path.resolve() not in own]
-        notes = [f"Each job's files are in its folder under {_short(self.folder)}"]
+        # A sweep may vary output.dir itself.
+        together = all(path.is_relative_to(self.folder.resolve()) for path in own)
+        notes = [f"Each job's files are in its folder under {_short(self.folder)}"] * together
         if others and len(self.ended) == len(results):
             notes.append(f"That also holds {counted(len(others), 'job')} of an earlier sweep.")
         groups: dict[str, list[Path]] = defaultdict(list)
@@ -146,7 +148,7 @@ class Sweep:
                 groups[self._subject(result.content)].append(job.folder)
         # A refused job's folder has a result too, which is not of this sweep.
         stale = any(not job.finished and (job.folder / record).exists() for job in self.ended)
-        if len(groups) == 1 and not stale and len(others) + len(*groups.values()) > 1:
+        if together and len(groups) == 1 and not stale and len(others) + len(*groups.values()) > 1:
             return [*notes, f"To compare them: seqtool compare {_argument(self.folder)}"]
         lists = [" ".join(map(_argument, each)) for each in groups.values() if len(each) > 1]
         return [*notes, *(f"To compare: seqtool compare {each}" for each in lists)]

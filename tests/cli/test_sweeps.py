@@ -220,6 +220,11 @@ def test_a_rerun_keeps_the_finished_jobs_as_checkpoints_come_and_go():
     assert "seqtool compare" not in refused.stdout
 
 
+def test_jobs_in_several_output_dirs_are_compared_by_name():
+    outcome = seqtool("eval-ppl", "-m", *HELD, "model=base", "output.dir=a,b")
+    assert outcome.stdout.endswith("seqtool compare a/0 b/1\n")
+
+
 def test_a_link_that_moves_on_is_not_refused():
     Path("run/best").symlink_to("checkpoint-4")
     sweep(*HELD, "model=run/best,run/*-8")
