@@ -191,6 +191,18 @@ def test_no_rank_holds_the_whole_model(large):
         assert 0 < for_backward / weights < 0.3
 
 
+@pytest.mark.parametrize("large", ["llama"], indirect=True)
+def test_nor_does_one_that_loads_a_checkpoint(large, tmp_path):
+    *folders, weights = large
+    data = write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": [4, 5, 6]}])
+    for folder in folders:
+        plain.train(folder, data, tmp_path / folder.name, "train.optimizer=sgd")
+    checkpoints = [tmp_path / folder.name / "checkpoints/step-000001" for folder in folders]
+    for loading, _ in in_ranks(2, _memory, *checkpoints):
+        print(f"loading {loading / (4 * weights):.0%}")
+        assert 0.4 < loading / (4 * weights) < 0.7
+
+
 @pytest.mark.parametrize("equal", [True, False])
 def test_a_file_with_both_copies_of_a_tied_weight(pairs, tmp_path, equal):
     start = plain.save_model(tmp_path / "start", tie_word_embeddings=True)

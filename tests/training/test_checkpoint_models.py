@@ -12,11 +12,13 @@ from safetensors.torch import load_file, save_file
 
 import seqtool as api
 from seqtool.config import ModelConfig
+from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.runtime.hub import weights_fingerprint
 from tests.cli import seqtool, write_jsonl
 from tests.scale.launch import succeeds
 from tests.training import plain
 from tests.training.plain import train
+from tests.vision_models import save_tiny_qwen2_vl
 
 RELEASE = Path(__file__).parents[1] / "released" / "v1"
 RUN = ["train.steps=4", "train.batch_size=3", "train.lr=0.01", "train.save_every=2"]
@@ -96,6 +98,55 @@ def test_experts_are_exported_in_the_layout_of_their_files(pairs, tmp_path):
     assert_one_model(tmp_path / "run", start, tmp_path)
     files = [load_file(tmp_path / each / "model.safetensors") for each in ("start", "release")]
     assert files[0].keys() == files[1].keys()
+
+
+def test_a_vision_model_keeps_its_processor_and_its_files_layout(tmp_path):
+    from transformers import AutoModelForImageTextToText
+
+    start, run = save_tiny_qwen2_vl(tmp_path / "start"), tmp_path / "run"
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": "A short text."}])
+    train(start, data, run, *RUN, "train.freeze=[visual]")
+    shutil.rmtree(start)
+    release = exported(run / LAST, tmp_path / "release")
+    states = [AutoModelForImageTextToText.from_pretrained(f) for f in (run / "model", release)]
+    torch.testing.assert_close(*(each.state_dict() for each in states), atol=0, rtol=0)
+    assert load_vocabulary(ModelConfig(str(release))).processor is not None
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own_llama"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_goes_along_and_runs_only_when_trusted(llama, pairs, tmp_path):
+    start, run = shutil.copytree(llama, tmp_path / "start"), tmp_path / "run"
+    (start / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = json.loads((start / "config.json").read_text())
+    config |= {"model_type": "own_llama", "auto_map": classes}
+    (start / "config.json").write_text(json.dumps(config))
+    trust, env = "model.trust_remote_code=true", {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    succeeds(1, *plain.arguments(start, pairs, run, *RUN, trust), env=env)
+    shutil.rmtree(start)
+    export = ["export", f"model={run / LAST}", f"output.dir={tmp_path / 'release'}"]
+    assert "runs code of its own" in seqtool(*export).stderr
+    succeeds(1, *export, trust, env=env)
+    assert (tmp_path / "release/own.py").read_text() == OWN_CODE
+    weights = [load_file(f / "model.safetensors") for f in (run / "model", tmp_path / "release")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_a_sweep_exports_each(full, tmp_path):
+    outcome = seqtool("export", "-m", f"model={full}/checkpoints/*", f"output.dir={tmp_path}")
+    assert outcome.code == 0, outcome.stderr
+    records = [json.loads((tmp_path / job / "export.json").read_text()) for job in "01"]
+    assert [each["provenance"]["model"]["training"]["step"] for each in records] == [2, 4]
 
 
 def test_every_command_takes_one(full, pairs, tmp_path):
