@@ -60,7 +60,9 @@ def run(config: Config, world: World, path: Path) -> int:
                 # The tokens go to disk, so that data of any size is checked in little memory.
                 with tempfile.TemporaryFile(dir=path if world.is_main else None) as storage:
                     audit = BatchAudit(config, vocabulary, tallies)
-                    rehearse(config, world, audit, loaders, storage, partial(reading, world))
+                    note = rehearse(config, world, audit, loaders, storage, partial(reading, world))
+                if note and world.is_main:
+                    say(note, "yellow")
             else:
                 world.on_each(lambda: _audit_blocks(audits, world))
         *by_set, overall = merge_tallies(world.gather(list(tallies.values())))

@@ -143,9 +143,9 @@ def _train(
     from seqtool.training.export import export
     from seqtool.training.loop import Loop
 
-    config, world, stored = run.config, run.world, run.stored or {}
+    config, world = run.config, run.world
     earlier = earlier_schedule(run.stored, schedule, config.train, folder, world)
-    content |= {"initial": stored["initial"]} if "initial" in stored else {}
+    content |= {"initial": initial} if (initial := validation.initial()) else {}
     write_record = partial(run.write_record, content=content.copy)
     held_out = [each.data for each in validation.held_out.values()]
     references = References(run, folder, data, schedule, held_out)
@@ -154,7 +154,9 @@ def _train(
     start = config.model, run.provenance["model"]["revision"]
     folder.checkpoints.model = CheckpointModel(engine, run.vocabulary, data.stop_ids, *start, world)
     # train.json notes which fast paths the saved steps took, for a later run to add to.
-    loop = Loop(trainer, folder, config.train, world, on_save=lambda: write_record(engine))
+    loop = Loop(
+        trainer, folder, config.train, world, lambda: write_record(engine), validation.fingerprints
+    )
     checkpoint = loop.resume(lambda note: say(note, "yellow") if world.is_main else None)
     state = trainer.state
     if world.is_main:

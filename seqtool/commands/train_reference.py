@@ -41,8 +41,8 @@ class References:
         self._unscored: list[TrainingSet] = []
         world, given = run.world, run.config.objective.reference_scores
         if given is not None:
-            for own in (data, *held_out):
-                own.set_reference(world.on_main(partial(self._read, given, own)))
+            items = schedule.used_items().tolist()
+            data.set_reference(world.on_main(partial(stored_reference, run, data, items)))
         elif data.objective.reference in ("tokens", "pair sums"):
             self._unscored = list(held_out)
             if (saved := world.on_main(self._saved)) is None:
@@ -98,12 +98,13 @@ class References:
         fits = saved.shape == self._data.empty_reference().shape
         return saved if fits and self._data.is_covered(saved, self._schedule.used_items()) else None
 
-    def _read(self, given: str, own: TrainingSet) -> NDArray[Any]:
-        provenance, items = self._run.provenance, list(range(len(own)))
-        settings = {loader.name: loader.encoder.settings() for loader in own.loaders}
-        if own is self._data:
-            items = self._schedule.used_items().tolist()
-            settings = {name: token_settings(provenance, name) for name in settings}
-        tokenizer = {"model.tokenizer": provenance["model"]["tokenizer_fingerprint"]}
-        settings = {name: values | tokenizer for name, values in settings.items()}
-        return read_reference(given, own, items, settings, self._run.vocabulary.size)
+
+def stored_reference(run: Run, data: TrainingSet, items: list[int]) -> NDArray[Any]:
+    """On rank 0: what `objective.reference_scores` has for `items`."""
+    provenance, given = run.provenance, str(run.config.objective.reference_scores)
+    settings = {
+        loader.name: {"model.tokenizer": provenance["model"]["tokenizer_fingerprint"]}
+        | (token_settings(provenance, loader.name) if data.loaders is run.loaders else {})
+        for loader in data.loaders
+    }
+    return read_reference(given, data, items, settings, run.vocabulary.size)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
 
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
 from seqtool.commands.run import Run
+from seqtool.commands.train_reference import stored_reference
 from seqtool.data.loader import Loader
-from seqtool.errors import counted
+from seqtool.errors import DataError, counted
 from seqtool.report.console import say
 from seqtool.report.console.progress import NotesOnly
 from seqtool.report.console.train_table import print_findings
@@ -40,6 +45,7 @@ class Validation:
             self.datasets[f"valid/{loader.name}"] = {
                 "findings": summary.findings,
                 "skipped_rows": [],
+                "fingerprint": xxhash.xxh3_64_hexdigest(np.array(tally.hashes).tobytes()),
             }
             if tally.counts["pairs"]:
                 self.pair_sets.append(loader.name)
@@ -53,6 +59,23 @@ class Validation:
     def is_on(self) -> bool:
         return bool(self.datasets)
 
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: own["fingerprint"] for name, own in self.datasets.items()}
+
+    def initial(self) -> dict[str, Any] | None:
+        """An earlier attempt's step 0, without the sets that have changed since."""
+        stored = self._run.stored or {}
+        line: dict[str, Any] | None = stored.get("initial")
+        for name, now in self.fingerprints.items():
+            if stored.get("datasets", {}).get(name, {}).get("fingerprint", now) != now:
+                self._warn(
+                    f"{name} has other data than before. Its earlier figures stay on the curves, "
+                    "but are not comparable, and train.keep_best forgets them"
+                )
+                line = line and {k: v for k, v in line.items() if not k.startswith(f"{name}/")}
+        return line
+
     def _hold_out(self, loader: Loader) -> None:
         run, name, given = self._run, loader.name, self._run.config.objective.reference_scores
         if given is not None and name not in run.world.on_main(lambda: scored_sets(given)):
@@ -61,14 +84,21 @@ class Validation:
                 "data set of that name. Score it with the training data, as one of data.sets."
             )
             return
-        # On the scoring commands' tokens, a figure equals theirs. A user's own columns may have
-        # been made for training's tokens, though.
+        # On the scoring commands' tokens, a figure equals theirs. A user's own columns and stored
+        # scores are made for training's tokens, though.
         purpose: Purpose = "eval" if self._objective.chosen_only else "score"
-        purpose = purpose if isinstance(self._objective, BuiltIn) else "train"
+        purpose = purpose if isinstance(self._objective, BuiltIn) and given is None else "train"
         found = HeldOut.read(run.loader(loader.data, purpose), run.config.objective, run.world)
         if not len(found.data):
             self._warn(f"{name} gets no figures of the objective. {found.first_cause}")
             return
+        if given is not None:
+            read = partial(stored_reference, run, found.data, list(range(len(found.data))))
+            try:
+                found.data.set_reference(run.world.on_main(read))
+            except DataError as error:  # the run can do without these figures
+                self._warn(f"{name} gets no figures of the objective. {str(error).splitlines()[0]}")
+                return
         self.held_out[name] = found
         if found.left_out:
             records = counted(found.left_out, "record")

@@ -277,6 +277,7 @@ class ObjectiveConfig:
     clip_low: float = at_least(0, 0.2)
     clip_high: float = at_least(0, 0.2)
     reward_column: str | None = setting(None, used_by=CHECK | TRAIN)
+    group_column: str | None = setting(None, used_by=CHECK | TRAIN)  # None: by their prompts
     scale_rewards: bool = True  # by their group's deviation
 
     # The user's own subclass of Objective, and the keywords that it is made with.

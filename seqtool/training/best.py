@@ -8,8 +8,8 @@ from typing import Any
 from seqtool.errors import ConfigError, did_you_mean, either
 
 _LOWER = ("loss", "perplexity", "bits_per_byte", "kl")  # how the names of such figures end
-_HIGHER = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info", "accuracy", "margin")
-_DEFAULTS = ("objective_loss", "loss", "acc")
+_HIGHER = ("logprob", "acc", "acc_norm", "acc_bytes", "acc_mutual_info", "accuracy", "margin")
+_DEFAULTS = ("objective_loss", "weighted_logprob", "loss", "acc")
 
 
 def is_on(setting: str | None) -> bool:
@@ -41,10 +41,18 @@ def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, int]:
 
 
 def bettered(
-    setting: str, best: Mapping[str, Any] | None, line: Mapping[str, Any]
+    setting: str,
+    best: Mapping[str, Any] | None,
+    line: Mapping[str, Any],
+    fingerprints: Mapping[str, str],
 ) -> dict[str, Any] | None:
-    """The new best, if `line` is that. Of equal steps the first stays."""
+    """The new best, if `line` is that. Of equal steps the first stays.
+
+    `fingerprints` are the sets', by `valid/<name>`: a figure on other data cannot be compared.
+    """
     key, sign = chosen_figure(setting, line)
-    if best is not None and best["figure"] == key and not sign * line[key] > sign * best["value"]:
+    data = next(value for name, value in fingerprints.items() if key.startswith(f"{name}/"))
+    is_comparable = best is not None and (best["figure"], best.get("data")) == (key, data)
+    if best is not None and is_comparable and not sign * line[key] > sign * best["value"]:
         return None
-    return {"figure": key, "step": line["step"], "value": line[key]}
+    return {"figure": key, "step": line["step"], "value": line[key], "data": data}

@@ -42,12 +42,15 @@ def add_columns(objective: Objective, name: str, record: EncodedRecord) -> None:
         record.error = f"objective={name} needs {error}, which the record lacks"
     except ValueError as error:
         record.error = str(error)
+    except TypeError as error:  # as from a null cell
+        record.error = f"objective={name} cannot read it: {error}"
 
 
 def _prompt_ids(record: EncodedRecord, part: Part) -> Ints | None:
     first = next((example for example in part.examples if example.num_targets), None)
     # A cut from the right takes targets, and one from the left takes context.
-    if first is None or first.images or ("truncated" in record.flags and part.kept is None):
+    is_cut = "truncated" in record.flags and part.kept is None
+    if first is None or first.images or is_cut or "boundary-merge" in record.flags:
         return None
     return first.tokens[: first.targets.argmax()]
 

@@ -152,6 +152,9 @@ class TrainingSet(RowEncoder):
             if reached[start:end].any():
                 yield StoredPart(item, number, f"{tokens_hash:016x}", slice(start, end))
 
+    def has_column(self, name: str) -> bool:
+        return name in self._columns
+
     def column(self, name: str) -> NDArray[np.float32]:
         """Its values for all targets, which may be changed. Nothing can be added meanwhile."""
         return np.frombuffer(self._columns[name], np.float32)

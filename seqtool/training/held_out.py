@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
@@ -61,6 +62,7 @@ class HeldOut:
         from seqtool.training.losses import Loss
 
         data, items, own = self.data, np.arange(len(self.data)), []
+        own_counts: set[str] = set()  # the figures that the normaliser does not divide
         defaults, loss = data.objective.column_defaults, Loss(data)
         # All the records are one step, so that the figures do not depend on `train.batch_size`.
         step = Step(data.batch(items), defaults, trainer.is_reference)
@@ -70,19 +72,29 @@ class HeldOut:
             for _, bundle in groupby(sorted(outputs), batch.bundles.__getitem__):
                 members = list(bundle)
                 _, found = loss.of(batch, step, members, [outputs[index] for index in members])
-                found, count = found.on_host(), loss.normaliser(Step(_of(batch, members), defaults))
+                found = found.on_host()
+                count = data.objective.normaliser(Step(_of(batch, members), defaults))
                 row = data.origin(batch.items[batch.owners[members[0]]])[1]
+                own_counts |= found.counts.keys()
                 own += [(k, row, v, found.counts.get(k, count)) for k, v in found.sums.items()]
             stop.raise_if_stopped(world)
         sums: _ByRecord = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
         for name, row, *amounts in (entry for share in world.gather(own) for entry in share):
             sums[name][row] += amounts
         result: dict[str, Any] = {}
-        for name, by_record in sums.items():
+        fixed = data.objective.fixed_figures(data) if isinstance(data.objective, BuiltIn) else ()
+        counted_apart = set().union(*world.gather(own_counts))
+        for name, by_record in ((name, each) for name, each in sums.items() if name not in fixed):
             shown = data.objective.figures.get(name)
             is_share = shown is not None and shown.format.endswith("%")
             key = "objective_loss" if name == "loss" else name
-            result |= _estimate(key, [by_record[row] for row in sorted(by_record)], is_share)
+            records = [by_record[row] for row in sorted(by_record)]
+            amount, size = np.sum(records, 0).tolist()
+            count = size if name in counted_apart else data.objective.normaliser(step)
+            if count and np.isfinite(amount):
+                # A normaliser that is no sum over records, such as a constant, gives no interval.
+                ends = _interval(records, is_share) if math.isclose(size, count) else None
+                result |= {key: amount / count, f"{key}_ci": ends}
         return result
 
 
@@ -93,15 +105,13 @@ def _of(batch: GlobalBatch, members: list[int]) -> GlobalBatch:
     return GlobalBatch(batch.items, [batch.examples[index] for index in members], *arrays)
 
 
-def _estimate(key: str, records: list[Any], is_share: bool) -> dict[str, Any]:
+def _interval(records: list[Any], is_share: bool) -> list[float] | None:
     sample = RatioSample()
-    for amount, size in (record.tolist() for record in records if record[1]):
+    for amount, size in (record.tolist() for record in records if record.any()):
         sample.add(amount, size)
-    if (value := sample.ratio()) is None or not np.isfinite(value):
-        return {}
     if is_share and all(size == 1 and amount in (0, 1) for amount, size in records):
-        return {key: value, f"{key}_ci": share_interval(round(sample.amount), sample.units)}
-    if (margin := sample.margin()) is None:
-        return {key: value, f"{key}_ci": None}
-    ends = np.clip([value - margin, value + margin], *((0, 1) if is_share else (-np.inf, np.inf)))
-    return {key: value, f"{key}_ci": ends.tolist()}
+        return share_interval(round(sample.amount), sample.units)
+    if (margin := sample.margin()) is None or (value := sample.ratio()) is None:
+        return None
+    lowest, highest = (0.0, 1.0) if is_share else (-math.inf, math.inf)
+    return [max(value - margin, lowest), min(value + margin, highest)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -31,6 +31,7 @@ class Loop:
     train: TrainConfig
     world: World
     on_save: Callable[[], object]  # called on every rank after each checkpoint
+    fingerprints: Mapping[str, str]  # of the validation sets
 
     def resume(self, note: Callable[[str], None]) -> Path | None:
         """Load and return the last sound checkpoint, if any. metrics.jsonl is cut to match."""
@@ -97,7 +98,7 @@ class Loop:
         setting, state = self.train.keep_best, self.trainer.state
         if setting is None or not is_on(setting):
             return False
-        best = self.world.on_main(lambda: bettered(setting, state.best, line))
+        best = self.world.on_main(lambda: bettered(setting, state.best, line, self.fingerprints))
         if best is not None:
             state.best, self.files.checkpoints.best = best, state.step
         return best is not None

@@ -23,6 +23,7 @@ from seqtool.engine.budget import training_batching
 from seqtool.runtime.world import World
 from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
+from seqtool.training.objectives import BuiltIn
 from seqtool.training.schedule import Schedule
 from seqtool.types import EncodedRecord, GlobalBatch, Part, Progress, Row
 
@@ -34,8 +35,8 @@ def rehearse(
     loaders: list[Loader],
     storage: IO[bytes],
     watch: Callable[[str], Progress],
-) -> None:
-    """Every rank adds its share of the findings to the audit's tallies."""
+) -> str:
+    """Every rank adds its share of the findings to the tallies. Returns the objective's warning."""
     data = TrainingSet(loaders, config.objective, storage)
     audit.batching = training_batching(audit.batching, config, None)
     why = f"Not trained on, under objective={data.objective_name}"
@@ -63,6 +64,8 @@ def rehearse(
                 progress.advance({"share": min((step + world.size - 1) / schedule.steps, 1)})
 
     world.on_each(audit_steps)
+    objective = data.objective
+    return objective.complete(data)[1] if len(data) and isinstance(objective, BuiltIn) else ""
 
 
 def _micro_batches(batch: GlobalBatch, batching: Batching) -> list[list[int]]:

@@ -265,8 +265,13 @@ def test_bad_input_is_named(arguments, cause):
         scorer.log_probs(*arguments)
 
 
-def test_a_model_that_has_changed_its_dtype_is_refused():
+def adapt_head(model):
+    get_peft_model(model, LoraConfig(target_modules=["lm_head"]))
+
+
+@pytest.mark.parametrize("change", [torch.nn.Module.bfloat16, adapt_head])
+def test_a_model_that_has_changed_is_refused(change):
     scorer = seqtool.Scorer(models.tiny("llama"))
-    scorer.model.bfloat16()
+    change(scorer.model)
     with pytest.raises(seqtool.ConfigError, match="Make a new Scorer"):
         scorer.log_probs(IDS)

@@ -28,6 +28,17 @@ class Weighted(seqtool.Objective):
         return {"loss": -(weights * targets.logprobs).sum(), "mean_weight": weights.sum()}
 
 
+class Normalised(Weighted):
+    def __init__(self, by):
+        self.by = by
+
+    def normaliser(self, step):
+        return 100 if self.by == "constant" else step.total("weights")
+
+    def loss(self, targets):
+        return {"loss": -targets.logprobs.sum()}
+
+
 class Anchored(seqtool.Objective):
     reference = "tokens"
 

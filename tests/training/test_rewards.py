@@ -9,6 +9,7 @@ import torch
 
 from seqtool.engine.engine import Engine
 from seqtool.training import model as training_model
+from tests import models
 from tests.cli import write_jsonl
 from tests.training import losses, plain
 
@@ -151,8 +152,44 @@ def test_a_record_that_grpo_cannot_use(refusal, change, cause):
 
 
 def test_a_lone_reward_whose_prompt_is_cut(refusal):
-    row = {"prompt": "w3 w4 w5 w6 w7 w8", "completion": " w9", "reward": 1}
+    row = {"prompt_ids": [3, 4, 5, 6, 7, 8], "completion_ids": [9], "reward": 1}
     assert "cannot be told" in refusal([row], *GRPO, "data.max_length=5", "data.truncate=left")
+
+
+@pytest.mark.parametrize("value", [-9999, 0.7])
+def test_a_samplers_log_prob_that_cannot_be_one(refusal, value):
+    row = {"prompt_ids": [3], "completion_ids": [9], "advantage": 1, "action_log_probs": [value]}
+    assert f"has {value}, which no sampled token" in refusal([row], *GRPO)
+
+
+def checked(model, rows, folder, *more):
+    data = write_jsonl(folder / "rows.jsonl", rows)
+    outcome = plain.command("collate_check", model, data, folder, "objective=grpo", *more)
+    return " ".join(outcome.stderr.split())
+
+
+def test_a_token_across_the_prompts_end_does_not_split_its_group(tmp_path):
+    replies = {"56": 1, "56.": 1, "\nno": 0, "\nidea": 0}
+    rows = [{"prompt": "7 x 8 = ", "completion": text, "reward": r} for text, r in replies.items()]
+    rows.append({"prompt": "Alone", "completion": " here", "reward": 1})
+    assert "In 1 of 2 groups all rewards are equal" in checked(models.GPT2, rows, tmp_path)
+
+
+def test_chats_with_several_turns_can_name_their_group(tmp_path):
+    def chat(question, answer, reward):
+        turns = zip(["user", "assistant"] * 2, ["hi", "hello", question, answer], strict=True)
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return {"messages": messages, "reward": reward, "task": question}
+
+    rows = [
+        chat(question, answer, question == "easy")
+        for question in ("easy", "hard")
+        for answer in "ab"
+    ]
+    assert "4 records with several scored turns" in checked(models.SMOL_INSTRUCT, rows, tmp_path)
+    for setting in ("data.turns=last", "objective.group_column=task"):
+        found = checked(models.SMOL_INSTRUCT, rows, tmp_path, setting)
+        assert "In 2 of 2 groups" in found and "several scored" not in found
 
 
 def test_settings_that_cannot_work(refusal, llama):

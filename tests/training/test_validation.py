@@ -90,13 +90,50 @@ def test_a_set_that_the_objective_cannot_take_keeps_its_perplexity(llama, pairs,
 def test_stored_reference_scores_serve_a_held_out_set(llama, other, pairs, held, tmp_path):
     sets = [f"data.sets.pairs={pairs}", f"data.sets.held={held}", "data.append_eos=true"]
     plain.command("score_logprobs", other, pairs, tmp_path / "scores", *sets)
-    more = [*DPO, "data.append_eos=true", f"train.valid.held={held}"]
-    train(llama, pairs, tmp_path / "live", *more, f"reference={other}")
+    more = [*DPO, f"train.valid.held={held}"]
+    train(llama, pairs, tmp_path / "live", *more, f"reference={other}", "data.append_eos=true")
     more += [f"train.valid.absent={held}", f"objective.reference_scores={tmp_path}/scores"]
     assert "absent gets no figures" in train(llama, pairs, tmp_path / "stored", *more).stderr
     live, stored = (metrics(tmp_path / name)[-1] for name in ("live", "stored"))
     key = "valid/held/reward_margin"
     assert stored[key] == pytest.approx(live[key], abs=1e-5)
+    other_rows = train(llama, pairs, tmp_path / "unlike", *more, f"train.valid.held={pairs}").stderr
+    assert "held gets no figures" in other_rows and "on other tokens" in " ".join(
+        other_rows.split()
+    )
+
+
+def test_grpo_is_judged_by_a_figure_that_moves(llama, tmp_path):
+    data = write_jsonl(tmp_path / "groups.jsonl", losses.groups()[1:])
+    more = ["objective=grpo", "train.steps=3", "train.lr=0.003", "train.valid_every=1"]
+    train(llama, data, tmp_path / "run", *more, f"train.valid.held={data}", "train.keep_best=true")
+    result = record(tmp_path / "run")["result"]
+    assert (result["best"]["figure"], result["best"]["step"]) == ("valid/held/weighted_logprob", 3)
+    assert not result["valid"]["held"].keys() & {"objective_loss", "reward", "ratio"}
+
+
+@pytest.mark.parametrize("by", ["constant", "column"])
+def test_a_users_normaliser_sees_the_whole_set(llama, tmp_path, by):
+    rows = [{"input_ids": [5, 6, 7 + n], "weights": [n % 2, 0]} for n in range(6)]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    more = ["objective._target_=tests.training.own.Normalised", f"objective.args.by={by}"]
+    train(llama, data, tmp_path / "run", *more, f"train.valid.held={data}")
+    initial = record(tmp_path / "run")["initial"]
+    assert initial["valid/held/objective_loss"] == pytest.approx(
+        metrics(tmp_path / "run")[0]["loss"]
+    )
+    assert ("valid/held/objective_loss_lower_95" in initial) == (by == "column")
+
+
+def test_figures_on_other_data_are_not_compared(llama, pairs, held, tmp_path):
+    more = ["train.lr=0.01", "train.valid_every=1", "train.keep_best=true"]
+    train(llama, pairs, tmp_path, *more, "train.steps=2", f"train.valid.dev={pairs}")
+    old = record(tmp_path)["result"]["best"]
+    outcome = train(llama, pairs, tmp_path, *more, "train.steps=4", f"train.valid.dev={held}")
+    new = record(tmp_path)["result"]["best"]
+    assert "valid/dev has other data than before" in outcome.stderr
+    assert new["step"] > 2 and new["value"] > old["value"]
+    assert record(tmp_path)["initial"] == {"step": 0}
 
 
 def test_the_best_checkpoint_is_kept_through_a_resume(
@@ -112,7 +149,9 @@ def test_the_best_checkpoint_is_kept_through_a_resume(
     assert best["step"] < 7 and (tmp_path / "best").resolve() == kept
     assert sorted(kept.parent.glob("step-*")) == [kept, kept.with_name("step-000009")]
     expected = {"figure": "valid/held/loss", "step": best["step"], "value": best["valid/held/loss"]}
-    assert record(tmp_path)["result"]["best"] == expected | {"checkpoint": str(kept)}
+    assert (
+        record(tmp_path)["result"]["best"].items() >= (expected | {"checkpoint": str(kept)}).items()
+    )
     progress = record(kept, "progress.json")
     assert progress["tokens"] == sum(line["tokens"] for line in metrics(tmp_path)[: best["step"]])
 

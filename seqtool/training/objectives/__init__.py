@@ -33,7 +33,7 @@ class PartInfo:
     record: Mapping[str, Any]  # as its file has it
     index: int  # among the record's parts
     count: int  # of those
-    prompt_ids: Ints | None  # those before its first target; None with images, or if they are cut
+    prompt_ids: Ints | None  # those before its first target; None if they are not the whole prompt
     target_ids: Ints  # [k] after any cut
     weights: Floats | None  # [k] the record's `weight` times its turn's; None if all are 1
     sampler_logprobs: Floats | None  # [k] from `action_log_probs`
@@ -137,6 +137,7 @@ class StoredItems(Protocol):
     def __len__(self) -> int: ...
     def origin(self, item: int) -> tuple[str, int]: ...
     def batch(self, items: Ints) -> GlobalBatch: ...
+    def has_column(self, name: str) -> bool: ...
     def column(self, name: str) -> Floats: ...
     def targets_of(self, item: int) -> slice: ...
 
@@ -158,3 +159,7 @@ class BuiltIn(Objective):
     def complete(self, data: StoredItems) -> tuple[dict[str, int], str]:
         """Fill in what depends on other records. Returns counts for train.json, and any warning."""
         return {}, ""
+
+    def fixed_figures(self, data: StoredItems) -> Sequence[str]:
+        """The keys of `loss` that say nothing of the model on this data. Validation omits them."""
+        return ()

@@ -27,18 +27,19 @@ if TYPE_CHECKING:
 
 _REWARDS, _ADVANTAGES = ("rewards", "reward"), ("advantages", "advantage")
 _LEAST_DEVIATION = 1e-4
+_SAMPLED_RANGE = (-80, 0.01)  # of a sampled token's log-prob; lower, its ratio could overflow fp32
+_MOST_GROUPS = 2**24  # a column counts exactly up to here
 
 
 class GRPO(BuiltIn):
     keys: Sequence[str] = (
         *("beta", "temperature", "reduction", "max_completion_length", "ratio"),
-        *("clip_low", "clip_high", "reward_column", "scale_rewards"),
+        *("clip_low", "clip_high", "reward_column", "group_column", "scale_rewards"),
     )
     shapes = ("group", "rollout", "completion", "chat", "tokens")
     unit = "part"
     noun = "record"
-    # An advantage that is NaN waits for the other completions of its prompt.
-    column_defaults = MappingProxyType(dict.fromkeys(("reward", "advantage", "sampler"), np.nan))
+    column_defaults = MappingProxyType(dict.fromkeys(("reward", "group", "sampler"), np.nan))
     default_lr = 1e-6
     dropout = False  # the sampler ran without it, so it would be noise in every ratio
     figures = MappingProxyType(
@@ -47,6 +48,7 @@ class GRPO(BuiltIn):
             "clip_share": Figure("clip share", ".1%"),
             "ratio": Figure("ratio", ".4f"),
             "kl": Figure("KL", ".4g"),
+            "weighted_logprob": Figure("advantage times log-prob", "+.4f"),
         }
     )
 
@@ -54,7 +56,9 @@ class GRPO(BuiltIn):
         super().__init__(config)
         self._rewards = (config.reward_column,) if config.reward_column else _REWARDS
         advantages = () if config.reward_column else _ADVANTAGES
-        self.reads = (*self._rewards, *advantages, "action_log_probs")
+        self.reads: tuple[str, ...] = (*self._rewards, *advantages, "action_log_probs")
+        self.reads += (config.group_column,) if config.group_column else ()
+        self._groups: dict[int, int] = {}  # a prompt's hash -> its group's number
         self.temperature = config.temperature
         self.reference = "tokens" if config.beta else None
         if config.reduction != "dr_grpo":
@@ -77,19 +81,41 @@ class GRPO(BuiltIn):
                 f"objective=grpo needs {names}, one for each completion. If another column has "
                 "the rewards, name it with objective.reward_column"
             )
-        elif part.prompt_ids is None and len(part.target_ids):
-            raise BadRecord(
-                "its reward counts against those of the same prompt, which cannot be told once it "
-                "has images or is cut. Write the completions as one group, or give an 'advantage'"
-            )
-        if part.sampler_logprobs is not None:
-            columns["sampler"] = part.sampler_logprobs
+        elif len(part.target_ids):  # its advantage waits for the other records of its group
+            columns["group"] = self._group_of(part)
+        if (sampled := part.sampler_logprobs) is not None:
+            for wrong in sampled[sampled.clip(*_SAMPLED_RANGE) != sampled][:1]:
+                raise BadRecord(
+                    f"'action_log_probs' has {wrong:g}, which no sampled token can have"
+                )
+            columns["sampler"] = sampled
         elif lookup(part.record, "action_log_probs") is not None:
             raise BadRecord(
                 "'action_log_probs' needs the ids that were sampled: 'input_ids' with an "
                 "'action_mask', or 'prompt_ids' with 'completion_ids'"
             )
         return columns
+
+    def _group_of(self, part: PartInfo) -> int:
+        column = self.config.group_column
+        prompt, completion = (lookup(part.record, key) for key in ("prompt", "completion"))
+        if column is not None:
+            if (name := lookup(part.record, column)) in (None, ""):
+                raise BadRecord(f"objective.group_column names {column!r}, which it lacks")
+            key = ascii(name).encode()
+        elif isinstance(prompt, str) and isinstance(completion, str):
+            key = ascii(prompt).encode()  # its last token can depend on the completion
+        elif part.prompt_ids is not None:
+            key = part.prompt_ids.tobytes()
+        else:
+            raise BadRecord(
+                "its reward counts against those of the same prompt, which cannot be told from its "
+                "tokens. Name its group with objective.group_column, or give it an 'advantage'"
+            )
+        number = self._groups.setdefault(xxhash.xxh3_128_intdigest(key), len(self._groups))
+        if number > _MOST_GROUPS:
+            raise BadRecord(f"there are over {_MOST_GROUPS:,} groups. Write each as one record")
+        return number
 
     def _advantages(self, rewards: NDArray[Any]) -> NDArray[Any]:
         if rewards.min() == rewards.max():  # their mean can round to something else
@@ -99,16 +125,17 @@ class GRPO(BuiltIn):
         return advantages
 
     def complete(self, data: StoredItems) -> tuple[dict[str, int], str]:
-        """Records of one completion each form a group where their prompts are the same."""
+        """Records of one completion each get their advantages, now that their groups are whole."""
         advantages = data.column("advantage")
-        groups = without_signal = 0
+        groups = without_signal = several_turns = 0
         by_prompt: dict[tuple[str, int], list[slice]] = defaultdict(list)
         for item in range(len(data)):
             own = data.targets_of(item)
             if np.isnan(advantages[own.start]):
-                first = data.batch(np.array([item])).examples[0]
-                prompt = first.tokens[: first.targets.argmax()].tobytes()
-                by_prompt[data.origin(item)[0], xxhash.xxh3_128_intdigest(prompt)].append(own)
+                by_prompt[data.origin(item)[0], int(data.column("group")[own.start])].append(own)
+                if self.config.group_column is None:
+                    masks = [example.targets for example in data.batch(np.array([item])).examples]
+                    several_turns += sum(int((mask[1:] > mask[:-1]).sum()) for mask in masks) > 1
             else:
                 groups, without_signal = groups + 1, without_signal + (not advantages[own].any())
         for members in by_prompt.values():
@@ -124,7 +151,17 @@ class GRPO(BuiltIn):
         if lone := sum(len(members) == 1 for members in by_prompt.values()):
             warning += f" {lone:,} of them have one completion, as no other record has its prompt."
         counts = {"groups": groups, "equal_reward_groups": without_signal}
-        return counts, warning if without_signal else ""
+        turns = (
+            f"{counted(several_turns, 'record')} with several scored turns were grouped by what "
+            "comes before the first. If only the last was sampled, set data.turns=last; "
+            "objective.group_column lets you name the groups."
+        )
+        return counts, " ".join([warning] * bool(without_signal) + [turns] * bool(several_turns))
+
+    def fixed_figures(self, data: StoredItems) -> Sequence[str]:
+        """Without a sampler's log-probs every ratio is 1, so the loss is the mean advantage."""
+        sampled = data.has_column("sampler")
+        return ["reward"] if sampled else ["reward", "loss", "ratio", "clip_share"]
 
     def loss(self, targets: Targets) -> Sums:
         config, columns, logprobs = self.config, targets.columns, targets.logprobs
@@ -143,6 +180,7 @@ class GRPO(BuiltIn):
             "reward": ((columns["reward"] / lengths).nansum(), (has_reward / lengths).sum()),
             "clip_share": ((clipped < free).sum(), len(logprobs)),
             "ratio": (ratio.sum(), len(logprobs)),
+            "weighted_logprob": ((columns["advantage"] * logprobs).sum(), len(logprobs)),
         }
         if config.beta:
             gap = columns["reference_logprobs"] - logprobs
