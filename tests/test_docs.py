@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MANUAL = "\n".join(PAGES.values())
 COMMAND = re.compile(
-    r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train) [^`\n|]*=[^`\n|]*)"
+    r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train) "
+    r"[^`\n|]*=(?:<\|\w+\|>|[^`\n|])*)"
 )
 
 

@@ -45,7 +45,9 @@ def assert_holds(new, old, place):
     if isinstance(old, dict):
         for key in filterfalse(CIRCUMSTANCES.fullmatch, old):
             assert key in new, place
-            assert_holds(new[key], old[key], f"{place}/{key}")
+            # The first release left this empty, where a trained model's count is now looked up.
+            if (key, old[key]) != ("train_tokens", None):
+                assert_holds(new[key], old[key], f"{place}/{key}")
     elif isinstance(old, list):
         assert len(new) == len(old), place
         for number, pair in enumerate(zip(new, old, strict=True)):
@@ -146,6 +148,8 @@ def test_stored_results_compare_with_each_other_and_with_todays(today):
 def test_a_stored_adapter_loads():
     succeed(*command("eval-tuned"), "output.dir=again")
     assert_same_run(Path("again"), Path("finished/eval-tuned"))
+    trained = read(Path("finished/lora/train.json"))["result"]["tokens"]
+    assert read(Path("again/results.json"))["datasets"]["texts"]["train_tokens"] == trained
 
 
 def test_stored_scores_serve_as_dpos_reference():
