@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
@@ -58,6 +59,7 @@ def run(config: Config, world: World, path: Path) -> int:
         settings, opening = _resolved(run, objective)
         record = run.stored_result(work=settings, opening=opening)
         if record is None:
+            run.provenance["run_id"] = world.on_main(lambda: _run_id(run.stored))
             data, datasets = _read_data(run, folder)
             schedule = Schedule(config.train, len(data), config.seed, settings["train.lr"])
             validation = Validation(run, objective)
@@ -66,6 +68,11 @@ def run(config: Config, world: World, path: Path) -> int:
     if world.is_main:
         print_result(record["result"], objective.figures, folder.model, folder.report)
     return 0
+
+
+def _run_id(stored: dict[str, Any] | None) -> str | None:
+    """New whenever training starts over, so that curves of the old checkpoints stay apart."""
+    return uuid4().hex if stored is None else stored["provenance"].get("run_id")
 
 
 def _resolved(run: Run, objective: Objective) -> tuple[dict[str, Any], dict[str, str]]:

@@ -164,8 +164,13 @@ def describe_best(best: Mapping[str, Any], own: Figures) -> str:
         if key.startswith("acc") or key.endswith("accuracy")
         else ""
     )
-    when = f"after step {best['step']:,}" if best["step"] else "before the first step"
-    return f"The best {label(best['figure'])} was {formatted(best['value'], style)}, {when}."
+    figure, value = label(best["figure"]), formatted(best["value"], style)
+    return f"The best {figure}{best_since(best)} was {value}, after step {best['step']:,}."
+
+
+def best_since(best: Mapping[str, Any]) -> str:
+    """Where a rerun began to keep the best, earlier steps may have been better."""
+    return f" from step {best['since']:,} on" if best.get("since") else ""
 
 
 def extent(result: Mapping[str, Any]) -> dict[str, str]:

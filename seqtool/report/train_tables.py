@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from seqtool.metrics.train_runs import TrainRun
 from seqtool.report.figures import MISSING, formatted, formatted_interval, label
-from seqtool.report.train_results import TASK_SHOWN, held_out_figures
+from seqtool.report.train_results import TASK_SHOWN, best_since, held_out_figures
 from seqtool.types import Figure
 
 NOT_PAIRED = (
@@ -34,10 +34,13 @@ def settings_table(comparison: dict[str, Any], names: Sequence[str]) -> TextTabl
     for title, key in (("steps", "steps"), ("target tokens", "tokens")):
         rows.append([title, *(f"{run[key]:,}" for run in comparison["runs"])])
     if any(kept := [run["kept"] for run in comparison["runs"]]):
-        rows.append(
-            ["kept as best", *(f"step {own['step']:,}" if own else MISSING for own in kept)]
-        )
+        rows.append(["kept as best", *(_kept(own) if own else MISSING for own in kept)])
     return TextTable(["", *names], rows)
+
+
+def _kept(best: dict[str, Any]) -> str:
+    since = best_since(best)
+    return f"step {best['step']:,}" + (f" (best{since})" if since else "")
 
 
 def transposed(table: TextTable) -> TextTable:

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -116,9 +117,15 @@ def _run_folder(folder: Path) -> Path:
 
 
 def _label(run: Path) -> str:
-    """Many runs' folders have one name, such as `out` or `0`, so a hash of the path follows it."""
+    """Many runs' folders have one name, such as `out` or `0`, so a hash follows it.
+
+    It is of the path, and of the id that tells a run from the one that it overwrote.
+    """
+    run_id = ""
+    with suppress(DataError):  # a Trainer's folder has no such file
+        run_id = read_json(run / "train.json").get("provenance", {}).get("run_id") or ""
     name = f"{run.parent.name}/{run.name}" if run.name.isdigit() else run.name
-    return f"{name[-40:]}-{xxhash.xxh32_hexdigest(os.fsencode(run))[:4]}"
+    return f"{name[-40:]}-{xxhash.xxh32_hexdigest(os.fsencode(f'{run}{run_id}'))[:4]}"
 
 
 def _number(value: Any) -> Any:

@@ -40,19 +40,22 @@ def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, int]:
     return found[0], -1 if lower else 1
 
 
-def bettered(
-    setting: str,
-    best: Mapping[str, Any] | None,
-    line: Mapping[str, Any],
-    fingerprints: Mapping[str, str],
-) -> dict[str, Any] | None:
-    """The new best, if `line` is that. Of equal steps the first stays.
-
-    `fingerprints` are the sets', by `valid/<name>`: a figure on other data cannot be compared.
-    """
+def candidate(
+    setting: str, line: Mapping[str, Any], fingerprints: Mapping[str, str]
+) -> dict[str, Any]:
+    """A validated step as `result.best` would hold it. The sets' `fingerprints` are by name."""
     key, sign = chosen_figure(setting, line)
     data = next(value for name, value in fingerprints.items() if key.startswith(f"{name}/"))
-    is_comparable = best is not None and (best["figure"], best.get("data")) == (key, data)
-    if best is not None and is_comparable and not sign * line[key] > sign * best["value"]:
-        return None
-    return {"figure": key, "step": line["step"], "value": line[key], "data": data}
+    goal = "max" if sign > 0 else "min"
+    return {"figure": key, "goal": goal, "data": data, "step": line["step"], "value": line[key]}
+
+
+def are_comparable(best: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """A rerun may change the figure, its direction or the validation data."""
+    return all(best.get(key) == other[key] for key in ("figure", "goal", "data"))
+
+
+def is_better(other: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
+    """Of equal steps the first stays."""
+    new, old = other["value"], best["value"]
+    return bool(new > old if other["goal"] == "max" else new < old)

@@ -46,7 +46,7 @@ class Checkpoints:
         self, folder: Path, keep: int | str, world: World, resumable: int | None = None
     ) -> None:
         self.folder, self._keep, self._world, self._resumable = folder, keep, world, resumable
-        self.best: int | None = None  # a step that pruning spares
+        self.spared: set[int] = set()  # steps that pruning leaves
         self.model: CheckpointModel | None = None  # adds what makes each checkpoint a model
 
     def saved(self) -> list[Path]:
@@ -170,11 +170,11 @@ class Checkpoints:
             move(process_group=group, no_dist=group is None)
 
     def prune(self, keep: int | str) -> None:
-        """Remove all but the last `keep` and the best, and what a killed run left half done."""
+        """Remove all but the last `keep` and the spared, and what a killed run left half done."""
         for path in self.folder.glob(".step-*"):
             shutil.rmtree(path)
         for path in self.saved()[: -keep or None] if isinstance(keep, int) else ():
-            if not keep or int(path.name.removeprefix("step-")) != self.best:
+            if not keep or int(path.name.removeprefix("step-")) not in self.spared:
                 remove_folder(path)
         for path in self.saved()[: -self._resumable] if self._resumable else ():
             with suppress(Damaged):  # it is left as it is, and says so when it is used

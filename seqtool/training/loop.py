@@ -14,7 +14,7 @@ from seqtool.runtime.files import file_checksum
 from seqtool.runtime.jsonl import append_jsonl
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import LostRanks, World
-from seqtool.training.best import bettered, chosen_figure, is_on
+from seqtool.training.best import are_comparable, candidate, chosen_figure, is_better, is_on
 from seqtool.training.folder import TrainFolder
 from seqtool.training.trainer import Trainer, TrainerState
 from seqtool.types import Progress
@@ -46,7 +46,6 @@ class Loop:
             state.tokens += (state.unlogged or {}).get("tokens", 0)
         if state.best and not self.world.on_main(lambda: self.files.best_checkpoint(state.best)):
             state.best = None  # it gave way to a later one, which was then found damaged
-        checkpoints.best = state.best["step"] if state.best else None
         return checkpoint
 
     def validate_start(self, validate: Callable[[], StepLine], progress: Progress) -> StepLine:
@@ -67,7 +66,7 @@ class Loop:
                 is_best = False
                 if state.step % self.train.valid_every == 0 or state.step == last:
                     line = line | validate()
-                    is_best = self._note_if_best(line)
+                    is_best = self._note_if_best(line, progress)
                 if self.world.is_main:
                     append_jsonl(self.files.metrics, [line])
                 state.unlogged = None
@@ -94,18 +93,34 @@ class Loop:
             if self.world.is_main:
                 progress.note(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
 
-    def _note_if_best(self, line: StepLine) -> bool:
-        setting, state = self.train.keep_best, self.trainer.state
-        if setting is None or not is_on(setting):
+    def _note_if_best(self, line: StepLine, progress: Progress) -> bool:
+        setting, state, world = self.train.keep_best, self.trainer.state, self.world
+        new = None
+        if setting is not None and is_on(setting):
+            new = world.on_main(lambda: candidate(setting, line, self.fingerprints))
+        if state.best and not (new and are_comparable(state.best, new)):
+            if world.is_main:
+                progress.note(
+                    "train.keep_best or its validation data has changed. Step "
+                    f"{state.best['step']:,} was the best until now, and its checkpoint stays."
+                )
+            state.former_best, state.best = [*state.former_best, state.best["step"]], None
+        if new is None or (state.best and not is_better(new, state.best)):
             return False
-        best = self.world.on_main(lambda: bettered(setting, state.best, line, self.fingerprints))
-        if best is not None:
-            state.best, self.files.checkpoints.best = best, state.step
-        return best is not None
+        if state.best:
+            since = state.best.get("since")
+        else:  # earlier steps may have had a better figure, and were no candidates
+            since = state.step if world.on_main(lambda: self._was_logged(new["figure"])) else None
+        state.best = new | {"since": since}
+        return True
+
+    def _was_logged(self, figure: str) -> bool:
+        return self.files.metrics.exists() and any(figure in line for line in self.files.lines())
 
     def _save(self) -> None:
-        checksum = self.world.on_main(lambda: file_checksum(self.files.metrics))
-        self.trainer.state.metrics_checksum = checksum
-        self.files.checkpoints.save(self.trainer.optimizer.state(), asdict(self.trainer.state))
-        self.world.on_main(lambda: self.files.link_best(self.trainer.state.best))
+        state, checkpoints = self.trainer.state, self.files.checkpoints
+        state.metrics_checksum = self.world.on_main(lambda: file_checksum(self.files.metrics))
+        checkpoints.spared = {*state.former_best, *([state.best["step"]] if state.best else [])}
+        checkpoints.save(self.trainer.optimizer.state(), asdict(state))
+        self.world.on_main(lambda: self.files.link_best(state.best))
         self.on_save()

@@ -55,6 +55,7 @@ class TrainerState:
     tokens: int | None = None  # the targets so far; None in a checkpoint of the first release
     epoch: float = 0.0
     best: dict[str, Any] | None = None  # under `train.keep_best`: its figure, step and value
+    former_best: list[int] = field(default_factory=list)  # steps that were best by another figure
 
 
 @dataclass

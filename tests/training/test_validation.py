@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from seqtool.config import ModelConfig
+from seqtool.runtime.training_place import training_place
 from tests.cli import write_jsonl
 from tests.scale.launch import succeeds
 from tests.training import losses, plain
@@ -154,6 +156,50 @@ def test_the_best_checkpoint_is_kept_through_a_resume(
     )
     progress = record(kept, "progress.json")
     assert progress["tokens"] == sum(line["tokens"] for line in metrics(tmp_path)[: best["step"]])
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ("held/loss", "held/perplexity"),
+        ("held/loss", "max:held/loss"),
+        ("held/loss", "false"),
+        ("false", "held/loss"),
+    ],
+)
+def test_another_best_figure_loses_no_checkpoint_and_says_since_when(
+    llama, pairs, held, tmp_path, first, then
+):
+    more = ["train.lr=0.02", "train.schedule=constant", "train.valid_every=1"]
+    more += [f"train.valid.held={held}", "train.keep_checkpoints=1"]
+    train(llama, pairs, tmp_path, *more, "train.steps=5", f"train.keep_best={first}")
+    old = record(tmp_path)["result"].get("best")
+    for steps in (7, 9):
+        said = train(
+            llama, pairs, tmp_path, *more, f"train.steps={steps}", f"train.keep_best={then}"
+        )
+        assert ("was the best until now" in said.stderr) == (steps == 7 and old is not None)
+    saved = {int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()}
+    new = record(tmp_path)["result"].get("best")
+    assert saved == {9} | {each["step"] for each in (old, new) if each}
+    assert old is None if first == "false" else old["since"] is None
+    if then == "false":
+        assert new is None and not (tmp_path / "best").is_symlink()
+        return
+    pick = max if then.startswith("max:") else min
+    assert new["step"] == pick(metrics(tmp_path)[5:], key=lambda x: x["valid/held/loss"])["step"]
+    assert new["since"] == 6 and "from step 6 on was" in " ".join(said.stdout.split())
+
+
+def test_a_run_that_starts_over_has_another_label_and_a_longer_one_has_not(llama, pairs, tmp_path):
+    def labels(*more):
+        train(llama, pairs, tmp_path, "train.save_every=1", *more)
+        models = [tmp_path / "model", *(tmp_path / "checkpoints").iterdir()]
+        return {training_place(ModelConfig(str(model))).run for model in models}
+
+    first, longer = labels("train.steps=2"), labels("train.steps=3")
+    again = labels("train.steps=3", "output.overwrite=true")
+    assert first == longer != again and len(first) == len(again) == 1
 
 
 @pytest.mark.parametrize(
