@@ -19,22 +19,14 @@ from seqtool.config import Config, ModelConfig
 from seqtool.errors import ConfigError
 from seqtool.report.console import print_opening, results_console, say
 from seqtool.report.figures import printable
-from seqtool.runtime.checkpoint_folder import is_checkpoint
+from seqtool.runtime.checkpoint_folder import METADATA, PROGRESS, is_checkpoint
 from seqtool.runtime.files import atomic_folder, write_json
+from seqtool.runtime.folder import is_output
 from seqtool.runtime.hub import check_model, split_adapter, weights_fingerprint
 from seqtool.runtime.lock import in_use, lock_run_dir
+from seqtool.runtime.model_folder import carry_over
 from seqtool.runtime.training_place import training_place
 from seqtool.runtime.world import World
-
-# An earlier model's. One that stayed, such as a shard or a template, could be loaded with the new.
-_MODEL_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", "export.json"),
-    *("model*.safetensors", "pytorch_model*.bin", "adapter_model.*", "*model*.index.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "spiece.model"),
-    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
-    "*processor_config.json",
-)
 
 
 def run(config: Config, world: World, path: Path) -> int:
@@ -64,7 +56,7 @@ def _export(config: Config, path: Path) -> None:
             write_json(folder / "export.json", record)
             size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
             _check_target(config, path)  # again, as loading may have taken minutes
-            _carry_over(target, folder)
+            carry_over(target, folder)
     kind = "adapter" if as_adapter else "merged model" if source.adapter else "model"
     loader = "peft" if as_adapter else "transformers"
     summary = f"{config.export.dtype}, {size / 1e6:,.1f} MB"
@@ -86,6 +78,11 @@ def _check_target(config: Config, path: Path) -> None:
             raise ConfigError(
                 f"The export would replace {place}, which it needs. Change output.dir."
             )
+    if owner := _trainers_folder(target):
+        raise ConfigError(
+            f"output.dir: {owner} belongs to a training run. An export there would pass for "
+            "that run's own step, or go when the run prunes it. Choose a folder outside it."
+        )
     held = sorted(entry.name for entry in target.iterdir()) if target.is_dir() else []
     if held and not config.output.overwrite:
         raise ConfigError(
@@ -94,6 +91,17 @@ def _check_target(config: Config, path: Path) -> None:
         )
     if ".lock" in held and in_use(target):
         raise ConfigError(f"{path} is in use by another run. Choose another output.dir.")
+
+
+def _trainers_folder(target: Path) -> Path | None:
+    """The checkpoint, or the run's `model/` or `checkpoints/`, that `target` is or lies in."""
+    if (target / "trainer_state.json").is_file():
+        return target
+    for folder in (target, *target.parents):
+        is_own = folder.name in ("model", "checkpoints") and is_output(folder)
+        if is_own or all((folder / name).is_file() for name in (PROGRESS, METADATA)):
+            return folder
+    return None
 
 
 @contextmanager
@@ -142,26 +150,3 @@ def _write(config: Config, source: ModelConfig, folder: Path) -> None:
     write_companions(vocabulary, getattr(base_of(model), "generation_config", None), folder)
     if vocabulary.tokenizer is None:
         say("The model has no tokenizer to export. model.tokenizer names one.", "yellow")
-
-
-def _carry_over(old: Path, new: Path) -> None:
-    """Link the user's other files, such as a model card or `.git`, into the new folder."""
-    for entry in old.iterdir() if old.is_dir() else ():
-        place = new / entry.name
-        if entry.name == "README.md":  # peft writes a blank one
-            place.unlink(missing_ok=True)
-        if any(map(entry.match, _MODEL_FILES)) or place.exists():
-            continue
-        if entry.is_symlink():
-            place.symlink_to(entry.readlink())
-        elif entry.is_dir():
-            shutil.copytree(entry, place, symlinks=True, copy_function=_link)
-        else:
-            _link(str(entry), str(place))
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # the file system has no hard links
-        shutil.copy2(source, target)

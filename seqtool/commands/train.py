@@ -56,6 +56,7 @@ def run(config: Config, world: World, path: Path) -> int:
     tasks = checks.validation_tasks(config, world)
     objective = load_objective(config.objective)
     with Run.open(config, world, folder, sets, valid_sets, tasks) as run:
+        world.on_main(lambda: folder.refuse_other_order([each.name for each in run.loaders]))
         settings, opening = _resolved(run, objective)
         record = run.stored_result(work=settings, opening=opening)
         if record is None:

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from seqtool.engine.adapters import replaced_weights
 from seqtool.engine.engine import Engine
 from seqtool.runtime.files import atomic_folder
+from seqtool.runtime.model_folder import carry_over
 from seqtool.runtime.world import World
 from seqtool.training.model import is_named
 from seqtool.types import TokenizerInfo
@@ -50,6 +51,7 @@ def export(
         with atomic_folder(folder, World()) as partial_folder:
             write_weights(model, partial_folder, state)
             write_companions(vocabulary, generation, partial_folder)
+            carry_over(folder, partial_folder)
 
     world.on_main(write)
 

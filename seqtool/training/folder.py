@@ -58,6 +58,15 @@ class TrainFolder(RunFolder):
         keys = super().changes(stored, current)
         return [key for key in keys if is_shorter or key not in _LENGTH_KEYS]
 
+    def refuse_other_order(self, names: list[str]) -> None:
+        """The order of the data sets decides which records a step gets."""
+        if self.overwrite or not self.record.exists():
+            return
+        before = list(read_json(self.record).get("provenance", {}).get("data", {}))
+        if sorted(before) == sorted(names):
+            key = "the order of data.sets"
+            self.refuse_changes({key: ", ".join(before)}, {key: ", ".join(names)})
+
     def best_checkpoint(self, best: Mapping[str, Any] | None) -> Path | None:
         saved = self.checkpoints.saved() if best else []
         return next((path for path in saved if best and int(path.name[5:]) == best["step"]), None)

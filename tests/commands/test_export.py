@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from tests.cli import seqtool
+from tests.cli import seqtool, write_jsonl
 from tests.training import plain
 
 
@@ -113,7 +114,8 @@ def test_what_fp16_cannot_hold_is_refused(value, message, base, tmp_path):
 def test_users_files_are_kept_and_an_earlier_model_goes_whole(base, adapter, tmp_path, monkeypatch):
     export(adapter, release := tmp_path / "release")
     (release / ".git").mkdir()
-    for name in ("README.md", ".git/HEAD", "model-00001-of-00002.safetensors"):
+    mine = ["README.md", "model_v1.safetensors", "model.fp32.safetensors", "adapter_model.md"]
+    for name in (*mine, ".git/HEAD", "model-00001-of-00002.safetensors"):
         (release / name).write_text("mine")
     before = names(release)
     assert "is not empty" in export(base, release, code=2).stderr
@@ -126,7 +128,7 @@ def test_users_files_are_kept_and_an_earlier_model_goes_whole(base, adapter, tmp
         assert "disk is full" in export(base, release, "output.overwrite=true", code=1).stderr
     assert names(release) == before and names(tmp_path) == ["release"]
     export(base, release, "output.overwrite=true")
-    assert names(release) == sorted([*names(base), ".git", "README.md", "export.json"])
+    assert names(release) == sorted([*names(base), ".git", *mine, "export.json"])
     assert (release / "README.md").read_text() == (release / ".git/HEAD").read_text() == "mine"
 
 
@@ -145,6 +147,21 @@ def test_its_inputs_and_the_working_folder_are_never_replaced(base, adapter, tmp
     assert (names(base), names(adapter)) == before
     monkeypatch.chdir(tmp_path)
     assert "Name one inside it" in export(base, "./", "output.overwrite=true", code=2).stderr
+
+
+def test_a_training_runs_own_folders_are_refused(base, tmp_path):
+    pairs, run = write_jsonl(tmp_path / "pairs.jsonl", plain.pairs(4)), tmp_path / "run"
+    plain.train(base, pairs, run, "train.steps=1")
+    copied = shutil.copytree(run / "checkpoints/step-000001", tmp_path / "copied")
+    (trainers := tmp_path / "checkpoint-5").mkdir()
+    (trainers / "trainer_state.json").write_text("{}")
+    inside = ["model", "model/bf16", "checkpoints/step-000001", "checkpoints/step-000002"]
+    before = sorted(tmp_path.rglob("*"))
+    for target in (*(run / each for each in inside), copied, copied / "hf", trainers):
+        refusal = export(base, target, "output.overwrite=true", code=2).stderr
+        assert "belongs to a training run" in " ".join(refusal.split())
+    assert sorted(tmp_path.rglob("*")) == before
+    export(run / "model", run / "release")
 
 
 def test_help_and_unused_settings(base, tmp_path):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from seqtool.config import ModelConfig
 from seqtool.runtime.training_place import training_place
-from tests.cli import write_jsonl
+from tests.cli import seqtool, write_jsonl
 from tests.scale.launch import succeeds
 from tests.training import losses, plain
 from tests.training.plain import metrics, train
@@ -226,6 +226,27 @@ def test_a_wrong_figure_costs_no_step(llama, pairs, held, tmp_path, setting, cau
     assert "needs train.valid" in train(llama, pairs, tmp_path, *more, code=2).stderr
     assert cause in train(llama, pairs, tmp_path, *more, f"train.valid.held={held}", code=2).stderr
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_longer_run_keeps_the_users_files_beside_the_model(llama, pairs, tmp_path):
+    train(llama, pairs, tmp_path, "train.steps=1")
+    (notes := tmp_path / "model/eval/notes.txt").parent.mkdir()
+    notes.write_text("mine")
+    old = (weights := tmp_path / "model/model.safetensors").read_bytes()
+    train(llama, pairs, tmp_path, "train.steps=3")
+    assert notes.read_text() == "mine" and weights.read_bytes() != old
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_data_sets_in_another_order_are_another_run(llama, pairs, held, tmp_path, steps):
+    def run(*more):
+        return seqtool("train", f"model={llama}", f"output.dir={tmp_path}", *more)
+
+    sets = [f"data.sets.b={pairs}", f"data.sets.a={held}"]
+    assert run(*sets, "train.steps=2").code == 0
+    refusal = run(*reversed(sets), f"train.steps={steps}")
+    assert refusal.code == 2 and "the order of data.sets: was b, a, is now a, b" in refusal.stderr
+    assert run(*sets, f"train.steps={steps}").code == 0
 
 
 CONSTANT = ["train.lr=0.003", "train.schedule=constant", "train.batch_size=2"]
