@@ -55,8 +55,8 @@ def run(config: Config, world: World, path: Path) -> int:
     valid_sets = checks.validation_sets(config, world)
     tasks = checks.validation_tasks(config, world)
     objective = load_objective(config.objective)
+    world.on_main(lambda: folder.refuse_other_order(list(sets)))
     with Run.open(config, world, folder, sets, valid_sets, tasks) as run:
-        world.on_main(lambda: folder.refuse_other_order([each.name for each in run.loaders]))
         settings, opening = _resolved(run, objective)
         record = run.stored_result(work=settings, opening=opening)
         if record is None:

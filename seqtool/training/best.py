@@ -16,8 +16,8 @@ def is_on(setting: str | None) -> bool:
     return setting is not None and setting.lower() != "false"
 
 
-def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, int]:
-    """Its key in a validated step's `line`, and 1 if more is better or -1 if less is.
+def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, str]:
+    """Its key in a validated step's `line`, and its goal: "max" or "min".
 
     A figure that names no set is that of the first set that has it.
     """
@@ -36,17 +36,15 @@ def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, int]:
         raise ConfigError(
             f"train.keep_best: is more of '{name}' better? Write max:{name} or min:{name}."
         )
-    lower = direction == "min" if direction else found[0].endswith(_LOWER)
-    return found[0], -1 if lower else 1
+    return found[0], direction or ("min" if found[0].endswith(_LOWER) else "max")
 
 
 def candidate(
     setting: str, line: Mapping[str, Any], fingerprints: Mapping[str, str]
 ) -> dict[str, Any]:
     """A validated step as `result.best` would hold it. The sets' `fingerprints` are by name."""
-    key, sign = chosen_figure(setting, line)
+    key, goal = chosen_figure(setting, line)
     data = next(value for name, value in fingerprints.items() if key.startswith(f"{name}/"))
-    goal = "max" if sign > 0 else "min"
     return {"figure": key, "goal": goal, "data": data, "step": line["step"], "value": line[key]}
 
 

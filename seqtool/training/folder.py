@@ -130,6 +130,9 @@ class TrainFolder(RunFolder):
     def logged_tokens(self) -> int:
         return sum(line["tokens"] for line in self.lines()) if self.metrics.exists() else 0
 
+    def has_logged(self, figure: str) -> bool:
+        return self.metrics.exists() and any(figure in line for line in self.lines())
+
     def lines(self) -> Iterator[dict[str, Any]]:
         with self.metrics.open("rb") as file:
             for number, line in enumerate(file, 1):

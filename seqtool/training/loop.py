@@ -110,12 +110,10 @@ class Loop:
         if state.best:
             since = state.best.get("since")
         else:  # earlier steps may have had a better figure, and were no candidates
-            since = state.step if world.on_main(lambda: self._was_logged(new["figure"])) else None
+            is_late = world.on_main(lambda: self.files.has_logged(new["figure"]))
+            since = state.step if is_late else None
         state.best = new | {"since": since}
         return True
-
-    def _was_logged(self, figure: str) -> bool:
-        return self.files.metrics.exists() and any(figure in line for line in self.files.lines())
 
     def _save(self) -> None:
         state, checkpoints = self.trainer.state, self.files.checkpoints
