@@ -13,7 +13,10 @@ from seqtool.config import Columns, DataConfig, ProtocolConfig
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.types import Row, TokenizerInfo
 from tests import models
+from tests.chat_templates import reply, user
 
+START = "<|endoftext|>"
+HISTORY = [user("Hi"), reply("Hello"), user("Sky?")]
 PROSE = (
     "The harbour was quiet that morning, and the boats lay still.  Nobody had seen the keeper "
     "since 1987; his lamp, though, burned on.\n\nA café opened, the rain came, and we waited."

@@ -43,3 +43,10 @@ def sigterm_in_step(monkeypatch):
 
     monkeypatch.setattr(Schedule, "lr", signalling)
     return steps.add
+
+
+@pytest.fixture(scope="module")
+def held(tmp_path_factory):
+    """The last pair is a tie under any model."""
+    rows = [*plain.pairs(23)[4:], {"prompt": "w4", "chosen": " w5 w9", "rejected": " w5 w9"}]
+    return write_jsonl(tmp_path_factory.mktemp("held") / "held.jsonl", rows)

@@ -1,6 +1,7 @@
 """Tiny models and data, and the plain PyTorch loop that training must equal."""
 
 import io
+import json
 import random
 from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
@@ -189,3 +190,7 @@ def assert_same_run(folder, other):
     assert metrics(folder) == metrics(other)
     weights = [load_file(next((each / "model").glob("*.safetensors"))) for each in (folder, other)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def record(folder, name="train.json"):
+    return json.loads((folder / name).read_text())
