@@ -136,6 +136,9 @@ class DataConfig:
     mask_token: int | None = at_least(0, None, used_by=_WITH_RECORDS)
     squash: bool = setting(False, used_by=_WITH_RECORDS)
 
+    # One document, typed in place of a path. Its fingerprint binds a rerun, as a file's does.
+    text: str | None = setting(None, used_by=_WITH_RECORDS, binds=Binds.NOTHING)
+
 
 @section(CHECK | TASKS, Binds.TOKENS)
 @dataclass
@@ -210,6 +213,7 @@ class CheckConfig:
     fatal: list[str] = setting([], used_by=CHECK | TRAIN)  # warnings that count as errors
     batches: int = at_least(0, 1)  # how many to show of each data set
     rows: list[int] = field(default_factory=list)  # records to show in full, instead of batches
+    write_clean: bool = False  # whether to write the records that pass, and those left out
 
 
 @section(SCORE, Binds.WORK)
