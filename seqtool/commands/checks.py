@@ -257,9 +257,9 @@ def validation_sets(config: Config, world: World) -> Sets:
     """They share the `data` keys, but for those that choose which rows to train on."""
     if not config.train.valid:
         return {}
-    shared = replace(config.data, path=None, limit=None, split=None, sets=config.train.valid)
+    shared = replace(config.data, path=None, text=None, limit=None, split=None)
     try:
-        sets = data_sets(shared)
+        sets = data_sets(replace(shared, sets=config.train.valid))
     except ConfigError as error:
         raise ConfigError(str(error).replace("data.sets", "train.valid")) from error
     for data in sets.values():

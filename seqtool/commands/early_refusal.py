@@ -10,7 +10,6 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from seqtool.commands.checks import Sets
@@ -107,7 +106,7 @@ def _of_rows(data: DataConfig, rows: Callable[[], Iterable[Row]]) -> Settings:
     with suppress(SeqtoolError, OSError):
         files = [] if needs_datasets(data) else data_files(data)
         small = sum(file.stat().st_size for file in files) <= _MOST_DATA_BYTES
-        if files and small and all(map(Path.is_file, files)):  # a pipe can be read only once
+        if small and not needs_datasets(data):
             return {"data": fingerprint(data, refuse_oversized(rows(), data))} | known
     return known
 

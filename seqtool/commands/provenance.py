@@ -56,7 +56,7 @@ def _data(loader: Loader, scored: bool) -> dict[str, Any]:
     given = bound_settings(data, Binds.ROWS | Binds.TOKENS, prefix="data.")
     settings = {key: value for key, value in given.items() if value is not None}
     return {
-        "path": data.path,
+        "path": data.source,
         "revision": source_commit(data),
         **_fingerprints(loader, scored),
         "protocol": loader.encoder.protocol(),

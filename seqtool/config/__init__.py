@@ -139,6 +139,13 @@ class DataConfig:
     # One document, typed in place of a path. Its fingerprint binds a rerun, as a file's does.
     text: str | None = setting(None, used_by=_WITH_RECORDS, binds=Binds.NOTHING)
 
+    @property
+    def source(self) -> str:
+        """What messages and provenance call the data."""
+        if not self.path:
+            return "The input" if self.text is None else "data.text"
+        return self.path
+
 
 @section(CHECK | TASKS, Binds.TOKENS)
 @dataclass
@@ -362,11 +369,11 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
 
 
-def with_samples(settings: dict[str, Any]) -> dict[str, Any]:
+def with_samples(settings: dict[str, Any], literal: str | None = "text") -> dict[str, Any]:
     """The same mapping, in which each path to a bundled sample now leads to its file."""
     for key, value in settings.items():
         if isinstance(value, dict):
-            with_samples(value)
-        elif isinstance(value, str) and value.startswith(_SAMPLE):
+            with_samples(value, None)
+        elif key != literal and isinstance(value, str) and value.startswith(_SAMPLE):
             settings[key] = str(files("seqtool.conf") / "samples" / value.removeprefix(_SAMPLE))
     return settings

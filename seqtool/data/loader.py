@@ -144,7 +144,7 @@ class Loader:
         if errors := [each for each in outcomes if isinstance(each, SeqtoolError)]:
             yield partial(_fail, errors[0])
         elif parcels:
-            yield partial(_fail, DataError(f"{self.data.path} ends earlier on some ranks."))
+            yield partial(_fail, DataError(f"{self.data.source} ends earlier on some ranks."))
 
     def _encode(self, rows: list[Row]) -> list[EncodedRecord]:
         with self.tokenizer_lock:

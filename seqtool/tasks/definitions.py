@@ -55,6 +55,10 @@ def tasks_of(task: TaskConfig, data: DataConfig) -> list[Task]:
             f"No task was given. Add task=<YAML file>, or one of {', '.join(presets())}. For a "
             "file of your own, add +data=<file> with task.prompt, task.choices and task.answer."
         )
+    if data.text is not None:
+        raise ConfigError(
+            "A task needs records with choices, and data.text is one plain text. Remove it."
+        )
     found = list(_expanded(task, 0))
     if len(found) > 1 and data.path and not data.sets:
         raise ConfigError(

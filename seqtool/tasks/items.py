@@ -132,7 +132,7 @@ class ItemReader:
         reading = reading_of(answers)
         if reading == "index" and answers and all(a.read_as(reading) for _, a in answers):
             self.notes.append(
-                f"No answer of {data.path} is 0, and they are read as indices from 0. "
+                f"No answer of {data.source} is 0, and they are read as indices from 0. "
                 "If they count from 1, add task.answer_is=number."
             )
         return reading

@@ -41,11 +41,11 @@ class Shots:
             if self._is_fixed and self._column is None and self._suffices(pool):
                 break
         if self._count and self._column and list(self._pools) == [NO_GROUP]:
-            raise DataError(f"task.shots_by: no record of {data.path} has '{self._column}'.")
+            raise DataError(f"task.shots_by: no record of {data.source} has '{self._column}'.")
         most = max(map(len, self._pools.values()), default=0) - (task.shot_data is None)
         if self._count and most < self._count:
             raise DataError(
-                f"task.shots={self._count}, but {data.path} can give an item only "
+                f"task.shots={self._count}, but {data.source} can give an item only "
                 f"{counted(most, 'shot')}. Lower task.shots, or name a task.shot_data."
             )
 

@@ -58,7 +58,9 @@ class DatasetBuilder:
             first_error = first_error or "".join(self.errors[:1])
             progress.advance({"records": len(block)})
         if len(self._training) == size:
-            raise DataError(f"{loader.data.path} has no record to train on. {first_error}".strip())
+            raise DataError(
+                f"{loader.data.source} has no record to train on. {first_error}".strip()
+            )
         return summarise(self._tally, self._rules, 0)
 
 
@@ -71,7 +73,7 @@ def check_validation(loader: Loader, world: World, rules: RuleSet, tally: Tally)
         errors = [f"{r.row.place}: {r.error}" for r in block if r.error is not None]
         _refuse(errors, loader, has_targets)
     if not has_targets:
-        raise DataError(f"train.valid: {loader.data.path} has no token to score.")
+        raise DataError(f"train.valid: {loader.data.source} has no token to score.")
     return summarise(tally, rules, 0)
 
 

@@ -57,7 +57,7 @@ class CheckedRows:
     """
 
     def __init__(self, read: Callable[[], Iterable[Row]], data: DataConfig) -> None:
-        self._read, self._path = read, data.path
+        self._read, self._path = read, data.source
         self._checksums = array("q")  # one for each block
         self._lock = threading.Lock()  # the progress line reads in a thread of its own
         self.size: int | None = None  # of all the rows, once a pass has read them

@@ -45,6 +45,8 @@ def check_hub_id(data: DataConfig) -> None:
 
 
 def data_files(data: DataConfig) -> list[Path]:
+    if data.text is not None and not data.path:
+        return []
     spec = hub_id(data) if (data.path or "").startswith(HUB) else data.path or ""
     if os.path.lexists(spec):  # a real name wins over whatever pattern it looks like
         return _files_at(Path(spec), data)

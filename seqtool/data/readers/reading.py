@@ -18,7 +18,7 @@ from seqtool.data.readers.selection import Selection, has_shape, named_by_user
 from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
 from seqtool.data.readers.streams import RawRow, too_large
-from seqtool.data.readers.text import read_text
+from seqtool.data.readers.text import read_text, read_typed
 from seqtool.errors import ConfigError, DataError
 from seqtool.runtime.world import World
 from seqtool.types import NotRead, Row
@@ -125,6 +125,9 @@ def _sources(
     data: DataConfig, selection: Selection
 ) -> Iterator[tuple[str, Path | None, Iterator[RawRow]]]:
     """For each file: its name in messages, the folder of its images, and its records."""
+    if data.text is not None and not data.path:
+        yield data.source, None, read_typed(data.text, data.max_record_bytes)
+        return
     if not data.path:
         raise ConfigError("data.path is not set.")
     _check_encoding(data.encoding)

@@ -31,6 +31,10 @@ _TYPE_NAMES = {
 
 def data_sets(data: DataConfig) -> dict[str, DataConfig]:
     """The run's data sets by name, each complete, with `name` set and no `sets` of its own."""
+    if data.text is not None:
+        _check_typed(data)
+        name = data.name or "text"
+        return {name: replace(data, name=name)}
     if not data.sets:
         if not data.path:
             raise ConfigError("No data was given. Add +data=<file>, or try +data=sample.")
@@ -46,6 +50,11 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
             raise ConfigError(f"{prefix} must be a path or a mapping of data keys, not {entry!r}.")
         if "sets" in entry:
             raise ConfigError(f"{prefix} cannot have sets of its own.")
+        if "text" in entry:
+            raise ConfigError(
+                f"{prefix} takes a path, not a text. To name its column of texts, set "
+                f"{prefix}.columns.text."
+            )
         shared = copy.deepcopy(replace(data, name=None, sets={}))
         each = overlay(shared, entry, prefix)
         validate(each, f"{prefix}.")
@@ -61,6 +70,25 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
             "Make it one of the sets, or remove it."
         )
     return sets
+
+
+def _check_typed(data: DataConfig) -> None:
+    if data.path or data.sets:
+        other = data.source if data.path else "data.sets"
+        raise ConfigError(
+            f"data.text is a text to use in place of a file, and {other} is given too. Remove one "
+            "of them. To name a file's column of texts, set data.columns.text."
+        )
+    if not data.text:
+        raise ConfigError("data.text is empty. Give it a text, as in data.text='A sentence.'")
+    of_a_file = {"split_on": data.split_on, "encoding": data.encoding}
+    of_a_file["format"] = None if data.format in ("auto", "text", "harmony") else data.format
+    of_a_file |= {f"columns.{key}": name for key, name in vars(data.columns).items()}
+    for key in (key for key, value in of_a_file.items() if value):
+        raise ConfigError(
+            f"data.text is one document, taken as it is, so data.{key} does not apply. "
+            "Remove that setting, or pipe the text to +data=-."
+        )
 
 
 def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:

@@ -29,6 +29,16 @@ def read_text(path: Path, data: DataConfig) -> Iterator[RawRow]:
     return _whole(chunks, limit)
 
 
+def read_typed(text: str, limit: int) -> Iterator[RawRow]:
+    """`data.text` as it is: not even its line ends change."""
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as surrogates
+        yield f"character {error.start + 1}", "the text is not valid UTF-8", 0
+    else:
+        yield "", too_large(limit) if size > limit else {"text": text}, size
+
+
 def _lines_end_in_returns(chunks: Iterable[bytes], limit: int) -> bool:
     """Whether every line does, the last too. In any other file a lone `\\r` is text."""
     size = returns = 0
