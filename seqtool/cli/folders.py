@@ -16,7 +16,7 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from seqtool.cli.hydra_adapter import is_dated
+from seqtool.cli.hydra_adapter import is_dated, to_yaml
 from seqtool.cli.overrides import as_typed, quoted
 from seqtool.config import Config
 from seqtool.errors import ConfigError
@@ -95,7 +95,7 @@ def recorded(
 
 def _write(record: Path, composed: DictConfig) -> None:
     record.mkdir(parents=True, exist_ok=True)
-    OmegaConf.save(composed, record / "config.yaml")
+    (record / "config.yaml").write_text(to_yaml(composed), encoding="utf-8")
     OmegaConf.save(HydraConfig.instance().cfg, record / "hydra.yaml")
     (record / "overrides.yaml").write_text(yaml.safe_dump(typed_overrides()), encoding="utf-8")
 

@@ -7,19 +7,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import version
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import OmegaConfDumper
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from seqtool.cli.overrides import KEYS
+from seqtool.cli.overrides import KEYS, QUESTION_MARKS
 from seqtool.config import Config, with_samples
 from seqtool.config.fields import validate
 from seqtool.errors import ConfigError, did_you_mean
@@ -51,7 +54,11 @@ def typed_config(composed: DictConfig) -> Config:
             OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         )
         # Merging again catches keys that a user's own YAML or `+key=` has added.
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), given))
+        merged = OmegaConf.merge(OmegaConf.structured(Config), given)
+        text = merged.data.text
+        if merged.data._get_node("text")._value() == QUESTION_MARKS:
+            merged.data.text = None  # `to_object` would take it for a missing value
+        config = OmegaConf.to_object(merged)
     assert isinstance(config, Config)
     validate(config)
     if config.output.dir == "":  # most likely a shell variable that is not set
@@ -60,8 +67,43 @@ def typed_config(composed: DictConfig) -> Config:
         raise ConfigError(f"output.dir cannot hold '${{', as {config.output.dir} does.")
     for section in (config.data, config.train, config.task):
         with_samples(vars(section))
+    config.data.text = text  # even one that begins with `seqtool:` is no path
     config.model, config.reference = expand_home(config.model), expand_home(config.reference)
     return config
+
+
+def show_config(
+    hydra: Hydra, name: str, overrides: list[str], part: str, package: str | None, resolve: bool
+) -> None:
+    """`--cfg`. Hydra resolves in place, and would then read the `${` of a text a second time."""
+    composed = hydra.compose_config(name, overrides, RunMode.RUN)
+    HydraConfig.instance().set_config(composed)
+    shown: Any = hydra.get_sanitized_cfg(composed, part)
+    if package not in (None, "_global_"):
+        shown = OmegaConf.select(shown, str(package))
+        if shown is None:
+            raise ConfigError(f"--package: the config has no value at '{package}'.")
+        if not OmegaConf.is_config(shown):
+            print(shown)
+            return
+        print(f"# @package {package}")
+    print(to_yaml(shown, resolve), end="")
+
+
+class _Dumper(OmegaConfDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """PyYAML reads a U+0085 back as a space, unless it is escaped in double quotes."""
+        node = self.str_representer(self, text)
+        node.style = '"' if "\x85" in text else node.style
+        return node
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def to_yaml(config: DictConfig, resolve: bool = False) -> str:
+    content = OmegaConf.to_container(config, resolve=resolve, enum_to_str=True)
+    return yaml.dump(content, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
 def sweep_jobs(
@@ -94,7 +136,7 @@ def config_errors() -> Iterator[None]:
     """Turn what Hydra and OmegaConf raise for a bad config into a short ConfigError."""
     try:
         yield
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise ConfigError(_short_message(error)) from error
 
 

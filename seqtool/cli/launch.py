@@ -20,11 +20,12 @@ from seqtool.cli.hydra_adapter import (
     config_errors,
     has_numbered_jobs,
     hydra_for,
+    show_config,
     sweep_jobs,
     typed_config,
 )
 from seqtool.cli.job import Job
-from seqtool.cli.overrides import quoted, rewrite
+from seqtool.cli.overrides import quoted, rewrite, with_text_last
 from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.sweep_folders import subdir_override
 from seqtool.errors import ConfigError
@@ -60,8 +61,9 @@ def launch(command: str, arguments: list[str]) -> int:
             loader, typed = hydra.config_loader, flags.overrides or []
             globs = {argument: expand_globs(argument, loader, sweeping) for argument in typed}
             overrides = [globs[each] or rewrite(each, loader, sweeping) for each in typed]
+            overrides = with_text_last(overrides)
             if flags.cfg:
-                hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+                show_config(hydra, name, overrides, flags.cfg, flags.package, flags.resolve)
                 return 0
             if flags.info:
                 hydra.show_info(flags.info, name, overrides)

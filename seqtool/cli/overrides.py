@@ -2,6 +2,7 @@
 
 `data=`, `model=` and `reference=` take a path as well as an option's name. A path is registered as
 an option of its own, so that a sweep can mix both kinds, and no path meets Hydra's grammar.
+So is the text of `data.text=`, which also keeps it out of folders that are named for the overrides.
 """
 
 from __future__ import annotations
@@ -29,6 +30,10 @@ PATH_GROUPS = {"data": "data", "model": "model", "reference": "model"}
 _TASK_TEXTS = [
     f"task.{key}" for key in ("description", "prompt", "target", "delimiter", "shot_delimiter")
 ]
+_TEXT_GROUP = "_text"
+TEXT_OVERRIDE = f"+{_TEXT_GROUP}@data"
+# OmegaConf has no escape for `???`, its mark of a missing value, but a resolver may return it.
+QUESTION_MARKS = "${oc.decode:\"'???'\"}"
 _REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
 _LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
 
@@ -40,6 +45,8 @@ def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
         return argument
     if not equals:
         raise ConfigError(f"'{argument}' is not key=value. For a file, write +data={argument}.")
+    if key == "data.text":
+        return _text_override(value)
     if key in PATH_GROUPS:
         return path_override(key, value, loader, sweeping)
     if key == "task":
@@ -63,11 +70,30 @@ def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
 def as_typed(override: str) -> str:
     """One job's override, back in the form that `rewrite` takes."""
     key, equals, value = override.removeprefix("++").partition("=")
+    if key == TEXT_OVERRIDE:
+        return f"data.text={ConfigStore.instance().load(f'{_TEXT_GROUP}/{value}.yaml').node.text}"
     key = "reference" if key == "model@reference" else key
     if key == "task" and _REGISTERED.search(value):
         names = ConfigStore.instance().load(f"task/{value}.yaml").node["include"]
         value = names[0] if len(names) == 1 else f"[{','.join(names)}]"
     return key + equals + (path_of(key, value) if key in PATH_GROUPS else value)
+
+
+def _text_override(text: str) -> str:
+    if re.search(r"[\ud800-\udfff]", text):  # how Python hands over bytes that it cannot decode
+        raise ConfigError(
+            "data.text is not valid UTF-8. Put the text in a file, and set data.encoding."
+        )
+    name = f"text-{zlib.crc32(text.encode()):08x}_"
+    content = {"text": QUESTION_MARKS if text == "???" else escaped(text)}
+    ConfigStore.instance().store(name, content, _TEXT_GROUP)
+    return f"{TEXT_OVERRIDE}={name}"
+
+
+def with_text_last(overrides: list[str]) -> list[str]:
+    """Hydra merges appended options in order, and a typed text must win over an experiment's."""
+    texts = [each for each in overrides if each.startswith(f"{TEXT_OVERRIDE}=")]
+    return [each for each in overrides if each not in texts] + texts[-1:]
 
 
 def _task_override(value: str, loader: ConfigLoader, sweeping: bool) -> str:
@@ -179,7 +205,7 @@ def _option_for(key: str, given: str, options: list[str]) -> str:
         return _register(key, given, {})
     path = os.path.expanduser(given)
     is_word = re.fullmatch(r"[\w-]+" if key == "data" else r"[\w.-]+", path)
-    if is_word and not os.path.exists(path):
+    if is_word and not os.path.exists(path) and (key, path) != ("data", "-"):
         others = "file or folder" if key == "data" else "folder, and a Hub id reads owner/name"
         hint = did_you_mean(given, options) or f" The presets are {', '.join(options)}."
         raise ConfigError(f"{key}: '{given}' is no preset, nor a {others}.{hint}")
