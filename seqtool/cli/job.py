@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 
@@ -19,8 +19,10 @@ from seqtool.cli.hydra_adapter import typed_config
 from seqtool.cli.process import reuse_freed_memory
 from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.unused import unused_settings
+from seqtool.commands.piped import refuse_pipes
 from seqtool.commands.sweep_job import SweepJob, running
 from seqtool.config.fields import Command
+from seqtool.data.readers.pipes import Pipe, holding
 from seqtool.report.console import say
 from seqtool.report.figures import printable
 from seqtool.runtime.stop import Stopped
@@ -35,6 +37,11 @@ class Job:
     record: str | None  # the subfolder for Hydra's record of the job
     submitted: bool = False  # it runs as a task of a submitit job
     sweep: Sweep | None = None
+    pipes: dict[str, Pipe] = field(default_factory=dict)  # a sweep's jobs all get the same bytes
+
+    def __post_init__(self) -> None:
+        for config in self.sweep._configs if self.sweep and self.submitted else ():
+            refuse_pipes(config)
 
     def __call__(self, composed: DictConfig) -> int | slurm.Outcome:
         if self.submitted:
@@ -86,7 +93,10 @@ class Job:
             say(f"Warning: {warning}", "yellow")
         try:
             record = recorded(folder, self.record, composed, world)
-            with watching_ranks(world.timeout), record, running(job):
+            # Any other launcher runs each job in a process of its own.
+            is_here = not sweeping or hydra.launcher._target_.endswith(".BasicLauncher")
+            pipes = holding(self.pipes if is_here else None)
+            with watching_ranks(world.timeout), record, running(job), pipes:
                 code: int = command.run(config, world, folder)
         except Stopped as stop:
             stop.folder = resume_in

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.audit.rules import RuleSet
+from seqtool.commands.piped import open_source
 from seqtool.config import Config, DataConfig, LoraConfig, ModelConfig, TaskConfig
 from seqtool.data.columns import lookup
-from seqtool.data.readers import check_source, data_sets, pin_source, read_rows, refuse_oversized
+from seqtool.data.readers import data_sets, pin_source, read_rows, refuse_oversized
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.selection import has_shape
 from seqtool.data.records.shapes import check_shapes
@@ -45,7 +46,7 @@ def checked_sets(config: Config, world: World, commits: dict[Any, str] | None = 
     """
     sets = data_sets(config.data)
     for data in sets.values():
-        check_source(data)
+        open_source(data, world)
     check_setup(config, world)
     for data in sets.values():
         pin_source(data, world, (commits or {}).get((data.path, data.revision)))
@@ -85,7 +86,7 @@ def checked_tasks(
     opened = []
     for task in tasks:
         for data in filter(None, (task.data, task.shot_data)):
-            check_source(data)
+            open_source(data, world)
             pin_source(task.sources(data)[0], world)
         with world.at_own_pace():
             reader = ItemReader(task)
@@ -108,7 +109,7 @@ def collate_check_sets(config: Config, world: World) -> Sets:
         raise ConfigError("collator._target_ cannot be audited on region captions.")
     for data in sets.values():
         if features_folder(data.path) is None:
-            check_source(data)
+            open_source(data, world)
         elif config.collator.name not in ("auto", "padded"):
             raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
     check_model(config.model)
@@ -144,9 +145,8 @@ def check_inputs_survive(config: Config, sets: Iterable[DataConfig], outputs: li
     replaced = [path.resolve() for path in outputs if path.exists()]
     if not replaced:
         return
-    needed: list[str | Path | None] = [
-        file for data in sets if not needs_datasets(data) for file in data_files(data)
-    ]
+    files = (file for data in sets if not needs_datasets(data) for file in data_files(data))
+    needed: list[str | Path | None] = [file for file in files if isinstance(file, Path)]
     for model in (config.model, config.reference):
         needed += model_inputs(model) if model.path else []
     for path in filter(os.path.exists, filter(None, needed)):
@@ -263,7 +263,7 @@ def validation_sets(config: Config, world: World) -> Sets:
     except ConfigError as error:
         raise ConfigError(str(error).replace("data.sets", "train.valid")) from error
     for data in sets.values():
-        check_source(data)
+        open_source(data, world)
         pin_source(data, world)
     _check_shapes(sets.values(), world)
     with world.at_own_pace():

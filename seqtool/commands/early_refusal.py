@@ -18,6 +18,7 @@ from seqtool.config.fields import Binds, Command, bound_settings
 from seqtool.data.columns import named_columns
 from seqtool.data.readers import fingerprint, read_rows, refuse_oversized
 from seqtool.data.readers.paths import data_files, needs_datasets
+from seqtool.data.readers.pipes import DataFile, Pipe
 from seqtool.errors import SeqtoolError
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.hub import weights_fingerprint
@@ -105,10 +106,14 @@ def _of_rows(data: DataConfig, rows: Callable[[], Iterable[Row]]) -> Settings:
     known = {key: value for key, value in given.items() if value is not None}
     with suppress(SeqtoolError, OSError):
         files = [] if needs_datasets(data) else data_files(data)
-        small = sum(file.stat().st_size for file in files) <= _MOST_DATA_BYTES
+        small = sum(map(_size, files)) <= _MOST_DATA_BYTES
         if small and not needs_datasets(data):
             return {"data": fingerprint(data, refuse_oversized(rows(), data))} | known
     return known
+
+
+def _size(file: DataFile) -> int:
+    return file.size if isinstance(file, Pipe) else file.stat().st_size
 
 
 def _of_training(config: Config) -> Settings:

@@ -26,6 +26,7 @@ _WITH_WEIGHTS = EVAL | SCORE | TRAIN | TASKS
 _WITH_RECORDS = WITH_DATA & ~TASKS  # a task reads its rows by its own keys
 _SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
 
+STANDARD_INPUT = ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")  # its names as a data path
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "amp_bf16", "amp_fp16")
 
 
@@ -144,7 +145,11 @@ class DataConfig:
         """What messages and provenance call the data."""
         if not self.path:
             return "The input" if self.text is None else "data.text"
-        return self.path
+        return source_name(self.path)
+
+
+def source_name(path: str) -> str:
+    return "standard input" if path in STANDARD_INPUT else path
 
 
 @section(CHECK | TASKS, Binds.TOKENS)

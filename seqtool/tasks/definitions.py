@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from seqtool.config import DataConfig, TaskConfig, with_samples
+from seqtool.config import STANDARD_INPUT, DataConfig, TaskConfig, with_samples
 from seqtool.config.fields import validate
 from seqtool.data.readers.paths import HUB
 from seqtool.data.readers.sets import data_sets, overlay
@@ -120,7 +120,8 @@ def _read(path: Path) -> TaskConfig:
     validate(task, f"{path}: task.")
 
     def beside(name: str) -> str:
-        return name if name.startswith(HUB) else str(path.parent / os.path.expanduser(name))
+        is_local = not name.startswith(HUB) and name not in STANDARD_INPUT
+        return str(path.parent / os.path.expanduser(name)) if is_local else name
 
     if isinstance(task.data.get("path"), str):
         task.data["path"] = beside(task.data["path"])
@@ -180,6 +181,6 @@ def _shot_data(rules: TaskConfig, data: DataConfig) -> DataConfig | None:
         other = replace(data, limit=None, split=rules.shot_split)
     else:
         return None
-    paths = (os.path.realpath(str(each.path)) for each in (other, data))
+    paths = (os.path.realpath(each.source) for each in (other, data))
     same = len(set(paths)) == 1 and (other.config, other.split) == (data.config, data.split)
     return None if same else other

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count, repeat
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -20,8 +19,9 @@ import pyarrow.parquet as pq
 from seqtool.config import DataConfig
 from seqtool.data.readers.arrow_sizes import USUAL_BYTES, plan_row_group, row_sizes, slices
 from seqtool.data.readers.json_records import DECODER, too_deep
+from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.selection import Selection
-from seqtool.data.readers.streams import TOO_DEEP, RawRow, first_bytes, too_large, unpacked
+from seqtool.data.readers.streams import TOO_DEEP, RawRow, first_bytes, opened, too_large, unpacked
 from seqtool.errors import BadRecord, DataError
 from seqtool.types import Ints, NotRead
 
@@ -39,7 +39,7 @@ def selected(schema: pa.Schema, selection: Selection) -> list[str]:
     return names or schema.names[:1]
 
 
-def read_parquet(path: Path, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
+def read_parquet(path: DataFile, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
     with _opened(path, "Parquet") as source:
         names, limit = pq.read_schema(source).names, data.max_record_bytes
         batches = parquet_batches(source, str(path), data, selection)
@@ -74,7 +74,7 @@ def parquet_batches(
             yield from reader.iter_batches(step, [index], leaves, use_threads=False)
 
 
-def read_arrow(path: Path, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
+def read_arrow(path: DataFile, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
     with _opened(path, "Arrow") as source:
         is_file = first_bytes(path).startswith(b"ARROW1")
         open_ipc = pa.ipc.open_file if is_file else pa.ipc.open_stream
@@ -95,9 +95,9 @@ def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 @contextmanager
-def _opened(path: Path, kind: str) -> Iterator[Any]:
+def _opened(path: DataFile, kind: str) -> Iterator[Any]:
     try:
-        with open(path, "rb") as file:
+        with opened(path) as file:
             if file.peek(8)[:8] == first_bytes(path, 8):
                 yield file
                 return

@@ -8,13 +8,14 @@ from __future__ import annotations
 import csv
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from seqtool.config import DataConfig
 from seqtool.data.columns import KNOWN_KEYS
+from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.selection import named_by_user
 from seqtool.errors import ConfigError, DataError
 
+HEADER_LINES = 50  # the header is one of the first so many
 _DELIMITERS = ",;\t|"
 FENCE = "```"  # around a table that was copied from Markdown
 
@@ -35,7 +36,7 @@ def stated_delimiter(data: DataConfig) -> str | None:
 
 
 def find_header(
-    lines: list[str], usual: str, data: DataConfig, path: Path, columns: Sequence[str] = ()
+    lines: list[str], usual: str, data: DataConfig, path: DataFile, columns: Sequence[str] = ()
 ) -> Header | None:
     """The first line that names known columns, else the first line of all."""
     named = named_by_user(data, columns)
@@ -85,7 +86,7 @@ def find_header(
         same_table = (header.delimiter, len(header.names)) == (best.delimiter, len(best.names))
         if in_a_cell or same_table or count_known(best, named) > count_known(header, named):
             continue
-        if count_known(header) > count_known(best) and _fits_the_rows(header, lines):
+        if count_known(header) > count_known(best) and fits_the_rows(header, lines):
             check_is_title(best, header)
             best = header
     return best
@@ -109,7 +110,7 @@ def _follows_a_row(header: Header, lines: list[str]) -> bool:
     return _filled(above) >= _filled(header.names) and len(above) == len(header.names)
 
 
-def _fits_the_rows(header: Header, lines: list[str]) -> bool:
+def fits_the_rows(header: Header, lines: list[str]) -> bool:
     rows = csv.reader(lines[header.at + 1 :], delimiter=header.delimiter)
     fits = [len(row) == len(header.names) for row in rows if _filled(row)]
     return 2 * sum(fits) > len(fits)

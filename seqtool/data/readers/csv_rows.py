@@ -10,12 +10,12 @@ import csv
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Self
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells
-from seqtool.data.readers.csv_header import FENCE, Header, find_header
+from seqtool.data.readers.csv_header import FENCE, HEADER_LINES, Header, find_header
+from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.streams import (
     CHUNK,
     Overlong,
@@ -32,14 +32,13 @@ from seqtool.errors import BadRecord, DataError
 
 Numbered = tuple[int, bytes | Overlong]
 
-_HEADER_LINES = 50
 _NO_DELIMITER = "\udfff"  # no decoded text holds a lone surrogate
 _BARE_RETURN = "a cell holds a carriage return, and is not quoted"
 _BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not written as ""'
 
 
 def read_table(
-    path: Path, data: DataConfig, usual_delimiter: str, columns: Sequence[str] = ()
+    path: DataFile, data: DataConfig, usual_delimiter: str, columns: Sequence[str] = ()
 ) -> Iterator[RawRow]:
     """`columns` are expected in the header, beside those that `data` names."""
     # The module's own limit is global, and far below data.max_record_bytes, which is held here.
@@ -48,7 +47,7 @@ def read_table(
     # The first line decides, since an old Mac's spreadsheet breaks lines inside a cell with `\n`.
     if has_unquoted_return(head.partition(b"\n")[0]):
         head, chunks = peek(returns_as_newlines(chunks), CHUNK)
-    first_lines = head.decode(errors="replace").split("\n", _HEADER_LINES)[:_HEADER_LINES]
+    first_lines = head.decode(errors="replace").split("\n", HEADER_LINES)[:HEADER_LINES]
     stripped = [line.replace("\r", "") for line in first_lines]
     if (header := find_header(stripped, usual_delimiter, data, path, columns)) is None:
         return
@@ -90,7 +89,7 @@ def read_table(
             yield place, fields, size
 
 
-def _column_names(header: Header, path: Path) -> list[str]:
+def _column_names(header: Header, path: DataFile) -> list[str]:
     names = [name or f"column {at}" for at, name in enumerate(header.names, 1)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
@@ -132,7 +131,7 @@ class _Lines:
 
 
 def _records(
-    source: _Lines, header: Header, path: Path, quoting: str
+    source: _Lines, header: Header, path: DataFile, quoting: str
 ) -> Iterator[tuple[int, list[str] | str, int]]:
     """Each record's first line, its cells or its fault, and its size.
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from seqtool.config import DataConfig
+from seqtool.data.columns import KNOWN_KEYS
+from seqtool.data.readers.csv_header import HEADER_LINES, find_header, fits_the_rows
+from seqtool.data.readers.pipes import DataFile, Pipe
+from seqtool.data.readers.selection import has_shape, named_by_user
 from seqtool.data.readers.streams import as_utf8, first_bytes
 from seqtool.errors import DataError
 
@@ -24,6 +29,8 @@ _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
+_OPENS_JSON = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([]\[{"]|$|-?\d+\s*(,|\]\s*($|\n))))""")
+_JSON_LINE = re.compile(r'\{\s*".*\}[\s,]*$')
 
 
 def split_name(path: Path) -> tuple[str, str]:
@@ -42,16 +49,18 @@ def stated_format(data: DataConfig) -> str | None:
     return {"auto": None, "harmony": None, "jsonl": "json"}.get(data.format, data.format)
 
 
-def format_of(path: Path, data: DataConfig) -> str:
+def format_of(path: DataFile, data: DataConfig) -> str:
     head = first_bytes(path)
     if not head:
         raise DataError(f"{path} is empty.")
     for magic, what in _UNREADABLE.items():
         if head.startswith(magic):
             raise DataError(f"{path} is {what}.")
-    if found := stated_format(data) or _binary_format(head) or format_by_name(path):
+    if found := stated_format(data) or _binary_format(head) or format_by_name(Path(path.name)):
         return found
     start = next(as_utf8(path, data.encoding))
+    if isinstance(path, Pipe):
+        return _piped_format(start, path, data)
     if start.lstrip().startswith((b"{", b"[")):
         return "json"
     if data.split_on or data.format == "harmony":
@@ -59,6 +68,47 @@ def format_of(path: Path, data: DataConfig) -> str:
     raise DataError(
         f"The format of {path} cannot be told from its name or content. "
         "Set data.format to jsonl, json, text, csv, tsv, parquet, arrow or shards."
+    )
+
+
+def is_guessed(pipe: Pipe, data: DataConfig) -> bool:
+    """Whether only the look of its first lines tells its format."""
+    known = stated_format(data) or format_by_name(Path(pipe.name))
+    return not (known or _binary_format(first_bytes(pipe)))
+
+
+def _piped_format(start: bytes, pipe: Pipe, data: DataConfig) -> str:
+    """A pipe has no extension, and may well hold a sentence. So what is nothing else is text."""
+    text = start.decode(errors="replace")
+    if _OPENS_JSON.match(text):
+        return "json"
+    if data.split_on or data.format == "harmony":
+        return "text"
+    lines = re.split(r"\r\n?|\n", text, maxsplit=HEADER_LINES)[:HEADER_LINES]
+    filled = [line for line in lines if line.strip()]
+    if any(map(_JSON_LINE.match, filled)):
+        raise _ambiguous(pipe, "jsonl", "some of its lines are JSON, but the first is not")
+    if (header := find_header(lines, ",", data, pipe)) is None:
+        return "text"
+    kind = "tsv" if header.delimiter == "\t" else "csv"
+    names = [name.casefold() for name in header.names if name]
+    named, has_rows = named_by_user(data), any(map(str.strip, lines[header.at + 1 :]))
+    if data.delimiter or named.intersection(names):
+        return kind
+    if len(header.names) == 1:
+        if has_rows and has_shape({header.names[0]: ""}, data):
+            raise _ambiguous(pipe, "csv", f"its line {header.at + 1} may be a header")
+        return "text"
+    # Prose has commas too, but with a space after them.
+    is_table = has_rows and not header.spaced and fits_the_rows(header, lines)
+    if is_table or (has_rows and has_shape(dict.fromkeys(names, ""), data)):
+        return kind
+    return kind if set(names) <= set(KNOWN_KEYS) else "text"
+
+
+def _ambiguous(pipe: Pipe, other: str, why: str) -> DataError:
+    return DataError(
+        f"The format of {pipe} is ambiguous: {why}. Set data.format={other} or data.format=text."
     )
 
 

@@ -14,13 +14,13 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, count
-from pathlib import Path
 from typing import Any
 
 import orjson
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import MAX_DEPTH, kind_of
+from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.selection import has_shape
 from seqtool.data.readers.streams import (
     CHUNK,
@@ -99,7 +99,7 @@ def syntax_fault(error: ValueError) -> str:
     return "a number has too many digits"
 
 
-def read_json(path: Path, data: DataConfig) -> Iterator[RawRow]:
+def read_json(path: DataFile, data: DataConfig) -> Iterator[RawRow]:
     head, chunks = _opened(path, data)
     in_array = head.startswith("[") and not _opens_a_record(head, path, data)
     if _spans_lines(head, in_array):
@@ -107,7 +107,7 @@ def read_json(path: Path, data: DataConfig) -> Iterator[RawRow]:
     return _read_lines(chunks, data.max_record_bytes)
 
 
-def _opened(path: Path, data: DataConfig) -> tuple[str, Iterator[bytes]]:
+def _opened(path: DataFile, data: DataConfig) -> tuple[str, Iterator[bytes]]:
     """How the file starts, and all of it."""
     head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
     if b"\n" not in head and has_unquoted_return(_without_escapes(head)):
@@ -115,7 +115,7 @@ def _opened(path: Path, data: DataConfig) -> tuple[str, Iterator[bytes]]:
     return head.decode(errors="replace").strip(), chunks
 
 
-def _opens_a_record(head: str, path: Path, data: DataConfig) -> bool:
+def _opens_a_record(head: str, path: DataFile, data: DataConfig) -> bool:
     """Whether the list that starts the file holds one record's ids or messages, and not records."""
     if not _OPENS_OBJECTS.match(head):
         return bool(_OPENS_IDS.match(head))
@@ -183,7 +183,7 @@ def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
 
 
 def _read_values(
-    chunks: Iterable[bytes], path: Path, limit: int, in_array: bool
+    chunks: Iterable[bytes], path: DataFile, limit: int, in_array: bool
 ) -> Iterator[RawRow]:
     """An array, or records that span lines. Most records lie whole in the buffer.
 
@@ -213,7 +213,7 @@ def _read_values(
 class _Cursor:
     """A position in the decoded file, of which one chunk is held."""
 
-    def __init__(self, chunks: Iterable[bytes], path: Path) -> None:
+    def __init__(self, chunks: Iterable[bytes], path: DataFile) -> None:
         self._texts = codecs.iterdecode(chunks, "utf-8")
         self.path = path
         self.buffer = ""

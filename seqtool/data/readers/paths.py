@@ -7,11 +7,12 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seqtool.config import DataConfig
 from seqtool.data.readers.formats import format_by_name, split_name, stated_format
+from seqtool.data.readers.pipes import DataFile, pipe_at
 from seqtool.errors import DataError, did_you_mean
 from seqtool.runtime.folder import is_output
 
@@ -44,10 +45,12 @@ def check_hub_id(data: DataConfig) -> None:
         raise DataError(f"{data.path} is neither a folder nor a Hub id, such as hf:owner/name.")
 
 
-def data_files(data: DataConfig) -> list[Path]:
+def data_files(data: DataConfig) -> Sequence[DataFile]:
     if data.text is not None and not data.path:
         return []
     spec = hub_id(data) if (data.path or "").startswith(HUB) else data.path or ""
+    if pipe := pipe_at(spec):
+        return [pipe]
     if os.path.lexists(spec):  # a real name wins over whatever pattern it looks like
         return _files_at(Path(spec), data)
     return [
@@ -76,7 +79,7 @@ def _expand_braces(pattern: str) -> Iterator[str]:
         yield from _expand_braces(pattern[: found.start()] + choice + pattern[found.end() :])
 
 
-def _files_matching(pattern: str, data: DataConfig) -> list[Path]:
+def _files_matching(pattern: str, data: DataConfig) -> Sequence[DataFile]:
     if not pattern:
         raise DataError(f"data.path '{data.path}' has an empty entry.")
     if _REMOTE.match(pattern):
@@ -85,6 +88,8 @@ def _files_matching(pattern: str, data: DataConfig) -> list[Path]:
             "as hf:<id>."
         )
     pattern = os.path.expanduser(pattern)
+    if pipe := pipe_at(pattern):
+        return [pipe]
     if os.path.lexists(pattern):
         return _files_at(Path(pattern), data)
     if not glob.has_magic(pattern):
@@ -117,8 +122,8 @@ def _files_at(path: Path, data: DataConfig) -> list[Path]:
         raise DataError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
     if not stat.S_ISREG(mode):  # found without opening it, which would block or use it up
         raise DataError(
-            f"{path} is a pipe or a device, and a run reads its data more than once. "
-            "Save the data to a file, and name that."
+            f"{path} is a pipe or a device. Data is read from files, and from a pipe only where "
+            "the path names it, without a folder or a glob."
         )
     return [path]
 

@@ -14,6 +14,7 @@ from seqtool.data.readers.csv_rows import read_table
 from seqtool.data.readers.formats import format_of
 from seqtool.data.readers.json_records import read_json
 from seqtool.data.readers.paths import check_hub_id, data_files, hub_id, needs_datasets
+from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.selection import Selection, has_shape, named_by_user
 from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
@@ -139,10 +140,15 @@ def _sources(
         yield data.path, folder.absolute() if folder.is_dir() else None, read_hub(data, selection)
         return
     for file in data_files(data):
-        yield str(file), file.absolute().parent, _read_file(file, data, selection)
+        yield str(file), image_folder(file), _read_file(file, data, selection)
 
 
-def _read_file(path: Path, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
+def image_folder(file: DataFile) -> Path:
+    """Where the relative image paths in a file start from."""
+    return file.absolute().parent if isinstance(file, Path) else Path.cwd()
+
+
+def _read_file(path: DataFile, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
     kind = format_of(path, data)
     if kind == "json":
         return read_json(path, data)

@@ -11,10 +11,11 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from seqtool.config import Columns, DataConfig, TaskConfig
+from seqtool.config import STANDARD_INPUT, Columns, DataConfig, TaskConfig
 from seqtool.config.fields import validate
 from seqtool.data.readers.formats import format_by_name, split_name
 from seqtool.data.readers.paths import HUB
+from seqtool.data.readers.pipes import is_unnamed
 from seqtool.errors import ConfigError, did_you_mean
 
 Section = TypeVar("Section", DataConfig, Columns, TaskConfig)
@@ -66,7 +67,7 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
         sets[each.name] = each
     if data.path and all(each.path != data.path for each in sets.values()):
         raise ConfigError(
-            f"data.path ({data.path}) would go unread, since each of data.sets has its own. "
+            f"data.path ({data.source}) would go unread, since each of data.sets has its own. "
             "Make it one of the sets, or remove it."
         )
     return sets
@@ -81,7 +82,7 @@ def _check_typed(data: DataConfig) -> None:
         )
     if not data.text:
         raise ConfigError("data.text is empty. Give it a text, as in data.text='A sentence.'")
-    of_a_file = {"split_on": data.split_on, "encoding": data.encoding}
+    of_a_file = {key: getattr(data, key) for key in ("split_on", "encoding", "delimiter", "split")}
     of_a_file["format"] = None if data.format in ("auto", "text", "harmony") else data.format
     of_a_file |= {f"columns.{key}": name for key, name in vars(data.columns).items()}
     for key in (key for key, value in of_a_file.items() if value):
@@ -126,6 +127,8 @@ def _as_type(value: Any, hint: Any, name: str) -> Any:
 
 def _default_name(spec: str) -> str:
     """A file's stem, a folder's or a Hub data set's name, or the fixed start of a pattern."""
+    if spec in STANDARD_INPUT or is_unnamed(spec):
+        return "stdin" if spec in STANDARD_INPUT else "pipe"
     spec = spec.removeprefix(HUB)
     if not os.path.lexists(spec):
         fixed, *pattern = re.split(r"::|[*?\[{]", spec, maxsplit=1)

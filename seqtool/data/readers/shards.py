@@ -9,11 +9,11 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import IO, Any, Self
 
 from seqtool.config import DataConfig
 from seqtool.data.readers.json_records import DECODER, syntax_fault, too_deep
+from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.streams import TOO_DEEP, ChunkFile, RawRow, too_large, unpacked
 from seqtool.errors import BadRecord, DataError
 
@@ -22,7 +22,7 @@ _MEMBER = re.compile(r"((?:.*/)?(?!\._|__)[^/]*)\.(txt|json)(\.gz)?", re.IGNOREC
 _NOT_IDS = "the member is not a list of token ids"
 
 
-def read_shard(path: Path, data: DataConfig) -> Iterator[RawRow]:
+def read_shard(path: DataFile, data: DataConfig) -> Iterator[RawRow]:
     for _, group in groupby(_members(path, data.max_record_bytes), key=lambda entry: entry[0]):
         # A sample may have a JSON object of metadata beside its tokens.
         metadata, has_tokens = None, False
@@ -37,7 +37,7 @@ def read_shard(path: Path, data: DataConfig) -> Iterator[RawRow]:
             yield f"member {metadata}", _NOT_IDS, 0
 
 
-def _members(path: Path, limit: int) -> Iterator[tuple[str, str, Any, int]]:
+def _members(path: DataFile, limit: int) -> Iterator[tuple[str, str, Any, int]]:
     """Each member's sample, its name, its ids (or metadata, or fault) and its size."""
     last = None
     content = io.BufferedReader(ChunkFile(unpacked(path)))

@@ -11,13 +11,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from xopen import xopen
 
 from seqtool.data.cells import MAX_DEPTH
-from seqtool.errors import DataError
+from seqtool.data.readers.pipes import DataFile, Pipe
+from seqtool.errors import DataError, SeqtoolError
 
 # Where in its file (empty for the whole file); its fields, or why it has none; roughly its bytes.
 RawRow = tuple[str, dict[str, Any] | str, int]
@@ -43,15 +43,21 @@ CHUNK = 2**16
 _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 
 
-def unpacked(path: Path) -> Generator[bytes]:
+def opened(path: DataFile) -> io.BufferedReader[Any]:
+    """Without a name, so that xopen goes by the content: an unpacked download keeps its `.gz`."""
+    return path.open() if isinstance(path, Pipe) else open(os.open(path, os.O_RDONLY), "rb")
+
+
+def unpacked(path: DataFile) -> Generator[bytes]:
     """The file's content, in chunks that are all full but the last."""
     try:
-        # A descriptor has no name, so xopen goes by the content: a download that was unpacked
-        # on its way keeps its `.gz`. xopen does not know the skippable frame that pzstd puts first.
-        with open(os.open(path, os.O_RDONLY), "rb") as file:
+        with opened(path) as file:
+            # xopen does not know the skippable frame that pzstd puts first.
             stated = "zst" if file.peek(4)[1:4] == b"\x2a\x4d\x18" else None
             with xopen(file, "rb", threads=0, format=stated) as stream:
                 yield from iter(partial(stream.read, CHUNK), b"")
+    except SeqtoolError:  # a pipe's own
+        raise
     except EOFError as error:
         raise DataError(f"{path} is truncated: it ends inside its compressed data.") from error
     except Exception as error:  # each of xopen's back ends has an error class of its own
@@ -68,12 +74,12 @@ def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
     return head, chain([head], chunks)
 
 
-def first_bytes(path: Path, size: int = 512) -> bytes:
+def first_bytes(path: DataFile, size: int = 512) -> bytes:
     with closing(unpacked(path)) as chunks:
         return next(chunks, b"")[:size]
 
 
-def as_utf8(path: Path, stated: str | None) -> Iterator[bytes]:
+def as_utf8(path: DataFile, stated: str | None) -> Iterator[bytes]:
     """A text file's content as UTF-8 without a byte-order mark. UTF-8 itself passes unchecked."""
     chunks = unpacked(path)
     head = next(chunks, b"")
@@ -103,7 +109,7 @@ def has_unquoted_return(line: bytes) -> bool:
     return any(b"\r" in piece for piece in line.removesuffix(b"\r").split(b'"')[::2])
 
 
-def _transcode(chunks: Iterable[bytes], encoding: str, path: Path) -> Iterator[bytes]:
+def _transcode(chunks: Iterable[bytes], encoding: str, path: DataFile) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
     try:

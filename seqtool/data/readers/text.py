@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 
 from seqtool.config import DataConfig
+from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.streams import (
     Overlong,
     RawRow,
@@ -18,7 +18,7 @@ from seqtool.data.readers.streams import (
 )
 
 
-def read_text(path: Path, data: DataConfig) -> Iterator[RawRow]:
+def read_text(path: DataFile, data: DataConfig) -> Iterator[RawRow]:
     chunks, limit = as_utf8(path, data.encoding), data.max_record_bytes
     if _lines_end_in_returns(as_utf8(path, data.encoding), limit):
         chunks = returns_as_newlines(chunks)
