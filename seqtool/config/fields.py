@@ -98,13 +98,22 @@ def bound_settings(
 
 
 def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """A setting that is newer than the stored run was off in it, so being off is no change."""
+    """The settings that differ. One that the stored run lacks is taken to have been off in it."""
+    stored, current = _without_usual_alpha(stored), _without_usual_alpha(current)
     keys = [*stored, *(key for key in current if key not in stored and current[key])]
     return [
         key
         for key in keys
         if stored.get(key) != current.get(key) and [stored.get(key), current.get(key)] not in _SAME
     ]
+
+
+def _without_usual_alpha(settings: dict[str, Any]) -> dict[str, Any]:
+    """LoRA's alpha is stored as it was given, but twice the rank is the same as leaving it out."""
+    rank = settings.get("train.lora.rank")
+    if rank and settings.get("train.lora.alpha") == 2 * rank:
+        return settings | {"train.lora.alpha": None}
+    return settings
 
 
 def validate(values: Any, prefix: str = "") -> None:

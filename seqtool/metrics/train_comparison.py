@@ -27,6 +27,8 @@ def compare_training(runs: Sequence[TrainRun]) -> dict[str, Any]:
         having = [(run, curve) for run, curve in zip(runs, curves, strict=True) if curve]
         basis = _task_basis if kind == "task" else _set_basis
         unlike = _unlike([basis(run, name, key, line) for run, curve in having for line in curve])
+        if not unlike and _read_other_tokens([run for run, _ in having], name):
+            unlike = ["held-out data" if kind == "data set" else "prompts or shots"]
         if key != "bits_per_byte" or "tokenizer" in _unlike([_tokenizer(run) for run, _ in having]):
             summaries = [_summary(curve, name, key) if curve else None for curve in curves]
             held_out.append(
@@ -74,6 +76,12 @@ def _summary(curve: list[Line], name: str, key: str) -> dict[str, Any]:
 
 def _tokenizer(run: TrainRun) -> dict[str, Any]:
     return {"tokenizer": run.tokenizer}
+
+
+def _read_other_tokens(runs: Sequence[TrainRun], name: str) -> bool:
+    """Whether runs with one tokenizer validated on different tokens, as after an edit of a task."""
+    known = {(run.tokenizer, run.valid_tokens[name]) for run in runs if name in run.valid_tokens}
+    return len(known) > len({tokenizer for tokenizer, _ in known})
 
 
 def _set_basis(run: TrainRun, name: str, key: str, line: Line) -> dict[str, Any]:

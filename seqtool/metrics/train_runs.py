@@ -27,6 +27,12 @@ class TrainRun:
             self.tokenizer = model["tokenizer_fingerprint"]
             self.settings, self.contents = _settings(provenance, config)
             self.valid_sources = dict(config["train"]["valid"])
+            # A hash of each validation set's or task's tokens. Older runs stored none.
+            self.valid_tokens: dict[str, str] = {
+                name.removeprefix("valid/"): own["fingerprint"]
+                for name, own in content.get("datasets", {}).items()
+                if "fingerprint" in own
+            }
             # The first release did not say so, and had DPO alone to learn from pairs.
             older = "valid" not in result and self.objective == "dpo"
             self.valid_pairs = list(result.get("valid_pairs", self.valid_sources if older else ()))
@@ -89,9 +95,8 @@ def _settings(
     # With several data sets, the stored settings repeat each of theirs as "<key> of <name>".
     repeated = {f"{key} of {name}" for key in (*of_data, "data") for name in sets}
     others = {k: v for k, v in provenance["settings"].items() if k not in {*repeated, *settings}}
-    return settings | of_data | others | {
-        "train.valid_every": config["train"]["valid_every"]
-    }, contents
+    others["train.valid_every"] = config["train"]["valid_every"]
+    return settings | of_data | others, contents
 
 
 def _joined(values: Iterable[Any]) -> Any:

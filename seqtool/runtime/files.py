@@ -46,8 +46,8 @@ def atomic_folder(path: Path, world: World) -> Iterator[Path]:
     def begin() -> None:
         if replaced.exists() and not path.exists():  # killed between the two renames below
             replaced.rename(path)
-        shutil.rmtree(replaced, ignore_errors=True)
-        shutil.rmtree(partial, ignore_errors=True)
+        discard(replaced)
+        discard(partial)
         partial.mkdir(parents=True)
 
     def end() -> None:
@@ -58,7 +58,7 @@ def atomic_folder(path: Path, world: World) -> Iterator[Path]:
             path.rename(replaced)
         partial.rename(path)
         _sync(path.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
+        discard(replaced)
 
     world.on_main(begin)
     try:
@@ -74,11 +74,21 @@ def atomic_folder(path: Path, world: World) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that it is never seen half gone."""
+    """Remove a folder atomically: it is renamed first, so that nobody sees it half removed."""
     hidden = path.with_name(f".{path.name}.removed")
-    shutil.rmtree(hidden, ignore_errors=True)
-    if path.exists():
+    discard(hidden)
+    if path.is_symlink():  # the user may have moved the folder to another disk, and it stays there
+        path.unlink()
+    elif path.exists():
         shutil.rmtree(path.rename(hidden))
+
+
+def discard(path: Path) -> None:
+    """Delete a hidden leftover, if it exists. For a symbolic link, what it points to is kept."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.world import was_restarted
 
 _ADVICE = "Choose another output.dir, or add output.overwrite=true to replace it."
+_PAGE_TITLE = " · seqtool</title>".encode()  # how the title of every page ends
 _OPENING = b'{\n  "format_version": '  # of every JSON file that seqtool writes
 
 # Each command's record, its journal, and those of its other files that look like data.
@@ -29,10 +31,20 @@ _OUTPUTS = (
     ),
     ("check.json", "", ""),
 )
+_TABLES = ("scores.csv", "scores.parquet")
+# Stored settings that follow from others. A user cannot set them, so a message says what they are.
+_EXPLAINED = {
+    "text_is_cut": "cutting long texts instead of splitting them into windows, which is on once "
+    "you write data.truncate=right or, in training, data.max_length",
+    "start_token": "the token put before each text, by protocol.bos and the tokenizer",
+    "tokenizer_adds_bos": "whether the tokenizer adds BOS",
+}
 
 
 def is_output(path: Path) -> bool:
     """Whether a run wrote this file or folder, as one may have into a folder of data."""
+    if path.name in _TABLES:
+        return path in stored_tables(path.parent)
     for record, journal, others in _OUTPUTS:
         if path.name in (record, *others.split()):
             under_way = journal and path.name != record and path.with_name(journal).exists()
@@ -40,11 +52,33 @@ def is_output(path: Path) -> bool:
     return False
 
 
+def stored_tables(folder: Path) -> list[Path]:
+    """Those that score-logprobs wrote here. A user's own file may well have such a name."""
+    record = folder / "run.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):  # no record, or one with no table
+        written = json.loads(record.read_bytes())["provenance"]["checksums"]
+        return [folder / name for name in _TABLES if name in written]
+    return []
+
+
 def _is_record(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(len(_OPENING)) == _OPENING
+
+
+def _explained(key: str) -> str:
+    """Among several data sets, a key has the form `<setting> of <data set>`."""
+    meaning = _EXPLAINED.get(key.partition(" of ")[0])
+    return f"{key} ({meaning})" if meaning else key
+
+
+def _is_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _PAGE_TITLE in file.read(2**16)
 
 
 @dataclass
@@ -66,6 +100,10 @@ class RunFolder:
     def guarded(self) -> list[Path]:
         """What a user would not want to lose."""
         return [self.record, *self.products]
+
+    def foreign_files(self) -> list[Path]:
+        """Files that seqtool did not write, and that a first run in this folder would replace."""
+        return [page for page in self.pages if page.exists() and not _is_page(page)]
 
     def results(self) -> list[Path]:
         """The files whose checksums a finished run's record holds."""
@@ -126,11 +164,14 @@ class RunFolder:
             if saved is not None:
                 self.refuse_changes(saved, saved | work if in_part else work)
             return saved is not None
-        if at_stake:
-            raise ConfigError(
-                f"{at_stake[0]} is in the way, and no {self.command} run here made it. {_ADVICE}"
-            )
+        if at_stake := at_stake or self.foreign_files():
+            raise self.in_the_way(at_stake[0])
         return False
+
+    def in_the_way(self, path: Path) -> ConfigError:
+        return ConfigError(
+            f"{path} is in the way, and no {self.command} run here made it. {_ADVICE}"
+        )
 
     def changes(self, stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
         """The settings that make the current run another than the stored one."""
@@ -138,7 +179,10 @@ class RunFolder:
 
     def refuse_changes(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
         if keys := self.changes(stored, current):
-            changes = [f"  {key}: was {stored.get(key)}, is now {current.get(key)}" for key in keys]
+            changes = [
+                f"  {_explained(key)}: was {stored.get(key)}, is now {current.get(key)}"
+                for key in keys
+            ]
             lines = [f"{self.path} holds a run that differs from this one:", *changes, _ADVICE]
             raise ConfigError("\n".join(lines))
 

@@ -193,16 +193,17 @@ def _sound(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
 
 def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
     arrays = scores.arrays()
-    fields, dtypes = _layout(tuple(arrays))
+    fields, dtypes, with_top_k = _layout(tuple(arrays))
     value = b"".join([*map(np.ndarray.tobytes, map(np.asarray, arrays.values(), dtypes))])
-    return fields, arrays["top_ids"].shape[1] if "top_ids" in arrays else 0, value
+    return fields, arrays[with_top_k].shape[1] if with_top_k else 0, value
 
 
 @cache
-def _layout(names: tuple[str, ...]) -> tuple[int, list[np.dtype[Any]]]:
-    """The bits and the dtypes of these columns."""
+def _layout(names: tuple[str, ...]) -> tuple[int, list[np.dtype[Any]], str | None]:
+    """The bits and the dtypes of these columns, and the name of one that is [k, top_k], if any."""
     fields = sum(1 << bit for bit, name in enumerate(SCORE_COLUMNS) if name in names)
-    return fields, [np.dtype(SCORE_COLUMNS[name].dtype) for name in names]
+    with_top_k = next((name for name in names if SCORE_COLUMNS[name].top_k), None)
+    return fields, [np.dtype(SCORE_COLUMNS[name].dtype) for name in names], with_top_k
 
 
 def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:

@@ -84,9 +84,10 @@ def _from_metrics(path: Path, step: int, unlogged: Any) -> tuple[float | None, i
 
 def _of_final_model(run: Path) -> TrainingPlace:
     """While a run is being extended it has no result, and `model/` is of some earlier step."""
-    result = read_json(run / "train.json").get("result", {})
+    record = read_json(run / "train.json")
+    result = record.get("result", {})
     step, epoch, tokens = (_number(result.get(key)) for key in ("steps", "epochs", "tokens"))
-    return TrainingPlace(step, epoch, tokens, _label(run))
+    return TrainingPlace(step, epoch, tokens, _label(run, record))
 
 
 def _of_trainer(folder: Path) -> TrainingPlace:
@@ -116,14 +117,16 @@ def _run_folder(folder: Path) -> Path:
     return folder.parent if inside else folder
 
 
-def _label(run: Path) -> str:
+def _label(run: Path, record: dict[str, Any] | None = None) -> str:
     """Many runs' folders have one name, such as `out` or `0`, so a hash follows it.
 
-    It is of the path, and of the id that tells a run from the one that it overwrote.
+    The hash covers the path, and the id that tells a run from the one that it overwrote. `record`
+    is the run's train.json, if the caller has read it already.
     """
     run_id = ""
     with suppress(DataError):  # a Trainer's folder has no such file
-        run_id = read_json(run / "train.json").get("provenance", {}).get("run_id") or ""
+        record = record or read_json(run / "train.json")
+        run_id = record.get("provenance", {}).get("run_id") or ""
     name = f"{run.parent.name}/{run.name}" if run.name.isdigit() else run.name
     return f"{name[-40:]}-{xxhash.xxh32_hexdigest(os.fsencode(f'{run}{run_id}'))[:4]}"
 

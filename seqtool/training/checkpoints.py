@@ -21,6 +21,7 @@ from seqtool.runtime.checkpoint_folder import OPTIMIZER, PROGRESS
 from seqtool.runtime.files import (
     atomic_folder,
     checksums,
+    discard,
     file_checksum,
     read_json,
     remove_folder,
@@ -32,8 +33,12 @@ from seqtool.runtime.world import LostRanks, World, watching_ranks
 if TYPE_CHECKING:
     from seqtool.training.checkpoint_model import CheckpointModel
 
-_NAME = re.compile(r"step-(\d+)")
+_NAME = re.compile(r"step-\d+")
 _OWN_KEYS = ("format_version", "checksums", "model", "weights_only")  # in progress.json
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 class Checkpoints:
@@ -51,8 +56,8 @@ class Checkpoints:
 
     def saved(self) -> list[Path]:
         """Oldest first, with those that hold only weights."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
-        return [path for _, path in sorted((int(m[1]), path) for m, path in matches if m)]
+        found = (path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name))
+        return sorted(found, key=step_of)
 
     def save(self, tensors: dict[str, Any], progress: dict[str, Any]) -> None:
         world, path = self._world, self.folder / f"step-{progress['step']:06d}"
@@ -171,10 +176,10 @@ class Checkpoints:
 
     def prune(self, keep: int | str) -> None:
         """Remove all but the last `keep` and the spared, and what a killed run left half done."""
-        for path in self.folder.glob(".step-*"):
-            shutil.rmtree(path)
+        for path in list(self.folder.glob(".step-*")):
+            discard(path)
         for path in self.saved()[: -keep or None] if isinstance(keep, int) else ():
-            if not keep or int(path.name.removeprefix("step-")) not in self.spared:
+            if not keep or step_of(path) not in self.spared:
                 remove_folder(path)
         for path in self.saved()[: -self._resumable] if self._resumable else ():
             with suppress(Damaged):  # it is left as it is, and says so when it is used
@@ -184,6 +189,8 @@ class Checkpoints:
 def _keep_only_weights(path: Path) -> None:
     """The mark comes first, so that a kill leaves no checkpoint that only seems resumable."""
     progress = read_json(path / PROGRESS)
+    if path.is_symlink():  # the user moved it elsewhere, where it is not this run's to change
+        return
     if "model" not in progress:  # an old one, whose files mix weights and optimiser
         return
     if not progress.get("weights_only"):

@@ -16,7 +16,7 @@ from seqtool.errors import Damaged, DataError
 from seqtool.runtime.files import atomic_write, file_checksum, read_json
 from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World, was_restarted
-from seqtool.training.checkpoints import Checkpoints
+from seqtool.training.checkpoints import Checkpoints, step_of
 
 _KEEP_METRICS = (
     ' To go on with the file as it is, set "metrics_checksum" and "checksum" to null in the '
@@ -42,6 +42,10 @@ class TrainFolder(RunFolder):
     def guarded(self) -> list[Path]:
         evaluated = (self.path / "results.json").exists()  # then report.html may be eval-ppl's
         return [*self.products, *self.checkpoints.saved(), *[self.report] * evaluated]
+
+    def foreign_files(self) -> list[Path]:
+        # A run writes train.json before reference.npy, so without it the array is someone else's.
+        return [*super().foreign_files(), *filter(Path.exists, [self.reference])]
 
     def results(self) -> list[Path]:
         """Of the model only its weights, as users edit the other files."""
@@ -69,11 +73,14 @@ class TrainFolder(RunFolder):
 
     def best_checkpoint(self, best: Mapping[str, Any] | None) -> Path | None:
         saved = self.checkpoints.saved() if best else []
-        return next((path for path in saved if best and int(path.name[5:]) == best["step"]), None)
+        return next((path for path in saved if best and step_of(path) == best["step"]), None)
 
     def link_best(self, best: Mapping[str, Any] | None) -> None:
-        """The result names the checkpoint too, so a link that cannot be made is no loss."""
-        if self.best.is_symlink():
+        """Point `best` at the best checkpoint, unless the user has a file or link of that name.
+
+        train.json names the checkpoint too, so a link that cannot be made is no loss.
+        """
+        if self.best.is_symlink() and self.best.readlink().parent == Path("checkpoints"):
             self.best.unlink()
         if checkpoint := self.best_checkpoint(best):
             with suppress(OSError):
