@@ -69,10 +69,12 @@ KNOWN_KEYS = (
     *("regions", "id"),
 )
 _TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *BOUND_KEYS)
-# Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
+# A row may lack these even where `data.columns` names them.
+MAY_BE_ABSENT = ("label", "system", "tools", "images")
 # One value under such a name tells some other trainer what to learn from a row.
 ROW_SWITCH = re.compile(r"(\w+_)?(train|weight|mask)|train_\w+|trainable")
 PROMPT_LENGTH = re.compile(r"(prompt|prefix|context|source)_(len|length)|\w+_start(_idx|_index)?")
+# Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
 PROMPT_LIKE = ("question", "query", "input", "context")
 PAIR_PROMPTS = ("prompt", "messages", "conversations", "instruction")  # the first one found is read
 _REQUEST = "input.messages"  # where OpenAI's preference files have the prompt
@@ -263,7 +265,7 @@ def _named_cells(
         elif _find(name, keys) is None:
             cause = f"data.columns.{key} names {name!r}, but the record has {_listed(keys)}."
             hint = misspelt(name, map(str, keys))
-            if key not in ("label", "system", "tools", "images"):
+            if key not in MAY_BE_ABSENT:
                 raise NoShape(cause + hint) if hint else MissingColumn(cause)
             # A row may lack these; a near miss, though, is a typing mistake.
             if name != "none" and did_you_mean(name, map(str, keys)):

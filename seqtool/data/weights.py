@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,22 @@ from numpy.typing import NDArray
 from seqtool.errors import BadRecord
 from seqtool.types import Floats, Part
 
+_NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
 _LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+
+def cell_number(value: Any) -> float:
+    """The number that a cell holds or spells, as a table's cells are text. True is 1.
+
+    Raises BadRecord for a number with a comma, since "1,500" is 1.5 in some countries and 1500 in
+    others. For a cell that is no number at all, it raises ValueError or TypeError.
+    """
+    if not isinstance(value, str):
+        return float(value)
+    text = value.strip().casefold()
+    if _NUMBER_WITH_COMMA.fullmatch(text):
+        raise BadRecord(f"{value!r:.40} has a comma. Write numbers like 0.5 or 1500")
+    return float({"false": 0, "true": 1}.get(text, text))
 
 
 def checked_weight(number: float, what: str) -> float:

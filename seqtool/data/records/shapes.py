@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 from seqtool.config import Columns, DataConfig
@@ -24,13 +25,21 @@ from seqtool.data.cells import (
     spells_messages,
 )
 from seqtool.data.chat import Message
-from seqtool.data.columns import FORMS, ColumnMap, MissingColumn, NoShape, fold
+from seqtool.data.columns import (
+    FORMS,
+    MAY_BE_ABSENT,
+    ColumnMap,
+    MissingColumn,
+    NoShape,
+    fold,
+    lookup,
+)
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, pairs, token_rows
 from seqtool.data.records.advice import advice
 from seqtool.data.records.unread import flag_unread
 from seqtool.data.records.verdicts import flag_undesirable
 from seqtool.data.records.weight_column import read_weight, weight_column
-from seqtool.errors import BadRecord, DataError
+from seqtool.errors import BadRecord, DataError, counted
 from seqtool.types import NotRead, Row, Shape
 
 # As JSON, or as Python prints them, which is what pandas writes.
@@ -45,19 +54,18 @@ def check_shapes(rows: Iterable[Row], data: DataConfig) -> None:
 
     Other faults, such as a line that is not JSON or a cell of the wrong type, are left to the run.
     """
-    columns, size = ColumnMap(data.columns), 0
+    columns, first_rows = ColumnMap(data.columns), _first_rows(rows)
     shapeless: list[Row] = []
-    for row in islice(rows, _FIRST_ROWS):
+    for row in first_rows:
         if row.error is None:
             try:
                 columns.read(row.fields)
+                _warn_of_absent_columns(chain([row], first_rows), data)
                 return
             except NoShape:
                 shapeless.append(row)
             except BadRecord:
                 return
-        if (size := size + row.size) > _FIRST_BYTES:
-            break
     # The advice depends on what a row holds, so several rows have a say in it.
     places: dict[str, list[str]] = {}
     for row in shapeless[:_ADVISING_ROWS]:
@@ -68,6 +76,34 @@ def check_shapes(rows: Iterable[Row], data: DataConfig) -> None:
     if places:
         cause = max(places, key=lambda each: len(places[each]))
         raise DataError(f"{places[cause][0]}: {cause}")
+
+
+def _first_rows(rows: Iterable[Row]) -> Iterator[Row]:
+    size = 0
+    for row in islice(rows, _FIRST_ROWS):
+        yield row
+        if (size := size + row.size) > _FIRST_BYTES:
+            return
+
+
+def _warn_of_absent_columns(rows: Iterable[Row], data: DataConfig) -> None:
+    """Any one row may lack these columns, so a wrong name for one would otherwise go unnoticed."""
+    named = {key: getattr(data.columns, key) for key in (*MAY_BE_ABSENT, "id")}
+    unseen = {key: name for key, name in named.items() if name not in (None, "none")}
+    count = 0
+    try:
+        for row in rows if unseen else ():
+            count += 1
+            unseen = {key: name for key, name in unseen.items() if lookup(row.fields, name) is None}
+            if not unseen:
+                return
+    except DataError:  # the run itself reports a row that cannot be read
+        return
+    for key, name in unseen.items():
+        logging.getLogger("seqtool").warning(
+            "data.columns.%s names %r, which is not in the first %s of %s.",
+            *(key, name, counted(count, "record"), data.name or data.path),
+        )
 
 
 class RecordReader:

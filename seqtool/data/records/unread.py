@@ -29,6 +29,7 @@ from seqtool.data.columns import (
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
 from seqtool.data.records.token_rows import ROLLOUT_KEYS, is_token_side
 from seqtool.data.records.verdicts import VERDICT_KEYS, has_reply
+from seqtool.data.weights import cell_number
 from seqtool.errors import BadRecord
 from seqtool.types import NotRead, TokenizedSequence
 
@@ -186,7 +187,8 @@ def _steering(unread: Names) -> Names:
 def _note_value(record: Record, name: str, value: Any) -> None:
     """Flag one value that would switch the row off, weigh it, or end a prompt that is scored."""
     try:
-        number = float({"false": 0, "true": 1}.get(fold(value), value))  # a table's cell is text
+        # Spreadsheets in many countries write a decimal comma.
+        number = cell_number(value.replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
         return
     key = fold(name)

@@ -9,7 +9,7 @@ from typing import Any
 from seqtool.config import Columns
 from seqtool.data.columns import KeyMap, fold, lookup, misspelt
 from seqtool.data.records import Record
-from seqtool.data.weights import checked_weight
+from seqtool.data.weights import cell_number, checked_weight
 from seqtool.errors import BadRecord
 
 _SWITCH_OFF = "If it is no weight for the loss, set data.columns.weight=none."
@@ -36,8 +36,12 @@ def read_weight(
         record.weight = 1.0
         return
     try:
-        number = value if isinstance(value, int) else _number(value)
+        number = value if isinstance(value, int) else cell_number(value)
+    except BadRecord as error:
+        raise BadRecord(f"the {name!r} {error}. {_SWITCH_OFF}") from None
     except (TypeError, ValueError):
+        if columns.weight is not None:  # the user has said that this column is the weight
+            raise BadRecord(f"the weight {name!r} must be a number, not {value!r:.40}.") from None
         record.flags["unread-column"] = (
             f"{name!r} is {value!r:.40}, not a number, so the record has a weight of 1. "
             + _SWITCH_OFF
@@ -53,10 +57,6 @@ def read_weight(
 def _has_spare_weight(key_map: KeyMap) -> bool:
     """False also if the user made the column `weight` the record's text, say."""
     return "weight" in map(fold, set(key_map.keys) - set(key_map.names.values()))
-
-
-def _number(value: Any) -> float:
-    return float({"false": 0, "true": 1}.get(fold(value), value))  # a table's cell is text
 
 
 def _check_is_there(name: str, fields: Mapping[str, Any]) -> None:
