@@ -21,6 +21,7 @@ from seqtool.metrics.train_runs import TrainRun
 from seqtool.report.compared import Paired, Trained, letter
 from seqtool.report.console import results_console, say
 from seqtool.report.console.compare_table import print_comparison, print_item_comparison
+from seqtool.report.console.curve_table import print_curves
 from seqtool.report.console.train_comparison import print_training
 from seqtool.report.figures import printable
 from seqtool.report.pages.compare_page import NAME, default_place, is_free, write_comparison
@@ -159,6 +160,9 @@ def _print(console: Console, paired: list[Paired], trained: Trained | None) -> N
             console.print(printable(f"{name}  {run.folder}  ({run.title})"), soft_wrap=True)
         if isinstance(part, Trained):
             print_training(console, part)
+            continue
+        if part.curves and len(part.runs) > 2:
+            print_curves(console, part)
             continue
         show = print_comparison if isinstance(part.runs[0], EvalResult) else print_item_comparison
         for name, comparison in zip(part.letters[1:], part.comparisons, strict=True):

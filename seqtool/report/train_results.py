@@ -156,14 +156,9 @@ def held_out(result: Mapping[str, Any], own: Figures, pairs: Pairs = False) -> I
 def describe_best(best: Mapping[str, Any], own: Figures) -> str:
     """What `train.keep_best` chose, without its folder."""
     key = best["figure"].rpartition("/")[2]
-    shown = (held_out_figures(own, False) | TASK_SHOWN).get(key)
-    style = (
-        shown.format
-        if shown
-        else ".1%"
-        if key.startswith("acc") or key.endswith("accuracy")
-        else ""
-    )
+    style = ".1%" if key.startswith("acc") or key.endswith("accuracy") else ""
+    if shown := (held_out_figures(own, False) | TASK_SHOWN).get(key):
+        style = shown.format
     figure, value = label(best["figure"]), formatted(best["value"], style)
     return f"The best {figure}{best_since(best)} was {value}, after step {best['step']:,}."
 

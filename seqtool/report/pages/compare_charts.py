@@ -7,57 +7,22 @@ from typing import Any
 
 from markupsafe import Markup
 
-from seqtool.metrics.item_comparison import figures_of
-from seqtool.metrics.runs import EvalResult, Finished
+from seqtool.metrics.runs import Finished
 from seqtool.report.charts import Chart, capitalised
 from seqtool.report.compared import Paired, Trained
 from seqtool.report.console.eval_table import SHOWN_GROUPS
 from seqtool.report.figures import label
 from seqtool.report.pages.plots import interval_plot
+from seqtool.report.paired_tables import (
+    SHOWN,
+    own_result,
+    results_of,
+    shared_figures,
+    stored_figures,
+)
 from seqtool.report.train_tables import shown_as, unlike_warning
-from seqtool.types import Figure
 
 MOST_ROWS = 60
-SHOWN = {
-    "acc": Figure("acc", ".1%"),
-    "acc_norm": Figure("acc_norm", ".1%"),
-    "gold_bits_per_byte": Figure("gold bits per byte", ""),
-    "chosen_win_rate": Figure("chosen wins", ".1%"),
-    "accuracy": Figure("accuracy", ".1%"),
-    "dpo_accuracy": Figure("DPO accuracy", ".1%"),
-    "greedy_rate": Figure("greedy rate", ".1%"),
-    "loss": Figure("loss", ""),
-    "bits_per_byte": Figure("bits per byte", ""),
-    "mean_token_logprob": Figure("mean log-prob a token", ""),
-}
-# score-logprobs' summary has these names for what the comparison calls otherwise.
-_IN_SCORES = {"acc": ("chosen_win_rate", "accuracy"), "loss": ("mean_token_logprob",)}
-
-
-def results_of(comparison: dict[str, Any]) -> dict[str, Any]:
-    """By data set or task, under the first run's names."""
-    return dict(comparison.get("tasks") or comparison["datasets"])
-
-
-def shared_figures(family: Paired, name: str) -> list[str]:
-    """Those by which every run compares with the first, so that they may share a chart."""
-    if isinstance(family.runs[0], EvalResult):
-        by_loss = all(each["datasets"][name]["loss"] is not None for each in family.comparisons)
-        return ["loss" if by_loss else "bits_per_byte"]
-    having = [set(figures_of(results_of(each)[name])) for each in family.comparisons]
-    return [key for key in SHOWN if all(key in own for own in having)]
-
-
-def stored_figures(family: Paired, name: str) -> list[str]:
-    """The same, by their keys in each run's own result."""
-    renamed = _IN_SCORES if family.runs[0].command == "score-logprobs" else {}
-    keys = [own for key in shared_figures(family, name) for own in renamed.get(key, [key])]
-    return [key for key in keys if key in family.runs[0].totals[name]]
-
-
-def own_result(run: Finished, name: str) -> dict[str, Any]:
-    """A lone data set pairs under any name."""
-    return dict(run.totals[name] if len(run.totals) > 1 else next(iter(run.totals.values())))
 
 
 def overview_charts(family: Paired) -> Iterator[Chart]:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from seqtool.errors import counted
-from seqtool.report.charts import capitalised
 from seqtool.report.compared import Paired, Trained
-from seqtool.report.console.compare_table import difference_cells, paired_notes
+from seqtool.report.console.compare_table import paired_notes
 from seqtool.report.console.eval_table import SHOWN_GROUPS
-from seqtool.report.figures import MISSING, formatted, formatted_interval, label
+from seqtool.report.figures import label
 from seqtool.report.pages import compare_charts as charts
 from seqtool.report.pages import write_page
 from seqtool.report.pages.plots import chart_plot
+from seqtool.report.paired_tables import overall_tables, own_result, set_tables
 from seqtool.report.train_tables import (
-    TextTable,
     figure_tables,
     settings_table,
     training_notes,
@@ -96,7 +95,7 @@ def _family(family: Paired) -> dict[str, Any]:
         "runs": _runs(family.runs, family.letters),
         "overview": [(chart, chart_plot(chart)) for chart in charts.overview_charts(family)],
         "sets": [_data_set(family, name) for name in names[:_MOST_SETS]],
-        "overall": list(_overall(family)) if len(names) > 1 else [],
+        "overall": list(overall_tables(family)) if len(names) > 1 else [],
         "notes": list(notes),
     }
 
@@ -108,45 +107,10 @@ def _data_set(family: Paired, name: str) -> dict[str, Any]:
         plots = [(chart, chart_plot(chart, order=order)) for chart in drawn]
     else:
         plots = list(charts.difference_plots(family, name))
-    hidden = len(charts.own_result(family.runs[0], name).get("groups", {})) - SHOWN_GROUPS
-    results = [charts.results_of(each)[name] for each in family.comparisons]
-    keys = charts.shared_figures(family, name)[:1]
+    hidden = len(own_result(family.runs[0], name).get("groups", {})) - SHOWN_GROUPS
     return {
         "name": label(name),
         "plots": plots,
-        "tables": [_table(family, key, results, name) for key in keys],
+        "tables": set_tables(family, name),
         "hidden": f"Not drawn: {counted(hidden, 'smaller group')}." if hidden > 0 else "",
     }
-
-
-def _overall(family: Paired) -> Iterator[tuple[str, TextTable]]:
-    """The data sets pooled, or the mean of the tasks."""
-    pooled = family.runs[0].command == "eval-ppl"
-    for key in ("loss", "bits_per_byte") if pooled else ("acc", "loss"):
-        if all(each.get(key) is not None for each in family.comparisons):
-            title = "All data sets, by their tokens" if pooled else "The mean over all"
-            yield title, _table(family, key, family.comparisons)
-            return
-
-
-def _table(family: Paired, key: str, results: list[Any], name: str | None = None) -> TextTable:
-    """Each run's figure, with its own interval in the data set `name`, and its paired change."""
-    (title, style), base = charts.SHOWN[key], family.letters[0]
-    has_steps = any(run.step is not None for run in family.runs)
-    has_own = name is not None and key in charts.stored_figures(family, name)
-    rows = []
-    for letter, run, result in zip(family.letters, family.runs, [None, *results], strict=True):
-        value = result[key] if result else results[0][f"{key}_baseline"]
-        own = charts.own_result(run, name).get(f"{key}_ci") if name else None
-        step = MISSING if run.step is None else f"{run.step:,}"
-        rows.append(
-            [
-                f"{letter}: {label(run.model)}",
-                *[step] * has_steps,
-                formatted(value, style),
-                *[formatted_interval(own, style)] * has_own,
-                *(difference_cells(result, key) if result else ["", "", ""]),
-            ]
-        )
-    header = ["Run", *["Step"] * has_steps, capitalised(title), *["95% interval"] * has_own]
-    return TextTable([*header, f"Minus {base}", "Paired 95% interval", "It is"], rows)
