@@ -18,22 +18,23 @@ class MicroBatches:
     """Micro-batches, as indices into the step's examples."""
 
     batches: list[list[int]] = field(default_factory=list)
-    # Those that hold only part of a bundle. They run once before, to give each other their scores.
+    # The micro-batches that hold only part of a bundle. They first run without gradients, since the
+    # loss of each needs the others' outputs.
     partial: list[list[int]] = field(default_factory=list)
 
 
 def plan_step(
     batch: GlobalBatch, batching: Batching, rank: int = 0, ranks: int = 1, lockstep: bool = False
 ) -> MicroBatches:
-    """One data-parallel rank's share. How items go to ranks does not depend on the budget.
+    """Plan one data-parallel rank's share of a step. The budget does not change who gets what.
 
-    With `lockstep` every pass gathers weights from all ranks, so each makes as many as the busiest:
-    an empty micro-batch is an idle pass.
+    With `lockstep`, as under FSDP, every pass gathers weights from all ranks. Each rank then gets
+    as many micro-batches as the busiest, and an empty one is an idle pass.
     """
     bundles: list[list[int]] = [[] for _ in range(batch.bundles[-1] + 1)]
     for index, bundle in enumerate(batch.bundles.tolist()):
         bundles[bundle].append(index)
-    # An item's bundles share a prefix, so they part only where a rank would otherwise be idle.
+    # An item's bundles share a prefix, so they go to one rank, unless that would leave a rank idle.
     items = [[bundle] for bundle in bundles]
     if len(batch.items) >= ranks:
         items = [list(own) for _, own in groupby(bundles, lambda each: batch.owners[each[0]])]

@@ -18,8 +18,9 @@ Layout = Literal["packed", "right", "left"]  # the last two are padded on that s
 CPU_BUDGET = 1024  # enough rows for a full-speed matmul, and activations stay near the cache
 LONG_PREFIX = 128  # repeating a shorter one in every batch costs little
 _SHARING_HEADROOM = 4
-_GROWTH = 3.5  # then a prefix that cannot be carried is under a quarter of each batch
-_FEWEST_TO_RECUR = 3  # examples, for a guess that the next block has their prefix too
+_GROWTH = 3.5  # with this, a prefix that cannot be carried takes under a quarter of each batch
+# If this many examples end a block with one prefix, the next block probably has it too
+_FEWEST_TO_RECUR = 3
 _MOST_PADDING = 0.25
 _POOL_TOKENS, _POOL_EXAMPLES = 2**22, 2**15  # far more than an ordinary block has
 _BLOCKS_A_POOL = 4
@@ -34,16 +35,16 @@ class Batching:
     layout: Layout = "packed"
     max_tokens: int = CPU_BUDGET  # an example longer than this goes alone
     max_shared_tokens: int = 0  # a batch may grow to this rather than repeat a long prefix
-    growth: float = 0.0  # and beyond its first example, to this many times that prefix
+    growth: float = 0.0  # it may also grow past its first example by this many times that prefix
     most_carried: int = 0  # positions of a prefix that one batch can leave for the next
     share_prefixes: bool = True
     alone_above: int | None = None  # longer examples get a batch of their own
-    multiple: int = 1  # of the width
+    multiple: int = 1  # the width is rounded up to a multiple of this
     pad_id: int = 0
     feed_all: bool = False  # also feed the tokens that predict no target
 
     def with_budget(self, tokens: int) -> Batching:
-        """No batch of several examples computes more positions, whatever prefix they share."""
+        """A copy with a hard budget, which batches do not exceed even to share a prefix."""
         return replace(self, max_tokens=tokens, max_shared_tokens=tokens, growth=0.0)
 
     def packs(self, examples: Sequence[Example]) -> bool:
@@ -87,10 +88,11 @@ def batching_for(
 def in_pools(
     items: Iterable[T], example_of: Callable[[T], Example], scale: int = 1
 ) -> Iterator[list[T]]:
-    """A block's items in runs that are planned together. There is always at least one.
+    """Split a block's items into pools that are planned together. There is always at least one.
 
-    Planning holds every example's tokens, and a small stride or a large group makes a thousand
-    times more of them than the block has. `scale` is the block's.
+    Planning holds all of a pool's tokens in memory. With a small stride or a large group, a block's
+    examples can have a thousand times more tokens than its text. `scale` is how many ordinary
+    blocks this one is worth.
     """
     room = max(scale / _BLOCKS_A_POOL, 1)
     most_tokens, most_examples = room * _POOL_TOKENS, room * _POOL_EXAMPLES
@@ -125,7 +127,7 @@ def plan_batches(examples: Sequence[Example], batching: Batching) -> list[Plan]:
 
 
 def plan_again(plans: list[Plan], examples: Sequence[Example], batching: Batching) -> list[Plan]:
-    """Other batches of the same members."""
+    """Plan the examples of `plans` again, under another `batching`."""
     members = [index for plan in plans for index in plan.members]
     return [
         replace(plan, members=[members[place] for place in plan.members])
@@ -161,7 +163,8 @@ def _plan_padded(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
 
 
 def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Iterator[Plan]:
-    shared = [0] * (len(indices) + 1)  # with the example before; the last is for no example
+    # How many tokens each example shares with the one before it. The last entry stays 0
+    shared = [0] * (len(indices) + 1)
     if batching.share_prefixes:
         # Big-endian bytes compare as the ids do, so equal prefixes become neighbours.
         indices = sorted(indices, key=lambda index: fed[index].astype(">u4").tobytes())
@@ -191,8 +194,9 @@ def _next_cut(
 ) -> tuple[int, int]:
     """Where the batch that begins at `start` ends, and the length of its row.
 
-    `held` positions are left from the batch before. A cut repeats the prefix that its two sides
-    share, unless that can be carried. This is weighed against a batch far from its budget.
+    The batch before leaves `held` positions for this one. Cutting between two examples means
+    computing their shared prefix twice, unless it can be carried. The cut with the lowest cost
+    wins, where that repetition is weighed against a batch that is far from its budget.
     """
     budget, size = batching.max_tokens, lengths[start]
     is_elastic, limit = batching.max_shared_tokens > budget, max(budget, batching.max_shared_tokens)
@@ -213,7 +217,7 @@ def _next_cut(
         cost = repeated * budget / max(own - repeated, 1) + distance / 16
         if cost <= lowest_cost:
             best, lowest_cost = (end, size), cost
-        # A stranger in the batch would cost the members before it the prefix that is held.
+        # An example without the held prefix would stop the whole batch from using it.
         if last or (own >= budget and not repeated) or min(held, stem) - common >= LONG_PREFIX:
             break
         size, stem = size + lengths[end] - common, min(stem, common)

@@ -1,6 +1,7 @@
 """Share a block's batches among data-parallel ranks, so that none waits long for another.
 
-They run in waves and may meet after any, so each wave must be even, not only the totals.
+The batches run in waves, and the ranks may have to meet after any wave. So each wave must be
+balanced, and not only the totals.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ def _free_waves(
 def _cut_chain(
     plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
 ) -> list[list[Plan]]:
-    """Each rank gets a stretch of the sorted examples, and so repeats one prefix at most."""
+    """Give each rank a stretch of the sorted examples, so that it repeats one prefix at most."""
     if ranks == 1 or not plans:
         return [plans]
     members = [index for plan in plans for index in plan.members]
@@ -115,7 +116,7 @@ def deal(items: Sequence[T], cost: Callable[[T], int], ranks: int) -> list[list[
 def _last_waves(
     plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
 ) -> Iterator[list[list[Plan]]]:
-    """Ways to share too few batches: whole, or cut small, dealt out and batched anew."""
+    """Ways to share out the last few batches: as they are, or split up and batched again."""
     yield deal(plans, _positions, ranks)
     even = _load(plans) // ranks
     for family in (even, 0):  # keep the examples that share a prefix together, or part them

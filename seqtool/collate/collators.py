@@ -1,4 +1,4 @@
-"""The public collators: each names the fields of one convention, over the engine's own padding.
+"""The public collators. Each has the field names of one convention, and the engine's padding.
 
 Labels are unshifted, and -100 where a token is masked or padded.
 """

@@ -15,7 +15,7 @@ Named = Mapping[str, Sample]  # "sample 3" -> that sample
 
 
 def named(samples: Iterable[Sample], optional: Iterable[str] = ()) -> Named:
-    """The samples by name, once each has the others' fields, the `optional` ones aside."""
+    """The samples by name. Each must have the same fields, apart from the `optional` ones."""
     by_name = loosely_named(samples)
     check_fields(by_name, optional)
     return by_name
@@ -122,7 +122,7 @@ _TEXT_FIELDS = (
 
 
 def image_fields(sample: Sample, name: str, length: int) -> dict[str, Tensor]:
-    """Every array of numbers that is not a text field. Processors name theirs as they like."""
+    """A sample's image fields: any array that is not a text field, as processors' names vary."""
     fields = {}
     for key, value in sample.items():
         leaf = value

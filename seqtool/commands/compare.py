@@ -100,7 +100,7 @@ def _parser() -> _Parser:
 def _read(
     folders: list[Path], prefer_training: bool
 ) -> tuple[list[Finished], list[TrainRun], dict[Path, Path]]:
-    """The scoring runs, the training runs, and for a run's folder the sweep that holds it."""
+    """The scoring runs, the training runs, and a map from each job's folder to its sweep's."""
     prefer_training = prefer_training or any(map(holds_only_training, folders))
     runs: list[Finished | TrainRun] = []
     sweeps: dict[Path, Path] = {}
@@ -135,7 +135,7 @@ def _compared(first: Finished, other: Finished) -> dict[str, Any]:
 def _page(
     asked: Path | None, folders: list[Path], paired: list[Paired], trained: Trained | None
 ) -> Path | None:
-    """Where it was written. Only a page that the user asked for may fail the command."""
+    """Write the page, and return its path. A failure is an error only if `--page` was given."""
     path = asked.expanduser() if asked else default_place(folders)
     try:
         path = path / NAME if asked and path.is_dir() else path

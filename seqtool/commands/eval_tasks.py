@@ -33,7 +33,7 @@ def run(config: Config, world: World, path: Path) -> int:
         rows = (row for task in tasks for row in task.reader.rows(task.reader.task.data))
         warn_of_absent_columns(config.output.keep, rows, world)
     lines = path / "items.jsonl"
-    # Where train has a report.html of its own, leave it be.
+    # In a training run's folder, report.html is train's own page.
     page = path / ("tasks.html" if (path / "metrics.jsonl").exists() else "report.html")
     record, journal = path / "results.json", path / "progress-tasks.sqlite"
     folder = RunFolder(

@@ -1,6 +1,6 @@
 """`seqtool export`: write a checkpoint, an adapter or a model as a folder for other tools.
 
-The folder is filled under a hidden name beside output.dir, and takes its name once it is whole.
+The files are written to a hidden folder beside output.dir, which is renamed once it is complete.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ def _trainers_folder(target: Path) -> Path | None:
 
 @contextmanager
 def _alone_at(target: Path) -> Iterator[None]:
-    """Two exports to one folder would mix their files. The lock is no part of what is exported."""
+    """Keep a second export out of `target`. The lock lies beside it, so that it is not exported."""
     holder = target.with_name(f".{target.name}.exporting")
     with lock_run_dir(holder, World()):
         try:

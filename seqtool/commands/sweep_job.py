@@ -16,12 +16,12 @@ from seqtool.types import TokenizerInfo
 @dataclass
 class SweepJob:
     curve: Curve | None = None  # where the trackers get its point
-    tokens: TokenStore | None = None  # None: no other job tokenises alike
-    leaves_tokens: bool = False  # a later job does
+    tokens: TokenStore | None = None  # none if no other job tokenises in the same way
+    leaves_tokens: bool = False  # whether a later job can reuse this one's tokens
     _vocabulary_key: str = field(default="", init=False)  # a job has one tokenizer
 
     def sharing(self, loader: Loader, vocabulary: TokenizerInfo, *settings: object) -> Loader:
-        """`loader` with the sweep's tokens. `settings` are all that its encoder was made of."""
+        """`loader`, reusing tokens across the sweep. `settings` are all that decide its tokens."""
         if self.tokens is None:
             return loader
         self._vocabulary_key = self._vocabulary_key or vocabulary_key(vocabulary)

@@ -72,12 +72,12 @@ def run(config: Config, world: World, path: Path) -> int:
 
 
 def _run_id(stored: dict[str, Any] | None) -> str | None:
-    """New whenever training starts over, so that curves of the old checkpoints stay apart."""
+    """An id that is new whenever training starts over, so that curves never mix two runs."""
     return uuid4().hex if stored is None else stored["provenance"].get("run_id")
 
 
 def _resolved(run: Run, objective: Objective) -> tuple[dict[str, Any], dict[str, str]]:
-    """The settings that count by what they come to, not as they were given; and the opening."""
+    """The settings that a rerun must repeat after defaults are applied, and the opening lines."""
     from seqtool.training.model import check_lora_rank, trains_adapter
 
     check_lora_rank(run.config, run.device, run.world)
@@ -117,7 +117,7 @@ def _read_data(run: Run, folder: TrainFolder) -> tuple[TrainingSet, dict[str, An
         if warning and world.is_main:
             say(warning, "yellow")
     run.provenance["tokens_fingerprint"] = now = data.fingerprint()
-    if run.stored is not None:  # equal settings can give other tokens, as after an upgrade
+    if run.stored is not None:  # equal settings can give different tokens, as after an upgrade
         before = run.stored["provenance"]["tokens_fingerprint"]
         if not run.began_in_first_release:
             run.folder.refuse_changes({"tokenised data": before}, {"tokenised data": now})
@@ -145,7 +145,7 @@ def _train(
     content: dict[str, Any],
     opening: dict[str, str],
 ) -> dict[str, Any]:
-    """From the training set to the model on disk. `content` goes into train.json, returned."""
+    """Train, and write the model. Returns train.json's content, which includes `content`."""
     from seqtool.scoring.runner import Runner
     from seqtool.training.checkpoint_model import CheckpointModel
     from seqtool.training.export import export
@@ -161,7 +161,8 @@ def _train(
 
     start = config.model, run.provenance["model"]["revision"]
     folder.checkpoints.model = CheckpointModel(engine, run.vocabulary, data.stop_ids, *start, world)
-    # train.json notes which fast paths the saved steps took, for a later run to add to.
+    # train.json is rewritten at each checkpoint, so that a resumed run knows which fast paths the
+    # earlier steps took.
     loop = Loop(
         trainer, folder, config.train, world, lambda: write_record(engine), validation.fingerprints
     )
@@ -202,7 +203,11 @@ def _load_trainer(
     references: References,
     write_record: Callable[[Engine], object],
 ) -> tuple[Engine, Trainer]:
-    """With the starting weights. A reference that is only scored is freed before they load."""
+    """Load the model with its starting weights, and make its trainer.
+
+    A reference that only supplies log-probs is scored and freed first, so that the two models are
+    never in memory together.
+    """
     from seqtool.training.model import check_learning, load_trainable
     from seqtool.training.optimizer import Optimizer
     from seqtool.training.trainer import Trainer
@@ -216,7 +221,7 @@ def _load_trainer(
         write_record(engine)
         references.score(engine, write_record)
         del engine
-        gc.collect()  # a model's modules refer to each other
+        gc.collect()  # a model's modules form reference cycles, so `del` alone frees nothing
 
     engine = load_trainable(config, run.precision, run.device, world)
     unused = check_learning(engine, data.has_images)

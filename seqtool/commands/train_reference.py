@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 class References:
     """Gives the training set and the held-out sets their reference's log-probs, before step 1.
 
-    Those of the training set are saved for a resume. The held-out sets may change in a rerun, so
-    theirs are scored each time.
+    The training set's log-probs are saved for a resume. A rerun may change the held-out sets, so
+    those are scored each time.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class References:
         return logprobs
 
     def _saved(self) -> NDArray[Any] | None:
-        """None also if a run that was made longer reaches items that they lack."""
+        """The saved log-probs. None if they are absent or damaged, or a longer run needs more."""
         if not (self._run.resumes and self._file.exists() and self._run.is_intact(self._file)):
             return None
         try:
@@ -100,7 +100,7 @@ class References:
 
 
 def stored_reference(run: Run, data: TrainingSet, items: list[int]) -> NDArray[Any]:
-    """On rank 0: what `objective.reference_scores` has for `items`."""
+    """On rank 0: read the reference's log-probs of `items` from `objective.reference_scores`."""
     provenance, given = run.provenance, str(run.config.objective.reference_scores)
     settings = {
         loader.name: {"model.tokenizer": provenance["model"]["tokenizer_fingerprint"]}

@@ -31,12 +31,13 @@ if TYPE_CHECKING:
 
 
 class Validation:
-    """Making it reads and checks all the sets, before any weights are loaded."""
+    """The validation sets and tasks. The constructor checks them, before any weights are loaded."""
 
     def __init__(self, run: Run, objective: Objective) -> None:
         self._run, self._objective = run, objective
         self.datasets: dict[str, Any] = {}  # as train.json lists them
-        self.pair_sets: list[str] = []  # those whose language-model loss is the chosen sides'
+        # The sets of pairs, whose `loss` is that of the chosen sides
+        self.pair_sets: list[str] = []
         self.held_out: dict[str, HeldOut] = {}
         for loader in (*run.valid_loaders, *run.task_loaders):
             rules, tally = RuleSet(run.config.check), Tally(loader.name)
@@ -64,7 +65,7 @@ class Validation:
         return {name: own["fingerprint"] for name, own in self.datasets.items()}
 
     def initial(self) -> dict[str, Any] | None:
-        """An earlier attempt's step 0, without the sets that have changed since."""
+        """The step-0 figures of an earlier attempt, without the sets that have changed since."""
         stored = self._run.stored or {}
         line: dict[str, Any] | None = stored.get("initial")
         for name, now in self.fingerprints.items():
@@ -84,8 +85,8 @@ class Validation:
                 "data set of that name. Score it with the training data, as one of data.sets."
             )
             return
-        # On the scoring commands' tokens, a figure equals theirs. A user's own columns and stored
-        # scores are made for training's tokens, though.
+        # Built-in objectives tokenise as the scoring commands do, so that the figures equal theirs.
+        # A user's own objective and stored reference scores expect training's tokens instead.
         purpose: Purpose = "eval" if self._objective.chosen_only else "score"
         purpose = purpose if isinstance(self._objective, BuiltIn) and given is None else "train"
         found = HeldOut.read(run.loader(loader.data, purpose), run.config.objective, run.world)
@@ -125,6 +126,6 @@ class Validation:
             return {}
         values = task_values({name: each.result() for name, each in tasks.items()}, groups=False)
         if run.valid_loaders:
-            with world.busy():  # the bootstraps
+            with world.busy():  # the bootstraps can take long
                 values |= validation_values(totals.result()["datasets"]) | validation_values(own)
         return {key: value for key, value in values.items() if not isinstance(value, str)}

@@ -1,4 +1,7 @@
-"""Fields that declare their valid values, the commands that use them, and what a rerun repeats."""
+"""Dataclass fields for settings.
+
+Each declares its valid values, the commands that use it, and whether a rerun must repeat it.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +30,13 @@ class Command(Flag):
 
 
 class Binds(Flag):
-    """What a setting decides, and so which stored work is void once it changes."""
+    """What a setting decides, and so which stored work becomes invalid when it changes."""
 
     NOTHING = 0
     ROWS = auto()  # which rows are read
     TOKENS = auto()  # a row's tokens and targets
     WORK = auto()  # the scores of those tokens, or the trained weights
-    FILES = auto()  # only what is written of the scores, so that saved progress still holds
+    FILES = auto()  # only how the scores are written, so saved progress stays valid
 
 
 ANY_COMMAND = ~Command(0)
@@ -77,7 +80,7 @@ def positive(default: float | None, **declared: Any) -> Any:
 
 
 def all_settings(values: Any, prefix: str = "") -> Iterator[Setting]:
-    """Those of a config or a section, and of the sections inside it, under their dotted keys."""
+    """Every setting of a config or a section, with nested ones, under its dotted key."""
     for entry in fields(values):
         key, value = prefix + entry.name, getattr(values, entry.name)
         if is_dataclass(value):

@@ -60,7 +60,7 @@ def as_text(value: Any, key: str) -> str:
 
 
 def check_unicode(text: str, what: str) -> None:
-    """One lone surrogate would fail the tokenizer's whole batch."""
+    """Refuse text with a lone surrogate, which would fail the tokenizer's whole batch."""
     if text.isascii():
         return
     try:
@@ -101,7 +101,10 @@ def as_object(value: Any, key: str) -> dict[str, Any]:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Python's own recursion limit would not do: torch raises it when it compiles."""
+    """Whether lists and objects nest deeper than MAX_DEPTH.
+
+    Python's own recursion limit cannot serve for this, as torch increases it when it compiles.
+    """
     level = [value]
     for _ in range(MAX_DEPTH):
         inner = (
@@ -143,7 +146,7 @@ def as_ids(value: Any, key: str) -> Ints:
 
 
 def as_numbers(value: Any, key: str) -> NDArray[np.float64]:
-    """Null becomes NaN."""
+    """A flat array of numbers, in which null becomes NaN."""
     values = _flat(value, key, "numbers", (int, float, np.number, np.bool_, type(None)))
     try:
         return np.array(values, np.float64)

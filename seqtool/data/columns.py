@@ -71,7 +71,8 @@ KNOWN_KEYS = (
 _TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *BOUND_KEYS)
 # A row may lack these even where `data.columns` names them.
 MAY_BE_ABSENT = ("label", "system", "tools", "images")
-# One value under such a name tells some other trainer what to learn from a row.
+# Names of columns by which other trainers switch a row off, weigh it, or mark where its prompt
+# ends.
 ROW_SWITCH = re.compile(r"(\w+_)?(train|weight|mask)|train_\w+|trainable")
 PROMPT_LENGTH = re.compile(r"(prompt|prefix|context|source)_(len|length)|\w+_start(_idx|_index)?")
 # Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
@@ -86,7 +87,7 @@ class NoShape(BadRecord):
 
 
 class MissingColumn(NoShape):
-    """A key is lacking, for which another of the record's columns may stand."""
+    """A required key is missing, and another of the record's columns may hold it."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -158,7 +159,7 @@ def setting(key: str, name: str) -> str:
 
 
 def misspelt(word: str, known: Iterable[str]) -> str:
-    """As `did_you_mean`, but only for a slip of the keyboard: unrelated columns are often alike."""
+    """As `did_you_mean`, but only for near misses, since unrelated columns often look alike."""
     return did_you_mean(word, get_close_matches(word, list(known), n=1, cutoff=0.8))
 
 
@@ -274,7 +275,7 @@ def _named_cells(
 
 
 def _free(names: dict[str, str], filled: tuple[str, ...]) -> tuple[str, ...]:
-    """The keys that are not in `names`, and hold nothing that is."""
+    """The row's keys that are not in use, and do not contain a nested key that is."""
     taken = set(names.values())
     inner = [fold(name) for name in taken if "." in name]
     return tuple(

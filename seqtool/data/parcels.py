@@ -35,9 +35,11 @@ class Parcel:
     parts: Ints  # [P, 3] bytes, words and count of examples
     lengths: Ints  # [E]
     tokens: NDArray[np.int32]  # [N] each target as its id, and each other token as ~id
-    # What few have, such as flags, spans or images: for records, parts and examples, by number.
+    # The fields that few have, such as flags or images, by the index of their record, part or
+    # example.
     extras: tuple[Extras, Extras, Extras]
-    lazy: dict[int, Part]  # parts that make their windows when read, which arrays would multiply
+    # Parts that make their windows on demand. As arrays, overlapping windows would be far larger.
+    lazy: dict[int, Part]
 
     @classmethod
     def of(cls, records: Sequence[EncodedRecord]) -> Parcel:

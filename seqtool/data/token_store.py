@@ -37,7 +37,7 @@ _IDLE_OPTIONS = (
 
 
 class TokenStore:
-    """Only the offset of each block stays in memory."""
+    """A temporary file of tokenised blocks. Only their offsets stay in memory."""
 
     def __init__(self, folder: Path | None) -> None:
         """The file goes into `folder` if that exists, as the temporary folder may be in memory."""
@@ -74,7 +74,7 @@ class TokenStore:
             self.close()
 
     def _append(self, content: bytes) -> int | None:
-        """None once the file has taken half of the free space."""
+        """The content's offset, or None once the file would take half of the free space."""
         if self._closed:
             return None
         folder = self._folder if self._folder and self._folder.is_dir() else tempfile.gettempdir()
@@ -121,7 +121,7 @@ class StoredTokens:
         ]
 
     def _is_worth_keeping(self, record: EncodedRecord) -> bool:
-        """Token ids need no tokenising. An image's file, or its fault, is not in the row's hash."""
+        """Token rows are cheap to read again, and an image's file may change without its row."""
         if record.error is not None or record.shape == "tokens":
             return False
         return not (self.has_processor and any(example.images for example in record.examples()))
@@ -138,7 +138,7 @@ def vocabulary_key(vocabulary: TokenizerInfo) -> str:
 
 
 def _described(tokenizer: Any) -> object:
-    """The vocabulary alone would miss other merges, a normaliser, or a BOS that is added."""
+    """All that decides a tokenizer's ids: its vocabulary, merges, normaliser and added BOS."""
     if tokenizer is None:
         return None
     kind = type(tokenizer)

@@ -30,7 +30,7 @@ def cell_number(value: Any) -> float:
 
 
 def checked_weight(number: float, what: str) -> float:
-    """`what` names it in the message."""
+    """`number`, if float32 can hold it and it is not negative. `what` names it in the error."""
     if not 0 <= number < float("inf"):
         raise BadRecord(f"{what} must be a finite number from 0, not {number!r:.40}")
     if number and not _LEAST <= number <= _MOST:
@@ -46,7 +46,7 @@ def unless_ones(weights: NDArray[Any]) -> Floats | None:
 
 
 def weights_of(part: Part) -> Floats:
-    """[k] also where all are 1."""
+    """[k] the weights of a part's targets, also where all are 1."""
     return np.ones(part.num_targets, np.float32) if part.weights is None else part.weights
 
 

@@ -16,7 +16,7 @@ from seqtool.errors import ConfigError, counted
 
 Mismatch = tuple[str, Sequence[int], Sequence[int]]  # a name, its stored shape and the model's
 
-# Older libraries saved these, and today's compute them from the config.
+# Constants that older versions of transformers saved, and that are now computed from the config.
 _CONSTANTS = re.compile(
     r"(^|\.)((attn|attention)\.bias|masked_bias|(causal_)?mask|\w*inv_freq|(cos|sin)_cached"
     r"|(rope\.)?freqs(_cis)?|position_ids|slopes|alibi|embed_positions\.weights|_float_tensor"
@@ -128,7 +128,7 @@ def _without_constants(model: nn.Module, names: Iterable[str]) -> list[str]:
 
 
 def _below(module: nn.Module, name: str) -> str:
-    """What is left of a tensor's dotted name below the innermost module that exists."""
+    """The rest of a tensor's dotted name, after the innermost module that `module` has."""
     first, _, rest = name.partition(".")
     child = module._modules.get(first)
     return name if child is None or not rest else _below(child, rest)

@@ -60,7 +60,8 @@ def with_adapter(
         model, unused = _load(model, settings, source, trainable)
         if size > rows:
             _check_new_rows(model, range(rows, size), source)
-            for weight in resized:  # those that are left lie under the adapter's own rows
+            # Any NaN rows that are left are hidden by the adapter's own rows
+            for weight in resized:
                 weight.data[rows:].nan_to_num_(0.0)
         if Path(adapter, "generation_config.json").is_file():  # it lists the learnt stop tokens
             from transformers import GenerationConfig
@@ -91,7 +92,7 @@ def _settings(adapter: str) -> Any:
 
 
 def _load(model: Any, settings: Any, source: ModelConfig, trainable: bool) -> tuple[Any, list[str]]:
-    """`PeftModel.from_pretrained`, which keeps to itself what it loaded. Also the unused names."""
+    """As `PeftModel.from_pretrained`, but it checks every tensor. Also returns unused names."""
     from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftModel
 
     adapter, base = str(source.adapter), str(source.path)
@@ -155,7 +156,7 @@ def _check_tied(tensors: dict[str, Tensor], places: dict[str, Tensor], source: M
 
 
 def _vocabulary_weights(model: Any) -> list[nn.Parameter]:
-    """Those with a row for each token. A tied weight comes once."""
+    """The weights that have a row for each token. A tied weight is listed once."""
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     return list(dict.fromkeys(w for layer in layers for w in layer.parameters(recurse=False)))
 
@@ -179,7 +180,10 @@ def _resize(model: Any, weights: list[nn.Parameter], size: int) -> None:
 
 @torch.no_grad()
 def _check_new_rows(model: Any, added: range, source: ModelConfig) -> None:
-    """Run the two layers, since an adapter has many ways to give a row or to add to one."""
+    """Refuse an adapter that leaves an added token without an embedding or a row in the head.
+
+    The two layers are run, since an adapter has many ways to supply a row or to add to one.
+    """
     base = model.get_base_model()
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     embedded = embedding(torch.tensor([added], device=base.device))[0]
@@ -195,7 +199,7 @@ def _check_new_rows(model: Any, added: range, source: ModelConfig) -> None:
 
 
 def _is_another(named: str | None, used: str) -> bool:
-    """A model that was moved, mirrored or downloaded to a folder keeps its name."""
+    """Whether two names seem to mean different models. A moved or mirrored one keeps its name."""
     if not named:
         return False
     if Path(named).is_dir() and Path(used).is_dir():

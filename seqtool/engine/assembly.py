@@ -1,4 +1,4 @@
-"""Give a model weights that no file of transformers holds: a checkpoint's, or random ones.
+"""Fill a model with a training checkpoint's weights, or with random ones.
 
 `from_pretrained` converts tensors from the layout of an architecture's files. These are in the
 live model's layout already, and some conversions, such as a transpose, would silently spoil them.
@@ -61,7 +61,7 @@ def _built(config: Any, source: ModelConfig, dtype: torch.dtype, seed: int = 0) 
 
 
 def fill_from_checkpoint(model: Any, stored: StoredTensors, path: str, home: torch.device) -> None:
-    """Weights that `model` has already may be absent from the checkpoint."""
+    """Load a checkpoint's tensors into `model`. It may lack the weights that are loaded already."""
     account_for_checkpoint(model, stored.shapes, path)
     _fill(model, stored.shapes, lambda name, old: stored.read(name, old.dtype), home)
 
@@ -98,7 +98,7 @@ def _fill(model: Any, names: Collection[str], fetch: Fetch, home: torch.device) 
     for tied in shared.values():
         given = [name for name in tied if name in names]
         for name in given:
-            old = places.pop(name)  # a whole old weight must not outlive its successor
+            old = places.pop(name)  # popped, so that the old weight is freed once it is replaced
             new = fetch(name, old).to(home)
             if isinstance(old, nn.Parameter):
                 new = nn.Parameter(new, new.is_floating_point())

@@ -32,7 +32,8 @@ from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import Carry
 from seqtool.types import Batch
 
-_WORTH_TRIMMING = 0.9  # of the positions, scored
+# The last layer is trimmed only if less than this share of the positions is scored
+_WORTH_TRIMMING = 0.9
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ class FastPaths:
 
 
 class Root(nn.Module):
-    """FSDP gathers weights around a module's forward, and the head runs after the model's."""
+    """The module that FSDP wraps. Its forward runs both the model and the tiled head.
+
+    FSDP gathers weights only for the length of a forward, and the head runs after the model's own.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -106,7 +110,7 @@ class Backbone:
         return logits
 
     def _give_up(self, path: str, why: str) -> None:
-        """A compiled kernel has failed. The self-check reports that itself."""
+        """Switch off a path whose kernel failed. The self-check reports its own failures."""
         if self.proven:
             self.paths = replace(self.paths, **{path: False})
             self.switched_off[path] = why
@@ -121,8 +125,8 @@ class Backbone:
     ) -> Iterator[BatchForward]:
         """Switch the fast paths on. Backward belongs inside too, as it may run layers again.
 
-        `whole` computes the last layer at all positions, not only where a target needs it.
-        `carry` is for passes without gradients.
+        `whole` computes the last layer at all positions, not only where a target needs it. `carry`
+        takes a prefix over from an earlier batch, and works only without gradients.
         """
         work = BatchForward(self, batch, whole, carry)
         with self.fast_paths_on(work):
@@ -278,7 +282,8 @@ class BatchForward:
         batch, backbone = self._batch, self._backbone
         columns = slice(self._start, self._start + self.size)
         inputs = {"input_ids": batch.input_ids[:, columns], **batch.images}
-        # With no mask, transformers would search the positions for packed sequences of its own.
+        # Without a mask, transformers would look for packed sequences in the positions, and mask by
+        # those.
         ones = torch.ones_like(inputs["input_ids"])
         inputs["attention_mask"] = ones if batch.attention_mask is None else batch.attention_mask
         # A model with images lays out its own positions: Qwen2-VL's have three axes.

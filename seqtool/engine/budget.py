@@ -22,14 +22,15 @@ T = TypeVar("T")
 
 _GPU_BUDGET = 16384  # more tokens than this make a GPU no faster
 _HOST_CARRY_BYTES = 2**31
-_PEAK_BYTES = 128  # a token and hidden unit, at a layer's peak without gradients; generous
-_KEPT_BYTES = 32  # that a layer keeps for backward, for each byte of its hidden states
+# For each token and hidden unit, at a layer's peak without gradients. It is a generous guess.
+_PEAK_BYTES = 128
+_KEPT_BYTES = 32  # what a layer keeps for backward, for each byte of its hidden states
 
 
 def token_budget(
     backbone: Backbone | None, training: bool = False, recomputes: bool = False
 ) -> int:
-    """The default for one rank. Without a model it is a CPU's, which collate-check plans for.
+    """One rank's default budget. With no model, as in collate-check, it is that of a CPU.
 
     Backward keeps every layer's activations, unless activation checkpointing `recomputes` them.
     """
@@ -83,7 +84,7 @@ class MemoryGuard:
     def attempt(
         self, work: Callable[[], T], positions: int, divisible: bool, progress: Progress
     ) -> T | None:
-        """None if memory ran out. The caller then plans that work again, by `batching`."""
+        """Run `work`. If memory runs out, return None: the caller plans again with `batching`."""
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
@@ -108,7 +109,7 @@ class MemoryGuard:
 
 @contextmanager
 def needing_memory(explanation: str) -> Iterator[None]:
-    """Around work that no smaller batch would help. `explanation` follows "Out of memory"."""
+    """Explain running out of memory where no smaller batch would help, by `explanation`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -32,7 +32,7 @@ def choose_device(name: str, ranks: int = 1) -> torch.device:
 
 
 def _best_device(ranks: int) -> tuple[str, str | None]:
-    """Its name, and where a GPU is passed over, the reason."""
+    """The device's name, and the reason if a GPU is there but cannot be used."""
     if torch.backends.mps.is_available():
         return ("mps", None) if ranks == 1 else ("cpu", "several ranks cannot share Apple's GPU")
     if not torch.cuda.is_available() and not _nvidia_card_present():
@@ -72,7 +72,7 @@ def _first_line(error: Exception) -> str:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, so that the host goes on to the next batch while a GPU works."""
+    """Copy through pinned memory, so that the host can go on while the GPU works."""
     if device.type != "cuda":
         return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)
@@ -81,6 +81,6 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def is_out_of_memory(error: BaseException) -> bool:
     if "out of resource" in str(error):  # a kernel's shared memory, which no smaller batch frees
         return False
-    # Only CUDA has a class for it.
+    # Only CUDA raises a class of its own for it, so other devices' errors are known by their text.
     worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)

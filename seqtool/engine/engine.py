@@ -114,7 +114,8 @@ class Engine:
         if self._must_pack and not backbone.paths.packed:
             why = self.switched_off["packed"]
             raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
-        # Past this length Doge keeps only its best keys, and padding changes how ties fall.
+        # Past this length the Doge architecture keeps only its best keys, and padding would change
+        # which of two equal keys it keeps.
         alone_above = rope_switch or getattr(backbone.model_info.config, "keep_window_size", None)
         most_carried = (
             carry_budget(backbone) * self.sp_degree if backbone.paths.carried_prefixes else 0
@@ -140,12 +141,12 @@ class Engine:
 
     @property
     def fast_paths(self) -> list[str]:
-        """Those that are proved, and have not failed since."""
+        """The fast paths that passed the self-check, and have not failed since."""
         return self.backbone.paths.names()
 
     @property
     def paths_taken(self) -> list[str]:
-        """Those that a batch really took here, or on another rank before `pool_paths`."""
+        """The fast paths that a batch really took on this rank, or on any after `pool_paths`."""
         if self.backbone.fused_head.ran:
             self.backbone.ran.add("fused_head")
         return FastPaths(**dict.fromkeys(self.backbone.ran, True)).names()
@@ -157,7 +158,7 @@ class Engine:
             self.switched_off.update(switched_off)
 
     def cpu_kernels(self) -> list[str]:
-        """Every rank calls this: how any of them departs from torch's default matmul."""
+        """Every rank calls this, and gets the names of the CPU kernels that any of them uses."""
         own = self.backbone.kernels.names() if self.backbone.paths.cpu_kernels else []
         return sorted(set().union(*self._world.gather(own)))
 
@@ -167,7 +168,7 @@ class Engine:
         return self.sharded or self.sp_degree > 1
 
     def filler(self) -> Batch:
-        """A tiny batch for a rank that has no work, but must keep step with the others."""
+        """A tiny batch for a rank with no work, so that it can join the others' collectives."""
         return build_batch([Example(np.zeros(2, np.int64), np.array([False, True]))], self.batching)
 
     @contextmanager
@@ -220,7 +221,8 @@ class Engine:
         """What a loss wants of the N targets, with gradients. Call `backward` inside the block."""
         theirs = None
         if teacher is not None:
-            # FSDP leaves a frozen model's head gathered, so backward can read its tiles again.
+            # FSDP leaves a frozen model's head gathered, so backward can compute the teacher's
+            # logits again.
             with teacher.evaluating(), teacher.backbone.prepared(batch) as work:
                 theirs = teacher.backbone.root(work.logits)
         with self.backbone.prepared(batch) as work:

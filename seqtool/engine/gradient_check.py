@@ -33,7 +33,7 @@ Comparison = tuple[Tensor, Tensor]  # [weights, _SKETCH] found and expected
 
 
 class GradientCheck:
-    """Every rank makes one, in eval mode.
+    """Compares the fast paths' gradients with plain ones. Every rank makes one, in eval mode.
 
     `idle` names the trainable weights whose module does not run on text, such as a vision tower's.
     `cut_off` names those whose module runs, and which still get no gradient.
@@ -74,7 +74,9 @@ class GradientCheck:
             for kind, (error, norm) in distances.items():
                 noise, plain_norm = self._noise[kind]
                 if not np.isfinite(noise + plain_norm) or not plain_norm:
-                    continue  # fp16 has overflowed, or it is a LoRA's first matrix and still has 0
+                    # Nothing to compare: fp16 overflowed, or this is LoRA's A, whose gradient is 0
+                    # while B is 0
+                    continue
                 tolerance = max(_NOISE_MULTIPLE * noise / plain_norm, self._least)
                 if not error <= tolerance * norm:
                     return (
@@ -135,7 +137,7 @@ class GradientCheck:
 
 
 def _backward(logprobs: Tensor, first: int) -> None:
-    """Targets get unequal factors, by their place from `first`, so that a mix-up of them shows."""
+    """Backward with unequal factors for the targets, so that swapping two changes the gradient."""
     if logprobs.requires_grad:
         factors = torch.arange(first, first + len(logprobs), device=logprobs.device) % 3 + 1
         (logprobs * factors / 64).sum().backward()

@@ -50,7 +50,7 @@ def use_installed_code(config: Any, source: ModelConfig) -> None:
 
 @contextmanager
 def downloads_refused(source: ModelConfig) -> Iterator[None]:
-    """Around a model's construction, in which some, such as RWKV, fetch a kernel themselves."""
+    """Refuse kernel downloads while a model is built. Some, such as RWKV, fetch one themselves."""
     from transformers.integrations import hub_kernels
 
     fetch = getattr(hub_kernels, "get_kernel_hub", None)

@@ -1,4 +1,4 @@
-"""Let backward come after a batch's block has ended, as it does in a user's own training loop.
+"""Support a backward pass after the fast paths are off again, as in a user's own training loop.
 
 Only activation checkpointing runs the model's code in backward. Each function that it is handed
 is therefore wrapped in one that switches that batch's fast paths on again while it runs.
@@ -40,7 +40,7 @@ class _Reruns:
     def __init__(self, fast_paths_on: Callable[[], Any]) -> None:
         self._fast_paths_on = fast_paths_on
         self._paths_are_on = True
-        self._depth = 0  # of the checkpoints that are known, around the code that runs now
+        self._depth = 0  # how many known checkpoint functions enclose the code that is running
         self._callers_state = _autograd_state()
 
     def end_forward(self) -> None:
@@ -66,7 +66,7 @@ class _Reruns:
             return function(*arguments, **keywords)
 
     def refuse_others(self, module: nn.Module, arguments: Any) -> None:
-        """Any other checkpoint would run its layer again without the batch's layout."""
+        """Refuse an unknown kind of checkpointing, which would rerun a layer without its mask."""
         if self._depth or (state := _autograd_state()) == self._callers_state:
             return
         if not state[0] or "checkpoint" in repr(state[1]):

@@ -33,13 +33,13 @@ def cpu_kernels(model: nn.Module, kernels: CpuKernels) -> Iterator[None]:
 
 
 def _plain_layers(model: nn.Module) -> list[nn.Module]:
-    """A layer with a forward of its own, such as a quantised one, does more than a product."""
+    """The plain linear layers. One with its own forward, as if quantised, is left alone."""
     plain = (nn.Linear.forward, Conv1D.forward)
     return [m for m in model.modules() if type(m).forward in plain and "forward" not in vars(m)]
 
 
 def _forward(layer: Any, kernels: CpuKernels, input: Tensor) -> Any:
-    """The argument has the name that `nn.Linear` gives it."""
+    """A linear layer's forward. `input` is named as in `nn.Linear`, for calls by keyword."""
     weight, bias = layer.weight, layer.bias
     dtype = _dtype_of_product(input, weight)
     if dtype is None:

@@ -30,7 +30,8 @@ _INSTRUCTIONS = {
 # oneDNN compiles a kernel for each new shape, which takes about 0.5 ms and 0.7 MB. It and torch
 # would each keep the last 1,024, though few outlive the batch whose length they are for.
 _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "96"}
-_LEAST_ROWS, _LEAST_SIDE, _LEAST_MULTIPLY_ADDS = 32, 128, 2**23  # of a product that repays a call
+# Smaller products are faster without oneDNN
+_LEAST_ROWS, _LEAST_SIDE, _LEAST_MULTIPLY_ADDS = 32, 128, 2**23
 _TRANSPOSE_FROM = 256  # rows
 _TRANSPOSE_UP_TO = 2**22  # weights; a larger copy would be faulted in page by page each time
 _PANEL = 16  # columns: one cache line
@@ -38,12 +39,13 @@ _PANEL = 16  # columns: one cache line
 
 @dataclass(frozen=True)
 class CpuKernels:
-    """How products depart from torch's default. With nothing set, they do not."""
+    """Which kernels replace torch's default matmul. With nothing set, none does."""
 
     onednn: bool = False  # fp32 products go to oneDNN
     upcast: bool = False  # 16-bit linear layers multiply in fp32, and round the result
     bf16_head: bool = False  # the head multiplies in bf16, as torch's linear layers already do
-    every_size: bool = False  # small products too, or the self-check's few tokens would prove none
+    # Small products use them too, so that the self-check's few tokens test them
+    every_size: bool = False
 
     def names(self) -> list[str]:
         return [name for name in ("onednn", "upcast", "bf16_head") if getattr(self, name)]
@@ -104,7 +106,7 @@ _current: ContextVar[CpuKernels] = ContextVar("cpu_kernels", default=DEFAULT_KER
 
 
 def current_kernels() -> CpuKernels:
-    """Those of the innermost `using_kernels` block."""
+    """The kernels of the innermost `using_kernels` block."""
     return _current.get()
 
 
@@ -162,7 +164,7 @@ def unrounded_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 
 @cache
 def can_unround(inner: int) -> bool:
-    """Whether `unrounded_product` holds here at this K. No library promises when it rounds."""
+    """Whether `unrounded_product` is accurate here for K = `inner`. No library promises that."""
     generator = torch.Generator().manual_seed(0)
     left, right = torch.rand(2, 64, inner, generator=generator, dtype=torch.float32).bfloat16()
     exact = left.double() @ right.double().T

@@ -22,8 +22,9 @@ from seqtool.batching.plan import LONG_PREFIX
 from seqtool.engine.devices import to_device
 from seqtool.types import Batch, Ints
 
-_WORTH_STORING = 32  # more positions than are held already
-_LIKELY, _SURELY = 1, 2  # that a prefix will be needed again, after others
+_WORTH_STORING = 32  # a prefix is stored only if it adds this many positions to what is held
+# How sure it is that a prefix will be needed again, after batches with other prefixes
+_LIKELY, _SURELY = 1, 2
 _MOST_LIKELY, _MOST_HELD = 8, 256  # prefixes
 _MOST_REMEMBERED = 2**16
 
@@ -55,7 +56,8 @@ class Carry:
             self.length = int(length) // multiple * multiple
             taken = predictions[predictions >> 32 < self.length]
             self._rows = torch.from_numpy(np.searchsorted(source.predictions, taken))
-        # Attention may treat these apart. A lone example is all stem, and has nothing after that.
+        # Attention has a faster kernel for the positions after the stem. A lone example has no such
+        # positions.
         self.stem = len(stem) if len(stem) <= max(path[-1] for path in batch.paths) else self.length
         self.kept = None
         if kept := min(keep, len(stem)):
@@ -91,10 +93,10 @@ class _Held:
 
 
 class PrefixCache:
-    """The latest prefix and those that take turns, each of up to `longest` positions.
+    """Holds the latest prefix and any that keep coming back, each up to `longest` positions.
 
-    In all it holds twice that, since a batch may read one prefix while it leaves another. It serves
-    one pass with one request: its contents are wrong once the weights change.
+    In all it holds twice `longest`, since a batch may read one prefix while it stores another. It
+    serves one pass with one request: its contents are wrong once the weights change.
     """
 
     def __init__(self, longest: int, multiple: int = 1) -> None:
@@ -111,7 +113,7 @@ class PrefixCache:
 
     @contextmanager
     def carry(self, batch: Batch, keep: int, records: Collection[int]) -> Iterator[Carry | None]:
-        """Around a batch's pass. `keep` is how much of its stem the next batch is known to share.
+        """The Carry for one batch. `keep` is how much of its stem the next is known to share.
 
         `records` are the indices of the records that its examples come from.
         """

@@ -24,7 +24,10 @@ _LONG_LENGTH = 300  # spans several of the fused kernel's blocks
 
 
 class Probes:
-    """Row 0 is a stranger, and rows 1 and 2 start alike. Rows 3 and 4 stand in for 0 and 1."""
+    """Five rows of tokens. Rows 1 and 2 share a prefix, and row 0 shares nothing.
+
+    Rows 3 and 4 replace rows 0 and 1 in the test for leaks between neighbours.
+    """
 
     def __init__(self, backbone: Backbone, context: int | None) -> None:
         self._backbone = backbone
@@ -48,7 +51,7 @@ class Probes:
         ]
 
     def long_examples(self) -> list[Example]:
-        """Short rows lie in one block, so they cannot show a block wrongly skipped or unmasked."""
+        """Rows that span several blocks of the fused kernel, to reveal a wrongly masked block."""
         rows = np.random.default_rng(0).choice(self._ids, (3, self._long))
         rows[2, : self._long // 2] = rows[1, : self._long // 2]
         return [Example(row, np.arange(self._long) > 0) for row in rows]
@@ -97,7 +100,7 @@ class Probes:
         return torch.cat([self._score(batch) for batch in self.batches(examples)])
 
     def carried(self, examples: list[Example]) -> Tensor:
-        """The last example's log-probs, with what it shares taken from a pass of the one before."""
+        """The last example's log-probs, with its prefix carried over from the example before."""
         first, second = (self.batches([example])[0] for example in examples[-2:])
         self._score(first, left := Carry(first, keep=len(examples[-2].tokens)))
         degree = self._backbone.group.size() if self._backbone.group else 1

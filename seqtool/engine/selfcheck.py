@@ -40,7 +40,7 @@ _NEEDS = {
 
 
 class SelfCheck:
-    """Construct it and call its methods on every rank, under `torch.no_grad` and in eval mode."""
+    """Chooses the fast paths. Use it on every rank, under `torch.no_grad` and in eval mode."""
 
     def __init__(
         self, backbone: Backbone, world: World, context: int | None, sharded: bool
@@ -58,7 +58,7 @@ class SelfCheck:
         return self._gradients
 
     def choose_paths(self, layout: Layout) -> None:
-        """Set the backbone's paths to all that hold, for batches laid out as `layout` if it can."""
+        """Switch on every fast path that passes. `layout` is used if the model supports it."""
         backbone = self.backbone
         wanted = self._candidates(layout)
         if self._failure(FastPaths(**dict.fromkeys(wanted, True))) is None:
@@ -78,12 +78,13 @@ class SelfCheck:
         backbone.paths = proven
 
     def why_not_sequence_parallel(self) -> str | None:
-        """Call this once the backbone has its group."""
+        """Why the model cannot run sequence-parallel, if so. Set the backbone's group first."""
         if not self.backbone.paths.packed:
             return self.switched_off.get("packed", "only packed batches can be split")
         paths = self.backbone.paths
         failure = self._failure(paths)
-        if failure and paths.fused_attention:  # with fewer heads it is another kernel
+        # With fewer heads on each rank, another kernel is compiled
+        if failure and paths.fused_attention:
             self.switched_off["fused_attention"] = failure
             return self._failure(replace(paths, fused_attention=False))
         return failure
@@ -97,7 +98,7 @@ class SelfCheck:
                 names.append("fused_head")
         else:
             self.switched_off["tiled_head"] = failure
-        # Left padding too moves a token from its place in the row.
+        # Left padding also moves tokens from their places in the row, so it has the same limits.
         if layout != "right" and (failure := backbone.model_info.why_not_packed()):
             self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
             layout = "right"
@@ -141,16 +142,17 @@ class SelfCheck:
         self._expected = probes.at_targets(plain)
 
     def _advice(self) -> str:
-        """For scores that are not finite, though all the weights are."""
+        """What to try when the scores are not finite, though all the weights are."""
         wider = wider_precision(self.backbone.precision.compute, self.backbone.device)
         return (
             f"Try {either(wider)}." if wider else "Check the size of its weights, and its config."
         )
 
     def _find_tail(self) -> str | None:
-        """Replace the head's output by a wide ramp, and see what the model makes of it.
+        """Find the scale and cap that the model applies to its logits, or return why not.
 
-        Ordinary logits can be too small to show a soft cap.
+        The head's output is replaced by a wide ramp, as ordinary logits can be too small to show a
+        cap.
         """
         backbone, head = self.backbone, self.backbone.head
         if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
@@ -201,9 +203,10 @@ class SelfCheck:
                 from seqtool.engine.sharding import abandon_pass
 
                 abandon_pass(backbone.root)
-        if backbone.paths.fused_attention:  # the spans have stood in, with the right numbers
+        # A failed kernel falls back on unfused attention, whose scores would pass
+        if backbone.paths.fused_attention:
             failure = failure or backbone.fusion.failure
-        if backbone.paths.fused_head:  # so has the tiled head
+        if backbone.paths.fused_head:  # likewise, the fused head falls back on the tiled one
             failure = failure or backbone.fused_head.failure
         return next(filter(None, self.world.gather(failure)), None)
 

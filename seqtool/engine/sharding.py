@@ -24,7 +24,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from seqtool.engine.backbone import Backbone
 from seqtool.runtime.world import World
 
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # else transformers' threads read far ahead
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # without it, transformers' threads read far ahead
 
 
 class _Placeholder(nn.Parameter):
@@ -36,7 +36,7 @@ class _Placeholder(nn.Parameter):
 
 @contextmanager
 def keeping_only_shards(device: torch.device) -> Iterator[None]:
-    """Around `from_pretrained`, which must load to the host."""
+    """Keep only this rank's shard of each weight that `from_pretrained` loads to the host."""
     mesh = _mesh(device)
 
     def cut(module: nn.Module, name: str, weight: nn.Parameter) -> Any:

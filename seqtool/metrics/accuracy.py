@@ -20,7 +20,9 @@ MOST_MISTAKES = 5  # of a task
 class Mistake(NamedTuple):
     """A wrong item, as the report shows it."""
 
-    lead: float  # in nats, of the model's choice over the gold one; a lone target's surprise
+    # How far the model's choice is ahead of the gold one, in nats. For a lone target, its
+    # surprisal.
+    lead: float
     order: int  # minus its index, so that of equal mistakes the first is kept
     place: str
     prompt: str

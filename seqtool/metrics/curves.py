@@ -12,7 +12,7 @@ from seqtool.metrics.runs import Finished
 
 
 def families(runs: Sequence[Finished]) -> list[list[Finished]]:
-    """The runs of each command. Checkpoints that were swept over other data go apart too."""
+    """Group the runs by command, and also by data if that makes a curve of each group."""
     found: list[list[Finished]] = []
     for kind in _grouped(runs, lambda run: run.command).values():
         parts: list[list[Finished]] = []
@@ -55,7 +55,7 @@ def curves(runs: Sequence[Finished], sweeps: Mapping[Path, Path]) -> dict[str, l
 
 
 def _by_variant(runs: list[Finished]) -> dict[str, list[Finished]]:
-    """Checkpoints that were scored in other ways, as with other shots, make other curves."""
+    """Group runs by the settings they differ in, such as shots. Each group is its own curve."""
     settings = {run.folder: _settings(run) for run in runs}
     keys = dict.fromkeys(key for own in settings.values() for key in own)
     differing = [k for k in keys if len({str(own.get(k) or None) for own in settings.values()}) > 1]

@@ -21,7 +21,7 @@ SHORT = 10
 
 
 class Window(NamedTuple):
-    """The one that is shown of a document's several."""
+    """The window that is shown, where a document has several."""
 
     number: int  # from 1
     among: int
@@ -61,7 +61,7 @@ class Extremes:
         return self._hardest[: max(self._seen // 2, 1)]
 
     def easiest(self) -> list[Excerpt]:
-        """None of the hardest documents, but that a lone one may show another of its windows."""
+        """The easiest that are not among the hardest. A lone document may show another window."""
         shown = self.hardest()
         if self._seen == 1:
             return [excerpt for excerpt in self._easiest if excerpt not in shown]

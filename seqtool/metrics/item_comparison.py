@@ -110,7 +110,7 @@ def _mismatch(a: Outcome, b: Outcome) -> str | None:
 
 
 def _mean(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of the figures that all the data sets have. Counts are summed."""
+    """The mean over the data sets, of the figures that all of them have. Counts are summed."""
     mean: dict[str, Any] = {"items": sum(result["items"] for result in results)}
     for name in figures_of(results[0]):
         if difference := mean_of(results, f"{name}_difference"):

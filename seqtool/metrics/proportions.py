@@ -12,7 +12,9 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 _Z = NormalDist().inv_cdf(0.975)
-_ROUNDING = 2e-5  # of a token's log-prob in fp32; the errors of several add in squares
+# The rounding error of one token's log-prob in fp32. That of a sum grows with the square root of
+# its length.
+_ROUNDING = 2e-5
 
 
 def is_win(margin: Any, tokens: Any) -> Any:
@@ -21,7 +23,7 @@ def is_win(margin: Any, tokens: Any) -> Any:
 
 
 def share_interval(hits: int, items: int) -> list[float]:
-    """Wilson's."""
+    """Wilson's score interval for `hits / items`."""
     centre = hits + _Z**2 / 2
     margin = _Z * math.sqrt(hits * (items - hits) / items + _Z**2 / 4)
     lower, upper = ((centre + side * margin) / (items + _Z**2) for side in (-1, 1))
@@ -29,7 +31,7 @@ def share_interval(hits: int, items: int) -> list[float]:
 
 
 def paired_interval(gained: int, lost: int, items: int) -> list[float]:
-    """Tango's, for (gained - lost) / items. Only the items that flipped tell the two apart."""
+    """Tango's score interval for (gained - lost) / items, from the items that flipped."""
     return [-_upper_end(lost, gained, items), _upper_end(gained, lost, items)]
 
 
@@ -51,7 +53,7 @@ def _upper_end(gained: int, lost: int, items: int) -> float:
 
 
 def mean_of(results: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
-    """`key` and its `_ci`, with each result weighing the same.
+    """The unweighted mean of `key` over the results, and its interval under `<key>_ci`.
 
     Their errors are independent, so the margins on each side add in squares.
     """

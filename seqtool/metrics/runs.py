@@ -49,7 +49,7 @@ class EvalResult(StoredRun):
             raise DataError(f"{folder / 'results.json'} is not a result of eval-ppl.") from error
 
     def tokenisation(self, name: str) -> tuple[object, ...]:
-        """Runs that agree on this must agree on every record's targets."""
+        """What decides the tokens. Runs that agree on it must have the same targets."""
         return self._tokenizer, self.sources[name]["settings"].get("chat_template")
 
     def settings(self, name: str) -> dict[str, Any]:
@@ -145,14 +145,14 @@ def holds_only_training(folder: Path) -> bool:
 
 
 def _records(folder: Path, names: tuple[str, ...]) -> list[Path]:
-    """The folder's own, or else all of the first kind that lies below it."""
+    """The result file in `folder`, or else all files below it that have the first name found."""
     here = ([folder / name] * _is_record(folder / name) for name in names)
     below = (list(filter(_is_record, folder.rglob(name))) for name in names)
     return next(filter(None, chain(here, below)), [])
 
 
 def _is_record(path: Path) -> bool:
-    """Data is often called train.json too, but has no metrics.jsonl beside it."""
+    """Whether a result file exists. A train.json with no metrics.jsonl beside it is just data."""
     return path.exists() and (
         path.name not in _TRAINING or path.with_name("metrics.jsonl").exists()
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class StoredRun:
-    """Making it raises AttributeError, KeyError or TypeError if the record is of another shape."""
+    """A scoring run. A malformed record raises AttributeError, KeyError or TypeError."""
 
     command: str
 
@@ -26,6 +26,6 @@ class StoredRun:
         self.curve = str(training.get("run") or logger.get("name") or "")
 
     def fingerprints(self, name: str) -> set[str]:
-        """Runs that share one read the same data. Older runs lack the second."""
+        """The data's fingerprints, with and without ids. Sharing one means the same data."""
         source = self.sources[name]
         return {source["fingerprint"], source.get("fingerprint_without_id", source["fingerprint"])}

@@ -20,7 +20,7 @@ _SCALES = ("objective.beta", "objective.gamma", "objective.sft_weight", "objecti
 
 
 def compare_training(runs: Sequence[TrainRun]) -> dict[str, Any]:
-    """Each list in it has an entry for each run, which is None where the run lacks the figure."""
+    """The comparison. Each list has an entry for each run, or None if it lacks the figure."""
     held_out = []
     for kind, name, key in _measures(runs):
         curves = [_curve(run, name, key, kind) for run in runs]
@@ -118,7 +118,7 @@ def _objective(run: TrainRun) -> dict[str, Any]:
 
 
 def _unlike(bases: Sequence[dict[str, Any]]) -> list[str]:
-    """The keys that differ, without those that follow from another."""
+    """The keys that differ, leaving out those that differ only because another does."""
     keys = _differing(bases)
     if "objective" in keys:
         keys = [k for k in keys if k == "objective" or not ("objective" in k or k == "reference")]
@@ -128,7 +128,7 @@ def _unlike(bases: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _differing(mappings: Sequence[dict[str, Any]]) -> list[str]:
-    """A setting that an older run lacks was off in it."""
+    """The keys whose values differ. A setting that an older run lacks counts as off."""
     keys = dict.fromkeys(key for each in mappings for key in each)
     return [key for key in keys if not _all_same([each.get(key) for each in mappings])]
 

@@ -33,7 +33,7 @@ class TrainRun:
                 for name, own in content.get("datasets", {}).items()
                 if "fingerprint" in own
             }
-            # The first release did not say so, and had DPO alone to learn from pairs.
+            # The first release did not list the sets of pairs, but only DPO read pairs then.
             older = "valid" not in result and self.objective == "dpo"
             self.valid_pairs = list(result.get("valid_pairs", self.valid_sources if older else ()))
             keys = (key for own in result.get("valid", {}).values() for key in own)

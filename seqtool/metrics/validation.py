@@ -12,7 +12,7 @@ TASK_FIGURES = ("acc", "acc_norm", "gold_bits_per_byte")
 
 
 def by_importance(keys: Iterable[str]) -> list[str]:
-    """What says most about the model comes first, and an objective's diagnostics last."""
+    """Sort figures so that the most telling come first, and an objective's diagnostics last."""
     ends = ("accuracy", "margin", "objective_loss")
 
     def rank(key: str) -> int:
@@ -38,7 +38,7 @@ def estimates(line: Line, name: str, keys: Iterable[str]) -> Estimates:
 
 
 def set_estimates(line: Line, names: Iterable[str], own: Iterable[str]) -> dict[str, Estimates]:
-    """`own` are the objective's figures. `loss` is always the language model's."""
+    """Each set's figures, with the objective's `own`. `loss` is always the language model's."""
     keys = ("objective_loss", *own, "loss", "bits_per_byte")
     return {name: found for name in names if (found := estimates(line, name, keys))}
 

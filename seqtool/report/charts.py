@@ -29,7 +29,7 @@ class Chart:
             self.lines.setdefault(line, []).append(point)
 
     def split(self) -> list[Chart]:
-        """As few charts as let every line keep its band."""
+        """Split into as few charts as keep each within MOST_BANDS lines."""
         names = list(self.lines)
         count = -(-len(names) // MOST_BANDS)
         parts = (

@@ -75,7 +75,7 @@ def figures(stats: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def weights_phrase(weights: dict[str, Any]) -> str:
-    """The column may hold something else, such as a parcel's weight, so it says how to opt out."""
+    """The weights' range, and how to ignore the column in case it is no weight for the loss."""
     span = " to ".join(dict.fromkeys(f"{weights[end]:,g}" for end in ("min", "max")))
     return (
         f"{span} in {counted(weights['records'], 'record')}; "

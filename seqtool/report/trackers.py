@@ -150,7 +150,7 @@ def task_values(
 
 
 def _flat(prefix: str, result: Mapping[str, Any]) -> dict[str, float | str]:
-    """An interval becomes its two ends."""
+    """A result's figures as `<prefix>/<key>`, with an interval as its two ends."""
     values: dict[str, float | str] = {}
     for key, value in result.items():
         if isinstance(value, int | float | str):

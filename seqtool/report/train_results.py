@@ -42,7 +42,7 @@ class HeldOut(NamedTuple):
     before: str | None
     after: str
     interval: str | None
-    rank: int  # among its set's figures, of which the first says most
+    rank: int  # its place among its set's figures, from the most telling
 
 
 def is_pairs(name: str, pairs: Pairs) -> bool:
@@ -164,7 +164,7 @@ def describe_best(best: Mapping[str, Any], own: Figures) -> str:
 
 
 def best_since(best: Mapping[str, Any]) -> str:
-    """Where a rerun began to keep the best, earlier steps may have been better."""
+    """A phrase for when keep_best was only turned on at a later step, or else nothing."""
     return f" from step {best['since']:,} on" if best.get("since") else ""
 
 

@@ -49,7 +49,7 @@ def transposed(table: TextTable) -> TextTable:
 
 
 def shown_as(measure: dict[str, Any], runs: Sequence[TrainRun]) -> Figure:
-    """An objective's labels are in its code, which compare does not load, so keys stand in."""
+    """A figure's label and format, guessed from its key, as compare does not load objectives."""
     having = [run for run, own in zip(runs, measure["runs"], strict=True) if own]
     key, pairs = measure["figure"], all(measure["name"] in run.valid_pairs for run in having)
     known = held_out_figures({}, pairs) | TASK_SHOWN | {"kl": Figure("KL", "")}
@@ -60,7 +60,7 @@ def shown_as(measure: dict[str, Any], runs: Sequence[TrainRun]) -> Figure:
 def figure_tables(
     comparison: dict[str, Any], runs: Sequence[TrainRun], names: Sequence[str]
 ) -> Iterator[TextTable]:
-    """One for each held-out figure, whose first heading says which."""
+    """A table for each held-out figure. Its first heading names the figure."""
     for measure in comparison["held_out"]:
         title, style = shown_as(measure, runs)
         rows = []

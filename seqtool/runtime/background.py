@@ -1,4 +1,4 @@
-"""Threads that work ahead of the model or behind it, in order, and with no collective."""
+"""Threads that prepare input for the model or write its output. They never meet other ranks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 _SWITCH_SECONDS = 1e-4
-_TURN_SECONDS = 0.1  # a task that takes longer may be waiting for a disk or the network
+_TURN_SECONDS = 0.1  # a longer task may be waiting for a disk or the network
 
 
 class Worker:
@@ -71,7 +71,7 @@ class Worker:
             self._do(*entry)
             if has_turn:
                 self._turn.release()
-            del entry  # or an idle thread would hold a block in memory
+            del entry  # otherwise an idle thread would keep its last block in memory
 
     def _do(self, future: Future[Any], task: Callable[[], Any]) -> None:
         if self._failure is not None:
@@ -95,13 +95,15 @@ def one_early(items: Iterable[T]) -> Iterator[T]:
 
 
 def with_quick_turns(items: Iterator[T]) -> Iterator[T]:
-    """`items`, each made with a short switch interval. The caller's own is back between them.
+    """Yield `items`, with Python's thread switch interval shortened while each is computed.
 
-    Every torch call lets go of the GIL, and by default would wait 5 ms to get it from a Worker.
+    Every torch call releases the GIL, and by default would wait 5 ms to get it back from a Worker.
+    The caller's own interval is restored between items.
     """
     while True:
         before = sys.getswitchinterval()
-        ours = before > 2 * _SWITCH_SECONDS  # or a pass on another thread has set it
+        # If it is short already, a pass on another thread has set it
+        ours = before > 2 * _SWITCH_SECONDS
         if ours:
             sys.setswitchinterval(_SWITCH_SECONDS)
         try:

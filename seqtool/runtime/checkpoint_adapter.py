@@ -51,7 +51,7 @@ def in_peft_format(model: ModelConfig) -> Iterator[ModelConfig]:
 
 
 def _convert(checkpoint: Checkpoint, lora: LoraConfig, folder: Path) -> None:
-    """An old checkpoint has the weights that learnt. Any others are those it started with."""
+    """Write an old checkpoint's adapter as peft's files, taking frozen weights from its start."""
     import torch
     from peft import PeftConfig, load_peft_weights
     from safetensors.torch import save_file

@@ -68,12 +68,12 @@ class Checkpoint:
                 )
 
     def verify_files(self) -> None:
-        """All but the weights in `*.distcp`, which only a command that loads them should read."""
+        """Verify all files but the large `*.distcp` weights, which are verified when they load."""
         self.verify(name for name in self.checksums if "/" in name)
 
 
 def is_checkpoint(place: str | None) -> bool:
-    """Other tools write a progress.json too, beside a config of their own."""
+    """Whether `place` is seqtool's checkpoint. Other tools' progress.json lies beside a config."""
     if not place or not os.path.isdir(place):
         return False
     has = {name for name in (PROGRESS, METADATA) if Path(place, name).is_file()}
@@ -82,7 +82,7 @@ def is_checkpoint(place: str | None) -> bool:
 
 
 def read_checkpoint(place: str | None) -> Checkpoint | None:
-    """None for what is no checkpoint."""
+    """None if `place` is not a checkpoint."""
     if not is_checkpoint(place):
         return None
     path = Path(str(place))
@@ -105,7 +105,7 @@ def read_checkpoint(place: str | None) -> Checkpoint | None:
 
 
 def describe_base(checkpoint: Path, base: str, fingerprint: str) -> dict[str, Any]:
-    """For progress.json, so that the base is found from any working folder."""
+    """Describe an adapter's base for progress.json, so that it is found from any working folder."""
     if not os.path.isdir(base):
         return {"path": base, "relative": None, "fingerprint": fingerprint}
     whole = Path(base).resolve()
@@ -152,7 +152,7 @@ def _working_folders(run: Path, output_dir: str | None) -> list[Path]:
 
 
 def _found(place: str | None, roots: list[Path]) -> str | None:
-    """What no root holds is a Hub id, a template's text, or gone."""
+    """`place` under the first root that has it. Otherwise it is a Hub id, a template, or gone."""
     if place is None:
         return None
     return next((str(root / place) for root in roots if os.path.exists(root / place)), place)

@@ -49,7 +49,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class SafeReader(FileSystemReader):
-    """For torch's `load`. The index is read and checked at once."""
+    """A storage reader for torch's `load`. The constructor reads and checks the index."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -91,7 +91,7 @@ class StoredTensors:
         return tensor
 
     def check_pieces(self) -> None:
-        """For a checkpoint without checksums. Each piece is a zip, whose CRC torch never checks."""
+        """Check a checkpoint without checksums by the CRCs in its zips, which torch ignores."""
         wanted = set(self._keys.values())
         with _as_damage(self._folder):
             for piece, place in self._reader.index.storage_data.items():
@@ -104,7 +104,7 @@ class StoredTensors:
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """Of one of torch's errors, which holds each rank's."""
+    """The first rank's own error, out of a CheckpointException that holds one for each rank."""
     cause: BaseException = next(iter(getattr(error, "failures", {}).values()), (error,))[0]
     # torch.save meets a full disk as an OSError, then fails again as it closes the file.
     return cause.__context__ if isinstance(cause.__context__, OSError) else cause

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 @contextmanager
 def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
-    """Write beside `path`, and take its name only once all is on disk. `mode` is "w" or "wb"."""
+    """Write to a hidden file, which replaces `path` once all is on disk. `mode` is "w" or "wb"."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     # A lone surrogate is written as its \u escape, which JSON reads back unchanged.
@@ -144,7 +144,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if "checksum" in holder:
         stored = holder.pop("checksum")
         intact = stored in (None, _content_checksum(content))
-    else:  # a file whose key for it is damaged must not pass for one of the first release
+    # Only first-release files lack the key, so one with "checksums" but no "checksum" is damaged
+    else:
         inner = (value for value in content.values() if isinstance(value, dict))
         intact = not any("checksums" in keys for keys in (content, *inner))
     if not intact:
@@ -168,10 +169,10 @@ def file_checksum(path: Path) -> str | None:
 
 
 def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str | None]:
-    """By each file's name within `folder`."""
+    """The checksum of each file, by its path relative to `folder`."""
     return {file.relative_to(folder).as_posix(): file_checksum(file) for file in files}
 
 
 def damaged_files(folder: Path, stored: Mapping[str, str | None]) -> list[Path]:
-    """Those of the `checksums` that are missing or have changed."""
+    """The files whose checksums are `stored`, but which are missing or have changed."""
     return [folder / name for name in stored if file_checksum(folder / name) != stored[name]]

@@ -91,14 +91,15 @@ class RunFolder:
     record: Path  # JSON with the provenance and, once the run has finished, its result
     journal: Path  # the scores so far of a pass that is under way
     products: Sequence[Path]  # replaced only with `overwrite`
-    pages: Sequence[Path] = ()  # may be another command's, until this one has written its record
+    # These may be another command's, until this one has written its record
+    pages: Sequence[Path] = ()
 
     def outputs(self) -> list[Path]:
         """What a fresh run replaces."""
         return [self.record, *self.guarded(), *self.pages]
 
     def guarded(self) -> list[Path]:
-        """What a user would not want to lose."""
+        """The files that a different run may replace only with `overwrite`."""
         return [self.record, *self.products]
 
     def foreign_files(self) -> list[Path]:
@@ -120,7 +121,7 @@ class RunFolder:
         """Raise if one of `results` cannot be made again."""
 
     def resumes(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
-        """Whether the folder holds this same run. Another run is refused, unless it is to go.
+        """Whether the folder holds this same run. A different run is refused, unless `overwrite`.
 
         `work` are the settings that the scores or weights depend on, and `files` those that only
         change what is written of them.
@@ -136,9 +137,9 @@ class RunFolder:
             return False  # a restarted job that had not yet replaced the old run
 
     def refuse_known(self, known: Callable[[], tuple[dict[str, Any], dict[str, Any]]]) -> None:
-        """Refuse as `resumes` will, given only some of its `work` and `files`.
+        """Refuse early what `resumes` would refuse, given only the settings that are `known` yet.
 
-        The others are taken to be as they were. `known` is not called for a fresh folder.
+        The other settings are taken to be unchanged. `known` is not called for a fresh folder.
         """
         stored = self.record.exists() or self.journal.exists()
         self._holds_same_run(*(known() if stored else ({}, {})), in_part=True)
@@ -174,7 +175,7 @@ class RunFolder:
         )
 
     def changes(self, stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-        """The settings that make the current run another than the stored one."""
+        """The settings that make the current run differ from the stored one."""
         return changed_keys(stored, current)
 
     def refuse_changes(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
@@ -187,7 +188,8 @@ class RunFolder:
             raise ConfigError("\n".join(lines))
 
     def clear(self) -> None:
-        # The old settings go first: whatever a kill leaves here is then refused, never resumed.
+        # The journal and the record are removed first. If the process is killed midway, the files
+        # that remain are then refused, and never resumed as part of the new run.
         discard_journal(self.journal)
         for path in self.outputs() if self.record.exists() else self.guarded():
             if path.is_dir():

@@ -39,7 +39,8 @@ CREATE TABLE IF NOT EXISTS scores (
 );
 """
 _COLUMNS = {"run": "?, ?", "scores": "?, ?, ?, ?, ?, ?, ?"}
-# Each statement hands the GIL to another thread, and old SQLites take only 999 values in one.
+# Rows are inserted in groups, since each statement releases the GIL and must wait to get it back.
+# Old versions of SQLite take at most 999 values in a statement.
 _ROWS_A_STATEMENT = 128
 _DAMAGE = (sqlite3.Error, ValueError, TypeError, MemoryError)  # what a damaged file can raise
 
@@ -114,7 +115,7 @@ class Journal:
         return -1 if last is None else int(last)
 
     def restore(self, data_set: str, examples: dict[Key, Example]) -> dict[Key, TokenScores]:
-        """The saved scores of those of `examples` that have sound ones."""
+        """The saved scores of `examples`, leaving out any that are absent or damaged."""
         if not examples:
             return {}
         numbers = [number for _, number in examples]
@@ -170,7 +171,7 @@ def discard_journal(path: Path) -> None:
 
 
 def _checksum(example: Example, fields: int, top_k: int, value: bytes) -> int:
-    """Of an example's tokens and its scores. It is negative, unlike the first release's."""
+    """A checksum of an example's tokens and scores. It is negative, unlike the first release's."""
     header = b"%d %d %d " % (_tokens_checksum(example), fields, top_k)
     return ~(xxhash.xxh3_64_intdigest(header + value) >> 1)
 
@@ -185,7 +186,8 @@ def _sound(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
         scores = _unpack(example.num_targets, *packed)
         if checksum == _checksum(example, *packed):
             return scores
-        # The first release summed only the tokens, so its log-probs can only be seen to be likely.
+        # The first release's checksum covered only the tokens, so its log-probs can only be checked
+        # for being plausible.
         likely = ((scores.logprobs > -1e4) & (scores.logprobs < 1e-3)).all()
         return scores if checksum == _tokens_checksum(example) and likely else None
     return None

@@ -1,4 +1,4 @@
-"""One run at a time in a folder, and no killed run keeps the next one out.
+"""Allow one run at a time in a folder, without letting a killed run block the next.
 
 The system frees a killed run's flock. Where a file system has none, as Lustre often does, a run
 holds a lease instead: it keeps touching a file, and loses the folder once it has stopped doing so.
@@ -41,7 +41,7 @@ def lock_run_dir(folder: Path, world: World) -> Iterator[None]:
 
 
 def in_use(folder: Path) -> bool:
-    """Answers at once, so a lease counts even if it has run out."""
+    """Whether a run holds the folder. It does not wait, so even an expired lease counts."""
     try:
         with _flock(folder).acquire(timeout=0):
             return False

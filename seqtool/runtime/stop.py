@@ -56,8 +56,9 @@ class StopFlag:
 def deferred_stops(impatient: bool = True) -> Iterator[StopFlag]:
     """Catch the stop signals. With `impatient`, a second Ctrl-C still interrupts at once.
 
-    Ranks must not be impatient: one Ctrl-C can reach them from the terminal and from torchrun.
-    A block inside another shares its flag, and so sees a signal that came earlier.
+    With several ranks, turn `impatient` off: one Ctrl-C reaches each of them twice, from the
+    terminal and from torchrun. A block inside another shares its flag, and so sees a signal that
+    came earlier.
     """
     outer = signal.getsignal(signal.SIGTERM)
     flag = outer if isinstance(outer, StopFlag) else StopFlag(impatient=impatient)

@@ -52,7 +52,7 @@ def training_place(model: ModelConfig, quiet: bool = False) -> TrainingPlace | N
 
 
 def _is_seqtools(folder: Path) -> bool:
-    """Other tools write a progress.json too."""
+    """Whether seqtool wrote the folder's progress.json. Other tools use that name too."""
     if CHECKPOINT_NAME.fullmatch(folder.name):
         return True
     with (folder / "progress.json").open("rb") as file:
@@ -68,7 +68,7 @@ def _of_checkpoint(folder: Path) -> TrainingPlace:
 
 
 def _from_metrics(path: Path, step: int, unlogged: Any) -> tuple[float | None, int | None]:
-    """For older checkpoints. A sum that lacks a step would be too small, so there is none."""
+    """An older checkpoint's epoch and tokens, from metrics.jsonl. None if a step is missing."""
     logged, epoch, tokens = step - bool(unlogged), 0.0, 0
     try:
         with path.open("rb") as file:
@@ -83,7 +83,7 @@ def _from_metrics(path: Path, step: int, unlogged: Any) -> tuple[float | None, i
 
 
 def _of_final_model(run: Path) -> TrainingPlace:
-    """While a run is being extended it has no result, and `model/` is of some earlier step."""
+    """The place of `model/`. It is unknown during an extension, when train.json has no result."""
     record = read_json(run / "train.json")
     result = record.get("result", {})
     step, epoch, tokens = (_number(result.get(key)) for key in ("steps", "epochs", "tokens"))
@@ -109,7 +109,7 @@ def _of_trainer(folder: Path) -> TrainingPlace:
 
 
 def _run_folder(folder: Path) -> Path:
-    """A Trainer's last model lies in the run's folder itself."""
+    """The training run's folder. A transformers Trainer saves its last model in that itself."""
     if folder.parent.name == "checkpoints":
         own = CHECKPOINT_NAME.fullmatch(folder.name) or (folder / "progress.json").is_file()
         return folder.parent.parent if own else folder
@@ -118,7 +118,7 @@ def _run_folder(folder: Path) -> Path:
 
 
 def _label(run: Path, record: dict[str, Any] | None = None) -> str:
-    """Many runs' folders have one name, such as `out` or `0`, so a hash follows it.
+    """The run's folder name and a short hash, as many runs have a name such as `out` or `0`.
 
     The hash covers the path, and the id that tells a run from the one that it overwrote. `record`
     is the run's train.json, if the caller has read it already.

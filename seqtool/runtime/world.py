@@ -63,7 +63,7 @@ class World:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Around long work of this rank's own, which the others must not take for a hang.
+        """Wrap long work of this rank alone, so that the waiting ranks do not time out.
 
         A thread answers their `gather` with a heartbeat, so a rank that dies or freezes is still
         noticed. The block must not call `gather`, which must be every rank's next collective.
@@ -115,7 +115,7 @@ class World:
         return cast(T, self.gather(value if self.is_main else None)[0])
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
-        """Each rank does `work`, however long it takes. All get the results or expected error."""
+        """Run `work` on every rank, with no time limit. All get the results, or raise its error."""
         outcome: Any
         with self.busy():
             try:
@@ -156,7 +156,7 @@ class World:
         return group
 
     def patient_group(self) -> ProcessGroup | None:
-        """All ranks with no time limit, for a library's collectives inside `at_own_pace`."""
+        """A group of all ranks with no time limit, for a library's collectives in `at_own_pace`."""
         if self.size == 1:
             return None
         group = _patient_group()
@@ -225,7 +225,7 @@ def under_torchrun() -> bool:
 
 @contextmanager
 def watching_ranks(timeout: int) -> Iterator[None]:
-    """Explain a broken collective."""
+    """Turn torch's error for a broken collective into one that tells the user what to do."""
     try:
         yield
     except RuntimeError as error:
@@ -257,7 +257,7 @@ def leave_world() -> None:
 
 
 def _loopback_store(timeout: timedelta) -> Store | None:
-    """torch's own store would listen on every interface, even for ranks that meet on loopback."""
+    """A store that listens on loopback alone, if the ranks meet there. torch's own would not."""
     if under_torchrun() or os.environ.get("MASTER_ADDR") != LOOPBACK:
         return None
     from torch.distributed import TCPStore  # type: ignore[attr-defined]

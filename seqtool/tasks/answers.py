@@ -1,4 +1,7 @@
-"""Which choice an answer names. One reading holds for a whole file."""
+"""Find the choice that an answer names: by index, number, letter or text.
+
+Each of those four ways is a *reading*, and one reading holds for a whole file.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,8 @@ _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,9}(\.0)?")
 _TRUTHS = {"true": ["yes"], "false": ["no"]}
 _NEARLY_ALL = 0.9
-_ENOUGH_FOR_A_ZERO = 20  # so many indices of varied answers would hardly all miss the first choice
+# With this many varied answers and no 0 among them, they may well count from 1
+_ENOUGH_FOR_A_ZERO = 20
 
 
 class Answer(NamedTuple):
@@ -88,7 +92,7 @@ def reading_of(answers: list[tuple[str, Answer]]) -> str:
         for (place, answer), ours, theirs in pairs:
             if None not in (ours, theirs) and ours != theirs:
                 raise _ambiguous(place, answer, first, second)
-    if "number" in likely:  # every answer is the count of its choices
+    if "number" in likely:  # every answer names the last choice, counting from 1
         place, answer = next(each for each in answers if each[1].read_as("number") is not None)
         raise _ambiguous(place, answer, "index", "number")
     return max(likely, key=fits.__getitem__, default="index")

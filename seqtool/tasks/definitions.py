@@ -49,7 +49,10 @@ def is_named(task: TaskConfig) -> bool:
 
 
 def tasks_of(task: TaskConfig, data: DataConfig) -> list[Task]:
-    """A path in `data` replaces a lone task's source. Among several, `data.sets` go by name."""
+    """The tasks to run. A path in `data` replaces the source of a lone task.
+
+    With several tasks, each of `data.sets` replaces the source of the task of that name.
+    """
     if not is_named(task):
         raise ConfigError(
             f"No task was given. Add task=<YAML file>, or one of {', '.join(presets())}. For a "
@@ -85,7 +88,7 @@ def presets() -> list[str]:
 
 
 def _expanded(task: TaskConfig, depth: int) -> Iterator[TaskConfig]:
-    """Each task that it includes, with its own keys on top."""
+    """Each task that `task` includes, with the keys of `task` overriding that one's."""
     if depth > _MOST_NESTED:
         raise ConfigError(f"The task {task.include[0]} includes itself.")
     if not task.include:
@@ -101,7 +104,7 @@ def _expanded(task: TaskConfig, depth: int) -> Iterator[TaskConfig]:
 
 
 def _read(path: Path) -> TaskConfig:
-    """Paths in the file start from its folder."""
+    """Read a task's YAML file. Relative paths in it start from the file's folder."""
     if not path.is_file():
         hint = did_you_mean(str(path), presets()) or f" The presets are {', '.join(presets())}."
         raise ConfigError(f"task: '{path}' is no preset, nor a YAML file.{hint}")
@@ -138,7 +141,7 @@ def _changed(section: Section) -> dict[str, Any]:
 
 
 def _sourced(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Data keys, with `given` on top. Another path drops what described the old one."""
+    """Override `base` with `given`. A new path drops the keys that described the old source."""
     dropped: tuple[str, ...] = ()
     if path := given.get("path"):
         dropped = _OF_A_FILE if str(path).startswith(HUB) else _OF_A_FILE + _OF_THE_HUB
@@ -164,7 +167,7 @@ def _complete(rules: TaskConfig, given: DataConfig) -> Task:
         shot_order=rules.shot_order or "fixed",
         shot_delimiter=delimiter if rules.shot_delimiter is None else rules.shot_delimiter,
         chat=bool(rules.chat),
-        # With one target for all choices, an empty context takes the same from each.
+        # If all choices share one target, mutual information would subtract the same from each.
         mutual_info=bool(rules.mutual_info) and rules.target is None,
     )
     data = replace(data, name=name)

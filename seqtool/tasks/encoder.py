@@ -36,7 +36,7 @@ class ItemRow(Row):
 
 
 class OpenTask(NamedTuple):
-    """A task whose answers are understood and whose shots are read. It lacks only a tokenizer."""
+    """A task whose answer format is settled and whose shots are read. It only needs a tokenizer."""
 
     reader: ItemReader
     shots: Shots
@@ -49,7 +49,7 @@ class OpenTask(NamedTuple):
 
 
 class TaskEncoder(RowEncoder):
-    """A record's parts are its choices, then under `mutual_info` the same after no context."""
+    """Makes a part for each choice. `mutual_info` adds each choice again, after no context."""
 
     has_perplexity = False
 
@@ -140,7 +140,10 @@ class TaskEncoder(RowEncoder):
         return self._template.render(list(map(self._template.with_content, messages)), prompt=True)
 
     def _parts(self, context: str, texts: list[str], flags: dict[str, str]) -> list[Part]:
-        """Each text's tokens are those of the joined text, after as many as the context has."""
+        """A part for each text. As in lm-eval, context and text are tokenised together.
+
+        The text's tokens are those that follow as many as the context has by itself.
+        """
         tokenizer, kept = self._tokenizer, context.rstrip()
         texts = [context[len(kept) :] + text for text in texts]
         if not kept:

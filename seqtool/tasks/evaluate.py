@@ -69,7 +69,7 @@ def evaluate_tasks(
 
 
 def _graded(scored: ScoredRecord, item: Item) -> dict[str, Any]:
-    """A tie goes to the first choice. Lengths leave out the delimiter, as lm-eval's do."""
+    """An item's figures. As in lm-eval, ties go to the first, and lengths omit the delimiter."""
     choices, gold = item.choices, item.gold
     sums = np.array([total(found.logprobs) for found in scored.scores]).reshape(-1, len(choices))
     # Equal choices must tie, though rounding may differ between their batches.

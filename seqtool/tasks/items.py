@@ -43,7 +43,7 @@ class Item:
 
 
 class ItemReader:
-    """Reads one task's rows and items. Making it reads the first rows, to settle the answers."""
+    """Reads one task's items. The constructor reads the first rows to learn the answer format."""
 
     def __init__(self, task: Task) -> None:
         self.task, rules = task, task.rules
@@ -58,7 +58,7 @@ class ItemReader:
         self.answer_is = self._reading(task.data)
 
     def rows(self, data: DataConfig) -> Iterator[Row]:
-        """Those of the items or of the shots, numbered across the Hub's configs."""
+        """The rows of the items or of the shots, numbered on across the Hub's configs."""
         fields = [self._description, self._prompt, self._target, self._answer, *self._choices]
         columns = [name for field in fields if field for name in field.columns]
         sources = (read_whole_rows(each, columns) for each in self.task.sources(data))
@@ -83,7 +83,7 @@ class ItemReader:
         return Item(description, prompt, tuple(choices), target, gold)
 
     def items(self, data: DataConfig, of_shots: bool = False) -> Iterator[tuple[Row, Item]]:
-        """The good ones. A bad one raises DataError, unless bad records are skipped."""
+        """The usable items. A bad record raises DataError, unless `data.on_error` is skip."""
         answer_is = self._reading(data) if of_shots else None
         bad: str | None = None
         some_good = False
@@ -122,7 +122,7 @@ class ItemReader:
         return all(group_of(row, column) == NO_GROUP for row in self.rows(self.task.data))
 
     def _reading(self, data: DataConfig) -> str:
-        """It disregards `data.limit`, so that a few items are read as they are among all."""
+        """How the answers name a choice. `data.limit` is ignored, so it cannot change that."""
         if self.task.rules.answer_is:
             return self.task.rules.answer_is
         answers, data = [], replace(data, limit=_ROWS_FOR_A_READING)
@@ -167,7 +167,7 @@ class ItemReader:
 
 
 def _choice_sources(choices: Any) -> list[str]:
-    """One that gives a list, or one for each choice."""
+    """The columns or templates of `task.choices`: one that gives a list, or one for each choice."""
     if isinstance(choices, str):
         return [choices] if "{" in choices else [name.strip() for name in choices.split(",")]
     if choices is None or (isinstance(choices, list) and {*map(type, choices)} == {str}):

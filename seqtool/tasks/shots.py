@@ -20,7 +20,7 @@ _SEED = 1234  # lm-eval's
 
 
 class Shots:
-    """A task's pool of shots, by `task.shots_by`. Fixed shots keep only the pool's start."""
+    """The items that shots are drawn from, with a pool for each value of `task.shots_by`."""
 
     def __init__(self, reader: ItemReader, strict: bool = True) -> None:
         """collate-check is not `strict`: it lists the bad ones among the items itself."""
@@ -37,7 +37,7 @@ class Shots:
             if not self._is_fixed or len(pool) < self._count:
                 pool.append(item)
             elif not self._suffices(pool) and _question(item) not in map(_question, pool):
-                pool.append(item)  # it stands in where the item is one of the first
+                pool.append(item)  # a spare, for an item that is itself among the fixed shots
             if self._is_fixed and self._column is None and self._suffices(pool):
                 break
         if self._count and self._column and list(self._pools) == [NO_GROUP]:
@@ -59,7 +59,7 @@ class Shots:
         return digest.hexdigest()[:16]
 
     def drawing(self) -> Draw:
-        """For one pass, which must ask for every item in order: each draw moves the generator."""
+        """A function that gives each item its shots. Call it for every item, in order."""
         generators: dict[str, Random] = defaultdict(lambda: Random(_SEED))
 
         def draw(row: Row, item: Item) -> list[Item]:
@@ -87,7 +87,7 @@ class Shots:
 
 
 def _others(shots: list[Item], item: Item) -> Iterator[Item]:
-    """A copy of the item would give its answer away, whatever its id and order of choices."""
+    """The shots that are not copies of the item, which would give its answer away."""
     return (shot for shot in shots if _question(shot) != _question(item))
 
 

@@ -58,7 +58,7 @@ class _Scalar(str):
 
 
 def as_spelled(cell: Any, in_a_table: bool) -> Any:
-    """Outside a table, a number that is written as text is meant as text."""
+    """A cell that templates can use as what it spells. Numbers are read only in CSV tables."""
     if not isinstance(cell, str):
         return cell
     if in_a_table and (_NUMBER.fullmatch(cell.strip()) or cell.strip().casefold() in _TRUTHS):

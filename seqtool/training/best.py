@@ -1,4 +1,4 @@
-"""`train.keep_best`: which validation figure is meant, and whether a step has bettered it."""
+"""`train.keep_best`: which validation figure is meant, and whether a step improves on it."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ def is_on(setting: str | None) -> bool:
 
 
 def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, str]:
-    """Its key in a validated step's `line`, and its goal: "max" or "min".
+    """The key of the figure that `setting` names in a step's `line`, and its goal, max or min.
 
-    A figure that names no set is that of the first set that has it.
+    If the setting names no validation set, the first set that has the figure is used.
     """
     direction, _, name = setting.partition(":")
     if direction not in ("min", "max"):
@@ -42,7 +42,7 @@ def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, str]:
 def candidate(
     setting: str, line: Mapping[str, Any], fingerprints: Mapping[str, str]
 ) -> dict[str, Any]:
-    """A validated step as `result.best` would hold it. The sets' `fingerprints` are by name."""
+    """A validated step in the form of `result.best`. `fingerprints` has a hash of each set."""
     key, goal = chosen_figure(setting, line)
     data = next(value for name, value in fingerprints.items() if key.startswith(f"{name}/"))
     return {"figure": key, "goal": goal, "data": data, "step": line["step"], "value": line[key]}
@@ -54,6 +54,6 @@ def are_comparable(best: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 
 
 def is_better(other: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
-    """Of equal steps the first stays."""
+    """On a tie the earlier step stays the best."""
     new, old = other["value"], best["value"]
     return bool(new > old if other["goal"] == "max" else new < old)

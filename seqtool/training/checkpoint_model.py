@@ -1,4 +1,4 @@
-"""What a checkpoint gets beside the trainer's state, so that it is a model wherever it lies."""
+"""Add a config and a tokenizer to each checkpoint, so that it loads as a model from anywhere."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from seqtool.types import TokenizerInfo
 
 
 class CheckpointModel:
-    """A whole model's checkpoint needs nothing else. An adapter's names its base."""
+    """A full model's checkpoint is self-contained. An adapter's names its base model."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class CheckpointModel:
         fingerprint: str,
         world: World,
     ) -> None:
-        """`fingerprint` is provenance's of `source`, which has the base's before any adapter's."""
+        """`fingerprint` is that of `source` in the provenance: `<base>` or `<base>+<adapter>`."""
         self._engine, self._world = engine, world
         self._vocabulary, self._stop_ids = vocabulary, stop_ids
         self._model = model = engine.backbone.model
@@ -68,7 +68,7 @@ class CheckpointModel:
 
 
 def _write_config(model: Any, folder: Path) -> None:
-    """As `save_pretrained` does, with the code of a model that has its own."""
+    """Write config.json as `save_pretrained` does, with the source files of any remote code."""
     from transformers.dynamic_module_utils import custom_object_save
 
     config = copy.deepcopy(model.config)

@@ -1,7 +1,7 @@
 """Checkpoints by torch.distributed.checkpoint, which any number of ranks can load.
 
-All ranks write into a hidden folder, and only then does it get its name. So a folder named
-`step-N` is always whole, and a kill at any moment leaves the earlier ones as they were.
+All ranks write into a hidden folder, which is then renamed. So a folder named `step-N` is always
+complete, and a kill at any moment leaves the earlier ones as they were.
 runtime/checkpoint_folder.py shows what such a folder holds, and reads it as a model.
 """
 
@@ -44,18 +44,19 @@ def step_of(checkpoint: Path) -> int:
 class Checkpoints:
     """A run's folder of checkpoints. All ranks save and load.
 
-    The last `keep` stay, or "all". Of those, the last `resumable` keep the optimiser's state.
+    The newest `keep` checkpoints stay, or all of them if `keep` is "all". Only the newest
+    `resumable` of those keep the optimiser's state.
     """
 
     def __init__(
         self, folder: Path, keep: int | str, world: World, resumable: int | None = None
     ) -> None:
         self.folder, self._keep, self._world, self._resumable = folder, keep, world, resumable
-        self.spared: set[int] = set()  # steps that pruning leaves
+        self.spared: set[int] = set()  # the steps that are never pruned, such as the best
         self.model: CheckpointModel | None = None  # adds what makes each checkpoint a model
 
     def saved(self) -> list[Path]:
-        """Oldest first, with those that hold only weights."""
+        """The checkpoints, oldest first, including those that hold only weights."""
         found = (path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name))
         return sorted(found, key=step_of)
 
@@ -78,7 +79,7 @@ class Checkpoints:
         world.on_main(lambda: self.prune(self._keep))
 
     def _parts(self, path: Path, tensors: dict[str, Any]) -> dict[Path, dict[str, Any]]:
-        """The tensors by their folder. The optimiser's lie apart, so that they can be removed."""
+        """Group the tensors by folder. The optimiser has its own, so that it can be removed."""
         if self.model is None:
             return {path: tensors}
         own = {key: each for key, each in tensors.items() if key != OPTIMIZER}
@@ -99,7 +100,7 @@ class Checkpoints:
             raise unwritable(checkpoint, first_cause(error)) from error
 
     def last_sound(self, note: Callable[[str], None]) -> Path | None:
-        """The checkpoint to go on from. Later ones are renamed rather than removed."""
+        """The newest checkpoint that can be resumed. Any later ones are renamed, not removed."""
         world = self._world
         later: dict[Path, Damaged | None] = {}  # None: it holds only weights
         for path in reversed(world.on_main(self.saved)):
@@ -128,7 +129,7 @@ class Checkpoints:
     def _set_aside(
         self, later: dict[Path, Damaged | None], resumed: Path, note: Callable[[str], None]
     ) -> None:
-        """Their steps will be taken again, and need their names."""
+        """Rename the `later` checkpoints, since the run will save those steps again."""
         for path, damage in later.items():
             aside = path.with_name(f"{path.name}.{'damaged' if damage else 'weights'}")
             self._world.on_main(partial(_move, path, aside))
@@ -136,7 +137,7 @@ class Checkpoints:
             note(f"{cause} The checkpoint is now {aside}, and the run goes back to {resumed}.")
 
     def _can_resume(self, path: Path) -> bool:
-        """Each rank reads its share. Those of the first release are trusted if they load."""
+        """Each rank checks its share of the files. The first release stored no checksums."""
         progress, world = read_json(path / PROGRESS), self._world
         if progress.get("weights_only"):
             return False
@@ -169,7 +170,7 @@ class Checkpoints:
         return {key: value for key, value in progress.items() if key not in _OWN_KEYS}
 
     def _on_all_ranks(self, move: Callable[..., Any]) -> None:
-        """Save or load. The ranks' disks may differ in speed by more than `parallel.timeout`."""
+        """Save or load with no time limit, as one rank's disk may be far slower than another's."""
         group = self._world.patient_group()
         with self._world.at_own_pace(), watching_ranks(self._world.timeout):
             move(process_group=group, no_dist=group is None)
@@ -187,7 +188,11 @@ class Checkpoints:
 
 
 def _keep_only_weights(path: Path) -> None:
-    """The mark comes first, so that a kill leaves no checkpoint that only seems resumable."""
+    """Remove the optimiser's state from a checkpoint.
+
+    progress.json is changed first, so that a kill cannot leave a checkpoint that claims to be
+    resumable without that state.
+    """
     progress = read_json(path / PROGRESS)
     if path.is_symlink():  # the user moved it elsewhere, where it is not this run's to change
         return

@@ -19,7 +19,7 @@ def learnt_parts(objective: Objective, record: EncodedRecord) -> list[Part]:
 
 
 def add_columns(objective: Objective, name: str, record: EncodedRecord) -> None:
-    """A record that the objective, called `name`, cannot learn from gets its `error` instead."""
+    """Add the columns in place. If the objective cannot use the record, set its `error`."""
     if record.error is not None:
         return
     if objective.shapes is not None and record.shape not in objective.shapes:
@@ -48,7 +48,8 @@ def add_columns(objective: Objective, name: str, record: EncodedRecord) -> None:
 
 def _prompt_ids(record: EncodedRecord, part: Part) -> Ints | None:
     first = next((example for example in part.examples if example.num_targets), None)
-    # A cut from the right takes targets, and one from the left takes context.
+    # A cut from the right removes targets and sets `part.kept`. A cut from the left removes the
+    # start of the prompt.
     is_cut = "truncated" in record.flags and part.kept is None
     if first is None or first.images or is_cut or "boundary-merge" in record.flags:
         return None

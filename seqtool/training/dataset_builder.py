@@ -19,16 +19,16 @@ _NOTHING_TO_LEARN = {"no-targets", "undesirable"}
 
 
 class DatasetBuilder:
-    """Takes in one data set. Every rank sees every record, and comes to the same items or error."""
+    """Adds one data set. Every rank sees every record, so all get the same items or error."""
 
     def __init__(self, training: TrainingSet, rules: RuleSet, tally: Tally) -> None:
         self._training, self._rules, self._tally = training, rules, tally
         self._seen: set[int] | None = set() if rules.severity("duplicate") == "error" else None
         self.skipped: list[int] = []  # the rows that are left out
-        self.errors: list[str] = []  # why, for the last block
+        self.errors: list[str] = []  # the messages for the latest block's bad records
 
     def add(self, block: Sequence[EncodedRecord]) -> list[Member]:
-        """Returns the examples that have targets and are not trained on."""
+        """Add a block's usable records. Returns the examples with targets that were left out."""
         objective, tally = self._training.objective, self._tally
         self.errors, unused = [], []
         for record in block:
@@ -65,7 +65,7 @@ class DatasetBuilder:
 
 
 def check_validation(loader: Loader, world: World, rules: RuleSet, tally: Tally) -> Summary:
-    """Meet now what would stop the first validation, perhaps hours into the run."""
+    """Read a validation set now, so that a bad record cannot stop the run hours later."""
     has_targets = False
     for block in loader.blocks(world, world.size):
         for record in block:

@@ -34,7 +34,7 @@ _TOKEN = np.dtype(np.int32)  # a token that is no target is stored as ~id
 
 
 class StoredPart(NamedTuple):
-    item: int  # that of its first example
+    item: int  # the item that holds its first example
     number: int  # among its record's parts
     tokens_hash: str  # as scores.jsonl has it
     targets: slice  # where its values lie in a column
@@ -65,10 +65,12 @@ class TrainingSet(RowEncoder):
         self._sides = array("i")  # by example
         self._example_starts = array("q", [0])  # by item, as are the next two
         self._sets, self._rows = array("i"), array("q")
-        # Where stored scores must be matched, a StoredPart's five numbers for each part.
+        # With `objective.reference_scores`, each part's StoredPart as five numbers.
         self._parts = None if config.reference_scores is None else array("Q")
         self._columns: dict[str, Any] = {}  # by target
-        self._with_images: dict[int, tuple[int, int]] = {}  # example -> file offset, its number
+        # For each example with images: its row's offset in the temporary file, and its number in
+        # the record
+        self._with_images: dict[int, tuple[int, int]] = {}
         self._encoded_again = lru_cache(maxsize=1)(self._encode_again)
 
     def __len__(self) -> int:
@@ -112,7 +114,7 @@ class TrainingSet(RowEncoder):
         self._target_starts.append(self._target_starts[-1] + example.num_targets)
 
     def _store_columns(self, example: Example, place: str) -> None:
-        """A column takes no memory, and leaves the fingerprint alone, until some record has it."""
+        """A column is created by the first record that has it, and is filled back with defaults."""
         given, defaults = example.columns or {}, self.objective.column_defaults
         for name in given.keys() ^ self._columns.keys():
             if self._sides and name not in defaults:
@@ -129,7 +131,7 @@ class TrainingSet(RowEncoder):
         self._rows.append(record.row.index)
 
     def fingerprint(self) -> str:
-        """Of all that was added. Stored in files: never change it."""
+        """A hash of all that was added. train.json stores it, so its definition must not change."""
         digest = self._digest.copy()
         sides = np.array(self._sides).astype(np.int8).tobytes()
         for values in (self._token_starts, sides, self._example_starts):
@@ -156,7 +158,7 @@ class TrainingSet(RowEncoder):
         return name in self._columns
 
     def column(self, name: str) -> NDArray[np.float32]:
-        """Its values for all targets, which may be changed. Nothing can be added meanwhile."""
+        """A writable view of a column. No record can be added while the view is alive."""
         return np.frombuffer(self._columns[name], np.float32)
 
     def targets_of(self, item: int) -> slice:
@@ -188,7 +190,7 @@ class TrainingSet(RowEncoder):
             self._columns["reference_logprobs"] = logprobs
 
     def batch(self, items: Ints) -> GlobalBatch:
-        """Its examples can be planned. Before they run, each must go through `with_images`."""
+        """The examples of `items`, without image tensors. `with_images` loads those."""
         ranges = [range(*self._example_starts[item : item + 2]) for item in items.tolist()]
         numbers = [number for each in ranges for number in each]
         owners = np.repeat(np.arange(len(items)), [len(each) for each in ranges])
@@ -212,7 +214,7 @@ class TrainingSet(RowEncoder):
         return Example(np.where(targets, stored, ~stored), targets, images, columns)
 
     def stored_loaders(self, waves: Sequence[Ints]) -> list[Loader]:
-        """For each data set, a loader of its items among `waves`. No block spans two waves."""
+        """A loader for each data set over its items in `waves`, which are `Schedule.waves`."""
         return [
             Loader(DataConfig(name=name), partial(self._stand_ins, number, waves), self)
             for number, name in enumerate(self._names)

@@ -62,7 +62,7 @@ def base_of(model: Any) -> Any:
 
 
 def whole_state(engine: Engine, scratch: Path, world: World) -> dict[str, Tensor] | None:
-    """Every rank calls this. Under FSDP, rank 0 gets the tensors to write; else there are none."""
+    """Every rank calls this. Under FSDP, rank 0 gets the gathered tensors. Otherwise it is None."""
     if not engine.sharded:
         return None
     model = engine.backbone.model
@@ -79,7 +79,7 @@ def whole_state(engine: Engine, scratch: Path, world: World) -> dict[str, Tensor
 
 
 def write_weights(model: Any, folder: Path, state: dict[str, Tensor] | None = None) -> None:
-    """With the model's config, or the adapter's. `state` stands in for the model's own tensors."""
+    """Write the weights and config of a model or adapter. `state` replaces its own tensors."""
     inner, replaced = base_of(model), replaced_weights(model)
     options: dict[str, Any] = {} if model is inner else {"save_embedding_layers": False}
     _save_weights(model, inner, folder, options | ({"state_dict": state} if state else {}))
@@ -89,7 +89,7 @@ def write_weights(model: Any, folder: Path, state: dict[str, Tensor] | None = No
 
 
 def write_companions(vocabulary: TokenizerInfo, generation: Any, folder: Path) -> None:
-    """The generation settings, the processor, and the tokenizer with its template."""
+    """Write the generation settings, the processor, and the tokenizer with its template."""
     if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
     if vocabulary.processor is not None:
@@ -111,7 +111,7 @@ def learnt_generation(
 
 
 def _markers(stop_ids: Collection[int], tokenizer: Any, warn: Warn) -> list[int]:
-    """Those that can serve as end tokens. Stopping at a `>` or a `###` would cut replies short."""
+    """The `stop_ids` that can end generation. Stopping at `>` or `###` would cut replies short."""
     ids = sorted({int(id_) for id_ in stop_ids})
     if tokenizer is None:
         return ids
@@ -162,7 +162,10 @@ def name_end_ids(model: Any, ends: list[int]) -> None:
 
 
 def _save_weights(model: Any, inner: Any, folder: Path, options: dict[str, Any]) -> None:
-    """transformers loads generation settings that it refuses to save, such as an idle `top_p`."""
+    """Save without the generation config, which `write_companions` writes instead.
+
+    transformers loads settings that it refuses to save, such as a `top_p` without sampling.
+    """
     from transformers import GenerationConfig
 
     generation, inner.generation_config = (
@@ -176,7 +179,7 @@ def _save_weights(model: Any, inner: Any, folder: Path, options: dict[str, Any])
 
 
 def _add_to_adapter(folder: Path, weights: dict[str, Tensor]) -> None:
-    """peft saves only what learns, and the base's own files do not have these."""
+    """Add base weights that the adapter replaced, such as resized embeddings. peft omits them."""
     file = folder / "adapter_model.safetensors"
     copies = {name: weight.cpu().clone() for name, weight in weights.items()}  # some are tied
     save_file(load(file.read_bytes()) | copies, file, {"format": "pt"})

@@ -20,7 +20,7 @@ def earlier_schedule(
     folder: TrainFolder,
     world: World,
 ) -> Schedule | None:
-    """The stored run's, if `schedule` extends it. A rerun that would lose steps is refused."""
+    """The stored run's schedule, if `schedule` is longer. A shorter one is refused."""
     if stored is None:
         return None
     settings = stored["provenance"]["settings"]
@@ -43,7 +43,7 @@ def earlier_schedule(
 
 
 def describe_extension(earlier: Schedule, schedule: Schedule, done: int, kind: str) -> str:
-    """`done` steps are in the weights, and `kind` is `train.schedule`."""
+    """Say how the schedule changes after `done` steps. `kind` is `train.schedule`."""
     text = f"The run is extended from {earlier.steps:,} to {counted(schedule.steps, 'step')}."
     if not done or earlier.lr(done) == schedule.lr(done):
         return text

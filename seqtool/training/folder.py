@@ -48,14 +48,18 @@ class TrainFolder(RunFolder):
         return [*super().foreign_files(), *filter(Path.exists, [self.reference])]
 
     def results(self) -> list[Path]:
-        """Of the model only its weights, as users edit the other files."""
+        """The metrics and the weights. The model's other files are left out, as users edit them."""
         return [self.metrics, *sorted(self.model.glob("*.safetensors"))]
 
     def is_finished(self, record: dict[str, Any]) -> bool:
         return "result" in record and self.model.exists()
 
     def changes(self, stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-        """A longer run goes on from the stored one. Steps against epochs is settled by the data."""
+        """Making a run longer is no change, since it continues the stored run.
+
+        Steps cannot be compared with epochs until the data is read, so `earlier_schedule` does
+        that.
+        """
         before, now = ([own.get(key) for key in _LENGTH_KEYS] for own in (stored, current))
         at = 1 if before[0] is None and now[0] is None else 0
         is_shorter = (now[at] or math.inf) < (before[at] or 0)
@@ -101,7 +105,7 @@ class TrainFolder(RunFolder):
         self.checkpoints.folder.mkdir(exist_ok=True)
 
     def data_commits(self) -> dict[tuple[str, str | None], str]:
-        """The Hub commits that the run here began on, so that a push cannot stop its resume."""
+        """The commits of the Hub data that this run began on, so that it resumes on the same."""
         if self.overwrite and not was_restarted():
             return {}
         try:

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from seqtool.config import ObjectiveConfig
     from seqtool.training.trainer import Trainer
 
-_ITEMS_A_RANK = 64  # at a time, between which a stop is heeded
-# For each figure and record, its sum and what that is divided by.
+_ITEMS_A_RANK = 64  # stop signals are checked between batches of this size
+# For each figure and record: the figure's sum, and the count that divides it.
 _ByRecord = dict[str, dict[int, Any]]
 
 

@@ -45,11 +45,12 @@ class Loop:
             state.tokens = self.world.on_main(self.files.logged_tokens)
             state.tokens += (state.unlogged or {}).get("tokens", 0)
         if state.best and not self.world.on_main(lambda: self.files.best_checkpoint(state.best)):
-            state.best = None  # it gave way to a later one, which was then found damaged
+            # Its checkpoint was pruned for a better one, which was then found damaged
+            state.best = None
         return checkpoint
 
     def validate_start(self, validate: Callable[[], StepLine], progress: Progress) -> StepLine:
-        """Step 0's line. metrics.jsonl does not get it, as readers expect a loss on each line."""
+        """Validate before training. This line stays out of metrics.jsonl, as it has no loss."""
         line, setting = {"step": 0, **validate()}, self.train.keep_best
         progress.advance(line)
         if setting is not None and is_on(setting):  # a mistyped name must not cost any steps
@@ -89,7 +90,8 @@ class Loop:
             self._save()  # so that a kill while the model is written loses no step
         except LostRanks:
             raise
-        except RunError as error:  # the model is a third of the size, and may still fit
+        # The model is a third of a checkpoint's size, so it may still fit on the disk
+        except RunError as error:
             if self.world.is_main:
                 progress.note(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
 
@@ -109,7 +111,7 @@ class Loop:
             return False
         if state.best:
             since = state.best.get("since")
-        else:  # earlier steps may have had a better figure, and were no candidates
+        else:  # if keep_best was only turned on by a rerun, earlier steps may have been better
             is_late = world.on_main(lambda: self.files.has_logged(new["figure"]))
             since = state.step if is_late else None
         state.best = new | {"since": since}

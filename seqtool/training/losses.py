@@ -26,7 +26,7 @@ _ADDITIVE_WITHIN = 1e-4
 
 @dataclass
 class FigureSums:
-    """An objective's sums, and the counts of those that have their own. Tensors or floats."""
+    """An objective's summed figures, and the counts of any that the normaliser does not divide."""
 
     sums: dict[str, Any] = field(default_factory=dict)
     counts: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class FigureSums:
 
     @staticmethod
     def means(shares: Sequence[FigureSums], normaliser: float) -> dict[str, float]:
-        """A figure of which the step has nothing to count is left out."""
+        """Add up the ranks' sums, and divide once. A figure whose count is 0 is left out."""
         whole = FigureSums()
         for share in shares:
             whole.add(share)
@@ -69,7 +69,10 @@ class Loss:
     def of(
         self, batch: GlobalBatch, step: Step, members: list[int], outputs: list[Outputs]
     ) -> tuple[Tensor, FigureSums]:
-        """The summed loss of whole bundles, and their figures. `outputs` go end to end."""
+        """The summed loss and figures of `members`, which must be whole bundles.
+
+        `outputs` hold the members' targets in order, in one piece or several.
+        """
         joined = {name: torch.cat([_wide(each[name]) for each in outputs]) for name in outputs[0]}
         found = self._objective.loss(self._targets(batch, step, members, joined))
         loss = found.get("loss") if isinstance(found, Mapping) else None
@@ -95,7 +98,7 @@ class Loss:
     def _check_additive(
         self, batch: GlobalBatch, step: Step, members: list[int], outputs: Outputs, whole: float
     ) -> None:
-        """A mean in place of a sum is the usual slip, and would go unseen on one machine."""
+        """Warn if a user's loss is a mean, not a sum: the update would depend on batching."""
         self._seen_to_add_up = True
         is_first = batch.bundles[members] == batch.bundles[members[0]]
         counts = [batch.examples[index].num_targets for index in members]

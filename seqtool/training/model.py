@@ -1,4 +1,4 @@
-"""Load a model for training, and see to it that what should learn can."""
+"""Load a model for training, and check that every trainable weight gets a gradient."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
 from seqtool.training.objective_config import load_objective
 
-# They run, and by design do not learn from the loss: one picks keys for sparse attention, and the
-# other is BERT's summary of a sentence.
+# These modules run, but by design get no gradient from the loss: one picks keys for sparse
+# attention, and the other is BERT's summary of a sentence.
 _OUTSIDE_THE_LOSS = ["indexer", "pooler"]
 _USUAL_RANK = 256  # up to here, an adapter is small beside its base
 
@@ -84,7 +84,7 @@ def load_trainable(
 def check_lora_rank(config: Config, device: torch.device, world: World) -> None:
     """Refuse an adapter that cannot fit, from the model's config alone.
 
-    The host hands out memory that it does not have, so trying would get the process killed.
+    The operating system overcommits memory, so trying it would get the process killed.
     """
     rank = config.train.lora.rank
     if rank is None or rank <= _USUAL_RANK:
@@ -212,7 +212,7 @@ def _with_lora(model: Any, config: Config, rank: int) -> Any:
         model = get_peft_model(model, settings)
     except ValueError as error:
         raise ConfigError(f"train.lora.modules: {error}") from error
-    # peft is content if any one name matches.
+    # peft raises only if none of the names matches, so a single misspelt one would be ignored.
     for name in lora.modules or ():
         if not any(f".{found}".endswith(f".{name}") for found in model.targeted_module_names):
             raise ConfigError(f"train.lora.modules: the model has no layer named '{name}'.")
@@ -220,14 +220,17 @@ def _with_lora(model: Any, config: Config, rank: int) -> Any:
 
 
 def name_base(model: Any, source: ModelConfig) -> None:
-    """The adapter must name the base that it learns on now, as found from any working folder."""
+    """Record the base model in the adapter's config, by an absolute path if it is a folder."""
     settings, base = model.active_peft_config, Path(str(source.path))
     settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.path
     settings.revision = source.revision
 
 
 def _recompute_layers(engine: Engine) -> None:
-    """transformers' own switch works only in train mode, which would turn dropout on."""
+    """Checkpoint each layer's activations.
+
+    transformers' own switch works only in train mode, which would also turn dropout on.
+    """
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     modules = engine.backbone.model.modules()

@@ -1,4 +1,4 @@
-"""From the `objective` settings to an objective, built in or the user's own, and back."""
+"""Make the objective that the `objective` settings name, whether built in or the user's own."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def item_noun(objective: Objective) -> str:
 
 
 def objective_settings(config: ObjectiveConfig, objective: Objective) -> dict[str, Any]:
-    """The keys that it uses, which a resumed run must repeat."""
+    """The settings that the objective uses, which a resumed run must repeat."""
     if isinstance(objective, BuiltIn):
         return {f"objective.{key}": value for key, value in objective.settings().items()}
     # Without the hash, a rerun after an edit would print the old loss's result.

@@ -51,9 +51,10 @@ class Optimizer:
             self._sum.finish()
 
     def gradient_norm(self) -> float:
-        """Of the summed gradients. It is equal on every rank."""
+        """The norm of the gradients summed over all ranks. Every rank gets the same number."""
         for weight in self._trained.values():
-            # The step did not use this weight. Several ranks would have summed zeros for it.
+            # The step did not use this weight. With several ranks its gradient would be zeros, so
+            # one rank must do the same.
             if weight.grad is None:
                 with needing_memory(_FOR_STATE):
                     weight.grad = torch.zeros_like(weight)
@@ -112,7 +113,7 @@ def _local(tensor: Tensor) -> Tensor:
 def _optimizer(
     weights: dict[str, Tensor], unused: set[str], train: TrainConfig
 ) -> torch.optim.Optimizer:
-    # Biases and norm gains do not decay, nor does a weight that no gradient could hold up.
+    # Biases and norm gains do not decay. Nor do unused weights, which would only shrink towards 0.
     decaying = {name for name, weight in weights.items() if weight.ndim > 1} - unused
     groups = [
         {

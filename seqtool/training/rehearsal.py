@@ -73,7 +73,7 @@ def _micro_batches(batch: GlobalBatch, batching: Batching) -> list[list[int]]:
 
 
 def _members(data: TrainingSet, batch: GlobalBatch) -> list[Member]:
-    """The step's examples, each with as much of its record as the training set keeps."""
+    """The step's examples for the audit, each with a stand-in for its record."""
     origins = [data.origin(item) for item in batch.items.tolist()]
     records = [EncodedRecord(Row(row, "", {}), parts=[Part([]), Part([])]) for _, row in origins]
     members = []

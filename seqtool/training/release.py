@@ -1,4 +1,4 @@
-"""Make a loaded fp32 model into what `export` writes: merged on request, and then narrowed."""
+"""Prepare a loaded fp32 model for `export`: merge any adapter, then round to the chosen dtype."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _probe(model: Any) -> Tensor:
 
 
 def _untie_adapted_head(base: Any) -> None:
-    """peft would add the head's adapter into a tied embedding too, and the embedding's likewise."""
+    """Untie the head from the embedding, or peft would merge each one's adapter into both."""
     layers = base.get_input_embeddings(), base.get_output_embeddings()
     embedding, head = (_innermost(layer) for layer in layers)
     if (embedding, head) != layers and head.weight is embedding.weight:
@@ -69,9 +69,9 @@ def _innermost(layer: nn.Module) -> Any:
 
 @torch.no_grad()
 def narrow(model: Any, source: ModelConfig, dtype: torch.dtype) -> None:
-    """Round the weights in place, but for those that the architecture keeps in fp32.
+    """Round the weights to `dtype` in place, except those that the architecture keeps in fp32.
 
-    Of a model with an adapter, only what the adapter's file will hold is looked at.
+    If the model has an adapter, only the tensors that go into the adapter's file are rounded.
     """
     tensors = model.state_dict(keep_vars=True)
     if base_of(model) is model:

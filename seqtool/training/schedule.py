@@ -42,13 +42,14 @@ class Schedule:
         return self._order(epoch)[start : start + self._train.batch_size]
 
     def used_items(self) -> Ints:
-        """All that the run will ever see, ascending."""
+        """The items that the run will ever train on, in ascending order."""
         return np.sort(self._order(0)[: self.steps * self._train.batch_size])
 
     def waves(self) -> list[Ints]:
-        """The first epoch in growing stretches of whole steps, as far as the run reaches.
+        """The first epoch's items in growing groups of whole steps, as far as the run reaches.
 
-        A reference that is scored a wave at a time rounds alike however long the run is.
+        The reference is scored one group at a time. Its batches, and so its rounding, then stay the
+        same when a rerun makes the run longer.
         """
         size, order, start, waves = self._train.batch_size, self._order(0), 0, []
         while start < min(self.steps * size, self._size):
@@ -63,7 +64,7 @@ class Schedule:
         return epoch + place * self._train.batch_size / self._size
 
     def lr(self, step: int) -> float:
-        """It rises to its peak on the step after the warm-up. No step is wasted on a rate of 0."""
+        """The rate peaks on the step after the warm-up. It is never 0, which wastes a step."""
         warmup = self._train.warmup_steps
         if step <= warmup:
             return self.peak * step / (warmup + 1)

@@ -50,8 +50,8 @@ class TrainerState:
 
     step: int = 0  # the last one whose update is in the weights
     loss_scale: float = 1.0
-    unlogged: dict[str, Any] | None = None  # that step's figures, until they are in metrics.jsonl
-    metrics_checksum: str | None = None  # of that file, as it was when the checkpoint was saved
+    unlogged: dict[str, Any] | None = None  # that step's figures, until metrics.jsonl has them
+    metrics_checksum: str | None = None  # of metrics.jsonl, when the checkpoint was saved
     tokens: int | None = None  # the targets so far; None in a checkpoint of the first release
     epoch: float = 0.0
     best: dict[str, Any] | None = None  # under `train.keep_best`: its figure, step and value
@@ -154,7 +154,7 @@ class Trainer:
     def held_out(
         self, data: TrainingSet, batch: GlobalBatch, progress: Progress
     ) -> dict[int, Outputs]:
-        """On the host, the outputs for this rank's examples of a batch that nothing learns from."""
+        """Run held-out examples without gradients. Returns this rank's outputs, on the CPU."""
 
         def run(built: Batch) -> Outputs:
             with (
@@ -175,7 +175,8 @@ class Trainer:
             pieces = {name: values.split(counts) for name, values in found.items() if members}
             for place, index in enumerate(members):
                 outputs[index] = {name: values[place] for name, values in pieces.items()}
-        return {} if self._world.rank % engine.sp_degree else outputs  # its peers have the same
+        # Sequence-parallel peers have the same outputs, so only the first of them reports
+        return {} if self._world.rank % engine.sp_degree else outputs
 
     def _share(self, batch: GlobalBatch) -> MicroBatches:
         engine, world = self._engine, self._world
@@ -185,7 +186,11 @@ class Trainer:
     def _attempt(
         self, batch: GlobalBatch, so_far: _Accumulator, step: int, progress: Progress
     ) -> _Sums | None:
-        """None after a failure that this rank has adapted to. All then take the step again."""
+        """Run this rank's micro-batches of a step, and return their sums.
+
+        None means that the rank ran out of memory or a kernel failed, and that it has adapted. All
+        ranks then take the step again.
+        """
         engine, world, guard, share = self._engine, self._world, self._guard, self._share(batch)
         self.optimizer.clear_gradients()
         torch.manual_seed(self.schedule.dropout_seed(step, world.rank))
@@ -199,8 +204,9 @@ class Trainer:
                 if guard.attempt(call, built.input_ids.numel(), divisible, progress) is None:
                     return None
         except RuntimeError as error:
-            # The fused kernel is the one suspect that can be replaced. In lockstep the other
-            # ranks are waiting inside this batch, so it cannot be taken again.
+            # Only the fused attention kernel can be replaced after a failure. Under FSDP or
+            # sequence parallelism even that is impossible, as the other ranks are waiting inside
+            # this batch.
             if not engine.backbone.paths.fused_attention or engine.in_lockstep:
                 raise
             engine.backbone.fusion.step_down(error)
@@ -213,7 +219,7 @@ class Trainer:
         return _Sums(figures, suspects)
 
     def _built(self, data: TrainingSet, batch: GlobalBatch, members: list[int]) -> Batch:
-        """With no members it is an idle pass, so that this rank joins FSDP's collectives."""
+        """Build a micro-batch. With no members it is a filler, so that this rank joins FSDP."""
         examples = [data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
         if not members:
             return self._engine.filler()
@@ -226,7 +232,7 @@ class Trainer:
     def _forward(
         self, batch: GlobalBatch, members: list[int], built: Batch, so_far: _Accumulator, last: bool
     ) -> _Accumulator:
-        """Score an example that runs apart from its bundle, for the bundle's other examples."""
+        """Score an example that must run alone, since the loss of its bundle needs its outputs."""
         with torch.no_grad(), self._engine.loss_inputs(built, self._wanted, self._teacher) as found:
             so_far.known |= dict.fromkeys(members, found)
         return so_far

@@ -1,4 +1,4 @@
-"""A row's chat, and its whole list of messages: system prompt in front, Harmony spelled out."""
+"""A row's chat, and its full list of messages: the system prompt first, and Harmony text parsed."""
 
 from __future__ import annotations
 

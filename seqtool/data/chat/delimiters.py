@@ -20,7 +20,8 @@ from seqtool.data.tokenizer import common_length
 from seqtool.errors import BadRecord
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-# What differs between the two tags of a pair, such as <|call_begin|> and <|call_end|>.
+# The words and signs that tell an opening tag from its closing one, as in <|call_begin|> and
+# <|call_end|>.
 _SIDE = re.compile(r"begin|start|prefix|suffix|end|[^a-z]")
 
 
@@ -90,7 +91,7 @@ class Delimiters:
 
     @cached_property
     def _around_call(self) -> tuple[str, str]:
-        """The turn's text before and after the argument of a call that ends a chat."""
+        """The template's text before and after the argument of a tool call that ends a chat."""
         if not self._template.calls:
             return "", ""
         text = self._template.attempt(self._template.calls.trial[:2]).rpartition(ASKED)[2]
@@ -102,11 +103,11 @@ class Delimiters:
         last, closed = self._last, self._closed
         start = parting = common_length(last, self._mid)
         rest = last[parting:]
-        # It follows a question too, where it leads on to the reply.
+        # Such a header also follows a user's message, where it leads on to the reply.
         leads_on = common_length(closed, self._gap) > len(closed) - len(rest)
         if not (rest.strip() and closed.endswith(rest) and leads_on):
             return ""
-        # Its first tags can be those of every header, and then they also open the chat.
+        # The header's first tags may be common to all roles. If so, they also open the chat.
         words = (piece for piece in self._markers.split(self._opening) if piece.strip())
         openers = self._opening.partition(next(words, ASKED))[0]
         for marker in self._markers.finditer(last):

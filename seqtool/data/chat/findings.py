@@ -101,7 +101,7 @@ def flag_empty_replies(
     is_side: bool,
     flags: dict[str, str],
 ) -> None:
-    """The side of a pair or a completion that says nothing at all is an `empty-side` already."""
+    """Flag empty replies, unless all are and the record is flagged `empty-side` already."""
     replies = [index for index in scored if given[index]["role"] == "assistant"]
     empty = [index for index in replies if _is_empty(template, given[index])]
     if empty and not (is_side and len(empty) == len(replies)):

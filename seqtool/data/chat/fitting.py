@@ -1,4 +1,4 @@
-"""Put messages and tools into the form that one template reads. What it can read is left alone."""
+"""Adapt messages and tools to the form that a template reads, changing as little as possible."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _INSTRUCTIONS = "# Instructions\n\n"
 def fit_messages(
     template: Template, messages: list[Message], harmony: bool, flags: dict[str, str]
 ) -> list[Message]:
-    """One message for each of `messages`, which are not changed."""
+    """A copy of `messages` that the template can read, with one message for each."""
     fitted = []
     waiting: list[_Call] = []  # the calls that have no result yet
     for index, message in enumerate(messages):
@@ -40,7 +40,7 @@ def fit_messages(
 
 
 def join_results(given: list[Message], fitted: list[Message]) -> tuple[list[Message], list[int]]:
-    """Each run of results that became user turns as one turn, with any question after it.
+    """Merge tool results that became user turns, and any user turn after them, into one turn.
 
     Also returns, for each of those messages, its first index in `given`.
     """
@@ -82,7 +82,7 @@ def fit_harmony_opening(template: Template, messages: list[Message]) -> list[Mes
 
 
 def add_flag(flags: dict[str, str], rule: str, detail: str) -> None:
-    """A rule keeps each of its different details."""
+    """Add a flag. If the rule is flagged already, a new detail is appended to the old."""
     if detail not in flags.setdefault(rule, detail):
         flags[rule] += f"; {detail}"
 
@@ -90,7 +90,7 @@ def add_flag(flags: dict[str, str], rule: str, detail: str) -> None:
 def _fit_calls(
     template: Template, message: Message, index: int, harmony: bool, flags: dict[str, str]
 ) -> list[_Call]:
-    """Returns the calls, if the template needs their results to name them."""
+    """Adapt a message's tool calls. Returns them if the template needs their ids on the results."""
     as_written = message.pop(CALL_TEXT, None)
     style = template.calls
     has_text = message["content"] or (harmony and "reasoning_content" in message)
@@ -161,7 +161,10 @@ def _fit_result(
 
 
 def _unquoted(result: Any) -> Any:
-    """A rendered result is JSON already, and would be quoted twice. Only parts are a list."""
+    """Parse a result that is JSON already, or the template would quote it twice.
+
+    A list becomes a tuple, since a list as content would be taken for content parts.
+    """
     value = _parsed(result) if isinstance(result, str) else None
     return result if value is None else tuple(value) if isinstance(value, list) else value
 

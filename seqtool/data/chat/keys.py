@@ -14,9 +14,9 @@ UNREAD = "Unread"
 # Holds a ShareGPT function_call turn as its file spells it, for templates without tool calls.
 CALL_TEXT = "call_text"
 
-# Other trainers' names for whether a turn counts. Only `masked` is true where it does not.
+# Other trainers' names for whether a turn counts. `masked` is the reverse: true means it does not.
 _SWITCHES = ("loss", "loss_mask", "step_loss_mask", "train", "training", "trainable", "masked")
-_WEIGHTS = ("weight", "loss_weight", "loss_scale")  # and for how much
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")  # their names for how much it counts
 _METADATA = re.compile(
     r"(.+_)?(id|uuid|index|idx|time|timestamp|date|metadata|meta)|.+_at|created|name|author"
     r"|source|lang|language|model|type|status|finish_reason|stop_reason|usage"

@@ -21,7 +21,8 @@ from seqtool.errors import BadRecord, ConfigError, did_you_mean
 from seqtool.types import TokenizerInfo
 
 _SLICE = 128
-_MOST_CHARACTERS = 2**19  # of replies' renders at once, as each repeats its chat's history
+# Held at once under `data.turns=each`, where each reply's render repeats the history
+_MOST_CHARACTERS = 2**19
 _TOO_DEEP = "a tool or its call is nested too deeply"
 _START, _END = itemgetter(0), itemgetter(1)
 
@@ -29,7 +30,7 @@ _START, _END = itemgetter(0), itemgetter(1)
 class ChatEncoder:
     """From conversations to tokens whose targets are the assistant's turns.
 
-    Only with `trains` do turns have weights, and is reasoning that cannot be learnt flagged.
+    `trains` applies the turns' weights, and flags reasoning that the template leaves out.
     """
 
     def __init__(
@@ -225,7 +226,7 @@ class ChatEncoder:
         return common_length(before, ids) <= first
 
     def _head_length(self, ids: list[int]) -> int:
-        """A template may write BOS itself. One that opens every turn is a header, though."""
+        """How many leading tokens are BOS. One that opens every turn is a header instead."""
         head, bos = self._tokenizer.head, self._tokenizer.bos
         if head and ids[: len(head)] == head:
             return len(head)

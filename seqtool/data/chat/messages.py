@@ -138,7 +138,7 @@ def _read_message(fields: dict[str, Any], chat: Any) -> Message:
 
 
 def _pop_first(fields: dict[str, Any], keys: tuple[str, ...], what: str, notes: list[str]) -> Any:
-    """The value of something with several spellings. One that says something else is noted."""
+    """Take a value that may be under any of `keys`. A second key that differs gets a note."""
     given = {key: fields.pop(key) for key in keys if key in fields}
     if len(given) < 2:
         return next(iter(given.values()), None)
@@ -148,7 +148,7 @@ def _pop_first(fields: dict[str, Any], keys: tuple[str, ...], what: str, notes: 
 
 
 def _from_a_table(chat: Any) -> bool:
-    """A table gives every struct the keys of all the others. A null there is no argument."""
+    """Whether the chat came from a table, which fills the keys that a struct lacks with nulls."""
     messages = [message for message in chat if isinstance(message, Mapping)]
     lists = [m["content"] for m in messages if isinstance(m.get("content"), list | tuple)]
     return any(message.get("tool_calls", ()) is None for message in messages) or any(
@@ -157,7 +157,7 @@ def _from_a_table(chat: Any) -> bool:
 
 
 def _are_parts(content: Any) -> bool:
-    """A tool's result can also be a list of its own data."""
+    """Whether a tool's result is a list of content parts, and not a list of its own data."""
     return (
         isinstance(content, list | tuple)
         and len(content) > 0

@@ -114,7 +114,7 @@ def process(processor: Any, text: str, images: list[Image], add_special_tokens: 
 
 
 def _check_patches(processor: Any, ids: list[int], tensors: dict[str, Tensor]) -> None:
-    """The model swaps each image token for one feature, so their numbers must be equal."""
+    """Check that there is one image token for each feature that the model will put in its place."""
     pixels, grids = tensors.get("pixel_values"), tensors.get("image_grid_thw")
     if pixels is None or not hasattr(processor, "image_token_id"):
         return

@@ -39,7 +39,7 @@ from seqtool.data.chat.turns import TurnFinder
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import TokenizerInfo
 
-_MOST_DIALECTS = 64  # each row can bring variables of its own
+_MOST_DIALECTS = 64  # a cache's limit, as each row can bring template variables of its own
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class Rendered:
 
 
 class _Chat(NamedTuple):
-    """A conversation spelt out, before any template has its say."""
+    """A conversation's full messages, before they are adapted to any template."""
 
     conversation: Conversation
     given: list[Message]
@@ -67,7 +67,7 @@ class _Chat(NamedTuple):
 
 
 class _Dialect:
-    """A template, and what was learnt of it."""
+    """A template with one set of variables, and what trial renders have shown about it."""
 
     def __init__(self, template: Template, markers: re.Pattern[str], eos: str | None) -> None:
         self.template = template
@@ -159,7 +159,7 @@ class Renderer:
     def _rendered(
         self, chat: _Chat, flags: dict[str, str], new_from: int | None = None
     ) -> Rendered:
-        """With `new_from`, it is one reply's render, and the first to hold that message."""
+        """Render a chat. In one reply's render, `new_from` is the first new message."""
         _, given, scored, harmony, images, tools, row_args = chat
         dialect = self._dialect(tools is not None, bool(images), row_args)
         template = dialect.template

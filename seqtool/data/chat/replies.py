@@ -1,4 +1,4 @@
-"""Gather the renders of one chat's replies, under `data.turns=each`, in as few as are needed."""
+"""Under `data.turns=each`, merge a chat's renders into as few sequences as possible."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from seqtool.types import TokenizedSequence
 class ChatTokens(TokenizedSequence):
     """A whole chat. Its `text` is the render, and its `stops` are the end-of-turn tokens.
 
-    Under `data.turns=each` it ends with the last scored reply, and `earlier` has those replies
-    that the template wrote otherwise when they were the last. `flags` are those of all.
+    Under `data.turns=each` it ends with the last scored reply. `earlier` then has the replies that
+    need a sequence of their own, because the template renders them differently once another
+    follows. `flags` are those of all the replies.
     """
 
     flags: dict[str, str] = field(default_factory=dict)
@@ -24,7 +25,7 @@ class ChatTokens(TokenizedSequence):
 
 
 def sequences_of(side: TokenizedSequence) -> tuple[TokenizedSequence, ...]:
-    """All that make up one part, in order."""
+    """All the sequences that make up one part, in order."""
     return (*side.earlier, side) if isinstance(side, ChatTokens) else (side,)
 
 
@@ -36,7 +37,7 @@ def followed_by(chat: ChatTokens, later: ChatTokens) -> ChatTokens:
                 add_flag(chat.flags, rule, each)
         else:
             chat.flags.setdefault(rule, detail)
-    if not later.targets.any():  # as where it is not on a channel that counts
+    if not later.targets.any():  # for example, `data.channels` leaves all of it out
         return chat
     later.flags, later.earlier, chat.earlier = chat.flags, chat.earlier, ()
     scored = np.flatnonzero(chat.targets)

@@ -111,7 +111,7 @@ class SlotFinder:
         return SlotMap(marker.fields, slots, unmarked)
 
     def _from_fewer_marks(self, messages: list[Message], tools: Tools, text: str) -> SlotMap:
-        """Leave out each mark that changes the render, as one does where a text is compared."""
+        """Try without the marks that change the render, as when a template compares a text."""
         marker = _Marker(())
         marker.mark(messages)
         every = set(range(len(marker.fields)))

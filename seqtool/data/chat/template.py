@@ -1,4 +1,4 @@
-"""Render a chat template, and learn by trying what it has a place for."""
+"""Render a chat template, and find out by trial renders what it supports."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from seqtool.errors import BadRecord, ConfigError
 
 Tools = list[dict[str, Any]] | None
 
-# Texts for trial chats, which no template holds by itself.
+# Texts for trial chats, chosen so that no template contains them.
 ASKED, ANSWERED, THOUGHT = "3917-1", "3917-2", "3917-3"
 CALLED, ARGUMENT, RESULT = "called3917", "argument3917", "result3917"
 USER: Message = {"role": "user", "content": ASKED}

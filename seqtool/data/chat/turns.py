@@ -19,7 +19,7 @@ class Turn(NamedTuple):
     start: int
     stop: int  # where its end-of-turn token starts; `end` if it has none
     end: int
-    own_text: int  # where the template's text gives way to the message's
+    own_text: int  # where the message's own text starts, after any that the template adds
 
 
 class TurnFinder:
@@ -83,7 +83,7 @@ class TurnFinder:
         before: int | None,
         index: int,
     ) -> int:
-        """`before` is the message whose text comes last before `slot`."""
+        """Where the turn starts. `before` is the message whose text comes last before `slot`."""
         role = messages[index - 1]["role"] if index else None
         if before is not None and before > index:
             role = "tool"

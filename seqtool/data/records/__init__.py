@@ -14,7 +14,8 @@ class _Record:
     label: int | None = field(default=None, kw_only=True)
     weight: float | None = field(default=None, kw_only=True)  # read only for training
     flags: dict[str, str] = field(default_factory=dict, kw_only=True)
-    # The lengths of unread lists, by name, which may yet turn out to be those of the tokens.
+    # The lengths of each unread list. After tokenising, one that has an entry for each token is
+    # flagged.
     unread: dict[str, set[int]] | None = field(default=None, kw_only=True)
 
 

@@ -63,7 +63,7 @@ _SHAPELESS = (
 def advice(
     fields: Mapping[str, Any], columns: Columns, would_read: Callable[[Columns], bool]
 ) -> str:
-    """A sentence or two to append to the refusal."""
+    """A sentence or two for the error message, with the setting that would read the record."""
     named = named_columns(columns)
     # A name that the record lacks is to be replaced. The others stand.
     kept = {key: name for key, name in named.items() if lookup(fields, name) is not None}
@@ -79,7 +79,8 @@ def advice(
             if changes and would_read(replace(columns, **changes)):
                 slips = (misspelt(fold(name), {key} - {name}) for key, name in changes.items())
                 settings = " ".join(setting(key, changes[key]) for key in _WORDS if key in changes)
-                # More often than not, a record with half of a shape has lost the other half.
+                # A record with half of a shape has most likely lost the other half, so the advice
+                # says that it reads only that half.
                 is_half = fold(changes.get("text")) in KNOWN_KEYS
                 texts = sum(kind in ("text", "texts") for kind, _ in cells.values())
                 is_half = is_half or ("text" in changes and texts > 1)

@@ -42,7 +42,7 @@ def find_documents(
         positions = as_ids(given["position_ids"], "position_ids")
         if len(positions) != length:
             raise BadRecord(f"'position_ids' has {len(positions)} entries for {length} tokens.")
-        # Positions that never start again do not deny the bounds that another key gives.
+        # Positions that never restart do not contradict the boundaries that another key gives.
         if len(restarts := np.flatnonzero(np.diff(positions[real]) <= 0) + 1):
             starts["position_ids"] = restarts
 
@@ -57,14 +57,14 @@ def find_documents(
 
 
 def _numbers_documents(mask: Any) -> bool:
-    """Whether a mask counts its documents, as in 1 1 2 2 3 0, and is not one of weights."""
+    """Whether a mask numbers its documents, as in 1 1 2 2 3 0, rather than holding weights."""
     if not (mask > 1).any():
         return False
     return bool(np.isin(np.diff(mask[mask != 0], prepend=0), (0, 1)).all())
 
 
 def _segment_ids(value: Any, key: str, length: int) -> Ints | None:
-    """None unless there is a number for each token: these keys also hold the documents' names."""
+    """Each token's document. None if the cell holds something else, such as documents' names."""
     try:
         ids = as_ids(value, key)
     except BadRecord:

@@ -16,7 +16,7 @@ from seqtool.types import Continuation, Floats, TokenizedSequence
 def read_sampler(
     record: TokenRecord, completions: list[Any], cells: dict[str, Any], needed: bool
 ) -> None:
-    """Values that do not fit are a bad record only if they are `needed`, and else are flagged."""
+    """Add the sampler's log-probs to the record. Bad ones are an error if `needed`, else a flag."""
     key = next((key for key in SAMPLER_KEYS if key in cells), None)
     if key is None or not has_entries(cells, key):
         return

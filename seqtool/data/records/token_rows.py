@@ -18,7 +18,7 @@ from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Continuation, Ints, Shape, TokenizedSequence
 
 ROLLOUT_KEYS = ("input_ids", *MASK_KEYS, "position_ids", "action_mask", "action_log_probs")
-_SHARED_FROM = 2**13  # repeated tokens
+_SHARED_FROM = 2**13  # a group stores its prompt once if that saves this many tokens
 
 
 def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
@@ -54,7 +54,8 @@ def continue_ids(
             masks[key] = as_list(given, key) if shape in ("group", "pair") else [given]
             if len(masks[key]) != len(sides):
                 raise BadRecord(f"'{key}' needs a list for each of {len(sides)} completions.")
-    # A group holds a long prompt once. Separators may lie in it, so with those each has its own.
+    # A group stores a long prompt once. Not with `data.mask_left`, though, whose separators may lie
+    # inside the prompt.
     shares = len(context) * (len(sides) - 1) >= _SHARED_FROM and data.mask_left is None
     shared = TokenizedSequence(context, np.zeros(len(context), np.bool_))
     parts: list[TokenizedSequence] = []
@@ -136,7 +137,7 @@ def _documents(
 
 
 def _agreed(masks: dict[str, Bools], first: int) -> Bools:
-    """The one mask that all of `masks` are from position `first` on."""
+    """The mask that all of `masks` agree on from position `first`. BadRecord if they differ."""
     targets, *others = masks.values()
     if any((other[first:] != targets[first:]).any() for other in others):
         raise BadRecord(f"{' and '.join(map(repr, masks))} mark different tokens. Keep one.")

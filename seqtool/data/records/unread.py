@@ -1,4 +1,4 @@
-"""Which of a row's columns its shape reads, and which of the others look as if it should."""
+"""Tell which of a row's columns are read, and flag the unread ones that look as if they matter."""
 
 from __future__ import annotations
 
@@ -195,7 +195,7 @@ def _note_value(record: Record, name: str, value: Any) -> None:
     if PROMPT_LENGTH.fullmatch(key):
         sides = record.sides if isinstance(record, TokenRecord) else []
         steers = number > 1 and any(side.targets[1:].all() for side in sides)
-    else:  # any other weight may be that of a parcel
+    else:  # a plain `weight` other than 0 may be unrelated to the loss, such as a weight in kg
         steers = number == 0 or (number != 1 and key.startswith(("loss", "sample", "train_w")))
     if steers:
         _flag(record, f"{name!r} is {value}, and is not read")
@@ -309,12 +309,12 @@ def _is_numeric(value: Any, depth: int = 3) -> bool:
 
 
 def _is_annotation(values: list[Any]) -> bool:
-    """Tags are few and differ, so as many of them as there are turns is a coincidence."""
+    """Whether a list of strings may label each turn or token. A few distinct ones are just tags."""
     return len(values) > _MOST_TAGS or len(set(map(str, values))) < len(values)
 
 
 def _is_harmless(key: str, values: list[Any]) -> bool:
-    """Another shape of the same record, or what a tokenizer adds without saying anything by it."""
+    """Whether an unread list only repeats the record in another shape, or is a trivial mask."""
     if key in ("attention_mask", "token_type_ids"):
         return values.count(int(key == "attention_mask")) == len(values)
     return key in REQUIRED and key != "masks"

@@ -16,7 +16,7 @@ _SWITCH_OFF = "If it is no weight for the loss, set data.columns.weight=none."
 
 
 def weight_column(columns: Columns) -> str:
-    """Also where it is switched off, since it is then no cause for a flag either."""
+    """The weight column's name, even under `data.columns.weight=none`, which must not flag it."""
     return "weight" if columns.weight in (None, "none") else str(columns.weight)
 
 
@@ -55,12 +55,12 @@ def read_weight(
 
 @lru_cache(maxsize=256)
 def _has_spare_weight(key_map: KeyMap) -> bool:
-    """False also if the user made the column `weight` the record's text, say."""
+    """Whether the row has a `weight` column that is not in use as something else, such as text."""
     return "weight" in map(fold, set(key_map.keys) - set(key_map.names.values()))
 
 
 def _check_is_there(name: str, fields: Mapping[str, Any]) -> None:
-    """A misspelt name would otherwise give every record a weight of 1."""
+    """Refuse a row without the named column, or a typo would give every record a weight of 1."""
     if not _has_key(fields, name):
         raise BadRecord(
             f"data.columns.weight names {name!r}, which the record lacks."
@@ -69,7 +69,7 @@ def _check_is_there(name: str, fields: Mapping[str, Any]) -> None:
 
 
 def _has_key(fields: Mapping[str, Any], name: str) -> bool:
-    """Whether it, or a cell that would hold it, is there as a null."""
+    """Whether the row has the column, even as a null or inside a null."""
     for key, cell in fields.items():
         if fold(key) == fold(name):
             return True

@@ -40,7 +40,8 @@ def cause_of(error: Exception) -> str:
     """Why a fast path failed, in one line."""
     if isinstance(error, Unsupported):
         return str(error)
-    if PackedLayout.__name__ in str(error):  # the model took the layout for a tensor
+    # The model tried to use the PackedLayout as a mask tensor
+    if PackedLayout.__name__ in str(error):
         return "it applies the attention mask itself"
     if needs := re.search(r"out of resource.*Required: (\d+),? Hardware limit: ?(\d+)", str(error)):
         return f"a kernel needs {needs[1]} bytes of shared memory, and the card has {needs[2]}"
@@ -49,7 +50,7 @@ def cause_of(error: Exception) -> str:
 
 
 class Fusion:
-    """How FlexAttention fares with one model on one card. A failure makes its blocks smaller.
+    """Tracks FlexAttention's failures for one model on one GPU. Each makes its blocks smaller.
 
     When the smallest fail too, `failure` says why, and `give_up` is told.
     """
@@ -58,7 +59,7 @@ class Fusion:
         self.level = 0  # an index into FLEX_OPTIONS
         self.failure: str | None = None
         self._give_up = give_up
-        self._untold: str | None = None  # why the blocks shrank, until they are seen to work
+        self._untold: str | None = None  # why the blocks shrank, which is reported once they work
 
     def step_down(self, error: Exception) -> None:
         if self.level + 1 < len(FLEX_OPTIONS):

@@ -51,7 +51,7 @@ class Softmax:
 
 
 class SpanKernel:
-    """Runs anywhere, and is the fast one on CPU."""
+    """Attends span by span with SDPA. It runs on any device, and is the fast kernel on a CPU."""
 
     def __init__(self, visibility: Visibility) -> None:
         self._visibility = visibility
@@ -112,7 +112,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: S
 
 
 def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Softmax) -> Tensor:
-    """SDPA has neither soft caps nor sinks."""
+    """Attention written out, for the soft caps and sinks that SDPA lacks."""
     grouped = query.unflatten(1, (key.shape[1], -1))  # [1, kv heads, group, n, D]
     scores = (grouped @ key[:, :, None].mT).flatten(1, 2).float()
     scores = scores * (query.shape[-1] ** -0.5 if how.scale is None else how.scale)

@@ -63,7 +63,7 @@ class StemKernel:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softmax: Softmax
 ) -> tuple[Tensor, Tensor]:
-    """SDPA's own kernel, as SDPA drops its second result: [1, heads, n] the softmax's log-total."""
+    """The output, and the softmax's logsumexp [1, heads, n], which SDPA's public function drops."""
     # The kernel does not check that a row's elements are neighbours in memory.
     states = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
     output, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(

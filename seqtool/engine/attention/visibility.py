@@ -35,7 +35,7 @@ class Visibility:
     carried: int = 0  # leading positions that have keys, but no queries
 
     def mask(self, start: int, end: int, keys: Ints) -> Bools:
-        """[end - start, keys]"""
+        """[end - start, keys] True where a query sees a key."""
         queries = np.arange(start, end)[:, None]
         visible: Bools = (keys <= queries) & (queries < self.until[keys])
         if self.window is not None:
@@ -64,7 +64,7 @@ class Visibility:
                 yield Span(first, last, np.flatnonzero(seen))
 
     def _runs(self) -> Iterator[tuple[int, int, bool]]:
-        """Each sequence's own tokens, short ones merged, and whether the run is a single one's."""
+        """Runs of positions: start, end, and whether it is one sequence. Short ones are merged."""
         ends = np.flatnonzero(self.until == np.arange(1, len(self.until) + 1)) + 1
         start, previous, count = self.carried, 0, 0
         for end in ends.tolist():

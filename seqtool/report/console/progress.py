@@ -139,7 +139,7 @@ class ScoringProgress(ProgressLine):
             self._total_size = total
 
     def advance(self, done: Mapping[str, Any]) -> None:
-        """So many "tokens" with a summed "logprob", from so much "size" of rows, maybe "saved"."""
+        """`done` has "tokens", their "logprob" and their rows' "size"; and "saved" if restored."""
         self._tokens += done["tokens"]
         self._logprob += done["logprob"]
         self._size += done["size"]
@@ -166,7 +166,7 @@ class ScoringProgress(ProgressLine):
 
 
 class TrainingProgress(ProgressLine):
-    """Speed, time left and the last batch's figures. Each validation leaves its own behind."""
+    """Shows speed, time left and the last batch's figures, and prints each validation's."""
 
     def __init__(
         self,

@@ -35,7 +35,7 @@ class JobResult:
 class _Layout(NamedTuple):
     subject: str  # the heading of what tells a job's rows apart
     headings: Sequence[str]
-    needed: int  # so many of them stay, however narrow the terminal
+    needed: int  # how many headings stay, however narrow the terminal
     rows: Callable[[Content], Iterator[Row]]
 
 

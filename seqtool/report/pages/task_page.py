@@ -61,7 +61,7 @@ def _plot(results: dict[str, Any]) -> Markup:
 
 
 def _shown(mistake: Mistake) -> dict[str, Any]:
-    """With the likeliest choices and the gold one, each with its share among all the choices."""
+    """A mistake for the page: the likeliest choices and the gold one, with their probabilities."""
     logprobs = np.array(mistake.logprobs)
     shares = np.exp(logprobs - np.logaddexp.reduce(logprobs))
     listed = sorted({*np.argsort(-logprobs)[:_MOST_CHOICES].tolist(), mistake.gold})

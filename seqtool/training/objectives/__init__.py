@@ -1,4 +1,4 @@
-"""The contract between the trainer and an objective. docs/objectives.md makes it public.
+"""The contract between the trainer and an objective. docs/custom-objectives.md describes it.
 
 Each built-in objective is one module of this package, which calls its class OBJECTIVE. Importing
 one must not import torch, so that a bad setting is refused at once.
@@ -33,7 +33,8 @@ class PartInfo:
     record: Mapping[str, Any]  # as its file has it
     index: int  # among the record's parts
     count: int  # of those
-    prompt_ids: Ints | None  # those before its first target; None if they are not the whole prompt
+    # The tokens before its first target, or None if they are not the whole prompt
+    prompt_ids: Ints | None
     target_ids: Ints  # [k] after any cut
     weights: Floats | None  # [k] the record's `weight` times its turn's; None if all are 1
     sampler_logprobs: Floats | None  # [k] from `action_log_probs`
@@ -46,7 +47,9 @@ class Step:
         self, batch: GlobalBatch, defaults: Mapping[str, float], is_reference: bool = False
     ) -> None:
         self._batch, self._defaults = batch, defaults
-        self.is_reference = is_reference  # the weights are still its own, so any gap is rounding
+        # True while the weights equal the reference's, so that any gap between their log-probs is
+        # rounding
+        self.is_reference = is_reference
         self._counts = np.array([example.num_targets for example in batch.examples])
         self.num_targets = int(self._counts.sum())
         self.num_units = len(np.unique(batch.bundles))
@@ -99,11 +102,12 @@ class Objective(ABC):
     """
 
     shapes: Sequence[Shape] | None = None  # the records that it takes; None: all
-    # What one term of the loss needs whole. Unless it is an example, a step takes whole records.
+    # What one term of the loss needs all of. With "part" or "record", `train.batch_size` counts
+    # records.
     unit: Literal["example", "part", "record"] = "example"
     chosen_only = True  # a pair's rejected side is left out
     reads: Sequence[str] = ()  # a record's further keys that `columns` reads
-    # What a column is for the records that `columns` gives none. Other columns must be in all.
+    # A column's value in records that lack it. Every record must have a column without a default.
     column_defaults: Mapping[str, float] = {}
     reference: Reference | None = None
     temperature = 1.0  # of the log-probs and the entropy, and of a reference's log-probs
@@ -124,7 +128,7 @@ class Objective(ABC):
         return step.num_targets if self.unit == "example" else step.num_units
 
     def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
-        """Each a number, or one for each of the part's targets, before or after any cut.
+        """The part's columns, each one number or a number for each target, before or after a cut.
 
         They are cut and stored with the tokens. A ValueError makes it a bad record.
         """
@@ -143,17 +147,17 @@ class StoredItems(Protocol):
 
 
 class BuiltIn(Objective):
-    """An objective whose settings are fields of the config. This much is not public."""
+    """An objective whose settings are fields of the config. This class is not public."""
 
     keys: Sequence[str] = ()  # the settings that it uses
     noun = "example"  # what `train.batch_size` counts
-    is_likelihood = False  # eval-ppl's loss is its own, so validation has nothing to add
+    is_likelihood = False  # its loss is eval-ppl's, so validation need not compute it again
 
     def __init__(self, config: ObjectiveConfig) -> None:
         self.config = config
 
     def settings(self) -> dict[str, Any]:
-        """Those that a resumed run must repeat."""
+        """The settings that a resumed run must repeat."""
         return {key: getattr(self.config, key) for key in self.keys}
 
     def complete(self, data: StoredItems) -> tuple[dict[str, int], str]:

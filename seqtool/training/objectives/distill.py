@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 class Distill(SFT):
     keys = ("temperature", "reverse", "sft_weight")
     is_likelihood = False
-    dropout = False  # the teacher runs without it, so a model would never match even its own copy
+    # The teacher runs without dropout, so with it a model could not match even its own copy
+    dropout = False
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
@@ -32,7 +33,8 @@ class Distill(SFT):
                 "have only the top k. Name the teacher with reference=."
             )
         self.kl_temperature, self.reverse_kl = config.temperature, config.reverse
-        # SFT is at 1. Without it, one pass over the logits serves the KL and the log-probs.
+        # The SFT term needs log-probs at temperature 1. Without that term, one pass over the logits
+        # gives both the KL and the log-probs.
         self.temperature = 1.0 if config.sft_weight else config.temperature
         if config.sft_weight:
             self.figures = {"kl": Figure("KL", ".4f"), "sft_loss": Figure("SFT loss", ".4f")}

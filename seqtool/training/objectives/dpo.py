@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 
 
 class Preference(BuiltIn):
-    """What the losses on pairs share: rewards and their figures, and a share of SFT."""
+    """What the losses on pairs have in common: rewards, their figures, and an optional SFT term."""
 
     shapes = ("pair",)
     unit = "record"
     noun = "pair"
     chosen_only = False
     default_lr = 1e-6
-    by_length = False  # a side counts by its mean over its targets
-    dropout = False  # it would be noise in every reward
+    by_length = False  # whether a side counts by its mean log-prob rather than its sum
+    dropout = False  # dropout would add noise to every reward
     figures = MappingProxyType(
         {
             "reward_margin": Figure("reward margin", "+.4f"),
@@ -53,11 +53,11 @@ class Preference(BuiltIn):
         return {}
 
     def lengths(self, targets: Targets) -> Tensor:
-        """[P, 2] each side's targets."""
+        """[P, 2] the number of targets on each side."""
         return targets.part_sums(targets.logprobs.new_ones(len(targets.logprobs)), 2)
 
     def sums(self, targets: Targets, losses: Tensor, rewards: Tensor) -> Sums:
-        """From each pair's loss [P] and rewards [P, 2]."""
+        """The sums that `loss` returns, from each pair's loss [P] and rewards [P, 2]."""
         margins = rewards[:, 0] - rewards[:, 1]
         gains = margins / self.beta
         wins = is_win(gains, self.lengths(targets).sum(1)) if self.reference else gains > 0
@@ -85,7 +85,7 @@ class DPO(Preference):
         self.by_length = config.loss == "ipo"
 
     def settings(self) -> dict[str, Any]:
-        """The first release stored no `loss`, which must stay the same as `sigmoid`."""
+        """`sigmoid` is stored as None, so that runs of the first release, which lack it, resume."""
         return super().settings() | {"loss": "ipo" if self.by_length else None}
 
     def loss(self, targets: Targets) -> Sums:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _REWARDS, _ADVANTAGES = ("rewards", "reward"), ("advantages", "advantage")
 _LEAST_DEVIATION = 1e-4
 _SAMPLED_RANGE = (-80, 0.01)  # of a sampled token's log-prob; lower, its ratio could overflow fp32
-_MOST_GROUPS = 2**24  # a column counts exactly up to here
+_MOST_GROUPS = 2**24  # a group's number is stored in float32, which is exact up to here
 
 
 class GRPO(BuiltIn):
@@ -104,7 +104,7 @@ class GRPO(BuiltIn):
                 raise BadRecord(f"objective.group_column names {column!r}, which it lacks")
             key = ascii(name).encode()
         elif isinstance(prompt, str) and isinstance(completion, str):
-            key = ascii(prompt).encode()  # its last token can depend on the completion
+            key = ascii(prompt).encode()  # not the ids, as the last can merge with the completion
         elif part.prompt_ids is not None:
             key = part.prompt_ids.tobytes()
         else:
@@ -118,7 +118,7 @@ class GRPO(BuiltIn):
         return number
 
     def _advantages(self, rewards: NDArray[Any]) -> NDArray[Any]:
-        if rewards.min() == rewards.max():  # their mean can round to something else
+        if rewards.min() == rewards.max():  # their mean may differ from them by rounding
             return np.zeros_like(rewards)
         deviation = rewards.std(ddof=1) + _LEAST_DEVIATION if self.config.scale_rewards else 1
         advantages: NDArray[Any] = (rewards - rewards.mean()) / deviation
@@ -184,7 +184,7 @@ class GRPO(BuiltIn):
         }
         if config.beta:
             gap = columns["reference_logprobs"] - logprobs
-            # The tokens are the sampler's, so each counts by its own ratio.
+            # The sampler drew these tokens, so each KL term is weighted by its importance ratio.
             kl = (gap.expm1() - gap) * log_ratio.exp()
             losses, sums["kl"] = losses + config.beta * kl, (kl.sum(), len(logprobs))
         losses = losses / lengths if config.reduction == "grpo" else losses

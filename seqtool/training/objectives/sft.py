@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the negated log-probs' mean over a step's targets, by their weights."""
+"""Supervised fine-tuning: the weighted mean of the negative log-probs of a step's targets."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class SFT(BuiltIn):
         return {"loss": -weighted_sum(targets.logprobs, targets)}
 
     def normaliser(self, step: Step) -> float:
-        """So a weight of 2 is the same as having the record twice in its batch."""
+        """The sum of the weights, so that a weight of 2 equals having the record twice."""
         return step.total("weight")
 
 
