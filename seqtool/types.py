@@ -130,6 +130,7 @@ class Example:
     # The processor's tensors. One named `*token_type_ids` is [n]; the rest are per image or patch.
     images: dict[str, Tensor] | None = None
     columns: dict[str, Floats] | None = None  # an objective's, each with a value for every target
+    continues: bool | None = None  # its first target directly follows the example before's last
 
     @property
     def num_targets(self) -> int:
@@ -280,29 +281,42 @@ class ScoreColumn:
     # Given the head's RowSummary of n targets and its Request: [n], or None if not asked for.
     # A column that needs more than that of each tile is made in the head's own loop.
     compute: Callable[[Any, Any], Tensor | None] | None = None
+    table: str | None = None  # its column in a table of tokens
 
 
 _listed = np.ndarray.tolist
 # The journal knows a column by its place here, so a new one goes at the end.
 SCORE_COLUMNS = {
-    "logprobs": ScoreColumn("<f4", {"logprob": total, "token_logprobs": _listed}),
-    "greedy": ScoreColumn("?", {"greedy": all_true}),
+    "logprobs": ScoreColumn("<f4", {"logprob": total, "token_logprobs": _listed}, table="logprob"),
+    "greedy": ScoreColumn("?", {"greedy": all_true}, table="greedy"),
     "entropy": ScoreColumn(
-        "<f4", {"token_entropy": _listed}, mean=("mean_entropy", Figure("mean entropy", ".4f"))
+        "<f4",
+        {"token_entropy": _listed},
+        mean=("mean_entropy", Figure("mean entropy", ".4f")),
+        table="entropy",
     ),
     "top_ids": ScoreColumn("<i8", {"top_ids": _listed}, top_k=True),
     "top_logprobs": ScoreColumn("<f4", {"top_logprobs": _listed}, top_k=True),
     "reference_logprobs": ScoreColumn(
-        "<f4", {"reference_logprob": total, "reference_token_logprobs": _listed}
+        "<f4",
+        {"reference_logprob": total, "reference_token_logprobs": _listed},
+        table="reference_logprob",
     ),
     "kl": ScoreColumn(
-        "<f4", {"token_kl": _listed}, mean=("kl", Figure("KL(reference || model)", ".4g"))
+        "<f4",
+        {"token_kl": _listed},
+        mean=("kl", Figure("KL(reference || model)", ".4g")),
+        table="kl",
     ),
     "top1_agrees": ScoreColumn(
         "?",
         {"top1_agreement": lambda agrees: float(agrees.mean())},
         mean=("top1_agreement", Figure("top-1 agreement", ".2%")),
+        table="top1_agrees",
     ),
+    # For word surprisal: the log of the mass on tokens that end a word, and on those with no space.
+    "boundary_logprobs": ScoreColumn("<f4", {}),
+    "unspaced_logprobs": ScoreColumn("<f4", {}),
 }
 
 

@@ -4,7 +4,8 @@ The model is tiny and random, with a small vocabulary, so the figures show readi
 batching and writing. Start-up is measured on one row and taken off the rates.
 
 Three further inputs are small files that would fill memory if what they repeat were held each time:
-windows at stride 1, a group's prompt, and a Parquet cell. `--only growth` runs these alone.
+windows at stride 1, a group's prompt, and a Parquet cell. `--only growth` runs these alone, and
+`--only tables` has score-logprobs write tables of about as many rows as `--rows` says.
 """
 
 from __future__ import annotations
@@ -109,6 +110,19 @@ def growth_inputs(folder: Path, times: int) -> dict[str, Input]:
     return inputs | {f"{rows:,} Parquet rows with an unused 1 MB cell": (path, [])}
 
 
+def table_inputs(folder: Path, rows: int) -> dict[str, Input]:
+    """A record has about ten words, so a tenth of the records gives as many rows of words."""
+    records, fewer = write_rows(folder, rows), write_rows(folder, max(rows // 10, 1))
+    return {
+        f"{rows:,} records, as CSV": (records, ["output.table=csv", "output.keep=[text]"]),
+        f"the tokens of {rows // 10:,}, as Parquet": (
+            fewer,
+            ["output.table=parquet", "output.unit=token"],
+        ),
+        f"the words of {rows // 10:,}, as CSV": (fewer, ["output.table=csv", "output.unit=word"]),
+    }
+
+
 def apart(function: Callable[..., None], *arguments: object) -> None:
     """In a process of its own: a library in this one would count into every command's peak RSS."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -132,7 +146,7 @@ def main() -> None:
     parser.add_argument("--rows", type=count, nargs="*", default=[100_000, 1_000_000])
     parser.add_argument("--megabytes", type=float, nargs="*", default=[1, 10])
     parser.add_argument("--times", type=count, nargs="*", default=[1, 10], help="growth's sizes")
-    parser.add_argument("--only", choices=("plain", "growth"), help="one kind of input")
+    parser.add_argument("--only", choices=("plain", "growth", "tables"), help="one kind of input")
     arguments = parser.parse_args()
     set_threads(arguments.threads)
     paragraph(f"{machine(arguments.threads)}; a random one-layer Llama; one run each.")
@@ -140,13 +154,16 @@ def main() -> None:
         folder, model = Path(name), Path(name, "model")
         apart(save_tiny_model, model)
         inputs: dict[str, Input] = {}
-        if arguments.only != "growth":
+        kinds = [arguments.only] if arguments.only else ["plain", "growth"]
+        if "plain" in kinds:
             inputs |= {f"{n:,} short rows": (write_rows(folder, n), []) for n in arguments.rows}
             for size in arguments.megabytes:
                 inputs[f"one {size:g} MB document"] = write_document(folder, size), []
-        for times in arguments.times if arguments.only != "plain" else ():
+        for times in arguments.times if "growth" in kinds else ():
             inputs |= growth_inputs(folder, times)
-        for command in arguments.commands:
+        for size in arguments.rows if "tables" in kinds else ():
+            inputs |= table_inputs(folder, size)
+        for command in ["score-logprobs"] if "tables" in kinds else arguments.commands:
             start, tokens = measure(command, write_rows(folder, 1), model)
             rows = [["one row", tokens, f"{start.seconds:.1f}", "-", f"{start.peak_gb:.2f}"]]
             for label, (data, settings) in inputs.items():

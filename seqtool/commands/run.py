@@ -36,7 +36,7 @@ from seqtool.runtime.training_place import TrainingPlace, training_place
 from seqtool.runtime.world import World
 from seqtool.tasks.encoder import OpenTask
 from seqtool.training.objective_config import load_objective
-from seqtool.types import Progress, Purpose, TokenizerInfo
+from seqtool.types import Bools, Progress, Purpose, TokenizerInfo
 
 if TYPE_CHECKING:
     from seqtool.engine.engine import Engine
@@ -233,8 +233,13 @@ class Run:
             source, precision = config.reference, self.reference_precision
         return Engine.load(source, precision, self.device, config, self.world)
 
-    def load_runner(self) -> Runner:
-        """The model beside any reference, as the `score` settings of this command ask."""
+    def load_runner(self, token_sets: Bools | None = None) -> Runner:
+        """The model beside any reference, as the `score` settings of this command ask.
+
+        `token_sets` [2, V] are those whose probability word surprisal needs.
+        """
+        import torch
+
         from seqtool.drafts.writer import DraftFeatures, draft_layers
         from seqtool.engine.head import Request
         from seqtool.scoring.runner import Runner
@@ -244,7 +249,8 @@ class Run:
             engine.pair_with(reference := self.load_engine(reference=True))
         request = Request(score.temperature)
         if self.folder.command == Command.SCORE_LOGPROBS:
-            request = Request(score.temperature, score.top_k, score.entropy)
+            sets = None if token_sets is None else torch.from_numpy(token_sets).to(self.device)
+            request = Request(score.temperature, score.top_k, score.entropy, sets)
             if score.hidden_states:
                 layers = draft_layers(score.layers, len(engine.backbone.model_info.layers))
                 writes = self.world.rank % engine.sp_degree == 0

@@ -246,6 +246,11 @@ class OutputConfig:
     overwrite: bool = setting(False, used_by=_WITH_WEIGHTS | EXPORT)
     # Columns that are copied to the output.
     keep: list[str] = setting([], used_by=EVAL | SCORE | TASKS, binds=Binds.FILES)
+    # A table beside scores.jsonl, and what each of its rows is. Either one asks for it.
+    table: str | None = one_of(None, "csv", "parquet", used_by=SCORE, binds=Binds.FILES)
+    unit: str | None = one_of(None, "record", "token", "word", used_by=SCORE, binds=Binds.FILES)
+    # Whether scores.jsonl leaves out the lists that have an entry for each token.
+    omit_tokens: bool = setting(False, used_by=SCORE, binds=Binds.FILES)
 
 
 @section(EVAL | TRAIN, Binds.FILES)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from seqtool.errors import Damaged, DataError
 from seqtool.metrics.accuracy import ACCURACIES
 from seqtool.metrics.proportions import is_win
+from seqtool.metrics.scores import targets_hash
 from seqtool.metrics.stored import StoredRun
 from seqtool.runtime.files import damaged_files
 
@@ -41,7 +42,9 @@ class ItemRun(StoredRun):
             self._counts = {name: int(own["records"]) for name, own in self.totals.items()}
             self.sources = {name: dict(provenance["data"][name]) for name in self._counts}
             self._shared = {"score.temperature": provenance["settings"].get("score.temperature")}
-            self._checksums = dict(provenance.get("checksums", {}))
+            # A table beside the lines may have been edited, and is not read here.
+            checksums = provenance.get("checksums", {}).items()
+            self._checksums = {name: own for name, own in checksums if name == self.file}
             for source in self.sources.values():
                 source |= {key: source[key] for key in ("path", "fingerprint", "settings")}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -110,6 +113,9 @@ class ScoreRun(ItemRun):
                 hits["dpo_accuracy"] = is_win(line["dpo_margin"], sum(sizes))
             if len(parts) == 1:
                 hits["greedy_rate"] = parts[0]["greedy"]
-        tokens = [part["token_ids"] for part in parts]
+        tokens = [
+            targets_hash(part["token_ids"]) if "token_ids" in part else part["targets_hash"]
+            for part in parts
+        ]
         loss = ("loss", -sum(filter(None, sums)), sum(sizes), tokens)
         return Outcome(line["index"], None, None, (label, len(parts)), (*hits.items(),), (loss,))

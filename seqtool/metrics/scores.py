@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from seqtool.metrics.perplexity import perplexity
+from seqtool.metrics.perplexity import LN2, perplexity
 from seqtool.metrics.proportions import is_win, share_interval
 from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true, total
 
 _SHARES = ("chosen_win_rate", "dpo_accuracy", "accuracy", "accuracy_normalised")
+
+
+def targets_hash(ids: Sequence[int]) -> str:
+    """Identifies a score's targets, whatever their context. Stored in files: never change it."""
+    return hashlib.blake2b(np.asarray(ids, "<i8").tobytes(), digest_size=8).hexdigest()
 
 
 class ScoreSummary:
@@ -21,6 +28,8 @@ class ScoreSummary:
     def __init__(self) -> None:
         self._counts: dict[str, int] = defaultdict(int)
         self._flags: Counter[str] = Counter()
+        self._shapes: Counter[str] = Counter()
+        self._bytes: int | None = 0  # None once some score has no text
         self._sums: dict[str, float] = {}  # each is divided by the count of the same name
         self._log_ratios = [math.inf, -math.inf]
 
@@ -35,6 +44,7 @@ class ScoreSummary:
         if not filled:
             self._counts["skipped"] += 1
             return
+        self._shapes[str(record.shape)] += 1
         totals = [self._add_part(part, scores) for part, scores in filled]
         if record.shape != "pair" and record.label is None:
             return
@@ -57,6 +67,8 @@ class ScoreSummary:
         logprob, tokens = total(scores.logprobs), len(scores.logprobs)
         self._add("mean_logprob", logprob)
         self._add("mean_token_logprob", logprob, tokens)
+        if self._bytes is not None:
+            self._bytes = None if part.num_bytes is None else self._bytes + part.num_bytes
         self._add("greedy_rate", all_true(scores.greedy))
         for name, values in scores.arrays().items():
             if mean := SCORE_COLUMNS[name].mean:
@@ -100,9 +112,13 @@ class ScoreSummary:
                 result[f"{name}_ci"] = share_interval(round(self._sums[name]), counts[name])
         if "mean_logprob" in result:
             result["score_perplexity"] = perplexity(-result["mean_logprob"])
+            result["perplexity"] = perplexity(-result["mean_token_logprob"])
+            if self._bytes:
+                result["bits_per_byte"] = -self._sums["mean_logprob"] / self._bytes / LN2
         if "sampler_kl" in result:
             result["sampler_max_gap"] = float(np.abs(self._log_ratios).max())
             result["importance_ratio_range"] = [perplexity(end) for end in self._log_ratios]
         if counts["unranked"]:
             result["unranked"] = counts["unranked"]
+        result["shapes"] = dict(sorted(self._shapes.items()))
         return result | {"flags": dict(sorted(self._flags.items()))}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 MISSING = "–"
+DARKEST = 12.0  # the surprise, in nats, at which a token's shading is full
 # Control characters but tab and newline, direction overrides, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -31,6 +32,11 @@ def percent(share: float | None, signed: bool = False) -> str:
     return MISSING if share is None else f"{share:{'+' if signed and share else ''}.1%}"
 
 
+def probability(share: float) -> str:
+    """In percent, with two significant digits however small it is."""
+    return f"{share:.1%}" if share >= 0.01 else f"{100 * share:.2g}%"
+
+
 def percent_interval(ends: list[float] | None, signed: bool = False) -> str:
     return (
         " to ".join(percent(end, signed) for end in ends).replace("%", "", 1) if ends else MISSING
@@ -49,6 +55,11 @@ def formatted_interval(ends: list[float] | None, style: str) -> str:
     if not ends:
         return MISSING
     return f"{formatted(ends[0], style).removesuffix('%')} to {formatted(ends[1], style)}"
+
+
+def quoted(text: str) -> str:
+    """A token on one line, in quotes so that its spaces can be seen."""
+    return '"{}"'.format(printable(text).replace("\n", "\\n").replace("\t", "\\t"))
 
 
 def label(text: str, width: int = 60) -> str:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from seqtool.config import DataConfig
 from seqtool.data.columns import lookup
+from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.evaluation import group_of
+from seqtool.metrics.scores import targets_hash
 from seqtool.types import SCORE_COLUMNS, Part, Row, ScoredRecord, TokenScores
 
 _OWN_KEYS = (
@@ -26,29 +26,36 @@ _OWN_KEYS = (
 class LineWriter:
     """Makes the lines of one data set."""
 
-    tokenizer: Any = None  # given to spell out the tokens
+    speller: Speller | None = None  # given to spell out the tokens
     data: DataConfig = field(default_factory=DataConfig)
     keep: Sequence[str] = ()
-    tokenizer_lock: AbstractContextManager[Any] = field(default_factory=nullcontext)
-
-    def __post_init__(self) -> None:
-        self._spelled = cache(self._spell)
+    omit_tokens: bool = False
+    dataset: str | None = None  # its name, where a run has several
 
     def line(self, scored: ScoredRecord) -> dict[str, Any]:
+        return self.with_kept(scored, self.scores(scored))
+
+    def scores(self, scored: ScoredRecord) -> dict[str, Any]:
+        """The line's own keys."""
         record = scored.encoded
         line: dict[str, Any] = {"index": record.row.index}
         if (identifier := lookup(record.row.fields, self.data.columns.id or "id")) is not None:
             line["id"] = strict_json(identifier)
-        line |= self._scores(scored)
+        line |= self._by_shape(scored)
         if record.flags:
             line["flags"] = list(record.flags)
         if self.data.group_by is not None:
             line["group"] = group_of(record.row, self.data.group_by)
-        if self.keep:
-            line |= kept_columns(record.row, self.data, self.keep, line, _is_reserved)
+        if self.dataset is not None:
+            line["dataset"] = self.dataset
         return line
 
-    def _scores(self, scored: ScoredRecord) -> dict[str, Any]:
+    def with_kept(self, scored: ScoredRecord, line: dict[str, Any]) -> dict[str, Any]:
+        if self.keep:
+            line |= kept_columns(scored.encoded.row, self.data, self.keep, line, _is_reserved)
+        return line
+
+    def _by_shape(self, scored: ScoredRecord) -> dict[str, Any]:
         record = scored.encoded
         if record.error is not None:
             return {"error": record.error}
@@ -74,22 +81,18 @@ class LineWriter:
             for key, value in SCORE_COLUMNS[name].line.items():
                 score[key] = value(values)
         score["tokens_hash"] = part.tokens_hash()
-        if self.tokenizer is not None:
-            score["tokens"] = [self._spelled(token) for token in ids]
+        if self.speller is not None:
+            score["tokens"] = list(map(self.speller.token, ids))
             score["offsets"] = None if part.spans is None else part.spans.tolist()
         if part.channels is not None:
             score["channels"] = part.channels
         if part.sampler_logprobs is not None and ids:
             gaps = np.abs(found.logprobs - part.sampler_logprobs)
             score["sampler_gap"] = strict_json({"mean": gaps.mean(), "max": gaps.max()})
+        if self.omit_tokens:  # compare must still see whether two runs scored the same tokens
+            score = {key: value for key, value in score.items() if not _is_per_token(key, value)}
+            score["targets_hash"] = targets_hash(ids)
         return score
-
-    def _spell(self, token: int) -> str:
-        # After another token, since SentencePiece drops a text's leading space.
-        with self.tokenizer_lock:
-            anchor = self.tokenizer.encode("a", add_special_tokens=False)
-            before, after = (self.tokenizer.decode(ids) for ids in (anchor, [*anchor, token]))
-        return str(after.removeprefix(before))
 
 
 def kept_columns(
@@ -110,6 +113,10 @@ def kept_columns(
         elif name != "id":  # it is in the line already, if the record has one
             kept[name] = value
     return kept
+
+
+def _is_per_token(key: str, value: Any) -> bool:
+    return isinstance(value, list) or key == "offsets"
 
 
 def _is_reserved(key: str) -> bool:

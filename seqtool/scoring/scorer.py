@@ -30,6 +30,7 @@ from seqtool.config import (
 from seqtool.config.fields import Binds, bound_settings, validate
 from seqtool.data.loader import Loader
 from seqtool.data.tokenize.encoder import Encoder
+from seqtool.data.tokenize.spelling import Speller
 from seqtool.data.tokenize.vocabulary import load_vocabulary, vocabulary_of
 from seqtool.engine.devices import choose_device
 from seqtool.engine.engine import Engine
@@ -166,10 +167,8 @@ class Scorer:
         keep = [keep] if isinstance(keep, str) else keep
         pipeline = Pipeline(Runner(self._engine, Request(temperature, top_k, entropy)))
         loader = self._loader(records, "score", settings, rules, offsets)
-        tokenizer = self.tokenizer if offsets else None
-        return _lines(
-            pipeline, loader, LineWriter(tokenizer, settings, keep, loader.tokenizer_lock)
-        )
+        speller = Speller(self.tokenizer, loader.tokenizer_lock) if offsets else None
+        return _lines(pipeline, loader, LineWriter(speller, settings, keep))
 
     def perplexity(
         self,

@@ -22,12 +22,13 @@ if TYPE_CHECKING:
 
 _SIDES = ("chosen", "rejected")
 _KEY = "objective.reference_scores"
-# Scoring has other defaults for these, which bear on a pair only if it is cut into windows.
+# Scoring has other defaults for these, but they change a record's tokens only if it is cut into
+# windows. So they are named only when nothing else differs.
 _SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
 
 
 def score_reference(pipeline: Pipeline, training: TrainingSet, waves: list[Ints]) -> NDArray[Any]:
-    """On rank 0, from the stored examples of `waves`. What the run never reaches stays NaN."""
+    """Score the stored examples in `waves`. Rank 0 gets the log-probs, with NaN for the rest."""
     logprobs = training.empty_reference()
     for scored in chain.from_iterable(map(pipeline.score, training.stored_loaders(waves))):
         item = scored.encoded.row.fields["item"]
@@ -139,6 +140,8 @@ class _Table:
         kind, count = self._training.objective.reference, part.targets.stop - part.targets.start
         if kind == "pair sums":
             logprobs = self.values[part.item, part.number] = np.array(float(score["logprob"]))
+        elif "targets_hash" in score and "token_logprobs" not in score:
+            raise BadRecord("it has no log-prob for each token. Score without output.omit_tokens.")
         elif kind == "tokens":
             logprobs = np.array(score["token_logprobs"], np.float32).reshape(count)
             self.values[part.targets] = logprobs
@@ -155,7 +158,7 @@ class _Table:
         ids = np.array(score["top_ids"], np.int32).reshape(count, -1)
         if len(wrong := ids[(ids < 0) | (ids >= self._size)]):
             raise BadRecord(
-                f"the top-k has token {wrong[0]}, and the model's end at {self._size - 1}."
+                f"the top-k has token {wrong[0]}, but the model's last id is {self._size - 1}."
             )
         if not self.values["top_ids"].size:
             self.values = self._training.empty_reference(ids.shape[1])

@@ -47,7 +47,12 @@ class Windows(Sequence[Example]):
     def as_arrays(self) -> list[Example]:
         """Plain examples, which are quicker to read."""
         return [
-            Example(self.tokens_of(number), self.targets_of(number), self.images.get(number))
+            Example(
+                self.tokens_of(number),
+                self.targets_of(number),
+                self.images.get(number),
+                continues=self.continues(number),
+            )
             for number in range(len(self))
         ]
 
@@ -68,6 +73,12 @@ class Windows(Sequence[Example]):
     def new_targets(self, number: int) -> Bools:
         """The end of a window's targets. All that comes before it is context."""
         return self._own(self.scored, *self.bounds[3 * number + 1 : 3 * number + 3])
+
+    def continues(self, number: int) -> bool | None:
+        """As `Example.continues`."""
+        if not number or (first := self.bounds[3 * number + 1]) != self.bounds[3 * number - 1]:
+            return None
+        return self._own(self.scored, first - 1, first + 1).tolist() == [True, True] or None
 
     def _own(self, values: NDArray[Any], start: int, end: int) -> NDArray[Any]:
         shift = len(self.prompt)
@@ -106,6 +117,10 @@ class _WindowExample(Example):
     @property
     def images(self) -> dict[str, Tensor] | None:  # type: ignore[override]
         return self._windows.images.get(self._number)
+
+    @property
+    def continues(self) -> bool | None:  # type: ignore[override]
+        return self._windows.continues(self._number)
 
     @property
     def columns(self) -> dict[str, Floats] | None:

@@ -21,6 +21,8 @@ class Request:
     temperature: float = 1.0
     top_k: int = 0
     entropy: bool = False
+    # [2, V] on the device, with a 1 for each token that ends a word, and for each without a space.
+    token_sets: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,13 @@ class RowSummary:
         top_k: int = 0,
         full_argmax: bool = False,
         candidates: Tensor | None = None,
+        sets: Tensor | None = None,
     ) -> None:
         self.targets = targets
         self.candidates = candidates  # [n, k] further ids, whose logits are picked too
         self.candidate_logits: Tensor | float = 0.0
+        self.sets = sets  # [S, V] with a 1 for each member of a set whose probability is wanted
+        self._set_sums: list[Tensor] = []  # an [S, n] for every tile
         self.top_k = top_k
         self.full_argmax = full_argmax
         self.top: tuple[Tensor, Tensor] | None = None  # logits and ids, [n, top_k]
@@ -69,6 +72,17 @@ class RowSummary:
             exponential = torch.exp(centred, out=out)
         self._sums.append(exponential.sum(1))
         return exponential
+
+    def add_sets(self, exponential: Tensor, columns: slice) -> None:
+        """After `add_`. This is no matmul, which autocast or TF32 would round."""
+        if self.sets is not None:
+            members = self.sets[:, columns][:, : exponential.shape[1]]
+            self._set_sums.append(torch.stack([(exponential * each).sum(1) for each in members]))
+
+    def set_logprobs(self) -> Tensor:
+        """[S, n] the log of each set's probability, once the rows are finished."""
+        sums = _wide(self._set_sums).transpose(1, 2)  # [S, n, tiles]
+        return (self.maxima + sums.log()).logsumexp(2) - self.log_total
 
     def _keep_top(self, tile: Tensor, columns: slice) -> None:
         logits, ids = tile.topk(min(self.top_k, tile.shape[1]))
@@ -124,6 +138,7 @@ class Summariser:
             # With a single buffer nothing else needs the centred logits, and this works in place.
             scratch = buffers[-1][: centred.numel()].view_as(centred) if buffers[1:] else centred
             exponential = ours.add_(centred, scratch)
+            ours.add_sets(exponential, columns)
             if self._entropy:
                 ours_by_ours.append(exponential.mul_(centred).sum(1))
             if reference is not None:

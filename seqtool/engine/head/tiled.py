@@ -46,7 +46,7 @@ class TiledHead:
 def _score_rows(
     tiles: Summariser, rows: slice, targets: Tensor, request: Request, has_reference: bool
 ) -> dict[str, Tensor]:
-    ours = RowSummary(targets, request.top_k, full_argmax=has_reference)
+    ours = RowSummary(targets, request.top_k, full_argmax=has_reference, sets=request.token_sets)
     theirs = RowSummary(targets, full_argmax=True)
     tiles.fill(rows, ours, theirs)
     scores = {"logprobs": ours.logprobs, "greedy": ours.argmax == targets}
@@ -55,6 +55,8 @@ def _score_rows(
     if ours.top is not None:
         scores["top_logprobs"] = ours.top[0] - ours.log_total[:, None]
         scores["top_ids"] = ours.top[1]
+    if request.token_sets is not None:
+        scores["boundary_logprobs"], scores["unspaced_logprobs"] = ours.set_logprobs()
     if has_reference:
         scores["kl"], scores["reference_logprobs"] = theirs.kl, theirs.logprobs
         scores["top1_agrees"] = ours.argmax == theirs.argmax

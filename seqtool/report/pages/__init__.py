@@ -11,10 +11,29 @@ from seqtool.errors import counted
 from seqtool.report.figures import printable
 from seqtool.runtime.files import atomic_write
 
+_SCORES_MARK = b'<meta name="generator" content="seqtool score-logprobs">'
+_SCORES_BESIDE = "scores.html"
+
+
+def score_page_path(folder: Path) -> Path:
+    """score-logprobs gives way to any other page in its folder, whichever of them came first."""
+    usual, beside = folder / "report.html", folder / _SCORES_BESIDE
+    is_taken = usual.exists() and not _is_score_page(usual)
+    return beside if is_taken or _is_score_page(beside) else usual
+
+
+def _is_score_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SCORES_MARK in file.read(1024)
+
 
 def write_page(path: Path, template: str, **context: object) -> None:
     """Render a file of templates/, which extends base.html. Every value is escaped."""
     page = _environment().get_template(template).render(counted=counted, **context)
+    if template != "scores.html" and _is_score_page(path):
+        path.rename(path.with_name(_SCORES_BESIDE))
     with atomic_write(path) as file:
         file.write(page)
 

@@ -1,0 +1,41 @@
+"""Token ids back to the text that each of them adds, for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+_INCOMPLETE = "\ufffd"  # what part of a character decodes to
+_LONGEST_PIECE = 8  # tokens, so that a text of real U+FFFDs is not one piece
+
+
+class Speller:
+    """Decodes tokens as they read inside a text. `lock` guards a tokenizer that threads share."""
+
+    def __init__(self, tokenizer: Any, lock: AbstractContextManager[Any] | None = None) -> None:
+        self._tokenizer, self._lock = tokenizer, lock or nullcontext()
+        self._anchor: list[int] | None = None
+        self.token = cache(lambda token: self.decode([[token]])[0])
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Each is decoded after another token, as SentencePiece drops a text's leading space."""
+        with self._lock:
+            self._anchor = self._anchor or self._tokenizer.encode("a", add_special_tokens=False)
+            anchored = [[*self._anchor, *ids] for ids in ([], *sequences)]
+            anchor, *texts = self._tokenizer.decode(anchored, clean_up_tokenization_spaces=False)
+        return [text.removeprefix(anchor) for text in texts]
+
+    def text(self, ids: Sequence[int]) -> str:
+        joined = "".join(map(self.token, ids))
+        return self.decode([ids])[0] if _INCOMPLETE in joined else joined
+
+    def pieces(self, ids: Sequence[int]) -> Iterator[tuple[slice, str]]:
+        """Each token's place and text. Tokens that share a character make one piece."""
+        start = 0
+        for end in range(1, len(ids) + 1):
+            text = self.text(ids[start:end])
+            if not text.endswith(_INCOMPLETE) or end == min(len(ids), start + _LONGEST_PIECE):
+                yield slice(start, end), text
+                start = end

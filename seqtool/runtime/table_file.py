@@ -1,0 +1,141 @@
+"""Write a table as CSV or Parquet, in memory that does not grow with its rows.
+
+A file's header needs every column and its type, and the last record may bring a new one. So the
+rows wait in a temporary file, a chunk at a time, and the table is written once all are known.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import pickle
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, repeat
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from seqtool.runtime.files import atomic_write
+
+_CHUNK_BYTES = 2**22
+_CELL_BYTES = 16
+_EXACT_IN_FLOAT = 2**53
+# A spreadsheet would run such a cell. One that already has the guard gets another, so that
+# removing one apostrophe always gives the text back.
+_FORMULA = r"^(['\s]*[=+\-@])"
+
+Cells = Mapping[str, Any]
+
+
+@contextmanager
+def table_file(path: Path, first: Sequence[str], last: Sequence[str]) -> Iterator[Table]:
+    """The file appears atomically when the block ends. Its suffix is .csv or .parquet.
+
+    Of the columns that some row has, `first` and `last` stand around the others.
+    """
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        table = Table(spool)
+        yield table
+        with atomic_write(path, "wb") as file:
+            table.write(file, path.suffix, first, last)
+
+
+class Table:
+    """Cells are JSON values. A list, an object or a column of mixed types is written as text."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self.rows = 0
+        self._spool, self._chunks = spool, 0
+        self._pending: list[tuple[Cells, Cells, int]] = []
+        self._pending_bytes = 0
+        self._types: dict[str, set[type]] = defaultdict(set)
+        self._largest: dict[str, int] = defaultdict(int)  # of each column's integers
+
+    def add(self, shared: Cells, columns: Mapping[str, Sequence[Any]] | None = None) -> None:
+        """A row for each value of `columns`, all with the `shared` cells; or one row of those."""
+        columns = columns or {}
+        count = len(next(iter(columns.values()))) if columns else 1
+        shared = {name: _flat(value) for name, value in shared.items()}
+        row_bytes = _CELL_BYTES * (len(shared) + len(columns))
+        row_bytes += sum(len(value) for value in shared.values() if type(value) is str)
+        step = max(1, _CHUNK_BYTES // row_bytes)
+        for start in range(0, count, step):
+            some = {name: values[start : start + step] for name, values in columns.items()}
+            self._pending.append((shared, some, size := min(step, count - start)))
+            self._pending_bytes += size * row_bytes
+            if self._pending_bytes >= _CHUNK_BYTES:
+                self._flush()
+        self.rows += count
+
+    def _flush(self) -> None:
+        names = dict.fromkeys(name for shared, own, _ in self._pending for name in (*shared, *own))
+        chunk = {name: list(chain.from_iterable(self._cells(name))) for name in names}
+        for name, values in chunk.items():
+            self._types[name] |= (types := set(map(type, values)) - {type(None)})
+            if int in types:
+                whole = (abs(value) for value in values if type(value) is int)
+                self._largest[name] = max(self._largest[name], *whole)
+        pickle.dump((sum(size for _, _, size in self._pending), chunk), self._spool)
+        self._pending, self._pending_bytes, self._chunks = [], 0, self._chunks + 1
+
+    def _cells(self, name: str) -> Iterator[Any]:
+        for shared, own, size in self._pending:
+            yield own[name] if name in own else repeat(shared.get(name), size)
+
+    def write(
+        self, file: IO[bytes], suffix: str, first: Sequence[str], last: Sequence[str]
+    ) -> None:
+        self._flush()
+        others = [name for name in self._types if name not in (*first, *last)]
+        names = [name for name in (*first, *others, *last) if name in self._types] or first[:1]
+        schema = pa.schema((name, self._arrow_type(name)) for name in names)
+        is_csv = suffix == ".csv"
+        if is_csv:
+            file.write(codecs.BOM_UTF8)  # without it Excel garbles accents
+            header = _guarded(pa.array(names)).to_pylist()
+            schema = pa.schema(zip(header, schema.types, strict=True))
+        self._spool.seek(0)
+        with (pa.csv.CSVWriter if is_csv else pa.parquet.ParquetWriter)(file, schema) as writer:
+            for _ in range(self._chunks):
+                size, chunk = pickle.load(self._spool)  # no other process can reach this file
+                arrays = [
+                    _array(chunk.get(name) or [None] * size, kind)
+                    for name, kind in zip(names, schema.types, strict=True)
+                ]
+                arrays = list(map(_guarded, arrays)) if is_csv else arrays
+                if size:
+                    writer.write_batch(pa.record_batch(arrays, schema=schema))
+
+    def _arrow_type(self, name: str) -> Any:
+        types, largest = self._types[name], self._largest[name]
+        if types == {bool}:
+            return pa.bool_()
+        if types == {int} and largest < 2**63:
+            return pa.int64()
+        if float in types and types <= {int, float} and largest <= _EXACT_IN_FLOAT:
+            return pa.float64()
+        return pa.string()
+
+
+def _flat(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+
+def _array(values: list[Any], kind: Any) -> Any:
+    if kind == pa.string():
+        texts = (v if v is None or type(v) is str else json.dumps(v) for v in values)
+        # A lone surrogate has no UTF-8, and is spelled as its escape.
+        values = [text and text.encode(errors="backslashreplace") for text in texts]
+    return pa.array(values, kind)
+
+
+def _guarded(array: Any) -> Any:
+    is_text = array.type == pa.string()
+    return pc.replace_substring_regex(array, _FORMULA, r"'\1") if is_text else array
