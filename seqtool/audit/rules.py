@@ -132,6 +132,8 @@ RULES = {
     "missing-caption": Rule("warning", "A box without a caption is left out. Give it one."),
     "dropped-regions": Rule("warning", "Set collator.regions=pad, which loses no region."),
 }
+# The collate function is at fault, whichever rows its batch holds.
+OF_BATCHES = ("collate-error", "batch-shape", "batch-width", "padding-target", "batch-mismatch")
 # These say why a record is unusable more exactly than `bad-record` does.
 _CAUSES = ("id-out-of-range", "image-mismatch", "feature-length", "feature-width")
 _EMPTY_CHOSEN = {"empty-side", "no-targets"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -36,6 +37,7 @@ class Hits:
 
     rows: array[int] = field(default_factory=lambda: array("q"))
     cases: list[Case] = field(default_factory=list)
+    details: dict[int, str] = field(default_factory=dict)  # by row, for a rule in Tally.detailed
 
     def note(self, case: Case) -> None:
         late = len(self.cases) == _MOST_CASES and case.row > self.cases[-1].row
@@ -49,6 +51,7 @@ class Tally:
 
     name: str
     requested: Sequence[int] = ()  # the rows to show in full
+    detailed: Sequence[str] = ()  # the rules for which every row's detail is kept
     columns: Columns | None = None  # given to note which columns are read
     also_read: Sequence[str] = ()  # the columns that the objective reads itself
     read: set[str] = field(default_factory=set)
@@ -111,6 +114,8 @@ class Tally:
         hits = self.hits[rule]
         hits.rows.append(row.index)
         hits.note(Case(row.index, row.place, detail))
+        if rule in self.detailed:
+            hits.details[row.index] = sys.intern(detail)
 
     def blame(self, fault: Fault, members: Sequence[Member]) -> None:
         """Flag the rows of this data set that a batch's fault concerns."""
@@ -136,6 +141,7 @@ class Tally:
         self.padding.update(other.padding)
         for rule, hits in other.hits.items():
             self.hits[rule].rows.extend(hits.rows)
+            self.hits[rule].details |= hits.details
             for case in hits.cases:
                 self.hits[rule].note(case)
         self.note_weights(other.weights)
@@ -146,7 +152,7 @@ class Tally:
         self.shown = sorted([*self.shown, *other.shown], key=lambda shown: shown.order)
         self.aside = sorted([*self.aside, *other.aside], key=lambda shown: shown.order)
 
-    def duplicates(self) -> Hits:
+    def duplicates(self, detailed: bool = False) -> Hits:
         """Every row that repeats an earlier one."""
         hashes = np.frombuffer(self.hashes, np.int64)
         rows = np.frombuffer(self.hashed_rows, np.int64)
@@ -154,10 +160,18 @@ class Tally:
         in_order = hashes[order]
         repeats = order[1:][in_order[1:] == in_order[:-1]]
         hits = Hits(array("q", rows[repeats].tobytes()))
-        for repeat in repeats[np.argsort(rows[repeats])[:_MOST_CASES]]:
+        for repeat in repeats[np.argsort(rows[repeats])[: None if detailed else _MOST_CASES]]:
             original = rows[order[np.searchsorted(in_order, hashes[repeat])]]
-            hits.note(Case(int(rows[repeat]), "", f"the same as row {original}"))
+            hits.note(case := Case(int(rows[repeat]), "", f"the same as row {original}"))
+            hits.details[case.row] = case.detail
         return hits
+
+    def details(self) -> dict[str, dict[int, str]]:
+        """For each of the `detailed` rules that any row breaks, what is wrong with each row."""
+        found = {rule: hits.details for rule, hits in self.hits.items()}
+        if "duplicate" in self.detailed:
+            found["duplicate"] = self.duplicates(detailed=True).details
+        return {rule: found[rule] for rule in self.detailed if found.get(rule)}
 
 
 _MOST_BARS = 8

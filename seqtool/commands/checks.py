@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from seqtool.audit.clean import check_writable
 from seqtool.audit.rules import RuleSet
 from seqtool.commands.piped import open_source
 from seqtool.config import Config, DataConfig, LoraConfig, ModelConfig, TaskConfig
 from seqtool.data.columns import lookup
 from seqtool.data.readers import data_sets, pin_source, read_rows, refuse_oversized
+from seqtool.data.readers.cleaned import CleanFiles, clean_files
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.selection import has_shape
 from seqtool.data.records.shapes import check_shapes
@@ -28,7 +30,7 @@ from seqtool.runtime.hub import (
     split_adapter,
 )
 from seqtool.runtime.world import World
-from seqtool.tasks.definitions import Task, tasks_of
+from seqtool.tasks.definitions import Task, is_named, tasks_of
 from seqtool.tasks.encoder import OpenTask
 from seqtool.tasks.items import ItemReader
 from seqtool.tasks.shots import Shots
@@ -121,6 +123,36 @@ def collate_check_sets(config: Config, world: World) -> Sets:
     return sets
 
 
+def check_cleanable(config: Config) -> None:
+    """The settings beside `check.write_clean`."""
+    if is_named(config.task):
+        cause = "a task's shots and the reading of its answers depend on all its rows"
+    elif config.protocol.join is not None:
+        cause = f"protocol={config.protocol.name} joins all rows into one text"
+    elif "dropped-regions" in config.check.fatal:
+        cause = "dropped-regions, in check.fatal, depends on the other records of a batch"
+    else:
+        return
+    raise ConfigError(f"check.write_clean judges each record by itself, but {cause}.")
+
+
+def clean_outputs(config: Config, sets: Sets, folder: Path, world: World) -> list[CleanFiles]:
+    """Each data set's files under `check.write_clean`, once it is known that they can be made."""
+    outputs = [clean_files(folder, name if len(sets) > 1 else None) for name in sets]
+
+    def check() -> None:
+        for data in (data for data in sets.values() if features_folder(data.path)):
+            raise ConfigError(
+                f"check.write_clean writes JSONL, and {data.path} holds draft features."
+            )
+        check_inputs_survive(config, sets.values(), [file for files in outputs for file in files])
+        for data, files in zip(sets.values(), outputs, strict=True):
+            check_writable(data, files)
+
+    world.on_main(check)
+    return outputs
+
+
 def _check_shapes(sets: Iterable[DataConfig], world: World, strict: bool = True) -> None:
     """Refuse data whose first rows fit no shape. If bad rows are skipped, any later one will do.
 
@@ -146,7 +178,9 @@ def check_inputs_survive(config: Config, sets: Iterable[DataConfig], outputs: li
     if not replaced:
         return
     files = (file for data in sets if not needs_datasets(data) for file in data_files(data))
-    needed: list[str | Path | None] = [file for file in files if isinstance(file, Path)]
+    # Standard input may be a file too, as in `< clean.jsonl`.
+    names = (file if isinstance(file, Path) else file.name for file in files)
+    needed: list[str | Path | None] = ["/dev/stdin" if name == "-" else name for name in names]
     for model in (config.model, config.reference):
         needed += model_inputs(model) if model.path else []
     for path in filter(os.path.exists, filter(None, needed)):

@@ -10,17 +10,26 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from seqtool.audit.rules import RuleSet
+from seqtool.audit import clean
+from seqtool.audit.rules import RULES, RuleSet
 from seqtool.audit.tally import OVERALL, Summary, Tally, merge_tallies, statistics, summarise
-from seqtool.commands.checks import check_setup, checked_tasks, collate_check_sets
+from seqtool.commands.checks import (
+    Sets,
+    check_cleanable,
+    check_setup,
+    checked_tasks,
+    clean_outputs,
+    collate_check_sets,
+)
 from seqtool.commands.provenance import input_provenance
 from seqtool.config import Config, DataConfig, ReferenceConfig
 from seqtool.data.loader import Loader, RowEncoder
-from seqtool.data.readers import CheckedRows, read_rows
+from seqtool.data.readers import CheckedRows, read_rows, read_whole_rows
+from seqtool.data.readers.cleaned import is_cleaned
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.drafts import feature_rows, features_folder
 from seqtool.report.console import print_opening, say
-from seqtool.report.console.check_view import print_check
+from seqtool.report.console.check_view import print_check, print_cleaned
 from seqtool.report.console.progress import reading
 from seqtool.report.pages.check_page import write_check_page
 from seqtool.runtime.files import write_json
@@ -36,16 +45,20 @@ AuditBlock = Callable[[str, Sequence[EncodedRecord]], None]  # given a data set'
 
 def run(config: Config, world: World, path: Path) -> int:
     rules = RuleSet(config.check)
+    if config.check.write_clean:
+        check_cleanable(config)
     tasks = []
     if is_named(config.task):
         check_setup(config := _for_tasks(config), world)
         tasks = checked_tasks(tasks_of(config.task, config.data), config, world, strict=False)
     sets = {} if tasks else collate_check_sets(config, world)
+    outputs = clean_outputs(config, sets, path, world) if config.check.write_clean else []
+    errors = [rule for rule in RULES if outputs and rules.severity(rule) == "error"]
     with lock_run_dir(path, world):
         with world.at_own_pace():
             vocabulary = load_vocabulary(config.model)
         names = (*sets, *(task.reader.task.name for task in tasks), OVERALL)
-        tallies = {name: Tally(name, config.check.rows) for name in names}
+        tallies = {name: Tally(name, config.check.rows, errors) for name in names}
         audits = [_loader_and_audit(config, data, vocabulary, tallies) for data in sets.values()]
         audits += [_task_audit(config, task, vocabulary, tallies) for task in tasks]
         loaders = [loader for loader, _ in audits]
@@ -85,8 +98,30 @@ def run(config: Config, world: World, path: Path) -> int:
             print_check(summaries, vocabulary.tokenizer, files)
             _warn_of_absent_rows(config.check.rows, summaries)
 
+        def write_clean() -> None:
+            written = []
+            try:
+                if outputs:
+                    clean.check_findings(by_set, rules)
+                for loader, tally, files in zip(loaders, by_set, outputs, strict=False):
+                    with reading(world, f"cleaning {loader.name}") as progress:
+                        cleaned = clean.write_clean(loader, tally, files, progress)
+                    written.append(files.clean)
+                    print_cleaned(cleaned)
+            finally:
+                _warn_of_earlier_files(path, written, sets)
+
         world.on_main(report)
+        world.on_main(write_clean)
     return int(any(summary.count("error") for summary in summaries))
+
+
+def _warn_of_earlier_files(path: Path, written: list[Path], sets: Sets) -> None:
+    """A clean file may be all that a user has kept of the data, so it is never just removed."""
+    own = {file.resolve() for file in (*written, *(Path(data.source) for data in sets.values()))}
+    for file in sorted(path.glob("clean*.jsonl")):
+        if is_cleaned(file) and file.resolve() not in own:
+            say(f"{file} is from an earlier run, and is left as it was.", "yellow")
 
 
 def _for_tasks(config: Config) -> Config:
@@ -115,7 +150,7 @@ def _loader_and_audit(
 
     encoder: RowEncoder
     audit: AuditBlock
-    rows: Callable[[], Iterable[Row]] = CheckedRows(partial(read_rows, data), data)
+    rows: Callable[[], Iterable[Row]] = _checked_rows(config, data)
     if config.collator.name == "regions":
         encoder = regions = RegionAudit(config, data, vocabulary, tallies)
         audit = regions.audit_block
@@ -130,11 +165,18 @@ def _loader_and_audit(
         chosen_only, reads = trains and objective.chosen_only, objective.reads if trains else ()
         settings = data, config.protocol, purpose
         encoder = Encoder(vocabulary, *settings, chosen_only=chosen_only, also_read=reads)
-        rows = CheckedRows(partial(read_rows, data, reads), data)
+        rows = _checked_rows(config, data, reads)
         tally = tallies[str(data.name)]
         tally.columns, tally.also_read = data.columns, tuple(reads)
         audit = BatchAudit(config, vocabulary, tallies).audit_block
     return Loader(data, rows, encoder, config.collator, config.parallel.sp_degree), audit
+
+
+def _checked_rows(config: Config, data: DataConfig, also: Sequence[str] = ()) -> CheckedRows:
+    """A clean file holds every column of a Parquet file, so then every column is audited."""
+    if config.check.write_clean:
+        return CheckedRows(partial(read_whole_rows, data, ()), data)
+    return CheckedRows(partial(read_rows, data, also), data)
 
 
 def _audit_blocks(audits: list[tuple[Loader, AuditBlock]], world: World) -> None:

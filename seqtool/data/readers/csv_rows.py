@@ -18,6 +18,7 @@ from seqtool.data.readers.csv_header import FENCE, HEADER_LINES, Header, find_he
 from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.streams import (
     CHUNK,
+    KeepText,
     Overlong,
     RawRow,
     as_utf8,
@@ -38,7 +39,7 @@ _BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not writte
 
 
 def read_table(
-    path: DataFile, data: DataConfig, usual_delimiter: str, columns: Sequence[str] = ()
+    path: DataFile, data: DataConfig, usual_delimiter: str, columns: Sequence[str], keep: KeepText
 ) -> Iterator[RawRow]:
     """`columns` are expected in the header, beside those that `data` names."""
     # The module's own limit is global, and far below data.max_record_bytes, which is held here.
@@ -73,6 +74,7 @@ def read_table(
     for number, cells, size in _records(source, header, path, quoting):
         place = f"line {number}"
         if isinstance(cells, str):
+            keep(source.text())
             yield place, cells, 0
         elif fenced and cells == [FENCE]:
             continue
@@ -80,6 +82,7 @@ def read_table(
             continue  # a spreadsheet's empty row, or the header of a second file joined on
         elif len(cells) < needed or any(cells[len(names) :]):
             hint = f"; quote a cell that holds {header.delimiter!r}" if len(cells) > needed else ""
+            keep(source.text())
             yield place, f"the header has {len(names)} columns, this row {len(cells)}{hint}", 0
         else:
             fields = TableCells(zip(names, cells, strict=False))
@@ -102,13 +105,19 @@ class _Lines:
 
     def __init__(self, chunks: Iterable[bytes], skip: int, crlf: bool, limit: int) -> None:
         self._source = islice(enumerate(lines(chunks, limit), 1), skip, None)
-        self._crlf, self._limit = crlf, limit
+        self._crlf, self.limit = crlf, limit
         self.ahead: deque[Numbered] = deque()  # read, and put back
         self.taken: list[Numbered] = []  # by the current record
         self.size = 0
 
     def pull(self) -> Numbered | None:
         return self.ahead.popleft() if self.ahead else next(self._source, None)
+
+    def text(self) -> bytes:
+        """Of the current record. Empty if it is over the limit."""
+        held = [line for _, line in self.taken if isinstance(line, bytes)]
+        text = b"\n".join(held)
+        return text if len(held) == len(self.taken) and len(text) <= self.limit else b""
 
     def __iter__(self) -> Self:
         return self
@@ -120,8 +129,8 @@ class _Lines:
             entry = entry[0], entry[1].removeprefix(codecs.BOM_UTF8)
         self.taken.append(entry)
         line = entry[1]
-        if isinstance(line, Overlong) or self.size + len(line) > self._limit:
-            raise BadRecord(too_large(self._limit))
+        if isinstance(line, Overlong) or self.size + len(line) > self.limit:
+            raise BadRecord(too_large(self.limit))
         self.size += len(line) + 1
         try:
             # Where rows end in CRLF, so do the lines inside a cell.
@@ -145,8 +154,10 @@ def _records(
         try:
             cells = next(reader, None)
         except BadRecord as error:
+            # Only a caller that goes on pays for finding the end of an oversized record.
+            has_ended = _skip_open_cell(source, header.delimiter) if source.text() else None
             yield source.taken[0][0], str(error), 0
-            if not _skip_open_cell(source, header.delimiter):
+            if not (_skip_open_cell(source, header.delimiter) if has_ended is None else has_ended):
                 raise DataError(f"{path}, line {source.taken[0][0]}: {_BAD_QUOTES}.") from error
             continue
         except csv.Error as error:
@@ -178,6 +189,7 @@ def _first_line_unquoted(source: _Lines) -> tuple[int, list[str], int]:
     (number, line), *others = source.taken
     assert isinstance(line, bytes)
     source.ahead.extendleft(reversed(others))
+    del source.taken[1:]
     return number, line.decode().removesuffix("\r").split("\t"), len(line)
 
 
@@ -197,6 +209,11 @@ def _skip_open_cell(source: _Lines, delimiter: str) -> bool:
     while quotes % 2:
         if entry is None:
             return False
+        if (
+            source.size <= source.limit + 1
+        ):  # so that `text` is the whole record, or is over the limit
+            source.taken.append(entry)
+            source.size += len(entry[1]) + 1 if isinstance(entry[1], bytes) else source.limit
         line, entry = entry[1], source.pull()
         quotes += _quotes(line)
         if isinstance(line, bytes) and quotes % 2 == 0:

@@ -25,6 +25,7 @@ from seqtool.data.readers.selection import has_shape
 from seqtool.data.readers.streams import (
     CHUNK,
     TOO_DEEP,
+    KeepText,
     Overlong,
     RawRow,
     as_utf8,
@@ -99,12 +100,12 @@ def syntax_fault(error: ValueError) -> str:
     return "a number has too many digits"
 
 
-def read_json(path: DataFile, data: DataConfig) -> Iterator[RawRow]:
+def read_json(path: DataFile, data: DataConfig, keep: KeepText) -> Iterator[RawRow]:
     head, chunks = _opened(path, data)
     in_array = head.startswith("[") and not _opens_a_record(head, path, data)
     if _spans_lines(head, in_array):
-        return _read_values(chunks, path, data.max_record_bytes, in_array)
-    return _read_lines(chunks, data.max_record_bytes)
+        return _read_values(chunks, path, data.max_record_bytes, in_array, keep)
+    return _read_lines(chunks, data.max_record_bytes, keep)
 
 
 def _opened(path: DataFile, data: DataConfig) -> tuple[str, Iterator[bytes]]:
@@ -120,7 +121,8 @@ def _opens_a_record(head: str, path: DataFile, data: DataConfig) -> bool:
     if not _OPENS_OBJECTS.match(head):
         return bool(_OPENS_IDS.match(head))
     with suppress(DataError):  # reading the file will meet this fault again, and report it
-        _, item, _ = next(_read_values(_opened(path, data)[1], path, data.max_record_bytes, True))
+        chunks = _opened(path, data)[1]
+        _, item, _ = next(_read_values(chunks, path, data.max_record_bytes, True, lambda _: None))
         if isinstance(item, dict) and item.keys() & _SPEAKER_KEYS and item.keys() & _SPEECH_KEYS:
             return not has_shape(item, data)  # as it has with data.columns.text=content
     return False
@@ -153,13 +155,15 @@ def _flat_object(line: bytes) -> dict[str, Any] | None:
     return fields if line.count(b":") == len(fields) else None  # or a key may be there twice
 
 
-def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+def _read_lines(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator[RawRow]:
     decode = DECODER.raw_decode
     for number, line in enumerate(lines(chunks, limit), 1):
         place = f"line {number}"
         if isinstance(line, Overlong):
+            keep(b"")  # or a blank line before it would pass for its text
             yield place, too_large(limit), 0
             continue
+        keep(line)
         if too_deep(line):
             yield place, TOO_DEEP, 0
             continue
@@ -183,7 +187,7 @@ def _read_lines(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
 
 
 def _read_values(
-    chunks: Iterable[bytes], path: DataFile, limit: int, in_array: bool
+    chunks: Iterable[bytes], path: DataFile, limit: int, in_array: bool, keep: KeepText
 ) -> Iterator[RawRow]:
     """An array, or records that span lines. Most records lie whole in the buffer.
 
@@ -205,9 +209,10 @@ def _read_values(
             return
         place = f"line {cursor.line}, row {row}"
         if found := _in_buffer(cursor, limit):
-            yield place, *found
+            keep(found[1])
+            yield place, found[0], len(found[1])
         else:
-            yield from _across_buffers(cursor, place, limit)
+            yield from _across_buffers(cursor, place, limit, keep)
 
 
 class _Cursor:
@@ -250,8 +255,8 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
     return found.end() if found else start
 
 
-def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any] | str, int] | None:
-    """The next record and its size, if it is sound and all in the buffer."""
+def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any] | str, bytes] | None:
+    """The next record and its text, if it is sound and all in the buffer."""
     try:
         value, end = DECODER.raw_decode(cursor.buffer, cursor.at)
     except (ValueError, RecursionError):
@@ -260,10 +265,10 @@ def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any] | str, int] 
     if not isinstance(value, dict | list) or len(raw) > limit or too_deep(raw):
         return None
     cursor.advance(end)
-    return _as_fields(value), len(raw)
+    return _as_fields(value), raw
 
 
-def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[RawRow]:
+def _across_buffers(cursor: _Cursor, place: str, limit: int, keep: KeepText) -> Iterator[RawRow]:
     first_line = cursor.line
     held: list[str] = []
     size = 0
@@ -276,8 +281,10 @@ def _across_buffers(cursor: _Cursor, place: str, limit: int) -> Iterator[RawRow]
             yield place, TOO_DEEP if depth > MAX_DEPTH else too_large(limit), 0
             deque(pieces, maxlen=0)  # only a caller that goes on pays for finding its end
             return
+    text = "".join(held)
+    keep(text.encode())
     try:
-        value = DECODER.decode("".join(held))
+        value = DECODER.decode(text)
     except json.JSONDecodeError as error:
         # Where the next record starts is now a guess, so skipping this one could lose others.
         cause = f"not valid JSON: {error.msg.removesuffix(' at')}"

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seqtool.config import DataConfig
+from seqtool.data.readers.cleaned import is_cleaned
 from seqtool.data.readers.formats import format_by_name, split_name, stated_format
 from seqtool.data.readers.pipes import DataFile, pipe_at
 from seqtool.errors import DataError, did_you_mean
@@ -98,6 +99,8 @@ def _files_matching(pattern: str, data: DataConfig) -> Sequence[DataFile]:
     if "**" in pattern:  # it matches both a folder and the files in it
         matches = [match for match in matches if not match.is_dir()] or matches
     matches = [m for m in matches if not any(map(is_output, (m, *m.parents[:3])))]
+    if not os.path.basename(pattern).startswith("clean"):  # else they are what is asked for
+        matches = [match for match in matches if not is_cleaned(match)]
     if not matches:
         raise DataError(f"No file matches {pattern}.")
     matches = [match for match in matches if not _COMPANIONS.fullmatch(match.name)] or matches
@@ -163,6 +166,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             entry.name.startswith((".", "__"))
             or _COMPANIONS.fullmatch(entry.name)
             or is_output(entry)
+            or is_cleaned(entry)
         ):
             continue
         if not entry.is_dir():

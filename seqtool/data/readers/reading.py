@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import codecs
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from seqtool.config import DataConfig
+from seqtool.data.readers.cleaned import image_folder
 from seqtool.data.readers.csv_header import stated_delimiter
 from seqtool.data.readers.csv_rows import read_table
 from seqtool.data.readers.formats import format_of
@@ -18,7 +20,7 @@ from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.selection import Selection, has_shape, named_by_user
 from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
-from seqtool.data.readers.streams import RawRow, too_large
+from seqtool.data.readers.streams import KeepText, RawRow, too_large
 from seqtool.data.readers.text import read_text, read_typed
 from seqtool.errors import ConfigError, DataError
 from seqtool.runtime.world import World
@@ -77,6 +79,13 @@ def read_whole_rows(data: DataConfig, columns: Sequence[str]) -> Iterator[Row]:
     return _rows(data, Selection(frozenset(named_by_user(data, columns)), whole=True))
 
 
+def read_originals(data: DataConfig) -> Iterator[tuple[Row, bytes | None]]:
+    """Whole rows, each with its text in the file if it is JSON, or if it could not be read."""
+    texts: deque[bytes] = deque(maxlen=1)
+    for row in _rows(data, Selection(frozenset(), whole=True), texts.append):
+        yield row, (texts.pop() or None) if texts else None
+
+
 def with_unread_cells(
     rows: Iterable[Row], data: DataConfig, wanted: Callable[[Row], bool] = lambda row: True
 ) -> Iterator[Row]:
@@ -103,10 +112,11 @@ def refuse_oversized(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
         yield row
 
 
-def _rows(data: DataConfig, selection: Selection) -> Iterator[Row]:
+def _rows(data: DataConfig, selection: Selection, keep: KeepText = lambda _: None) -> Iterator[Row]:
     index = 0
-    for name, folder, records in _sources(data, selection):
+    for name, folder, records in _sources(data, selection, keep):
         first = index
+        keep(b"")  # the last file may have ended in a blank line
         for where, content, size in records:
             place = f"{name}, {where}" if where else name
             if isinstance(content, str):
@@ -123,7 +133,7 @@ def _rows(data: DataConfig, selection: Selection) -> Iterator[Row]:
 
 
 def _sources(
-    data: DataConfig, selection: Selection
+    data: DataConfig, selection: Selection, keep: KeepText
 ) -> Iterator[tuple[str, Path | None, Iterator[RawRow]]]:
     """For each file: its name in messages, the folder of its images, and its records."""
     if data.text is not None and not data.path:
@@ -140,23 +150,21 @@ def _sources(
         yield data.path, folder.absolute() if folder.is_dir() else None, read_hub(data, selection)
         return
     for file in data_files(data):
-        yield str(file), image_folder(file), _read_file(file, data, selection)
+        folder = image_folder(file) if isinstance(file, Path) else Path.cwd()
+        yield str(file), folder, _read_file(file, data, selection, keep)
 
 
-def image_folder(file: DataFile) -> Path:
-    """Where the relative image paths in a file start from."""
-    return file.absolute().parent if isinstance(file, Path) else Path.cwd()
-
-
-def _read_file(path: DataFile, data: DataConfig, selection: Selection) -> Iterator[RawRow]:
+def _read_file(
+    path: DataFile, data: DataConfig, selection: Selection, keep: KeepText
+) -> Iterator[RawRow]:
     kind = format_of(path, data)
     if kind == "json":
-        return read_json(path, data)
+        return read_json(path, data, keep)
     if kind == "text":
-        return read_text(path, data)
+        return read_text(path, data, keep)
     if kind in ("csv", "tsv"):
         named = selection.names if selection.whole else ()
-        return read_table(path, data, "," if kind == "csv" else "\t", [*named])
+        return read_table(path, data, "," if kind == "csv" else "\t", [*named], keep)
     if kind == "shards":
         return read_shard(path, data)
     from seqtool.data.readers.arrow import read_arrow, read_parquet

@@ -6,7 +6,7 @@ import codecs
 import io
 import os
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,9 @@ from seqtool.errors import DataError, SeqtoolError
 
 # Where in its file (empty for the whole file); its fields, or why it has none; roughly its bytes.
 RawRow = tuple[str, dict[str, Any] | str, int]
+# A reader gives it a record's own text just before it yields the record: of JSON always, and of
+# other formats where the record cannot be read. A record over the size limit is never held.
+KeepText = Callable[[bytes], object]
 
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 

@@ -8,6 +8,7 @@ from itertools import chain
 from seqtool.config import DataConfig
 from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.streams import (
+    KeepText,
     Overlong,
     RawRow,
     as_utf8,
@@ -18,15 +19,15 @@ from seqtool.data.readers.streams import (
 )
 
 
-def read_text(path: DataFile, data: DataConfig) -> Iterator[RawRow]:
+def read_text(path: DataFile, data: DataConfig, keep: KeepText) -> Iterator[RawRow]:
     chunks, limit = as_utf8(path, data.encoding), data.max_record_bytes
     if _lines_end_in_returns(as_utf8(path, data.encoding), limit):
         chunks = returns_as_newlines(chunks)
     if data.split_on == "line":
-        return _by_line(chunks, limit)
+        return _by_line(chunks, limit, keep)
     if data.split_on == "blank_line":
-        return _by_paragraph(chunks, limit)
-    return _whole(chunks, limit)
+        return _by_paragraph(chunks, limit, keep)
+    return _whole(chunks, limit, keep)
 
 
 def read_typed(text: str, limit: int) -> Iterator[RawRow]:
@@ -52,7 +53,7 @@ def _lines_end_in_returns(chunks: Iterable[bytes], limit: int) -> bool:
     return last.endswith(b"\r")
 
 
-def _whole(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+def _whole(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator[RawRow]:
     content = bytearray()
     for chunk in chunks:
         content += chunk
@@ -61,24 +62,24 @@ def _whole(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
             yield "", too_large(limit) + hint, 0
             return
     if content.strip():
-        yield _document(bytes(content), None)
+        yield _document(bytes(content), None, keep)
 
 
-def _by_line(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+def _by_line(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator[RawRow]:
     for number, line in enumerate(lines(chunks, limit), 1):
         if isinstance(line, Overlong):
             yield f"line {number}", too_large(limit), 0
         elif line.strip():
-            yield _document(line.removesuffix(b"\r"), number)
+            yield _document(line.removesuffix(b"\r"), number, keep)
 
 
-def _by_paragraph(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
+def _by_paragraph(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator[RawRow]:
     held: list[bytes] = []
     first = size = 0
     for number, line in enumerate(chain(lines(chunks, limit), [b""]), 1):
         if isinstance(line, bytes) and not line.strip():
             if held:
-                yield _document(b"\n".join(held).removesuffix(b"\r"), first)
+                yield _document(b"\n".join(held).removesuffix(b"\r"), first, keep)
             held, first, size = [], 0, 0
         elif size <= limit:  # else this is the rest of a paragraph that was refused
             size += bool(held) + (limit + 1 if isinstance(line, Overlong) else len(line))
@@ -90,10 +91,11 @@ def _by_paragraph(chunks: Iterable[bytes], limit: int) -> Iterator[RawRow]:
                 held.append(line)
 
 
-def _document(content: bytes, line: int | None) -> RawRow:
+def _document(content: bytes, line: int | None, keep: KeepText) -> RawRow:
     try:
         text = content.decode().replace("\r\n", "\n")
     except UnicodeDecodeError as error:
+        keep(content)
         line = (line or 1) + content.count(b"\n", 0, error.start)
         return f"line {line}", not_utf8(error), 0
     return f"line {line}" if line else "", {"text": text}, len(content)

@@ -12,6 +12,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from seqtool.audit.clean import Cleaned
 from seqtool.audit.tally import Summary
 from seqtool.audit.view import Segment, View
 from seqtool.errors import counted
@@ -55,6 +56,39 @@ def print_check(summaries: Sequence[Summary], tokenizer: Any, files: Sequence[Pa
     if rows and not any(shown.whole for summary in summaries for shown in summary.shown):
         console.print(f"To see a row in full, add 'check.rows=[{rows[0]}]'.")
     console.print(printable(f"Wrote {' and '.join(map(str, files))}"), soft_wrap=True)
+
+
+def print_cleaned(cleaned: Cleaned) -> None:
+    """What else there is to know of the clean file, and last what was written."""
+    console, data, files = results_console(), cleaned.data, cleaned.files
+    notes = []
+    if cleaned.kept + cleaned.left_out == data.limit:
+        notes.append(f"Any records after data.limit={data.limit} are in neither file.")
+    if cleaned.not_copied:
+        notes.append(
+            f"{files.left_out} has only the place of {counted(cleaned.not_copied, 'record')}, "
+            "which could not be copied."
+        )
+    unfit = ["data.format"] * (data.format not in ("auto", "json", "jsonl", "harmony"))
+    if unfit := unfit + ["data.encoding"] * bool(data.encoding):
+        notes.append(f"{files.clean} is JSONL in UTF-8. Read it without {' or '.join(unfit)}.")
+    if len(cleaned.image_folders) > 1:
+        notes.append(
+            f"The records come from several folders, so relative image paths do not hold in "
+            f"{files.clean}. If it has any, clean each folder's files as a data set of their own."
+        )
+    elif files.images.exists():
+        notes.append(
+            f"Relative image paths in {files.clean} still start from {min(cleaned.image_folders)}. "
+            f"Keep {files.images.name} beside it, or move it into that folder."
+        )
+    for note in notes:
+        console.print(printable(note), soft_wrap=True, style="yellow")
+    written = (
+        f"Wrote {counted(cleaned.kept, 'record')} to {files.clean}, and the "
+        f"{cleaned.left_out:,} left out to {files.left_out}"
+    )
+    console.print(printable(written), soft_wrap=True)
 
 
 def _grid(label_width: int | None = None) -> Table:
