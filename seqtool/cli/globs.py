@@ -26,16 +26,16 @@ def expand_globs(argument: str, loader: ConfigLoader, sweeping: bool) -> str | N
     """An override that sweeps over all the matches. None if `argument` has no glob of models."""
     spelled, _, value = argument.partition("=")
     key = spelled.lstrip("+")
-    if key not in MODEL_KEYS or not _is_glob(value):
+    if key not in MODEL_KEYS or not is_glob(value):
         return None
     # A folder's name may hold a comma.
     items = [value] if _matches(value) else list_items(value)
-    if not any(_is_glob(unquoted(item)) for item in items):
+    if not any(is_glob(unquoted(item)) for item in items):
         return None
     overrides: dict[str, str] = {}  # by real path, so that no model is scored twice
     for item in items:
         paths = [pattern := unquoted(item)]
-        if _is_glob(pattern):
+        if is_glob(pattern):
             paths = _checkpoints(key, pattern)
             if not sweeping:
                 raise ConfigError(
@@ -65,7 +65,7 @@ def _link_target(given: str) -> str:
     return target if os.path.isabs(path) else f"./{os.path.relpath(target)}"
 
 
-def _is_glob(text: str) -> bool:
+def is_glob(text: str) -> bool:
     return bool(_WILDCARD.search(text)) and not os.path.exists(os.path.expanduser(text))
 
 

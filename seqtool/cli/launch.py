@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from hydra.core.hydra_config import HydraConfig
@@ -22,13 +22,17 @@ from seqtool.cli.hydra_adapter import (
     hydra_for,
     show_config,
     sweep_jobs,
+    sweep_parameters,
     typed_config,
+    with_own_groups,
 )
 from seqtool.cli.job import Job
 from seqtool.cli.overrides import quoted, rewrite, with_text_last
+from seqtool.cli.search_path import search_path
 from seqtool.cli.sweep import Ended, Sweep
-from seqtool.cli.sweep_folders import subdir_override
+from seqtool.cli.sweep_folders import by_key, subdir_override
 from seqtool.errors import ConfigError
+from seqtool.report.console import say
 from seqtool.runtime.world import launched_rank
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -48,20 +52,19 @@ def _parse(command: str, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--package", "-p")
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO)
     parser.add_argument("--config-dir", "-cd")
-    parser.add_argument("--config-name", "-cn", default="config")
+    parser.add_argument("--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn")
     return parser.parse_intermixed_args(arguments)
 
 
 def launch(command: str, arguments: list[str]) -> int:
     flags = _parse(command, arguments)
-    name = flags.config_name
-    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
-    with hydra_for(command, flags.config_dir) as hydra, tempfile.TemporaryDirectory() as scratch:
+    folders, name = search_path(flags.config_path, flags.config_dir, flags.config_name)
+    typed = flags.overrides or []
+    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in typed
+    with hydra_for(command, folders, name, typed) as hydra, TemporaryDirectory() as scratch:
         with config_errors():
-            loader, typed = hydra.config_loader, flags.overrides or []
-            globs = {argument: expand_globs(argument, loader, sweeping) for argument in typed}
-            overrides = [globs[each] or rewrite(each, loader, sweeping) for each in typed]
-            overrides = with_text_last(overrides)
+            overrides, has_glob = _rewritten(hydra, name, typed, sweeping)
             if flags.cfg:
                 show_config(hydra, name, overrides, flags.cfg, flags.package, flags.resolve)
                 return 0
@@ -71,6 +74,13 @@ def launch(command: str, arguments: list[str]) -> int:
             mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
             composed = hydra.compose_config(name, overrides, mode)
             sweeping = sweeping or composed.hydra.mode == RunMode.MULTIRUN
+            from_file = _not_typed(sweep_parameters(composed), typed)
+            if sweeping and sweep_parameters(composed):
+                overrides, has_glob = _rewritten(hydra, name, from_file + typed, sweeping)
+                overrides.append("hydra.sweeper.params=null")
+                composed = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
+            elif from_file and not launched_rank():
+                say("Warning: hydra.sweeper.params has no effect without -m.", "yellow")
             submits = "submitit" in composed.hydra.launcher._target_
             if submits:
                 slurm.check_launcher(composed.hydra.launcher._target_, sweeping)
@@ -86,7 +96,7 @@ def launch(command: str, arguments: list[str]) -> int:
                 HydraConfig.instance().set_config(hydra.compose_config(name, overrides, mode))
                 folder = Path(first.output.dir or HydraConfig.get().sweep.dir).expanduser()
                 sweep = Sweep(command, jobs, folder.absolute(), submits)
-                if any(globs.values()) and record and has_numbered_jobs(composed):
+                if has_glob and record and has_numbered_jobs(composed):
                     sweep.keep_earlier_numbers(record)
                     overrides.append(subdir_override(sweep.numbers))
             job = Job(command, record, submits, sweep)
@@ -100,6 +110,18 @@ def launch(command: str, arguments: list[str]) -> int:
             assert done.hydra_cfg is not None
             remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir), composed)
         return int(done.return_value)
+
+
+def _rewritten(hydra: Any, name: str, typed: list[str], sweeping: bool) -> tuple[list[str], bool]:
+    """The overrides for Hydra, and whether any is a glob of models."""
+    globs = {each: expand_globs(each, hydra.config_loader, sweeping) for each in typed}
+    overrides = [globs[each] or rewrite(each, hydra.config_loader, sweeping) for each in typed]
+    return with_text_last(with_own_groups(hydra, name, overrides)), any(globs.values())
+
+
+def _not_typed(parameters: list[str], typed: list[str]) -> list[str]:
+    """A file's sweep over a key gives way to that key on the command line."""
+    return [each for each in parameters if not by_key([each]).keys() & by_key(typed).keys()]
 
 
 def _run_sweep(sweep: Sweep, multirun: Callable[[], Any]) -> list[int]:

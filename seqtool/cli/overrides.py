@@ -11,11 +11,12 @@ import os
 import re
 import zlib
 from dataclasses import fields, is_dataclass
+from functools import cache
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, Protocol, get_args, get_origin, get_type_hints
 
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
@@ -36,9 +37,14 @@ TEXT_OVERRIDE = f"+{_TEXT_GROUP}@data"
 QUESTION_MARKS = "${oc.decode:\"'???'\"}"
 _REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
 _LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
+_hints = cache(get_type_hints)
 
 
-def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
+class Groups(Protocol):
+    def get_group_options(self, group_name: str, results_filter: ObjectType = ...) -> list[str]: ...
+
+
+def rewrite(argument: str, groups: Groups, sweeping: bool) -> str:
     spelled, equals, value = argument.partition("=")
     key = spelled.lstrip("+")
     if spelled.startswith("~") or key.startswith(("hydra.", "hydra/")):
@@ -48,17 +54,17 @@ def rewrite(argument: str, loader: ConfigLoader, sweeping: bool) -> str:
     if key == "data.text":
         return _text_override(value)
     if key in PATH_GROUPS:
-        return path_override(key, value, loader, sweeping)
+        return path_override(key, value, groups, sweeping)
     if key == "task":
-        return _task_override(value, loader, sweeping)
+        return _task_override(value, groups, sweeping)
     if key in _TASK_TEXTS:  # a shell has no easy way to type a line break
         value = value.replace("\\n", "\n")
     if "@" in key or "/" in key:
         return argument
-    if options := loader.get_group_options(key):
+    if options := groups.get_group_options(key):
         value = _group_choice(key, value, options, sweeping)
         return f"{key if key in _SECTIONS else spelled}={value}"
-    kind = _type_of(key, loader)
+    kind = type_of(key, groups)
     if key == "task.choices":  # a list of columns, or else text
         kind = list if value.startswith("[") else str
     is_list = sweeping and "(" not in value and _parsed(value) is not None
@@ -96,9 +102,9 @@ def with_text_last(overrides: list[str]) -> list[str]:
     return [each for each in overrides if each not in texts] + texts[-1:]
 
 
-def _task_override(value: str, loader: ConfigLoader, sweeping: bool) -> str:
+def _task_override(value: str, groups: Groups, sweeping: bool) -> str:
     """An option stays one. A YAML file, or a list of tasks, becomes an option that includes it."""
-    options = loader.get_group_options("task")
+    options = groups.get_group_options("task")
     if value.startswith("glob("):
         return f"task={value}"
     chosen = []
@@ -109,7 +115,7 @@ def _task_override(value: str, loader: ConfigLoader, sweeping: bool) -> str:
             raise ConfigError("task= needs a value: a preset, a list of them, or a YAML file.")
         if len(names) > 1 or names[0] not in options:
             include = [] if names == ["null"] else list(map(escaped, names))
-            names = [_register("task", ",".join(names), {"include": include})]
+            names = [register("task", ",".join(names), {"include": include})]
         chosen += names
     return f"task={','.join(chosen)}"
 
@@ -148,7 +154,7 @@ def _spelled_as(kind: Any, key: str, text: str, sweeping: bool) -> str:
     if isinstance(value, dict) and kind is not str:
         return text
     if kind is dict or (is_dataclass(kind) and kind is not DataConfig):
-        example = f"{key}.{next(iter(get_type_hints(kind)), '<name>')}=..."
+        example = f"{key}.{next(iter(_hints(kind)), '<name>')}=..."
         raise ConfigError(f"{key} holds keys of its own, and cannot be {text}. Write {example}")
     if is_sweep and kind in (int, float, bool):
         raise ConfigError(f"{key} takes one value, not {text}. To sweep over a list, add -m.")
@@ -164,13 +170,13 @@ def _parsed(value: str) -> Override | None:
         return None
 
 
-def _type_of(key: str, loader: ConfigLoader) -> Any:
+def type_of(key: str, groups: Groups | None = None) -> Any:
     """The setting's type, without `| None` or item types. Any where its keys are the user's."""
     kind: Any = Config
     names = key.split(".")
     for place, name in enumerate(names):
         in_a_set = names[:2] == ["data", "sets"] and place > 1
-        hints = get_type_hints(kind) if is_dataclass(kind) else {}
+        hints = _hints(kind) if is_dataclass(kind) else {}
         if in_a_set and place == 2:
             kind = DataConfig
         elif name in hints:
@@ -180,16 +186,29 @@ def _type_of(key: str, loader: ConfigLoader) -> Any:
         elif kind is dict or in_a_set:  # a set's keys are checked when it is read
             return Any
         else:
-            known = [*KEYS, *loader.list_groups("")]
-            same_ending = [other for other in known if other.endswith(f".{key}")]
-            hint = f" Did you mean '{same_ending[0]}'?" if same_ending else did_you_mean(key, known)
-            raise ConfigError(f"There is no setting '{key}'.{hint}")
+            raise ConfigError(f"There is no setting '{key}'.{_hint(key, groups)}")
     return kind
 
 
-def path_override(key: str, value: str, loader: ConfigLoader, sweeping: bool) -> str:
+def _hint(key: str, groups: Groups | None) -> str:
+    folders = groups.get_group_options("", ObjectType.GROUP) if groups else []
+    if key == "experiment":
+        return (
+            " An experiment is a file FOLDER/experiment/NAME.yaml, "
+            "chosen with --config-dir FOLDER +experiment=NAME."
+        )
+    known = [*KEYS, *_SECTIONS, *(name for name in folders if not name.startswith("_"))]
+    same_ending = [other for other in known if other.endswith(f".{key}")]
+    return f" Did you mean '{same_ending[0]}'?" if same_ending else did_you_mean(key, known)
+
+
+def within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+def path_override(key: str, value: str, groups: Groups, sweeping: bool) -> str:
     group = PATH_GROUPS[key]
-    options = [name for name in loader.get_group_options(group) if not _REGISTERED.search(name)]
+    options = [name for name in groups.get_group_options(group) if not _REGISTERED.search(name)]
     items = list_items(value) if sweeping and not os.path.exists(value) else [value]
     if not value or not items:
         raise ConfigError(f"{key}= needs a value: a path, or one of {', '.join(options)}.")
@@ -202,7 +221,7 @@ def _option_for(key: str, given: str, options: list[str]) -> str:
     if given in options:
         return given
     if given == "null":  # Hydra takes no null for a group
-        return _register(key, given, {})
+        return register(key, given, {})
     path = os.path.expanduser(given)
     is_word = re.fullmatch(r"[\w-]+" if key == "data" else r"[\w.-]+", path)
     if is_word and not os.path.exists(path) and (key, path) != ("data", "-"):
@@ -213,10 +232,10 @@ def _option_for(key: str, given: str, options: list[str]) -> str:
         sets = " For several data sets in one run, write data.sets.<name>=<path> for each."
         hint = f"To sweep over a list, add -m.{sets if key == 'data' else ''}"
         raise ConfigError(f"{key}: there is no '{given}'. {hint}")
-    return _register(key, path, {"path": escaped(path)})
+    return register(key, path, {"path": escaped(path)})
 
 
-def _register(key: str, path: str, content: dict[str, Any]) -> str:
+def register(key: str, path: str, content: dict[str, Any]) -> str:
     readable = re.sub(r"[^A-Za-z0-9]+", "-", path)[-40:].strip("-")
     name = f"{readable or 'path'}-{zlib.crc32(os.fsencode(path)):08x}_"
     ConfigStore.instance().store(name, content, PATH_GROUPS.get(key, key))

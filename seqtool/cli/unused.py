@@ -1,4 +1,4 @@
-"""Find the settings on a command line that have no effect on its command.
+"""Find the settings, on the command line or in a user's YAML, that have no effect on the command.
 
 They get a warning and no error, since sweeps and scripts share settings between commands.
 """
@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from seqtool.cli.hydra_adapter import set_in_files
+from seqtool.cli.overrides import within
 from seqtool.config import Config, DataConfig
 from seqtool.config.fields import Command, all_settings
 from seqtool.data.readers import data_sets
@@ -19,27 +21,37 @@ from seqtool.training.objective_config import load_objective, objective_name, ob
 
 
 def unused_settings(overrides: Iterable[str], config: Config, command: Command) -> Iterator[str]:
-    """A sentence for each of the `overrides`, as they were typed, that changes nothing."""
+    """Sentences on what changes nothing: among the typed `overrides`, and in the job's files."""
     used = [key for key, _, declared in all_settings(config) if declared["used_by"] & command]
     idle = {key: why for keys, why in _idle(config, command) for key in keys.split()}
     if config.model.init == "random" and command != Command.COLLATE_CHECK:
         idle.pop("seed", None)  # it decides the weights
-    for typed in dict.fromkeys(override.partition("=")[0].lstrip("+") for override in overrides):
+
+    def sentence(typed: str) -> str | None:
+        """It has `{}` in place of the key."""
         key = typed.rpartition("@")[2]
         if typed.startswith(("hydra", "~")) or key.partition(".")[0] not in vars(config):
-            continue  # a group of the user's own may set anything
+            return None  # a group of the user's own, whose file is looked at below
         if (command, key) == (Command.SCORE_LOGPROBS, "logger"):
-            continue  # the command warns of a tracker itself, also of one from a YAML file
+            return None  # the command warns of a tracker itself
         if key.startswith("data.sets."):  # the rest is one of `data`'s own keys
             key = ".".join(["data", *key.split(".")[3:]])
-        if not any(_within(key, each) or _within(each, key) for each in used):
-            yield f"{command} does not use {typed}."
-        elif why := next((idle[each] for each in idle if _within(key, each)), None):
-            yield f"{typed} has no effect {why}."
+        if not any(within(key, each) or within(each, key) for each in used):
+            return f"{command} does not use {{}}."
+        why = next((idle[each] for each in idle if within(key, each)), None)
+        return why and f"{{}} has no effect {why}."
 
-
-def _within(key: str, section: str) -> bool:
-    return f"{key}.".startswith(f"{section}.")
+    for typed in dict.fromkeys(override.partition("=")[0].lstrip("+") for override in overrides):
+        if found := sentence(typed):
+            yield found.replace("{}", typed, 1)
+    for file, keys in set_in_files().items():
+        alike: dict[str, list[str]] = {}
+        for key in keys:
+            if found := sentence(key):
+                alike.setdefault(found, []).append(key)
+        for found, named in alike.items():
+            found = found.replace("{} has", "{} have") if len(named) > 1 else found
+            yield f"{file}: {found.replace('{}', ', '.join(named), 1)}"
 
 
 def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,200 @@
+"""A user's YAML files mean what the same settings do on the command line."""
+
+from pathlib import Path
+
+import pytest
+
+from seqtool.cli import job
+from seqtool.cli.hydra_adapter import typed_config
+from seqtool.cli.unused import unused_settings
+from seqtool.config.fields import Command
+from tests.cli import seqtool
+
+GLOBAL = "# @package _global_\n"
+TYPED = ["model=gpt2", "data=my rows.jsonl", "reference=owner/name", "precision=bf16"]
+TYPED += ["task=[piqa,copa]", "logger=[wandb,tensorboard]", "protocol=lm_eval"]
+CHOICES = [each.replace("=", ": ") for each in TYPED]
+
+
+def listed(*entries):
+    return "defaults:\n" + "".join(f"  - {entry}\n" for entry in entries)
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+@pytest.fixture(autouse=True)
+def jobs(tmp_path, monkeypatch):
+    """Each job's config and warnings, in place of running it."""
+    monkeypatch.chdir(tmp_path)
+    seen = []
+
+    def note(self, composed):
+        config = typed_config(composed)
+        warnings = unused_settings([], config, Command.EVAL_PPL) if config.data.path else []
+        seen.append((config, list(warnings)))
+        return 0
+
+    monkeypatch.setattr(job.Job, "_run", note)
+    return seen
+
+
+@pytest.fixture
+def config(jobs):
+    def of(*arguments):
+        outcome = seqtool("eval-ppl", *arguments)
+        assert outcome.code == 0, outcome.stderr
+        return jobs[-1][0]
+
+    return of
+
+
+def test_each_way_to_choose_equals_the_command_line(config):
+    expected = config(*TYPED)
+    assert expected.task.include == ["piqa", "copa"] and expected.data.path == "my rows.jsonl"
+    for text in [
+        "\n".join(CHOICES),
+        listed(*CHOICES),
+        listed("config", *(f"override {each}" for each in CHOICES), "_self_"),
+    ]:
+        write("conf/config.yaml", text)
+        assert config("--config-path", "conf") == expected
+    for text in ["\n".join(CHOICES), listed(*(f"override /{each}" for each in CHOICES))]:
+        write("mine/experiment/a.yaml", "\ufeff" + GLOBAL + text)
+        assert config("-cd", "mine", "+experiment=a") == expected
+
+
+@pytest.mark.parametrize(
+    "flags", ["-cn conf/a.yaml", "-cp conf -cn a", "-cd conf -cn a.yaml", "-cn ../{here}/conf/a"]
+)
+def test_a_file_is_found_from_the_working_directory(config, flags):
+    write("conf/a.yaml", "data: web\nseed: 3")
+    write("conf/data/web.yaml", "path: web.jsonl")
+    found = config(*flags.format(here=Path.cwd().name).split())
+    assert (found.seed, found.data.path) == (3, "web.jsonl") and "SmolLM2" in found.model.path
+
+
+def test_the_command_line_wins_over_each_way_to_choose(config):
+    typed = ["model=distilgpt2", "data=b.jsonl", "precision=fp32", "chunk=small", "logger=none"]
+    typed += ["parallel=sp2", "objective=simpo", "seed=2"]
+    expected = config(*typed, "data.limit=3")
+    write("a.yaml", "model: gpt2\ndata: wikitext2\ndata.limit: 3\nlogger: wandb\nseed: 1")
+    assert config("-cn", "a", *typed) == expected
+    sections = (
+        "model: {path: a/b, revision: v1}\ndata: {path: a.jsonl, name: a, limit: 3}\n"
+        "precision: {name: bf16}\nchunk: {size: 5}\nlogger: {wandb: true}\n"
+        "parallel: {sp_degree: 4}\nobjective: {name: dpo, beta: 0.3}"
+    )
+    write("experiment/a.yaml", GLOBAL + sections)
+    assert config("-cd", ".", *typed, "experiment=a") == expected
+
+
+def test_a_typed_text_replaces_a_files_data(config):
+    for text in ["data: wikitext2", "data: {path: a.jsonl}", "data: {text: theirs}"]:
+        write("experiment/a.yaml", GLOBAL + text)
+        assert config("-cd", ".", "data.text=a", "+experiment=a") == config("data.text=a")
+
+
+def test_a_file_refines_an_option_that_it_does_not_choose(config):
+    write("a.yaml", "objective: {beta: 0.3}\nprotocol.window: 8\nmodel.revision: v1")
+    found = config("-cn", "a", "objective=dpo", "protocol=lm_eval", "model=gpt2")
+    assert (found.objective.beta, found.protocol.window, found.model.revision) == (0.3, 8, "v1")
+
+
+def test_an_experiment_wins_over_the_primary_config(config):
+    own = "model: {path: a/b}\nprecision: bf16\nchunk: small\nseed: 1"
+    write("conf/config.yaml", listed("_self_", "experiment: null") + own)
+    write("conf/experiment/a.yaml", GLOBAL + "model: gpt2\nprecision: fp16")
+    expected = config("model=gpt2", "precision=fp16", "chunk=small", "seed=1")
+    assert config("-cp", "conf", "+experiment=a") == expected
+
+
+def test_a_stored_config_repeats_its_run_and_takes_other_options(config):
+    typed = ["data.text=${a}, b", "model=gpt2", "task=piqa", "seed=1"]
+    write(".hydra/config.yaml", seqtool("eval-ppl", *typed, "--cfg", "job").stdout)
+    assert config("-cp", ".hydra") == config(*typed)
+    others = ["data=sample", "protocol=llama_cpp", "task=copa", "model=distilgpt2"]
+    assert config("-cp", ".hydra", *others) == config("seed=1", *others)
+
+
+def test_values_are_read_as_their_settings_need(config, monkeypatch):
+    monkeypatch.setenv("WHICH", "gpt2")
+    write(
+        "a.yaml",
+        "model: ${oc.env:WHICH}\nreference: ${model.path}\ndata: rows-${seed}.jsonl\ndata.name: no\n"
+        "output: {dir: 1.10, keep: year}\nlogger.train_tokens: 2e9\ntrain: {valid: {v1.5: 2024}}",
+    )
+    assert config("-cn", "a") == config(
+        "model=gpt2", "reference=gpt2", "data=rows-0.jsonl", "data.name=no", "output.dir=1.10",
+        "output.keep=year", "logger.train_tokens=2e9", "train.valid={v1.5:'2024'}",
+    )  # fmt: skip
+
+
+def test_a_file_may_hold_a_sweep(config, jobs):
+    params = "{model: 'gpt2,owner/name', +data: 'a.jsonl,b.jsonl', seed: '1,2'}"
+    write("a.yaml", f"hydra: {{sweeper: {{params: {params}}}}}")
+    config("-cn", "a", "-m", "seed=3")
+    assert [(each.model.path[-4:], each.data.path[0], each.seed) for each, _ in jobs] == [
+        (model, data, 3) for model in ("gpt2", "name") for data in "ab"
+    ]
+    assert "no effect without -m" in seqtool("eval-ppl", "-cn", "a").stderr
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("modle: gpt2", "no setting 'modle'. Did you mean 'model'?"),
+        ("train: {lrr: 1}", "Did you mean 'train.lr'?"),
+        ("data: {sets: {a: {limt: 1}}}", "Did you mean 'data.sets.a.limit'?"),
+        ("model: gtp2", "Did you mean 'gpt2'?"),
+        (listed("precision: bf61"), "Did you mean 'bf16'?"),
+        ("model: [gpt2, distilgpt2]", "takes one value"),
+        ("train: {steps: many}", "train.steps: Value 'many'"),
+        ("data.truncate: lfet", "Did you mean 'left'?"),
+        ("train.lr: ???", "train.lr is ???"),
+        ("output: here", "output holds keys of its own"),
+        ("train.lr: 1\ntrain: {lr: 2}", "train.lr is set twice"),
+        ("seed: 1\nseed: 2", "duplicate key seed"),
+        ("seed: [1", "line 1"),
+        ("model=gpt2", "must hold settings"),
+        ("hydra: {run: {dirr: a}}", "hydra.run.dirr"),
+        (listed("modle: gpt2"), "modle"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(text, message):
+    write("conf/a.yaml", text)
+    outcome = seqtool("eval-ppl", "-cn", "conf/a.yaml")
+    assert outcome.code == 2 and message in outcome.stderr
+    assert outcome.stderr.startswith("Error: conf/a.yaml: ")
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("-cd conf +experiment=bare", "make `# @package _global_` its first line"),
+        ("-cd conf +experiment=bar", "Did you mean 'bare'?"),
+        ("+experiment=bare", "--config-dir FOLDER"),
+        ("-cp conf -cn bse", "Did you mean 'base'?"),
+        ("-cp conf/base.yaml", "--config-name conf/base.yaml"),
+        ("-cp conf/experiment", "has no config.yaml"),
+        ("-cp missing", "no folder missing"),
+    ],
+)
+def test_a_file_that_cannot_be_used_as_named(arguments, message):
+    write("conf/experiment/bare.yaml", "model: gpt2")
+    write("conf/base.yaml", "seed: 1")
+    outcome = seqtool("eval-ppl", *arguments.split())
+    assert outcome.code == 2 and message in outcome.stderr
+
+
+def test_a_files_unused_settings_get_warnings(config, jobs):
+    train = "train: {lr: 1, steps: 2, epochs: 1, warmup_steps: 3}"
+    write("a.yaml", f"data: mine\nobjective: dpo\nchunk: auto\n{train}\nscore.temperature: 2")
+    write("data/mine.yaml", "path: a.jsonl\nrevision: v1")
+    config("-cn", "a", "train.warmup_steps=4")
+    assert sorted(jobs[-1][1]) == [
+        "a.yaml: eval-ppl does not use objective, train.lr, train.steps.",
+        "data/mine.yaml: data.revision has no effect without hf: data.",
+    ]
