@@ -129,7 +129,7 @@ def _read_data(run: Run, folder: TrainFolder) -> tuple[TrainingSet, dict[str, An
 def _adopt_corrected_tokens(folder: TrainFolder) -> None:
     folder.reference.unlink(missing_ok=True)  # it has the log-probs of the old tokens
     say(
-        "The first release began this run, and tokenised some records otherwise: since then "
+        "The first release began this run, and tokenised some records differently: since then "
         "turn weights and labels are read, and some masks and cuts were corrected. Training goes "
         "on with today's tokens. To start over on them, add output.overwrite=true.",
         "yellow",
@@ -175,6 +175,12 @@ def _train(
             f"{counted(schedule.steps, 'step')} of {config.train.batch_size} "
             f"at a learning rate of {schedule.peak:g}."
         )
+        if (warmup := config.train.warmup_steps) >= schedule.steps:
+            say(
+                f"Warning: the run ends within train.warmup_steps={warmup}, so the learning rate "
+                f"only reaches {schedule.lr(schedule.steps):.3g}.",
+                "yellow",
+            )
         if checkpoint:
             say(f"Resumed after step {state.step:,}, from {checkpoint}.")
         if earlier:

@@ -37,12 +37,13 @@ def test_an_evaluation_replaces_only_a_page_of_seqtools(llama, pairs, tmp_path):
 def test_a_users_links_and_what_they_point_to_survive(train, tmp_path, tmp_path_factory):
     elsewhere = tmp_path_factory.mktemp("bulk")
     (tmp_path / "best").symlink_to(elsewhere)
-    assert train("train.steps=2", "train.save_every=1").code == 0
+    each_step = "train.save_every=1", "train.lr=0.004", "train.warmup_steps=3"
+    assert "the learning rate only reaches 0.002" in train("train.steps=2", *each_step).stderr
     first = tmp_path / "checkpoints/step-000001"
     first.symlink_to(shutil.move(first, elsewhere))
     before = sorted(elsewhere.rglob("*"))
-    outcome = train("train.steps=4", "train.save_every=1", "train.keep_resumable=1")
-    assert outcome.code == 0, outcome.stderr
+    outcome = train("train.steps=4", *each_step, "train.keep_resumable=1")
+    assert outcome.code == 0 and "only reaches" not in outcome.stderr, outcome.stderr
     kept = sorted(path.name for path in first.parent.iterdir())
     assert kept == ["step-000003", "step-000004"]
     assert sorted(elsewhere.rglob("*")) == before and (tmp_path / "best").readlink() == elsewhere

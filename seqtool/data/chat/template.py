@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from seqtool.config import DataConfig
 from seqtool.data.chat.messages import REASONING_KEYS, Message
+from seqtool.data.columns import misspelt
 from seqtool.errors import BadRecord, ConfigError
 
 Tools = list[dict[str, Any]] | None
@@ -74,6 +76,7 @@ class Template:
         if taken := [name for name in _OWN_ARGUMENTS if name in data.template_args]:
             raise ConfigError(f"data.template_args cannot set '{taken[0]}': the record decides it.")
         self.words = words_of(source)
+        _warn_of_unread_args(source, tuple(data.template_args))
         self._has_tools = has_tools
         self._last_thoughts: dict[tuple[bool, bool], bool] = {}
         self._variables = {
@@ -241,6 +244,16 @@ def check_row_args(names: Iterable[str], tokenizer: Any) -> None:
 def words_of(source: str) -> frozenset[str]:
     """The words of a template. It cannot read a variable whose name is not among them."""
     return frozenset(re.findall(r"\w+", source))
+
+
+@lru_cache(maxsize=16)  # so that it warns once, though a run makes several Templates of a source
+def _warn_of_unread_args(source: str, names: tuple[str, ...]) -> None:
+    """Jinja ignores a variable that it has no use for, so a typo would change the chat unseen."""
+    for name in (name for name in names if name not in words_of(source)):
+        logging.getLogger("seqtool").warning(
+            "data.template_args.%s has no effect, as the chat template does not read it.%s",
+            *(name, misspelt(str(name), words_of(source))),
+        )
 
 
 def _tool_use(arguments: Any, ids: bool, content: str | None = "") -> list[Message]:

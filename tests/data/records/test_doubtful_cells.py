@@ -1,8 +1,9 @@
-"""Weights and column names that must not be passed over in silence."""
+"""Weights, column names and template variables that must not be passed over in silence."""
 
 import pytest
 
 from seqtool.config import Columns, DataConfig
+from seqtool.data.chat.template import Template
 from seqtool.data.records.shapes import check_shapes
 from seqtool.types import Row
 from tests.data.tools import chatml, encode
@@ -35,3 +36,11 @@ def test_a_named_column_that_no_row_has_is_reported(key, caplog):
     rows[-1].fields["Persona"] = "0"
     check_shapes(rows, data)
     assert not caplog.text
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("enable_thinkng", 1), ("enable_thinking", 0)])
+def test_a_variable_that_the_template_does_not_read_is_reported_once(name, warnings, caplog):
+    source = "{{ enable_thinking }}{{ messages }}"
+    for has_tools in (False, True):
+        Template(source, chatml(), DataConfig(template_args={name: False}), has_tools)
+    assert len(caplog.records) == caplog.text.count("Did you mean 'enable_thinking'?") == warnings
