@@ -69,8 +69,8 @@ def _check_target(config: Config, path: Path) -> None:
     target = path.resolve()
     if Path.cwd().is_relative_to(target) or os.path.ismount(target):
         raise ConfigError(
-            f"output.dir: export replaces its folder as a whole, which it cannot do to {target}. "
-            f"Name one inside it, such as {path / 'release'}."
+            f"output.dir: export replaces its whole folder, and {target} is a mount point or "
+            f"holds the current folder. Name one inside it, such as {path / 'release'}."
         )
     for place in filter(os.path.exists, model_inputs(config.model)):
         read = Path(place).resolve()
@@ -80,8 +80,8 @@ def _check_target(config: Config, path: Path) -> None:
             )
     if owner := _trainers_folder(target):
         raise ConfigError(
-            f"output.dir: {owner} belongs to a training run. An export there would pass for "
-            "that run's own step, or go when the run prunes it. Choose a folder outside it."
+            f"output.dir: {owner} belongs to a training run. An export there could be "
+            "taken for one of its steps, or be deleted with them. Choose a folder outside it."
         )
     held = sorted(entry.name for entry in target.iterdir()) if target.is_dir() else []
     if held and not config.output.overwrite:

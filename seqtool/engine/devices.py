@@ -78,6 +78,11 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor that FSDP has sharded. Any other tensor is returned as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if "out of resource" in str(error):  # a kernel's shared memory, which no smaller batch frees
         return False

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from seqtool.engine.backbone import Backbone
+from seqtool.engine.devices import local_shard
 from seqtool.engine.probes import Probes
 from seqtool.runtime.world import World
 from seqtool.types import Example
@@ -144,7 +145,7 @@ def _backward(logprobs: Tensor, first: int) -> None:
 
 
 def _sketch(gradient: Tensor) -> Tensor:
-    values = (gradient.to_local() if hasattr(gradient, "to_local") else gradient).flatten().float()
+    values = local_shard(gradient).flatten().float()
     rows, rest = divmod(len(values), _SKETCH)
     signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], rows))
     sketch = signs.to(values) @ values[rest:].view(rows, _SKETCH)

@@ -21,6 +21,7 @@ from seqtool.engine import shortcuts
 from seqtool.engine.accounting import some_tensors
 from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, FastPaths
+from seqtool.engine.devices import local_shard
 from seqtool.engine.gradient_check import Comparison, GradientCheck
 from seqtool.engine.precision import wider_precision
 from seqtool.engine.probes import Probes
@@ -92,7 +93,7 @@ class SelfCheck:
     def _candidates(self, layout: Layout) -> list[str]:
         backbone = self.backbone
         names = []
-        if (failure := self._find_tail()) is None:
+        if (failure := self._find_logit_transform()) is None:
             names.append("tiled_head")
             if backbone.device.type == "cuda":
                 names.append("fused_head")
@@ -125,19 +126,22 @@ class SelfCheck:
         if any(self.world.gather(not plain.isfinite().all())):
             raise RunError(
                 f"The model's own forward pass gives NaN or infinity in {precision.name}. "
-                + next(filter(None, self.world.gather(damage(self.backbone))), self._advice())
+                + next(
+                    filter(None, self.world.gather(_describe_broken_weights(self.backbone))),
+                    self._advice(),
+                )
             )
         with probes.nudged():
-            noise = _size(probes.plain() - plain)
+            noise = _rms(probes.plain() - plain)
         # Rounding the logits is noise too, though a nudge may be too small to show it.
-        noise = max(noise, step * _size(plain) / 16)
+        noise = max(noise, step * _rms(plain) / 16)
         self.tolerance = max(_NOISE_MULTIPLE * noise, _LEAST_TOLERANCE)
         if self.backbone.model_info.adapter_sets("alora_invocation_tokens"):  # no probe holds them
             raise ConfigError(
                 "An activated LoRA is not causal: a later invocation changes earlier predictions."
             )
         shared = slice(probes.shared - 1)
-        if _size(plain[1, shared] - plain[2, shared]) > self.tolerance:
+        if _rms(plain[1, shared] - plain[2, shared]) > self.tolerance:
             raise ConfigError("This model is not causal: later tokens change earlier predictions.")
         self._expected = probes.at_targets(plain)
 
@@ -148,7 +152,7 @@ class SelfCheck:
             f"Try {either(wider)}." if wider else "Check the size of its weights, and its config."
         )
 
-    def _find_tail(self) -> str | None:
+    def _find_logit_transform(self) -> str | None:
         """Find the scale and cap that the model applies to its logits, or return why not.
 
         The head's output is replaced by a wide ramp, as ordinary logits can be too small to show a
@@ -168,7 +172,7 @@ class SelfCheck:
         slack = 8 * torch.finfo(backbone.precision.compute).eps
         if seen.shape == ramp.shape:
             errors = {
-                transform: _size(transform.apply_(ramp.clone()) - seen) / _size(seen)
+                transform: _rms(transform.apply_(ramp.clone()) - seen) / _rms(seen)
                 for transform in backbone.model_info.possible_transforms()
             }
             backbone.transform = min(errors, key=lambda transform: errors[transform])
@@ -181,18 +185,18 @@ class SelfCheck:
         self.backbone.paths = paths
         key = (paths, self.backbone.group)
         if key not in self._scores_failure:
-            failure = self._agreed(self._disagreement)
+            failure = self._failure_on_any_rank(self._disagreement)
             if paths.fused_head:
-                failure = failure or self._agreed(self._head_disagreement)
+                failure = failure or self._failure_on_any_rank(self._head_disagreement)
             self._scores_failure[key] = failure
         failure, gradients = self._scores_failure[key], self._gradients
         if failure or gradients is None:
             return failure
         comparisons: list[Comparison] = []
-        failure = self._agreed(lambda: comparisons.extend(gradients.measure()))
-        return failure or self._agreed(lambda: gradients.disagreement(comparisons))
+        failure = self._failure_on_any_rank(lambda: comparisons.extend(gradients.measure()))
+        return failure or self._failure_on_any_rank(lambda: gradients.disagreement(comparisons))
 
-    def _agreed(self, probe: Callable[[], str | None]) -> str | None:
+    def _failure_on_any_rank(self, probe: Callable[[], str | None]) -> str | None:
         """The first failure that `probe` returns or raises on any rank."""
         backbone = self.backbone
         try:
@@ -215,13 +219,13 @@ class SelfCheck:
         examples = probes.examples()
         ours, among_others = probes.fast(examples), probes.fast(probes.examples((3, 4, 2)))
         own = slice(-examples[2].num_targets, None)
-        leak = _size(ours[own] - among_others[own])
+        leak = _rms(ours[own] - among_others[own])
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.
         if not leak <= (
             self.tolerance if self.backbone.model_info.has_experts else _LEAK_TOLERANCE
         ):
             return f"one example moves another's scores by {leak:.1e}"
-        error = _size(ours - self._expected)
+        error = _rms(ours - self._expected)
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
         return self._carried_disagreement(examples, ours) or self._fused_disagreement()
@@ -235,7 +239,7 @@ class SelfCheck:
     def _carried_disagreement(self, examples: list[Example], expected: Tensor) -> str | None:
         if not self.backbone.paths.carried_prefixes:
             return None
-        error = _size(self._probes.carried(examples) - expected[-examples[-1].num_targets :])
+        error = _rms(self._probes.carried(examples) - expected[-examples[-1].num_targets :])
         return None if error <= self.tolerance else f"a carried prefix moves scores by {error:.1e}"
 
     def _fused_disagreement(self) -> str | None:
@@ -244,20 +248,20 @@ class SelfCheck:
         examples = self._probes.long_examples()
         fused = self._probes.fast(examples)
         with self._probes.unfused():
-            error = _size(fused - self._probes.fast(examples))
+            error = _rms(fused - self._probes.fast(examples))
         if not error <= self.tolerance:
             return f"on long rows it is {error:.1e} from unfused attention"
         return self._carried_disagreement(examples, fused)
 
 
-def damage(backbone: Backbone) -> str | None:
+def _describe_broken_weights(backbone: Backbone) -> str | None:
     """A sentence on the weights that hold NaN or infinity; under FSDP, in this rank's shards.
 
     It reads every weight, so it is for after a score has come out wrong.
     """
     broken, has_nan = [], False
     for name, weight in backbone.model.named_parameters():
-        values = weight.to_local() if hasattr(weight, "to_local") else weight
+        values = local_shard(weight)
         if values.is_floating_point() and values.itemsize > 1 and not values.isfinite().all():
             broken.append(name)
             has_nan = has_nan or bool(values.isnan().any())
@@ -267,11 +271,11 @@ def damage(backbone: Backbone) -> str | None:
         wider = either(wider_precision(torch.float16, backbone.device))
         return f"Its weights are infinite in {some_tensors(broken)}. Try {wider}."
     return (
-        f"Its weights hold NaN or infinity in {some_tensors(broken)}, which no precision mends. "
+        f"Its weights hold NaN or infinity in {some_tensors(broken)}, in any precision. "
         "Use an earlier checkpoint, or another copy of the files."
     )
 
 
-def _size(values: Tensor) -> float:
+def _rms(values: Tensor) -> float:
     """The root mean square, which is steadier than the maximum over so few tokens."""
     return float(values.double().square().mean().sqrt()) if values.numel() else 0.0

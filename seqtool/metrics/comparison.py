@@ -82,7 +82,9 @@ class _Difference:
     def _basis(self) -> dict[str, str | int | None]:
         basis = self._per_token.basis()
         if basis["unit"] is None and not self.same_tokens:
-            basis["reason"] = "there are too few documents, and windows of other tokens don't pair"
+            basis["reason"] = (
+                "there are too few documents, and windows of different tokens don't pair"
+            )
         return basis
 
 

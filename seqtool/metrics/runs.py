@@ -68,7 +68,7 @@ class EvalResult(StoredRun):
             with open(path, "rb") as file:
                 for text in islice(file, start, start + totals["records"]):
                     line = json.loads(text)
-                    if not _is_whole(line) or line["dataset"] != name:
+                    if not _is_valid_line(line) or line["dataset"] != name:
                         raise ValueError(f"it is not a line for {name}")
                     sums.add(line)
                     yield line
@@ -231,15 +231,17 @@ def _check_set(first: EvalResult, other: EvalResult, name: str, other_name: str)
     keys = [key for key in shared if ours[key] != theirs[key]]
     details = [f"protocol.{key}: {ours[key]} and {theirs[key]}" for key in keys]
     if keys and ours["fingerprint"] != theirs["fingerprint"]:
-        raise refusal(first, other, "they used another protocol", details)
+        raise refusal(first, other, "they used different protocols", details)
     # A window left to each model's context does no harm if every document fitted both.
     if "window" in keys and any(own["sequences"] > own["documents"] for own in totals):
         details.append("Give both runs the same protocol.window.")
-        raise refusal(first, other, "their documents were cut into other windows", details)
+        raise refusal(first, other, "their documents were cut into different windows", details)
 
     binding = ["data.append_eos", *(_CUT_KEYS if _was_cut(*totals) else ())]
     if any(a["settings"].get(key) != b["settings"].get(key) for key in binding):
-        raise refusal(first, other, f"the records of {name} were cut or ended otherwise", settings)
+        raise refusal(
+            first, other, f"the records of {name} were truncated or ended differently", settings
+        )
 
 
 def _was_cut(*totals: Mapping[str, Any]) -> bool:
@@ -261,7 +263,7 @@ def _check_entries(totals: dict[str, Any], source: dict[str, Any]) -> None:
         raise TypeError
 
 
-def _is_whole(line: Any) -> bool:
+def _is_valid_line(line: Any) -> bool:
     if not isinstance(line, dict) or not {"dataset", "index"} <= line.keys():
         return False
     if "error" in line or line.get("tokens") == 0:

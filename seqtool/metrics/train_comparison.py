@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from seqtool.metrics.train_runs import TrainRun
-from seqtool.metrics.validation import Line, by_importance, estimates, set_names, task_estimates
+from seqtool.metrics.validation import StepLine, by_importance, estimates, set_names, task_estimates
 
 _LOWER_IS_BETTER = ("loss", "bits_per_byte", "kl")  # how the names of such figures end
 _HIGHER_IS_BETTER = ("acc", "accuracy", "margin")
@@ -57,12 +57,12 @@ def _measures(runs: Sequence[TrainRun]) -> Iterator[tuple[str, str, str]]:
         yield from (("task", name, key) for key in _OF_TASKS)
 
 
-def _curve(run: TrainRun, name: str, key: str, kind: str) -> list[Line]:
+def _curve(run: TrainRun, name: str, key: str, kind: str) -> list[StepLine]:
     names = task_estimates if kind == "task" else set_names
     return [line for line in run.validated if estimates(line, name, [key]) and name in names(line)]
 
 
-def _summary(curve: list[Line], name: str, key: str) -> dict[str, Any]:
+def _summary(curve: list[StepLine], name: str, key: str) -> dict[str, Any]:
     found = [(line["step"], estimates(line, name, [key])) for line in curve]
     points = [{"step": step, "value": own[key], "ci": own[f"{key}_ci"]} for step, own in found]
     sign = -1 if key.endswith(_LOWER_IS_BETTER) else int(key.endswith(_HIGHER_IS_BETTER))
@@ -84,7 +84,7 @@ def _read_other_tokens(runs: Sequence[TrainRun], name: str) -> bool:
     return len(known) > len({tokenizer for tokenizer, _ in known})
 
 
-def _set_basis(run: TrainRun, name: str, key: str, line: Line) -> dict[str, Any]:
+def _set_basis(run: TrainRun, name: str, key: str, line: StepLine) -> dict[str, Any]:
     """All that a held-out figure depends on, but for the weights."""
     counts = [line.get(f"valid/{name}/{unit}") for unit in ("documents", "bytes")]
     basis = {
@@ -100,7 +100,7 @@ def _set_basis(run: TrainRun, name: str, key: str, line: Line) -> dict[str, Any]
     return basis
 
 
-def _task_basis(run: TrainRun, name: str, key: str, line: Line) -> dict[str, Any]:
+def _task_basis(run: TrainRun, name: str, key: str, line: StepLine) -> dict[str, Any]:
     return {"items": [line.get(f"valid/{name}/{each}") for each in ("items", "chance")]}
 
 

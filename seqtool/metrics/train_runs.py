@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.errors import Damaged, DataError
-from seqtool.metrics.validation import Line, is_validated
+from seqtool.metrics.validation import StepLine, is_validated
 from seqtool.runtime.files import file_checksum
 
 
@@ -39,7 +39,7 @@ class TrainRun:
             keys = (key for own in result.get("valid", {}).values() for key in own)
             self.valid_keys = list(dict.fromkeys(key for key in keys if not key.endswith("_ci")))
             checksum = provenance.get("checksums", {}).get("metrics.jsonl")
-            self.validated: list[Line] = (
+            self.validated: list[StepLine] = (
                 [dict(content["initial"])] if content.get("initial") else []
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -50,7 +50,7 @@ class TrainRun:
             if is_validated(line):
                 self.validated.append(line)
 
-    def _lines(self, checksum: str | None) -> Iterator[Line]:
+    def _lines(self, checksum: str | None) -> Iterator[StepLine]:
         path, number = self.folder / "metrics.jsonl", 0
         try:
             with path.open("rb") as file:

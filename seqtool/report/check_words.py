@@ -79,7 +79,7 @@ def weights_phrase(weights: dict[str, Any]) -> str:
     span = " to ".join(dict.fromkeys(f"{weights[end]:,g}" for end in ("min", "max")))
     return (
         f"{span} in {counted(weights['records'], 'record')}; "
-        "data.columns.weight=none ignores a record's own"
+        "data.columns.weight=none ignores the records' weight column"
     )
 
 

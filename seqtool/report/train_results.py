@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from seqtool.errors import counted
 from seqtool.metrics.validation import (
-    Line,
+    StepLine,
     by_importance,
     group_estimates,
     is_validated,
@@ -35,7 +35,7 @@ class Curves(NamedTuple):
     batches: list[Chart]
 
 
-class HeldOut(NamedTuple):
+class HeldOutRow(NamedTuple):
     """One figure of one validation set or task, as text."""
 
     name: str
@@ -58,7 +58,7 @@ def held_out_figures(own: Figures, pairs: bool) -> dict[str, Figure]:
 
 
 def summarise_steps(
-    lines: Iterable[Line], valid_sets: Sequence[str], own: Figures, pairs: Pairs = False
+    lines: Iterable[StepLine], valid_sets: Sequence[str], own: Figures, pairs: Pairs = False
 ) -> tuple[dict[str, Any], Curves]:
     """The `result` of train.json, and the report's curves. There is at least one real step.
 
@@ -68,7 +68,7 @@ def summarise_steps(
     batch |= {"grad_norm": Figure("gradient norm", ""), "lr": Figure("learning rate", "")}
     batches = {key: _batch_chart(key, shown) for key, shown in batch.items()}
     totals = dict.fromkeys(("examples", "tokens", "seconds"), 0)
-    validated: list[Line] = []
+    validated: list[StepLine] = []
     for line in lines:
         if is_validated(line):
             validated.append(line)
@@ -104,7 +104,7 @@ def _batch_chart(key: str, shown: Figure) -> Chart:
 
 
 def _held_out_charts(
-    lines: Sequence[Line], valid_sets: Sequence[str], own: Figures, pairs: Pairs
+    lines: Sequence[StepLine], valid_sets: Sequence[str], own: Figures, pairs: Pairs
 ) -> list[Chart]:
     charts: dict[tuple[int, str, str], Chart] = {}
 
@@ -130,7 +130,7 @@ def _held_out_charts(
     return [part for each in in_order for part in charts[each].split()]
 
 
-def held_out(result: Mapping[str, Any], own: Figures, pairs: Pairs = False) -> Iterator[HeldOut]:
+def held_out(result: Mapping[str, Any], own: Figures) -> Iterator[HeldOutRow]:
     """The last validation, beside the one before the first step."""
     # The first release stored only these two.
     stored = {
@@ -140,11 +140,11 @@ def held_out(result: Mapping[str, Any], own: Figures, pairs: Pairs = False) -> I
     for section, older in stored.items():
         for name, after in result.get(section, older).items():
             before = result.get("before", {}).get(section, {}).get(name, {})
-            figures = held_out_figures(own, is_pairs(name, result.get("valid_pairs", pairs)))
+            figures = held_out_figures(own, name in result.get("valid_pairs", ()))
             shown = figures if section == "valid" else {"acc": TASK_SHOWN["acc"]}
             for rank, key in enumerate(key for key in shown if key in after):
                 (title, style), ends = shown[key], after.get(f"{key}_ci")
-                yield HeldOut(
+                yield HeldOutRow(
                     f"{label(title)} on {label(name)}",
                     formatted(before[key], style) if key in before else None,
                     formatted(after[key], style),

@@ -14,7 +14,7 @@ from seqtool.types import Figure
 NOT_PAIRED = (
     "These are each run's own figures and intervals, not a paired test. For one, run eval-ppl or "
     "eval-tasks on the models, and compare those runs. A best figure was picked on the same data "
-    "that it is measured on, so it flatters."
+    "that it is measured on, so it is optimistic."
 )
 
 

@@ -64,12 +64,12 @@ class SafeReader(FileSystemReader):
 def _check_index(index: Metadata) -> None:
     for name, entry in index.state_dict_metadata.items():
         if not isinstance(entry, TensorStorageMetadata):
-            raise ValueError(f"{name} is no tensor, and nothing else is read")
+            raise ValueError(f"{name} is no tensor, and only tensors are read")
         if sum(math.prod(chunk.sizes) for chunk in entry.chunks) != math.prod(entry.size):
             raise ValueError(f"the stored pieces of {name} do not add up to it")
     for place in index.storage_data.values():
         if PurePath(place.relative_path).name != place.relative_path or place.transform_descriptors:
-            raise ValueError(f"its index names {place.relative_path}, which is no plain file in it")
+            raise ValueError(f"its index names {place.relative_path}, which is not a file in it")
 
 
 class StoredTensors:

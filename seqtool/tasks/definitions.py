@@ -74,7 +74,9 @@ def tasks_of(task: TaskConfig, data: DataConfig) -> list[Task]:
     else:
         names = [str(rules.name) for rules in found]
         for name in local.keys() - names:
-            raise ConfigError(f"data.sets.{name} is none of the tasks.{did_you_mean(name, names)}")
+            raise ConfigError(
+                f"data.sets.{name} is not the name of a task.{did_you_mean(name, names)}"
+            )
         shared = replace(data, sets={}, path=None if local else data.path)
         tasks = [_complete(rules, local.get(str(rules.name), shared)) for rules in found]
     for at, each in enumerate(tasks):
@@ -107,7 +109,7 @@ def _read(path: Path) -> TaskConfig:
     """Read a task's YAML file. Relative paths in it start from the file's folder."""
     if not path.is_file():
         hint = did_you_mean(str(path), presets()) or f" The presets are {', '.join(presets())}."
-        raise ConfigError(f"task: '{path}' is no preset, nor a YAML file.{hint}")
+        raise ConfigError(f"task: '{path}' is neither a preset nor a YAML file.{hint}")
     try:
         given = yaml.safe_load(path.read_bytes())
     except (yaml.YAMLError, RecursionError) as error:

@@ -15,7 +15,7 @@ from seqtool.errors import BadRecord, ConfigError, DataError
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.tasks.answers import Answer, reading_of
 from seqtool.tasks.definitions import Task
-from seqtool.tasks.templates import Field, MissingColumn
+from seqtool.tasks.templates import Field, MissingTaskColumn
 from seqtool.types import Row
 
 _ROWS_FOR_A_READING = 10_000
@@ -140,7 +140,7 @@ class ItemReader:
     def _answer_of(self, fields: Mapping[str, Any]) -> Answer:
         try:
             values: Any = [field(fields) for field in self._choices]
-        except MissingColumn as error:
+        except MissingTaskColumn as error:
             fixed = " Fixed choices are a template, such as {{ ['no', 'yes'] }}."
             raise BadRecord(f"{error}{fixed * (len(self._choices) > 1)}") from None
         names = [(field.columns or ["choices"])[0] for field in self._choices]

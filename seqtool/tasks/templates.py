@@ -22,7 +22,7 @@ _MOST_KEYS_SHOWN = 12
 _HOW_TO_TEMPLATE = " A template has a column in two braces, as {{ name }}; or {{ 'fixed text' }}."
 
 
-class MissingColumn(BadRecord):
+class MissingTaskColumn(BadRecord):
     """The record lacks a column that the task names."""
 
 
@@ -104,10 +104,12 @@ class Field:
         cells = [cell for name in self.columns if (cell := lookup(fields, name)) is not None]
         return bool(cells) and all(isinstance(cell, str) and not cell.strip() for cell in cells)
 
-    def _missing(self, name: str, fields: Mapping[str, Any], more: str = "") -> MissingColumn:
+    def _missing(self, name: str, fields: Mapping[str, Any], more: str = "") -> MissingTaskColumn:
         keys = [str(key) for key, value in fields.items() if value is not None]
         hint = did_you_mean(name, keys) or f" It has {', '.join(keys[:_MOST_KEYS_SHOWN])}."
-        return MissingColumn(f"the record has no {name!r}, which {self._key} names.{hint}{more}")
+        return MissingTaskColumn(
+            f"the record has no {name!r}, which {self._key} names.{hint}{more}"
+        )
 
 
 def _is_one_expression(tree: nodes.Template) -> bool:

@@ -34,7 +34,7 @@ def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, str]:
         raise ConfigError(f"train.keep_best: validation has no figure '{name}'.{hint}")
     if not direction and not found[0].endswith(_LOWER + _HIGHER):
         raise ConfigError(
-            f"train.keep_best: is more of '{name}' better? Write max:{name} or min:{name}."
+            f"train.keep_best: should '{name}' be high or low? Write max:{name} or min:{name}."
         )
     return found[0], direction or ("min" if found[0].endswith(_LOWER) else "max")
 

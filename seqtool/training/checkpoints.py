@@ -117,7 +117,7 @@ class Checkpoints:
         if damaged := next((path for path, cause in later.items() if cause), None):
             others = " Those that hold only weights cannot be resumed." * (None in later.values())
             raise Damaged(
-                f"{damaged} is damaged, and no sound checkpoint comes before it.{others} "
+                f"{damaged} is damaged, and no intact checkpoint comes before it.{others} "
                 f"{later[damaged]}\nRestore it, {advice}"
             )
         raise Damaged(

@@ -56,9 +56,7 @@ class TrainingSet(RowEncoder):
         self.counts: dict[str, int] = {}  # what the objective has to say of the data
         self.stop_ids: set[int] = set()  # the tokens that the model learns to stop with
         self.part_names: list[str] = []  # by example, such as ", rejected"
-        self.windows = array(
-            "i"
-        )  # by example: its number within that part, if it has several; minus it for a reply
+        self.windows = array("i")  # by example: the number that `example_name` puts into words
         self._names = [loader.name for loader in loaders]
         self._tokens, self._digest = storage or io.BytesIO(), xxhash.xxh3_64()
         self._token_starts, self._target_starts = array("q", [0]), array("q", [0])  # by example

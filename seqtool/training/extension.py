@@ -36,8 +36,9 @@ def earlier_schedule(
         return None
     if "result" in stored and not world.on_main(folder.checkpoints.saved):
         raise ConfigError(
-            f"{folder.path} has no checkpoint left, so its run cannot go on with the optimiser's "
-            f"state. To train its model further, give model={folder.model} and another output.dir."
+            f"{folder.path} has no checkpoint left, so the optimiser's state is lost and the run "
+            f"cannot be extended. To train its model further, give model={folder.model} and "
+            "another output.dir."
         )
     return earlier
 

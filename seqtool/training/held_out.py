@@ -73,7 +73,7 @@ class HeldOut:
                 members = list(bundle)
                 _, found = loss.of(batch, step, members, [outputs[index] for index in members])
                 found = found.on_host()
-                count = data.objective.normaliser(Step(_of(batch, members), defaults))
+                count = data.objective.normaliser(Step(_subset(batch, members), defaults))
                 row = data.origin(batch.items[batch.owners[members[0]]])[1]
                 own_counts |= found.counts.keys()
                 own += [(k, row, v, found.counts.get(k, count)) for k, v in found.sums.items()]
@@ -98,7 +98,7 @@ class HeldOut:
         return result
 
 
-def _of(batch: GlobalBatch, members: list[int]) -> GlobalBatch:
+def _subset(batch: GlobalBatch, members: list[int]) -> GlobalBatch:
     arrays = (
         values[members] for values in (batch.numbers, batch.owners, batch.sides, batch.bundles)
     )

@@ -73,7 +73,9 @@ class Loss:
 
         `outputs` hold the members' targets in order, in one piece or several.
         """
-        joined = {name: torch.cat([_wide(each[name]) for each in outputs]) for name in outputs[0]}
+        joined = {
+            name: torch.cat([_in_fp64(each[name]) for each in outputs]) for name in outputs[0]
+        }
         found = self._objective.loss(self._targets(batch, step, members, joined))
         loss = found.get("loss") if isinstance(found, Mapping) else None
         if not isinstance(loss, Tensor) or loss.ndim:
@@ -113,7 +115,7 @@ class Loss:
             logging.getLogger("seqtool").warning(
                 "The loss of objective=%s is %.6g on a micro-batch, but %.6g summed over two parts "
                 "of it. So the update depends on how a step is divided. Return sums, not means, "
-                "and set `unit` to what one term needs whole.",
+                "and set `unit` to the part or record if one term of the loss needs all of it.",
                 *(self._data.objective_name, whole, sum(pieces)),
             )
 
@@ -152,5 +154,5 @@ class Loss:
         return ConfigError(f"objective={self._data.objective_name}: {cause}.")
 
 
-def _wide(values: Tensor) -> Tensor:
+def _in_fp64(values: Tensor) -> Tensor:
     return values if values.is_mps else values.double()  # Apple's GPUs have no fp64

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seqtool.config import TrainConfig
 from seqtool.engine.budget import needing_memory
+from seqtool.engine.devices import local_shard
 from seqtool.engine.engine import Engine
 from seqtool.runtime.world import World
 from seqtool.training.replicas import GradientSum
@@ -70,7 +71,7 @@ class Optimizer:
         self.clear_gradients()
 
     def are_finite(self) -> bool:
-        return math.isfinite(self._norm([_local(w.detach()) for w in self._trained.values()]))
+        return math.isfinite(self._norm([local_shard(w.detach()) for w in self._trained.values()]))
 
     def state(self) -> dict[str, Any]:
         """The live tensors that training changes, for a checkpoint to save or to load into."""
@@ -93,7 +94,7 @@ class Optimizer:
         return state
 
     def _local_gradients(self) -> list[Tensor]:
-        return [_local(w.grad) for w in self._trained.values() if w.grad is not None]
+        return [local_shard(w.grad) for w in self._trained.values() if w.grad is not None]
 
     def _norm(self, tensors: list[Tensor]) -> float:
         if tensors[0].is_cpu:
@@ -104,10 +105,6 @@ class Optimizer:
             square = float(torch.nn.utils.get_total_norm(tensors)) ** 2
         squares = self._world.gather(square)
         return math.sqrt(sum(squares) if self._engine.sharded else squares[0])
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _optimizer(

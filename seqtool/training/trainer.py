@@ -68,7 +68,7 @@ class _Accumulator:
     sums: FigureSums = field(default_factory=FigureSums)
 
 
-class _Sums(NamedTuple):
+class _RankResult(NamedTuple):
     """What one rank's micro-batches of a step add up to."""
 
     figures: FigureSums
@@ -185,7 +185,7 @@ class Trainer:
 
     def _attempt(
         self, batch: GlobalBatch, so_far: _Accumulator, step: int, progress: Progress
-    ) -> _Sums | None:
+    ) -> _RankResult | None:
         """Run this rank's micro-batches of a step, and return their sums.
 
         None means that the rank ran out of memory or a kernel failed, and that it has adapted. All
@@ -216,7 +216,7 @@ class Trainer:
         for members, logprobs in () if figures.is_finite() else so_far.seen:
             owners = batch.owners[members].repeat([batch.examples[i].num_targets for i in members])
             suspects += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
-        return _Sums(figures, suspects)
+        return _RankResult(figures, suspects)
 
     def _built(self, data: TrainingSet, batch: GlobalBatch, members: list[int]) -> Batch:
         """Build a micro-batch. With no members it is a filler, so that this rank joins FSDP."""
@@ -265,6 +265,6 @@ class Trainer:
         backbone = self._engine.backbone
         wider = wider_precision(backbone.precision.compute, backbone.device)
         return RunError(
-            f"Step {step} has a NaN or infinite {what}, on {rows}. It did not reach the weights. "
+            f"Step {step} has a NaN or infinite {what}, on {rows}. The weights were not updated. "
             f"Try {either(['a lower train.lr', *wider])}, in another output.dir."
         )

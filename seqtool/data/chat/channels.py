@@ -32,12 +32,12 @@ def harmony_stretches(text: str, turn: Turn) -> list[Stretch]:
     ]
 
 
-def plain_stretches(text: str, turn: Turn, layout: SlotMap, calls: bool) -> list[Stretch]:
+def plain_stretches(text: str, turn: Turn, slot_map: SlotMap, calls: bool) -> list[Stretch]:
     """Reasoning is analysis. The rest is commentary in a turn that calls tools, else final."""
     thoughts = [
         end
-        for number, _, end in layout.slots
-        if layout.fields[number][:2] == (turn.message, "thought")
+        for number, _, end in slot_map.slots
+        if slot_map.fields[number][:2] == (turn.message, "thought")
     ]
     edge = max(thoughts, default=turn.start)
     opened = thoughts or text[turn.start : turn.stop].lstrip().startswith("<think>")

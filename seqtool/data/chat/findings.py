@@ -47,7 +47,7 @@ def flag_unread(
 def flag_unused_weights(given: list[Message], flags: dict[str, str]) -> None:
     for message in given:
         if len(message) > 2 and (weight := message.get("weight")):
-            note = f"a reply has a weight of {weight:g}, but only training weighs: it counts as 1"
+            note = f"a reply has a weight of {weight:g}, but only training weighs replies"
             add_flag(flags, "unknown-key", note)
             return
 
@@ -120,7 +120,7 @@ def _is_empty(template: Template, message: Message) -> bool:
 def account_for_losses(
     template: Template,
     messages: list[Message],
-    layout: SlotMap,
+    slot_map: SlotMap,
     scored: Collection[int],
     harmony: bool,
     flags: dict[str, str],
@@ -132,11 +132,11 @@ def account_for_losses(
     reply's render, and the model is meant to run without what the template drops of its history.
     Returns whether anything is left out.
     """
-    shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
-    if len(shown) == len(layout.fields):
+    shown = {number for number, _, _ in slot_map.slots}.union(slot_map.unmarked)
+    if len(shown) == len(slot_map.fields):
         return False
     asked = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
-    for number, (index, kind, text) in enumerate(layout.fields):
+    for number, (index, kind, text) in enumerate(slot_map.fields):
         if number in shown or not text:
             continue
         message = messages[index]
@@ -162,14 +162,14 @@ def account_for_losses(
 def flag_lost_reasoning(
     template: Template,
     messages: list[Message],
-    layout: SlotMap,
+    slot_map: SlotMap,
     scored: Collection[int],
     flags: dict[str, str],
 ) -> None:
     """Flag the scored replies whose reasoning only a render of their own would hold."""
-    shown = {number for number, _, _ in layout.slots}.union(layout.unmarked)
+    shown = {number for number, _, _ in slot_map.slots}.union(slot_map.unmarked)
     lost = set()
-    for number, (index, kind, text) in enumerate(layout.fields):
+    for number, (index, kind, text) in enumerate(slot_map.fields):
         if kind != "thought" or not text or number in shown or index not in scored:
             continue
         message = messages[index]

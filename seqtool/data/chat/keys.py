@@ -61,7 +61,7 @@ def pop_weight(fields: dict[str, Any], role: str, notes: list[str]) -> float:
         elif not number:
             raise BadRecord(f"its {key} must be 0 or 1, not {value!r:.40}")
         elif value not in (0, 1):
-            notes.append(f"a reply has {key}={value}, which only says that it counts")
+            notes.append(f"a reply has {key}={value}, which is read as 1, not as a weight")
         counts[key] = bool(value) != (key == "masked")
     if len(set(counts.values())) > 1:
         raise BadRecord(f"its keys {' and '.join(counts)} disagree on whether it counts")

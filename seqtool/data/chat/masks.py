@@ -13,7 +13,7 @@ from seqtool.config import DataConfig
 from seqtool.data.cells import check_unicode
 from seqtool.data.chat.conversation import Conversation
 from seqtool.data.chat.harmony import CHANNELS, NO_CHANNEL
-from seqtool.data.chat.processor import Pictured, check_placeholders, process
+from seqtool.data.chat.processor import ProcessedChat, check_placeholders, process
 from seqtool.data.chat.rendering import Rendered, Renderer
 from seqtool.data.chat.replies import ChatTokens, followed_by
 from seqtool.data.tokenizer import Spans, TextTokenizer, common_length
@@ -144,24 +144,24 @@ class ChatEncoder:
         check_placeholders(self._processor, rendered.text, len(rendered.images))
         # A processor lets the tokenizer add BOS where the template has none.
         add_special_tokens = not (self._bos_text and rendered.text.startswith(self._bos_text))
-        pictured = None
+        processed = None
         if rendered.images:
-            pictured = process(self._processor, rendered.text, rendered.images, add_special_tokens)
-            _move_to(pictured, rendered)
+            processed = process(self._processor, rendered.text, rendered.images, add_special_tokens)
+            _move_to(processed, rendered)
         ((ids, offsets),) = self._tokenizer.encode_spanned([rendered.text])
         head, tail = (
             (self._tokenizer.head, self._tokenizer.tail) if add_special_tokens else ([], [])
         )
         ids = head + ids + tail
-        if offsets is None or (pictured and ids != pictured.ids):
+        if offsets is None or (processed and ids != processed.ids):
             raise BadRecord("the processor's tokens cannot be matched with the chat's text")
         length = len(rendered.text)
         offsets = [(0, 0)] * len(head) + offsets + [(length, length)] * len(tail)
         chat = self._masked(rendered, ids, offsets)
         chat.added = len(head)
-        if pictured:
-            chat.images, chat.image_tokens = pictured.tensors, np.zeros(len(ids), np.bool_)
-            for start, end in pictured.spans:
+        if processed:
+            chat.images, chat.image_tokens = processed.tensors, np.zeros(len(ids), np.bool_)
+            for start, end in processed.spans:
                 chat.image_tokens[slice(*_overlapping(offsets, start, end))] = True
             chat.targets &= ~chat.image_tokens
         return chat
@@ -261,11 +261,11 @@ def _overlapping(offsets: Spans, start: int, end: int) -> tuple[int, int]:
     return first, bisect_left(offsets, end, first, key=_START)
 
 
-def _move_to(pictured: Pictured, rendered: Rendered) -> None:
-    rendered.text = pictured.text
-    rendered.own_texts = {pictured.moved(at): count for at, count in rendered.own_texts.items()}
-    rendered.turn_ends = [pictured.moved(end) for end in rendered.turn_ends]
+def _move_to(processed: ProcessedChat, rendered: Rendered) -> None:
+    rendered.text = processed.text
+    rendered.own_texts = {processed.moved(at): count for at, count in rendered.own_texts.items()}
+    rendered.turn_ends = [processed.moved(end) for end in rendered.turn_ends]
     rendered.stretches = [
-        stretch._replace(start=pictured.moved(stretch.start), end=pictured.moved(stretch.end))
+        stretch._replace(start=processed.moved(stretch.start), end=processed.moved(stretch.end))
         for stretch in rendered.stretches
     ]

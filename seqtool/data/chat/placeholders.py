@@ -39,7 +39,7 @@ def place_images(
     places = sum("image" not in part for part in wanted)
     if len(column) not in (places, len(wanted)):
         raise ImageMismatch(
-            f"the messages have a place for {places} images, but {len(column)} came"
+            f"the messages have a place for {places} images, but {len(column)} are given"
         )
     rest = iter(column)
     sources = (

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Pictured(NamedTuple):
+class ProcessedChat(NamedTuple):
     """A render after the processor put each image's tokens in place of its placeholder."""
 
     text: str
@@ -75,7 +75,9 @@ def check_placeholders(processor: Any, text: str, images: int) -> None:
         raise ImageMismatch(f"the rendered chat has {count} of {token}, for {images} images")
 
 
-def process(processor: Any, text: str, images: list[Image], add_special_tokens: bool) -> Pictured:
+def process(
+    processor: Any, text: str, images: list[Image], add_special_tokens: bool
+) -> ProcessedChat:
     import torch
 
     try:
@@ -110,7 +112,7 @@ def process(processor: Any, text: str, images: list[Image], add_special_tokens: 
         growth.append((end, len(entry["replacement"]) - (end - start)))
         position = end
     spans = [entry["new_span"] for entry in replacements]
-    return Pictured("".join(pieces) + text[position:], ids, tensors, spans, growth)
+    return ProcessedChat("".join(pieces) + text[position:], ids, tensors, spans, growth)
 
 
 def _check_patches(processor: Any, ids: list[int], tensors: dict[str, Tensor]) -> None:

@@ -91,12 +91,12 @@ class Renderer:
 
     def render(self, conversation: Conversation) -> Rendered:
         """The whole chat."""
-        chat, flags = self._spelt(conversation)
+        chat, flags = self._full_chat(conversation)
         return self._rendered(chat, flags)
 
     def render_replies(self, conversation: Conversation) -> Iterator[Rendered]:
         """For each scored reply, the chat that ends with it. Without any, the whole chat."""
-        chat, flags = self._spelt(conversation)
+        chat, flags = self._full_chat(conversation)
         replies = [at for at, message in enumerate(chat.given) if message["role"] == "assistant"]
         if chat.scored.keys().isdisjoint(replies):
             yield self._rendered(chat, flags)
@@ -119,7 +119,7 @@ class Renderer:
             rendered.reply, new_from, flags = number, index + 1, {}
             yield rendered
 
-    def _spelt(self, conversation: Conversation) -> tuple[_Chat, dict[str, str]]:
+    def _full_chat(self, conversation: Conversation) -> tuple[_Chat, dict[str, str]]:
         flags: dict[str, str] = {}
         tools = read_tools(conversation.tools)
         row_args = self._row_args(conversation, tools is not None, flags)
@@ -175,13 +175,13 @@ class Renderer:
             new_from = new_from and bisect_left(origins, new_from)
         if tools and _is_render(text, template, messages):
             add_flag(flags, "dropped-tools", "the template has no place for tool definitions")
-        layout = dialect.slots.find(messages, tools, text)
+        slot_map = dialect.slots.find(messages, tools, text)
         has_losses = account_for_losses(
-            template, messages, layout, scored, harmony, flags, new_from
+            template, messages, slot_map, scored, harmony, flags, new_from
         )
         if has_losses and self._expects_reasoning:
-            flag_lost_reasoning(template, messages, layout, scored, flags)
-        for field in layout.fields:
+            flag_lost_reasoning(template, messages, slot_map, scored, flags)
+        for field in slot_map.fields:
             if special := self._special_tokens.search(field.text):
                 role = messages[field.message]["role"]
                 flags["special-token"] = f"{special[0]} in the text of a {role} message"
@@ -190,7 +190,7 @@ class Renderer:
         wanted = self._data.channels
         has_channels = harmony or template.is_harmony or wanted is not None
         rendered = Rendered(text, [], [], has_channels, images, flags, {})
-        turns = dialect.turns.find(messages, text, layout)
+        turns = dialect.turns.find(messages, text, slot_map)
         for turn, following in zip_longest(turns, turns[1:]):
             if turn.message not in scored:
                 continue
@@ -198,7 +198,9 @@ class Renderer:
             if template.is_harmony:
                 stretches = harmony_stretches(text, turn)
             elif has_channels:
-                stretches = plain_stretches(text, turn, layout, "tool_calls" in given[turn.message])
+                stretches = plain_stretches(
+                    text, turn, slot_map, "tool_calls" in given[turn.message]
+                )
             else:
                 stretches = [Stretch(turn.start, turn.end, "", text[turn.start : turn.stop])]
             if wanted is not None:

@@ -28,7 +28,7 @@ _MOST_TRIALS = 256
 _Pattern = tuple[tuple[str, str, str], ...]  # each message's role, and the whitespace at its ends
 
 
-class Field(NamedTuple):
+class TextPiece(NamedTuple):
     """A piece of a message's text, without the whitespace around it."""
 
     message: int
@@ -37,7 +37,7 @@ class Field(NamedTuple):
 
 
 class SlotMap(NamedTuple):
-    fields: list[Field]
+    fields: list[TextPiece]
     slots: list[tuple[int, int, int]]  # a field's number, start and end, in the render's order
     unmarked: Collection[int] = ()  # fields that the template examines, whose place is unknown
 
@@ -62,7 +62,7 @@ class SlotFinder:
             if len(message) > 2 or not isinstance(content, str):
                 return None
             before, core, after = _trim(content)
-            fields.append(Field(index, "content", core))
+            fields.append(TextPiece(index, "content", core))
             pattern.append((message["role"], before, after))
         frame = self._frame(tuple(pattern))
         if frame is None:
@@ -119,8 +119,8 @@ class SlotFinder:
             unmarked = {
                 n for n in every if not self._from_marks(messages, tools, text, every - {n})
             }
-            if layout := self._from_marks(messages, tools, text, unmarked):
-                return layout
+            if slot_map := self._from_marks(messages, tools, text, unmarked):
+                return slot_map
         raise BadRecord("the chat template rewrites the messages so that their place is unknown")
 
 
@@ -128,7 +128,7 @@ class _Marker:
     """Copies messages with their texts in marks, and lists those texts."""
 
     def __init__(self, unmarked: Collection[int]) -> None:
-        self.fields: list[Field] = []
+        self.fields: list[TextPiece] = []
         self._unmarked = unmarked
         self._index = 0
 
@@ -182,7 +182,7 @@ class _Marker:
         """The whitespace stays outside the marks, where a template can trim it."""
         before, core, after = _trim(text)
         number = len(self.fields)
-        self.fields.append(Field(self._index, kind, core))
+        self.fields.append(TextPiece(self._index, kind, core))
         if number in self._unmarked:
             return text
         return before + _OPEN.format(number) + core + _CLOSE + after

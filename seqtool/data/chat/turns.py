@@ -28,12 +28,12 @@ class TurnFinder:
         self._headers = delimiters.headers
         self._full_headers = tuple(filter(str.strip, self._headers))
 
-    def find(self, messages: list[Message], text: str, layout: SlotMap) -> list[Turn]:
+    def find(self, messages: list[Message], text: str, slot_map: SlotMap) -> list[Turn]:
         """The assistant's turns in order, but for those that the template leaves out.
 
         A reply has two if the template writes its text after the results of its calls.
         """
-        fields, slots, unmarked = layout
+        fields, slots, unmarked = slot_map
         owners = [fields[number].message for number, _, _ in slots]
         owned: dict[int, list[int]] = {}  # a message -> the indices of its slots
         for at, owner in enumerate(owners):

@@ -310,7 +310,7 @@ def _of_messages(
         if context[-1]["role"] == "assistant" and "prompt" not in cells:
             raise BadRecord(
                 "the record's shape is ambiguous: beside 'chosen' and 'rejected' it has messages "
-                "that end with a reply, so they are no prompt. Remove one or the other."
+                "that end with a reply, so they cannot be its prompt. Remove one or the other."
             )
     replies = [reply[shared:] for reply in replies]
     flags = pairs.side_flags(shape, replies, [pairs.says_nothing(reply) for reply in replies])

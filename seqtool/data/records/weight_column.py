@@ -12,7 +12,7 @@ from seqtool.data.records import Record
 from seqtool.data.weights import cell_number, checked_weight
 from seqtool.errors import BadRecord
 
-_SWITCH_OFF = "If it is no weight for the loss, set data.columns.weight=none."
+_SWITCH_OFF = "If it is not a weight for the loss, set data.columns.weight=none."
 
 
 def weight_column(columns: Columns) -> str:

@@ -20,7 +20,7 @@ _LEAST_NAME_WIDTH = 16  # folded any narrower, a name is hard to read
 _GAP = 2
 
 Content = dict[str, Any]
-Row = tuple[str, Sequence[str]]  # what the figures are of, and their cells
+_FigureRow = tuple[str, Sequence[str]]  # what the figures are of, and their cells
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class JobResult:
     status: str  # what stands in place of the figures, if it has none
 
 
-class _Layout(NamedTuple):
+class _TableSpec(NamedTuple):
     subject: str  # the heading of what tells a job's rows apart
     headings: Sequence[str]
     needed: int  # how many headings stay, however narrow the terminal
-    rows: Callable[[Content], Iterator[Row]]
+    rows: Callable[[Content], Iterator[_FigureRow]]
 
 
 class _Column(NamedTuple):
@@ -51,10 +51,10 @@ class _Column(NamedTuple):
 
 
 def print_sweep(console: Console, command: str, jobs: Sequence[JobResult]) -> None:
-    layout = _LAYOUTS.get(command, _Layout("", ["result"], 1, lambda content: iter(())))
+    spec = _SPECS.get(command, _TableSpec("", ["result"], 1, lambda content: iter(())))
     width = console.width if console.is_terminal else _LOG_WIDTH
-    blank = [""] * (len(layout.headings) - 1)
-    by_job = [list(layout.rows(job.content)) if job.content else [] for job in jobs]
+    blank = [""] * (len(spec.headings) - 1)
+    by_job = [list(spec.rows(job.content)) if job.content else [] for job in jobs]
     subjects = {subject for rows in by_job for subject, _ in rows}
     by_job = [rows or [("", [job.status, *blank])] for job, rows in zip(jobs, by_job, strict=True)]
     rows = [row for own in by_job for row in own]
@@ -68,14 +68,12 @@ def print_sweep(console: Console, command: str, jobs: Sequence[JobResult]) -> No
     others = []
     if any(steps := [_step(job) for job in jobs]):
         others.append(once_a_job("step", steps))
-    named_already = len(rows) == len(jobs) and layout.subject in values
-    if subjects - {""} and (
-        layout.subject == "figure" or (len(subjects) > 1 and not named_already)
-    ):
-        others.append(_Column(layout.subject, [subject for subject, _ in rows], True))
+    named_already = len(rows) == len(jobs) and spec.subject in values
+    if subjects - {""} and (spec.subject == "figure" or (len(subjects) > 1 and not named_already)):
+        others.append(_Column(spec.subject, [subject for subject, _ in rows], True))
     figures = [
         _Column(heading, [cells[at] for _, cells in rows])
-        for at, heading in enumerate(layout.headings)
+        for at, heading in enumerate(spec.headings)
     ]
     figures = [column for column in figures if any(column.cells)]
     names = [once_a_job("job", [job.name for job in jobs])]
@@ -84,7 +82,7 @@ def print_sweep(console: Console, command: str, jobs: Sequence[JobResult]) -> No
         spread = map(_spread, zip(*lines, strict=True), map(len, by_job))
         varied = [_Column("settings", [cell for cells in spread for cell in cells], True)]
     columns = [*names, *varied, *others]
-    while len(figures) > layout.needed and _least_width([*columns, *figures]) > width:
+    while len(figures) > spec.needed and _least_width([*columns, *figures]) > width:
         figures.pop()
     styles = [
         "red" if job.status == "failed" else None
@@ -138,27 +136,27 @@ def _step(job: JobResult) -> str:
     return "" if step is None else f"{step:,}"
 
 
-def _eval_rows(results: Content) -> Iterator[Row]:
+def _eval_rows(results: Content) -> Iterator[_FigureRow]:
     for name, own in results["datasets"].items():
         cells = [figure(own["loss"]), interval(own["loss_ci"]), figure(own["perplexity"], 3)]
         yield label(name), [*cells, figure(own["bits_per_byte"])]
 
 
-def _task_rows(results: Content) -> Iterator[Row]:
+def _task_rows(results: Content) -> Iterator[_FigureRow]:
     mean = [("mean", results["mean"])] if len(results["tasks"]) > 1 else []
     for name, own in [*results["tasks"].items(), *mean]:
         cells = [percent(own["acc"]), percent_interval(own["acc_ci"]), percent(own["acc_norm"])]
         yield label(name), [*cells, figure(own["gold_bits_per_byte"], 3)]
 
 
-def _named(name: str, own: Content, key: str, is_share: bool) -> Row:
+def _named(name: str, own: Content, key: str, is_share: bool) -> _FigureRow:
     value, ends = own[key], own.get(f"{key}_ci")
     if is_share:
         return name, [percent(value), percent_interval(ends) if ends else ""]
     return name, [figure(value), interval(ends) if ends else ""]
 
 
-def _score_rows(run: Content) -> Iterator[Row]:
+def _score_rows(run: Content) -> Iterator[_FigureRow]:
     shares = {"chosen_win_rate": "chosen wins", "dpo_accuracy": "DPO margin above 0"}
     titles = {"mean_token_logprob": "log-prob a token", "kl": "KL", "accuracy": "accuracy"} | shares
     for name, own in run["datasets"].items():
@@ -167,7 +165,7 @@ def _score_rows(run: Content) -> Iterator[Row]:
             yield _named(titles[key] + where, own, key, key in (*shares, "accuracy"))
 
 
-def _train_rows(record: Content) -> Iterator[Row]:
+def _train_rows(record: Content) -> Iterator[_FigureRow]:
     """Held-out figures come first. Older runs have only a loss or an accuracy of each set."""
     result = record["result"]
     valid = {name: {"loss": loss} for name, loss in result.get("valid_loss", {}).items()}
@@ -184,19 +182,21 @@ def _train_rows(record: Content) -> Iterator[Row]:
     yield _named("last batch's loss", result, "loss", False)
 
 
-def _check_rows(check: Content) -> Iterator[Row]:
+def _check_rows(check: Content) -> Iterator[_FigureRow]:
     severities, stats = [finding["severity"] for finding in check["findings"]], check["stats"]
     counts = [severities.count("error"), severities.count("warning")]
     counts += [stats[key] for key in ("records", "target_tokens", "batches")]
     yield "", [f"{count:,}" for count in counts]
 
 
-_LAYOUTS = {
-    "eval-ppl": _Layout("data", ["loss", _INTERVAL, "perplexity", "bits/byte"], 2, _eval_rows),
-    "eval-tasks": _Layout("task", ["acc", _INTERVAL, "acc_norm", "gold bits/byte"], 2, _task_rows),
-    "score-logprobs": _Layout("figure", ["value", _INTERVAL], 2, _score_rows),
-    "train": _Layout("figure", ["value", _INTERVAL], 2, _train_rows),
-    "collate-check": _Layout(
+_SPECS = {
+    "eval-ppl": _TableSpec("data", ["loss", _INTERVAL, "perplexity", "bits/byte"], 2, _eval_rows),
+    "eval-tasks": _TableSpec(
+        "task", ["acc", _INTERVAL, "acc_norm", "gold bits/byte"], 2, _task_rows
+    ),
+    "score-logprobs": _TableSpec("figure", ["value", _INTERVAL], 2, _score_rows),
+    "train": _TableSpec("figure", ["value", _INTERVAL], 2, _train_rows),
+    "collate-check": _TableSpec(
         "", ["errors", "warnings", "records", "targets", "batches"], 2, _check_rows
     ),
 }

@@ -16,7 +16,6 @@ from seqtool.report.figures import MISSING, printable
 from seqtool.report.train_results import (
     NOTHING_HELD_OUT,
     Figures,
-    Pairs,
     batch_figures,
     describe_best,
     describe_finding,
@@ -36,11 +35,9 @@ def print_findings(name: str, findings: list[dict[str, Any]], skipped: list[int]
         say(f"Left out {counted(len(skipped), 'row')} of {name}: {rows}{more}.", "yellow")
 
 
-def print_result(
-    result: Mapping[str, Any], own: Figures, model: Path, report: Path, pairs: Pairs = False
-) -> None:
+def print_result(result: Mapping[str, Any], own: Figures, model: Path, report: Path) -> None:
     console = results_console()
-    if rows := list(held_out(result, own, pairs)):
+    if rows := list(held_out(result, own)):
         has_before = any(row.before for row in rows)
         table = plain_table("held out", *["before"] * has_before, "after", "95% interval")
         for row in rows:

@@ -13,7 +13,6 @@ from seqtool.report.train_results import (
     NOTHING_HELD_OUT,
     Curves,
     Figures,
-    Pairs,
     batch_figures,
     describe_best,
     describe_finding,
@@ -31,9 +30,8 @@ def write_report(
     curves: Curves,
     setup: Mapping[str, str],
     datasets: Mapping[str, Mapping[str, Any]],
-    pairs: Pairs = False,
 ) -> None:
-    rows, best = list(held_out(result, own, pairs)), result.get("best")
+    rows, best = list(held_out(result, own)), result.get("best")
     leading = sorted(rows, key=lambda row: row.rank)[:_MOST_TILES]
     write_page(
         path,

@@ -109,8 +109,9 @@ class GRPO(BuiltIn):
             key = part.prompt_ids.tobytes()
         else:
             raise BadRecord(
-                "its reward counts against those of the same prompt, which cannot be told from its "
-                "tokens. Name its group with objective.group_column, or give it an 'advantage'"
+                "its reward must be compared with others for the same prompt, but its prompt "
+                "cannot be told from its tokens. Name its group with objective.group_column, or "
+                "give it an 'advantage'"
             )
         number = self._groups.setdefault(xxhash.xxh3_128_intdigest(key), len(self._groups))
         if number > _MOST_GROUPS:
