@@ -41,10 +41,11 @@ def validate(monkeypatch, tmp_path):
     def stop(*given):
         raise Validated
 
-    for name in ("check_source", "check_model", "pin_source", "hub_commits"):
+    for name in ("open_source", "check_model", "pin_source", "hub_commits"):
         monkeypatch.setattr(checks, name, lambda *_: None)
     monkeypatch.setattr(checks, "read_rows", lambda data: [])
     monkeypatch.setattr(checks, "ItemReader", stop)
+    monkeypatch.setattr(checks, "check_writable", stop)
     monkeypatch.setattr(World, "check_degree", lambda *_: None)
     for module in (collate_check, shared_run):
         monkeypatch.setattr(module, "lock_run_dir", stop)
@@ -58,9 +59,10 @@ def validate(monkeypatch, tmp_path):
         if "-m" in arguments:  # the sweep's last job
             arguments = [a if "[" in a else re.sub("=.*,", "=", a) for a in arguments if a != "-m"]
             arguments = [a.replace("*", "step-1") if a[:5] == "model" else a for a in arguments]
-        composed = seqtool(*arguments, *([] if "--cfg" in arguments else ["--cfg", "job"]))
-        assert composed.code == 0, composed.stderr
         local = [a for a in arguments if not a.startswith("hydra") and a not in ("--cfg", "job")]
+        if local != arguments:  # what cannot run here must still compose
+            composed = seqtool(*arguments, *([] if "--cfg" in arguments else ["--cfg", "job"]))
+            assert composed.code == 0, composed.stderr
         try:
             return seqtool(*local).stderr
         except Validated:
