@@ -119,10 +119,11 @@ def test_what_is_nothing_else_is_one_text(stdin, text):
         (b"", "^standard input is empty"),
         (b"text\nOne\nTwo\n", "ambiguous.*data.format=csv or data.format=text"),
         (b"Loading...\n" + JSONL, "ambiguous.*data.format=jsonl or data.format=text"),
+        (b"```json\n" + json.dumps(TEXTS, indent=2).encode(), "ambiguous.*data.format=jsonl"),
         (gzip.compress(JSONL)[:-12], "^standard input is truncated"),
         (parquet()[:-12], "^standard input is truncated, corrupt or not Parquet"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_fault_is_named(stdin, content, cause):
     stdin(content)

@@ -30,6 +30,7 @@ _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 _OPENS_JSON = re.compile(r"""\s*(\{\s*(["'}]|$)|\[\s*([]\[{"]|$|-?\d+\s*(,|\]\s*($|\n))))""")
+_JSON_UNDER_A_TITLE = re.compile(r'(.*\n){1,3}\s*(\[\s*)?\{\s*"')  # or a comment, or a code fence
 _JSON_LINE = re.compile(r'\{\s*".*\}[\s,]*$')
 
 
@@ -86,7 +87,7 @@ def _piped_format(start: bytes, pipe: Pipe, data: DataConfig) -> str:
         return "text"
     lines = re.split(r"\r\n?|\n", text, maxsplit=HEADER_LINES)[:HEADER_LINES]
     filled = [line for line in lines if line.strip()]
-    if any(map(_JSON_LINE.match, filled)):
+    if any(map(_JSON_LINE.match, filled)) or _JSON_UNDER_A_TITLE.match(text):
         raise _ambiguous(pipe, "jsonl", "some of its lines are JSON, but the first is not")
     if (header := find_header(lines, ",", data, pipe)) is None:
         return "text"
