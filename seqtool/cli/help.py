@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from seqtool.config import Config
 from seqtool.config.fields import all_settings
@@ -15,7 +16,7 @@ COMMANDS = {
     "eval-tasks": "How accurate is it on these benchmarks, and how sure is that?",
     "score-logprobs": "What log-probability does it give each token?",
     "compare": "Is one run really better than another?",
-    "train": "Fine-tune with SFT or DPO, on the batches that were checked.",
+    "train": "Fine-tune with SFT, DPO, SimPO, GRPO or distillation.",
     "export": "Write a checkpoint or adapter as a folder that transformers loads.",
 }
 _EXAMPLES = """\
@@ -25,6 +26,7 @@ seqtool eval-ppl -m +data=sample model=gpt2,smollm2-135m output.dir=sweep
 seqtool eval-tasks task=sample-quiz
 seqtool eval-tasks 'task=[arc_easy,piqa,hellaswag]' model=gpt2 task.shots=5
 seqtool eval-tasks +data=quiz.csv task.prompt=question task.choices=options task.answer=answer
+seqtool score-logprobs 'data.text=The capital of France is Paris.'
 seqtool score-logprobs +data=pairs.jsonl model=./checkpoint output.dir=scored
 seqtool score-logprobs +data=sample score.top_k=5 score.entropy=true score.offsets=true
 seqtool collate-check +data=sample-chat model=smollm2-135m-instruct collator=training
@@ -34,16 +36,19 @@ seqtool export model=run/checkpoints/step-000500 output.dir=release
 seqtool export model=lora/model export.merge=true export.dtype=bf16 output.dir=release
 torchrun --nproc-per-node 8 -m seqtool eval-ppl +data=books.jsonl parallel=sp4"""
 _DIRECT = {
-    "model": ["or a Hub id, folder or checkpoint"],
+    "model": ["or a Hub id, folder, checkpoint or GGUF file"],
     "reference": ["a second model, named as model is"],
     "task": ["or a list of these, or a YAML file"],
-    "data": ["or a file, folder, glob or hf:<id>"],
+    "data": ["or a file, folder, glob, hf:<id> or - for standard input"],
 }
 _FLAGS = """\
 Flags:
-  -m, --multirun     sweep over comma lists; hydra/launcher=slurm sends the jobs to SLURM
-  --cfg job          print the config instead of running (--resolve fills in interpolations)
-  --config-dir DIR   add your own options, which take precedence over those above"""
+  -m, --multirun      sweep over comma lists; hydra/launcher=slurm submits the jobs
+  --cfg job           print the config, and run nothing; --resolve fills in ${...}
+  --config-name FILE  take settings from a YAML file; the command line wins over it
+  --config-path DIR   a folder with your config.yaml, options and experiments
+  --config-dir DIR    the same, searched after --config-path
+  -sc install=SHELL   print the script for Tab completion in bash, zsh or fish"""
 
 
 def overview() -> str:
@@ -74,12 +79,14 @@ def _examples(containing: str) -> str:
 def _groups(sections: Iterable[str]) -> str:
     rows = ["Groups (group=option):"]
     for section in sections:
-        group = files("seqtool.conf") / section
-        names = [entry.name for entry in group.iterdir()] if group.is_dir() else []
-        options = sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
-        if options := options + _DIRECT.get(section, []):
+        if options := options_in(files("seqtool.conf") / section) + _DIRECT.get(section, []):
             rows.append(_row(section, options))
     return "\n".join(rows)
+
+
+def options_in(group: Traversable) -> list[str]:
+    names = [entry.name for entry in group.iterdir()] if group.is_dir() else []
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
 def _row(label: str, items: Iterable[str]) -> str:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NoReturn
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from seqtool.cli import slurm
+from seqtool.cli.flags import parse_flags
 from seqtool.cli.folders import folder_overrides, keeping_sweep_record, remove_if_unused
 from seqtool.cli.globs import expand_globs
 from seqtool.cli.hydra_adapter import (
@@ -31,34 +31,12 @@ from seqtool.cli.overrides import quoted, rewrite, with_text_last
 from seqtool.cli.search_path import search_path
 from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.sweep_folders import by_key, subdir_override
-from seqtool.errors import ConfigError
 from seqtool.report.console import say
 from seqtool.runtime.world import launched_rank
 
-_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}. Settings are key=value: see `{self.prog} --help`.")
-
-
-def _parse(command: str, arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(f"seqtool {command}", add_help=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-    parser.add_argument("--resolve", action="store_true")
-    parser.add_argument("--package", "-p")
-    parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO)
-    parser.add_argument("--config-dir", "-cd")
-    parser.add_argument("--config-path", "-cp")
-    parser.add_argument("--config-name", "-cn")
-    return parser.parse_intermixed_args(arguments)
-
 
 def launch(command: str, arguments: list[str]) -> int:
-    flags = _parse(command, arguments)
+    flags = parse_flags(command, arguments)
     folders, name = search_path(flags.config_path, flags.config_dir, flags.config_name)
     typed = flags.overrides or []
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in typed

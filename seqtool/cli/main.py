@@ -31,6 +31,11 @@ def _dispatch(argv: list[str]) -> int:
     if not argv:
         print(overview(), file=sys.stderr)
         return ConfigError.exit_code
+    for at, word in enumerate(argv[:2]):  # Hydra's habit puts it after the subcommand
+        if word in ("--shell-completion", "-sc"):
+            from seqtool.cli.completion import shell_completion
+
+            return shell_completion(argv[at + 1 :])
     command, *arguments = [argv[1], "--help"] if argv[0] == "help" and argv[1:] else argv
     if command in ("-h", "--help", "help"):
         print(overview())

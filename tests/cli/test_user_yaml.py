@@ -123,7 +123,8 @@ def test_values_are_read_as_their_settings_need(config, monkeypatch):
     monkeypatch.setenv("WHICH", "gpt2")
     write(
         "a.yaml",
-        "model: ${oc.env:WHICH}\nreference: ${model.path}\ndata: rows-${seed}.jsonl\ndata.name: no\n"
+        "model: ${oc.env:WHICH}\nreference: ${model.path}\n"
+        "data: rows-${seed}.jsonl\ndata.name: no\n"
         "output: {dir: 1.10, keep: year}\nlogger.train_tokens: 2e9\ntrain: {valid: {v1.5: 2024}}",
     )
     assert config("-cn", "a") == config(
