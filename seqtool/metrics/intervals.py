@@ -68,11 +68,14 @@ class Estimate:
     def value(self) -> float | None:
         return self.documents.ratio()
 
-    def interval(self, lowest: float = -math.inf) -> list[float] | None:
-        value, margin = self.value(), self._sample().margin()
+    def margin(self) -> float | None:
+        return self._sample().margin()
+
+    def interval(self, lowest: float = -math.inf, highest: float = math.inf) -> list[float] | None:
+        value, margin = self.value(), self.margin()
         if value is None or margin is None:
             return None
-        return [max(value - margin, lowest), value + margin]
+        return [max(value - margin, lowest), min(value + margin, highest)]
 
     def basis(self) -> dict[str, str | int | None]:
         """What the interval rests on, or why there is none."""
@@ -94,6 +97,19 @@ class Estimate:
         # Windows stand in only if they cover every document.
         whole = self._windows.size == self.documents.size
         return self._windows if self.documents.units < MIN_UNITS and whole else self.documents
+
+
+def perplexity(loss: float | None) -> float | None:
+    """exp(loss), or None where no float holds it."""
+    try:
+        return None if loss is None else math.exp(loss)
+    except OverflowError:
+        return None
+
+
+def perplexity_interval(loss_interval: list[float] | None) -> list[float | None] | None:
+    ends = [perplexity(end) for end in loss_interval or ()]
+    return ends if ends and None not in ends else None
 
 
 def t_quantile(freedom: float) -> float:

@@ -12,6 +12,9 @@ import numpy as np
 from seqtool.config import IntervalConfig
 from seqtool.metrics.documents import Document, known_sum, measure
 from seqtool.metrics.intervals import Bootstrap, Estimate, RatioSample
+from seqtool.metrics.intervals import perplexity as perplexity
+from seqtool.metrics.intervals import perplexity_interval as perplexity_interval
+from seqtool.metrics.reference import ReferenceTotals
 from seqtool.types import ScoredRecord
 
 LN2 = math.log(2)
@@ -21,35 +24,23 @@ NAMED_ROWS = 20  # of each flag; documents.jsonl names them all
 class LossTotals:
     """The headline figures of any set of documents that have targets."""
 
-    def __init__(self) -> None:
+    def __init__(self, percentiles: bool = False) -> None:
+        """`percentiles` adds those of the comparison with a reference."""
         self._loss = Estimate()
         self._per_byte = RatioSample()
         self._bytes: int | None = 0
         self._words: int | None = 0
         self._sequences = 0
-        self._reference: defaultdict[str, Estimate] = defaultdict(Estimate)
+        self._reference = ReferenceTotals(percentiles)
 
     def add(self, documents: Sequence[Document]) -> None:
         for document in documents:
             self._loss.add(document.nll, document.tokens, document.windows())
             self._per_byte.add(document.nll, document.num_bytes or 0)
             self._sequences += len(document.sizes)
-            if document.scores.reference_logprobs is not None:
-                self._add_reference(document)
+            self._reference.add(document)
         self._bytes = known_sum([self._bytes, *(each.num_bytes for each in documents)])
         self._words = known_sum([self._words, *(each.num_words for each in documents)])
-
-    def _add_reference(self, document: Document) -> None:
-        scores = document.scores
-        for name, values in (
-            ("loss", -scores.reference_logprobs),
-            ("loss_difference", document.losses + scores.reference_logprobs),
-            ("kl", scores.kl),
-            ("top1_agreement", scores.top1_agrees),
-        ):
-            if values is not None:
-                total = sum(amount for amount, _ in document.by_window(values))
-                self._reference[name].add(total, document.tokens, document.by_window(values))
 
     def result(self) -> dict[str, Any]:
         sample, loss, interval = self._loss.documents, self._loss.value(), self._loss.interval(0.0)
@@ -69,7 +60,7 @@ class LossTotals:
             "bytes": self._bytes,
             "words": self._words,
         }
-        return result | ({"reference": self._reference_result()} if self._reference else {})
+        return result | ({"reference": self._reference.result()} if self._reference else {})
 
     def _bits_per_byte_interval(self) -> list[float] | None:
         interval = self._loss.interval(0.0)
@@ -82,14 +73,6 @@ class LossTotals:
         nats = self._per_byte.amount / self._bytes
         return [max(nats - margin, 0.0) / LN2, (nats + margin) / LN2]
 
-    def _reference_result(self) -> dict[str, Any]:
-        values = {name: estimate.value() for name, estimate in self._reference.items()}
-        return values | {
-            "perplexity": perplexity(values["loss"]),
-            "loss_difference_ci": self._reference["loss_difference"].interval(),
-            "kl_ci": self._reference["kl"].interval(0.0) if "kl" in values else None,
-        }
-
 
 class PerplexityTotals:
     """A stream of scored records to the "overall" object of results.json."""
@@ -99,7 +82,7 @@ class PerplexityTotals:
         settings = (interval.iterations, interval.max_population, seed)
         self._by_sequence = Bootstrap(*settings) if interval.sequences else None
         self._by_token = Bootstrap(*settings) if interval.tokens else None
-        self._totals = LossTotals()
+        self._totals = LossTotals(percentiles=True)
         self._sequence_losses = 0.0
         self._channels: defaultdict[str, RatioSample] = defaultdict(RatioSample)
         self._records = self._skipped = self._without_targets = 0
@@ -174,16 +157,3 @@ class PerplexityTotals:
             for name in set(part.channels or []):
                 own = losses[channels == name]
                 self._channels[name].add(float(own.sum()), len(own))
-
-
-def perplexity(loss: float | None) -> float | None:
-    """exp(loss), or None where no float holds it."""
-    try:
-        return None if loss is None else math.exp(loss)
-    except OverflowError:
-        return None
-
-
-def perplexity_interval(loss_interval: list[float] | None) -> list[float | None] | None:
-    ends = [perplexity(end) for end in loss_interval or ()]
-    return ends if ends and None not in ends else None

@@ -5,27 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from seqtool.errors import counted
 from seqtool.metrics.evaluation import MAX_GROUPS, OTHER_GROUPS
 from seqtool.metrics.intervals import MIN_UNITS
+from seqtool.report.console.reference_table import breakdown_table, reference_table
+from seqtool.report.console.tables import TableRow as TableRow
+from seqtool.report.console.tables import plain_table as plain_table
 from seqtool.report.figures import figure, interval, label
 
 SHOWN_GROUPS = 20
 
-TableRow = tuple[str, bool, dict[str, Any]]  # a name, whether it is a group's, and figures
-
 
 def print_results(console: Console, results: dict[str, Any]) -> None:
-    table = plain_table("data", "perplexity", "95% interval", "loss", "bits/byte", "tokens")
-    for name, nested, row in result_rows(results):
+    rows = list(result_rows(results))
+    has_intervals = any(row["perplexity_ci"] for _, _, row in rows)
+    ends = ["95% interval"] * has_intervals
+    table = plain_table("data", "perplexity", *ends, "loss", "bits/byte", "tokens")
+    for name, nested, row in rows:
         table.add_row(
             "  " * nested + label(name),
             figure(row["perplexity"], 3),
-            interval(row["perplexity_ci"], 2),
+            *[interval(row["perplexity_ci"], 2)] * has_intervals,
             figure(row["loss"]),
             figure(row["bits_per_byte"]),
             f"{row['tokens']:,}" if "tokens" in row else "",
@@ -34,19 +36,13 @@ def print_results(console: Console, results: dict[str, Any]) -> None:
     console.print(table)
     if "reference" in results["overall"]:
         console.print()
-        console.print(_reference_table(results))
+        console.print(reference_table(results["overall"]["reference"]))
+        if len(rows) > 1:
+            console.print()
+            console.print(breakdown_table(rows))
     console.print()
     for note in notes(results):
         console.print(note, style="dim")
-
-
-def plain_table(first: str, *numeric: str) -> Table:
-    """Where the terminal is narrow the names fold, and the numbers stay whole."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(first, overflow="fold")
-    for header in numeric:
-        table.add_column(header, justify="right", no_wrap=True, overflow="fold")
-    return table
 
 
 def result_rows(results: dict[str, Any]) -> Iterator[TableRow]:
@@ -110,17 +106,3 @@ def flag_notes(flags: dict[str, Any]) -> Iterator[str]:
         rows = ", ".join(map(str, found["rows"][:5])) + (", ..." if found["count"] > 5 else "")
         what = "Skipped as bad" if flag == "bad-record" else f"Flagged {flag}"
         yield f"{what}: {counted(found['count'], 'record')} (index {rows})."
-
-
-def _reference_table(results: dict[str, Any]) -> Table:
-    table = plain_table("against the reference", "loss change", "95% interval", "KL", "same top-1")
-    for name, nested, row in result_rows(results):
-        if reference := row.get("reference"):
-            table.add_row(
-                "  " * nested + label(name),
-                figure(reference["loss_difference"], signed=True),
-                interval(reference["loss_difference_ci"], signed=True),
-                figure(reference["kl"]),
-                f"{reference['top1_agreement']:.2%}",
-            )
-    return table

@@ -65,6 +65,14 @@ def doubling_axis(values: np.ndarray) -> Axis:
     return Axis(2**first, 2**last, {2**power: f"{2**power:,}" for power in powers}, log=True)
 
 
+def decade_axis(values: np.ndarray) -> Axis:
+    """A logarithmic one for values above 0, with ticks at powers of ten."""
+    first, last = math.floor(math.log10(values.min())), math.ceil(math.log10(values.max()))
+    powers = range(last, first - 1, -max(math.ceil((last - first) / 6), 1))[::-1]
+    ticks = {10.0**n: f"{10.0**n:g}" if -3 <= n < 6 else f"1e{n}" for n in powers}
+    return Axis(10.0**first, 10.0**last, ticks, log=True)
+
+
 def _round_step(least: float) -> Decimal:
     """1, 2 or 5 times a power of ten. As a Decimal, its multiples print without float noise."""
     power = math.floor(math.log10(least))

@@ -14,6 +14,7 @@ from seqtool.report import figures
 from seqtool.report.console.eval_table import notes, result_rows
 from seqtool.report.pages import write_page
 from seqtool.report.pages.plots import interval_plot, line_plot
+from seqtool.report.pages.reference_section import reference_section
 
 MAX_ROWS = 200
 PLOTTED_GROUPS = 24
@@ -38,6 +39,11 @@ def write_report(
         for title, excerpts in (("Hardest", extremes.hardest()), ("Easiest", extremes.easiest()))
         if excerpts
     }
+    reference = None
+    if overall := results["overall"].get("reference"):
+        sets = results["datasets"].items()
+        lines = {name: own["reference"] for name, own in sets if "reference" in own}
+        reference = reference_section(overall, lines, rows[:MAX_ROWS])
     write_page(
         path,
         "eval.html",
@@ -48,6 +54,7 @@ def write_report(
         rows=rows[:MAX_ROWS],
         more_rows=len(rows) - MAX_ROWS,
         notes=list(islice(notes(results), MAX_ROWS)),
+        reference=reference,
         group_plot=_group_plot(results["datasets"]),
         position_plot=_position_plot(results["datasets"]),
         passages=passages,

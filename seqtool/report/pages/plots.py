@@ -16,7 +16,14 @@ from markupsafe import Markup
 from seqtool.errors import counted
 from seqtool.report.charts import MOST_BANDS, Chart, Point
 from seqtool.report.figures import label
-from seqtool.report.pages.axes import LARGEST, Axis, count_axis, doubling_axis, value_axis
+from seqtool.report.pages.axes import (
+    LARGEST,
+    Axis,
+    count_axis,
+    decade_axis,
+    doubling_axis,
+    value_axis,
+)
 
 MAX_POINTS = 500
 COLORS = tuple(f"var(--series-{number})" for number in range(1, 9))
@@ -52,12 +59,15 @@ def line_plot(
     names: bool = False,
     order: Sequence[str] = (),
     titled: bool = False,
+    log_y: bool = False,
+    x_names: Sequence[str] = (),
 ) -> Markup:
     """A line for each name, over whole numbers such as steps, in a band where it has intervals.
 
     `levels` are drawn straight across. `names` gives even a lone line a legend. A name in `order`
     takes its colour from its place there, so that it has the same one in each plot of a page.
-    `titled` says that a heading names the y axis already.
+    `titled` says that a heading names the y axis already. `log_y` is for values above 0. `x_names`
+    label the places 0, 1, 2 and so on.
     """
     whole = {name: line for name, points in series.items() if len(line := _finite(points))}
     if not whole:
@@ -68,9 +78,12 @@ def line_plot(
     heights = np.concatenate(
         [line[:, 1 : 4 if has_bands else 2].ravel() for line in lines.values()]
     )
-    up = value_axis(np.append(heights[np.isfinite(heights)], list(levels.values())), percent)
+    heights = np.append(heights[np.isfinite(heights)], list(levels.values()))
+    up = decade_axis(heights) if log_y else value_axis(heights, percent)
     steps = np.concatenate([whole[name][:, 0] for name in lines])
     across = doubling_axis(steps) if log_x else count_axis(steps)
+    if x_names:
+        across = Axis(0, len(x_names) - 1, dict(enumerate(x_names)))
 
     shapes = [*_grid(up), *_ticks(across, _HEIGHT + 20), _text("50%", _HEIGHT + 38, x_label)]
     legend = []
@@ -81,7 +94,7 @@ def line_plot(
         color, dashes = COLORS[place], _DASHES[turn]
         # Lone dots at one step stand side by side, or their bars would hide each other.
         shift = 0.0 if np.ptp(steps) else 7 * (number - (len(lines) - 1) / 2)
-        drawn = _series(line, across, up, dashes, has_bands, percent)
+        drawn = _series(line, across, up, dashes, has_bands, percent, x_names)
         group = '<g class="series" color="{}" transform="translate({})"><title>{}</title>{}</g>'
         shapes.append(Markup(group).format(color, shift, label(name, 200), drawn))
         legend.append(_key(name, color, dashes))
@@ -182,7 +195,13 @@ def _caveats(lines: Mapping[str, np.ndarray], has_bands: bool) -> Iterator[str]:
 
 
 def _series(
-    line: np.ndarray, across: Axis, up: Axis, dashes: str, has_band: bool, percent: bool
+    line: np.ndarray,
+    across: Axis,
+    up: Axis,
+    dashes: str,
+    has_band: bool,
+    percent: bool,
+    x_names: Sequence[str],
 ) -> Markup:
     def places(rows: Sequence[np.ndarray], column: int) -> str:
         shares = ((across.share(row[0]), 1 - up.share(row[column])) for row in rows)
@@ -200,7 +219,8 @@ def _series(
     polyline = Markup('<polyline points="{}" stroke-dasharray="{}"/>')
     stretched.append(polyline.format(places(list(line), 1), dashes))
     for step, value, *ends in line if len(line) <= _MOST_DOTS else ():
-        hint = f"{step:,.0f}: {_spoken(value, () if np.isnan(ends[0]) else ends, percent)}"
+        where = x_names[int(step)] if x_names else f"{step:,.0f}"
+        hint = f"{where}: {_spoken(value, () if np.isnan(ends[0]) else ends, percent)}"
         marks.append(_dot(_right(across, step), _down(up, value), "currentColor", hint))
     # A polyline takes no percentages, so it lies in a square that is stretched over the plot.
     square = Markup('<svg viewBox="0 0 1000 1000" preserveAspectRatio="none" height="{}">{}</svg>')
