@@ -9,6 +9,7 @@ from seqtool.commands.checks import check_columns, checked_sets
 from seqtool.commands.run import Run
 from seqtool.config import Config
 from seqtool.config.fields import Command
+from seqtool.data.tokenize.vocabulary import with_original_tokenizer
 from seqtool.metrics.evaluation import Evaluation, speed
 from seqtool.report.console import results_console
 from seqtool.report.console.eval_table import print_results
@@ -24,6 +25,7 @@ from seqtool.types import Timing
 def run(config: Config, world: World, path: Path) -> int:
     sets = checked_sets(config, world)
     check_columns(config, sets, world)
+    config = with_original_tokenizer(config)
     lines = path / "documents.jsonl"
     # Where train has a report.html of its own, leave it be.
     page = path / ("eval.html" if (path / "metrics.jsonl").exists() else "report.html")
@@ -83,6 +85,7 @@ def _setup(config: Config, provenance: dict[str, Any]) -> dict[str, str]:
         "model": config.model.path,
         "data": ", ".join(provenance["data"]),
         "adapter": config.model.adapter,
+        "tokenizer": config.model.tokenizer,
         "reference": config.reference.path,
         "reference's adapter": config.reference.adapter,
         "reference's precision": (provenance["reference"] or {}).get("precision"),

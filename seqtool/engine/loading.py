@@ -16,12 +16,15 @@ from seqtool.data.tokenize.vocabulary import load_config
 from seqtool.engine import assembly
 from seqtool.engine.accounting import account_for_model, some_tensors
 from seqtool.engine.adapters import rewrites_base, with_adapter
+from seqtool.engine.gguf_weights import check_tensors_fit, gguf_options
 from seqtool.engine.hub_kernels import downloads_refused, stays_quantised, use_installed_code
 from seqtool.engine.precision import narrower_precision
 from seqtool.errors import ConfigError, either
 from seqtool.runtime.checkpoint_adapter import in_peft_format
 from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
 from seqtool.runtime.checkpoint_tensors import StoredTensors
+from seqtool.runtime.gguf_config import gguf_doubt
+from seqtool.runtime.gguf_file import gguf_alone, is_gguf
 from seqtool.runtime.hub import (
     check_bases,
     described_by,
@@ -49,6 +52,11 @@ def load_model(
     `model.init=random`.
     """
     source, world = split_adapter(source), world or World()
+    if trainable and is_gguf(source.path):
+        raise ConfigError(
+            f"{source.path} is a GGUF file, which cannot be trained. Train the original, or the "
+            "folder that `seqtool export` makes of this file."
+        )
     checkpoint, trained = read_checkpoint(source.path), read_checkpoint(source.adapter)
     if source.init != "random" and (checkpoint or trained):
         world.on_main(lambda: check_bases(source))
@@ -91,9 +99,8 @@ class _Base:
         return torch.device("cpu") if self.sharded else self.device
 
     def pretrained(self) -> Any:
-        files, log = described_by(self.source), logging.getLogger("seqtool")
-        path = str(files.path)
-        with self._loading() as config, self._cutting(config), without_adapter(path) as folder:
+        path, log = str(described_by(self.source).path), logging.getLogger("seqtool")
+        with self._loading() as config, self._files() as (folder, options), self._cutting(config):
             model, report = assembly.auto_class(config).from_pretrained(
                 folder,
                 config=config,
@@ -102,7 +109,7 @@ class _Base:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # they are refused below, by name
                 use_kernels=False,
-                **hub_options(files),
+                **options,
             )
         if (unused := account_for_model(model, report, path)) and self.world.is_main:
             log.warning("%s holds %s that scores do not depend on.", path, some_tensors(unused))
@@ -150,6 +157,20 @@ class _Base:
             use_installed_code(config, source)
             with downloads_refused(source):
                 yield config
+
+    @contextmanager
+    def _files(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Where `from_pretrained` finds the weights, and its options for them."""
+        files = described_by(self.source)
+        if not is_gguf(files.path):
+            with without_adapter(str(files.path)) as folder:
+                yield folder, hub_options(files)
+            return
+        check_tensors_fit(empty_model(files), files)
+        if (doubt := gguf_doubt(files)) and self.world.is_main:
+            logging.getLogger("seqtool").warning(doubt)
+        with gguf_alone(files) as (folder, name):
+            yield folder, gguf_options(name)
 
     @contextmanager
     def _cutting(self, config: Any) -> Iterator[None]:

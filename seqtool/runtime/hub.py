@@ -18,7 +18,9 @@ from seqtool.config import ModelConfig, ReferenceConfig
 from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.runtime.checkpoint_folder import METADATA, Checkpoint, is_checkpoint, read_checkpoint
 from seqtool.runtime.files import file_checksum
-from seqtool.runtime.hub_access import cache_only_if_unserved, explain, hub_commit
+from seqtool.runtime.gguf_file import check_gguf, file_stamp, gguf_commit, gguf_file, is_gguf
+from seqtool.runtime.hub_access import explained as explained
+from seqtool.runtime.hub_access import hub_commit
 
 Model = TypeVar("Model", bound=ModelConfig)
 
@@ -54,12 +56,17 @@ def check_model(model: ModelConfig, key: str = "model") -> None:
     for name, value in asdict(model).items():
         if value == "":  # most likely a shell variable that is not set
             raise ConfigError(f"{key}.{name} is empty. Give it a value, or leave it out.")
-    if not (model.init == "random" and model.path.endswith(".json") and Path(model.path).is_file()):
+    is_config = model.init == "random" and model.path.endswith(".json")
+    if is_gguf(model.path):
+        check_gguf(model, key)
+    elif not (is_config and Path(model.path).is_file()):
         _check_place(f"{key}.path", model.path)
     whole = split_adapter(model)
     path = str(whole.path)
     _check_start(whole, key)
-    if path != model.path:
+    if path != model.path and is_gguf(path):
+        check_gguf(whole, key)
+    elif path != model.path:
         _check_place(f"the base model in {Path(model.path, _ADAPTER_CONFIG)}", path)
     for name, place in [("tokenizer", whole.tokenizer), ("adapter", whole.adapter)]:
         if place is not None:
@@ -67,10 +74,14 @@ def check_model(model: ModelConfig, key: str = "model") -> None:
     if Path(path).exists() and model.revision not in (None, "main"):
         raise ConfigError(f"{key}.revision is for a Hub id, and {path} is a folder. Remove it.")
     files = described_by(whole)
-    if not Path(path).is_file() and not _holds(str(files.path), _CONFIG, files.revision):
+    is_file = Path(path).is_file() or is_gguf(path)
+    if not is_file and not _holds(str(files.path), _CONFIG, files.revision):
         steps = [*Path(path).glob("checkpoints/step-*[0-9]"), *Path(path).glob("step-*[0-9]")]
         inside = [Path(path, "model"), *sorted(steps, reverse=True)]
-        hint = next((f" Did you mean {each}?" for each in inside if each.is_dir()), "")
+        inside = [*filter(Path.is_dir, inside), *sorted(Path(path).glob("*.gguf"))]
+        hint = f" Did you mean {inside[0]}?" if inside else ""
+        if not inside and "gguf" in path.lower():
+            hint = f" For a GGUF file in it, write {key}={path}/<file>.gguf"
         if _holds(path, _ADAPTER_CONFIG, whole.revision):
             hint = f" It is a peft adapter: write {key}=<its base> {key}.adapter={path}"
         raise ConfigError(f"{key}.path: {path} has no {_CONFIG}, so it is not a model.{hint}")
@@ -107,6 +118,8 @@ def _check_place(label: str, place: str) -> None:
     """Refuse what can be neither a folder nor a Hub id."""
     if Path(place).is_dir():
         return
+    if is_gguf(place):
+        raise ConfigError(f"{label}: {place} is a GGUF file, which can only be a whole model.")
     if Path(place).exists():
         fresh = f" To start from a config alone, add {label.partition('.')[0]}.init=random."
         hint = fresh if place.endswith(".json") and label.endswith(".path") else ""
@@ -275,20 +288,23 @@ def unread_shards(path: str) -> list[str]:
 
 def hub_options(model: ModelConfig) -> dict[str, Any]:
     """For `from_pretrained`. A commit spares it requests, and is what provenance records."""
-    commit = _commit(str(model.path), _CONFIG, model.revision)
-    return {"revision": commit, "trust_remote_code": model.trust_remote_code}
+    return {"revision": _model_commit(model), "trust_remote_code": model.trust_remote_code}
+
+
+def _model_commit(model: ModelConfig) -> str | None:
+    path = str(model.path)
+    return gguf_commit(model) if is_gguf(path) else _commit(path, _CONFIG, model.revision)
 
 
 def hub_commits(model: ModelConfig) -> tuple[str | None, str | None]:
     """Those of the model and of its adapter that this process loads. None for a folder."""
     model = split_adapter(model)
     adapter = _commit(model.adapter, _ADAPTER_CONFIG, None) if model.adapter else None
-    model = described_by(model)
-    return _commit(str(model.path), _CONFIG, model.revision), adapter
+    return _model_commit(described_by(model)), adapter
 
 
 def weights_fingerprint(model: ModelConfig, seed: int = 0) -> str:
-    """The Hub's commit, or a hash of a folder's weights; with the adapter's where there is one.
+    """The Hub's commit, or a hash of a folder's weights or a GGUF file; with any adapter's.
 
     Under `model.init=random`, a hash of the config and `seed` stands for the weights.
     """
@@ -303,14 +319,16 @@ def weights_fingerprint(model: ModelConfig, seed: int = 0) -> str:
 
 
 def _fingerprint(path: str, revision: str | None, config_name: str) -> str:
+    if is_gguf(path):  # a commit would not tell a repository's files apart
+        file = gguf_file(ModelConfig(path, revision)).resolve()
+        return _hash(((file, file_stamp(file)),))
     if commit := _commit(path, config_name, revision):
         return commit
     if checkpoint := read_checkpoint(path):
         return _checkpoint_fingerprint(checkpoint)
     files = {file for pattern in _MODEL_FILES for file in Path(path).glob(pattern)}
     files -= {Path(path, "generation_config.json")}
-    stats = ((file.resolve(), file.stat()) for file in sorted(files))
-    return _hash(tuple((f, (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)) for f, s in stats))
+    return _hash(tuple((file.resolve(), file_stamp(file)) for file in sorted(files)))
 
 
 def _checkpoint_fingerprint(checkpoint: Checkpoint) -> str:
@@ -343,18 +361,3 @@ def _hash(files: tuple[tuple[Path, tuple[int, ...]], ...]) -> str:
             while chunk := stream.read(2**22):
                 digest.update(chunk)
     return digest.hexdigest()
-
-
-@contextmanager
-def explained(path: str, less_memory: str = "parallel=fsdp") -> Iterator[None]:
-    """Wrap each load of `path`: it waits on no dead network, and fails with one helpful message.
-
-    `less_memory` is what to advise if the weights do not fit.
-    """
-    try:
-        with cache_only_if_unserved(path):
-            yield
-    except SeqtoolError:
-        raise
-    except Exception as error:
-        raise explain(path, error, less_memory) from error

@@ -26,8 +26,8 @@ def hub_commit(repo: str, file: str, revision: str | None) -> str | None:
     from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
 
     cached = try_to_load_from_cache(repo, file, revision=revision)
-    # The cache names a snapshot's folder after its commit.
-    cached_commit = Path(cached).parent.name if isinstance(cached, str) else None
+    depth = file.count("/")  # the cache names a snapshot's folder after its commit
+    cached_commit = Path(cached).parents[depth].name if isinstance(cached, str) else None
     try:
         commit = _ask(repo, file, revision)
     except RemoteEntryNotFoundError:
@@ -40,7 +40,7 @@ def hub_commit(repo: str, file: str, revision: str | None) -> str | None:
     if commit == cached_commit:
         return commit
     # A download by the revision's name also notes its commit, for a later run with no network.
-    return Path(str(hf_hub_download(repo, file, revision=revision))).parent.name
+    return Path(str(hf_hub_download(repo, file, revision=revision))).parents[depth].name
 
 
 def _ask(repo: str, file: str, revision: str | None) -> str:
@@ -69,6 +69,21 @@ def cache_only_if_unserved(repo: str) -> Iterator[None]:
         raise failure from None
     finally:
         constants.HF_HUB_OFFLINE = offline
+
+
+@contextmanager
+def explained(path: str, less_memory: str = "parallel=fsdp") -> Iterator[None]:
+    """Wrap each load of `path`: it waits on no dead network, and fails with one helpful message.
+
+    `less_memory` is what to advise if the weights do not fit.
+    """
+    try:
+        with cache_only_if_unserved(path):
+            yield
+    except SeqtoolError:
+        raise
+    except Exception as error:
+        raise explain(path, error, less_memory) from error
 
 
 def forget_answers() -> None:

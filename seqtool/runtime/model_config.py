@@ -8,6 +8,8 @@ from typing import Any
 
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, did_you_mean
+from seqtool.runtime.gguf_config import gguf_config
+from seqtool.runtime.gguf_file import is_gguf
 from seqtool.runtime.hub import explained, hub_options
 
 # They say what the model is or how it was stored, and are no part of its design.
@@ -18,6 +20,8 @@ def read_config(model: ModelConfig, defaults: Mapping[str, Any] | None = None) -
     """`model` names the place of the config itself. `defaults` are text settings to start from."""
     from transformers import AutoConfig, PreTrainedConfig
 
+    if is_gguf(model.path):
+        return gguf_config(model)
     with explained(str(model.path)):
         config = AutoConfig.from_pretrained(model.path, **hub_options(model))
         if model.init != "random":

@@ -13,11 +13,14 @@ from typing import Any
 
 import xxhash
 
-from seqtool.config import ModelConfig
+from seqtool.config import Config, ModelConfig
+from seqtool.data.tokenize.gguf_tokenizer import fit_to_file, rebuilt_tokenizer
 from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.runtime.checkpoint_adapter import in_peft_format
 from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
+from seqtool.runtime.gguf_file import is_gguf
 from seqtool.runtime.hub import (
+    Model,
     described_by,
     explained,
     has_tokenizer_config,
@@ -46,6 +49,36 @@ def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
     if checkpoint := read_checkpoint(whole.adapter or whole.path):
         _check_as_trained(checkpoint, vocabulary, model)
     return vocabulary
+
+
+def with_original_tokenizer(config: Config) -> Config:
+    """Where only one of the model and the reference is a GGUF file, it takes the other's tokenizer.
+
+    That one is whole, where a file's must be rebuilt. Loading checks that it fits the file.
+    """
+    if not config.reference.path:
+        return config
+    model, reference = config.model, config.reference
+    return replace(config, model=_lent(model, reference), reference=_lent(reference, model))
+
+
+def _lent(model: Model, other: ModelConfig) -> Model:
+    whole = split_adapter(model)
+    if not is_gguf(whole.path) or whole.tokenizer:
+        return model
+    files = described_by(split_adapter(other))
+    place, folder = files.tokenizer or str(files.path), Path(files.tokenizer or str(files.path))
+    if is_gguf(place) or (folder.exists() and not _has_tokenizer(folder)):
+        return model
+    if files.revision and not (files.tokenizer or folder.exists()):
+        from huggingface_hub import try_to_load_from_cache
+
+        # `model.tokenizer` has no revision, so it names the cache's folder for that commit.
+        _load_tokenizer(files)
+        cached = try_to_load_from_cache(place, "config.json", None, hub_options(files)["revision"])
+        place = str(Path(str(cached)).parent)
+    trusted = model.trust_remote_code or other.trust_remote_code
+    return replace(model, tokenizer=place, trust_remote_code=trusted)
 
 
 def load_config(model: ModelConfig) -> Any:
@@ -109,6 +142,8 @@ def _load_vocabulary(model: ModelConfig) -> TokenizerInfo:
 
         with explained(str(model.path)):
             processor = load_processor(str(model.path), tokenizer, **hub_options(model))
+    if is_gguf(model.path) and model.tokenizer:
+        fit_to_file(tokenizer, model)
     if model.chat_template is not None and tokenizer is not None:
         tokenizer.chat_template = _read_template(model.chat_template)
     vocabulary = vocabulary_of(config, tokenizer, processor, adapters)
@@ -120,7 +155,7 @@ def _load_vocabulary(model: ModelConfig) -> TokenizerInfo:
             f"The tokenizer of {model.tokenizer or model.path} has {len(tokenizer):,} tokens, but "
             f"{model.path} knows {vocabulary.size:,}. Name the model's own with model.tokenizer."
         )
-    if model.tokenizer not in (None, model.path):
+    if model.tokenizer not in (None, model.path) and not is_gguf(model.path):
         _check_fit(model, tokenizer, text)
     return vocabulary
 
@@ -165,7 +200,7 @@ def _with_adapters_tokenizer(model: ModelConfig) -> ModelConfig:
     except SeqtoolError as error:
         _log.warning("The base's tokenizer is used, since %s", error)
         return model
-    own = _own_tokenizer(model)
+    own = None if is_gguf(model.path) else _own_tokenizer(model)
     if own is None or own.get_vocab() != theirs.get_vocab():
         return beside
     if model.chat_template is None and theirs.chat_template not in (None, own.chat_template):
@@ -234,10 +269,15 @@ def vocabulary_of(
 
 
 def tokenizer_fingerprint(vocabulary: TokenizerInfo) -> str | None:
-    """Equal for tokenizers that give the same id to each token."""
+    """Equal for tokenizers that give the same id to each token.
+
+    One that is rebuilt from a GGUF file never equals its original, as it may split text otherwise.
+    """
     if vocabulary.tokenizer is None:
         return None
     entries = sorted(vocabulary.tokenizer.get_vocab().items())
+    if getattr(vocabulary.tokenizer, "rebuilt_from_gguf", False):
+        entries.append(("gguf", -1))
     return xxhash.xxh3_64_hexdigest(json.dumps(entries).encode())
 
 
@@ -246,6 +286,8 @@ def _load_tokenizer(model: ModelConfig) -> Any:
     from transformers import AutoTokenizer
 
     path = model.tokenizer or str(model.path)
+    if is_gguf(path):
+        return rebuilt_tokenizer(model)
     if Path(path).is_file():  # a config alone, which may lie in a model's folder
         if Path(path).name != "config.json" or not has_tokenizer_config(str(Path(path).parent)):
             return None

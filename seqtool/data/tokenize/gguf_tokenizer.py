@@ -1,0 +1,110 @@
+"""The tokenizer of a GGUF file: another one that fits its tokens, or one rebuilt from the file.
+
+A file lists its tokens and merges, but only names the rule that splits a text into words, and has
+no normaliser. So a rebuilt tokenizer may give other ids than the one that the model learnt with.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from typing import Any
+
+from seqtool.config import ModelConfig
+from seqtool.errors import ConfigError, counted
+from seqtool.runtime.gguf_file import GgufHeader, gguf_alone, read_header
+from seqtool.runtime.hub_access import explained
+
+# Rules for splitting text, by llama.cpp's names. `make parity` holds each to llama.cpp's own ids.
+_DIGIT_SPLITS = ("smollm", "starcoder")  # transformers lacks these, which set each digit apart
+# Under these, llama.cpp adds BOS unless told not to, and takes a word whole if it is a token.
+_LLAMA3_SPLITS = (
+    *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "midm-2.0"),
+    *("lfm2", "jina-v5-nano", "tekken"),
+)
+SPLITS = (
+    *("gpt-2", "phi-2", "dbrx", "smaug-bpe", "qwen2", "deepseek-r1-qwen", "kormo", "f2llmv2"),
+    *("megrez", "qwen35", "gpt-4o", "llama4", "kanana2", "minimax-m2"),
+    *_DIGIT_SPLITS,
+    *_LLAMA3_SPLITS,
+)
+_UNUSED = 5  # the type of a token that only fills a row of the embedding
+_FILLER = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # older files give these another type
+
+_log = logging.getLogger(__name__)
+
+
+def rebuilt_tokenizer(model: ModelConfig) -> Any:
+    from tokenizers import pre_tokenizers
+    from transformers import TokenizersBackend
+
+    header, advice = read_header(model), "Name the original's with model.tokenizer."
+    kind, split = (header.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+    if kind not in ("gpt2", "llama", "gemma4") or (kind == "gpt2" and split not in SPLITS):
+        raise ConfigError(
+            f"The tokenizer of {model.path} cannot be rebuilt: it is of the kind '{kind}', and "
+            f"splits text by the rule '{split or 'default'}'. {advice}"
+        )
+    with explained(str(model.path)), gguf_alone(model) as (folder, name):
+        tokenizer = TokenizersBackend.from_pretrained(folder, gguf_file=name)
+    tokenizer.name_or_path, tokenizer.rebuilt_from_gguf = str(model.path), True
+    backend = tokenizer.backend_tokenizer
+    if kind == "gpt2" and split in _DIGIT_SPLITS:
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    if kind == "gpt2" and split in _LLAMA3_SPLITS:
+        backend.model.ignore_merges = True
+        tokenizer.add_bos_token = _adds_bos(header)
+    is_spaced = header.metadata.get("tokenizer.ggml.add_space_prefix", True)
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace) and not is_spaced:
+        backend.pre_tokenizer.prepend_scheme = "never"
+    _log.warning(
+        "The tokenizer of %s is rebuilt from the file, and may split some texts differently from "
+        "the original's. To be sure, name that one with model.tokenizer.",
+        model.path,
+    )
+    return tokenizer
+
+
+def fit_to_file(tokenizer: Any, model: ModelConfig) -> None:
+    """Refuse a tokenizer whose ids mean other tokens in the file. Lend it a missing template."""
+    header = read_header(model)
+    tokens = header.metadata.get("tokenizer.ggml.tokens", [])
+    types = header.metadata.get("tokenizer.ggml.token_type", [None] * len(tokens))
+    theirs = {index: token for token, index in tokenizer.get_vocab().items()}
+    differing = [
+        index
+        for index, (token, kind) in enumerate(zip(tokens, types, strict=True))
+        if token != theirs.get(index)
+        and not (kind == _UNUSED or _FILLER.fullmatch(token))
+        and token != theirs.get(index, "").replace("▁", " ")  # as llama.cpp spells added tokens
+    ]
+    if differing:
+        first = differing[0]
+        raise ConfigError(
+            f"The tokenizer of {model.tokenizer} does not fit {model.path}: they differ in "
+            f"{counted(len(differing), 'token')}, such as id {first}, which is {tokens[first]!r} "
+            f"in the file and {theirs.get(first)!r} there. Was the file made from that model?"
+        )
+    tokenizer.chat_template = tokenizer.chat_template or header.metadata.get(
+        "tokenizer.chat_template"
+    )
+    adds_bos = tokenizer.encode("a", verbose=False)[0] == tokenizer.bos_token_id
+    if tokens and adds_bos != _adds_bos(header):
+        _log.warning(
+            "The tokenizer of %s adds %s BOS, and %s asks for %s. The tokenizer's way is used, "
+            "so llama.cpp would score other tokens.",
+            *(
+                model.tokenizer,
+                "a" if adds_bos else "no",
+                model.path,
+                "none" if adds_bos else "one",
+            ),
+        )
+
+
+def _adds_bos(header: GgufHeader) -> bool:
+    """As llama.cpp decides it."""
+    kind, split = (header.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+    default = kind == "llama" or split in _LLAMA3_SPLITS
+    return bool(header.metadata.get("tokenizer.ggml.add_bos_token", default))
