@@ -1,14 +1,17 @@
+import gc
 import os
 
 # Before the libraries load: tests run side by side, and nothing may leave the machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+gc.set_threshold(20_000, 10, 200)  # as the command line does
 
 import hypothesis
 import pytest
 
-from tests import models
+from tests import models, quick_hydra
 
+quick_hydra.install()
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
@@ -26,6 +29,9 @@ def tiny_model(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
+    # Training and sweeps collect garbage, and would each time walk all that has been imported.
+    gc.collect(1)
+    gc.freeze()
     if item.get_closest_marker("gpu"):
         import torch
 

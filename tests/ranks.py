@@ -5,24 +5,26 @@ import os
 import pickle
 import tempfile
 import traceback
+from contextlib import chdir
 from datetime import timedelta
+from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
 
-# Forked from a server that has imported torch once and done nothing else, a rank starts at once.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    [
-        "torch.distributed.fsdp",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.auto.tokenization_auto",
-        "seqtool.cli.launch",
-        "seqtool.scoring.pipeline",
-    ]
-)
+
+
+@cache
+def _start_server():
+    """Forked from a server that has imported everything, a rank starts at once."""
+    _PROCESSES.set_forkserver_preload(["tests.warm_server"])
+    with chdir(Path(__file__).parents[1]):  # the server imports from its current folder
+        forkserver.ensure_running()
 
 
 def exit_codes(target, calls, timeout):
     """Run `target` in a process for each of `calls`. One that hangs is killed, and gives None."""
+    _start_server()
     processes = [_PROCESSES.Process(target=target, args=arguments) for arguments in calls]
     try:
         for process in processes:

@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import subprocess
 import sys
 from functools import partial
 from importlib.resources import files
@@ -14,7 +12,8 @@ from seqtool.config import CheckConfig
 from seqtool.types import EncodedRecord, Row
 from tests import models
 from tests.audit.direct import collate_check
-from tests.cli import TORCHRUN, seqtool, write_jsonl
+from tests.cli import seqtool, write_jsonl
+from tests.scale.launch import forked
 
 
 def chat(question, answer):
@@ -256,19 +255,13 @@ def test_two_ranks_give_one_processs_result(check, tmp_path, tiny_model):
     alone, expected = check(records)
     folder = tmp_path / "ranks"
     settings = [f"data={tmp_path / 'data.jsonl'}", f"model={tiny_model}", f"output.dir={folder}"]
-    ranks = subprocess.run(
-        [*TORCHRUN, "--nproc-per-node=2", "-m", "seqtool", "collate-check", *settings],
-        env=os.environ | {"COLUMNS": "200"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert "Failed: 1 error" in ranks.stdout, ranks.stderr
-    assert ranks.returncode == alone.code == 1
+    main, other = forked(2, "collate-check", *settings, env={"COLUMNS": "200"})
+    assert "Failed: 1 error" in main.stdout, main.stderr
+    assert main.code == other.code == alone.code == 1
     result = json.loads((folder / "check.json").read_text())
     assert (result["findings"], result["stats"]) == (expected["findings"], expected["stats"])
     assert rows_by_rule(result)["duplicate"] == list(range(1501, 2100))
-    assert ranks.stdout.splitlines()[:-1] == alone.stdout.splitlines()[:-1]
+    assert main.stdout.splitlines()[:-1] == alone.stdout.splitlines()[:-1] and not other.stdout
 
 
 def test_another_commands_report_is_left_alone(tmp_path, tiny_model):

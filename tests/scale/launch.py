@@ -1,6 +1,5 @@
 """Run seqtool in real processes: under torchrun, or as forked ranks, which start far sooner."""
 
-import gc
 import os
 import signal
 import socket
@@ -10,6 +9,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from tests.cli import TORCHRUN, Outcome
@@ -62,12 +62,24 @@ def succeeds(size, *arguments, **options):
     return outcomes[0]
 
 
+def all_succeed(size, commands):
+    """Run several command lines, one after the other, on the same ranks."""
+    *others, last = commands
+    succeeds(size, *last, faults=dict.fromkeys(range(size), partial(_run_all, others)))
+
+
+def _run_all(commands):
+    from seqtool.cli.main import run
+
+    for command in commands:
+        assert run(list(map(str, command))) == 0, command
+
+
 def _rank(env, arguments, fault, log):
     import transformers
 
     from seqtool.cli.main import main
 
-    gc.freeze()  # or each collection would walk, and so copy, all that the server imported
     os.environ.update(env)
     for descriptor, suffix in [(1, ".out"), (2, ".err")]:
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
