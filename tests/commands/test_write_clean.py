@@ -55,7 +55,7 @@ def messy(tmp_path):
 def test_the_two_files_make_up_the_input_and_the_clean_one_passes(check, messy, tmp_path):
     outcome = check(messy, FATAL)
     assert outcome.code == 1
-    last = "Wrote 3 records to out/clean.jsonl, and the 4 left out to out/left-out.jsonl\n"
+    last = "Wrote out/clean.jsonl (3 records) and out/left-out.jsonl (4 records)\n"
     assert outcome.stdout.endswith(last)
     lines = (tmp_path / "out/clean.jsonl").read_bytes().split(b"\n")
     assert lines == [*KEPT, b""]

@@ -85,8 +85,8 @@ def print_cleaned(cleaned: Cleaned) -> None:
     for note in notes:
         console.print(printable(note), soft_wrap=True, style="yellow")
     written = (
-        f"Wrote {counted(cleaned.kept, 'record')} to {files.clean}, and the "
-        f"{cleaned.left_out:,} left out to {files.left_out}"
+        f"Wrote {files.clean} ({counted(cleaned.kept, 'record')}) and "
+        f"{files.left_out} ({counted(cleaned.left_out, 'record')})"
     )
     console.print(printable(written), soft_wrap=True)
 
