@@ -379,11 +379,11 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
 
 
-def with_samples(settings: dict[str, Any], literal: str | None = "text") -> dict[str, Any]:
+def with_samples(settings: dict[str, Any]) -> dict[str, Any]:
     """The same mapping, in which each path to a bundled sample now leads to its file."""
     for key, value in settings.items():
         if isinstance(value, dict):
-            with_samples(value, None)
-        elif key != literal and isinstance(value, str) and value.startswith(_SAMPLE):
+            with_samples(value)
+        elif isinstance(value, str) and value.startswith(_SAMPLE):
             settings[key] = str(files("seqtool.conf") / "samples" / value.removeprefix(_SAMPLE))
     return settings

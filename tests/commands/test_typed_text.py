@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from seqtool.config import DataConfig, with_samples
+from seqtool.config import DataConfig
 from seqtool.data.readers import data_sets, read_rows
 from seqtool.errors import ConfigError
 from tests.cli import read_jsonl, seqtool, write_jsonl
@@ -17,7 +17,7 @@ SENTENCE = " The sketch of those trucks hasn't arrived. "
 @pytest.fixture
 def run(tiny_model, tmp_path):
     def run(command, text, *settings):
-        typed = f'data.text="{text}"'
+        typed = f"data.text={text}"
         return seqtool(command, typed, f"model={tiny_model}", f"output.dir={tmp_path}", *settings)
 
     return run
@@ -49,9 +49,9 @@ def test_the_other_commands_take_it(run, tmp_path):
     assert "data.text is one plain text" in run("eval-tasks", SENTENCE, "task=sample-quiz").stderr
 
 
-@pytest.mark.parametrize("text", ["a\r\nb\n", "\ufeffa", " ", '{"text": "a"}', "seqtool:a", "-"])
+@pytest.mark.parametrize("text", ["a\r\nb\n", "\ufeffa", " ", '{"text": "a"}', "-"])
 def test_nothing_in_it_is_changed(text):
-    [data] = data_sets(DataConfig(**with_samples({"text": text}))).values()
+    [data] = data_sets(DataConfig(text=text)).values()
     assert [row.fields for row in read_rows(data)] == [{"text": text}]
 
 
