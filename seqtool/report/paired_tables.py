@@ -1,16 +1,26 @@
-"""A comparison of scoring runs as tables with a row for each run, for the console and the page."""
+"""A comparison of scoring runs as tables and their cells, for the console and the page."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
+from rich.text import Text
+
 from seqtool.metrics.item_comparison import figures_of
 from seqtool.metrics.runs import EvalResult, Finished
 from seqtool.report.charts import capitalised
 from seqtool.report.compared import Paired
-from seqtool.report.console.compare_table import difference_cells
-from seqtool.report.figures import MISSING, formatted, formatted_interval, label
+from seqtool.report.figures import (
+    MISSING,
+    figure,
+    formatted,
+    formatted_interval,
+    interval,
+    label,
+    percent,
+    percent_interval,
+)
 from seqtool.report.train_tables import TextTable
 from seqtool.types import Figure
 
@@ -88,8 +98,48 @@ def _runs_table(family: Paired, key: str, results: list[Any], name: str | None =
                 *[step] * has_steps,
                 formatted(value, style),
                 *[formatted_interval(own, style)] * has_own,
-                *(difference_cells(result, key) if result else ["", "", ""]),
+                *(_difference_cells(result, key) if result else ["", "", ""]),
             ]
         )
     header = ["Run", *["Step"] * has_steps, capitalised(title), *["95% interval"] * has_own]
     return TextTable([*header, f"Minus {base}", "Paired 95% interval", "It is"], rows)
+
+
+def _difference_cells(row: dict[str, Any], metric: str) -> list[str]:
+    """The paired difference, its interval, and the verdict."""
+    cells = (share_cells if f"{metric}_gained" in row else loss_cells)(row, metric)
+    return [str(cell) for cell in (*cells[2:4], cells[-1])]
+
+
+def share_cells(row: dict[str, Any], metric: str) -> list[str | Text]:
+    ends = row[f"{metric}_difference_ci"]
+    flips = [row[f"{metric}_gained"], row[f"{metric}_lost"]]
+    return [
+        percent(row[f"{metric}_baseline"]),
+        percent(row[metric]),
+        percent(row[f"{metric}_difference"], signed=True),
+        percent_interval(ends, signed=True),
+        *(f"{count:,}" for count in flips),
+        _verdict([-ends[1], -ends[0]] if any(flips) else [0, 0]),  # here higher is better
+    ]
+
+
+def loss_cells(row: dict[str, Any], metric: str) -> list[str | Text]:
+    ends = row[f"{metric}_difference_ci"]
+    return [
+        figure(row[f"{metric}_baseline"]),
+        figure(row[metric]),
+        figure(row[f"{metric}_difference"], signed=True),
+        interval(ends, signed=True),
+        _verdict(ends),
+    ]
+
+
+def _verdict(ends: list[float] | None) -> Text:
+    if ends == [0, 0]:
+        return Text("equal")
+    if ends and ends[1] < 0:
+        return Text("better", "green")
+    if ends and ends[0] > 0:
+        return Text("worse", "red")
+    return Text("unclear")

@@ -74,7 +74,8 @@ def _explained(key: str) -> str:
     return f"{key} ({meaning})" if meaning else key
 
 
-def _is_page(path: Path) -> bool:
+def is_page(path: Path) -> bool:
+    """Whether seqtool wrote this page."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -104,7 +105,7 @@ class RunFolder:
 
     def foreign_files(self) -> list[Path]:
         """Files that seqtool did not write, and that a first run in this folder would replace."""
-        return [page for page in self.pages if page.exists() and not _is_page(page)]
+        return [page for page in self.pages if page.exists() and not is_page(page)]
 
     def results(self) -> list[Path]:
         """The files whose checksums a finished run's record holds."""

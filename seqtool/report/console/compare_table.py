@@ -7,12 +7,12 @@ from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from seqtool.errors import counted
 from seqtool.metrics.item_comparison import figures_of
 from seqtool.report.console.eval_table import SHOWN_GROUPS, plain_table, rows_by_set, small_groups
-from seqtool.report.figures import figure, interval, label, percent, percent_interval
+from seqtool.report.figures import figure, label
+from seqtool.report.paired_tables import loss_cells, share_cells
 
 
 def print_comparison(console: Console, comparison: dict[str, Any], name: str, base: str) -> None:
@@ -24,7 +24,7 @@ def print_comparison(console: Console, comparison: dict[str, Any], name: str, ba
     if len(comparison["datasets"]) > 1:
         rows.append(("micro average", False, comparison))
     for row_name, nested, row in rows:
-        cells = _loss_cells(row, metric)
+        cells = loss_cells(row, metric)
         table.add_row("  " * nested + label(row_name), *cells, style=None if nested else "bold")
     console.print(table)
     if comparison["moved_most"]:
@@ -52,7 +52,7 @@ def print_item_comparison(
         )
         for row_name, nested, row in rows:
             if metric in row and (not nested or metric == comparison["metric"]):
-                cells = _share_cells(row, metric) if is_share else _loss_cells(row, metric)
+                cells = share_cells(row, metric) if is_share else loss_cells(row, metric)
                 table.add_row(
                     "  " * nested + label(row_name), *cells, style=None if nested else "bold"
                 )
@@ -73,46 +73,6 @@ def paired_notes(comparison: dict[str, Any]) -> Iterator[str]:
     for difference in comparison["settings_that_differ"]:
         yield f"The runs differ in {label(difference, 200)}"
     yield f"Intervals are paired over {counted(comparison['items'], 'item')}."
-
-
-def difference_cells(row: dict[str, Any], metric: str) -> list[str]:
-    """The paired difference, its interval, and the verdict."""
-    cells = (_share_cells if f"{metric}_gained" in row else _loss_cells)(row, metric)
-    return [str(cell) for cell in (*cells[2:4], cells[-1])]
-
-
-def _share_cells(row: dict[str, Any], metric: str) -> list[str | Text]:
-    ends = row[f"{metric}_difference_ci"]
-    flips = [row[f"{metric}_gained"], row[f"{metric}_lost"]]
-    return [
-        percent(row[f"{metric}_baseline"]),
-        percent(row[metric]),
-        percent(row[f"{metric}_difference"], signed=True),
-        percent_interval(ends, signed=True),
-        *(f"{count:,}" for count in flips),
-        _verdict([-ends[1], -ends[0]] if any(flips) else [0, 0]),  # here higher is better
-    ]
-
-
-def _loss_cells(row: dict[str, Any], metric: str) -> list[str | Text]:
-    ends = row[f"{metric}_difference_ci"]
-    return [
-        figure(row[f"{metric}_baseline"]),
-        figure(row[metric]),
-        figure(row[f"{metric}_difference"], signed=True),
-        interval(ends, signed=True),
-        _verdict(ends),
-    ]
-
-
-def _verdict(ends: list[float] | None) -> Text:
-    if ends == [0, 0]:
-        return Text("equal")
-    if ends and ends[1] < 0:
-        return Text("better", "green")
-    if ends and ends[0] > 0:
-        return Text("worse", "red")
-    return Text("unclear")
 
 
 def _movers(movers: list[dict[str, Any]], name: str, base: str) -> Table:
