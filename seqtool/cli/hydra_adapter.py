@@ -8,10 +8,11 @@ keys, and notes which file each setting came from. user_yaml.py has the rules fo
 from __future__ import annotations
 
 import copy
+import io
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -22,7 +23,7 @@ from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
+from hydra._internal.hydra import Hydra as Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
@@ -103,18 +104,21 @@ class _Repository(ConfigRepository):
         path = Path(source.path, ConfigSource._normalize_file_name(config_path))
         file = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
         with user_yaml.naming(file), config_errors(ValueError, OSError):
-            text = path.read_text("utf-8-sig")
+            try:
+                text = path.read_text("utf-8-sig")
+            except UnicodeDecodeError:
+                raise ConfigError("it is not in UTF-8. Save it in that encoding.") from None
             spelled = yaml.load(text, yaml.BaseLoader)
             if spelled and not isinstance(spelled, dict):
                 raise ConfigError("it must hold settings, such as `model: gpt2`.")
             loaded = _UserFile(**vars(super().load_config(config_path)), file=file, spelled=spelled)
             loaded.header = ConfigSource._get_header_dict(text)  # Hydra misses it after a BOM
             is_primary = config_path.removesuffix(".yaml") == self.primary
-            if is_primary or "/" not in config_path:
-                is_global = loaded.header["package"] in (None, _GLOBAL)
-            else:
-                is_global = loaded.header["package"] == _GLOBAL
-            if is_global and self.translates:
+            folder, package = config_path.rpartition("/")[0], loaded.header["package"]
+            is_global = package == _GLOBAL or (package is None and (is_primary or not folder))
+            # An option is read while the defaults list is, too late to choose another option.
+            is_option = not is_primary and folder.partition("/")[0] in DECIDING_KEYS
+            if is_global and not is_option and self.translates:
                 self._translate(loaded, config_path, is_primary)
         return loaded
 
@@ -299,21 +303,23 @@ class _Loader(ConfigLoaderImpl):
 
 def set_in_files(composed: DictConfig | None = None) -> dict[str, list[str]]:
     """The keys that each of the user's files has changed, by default for the running job."""
-    hydra = HydraConfig.instance().cfg if composed is None else composed
+    hydra: Any = HydraConfig.instance().cfg if composed is None else composed
     found = None if hydra is None else OmegaConf.select(hydra, "hydra.runtime.set_in")
     return {file: list(keys) for file, keys in (found or {}).items()}
 
 
 def with_own_groups(hydra: Hydra, name: str, overrides: list[str]) -> list[str]:
     """`experiment=a` and `+experiment=a` both work, whether the defaults list has it or not."""
-    keys = [each.partition("=")[0].lstrip("+") for each in overrides]
-    own = {key for key in keys if "." not in key and "@" not in key and "/" not in key}
-    if not (own := own - {*DEFAULTS} & {*hydra.config_loader.list_groups("")}):
+    keys = [each.partition("=")[0].removeprefix("+") for each in overrides]
+    own = {key for key in keys if re.fullmatch(r"[\w-]+", key) and key not in DECIDING_KEYS}
+    if not own:
         return overrides
+    for key in (key for key in own if sum(each.startswith(f"+{key}=") for each in overrides) > 1):
+        raise ConfigError(f"+{key} is given twice. To combine them, write '+{key}=[first,second]'.")
     plain = hydra.config_loader.compute_defaults_list(name, [], RunMode.MULTIRUN)
     listed = plain.overrides.known_choices
     return [
-        ("" if key in listed else "+") + each.lstrip("+") if key in own else each
+        ("" if key in listed else "+") + each.removeprefix("+") if key in own else each
         for key, each in zip(keys, overrides, strict=True)
     ]
 
@@ -373,6 +379,13 @@ def show_config(
     print(to_yaml(shown, resolve), end="")
 
 
+def show_info(hydra: Hydra, name: str, overrides: list[str], topic: str) -> None:
+    """`--info`. Hydra logs it, and after `| head` would print a traceback for each further line."""
+    with redirect_stdout(io.StringIO()) as shown:
+        hydra.show_info(topic, name, overrides)
+    print(shown.getvalue(), end="")
+
+
 class _Dumper(OmegaConfDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """PyYAML reads a U+0085 back as a space, unless it is escaped in double quotes."""
@@ -386,7 +399,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def to_yaml(config: DictConfig, resolve: bool = False) -> str:
     content = OmegaConf.to_container(config, resolve=resolve, enum_to_str=True)
-    return yaml.dump(content, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+    return str(yaml.dump(content, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
 
 
 def sweep_parameters(composed: DictConfig) -> list[str]:
@@ -422,11 +435,12 @@ def is_dated(section: DictConfig) -> bool:
 @contextmanager
 def config_errors(*others: type[Exception]) -> Iterator[None]:
     """Turn what Hydra and OmegaConf raise for a bad config into a short ConfigError."""
+    caught: Any = (HydraException, OmegaConfBaseException, yaml.YAMLError, *others)
     try:
         yield
     except ConfigError:
         raise
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, *others) as error:
+    except caught as error:
         raise ConfigError(_short_message(error)) from error
 
 

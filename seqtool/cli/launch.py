@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,16 +12,19 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from omegaconf import DictConfig
 
 from seqtool.cli import slurm
 from seqtool.cli.flags import parse_flags
 from seqtool.cli.folders import folder_overrides, keeping_sweep_record, remove_if_unused
 from seqtool.cli.globs import expand_globs
 from seqtool.cli.hydra_adapter import (
+    Hydra,
     config_errors,
     has_numbered_jobs,
     hydra_for,
     show_config,
+    show_info,
     sweep_jobs,
     sweep_parameters,
     typed_config,
@@ -31,8 +35,26 @@ from seqtool.cli.overrides import quoted, rewrite, with_text_last
 from seqtool.cli.search_path import search_path
 from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.sweep_folders import by_key, subdir_override
+from seqtool.errors import ConfigError
 from seqtool.report.console import say
 from seqtool.runtime.world import launched_rank
+
+_NO_RECORD = "hydra.output_subdir=null"  # the job writes it: see folders.py
+
+
+@dataclass
+class _Composed:
+    """A command line, as Hydra takes it."""
+
+    name: str  # of the primary config
+    overrides: list[str]
+    config: DictConfig
+    sweeping: bool
+    has_glob: bool  # of models
+
+    @property
+    def submits(self) -> bool:
+        return "submitit" in self.config.hydra.launcher._target_
 
 
 def launch(command: str, arguments: list[str]) -> int:
@@ -42,64 +64,80 @@ def launch(command: str, arguments: list[str]) -> int:
     sweeping = flags.multirun or "hydra.mode=MULTIRUN" in typed
     with hydra_for(command, folders, name, typed) as hydra, TemporaryDirectory() as scratch:
         with config_errors():
-            overrides, has_glob = _rewritten(hydra, name, typed, sweeping)
-            if flags.cfg:
-                show_config(hydra, name, overrides, flags.cfg, flags.package, flags.resolve)
+            if flags.cfg or flags.info:
+                overrides, _ = _rewritten(hydra, name, typed, sweeping)
+                if flags.cfg:
+                    show_config(hydra, name, overrides, flags.cfg, flags.package, flags.resolve)
+                else:
+                    show_info(hydra, name, overrides, flags.info)
                 return 0
-            if flags.info:
-                hydra.show_info(flags.info, name, overrides)
-                return 0
-            mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
-            composed = hydra.compose_config(name, overrides, mode)
-            sweeping = sweeping or composed.hydra.mode == RunMode.MULTIRUN
-            from_file = _not_typed(sweep_parameters(composed), typed)
-            if sweeping and sweep_parameters(composed):
-                overrides, has_glob = _rewritten(hydra, name, from_file + typed, sweeping)
-                overrides.append("hydra.sweeper.params=null")
-                composed = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
-            elif from_file and not launched_rank():
-                say("Warning: hydra.sweeper.params has no effect without -m.", "yellow")
-            submits = "submitit" in composed.hydra.launcher._target_
-            if submits:
-                slurm.check_launcher(composed.hydra.launcher._target_, sweeping)
-            jobs = sweep_jobs(hydra, composed, overrides) if sweeping else []
-            first = jobs[0][1] if jobs else typed_config(composed)
-            overrides += folder_overrides(composed, first, sweeping, scratch)
-            record, sweep = composed.hydra.output_subdir, None
-            if command == "export":  # its folder appears whole, and holds only the model
-                record = None
-                if first.output.dir is not None and not sweeping:
-                    overrides.append(f"hydra.run.dir={quoted(scratch)}")
-            if sweeping:
-                HydraConfig.instance().set_config(hydra.compose_config(name, overrides, mode))
-                folder = Path(first.output.dir or HydraConfig.get().sweep.dir).expanduser()
-                sweep = Sweep(command, jobs, folder.absolute(), submits)
-                if has_glob and record and has_numbered_jobs(composed):
-                    sweep.keep_earlier_numbers(record)
-                    overrides.append(subdir_override(sweep.numbers))
-            job = Job(command, record, submits, sweep)
-            overrides.append("hydra.output_subdir=null")  # the job writes it
-        if sweep is not None:
-            multirun = partial(hydra.multirun, name, job, [*overrides, "hydra.mode=MULTIRUN"])
-            run = partial(_run_sweep, sweep, multirun)
-            return max(keeping_sweep_record(first.output.dir, run), default=0)
-        done = hydra.run(name, job, overrides)
-        if done.return_value and first.output.dir is None:
-            assert done.hydra_cfg is not None
-            remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir), composed)
-        return int(done.return_value)
+            composed = _compose(hydra, name, typed, sweeping)
+            if composed.submits:
+                slurm.check_launcher(composed.config.hydra.launcher._target_, composed.sweeping)
+        start = _launch_sweep if composed.sweeping else _launch_run
+        return start(hydra, command, composed, scratch)
 
 
-def _rewritten(hydra: Any, name: str, typed: list[str], sweeping: bool) -> tuple[list[str], bool]:
+def _compose(hydra: Hydra, name: str, typed: list[str], sweeping: bool) -> _Composed:
+    """A user's YAML may ask for a sweep, and may list its values."""
+    overrides, has_glob = _rewritten(hydra, name, typed, sweeping)
+    config = hydra.compose_config(name, overrides, RunMode.MULTIRUN if sweeping else RunMode.RUN)
+    sweeping = sweeping or config.hydra.mode == RunMode.MULTIRUN
+    parameters = sweep_parameters(config)
+    from_file = [each for each in parameters if not by_key([each]).keys() & by_key(typed).keys()]
+    if sweeping and parameters:
+        overrides, has_glob = _rewritten(hydra, name, from_file + typed, sweeping)
+        overrides.append("hydra.sweeper.params=null")
+        config = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
+    elif from_file and not launched_rank():
+        say("Warning: hydra.sweeper.params has no effect without -m.", "yellow")
+    return _Composed(name, overrides, config, sweeping, has_glob)
+
+
+def _rewritten(hydra: Hydra, name: str, typed: list[str], sweeping: bool) -> tuple[list[str], bool]:
     """The overrides for Hydra, and whether any is a glob of models."""
     globs = {each: expand_globs(each, hydra.config_loader, sweeping) for each in typed}
     overrides = [globs[each] or rewrite(each, hydra.config_loader, sweeping) for each in typed]
     return with_text_last(with_own_groups(hydra, name, overrides)), any(globs.values())
 
 
-def _not_typed(parameters: list[str], typed: list[str]) -> list[str]:
-    """A file's sweep over a key gives way to that key on the command line."""
-    return [each for each in parameters if not by_key([each]).keys() & by_key(typed).keys()]
+def _record_folder(command: str, composed: _Composed) -> str | None:
+    """Where a job writes Hydra's record of it. An export's folder holds only the model."""
+    return None if command == "export" else composed.config.hydra.output_subdir
+
+
+def _launch_run(hydra: Hydra, command: str, composed: _Composed, scratch: str) -> int:
+    with config_errors():
+        config = typed_config(composed.config)
+        overrides = composed.overrides + folder_overrides(composed.config, config, False, scratch)
+    if command == "export" and config.output.dir is not None:  # it makes that folder atomically
+        overrides.append(f"hydra.run.dir={quoted(scratch)}")
+    job = Job(command, _record_folder(command, composed))
+    done = hydra.run(composed.name, job, [*overrides, _NO_RECORD])
+    if done.return_value and config.output.dir is None:
+        assert done.hydra_cfg is not None
+        remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir), composed.config)
+    return int(done.return_value)
+
+
+def _launch_sweep(hydra: Hydra, command: str, composed: _Composed, scratch: str) -> int:
+    name, record = composed.name, _record_folder(command, composed)
+    with config_errors():
+        jobs = sweep_jobs(hydra, composed.config, composed.overrides)
+        if not jobs:
+            raise ConfigError("The sweep has no jobs: one of its lists, ranges or globs is empty.")
+        first = jobs[0][1]
+        overrides = composed.overrides + folder_overrides(composed.config, first, True, scratch)
+        HydraConfig.instance().set_config(hydra.compose_config(name, overrides, RunMode.MULTIRUN))
+        folder = Path(first.output.dir or HydraConfig.get().sweep.dir).expanduser()
+        sweep = Sweep(command, jobs, folder.absolute(), composed.submits)
+        if composed.has_glob and record and has_numbered_jobs(composed.config):
+            sweep.keep_earlier_numbers(record)
+            overrides.append(subdir_override(sweep.numbers))
+    job = Job(command, record, composed.submits, sweep)
+    multirun = partial(hydra.multirun, name, job, [*overrides, _NO_RECORD, "hydra.mode=MULTIRUN"])
+    run = partial(_run_sweep, sweep, multirun)
+    return max(keeping_sweep_record(first.output.dir, run), default=0)
 
 
 def _run_sweep(sweep: Sweep, multirun: Callable[[], Any]) -> list[int]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import cache
 from types import UnionType
@@ -37,7 +38,7 @@ TEXT_OVERRIDE = f"+{_TEXT_GROUP}@data"
 QUESTION_MARKS = "${oc.decode:\"'???'\"}"
 _REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
 _LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
-_hints = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 class Groups(Protocol):
@@ -50,7 +51,8 @@ def rewrite(argument: str, groups: Groups, sweeping: bool) -> str:
     if spelled.startswith("~") or key.startswith(("hydra.", "hydra/")):
         return argument
     if not equals:
-        raise ConfigError(f"'{argument}' is not key=value. For a file, write +data={argument}.")
+        use = "--config-name " if argument.endswith((".yaml", ".yml")) else "+data="
+        raise ConfigError(f"'{argument}' is not key=value. For a file, write {use}{argument}.")
     if key == "data.text":
         return _text_override(value)
     if key in PATH_GROUPS:
@@ -61,7 +63,7 @@ def rewrite(argument: str, groups: Groups, sweeping: bool) -> str:
         value = value.replace("\\n", "\n")
     if "@" in key or "/" in key:
         return argument
-    if options := groups.get_group_options(key):
+    if options := _options(key, value, groups):
         value = _group_choice(key, value, options, sweeping)
         return f"{key if key in _SECTIONS else spelled}={value}"
     kind = type_of(key, groups)
@@ -120,6 +122,14 @@ def _task_override(value: str, groups: Groups, sweeping: bool) -> str:
     return f"task={','.join(chosen)}"
 
 
+def _options(group: str, value: str, groups: Groups) -> list[str]:
+    """Those in the group's folder, and in the subfolders that `value` names."""
+    options = groups.get_group_options(group)
+    for folder in re.findall(r"(?:^|[\s,\[])((?:[\w-]+/)+)", value):
+        options += [folder + name for name in groups.get_group_options(f"{group}/{folder[:-1]}")]
+    return options
+
+
 def _group_choice(key: str, value: str, options: list[str], sweeping: bool) -> str:
     if "(" in value:  # one of Hydra's functions, such as glob(*)
         return value
@@ -132,7 +142,7 @@ def _group_choice(key: str, value: str, options: list[str], sweeping: bool) -> s
     elif key in _SECTIONS and ("[" in value or ("," in value and not sweeping)):
         raise ConfigError(f"{key} takes one option. To sweep, add -m and write {key}=a,b.")
     for option in chosen or ([] if "[" in value else [""]):
-        if option not in options:
+        if option.removesuffix(".yaml") not in options:
             hint = did_you_mean(option, options) or f" Its options are {', '.join(options)}."
             raise ConfigError(f"{key} has no option '{option}'.{hint}")
     return value
@@ -195,7 +205,8 @@ def _hint(key: str, groups: Groups | None) -> str:
     if key == "experiment":
         return (
             " An experiment is a file FOLDER/experiment/NAME.yaml, "
-            "chosen with --config-dir FOLDER +experiment=NAME."
+            "chosen with --config-dir FOLDER +experiment=NAME. "
+            "For a file on its own, write --config-name FILE."
         )
     known = [*KEYS, *_SECTIONS, *(name for name in folders if not name.startswith("_"))]
     same_ending = [other for other in known if other.endswith(f".{key}")]

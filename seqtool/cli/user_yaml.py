@@ -102,7 +102,7 @@ def checked(content: dict[Any, Any], spelled: Any, package: str) -> dict[Any, An
     placed: dict[Any, Any] = {}
     for names, value, text in _leaves(top, content, spelled):
         try:
-            kind = Any if names[0] == "hydra" else _kind(names)
+            kind = (Any if names[1:] else dict) if names[0] == "hydra" else _kind(names)
         except ConfigError as error:
             hint = f" {_HEADER_HINT}" if top and names[len(top)] in DEFAULTS else ""
             raise ConfigError(f"{error}{hint}") from None

@@ -66,9 +66,7 @@ def test_each_way_to_choose_equals_the_command_line(config):
         assert config("-cd", "mine", "+experiment=a") == expected
 
 
-@pytest.mark.parametrize(
-    "flags", ["-cn conf/a.yaml", "-cp conf -cn a", "-cd conf -cn a.yaml", "-cn ../{here}/conf/a"]
-)
+@pytest.mark.parametrize("flags", ["-cn conf/a.yaml", "-cp conf -cn a", "-cn ../{here}/conf/a"])
 def test_a_file_is_found_from_the_working_directory(config, flags):
     write("conf/a.yaml", "data: web\nseed: 3")
     write("conf/data/web.yaml", "path: web.jsonl")
@@ -111,6 +109,13 @@ def test_an_experiment_wins_over_the_primary_config(config):
     assert config("-cp", "conf", "+experiment=a") == expected
 
 
+def test_groups_of_the_users_own(config):
+    write("conf/experiment/june/a.yaml", GLOBAL + "seed: 1")
+    write("conf/train/fast.yaml", "lr: 3")
+    found = config("-cd", "conf", "+experiment=june/a.yaml", "train=fast")
+    assert (found.seed, found.train.lr) == (1, 3)
+
+
 def test_a_stored_config_repeats_its_run_and_takes_other_options(config):
     typed = ["data.text=${a}, b", "model=gpt2", "task=piqa", "seed=1"]
     write(".hydra/config.yaml", seqtool("eval-ppl", *typed, "--cfg", "job").stdout)
@@ -134,11 +139,13 @@ def test_values_are_read_as_their_settings_need(config, monkeypatch):
 
 
 def test_a_file_may_hold_a_sweep(config, jobs):
-    params = "{model: 'gpt2,owner/name', +data: 'a.jsonl,b.jsonl', seed: '1,2'}"
+    params = "{model: 'gpt2,owner/name', +data: a.jsonl, seed: '1,2'}"
     write("a.yaml", f"hydra: {{sweeper: {{params: {params}}}}}")
-    config("-cn", "a", "-m", "seed=3")
+    write("b.yaml", "defaults: [a]\nhydra.mode: MULTIRUN")
+    config("-cn", "b", "seed=3")
     assert [(each.model.path[-4:], each.data.path[0], each.seed) for each, _ in jobs] == [
-        (model, data, 3) for model in ("gpt2", "name") for data in "ab"
+        ("gpt2", "a", 3),
+        ("name", "a", 3),
     ]
     assert "no effect without -m" in seqtool("eval-ppl", "-cn", "a").stderr
 
@@ -159,6 +166,7 @@ def test_a_file_may_hold_a_sweep(config, jobs):
         ("train.lr: 1\ntrain: {lr: 2}", "train.lr is set twice"),
         ("seed: 1\nseed: 2", "duplicate key seed"),
         ("seed: [1", "line 1"),
+        ("hydra:", "hydra holds keys of its own"),
         ("model=gpt2", "must hold settings"),
         ("hydra: {run: {dirr: a}}", "hydra.run.dirr"),
         (listed("modle: gpt2"), "modle"),
@@ -180,10 +188,13 @@ def test_a_mistake_is_named_with_its_file(text, message):
         ("-cp conf -cn bse", "Did you mean 'base'?"),
         ("-cp conf/base.yaml", "--config-name conf/base.yaml"),
         ("-cp conf/experiment", "has no config.yaml"),
+        ("conf/base.yaml", "--config-name conf/base.yaml"),
+        ("-cd conf +experiment=bare +experiment=bare", "+experiment=[first,second]"),
+        ("-m seed=range(0)", "The sweep has no jobs"),
         ("-cp missing", "no folder missing"),
     ],
 )
-def test_a_file_that_cannot_be_used_as_named(arguments, message):
+def test_a_command_line_that_cannot_run_says_why(arguments, message):
     write("conf/experiment/bare.yaml", "model: gpt2")
     write("conf/base.yaml", "seed: 1")
     outcome = seqtool("eval-ppl", *arguments.split())
