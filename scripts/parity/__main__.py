@@ -1,4 +1,4 @@
-"""`make parity`: seqtool's command line against published values, lm-eval, TRL and its templates.
+"""`make parity`: seqtool's command line against published values, lm-eval, TRL and llama.cpp.
 
 The parts lambada, wikitext and task-* take several minutes each on a CPU; a -quick form reads the
 first 100 rows. It exits with 1 if any figure differs by more than is allowed.
@@ -15,9 +15,11 @@ from scripts.bench.inputs import make_parser
 from scripts.bench.markdown import machine, paragraph
 from scripts.bench.processes import set_threads
 from scripts.parity.checks import Check, print_checks
+from scripts.parity.gguf_files import architectures, tokenizers
 from scripts.parity.losses import first_losses
 from scripts.parity.objectives import objectives
 from scripts.parity.published import lambada, wikitext
+from scripts.parity.quantised import quantised_copies
 from scripts.parity.rolling import rolling
 from scripts.parity.tasks import longest_items, published_tasks, task_scores, task_tokens
 from scripts.parity.templates import stock_templates
@@ -38,6 +40,9 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
     "objectives": ("A step of GRPO, IPO, SimPO and distillation", "TRL", objectives),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),
+    "gguf-models": ("A tiny GGUF file of each architecture", "llama.cpp", architectures),
+    "gguf-tokenizers": ("Tokenizers that are rebuilt from GGUF files", "llama.cpp", tokenizers),
+    "gguf-kl": ("SmolLM2-135M, quantised by llama.cpp", "llama.cpp in F32", quantised_copies),
     "lambada": ("GPT-2 on LAMBADA", "Reference", partial(lambada, quick=False)),
     "wikitext": (
         "GPT-2 on WikiText-2, protocol=hf_guide",
