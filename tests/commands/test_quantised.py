@@ -20,7 +20,7 @@ from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.loading import load_model
 from seqtool.errors import ConfigError
 from seqtool.runtime import gguf_file, hub_access
-from tests import mock_hub, reference
+from tests import mock_hub, models, reference
 from tests.cli import seqtool, write_jsonl
 from tests.report.pages.browser import MARKUP, in_chromium
 
@@ -256,6 +256,13 @@ def test_a_setting_that_goes_unread_is_reported(write, caplog):
     assert "settings that are not read (llama.attention.scale)" in caplog.text
 
 
+def test_an_architecture_that_is_not_checked_loads_with_a_warning(tokenizer, caplog):
+    model = models.tiny("starcoder2", vocab_size=608)
+    file = write_gguf(Path("x.gguf"), model, tokenizer)
+    torch.testing.assert_close(loaded(file).state_dict(), model.state_dict())
+    assert "starcoder2, which seqtool has not checked" in caplog.text
+
+
 @pytest.mark.parametrize("kept", [4, 20, 300, 9000, -20000, -40])
 def test_a_cut_file_is_refused(kept):
     Path("cut.gguf").write_bytes(Path("q4.gguf").read_bytes()[:kept])
@@ -313,3 +320,11 @@ def test_a_file_on_the_hub_is_the_same_model(tmp_path, monkeypatch):
     assert remote["overall"] == local["overall"]
     assert remote["provenance"]["model"]["revision"] == local["provenance"]["model"]["revision"]
     assert remote["config"]["model"]["tokenizer"].endswith(hub.commit)
+
+
+def test_a_typed_sentence_shows_no_empty_intervals_and_no_ranking():
+    settings = ("model=q4.gguf", "reference=original", "output.dir=run")
+    outcome = seqtool("eval-ppl", "data.text=The cat sat.", *settings)
+    assert "KL, median" in outcome.stdout and "a single short one" in outcome.stdout
+    shown = outcome.stdout + Path("run/report.html").read_text()
+    assert "<h2>The text</h2>" in shown and "95% interval" not in shown and "Hardest" not in shown

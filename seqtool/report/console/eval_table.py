@@ -82,6 +82,8 @@ def _notes(result: dict[str, Any]) -> Iterator[str]:
         yield f"The interval is over {documents}."
     elif basis["unit"] == "window":
         yield f"The interval is over {basis['units']:,} windows of {documents}: {basis['reason']}."
+    elif result["sequences"] == 1:
+        yield f"No interval: it takes {MIN_UNITS} documents, and this is a single short one."
     else:
         yield f"No interval: {basis['reason']}."
     if result["perplexity"] is None:
