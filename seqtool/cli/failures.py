@@ -60,7 +60,7 @@ def explained(error: SeqtoolError | OSError) -> SeqtoolError:
 
 
 def _say_once(message: str) -> None:
-    """torchrun's ranks share a terminal, and most failures strike them all. The first speaks."""
+    """Print from only the first rank of a node, as most failures strike all ranks alike."""
     with _turn_to_speak() as first:
         if not first:
             return

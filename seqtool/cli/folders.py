@@ -55,13 +55,13 @@ def _new_folder(name: str) -> str:
 
 
 def remove_if_unused(folder: Path, composed: DictConfig) -> None:
-    """A refused run leaves no folder of its own making with nothing in it but its config."""
+    """Remove the dated folder of a refused run, if it holds nothing but the run's config."""
     if is_dated(composed.hydra.run) and is_unused(folder):
         shutil.rmtree(folder)
 
 
 def is_unused(folder: Path) -> bool:
-    """No run has left anything in it, and none is about to."""
+    """Whether the folder holds no run's output, and no running job has locked it."""
     return {entry.name for entry in folder.iterdir()} <= {".hydra", ".lock"} and not in_use(folder)
 
 
@@ -69,7 +69,10 @@ def is_unused(folder: Path) -> bool:
 def recorded(
     folder: Path, subfolder: str | None, composed: DictConfig, world: World
 ) -> Iterator[None]:
-    """Record the job at once where no run is. Else wait until it has finished, or saved."""
+    """Write the job's record: at once in an unused folder, else once the job finishes or saves.
+
+    A job that is refused thus leaves the record of the run that is there.
+    """
     if subfolder is None:
         yield
         return
@@ -81,7 +84,7 @@ def recorded(
 
     def end() -> None:
         if world.is_main:
-            with suppress(OSError):  # the result, or the stop, is what the user must hear of
+            with suppress(OSError):  # a full disk must not hide the result or the stop
                 _write(record, composed)
 
     world.on_main(begin)
@@ -101,12 +104,12 @@ def _write(record: Path, composed: DictConfig) -> None:
 
 
 def job_overrides() -> list[str]:
-    """The running job's, as Hydra was given them: no interpolation is filled in."""
+    """The running job's overrides as Hydra was given them, with no interpolation filled in."""
     return list(map(str, OmegaConf.to_container(HydraConfig.get().overrides.task) or ()))
 
 
 def typed_overrides() -> list[str]:
-    """The running job's, as a user would type them."""
+    """The running job's overrides, as a user would type them."""
     return list(map(as_typed, job_overrides()))
 
 

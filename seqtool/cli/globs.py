@@ -57,7 +57,7 @@ def real_path(given: str) -> str:
 
 
 def _link_target(given: str) -> str:
-    """A link such as `best` moves on, and a job's folder must stay with the weights it scored."""
+    """Follow a link such as `best`, since it may point to other weights when the sweep is rerun."""
     path = os.path.expanduser(given).rstrip("/")
     if "/" not in path or not os.path.islink(path) or not os.path.isdir(path):
         return given
@@ -90,7 +90,7 @@ def _checkpoints(key: str, pattern: str) -> list[str]:
 
 
 def _holds_model(path: str) -> bool:
-    """A checkpoint counts whatever it lacks: its job then fails, and leaves no silent gap."""
+    """An incomplete checkpoint counts too, so that its job fails and leaves no silent gap."""
     folder = Path(path)
     unfinished = folder.name.startswith((".", "tmp-checkpoint-"))
     if unfinished or folder.name.endswith(".damaged") or not folder.is_dir():
@@ -100,7 +100,7 @@ def _holds_model(path: str) -> bool:
 
 
 def _step_order(path: str) -> tuple[list[str | int], float, list[str | int]]:
-    """Run by run. A folder with no step comes last, by the numbers in its name."""
+    """Sort by run, then by step. Folders with no step come last, by the numbers in their names."""
     parent, name = os.path.split(path)
     if named := CHECKPOINT_NAME.fullmatch(name):
         step: int | None = int(named[1])

@@ -272,7 +272,7 @@ def unquoted(item: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """So that OmegaConf finds no interpolation in it."""
+    """`text`, escaped so that OmegaConf finds no interpolation in it."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 

@@ -46,5 +46,5 @@ def reuse_freed_memory(thrifty: bool = False, sharded: bool = False) -> None:
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, 2**16 if sharded else 2**21 if thrifty else 2**25)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
-        # A thread's heaps heed only this.
+        # The heaps of other threads are trimmed by this setting alone.
         mallopt(_M_TOP_PAD, 2**17 if thrifty or sharded else 64 * 2**20)

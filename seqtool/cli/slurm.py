@@ -123,7 +123,7 @@ def _export_ranks(job: Any) -> None:
 
 
 def _requeue(job: Any, submitits_handler: Any, warning: int) -> tuple[int, str | None]:
-    """The first task leaves with no result, so that the submitting command waits on."""
+    """Requeue the job. Its first task exits with no result, so the submitting command waits on."""
     from submitit.core.utils import UncompletedJobError
 
     print("Warned by SLURM. Progress is saved.", file=sys.stderr, flush=True)

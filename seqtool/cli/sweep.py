@@ -73,7 +73,7 @@ class Sweep:
             say(f"Warning: {warning}", "yellow")
 
     def _is_planned(self, at: int, overrides: Sequence[str]) -> bool:
-        """A sweeper plugin may choose jobs of its own."""
+        """Whether job `at` is the expected one. A sweeper plugin may choose jobs of its own."""
         return self._typed[at : at + 1] == [_typed(overrides)]
 
     def number(self, at: int) -> int:
@@ -113,7 +113,7 @@ class Sweep:
         console.print(printable("\n".join(["", *notes])), soft_wrap=True)
 
     def _outcome(self, job: Ended) -> tuple[dict[str, Any] | None, str]:
-        """A refused job's folder holds another run's figures, which must not pass for its own."""
+        """The job's result and status. A refused job has none: its folder holds another run's."""
         if not job.finished:
             return None, "failed"
         if self.command not in _RECORDS:
@@ -125,7 +125,7 @@ class Sweep:
             return None, "unread"
 
     def _track(self, results: list[JobResult]) -> None:
-        """Submitted jobs end in any order, and wandb lets only one of them write to a curve."""
+        """Log submitted jobs' points from here, in order: wandb allows a curve only one writer."""
         for at, job in enumerate(self.ended if self.command in _TRACKED else ()):
             if (content := results[at].content) and self._is_planned(at, job.overrides):
                 config, curve = self._configs[at], self._curves[at]
@@ -154,7 +154,7 @@ class Sweep:
         return [*notes, *(f"To compare: seqtool compare {each}" for each in lists)]
 
     def _subject(self, content: dict[str, Any]) -> str:
-        """compare refuses results on other data, or under another protocol."""
+        """What results must share for compare to take them together: the data and the protocol."""
         if self.command == "train":
             return ""
         sets = content["provenance"]["data"].values()

@@ -53,7 +53,7 @@ def subdir_override(numbers: Sequence[int]) -> str:
 
 
 def job_folders(folder: Path) -> list[Path]:
-    """Those that hold anything, in their numbers' order."""
+    """The numbered folders that are not empty, in order."""
     numbered = (path for path in folder.glob("*/") if path.name.isdecimal() and any(path.iterdir()))
     return sorted(numbered, key=lambda path: int(path.name))
 
