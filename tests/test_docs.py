@@ -43,7 +43,7 @@ def validate(monkeypatch, tmp_path):
 
     for name in ("open_source", "check_model", "pin_source", "hub_commits"):
         monkeypatch.setattr(checks, name, lambda *_: None)
-    monkeypatch.setattr(checks, "read_rows", lambda data: [])
+    monkeypatch.setattr(checks, "read_rows", lambda *_: [])
     monkeypatch.setattr(checks, "ItemReader", stop)
     monkeypatch.setattr(checks, "check_writable", stop)
     monkeypatch.setattr(World, "check_degree", lambda *_: None)

@@ -33,6 +33,7 @@ from seqtool.report.console.check_view import print_check, print_cleaned
 from seqtool.report.console.progress import reading
 from seqtool.report.pages.check_page import write_check_page
 from seqtool.runtime.files import write_json
+from seqtool.runtime.folder import check_files
 from seqtool.runtime.lock import lock_run_dir
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import is_named, tasks_of
@@ -55,6 +56,7 @@ def run(config: Config, world: World, path: Path) -> int:
     outputs = clean_outputs(config, sets, path, world) if config.check.write_clean else []
     errors = [rule for rule in RULES if outputs and rules.severity(rule) == "error"]
     with lock_run_dir(path, world):
+        files = world.on_main(lambda: check_files(path))
         with world.at_own_pace():
             vocabulary = load_vocabulary(config.model)
         names = (*sets, *(task.reader.task.name for task in tasks), OVERALL)
@@ -89,9 +91,6 @@ def run(config: Config, world: World, path: Path) -> int:
                 "provenance": input_provenance(config, vocabulary, loaders, weights=False),
                 "config": asdict(config),
             }
-            # Where eval-ppl or train has a report.html of its own, leave it be.
-            taken = any((path / name).exists() for name in ("results.json", "metrics.jsonl"))
-            files = [path / "check.json", path / ("check.html" if taken else "report.html")]
             write_json(files[0], content)
             subtitle = f"{opening['model']} · {opening['batches']}"
             write_check_page(files[1], summaries, vocabulary.tokenizer, subtitle)
@@ -103,10 +102,10 @@ def run(config: Config, world: World, path: Path) -> int:
             try:
                 if outputs:
                     clean.check_findings(by_set, rules)
-                for loader, tally, files in zip(loaders, by_set, outputs, strict=False):
+                for loader, tally, own in zip(loaders, by_set, outputs, strict=False):
                     with reading(world, f"cleaning {loader.name}") as progress:
-                        cleaned = clean.write_clean(loader, tally, files, progress)
-                    written.append(files.clean)
+                        cleaned = clean.write_clean(loader, tally, own, progress)
+                    written.append(own.clean)
                     print_cleaned(cleaned)
             finally:
                 _warn_of_earlier_files(path, written, sets)

@@ -172,7 +172,7 @@ def _train(
         say(
             f"Training {trainer.optimizer.count:,} weights on "
             f"{counted(len(data), item_noun(data.objective))}: "
-            f"{counted(schedule.steps, 'step')} of {config.train.batch_size} "
+            f"{counted(schedule.steps, 'step')} of {min(config.train.batch_size, len(data))} "
             f"at a learning rate of {schedule.peak:g}."
         )
         if (warmup := config.train.warmup_steps) >= schedule.steps:

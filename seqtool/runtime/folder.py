@@ -52,6 +52,21 @@ def is_output(path: Path) -> bool:
     return False
 
 
+def check_files(folder: Path) -> list[Path]:
+    """Where collate-check writes its result and its page. It replaces only what seqtool wrote."""
+    record, page = folder / "check.json", folder / "report.html"
+    is_shared = any((folder / name).exists() for name in ("results.json", "metrics.jsonl"))
+    if is_shared or (page.exists() and not is_page(page)):
+        page = folder / "check.html"
+    for path, is_ours in ((record, _is_record), (page, is_page)):
+        if path.exists() and not is_ours(path):
+            raise ConfigError(
+                f"{path} is in the way, and no collate-check run here made it. "
+                "Move it, or choose another output.dir."
+            )
+    return [record, page]
+
+
 def stored_tables(folder: Path) -> list[Path]:
     """Those that score-logprobs wrote here. A user's own file may well have such a name."""
     record = folder / "run.json"
@@ -92,7 +107,7 @@ class RunFolder:
     record: Path  # JSON with the provenance and, once the run has finished, its result
     journal: Path  # the scores so far of a pass that is under way
     products: Sequence[Path]  # replaced only with `overwrite`
-    # These may be another command's, until this one has written its record
+    # These may be another command's, until this one has written its record.
     pages: Sequence[Path] = ()
 
     def outputs(self) -> list[Path]:

@@ -69,3 +69,13 @@ def test_compare_notices_a_task_that_was_edited_between_runs(train, tmp_path):
     warning = "these differ in prompts or shots"
     assert warning in seqtool("compare", tmp_path / "a", tmp_path / "b", "--no-page").stdout
     assert warning not in seqtool("compare", tmp_path / "a", tmp_path / "a", "--no-page").stdout
+
+
+def test_collate_check_replaces_no_file_of_the_users(llama, pairs, tmp_path):
+    given = "collate-check", f"model={llama}", f"+data={pairs}", f"output.dir={tmp_path}"
+    for name in ("check.json", "report.html"):
+        (tmp_path / name).write_text("mine")
+    assert "check.json is in the way" in seqtool(*given).stderr
+    (tmp_path / "check.json").unlink()
+    assert seqtool(*given).code == seqtool(*given).code == 0
+    assert (tmp_path / "report.html").read_text() == "mine" and (tmp_path / "check.html").exists()
