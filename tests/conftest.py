@@ -1,16 +1,17 @@
+import copy
 import gc
 import os
 
 # Before the libraries load: tests run side by side, and nothing may leave the machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
-gc.set_threshold(20_000, 10, 200)  # as the command line does
 
 import hypothesis
 import pytest
 
 from tests import models, quick_hydra
 
+gc.set_threshold(20_000, 10, 200)  # as the command line does
 quick_hydra.install()
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -25,7 +26,23 @@ def tiny_model(tmp_path_factory):
     tokenizer = models.tokenizer(models.SMOL_INSTRUCT)
     models.tiny("llama", vocab_size=len(tokenizer), hidden_size=16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    _load_tokenizer_once(folder)
     return folder
+
+
+def _load_tokenizer_once(folder):
+    """Reading its 49,152 tokens would be most of each command. The copies share the Rust part."""
+    from transformers import AutoTokenizer
+
+    load = AutoTokenizer.from_pretrained
+    loaded = load(folder)
+
+    def from_pretrained(path, *arguments, **options):
+        if str(path) != str(folder) or arguments or any(options.values()):
+            return load(path, *arguments, **options)
+        return copy.deepcopy(loaded, {id(loaded.backend_tokenizer): loaded.backend_tokenizer})
+
+    AutoTokenizer.from_pretrained = from_pretrained
 
 
 def pytest_runtest_setup(item):

@@ -1,36 +1,33 @@
 """Shortcuts for Hydra, which otherwise takes most of the time of a command on a tiny model.
 
-Each command is still composed in full. Configs are copied faster, and what never changes is built
-once. A command that runs in a new interpreter goes without these shortcuts.
+Each command is still composed in full. Configs are copied faster, and the same work is not done
+twice. A command that runs in a new interpreter goes without these shortcuts.
 """
 
 import copy
 
+import yaml
 from hydra._internal import defaults_list
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, Node, OmegaConf
+
+from seqtool.cli.hydra_adapter import _Loader
 
 
 def install():
-    # Hydra copies the store for each lookup, with every path that an earlier test has registered.
-    # It only reads that copy, and the store hands out copies of its configs anyway.
-    ConfigStore.__deepcopy__ = lambda store, memo: store
     for kind in (DictConfig, ListConfig):
         kind.__deepcopy__ = lambda node, memo: _copied(node, node._parent)
+        kind._re_parent = _adopt_children
 
     Plugins.instance()  # it defines the sources' classes anew
     packaged = SourcesRegistry.instance().resolve("pkg")
     _remember(packaged, "load_config", lambda source, config_path: (repr(source), config_path))
     _remember(OmegaConf, "structured", lambda given: isinstance(given, type) and given)
-    # A loader serves one command, which merges the same files twice or more.
-    _remember(
-        ConfigLoaderImpl,
-        "_compose_config_from_defaults_list",
-        lambda loader, defaults, repo: (loader, repr(defaults), repr(repo.get_sources())),
-    )
+    # A command merges, checks and writes its config twice or more.
+    _remember(_Loader, "_compose_config_from_defaults_list", _same_packaged_files)
+    _remember(OmegaConf, "merge", _same_schema_and_values)
+    _remember(yaml, "dump", lambda data, stream=None, **how: stream is None and repr((data, how)))
 
     # Hydra builds this for every file, and reads it only for a default that has an interpolation.
     choices = defaults_list._create_interpolation_map
@@ -38,6 +35,17 @@ def install():
         any(each.is_interpolation() for each in defaults)
         and choices(overrides, defaults, self_added)
     )
+
+
+def _same_packaged_files(loader, defaults, repo):
+    """A loader serves one command. Users' files are always merged, as it notes what they set."""
+    if all(source.scheme() != "file" for source in repo.get_sources()):
+        return loader, repr(defaults), *(key for key in loader._typed if key.startswith("data"))
+    return None
+
+
+def _same_schema_and_values(*configs):
+    return type(configs[-1]) is dict and (*map(OmegaConf.get_type, configs), repr(configs))
 
 
 def _remember(owner, name, key_of, most=200):
@@ -67,7 +75,20 @@ def _copied(node, parent):
             vars(twin)["_content"] = {key: _copied(each, twin) for key, each in children.items()}
         case list(children):
             vars(twin)["_content"] = [_copied(each, twin) for each in children]
+        case Node() as child:  # a union's
+            vars(twin)["_content"] = _copied(child, twin)
     return twin
+
+
+def _adopt_children(node):
+    """What OmegaConf does to the whole tree after each merge, without its checks of types."""
+    content = vars(node)["_content"]
+    children = content.values() if type(content) is dict else content
+    for child in children if type(content) in (dict, list) else ():
+        state = vars(child)
+        state["_parent"], state["_flags_cache"] = node, None
+        if "_content" in state:
+            child._re_parent()
 
 
 def _twin(original, **changes):

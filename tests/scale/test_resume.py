@@ -70,7 +70,8 @@ def test_kills_at_seeded_moments_on_changing_ranks(saved, score, out, seed):
         assert not (out / "scores.jsonl").exists()
     assert 0 < restored(succeeds(counts[2], *score)) < TOKENS
     assert_plain_scores(out, saved()[0], RECORDS)
-    assert {path.name for path in out.iterdir()} == {".hydra", ".lock", "run.json", "scores.jsonl"}
+    results = {"report.html", "run.json", "scores.jsonl"}
+    assert {path.name for path in out.iterdir()} == {".hydra", ".lock", *results}
 
 
 def _kill_before_naming(name):
