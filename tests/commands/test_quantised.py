@@ -146,7 +146,7 @@ def test_the_figures_are_those_of_full_logits(batching, rounded, original, token
     assert_figures(results["datasets"]["rows"]["groups"]["b"]["reference"], group)
     assert f"{expected['perplexity_ratio']:.4f}" in outcome.stdout
     assert f"{expected['top1_agreement']:.2%}" in outcome.stdout
-    assert "rebuilt" not in outcome.stderr
+    assert "tokenizer" not in outcome.stderr
 
 
 def test_a_gguf_file_can_be_the_reference(rounded, original, tokenizer):
@@ -225,7 +225,9 @@ def test_a_tokenizer_that_cannot_be_rebuilt_must_be_named(write):
 def test_a_named_tokenizer_is_held_to_the_file(write, tokenizer, caplog):
     path = write({"tokenizer.ggml.add_bos_token": True, "tokenizer.chat_template": "{{ 1 }}"})
     named = load_vocabulary(ModelConfig(path, tokenizer="original")).tokenizer
-    assert named.chat_template == "{{ 1 }}" and "adds no BOS, and x.gguf asks" in caplog.text
+    assert named.chat_template == "{{ 1 }}" and "adds no BOS, and the file asks" in caplog.text
+    load_vocabulary(ModelConfig(write({"tokenizer.ggml.pre": "smollm"}), tokenizer="original"))
+    assert "splits some texts differently from the file's rule" in caplog.text
     tokens = [*tokenizer.convert_ids_to_tokens(range(600)), *(f"[PAD{n}]" for n in range(8))]
     tokens[600] = "<|im_end|>"
     message = refusal(f"model={write({'tokenizer.ggml.tokens': tokens})}", "reference=original")

@@ -30,37 +30,21 @@ SPLITS = (
 )
 _UNUSED = 5  # the type of a token that only fills a row of the embedding
 _FILLER = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # older files give these another type
+_PROBE = "It's 1,234.5 or  2019!\n\n1. DON'T camelCase foo_bar(x):\n    return  42"
 
 _log = logging.getLogger(__name__)
 
 
 def rebuilt_tokenizer(model: ModelConfig) -> Any:
-    from tokenizers import pre_tokenizers
-    from transformers import TokenizersBackend
-
-    header, advice = read_header(model), "Name the original's with model.tokenizer."
-    kind, split = (header.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
-    if kind not in ("gpt2", "llama", "gemma4") or (kind == "gpt2" and split not in SPLITS):
+    if (tokenizer := _rebuilt(model)) is None:
+        kind, split = _kind_and_split(read_header(model))
         raise ConfigError(
             f"The tokenizer of {model.path} cannot be rebuilt: it is of the kind '{kind}', and "
-            f"splits text by the rule '{split or 'default'}'. {advice}"
+            f"splits text by the rule '{split}'. Name the original's with model.tokenizer."
         )
-    with explained(str(model.path)), gguf_alone(model) as (folder, name):
-        tokenizer = TokenizersBackend.from_pretrained(folder, gguf_file=name)
-    tokenizer.name_or_path, tokenizer.rebuilt_from_gguf = str(model.path), True
-    backend = tokenizer.backend_tokenizer
-    if kind == "gpt2" and split in _DIGIT_SPLITS:
-        digits = pre_tokenizers.Digits(individual_digits=True)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    if kind == "gpt2" and split in _LLAMA3_SPLITS:
-        backend.model.ignore_merges = True
-        tokenizer.add_bos_token = _adds_bos(header)
-    is_spaced = header.metadata.get("tokenizer.ggml.add_space_prefix", True)
-    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace) and not is_spaced:
-        backend.pre_tokenizer.prepend_scheme = "never"
     _log.warning(
         "The tokenizer of %s is rebuilt from the file, and may split some texts differently from "
-        "the original's. To be sure, name that one with model.tokenizer.",
+        "the original's. To use that one, name it with model.tokenizer.",
         model.path,
     )
     return tokenizer
@@ -89,22 +73,55 @@ def fit_to_file(tokenizer: Any, model: ModelConfig) -> None:
     tokenizer.chat_template = tokenizer.chat_template or header.metadata.get(
         "tokenizer.chat_template"
     )
-    adds_bos = tokenizer.encode("a", verbose=False)[0] == tokenizer.bos_token_id
-    if tokens and adds_bos != _adds_bos(header):
+    if tokens and (difference := _difference(tokenizer, model)):
         _log.warning(
-            "The tokenizer of %s adds %s BOS, and %s asks for %s. The tokenizer's way is used, "
-            "so llama.cpp would score other tokens.",
-            *(
-                model.tokenizer,
-                "a" if adds_bos else "no",
-                model.path,
-                "none" if adds_bos else "one",
-            ),
+            "The tokenizer of %s is used for %s. It %s, so llama.cpp may score other tokens.",
+            *(model.tokenizer, model.path, difference),
         )
+
+
+def _difference(tokenizer: Any, model: ModelConfig) -> str | None:
+    """How a tokenizer with the file's tokens departs from the file's rules."""
+    ids, wanted = tokenizer.encode(_PROBE, verbose=False), _adds_bos(read_header(model))
+    if (ids[0] == tokenizer.bos_token_id) != wanted:
+        return "adds no BOS, and the file asks for one" if wanted else "adds a BOS, unlike the file"
+    if (own := _rebuilt(model)) is not None and own.encode(_PROBE) != ids:
+        return "splits some texts differently from the file's rule"
+    return None
+
+
+def _rebuilt(model: ModelConfig) -> Any:
+    """None where the file's rules are not known."""
+    from tokenizers import pre_tokenizers
+    from transformers import TokenizersBackend
+
+    header = read_header(model)
+    kind, split = _kind_and_split(header)
+    if kind not in ("llama", "gemma4") and not (kind == "gpt2" and split in SPLITS):
+        return None
+    with explained(str(model.path)), gguf_alone(model) as (folder, name):
+        tokenizer = TokenizersBackend.from_pretrained(folder, gguf_file=name)
+    tokenizer.name_or_path, tokenizer.rebuilt_from_gguf = str(model.path), True
+    backend = tokenizer.backend_tokenizer
+    if kind == "gpt2" and split in _DIGIT_SPLITS:
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    if kind == "gpt2" and split in _LLAMA3_SPLITS:
+        backend.model.ignore_merges = True
+        tokenizer.add_bos_token = _adds_bos(header)
+    is_spaced = header.metadata.get("tokenizer.ggml.add_space_prefix", True)
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace) and not is_spaced:
+        backend.pre_tokenizer.prepend_scheme = "never"
+    return tokenizer
+
+
+def _kind_and_split(header: GgufHeader) -> tuple[str, str]:
+    given = header.metadata.get
+    return given("tokenizer.ggml.model", "none"), given("tokenizer.ggml.pre", "default")
 
 
 def _adds_bos(header: GgufHeader) -> bool:
     """As llama.cpp decides it."""
-    kind, split = (header.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+    kind, split = _kind_and_split(header)
     default = kind == "llama" or split in _LLAMA3_SPLITS
     return bool(header.metadata.get("tokenizer.ggml.add_bos_token", default))
