@@ -59,8 +59,8 @@ RULES = {
     ),
     "missing-eos": Rule(
         "warning",
-        "A model learns to stop only from a scored end token. Keep data.append_eos on for text, end "
-        "rows of token ids with EOS, and raise data.max_length if a cut took it.",
+        "A model learns to stop only from a scored end token. Keep data.append_eos on for text, "
+        "end rows of token ids with EOS, and raise data.max_length if a cut took it.",
     ),
     "double-bos": Rule("warning", "Remove the start token from the text, as it is added for you."),
     "boundary-merge": Rule(

@@ -40,7 +40,7 @@ class Job:
     pipes: dict[str, Pipe] = field(default_factory=dict)  # a sweep's jobs all get the same bytes
 
     def __post_init__(self) -> None:
-        for config in self.sweep._configs if self.sweep and self.submitted else ():
+        for config in self.sweep.configs if self.sweep and self.submitted else ():
             refuse_pipes(config)
 
     def __call__(self, composed: DictConfig) -> int | slurm.Outcome:

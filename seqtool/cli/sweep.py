@@ -55,11 +55,11 @@ class Sweep:
         self.numbers = list(range(len(jobs)))  # of the jobs' folders
         self.ended: list[Ended] = []
         self._typed = [_typed(overrides) for overrides, _ in jobs]
-        self._configs = [config for _, config in jobs]
-        self._places = [training_place(config.model, quiet=True) for config in self._configs]
+        self.configs = [config for _, config in jobs]
+        self._places = [training_place(config.model, quiet=True) for config in self.configs]
         varied = _varied(self._typed)
-        self._curves = curves(self._configs, self._places, varied, folder.absolute(), submitted)
-        self._forecast = TokenForecast(self._configs)
+        self._curves = curves(self.configs, self._places, varied, folder.absolute(), submitted)
+        self._forecast = TokenForecast(self.configs)
         self._tokens: TokenStore | None = None
 
     def keep_earlier_numbers(self, record: str) -> None:
@@ -68,7 +68,7 @@ class Sweep:
 
     def warn(self) -> None:
         names = list(map(str, self.numbers))
-        jobs = names, self._configs, self._places, self._curves
+        jobs = names, self.configs, self._places, self._curves
         for warning in shared_steps(self.command, *jobs) if self.command in _TRACKED else ():
             say(f"Warning: {warning}", "yellow")
 
@@ -128,7 +128,7 @@ class Sweep:
         """Log submitted jobs' points from here, in order: wandb allows a curve only one writer."""
         for at, job in enumerate(self.ended if self.command in _TRACKED else ()):
             if (content := results[at].content) and self._is_planned(at, job.overrides):
-                config, curve = self._configs[at], self._curves[at]
+                config, curve = self.configs[at], self._curves[at]
                 if curve is not None and curve.later and is_tracked(config.logger):
                     track_evaluation(config, job.folder, content, self._places[at], curve)
 

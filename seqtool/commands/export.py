@@ -16,11 +16,11 @@ from typing import Any
 
 from seqtool.commands.checks import model_inputs
 from seqtool.config import Config, ModelConfig
-from seqtool.errors import ConfigError
+from seqtool.errors import ConfigError, DataError
 from seqtool.report.console import print_opening, results_console, say
 from seqtool.report.figures import printable
 from seqtool.runtime.checkpoint_folder import METADATA, PROGRESS, is_checkpoint
-from seqtool.runtime.files import atomic_folder, write_json
+from seqtool.runtime.files import atomic_folder, read_json, write_json
 from seqtool.runtime.folder import is_output
 from seqtool.runtime.hub import check_model, split_adapter, weights_fingerprint
 from seqtool.runtime.lock import in_use, lock_run_dir
@@ -43,6 +43,13 @@ def _export(config: Config, path: Path) -> None:
             f"The base of {source.adapter} is the checkpoint {source.path}, which peft cannot "
             "read. Add export.merge=true."
         )
+    if _is_finished(config, target):
+        kept = (
+            f"{path} already holds an export of these weights. If their tokenizer or template "
+            "has changed since, add output.overwrite=true."
+        )
+        results_console().print(printable(kept), soft_wrap=True)
+        return
     _check_target(config, path)
     if config.export.merge and not source.adapter:
         say(f"Warning: export.merge has no effect, as {source.path} has no adapter.", "yellow")
@@ -53,7 +60,9 @@ def _export(config: Config, path: Path) -> None:
         record = _record(config)
         with atomic_folder(target, World()) as folder:
             _write(config, source, folder)
-            write_json(folder / "export.json", record)
+            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+            sizes.pop("README.md", None)  # peft's is blank, and the user may write their own
+            write_json(folder / "export.json", record | {"files": sizes})
             size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
             _check_target(config, path)  # again, as loading may have taken minutes
             carry_over(target, folder)
@@ -62,6 +71,26 @@ def _export(config: Config, path: Path) -> None:
     summary = f"{config.export.dtype}, {size / 1e6:,.1f} MB"
     results_console().print(
         printable(f"Wrote the {kind} to {path} ({summary}), for {loader} to load."), soft_wrap=True
+    )
+
+
+def _is_finished(config: Config, target: Path) -> bool:
+    """Whether `target` holds this very export, so that a repeated sweep can pass over it."""
+    # The weights' fingerprint does not cover a tokenizer or template from elsewhere.
+    if config.output.overwrite or config.model.tokenizer or config.model.chat_template:
+        return False
+    try:
+        stored = read_json(target / "export.json")
+    except DataError:
+        return False
+    wanted = _record(config)
+    return (
+        stored.get("export") == wanted["export"]
+        and stored.get("provenance", {}).get("model") == wanted["provenance"]["model"]
+        and all(
+            (target / name).is_file() and (target / name).stat().st_size == size
+            for name, size in stored["files"].items()
+        )
     )
 
 
@@ -118,6 +147,7 @@ def _alone_at(target: Path) -> Iterator[None]:
 def _record(config: Config) -> dict[str, Any]:
     model, place = config.model, training_place(config.model)
     origin = {"path": model.path, "adapter": model.adapter, "training": place and asdict(place)}
+    origin |= {"tokenizer": model.tokenizer, "chat_template": model.chat_template}
     origin["revision"] = weights_fingerprint(model, config.seed)
     versions = {name: version(name) for name in ("seqtool", "torch", "transformers", "peft")}
     return {"export": asdict(config.export), "provenance": {"model": origin, "versions": versions}}

@@ -170,3 +170,15 @@ def test_help_and_unused_settings(base, tmp_path):
     said = export(base, tmp_path, "precision=bf16", "seed=1", "export.merge=true").stderr
     for warning in ("export does not use precision", "seed has no effect", "merge has no effect"):
         assert warning in said
+
+
+def test_a_repeated_sweep_keeps_its_finished_exports(base, adapter, tmp_path):
+    export(f"{base},{adapter}", tmp_path, "-m")
+    weights = tmp_path / "0/model.safetensors"
+    written = weights.stat().st_mtime_ns
+    assert export(f"{base},{adapter}", tmp_path, "-m").stdout.count("already holds") == 2
+    assert weights.stat().st_mtime_ns == written
+    assert "is not empty" in export(base, tmp_path / "0", "export.dtype=bf16", code=2).stderr
+    assert "is not empty" in export(base, tmp_path / "1", code=2).stderr
+    weights.write_bytes(b"")
+    assert "is not empty" in export(base, tmp_path / "0", code=2).stderr
