@@ -35,6 +35,13 @@ def in_a_process(*arguments, **environment):
     return done, any(line.endswith(" torch") for line in lines if line.startswith("import time:"))
 
 
+def test_the_tests_shortcuts_for_hydra_change_no_config():
+    arguments = ["train", "objective=dpo", "reference=gpt2", "data.sets.a=a.txt", "--cfg", "all"]
+    expected = in_a_process(*arguments)[0].stdout
+    assert "name: dpo" in expected
+    assert [seqtool(*arguments).stdout for _ in range(2)] == [expected] * 2
+
+
 def test_help_lists_every_option_without_importing_torch():
     done, imported_torch = in_a_process("--help")
     assert done.returncode == 0 and not imported_torch

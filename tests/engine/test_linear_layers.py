@@ -1,6 +1,7 @@
 """Whole models on each CPU kernel, forward and backward, against fp64."""
 
 import copy
+import math
 from contextlib import nullcontext
 from functools import partial
 
@@ -29,7 +30,7 @@ def ids_of(count=300):
 
 
 def run(model, ids, kernels=None, autocast=None, backward=True):
-    """The log-probs, then all gradients in one vector. Without kernels, it is plain torch."""
+    """The log-probs, then each weight's gradient. Without kernels, it is plain torch."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     inner = model.get_base_model() if hasattr(model, "peft_config") else model
     head = inner.get_output_embeddings()
@@ -45,14 +46,21 @@ def run(model, ids, kernels=None, autocast=None, backward=True):
         if not backward:
             return (values.detach(),)
         gradients = torch.autograd.grad(values @ (ids[1:] % 3).to(values.dtype), weights)
-    return values.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+    return values.detach(), *gradients
 
 
-def assert_as_close_as_plain(model, ids, kernels, **how):
+def errors(found, exact):
+    """The norm of the log-probs' error, then that of all gradients' together, if there are any."""
+    own, *gradients = ((a - b).norm().item() for a, b in zip(found, exact, strict=True))
+    return [own, math.hypot(*gradients)] if gradients else [own]
+
+
+def assert_as_close_as_plain(model, ids, *all_kernels, **how):
     exact = run(copy.deepcopy(model).double(), ids, backward=how.get("backward", True))
-    found, plain = run(model, ids, kernels, **how), run(model, ids, **how)
-    for ours, theirs, truth in zip(found, plain, exact, strict=True):
-        assert (ours - truth).norm() < 2 * (theirs - truth).norm()
+    plain = errors(run(model, ids, **how), exact)
+    for kernels in all_kernels:
+        for ours, theirs in zip(errors(run(model, ids, kernels, **how), exact), plain, strict=True):
+            assert ours < 2 * theirs
 
 
 def tiny(model_type, **settings):
@@ -104,8 +112,8 @@ def test_real_models_are_about_as_close_to_fp64(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = torch.tensor(models.tokenizer(name).encode(TEXT))
     assert_as_close_as_plain(model, ids, ONEDNN)
-    for kernels in (CpuKernels(upcast=True), CpuKernels(bf16_head=True)):
-        assert_as_close_as_plain(model.bfloat16(), ids, kernels, backward=False)
+    in_16_bits = CpuKernels(upcast=True), CpuKernels(bf16_head=True)
+    assert_as_close_as_plain(model.bfloat16(), ids, *in_16_bits, backward=False)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])

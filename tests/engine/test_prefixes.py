@@ -18,6 +18,8 @@ from tests.scale.launch import succeeds
 from tests.training import plain
 
 LONG = {"max_position_embeddings": 9000, "num_hidden_layers": 1}
+# For the large workloads, whose time goes to attention. The small ones have grouped heads.
+ONE_HEAD = {**LONG, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
 def ids(count, seed):
@@ -78,7 +80,7 @@ def workload(kind, header):
 @pytest.mark.parametrize("header", [1000, 3000, 8000])
 @pytest.mark.parametrize("kind", ["rows", "group", "long replies", "scored header", "nested"])
 def test_little_more_than_the_prefix_tree_is_computed(kind, header):
-    model, records = models.tiny("llama", **LONG), workload(kind, header)
+    model, records = models.tiny("llama", **ONE_HEAD), workload(kind, header)
     scorer = seqtool.Scorer(model)
     with positions_fed(model) as counts:
         lines = list(scorer.score(records, window=9000))
@@ -90,7 +92,7 @@ def test_little_more_than_the_prefix_tree_is_computed(kind, header):
 @pytest.mark.parametrize("header", [1000, 3000, 8000])
 @pytest.mark.parametrize("system", [0, 200])
 def test_headers_that_take_turns(header, system):
-    model = models.tiny("llama", **LONG)
+    model = models.tiny("llama", **ONE_HEAD)
     records = [
         row for seed in range(4) for row in rows(header - system, 200_000 // header, 8, seed)
     ]
@@ -104,7 +106,7 @@ def test_headers_that_take_turns(header, system):
 
 
 def test_very_many_headers_that_take_turns_are_computed_three_times_at_most():
-    model = models.tiny("llama", **LONG)
+    model = models.tiny("llama", **ONE_HEAD)
     turns = zip(*(rows(1000, 60, 2, seed) for seed in range(30)), strict=True)
     records = [row for turn in turns for row in turn]
     scorer = seqtool.Scorer(model)
@@ -133,7 +135,7 @@ def positions_held(monkeypatch):
 def test_prompts_that_are_done_with_are_let_go(positions_held, passes, most_prompts):
     counts, alive = positions_held
     records = [row for seed in range(60) for row in rows(1000, 5, 400, seed)]
-    scorer = seqtool.Scorer(models.tiny("llama", **LONG))
+    scorer = seqtool.Scorer(models.tiny("llama", **ONE_HEAD))
     list(scorer.score(records * passes))
     assert 1000 <= max(counts) <= most_prompts * 1400
     assert not alive
@@ -141,7 +143,7 @@ def test_prompts_that_are_done_with_are_let_go(positions_held, passes, most_prom
 
 def test_the_prefixes_stay_within_their_memory(positions_held, monkeypatch):
     monkeypatch.setattr("seqtool.engine.engine.carry_budget", lambda _: 600)
-    model, records = models.tiny("llama", **LONG), workload("nested", 1000) * 3
+    model, records = models.tiny("llama", **ONE_HEAD), workload("nested", 1000) * 3
     np.random.default_rng(0).shuffle(records)
     assert_plain(model, records, seqtool.Scorer(model).score(records), every=20)
     assert 600 < max(positions_held[0]) <= 1200

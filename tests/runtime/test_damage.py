@@ -20,16 +20,18 @@ from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.training import plain
 
 PLACES = 50
+# For a file that is only ever compared with its checksum, so that the place makes no difference.
+FEW_PLACES = 12
 # One example a batch, so that no score depends on which others were restored.
 ALONE = "collator.max_tokens=1"
 DPO = ["objective=dpo", "train.steps=3", "train.batch_size=3", "train.save_every=1", ALONE]
 
 
-def damaged_copies(content):
+def damaged_copies(content, places=PLACES):
     """Cuts, zeroes and flipped bytes, at places that hold something: SQLite's pages are sparse."""
     draw = random.Random(len(content))
     filled = [place for place, byte in enumerate(content) if byte]
-    for number in range(PLACES):
+    for number in range(places):
         at, copy = draw.choice(filled), bytearray(content)
         if number % 3 == 0:
             del copy[at:]
@@ -96,8 +98,8 @@ class Runs:
             assert outcome.code == 2 and str(folder) in outcome.stderr.partition("Error: ")[2]
         return outcome
 
-    def codes(self, source, file):
-        copies = damaged_copies((source / file).read_bytes())
+    def codes(self, source, file, places=PLACES):
+        copies = damaged_copies((source / file).read_bytes(), places)
         return [self.rerun(source, file, content).code for content in copies]
 
 
@@ -141,7 +143,7 @@ def test_saved_scores(inputs, tmp_path, name, journal):
 def test_finished_scores(inputs, tmp_path, name, record, lines):
     runs = Runs(tmp_path, name, inputs, ALONE)
     assert 2 in runs.codes(runs.finished, record)
-    assert set(runs.codes(runs.finished, lines)) == {0}
+    assert set(runs.codes(runs.finished, lines, FEW_PLACES)) == {0}
     assert "is computed again" in runs.rerun(runs.finished, lines, b"").stderr
 
 
@@ -165,26 +167,34 @@ def test_a_references_scores(inputs, tmp_path):
         assert outcome.code == 2 and "scores.jsonl" in outcome.stderr.partition("Error: ")[2]
 
 
-@pytest.mark.parametrize("file", [".metadata", "__0_0.distcp", "progress.json"])
-def test_a_checkpoint(training, file):
+@pytest.mark.parametrize(
+    ("file", "places", "most_refusals"),
+    [(".metadata", FEW_PLACES, 0), ("__0_0.distcp", FEW_PLACES, 0), ("progress.json", PLACES, 2)],
+)
+def test_a_checkpoint(training, file, places, most_refusals):
     runs, stopped = training
-    assert runs.codes(stopped, f"checkpoints/step-000002/{file}").count(0) >= PLACES - 2
+    assert runs.codes(stopped, f"checkpoints/step-000002/{file}", places).count(2) <= most_refusals
     said = runs.rerun(stopped, f"checkpoints/step-000002/{file}", b"torn").stderr
     assert "step-000002.damaged" in said and "Resumed after step 1" in said
     assert (runs.root / "copy/checkpoints/step-000002.damaged" / file).read_bytes() == b"torn"
 
 
 @pytest.mark.parametrize(
-    ("file", "codes"), [("reference.npy", {0}), ("metrics.jsonl", {2}), ("train.json", {0, 2})]
+    ("file", "places", "codes"),
+    [
+        ("reference.npy", FEW_PLACES, {0}),
+        ("metrics.jsonl", PLACES, {2}),
+        ("train.json", PLACES, {0, 2}),
+    ],
 )
-def test_a_stopped_training_runs_other_files(training, file, codes):
+def test_a_stopped_training_runs_other_files(training, file, places, codes):
     runs, stopped = training
-    assert set(runs.codes(stopped, file)) <= codes
+    assert set(runs.codes(stopped, file, places)) <= codes
 
 
 def test_the_trained_weights(training):
     runs, _ = training
-    assert set(runs.codes(runs.finished, "model/model.safetensors")) == {0}
+    assert set(runs.codes(runs.finished, "model/model.safetensors", FEW_PLACES)) == {0}
 
 
 def test_edited_weights_are_never_lost(training, tmp_path):

@@ -19,8 +19,8 @@ PATIENCE = 600  # seconds until a test calls it a hang
 
 
 @contextmanager
-def torchrun_started(ranks, *arguments, module="seqtool", cwd=None):
-    command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", module]
+def torchrun_started(ranks, *arguments, cwd=None):
+    command = [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "seqtool"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, *map(str, arguments)], cwd=cwd, **pipes) as process:
         try:
@@ -76,16 +76,11 @@ def _run_all(commands):
 
 
 def _rank(env, arguments, fault, log):
-    import transformers
-
     from seqtool.cli.main import main
 
     os.environ.update(env)
     for descriptor, suffix in [(1, ".out"), (2, ".err")]:
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
-    # transformers was imported before the command line could quieten it.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     if fault is not None:
         fault()
     sys.argv = ["seqtool", *arguments]

@@ -1,7 +1,7 @@
-"""Under real torchrun, SmolLM2-135M (9 heads, 3 KV heads) gets the scores of one process."""
+"""On several ranks, SmolLM2-135M (9 heads, 3 KV heads) gets the scores of one process.
 
-import json
-from pathlib import Path
+The real torchrun starts the ranks where the launch is under test. The others are forked.
+"""
 
 import pytest
 
@@ -9,9 +9,8 @@ from tests import models
 from tests.cli import seqtool, write_jsonl
 from tests.scale import cases
 from tests.scale.cases import assert_plain_scores, assert_same_scores, read_json
-from tests.scale.launch import torchrun
+from tests.scale.launch import all_succeed, succeeds, torchrun
 
-ROOT = Path(__file__).parents[2]
 HEADER = "Answer in one word. "
 GROUPS = [
     {"prompt": HEADER + "The capital of France is", "completions": [" Paris", " a big city."]},
@@ -22,19 +21,29 @@ GROUPS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def smol(tmp_path_factory):
+def scored_alone(model, folder):
     """The command line, and the folder of its run in one process."""
-    folder = tmp_path_factory.mktemp("alone")
     data = write_jsonl(folder / "groups.jsonl", GROUPS)
-    command = ["score-logprobs", f"data={data}", f"model={models.SMOL}"]
+    command = ["score-logprobs", f"data={data}", f"model={model}"]
     assert seqtool(*command, f"output.dir={folder}").code == 0
     return command, folder
 
 
-def several(ranks, *commands):
-    outcome = torchrun(ranks, json.dumps(commands), module="tests.scale.driver", cwd=ROOT)
-    assert outcome.code == 0, outcome.stderr
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    """Its first four layers, as the other 26 would be divided among the ranks in the same way."""
+    from transformers import AutoModelForCausalLM
+
+    folder = tmp_path_factory.mktemp("smol")
+    AutoModelForCausalLM.from_pretrained(models.SMOL, num_hidden_layers=4).save_pretrained(folder)
+    models.tokenizer(models.SMOL).save_pretrained(folder)
+    return scored_alone(folder, tmp_path_factory.mktemp("alone"))
+
+
+def test_sequence_parallel_rounding_stays_small_through_all_layers(tmp_path):
+    command, alone = scored_alone(models.SMOL, tmp_path)
+    succeeds(2, *command, "parallel=sp2", f"output.dir={tmp_path / 'sp'}")
+    assert_same_scores(tmp_path / "sp", alone)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -53,11 +62,11 @@ def test_two_ranks_sweep_over_data_sp2_and_fsdp(smol, saved, tmp_path):
     ids = cases.documents(1, 22, 22)[0]["input_ids"]
     edge = [{"prompt_ids": ids[:12], "completion_ids": [ids[12:]]}]  # fills the first shard
     tiny = ["score-logprobs", f"data={write_jsonl(tmp_path / 'edge.jsonl', edge)}"]
-    several(
-        2,
+    commands = [
         [*command, "-m", "parallel=data,sp2,fsdp", f"output.dir={tmp_path / 'sweep'}"],
         [*tiny, f"model={saved()[1]}", "parallel=sp2", f"output.dir={tmp_path / 'edge'}"],
-    )
+    ]
+    all_succeed(2, commands)
     for job in "012":
         assert_same_scores(tmp_path / "sweep" / job, alone)
         assert (
@@ -70,11 +79,11 @@ def test_four_ranks_as_two_times_sp2_and_with_one_row(smol, saved, tmp_path):
     command, alone = smol
     row = cases.documents(1)
     tiny = ["score-logprobs", f"data={write_jsonl(tmp_path / 'row.jsonl', row)}"]
-    several(
-        4,
+    commands = [
         [*command, "parallel=sp2", f"output.dir={tmp_path / 'sp'}"],
         [*tiny, f"model={saved()[1]}", f"output.dir={tmp_path / 'row'}"],
-    )
+    ]
+    all_succeed(4, commands)
     assert_same_scores(tmp_path / "sp", alone)
     assert_plain_scores(tmp_path / "row", saved()[0], row)
 
