@@ -131,6 +131,7 @@ class Example:
     images: dict[str, Tensor] | None = None
     columns: dict[str, Floats] | None = None  # an objective's, each with a value for every target
     continues: bool | None = None  # its first target directly follows the example before's last
+    next_token: int | None = None  # where it is cut from a longer sequence, what follows its end
 
     @property
     def num_targets(self) -> int:

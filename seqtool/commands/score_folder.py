@@ -11,7 +11,10 @@ from seqtool.config.fields import Command
 from seqtool.drafts import is_whole, shards
 from seqtool.report.console import say
 from seqtool.report.pages import score_page_path
+from seqtool.runtime.files import read_json
 from seqtool.runtime.folder import RunFolder, stored_tables
+
+_LAYOUT_KEYS = ("output.table", "output.unit", "output.omit_tokens")
 
 
 class ScoresFolder(RunFolder):
@@ -38,12 +41,17 @@ class ScoresFolder(RunFolder):
 
     def resumes(self, work: dict[str, Any], files: dict[str, Any]) -> bool:
         resumes = super().resumes(work, files)
-        # A stopped or older run may go on with a table added, which must not replace a user's file.
-        if resumes and self.table and self.table.exists() and not self.overwrite:
-            only_record_is_missing = self.lines.exists() and not self.record.exists()
-            if not (only_record_is_missing or self.table in stored_tables(self.path)):
-                raise self.in_the_way(self.table)
-        return resumes
+        if self.overwrite or not resumes:
+            return resumes
+        if self.record.exists():
+            # An earlier release's run lacks these keys, and must not be rewritten by them.
+            stored = read_json(self.record)["provenance"]["settings"]
+            added = [key for key in _LAYOUT_KEYS if key in files and key not in stored]
+            self.refuse_changes({}, {key: files[key] for key in added})
+        elif self.table and self.table.exists() and not self.lines.exists():
+            # A stopped run may go on with a table added, which must not replace a user's file.
+            raise self.in_the_way(self.table)
+        return True
 
     def _features(self) -> list[Path]:
         folders = shards(self.path / "features") if self._has_features else []

@@ -109,7 +109,10 @@ def kept_columns(
         other_column = getattr(data.columns, name, None) not in (None, name)
         taken = (name in ("id", "label") and other_column) or line.get(name, value) != value
         if taken or is_reserved(name):
-            kept[f"input_{name}"] = value
+            renamed = f"input_{name}"
+            while renamed in names or renamed in kept:
+                renamed = f"input_{renamed}"
+            kept[renamed] = value
         elif name != "id":  # it is in the line already, if the record has one
             kept[name] = value
     return kept

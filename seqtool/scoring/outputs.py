@@ -16,8 +16,8 @@ from seqtool.runtime.files import compact_line
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.passages import Passages
 from seqtool.scoring.tables import RowWriter
-from seqtool.scoring.words import WordSplitter, without_ends
-from seqtool.types import ScoredRecord, TokenizerInfo, TokenScores
+from seqtool.scoring.words import Words, WordSplitter
+from seqtool.types import ScoredRecord, TokenizerInfo
 
 if TYPE_CHECKING:
     from seqtool.runtime.table_file import Table
@@ -49,7 +49,7 @@ class ScoreOutputs:
         splitter: WordSplitter | None,
     ) -> None:
         output, tokenizer = config.output, vocabulary.tokenizer
-        self._file, self._has_ends = file, splitter is not None
+        self._file, self._splitter = file, splitter
         self.passages = Passages()
         self._sets: dict[str, _DataSet] = {}
         for loader in loaders:
@@ -57,7 +57,7 @@ class ScoreOutputs:
             name = loader.name if len(loaders) > 1 else None
             spelled = speller if config.score.offsets else None
             lines = LineWriter(spelled, loader.data, output.keep, output.omit_tokens, name)
-            rows = RowWriter(table, output, loader.data, speller, splitter) if table else None
+            rows = RowWriter(table, output, loader.data, speller) if table else None
             self._sets[loader.name] = _DataSet(speller, lines, rows)
         self._overall = ScoreSummary() if len(loaders) > 1 else self._sets[loaders[0].name].summary
 
@@ -65,18 +65,18 @@ class ScoreOutputs:
         assert self._file is not None
         own = self._sets[name]
         for scored in block:
-            ends: list[TokenScores] = []
-            if self._has_ends:
-                scored, ends = without_ends(scored)
+            words: list[Words | None] = [None] * len(scored.scores)
+            if self._splitter is not None and own.speller is not None:
+                scored, words = self._splitter.split(scored, own.speller)
             line = own.lines.scores(scored)
             own.summary.add(scored)
             if "group" in line:
                 own.groups[capped(line["group"], own.groups)].add(scored)
             if self._overall is not own.summary:
                 self._overall.add(scored)
-            self.passages.add(scored, line, own.speller)
+            self.passages.add(scored, line, own.speller, words)
             if own.rows is not None:
-                own.rows.add(scored, line, ends)
+                own.rows.add(scored, line, words)
             self._file.write(compact_line(own.lines.with_kept(scored, line)))
 
     def result(self) -> dict[str, Any]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from bisect import insort
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.extremes import CONTEXT_TOKENS, KEPT, SHORT
+from seqtool.scoring.lines import strict_json
+from seqtool.scoring.words import Words
 from seqtool.types import Part, ScoredRecord, TokenScores, total
 
 FIRST_SCORES = 12
@@ -34,11 +36,13 @@ class Passage:
     logprob: float  # of the whole score, as is the next
     tokens: int
     pieces: list[Piece]  # its first MOST_TOKENS targets
+    # Under output.unit=word, as many words: each with its surprisal, corrected and uncorrected.
+    words: list[tuple[str, float | None, float]] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Passage:
         pieces = [Piece(**piece) for piece in stored["pieces"]]
-        return cls(stored["name"], stored["logprob"], stored["tokens"], pieces)
+        return cls(stored["name"], stored["logprob"], stored["tokens"], pieces, stored["words"])
 
 
 class _Ranked(NamedTuple):
@@ -54,7 +58,13 @@ class Passages:
         self._extremes: dict[int, list[_Ranked]] = {-1: [], 1: []}  # by the sign of their loss
         self._scores = self._tokens = 0
 
-    def add(self, scored: ScoredRecord, line: dict[str, Any], speller: Speller | None) -> None:
+    def add(
+        self,
+        scored: ScoredRecord,
+        line: dict[str, Any],
+        speller: Speller | None,
+        words: list[Words | None],
+    ) -> None:
         """`line` is the record's in scores.jsonl, and gives its name."""
         for number, found in enumerate(scored.scores):
             if not (tokens := len(found.logprobs)):
@@ -63,6 +73,9 @@ class Passages:
             logprob, passage = total(found.logprobs), None
             if self._scores <= FIRST_SCORES:
                 self.first.append(passage := _passage(scored, number, line, speller))
+                if own := words[number]:
+                    columns = own.texts, strict_json(own.surprisal), own.uncorrected.tolist()
+                    passage.words = list(islice(zip(*columns, strict=True), MOST_TOKENS))
             for sign, kept in self._extremes.items():
                 rank = tokens < SHORT, sign * -logprob / tokens
                 if len(kept) < KEPT or rank < kept[-1].rank:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -14,12 +15,13 @@ from seqtool.config import DataConfig, OutputConfig
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.perplexity import LN2, perplexity
 from seqtool.scoring.lines import kept_columns, strict_json
-from seqtool.scoring.words import WordSplitter
+from seqtool.scoring.words import Words
 from seqtool.types import SCORE_COLUMNS, Part, ScoredRecord, TokenScores, total
 
 if TYPE_CHECKING:
     from seqtool.runtime.table_file import Table
 
+_LONGEST_REPEATED = 1000  # characters
 _FIRST_COLUMNS = ("index", "dataset", "id", "part")
 _NOTES = ("flags", "error")
 _FROM_LINE: tuple[str, ...] = ("index", "dataset", "id", "group")
@@ -32,7 +34,15 @@ _OWN_COLUMNS = {
         *("dpo_margin", "sampler_mean_gap", "sampler_max_gap", *_FROM_SCORE, *_MEANS.values()),
     },
     "token": {"position", "token_id", "token", "start", "end", "channel", *_BY_TOKEN.values()},
-    "word": {"position", "word", "surprisal", "surprisal_uncorrected", "bits", "num_tokens"},
+    "word": {
+        "position",
+        "word",
+        "surprisal",
+        "surprisal_uncorrected",
+        "bits",
+        "num_tokens",
+        "partial",
+    },
 }
 _TOP_COLUMN = re.compile(r"top_\d+_(id|token|logprob)")
 
@@ -59,16 +69,13 @@ class RowWriter:
     output: OutputConfig
     data: DataConfig
     speller: Speller | None  # None without a tokenizer
-    splitter: WordSplitter | None = None  # for words
+    _said_so: bool = False  # that long cells are not repeated
 
     def __post_init__(self) -> None:
         self.unit, self._is_reserved = self.output.unit or "record", cache(self._is_taken)
 
-    def add(self, scored: ScoredRecord, line: dict[str, Any], ends: list[TokenScores]) -> None:
-        """`line` is the record's in scores.jsonl, with no kept columns yet.
-
-        `ends` are the scores that `WordEnds` adds.
-        """
+    def add(self, scored: ScoredRecord, line: dict[str, Any], words: list[Words | None]) -> None:
+        """`line` is the record's in scores.jsonl, with no kept columns yet."""
         record = scored.encoded
         shared = {key: line[key] for key in _FROM_LINE if key in line}
         if record.flags:
@@ -83,10 +90,25 @@ class RowWriter:
             own = shared if name is None else shared | {"part": name}
             if self.unit == "record":
                 self.table.add(own | _record_cells(part, found, score, line, number))
-            elif self.unit == "token" and len(found.logprobs):
-                self.table.add(own, self._token_columns(part, found))
+            elif own_words := words[number]:
+                self._add_rows(own, _word_columns(own_words))
             elif len(found.logprobs):
-                self.table.add(own, self._word_columns(part, found, ends[number]))
+                self._add_rows(own, self._token_columns(part, found))
+
+    def _add_rows(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
+        """A document in each of its tokens' rows would make the table grow with its square."""
+        long = [name for name, value in shared.items() if len(str(value)) > _LONGEST_REPEATED]
+        if long:
+            self.table.add(shared, {name: values[:1] for name, values in columns.items()})
+            shared = {name: value for name, value in shared.items() if name not in long}
+            columns = {name: values[1:] for name, values in columns.items()}
+        if long and not self._said_so:
+            self._said_so = True
+            logging.getLogger("seqtool").warning(
+                f"In the table, a cell of over {_LONGEST_REPEATED:,} characters stands only in its "
+                f"record's first row. The first such cell is in the column {long[0]!r}."
+            )
+        self.table.add(shared, columns)
 
     def _is_taken(self, name: str) -> bool:
         """An `id` is the record's own either way, and so is a `group` that it is grouped by."""
@@ -111,19 +133,17 @@ class RowWriter:
             columns[f"top_{rank + 1}_logprob"] = found.top_logprobs[:, rank].tolist()
         return columns
 
-    def _word_columns(
-        self, part: Part, found: TokenScores, ends: TokenScores
-    ) -> dict[str, Sequence[Any]]:
-        assert self.splitter is not None and self.speller is not None
-        words = self.splitter.words(part, found, ends, self.speller)
-        return {
-            "position": range(len(words.texts)),
-            "word": words.texts,
-            "surprisal": strict_json(words.surprisal),
-            "surprisal_uncorrected": words.uncorrected.tolist(),
-            "bits": strict_json(words.surprisal / LN2),
-            "num_tokens": words.sizes,
-        }
+
+def _word_columns(words: Words) -> dict[str, Sequence[Any]]:
+    return {
+        "position": range(len(words.texts)),
+        "word": words.texts,
+        "surprisal": strict_json(words.surprisal),
+        "surprisal_uncorrected": words.uncorrected.tolist(),
+        "bits": strict_json(words.surprisal / LN2),
+        "num_tokens": words.sizes,
+        "partial": words.partial.tolist(),
+    }
 
 
 def _named_scores(line: dict[str, Any]) -> list[tuple[str | int | None, dict[str, Any]]]:

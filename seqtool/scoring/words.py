@@ -28,6 +28,7 @@ from seqtool.types import (
     Bools,
     EncodedRecord,
     Example,
+    Ints,
     Part,
     Row,
     ScoredRecord,
@@ -41,8 +42,9 @@ class Words(NamedTuple):
 
     texts: list[str]
     sizes: list[int]  # in tokens
-    surprisal: NDArray[np.float64]  # [W] in nats
+    surprisal: NDArray[np.float64]  # [W] in nats; NaN for a partial word
     uncorrected: NDArray[np.float64]  # [W]
+    partial: Bools  # [W] whether some of the word's tokens are not scored
 
 
 class WordSplitter:
@@ -61,8 +63,9 @@ class WordSplitter:
         self._boundary = spaced | self._special
         self.token_sets = np.stack([self._boundary, ~spaced])  # [2, V], as the head takes them
         self._opens = self._special | [text[:1].isspace() for text in texts]
-        # A token with a line break in it, such as ".\n", says for itself that the word is over.
-        self._closes = self._special | [_has_line_break(text) for text in texts]
+        # A token that ends in a line break or tab, such as ".\n", says that the word is over.
+        self._closes = self._special | [text.rstrip(" ")[-1:].isspace() for text in texts]
+        self._is_blank = np.array([text.isspace() for text in texts])
 
         probe = tokenizer.encode(["a zqxjkvwzqx a"])[0].ids
         if np.count_nonzero(spaced[probe[1:]]) not in (2, 3) or not spaced[probe[-2:]].any():
@@ -75,7 +78,20 @@ class WordSplitter:
     def with_ends(self, encoder: RowEncoder) -> RowEncoder:
         return WordEnds(encoder, self._special, self._context)
 
-    def words(self, part: Part, scores: TokenScores, ends: TokenScores, speller: Speller) -> Words:
+    def split(
+        self, scored: ScoredRecord, speller: Speller
+    ) -> tuple[ScoredRecord, list[Words | None]]:
+        """The record without the parts that `with_ends` added, and the words of each own part."""
+        count = len(scored.encoded.parts) // 2
+        record = replace(scored.encoded, parts=scored.encoded.parts[:count])
+        scores, ends = scored.scores[:count], scored.scores[count:]
+        words = [
+            self._words(part, own, end, speller) if len(own.logprobs) else None
+            for part, own, end in zip(record.parts, scores, ends, strict=False)
+        ]
+        return ScoredRecord(record, scores), words
+
+    def _words(self, part: Part, scores: TokenScores, ends: TokenScores, speller: Speller) -> Words:
         """`ends` are the scores of `WordEnds`' examples for this part."""
         ids, fresh = part.target_ids(), _after_gaps(part)
         # [k] log m after each target, which is that before the next unless a stretch ends there.
@@ -91,16 +107,28 @@ class WordSplitter:
         uncorrected = -np.add.reduceat(scores.logprobs, starts, dtype=np.float64)
         corrected = uncorrected - after[bounds[1:] - 1] + before[starts]
         is_word = np.array(list(map(bool, texts))) & ~self._special[ids[starts]]
+        partial = self._partial(part, ids, fresh)
+        partial = partial[0, starts] | partial[1, bounds[1:] - 1]
+        corrected[partial] = np.nan
         return Words(
             [text for text, kept in zip(texts, is_word, strict=True) if kept],
             np.diff(bounds)[is_word].tolist(),
             corrected[is_word],
             uncorrected[is_word],
+            partial[is_word],
         )
 
-
-def _has_line_break(text: str) -> bool:
-    return any(map(str.isspace, text.replace(" ", "")))
+    def _partial(self, part: Part, ids: Ints, fresh: Bools) -> Bools:
+        """[2, k] whether a target's word goes on into an unscored token before it, and after it."""
+        neighbours = []
+        for example in part.examples:
+            following = -1 if example.next_token is None else example.next_token
+            tokens, at = np.append(example.tokens, following), np.flatnonzero(example.targets)
+            neighbours.append([tokens[at - 1], tokens[at + 1]])
+        before, after = np.concatenate(neighbours, axis=1)
+        joins_before = ~(self._closes[before] | self._is_blank[before] | self._opens[ids])
+        joins_after = (after >= 0) & ~(self._closes[ids] | self._opens[after])
+        return np.stack([fresh & joins_before, np.roll(fresh, -1) & joins_after])
 
 
 def _after_gaps(part: Part) -> Bools:
@@ -154,10 +182,3 @@ class WordEnds(RowEncoder):
             for name, value in example.images.items()
         }
         return Example(example.tokens[kept], kept < 0, images)
-
-
-def without_ends(scored: ScoredRecord) -> tuple[ScoredRecord, list[TokenScores]]:
-    """The record without the parts that `WordEnds` added, and the scores of those."""
-    own = len(scored.encoded.parts) // 2
-    record = replace(scored.encoded, parts=scored.encoded.parts[:own])
-    return ScoredRecord(record, scored.scores[:own]), scored.scores[own:]

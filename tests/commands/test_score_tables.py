@@ -122,14 +122,33 @@ def test_a_table_is_guarded_and_goes_with_its_run(tmp_path, score):
     score("output.overwrite=true")
     assert not (out / "scores.parquet").exists() and (out / "scores.csv").read_text() == "mine"
 
-    # A run of an earlier release has no such setting, and is written again with a table.
+    # A run of an earlier release has no such setting, and is not rewritten by one.
     record = json.loads((out / "run.json").read_text())
     record["provenance"]["checksum"] = None
-    del record["provenance"]["settings"]["output.table"]
+    for key in ("output.table", "output.omit_tokens"):
+        del record["provenance"]["settings"][key]
     (out / "run.json").write_text(json.dumps(record, indent=2))
+    for setting in ("output.table=csv", "output.omit_tokens=true"):
+        assert setting.partition("=")[0] in score(setting, code=2).stderr
+    assert "had finished" in score().stderr
+
+
+def test_a_stopped_run_may_add_a_table_but_not_over_a_users_file(tmp_path, score):
+    score("data.on_error=error", code=2)
+    (tmp_path / "out/scores.csv").write_text("mine")
     assert "scores.csv is in the way" in score("output.table=csv", code=2).stderr
     score("output.table=parquet")
-    assert (out / "scores.parquet").exists()
+    assert pq.read_table(tmp_path / "out/scores.parquet").num_rows == 7
+
+
+def test_a_long_cell_is_not_repeated_and_no_kept_column_hides_another(tmp_path, score):
+    record = {"text": "The rain came. " * 80, "token": "a", "input_token": "b"}
+    keep = "output.keep=[text,token,input_token]"
+    said = score("output.table=parquet", "output.unit=token", keep, records=[record]).stderr
+    table = pq.read_table(tmp_path / "out/scores.parquet").to_pydict()
+    assert table["text"][0] == record["text"] and set(table["text"][1:]) == {None}
+    assert table["position"] == list(range(len(table["text"]))) and "first row" in said
+    assert (set(table["input_input_token"]), set(table["input_token"])) == ({"a"}, {"b"})
 
 
 def test_a_folder_of_data_leaves_out_the_table_in_it(tmp_path, score, model):

@@ -1,11 +1,15 @@
 """What score-logprobs shows to people: tokens in the terminal, a summary and a page."""
 
+import io
 import json
 import math
 import re
 
 import pytest
+from rich.console import Console
 
+from seqtool.report.console.token_view import print_passages
+from seqtool.scoring.passages import Passage, Piece
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.report.pages.browser import MARKUP, in_chromium
 
@@ -33,6 +37,15 @@ def test_a_short_record_is_shown_token_by_token(tmp_path, score):
     assert re.search(r'^"Say:" +context', shown, re.MULTILINE) and "\x1b" not in shown
     assert f"{100 * math.exp(line['top_logprobs'][0][1]):.2g}%" in shown and "█" in shown
     assert score(records, "score.top_k=2") == shown  # from the stored result
+
+
+@pytest.mark.parametrize("width", [40, 60, 80])
+def test_a_narrow_terminal_keeps_the_tokens_whole(width):
+    top = [(" alternative", -1.0), (" other", -2.0), (" third", -3.0)]
+    console = Console(width=width, file=io.StringIO())
+    print_passages(console, [Passage("", -11.0, 1, [Piece(" surprising", -11.0, 1, top)])])
+    for text in (" surprising", *dict(top)):
+        assert f'"{text}"' in console.file.getvalue()
 
 
 def test_the_summary_has_the_figures_that_fit_the_data(tmp_path, score):

@@ -1,12 +1,15 @@
 """Word surprisal, against published values and against full logits."""
 
+import copy
 import csv
 import math
+import re
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from tokenizers import AddedToken
 
 from seqtool.errors import ConfigError
 from seqtool.scoring.words import WordSplitter
@@ -28,6 +31,7 @@ def test_distilgpt2_gives_the_values_of_wordsprobability(tmp_path):
     with open(tmp_path / "scores.csv", encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert " ".join(row["word"] for row in rows) == typed.partition("=")[2]
+    assert re.search(r"^sketch +11\.13\d\d +10\.57\d\d", outcome.stdout, re.MULTILINE)
     corrected = np.array([4.3065, 11.1357, 2.1575, 7.4001, 9.6277, 8.2199, 7.4706])
     for column, expected in {
         "surprisal_uncorrected": [4.5454, 10.5715, 2.7253, 7.3964, 9.5086, 8.3433, 7.1601],
@@ -147,6 +151,37 @@ def test_two_ranks_give_the_words_of_one(plain, tmp_path, parallel):
     shared = pq.read_table(tmp_path / "two/scores.parquet").to_pylist()
     assert column(shared, "word") == column(alone, "word")
     np.testing.assert_allclose(column(shared, "surprisal"), column(alone, "surprisal"), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["protocol.bos=never"],
+        ["protocol=hf_guide", "protocol.window=5"],
+        ["protocol=llama_cpp", "protocol.window=8"],
+        ["data.max_length=9", "data.truncate=right"],
+    ],
+)
+def test_a_word_that_is_only_partly_scored_has_no_surprisal(plain, tmp_path, settings):
+    text = "Theorems jazz and the rain, vexing zebras; we waited by a quay 42 times"
+    rows = plain.table(tmp_path, [{"text": text}], *settings)
+    whole = column(rows, "word", partial=False)
+    assert whole == [row["word"] for row in rows if row["surprisal"] is not None]
+    assert set(whole) <= set(text.split()) and len(whole) < len(rows)
+    assert not set(column(rows, "word", partial=True)) & set(text.split())
+
+
+def test_a_token_that_starts_with_a_tab_begins_a_word(tmp_path):
+    tokenizer = copy.deepcopy(llama_style())
+    tokenizer.add_tokens([AddedToken("\tret", normalized=False)])
+    model = tmp_path / "model"
+    models.tiny("llama", vocab_size=len(tokenizer)).save_pretrained(model)
+    tokenizer.save_pretrained(model)
+    ids = [*tokenizer.encode("lamp"), *tokenizer.convert_tokens_to_ids(["\tret", "u", "r", "n"])]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": ids}])
+    settings = f"+data={data}", f"model={model}", "output.unit=word", "output.table=parquet"
+    assert seqtool("score-logprobs", *settings, f"output.dir={tmp_path}").code == 0
+    assert pq.read_table(tmp_path / "scores.parquet")["word"].to_pylist() == ["lamp", "return"]
 
 
 def test_a_packed_rows_documents_stay_apart(plain, tmp_path):

@@ -52,6 +52,7 @@ class Windows(Sequence[Example]):
                 self.targets_of(number),
                 self.images.get(number),
                 continues=self.continues(number),
+                next_token=self.next_token(number),
             )
             for number in range(len(self))
         ]
@@ -79,6 +80,10 @@ class Windows(Sequence[Example]):
         if not number or (first := self.bounds[3 * number + 1]) != self.bounds[3 * number - 1]:
             return None
         return self._own(self.scored, first - 1, first + 1).tolist() == [True, True] or None
+
+    def next_token(self, number: int) -> int | None:
+        end = self.bounds[3 * number + 2]
+        return next(iter(self._own(self.tokens, end, end + 1).tolist()), None)
 
     def _own(self, values: NDArray[Any], start: int, end: int) -> NDArray[Any]:
         shift = len(self.prompt)
@@ -121,6 +126,10 @@ class _WindowExample(Example):
     @property
     def continues(self) -> bool | None:  # type: ignore[override]
         return self._windows.continues(self._number)
+
+    @property
+    def next_token(self) -> int | None:  # type: ignore[override]
+        return self._windows.next_token(self._number)
 
     @property
     def columns(self) -> dict[str, Floats] | None:
