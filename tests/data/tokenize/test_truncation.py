@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seqtool.config import DataConfig
+from seqtool.data.tokenize.encoder import Encoder
 from seqtool.data.tokenize.parts import PartBuilder
 from seqtool.data.tokenize.windows import fit
 from seqtool.errors import BadRecord
-from seqtool.types import TokenizedSequence
+from seqtool.types import TokenizedSequence, TokenizerInfo
 from tests.data.tools import (
     PROSE,
     chatml,
@@ -16,6 +18,7 @@ from tests.data.tools import (
     gpt2,
     llama_style,
     protocol,
+    rows,
     spelled,
     windows,
 )
@@ -139,3 +142,18 @@ def test_no_cut_falls_inside_an_image(truncate, limit, scored):
     assert ("images" in flags["truncated"]) == (example.images is None)
     if example.images:
         assert example.images["mm_token_type_ids"].tolist() == image[example.tokens].tolist()
+
+
+@pytest.mark.parametrize("truncate", ["left", "right", "error"])
+def test_the_side_that_sft_does_not_use_has_no_say_in_the_cut(truncate):
+    prompt = list(range(10))
+    pair = {"prompt": prompt, "chosen": [20, 21], "rejected": list(range(30, 60))}
+    data = DataConfig(max_length=16, truncate=truncate)
+    sft = Encoder(TokenizerInfo(None, 100, 64), data, protocol(), "train", chosen_only=True)
+    (result,) = sft.encode(rows([pair]))
+    chosen, rejected = result.parts
+    assert (windows(chosen), result.flags) == ([([*prompt, 20, 21], [20, 21])], {})
+    assert rejected.num_targets == (30 if truncate == "left" else 6)
+    assert max(len(example.tokens) for example in rejected.examples) == 16
+    (swapped,) = sft.encode(rows([{**pair, "chosen": pair["rejected"], "rejected": [20]}]))
+    assert "truncated" in swapped.flags
