@@ -76,10 +76,14 @@ def test_lines_of_numbers_are_read_as_the_json_module_reads_them(monkeypatch):
     cells += [str(-(2**63) - 1), '"\\ud800"', '"a\tb"', '"\\u00e9:"', '{"b": 1, "b": 2}']
     lines = [f'{{"a": [{cell}]}}'.encode() for cell in cells]
     lines += [b'{"a": [1], "a": [2]}', b'{"a": [1]},', b'{"a": [1]}\r', b'{"a": ["\xff"]}']
-    quick = repr(list(json_records._read_lines([b"\n".join(lines)], 1000)))
+
+    def read():
+        return repr(list(json_records._read_lines([b"\n".join(lines)], 1000, lambda text: None)))
+
+    quick = read()
     assert json_records._flat_object(lines[0]) == {"a": [1]}
     monkeypatch.setattr(json_records, "_flat_object", lambda line: None)
-    assert quick == repr(list(json_records._read_lines([b"\n".join(lines)], 1000)))
+    assert quick == read()
 
 
 def test_compact_lines_keep_their_values_and_refuse_nan():
