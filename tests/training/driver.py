@@ -1,8 +1,9 @@
-"""Run several command lines in one process, alone or under torchrun, to import torch only once.
+"""Run several command lines in one launch of torchrun, to import torch only once.
 
 The argument is a JSON list of {"argv", "code", "fault"}. A fault strikes the last rank alone.
 """
 
+import gc
 import json
 import os
 import signal
@@ -10,12 +11,12 @@ import sys
 from contextlib import nullcontext
 from unittest.mock import patch
 
-from torch.distributed.checkpoint import FileSystemWriter
-
 from seqtool.cli.main import run
+from seqtool.cli.process import prepare_process
 from seqtool.runtime.world import launched_rank, launched_size, leave_world
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.schedule import Schedule
+from tests import quick_hydra
 
 
 def sigterm_in_step_2():
@@ -29,17 +30,6 @@ def sigterm_in_step_2():
     return patch.object(Schedule, "lr", signalling)
 
 
-def sigkill_while_saving_step_4():
-    finish = FileSystemWriter.finish
-
-    def killing(self, *arguments, **options):
-        if "step-000004" in str(self.path):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return finish(self, *arguments, **options)
-
-    return patch.object(FileSystemWriter, "finish", killing)
-
-
 def nan_gradient():
     gradient_norm = Optimizer.gradient_norm
 
@@ -51,6 +41,9 @@ def nan_gradient():
 
 
 if __name__ == "__main__":
+    prepare_process()
+    quick_hydra.install()
+    gc.freeze()
     for case in json.loads(sys.argv[1]):
         struck = case.get("fault") and launched_rank() == launched_size() - 1
         with globals()[case["fault"]]() if struck else nullcontext():

@@ -1,14 +1,11 @@
 """Every objective's loss and gradient equal a plain loop's, however the step is divided."""
 
-import json
-import subprocess
-from pathlib import Path
-
 import pytest
 import torch
 from peft import PeftModel
 
-from tests.cli import TORCHRUN, write_jsonl
+from tests.cli import write_jsonl
+from tests.scale.launch import all_succeed
 from tests.training import plain
 from tests.training.losses import CASES, TOP_K, weighted_pairs
 
@@ -94,20 +91,13 @@ def test_a_resumed_run_with_validation_is_the_unbroken_one(
 
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory, case, llama):
-    """One launch of torchrun for all. The budget gives the ranks unequal numbers of passes."""
+    """One launch for all. The budget gives the ranks unequal numbers of passes."""
     root, runs = tmp_path_factory.mktemp("ranks"), []
     for name, parallel in ((name, parallel) for name in CASES for parallel in PARALLEL):
         data, *settings = case(name)
         settings += [*ONE_GRADIENT, f"parallel={parallel}", "collator.max_tokens=24"]
-        runs.append({"argv": plain.arguments(llama, data, root / f"{name}-{parallel}", *settings)})
-    done = subprocess.run(
-        [*TORCHRUN, "--nproc-per-node=2", "-m", "tests.training.driver", json.dumps(runs)],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stderr[-9000:]
+        runs.append(plain.arguments(llama, data, root / f"{name}-{parallel}", *settings))
+    all_succeed(2, runs)
     return root
 
 

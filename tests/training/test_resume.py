@@ -1,11 +1,8 @@
 """Stops, kills and reruns, with dropout and AdamW."""
 
 import errno
-import json
+import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ from filelock import FileLock
 
 from seqtool.engine.engine import Engine
 from tests.cli import write_jsonl
+from tests.scale.launch import forked
 from tests.training import plain
 from tests.training.plain import assert_same_run, metrics, train
 
@@ -56,13 +54,24 @@ def test_dropout_is_on_and_follows_the_seed(dropping, pairs, tmp_path):
     assert len(losses) == 4
 
 
+def _sigkill_while_saving_step_4():
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    finish = FileSystemWriter.finish
+
+    def killing(self, *arguments, **options):
+        if "step-000004" in str(self.path):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return finish(self, *arguments, **options)
+
+    FileSystemWriter.finish = killing
+
+
 def test_a_resume_after_sigkill_in_a_save_is_bit_for_bit(dropping, pairs, tmp_path):
     more, folder = [*RUN, "train.save_every=2"], tmp_path / "killed"
-    case = {"argv": plain.arguments(dropping, pairs, folder, *more)}
-    case["fault"] = "sigkill_while_saving_step_4"
-    command = [sys.executable, "-m", "tests.training.driver", json.dumps([case])]
-    killed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    command = plain.arguments(dropping, pairs, folder, *more)
+    (killed,) = forked(1, *command, faults={0: _sigkill_while_saving_step_4})
+    assert killed.code == -signal.SIGKILL, killed.stderr
     assert saved(folder) == [".step-000004.partial", "step-000002"] and len(metrics(folder)) == 4
     assert "Resumed after step 2" in train(dropping, pairs, folder, *more).stderr
     assert saved(folder) == ["step-000004", "step-000006"]
