@@ -16,8 +16,10 @@ $(READY): pyproject.toml .ci/constraints.txt
 demo: setup
 	$(BIN)/seqtool eval-ppl +data=sample
 
+# Three workers keep two cores busy, as some tests wait out a timeout.
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q seqtool scripts tests
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
 test-install: setup
 	scripts/check_install.sh $(BIN)/python

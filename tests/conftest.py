@@ -11,6 +11,8 @@ import pytest
 
 from tests import models, quick_hydra
 
+SLOW_FOLDERS = ("tests/cli/", "tests/engine/", "tests/runtime/", "tests/scale/", "tests/training/")
+
 gc.set_threshold(20_000, 10, 200)  # as the command line does
 quick_hydra.install()
 hypothesis.settings.register_profile(
@@ -43,6 +45,11 @@ def _load_tokenizer_once(folder):
         return copy.deepcopy(loaded, {id(loaded.backend_tokenizer): loaded.backend_tokenizer})
 
     AutoTokenizer.from_pretrained = from_pretrained
+
+
+def pytest_collection_modifyitems(items):
+    """The folders with long files go first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FOLDERS))
 
 
 def pytest_runtest_setup(item):
