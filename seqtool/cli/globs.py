@@ -13,6 +13,7 @@ from hydra.core.config_loader import ConfigLoader
 from seqtool.cli.overrides import list_items, quoted, rewrite, unquoted
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, counted
+from seqtool.runtime.gguf_file import is_gguf
 from seqtool.runtime.training_place import CHECKPOINT_NAME, training_place
 
 MODEL_KEYS = [
@@ -91,6 +92,8 @@ def _checkpoints(key: str, pattern: str) -> list[str]:
 
 def _holds_model(path: str) -> bool:
     """An incomplete checkpoint counts too, so that its job fails and leaves no silent gap."""
+    if is_gguf(path):
+        return True
     folder = Path(path)
     unfinished = folder.name.startswith((".", "tmp-checkpoint-"))
     if unfinished or folder.name.endswith(".damaged") or not folder.is_dir():

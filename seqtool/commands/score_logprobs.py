@@ -12,6 +12,7 @@ from seqtool.commands.checks import check_columns, checked_sets
 from seqtool.commands.run import Run
 from seqtool.commands.score_folder import ScoresFolder
 from seqtool.config import Config
+from seqtool.data.tokenize.vocabulary import with_original_tokenizer
 from seqtool.errors import ConfigError
 from seqtool.report.console import results_console, say
 from seqtool.report.console.score_table import group_tables, score_table
@@ -37,6 +38,7 @@ def run(config: Config, world: World, path: Path) -> int:
         raise ConfigError("output.unit=word cannot go with score.hidden_states. Make two runs.")
     sets = checked_sets(config, world)
     check_columns(config, sets, world)
+    config = with_original_tokenizer(config)
     if world.is_main and (config.logger.wandb or config.logger.tensorboard):
         warning = "logger: score-logprobs sends nothing to trackers. Its summary is in run.json."
         say(warning, "yellow")

@@ -19,6 +19,7 @@ from seqtool.commands.run import Run
 from seqtool.commands.train_reference import References
 from seqtool.commands.train_validation import Validation
 from seqtool.config import Config
+from seqtool.data.tokenize.vocabulary import with_original_tokenizer
 from seqtool.errors import counted
 from seqtool.report.check_words import weights_phrase
 from seqtool.report.console import say
@@ -52,6 +53,7 @@ def run(config: Config, world: World, path: Path) -> int:
     folder = TrainFolder(path, config, world)
     sets = checks.checked_sets(config, world, world.on_main(folder.data_commits))
     checks.check_training(config)
+    config = with_original_tokenizer(config)
     valid_sets = checks.validation_sets(config, world)
     tasks = checks.validation_tasks(config, world)
     objective = load_objective(config.objective)

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from seqtool.metrics.documents import measure
 from seqtool.metrics.perplexity import LN2, perplexity
 from seqtool.metrics.proportions import is_win, share_interval
+from seqtool.metrics.reference import ReferenceTotals
 from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true, total
 
 _SHARES = ("chosen_win_rate", "dpo_accuracy", "accuracy", "accuracy_normalised")
@@ -25,7 +27,9 @@ def targets_hash(ids: Sequence[int]) -> str:
 class ScoreSummary:
     """Sums and counts over scored records, which `result` divides once."""
 
-    def __init__(self) -> None:
+    def __init__(self, percentiles: bool = False) -> None:
+        """With a reference, `percentiles` adds those of its figures, which take some megabytes."""
+        self._reference = ReferenceTotals(percentiles)
         self._counts: dict[str, int] = defaultdict(int)
         self._flags: Counter[str] = Counter()
         self._shapes: Counter[str] = Counter()
@@ -45,6 +49,8 @@ class ScoreSummary:
             self._counts["skipped"] += 1
             return
         self._shapes[str(record.shape)] += 1
+        if filled[0][1].reference_logprobs is not None:
+            self._reference.add(*measure([scored]))
         totals = [self._add_part(part, scores) for part, scores in filled]
         if record.shape != "pair" and record.label is None:
             return
@@ -120,5 +126,7 @@ class ScoreSummary:
             result["importance_ratio_range"] = [perplexity(end) for end in self._log_ratios]
         if counts["unranked"]:
             result["unranked"] = counts["unranked"]
+        if self._reference:
+            result["reference"] = self._reference.result()
         result["shapes"] = dict(sorted(self._shapes.items()))
         return result | {"flags": dict(sorted(self._flags.items()))}

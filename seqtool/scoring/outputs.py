@@ -28,7 +28,7 @@ class _DataSet:
     speller: Speller | None
     lines: LineWriter
     rows: RowWriter | None
-    summary: ScoreSummary = field(default_factory=ScoreSummary)
+    summary: ScoreSummary = field(default_factory=lambda: ScoreSummary(percentiles=True))
     groups: dict[str, ScoreSummary] = field(default_factory=lambda: defaultdict(ScoreSummary))
 
     def result(self) -> dict[str, Any]:
@@ -59,7 +59,9 @@ class ScoreOutputs:
             lines = LineWriter(spelled, loader.data, output.keep, output.omit_tokens, name)
             rows = RowWriter(table, output, loader.data, speller) if table else None
             self._sets[loader.name] = _DataSet(speller, lines, rows)
-        self._overall = ScoreSummary() if len(loaders) > 1 else self._sets[loaders[0].name].summary
+        self._overall = self._sets[loaders[0].name].summary
+        if len(loaders) > 1:
+            self._overall = ScoreSummary(percentiles=True)
 
     def write(self, name: str, block: list[ScoredRecord]) -> None:
         assert self._file is not None

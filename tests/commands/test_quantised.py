@@ -330,3 +330,18 @@ def test_a_typed_sentence_shows_no_empty_intervals_and_no_ranking():
     assert "KL, median" in outcome.stdout and "a single short one" in outcome.stdout
     shown = outcome.stdout + Path("run/report.html").read_text()
     assert "<h2>The text</h2>" in shown and "95% interval" not in shown and "Hardest" not in shown
+
+
+def test_a_sweep_over_files_lists_the_kl_that_score_logprobs_gives():
+    shutil.copy("q4.gguf", "again.gguf")
+    swept = seqtool("eval-ppl", "-m", *DATA, "model=*.gguf", "reference=./original")
+    assert swept.code == 0, swept.stderr
+    expected = json.loads(Path("run/1/results.json").read_text())["overall"]["reference"]
+    assert swept.stdout.rpartition("KL")[2].count(f"{expected['kl']:.6f}") == 2
+
+    scored = seqtool("score-logprobs", *DATA, "model=q4.gguf", "reference=./original")
+    assert scored.code == 0, scored.stderr
+    found = json.loads(Path("run/run.json").read_text())["summary"]["reference"]
+    assert found.keys() == expected.keys()
+    assert all(found[key] == pytest.approx(expected[key]) for key in found)
+    assert 'id="percentiles"' in Path("run/report.html").read_text()

@@ -139,6 +139,8 @@ def _step(job: JobResult) -> str:
 def _eval_rows(results: Content) -> Iterator[_FigureRow]:
     for name, own in results["datasets"].items():
         cells = [figure(own["loss"]), interval(own["loss_ci"]), figure(own["perplexity"], 3)]
+        kl = own.get("reference", {}).get("kl")
+        cells.append("" if kl is None else figure(kl, 6))
         yield label(name), [*cells, figure(own["bits_per_byte"])]
 
 
@@ -190,7 +192,9 @@ def _check_rows(check: Content) -> Iterator[_FigureRow]:
 
 
 _SPECS = {
-    "eval-ppl": _TableSpec("data", ["loss", _INTERVAL, "perplexity", "bits/byte"], 2, _eval_rows),
+    "eval-ppl": _TableSpec(
+        "data", ["loss", _INTERVAL, "perplexity", "KL", "bits/byte"], 2, _eval_rows
+    ),
     "eval-tasks": _TableSpec(
         "task", ["acc", _INTERVAL, "acc_norm", "gold bits/byte"], 2, _task_rows
     ),

@@ -9,6 +9,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.extremes import Excerpt, Extremes
 from seqtool.report import figures
 from seqtool.report.console.eval_table import notes, result_rows
@@ -18,7 +19,6 @@ from seqtool.report.pages.reference_section import reference_section
 
 MAX_ROWS = 200
 PLOTTED_GROUPS = 24
-DARKEST = 12.0  # nats
 
 
 @dataclass(slots=True)
@@ -58,31 +58,18 @@ def write_report(
         group_plot=_group_plot(results["datasets"]),
         position_plot=_position_plot(results["datasets"]),
         passages=passages,
-        darkest=DARKEST,
     )
 
 
 def pieces(excerpt: Excerpt, tokenizer: Any) -> list[Piece]:
-    """The excerpt's text, cut between its tokens.
-
-    A token decoded alone can lose its leading space or be part of a character, so each is
-    decoded after the piece before it, and waits for more while its last character is incomplete.
-    """
+    """The excerpt's text, cut between its tokens."""
     ids = excerpt.ids
     if tokenizer is None:
         return [Piece(f"{id_} ", loss) for id_, loss in zip(ids, excerpt.losses, strict=True)]
-
-    def decode(start: int, end: int) -> str:
-        return str(tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False))
-
-    found, anchor, start = [], 0, 0
-    for end in range(1, len(ids) + 1):
-        text = decode(anchor, end)
-        if text.endswith("\ufffd") and end < len(ids):
-            continue
-        losses = [loss for loss in excerpt.losses[start:end] if loss is not None]
-        found.append(Piece(text[len(decode(anchor, start)) :], sum(losses) if losses else None))
-        anchor, start = start, end
+    found = []
+    for span, text in Speller(tokenizer).pieces(ids):
+        losses = [loss for loss in excerpt.losses[span] if loss is not None]
+        found.append(Piece(text, sum(losses) if losses else None))
     return found
 
 

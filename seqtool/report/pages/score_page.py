@@ -9,6 +9,7 @@ from typing import Any
 from seqtool.report import figures
 from seqtool.report.console.score_table import group_rows, summary_rows
 from seqtool.report.pages import write_page
+from seqtool.report.pages.reference_section import reference_section
 from seqtool.scoring.passages import Passages, Piece
 
 _MOST_SETS = 12
@@ -19,6 +20,11 @@ def write_report(
 ) -> None:
     """`setup` says what ran, for people: it has "model" and "data", and anything else."""
     datasets = dict(list(result["datasets"].items())[:_MOST_SETS])
+    reference = None
+    if overall := result["summary"].get("reference"):
+        reference = reference_section(
+            overall, {name: own["reference"] for name, own in datasets.items()}
+        )
     write_page(
         path,
         "scores.html",
@@ -30,6 +36,7 @@ def write_report(
         rows=list(summary_rows(datasets)),
         groups=[group_rows(name, own) for name, own in datasets.items() if "groups" in own],
         sections=passages.sections(),
+        reference=reference,
         hint=_hint,
     )
 

@@ -74,7 +74,7 @@ def test_pieces_keep_the_spaces_that_sentencepiece_strips():
     core.decoder = decoders.Metaspace()
     excerpt = Excerpt("", "", 0, 0, [0, 1, 2], [None, 1.0, 2.0])
     found = pieces(excerpt, PreTrainedTokenizerFast(tokenizer_object=core))
-    assert [piece.text for piece in found] == ["The", " sky", "line"]
+    assert [piece.text for piece in found] == [" The", " sky", "line"]
 
 
 @pytest.mark.parametrize("loss", [0.0, 800.0])
