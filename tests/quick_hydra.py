@@ -12,7 +12,7 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, ListConfig, Node, OmegaConf
 
-from seqtool.cli.hydra_adapter import _Loader
+from seqtool.cli.hydra_adapter.user_files import UserFileLoader
 
 
 def install():
@@ -22,10 +22,11 @@ def install():
 
     Plugins.instance()  # it defines the sources' classes anew
     packaged = SourcesRegistry.instance().resolve("pkg")
-    _remember(packaged, "load_config", lambda source, config_path: (repr(source), config_path))
+    for name in ("load_config", "is_config", "is_group"):
+        _remember(packaged, name, lambda source, config_path: (repr(source), config_path))
     _remember(OmegaConf, "structured", lambda given: isinstance(given, type) and given)
     # A command merges, checks and writes its config twice or more.
-    _remember(_Loader, "_compose_config_from_defaults_list", _same_packaged_files)
+    _remember(UserFileLoader, "_compose_config_from_defaults_list", _same_packaged_files)
     _remember(OmegaConf, "merge", _same_schema_and_values)
     _remember(yaml, "dump", lambda data, stream=None, **how: stream is None and repr((data, how)))
 
@@ -48,7 +49,7 @@ def _same_schema_and_values(*configs):
     return type(configs[-1]) is dict and (*map(OmegaConf.get_type, configs), repr(configs))
 
 
-def _remember(owner, name, key_of, most=200):
+def _remember(owner, name, key_of, most=500):
     """Make a function return a copy of its earlier result for the same key, if there is a key."""
     function, results = getattr(owner, name), {}
 

@@ -236,6 +236,8 @@ def _option_for(key: str, given: str, options: list[str]) -> str:
     path = os.path.expanduser(given)
     is_word = re.fullmatch(r"[\w-]+" if key == "data" else r"[\w.-]+", path)
     if is_word and not os.path.exists(path) and (key, path) != ("data", "-"):
+        if key != "data" and path.lower().endswith(".gguf"):
+            raise ConfigError(f"{key}: there is no file {given}.")
         others = "file or folder" if key == "data" else "folder, and a Hub id reads owner/name"
         hint = did_you_mean(given, options) or f" The presets are {', '.join(options)}."
         raise ConfigError(f"{key}: '{given}' is no preset, nor a {others}.{hint}")

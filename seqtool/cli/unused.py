@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from seqtool.cli.hydra_adapter import set_in_files
+from seqtool.cli.hydra_adapter import replaced_in_files, set_in_files
 from seqtool.cli.overrides import within
 from seqtool.config import Config, DataConfig
 from seqtool.config.fields import Command, all_settings
@@ -52,6 +52,8 @@ def unused_settings(overrides: Iterable[str], config: Config, command: Command) 
         for found, named in alike.items():
             found = found.replace("{} has", "{} have") if len(named) > 1 else found
             yield f"{file}: {found.replace('{}', ', '.join(named), 1)}"
+    for file, keys in replaced_in_files().items():
+        yield f"{file}: an option that is chosen later replaces its {', '.join(keys)}."
 
 
 def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
@@ -72,6 +74,8 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
     paths = [str(data.path) for data in sets] + [str(entry) for entry in train.valid.values()]
     on_hub = any(HUB in path for path in paths)
     formats = {format_by_name(Path(path)) for path in paths} | {data.format for data in sets}
+    if command == Command.EVAL_TASKS:
+        yield "reference", "in eval-tasks. Run each model, and then `seqtool compare`"
     if not config.reference.path:
         own = [f"reference.{name}" for name in vars(config.reference) if name != "path"]
         yield " ".join(own), "without a reference"

@@ -1,7 +1,7 @@
 """What a user's YAML file means: the same as its keys would on the command line.
 
 `model: gpt2` chooses an option, `train.lr: 1e-5` is a nested key, and a value is read as its
-setting needs. These rules work on plain dicts, and hydra_adapter.py applies them as Hydra composes.
+setting needs. These rules work on plain dicts, and hydra_adapter/ applies them as Hydra composes.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING, OmegaConf
@@ -44,6 +46,8 @@ _DESCRIBING_KEYS = {
     "task": DEFAULTS["task"].keys() - {"shots", "shot_order", "chat", "mutual_info"},
     "objective": {"args"},
 }
+# Their keys can be combined, as FSDP with sp2, so only one that the option contradicts gives way.
+_COMBINING = ("parallel", "logger")
 _HEADER_HINT = "To set keys of several sections, make `# @package _global_` its first line."
 
 
@@ -162,18 +166,38 @@ def _place(content: dict[Any, Any], names: Names, value: Any) -> None:
     content.setdefault(names[-1], value)
 
 
-def give_way(content: dict[Any, Any], section: str, option: dict[str, Any]) -> None:
+def give_way(content: dict[Any, Any], section: str, option: dict[str, Any]) -> list[str]:
     """Remove the file's own choice for `section`, since another has been made after it.
 
     Hydra merges a file over all options, so its `model.path` would silently undo `model=gpt2`. Keys
     that only refine an option, as `objective.beta` does, stay unless the file's choice goes.
+    Returns the keys whose values are lost by this.
     """
-    own, chosen = content.get(section), DEFAULTS[section] | option
+    own, usual = content.get(section), DEFAULTS[section]
     if not isinstance(own, dict):
-        return
-    if any(key in own and own[key] != chosen[key] for key in DECIDING_KEYS[section]):
-        for key in {*DECIDING_KEYS[section], *_DESCRIBING_KEYS.get(section, ()), *option}:
-            own.pop(key, None)
+        return []
+    chosen = usual | option
+    going = {key for key in DECIDING_KEYS[section] if key in own and own[key] != chosen[key]}
+    if section in _COMBINING:
+        going = {key for key in going if chosen[key] != usual[key] or chosen == usual}
+    elif section == "protocol" and not _is_packaged_protocol(own.get("name")):
+        going = set()  # any other name is only a label
+    elif going:
+        going = {*DECIDING_KEYS[section], *_DESCRIBING_KEYS.get(section, ()), *option}
+    removed = {key: own.pop(key) for key in list(own) if key in going}
+    return [f"{section}.{key}" for key in removed if removed[key] not in (usual[key], chosen[key])]
+
+
+def _is_packaged_protocol(name: object) -> bool:
+    return (files("seqtool.conf") / "protocol" / f"{name}.yaml").is_file()
+
+
+def as_repeat(content: dict[Any, Any], run: Path) -> None:
+    """Make a run's stored config point at that run, and not replace it.
+
+    It may hold a sweep's folder, or the `output.overwrite` that started the run over.
+    """
+    content["output"] = content.get("output", {}) | {"dir": str(run), "overwrite": False}
 
 
 def settings_in(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

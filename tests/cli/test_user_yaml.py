@@ -119,9 +119,50 @@ def test_groups_of_the_users_own(config):
 def test_a_stored_config_repeats_its_run_and_takes_other_options(config):
     typed = ["data.text=${a}, b", "model=gpt2", "task=piqa", "seed=1"]
     write(".hydra/config.yaml", seqtool("eval-ppl", *typed, "--cfg", "job").stdout)
-    assert config("-cp", ".hydra") == config(*typed)
+    assert config("-cp", ".hydra") == config(*typed, "output.dir=.")
     others = ["data=sample", "protocol=llama_cpp", "task=copa", "model=distilgpt2"]
-    assert config("-cp", ".hydra", *others) == config("seed=1", *others)
+    assert config("-cp", ".hydra", *others) == config("seed=1", "output.dir=.", *others)
+
+
+def test_a_repeat_goes_to_its_own_run_and_does_not_start_it_over(config):
+    stored = seqtool("eval-ppl", "output.dir=sweep", "output.overwrite=true", "--cfg", "job").stdout
+    write("sweep/1/.hydra/config.yaml", stored)
+    assert config("-cp", "sweep/1/.hydra") == config("output.dir=sweep/1")
+    typed = "output.dir=other", "output.overwrite=true"
+    assert config("-cp", "sweep/1/.hydra", *typed) == config(*typed)
+
+
+@pytest.mark.parametrize(
+    "text, option, same",
+    [
+        ("parallel: {shard_weights: true}", "parallel=sp2", "parallel.shard_weights=true"),
+        ("parallel: {sp_degree: 2}", "parallel=fsdp", "parallel.sp_degree=2"),
+        ("logger: {tensorboard: true}", "logger=wandb", "logger.tensorboard=true"),
+        (
+            "protocol: {name: x, window: 32}",
+            "protocol=hf_guide",
+            "protocol.name=x protocol.window=32",
+        ),
+    ],
+)
+def test_a_files_keys_combine_with_an_option_that_they_do_not_contradict(
+    config, text, option, same
+):
+    write("experiment/a.yaml", GLOBAL + text)
+    assert config("-cd", ".", "+experiment=a", option) == config(option, *same.split())
+
+
+def test_a_choice_that_gives_way_gets_a_warning(config, jobs):
+    write("a.yaml", "model: {path: a/b, revision: v1}\nprecision: {name: auto}")
+    config("-cn", "a", "data=sample", "model=gpt2", "precision=fp32")
+    said = "a.yaml: an option that is chosen later replaces its model.path, model.revision."
+    assert jobs[-1][1] == [said]
+
+
+def test_eval_tasks_says_that_it_takes_no_reference(config):
+    found = config("task=sample-quiz", "reference=gpt2")
+    (said,) = unused_settings(["reference=gpt2"], found, Command.EVAL_TASKS)
+    assert said.startswith("reference has no effect in eval-tasks")
 
 
 def test_values_are_read_as_their_settings_need(config, monkeypatch):

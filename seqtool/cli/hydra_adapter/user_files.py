@@ -1,83 +1,41 @@
-"""From Hydra over conf/ to the typed Config. No other file touches Hydra's internals.
+"""The two hooks in Hydra that a user's YAML files pass through.
 
-A user's YAML files pass through two hooks. `_Repository` reads them, and turns each choice such as
-`model: gpt2` into an override of the packaged defaults list. `_Loader` merges them, checks their
-keys, and notes which file each setting came from. user_yaml.py has the rules for both.
+`_Repository` reads them, and turns each choice such as `model: gpt2` into an override of the
+packaged defaults list. `UserFileLoader` merges them, checks their keys, and notes which file each
+setting came from. cli/user_yaml.py has the rules for both.
 """
 
 from __future__ import annotations
 
 import copy
-import io
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra as Hydra
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault, ResultDefault
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf, flag_override, open_dict
-from omegaconf._utils import OmegaConfDumper
-from omegaconf.errors import OmegaConfBaseException
 
 from seqtool.cli import user_yaml
-from seqtool.cli.overrides import KEYS, QUESTION_MARKS, TEXT_OVERRIDE, within
+from seqtool.cli.hydra_adapter.messages import config_errors, short_message
+from seqtool.cli.overrides import TEXT_OVERRIDE
 from seqtool.cli.user_yaml import DECIDING_KEYS, DEFAULTS, group_of, override_key, settings_in
-from seqtool.config import Config, with_samples
-from seqtool.config.fields import validate
-from seqtool.errors import ConfigError, did_you_mean
-from seqtool.runtime.hub import expand_home
+from seqtool.errors import ConfigError
 
-_PACKAGED = "_packaged"  # conf/config.yaml, under a name that a user's config.yaml does not hide
+PACKAGED = "_packaged"  # conf/config.yaml, under a name that a user's config.yaml does not hide
 _CHOICES = "_choice"  # a group whose options each override one entry of the defaults list
 _GLOBAL = "_global_"
 _SECTION_OF = {override_key(section): section for section in DECIDING_KEYS}
-
-
-@contextmanager
-def hydra_for(
-    command: str, folders: Sequence[Path] | None, name: str = "config", typed: Sequence[str] = ()
-) -> Iterator[Hydra]:
-    """`@hydra.main` would read sys.argv and exit the process, so this builds what it builds.
-
-    `folders` are the user's, `name` is the primary config, and `typed` are the overrides.
-    """
-    version.setbase("1.3")
-    store = ConfigStore.instance()
-    store.store("schema", Config)
-    store.store(_PACKAGED, yaml.safe_load((files("seqtool.conf") / "config.yaml").read_bytes()))
-    search_path = create_config_search_path("pkg://seqtool.conf")
-    for folder in reversed(folders or ()):
-        # In front: Hydra puts it last, where a packaged file of the same name would silently win.
-        search_path.prepend("command-line", f"file://{folder.absolute()}")
-    try:
-        with config_errors():
-            hydra = Hydra(command, _Loader(search_path, name, typed))
-        GlobalHydra.instance().clear()
-        GlobalHydra.instance().initialize(hydra)
-        yield hydra
-    finally:
-        GlobalHydra.instance().clear()
-        HydraConfig.instance().cfg = None
 
 
 @dataclass
@@ -136,7 +94,7 @@ class _Repository(ConfigRepository):
             own.append(_choice(key, user_yaml.option_for(key, given, self)))
         loaded.chooses = bool(own)
         own.append(ConfigDefault(path="_self_"))
-        entries: list[InputDefault] = [ConfigDefault(path=f"/{_PACKAGED}")] if is_primary else []
+        entries: list[InputDefault] = [ConfigDefault(path=f"/{PACKAGED}")] if is_primary else []
         overrides = []  # Hydra wants them last
         for entry in loaded.defaults_list or ():
             if entry.is_self():
@@ -208,7 +166,7 @@ class _Layer:
         return is_placed and (is_text or self.path.startswith(f"{group_of(section)}/"))
 
 
-class _Loader(ConfigLoaderImpl):
+class UserFileLoader(ConfigLoaderImpl):
     def __init__(self, search_path: ConfigSearchPath, name: str, typed: Sequence[str]) -> None:
         super().__init__(search_path)
         repository = self.repository = _Repository(search_path, name.removesuffix(".yaml"))
@@ -218,6 +176,7 @@ class _Loader(ConfigLoaderImpl):
         repository.sources, repository.translates = searched.get_sources(), True
         self._typed: list[str] = []  # the keys on the command line
         self._origins: dict[str, str] = {}  # the file that has set each of the other keys
+        self._replaced: dict[str, list[str]] = {}  # by file, the keys that a later option undid
 
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
@@ -229,7 +188,7 @@ class _Loader(ConfigLoaderImpl):
         try:
             composed = super().load_configuration(config_name, overrides, *args, **kwargs)
         except HydraException as error:  # Hydra names a config, but not the folder that it is in
-            place = re.match(r"In '(.+?)': ", message := _short_message(error))
+            place = re.match(r"In '(.+?)': ", message := short_message(error))
             if place and isinstance(loaded := self.repository.load_config(place[1]), _UserFile):
                 raise ConfigError(f"{loaded.file}: {message[place.end() :]}") from error
             raise
@@ -237,9 +196,9 @@ class _Loader(ConfigLoaderImpl):
         for key, file in self._origins.items():
             if key not in self._typed and "${" not in key:
                 by_file.setdefault(file, []).append(key)
-        if by_file:
-            with open_dict(composed.hydra.runtime):
-                composed.hydra.runtime.set_in = by_file
+        with open_dict(composed.hydra.runtime):
+            notes = {"set_in": by_file, "replaced_in": self._replaced}
+            composed.hydra.runtime.update({name: keys for name, keys in notes.items() if keys})
         return composed
 
     def _compose_config_from_defaults_list(
@@ -248,7 +207,7 @@ class _Loader(ConfigLoaderImpl):
         layers = [self._layer(default, repo) for default in defaults]
         if "data.text" in self._typed and "data" not in self._typed:  # it replaces a file's choice
             layers = [each for each in layers if each.default.override_key != "data"]
-        self._origins = {}
+        self._origins, self._replaced = {}, {}
         for section in DECIDING_KEYS if any(layer.file for layer in layers) else ():
             self._let_last_choice_win(section, layers)
         composed = OmegaConf.create()
@@ -279,6 +238,8 @@ class _Loader(ConfigLoaderImpl):
                 raise ConfigError(f"it chooses options, so it cannot go under '{default.package}'.")
             if "searchpath" in content.get("hydra", {}) and not default.primary:
                 raise ConfigError("hydra.searchpath can be set only in the primary config.")
+        if default.primary and (folder := Path(loaded.file).parent).name == ".hydra":
+            user_yaml.as_repeat(content, folder.parent)
         return _Layer(default, content, loaded.file)
 
     def _let_last_choice_win(self, section: str, layers: list[_Layer]) -> None:
@@ -296,161 +257,7 @@ class _Loader(ConfigLoaderImpl):
         )
         for layer in earlier:
             if layer.file and layer.path != chooser and not layer.is_option_of(section):
-                user_yaml.give_way(layer.config, section, option)
+                for key in user_yaml.give_way(layer.config, section, option):
+                    self._replaced.setdefault(layer.file, []).append(key)
         if chooser and any(DEFAULTS[section].get(key) != option[key] for key in option):
             self._origins[section] = next(str(each.file) for each in layers if each.path == chooser)
-
-
-def set_in_files(composed: DictConfig | None = None) -> dict[str, list[str]]:
-    """The keys that each of the user's files has changed, by default for the running job."""
-    hydra: Any = HydraConfig.instance().cfg if composed is None else composed
-    found = None if hydra is None else OmegaConf.select(hydra, "hydra.runtime.set_in")
-    return {file: list(keys) for file, keys in (found or {}).items()}
-
-
-def with_own_groups(hydra: Hydra, name: str, overrides: list[str]) -> list[str]:
-    """`experiment=a` and `+experiment=a` both work, whether the defaults list has it or not."""
-    keys = [each.partition("=")[0].removeprefix("+") for each in overrides]
-    own = {key for key in keys if re.fullmatch(r"[\w-]+", key) and key not in DECIDING_KEYS}
-    if not own:
-        return overrides
-    for key in (key for key in own if sum(each.startswith(f"+{key}=") for each in overrides) > 1):
-        raise ConfigError(f"+{key} is given twice. To combine them, write '+{key}=[first,second]'.")
-    plain = hydra.config_loader.compute_defaults_list(name, [], RunMode.MULTIRUN)
-    listed = plain.overrides.known_choices
-    return [
-        ("" if key in listed else "+") + each.removeprefix("+") if key in own else each
-        for key, each in zip(keys, overrides, strict=True)
-    ]
-
-
-def typed_config(composed: DictConfig) -> Config:
-    try:
-        return _typed_config(composed)
-    except ConfigError as error:
-        key = re.split("[ :]", str(error))[0]  # a message about a value begins with its key
-        for file, keys in set_in_files(composed).items():
-            if any(within(each, key) for each in keys):
-                raise ConfigError(f"{file}: {error}") from error
-        raise
-
-
-def _typed_config(composed: DictConfig) -> Config:
-    with config_errors():
-        given: Any = OmegaConf.to_container(
-            OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        )
-        for key in (key for key, value in settings_in(given) if value == MISSING):
-            raise ConfigError(f"{key} is ???, so it needs a value. Add {key}=<value>.")
-        # Merging again catches keys that `+key=` has added.
-        merged = OmegaConf.merge(OmegaConf.structured(Config), given)
-        text = merged.data.text
-        if merged.data._get_node("text")._value() == QUESTION_MARKS:
-            merged.data.text = None  # `to_object` would take it for a missing value
-        config = OmegaConf.to_object(merged)
-    assert isinstance(config, Config)
-    validate(config)
-    if config.output.dir == "":  # most likely a shell variable that is not set
-        raise ConfigError("output.dir is empty. For the current folder, write output.dir=./")
-    if "${" in (config.output.dir or ""):  # Hydra would read its own folder as an interpolation
-        raise ConfigError(f"output.dir cannot hold '${{', as {config.output.dir} does.")
-    for section in (config.data, config.train, config.task):
-        with_samples(vars(section))
-    config.data.text = text  # even one that begins with `seqtool:` is no path
-    config.model, config.reference = expand_home(config.model), expand_home(config.reference)
-    return config
-
-
-def show_config(
-    hydra: Hydra, name: str, overrides: list[str], part: str, package: str | None, resolve: bool
-) -> None:
-    """`--cfg`. Hydra resolves in place, and would then read the `${` of a text a second time."""
-    composed = hydra.compose_config(name, overrides, RunMode.RUN)
-    HydraConfig.instance().set_config(composed)
-    shown: Any = hydra.get_sanitized_cfg(composed, part)
-    if package not in (None, "_global_"):
-        shown = OmegaConf.select(shown, str(package))
-        if shown is None:
-            raise ConfigError(f"--package: the config has no value at '{package}'.")
-        if not OmegaConf.is_config(shown):
-            print(shown)
-            return
-        print(f"# @package {package}")
-    print(to_yaml(shown, resolve), end="")
-
-
-def show_info(hydra: Hydra, name: str, overrides: list[str], topic: str) -> None:
-    """`--info`. Hydra logs it, and after `| head` would print a traceback for each further line."""
-    with redirect_stdout(io.StringIO()) as shown:
-        hydra.show_info(topic, name, overrides)
-    print(shown.getvalue(), end="")
-
-
-class _Dumper(OmegaConfDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        """PyYAML reads a U+0085 back as a space, unless it is escaped in double quotes."""
-        node = self.str_representer(self, text)
-        node.style = '"' if "\x85" in text else node.style
-        return node
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def to_yaml(config: DictConfig, resolve: bool = False) -> str:
-    content = OmegaConf.to_container(config, resolve=resolve, enum_to_str=True)
-    return str(yaml.dump(content, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
-
-
-def sweep_parameters(composed: DictConfig) -> list[str]:
-    """`hydra.sweeper.params` as overrides. A plugin's are in a language of its own."""
-    sweeper = composed.hydra.sweeper
-    if not sweeper._target_.endswith(BasicSweeper.__name__):
-        return []
-    return [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
-
-
-def sweep_jobs(
-    hydra: Hydra, composed: DictConfig, overrides: list[str]
-) -> list[tuple[list[str], Config]]:
-    """Every job's overrides and config, so that a bad value in the last stops the first."""
-    parsed = OverridesParser.create(hydra.config_loader).parse_overrides(overrides)
-    own = [override for override in parsed if not override.is_hydra_override()]
-    return [
-        (job, typed_config(hydra.config_loader.load_sweep_config(composed, job)))
-        for job in BasicSweeper.split_arguments(own, None)[0]
-    ]
-
-
-def has_numbered_jobs(composed: DictConfig) -> bool:
-    """Whether the folders of a sweep's jobs have Hydra's own names."""
-    return str(composed.hydra.sweep._get_node("subdir")) == "${hydra.job.num}"
-
-
-def is_dated(section: DictConfig) -> bool:
-    """Hydra's default folders are named for the time, so seqtool makes them. Others may exist."""
-    return "${now:" in str(section._get_node("dir"))
-
-
-@contextmanager
-def config_errors(*others: type[Exception]) -> Iterator[None]:
-    """Turn what Hydra and OmegaConf raise for a bad config into a short ConfigError."""
-    caught: Any = (HydraException, OmegaConfBaseException, yaml.YAMLError, *others)
-    try:
-        yield
-    except ConfigError:
-        raise
-    except caught as error:
-        raise ConfigError(_short_message(error)) from error
-
-
-def _short_message(error: BaseException) -> str:
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, OmegaConfBaseException):
-        cause = cause.__cause__ or cause.__context__
-    key = getattr(cause, "full_key", None)
-    if cause is None or not key:
-        return str(error).split("Config search path:")[0].strip()
-    if isinstance(cause, AttributeError | KeyError) and "Interpolation" not in str(cause):
-        return f"There is no setting '{key}'.{did_you_mean(key, KEYS)}"
-    return f"{key}: {str(cause).splitlines()[0]}"
