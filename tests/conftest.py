@@ -11,7 +11,7 @@ import pytest
 
 from tests import models, quick_hydra
 
-SLOW_FOLDERS = ("tests/cli/", "tests/engine/", "tests/runtime/", "tests/scale/", "tests/training/")
+QUICK_FOLDERS = {"audit", "batching", "collate", "data", "metrics", "report"}
 
 gc.set_threshold(20_000, 10, 200)  # as the command line does
 quick_hydra.install()
@@ -48,8 +48,8 @@ def _load_tokenizer_once(folder):
 
 
 def pytest_collection_modifyitems(items):
-    """The folders with long files go first, so that no worker is left to finish one alone."""
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FOLDERS))
+    """The quick files go last, so that no worker is left to finish a long one alone."""
+    items.sort(key=lambda item: not QUICK_FOLDERS.isdisjoint(item.nodeid.split("/")[1:2]))
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Records of token ids for tiny models, and the checks that scores are right."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -49,6 +50,10 @@ def scores_in(folder):
     ]
 
 
+# Many tests score the same records, and none changes its model.
+_plain_log_probs = cache(reference.log_probs)
+
+
 def assert_plain_scores(folder, model, records):
     """The run scored `records` as the model's own forward does."""
     rows = []
@@ -60,7 +65,7 @@ def assert_plain_scores(folder, model, records):
             rows += [(prompt + ids, len(prompt)) for ids in record["completion_ids"]]
     for score, (ids, first) in zip(scores_in(folder), rows, strict=True):
         assert score["token_ids"] == ids[first:]
-        expected = reference.log_probs(model, ids)[first - 1 :]
+        expected = _plain_log_probs(model, tuple(ids))[first - 1 :]
         np.testing.assert_allclose(score["token_logprobs"], expected, atol=TOLERANCE, rtol=0)
 
 
