@@ -71,8 +71,9 @@ def test_tensorboard_runs_of_one_name_form_one_curve(tmp_path):
     events = EventAccumulator(str(tmp_path / "logs/tensorboard/my_run")).Reload()
     assert {e.step: e.value for e in events.Scalars("valid/wiki/loss")} == {100: 2.5, 200: 2.0}
     assert events.Scalars("valid/wiki/groups/code/loss")[0].value == 1.5
-    config = events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
-    assert json.loads(config) == {"seed": 200}
+    # Files of the same second are read in the order of their names, which puts .10 before .9.
+    configs = [e.tensor_proto.string_val[0] for e in events.Tensors("config/text_summary")]
+    assert sorted(map(json.loads, configs), key=str) == [{"seed": 100}, {"seed": 200}]
 
 
 @pytest.mark.parametrize("name", ["wandb", "tensorboard"])
