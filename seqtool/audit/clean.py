@@ -29,6 +29,7 @@ from seqtool.data.readers.reading import read_originals
 from seqtool.data.readers.streams import too_large
 from seqtool.errors import BadRecord, ConfigError, DataError, RunError
 from seqtool.runtime.files import atomic_write, json_line
+from seqtool.runtime.folder import in_the_way_of_check
 from seqtool.types import Progress, Row
 
 _FIRST_ROWS = 100
@@ -56,10 +57,7 @@ def check_writable(data: DataConfig, files: CleanFiles) -> None:
         _as_line(row, row.fields)
     for path in files:
         if os.path.lexists(path) and not is_cleaned(path):
-            raise ConfigError(
-                f"{path} is in the way, and no collate-check run here made it. "
-                "Move it, or choose another output.dir."
-            )
+            raise in_the_way_of_check(path)
 
 
 def check_findings(tallies: Iterable[Tally], rules: RuleSet) -> None:

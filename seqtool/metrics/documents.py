@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from seqtool.errors import RunError
 from seqtool.types import EncodedRecord, Example, ScoredRecord, TokenScores
@@ -49,11 +49,8 @@ class Document:
             return {"index": index, "error": self.encoded.error}
         line: dict[str, Any] = {"index": index, "nll": self.nll, "tokens": self.tokens}
         if self.tokens:
-            digest = hashlib.blake2b(digest_size=8)
-            for part in self.encoded.parts:
-                digest.update(np.asarray(part.target_ids(), "<i8").tobytes())
             line["bytes"], line["words"] = self.num_bytes, self.num_words
-            line["targets_hash"] = digest.hexdigest()
+            line["targets_hash"] = targets_hash(*(part.target_ids() for part in self.encoded.parts))
         if len(self.sizes) > 1:
             line["windows"] = [list(window) for window in self.windows()]
         if self.scores.reference_logprobs is not None:
@@ -63,6 +60,14 @@ class Document:
         if self.encoded.flags:
             line["flags"] = list(self.encoded.flags)
         return line
+
+
+def targets_hash(*parts: ArrayLike) -> str:
+    """Identifies the targets' ids, whatever their context. Stored in files: never change it."""
+    digest = hashlib.blake2b(digest_size=8)
+    for ids in parts:
+        digest.update(np.asarray(ids, "<i8").tobytes())
+    return digest.hexdigest()
 
 
 def measure(block: Sequence[ScoredRecord]) -> list[Document]:

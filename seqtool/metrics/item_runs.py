@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from seqtool.errors import Damaged, DataError
 from seqtool.metrics.accuracy import ACCURACIES
+from seqtool.metrics.documents import targets_hash
 from seqtool.metrics.proportions import is_win
-from seqtool.metrics.scores import targets_hash
 from seqtool.metrics.stored import StoredRun
 from seqtool.runtime.files import damaged_files
 

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from seqtool.metrics.documents import measure
+from seqtool.metrics.documents import Document, known_sum
 from seqtool.metrics.perplexity import LN2, perplexity
 from seqtool.metrics.proportions import is_win, share_interval
 from seqtool.metrics.reference import ReferenceTotals
 from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true, total
 
 _SHARES = ("chosen_win_rate", "dpo_accuracy", "accuracy", "accuracy_normalised")
-
-
-def targets_hash(ids: Sequence[int]) -> str:
-    """Identifies a score's targets, whatever their context. Stored in files: never change it."""
-    return hashlib.blake2b(np.asarray(ids, "<i8").tobytes(), digest_size=8).hexdigest()
 
 
 class ScoreSummary:
@@ -37,7 +30,8 @@ class ScoreSummary:
         self._sums: dict[str, float] = {}  # each is divided by the count of the same name
         self._log_ratios = [math.inf, -math.inf]
 
-    def add(self, scored: ScoredRecord) -> None:
+    def add(self, scored: ScoredRecord, document: Document | None = None) -> None:
+        """`document` is the same record, measured. Only the figures against a reference need it."""
         record = scored.encoded
         self._counts["records"] += 1
         for flag in record.flags:
@@ -49,8 +43,8 @@ class ScoreSummary:
             self._counts["skipped"] += 1
             return
         self._shapes[str(record.shape)] += 1
-        if filled[0][1].reference_logprobs is not None:
-            self._reference.add(*measure([scored]))
+        if document is not None:
+            self._reference.add(document)
         totals = [self._add_part(part, scores) for part, scores in filled]
         if record.shape != "pair" and record.label is None:
             return
@@ -73,8 +67,7 @@ class ScoreSummary:
         logprob, tokens = total(scores.logprobs), len(scores.logprobs)
         self._add("mean_logprob", logprob)
         self._add("mean_token_logprob", logprob, tokens)
-        if self._bytes is not None:
-            self._bytes = None if part.num_bytes is None else self._bytes + part.num_bytes
+        self._bytes = known_sum((self._bytes, part.num_bytes))
         self._add("greedy_rate", all_true(scores.greedy))
         for name, values in scores.arrays().items():
             if mean := SCORE_COLUMNS[name].mean:

@@ -160,6 +160,14 @@ def _content_checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
+def file_start(path: Path, size: int) -> bytes:
+    """Its first bytes, by which seqtool knows its own files. Empty if there is no such file."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(size)
+
+
 def file_checksum(path: Path) -> str | None:
     """None for a file that is not there."""
     if not path.is_file():

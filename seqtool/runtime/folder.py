@@ -11,7 +11,7 @@ from typing import Any
 
 from seqtool.config.fields import Command, changed_keys
 from seqtool.errors import ConfigError, DataError
-from seqtool.runtime.files import read_json, remove_folder
+from seqtool.runtime.files import file_start, read_json, remove_folder
 from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.world import was_restarted
 
@@ -60,11 +60,16 @@ def check_files(folder: Path) -> list[Path]:
         page = folder / "check.html"
     for path, is_ours in ((record, _is_record), (page, is_page)):
         if path.exists() and not is_ours(path):
-            raise ConfigError(
-                f"{path} is in the way, and no collate-check run here made it. "
-                "Move it, or choose another output.dir."
-            )
+            raise in_the_way_of_check(path)
     return [record, page]
+
+
+def in_the_way_of_check(path: Path) -> ConfigError:
+    """collate-check has no `output.overwrite`, so its advice differs from other commands'."""
+    return ConfigError(
+        f"{path} is in the way, and no collate-check run here made it. "
+        "Move it, or choose another output.dir."
+    )
 
 
 def stored_tables(folder: Path) -> list[Path]:
@@ -77,10 +82,7 @@ def stored_tables(folder: Path) -> list[Path]:
 
 
 def _is_record(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_OPENING)) == _OPENING
+    return file_start(path, len(_OPENING)) == _OPENING
 
 
 def _explained(key: str) -> str:
@@ -91,10 +93,7 @@ def _explained(key: str) -> str:
 
 def is_page(path: Path) -> bool:
     """Whether seqtool wrote this page."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return _PAGE_TITLE in file.read(2**16)
+    return _PAGE_TITLE in file_start(path, 2**16)
 
 
 @dataclass

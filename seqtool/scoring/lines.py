@@ -12,8 +12,8 @@ import numpy as np
 from seqtool.config import DataConfig
 from seqtool.data.columns import lookup
 from seqtool.data.tokenize.spelling import Speller
+from seqtool.metrics.documents import targets_hash
 from seqtool.metrics.evaluation import group_of
-from seqtool.metrics.scores import targets_hash
 from seqtool.types import SCORE_COLUMNS, Part, Row, ScoredRecord, TokenScores
 
 _OWN_KEYS = (

@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 from seqtool.config import Config
 from seqtool.data.loader import Loader
 from seqtool.data.tokenize.spelling import Speller
+from seqtool.metrics.documents import measure
 from seqtool.metrics.evaluation import capped
 from seqtool.metrics.scores import ScoreSummary
 from seqtool.runtime.files import compact_line
@@ -50,6 +51,7 @@ class ScoreOutputs:
     ) -> None:
         output, tokenizer = config.output, vocabulary.tokenizer
         self._file, self._splitter = file, splitter
+        self._has_reference = bool(config.reference.path)
         self.passages = Passages()
         self._sets: dict[str, _DataSet] = {}
         for loader in loaders:
@@ -71,11 +73,12 @@ class ScoreOutputs:
             if self._splitter is not None and own.speller is not None:
                 scored, words = self._splitter.split(scored, own.speller)
             line = own.lines.scores(scored)
-            own.summary.add(scored)
+            document = measure([scored])[0] if self._has_reference else None
+            own.summary.add(scored, document)
             if "group" in line:
-                own.groups[capped(line["group"], own.groups)].add(scored)
+                own.groups[capped(line["group"], own.groups)].add(scored, document)
             if self._overall is not own.summary:
-                self._overall.add(scored)
+                self._overall.add(scored, document)
             self.passages.add(scored, line, own.speller, words)
             if own.rows is not None:
                 own.rows.add(scored, line, words)

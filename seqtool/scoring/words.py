@@ -15,12 +15,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seqtool.data.loader import RowEncoder
+from seqtool.data.tokenize.parts import images_at
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import ConfigError
@@ -177,8 +178,5 @@ class WordEnds(RowEncoder):
         kept = np.append(np.arange(len(example.tokens)), -1)
         if self._context and len(example.tokens) > self._context and not example.images:
             kept = np.delete(kept, int(self._special[example.tokens[0]]))  # BOS stays
-        images: dict[str, Any] | None = example.images and {
-            name: value[kept] if name.endswith("token_type_ids") else value
-            for name, value in example.images.items()
-        }
+        images = example.images and images_at(example.images, kept)
         return Example(example.tokens[kept], kept < 0, images)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from seqtool.runtime.files import file_start
+
 _NAME = re.compile(r"(?:clean|left-out)(-.+)?\.jsonl(?:\.images)?")
 _OPENING = b'{"row": '  # of each line of the records left out
 
@@ -38,8 +40,7 @@ def is_cleaned(path: Path) -> bool:
     left_out = _files(path.parent, named[1] or "").left_out
     if not (left_out.is_file() and path.with_name("check.json").is_file()):
         return False
-    with left_out.open("rb") as file:
-        return file.read(len(_OPENING)) in (_OPENING, b"")
+    return file_start(left_out, len(_OPENING)) in (_OPENING, b"")
 
 
 def image_folder(file: Path) -> Path:

@@ -157,7 +157,12 @@ def _images(uncut: TokenizedSequence, window: Window, length: int) -> dict[str, 
     if not uncut.images or not holds_images(uncut, window):
         return None
     kept = [*range(length - (window.end - window.start)), *range(window.start, window.end)]
+    return images_at(uncut.images, kept)
+
+
+def images_at(images: dict[str, Tensor], kept: Sequence[int] | Ints) -> dict[str, Tensor]:
+    """The processor's tensors for a sequence that holds the tokens at `kept`."""
     return {
         name: value[kept] if name.endswith("token_type_ids") else value
-        for name, value in uncut.images.items()
+        for name, value in images.items()
     }

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from seqtool.errors import counted
 from seqtool.report.figures import printable
-from seqtool.runtime.files import atomic_write
+from seqtool.runtime.files import atomic_write, file_start
 
 _SCORES_MARK = b'<meta name="generator" content="seqtool score-logprobs">'
 _SCORES_BESIDE = "scores.html"
@@ -23,10 +23,7 @@ def score_page_path(folder: Path) -> Path:
 
 
 def _is_score_page(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return _SCORES_MARK in file.read(1024)
+    return _SCORES_MARK in file_start(path, 1024)
 
 
 def write_page(path: Path, template: str, **context: object) -> None:
