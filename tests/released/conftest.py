@@ -14,7 +14,7 @@ def release(request):
 
 @pytest.fixture
 def in_a_copy(release, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy", symlinks=True))
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,10 @@ _EVAL = "eval-ppl +data=texts.jsonl protocol.window=8 protocol.stride=4 data.gro
 _TRAIN = "train model=model +data=pairs.jsonl train.batch_size=3"
 # SGD does not magnify rounding, so these losses repeat on any kind of CPU.
 _SGD = f"{_TRAIN} train.optimizer=sgd train.lr=0.1 train.steps=20"
+_KEPT = (
+    f"{_TRAIN} train.lr=0.01 train.schedule=constant train.steps=4 train.save_every=2 "
+    "train.keep_checkpoints=all"
+)
 COMMANDS = {
     "sft": _SGD,
     "dpo": f"{_SGD} objective=dpo",
@@ -39,6 +43,19 @@ COMMANDS = {
     "features": "score-logprobs model=deep +data=texts.jsonl data.limit=2 "
     "score.hidden_states=true score.layers=[0,1,2]",
     "check": "collate-check model=model +data=pairs.jsonl",
+    "clean": "collate-check model=model +data=mixed.jsonl check.write_clean=true",
+    "tasks": "eval-tasks model=model +data=quiz.jsonl task.prompt=q task.choices=c task.answer=a",
+    "csv": "score-logprobs model=model +data=texts.jsonl output.table=csv output.keep=[source]",
+    "parquet": "score-logprobs model=model +data=texts.jsonl output.table=parquet "
+    "output.unit=token",
+    "kept": f"{_KEPT} train.keep_resumable=1 train.keep_best=true train.valid.dev=texts.jsonl "
+    "train.valid_every=2",
+    "kept-lora": f"{_KEPT} train.lora.rank=2 train.lora.modules=[v_proj]",
+    "eval-step": f"{_EVAL} model=finished/kept/checkpoints/step-000002",
+    "eval-best": f"{_EVAL} model=finished/kept/best",
+    "eval-lora-step": f"{_EVAL} model=finished/kept-lora/checkpoints/step-000002",
+    "export": "export model=finished/kept-lora/checkpoints/step-000004 export.merge=true",
+    "eval-export": f"{_EVAL} model=finished/export",
 }
 # Where there is a GPU, the default precision would be another, and a resume would be refused.
 COMMANDS = {name: f"{command} device=cpu" for name, command in COMMANDS.items()}
@@ -74,6 +91,7 @@ _IN_A_PASS = (1, partial(signal_at_batch, 1, signal.SIGTERM), "collator.max_toke
 STOPS = {
     "eval": ("eval", *_IN_A_PASS),
     "score": ("score", *_IN_A_PASS),
+    "tasks": ("tasks", *_IN_A_PASS),
     "dpo-reference": ("dpo", *_IN_A_PASS),
     "dpo": ("dpo", 1, partial(signal_in_step, 3)),
     "sft-fsdp": ("sft", 2, partial(signal_in_step, 3), "parallel=fsdp"),
@@ -108,6 +126,11 @@ def write_inputs():
         {"input_ids": [40, 41, 42, 43], "loss_mask": [0, 1, 0, 1]},
     ]
     write_jsonl(Path("mixed.jsonl"), mixed)
+    quiz = [
+        {"q": pair["prompt"], "c": [pair["chosen"].strip(), pair["rejected"].strip()], "a": row % 2}
+        for row, pair in enumerate(pairs(6))
+    ]
+    write_jsonl(Path("quiz.jsonl"), quiz)
 
 
 def write_runs():
@@ -132,7 +155,7 @@ def write_surface():
     options = surface.options(groups | {"reference": groups["model"]})
     changes = {
         group: {
-            option: {key: value for key, value in settings.items() if value != defaults[key]}
+            option: {key: value for key, value in settings.items() if value != defaults.get(key)}
             for option, settings in each.items()
         }
         for group, each in options.items()
@@ -160,25 +183,27 @@ def write_json(name, sections):
 
 
 def trim():
-    """Remove what no test needs. eval-ppl counts a run as finished only with its report."""
-    spare = ["*/*/.hydra", "*/*/*.lock", "finished/*/checkpoints", "**/README.md"]
-    spare += [f"finished/{name}/report.html" for name in COMMANDS if name != "eval"]
+    """Remove what no test needs."""
+    spare = ["*/*/.hydra", "*/*/*.lock", "finished/*/model/README.md"]
+    spare += [f"finished/{name}/checkpoints" for name in ("sft", "dpo", "lora")]
     for path in [path for pattern in spare for path in Path().glob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def refuse_local_paths():
-    local = [str(path).encode() for path in (Path.cwd(), Path.home(), REPOSITORY, sys.prefix)]
+    local = [str(path).encode() for path in (Path.home(), REPOSITORY, sys.prefix)]
     for file in filter(Path.is_file, Path().rglob("*")):
         assert not any(path in file.read_bytes() for path in local), f"{file} holds a local path"
 
 
 if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    with TemporaryDirectory() as scratch, chdir(scratch):
+    # An adapter's checkpoint records its base's absolute path under a checksum. That folder is gone
+    # when the tests run, as it is for a user who has moved a project.
+    with TemporaryDirectory(prefix="seqtool-release-") as scratch, chdir(scratch):
         write_inputs()
         write_runs()
         write_surface()
         trim()
         refuse_local_paths()
-        shutil.copytree(scratch, Path(__file__).parent / sys.argv[1])
+        shutil.copytree(scratch, Path(__file__).parent / sys.argv[1], symlinks=True)

@@ -8,16 +8,24 @@ from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import seqtool as api
 from tests.cli import seqtool
-from tests.released.surface import read, results, succeed
+from tests.released.surface import RELEASES, read, results, succeed
 from tests.scale.launch import succeeds
 
 pytestmark = pytest.mark.usefixtures("in_a_copy")
+
+# The first release kept no checksums, so a test can mark its stored values by changing them.
+first_release = pytest.mark.parametrize("release", RELEASES[:1], ids=["v1"], indirect=True)
+later_releases = pytest.mark.parametrize(
+    "release", RELEASES[1:], ids=lambda folder: folder.name, indirect=True
+)
 
 TOLERANCE = 1e-5  # Kinds of CPU round differently.
 # These keys say how a run went, and not what it found. Rounding decides the reward_accuracy of
@@ -121,11 +129,13 @@ def test_a_finished_run_is_shown_and_not_run_again(release, name):
     assert all(file.read_bytes() == (release / file).read_bytes() for file in files)
 
 
+@first_release
 def test_a_finished_run_is_shown_with_a_warning_and_compares_without_one(today):
     assert "first release" in seqtool(*command("eval"), "output.dir=finished/eval").stderr
     assert "differ in" not in succeed("compare", "finished/eval", today / "finished/eval")
 
 
+@first_release
 def test_a_checkpoint_resumes_on_tokens_that_were_corrected_since():
     record, reference = Path("stopped/dpo/train.json"), Path("stopped/dpo/reference.npy")
     tokens = read(record)["provenance"]["tokens_fingerprint"]
@@ -175,6 +185,15 @@ def test_a_run_stopped_while_scoring_ends_as_the_unbroken_one(name):
     assert_same_run(*resume(name))
 
 
+@later_releases
+@pytest.mark.parametrize("name", ["eval", "score", "tasks"])
+def test_saved_scores_with_checksums_are_used(name):
+    outcome = seqtool(*command(name), f"output.dir=stopped/{name}")
+    assert re.search(r"Resumed: [1-9]\d* tokens were already scored", outcome.stderr)
+    assert_same_run(Path("stopped", name), Path("finished", name))
+
+
+@first_release
 @pytest.mark.parametrize("name", ["eval", "score", "dpo-reference"])
 def test_every_saved_score_is_used(name):
     count = lower_saved_scores(*Path("stopped", name).glob("progress-*.sqlite"))
@@ -192,6 +211,7 @@ def test_a_checkpoint_resumes_and_ends_as_the_unbroken_run(name, ranks):
     assert logged and times[: len(logged)] == [line["seconds"] for line in logged]
 
 
+@first_release
 def test_dpos_saved_reference_is_used():
     file, done = Path("stopped/dpo/reference.npy"), len(read(Path("stopped/dpo/metrics.jsonl")))
     np.save(file, np.load(file) - [1, 0])
@@ -205,3 +225,43 @@ def test_dpos_saved_reference_is_used():
 def test_stopped_work_is_not_replaced_by_another_run(name, change):
     outcome = seqtool(*command(name), change, f"output.dir=stopped/{name}")
     assert outcome.code == 2 and change.split("=")[0] in outcome.stderr
+
+
+@later_releases
+@pytest.mark.parametrize(
+    "name", ["tasks", "eval-step", "eval-best", "eval-lora-step", "eval-export"]
+)
+def test_stored_checkpoints_and_exports_give_the_releases_figures(name):
+    succeed(*command(name), "output.dir=again")
+    assert_same_run(Path("again"), Path("finished", name))
+
+
+@later_releases
+def test_tables_and_clean_files_are_the_releases(today):
+    for file in ["csv/scores.csv", "parquet/scores.parquet"]:
+        load = pyarrow.csv.read_csv if file.endswith("csv") else pyarrow.parquet.read_table
+        new, old = (load(root / "finished" / file).to_pylist() for root in (today, Path()))
+        assert_holds(new, old, file)
+    clean = Path("finished/clean/clean.jsonl")
+    assert (today / clean).read_bytes() == clean.read_bytes()
+
+
+@later_releases
+@pytest.mark.parametrize("name", ["tasks", "csv", "parquet", "kept", "kept-lora"])
+def test_a_repeated_command_leaves_its_stored_files_as_they_are(release, name):
+    succeed(*command(name), f"output.dir=finished/{name}")
+    for file in filter(Path.is_file, (release / "finished" / name).rglob("*")):
+        assert file.relative_to(release).read_bytes() == file.read_bytes(), file
+
+
+@later_releases
+@pytest.mark.parametrize("name", ["kept", "kept-lora"])
+def test_a_stored_run_extends_to_the_longer_run(name):
+    longer = [*command(name), "train.steps=6"]
+    longer.remove("train.steps=4")
+    succeed(*longer, f"output.dir=finished/{name}")
+    succeed(*longer, "output.dir=whole")
+    extended, whole = (read(Path(run, "metrics.jsonl")) for run in (f"finished/{name}", "whole"))
+    assert_holds(extended, whole, "metrics")
+    steps = sorted(path.name for path in Path("finished", name, "checkpoints").iterdir())
+    assert steps == ["step-000002", "step-000004", "step-000006"]

@@ -51,6 +51,8 @@ def test_group_options_keep_their_meaning(promised):
         defaults = {k: v for k, v in promised["config"].items() if k.startswith(f"{group}.")}
         for option, settings in options.items():
             expected = defaults | promised["options"][group][option]
+            # An option that fills an empty mapping, such as task.data, lists the mapping's keys.
+            expected = {key: value for key, value in expected.items() if value != {}}
             assert changed(expected, settings) == {}, f"{group}={option}"
 
 
