@@ -196,17 +196,6 @@ def model_inputs(model: ModelConfig) -> list[str]:
     return [place for place in places if place]
 
 
-def check_ranks_alike(placement: str, world: World) -> None:
-    """`auto` can come out differently on a node with an older card, or a broken one."""
-    placements = world.gather(placement)
-    for rank, other in enumerate(placements):
-        if other != placements[0]:
-            raise ConfigError(
-                f"Rank 0 would run in {placements[0]}, but rank {rank} in {other}. "
-                "Set device and precision, so that all ranks run alike or say why they cannot."
-            )
-
-
 def warn_of_absent_columns(keep: list[str], rows: Iterable[Row], world: World) -> None:
     """For each of `output.keep` that no record has. Reading stops once all are seen."""
     unseen = set(keep if world.is_main else ())

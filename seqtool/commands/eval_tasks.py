@@ -44,7 +44,7 @@ def run(config: Config, world: World, path: Path) -> int:
         if results is None:
             from seqtool.scoring.runner import Runner
 
-            run.begin(engine := run.load_engine())
+            run.begin(engine := run.placement.load_engine())
             with run.scoring(Runner(engine)) as pipeline:
                 with world.held_by_main(lambda: atomic_write(lines), None) as file:
                     totals = evaluate_tasks(pipeline, run.loaders, file, config.output.keep)

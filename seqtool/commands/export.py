@@ -159,8 +159,8 @@ def _write(config: Config, source: ModelConfig, folder: Path) -> None:
     from seqtool.data.tokenize.vocabulary import load_vocabulary
     from seqtool.engine.loading import load_model
     from seqtool.engine.precision import choose_precision
+    from seqtool.training.adapter_base import name_base
     from seqtool.training.export import base_of, write_companions, write_weights
-    from seqtool.training.model import name_base
     from seqtool.training.release import merged, narrow
 
     cpu, vocabulary = torch.device("cpu"), load_vocabulary(config.model)

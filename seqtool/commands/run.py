@@ -14,8 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from seqtool.commands.checks import Sets, check_inputs_survive, check_ranks_alike
+from seqtool.commands.checks import Sets, check_inputs_survive
 from seqtool.commands.early_refusal import refuse_early
+from seqtool.commands.placement import Placement
 from seqtool.commands.provenance import file_settings, input_provenance, work_settings
 from seqtool.commands.sweep_job import current_job
 from seqtool.config import Config, DataConfig, ModelConfig
@@ -76,23 +77,13 @@ class Run:
         valid: Sets,
         tasks: Sequence[OpenTask],
     ) -> None:
-        from seqtool.engine.devices import choose_device
-        from seqtool.engine.precision import choose_precision
-
         self.config, self.world, self.folder, self._sets = config, world, folder, sets
-        self.device = choose_device(config.device, world.size)
-        self.precision = choose_precision(config.precision.name, self.device)
-        check_ranks_alike(f"{self.precision.name} on {self.device.type}", world)
-        purpose: Purpose = "score" if folder.command == Command.SCORE_LOGPROBS else "eval"
-        if folder.command == Command.TRAIN:
-            from seqtool.training.model import training_precision
-
-            purpose, self.precision = "train", training_precision(config, self.device)
-        # By default the reference rounds as the model does, or rounding alone would part the two.
-        asked = config.reference.precision
-        if purpose == "train" and load_objective(config.objective).reference == "live":
-            asked = asked or self.precision.name  # it stays in memory, and needs no fp32 weights
-        self.reference_precision = choose_precision(asked, self.device) if asked else self.precision
+        self.placement = Placement(config, world, folder.command)
+        purpose: Purpose = "eval"
+        if folder.command == Command.SCORE_LOGPROBS:
+            purpose = "score"
+        elif folder.command == Command.TRAIN:
+            purpose = "train"
         with world.at_own_pace():
             self.vocabulary = _shared_vocabulary(config, purpose)
         self.task_loaders = [self._task_loader(task) for task in tasks]
@@ -134,11 +125,11 @@ class Run:
         """What runs, for people."""
         config, window = self.config, self.loaders[0].encoder.settings().get("protocol.window")
         ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
-        reference = f"{_named(config.reference)} in {self.reference_precision.name}"
+        reference = f"{_named(config.reference)} in {self.placement.reference_precision.name}"
         lines = {
             "model": _named(config.model),
             "reference": reference if config.reference.path else "",
-            "precision": f"{self.precision.name} on {self.device.type}{ranks}",
+            "precision": f"{self.placement.precision.name} on {self.placement.device.type}{ranks}",
             "window": f"{window:,} (protocol {config.protocol.name})" if window else "",
             "data": ", ".join(loader.name for loader in self.loaders) if window else "",
             "validation": ", ".join(loader.name for loader in self.valid_loaders),
@@ -165,9 +156,8 @@ class Run:
         self.place = world.on_main(lambda: training_place(config.model))
         inputs["model"]["training"] = self.place and asdict(self.place)
         if inputs["reference"]:
-            inputs["reference"]["precision"] = self.reference_precision.name
-        placed = {"precision": self.precision.name, "device": self.device.type, "ranks": world.size}
-        self.provenance |= inputs | placed
+            inputs["reference"]["precision"] = self.placement.reference_precision.name
+        self.provenance |= inputs | self.placement.provenance()
         self._work = work_settings(config, folder.command, self.loaders, self.provenance)
         self._work |= work or {}
         files = file_settings(config, folder.command, self.loaders) | (files or {})
@@ -223,16 +213,6 @@ class Run:
         """On rank 0, for the next record."""
         self.provenance["checksums"] |= checksums(self.folder.path, files)
 
-    def load_engine(self, reference: bool = False) -> Engine:
-        """The model, or the reference, for scoring."""
-        from seqtool.engine.engine import Engine
-
-        config = self.config
-        source, precision = config.model, self.precision
-        if reference:
-            source, precision = config.reference, self.reference_precision
-        return Engine.load(source, precision, self.device, config, self.world)
-
     def load_runner(self, token_sets: Bools | None = None) -> Runner:
         """The model beside any reference, as the `score` settings of this command ask.
 
@@ -244,12 +224,21 @@ class Run:
         from seqtool.engine.head import Request
         from seqtool.scoring.runner import Runner
 
-        score, engine, reference, drafts = self.config.score, self.load_engine(), None, None
+        score, engine, reference, drafts = (
+            self.config.score,
+            self.placement.load_engine(),
+            None,
+            None,
+        )
         if self.config.reference.path:
-            engine.pair_with(reference := self.load_engine(reference=True))
+            engine.pair_with(reference := self.placement.load_engine(reference=True))
         request = Request(score.temperature)
         if self.folder.command == Command.SCORE_LOGPROBS:
-            sets = None if token_sets is None else torch.from_numpy(token_sets).to(self.device)
+            sets = (
+                None
+                if token_sets is None
+                else torch.from_numpy(token_sets).to(self.placement.device)
+            )
             request = Request(score.temperature, score.top_k, score.entropy, sets)
             if score.hidden_states:
                 layers = draft_layers(score.layers, len(engine.backbone.model_info.layers))

@@ -82,7 +82,7 @@ def _resolved(run: Run, objective: Objective) -> tuple[dict[str, Any], dict[str,
     """The settings that a rerun must repeat after defaults are applied, and the opening lines."""
     from seqtool.training.model import check_lora_rank, trains_adapter
 
-    check_lora_rank(run.config, run.device, run.world)
+    check_lora_rank(run.config, run.placement.device, run.world)
     config, adapter = run.config, trains_adapter(run.config)
     given = config.objective.reference_scores
     scores = None if given is None else run.world.on_main(lambda: scores_fingerprint(given))
@@ -216,14 +216,15 @@ def _load_trainer(
     A reference that only supplies log-probs is scored and freed first, so that the two models are
     never in memory together.
     """
-    from seqtool.training.model import check_learning, load_trainable
+    from seqtool.training.adapter_base import secure_base
+    from seqtool.training.model import check_learning, trains_adapter
     from seqtool.training.optimizer import Optimizer
     from seqtool.training.trainer import Trainer
 
     config, world = run.config, run.world
     ran = run.stored["provenance"]["fast_paths"] if run.stored else []
     if references.need_scoring and config.reference.path:
-        engine = run.load_engine(reference=True)
+        engine = run.placement.load_engine(reference=True)
         engine.backbone.ran.update(ran)
         run.begin(None, engine)
         write_record(engine)
@@ -231,13 +232,17 @@ def _load_trainer(
         del engine
         gc.collect()  # a model's modules form reference cycles, so `del` alone frees nothing
 
-    engine = load_trainable(config, run.precision, run.device, world)
+    engine = run.placement.load_trainable()
     unused = check_learning(engine, data.has_images)
-    teacher = run.load_engine(reference=True) if data.objective.reference == "live" else None
+    teacher = (
+        run.placement.load_engine(reference=True) if data.objective.reference == "live" else None
+    )
     if teacher is not None:
         engine.pair_with(teacher)
     engine.backbone.ran.update(ran)
     run.begin(engine, teacher)
+    if trains_adapter(config):
+        secure_base(engine.backbone.model, config.model, run.folder.path, world)
     write_record(engine)
     references.score(engine, write_record)
 

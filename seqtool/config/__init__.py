@@ -36,7 +36,7 @@ class ModelConfig:
     path: str | None = None  # a Hub id, a folder or a checkpoint
     revision: str | None = None
     tokenizer: str | None = None  # None: the model's own
-    adapter: str | None = None  # a peft adapter
+    adapter: str | None = None  # a peft adapter, or "none" to pass over one beside the weights
     chat_template: str | None = None  # a Jinja file, or the template itself
     trust_remote_code: bool = False
     # Whether a quantisation may fetch its kernels from the Hub.
@@ -107,6 +107,7 @@ class DataConfig:
     split_on: str | None = one_of(None, "line", "blank_line", binds=Binds.ROWS)
     encoding: str | None = setting(None, binds=Binds.ROWS)  # for text in neither UTF-8 nor UTF-16
     delimiter: str | None = setting(None, binds=Binds.ROWS)  # of a CSV file; by default detected
+    header: list[str] | None = setting(None, binds=Binds.ROWS)  # of a table without a header row
     config: str | None = setting(None, binds=Binds.ROWS)  # of a Hub data set, as are the next three
     split: str | None = setting(None, binds=Binds.ROWS)
     revision: str | None = setting(None, binds=Binds.ROWS)
@@ -125,7 +126,8 @@ class DataConfig:
     truncate: str | None = one_of(None, "left", "right", "error", used_by=_WITH_RECORDS)
 
     # Chats
-    turns: str = one_of("all", "last", "each", used_by=_WITH_RECORDS)
+    # auto: "each" in training where one render would lose a reply's reasoning, and else "all".
+    turns: str = one_of("all", "auto", "last", "each", used_by=_WITH_RECORDS)
     # The Harmony channels that are targets; None: all.
     channels: list[str] | None = setting(None, used_by=_WITH_RECORDS)
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -172,6 +174,7 @@ class TaskConfig:
     answer_is: str | None = one_of(None, "index", "number", "letter", "text")  # None: as it fits
     delimiter: str | None = None  # before the scored text; by default a space
     chat: bool | None = None
+    bos: bool | None = None  # None: as the tokenizer does
     mutual_info: bool | None = None
 
     shots: int | None = at_least(0, None)

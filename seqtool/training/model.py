@@ -7,7 +7,6 @@ import logging
 import os
 import re
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from seqtool.engine.loading import empty_model, load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, counted
 from seqtool.runtime.checkpoint_adapter import lora_settings
-from seqtool.runtime.checkpoint_folder import is_checkpoint
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
 from seqtool.training.objective_config import load_objective
@@ -62,13 +60,6 @@ def load_trainable(
         with needing_memory("while making the adapter. Try a smaller train.lora.rank."):
             model = _with_lora(model, config, config.train.lora.rank)
     if trains_adapter(config):
-        name_base(model, base := split_adapter(config.model))
-        if is_checkpoint(base.path) and world.is_main:
-            logging.getLogger("seqtool").warning(
-                "The adapter's base is a checkpoint, which peft cannot read, so keep %s. To use "
-                "the result elsewhere, run `seqtool export` on it with export.merge=true.",
-                base.path,
-            )
         for weight in model.parameters():
             if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits
                 weight.data = weight.data.float()
@@ -217,13 +208,6 @@ def _with_lora(model: Any, config: Config, rank: int) -> Any:
         if not any(f".{found}".endswith(f".{name}") for found in model.targeted_module_names):
             raise ConfigError(f"train.lora.modules: the model has no layer named '{name}'.")
     return model
-
-
-def name_base(model: Any, source: ModelConfig) -> None:
-    """Record the base model in the adapter's config, by an absolute path if it is a folder."""
-    settings, base = model.active_peft_config, Path(str(source.path))
-    settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.path
-    settings.revision = source.revision
 
 
 def _recompute_layers(engine: Engine) -> None:
