@@ -15,6 +15,7 @@ import xxhash
 
 from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.gguf_tokenizer import fit_to_file, rebuilt_tokenizer
+from seqtool.data.tokenizer_rules import rules_digest
 from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.runtime.checkpoint_adapter import in_peft_format
 from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
@@ -28,6 +29,7 @@ from seqtool.runtime.hub import (
     split_adapter,
 )
 from seqtool.runtime.model_config import read_config
+from seqtool.runtime.tokenizer_identity import same_tokenizer
 from seqtool.types import TokenizerInfo
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
@@ -107,7 +109,7 @@ def _check_as_trained(checkpoint: Checkpoint, found: TokenizerInfo, asked: Model
     """An old checkpoint's tokenizer and template lie outside it, and may have changed since."""
     if checkpoint.old is None or asked.tokenizer:
         return
-    if tokenizer_fingerprint(found) != checkpoint.old.tokenizer_fingerprint:
+    if not same_tokenizer(tokenizer_fingerprint(found), checkpoint.old.tokenizer_fingerprint):
         part, key = "tokenizer", "tokenizer"
     elif asked.chat_template is None and checkpoint.old.template_digest != template_digest(
         getattr(found.tokenizer, "chat_template", None)
@@ -269,7 +271,7 @@ def vocabulary_of(
 
 
 def tokenizer_fingerprint(vocabulary: TokenizerInfo) -> str | None:
-    """Equal for tokenizers that give the same id to each token.
+    """A hash of each token's id, a hyphen, and a hash of the rules that split text.
 
     One that is rebuilt from a GGUF file never equals its original, as it may split text otherwise.
     """
@@ -278,7 +280,16 @@ def tokenizer_fingerprint(vocabulary: TokenizerInfo) -> str | None:
     entries = sorted(vocabulary.tokenizer.get_vocab().items())
     if getattr(vocabulary.tokenizer, "rebuilt_from_gguf", False):
         entries.append(("gguf", -1))
-    return xxhash.xxh3_64_hexdigest(json.dumps(entries).encode())
+    tokens = xxhash.xxh3_64_hexdigest(json.dumps(entries).encode())
+    return f"{tokens}-{rules_digest(vocabulary.tokenizer)}"
+
+
+def was_corrected(vocabulary: TokenizerInfo) -> bool:
+    """Whether the tokenizer's rules are other than those that `AutoTokenizer` gives it.
+
+    Earlier releases took those, so their runs with this tokenizer may have had other tokens.
+    """
+    return bool(getattr(vocabulary.tokenizer, "rules_corrected", False))
 
 
 def _load_tokenizer(model: ModelConfig) -> Any:
