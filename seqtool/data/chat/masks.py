@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from operator import itemgetter
 
 import numpy as np
@@ -15,7 +16,7 @@ from seqtool.data.chat.conversation import Conversation
 from seqtool.data.chat.harmony import CHANNELS, NO_CHANNEL
 from seqtool.data.chat.processor import ProcessedChat, check_placeholders, process
 from seqtool.data.chat.rendering import Rendered, Renderer
-from seqtool.data.chat.replies import ChatTokens, followed_by
+from seqtool.data.chat.replies import ChatTokens, followed_by, resolved_turns
 from seqtool.data.tokenizer import Spans, TextTokenizer, common_length
 from seqtool.errors import BadRecord, ConfigError, did_you_mean
 from seqtool.types import TokenizerInfo
@@ -30,7 +31,7 @@ _START, _END = itemgetter(0), itemgetter(1)
 class ChatEncoder:
     """From conversations to tokens whose targets are the assistant's turns.
 
-    `trains` applies the turns' weights, and flags reasoning that the template leaves out.
+    `trains` applies the turns' weights, and looks for reasoning that the template leaves out.
     """
 
     def __init__(
@@ -53,12 +54,31 @@ class ChatEncoder:
             vocabulary.tokenizer.added_tokens_decoder if tokenizer.has_offsets else ()
         )
         self._renderer = Renderer(vocabulary, data, trains)
-        self._offsets, self._by_reply = offsets, data.turns == "each"
+        self._offsets, self._turns = offsets, resolved_turns(data, vocabulary, trains)
 
     def encode(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
         """One result for each conversation. A model without a chat template is a ConfigError."""
-        if self._by_reply:
-            return self._reply_by_reply(conversations)
+        records = self.encode_records([[conversation] for conversation in conversations])
+        return [sides[0] for sides in records]
+
+    def encode_records(
+        self, records: Sequence[Sequence[Conversation]]
+    ) -> list[list[ChatTokens | BadRecord]]:
+        """As `encode`, for records with several sides, such as pairs.
+
+        `data.turns=auto` decides for a whole record, so that its sides are rendered alike.
+        """
+        if self._turns == "each":
+            return _by_record(self._reply_by_reply, records)
+        results = _by_record(self._whole_chats, records)
+        if self._turns == "auto":
+            losing = [at for at, sides in enumerate(results) if any(map(_loses_reasoning, sides))]
+            again = _by_record(self._reply_by_reply, [records[at] for at in losing])
+            for at, sides in zip(losing, again, strict=True):
+                results[at] = sides
+        return results
+
+    def _whole_chats(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
         if self._processor is not None:
             with self._tokenizer.settings_kept():
                 return [self._alone(self._render(each)) for each in conversations]
@@ -254,6 +274,19 @@ class ChatEncoder:
         last += last < len(through)
         merged = first < len(before) and not text.endswith(" ", 0, start)
         return first, last, self._tokenizer.decode(ids[first : first + 1]) if merged else None
+
+
+def _by_record(
+    encode: Callable[[Sequence[Conversation]], list[ChatTokens | BadRecord]],
+    records: Sequence[Sequence[Conversation]],
+) -> list[list[ChatTokens | BadRecord]]:
+    """Encode the sides of all records in one batch, and hand each record its results."""
+    results = iter(encode(list(chain.from_iterable(records))))
+    return [list(islice(results, len(sides))) for sides in records]
+
+
+def _loses_reasoning(side: ChatTokens | BadRecord) -> bool:
+    return isinstance(side, ChatTokens) and "lost-reasoning" in side.flags
 
 
 def _overlapping(offsets: Spans, start: int, end: int) -> tuple[int, int]:

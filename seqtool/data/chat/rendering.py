@@ -86,7 +86,7 @@ class Renderer:
         self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
         self._data, self._trains = data, trains
         learns_analysis = data.channels is None or "analysis" in data.channels
-        self._expects_reasoning = trains and data.turns == "all" and learns_analysis
+        self._expects_reasoning = trains and data.turns in ("all", "auto") and learns_analysis
         self._dialects: dict[tuple[bool, bool, str], _Dialect] = {}
 
     def render(self, conversation: Conversation) -> Rendered:
@@ -179,7 +179,7 @@ class Renderer:
         has_losses = account_for_losses(
             template, messages, slot_map, scored, harmony, flags, new_from
         )
-        if has_losses and self._expects_reasoning:
+        if has_losses and self._expects_reasoning and new_from is None:
             flag_lost_reasoning(template, messages, slot_map, scored, flags)
         for field in slot_map.fields:
             if special := self._special_tokens.search(field.text):

@@ -1,13 +1,15 @@
-"""Under `data.turns=each`, merge a chat's renders into as few sequences as possible."""
+"""When a chat is rendered reply by reply, and how its renders merge into the fewest sequences."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from seqtool.config import DataConfig
 from seqtool.data.chat.fitting import add_flag
-from seqtool.types import TokenizedSequence
+from seqtool.types import TokenizedSequence, TokenizerInfo
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +24,19 @@ class ChatTokens(TokenizedSequence):
     flags: dict[str, str] = field(default_factory=dict)
     reply: int = 0  # under `each`: the number, from 1, of the reply that it ends with
     earlier: tuple[ChatTokens, ...] = ()
+
+
+def resolved_turns(data: DataConfig, vocabulary: TokenizerInfo, trains: bool) -> str:
+    """`data.turns`, with `auto` as `all` wherever no chat can be rendered reply by reply.
+
+    That is outside training, and under a template that never speaks of reasoning.
+    """
+    if data.turns != "auto":
+        return data.turns
+    for holder in (vocabulary.tokenizer, vocabulary.processor):
+        if trains and re.search("think|reasoning", str(getattr(holder, "chat_template", ""))):
+            return "auto"
+    return "all"
 
 
 def sequences_of(side: TokenizedSequence) -> tuple[TokenizedSequence, ...]:
