@@ -88,6 +88,8 @@ class Backbone:
         self.fused_head = FusedHead(chunk_size, partial(self._give_up, "fused_head"))
         self.transform = LogitTransform()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
+        # A reference's logits stop here, if it pads its vocabulary to another size than the model.
+        self.shared_ids: int | None = None
 
     @cached_property
     def unfused_activations(self) -> list[tuple[nn.Module, str]]:
@@ -211,6 +213,8 @@ class BatchForward:
             raise Unsupported("it does not use transformers' attention interface")
         if backbone.proven:
             backbone.ran.update(self._paths_taken().names())
+            if backbone.shared_ids is not None:
+                logits = logits.first_columns(backbone.shared_ids)
         return logits
 
     def loss_inputs(self, wanted: LossInputs, teacher: Logits | None = None) -> dict[str, Tensor]:
@@ -225,12 +229,15 @@ class BatchForward:
         def run() -> dict[str, Tensor]:
             logits = self.logits()
             temperature = wanted.kl_temperature if compares else wanted.temperature
-            found = head.loss_inputs(logits.at_temperature(temperature), targets, wanted, theirs)
+            compared = logits.at_temperature(temperature)
+            if theirs is not None and theirs.shape[1] < logits.shape[1]:
+                compared = compared.first_columns(theirs.shape[1])
+            found = head.loss_inputs(compared, targets, wanted, theirs)
             own = targets
             if targets.ndim > 1:
                 own, picked = targets[:, 0], found["logprobs"]
                 found |= {"logprobs": picked[:, 0], "top_logprobs": picked[:, 1:]}
-            if temperature != wanted.temperature:
+            if temperature != wanted.temperature or compared.shape != logits.shape:
                 found |= head.loss_inputs(logits.at_temperature(wanted.temperature), own, wanted)
             return found
 

@@ -63,10 +63,7 @@ def training_batching(batching: Batching, config: Config, backbone: Backbone | N
 
 def carry_budget(backbone: Backbone) -> int:
     """The longest prefix whose keys and values may stay on the device between batches."""
-    config, device = backbone.model_info.config, backbone.device
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    width, device = backbone.model_info.key_value_width, backbone.device
     layers = len(backbone.model_info.layers) or 32
     memory = _HOST_CARRY_BYTES
     if device.type == "cuda":

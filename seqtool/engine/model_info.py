@@ -40,6 +40,36 @@ class ModelInfo:
                 return list(module)
         return []
 
+    @cached_property
+    def layer_configs(self) -> list[Any]:
+        """The config of each layer, or a single one that holds for them all.
+
+        Where a setting varies by layer, as Gemma 4's `head_dim` does, reading it from the model's
+        config raises an error.
+        """
+        if getattr(self.config, "is_heterogeneous", False):
+            return list(self.config.per_layer_config)
+        return [self.config]
+
+    def setting(self, key: str) -> Any:
+        """The value of a config key in the first layer that has it on, or None if none has."""
+        for config in self.layer_configs:
+            value = getattr(config, key, None)
+            if value:
+                return value
+        return None
+
+    @property
+    def key_value_width(self) -> int:
+        """How many numbers a layer's keys take for one token, in the widest layer."""
+        widths = []
+        for config in self.layer_configs:
+            heads = _largest(getattr(config, "num_attention_heads", None)) or 1
+            head_size = _largest(getattr(config, "head_dim", None)) or config.hidden_size // heads
+            key_heads = _largest(getattr(config, "num_key_value_heads", None)) or heads
+            widths.append(key_heads * head_size)
+        return max(widths)
+
     def adapter_sets(self, key: str) -> bool:
         """Whether the config of any peft adapter has this setting on."""
         adapters = getattr(self.model, "peft_config", None) or {}
@@ -47,20 +77,22 @@ class ModelInfo:
 
     @property
     def has_experts(self) -> bool:
-        return any(getattr(self.config, key, None) for key in _EXPERT_KEYS)
+        return any(self.setting(key) for key in _EXPERT_KEYS)
 
     def why_not_packed(self) -> str | None:
-        kinds = set(getattr(self.config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+        kinds = set(self.setting("layer_types") or ()) - _PACKABLE_LAYERS
         if kinds:
             return f"it has {', '.join(sorted(kinds))} layers"
-        keys = [key for key in _LONG_RANGE_KEYS if getattr(self.config, key, None)]
+        keys = [key for key in _LONG_RANGE_KEYS if self.setting(key)]
         return f"its config sets {keys[0]}" if keys else None
 
     @property
     def _rope_settings(self) -> list[dict[str, Any]]:
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        # Some models have a set for each layer type.
-        return [settings for settings in (rope, *rope.values()) if isinstance(settings, dict)]
+        candidates = []
+        for config in self.layer_configs:
+            rope = getattr(config, "rope_parameters", None) or {}
+            candidates += [rope, *rope.values()]  # Some models have a set for each layer type.
+        return [settings for settings in candidates if isinstance(settings, dict)]
 
     def rope_switch(self) -> int | None:
         """The length past which RoPE changes for a whole batch, as Phi-3's longrope does."""
@@ -75,10 +107,15 @@ class ModelInfo:
         """What the config suggests may follow the head. The self-check finds out which does."""
 
         def numbers(keys: tuple[str, ...]) -> list[float]:
-            return [float(value) for key in keys if (value := getattr(self.config, key, None))]
+            return [float(self.setting(key)) for key in keys if self.setting(key)]
 
         factors = numbers(_MULTIPLIER_KEYS)
         scales = [1.0, *factors, *(1 / factor for factor in factors)]
         return [
             LogitTransform(scale, cap) for cap in (None, *numbers(_CAP_KEYS)) for scale in scales
         ]
+
+
+def _largest(size: int | list[int] | None) -> int | None:
+    """Some configs give a size as a list, with an entry for each layer."""
+    return max(size) if isinstance(size, list) else size

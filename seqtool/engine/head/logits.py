@@ -55,6 +55,9 @@ class Logits(Protocol):
 
     def at_temperature(self, temperature: float) -> Logits: ...
 
+    def first_columns(self, count: int) -> Logits:
+        """The logits [U, count] of the first ids. Their softmax leaves the other ids out."""
+
 
 @dataclass(frozen=True)
 class LinearLogits:
@@ -101,6 +104,10 @@ class LinearLogits:
     def at_temperature(self, temperature: float) -> LinearLogits:
         return replace(self, transform=replace(self.transform, temperature=temperature))
 
+    def first_columns(self, count: int) -> LinearLogits:
+        bias = None if self.bias is None else self.bias[:count]
+        return replace(self, weight=self.weight[:count], bias=bias)
+
 
 @dataclass(frozen=True)
 class ReadyLogits:
@@ -123,6 +130,9 @@ class ReadyLogits:
 
     def at_temperature(self, temperature: float) -> ReadyLogits:
         return replace(self, temperature=temperature)
+
+    def first_columns(self, count: int) -> ReadyLogits:
+        return replace(self, values=self.values[:, :count])
 
 
 def _buffer_like(like: Tensor, size: int) -> Tensor:

@@ -24,6 +24,12 @@ class TiledHead:
     def score(
         self, logits: Logits, targets: Tensor, request: Request, reference: Logits | None = None
     ) -> dict[str, Tensor]:
+        if reference is not None and reference.shape[1] < logits.shape[1]:
+            # The two are compared on the ids that they share. The model's other scores stay what
+            # they would be without a reference.
+            shared = logits.first_columns(reference.shape[1])
+            comparison = self.score(shared, targets, Request(request.temperature), reference)
+            return comparison | self.score(logits, targets, request)
         logits = logits.at_temperature(request.temperature)
         reference = reference and reference.at_temperature(request.temperature)
         tiles = Summariser(logits, reference, request.entropy, self.chunk_size)
