@@ -198,6 +198,13 @@ class EncodedRecord:
     def examples(self) -> Iterator[Example]:
         return (example for part in self.parts for example in part.examples)
 
+    def tokens_hash(self) -> str:
+        """Identifies the tokens and targets of all parts. Stored in files: never change it."""
+        if len(self.parts) == 1:
+            return self.parts[0].tokens_hash()
+        hashes = "".join(part.tokens_hash() for part in self.parts)
+        return hashlib.blake2b(hashes.encode(), digest_size=8).hexdigest()
+
     def placed_examples(self) -> Iterator[tuple[Example, int, int]]:
         """Each with its part's index, and a number that `example_name` puts into words."""
         for index, part in enumerate(self.parts):
