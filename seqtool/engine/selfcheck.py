@@ -23,7 +23,7 @@ from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.devices import local_shard
 from seqtool.engine.gradient_check import Comparison, GradientCheck
-from seqtool.engine.precision import wider_precision
+from seqtool.engine.precision import noise_limit, wider_precision
 from seqtool.engine.probes import Probes
 from seqtool.errors import ConfigError, RunError, either
 from seqtool.runtime.world import World
@@ -135,7 +135,11 @@ class SelfCheck:
             noise = _rms(probes.plain() - plain)
         # Rounding the logits is noise too, though a nudge may be too small to show it.
         noise = max(noise, step * _rms(plain) / 16)
-        self.tolerance = max(_NOISE_MULTIPLE * noise, _LEAST_TOLERANCE)
+        # Ranks decide on a precision by the noise, so they must all see the same figure.
+        self.noise: float = max(self.world.gather(noise))
+        # Above the limit, a tolerance that followed the noise would let any fault pass.
+        trusted = min(self.noise, noise_limit(precision.compute))
+        self.tolerance = max(_NOISE_MULTIPLE * trusted, _LEAST_TOLERANCE)
         if self.backbone.model_info.adapter_sets("alora_invocation_tokens"):  # no probe holds them
             raise ConfigError(
                 "An activated LoRA is not causal: a later invocation changes earlier predictions."

@@ -20,9 +20,9 @@ from seqtool.engine.hub_kernels import downloads_refused
 from seqtool.engine.loading import empty_model, load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, counted
-from seqtool.runtime.checkpoint_adapter import lora_settings
 from seqtool.runtime.hub import split_adapter
 from seqtool.runtime.world import World
+from seqtool.training.lora import with_lora
 from seqtool.training.objective_config import load_objective
 
 # These modules run, but by design get no gradient from the loss: one picks keys for sparse
@@ -58,7 +58,7 @@ def load_trainable(
         weight.requires_grad_(False)
     if config.train.lora.rank is not None:
         with needing_memory("while making the adapter. Try a smaller train.lora.rank."):
-            model = _with_lora(model, config, config.train.lora.rank)
+            model = with_lora(model, config.train.lora, config.train.lora.rank, config.seed)
     if trains_adapter(config):
         for weight in model.parameters():
             if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits
@@ -81,7 +81,7 @@ def check_lora_rank(config: Config, device: torch.device, world: World) -> None:
     if rank is None or rank <= _USUAL_RANK:
         return
     with torch.device("meta"):
-        smallest = _with_lora(empty_model(config.model), config, 1)
+        smallest = with_lora(empty_model(config.model), config.train.lora, 1, config.seed)
     weights = rank * sum(w.numel() for w in smallest.parameters() if w.requires_grad)
     copies = 2 if config.train.optimizer == "sgd" else 4  # with gradients and Adam's moments
     needed = 4 * weights * copies // (world.size if config.parallel.shard_weights else 1)
@@ -191,23 +191,6 @@ def _freeze(model: Any, names: list[str]) -> None:
             weight.requires_grad_(False)
     if not any(weight.requires_grad for weight in weights.values()):
         raise ConfigError("train.freeze leaves no weight to train.")
-
-
-def _with_lora(model: Any, config: Config, rank: int) -> Any:
-    from peft import get_peft_model
-
-    lora = config.train.lora
-    settings = lora_settings(lora, rank)
-    torch.manual_seed(config.seed % 2**64)  # every rank starts from the same adapter
-    try:
-        model = get_peft_model(model, settings)
-    except ValueError as error:
-        raise ConfigError(f"train.lora.modules: {error}") from error
-    # peft raises only if none of the names matches, so a single misspelt one would be ignored.
-    for name in lora.modules or ():
-        if not any(f".{found}".endswith(f".{name}") for found in model.targeted_module_names):
-            raise ConfigError(f"train.lora.modules: the model has no layer named '{name}'.")
-    return model
 
 
 def _recompute_layers(engine: Engine) -> None:
