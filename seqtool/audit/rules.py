@@ -86,7 +86,7 @@ RULES = {
     "lost-reasoning": Rule(
         "warning",
         "The template drops a reply's reasoning once later turns follow, so the model never learns "
-        "it. Set data.turns=each, which renders each reply as the model saw it.",
+        "it. Remove data.turns=all, so that each reply is rendered as the model saw it.",
     ),
     "unknown-key": Rule(
         "warning",

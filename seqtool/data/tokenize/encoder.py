@@ -154,7 +154,7 @@ class Encoder(RowEncoder):
                     else:
                         result.parts = self._finish(record, parts)
                         if self._purpose == "train":
-                            result.stop_ids = _stop_ids(self._sequences(parts))
+                            result.stop_ids = _stop_ids(_sequences(parts))
                             result.weight = record.weight
                 except BadRecord as error:
                     _fail(result, error)
@@ -182,9 +182,11 @@ class Encoder(RowEncoder):
         template = getattr(self._vocabulary.tokenizer, "chat_template", None) or getattr(
             self._vocabulary.processor, "chat_template", None
         )
+        trains = self._purpose == "train"
         return {
             **{f"protocol.{key}": value for key, value in protocol.items()},
             **bound_settings(self._data, Binds.TOKENS, prefix="data."),
+            "data.turns": chat.resolved_turns(self._data, self._vocabulary, trains),
             "data.max_length": self._settings.max_length,
             "data.truncate": self._settings.truncate,
             "text_is_cut": self._settings.cuts_text,
@@ -221,8 +223,8 @@ class Encoder(RowEncoder):
             return self._texts.documents(records)
         if isinstance(records[0], PromptRecord):
             return self._texts.completions(records)
-        sides = iter(self._chats.encode([side for r in records for side in r.sides]))
-        return [_chat_parts(r, [next(sides) for _ in r.sides]) for r in records]
+        encoded = self._chats.encode_records([record.sides for record in records])
+        return [_chat_parts(*both) for both in zip(records, encoded, strict=True)]
 
     @cached_property
     def _chats(self) -> chat.ChatEncoder:
@@ -245,7 +247,7 @@ class Encoder(RowEncoder):
         return record.sides
 
     def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
-        sequences = self._sequences(uncut)
+        sequences = _sequences(uncut)
         for sequence in sequences:
             self._check(record, sequence)
         flags = record.flags
@@ -276,11 +278,6 @@ class Encoder(RowEncoder):
             for part in parts:
                 weigh(part, record.weight)
         return parts
-
-    def _sequences(self, sides: list[TokenizedSequence]) -> list[TokenizedSequence]:
-        if self._data.turns != "each":
-            return sides
-        return [each for side in sides for each in chat.sequences_of(side)]
 
     def _flag_weight(self, record: Record) -> None:
         name = weight_column(self._data.columns)
@@ -343,15 +340,15 @@ class Encoder(RowEncoder):
         self, uncut: list[TokenizedSequence], limit: int | None, cut: str, flags: dict[str, str]
     ) -> list[Part]:
         """One part for each side. Their first sequences share a prompt, and so its cut."""
-        if self._data.turns != "each":
-            return self._cut_alike(uncut, limit, cut, flags)
         sides = [chat.sequences_of(side) for side in uncut]
+        if all(len(side) == 1 for side in sides):
+            return self._cut_alike(uncut, limit, cut, flags)
         firsts = self._cut_alike([side[0] for side in sides], limit, cut, flags)
         parts = []
         for first, side in zip(firsts, sides, strict=True):
             later = [self._cut_alike([each], limit, cut, flags)[0] for each in side[1:]]
             parts.append(joined_replies([first, *later], side))
-        if limit is not None and max(map(len, sides)) > 1:
+        if limit is not None:
             over = sum(len(each.tokens) > limit for side in sides for each in side)
             if over > 1:
                 flags["truncated"] += f", in the last of {over} sequences that were cut"
@@ -365,6 +362,10 @@ class Encoder(RowEncoder):
         windows = fit(uncut, limit, cut, self._protocol.stride, flags)
         head = uncut[0].tokens[: uncut[0].head]
         return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+
+
+def _sequences(sides: list[TokenizedSequence]) -> list[TokenizedSequence]:
+    return [sequence for side in sides for sequence in chat.sequences_of(side)]
 
 
 def _stop_ids(parts: list[TokenizedSequence]) -> tuple[int, ...]:
