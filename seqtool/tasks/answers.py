@@ -6,7 +6,7 @@ Each of those four ways is a *reading*, and one reading holds for a whole file.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -22,8 +22,12 @@ _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,9}(\.0)?")
 _TRUTHS = {"true": ["yes"], "false": ["no"]}
 _NEARLY_ALL = 0.9
-# With this many varied answers and no 0 among them, they may well count from 1
+# Answers that vary and are never 0 may well count from 1. So may this many equal ones.
 _ENOUGH_FOR_A_ZERO = 20
+
+
+class _Index(int):
+    """A choice's place that is known for certain, so that it is the same in every reading."""
 
 
 class Answer(NamedTuple):
@@ -35,6 +39,8 @@ class Answer(NamedTuple):
 
     def read_as(self, reading: str) -> int | None:
         """The gold choice's index, if the answer names one in that reading."""
+        if isinstance(self.value, _Index):
+            return int(self.value)
         text = str(self.value).strip()
         if reading == "text":
             return _place([text, *_TRUTHS.get(text.casefold(), ())], self.choices)
@@ -49,6 +55,10 @@ class Answer(NamedTuple):
             )
         return index if 0 <= index < len(self.choices) else None
 
+    def could_count_from_one(self) -> bool:
+        index, number = self.read_as("index"), self.read_as("number")
+        return None not in (index, number) and index != number
+
     def gold(self, reading: str) -> int:
         if (index := self.read_as(reading)) is None:
             others = [name for name in READINGS if self.read_as(name) is not None]
@@ -58,6 +68,32 @@ class Answer(NamedTuple):
                 f"choices{how if others else ''}."
             )
         return index
+
+
+def one_answer(value: Any, choices: list[str]) -> Any:
+    """The answer itself, where a record holds it in a list or as the best of the choices' scores.
+
+    Raises BadRecord if several choices are right, or none.
+    """
+    if not isinstance(value, list | tuple | Mapping) or str(value) in choices:
+        return value
+    shown = repr(value)[:60]
+    if isinstance(value, Mapping):
+        scores = [value.get(choice) for choice in choices]
+        if not all(isinstance(score, int | float) for score in scores):
+            raise BadRecord(f"the answer {shown} is an object. Name its key in task.answer.")
+        best = max(scores)  # type: ignore[type-var]
+        if scores.count(best) > 1:
+            raise BadRecord(f"{scores.count(best)} choices share the best score in {shown}.")
+        return _Index(scores.index(best))
+    if len(value) == 1:
+        return value[0]
+    if len(value) == len(choices) and value.count(1) == 1 and value.count(0) == len(value) - 1:
+        raise BadRecord(
+            f"the answer {shown} is a list. If it marks the right choice with 1, set task.answer "
+            "to {{ <its column>.index(1) }}."
+        )
+    raise BadRecord(f"the answer {shown} lists {len(value)} values. An item has one right choice.")
 
 
 def _place(spellings: Iterable[str], options: list[str]) -> int | None:
@@ -72,14 +108,16 @@ def _place(spellings: Iterable[str], options: list[str]) -> int | None:
     return None
 
 
-def reading_of(answers: list[tuple[str, Answer]]) -> str:
+def reading_of(answers: list[tuple[str, Answer]], is_fixed: bool = False) -> str:
     """The reading that fits the most answers, each given with its place. DataError if unclear."""
+    answers = [pair for pair in answers if not isinstance(pair[1].value, _Index)]
     golds = {name: [answer.read_as(name) for _, answer in answers] for name in READINGS}
     fits = {name: sum(gold is not None for gold in own) for name, own in golds.items()}
     best = max(fits.values())
-    varied = len(answers) >= _ENOUGH_FOR_A_ZERO and len(set(golds["index"])) > 1
+    varied = len(set(golds["index"]) - {None}) > 1
+    misses_zero = varied or (len(answers) >= _ENOUGH_FOR_A_ZERO and not is_fixed)
     # Numbers count from 0 unless the file speaks against that, and then the user must say.
-    doubtful = fits["number"] > fits["index"] or (fits["number"] == fits["index"] and varied)
+    doubtful = fits["number"] > fits["index"] or (fits["number"] == fits["index"] and misses_zero)
     likely = [
         name
         for name in READINGS

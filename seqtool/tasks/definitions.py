@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.resources import files
@@ -23,6 +24,7 @@ _PRESETS = Path(str(files("seqtool.conf") / "task"))
 _MOST_NESTED = 16
 _OF_A_FILE = ("format", "encoding", "delimiter", "revision")
 _OF_THE_HUB = ("config", "split")
+_NAMES_ITS_COLUMNS = re.compile(r"\.(jsonl?|parquet|arrow)(\.\w+)?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -105,13 +107,35 @@ def _expanded(task: TaskConfig, depth: int) -> Iterator[TaskConfig]:
             yield replace(replace(base, **_changed(task)), include=[], data=data)
 
 
+class _RepeatedKey(Exception):
+    """A YAML mapping has the same key twice."""
+
+
+class _TaskLoader(yaml.SafeLoader):
+    """PyYAML would keep the last value of a repeated key, and say nothing."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in mapping.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise _RepeatedKey(
+                    f"line {line}: '{name}' is set twice, first in line {lines[name]}. Remove one."
+                )
+            lines[name] = line
+        return mapping
+
+
 def _read(path: Path) -> TaskConfig:
     """Read a task's YAML file. Relative paths in it start from the file's folder."""
     if not path.is_file():
         hint = did_you_mean(str(path), presets()) or f" The presets are {', '.join(presets())}."
         raise ConfigError(f"task: '{path}' is neither a preset nor a YAML file.{hint}")
     try:
-        given = yaml.safe_load(path.read_bytes())
+        given = yaml.load(path.read_bytes(), _TaskLoader)
+    except _RepeatedKey as error:
+        raise ConfigError(f"{path}, {error}") from None
     except (yaml.YAMLError, RecursionError) as error:
         hint = '\nPut a template in quotes, as in "{{ question }}".'
         raise ConfigError(f"{path} is not valid YAML: {error}{hint}") from None
@@ -147,6 +171,9 @@ def _sourced(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     dropped: tuple[str, ...] = ()
     if path := given.get("path"):
         dropped = _OF_A_FILE if str(path).startswith(HUB) else _OF_A_FILE + _OF_THE_HUB
+        # Tables of one benchmark share a layout, and the other formats name their own columns.
+        if str(path).startswith(HUB) or _NAMES_ITS_COLUMNS.search(str(path)):
+            dropped += ("header",)
     return {key: value for key, value in base.items() if key not in dropped} | given
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,6 +21,7 @@ from seqtool.data.loader import Loader, RowEncoder, in_blocks
 from seqtool.data.readers import CheckedRows
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import BadRecord, ConfigError
+from seqtool.tasks.chats import ChatLayout
 from seqtool.tasks.items import Item, ItemReader
 from seqtool.tasks.shots import Shots
 from seqtool.types import EncodedRecord, Example, Ints, Part, Row, TokenizerInfo
@@ -61,10 +63,16 @@ class TaskEncoder(RowEncoder):
         self._tokenizer = TextTokenizer(tokenizer)
         start = self._tokenizer.start
         self._start_text = None if start is None else self._tokenizer.decode([start])
+        self._head = _head(self._tokenizer, self._rules.bos)
+        if max(self._head, default=0) >= vocabulary.size:
+            raise ConfigError(
+                f"The tokenizer starts each text with the id {max(self._head)}, which the model "
+                "lacks. Name the model's own tokenizer with model.tokenizer, or set task.bos=false."
+            )
         special = sorted(filter(None, tokenizer.all_special_tokens))
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
         source = template_source(tokenizer, "task.chat is on") if self._rules.chat else None
-        self._template = None if source is None else Template(source, tokenizer, data)
+        self._chat = None if source is None else ChatLayout(Template(source, tokenizer, data))
         self._template_hash = source and hashlib.sha256(source.encode()).hexdigest()[:16]
         context = vocabulary.context
         if context and (data.max_length or 0) > context + 1:
@@ -109,35 +117,35 @@ class TaskEncoder(RowEncoder):
         item, rules = row.item, self._rules
         assert item is not None
         delimiter = "" if rules.chat else rules.delimiter
-        scored: dict[str, list[str]] = defaultdict(list)
         pairs = [(question, f"{delimiter}{text}") for question, text in item.pairs()]
-        for question, text in pairs:
-            scored[question].append(text)
+        placed = self._placed(row, pairs)
         parts = {
-            question: iter(self._parts(self._context(row, question), texts, record.flags))
-            for question, texts in scored.items()
+            context: iter(self._parts(context, texts, record.flags))
+            for context, texts in _grouped(placed).items()
         }
-        record.parts, record.label = [next(parts[question]) for question, _ in pairs], item.gold
+        record.parts, record.label = [next(parts[context]) for context, _ in placed], item.gold
         if rules.mutual_info:
             record.parts += self._parts("", [text for _, text in pairs], record.flags)
         if len(set(item.choices)) < len(item.choices):
             record.flags["duplicate-choice"] = "two choices have the same text"
-        if special := self._special.search("\n".join([*scored, *(text for _, text in pairs)])):
+        special = self._special.search("\n".join(chain.from_iterable(pairs)))
+        if special:
             record.flags["special-token"] = f"{special[0]} in the item's text"
 
-    def _context(self, row: ItemRow, question: str) -> str:
+    def _placed(self, row: ItemRow, pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        """For each question and scored text, the whole context and the text as it follows that."""
         assert row.item is not None
         description = row.item.description
         solved = [shot.pairs()[shot.gold] for shot in row.shots]
-        if self._template is None:
+        if self._chat is None:
             delimiter = self._rules.shot_delimiter
             header = "".join(f"{q}{delimiter}{answer}{_BETWEEN_SHOTS}" for q, answer in solved)
-            return description + header + question
-        turns = [("system", description)] if description else []
-        for asked, answer in solved:
-            turns += [("user", asked), ("assistant", answer)]
-        messages = [{"role": role, "content": text} for role, text in [*turns, ("user", question)]]
-        return self._template.render(list(map(self._template.with_content, messages)), prompt=True)
+            return [(description + header + question, text) for question, text in pairs]
+        by_question = {
+            question: iter(self._chat.placed(description, solved, question, texts))
+            for question, texts in _grouped(pairs).items()
+        }
+        return [next(by_question[question]) for question, _ in pairs]
 
     def _parts(self, context: str, texts: list[str], flags: dict[str, str]) -> list[Part]:
         """A part for each text. As in lm-eval, context and text are tokenised together.
@@ -160,7 +168,7 @@ class TaskEncoder(RowEncoder):
                     flags["merged-choice"] = f"a token spans the prompt's end and choice {at}"
                 rests.append(joined[len(own) :])
             if not (self._start_text and kept.startswith(self._start_text)):
-                own = np.concatenate([np.array(tokenizer.head, np.int64), own])
+                own = np.concatenate([np.array(self._head, np.int64), own])
         return [self._part(own, *each, flags) for each in zip(rests, texts, strict=True)]
 
     def _part(self, context: Ints, rest: Ints, text: str, flags: dict[str, str]) -> Part:
@@ -177,9 +185,31 @@ class TaskEncoder(RowEncoder):
             )
             tokens = tokens[-longest:]
         if tokens.max() >= self._vocabulary.size:
-            raise BadRecord(f"the tokenizer gives the id {tokens.max()}, which the model lacks.")
+            raise ConfigError(
+                f"The tokenizer gives the id {tokens.max()}, and the model's end at "
+                f"{self._vocabulary.size - 1}. Name the model's own tokenizer with model.tokenizer."
+            )
         targets = np.arange(len(tokens)) >= len(tokens) - len(rest)
         return Part([Example(tokens, targets)], num_bytes=len(text.encode()))
+
+
+def _head(tokenizer: TextTokenizer, bos: bool | None) -> list[int]:
+    """The tokens before every context, for that value of `task.bos`."""
+    if bos is False:
+        return []
+    if bos is None or tokenizer.head:
+        return tokenizer.head
+    if tokenizer.start is None:
+        raise ConfigError("task.bos is true, but the tokenizer has no BOS or EOS token.")
+    return [tokenizer.start]
+
+
+def _grouped(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """The second text of each pair, under its first."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for first, second in pairs:
+        groups[first].append(second)
+    return groups
 
 
 def _spelled_size(row: Row) -> int:

@@ -18,14 +18,14 @@ from seqtool.runtime.files import compact_line
 from seqtool.scoring.lines import kept_columns, strict_json
 from seqtool.tasks.encoder import ItemRow
 from seqtool.tasks.items import Item
-from seqtool.types import ScoredRecord, all_true, total
+from seqtool.types import EncodedRecord, ScoredRecord, all_true, total
 
 if TYPE_CHECKING:
     from seqtool.scoring.pipeline import Pipeline
 
 _OWN_KEYS = (
     *("task", "index", "gold", "logprobs", "unconditional_logprobs", *ACCURACIES),
-    *("gold_bits_per_byte", "gold_hash", "group", "flags", "error"),
+    *("gold_bits_per_byte", "gold_hash", "tokens_hash", "group", "flags", "error"),
 )
 
 
@@ -91,7 +91,19 @@ def _graded(scored: ScoredRecord, item: Item) -> dict[str, Any]:
         line |= dict.fromkeys(rankings, all_true(scored.scores[0].greedy))
     size = scored.encoded.parts[gold].num_bytes
     line["gold_bits_per_byte"] = float(-logprobs[gold] / LN2 / size)
-    return line | {"gold_hash": xxhash.xxh32_hexdigest(texts[gold].encode())}
+    return line | item_identity(scored.encoded)
+
+
+def item_identity(record: EncodedRecord) -> dict[str, Any]:
+    """The keys of a good item's line that need no weights, and tell whether it is the same item."""
+    item = cast(ItemRow, record.row).item
+    assert item is not None
+    _, text = item.pairs()[item.gold]
+    return {
+        "gold": item.gold,
+        "gold_hash": xxhash.xxh32_hexdigest(text.encode()),
+        "tokens_hash": record.tokens_hash(),
+    }
 
 
 def _mistake(row: ItemRow, item: Item, logprobs: list[float]) -> Mistake:

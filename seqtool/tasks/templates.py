@@ -6,10 +6,12 @@ Only the task's own settings are compiled. A record's text is a value, and is ne
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes, pass_context
+from jinja2.filters import FILTERS
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from seqtool.data.cells import TableCells
@@ -34,6 +36,21 @@ def _printed(value: Any) -> Any:
     return value
 
 
+def is_empty(value: Any) -> bool:
+    """Whether a value is absent or blank. The number 0 and the text "False" are not."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or isinstance(value, Undefined) or value != value
+
+
+@pass_context
+def _select(context: Context, values: Iterable[Any], *test: Any, **keywords: Any) -> Iterable[Any]:
+    """Jinja's `select`, which without a test would also drop the options 0 and False."""
+    if test:
+        return FILTERS["select"](context, values, *test, **keywords)  # type: ignore[no-any-return]
+    return [value for value in values if not is_empty(value)]
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getitem(self, container: Any, key: Any) -> Any:
         if isinstance(container, str) and isinstance(key, int) and container.startswith("["):
@@ -42,6 +59,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 _SANDBOX = _Sandbox(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printed)
+_SANDBOX.filters["select"] = _select
 _SANDBOX.filters["regex_replace"] = lambda text, pattern, new: re.sub(pattern, new, text)
 
 
@@ -49,9 +67,19 @@ class Field:
     """The value that one of a task's keys, such as `task.prompt`, has for each record."""
 
     def __init__(
-        self, key: str, source: str, is_text: bool = False, may_be_fixed: bool = False
+        self,
+        key: str,
+        source: str,
+        is_text: bool = False,
+        may_be_fixed: bool = False,
+        options: Iterable[str] = (),
     ) -> None:
-        """With `may_be_fixed`, a source that is no template and no column is the text itself."""
+        """With `may_be_fixed`, a source that is no template and no column is the text itself.
+
+        `options` names the columns that each hold a choice. A template gets them as text, so that
+        `{% if D %}` asks whether there is a fourth option, also where that option is 0.
+        """
+        self._options = {fold(name) for name in options}
         self._key, self._source, self._is_text = key, source, is_text
         self._may_be_fixed = may_be_fixed or (is_text and not source)
         self._compiled: Callable[[dict[str, Any]], Any] | None = None
@@ -80,6 +108,9 @@ class Field:
                 raise self._missing(self._source, fields, "" if is_a_name else _HOW_TO_TEMPLATE)
             return self._source if value is None else value
         given = {name: v for name in self.columns if (v := _cell(fields, name)) is not None}
+        for name in self.columns:
+            if fold(name) in self._options:
+                given[name] = _option(given.get(name))
         if _WHOLE_RECORD in self.columns:
             given.setdefault(_WHOLE_RECORD, {name: _cell(fields, name) for name in fields})
         try:
@@ -107,6 +138,8 @@ class Field:
     def _missing(self, name: str, fields: Mapping[str, Any], more: str = "") -> MissingTaskColumn:
         keys = [str(key) for key, value in fields.items() if value is not None]
         hint = did_you_mean(name, keys) or f" It has {', '.join(keys[:_MOST_KEYS_SHOWN])}."
+        if isinstance(fields, TableCells) and not (more or did_you_mean(name, keys)):
+            more = " If the table has no header row, name its columns with data.header."
         return MissingTaskColumn(
             f"the record has no {name!r}, which {self._key} names.{hint}{more}"
         )
@@ -116,6 +149,13 @@ def _is_one_expression(tree: nodes.Template) -> bool:
     if len(tree.body) != 1 or not isinstance(output := tree.body[0], nodes.Output):
         return False
     return len(output.nodes) == 1 and not isinstance(output.nodes[0], nodes.TemplateData)
+
+
+def _option(cell: Any) -> Any:
+    """A choice's cell for a template. One that the item leaves out is empty text."""
+    if is_empty(cell):
+        return ""
+    return str(cell) if isinstance(cell, str | int | float) else cell
 
 
 def _cell(fields: Mapping[str, Any], name: str) -> Any:

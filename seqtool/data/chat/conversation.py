@@ -25,6 +25,7 @@ class Conversation:
     first_scored: int = 0  # assistant turns before this index are context
     harmony: bool = False  # the messages come from Harmony text
     template_args: dict[str, Any] | None = None  # the row's own, over `data.template_args`
+    cut: bool = False  # sampling of the last reply was cut off, so its ending was never sampled
 
     @property
     def image_column(self) -> list[Any]:
