@@ -94,26 +94,41 @@ def read_checkpoint(place: str | None) -> Checkpoint | None:
             return _old_checkpoint(path, progress["step"], sums)
         if (base := progress["model"]["base"]) is None:
             return Checkpoint(path, progress["step"], sums, False, None, "", None)
-        found = base["path"]
-        if base["relative"] and not os.path.isdir(found):  # both may have moved together
-            moved = os.path.normpath(path.resolve() / base["relative"])
-            found = moved if os.path.isdir(moved) else found
-        start = ModelConfig(found, _commit_in(base["fingerprint"]))
+        start = ModelConfig(locate_base(path, base), commit_in(base["fingerprint"]))
         return Checkpoint(path, progress["step"], sums, True, start, base["fingerprint"], None)
     except (KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is damaged: its record of the run lacks {error}.") from error
 
 
-def describe_base(checkpoint: Path, base: str, fingerprint: str) -> dict[str, Any]:
-    """Describe an adapter's base for progress.json, so that it is found from any working folder."""
-    if not os.path.isdir(base):
+def describe_base(
+    folder: Path, base: str, fingerprint: str, original: str | None = None
+) -> dict[str, Any]:
+    """Describe the base of the adapter in `folder`, so that it is found from any working folder.
+
+    Where `base` is a copy that seqtool keeps for this adapter, `original` is what it copied.
+    """
+    if not (os.path.isabs(base) or os.path.exists(base)):  # It is a Hub id.
         return {"path": base, "relative": None, "fingerprint": fingerprint}
     whole = Path(base).resolve()
-    relative = os.path.relpath(whole, checkpoint.resolve())
-    return {"path": str(whole), "relative": relative, "fingerprint": fingerprint}
+    relative = os.path.relpath(whole, folder.resolve())
+    described = {"path": str(whole), "relative": relative, "fingerprint": fingerprint}
+    if original is not None:
+        described["original"] = str(Path(original).resolve())
+    return described
 
 
-def _commit_in(fingerprint: str) -> str | None:
+def locate_base(folder: Path, base: dict[str, Any]) -> str:
+    """Where the base is now that `describe_base` described, as both may have moved together."""
+    places = [base["path"]]
+    if base["relative"]:
+        places.append(os.path.normpath(folder.resolve() / base["relative"]))
+    if "original" in base:  # A copy of a run uses its own base, which outlives the first run's.
+        places = [*reversed(places), base["original"]]
+    return str(next(filter(os.path.exists, places), base["path"]))
+
+
+def commit_in(fingerprint: str) -> str | None:
+    """The Hub's commit in a model's fingerprint. A folder's has none."""
     first = fingerprint.partition("+")[0]
     return first if _COMMIT.fullmatch(first) else None
 
@@ -129,10 +144,10 @@ def _old_checkpoint(path: Path, step: int, sums: dict[str, str]) -> Checkpoint:
     record = read_json(run / "train.json")
     config, provenance = record["config"], record["provenance"]
     given, fingerprint = config["model"], provenance["model"]["revision"]
-    commit, roots = _commit_in(fingerprint), _working_folders(run, config["output"]["dir"])
+    commit, roots = commit_in(fingerprint), working_folders(run, config["output"]["dir"])
     # trust_remote_code is left out: only the user can grant it, and not a file.
     keys = ("path", "tokenizer", "adapter", "chat_template")
-    places: dict[str, Any] = {key: _found(given[key], roots) for key in keys}
+    places: dict[str, Any] = {key: first_found(given[key], roots) for key in keys}
     start = ModelConfig(revision=commit, **places)
     if commit and "+" not in fingerprint:
         start = replace(start, path=given["path"])  # a Hub id, even if a folder has its name
@@ -143,7 +158,7 @@ def _old_checkpoint(path: Path, step: int, sums: dict[str, str]) -> Checkpoint:
     return Checkpoint(path, step, sums, had_adapter or bool(lora.rank), start, fingerprint, old)
 
 
-def _working_folders(run: Path, output_dir: str | None) -> list[Path]:
+def working_folders(run: Path, output_dir: str | None) -> list[Path]:
     """Where the run may have been started, likeliest first. Fingerprints catch a wrong guess."""
     above = [run, *run.parents]
     is_relative = output_dir is not None and not os.path.isabs(output_dir)
@@ -151,7 +166,7 @@ def _working_folders(run: Path, output_dir: str | None) -> list[Path]:
     return [*exact, Path.cwd(), *above]
 
 
-def _found(place: str | None, roots: list[Path]) -> str | None:
+def first_found(place: str | None, roots: list[Path]) -> str | None:
     """`place` under the first root that has it. Otherwise it is a Hub id, a template, or gone."""
     if place is None:
         return None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seqtool.config import DataConfig, ProtocolConfig
 from seqtool.config.fields import validate
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import ConfigError
-from seqtool.types import Purpose
+from seqtool.types import Purpose, TokenizerInfo
 
 _USUAL_WINDOW = 4096
 _LM_EVAL_WINDOW = 2048  # what lm-eval takes for a model that states no context
@@ -26,6 +26,21 @@ class TokenSettings:
     cuts_text: bool  # else a long document becomes windows, and loses nothing
     max_length: int | None  # most tokens in an example that is not a window of text
     max_ids: int | None  # the same for token rows, which are often one longer than the context
+
+
+def within_trained_window(
+    protocol: ProtocolConfig, data: DataConfig, purpose: Purpose, vocabulary: TokenizerInfo
+) -> ProtocolConfig:
+    """The protocol, with the window that the model was pretrained at if the default is longer.
+
+    Training keeps its own default, since the model then learns the later positions too.
+    """
+    trained = vocabulary.trained_window
+    if trained is None or purpose == "train" or protocol.window is not None:
+        return protocol
+    if _window(data, protocol, purpose, vocabulary.context) <= trained:
+        return protocol
+    return replace(protocol, window=trained)
 
 
 def resolve_settings(

@@ -1,0 +1,275 @@
+"""A saved model carries its source's config and tokenizer files, changed only where it changed.
+
+transformers would write them anew, in its own version's spelling. An older version then misreads
+some values, such as `rope_theta`, and the tokenizer's file may lose rules that its class ignores.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from seqtool.config import ModelConfig
+from seqtool.runtime.checkpoint_folder import read_checkpoint
+from seqtool.runtime.gguf_file import is_gguf
+from seqtool.runtime.hub import described_by, hub_options
+from seqtool.types import TokenizerInfo
+
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_TOKENIZER_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_TOKENIZER_FILES = (
+    *(_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+    *(_TEMPLATE, "additional_chat_templates/*.jinja"),
+)
+_PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+class SourceFiles:
+    """The files are read at once, since their folder may be gone by the time that a run saves."""
+
+    def __init__(self, source: ModelConfig, vocabulary: TokenizerInfo) -> None:
+        """`source` has been through `split_adapter`."""
+        config = _config_file(described_by(source))
+        self._config = _read(config)
+        self._generation = _read(_generation_file(source, config))
+        self._overrides = source.config
+        self._tokenizer = vocabulary.tokenizer
+        self._folder = config and config.parent
+        self.tokenizer_files = _tokenizer_files(vocabulary, self._folder)
+
+    def restore_config(self, config: Any, folder: Path) -> None:
+        """Replace the config.json that transformers wrote of `config` by the source's, updated."""
+        file = folder / _CONFIG
+        written = json.loads(file.read_bytes())
+        values = self._updated_config(type(config), written)
+        if values is None:
+            values = written
+            _spell_rope_as_before(values, written.get("rope_parameters"))
+        file.write_bytes(_encoded(values, self._config))
+
+    def write_companions(self, generation: Any, folder: Path) -> None:
+        """Write the generation settings, the processor, and the tokenizer with its template."""
+        files = dict(self.tokenizer_files)
+        if generation is not None:
+            files[_GENERATION] = self._generation_settings(generation)
+        if self._tokenizer is not None and not self._is_beside_own_config(folder):
+            files[_TOKENIZER_CONFIG] = _with_class(files.get(_TOKENIZER_CONFIG), self._tokenizer)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+    def _is_beside_own_config(self, folder: Path) -> bool:
+        """Whether the tokenizer will find its class from the same model type as it did before."""
+        origin = getattr(self._tokenizer, "source_folder", None)
+        if origin is None or self._folder is None or not (folder / _CONFIG).is_file():
+            return False
+        return Path(origin).resolve() == self._folder.resolve()
+
+    def _updated_config(self, kind: Any, written: dict[str, Any]) -> dict[str, Any] | None:
+        """The source's values with the model's changes. None unless they read back as `written`."""
+        if self._config is None:
+            return None
+        values = json.loads(self._config)
+        if values.get("model_type") != written.get("model_type"):
+            return None
+        try:
+            _apply_changes(values, _as_written(kind, values), written)
+            _apply_overrides(values, self._overrides)
+            read_back, wanted = _as_written(kind, values), _as_written(kind, written)
+        except Exception:  # Each architecture has checks and errors of its own.
+            return None
+        if _differs(read_back, wanted, values):
+            return None
+        _set_dtype(values, written.get("dtype") or "float32")
+        return dict(values)
+
+    def _generation_settings(self, generation: Any) -> bytes:
+        written = json.loads(generation.to_json_string())
+        if self._generation is None:
+            return _encoded(written, None)
+        try:
+            values = json.loads(self._generation)
+            _apply_changes(values, _as_written(type(generation), values), written)
+        except (TypeError, ValueError):  # A model that starts at random does not read the file.
+            return _encoded(written, None)
+        return _encoded(values, self._generation)
+
+
+def _config_file(model: ModelConfig) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = Path(str(model.path))
+    if is_gguf(model.path):
+        return None
+    if path.is_file():
+        return path
+    if path.is_dir():
+        return path / _CONFIG
+    cached = try_to_load_from_cache(str(model.path), _CONFIG, None, hub_options(model)["revision"])
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _generation_file(source: ModelConfig, config: Path | None) -> Path | None:
+    """An adapter's own settings come first, as they do in loading."""
+    for place in filter(None, (source.adapter, source.path)):
+        checkpoint = read_checkpoint(place)
+        if checkpoint is not None and checkpoint.generation_config is not None:
+            return checkpoint.generation_config
+        if Path(place, _GENERATION).is_file():
+            return Path(place, _GENERATION)
+    return config and config.with_name(_GENERATION)
+
+
+def _read(file: Path | None) -> bytes | None:
+    if file is None or not file.is_file():
+        return None
+    return file.read_bytes()
+
+
+def _encoded(values: dict[str, Any], source: bytes | None) -> bytes:
+    """The source's very bytes, if it has these values."""
+    if source is not None and json.loads(source) == values:
+        return source
+    return (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _as_written(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """What transformers would write of a config that it had read from `values`."""
+    return dict(json.loads(kind.from_dict(copy.deepcopy(values)).to_json_string()))
+
+
+def _apply_changes(values: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Change `values` where `after` differs from `before`. Those are in transformers' spelling."""
+    for key in before.keys() - after.keys():
+        values.pop(key, None)
+    for key, value in after.items():
+        if key in _DTYPE_KEYS or (key in before and before[key] == value):
+            continue
+        is_nested = isinstance(value, dict) and isinstance(before.get(key), dict)
+        if key == "rope_parameters" and key not in values:
+            _spell_rope_as_before(values, value)
+        elif is_nested and isinstance(values.get(key), dict):
+            _apply_changes(values[key], before[key], value)
+        elif is_nested and key == "text_config":  # Older files have its keys at the top.
+            _apply_changes(values, before[key], value)
+        else:
+            values[key] = copy.deepcopy(value)
+
+
+def _apply_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """`model.config` may set a key that transformers reads, but writes under another name."""
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and isinstance(values.get(key), dict):
+            _apply_overrides(values[key], value)
+        elif key in values and not isinstance(value, Mapping) and values[key] != value:
+            values[key] = value
+
+
+def _spell_rope_as_before(values: dict[str, Any], rope: Any) -> None:
+    """Give RoPE's settings the names that transformers 4 knows. Version 5 reads them too."""
+    if not isinstance(rope, dict) or "rope_theta" not in rope:  # They may differ by layer.
+        return
+    scaling = dict(rope)
+    values["rope_theta"] = scaling.pop("rope_theta")
+    if "rope_parameters" in values and scaling == {"rope_type": "default"}:
+        return
+    if "rope_parameters" in values:  # Version 5 takes `rope_scaling` in its place, so it is whole.
+        values["rope_scaling"] = dict(rope)
+    elif scaling != {"rope_type": "default"} or values.get("rope_scaling"):
+        values["rope_scaling"] = scaling
+
+
+def _differs(read_back: Any, wanted: Any, values: dict[str, Any]) -> bool:
+    """Whether two configs differ in more than their dtypes, and the older names in `values`."""
+    if not (isinstance(read_back, dict) and isinstance(wanted, dict)):
+        return bool(read_back != wanted)
+    for key in read_back.keys() | wanted.keys():
+        if key in _DTYPE_KEYS or (key not in wanted and key in values):
+            continue
+        if _differs(read_back.get(key), wanted.get(key), values):
+            return True
+    return False
+
+
+def _set_dtype(values: dict[str, Any], dtype: str, is_outer: bool = True) -> None:
+    keys = [key for key in _DTYPE_KEYS if key in values]
+    if is_outer and not keys and dtype != "float32":
+        keys = list(_DTYPE_KEYS)
+    for key in keys:
+        values[key] = dtype
+    for key, part in values.items():
+        if isinstance(part, dict) and key.endswith("config") and key != "quantization_config":
+            _set_dtype(part, dtype, is_outer=False)
+
+
+def _tokenizer_files(vocabulary: TokenizerInfo, model_folder: Path | None) -> dict[str, bytes]:
+    """The files of the tokenizer and of any processor, with the template that the run uses."""
+    tokenizer = vocabulary.tokenizer
+    if tokenizer is None:
+        return {}
+    origin = getattr(tokenizer, "source_folder", None)
+    if origin is None:
+        return _rebuilt_files(tokenizer)
+    files = _files_in(Path(origin), (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()))
+    if getattr(tokenizer, "rules_from_base", False):  # The adapter's own file had lost them.
+        files["tokenizer.json"] = tokenizer.backend_tokenizer.to_str(pretty=True).encode()
+    if model_folder is not None:
+        files |= _files_in(model_folder, _PROCESSOR_FILES)
+    if isinstance(tokenizer.chat_template, str):  # Several templates can only be the files' own.
+        _set_template(files, tokenizer.chat_template)
+    return files
+
+
+def _files_in(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
+    """The files that match, and the folder's code if one of them names a class in it."""
+    files = {}
+    for pattern in patterns:
+        for file in filter(Path.is_file, folder.glob(pattern)):
+            files[file.relative_to(folder).as_posix()] = file.read_bytes()
+    if any(name.endswith("config.json") and b'"auto_map"' in files[name] for name in files):
+        files |= _files_in(folder, ("*.py",))
+    return files
+
+
+def _rebuilt_files(tokenizer: Any) -> dict[str, bytes]:
+    """A tokenizer that was rebuilt from a GGUF file has no files to carry, so it is saved."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = _files_in(Path(folder), _TOKENIZER_FILES)
+    settings = json.loads(files[_TOKENIZER_CONFIG])
+    settings["tokenizer_class"] = _class_name(tokenizer)
+    return files | {_TOKENIZER_CONFIG: _encoded(settings, None)}
+
+
+def _set_template(files: dict[str, bytes], template: str) -> None:
+    """Put `template` in each place that has one, or else in a file of its own."""
+    is_stated = False
+    for name in (_TOKENIZER_CONFIG, "processor_config.json", "chat_template.json"):
+        settings = json.loads(files.get(name, b"{}"))
+        if settings.get("chat_template") is not None:
+            files[name] = _encoded(settings | {"chat_template": template}, files[name])
+            is_stated |= name == _TOKENIZER_CONFIG
+    if _TEMPLATE in files or not (is_stated or "chat_template.json" in files):
+        files[_TEMPLATE] = template.encode()
+    for name in [name for name in files if name.startswith("additional_chat_templates/")]:
+        del files[name]
+
+
+def _with_class(source: bytes | None, tokenizer: Any) -> bytes:
+    """tokenizer_config.json for a folder whose config.json, if it has one, implies another class."""
+    settings = json.loads(source or b"{}")
+    if not settings.get("tokenizer_class") and "auto_map" not in settings:
+        settings = tokenizer.special_tokens_map | settings
+        settings["tokenizer_class"] = _class_name(tokenizer)
+    return _encoded(settings, source)
+
+
+def _class_name(tokenizer: Any) -> str:
+    """The name under which transformers 4 and 5 both know the tokenizer's class."""
+    return type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
