@@ -59,6 +59,7 @@ class TokenizerInfo:
     size: int  # rows of the model's embedding: ids from here on are out of range
     context: int | None  # most positions the model takes; None where it states no limit
     processor: Any = None  # a vision-language model's processor
+    trained_window: int | None = None  # the window that a model was pretrained at by `train`
 
 
 @dataclass(slots=True, eq=False)
@@ -194,6 +195,7 @@ class EncodedRecord:
     error: str | None = None
     stop_ids: tuple[int, ...] = ()  # in training: the tokens that end its replies or documents
     weight: float | None = None  # in training: the row's own, which its parts' `weights` include
+    prompt_ids: Ints | None = None  # the prompt, where a token row itself says where it ends
 
     def examples(self) -> Iterator[Example]:
         return (example for part in self.parts for example in part.examples)

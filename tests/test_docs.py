@@ -41,7 +41,7 @@ def validate(monkeypatch, tmp_path):
     def stop(*given):
         raise Validated
 
-    for name in ("open_source", "check_model", "pin_source", "hub_commits"):
+    for name in ("open_source", "check_model", "pin_source"):
         monkeypatch.setattr(checks, name, lambda *_: None)
     monkeypatch.setattr(checks, "read_rows", lambda *_: [])
     monkeypatch.setattr(checks, "ItemReader", stop)

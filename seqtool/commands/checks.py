@@ -19,16 +19,16 @@ from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.selection import has_shape
 from seqtool.data.records.shapes import check_shapes
 from seqtool.drafts import features_folder
-from seqtool.errors import ConfigError, DataError, RunError, did_you_mean
+from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.report.console import say
 from seqtool.runtime.hub import (
     check_model,
     check_reference_named,
     described_by,
-    hub_commits,
     split_adapter,
 )
+from seqtool.runtime.hub_access import main_rank_asks
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import Task, is_named, tasks_of
 from seqtool.tasks.encoder import OpenTask
@@ -62,23 +62,20 @@ def check_setup(config: Config, world: World) -> None:
         raise ConfigError("collator=regions works only in collate-check. Use collator=auto.")
     if config.collator._target_ is not None:
         raise ConfigError("collator._target_ works only in collate-check, which audits it.")
-    check_model(config.model)
-    check_reference_named(config.reference)
-    if config.reference.path:
-        check_model(config.reference, "reference")
-    # Each rank asks the Hub, and one that gets no answer falls back on what its cache holds.
-    for model in (config.model, config.reference):
-        if model.path and len(set(world.gather(hub_commits(model)))) > 1:
-            raise RunError(
-                f"The ranks found different commits of {model.path}, as the Hub did not answer "
-                "them all alike. Run the command again, or give a commit as its revision."
-            )
+    main_rank_asks(world, lambda: _check_models(config))
     world.check_degree(config.parallel.sp_degree)
     if config.parallel.sp_degree > 1 and config.collator.name not in ("auto", "packed"):
         raise ConfigError(
             f"collator={config.collator.name} pads, and only packed rows run sequence-parallel. "
             "Use collator=auto."
         )
+
+
+def _check_models(config: Config) -> None:
+    check_model(config.model)
+    check_reference_named(config.reference)
+    if config.reference.path:
+        check_model(config.reference, "reference")
 
 
 def checked_tasks(
@@ -114,7 +111,7 @@ def collate_check_sets(config: Config, world: World) -> Sets:
             open_source(data, world)
         elif config.collator.name not in ("auto", "padded"):
             raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
-    check_model(config.model)
+    main_rank_asks(world, lambda: check_model(config.model, weights=False))
     for data in sets.values():
         pin_source(data, world)
     if config.collator.name != "regions" and "bad-record" not in config.check.ignore:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from seqtool.audit import clean
@@ -25,16 +26,17 @@ from seqtool.commands.provenance import input_provenance
 from seqtool.config import Config, DataConfig, ReferenceConfig
 from seqtool.data.loader import Loader, RowEncoder
 from seqtool.data.readers import CheckedRows, read_rows, read_whole_rows
-from seqtool.data.readers.cleaned import is_cleaned
+from seqtool.data.readers.cleaned import CleanFiles, is_cleaned
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.drafts import feature_rows, features_folder
 from seqtool.report.console import print_opening, say
 from seqtool.report.console.check_view import print_check, print_cleaned
 from seqtool.report.console.progress import reading
 from seqtool.report.pages.check_page import write_check_page
-from seqtool.runtime.files import write_json
-from seqtool.runtime.folder import check_files
+from seqtool.runtime.files import checksums, read_json, write_json
+from seqtool.runtime.folder import check_files, in_the_way_of_check
 from seqtool.runtime.lock import lock_run_dir
+from seqtool.runtime.outputs import is_unchanged, release_name, stored_checksums
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import is_named, tasks_of
 from seqtool.tasks.encoder import OpenTask
@@ -57,6 +59,9 @@ def run(config: Config, world: World, path: Path) -> int:
     errors = [rule for rule in RULES if outputs and rules.severity(rule) == "error"]
     with lock_run_dir(path, world):
         files = world.on_main(lambda: check_files(path))
+        # A check without `write_clean` leaves the clean files, so their checksums stay too.
+        written_before = world.on_main(lambda: stored_checksums(files[0]))
+        world.on_main(lambda: _refuse_edited(outputs, written_before))
         with world.at_own_pace():
             vocabulary = load_vocabulary(config.model)
         names = (*sets, *(task.reader.task.name for task in tasks), OVERALL)
@@ -88,7 +93,8 @@ def run(config: Config, world: World, path: Path) -> int:
                 "findings": [finding for summary in summaries for finding in summary.findings],
                 "stats": statistics(overall),
                 "datasets": {summary.name: summary.stats for summary in summaries},
-                "provenance": input_provenance(config, vocabulary, loaders, weights=False),
+                "provenance": input_provenance(config, vocabulary, loaders, weights=False)
+                | {"checksums": written_before},
                 "config": asdict(config),
             }
             write_json(files[0], content)
@@ -103,8 +109,12 @@ def run(config: Config, world: World, path: Path) -> int:
                 if outputs:
                     clean.check_findings(by_set, rules)
                 for loader, tally, own in zip(loaders, by_set, outputs, strict=False):
+                    for file in own:
+                        if file.name not in written_before:
+                            release_name(file)
                     with reading(world, f"cleaning {loader.name}") as progress:
                         cleaned = clean.write_clean(loader, tally, own, progress)
+                    _note_checksums(files[0], own)
                     written.append(own.clean)
                     print_cleaned(cleaned)
             finally:
@@ -113,6 +123,19 @@ def run(config: Config, world: World, path: Path) -> int:
         world.on_main(report)
         world.on_main(write_clean)
     return int(any(summary.count("error") for summary in summaries))
+
+
+def _refuse_edited(outputs: list[CleanFiles], listed: dict[str, str | None]) -> None:
+    """Users mend records in a clean file, or in the file of those left out."""
+    for file in chain.from_iterable(outputs):
+        if file.name in listed and file.exists() and not is_unchanged(file, listed):
+            raise in_the_way_of_check(file)
+
+
+def _note_checksums(record: Path, files: CleanFiles) -> None:
+    content = read_json(record)
+    content["provenance"]["checksums"] |= checksums(record.parent, filter(Path.exists, files))
+    write_json(record, content)
 
 
 def _warn_of_earlier_files(path: Path, written: list[Path], sets: Sets) -> None:

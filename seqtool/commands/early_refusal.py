@@ -66,8 +66,6 @@ def _models(config: Config) -> Settings:
     known: Settings = {}
     if config.precision.name != "auto":
         known["precision"] = config.precision.name
-    elif config.device == "cpu":
-        known["precision"] = "fp32"
     if config.reference.path and config.reference.precision not in (None, "auto"):
         known["reference.precision"] = config.reference.precision
     for key, model in (("model", config.model), ("reference", config.reference)):
@@ -89,6 +87,7 @@ def _of_records(config: Config, command: Command, data: DataConfig) -> Settings:
         for key, value in given.items()
         if key not in (*_RESOLVED_LATER, "protocol.name")
         and not (key in open_ended and value is None)
+        and (key, value) != ("data.turns", "auto")
     }
     rows = partial(read_rows, data, [*config.output.keep, *reads])
     return _of_rows(data, rows) | certain | {"data.columns": named_columns(data.columns)}

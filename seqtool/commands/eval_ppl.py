@@ -18,6 +18,7 @@ from seqtool.report.pages.eval_page import write_report
 from seqtool.report.trackers import trained_tokens
 from seqtool.runtime.files import atomic_write
 from seqtool.runtime.folder import RunFolder
+from seqtool.runtime.hub import named_adapter
 from seqtool.runtime.world import World
 from seqtool.types import Timing
 
@@ -29,10 +30,7 @@ def run(config: Config, world: World, path: Path) -> int:
     lines = path / "documents.jsonl"
     # Where train has a report.html of its own, leave it be.
     page = path / ("eval.html" if (path / "metrics.jsonl").exists() else "report.html")
-    record, journal = path / "results.json", path / "progress-eval.sqlite"
-    folder = RunFolder(
-        path, Command.EVAL_PPL, config.output.overwrite, record, journal, [lines], [page]
-    )
+    folder = RunFolder(path, Command.EVAL_PPL, config.output.overwrite, [lines], page)
     bootstraps = config.interval.sequences or config.interval.tokens
     with Run.open(config, world, folder, sets) as run:
         results = run.stored_result(files={"seed": config.seed if bootstraps else None})
@@ -67,7 +65,7 @@ def _report(run: Run, totals: Evaluation, timings: dict[str, Timing], page: Path
         data = run.provenance["data"][name]
         result |= speed(timings[name]) | {
             "model": config.model.path,
-            "checkpoint_path": config.model.adapter or config.model.path,
+            "checkpoint_path": named_adapter(config.model) or config.model.path,
             "val_data": data["path"],
             "train_tokens": trained_tokens(config.logger, run.place),
             "protocol_fingerprint": data["protocol"]["fingerprint"],
@@ -84,10 +82,10 @@ def _setup(config: Config, provenance: dict[str, Any]) -> dict[str, str]:
     setup = {
         "model": config.model.path,
         "data": ", ".join(provenance["data"]),
-        "adapter": config.model.adapter,
+        "adapter": named_adapter(config.model),
         "tokenizer": config.model.tokenizer,
         "reference": config.reference.path,
-        "reference's adapter": config.reference.adapter,
+        "reference's adapter": named_adapter(config.reference),
         "reference's precision": (provenance["reference"] or {}).get("precision"),
         "precision": provenance["precision"],
         "temperature": temperature if temperature != 1 else None,

@@ -35,10 +35,7 @@ def run(config: Config, world: World, path: Path) -> int:
     lines = path / "items.jsonl"
     # In a training run's folder, report.html is train's own page.
     page = path / ("tasks.html" if (path / "metrics.jsonl").exists() else "report.html")
-    record, journal = path / "results.json", path / "progress-tasks.sqlite"
-    folder = RunFolder(
-        path, Command.EVAL_TASKS, config.output.overwrite, record, journal, [lines], [page]
-    )
+    folder = RunFolder(path, Command.EVAL_TASKS, config.output.overwrite, [lines], page)
     with Run.open(config, world, folder, {}, tasks=tasks) as run:
         results = run.stored_result()
         if results is None:

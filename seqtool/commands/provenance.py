@@ -16,7 +16,7 @@ from seqtool.data.loader import Loader
 from seqtool.data.readers import fingerprint, refuse_oversized, source_commit
 from seqtool.data.tokenize.vocabulary import tokenizer_fingerprint
 from seqtool.drafts import features_folder
-from seqtool.runtime.hub import weights_fingerprint
+from seqtool.runtime.hub import named_adapter, weights_fingerprint
 from seqtool.types import TokenizerInfo
 
 
@@ -42,10 +42,10 @@ def _model(
     model: ModelConfig, vocabulary: TokenizerInfo, weights: bool, seed: int
 ) -> dict[str, Any]:
     """`revision` is the Hub's commit, or a hash of a folder's weights."""
-    local = any(os.path.exists(path) for path in (model.path, model.adapter) if path)
+    local = any(os.path.exists(path) for path in (model.path, named_adapter(model)) if path)
     return {
         "path": model.path,
-        "adapter": model.adapter,
+        "adapter": named_adapter(model),
         "revision": weights_fingerprint(model, seed) if weights or not local else None,
         "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
     }

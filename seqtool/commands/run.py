@@ -6,7 +6,6 @@ A command opens a Run, asks it for a stored result, and otherwise loads a model,
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
@@ -18,31 +17,39 @@ from seqtool.commands.checks import Sets, check_inputs_survive
 from seqtool.commands.early_refusal import refuse_early
 from seqtool.commands.placement import Placement
 from seqtool.commands.provenance import file_settings, input_provenance, work_settings
+from seqtool.commands.shared_vocabulary import load_vocabularies
+from seqtool.commands.stored_tokens import has_todays_tokens
 from seqtool.commands.sweep_job import current_job
 from seqtool.config import Config, DataConfig, ModelConfig
 from seqtool.config.fields import Command, changed_keys
 from seqtool.data.loader import Loader
 from seqtool.data.readers import CheckedRows, read_rows
-from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.data.tokenize.vocabulary import was_corrected
 from seqtool.errors import ConfigError
 from seqtool.report.console import print_opening, say
 from seqtool.report.console.progress import NotesOnly, ScoringProgress
 from seqtool.report.trackers import track_evaluation
 from seqtool.runtime.files import checksums, file_checksum, read_json, write_json
 from seqtool.runtime.folder import RunFolder
+from seqtool.runtime.hub import named_adapter
 from seqtool.runtime.journal import Journal, discard_journal
 from seqtool.runtime.lock import lock_run_dir
+from seqtool.runtime.migration import corrected_keys, migrated, setting_name
+from seqtool.runtime.outputs import copy_aside
 from seqtool.runtime.stop import deferred_stops
 from seqtool.runtime.training_place import TrainingPlace, training_place
 from seqtool.runtime.world import World
 from seqtool.tasks.encoder import OpenTask
 from seqtool.training.objective_config import load_objective
-from seqtool.types import Bools, Progress, Purpose, TokenizerInfo
+from seqtool.types import Bools, Progress, Purpose
 
 if TYPE_CHECKING:
     from seqtool.engine.engine import Engine
     from seqtool.scoring.pipeline import Pipeline
     from seqtool.scoring.runner import Runner
+
+# A saved score is checked against its tokens. These settings change it while the tokens stay.
+_BEYOND_THE_TOKENS = ("precision", "reference.precision", "output.unit=word")
 
 
 class Run:
@@ -85,14 +92,18 @@ class Run:
         elif folder.command == Command.TRAIN:
             purpose = "train"
         with world.at_own_pace():
-            self.vocabulary = _shared_vocabulary(config, purpose)
+            self.vocabularies = load_vocabularies(config, purpose)
+        self.vocabulary = self.vocabularies.shared
         self.task_loaders = [self._task_loader(task) for task in tasks]
         self.loaders = [self.loader(data, purpose) for data in sets.values()] or self.task_loaders
         self.valid_loaders = [self.loader(data, "eval") for data in valid.values()]
-        self.provenance: dict[str, Any] = {}  # from `stored_result` on
+        self.provenance: dict[str, Any] = {}  # from `identify` on
         self.stored: dict[str, Any] | None = None  # the record that an earlier attempt left
-        self.place: TrainingPlace | None = None  # the model's, also from `stored_result` on
+        self.place: TrainingPlace | None = None  # the model's, also from `identify` on
         self.resumes = False
+        # The stored run's settings that a corrected default has changed since.
+        self.corrected: list[str] = []
+        self._supersedes = self._has_begun = False
         self._work: dict[str, Any] = {}
 
     def loader(self, data: DataConfig, purpose: Purpose) -> Loader:
@@ -138,12 +149,24 @@ class Run:
         return {label: text for label, text in lines.items() if text}
 
     def stored_result(
+        self, work: dict[str, Any] | None = None, files: dict[str, Any] | None = None
+    ) -> dict[str, Any] | None:
+        """For scoring: the record of this same run, if it has finished and still holds."""
+        self.identify(work, files)
+        if self.stored and self.world.on_main(self._has_outdated_scores):
+            self.start_over()
+        elif self.has_finished():
+            return self.finished_record()
+        self.world.on_main(self.folder.refuse_foreign_files)
+        return None
+
+    def identify(
         self,
         work: dict[str, Any] | None = None,
         files: dict[str, Any] | None = None,
         opening: dict[str, str] | None = None,
-    ) -> dict[str, Any] | None:
-        """The record of this same run, if it has finished. A different run is refused.
+    ) -> None:
+        """Hash the inputs, and read what an earlier attempt stored. A different run is refused.
 
         `work` and `files` are settings that the command resolves itself, beside the declared ones.
         """
@@ -155,54 +178,111 @@ class Run:
             cast(CheckedRows, loader.rows).share(world)
         self.place = world.on_main(lambda: training_place(config.model))
         inputs["model"]["training"] = self.place and asdict(self.place)
-        if inputs["reference"]:
-            inputs["reference"]["precision"] = self.placement.reference_precision.name
-        self.provenance |= inputs | self.placement.provenance()
+        self.placement.follow_stored_run(folder, inputs)
+        self.provenance |= inputs
+        self._record_placement()
         self._work = work_settings(config, folder.command, self.loaders, self.provenance)
         self._work |= work or {}
         files = file_settings(config, folder.command, self.loaders) | (files or {})
         self.provenance["settings"] = self._work | files
 
-        self.resumes, self.stored = world.on_main(lambda: self._earlier_attempt(files))
-        self.provenance["checksums"] = (
-            (self.stored or {}).get("provenance", {}).get("checksums", {})
-        )
-        return self.stored if self.stored and world.on_main(self._has_finished) else None
+        folder.left_to_seqtool = world.on_main(self._left_to_seqtool)
+        self.resumes = world.on_main(lambda: folder.resumes(self._work, files))
+        if self.resumes:
+            self.stored, self.corrected = world.on_main(self._earlier_attempt)
+        stored_provenance = (self.stored or {}).get("provenance", {})
+        self.provenance["checksums"] = stored_provenance.get("checksums", {})
 
-    def _earlier_attempt(self, files: dict[str, Any]) -> tuple[bool, dict[str, Any] | None]:
-        resumes, record = self.folder.resumes(self._work, files), self.folder.record
-        return resumes, read_json(record) if resumes and record.exists() else None
+    def _record_placement(self) -> None:
+        self.provenance |= self.placement.provenance()
+        if self.provenance["reference"]:
+            self.provenance["reference"]["precision"] = self.placement.reference_precision.name
 
-    def _has_finished(self) -> bool:
-        assert self.stored is not None
-        before, now = self.stored["provenance"]["settings"], self.provenance["settings"]
-        if changed_keys(before, now) or not self.folder.is_finished(self.stored):
-            return False
-        intact = [self.is_intact(file) for file in self.folder.results()]
-        if all(intact) and self.folder.others_are_whole():
-            say("This run had finished. Its stored result follows.")
-            if self.began_in_first_release:
-                say(
-                    "The first release made it, which misread some records, such as those with "
-                    "turn weights, labels or packed documents. For today's result, choose another "
-                    "output.dir, or add output.overwrite=true.",
-                    "yellow",
-                )
+    def _left_to_seqtool(self) -> list[str]:
+        """The settings that the user has not given, and that an earlier release chose otherwise."""
+        keys = ["output.unit=word", *self.placement.corrections]
+        if self.vocabulary.trained_window:
+            stored = self.folder.stored_config().get("protocol", {})
+            for key in ("window", "stride"):
+                if getattr(self.config.protocol, key) is None and stored.get(key) is None:
+                    keys.append(f"protocol.{key}")
+        return keys
+
+    def _earlier_attempt(self) -> tuple[dict[str, Any] | None, list[str]]:
+        """Its record if it wrote one, and its settings that have been corrected since."""
+        record = None
+        if self.folder.record.exists():
+            record = read_json(self.folder.record)
+            settings = record["provenance"]["settings"]
+        else:
+            settings = self.folder.saved_settings() or {}
+        return record, corrected_keys(settings, self._work, self.folder.left_to_seqtool)
+
+    def _has_outdated_scores(self) -> bool:
+        lines = self.folder.products[0]
+        if self.corrected:
             return True
-        return False
+        if not lines.is_file() or not self._matches_checksum(lines):
+            return False  # Nothing shows what it was made on, and it is computed again anyway.
+        contexts_may_differ = was_corrected(self.vocabulary)
+        for key, value in self._work.items():
+            if setting_name(key) == "task.chat" and value:
+                contexts_may_differ = True
+            if setting_name(key) == "task.bos" and value is not None:
+                contexts_may_differ = True
+        return not has_todays_tokens(lines, self.loaders, self.folder.command, contexts_may_differ)
 
-    @property
-    def began_in_first_release(self) -> bool:
-        return self.stored is not None and "checksums" not in self.stored["provenance"]
+    def start_over(self) -> None:
+        """Compute a finished run again. Its files are moved aside once the model has loaded."""
+        if self.world.is_main:
+            cause = "other tokens than today's code makes of this data"
+            if self.corrected:
+                cause = f"another {self.corrected[0]} than it gets today"
+            say(f"The finished run in {self.folder.path} had {cause}. It is run again.", "yellow")
+        self.resumes, self.stored, self.corrected, self._supersedes = False, None, [], True
+        self.provenance["checksums"] = {}
+
+    def repeats_finished_run(self) -> bool:
+        """Whether the stored run has finished, and was asked for no less than this one."""
+        if self.stored is None:
+            return False
+        now = self.provenance["settings"]
+        before = migrated(self.stored["provenance"]["settings"], now, self.folder.left_to_seqtool)
+        if changed_keys(before, now):
+            return False
+        return self.world.on_main(partial(self.folder.is_finished, self.stored))
+
+    def has_finished(self) -> bool:
+        """As `repeats_finished_run`, and the stored files are whole."""
+        return self.repeats_finished_run() and self.world.on_main(self._results_are_whole)
+
+    def finished_record(self) -> dict[str, Any]:
+        assert self.stored is not None
+        if self.world.is_main:
+            say("This run had finished. Its stored result follows.")
+        return self.stored
+
+    def _results_are_whole(self) -> bool:
+        are_whole = True
+        for file in self.folder.results():
+            if not self.folder.may_be_edited(file):
+                are_whole &= self.is_intact(file)
+            elif not self._matches_checksum(file):
+                say(f"{file} has changed since it was written. To get it again, move it.", "yellow")
+        return are_whole and self.folder.others_are_whole()
+
+    def _matches_checksum(self, file: Path) -> bool:
+        """True also where no checksum is known, as in a run of the first release."""
+        stored = self.provenance["checksums"].get(file.relative_to(self.folder.path).as_posix())
+        return stored is None or stored == file_checksum(file)
 
     def is_intact(self, file: Path) -> bool:
-        """On rank 0: whether a file is as this run stored it, if its checksum is known."""
-        stored = self.provenance["checksums"].get(file.relative_to(self.folder.path).as_posix())
-        if stored is None or stored == file_checksum(file):
+        """On rank 0: whether a file is as this run stored it. If it is not, a copy is kept."""
+        if self._matches_checksum(file):
             return True
         self.folder.check_replaceable(file)
         # It may be the user's own edit.
-        aside = shutil.copyfile(file, self.folder.path / f"{file.name}.damaged")
+        aside = copy_aside(file, "damaged", self.folder.path)
         say(
             f"{file} is damaged or was changed, so it is computed again. A copy is in {aside}.",
             "yellow",
@@ -212,6 +292,12 @@ class Run:
     def note_checksums(self, files: Iterable[Path]) -> None:
         """On rank 0, for the next record."""
         self.provenance["checksums"] |= checksums(self.folder.path, files)
+
+    def load_reference(self) -> Engine:
+        """The reference, without the rows that only pad its vocabulary or the model's."""
+        reference = self.placement.load_engine(reference=True)
+        reference.backbone.shared_ids = self.vocabularies.shared_ids
+        return reference
 
     def load_runner(self, token_sets: Bools | None = None) -> Runner:
         """The model beside any reference, as the `score` settings of this command ask.
@@ -224,14 +310,11 @@ class Run:
         from seqtool.engine.head import Request
         from seqtool.scoring.runner import Runner
 
-        score, engine, reference, drafts = (
-            self.config.score,
-            self.placement.load_engine(),
-            None,
-            None,
-        )
+        score, engine = self.config.score, self.placement.load_engine()
+        reference, drafts = None, None
         if self.config.reference.path:
-            engine.pair_with(reference := self.placement.load_engine(reference=True))
+            reference = self.load_reference()
+            engine.pair_with(reference)
         request = Request(score.temperature)
         if self.folder.command == Command.SCORE_LOGPROBS:
             sets = (
@@ -254,9 +337,26 @@ class Run:
         for whose, loaded in (("the model", engine), ("the reference", reference)):
             for name, why in loaded.switched_off.items() if loaded and self.world.is_main else ():
                 say(f"The fast path {name} is off for {whose}: {why}.", "yellow")
+        # Loading settles `auto`, so the precision and the device may have changed.
+        self._work |= self.placement.settings()
+        self.provenance["settings"] |= self.placement.settings()
+        self._record_placement()
+        if not self._has_begun:
+            self.world.on_main(self._prepare_folder)
+        self.resumes = self._has_begun = True
+
+    def _prepare_folder(self) -> None:
+        folder = self.folder
+        if self._supersedes:
+            say(f"The earlier files are kept in {folder.supersede()}.", "yellow")
         if not self.resumes:
-            self.world.on_main(self.folder.clear)
-        self.resumes = True
+            folder.clear()
+            return
+        folder.make_room()
+        corrected = [key for key in self.corrected if key in _BEYOND_THE_TOKENS]
+        if corrected and folder.journal.exists():
+            say(f"The saved scores had another {corrected[0]}, and are computed again.", "yellow")
+            discard_journal(folder.journal)
 
     @contextmanager
     def scoring(self, runner: Runner, label: str | None = "{}") -> Iterator[Pipeline]:
@@ -275,7 +375,8 @@ class Run:
         with ExitStack() as stack:
             journal = None
             if label is not None:
-                opened = world.held_by_main(lambda: closing(Journal(path, self._work)), None)
+                settings = self._work | {"noise": self.placement.noise()}
+                opened = world.held_by_main(lambda: closing(Journal(path, settings)), None)
                 journal = stack.enter_context(opened)
             stop = stack.enter_context(deferred_stops(impatient=world.size == 1))
             yield Pipeline(runner, world, stop, journal, watch)
@@ -313,24 +414,5 @@ class Run:
 
 
 def _named(model: ModelConfig) -> str:
-    return f"{model.path} with {model.adapter}" if model.adapter else str(model.path)
-
-
-def _shared_vocabulary(config: Config, purpose: Purpose) -> TokenizerInfo:
-    """The model's, with no more context than the reference has."""
-    vocabulary = load_vocabulary(config.model)
-    contexts = [vocabulary.context]
-    if config.reference.path:
-        other = load_vocabulary(config.reference)
-        prints = {tokenizer_fingerprint(each) for each in (vocabulary, other)} - {None}
-        if other.size != vocabulary.size or len(prints) > 1:
-            advice = "" if purpose == "train" else " Run eval-ppl on each, then `seqtool compare`."
-            raise ConfigError(
-                f"The reference {config.reference.path} has another vocabulary than "
-                f"{config.model.path}, so it cannot score the same tokens.{advice}"
-            )
-        contexts.append(other.context)
-    context = min(filter(None, contexts), default=None)
-    if context and purpose == "score" and config.score.hidden_states:
-        context -= 1  # the last token is fed too
-    return replace(vocabulary, context=context)
+    adapter = named_adapter(model)
+    return f"{model.path} with {adapter}" if adapter else str(model.path)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from itertools import filterfalse
+import os
 from pathlib import Path
 from typing import Any
 
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.drafts import is_whole, shards
+from seqtool.drafts import feature_files, is_whole, shards
 from seqtool.report.console import say
 from seqtool.report.pages import score_page_path
 from seqtool.runtime.files import read_json
-from seqtool.runtime.folder import RunFolder, stored_tables
+from seqtool.runtime.folder import RunFolder
+from seqtool.runtime.outputs import release_name, stored_tables
 
 _LAYOUT_KEYS = ("output.table", "output.unit", "output.omit_tokens")
 
@@ -25,13 +26,11 @@ class ScoresFolder(RunFolder):
         kind = output.table or (output.unit and "csv")
         self.lines = path / "scores.jsonl"
         self.table = path / f"scores.{kind}" if kind else None
-        self.page = score_page_path(path)
         self._has_features = config.score.hidden_states
-        files = path / "run.json", path / "progress-score.sqlite"
         products = [self.lines, self.table] if self.table else [self.lines]
-        super().__init__(
-            path, Command.SCORE_LOGPROBS, output.overwrite, *files, products, [self.page]
-        )
+        page = score_page_path(path)
+        super().__init__(path, Command.SCORE_LOGPROBS, output.overwrite, products, page)
+        self._has_begun = self.record.exists() or self.journal.exists()
 
     def guarded(self) -> list[Path]:
         """An earlier run's table goes with that run, or it would pass for this one's."""
@@ -48,22 +47,49 @@ class ScoresFolder(RunFolder):
             stored = read_json(self.record)["provenance"]["settings"]
             added = [key for key in _LAYOUT_KEYS if key in files and key not in stored]
             self.refuse_changes({}, {key: files[key] for key in added})
-        elif self.table and self.table.exists() and not self.lines.exists():
-            # A stopped run may go on with a table added, which must not replace a user's file.
-            raise self.in_the_way(self.table)
         return True
+
+    def foreign_files(self) -> list[Path]:
+        foreign = super().foreign_files()
+        # The lines are complete first, so only beside them can an unlisted table be this run's.
+        if self.table in foreign and self.lines.exists() and not self.record.exists():
+            foreign.remove(self.table)
+        features = self.path / "features"
+        if self._has_features and os.path.lexists(features) and not features.is_dir():
+            foreign.append(features)
+        return foreign
+
+    def may_be_edited(self, result: Path) -> bool:
+        """Nothing reads a table back, and a spreadsheet changes one just by saving it."""
+        return result == self.table
+
+    def movable(self) -> list[Path]:
+        features = [self.path / "features"] if self._has_features else []
+        return [*super().movable(), *features]
+
+    def _remove(self, path: Path, checksums: dict[str, str | None]) -> None:
+        """A feature file holds its own checksums, but other tools write such files too."""
+        if path.is_dir() and self._has_begun:
+            for file in feature_files(path):
+                if is_whole(file):
+                    file.unlink()
+            if not any(path.iterdir()):
+                path.rmdir()
+        release_name(path, checksums)
 
     def _features(self) -> list[Path]:
         folders = shards(self.path / "features") if self._has_features else []
-        return [file for folder in folders for file in folder.glob("*.ckpt")]
+        return [file for folder in folders for file in feature_files(folder)]
 
     def feature_count(self) -> dict[str, int]:
         return {"feature_files": len(self._features())} if self._has_features else {}
 
     def others_are_whole(self) -> bool:
-        if torn := next(filterfalse(is_whole, self._features()), None):
-            say(f"{torn} is damaged, so the features are computed again.", "yellow")
-        return torn is None
+        for file in self._features():
+            if not is_whole(file):
+                say(f"{file} is damaged, so the features are computed again.", "yellow")
+                return False
+        return True
 
     def is_finished(self, record: dict[str, Any]) -> bool:
         """Earlier releases wrote no page, and the first did not count its features."""

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from seqtool.scoring.pipeline import Pipeline
 
 _SPREADSHEET_ROWS = 2**20 - 1  # below the header, in Excel and LibreOffice
+_WORD_RULES = 2  # raised when words are split otherwise, so that stored runs are computed again
 
 
 def run(config: Config, world: World, path: Path) -> int:
@@ -45,9 +46,9 @@ def run(config: Config, world: World, path: Path) -> int:
     folder = ScoresFolder(path, config)
     with Run.open(config, world, folder, sets) as run:
         # Words need more of the model, so progress that was saved without them is of no use.
-        result = run.stored_result(work={"output.unit=word": True} if by_word else None)
+        result = run.stored_result(work={"output.unit=word": _WORD_RULES} if by_word else None)
         if result is None:
-            splitter = WordSplitter(run.vocabulary) if by_word else None
+            splitter = WordSplitter(run.vocabularies.model) if by_word else None
             runner = run.load_runner(splitter.token_sets if splitter else None)
             with run.scoring(runner) as pipeline:
                 outputs = _score(run, folder, pipeline, splitter)

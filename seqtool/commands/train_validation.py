@@ -13,7 +13,9 @@ from seqtool.audit.tally import Tally
 from seqtool.commands.run import Run
 from seqtool.commands.train_reference import stored_reference
 from seqtool.data.loader import Loader
+from seqtool.data.readers import fingerprint
 from seqtool.errors import DataError, counted
+from seqtool.metrics.step_lines import without_sets
 from seqtool.report.console import say
 from seqtool.report.console.progress import NotesOnly
 from seqtool.report.console.train_table import print_findings
@@ -33,8 +35,10 @@ if TYPE_CHECKING:
 class Validation:
     """The validation sets and tasks. The constructor checks them, before any weights are loaded."""
 
-    def __init__(self, run: Run, objective: Objective) -> None:
+    def __init__(self, run: Run, objective: Objective, saved_step: int) -> None:
+        """`saved_step` is that of the last checkpoint in the run's folder, or 0."""
         self._run, self._objective = run, objective
+        self._saved_step = saved_step if run.stored else 0
         self.datasets: dict[str, Any] = {}  # as train.json lists them
         # The sets of pairs, whose `loss` is that of the chosen sides
         self.pair_sets: list[str] = []
@@ -47,11 +51,13 @@ class Validation:
                 "findings": summary.findings,
                 "skipped_rows": [],
                 "fingerprint": xxhash.xxh3_64_hexdigest(np.array(tally.hashes).tobytes()),
+                "inputs": run.world.on_main(partial(_inputs_hash, loader)),
             }
             if tally.counts["pairs"]:
                 self.pair_sets.append(loader.name)
             if run.world.is_main:
                 print_findings(loader.name, summary.findings, [])
+        self.changed = list(filter(self._has_changed, self.datasets))
         if not (isinstance(objective, BuiltIn) and objective.is_likelihood):
             for loader in run.valid_loaders:
                 self._hold_out(loader)
@@ -64,18 +70,51 @@ class Validation:
     def fingerprints(self) -> dict[str, str]:
         return {name: own["fingerprint"] for name, own in self.datasets.items()}
 
-    def initial(self) -> dict[str, Any] | None:
-        """The step-0 figures of an earlier attempt, without the sets that have changed since."""
+    @property
+    def lacks_start(self) -> bool:
+        """Whether a run that is under way has a set that its step 0 was not validated on."""
+        if not self._saved_step:
+            return False
+        initial = self.carried_over().get("initial", {})
+        # A set has figures in the line if leaving the set out changes the line.
+        return any(without_sets(initial, [name]) == initial for name in self.datasets)
+
+    def lacks_end(self, last_step: int) -> bool:
+        """Whether the last step was logged before a set had its present data."""
+        since = self.carried_over().get("valid_since", {})
+        return any(since.get(name, 0) > last_step for name in self.datasets)
+
+    def carried_over(self) -> dict[str, Any]:
+        """What train.json keeps of earlier attempts' validation, without the changed sets.
+
+        `valid_since` has, for each set that changed, the first step to be logged on its new data.
+        """
         stored = self._run.stored or {}
-        line: dict[str, Any] | None = stored.get("initial")
-        for name, now in self.fingerprints.items():
-            if stored.get("datasets", {}).get(name, {}).get("fingerprint", now) != now:
-                self._warn(
-                    f"{name} has other data than before. Its earlier figures stay on the curves, "
-                    "but are not comparable, and train.keep_best forgets them"
-                )
-                line = line and {k: v for k, v in line.items() if not k.startswith(f"{name}/")}
-        return line
+        content: dict[str, Any] = {}
+        for key in ("initial", "final"):
+            if stored.get(key):
+                content[key] = without_sets(stored[key], self.changed)
+        since = stored.get("valid_since", {}) | dict.fromkeys(self.changed, self._saved_step + 1)
+        if self._saved_step and since:
+            content["valid_since"] = since
+        return content
+
+    def _has_changed(self, name: str) -> bool:
+        """Whether the stored run validated on other data under this name, or on none."""
+        stored = self._run.stored
+        if stored is None:
+            return False
+        before, now = stored["datasets"].get(name), self.datasets[name]
+        if before is None or "fingerprint" not in before:
+            # The first release stored no hash of a validation set, so its settings must tell.
+            key, sources = name.removeprefix("valid/"), stored["config"]["train"]["valid"]
+            is_first_release = "checksums" not in stored["provenance"]
+            return not (
+                is_first_release
+                and key in sources
+                and sources[key] == self._run.config.train.valid.get(key)
+            )
+        return any(before.get(key, now[key]) != now[key] for key in ("fingerprint", "inputs"))
 
     def _hold_out(self, loader: Loader) -> None:
         run, name, given = self._run, loader.name, self._run.config.objective.reference_scores
@@ -129,3 +168,10 @@ class Validation:
             with world.busy():  # the bootstraps can take long
                 values |= validation_values(totals.result()["datasets"]) | validation_values(own)
         return {key: value for key, value in values.items() if not isinstance(value, str)}
+
+
+def _inputs_hash(loader: Loader) -> str:
+    """Covers what decides a figure while the tokens stay, such as answers, rewards and groups."""
+    answer = loader.encoder.settings().get("task.answer")
+    inputs = [fingerprint(loader.data, loader.rows()), loader.data.group_by, answer]
+    return xxhash.xxh3_64_hexdigest(repr(inputs).encode())

@@ -28,6 +28,8 @@ _SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
 
 STANDARD_INPUT = ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")  # its names as a data path
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "amp_bf16", "amp_fp16")
+USUAL_SAVE_EVERY = 500
+USUAL_KEPT = 2  # checkpoints
 
 
 @section(ANY_COMMAND)
@@ -127,7 +129,7 @@ class DataConfig:
 
     # Chats
     # auto: "each" in training where one render would lose a reply's reasoning, and else "all".
-    turns: str = one_of("all", "auto", "last", "each", used_by=_WITH_RECORDS)
+    turns: str = one_of("auto", "all", "last", "each", used_by=_WITH_RECORDS)
     # The Harmony channels that are targets; None: all.
     channels: list[str] | None = setting(None, used_by=_WITH_RECORDS)
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -285,7 +287,7 @@ class LoggerConfig:
 @dataclass
 class ObjectiveConfig:
     name: str = setting("sft", used_by=CHECK | TRAIN)  # a module of training/objectives/
-    beta: float = at_least(0, 0.1)  # each objective's YAML has its own default
+    beta: float | None = at_least(0, None)  # None: the objective's own default
     reference_scores: str | None = None  # an output of score-logprobs, instead of a reference pass
     sft_weight: float = at_least(0, 0.0)  # of SFT's loss, added to the objective's own
     temperature: float = positive(1.0)  # GRPO's sampler's, or both models' in distillation
@@ -341,8 +343,9 @@ class TrainConfig:
     valid: dict[str, Any] = setting({}, binds=Binds.NOTHING)  # as data.sets
     # In steps. The last step is always validated.
     valid_every: int = at_least(1, 100, binds=Binds.NOTHING)
-    save_every: int = at_least(1, 500, binds=Binds.NOTHING)  # steps
-    keep_checkpoints: int | str = at_least(1, 2, or_word="all", binds=Binds.NOTHING)
+    # For these two, None means as the stored run had it, and in a new run the usual value.
+    save_every: int | None = at_least(1, None, binds=Binds.NOTHING)  # steps
+    keep_checkpoints: int | str | None = at_least(1, None, or_word="all", binds=Binds.NOTHING)
 
     freeze: list[str] | None = None  # modules or weights that do not learn
     valid_tasks: list[str] = setting([], binds=Binds.NOTHING)  # presets or YAML files

@@ -12,6 +12,7 @@ from zipfile import BadZipFile, ZipFile
 
 from seqtool.errors import BadRecord, DataError
 from seqtool.runtime.files import atomic_write
+from seqtool.runtime.outputs import set_aside
 from seqtool.types import Row
 
 if TYPE_CHECKING:
@@ -48,7 +49,10 @@ def write_features(
     }
     # torch would turn a full disk's error into one that names no cause.
     torch.save(sample, content := io.BytesIO())
-    with atomic_write(path := feature_file(folder, index), "wb") as file:
+    path = feature_file(folder, index)
+    if path.exists() and not is_whole(path):
+        set_aside(path, "damaged")
+    with atomic_write(path, "wb") as file:
         file.write(content.getbuffer())
     return path
 
@@ -56,6 +60,10 @@ def write_features(
 def feature_file(folder: Path, index: int) -> Path:
     first = index - index % _FILES_A_FOLDER
     return folder / f"rows_{first}-{first + _FILES_A_FOLDER}" / f"data_{index}.ckpt"
+
+
+def feature_files(shard: Path) -> list[Path]:
+    return sorted(shard.glob("data_*.ckpt"))
 
 
 def shards(root: Path) -> list[Path]:

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from seqtool.config.fields import Command, changed_keys
 from seqtool.errors import ConfigError, DataError
-from seqtool.runtime.files import file_start, read_json, remove_folder
+from seqtool.runtime.files import read_json
 from seqtool.runtime.journal import Journal, discard_journal
+from seqtool.runtime.migration import migrated, setting_name
+from seqtool.runtime.outputs import (
+    OUTPUTS,
+    copy_aside,
+    could_be_output,
+    free_name,
+    is_page,
+    is_unchanged,
+    release_name,
+    set_aside,
+    stored_checksums,
+)
 from seqtool.runtime.world import was_restarted
 
 _ADVICE = "Choose another output.dir, or add output.overwrite=true to replace it."
-_PAGE_TITLE = " · seqtool</title>".encode()  # how the title of every page ends
-_OPENING = b'{\n  "format_version": '  # of every JSON file that seqtool writes
-
-# Each command's record, its journal, and those of its other files that look like data.
-_OUTPUTS = (
-    ("results.json", "progress-eval.sqlite", "documents.jsonl"),
-    ("results.json", "progress-tasks.sqlite", "items.jsonl"),
-    ("run.json", "progress-score.sqlite", "scores.jsonl features"),
-    (
-        "train.json",
-        "progress-reference.sqlite",
-        "metrics.jsonl metrics.jsonl.lock model checkpoints",
-    ),
-    ("check.json", "", ""),
-)
-_TABLES = ("scores.csv", "scores.parquet")
 # Stored settings that follow from others. A user cannot set them, so a message says what they are.
 _EXPLAINED = {
     "text_is_cut": "cutting long texts instead of splitting them into windows, which is on once "
@@ -41,25 +36,14 @@ _EXPLAINED = {
 }
 
 
-def is_output(path: Path) -> bool:
-    """Whether a run wrote this file or folder, as one may have into a folder of data."""
-    if path.name in _TABLES:
-        return path in stored_tables(path.parent)
-    for record, journal, others in _OUTPUTS:
-        if path.name in (record, *others.split()):
-            under_way = journal and path.name != record and path.with_name(journal).exists()
-            return bool(under_way) or _is_record(path.with_name(record))
-    return False
-
-
 def check_files(folder: Path) -> list[Path]:
     """Where collate-check writes its result and its page. It replaces only what seqtool wrote."""
-    record, page = folder / "check.json", folder / "report.html"
+    record, page = folder / OUTPUTS[Command.COLLATE_CHECK].record, folder / "report.html"
     is_shared = any((folder / name).exists() for name in ("results.json", "metrics.jsonl"))
-    if is_shared or (page.exists() and not is_page(page)):
+    if is_shared or (os.path.lexists(page) and not is_page(page)):
         page = folder / "check.html"
-    for path, is_ours in ((record, _is_record), (page, is_page)):
-        if path.exists() and not is_ours(path):
+    for path, is_ours in ((record, is_unchanged), (page, is_page)):
+        if os.path.lexists(path) and not is_ours(path):
             raise in_the_way_of_check(path)
     return [record, page]
 
@@ -67,70 +51,68 @@ def check_files(folder: Path) -> list[Path]:
 def in_the_way_of_check(path: Path) -> ConfigError:
     """collate-check has no `output.overwrite`, so its advice differs from other commands'."""
     return ConfigError(
-        f"{path} is in the way, and no collate-check run here made it. "
+        f"{path} is in the way, and no collate-check run here made it as it is. "
         "Move it, or choose another output.dir."
     )
 
 
-def stored_tables(folder: Path) -> list[Path]:
-    """Those that score-logprobs wrote here. A user's own file may well have such a name."""
-    record = folder / "run.json"
-    with suppress(OSError, ValueError, KeyError, TypeError):  # no record, or one with no table
-        written = json.loads(record.read_bytes())["provenance"]["checksums"]
-        return [folder / name for name in _TABLES if name in written]
-    return []
-
-
-def _is_record(path: Path) -> bool:
-    return file_start(path, len(_OPENING)) == _OPENING
-
-
 def _explained(key: str) -> str:
-    """Among several data sets, a key has the form `<setting> of <data set>`."""
-    meaning = _EXPLAINED.get(key.partition(" of ")[0])
+    meaning = _EXPLAINED.get(setting_name(key))
     return f"{key} ({meaning})" if meaning else key
 
 
-def is_page(path: Path) -> bool:
-    """Whether seqtool wrote this page."""
-    return _PAGE_TITLE in file_start(path, 2**16)
-
-
-@dataclass
 class RunFolder:
     """One command's files in a folder that other commands may share. Only rank 0 uses them."""
 
-    path: Path
-    command: Command
-    overwrite: bool
-    record: Path  # JSON with the provenance and, once the run has finished, its result
-    journal: Path  # the scores so far of a pass that is under way
-    products: Sequence[Path]  # replaced only with `overwrite`
-    # These may be another command's, until this one has written its record.
-    pages: Sequence[Path] = ()
+    def __init__(
+        self, path: Path, command: Command, overwrite: bool, products: Sequence[Path], page: Path
+    ) -> None:
+        self.path, self.command, self.overwrite = path, command, overwrite
+        self.record = path / OUTPUTS[command].record
+        self.journal = path / str(OUTPUTS[command].journal)
+        self.products = products  # a different run replaces them only with `overwrite`
+        self.page = page  # it may be another command's, until this one has written its record
+        # The settings that the user has left to seqtool, whose defaults have changed.
+        self.left_to_seqtool: Collection[str] = ()
 
     def outputs(self) -> list[Path]:
         """What a fresh run replaces."""
-        return [self.record, *self.guarded(), *self.pages]
+        return [self.record, *self.guarded(), self.page]
 
     def guarded(self) -> list[Path]:
         """The files that a different run may replace only with `overwrite`."""
         return [self.record, *self.products]
 
     def foreign_files(self) -> list[Path]:
-        """Files that seqtool did not write, and that a first run in this folder would replace."""
-        return [page for page in self.pages if page.exists() and not is_page(page)]
+        """What stands under a name that this run writes, and is certainly not seqtool's."""
+        listed = stored_checksums(self.record)
+        files = [file for file in self.products if file.name not in listed]
+        return self._unlike_outputs([*files, self.journal, self.page])
+
+    @staticmethod
+    def _unlike_outputs(files: Sequence[Path]) -> list[Path]:
+        return [file for file in files if os.path.lexists(file) and not could_be_output(file)]
+
+    def refuse_foreign_files(self) -> None:
+        """Call this before a run that has work to do, whether it starts or resumes."""
+        foreign = [] if self.overwrite else self.foreign_files()
+        if foreign:
+            raise self.in_the_way(foreign[0])
 
     def results(self) -> list[Path]:
         """The files whose checksums a finished run's record holds."""
         return [path for path in self.products if path.is_file()]
 
     def is_finished(self, record: dict[str, Any]) -> bool:
-        return all(path.exists() for path in (*self.products, *self.pages))
+        return all(path.exists() for path in (*self.products, self.page))
 
     def others_are_whole(self) -> bool:
         """Whether the files that hold their own checksums match them."""
         return True
+
+    def may_be_edited(self, result: Path) -> bool:
+        """Whether a user's change to one of `results` leaves the run finished."""
+        return False
 
     def check_replaceable(self, damaged: Path) -> None:
         """Raise if one of `results` cannot be made again."""
@@ -174,24 +156,40 @@ class RunFolder:
             if at_stake:
                 self.refuse_changes(before, current)
             return not self.changes(before, current)
-        if self.journal.exists():
-            with closing(Journal(self.journal)) as journal:
-                saved = journal.settings()
-            if saved is not None:
-                self.refuse_changes(saved, saved | work if in_part else work)
-            return saved is not None
-        if at_stake := at_stake or self.foreign_files():
+        saved = self.saved_settings()
+        if saved is not None:
+            self.refuse_changes(saved, saved | work if in_part else work)
+            return True
+        at_stake = at_stake or self.foreign_files()
+        if at_stake:
             raise self.in_the_way(at_stake[0])
         return False
 
+    def stored_config(self) -> dict[str, Any]:
+        """The config in the record. It is empty where there is no record that can be read."""
+        with suppress(DataError):  # `resumes` says what is wrong with it
+            return dict(read_json(self.record).get("config", {}))
+        return {}
+
+    def saved_settings(self) -> dict[str, Any] | None:
+        """The settings in the journal, if it holds any scores."""
+        if not self.journal.exists():
+            return None
+        with closing(Journal(self.journal)) as journal:
+            saved = journal.settings()
+        if saved is not None:
+            saved.pop("noise", None)  # It is a measurement, and no setting.
+        return saved
+
     def in_the_way(self, path: Path) -> ConfigError:
         return ConfigError(
-            f"{path} is in the way, and no {self.command} run here made it. {_ADVICE}"
+            f"{path} is in the way, and no {self.command} run here made it. Move it, or choose "
+            "another output.dir. output.overwrite=true starts over, and renames it."
         )
 
     def changes(self, stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
         """The settings that make the current run differ from the stored one."""
-        return changed_keys(stored, current)
+        return changed_keys(migrated(stored, current, self.left_to_seqtool), current)
 
     def refuse_changes(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
         if keys := self.changes(stored, current):
@@ -202,12 +200,46 @@ class RunFolder:
             lines = [f"{self.path} holds a run that differs from this one:", *changes, _ADVICE]
             raise ConfigError("\n".join(lines))
 
+    def make_room(self) -> None:
+        """Before a resumed run writes its results: keep each that is not as its record lists it."""
+        listed = stored_checksums(self.record)
+        for file in self.products:
+            if file.name not in listed:
+                release_name(file)
+            elif file.is_file() and not is_unchanged(file, listed):
+                copy_aside(file, "damaged", self.path)
+
     def clear(self) -> None:
-        # The journal and the record are removed first. If the process is killed midway, the files
-        # that remain are then refused, and never resumed as part of the new run.
+        """Remove the stored run. Whatever seqtool cannot show that it wrote is only renamed."""
+        listed, files = stored_checksums(self.record), self.guarded()
+        if self.record.exists():
+            files.append(self.page)
+        # The journal and the record go first. If the process is killed midway, the files that
+        # remain are then refused, and never resumed as part of the new run.
+        self._clear_journal()
+        for path in (self.record, *files):
+            self._remove(path, listed)
+
+    def _remove(self, path: Path, checksums: dict[str, str | None]) -> None:
+        release_name(path, checksums)
+
+    def _clear_journal(self) -> None:
+        try:
+            self.saved_settings()
+        except DataError:
+            set_aside(self.journal)
         discard_journal(self.journal)
-        for path in self.outputs() if self.record.exists() else self.guarded():
-            if path.is_dir():
-                remove_folder(path)
-            else:
-                path.unlink(missing_ok=True)
+
+    def supersede(self) -> Path:
+        """Move the stored run into a new folder, where it still opens, and return that folder."""
+        aside = free_name(self.path / "run", "old")
+        files = self.movable()
+        aside.mkdir()
+        for path in files:
+            if os.path.lexists(path):
+                path.rename(aside / path.name)
+        return aside
+
+    def movable(self) -> list[Path]:
+        """All that the stored run has at the top of the folder. The record comes first."""
+        return [self.record, self.journal, *self.products, self.page]

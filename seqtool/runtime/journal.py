@@ -50,6 +50,7 @@ class Journal:
 
     def __init__(self, path: Path, settings: dict[str, Any] | None = None) -> None:
         self.path = path
+        self._has_told = False
         self._lock = threading.Lock()  # one thread saves while another restores
         with self._explained():
             self._database = _connect(path)
@@ -127,11 +128,26 @@ class Journal:
                 f" WHERE data_set = ? AND record IN ({records}) AND example BETWEEN ? AND ?",
                 (data_set, min(numbers), max(numbers)),
             ).fetchall()
-        return {
-            (record, number): scores
-            for record, number, *stored in rows
-            if (example := examples.get((record, number))) and (scores := _sound(example, *stored))
-        }
+        restored = {}
+        for record, number, *stored in rows:
+            example = examples.get((record, number))
+            if example is None:
+                continue
+            scores = _sound(example, *stored)
+            if scores is None:
+                self._tell_of_unsound_scores()
+            else:
+                restored[record, number] = scores
+        return restored
+
+    def _tell_of_unsound_scores(self) -> None:
+        if not self._has_told:
+            logging.getLogger("seqtool").warning(
+                "Some scores in %s are of other tokens than today's, or are damaged. The run goes "
+                "on with today's tokens, and scores those records again.",
+                self.path,
+            )
+        self._has_told = True
 
     def close(self) -> None:
         self._database.close()

@@ -42,7 +42,7 @@ OUTPUTS = {
     Command.TRAIN: Outputs(
         "train.json",
         "progress-reference.sqlite",
-        ("metrics.jsonl", "metrics.jsonl.lock", "reference.npy", "model", "checkpoints", "best"),
+        ("metrics.jsonl", "metrics.jsonl.lock", "reference.npy", "model", "checkpoints", "best", "starting-models"),
     ),
     Command.EXPORT: Outputs("export.json"),
 }
@@ -56,7 +56,6 @@ _OPENINGS = {
     ".json": (_RECORD_OPENING,),
     ".sqlite": (b"SQLite format 3",),
     ".npy": (b"\x93NUMPY",),
-    ".lock": (),
     "documents.jsonl": (b'{"dataset":',),
     "items.jsonl": (b'{"task":',),
     "scores.jsonl": (b'{"index":', b'{"dataset":'),
@@ -95,7 +94,7 @@ def _seal(content: bytes) -> bytes:
 
 
 def is_unchanged(path: Path, checksums: Mapping[str, str | None] | None = None) -> bool:
-    """Whether the file is as seqtool wrote it. `checksums` are by name, from the record beside it."""
+    """Whether the file is as seqtool wrote it. `checksums` are from the record beside it."""
     if not path.is_file():
         return False
     if checksums and path.name in checksums:
@@ -139,13 +138,18 @@ def set_aside(path: Path, label: str = "old") -> Path:
     return path.rename(free_name(path, label))
 
 
-def copy_aside(path: Path, label: str) -> Path:
-    """As `set_aside`, but the file stays too. An equal copy from before serves again."""
+def copy_aside(path: Path, label: str, folder: Path) -> Path:
+    """Copy a file into `folder`, named as by `set_aside`. An equal earlier copy serves again."""
     checksum = file_checksum(path)
-    for earlier in path.parent.glob(f"{path.name}*.{label}"):
+    for earlier in folder.glob(f"{path.name}*.{label}"):
         if file_checksum(earlier) == checksum:
             return earlier
-    return Path(shutil.copyfile(path, free_name(path, label)))
+    return Path(shutil.copyfile(path, free_name(folder / path.name, label)))
+
+
+def is_set_aside(path: Path) -> bool:
+    """Whether the name is one that `set_aside` gives."""
+    return _ASIDE.fullmatch(path.name) is not None
 
 
 def free_name(path: Path, label: str) -> Path:
@@ -165,8 +169,8 @@ def stored_tables(folder: Path) -> list[Path]:
 def is_output(path: Path) -> bool:
     """Whether a command wrote this file or folder, as one may have into a folder of data."""
     aside = _ASIDE.fullmatch(path.name)
-    if aside:
-        return is_output(path.with_name(aside[1]))
+    if aside and is_output(path.with_name(aside[1])):
+        return True
     if path.name in TABLES:
         return path in stored_tables(path.parent)
     for outputs in OUTPUTS.values():

@@ -17,7 +17,7 @@ from seqtool.types import ScoredRecord
 
 _OWN_KEYS = (
     *("dataset", "index", "error", "nll", "tokens", "bytes", "words", "targets_hash", "windows"),
-    *("reference_nll", "kl_sum", "flags", "group"),
+    *("reference_nll", "kl_sum", "tokens_hash", "flags", "group"),
 )
 
 
@@ -41,6 +41,8 @@ def evaluate(
             return
         for line, scored in zip(lines, block, strict=True):
             row = scored.encoded.row
+            if line.get("tokens"):
+                line["tokens_hash"] = scored.encoded.tokens_hash()
             if (identifier := lookup(row.fields, data.columns.id or "id")) is not None:
                 line["id"] = strict_json(identifier)
             if keep:

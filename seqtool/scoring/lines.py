@@ -86,8 +86,8 @@ class LineWriter:
             score["offsets"] = None if part.spans is None else part.spans.tolist()
         if part.channels is not None:
             score["channels"] = part.channels
-        if part.sampler_logprobs is not None and ids:
-            gaps = np.abs(found.logprobs - part.sampler_logprobs)
+        if part.sampler_logprobs is not None and not np.isnan(part.sampler_logprobs).all():
+            gaps = np.abs(found.logprobs - part.sampler_logprobs)[~np.isnan(part.sampler_logprobs)]
             score["sampler_gap"] = strict_json({"mean": gaps.mean(), "max": gaps.max()})
         if self.omit_tokens:  # compare must still see whether two runs scored the same tokens
             score = {key: value for key, value in score.items() if not _is_per_token(key, value)}

@@ -7,8 +7,9 @@ runtime/checkpoint_folder.py shows what such a folder holds, and reads it as a m
 
 from __future__ import annotations
 
+import logging
+import os
 import re
-import shutil
 from collections import ChainMap
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,8 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqtool.errors import Damaged
-from seqtool.runtime.checkpoint_folder import OPTIMIZER, PROGRESS
+from seqtool.errors import Damaged, DataError
+from seqtool.runtime.checkpoint_folder import METADATA, OPTIMIZER, PROGRESS
 from seqtool.runtime.files import (
     atomic_folder,
     checksums,
@@ -28,12 +29,14 @@ from seqtool.runtime.files import (
     unwritable,
     write_json,
 )
+from seqtool.runtime.outputs import is_record, release_name, set_aside
 from seqtool.runtime.world import LostRanks, World, watching_ranks
 
 if TYPE_CHECKING:
-    from seqtool.training.checkpoint_model import CheckpointModel
+    from seqtool.training.saved_model import SavedModel
 
 _NAME = re.compile(r"step-\d+")
+_HALF_DONE = re.compile(r"\.step-\d+\.(partial|replaced|removed)")
 _OWN_KEYS = ("format_version", "checksums", "model", "weights_only")  # in progress.json
 
 
@@ -52,13 +55,27 @@ class Checkpoints:
         self, folder: Path, keep: int | str, world: World, resumable: int | None = None
     ) -> None:
         self.folder, self._keep, self._world, self._resumable = folder, keep, world, resumable
+        self._told: set[Path] = set()  # those that are kept for a user's files, and said to be
         self.spared: set[int] = set()  # the steps that are never pruned, such as the best
-        self.model: CheckpointModel | None = None  # adds what makes each checkpoint a model
+        self.model: SavedModel | None = None  # adds what makes each checkpoint a model
 
     def saved(self) -> list[Path]:
         """The checkpoints, oldest first, including those that hold only weights."""
+        return [path for path in self._named_as_steps() if _could_be_checkpoint(path)]
+
+    def last_step(self) -> int:
+        return max(map(step_of, self.saved()), default=0)
+
+    def _named_as_steps(self) -> list[Path]:
         found = (path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name))
         return sorted(found, key=step_of)
+
+    def in_the_way(self) -> list[Path]:
+        """A user's files or folders that stand where the run's next checkpoints may go."""
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            return [self.folder]
+        last = self.last_step()
+        return [path for path in self._named_as_steps() if step_of(path) > last]
 
     def save(self, tensors: dict[str, Any], progress: dict[str, Any]) -> None:
         world, path = self._world, self.folder / f"step-{progress['step']:06d}"
@@ -131,8 +148,8 @@ class Checkpoints:
     ) -> None:
         """Rename the `later` checkpoints, since the run will save those steps again."""
         for path, damage in later.items():
-            aside = path.with_name(f"{path.name}.{'damaged' if damage else 'weights'}")
-            self._world.on_main(partial(_move, path, aside))
+            label = "damaged" if damage else "weights"
+            aside = self._world.on_main(partial(set_aside, path, label))
             cause = damage or f"{path} holds only weights."
             note(f"{cause} The checkpoint is now {aside}, and the run goes back to {resumed}.")
 
@@ -176,15 +193,71 @@ class Checkpoints:
             move(process_group=group, no_dist=group is None)
 
     def prune(self, keep: int | str) -> None:
-        """Remove all but the last `keep` and the spared, and what a killed run left half done."""
-        for path in list(self.folder.glob(".step-*")):
-            discard(path)
-        for path in self.saved()[: -keep or None] if isinstance(keep, int) else ():
-            if not keep or step_of(path) not in self.spared:
+        """Remove all but the last `keep`, the spared, and those that hold a file of the user's."""
+        self._discard_half_done()
+        older = self.saved()[:-keep] if isinstance(keep, int) else []
+        for path in older:
+            if step_of(path) in self.spared:
+                continue
+            foreign = _foreign_files(path)
+            if not foreign:
                 remove_folder(path)
-        for path in self.saved()[: -self._resumable] if self._resumable else ():
-            with suppress(Damaged):  # it is left as it is, and says so when it is used
-                _keep_only_weights(path)
+            elif path not in self._told:
+                self._told.add(path)
+                logging.getLogger("seqtool").warning(
+                    "%s is not pruned, since train did not write %s as it is.", path, foreign[0]
+                )
+        if self._resumable:
+            for path in self.saved()[: -self._resumable]:
+                with suppress(Damaged):  # it is left as it is, and says so when it is used
+                    _keep_only_weights(path)
+
+    def clear(self) -> None:
+        """Make way for a new run. A checkpoint that holds a file of the user's is only renamed."""
+        if not self.folder.is_dir():
+            release_name(self.folder)
+        self._discard_half_done()
+        for path in self._named_as_steps():
+            if _could_be_checkpoint(path) and not _foreign_files(path):
+                remove_folder(path)
+            else:
+                release_name(path)
+        self.folder.mkdir(exist_ok=True)
+
+    def _discard_half_done(self) -> None:
+        for path in list(self.folder.glob(".step-*")):
+            if _HALF_DONE.fullmatch(path.name):
+                discard(path)
+
+
+def _could_be_checkpoint(path: Path) -> bool:
+    """A damaged checkpoint counts too, since a resumed run has to say that it is."""
+    return is_record(path / PROGRESS) or any(path.glob("*.distcp"))
+
+
+def _foreign_files(checkpoint: Path) -> list[Path]:
+    """The files in a checkpoint that train did not write, or that have changed since."""
+    if checkpoint.is_symlink():  # only the link would be removed
+        return []
+    try:
+        listed = read_json(checkpoint / PROGRESS).get("checksums", {})
+    except DataError:
+        return [checkpoint / PROGRESS]
+    foreign = []
+    for file in sorted(checkpoint.rglob("*")):
+        name = file.relative_to(checkpoint).as_posix()
+        if name == PROGRESS or (file.is_dir() and not file.is_symlink()):
+            continue
+        # Nobody edits the tensors, and reading them all again would take minutes.
+        if _holds_tensors(file) and file.parent in (checkpoint, checkpoint / OPTIMIZER):
+            continue
+        if name not in listed or listed[name] != file_checksum(file):
+            foreign.append(file)
+    return foreign
+
+
+def _holds_tensors(file: Path) -> bool:
+    return file.name == METADATA or file.suffix == ".distcp"
 
 
 def _keep_only_weights(path: Path) -> None:
@@ -202,9 +275,8 @@ def _keep_only_weights(path: Path) -> None:
         sums = progress["checksums"].items()
         kept = {name: each for name, each in sums if not name.startswith(f"{OPTIMIZER}/")}
         write_json(path / PROGRESS, progress | {"checksums": kept, "weights_only": True})
-    shutil.rmtree(path / OPTIMIZER, ignore_errors=True)
-
-
-def _move(source: Path, target: Path) -> None:
-    remove_folder(target)
-    source.rename(target)
+    for file in list((path / OPTIMIZER).glob("*")):
+        if _holds_tensors(file):
+            file.unlink()
+    with suppress(OSError):  # it is gone already, or holds a file of the user's
+        (path / OPTIMIZER).rmdir()

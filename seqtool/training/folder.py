@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from seqtool.config import Config
+from seqtool.config import USUAL_KEPT, USUAL_SAVE_EVERY, Config, TrainConfig
 from seqtool.config.fields import Command
 from seqtool.errors import Damaged, DataError
 from seqtool.runtime.files import atomic_write, file_checksum, read_json
 from seqtool.runtime.folder import RunFolder
+from seqtool.runtime.model_folder import clear_model, is_saved_model
+from seqtool.runtime.outputs import (
+    OUTPUTS,
+    could_be_output,
+    is_record,
+    release_name,
+    stored_checksums,
+)
 from seqtool.runtime.world import World, was_restarted
 from seqtool.training.checkpoints import Checkpoints, step_of
 
@@ -27,25 +37,56 @@ _KEEP_METRICS = (
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
+def with_stored_keeping(config: Config, path: Path) -> TrainConfig:
+    """The `train` settings, with what to keep taken from the run in `path` unless given.
+
+    Someone who extends or resumes a run seldom repeats these settings, and must not lose by that.
+    """
+    stored: dict[str, Any] = {}
+    if not config.output.overwrite or was_restarted():
+        with suppress(DataError):  # there is no run, or `resumes` will say what is wrong with it
+            record = read_json(path / OUTPUTS[Command.TRAIN].record)
+            stored = record.get("config", {}).get("train", {})
+    train = config.train
+    keep_best = train.keep_best
+    if keep_best is None and (train.valid or train.valid_tasks):
+        keep_best = stored.get("keep_best")
+    return replace(
+        train,
+        save_every=train.save_every or stored.get("save_every", USUAL_SAVE_EVERY),
+        keep_checkpoints=train.keep_checkpoints or stored.get("keep_checkpoints", USUAL_KEPT),
+        keep_best=keep_best,
+    )
+
+
 class TrainFolder(RunFolder):
     """train.json is written at the start, and gets its "result" at the end."""
 
     def __init__(self, path: Path, config: Config, world: World) -> None:
         self.metrics, self.model = path / "metrics.jsonl", path / "model"
-        self.report, self.reference = path / "report.html", path / "reference.npy"
-        keep, resumable = config.train.keep_checkpoints, config.train.keep_resumable
+        self.reference = path / "reference.npy"
+        keep, resumable = config.train.keep_checkpoints or USUAL_KEPT, config.train.keep_resumable
         self.checkpoints = Checkpoints(path / "checkpoints", keep, world, resumable)
         self.best = path / "best"  # a link to a checkpoint
-        files = path / "train.json", path / "progress-reference.sqlite", [self.model, self.metrics]
-        super().__init__(path, Command.TRAIN, config.output.overwrite, *files, [self.report])
+        products, page = [self.model, self.metrics], path / "report.html"
+        super().__init__(path, Command.TRAIN, config.output.overwrite, products, page)
 
     def guarded(self) -> list[Path]:
-        evaluated = (self.path / "results.json").exists()  # then report.html may be eval-ppl's
-        return [*self.products, *self.checkpoints.saved(), *[self.report] * evaluated]
+        files = [*self.products, *self.checkpoints.saved()]
+        if (self.path / "results.json").exists():  # then report.html may be eval-ppl's
+            files.append(self.page)
+        return files
 
     def foreign_files(self) -> list[Path]:
+        listed = stored_checksums(self.record)
+        unlisted = [file for file in (self.metrics, self.reference) if file.name not in listed]
+        foreign = self._unlike_outputs([*unlisted, self.journal, self.page])
         # A run writes train.json before reference.npy, so without it the array is someone else's.
-        return [*super().foreign_files(), *filter(Path.exists, [self.reference])]
+        if self.reference.exists() and not self.record.exists():
+            foreign.append(self.reference)
+        if os.path.lexists(self.model) and not is_saved_model(self.model):
+            foreign.append(self.model)
+        return foreign + self.checkpoints.in_the_way()
 
     def results(self) -> list[Path]:
         """The metrics and the weights. The model's other files are left out, as users edit them."""
@@ -84,11 +125,14 @@ class TrainFolder(RunFolder):
 
         train.json names the checkpoint too, so a link that cannot be made is no loss.
         """
-        if self.best.is_symlink() and self.best.readlink().parent == Path("checkpoints"):
+        if self._is_own_link():
             self.best.unlink()
         if checkpoint := self.best_checkpoint(best):
             with suppress(OSError):
                 self.best.symlink_to(checkpoint.relative_to(self.path))
+
+    def _is_own_link(self) -> bool:
+        return self.best.is_symlink() and self.best.readlink().parent == Path("checkpoints")
 
     def check_replaceable(self, damaged: Path) -> None:
         if damaged != self.reference and not self.checkpoints.saved():
@@ -97,12 +141,31 @@ class TrainFolder(RunFolder):
                 "again. Restore it, or add output.overwrite=true to train from the first step."
             )
 
+    def make_room(self) -> None:
+        """A resumed run appends to its metrics, and saving its model keeps a user's files."""
+
     def clear(self) -> None:
-        super().clear()
-        self.reference.unlink(missing_ok=True)
+        listed = stored_checksums(self.record)
+        if self.record.exists() and self.model.is_dir():
+            clear_model(self.model)  # while train.json still tells which files are the run's
+        # Until the run has finished, its record lists no checksum of the growing metrics.
+        if is_record(self.record) and could_be_output(self.metrics):
+            listed.setdefault(self.metrics.name, file_checksum(self.metrics))
+        self._clear_journal()
+        had_record = self.record.exists()
+        release_name(self.record)
+        for file in (self.metrics, self.reference):
+            release_name(file, listed)
+        if had_record or self.page in self.guarded():
+            release_name(self.page)
+        if not (had_record and self.model.is_dir()):
+            release_name(self.model)
         self.link_best(None)
-        self.checkpoints.prune(0)
-        self.checkpoints.folder.mkdir(exist_ok=True)
+        self.checkpoints.clear()
+
+    def movable(self) -> list[Path]:
+        best = [self.best] if self._is_own_link() else []
+        return [*super().movable(), self.reference, self.checkpoints.folder, *best]
 
     def data_commits(self) -> dict[tuple[str, str | None], str]:
         """The commits of the Hub data that this run began on, so that it resumes on the same."""

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from seqtool.config import TrainConfig
+from seqtool.config import USUAL_SAVE_EVERY, TrainConfig
 from seqtool.errors import RunError, SeqtoolError
 from seqtool.runtime.files import file_checksum
 from seqtool.runtime.jsonl import append_jsonl
@@ -57,10 +57,18 @@ class Loop:
             self.world.on_main(lambda: chosen_figure(setting, line))
         return line
 
+    def validate_end(self, validate: Callable[[], StepLine], progress: Progress) -> StepLine:
+        """Validate the last step again, on data that it was not validated on when it was logged."""
+        line = {"step": self.trainer.state.step, **validate()}
+        self._note_if_best(line, progress)
+        if self.trainer.state.best:
+            self._save()
+        return line
+
     def run(self, stop: StopFlag, validate: Callable[[], StepLine], progress: Progress) -> None:
         """`validate` gives the further figures of a step's line, and `progress` gets each line."""
         trainer, state, last = self.trainer, self.trainer.state, self.trainer.schedule.steps
-        first = state.step
+        first, save_every = state.step, self.train.save_every or USUAL_SAVE_EVERY
         try:
             while state.step < last or state.unlogged:
                 line = state.unlogged = state.unlogged or trainer.step(progress)
@@ -73,7 +81,7 @@ class Loop:
                 state.unlogged = None
                 progress.advance(line)
                 stop.raise_if_stopped(self.world)
-                if (is_best or state.step % self.train.save_every == 0) and state.step < last:
+                if (is_best or state.step % save_every == 0) and state.step < last:
                     self._save()
         except Stopped:
             self._save()
@@ -122,5 +130,6 @@ class Loop:
         state.metrics_checksum = self.world.on_main(lambda: file_checksum(self.files.metrics))
         checkpoints.spared = {*state.former_best, *([state.best["step"]] if state.best else [])}
         checkpoints.save(self.trainer.optimizer.state(), asdict(state))
-        self.world.on_main(lambda: self.files.link_best(state.best))
+        if state.best:  # a rerun without validation leaves the link to the former best
+            self.world.on_main(lambda: self.files.link_best(state.best))
         self.on_save()

@@ -129,9 +129,7 @@ def test_a_finished_run_is_shown_and_not_run_again(release, name):
     assert all(file.read_bytes() == (release / file).read_bytes() for file in files)
 
 
-@first_release
-def test_a_finished_run_is_shown_with_a_warning_and_compares_without_one(today):
-    assert "first release" in seqtool(*command("eval"), "output.dir=finished/eval").stderr
+def test_a_stored_run_compares_with_todays_without_a_warning(today):
     assert "differ in" not in succeed("compare", "finished/eval", today / "finished/eval")
 
 

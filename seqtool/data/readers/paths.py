@@ -15,7 +15,7 @@ from seqtool.data.readers.cleaned import is_cleaned
 from seqtool.data.readers.formats import format_by_name, split_name, stated_format
 from seqtool.data.readers.pipes import DataFile, pipe_at
 from seqtool.errors import DataError, did_you_mean
-from seqtool.runtime.folder import is_output
+from seqtool.runtime.outputs import is_output
 
 HUB = "hf:"
 
@@ -24,6 +24,10 @@ _REMOTE = re.compile(r"[a-z][a-z0-9+]*://|pipe:", re.IGNORECASE)
 # What lies beside data in a folder, and is none.
 _COMPANIONS = re.compile(
     r"(readme|license|licence|notice)(\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE
+)
+_UNREAD_TABLES = (
+    *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"),
+    *(".pkl", ".pickle", ".orc", ".avro", ".sav", ".dta", ".rds", ".h5", ".hdf5"),
 )
 
 
@@ -98,13 +102,17 @@ def _files_matching(pattern: str, data: DataConfig) -> Sequence[DataFile]:
     matches = sorted(map(Path, glob.glob(pattern, recursive=True)), key=_natural_order)
     if "**" in pattern:  # it matches both a folder and the files in it
         matches = [match for match in matches if not match.is_dir()] or matches
-    matches = [m for m in matches if not any(map(is_output, (m, *m.parents[:3])))]
+    matches = [match for match in matches if not _lies_in_output(match)]
     if not os.path.basename(pattern).startswith("clean"):  # else they are what is asked for
         matches = [match for match in matches if not is_cleaned(match)]
     if not matches:
         raise DataError(f"No file matches {pattern}.")
     matches = [match for match in matches if not _COMPANIONS.fullmatch(match.name)] or matches
     return list(dict.fromkeys(file for match in matches for file in _files_at(match, data)))
+
+
+def _lies_in_output(path: Path) -> bool:
+    return any(is_output(place) or _is_wandb_folder(place) for place in (path, *path.parents[:4]))
 
 
 def _missing(path: Path) -> DataError:
@@ -142,6 +150,7 @@ def _in_folder(folder: Path, data: DataConfig) -> list[Path]:
         files = [file for file in everything if format_by_name(file) == stated] or everything
     else:
         files = [file for file in everything if format_by_name(file)]
+        _refuse_unread_tables(folder, everything, files)
         files = [file for file in files if split_name(file)[1] != ".md"] or files
         if any(format_by_name(file) == "shards" for file in files):  # open_lm lists them in one
             files = [file for file in files if file.name != "manifest.jsonl"]
@@ -158,6 +167,24 @@ def _in_folder(folder: Path, data: DataConfig) -> list[Path]:
     return [file for each in files for file in _files_at(each, data)]
 
 
+def _refuse_unread_tables(folder: Path, everything: list[Path], readable: list[Path]) -> None:
+    """Such a file may hold more of the data, or be the source of a readable one beside it."""
+    for file in everything:
+        if split_name(file)[1] not in _UNREAD_TABLES or file.name.startswith("~$"):
+            continue
+        others = ""
+        if readable:
+            stem, _ = split_name(readable[0])
+            pattern = "*" + readable[0].name.removeprefix(stem)
+            if any(each.parent != folder for each in readable):
+                pattern = f"**/{pattern}"
+            others = f" If not, name the others with a glob such as '{folder / pattern}'."
+        raise DataError(
+            f"{file} looks like data, in a format that seqtool does not read. "
+            f"If it is part of the data, save it as CSV, JSONL or Parquet, and move it.{others}"
+        )
+
+
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link back up the tree
         return
@@ -167,6 +194,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             or _COMPANIONS.fullmatch(entry.name)
             or is_output(entry)
             or is_cleaned(entry)
+            or _is_wandb_folder(entry)
         ):
             continue
         if not entry.is_dir():
@@ -175,6 +203,11 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             raise DataError(f"{folder} holds the saved data set {entry.name}. Name it: {entry}")
         else:
             yield from _walk(entry, above | {real})
+
+
+def _is_wandb_folder(path: Path) -> bool:
+    """Its runs keep JSON and text files."""
+    return path.name == "wandb" and any(path.glob("*run-*/run-*.wandb"))
 
 
 def is_saved_data_set(folder: Path) -> bool:

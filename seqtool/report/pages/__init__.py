@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from seqtool.errors import counted
 from seqtool.report.figures import printable
 from seqtool.runtime.files import atomic_write, file_start
+from seqtool.runtime.outputs import is_unchanged, release_name, sealed, set_aside
 
 _SCORES_MARK = b'<meta name="generator" content="seqtool score-logprobs">'
 _SCORES_BESIDE = "scores.html"
@@ -30,9 +32,15 @@ def write_page(path: Path, template: str, **context: object) -> None:
     """Render a file of templates/, which extends base.html. Every value is escaped."""
     page = _environment().get_template(template).render(counted=counted, **context)
     if template != "scores.html" and _is_score_page(path):
-        path.rename(path.with_name(_SCORES_BESIDE))
-    with atomic_write(path) as file:
-        file.write(page)
+        beside = path.with_name(_SCORES_BESIDE)
+        if os.path.lexists(beside):
+            set_aside(path)
+        else:
+            path.rename(beside)
+    if not is_unchanged(path):
+        release_name(path)
+    with atomic_write(path, "wb") as file:
+        file.write(sealed(page))
 
 
 @cache
