@@ -80,3 +80,21 @@ def test_training_keeps_fused_attention_at_head_size_256(level):
     engine.backbone.fusion.level = max(level, engine.backbone.fusion.level)
     assert engine.prove_gradients().cut_off == []
     assert set(engine.fast_paths) >= FAST, engine.switched_off
+
+
+def test_a_retained_graph_runs_backward_twice():
+    scorer = seqtool.Scorer(models.tiny("llama", **WIDE).cuda())
+    weight = scorer.model.model.layers[0].self_attn.q_proj.weight
+    loss = scorer.log_probs(torch.arange(3, 83).view(2, 40)).sum()
+    assert set(scorer.fast_paths) >= FAST
+    loss.backward(retain_graph=True)
+    once = weight.grad.clone()
+    loss.backward()
+    assert once.norm() > 0
+    torch.testing.assert_close(weight.grad, 2 * once, atol=1e-4, rtol=1e-4)
+
+
+def test_nothing_fused_runs_where_compiling_is_disabled():
+    with torch.compiler.set_stance("force_eager"):
+        scorer = seqtool.Scorer(models.tiny("llama", **WIDE).cuda())
+    assert FAST - set(scorer.fast_paths) == {"fused_attention", "fused_head"}

@@ -21,7 +21,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from seqtool.engine.attention.kernels import FLEX_OPTIONS, FlexKernel, Softmax, SpanKernel
+from seqtool.engine.attention.kernels import (
+    FLEX_OPTIONS,
+    FlexKernel,
+    NotCompiled,
+    Softmax,
+    SpanKernel,
+)
 from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.ulysses import attend_across
 from seqtool.engine.attention.visibility import Visibility
@@ -38,12 +44,13 @@ class Unsupported(Exception):
 
 def cause_of(error: Exception) -> str:
     """Why a fast path failed, in one line."""
-    if isinstance(error, Unsupported):
+    if isinstance(error, Unsupported | NotCompiled):
         return str(error)
     # The model tried to use the PackedLayout as a mask tensor
     if PackedLayout.__name__ in str(error):
         return "it applies the attention mask itself"
-    if needs := re.search(r"out of resource.*Required: (\d+),? Hardware limit: ?(\d+)", str(error)):
+    needs = re.search(r"out of resource.*Required: (\d+),? Hardware limit: ?(\d+)", str(error))
+    if needs:
         return f"a kernel needs {needs[1]} bytes of shared memory, and the card has {needs[2]}"
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:120]}"
@@ -70,8 +77,9 @@ class Fusion:
             self._give_up(self.failure)
 
     def succeeded(self) -> None:
-        if why := self._untold:
-            logging.getLogger("seqtool").warning("fused_attention uses smaller blocks: %s.", why)
+        if self._untold:
+            log = logging.getLogger("seqtool")
+            log.warning("fused_attention uses smaller blocks: %s.", self._untold)
             self._untold = None
 
 
@@ -154,14 +162,14 @@ _current: ContextVar[PackedLayout] = ContextVar("packed_layout")
 def packed_attention(text_config: Any, layout: PackedLayout) -> Iterator[None]:
     """Within this block, the model that reads `text_config` attends by `layout`."""
     # The public setter would also overwrite sub-configs, which could not then be put back.
-    own = text_config._attn_implementation_internal
+    usual = text_config._attn_implementation_internal
     text_config._attn_implementation_internal = NAME
     token = _current.set(layout)
     try:
         yield
     finally:
         _current.reset(token)
-        text_config._attn_implementation_internal = own
+        text_config._attn_implementation_internal = usual
 
 
 def _mask(local_size: int | None = None, use_vmap: bool = False, **unused: Any) -> PackedLayout:

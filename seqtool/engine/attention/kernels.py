@@ -36,6 +36,13 @@ FLEX_OPTIONS: tuple[dict[str, int], ...] = (
 )
 
 
+class NotCompiled(RuntimeError):
+    """torch ran a kernel's Python as it is, as under TORCHDYNAMO_DISABLE=1."""
+
+    def __init__(self) -> None:
+        super().__init__("torch.compile is disabled")
+
+
 @dataclass(frozen=True)
 class Softmax:
     """How a layer turns dot products into weights."""
@@ -197,13 +204,40 @@ def _flex_attention(compiled: bool) -> Callable[..., Any]:
 
     if not compiled:
         return flex_attention
-    # Without `fullgraph`, torch would silently go on uncompiled, with [heads, T, T] scores.
-    kernel: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True, dynamic=True)
+
+    # Uncompiled, FlexAttention builds all the [heads, T, T] scores. torch would silently go on so
+    # if compiling is disabled, or if it fails without `fullgraph`.
+    def never_eager(*states: Tensor, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            raise NotCompiled
+        return flex_attention(*states, **options)
+
+    kernel: Callable[..., Any] = torch.compile(never_eager, fullgraph=True, dynamic=True)
     # The scale and the cap are constants of the kernel, not inputs that live on the host.
     kernel = dynamo.patch(specialize_float=True, recompile_limit=64)(kernel)
     # Backward is compiled with forward, where a rank can still fall back without the others.
-    patched: Callable[..., Any] = autograd.patch(force_non_lazy_backward_lowering=True)(kernel)
-    return patched
+    # It must leave its saved tensors intact, as `retain_graph=True` may run it a second time.
+    kernel = autograd.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)(kernel)
+
+    def attend(*states: Tensor, **options: Any) -> Any:
+        output, auxiliary = kernel(*states, **options)
+        if output.grad_fn is not None:
+            _allow_retained_graph(output.grad_fn)
+        return output, auxiliary
+
+    return attend
+
+
+def _allow_retained_graph(backward: Any) -> None:
+    """Record on a compiled function's autograd node that it donates none of its buffers.
+
+    torch leaves that list unset when it compiles without `donated_buffer`, and then refuses
+    `retain_graph=True` unless the setting is off in the whole process. That would also lift the
+    refusal from the caller's own compiled functions, which need it.
+    """
+    metadata = backward._forward_cls.metadata
+    if metadata.bw_donated_idxs is None:
+        metadata.bw_donated_idxs = []
 
 
 @cache

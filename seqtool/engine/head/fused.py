@@ -24,6 +24,7 @@ from torch.autograd.function import once_differentiable
 
 from seqtool.batching.layout import round_up
 from seqtool.engine.attention import cause_of
+from seqtool.engine.attention.kernels import NotCompiled
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.head.gradients import add_product
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
@@ -329,7 +330,7 @@ def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
     def never_eager(*by_row: Tensor, **shared: Any) -> Any:
         if not torch.compiler.is_compiling():  # it would be slower than the tiled head
-            raise RuntimeError("torch.compile is disabled")
+            raise NotCompiled
         return kernel(*by_row, **shared)
 
     options: dict[str, Any] = dict(_OPTIONS)

@@ -275,4 +275,4 @@ def test_it_never_runs_uncompiled():
     reasons = []
     with torch.compiler.set_stance("force_eager"):
         FusedHead(None, reasons.append).score(*case("capped"), Request())
-    assert reasons == ["RuntimeError: torch.compile is disabled"]
+    assert reasons == ["torch.compile is disabled"]
