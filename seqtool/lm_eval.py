@@ -17,6 +17,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from seqtool.engine.precision import use_ieee_fp32
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.scoring.scorer import Scorer
 
@@ -42,14 +43,17 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         if dtype is not None:
             options["precision"] = _PRECISIONS.get(dtype, dtype)
         known = list(signature(Scorer.from_pretrained).parameters)[1:]
-        for name in options.keys() - known:
-            raise ConfigError(f"The seqtool model takes no '{name}'.{did_you_mean(name, known)}")
+        for name in options:
+            if name not in known:
+                advice = did_you_mean(name, known)
+                raise ConfigError(f"The seqtool model takes no '{name}'.{advice}")
         if not isinstance(pretrained, Scorer):
             pretrained = Scorer.from_pretrained(pretrained, **options)
         elif options:
             raise ConfigError(f"A Scorer is loaded already, and takes no {', '.join(options)}.")
         self.scorer, self.tokenizer = pretrained, pretrained.tokenizer
-        self._device, self._adds_bos = pretrained.model.device, add_bos_token is not False
+        self._device = pretrained.model.device
+        self._start_ids = _start_ids(self.tokenizer, add_bos_token)
         self.max_length = max_length or resolve_max_length(pretrained.model.config, self.tokenizer)
 
     @property
@@ -65,11 +69,17 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
     def tokenizer_name(self) -> str:
         return str(self.tokenizer.name_or_path).replace("/", "__")
 
+    def get_model_info(self) -> dict[str, Any]:
+        """lm-eval stores this with its results, so that they show what `auto` chose."""
+        return {"model_dtype": str(self.scorer.model.dtype)}
+
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:  # a chat template may have written BOS already
-            written = string.startswith(self.tokenizer.decode(self.prefix_token_id))
-            add_special_tokens = self._adds_bos and not written
-        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        ids = list(self.tokenizer.encode(string, add_special_tokens=False))
+        if add_special_tokens:
+            return self._start_ids + ids
+        return ids
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -106,8 +116,8 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         owners = []
         for at, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
-            for each in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
-                windows.append((None, *make_disjoint_window(each)))
+            for pair in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
+                windows.append((None, *make_disjoint_window(pair)))
                 owners.append(at)
         sums = [0.0] * len(requests)
         for at, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
@@ -123,7 +133,24 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         )
 
 
+def _start_ids(tokenizer: Any, add_bos_token: bool | None) -> list[int]:
+    """The ids that go before each text. By default they are those that the tokenizer puts there.
+
+    What it puts after a text is left out, as an EOS would part a context from its continuation.
+    """
+    if add_bos_token is False:
+        return []
+    text_ids = tokenizer.encode("a", add_special_tokens=False)
+    all_ids = list(tokenizer.encode("a"))
+    start_ids = all_ids[: all_ids.index(text_ids[0])]
+    bos = tokenizer.bos_token_id
+    if add_bos_token and bos is not None and bos not in start_ids:
+        return [bos, *start_ids]
+    return start_ids
+
+
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
+    use_ieee_fp32()
     cli_evaluate()

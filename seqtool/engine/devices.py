@@ -12,6 +12,14 @@ from seqtool.errors import ConfigError
 
 
 def choose_device(name: str, ranks: int = 1) -> torch.device:
+    """Find the device and make it current, as libraries wait on the current one's streams."""
+    device = find_device(name, ranks)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def find_device(name: str, ranks: int = 1) -> torch.device:
     """`auto` is this rank's CUDA device, else Apple's GPU for a single process, else the CPU."""
     if name == "auto":
         name, why = _best_device(ranks)
@@ -31,6 +39,18 @@ def choose_device(name: str, ranks: int = 1) -> torch.device:
     return device
 
 
+def card_name(device: torch.device) -> str:
+    """The name of a CUDA device. It is empty for any other."""
+    if device.type != "cuda":
+        return ""
+    return torch.cuda.get_device_name(device)
+
+
+def needs_cpu_check(device: torch.device) -> bool:
+    """Apple's back end has given wrong numbers without an error, in the plain forward too."""
+    return device.type == "mps"
+
+
 def _best_device(ranks: int) -> tuple[str, str | None]:
     """The device's name, and the reason if a GPU is there but cannot be used."""
     if torch.backends.mps.is_available():
@@ -44,7 +64,8 @@ def _best_device(ranks: int) -> tuple[str, str | None]:
 def _why_no_cuda() -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built without CUDA"
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
         return f"CUDA_VISIBLE_DEVICES='{visible}' hides it"
     try:
         _try_out(torch.device("cuda"))
@@ -75,7 +96,8 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy through pinned memory, so that the host can go on while the GPU works."""
     if device.type != "cuda":
         return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
+    with torch.cuda.device(device):  # Pinning would open a context on this thread's current GPU.
+        return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:

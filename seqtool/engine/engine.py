@@ -21,7 +21,7 @@ from seqtool.engine.budget import carry_budget, token_budget
 from seqtool.engine.gradient_check import GradientCheck
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.loading import load_model
-from seqtool.engine.precision import Precision, lacks_bf16
+from seqtool.engine.precision import Precision, TooNoisy, keeps_scores, lacks_bf16
 from seqtool.engine.prefixes import Carry
 from seqtool.engine.probes import restricted
 from seqtool.engine.selfcheck import SelfCheck
@@ -34,7 +34,8 @@ class Engine:
     """Scores batches with one model, on the fast paths that the self-check proves for it.
 
     Every rank makes one. To shard its weights, hand in a model that is still on the host.
-    `fp32_modules` are those whose weights FSDP must not gather in 16 bits.
+    `fp32_modules` are those whose weights FSDP must not gather in 16 bits. If `precision` is on
+    trial and the model does not keep its scores in it, every rank raises TooNoisy.
     """
 
     def __init__(
@@ -69,6 +70,10 @@ class Engine:
         context = vocabulary_of(model.config, None).context
         with self.evaluating():
             self._check = SelfCheck(self.backbone, self._world, context, self.sharded)
+        self.noise, self.tolerance = self._check.noise, self._check.tolerance
+        # This comes before the proof, which compiles kernels for the precision.
+        if precision.on_trial and not keeps_scores(self.noise, precision):
+            raise TooNoisy(self.noise)
         self._prove()
 
     @classmethod

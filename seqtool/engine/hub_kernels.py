@@ -22,7 +22,7 @@ _OWN_EXPERTS = (None, "eager", "auto", "grouped_mm", "batched_mm")
 
 
 def stays_quantised(config: Any) -> bool:
-    settings = _quantisation(config)
+    settings = quantisation_settings(config)
     return bool(settings) and not settings.get("dequantize")
 
 
@@ -34,7 +34,7 @@ def use_installed_code(config: Any, source: ModelConfig) -> None:
             each._attn_implementation = None
         if getattr(each, "_experts_implementation", None) not in _OWN_EXPERTS:
             each._experts_implementation = None
-    settings = _quantisation(config)
+    settings = quantisation_settings(config)
     method = settings.get("quant_method")
     if source.hub_kernels or method not in _NEED_KERNELS or not stays_quantised(config):
         return
@@ -69,7 +69,7 @@ def loaded_kernels() -> dict[str, str]:
     return {origin.repo_id: str(origin.revision) for origin in origins if origin}
 
 
-def _quantisation(config: Any) -> dict[str, Any]:
+def quantisation_settings(config: Any) -> dict[str, Any]:
     found = (
         getattr(each, "quantization_config", None) for each in (config, config.get_text_config())
     )

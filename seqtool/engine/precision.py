@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,15 +12,24 @@ from seqtool.config import PRECISIONS
 from seqtool.errors import ConfigError, did_you_mean
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The most noise, in nats, at which a model keeps its scores. Sound models measure up to 0.24 in
+# bf16 and 0.03 in fp16. pythia-70m measures 2 to 4 in bf16, where its perplexity doubles, and 0.34
+# in fp16, where it rises by 6%.
+_NOISE_LIMIT = 0.5
+_FP16_NOISE_LIMIT = 0.2
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The dtype in which weights are kept, and any other in which the forward pass runs."""
+    """The dtype in which weights are kept, and any other in which the forward pass runs.
+
+    A precision is `on_trial` while `auto` has proposed it, and the model's noise is not yet known.
+    """
 
     name: str
     weights: torch.dtype
     autocast: torch.dtype | None = None
+    on_trial: bool = field(default=False, compare=False)
 
     @property
     def compute(self) -> torch.dtype:
@@ -38,14 +47,54 @@ class Precision:
         return cls(names.get(dtype, str(dtype)), dtype)
 
 
+class TooNoisy(Exception):
+    """A model does not keep its scores in the precision that was on trial."""
+
+    def __init__(self, noise: float) -> None:
+        super().__init__(noise)
+        self.noise = noise
+
+
 def choose_precision(name: str, device: torch.device) -> Precision:
+    """For `auto` this is what the device offers, which the model's noise may still rule out."""
     if name not in PRECISIONS:
         raise ConfigError(f"There is no precision '{name}'.{did_you_mean(name, PRECISIONS)}")
     if name == "auto":
-        name = "bf16" if device.type == "cuda" and not lacks_bf16(device) else "fp32"
+        name = "bf16" if offers_bf16(device) else "fp32"
     if name.startswith("amp_"):
         return Precision(name, torch.float32, _DTYPES[name.removeprefix("amp_")])
     return Precision(name, _DTYPES[name])
+
+
+def offers_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and not lacks_bf16(device)
+
+
+def noise_limit(dtype: torch.dtype) -> float:
+    """The most noise, in nats, at which a model that computes in `dtype` keeps its scores."""
+    if dtype == torch.float16:
+        return _FP16_NOISE_LIMIT
+    return _NOISE_LIMIT
+
+
+def keeps_scores(noise: float, precision: Precision) -> bool:
+    """Whether a model with this much noise may be trusted. fp32 has no wider rival, so it is."""
+    return precision.compute.itemsize > 2 or noise <= noise_limit(precision.compute)
+
+
+def use_ieee_fp32() -> None:
+    """Switch TF32 off for the process. It keeps 10 of the 23 bits of an fp32 mantissa.
+
+    NVIDIA's containers switch it on for products, and torch does for convolutions.
+    """
+    torch.backends.fp32_precision = "ieee"
+    # torch's older switches override that one, and raise when read if they disagree with it.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def uses_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def lacks_bf16(device: torch.device) -> bool:

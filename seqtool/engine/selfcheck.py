@@ -21,11 +21,11 @@ from seqtool.engine import shortcuts
 from seqtool.engine.accounting import some_tensors
 from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, FastPaths
-from seqtool.engine.devices import local_shard
+from seqtool.engine.devices import is_out_of_memory, local_shard
 from seqtool.engine.gradient_check import Comparison, GradientCheck
 from seqtool.engine.precision import noise_limit, wider_precision
 from seqtool.engine.probes import Probes
-from seqtool.errors import ConfigError, RunError, either
+from seqtool.errors import ConfigError, RunError, SeqtoolError, either
 from seqtool.runtime.world import World
 from seqtool.types import Example
 
@@ -122,7 +122,7 @@ class SelfCheck:
     def _measure_plain(self) -> None:
         probes, precision = self._probes, self.backbone.precision
         step = torch.finfo(precision.compute).eps
-        plain = probes.plain()
+        plain = self._first_pass()
         if any(self.world.gather(not plain.isfinite().all())):
             raise RunError(
                 f"The model's own forward pass gives NaN or infinity in {precision.name}. "
@@ -137,9 +137,10 @@ class SelfCheck:
         noise = max(noise, step * _rms(plain) / 16)
         # Ranks decide on a precision by the noise, so they must all see the same figure.
         self.noise: float = max(self.world.gather(noise))
-        # Above the limit, a tolerance that followed the noise would let any fault pass.
+        # Above the limit, a tolerance that followed the noise would let any fault pass. Yet no path
+        # can come nearer to the plain forward than that comes to itself.
         trusted = min(self.noise, noise_limit(precision.compute))
-        self.tolerance = max(_NOISE_MULTIPLE * trusted, _LEAST_TOLERANCE)
+        self.tolerance = max(_NOISE_MULTIPLE * trusted, self.noise, _LEAST_TOLERANCE)
         if self.backbone.model_info.adapter_sets("alora_invocation_tokens"):  # no probe holds them
             raise ConfigError(
                 "An activated LoRA is not causal: a later invocation changes earlier predictions."
@@ -148,6 +149,20 @@ class SelfCheck:
         if _rms(plain[1, shared] - plain[2, shared]) > self.tolerance:
             raise ConfigError("This model is not causal: later tokens change earlier predictions.")
         self._expected = probes.at_targets(plain)
+
+    def _first_pass(self) -> Tensor:
+        """The probes' plain scores. Some models that load as causal need more than token ids."""
+        try:
+            return self._probes.plain()
+        except Exception as error:  # a model may fail in any way on input that it never expected
+            if isinstance(error, SeqtoolError) or is_out_of_memory(error):
+                raise
+            model = type(self.backbone.model_info.inner).__name__
+            detail = " ".join(str(error).split())[:300]
+            raise RunError(
+                f"{model}'s own forward pass fails on plain token ids in "
+                f"{self.backbone.precision.name}, with {type(error).__name__}: {detail}"
+            ) from error
 
     def _advice(self) -> str:
         """What to try when the scores are not finite, though all the weights are."""

@@ -94,7 +94,7 @@ class PaddedScorer:
     ) -> None:
         self._model, self._own = engine.backbone.model, engine.backbone.precision
         self._device, self._engine_for, self._ddp = engine.backbone.device, engine_for, ddp
-        self._engines, self._head_kind = {self._own: engine}, type(engine.backbone.head)
+        self._engines = {self._own: engine}
         self._proved: dict[Precision, set[str]] = {}  # the weights whose gradients were checked
 
     def outputs(self, rows: PaddedRows, wanted: LossInputs) -> dict[str, Tensor]:
@@ -124,10 +124,6 @@ class PaddedScorer:
                 "log_probs cannot run a model whose weights are sharded. Use DDP, or "
                 "`seqtool train parallel=fsdp` with objective._target_."
             )
-        backbone = self._engines[self._own].backbone
-        now = self._model.device, self._model.dtype, type(backbone.head)
-        if now != (backbone.device, self._own.weights, self._head_kind):
-            raise ConfigError("The model's device, dtype or head has changed. Make a new Scorer.")
         if precision not in self._engines:
             self._engines[precision] = self._engine_for(precision)
         engine, proved = self._engines[precision], self._proved.setdefault(precision, set())

@@ -13,6 +13,7 @@ from itertools import starmap
 from os import PathLike
 from typing import Any, Literal, overload
 
+import torch
 import yaml
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -32,11 +33,12 @@ from seqtool.data.loader import Loader
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.data.tokenize.vocabulary import load_vocabulary, vocabulary_of
-from seqtool.engine.devices import choose_device
+from seqtool.engine.devices import find_device
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.loading import load_model
-from seqtool.engine.precision import Precision, choose_precision
+from seqtool.engine.precision import Precision, choose_precision, keeps_scores
+from seqtool.engine.trial import PrecisionTrial, describe_noise, load_on_sound_device
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.runtime.hub import check_model, expand_home
 from seqtool.runtime.hub_access import forget_answers
@@ -67,7 +69,7 @@ class Scorer:
         tokenizer: Any = None,
         *,
         processor: Any = None,
-        precision: str | None = None,
+        precision: str | Precision | None = None,
         collator: str = "auto",
         max_tokens: int | None = None,
         chunk_size: int | None = None,
@@ -88,7 +90,9 @@ class Scorer:
         if collator == "regions":
             raise ConfigError("Region captions cannot be scored. Use collator='auto'.")
         chosen = Precision.of_weights(model.dtype)
-        if precision is not None:
+        if isinstance(precision, Precision):  # `from_pretrained` has loaded the model for it.
+            chosen = precision
+        elif precision is not None and precision != "auto":
             chosen = choose_precision(precision, model.device)
             if chosen.weights != model.dtype:
                 raise ConfigError(
@@ -100,6 +104,7 @@ class Scorer:
         engine_for = partial(_checked_engine, model, self._collator, chunk_size)
         self._engine = engine_for(chosen)
         self._padded = PaddedScorer(self._engine, engine_for, ddp)
+        self._proved_for = self._model_state()
 
     @classmethod
     def from_pretrained(
@@ -124,17 +129,30 @@ class Scorer:
         source = expand_home(ModelConfig(*given))  # a Path becomes text
         forget_answers()  # a long-lived process must see a commit that was pushed meanwhile
         check_model(source)
-        place = choose_device(str(device))
-        chosen = choose_precision(precision, place)
+        first_device = find_device(str(device))
+        proposed = choose_precision(precision, first_device)
+        trial = PrecisionTrial(str(source.path), proposed, is_auto=precision == "auto")
         vocabulary = load_vocabulary(source)
-        return cls(
-            load_model(source, chosen.weights, place),
-            vocabulary.tokenizer,
-            processor=vocabulary.processor,
-            precision=chosen.name,
-            collator=collator,
-            max_tokens=max_tokens,
-            chunk_size=chunk_size,
+
+        def load(place: torch.device, chosen: Precision) -> Scorer:
+            scorer = cls(
+                load_model(source, chosen.weights, place),
+                vocabulary.tokenizer,
+                processor=vocabulary.processor,
+                precision=chosen,
+                collator=collator,
+                max_tokens=max_tokens,
+                chunk_size=chunk_size,
+            )
+            window = vocabulary.trained_window
+            scorer._vocabulary = replace(scorer._vocabulary, trained_window=window)
+            return scorer
+
+        return load_on_sound_device(
+            lambda place: trial.load(partial(load, place)),
+            lambda scorer: scorer._engine,
+            first_device,
+            cpu_may_take_over=device == "auto",
         )
 
     @property
@@ -224,9 +242,18 @@ class Scorer:
         """
         if not 0 < temperature < math.inf:
             raise ConfigError(f"temperature must be a number above 0, not {temperature}.")
+        self._check_model_unchanged()
         rows = PaddedRows(input_ids, attention_mask, loss_mask, self._vocabulary)
         found = self._padded.outputs(rows, LossInputs(float(temperature), entropy))
         return (found["logprobs"], found["entropy"]) if entropy else found["logprobs"]
+
+    def _model_state(self) -> tuple[torch.device, torch.dtype, type]:
+        return self.model.device, self.model.dtype, type(self._engine.backbone.head)
+
+    def _check_model_unchanged(self) -> None:
+        """The noise and the fast paths hold only for the model as the self-check saw it."""
+        if self._model_state() != self._proved_for:
+            raise ConfigError("The model's device, dtype or head has changed. Make a new Scorer.")
 
     def _loader(
         self,
@@ -238,6 +265,7 @@ class Scorer:
     ) -> Loader:
         if isinstance(records, str | Mapping):
             raise DataError("Pass a list of records, such as [{'text': 'Hello.'}].")
+        self._check_model_unchanged()
         encoder = Encoder(self._vocabulary, data, protocol, purpose, offsets)
         return Loader(
             data,
@@ -252,6 +280,11 @@ def _checked_engine(
     model: Any, collator: CollatorConfig, chunk_size: int | None, precision: Precision
 ) -> Engine:
     engine = Engine(model, precision, model.device, collator, chunk_size)
+    if not keeps_scores(engine.noise, precision):
+        _log.warning(
+            "%s, so its scores are likely wrong. Use precision=fp32: fp32 weights and no autocast.",
+            describe_noise("this model", precision.name, engine.noise),
+        )
     for name, why in engine.switched_off.items():
         _log.warning("The fast path %s is off for this model: %s.", name, why)
     return engine

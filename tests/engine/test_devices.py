@@ -93,3 +93,12 @@ def test_off_the_cpu_sdpa_gets_no_grouped_heads(monkeypatch):
         query, key = (torch.empty(1, heads, 5, 8, device=device) for heads in (4, 2))
         _sdpa(query, key, key, query[0, 0, :, :5], Softmax())
     assert calls == [(2, True), (4, False)]
+
+
+def test_a_named_gpu_is_made_current_but_not_for_a_python_caller(monkeypatch):
+    made_current = []
+    monkeypatch.setattr(devices, "_try_out", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "set_device", made_current.append)
+    second = torch.device("cuda", 1)
+    assert devices.find_device("cuda:1") == second and made_current == []
+    assert devices.choose_device("cuda:1") == second and made_current == [second]

@@ -275,3 +275,6 @@ def test_a_model_that_has_changed_is_refused(change):
     change(scorer.model)
     with pytest.raises(seqtool.ConfigError, match="Make a new Scorer"):
         scorer.log_probs(IDS)
+    for method in (scorer.score, scorer.perplexity):
+        with pytest.raises(seqtool.ConfigError, match="Make a new Scorer"):
+            method([{"input_ids": [3, 4, 5]}])

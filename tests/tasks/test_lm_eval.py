@@ -14,11 +14,12 @@ from tokenizers.processors import TemplateProcessing
 
 from scripts.parity.lm_eval_tasks import FILES, definition, logprobs_of, peer_samples
 from scripts.parity.sample_items import SUBJECTS, sample_rows
+from seqtool import Scorer
 from seqtool.config import DataConfig, TaskConfig
 from seqtool.lm_eval import SeqtoolLM
 from seqtool.tasks.definitions import presets, tasks_of
 from seqtool.tasks.templates import Field
-from tests import models
+from tests import field, models
 from tests.cli import write_jsonl
 from tests.tasks import evaluated
 
@@ -141,6 +142,32 @@ def test_the_back_end_rolls_over_documents_and_does_not_generate(model):
     np.testing.assert_allclose(found, expected, atol=1e-3)
     with pytest.raises(NotImplementedError, match=r"does not generate it\. Run wiki"):
         ours.generate_until(requests)
+
+
+@pytest.mark.parametrize(
+    ("name", "add_bos_token", "expected"),
+    [
+        ("base", None, [-22.60, -34.63]),
+        ("base", True, [-21.63, -33.16]),
+        ("bos-flag", None, [-21.63, -33.16]),
+        ("bos-flag", True, [-21.63, -33.16]),
+        ("bos-flag", False, [-22.60, -34.63]),
+    ],
+)
+def test_the_back_end_obeys_add_bos_token(name, add_bos_token, expected):
+    back_end = SeqtoolLM(str(field.models() / name), add_bos_token=add_bos_token, device="cpu")
+    pairs = [("What melts ice?", choice) for choice in (" heat", " cold")]
+    answers = back_end.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
+    assert [logprob for logprob, _ in answers] == pytest.approx(expected, abs=0.01)
+    assert back_end.tok_encode("<|endoftext|>Ice").count(0) == 1
+
+
+def test_the_back_end_puts_no_eos_between_a_context_and_its_continuation():
+    scorer = Scorer.from_pretrained(field.models() / "base", device="cpu")
+    ends = TemplateProcessing("<|endoftext|> $A <|endoftext|>", None, [("<|endoftext|>", 0)])
+    scorer.tokenizer.backend_tokenizer.post_processor = ends
+    request = Instance("loglikelihood", {}, ("What melts ice?", " heat"), 0)
+    assert SeqtoolLM(scorer).loglikelihood([request])[0][0] == pytest.approx(-21.63, abs=0.01)
 
 
 def test_the_back_end_from_lm_evals_command_line(model, tmp_path):

@@ -1,0 +1,156 @@
+"""`auto` proposes a precision and a device, and the loaded model's own scores decide on both."""
+
+from __future__ import annotations
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from seqtool.data.tokenize.vocabulary import vocabulary_of
+from seqtool.engine.attention import cause_of
+from seqtool.engine.backbone import Backbone
+from seqtool.engine.devices import is_out_of_memory, needs_cpu_check
+from seqtool.engine.engine import Engine
+from seqtool.engine.precision import Precision, TooNoisy, keeps_scores
+from seqtool.engine.probes import Probes
+from seqtool.errors import ConfigError, RunError
+
+T = TypeVar("T")
+
+_CPU = torch.device("cpu")
+_LEAST_DEVICE_TOLERANCE = 1e-3  # two devices differ in their exp and their order of sums too
+_log = logging.getLogger("seqtool")
+
+
+class PrecisionTrial:
+    """One model's precision, and the noise that was measured for it in each precision so far.
+
+    `setting` is the key that chooses this precision. Every rank makes one, and sees the same noise.
+    """
+
+    def __init__(
+        self,
+        model_name: str,
+        precision: Precision,
+        is_auto: bool,
+        setting: str = "precision",
+        is_main: bool = True,
+    ) -> None:
+        self.precision = replace(precision, on_trial=is_auto and precision.compute.itemsize == 2)
+        self.noise: dict[str, float] = {}
+        self.setting = setting
+        self._model_name, self._must_tell = model_name, is_main
+        self._proposed = precision
+
+    def take_fp32(self) -> None:
+        self.precision = Precision.of_weights(torch.float32)
+
+    def judge(self, measured: float) -> None:
+        """Settle the precision by its noise. The first measurement stands, so none can flip it."""
+        name = self.precision.name
+        noise = self.noise.setdefault(name, measured)
+        if keeps_scores(noise, self.precision):
+            self.precision = replace(self.precision, on_trial=False)
+            return
+        if self.precision.on_trial:
+            self.take_fp32()
+            outcome = "so it runs in fp32."
+        else:
+            outcome = f"so its scores are likely wrong. Use {self.setting}=fp32."
+        if self._must_tell:
+            _log.warning("%s, %s", describe_noise(self._model_name, name, noise), outcome)
+            self._must_tell = False
+
+    def load(self, load_in: Callable[[Precision], T]) -> T:
+        """Call `load_in`, which makes an Engine, and again in fp32 if the trial fails."""
+        if self.precision.on_trial:
+            try:
+                return load_in(self.precision)
+            except TooNoisy as verdict:
+                self.judge(verdict.noise)
+            release_memory()
+        try:
+            return load_in(self.precision)
+        except Exception as error:
+            if self.precision == self._proposed or not _ran_out_of_memory(error):
+                raise
+            raise RunError(
+                f"{self._model_name} does not fit in memory in fp32, which {self.setting}=auto "
+                "chose to keep the scores right. Use parallel=fsdp on more ranks, or device=cpu, "
+                f"or accept the noise with {self.setting}={self._proposed.name}."
+            ) from error
+
+
+def describe_noise(model_name: str, precision_name: str, noise: float) -> str:
+    return f"In {precision_name}, rounding moves the log-probs of {model_name} by {noise:.2g} nats"
+
+
+def release_memory() -> None:
+    """Free a model that was dropped. Its modules form reference cycles, so it would linger."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def _ran_out_of_memory(error: BaseException | None) -> bool:
+    """Loading wraps the allocator's error in one of its own."""
+    while error is not None:
+        if is_out_of_memory(error):
+            return True
+        error = error.__cause__
+    return False
+
+
+def load_on_sound_device(
+    load_on: Callable[[torch.device], T],
+    engine_of: Callable[[T], Engine],
+    device: torch.device,
+    cpu_may_take_over: bool,
+) -> T:
+    """Call `load_on`, and again for the CPU if the device needs a check and fails it."""
+    if not needs_cpu_check(device):
+        return load_on(device)
+    try:
+        loaded = load_on(device)
+        fault = _disagreement_with_cpu(engine_of(loaded))
+        if fault is None:
+            return loaded
+        del loaded
+    except Exception as error:  # An error that is not the device's comes again on the CPU.
+        if not cpu_may_take_over:
+            raise
+        fault = f"it fails there with {cause_of(error).rstrip('.')}"
+    if not cpu_may_take_over:
+        raise ConfigError(f"This model cannot run on {device.type}: {fault}. Use device=cpu.")
+    release_memory()
+    loaded = load_on(_CPU)
+    _log.warning("device=auto runs this model on the CPU, not on %s: %s.", device.type, fault)
+    return loaded
+
+
+def _disagreement_with_cpu(engine: Engine) -> str | None:
+    """Compare the probe rows on the engine's fast paths with the plain forward on the CPU.
+
+    The weights visit the CPU and come back, so that they are never in memory twice.
+    """
+    backbone, model = engine.backbone, engine.backbone.model
+    context = vocabulary_of(model.config, None).context
+    probes = Probes(backbone, context)
+    examples = [*probes.examples(), probes.long_examples()[0]]
+    paths_run = set(backbone.ran)
+    with engine.evaluating():
+        on_device = probes.fast(examples)
+        model.to(_CPU)
+        on_cpu = Probes(Backbone(model, backbone.precision, _CPU, None), context).fast(examples)
+        model.to(backbone.device)
+    backbone.ran = paths_run  # Provenance lists the paths that the user's data took.
+    distance = float((on_device - on_cpu).double().square().mean().sqrt())
+    if distance <= max(engine.tolerance, _LEAST_DEVICE_TOLERANCE):
+        return None
+    return f"its log-probs there are {distance:.2g} nats from the CPU's"
