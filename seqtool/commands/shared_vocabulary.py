@@ -23,7 +23,8 @@ class Vocabularies:
 
 def load_vocabularies(config: Config, purpose: Purpose) -> Vocabularies:
     model = load_vocabulary(config.model)
-    contexts, shared_ids = [model.context], None
+    contexts, windows = [model.context], [model.trained_window]
+    shared_ids = None
     if config.reference.path:
         reference = load_vocabulary(config.reference)
         if not _have_same_tokens(model, reference):
@@ -36,10 +37,13 @@ def load_vocabularies(config: Config, purpose: Purpose) -> Vocabularies:
             last_token = max(model.tokenizer.get_vocab().values())
             shared_ids = min(last_token + 1, model.size, reference.size)
         contexts.append(reference.context)
+        if purpose != "train":  # A trained model is saved with its own window, not its teacher's.
+            windows.append(reference.trained_window)
     context = min(filter(None, contexts), default=None)
+    window = min(filter(None, windows), default=None)
     if context and purpose == "score" and config.score.hidden_states:
         context -= 1  # the last token is fed too
-    shared = replace(model, size=shared_ids or model.size, context=context)
+    shared = replace(model, size=shared_ids or model.size, context=context, trained_window=window)
     return Vocabularies(replace(model, context=context), shared, shared_ids)
 
 
