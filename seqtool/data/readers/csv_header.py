@@ -6,23 +6,28 @@ csv.Sniffer goes by how often a character occurs, which prose in the cells defea
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from seqtool.config import DataConfig
 from seqtool.data.columns import KNOWN_KEYS
 from seqtool.data.readers.pipes import DataFile
-from seqtool.data.readers.selection import named_by_user
-from seqtool.errors import ConfigError, DataError
+from seqtool.data.readers.selection import has_shape, named_by_user
+from seqtool.errors import ConfigError, DataError, counted
 
 HEADER_LINES = 50  # the header is one of the first so many
 _DELIMITERS = ",;\t|"
 FENCE = "```"  # around a table that was copied from Markdown
+# A number, or several words that end as a sentence does or are too many for a column's name.
+_DATUM = re.compile(r"[-+]?[\d.,]+|\S+( \S+)+[.?!]|(\S+ ){5,}\S+")
+_PREAMBLE = re.compile(rf"sep=.|{FENCE}\w*")  # Excel's hint, or a code fence
+_USUAL_NAMES = ("question", "answer", "query", "sentence", "source", "target")
 
 
 @dataclass(slots=True)
 class Header:
-    at: int  # which of the lines it is
+    at: int  # which of the lines it is. Under `data.header`, the last before the records, or -1
     delimiter: str
     names: list[str]
     spaced: bool  # written as `a, b`: the space is part of the delimiter
@@ -33,6 +38,66 @@ def stated_delimiter(data: DataConfig) -> str | None:
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ConfigError(f"data.delimiter is one character, or tab, not {delimiter!r}.")
     return delimiter
+
+
+def stated_header(lines: list[str], usual: str, data: DataConfig, path: DataFile) -> Header:
+    """The header that `data.header` gives, with the delimiter that makes rows of its width."""
+    names = [name.strip() for name in data.header or ()]
+    if not all(names) or len(set(names)) < len(names):
+        raise ConfigError(f"data.header needs a different name for each column, not {names}.")
+    delimiters = stated_delimiter(data) or usual + _DELIMITERS
+
+    def count_fitting(delimiter: str) -> int:
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return sum(len(row) == len(names) for row in rows)
+
+    delimiter = max(delimiters, key=count_fitting)
+    wanted = [name.casefold() for name in names]
+    last_skipped = -1
+    for at, line in enumerate(lines):
+        first = next(_readings(line, at, delimiter))
+        cells = [cell.casefold() for cell in first.names if cell]
+        if cells == wanted:  # Some files of a data set may have the header, under any titles.
+            return Header(at, delimiter, names, first.spaced)
+        if last_skipped == at - 1 and (not cells or _PREAMBLE.fullmatch(line)):
+            last_skipped = at
+        elif len(first.names) >= len(names):
+            _refuse_other_header(cells, wanted, f"{path}, line {at + 1} ({line[:40]!r})")
+            break
+    # Prose has a space after its commas too, so one line cannot tell whether the table is spaced.
+    text = "\n".join(lines[last_skipped + 1 :])
+    spaced = 0 < text.count(delimiter) == text.count(delimiter + " ") and delimiter != "\t"
+    return Header(last_skipped, delimiter, names, spaced)
+
+
+def _refuse_other_header(cells: list[str], names: list[str], place: str) -> None:
+    """Raise DataError if a table's first row names its columns, but not as `data.header` does."""
+    alike = sum(cell == name for cell, name in zip(cells, names, strict=False))
+    if 2 * alike > len(names) or (cells and set(cells) <= {*KNOWN_KEYS, *_USUAL_NAMES, *names}):
+        raise DataError(
+            f"{place} is a header, and data.header would make a record of it. Remove data.header, "
+            "and name the columns with data.columns."
+        )
+
+
+def refuse_record_as_header(
+    header: Header, lines: list[str], data: DataConfig, path: DataFile, columns: Sequence[str]
+) -> None:
+    """Raise DataError if the line that would be the header looks like the table's first record."""
+    named = named_by_user(data, columns)
+    folded = [name.casefold() for name in header.names]
+    if named.intersection(folded):
+        return
+    # A record may have a cell such as "text", so only names that make a shape prove a header.
+    if has_shape(dict.fromkeys(header.names, ""), data):
+        return
+    if any(map(_DATUM.fullmatch, header.names)):
+        raise DataError(
+            f"{path} seems to have no header: line {header.at + 1} ({lines[header.at][:40]!r}) "
+            f"looks like a record of {counted(len(header.names), 'column')}. Give each a name, as "
+            "in 'data.header=[prompt,completion]'. If that line is the header, name the columns "
+            "to read, as with data.columns.text."
+        )
 
 
 def find_header(

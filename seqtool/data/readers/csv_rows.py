@@ -14,7 +14,14 @@ from typing import Self
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells
-from seqtool.data.readers.csv_header import FENCE, HEADER_LINES, Header, find_header
+from seqtool.data.readers.csv_header import (
+    FENCE,
+    HEADER_LINES,
+    Header,
+    find_header,
+    refuse_record_as_header,
+    stated_header,
+)
 from seqtool.data.readers.pipes import DataFile
 from seqtool.data.readers.streams import (
     CHUNK,
@@ -50,25 +57,34 @@ def read_table(
         head, chunks = peek(returns_as_newlines(chunks), CHUNK)
     first_lines = head.decode(errors="replace").split("\n", HEADER_LINES)[:HEADER_LINES]
     stripped = [line.replace("\r", "") for line in first_lines]
-    if (header := find_header(stripped, usual_delimiter, data, path, columns)) is None:
+    header: Header | None
+    if data.header:
+        header = stated_header(stripped, usual_delimiter, data, path)
+    else:
+        header = find_header(stripped, usual_delimiter, data, path, columns)
+    if header is None:
         return
     if len(head) >= CHUNK and header.at == head.count(b"\n"):
         raise DataError(
             f"{path}, line {header.at + 1}: the header does not end within the file's first "
             f"{CHUNK // 1024} KiB. If the file is no table, set data.format."
         )
+    if not data.header:
+        refuse_record_as_header(header, stripped, data, path, columns)
     names = _column_names(header, path)
     # With one column, no delimiter was seen, and a comma in a row can only be part of its text.
     if len(names) == 1 and not data.delimiter:
         header.delimiter = _NO_DELIMITER
-    crlf = first_lines[header.at].endswith("\r")
+    crlf = first_lines[max(header.at, 0)].endswith("\r")
     source = _Lines(chunks, header.at + 1, crlf, data.max_record_bytes)
     needed = max(at for at, name in enumerate(header.names, 1) if name)
     unnamed = [name for name, given in zip(names, header.names, strict=True) if not given]
 
-    fenced = any(line.startswith(FENCE) for line in first_lines[: header.at])
+    fenced = any(line.startswith(FENCE) for line in first_lines[: header.at + 1])
     # Many TSV files quote nothing. One with quotes in its header does quote.
-    may_not_quote = header.delimiter == "\t" and '"' not in first_lines[header.at]
+    may_not_quote = header.delimiter == "\t" and (
+        header.at < 0 or '"' not in first_lines[header.at]
+    )
     quoting = "csv" if data.format == "csv" or not may_not_quote else data.format
 
     for number, cells, size in _records(source, header, path, quoting):
@@ -83,7 +99,8 @@ def read_table(
         elif len(cells) < needed or any(cells[len(names) :]):
             hint = f"; quote a cell that holds {header.delimiter!r}" if len(cells) > needed else ""
             keep(source.text())
-            yield place, f"the header has {len(names)} columns, this row {len(cells)}{hint}", 0
+            what = "data.header" if data.header else "the header"
+            yield place, f"{what} has {len(names)} columns, this row {len(cells)}{hint}", 0
         else:
             fields = TableCells(zip(names, cells, strict=False))
             for name in unnamed:
@@ -96,7 +113,10 @@ def _column_names(header: Header, path: DataFile) -> list[str]:
     names = [name or f"column {at}" for at, name in enumerate(header.names, 1)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
-        raise DataError(f"{path}, line {header.at + 1}: {times} columns are named {name!r}.")
+        raise DataError(
+            f"{path}, line {header.at + 1}: {times} columns are named {name!r}. If that line is a "
+            "record, name the table's columns with data.header."
+        )
     return names
 
 

@@ -57,9 +57,17 @@ def format_of(path: DataFile, data: DataConfig) -> str:
     for magic, what in _UNREADABLE.items():
         if head.startswith(magic):
             raise DataError(f"{path} is {what}.")
-    if found := stated_format(data) or _binary_format(head) or format_by_name(Path(path.name)):
-        return found
+    kind = stated_format(data) or _binary_format(head) or format_by_name(Path(path.name))
+    if kind == "text" and data.header and not stated_format(data):
+        raise DataError(
+            f"data.header names the columns of a table, but by its name {path} is text. "
+            "Set data.format=csv, data.format=tsv or data.format=text."
+        )
+    if kind:
+        return kind
     start = next(as_utf8(path, data.encoding))
+    if data.header and not _OPENS_JSON.match(start.decode(errors="replace")):
+        return "tsv" if b"\t" in start.partition(b"\n")[0] else "csv"
     if isinstance(path, Pipe):
         return _piped_format(start, path, data)
     if start.lstrip().startswith((b"{", b"[")):

@@ -13,14 +13,14 @@ from seqtool.config import DataConfig
 from seqtool.data.readers.cleaned import image_folder
 from seqtool.data.readers.csv_header import stated_delimiter
 from seqtool.data.readers.csv_rows import read_table
-from seqtool.data.readers.formats import format_of
+from seqtool.data.readers.formats import format_of, is_guessed
 from seqtool.data.readers.json_records import read_json
 from seqtool.data.readers.paths import check_hub_id, data_files, hub_id, needs_datasets
-from seqtool.data.readers.pipes import DataFile
+from seqtool.data.readers.pipes import DataFile, Pipe
 from seqtool.data.readers.selection import Selection, has_shape, named_by_user
 from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
-from seqtool.data.readers.streams import KeepText, RawRow, too_large
+from seqtool.data.readers.streams import CHUNK, KeepText, RawRow, first_bytes, too_large
 from seqtool.data.readers.text import read_text, read_typed
 from seqtool.errors import ConfigError, DataError
 from seqtool.runtime.world import World
@@ -160,6 +160,8 @@ def _read_file(
     kind = format_of(path, data)
     if kind == "json":
         return read_json(path, data, keep)
+    if is_echoed(path, data):
+        return read_text(path, replace(data, split_on="line"), keep)
     if kind == "text":
         return read_text(path, data, keep)
     if kind in ("csv", "tsv"):
@@ -170,6 +172,15 @@ def _read_file(
     from seqtool.data.readers.arrow import read_arrow, read_parquet
 
     return (read_parquet if kind == "parquet" else read_arrow)(path, data, selection)
+
+
+def is_echoed(file: DataFile, data: DataConfig) -> bool:
+    """Whether a pipe holds one line of text. Its newline, as `echo` adds one, is not scored."""
+    if not isinstance(file, Pipe) or data.split_on or not is_guessed(file, data):
+        return False
+    start = first_bytes(file, CHUNK)
+    is_one_line = start.find(b"\n") == len(start) - 1 and len(start) < CHUNK
+    return is_one_line and format_of(file, data) == "text"
 
 
 def _check_encoding(encoding: str | None) -> None:

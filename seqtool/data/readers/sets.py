@@ -82,7 +82,8 @@ def _check_typed(data: DataConfig) -> None:
         )
     if not data.text:
         raise ConfigError("data.text is empty. Give it a text, as in data.text='A sentence.'")
-    of_a_file = {key: getattr(data, key) for key in ("split_on", "encoding", "delimiter", "split")}
+    keys = ("split_on", "encoding", "delimiter", "header", "split")
+    of_a_file = {key: getattr(data, key) for key in keys}
     of_a_file["format"] = None if data.format in ("auto", "text", "harmony") else data.format
     of_a_file |= {f"columns.{key}": name for key, name in vars(data.columns).items()}
     for key in (key for key, value in of_a_file.items() if value):
