@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from seqtool.data.loader import RowEncoder
 from seqtool.data.tokenize.parts import images_at
-from seqtool.data.tokenize.spelling import Speller
+from seqtool.data.tokenize.spelling import INCOMPLETE, Speller
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import ConfigError
 from seqtool.types import (
@@ -36,6 +36,8 @@ from seqtool.types import (
     TokenizerInfo,
     TokenScores,
 )
+
+_CHARACTER_TOKENS = 4  # the most that one character is split into
 
 
 class Words(NamedTuple):
@@ -64,9 +66,8 @@ class WordSplitter:
         self._boundary = spaced | self._special
         self.token_sets = np.stack([self._boundary, ~spaced])  # [2, V], as the head takes them
         self._opens = self._special | [text[:1].isspace() for text in texts]
-        # A token that ends in a line break or tab, such as ".\n", says that the word is over.
-        self._closes = self._special | [text.rstrip(" ")[-1:].isspace() for text in texts]
-        self._is_blank = np.array([text.isspace() for text in texts])
+        self._closes = self._special | [_ends_word(text) for text in texts]
+        self._is_fragment = np.array([INCOMPLETE in text for text in texts])  # of a character
 
         probe = tokenizer.encode(["a zqxjkvwzqx a"])[0].ids
         if np.count_nonzero(spaced[probe[1:]]) not in (2, 3) or not spaced[probe[-2:]].any():
@@ -99,37 +100,72 @@ class WordSplitter:
         after = np.roll(scores.boundary_logprobs, -1).astype(np.float64)
         if len(ends.logprobs):
             after[np.roll(fresh, -1) & ~self._special[ids]] = ends.boundary_logprobs
-        after[self._closes[ids]] = 0.0
+        opens, closes = self._edges(ids, speller)
+        after[closes] = 0.0
         before = np.where(self._boundary[ids], scores.boundary_logprobs, scores.unspaced_logprobs)
 
-        starts = np.flatnonzero(fresh | self._opens[ids] | np.roll(self._closes[ids], 1))
+        starts = np.flatnonzero(fresh | opens | np.roll(closes, 1))
         bounds, listed = np.append(starts, len(ids)), ids.tolist()
-        texts = [speller.text(listed[a:b]).strip() for a, b in pairwise(bounds.tolist())]
+        runs = [speller.text(listed[a:b]).split() for a, b in pairwise(bounds.tolist())]
         uncorrected = -np.add.reduceat(scores.logprobs, starts, dtype=np.float64)
         corrected = uncorrected - after[bounds[1:] - 1] + before[starts]
-        is_word = np.array(list(map(bool, texts))) & ~self._special[ids[starts]]
-        partial = self._partial(part, ids, fresh)
-        partial = partial[0, starts] | partial[1, bounds[1:] - 1]
+        joins_before, joins_after = self._joins(part, fresh, speller)
+        partial = (joins_before & ~opens)[starts] | (joins_after & ~closes)[bounds[1:] - 1]
+
+        # A run of tokens holds no word if it is blank, and several if a token has whitespace
+        # inside it. Those words have no surprisals of their own.
+        counts = np.array([len(words) for words in runs])
+        counts[self._special[ids[starts]]] = 0
+        partial |= counts > 1
         corrected[partial] = np.nan
+        texts = [word for words, count in zip(runs, counts, strict=True) for word in words[:count]]
+        run_of_word = np.repeat(np.arange(len(runs)), counts)
+        is_first = np.diff(run_of_word, prepend=-1) > 0  # The first word gets its run's totals.
         return Words(
-            [text for text, kept in zip(texts, is_word, strict=True) if kept],
-            np.diff(bounds)[is_word].tolist(),
-            corrected[is_word],
-            uncorrected[is_word],
-            partial[is_word],
+            texts,
+            np.where(is_first, np.diff(bounds)[run_of_word], 0).tolist(),
+            corrected[run_of_word],
+            np.where(is_first, uncorrected[run_of_word], 0.0),
+            partial[run_of_word],
         )
 
-    def _partial(self, part: Part, ids: Ints, fresh: Bools) -> Bools:
-        """[2, k] whether a target's word goes on into an unscored token before it, and after it."""
-        neighbours = []
+    def _edges(self, ids: Ints, speller: Speller) -> tuple[Bools, Bools]:
+        """[k] each: whether whitespace comes before a token's word, and whether it ends the word.
+
+        A wide or thin space is one token in some vocabularies and several in others, so tokens
+        that share a character are judged by the text that they make together.
+        """
+        opens, closes = self._opens[ids], self._closes[ids]
+        changes = np.flatnonzero(np.diff(self._is_fragment[ids], prepend=False, append=False))
+        for start, end in changes.reshape(-1, 2).tolist():
+            for place, text in speller.pieces(ids[start:end].tolist()):
+                opens[start + place.start] |= text[:1].isspace()
+                closes[start + place.stop - 1] |= _ends_word(text)
+        return opens, closes
+
+    def _joins(self, part: Part, fresh: Bools, speller: Speller) -> tuple[Bools, Bools]:
+        """[k] each: whether an unscored token of a word comes just before a target, or after it."""
+        joins_before, joins_after = np.zeros_like(fresh), np.zeros_like(fresh)
+        is_last, done = np.roll(fresh, -1), 0
         for example in part.examples:
-            following = -1 if example.next_token is None else example.next_token
-            tokens, at = np.append(example.tokens, following), np.flatnonzero(example.targets)
-            neighbours.append([tokens[at - 1], tokens[at + 1]])
-        before, after = np.concatenate(neighbours, axis=1)
-        joins_before = ~(self._closes[before] | self._is_blank[before] | self._opens[ids])
-        joins_after = (after >= 0) & ~(self._closes[ids] | self._opens[after])
-        return np.stack([fresh & joins_before, np.roll(fresh, -1) & joins_after])
+            tokens, positions = example.tokens, np.flatnonzero(example.targets)
+            if example.next_token is not None:
+                tokens = np.append(tokens, example.next_token)
+            for number in np.flatnonzero(fresh[done : done + len(positions)]):
+                before = tokens[: positions[number]][-_CHARACTER_TOKENS:]
+                if not self._special[before[-1]]:
+                    joins_before[done + number] = not speller.text(before.tolist())[-1:].isspace()
+            for number in np.flatnonzero(is_last[done : done + len(positions)]):
+                after = tokens[positions[number] + 1 :][:_CHARACTER_TOKENS]
+                if len(after) and not self._special[after[0]]:
+                    joins_after[done + number] = not speller.text(after.tolist())[:1].isspace()
+            done += len(positions)
+        return joins_before, joins_after
+
+
+def _ends_word(text: str) -> bool:
+    """Whether a token says that its word is over, as ".\\n" does. Bare spaces begin a word."""
+    return text[-1:].isspace() and bool(text.strip(" "))
 
 
 def _after_gaps(part: Part) -> Bools:

@@ -14,7 +14,7 @@ from tokenizers import AddedToken
 from seqtool.errors import ConfigError
 from seqtool.scoring.words import WordSplitter
 from seqtool.types import TokenizerInfo
-from tests import models
+from tests import field, models
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.data.tools import PROSE, llama_style
 from tests.scale.launch import succeeds
@@ -216,3 +216,25 @@ def test_a_tokenizer_that_marks_the_ends_of_words_is_refused():
         WordSplitter(TokenizerInfo(PreTrainedTokenizerFast(tokenizer_object=backend), 52, None))
     with pytest.raises(ConfigError, match="needs a tokenizer"):
         WordSplitter(TokenizerInfo(None, 52, None))
+
+
+def test_every_tokenizer_gives_the_same_words(plain, tmp_path):
+    """A wide space is one token in some vocabularies, and several in others."""
+    (wide,) = read_jsonl(field.INPUTS / "wide-spaces.jsonl")
+    texts = [wide["text"], "10\u00a0km\u2009to\u202fgo \u3000on\u2028now", "a\tb\r\nc\u2003 d"]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"text": text} for text in texts])
+    folders = [plain.folder]
+    for name in (models.GPT2, models.PYTHIA):
+        tokenizer, folder = models.tokenizer(name), tmp_path / str(len(folders))
+        models.tiny("llama", vocab_size=len(tokenizer), hidden_size=16).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        folders.append(folder)
+    for number, folder in enumerate(folders):
+        out = tmp_path / f"out{number}"
+        settings = f"model={folder}", "output.unit=word", "output.table=parquet"
+        outcome = seqtool("score-logprobs", f"+data={data}", *settings, f"output.dir={out}")
+        assert outcome.code == 0, outcome.stderr
+        rows = pq.read_table(out / "scores.parquet").to_pylist()
+        for index, text in enumerate(texts):
+            assert column(rows, "word", index=index) == text.split()
+        assert min(column(rows, "surprisal", index=0)) > 0

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
-_INCOMPLETE = "\ufffd"  # what part of a character decodes to
+INCOMPLETE = "\ufffd"  # what part of a character decodes to
 _LONGEST_PIECE = 8  # tokens, so that a text of real U+FFFDs is not one piece
 
 
@@ -29,13 +29,13 @@ class Speller:
 
     def text(self, ids: Sequence[int]) -> str:
         joined = "".join(map(self.token, ids))
-        return self.decode([ids])[0] if _INCOMPLETE in joined else joined
+        return self.decode([ids])[0] if INCOMPLETE in joined else joined
 
     def pieces(self, ids: Sequence[int]) -> Iterator[tuple[slice, str]]:
         """Each token's place and text. Tokens that share a character make one piece."""
         start = 0
         for end in range(1, len(ids) + 1):
             text = self.text(ids[start:end])
-            if not text.endswith(_INCOMPLETE) or end == min(len(ids), start + _LONGEST_PIECE):
+            if not text.endswith(INCOMPLETE) or end == min(len(ids), start + _LONGEST_PIECE):
                 yield slice(start, end), text
                 start = end
