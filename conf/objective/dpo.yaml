@@ -1,2 +1,2 @@
 name: dpo
-beta: 0.1
+beta: null  # its own default, in place of a beta that a file gave another objective

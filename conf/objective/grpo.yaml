@@ -1,2 +1,2 @@
 name: grpo
-beta: 0.0
+beta: null  # its own default, in place of a beta that a file gave another objective

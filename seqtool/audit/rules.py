@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from seqtool.config import CheckConfig
@@ -14,6 +15,9 @@ Severity = Literal["error", "warning"]
 class Rule(NamedTuple):
     severity: Severity
     hint: str
+    # Training would learn something else than the data means. The fault is seldom one row's, so
+    # `data.on_error=skip` does not get past it.
+    stops_training: bool = False
 
 
 class Fault(NamedTuple):
@@ -34,6 +38,7 @@ RULES = {
         "Nothing in these rows is scored. Remove them or, if a cut took their targets, raise "
         "data.max_length or set data.truncate=left.",
     ),
+    "bad-grouping": Rule("error", "train refuses these rollouts as they are grouped."),
     "id-out-of-range": Rule(
         "error", "The model has no such token. Set model= to the one that these ids are meant for."
     ),
@@ -95,8 +100,22 @@ RULES = {
     ),
     "unread-column": Rule(
         "warning",
-        "This column may be meant to change what is scored, and does not. If it is a mask over "
-        "token ids or a chat's turns, name it with data.columns.loss_mask.",
+        "This column looks meant to change what is scored, and does not. Name a mask with "
+        "data.columns.loss_mask, a weight with data.columns.weight, or a verdict with "
+        "data.columns.label. Text that the model should see belongs in the prompt. To train "
+        "without it, add 'check.ignore=[unread-column]'.",
+        stops_training=True,
+    ),
+    "extra-column": Rule(
+        "warning", "This column has no effect. It does not look like a mask, a bound or a verdict."
+    ),
+    "masked-rollout": Rule(
+        "warning",
+        "Nothing is learnt from this completion, but its reward counts in its group's advantages.",
+    ),
+    "missing-logprob": Rule(
+        "warning",
+        "GRPO gives such a token a ratio of 1, and the gap to the sampler leaves it out.",
     ),
     "empty-reply": Rule(
         "warning", "A model learns to say nothing from it. Fill it in, or remove it."
@@ -114,7 +133,9 @@ RULES = {
     ),
     "literal-messages": Rule(
         "warning",
-        "This is scored as plain text. Write messages as JSON, or save the data as JSONL.",
+        "This is scored as plain text. Write messages as JSON, or save the data as JSONL. To train "
+        "on it as text, add 'check.ignore=[literal-messages]'.",
+        stops_training=True,
     ),
     "duplicate": Rule("warning", "A repeated row counts more than once. Remove the repeats."),
     "duplicate-choice": Rule("warning", "Of equal choices only the first can win. Reword one."),
@@ -138,7 +159,10 @@ OF_BATCHES = ("collate-error", "batch-shape", "batch-width", "padding-target", "
 _CAUSES = ("id-out-of-range", "image-mismatch", "feature-length", "feature-width")
 _EMPTY_CHOSEN = {"empty-side", "no-targets"}
 # These say nothing about why a record has no targets, or the same as `empty-side` does.
-_OF_THE_ROW = {"unknown-key", "unread-column", "dropped-content", "literal-messages", "empty-reply"}
+_OF_THE_ROW = {
+    *("unknown-key", "unread-column", "extra-column"),
+    *("dropped-content", "literal-messages", "empty-reply"),
+}
 
 
 def record_faults(record: EncodedRecord) -> dict[str, str]:
@@ -170,12 +194,35 @@ class RuleSet:
         """None where the rule is switched off."""
         if rule in self._config.ignore:
             return None
-        return "error" if rule in self._config.fatal else RULES[rule].severity
+        if rule in self._config.fatal or self._stops_training(rule):
+            return "error"
+        return RULES[rule].severity
+
+    def for_validation(self) -> RuleSet:
+        return RuleSet(replace(self._config, purpose="eval"))
 
     def errors(self, record: EncodedRecord) -> list[str]:
-        """A message, with place, cause and fix, for each error rule that `record` breaks."""
+        """A message, with place, cause and fix, for each error that leaving `record` out mends."""
         return [
-            f"{record.row.place}: {rule}: {detail.rstrip('.')}. {RULES[rule].hint}"
+            _message(record, rule, detail)
             for rule, detail in record_faults(record).items()
-            if self.severity(rule) == "error"
+            if self.severity(rule) == "error" and not self._stops_training(rule)
         ]
+
+    def stops(self, record: EncodedRecord) -> list[str]:
+        """A message for each error of `record` that stops training even if rows may be skipped."""
+        return [
+            _message(record, rule, detail)
+            for rule, detail in record_faults(record).items()
+            if self._stops_training(rule)
+        ]
+
+    def _stops_training(self, rule: str) -> bool:
+        """A rule that the user lists is ignored, or is an error like any other, as they ask."""
+        config = self._config
+        is_listed = rule in config.ignore or rule in config.fatal
+        return RULES[rule].stops_training and config.purpose == "train" and not is_listed
+
+
+def _message(record: EncodedRecord, rule: str, detail: str) -> str:
+    return f"{record.row.place}: {rule}: {detail.rstrip('.')}. {RULES[rule].hint}"

@@ -36,12 +36,18 @@ OFFSET_KEYS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k", "c
 SEGMENT_KEYS = ("segment_ids", "sequence_ids", "document_ids", "doc_ids", "seq_idx")
 BOUND_KEYS = ("position_ids", *LENGTH_KEYS, *OFFSET_KEYS, *SEGMENT_KEYS)
 MASK_KEYS = ("masks", "loss_mask", "labels", "attention_mask")
-# Beside a prompt's ids, the first of these that a row has is read. The last two are TRL's.
-SAMPLER_KEYS = ("action_log_probs", "sampling_per_token_logps", "old_per_token_logps")
+# TRL's masks, which are 0 on what a tool or an environment wrote. They narrow any other mask.
+TOOL_MASK_KEYS = ("tool_mask", "env_mask")
+# Beside a prompt's ids, the first of these that a row has is read.
+SAMPLER_KEYS = (
+    *("action_log_probs", "sampling_per_token_logps", "old_per_token_logps"),
+    *("rollout_log_probs", "logprobs"),
+)
 _OPTIONAL = (
     *("input", "context", "history", "label", "kto_tag"),
     *("system", "tools", "images", "chat_template_kwargs"),
     *("loss_mask", "labels", "attention_mask", "prompt_mask", "action_mask"),
+    *TOOL_MASK_KEYS,
     *SAMPLER_KEYS,
     *BOUND_KEYS,
 )
@@ -57,24 +63,30 @@ _SYNONYMS = {
         *("loss_masks", "label_mask", "labels_mask", "target_mask", "train_mask"),
     ),
 }
-# Dolly's and OpenAI's names. They count only in a record that has no shape without them.
+# Dolly's, OpenAI's and vLLM's names. They count only in a record that has no shape without them.
 _FALLBACKS = {
     "output": "response",
     "chosen": "preferred_output",
     "rejected": "non_preferred_output",
+    "prompt_ids": "prompt_token_ids",
+    "completion_ids": "token_ids",
 }
 # Every top-level key that can be read without being named in `data.columns`.
 KNOWN_KEYS = (
     *(*REQUIRED, *_OPTIONAL, *chain(*_SYNONYMS.values()), *_FALLBACKS.values()),
     *("regions", "id"),
 )
-_TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *BOUND_KEYS)
+_TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS)
 # A row may lack these even where `data.columns` names them.
 MAY_BE_ABSENT = ("label", "system", "tools", "images")
 # Names of columns by which other trainers switch a row off, weigh it, or mark where its prompt
 # ends.
 ROW_SWITCH = re.compile(r"(\w+_)?(train|weight|mask)|train_\w+|trainable")
 PROMPT_LENGTH = re.compile(r"(prompt|prefix|context|source)_(len|length)|\w+_start(_idx|_index)?")
+# Names of columns that judge a reply, or say whether to use its row.
+GRADE = re.compile(r"(is_)?(correct|passed|success|accepted|approved|good|safe)")
+KEEP_SWITCH = re.compile(r"(is_)?(keep|valid|include)")
+DROP_SWITCH = re.compile(r"(is_)?(skip|drop|exclude|masked)")
 # Beside `chosen` and `rejected`, these most likely hold a prompt that would be left out.
 PROMPT_LIKE = ("question", "query", "input", "context")
 PAIR_PROMPTS = ("prompt", "messages", "conversations", "instruction")  # the first one found is read

@@ -131,7 +131,8 @@ def vocabulary_key(vocabulary: TokenizerInfo) -> str:
     """Equal only for models that tokenise alike."""
     processor = vocabulary.processor
     described = [
-        *(vocabulary.size, vocabulary.context, _described(vocabulary.tokenizer)),
+        *(vocabulary.size, vocabulary.context, vocabulary.trained_window),
+        _described(vocabulary.tokenizer),
         *(type(processor), getattr(processor, "chat_template", None)),
     ]
     return xxhash.xxh3_128_hexdigest(ascii(described).encode())

@@ -8,17 +8,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqtool.errors import BadRecord, either
-from seqtool.training.objectives import Objective, PartInfo
+from seqtool.training.objectives import BuiltIn, Objective, PartInfo
 from seqtool.types import EncodedRecord, Ints, Part
 
 _SHAPE_NAMES = {"pair": "pairs (chosen and rejected)", "tokens": "token rows"}
 
 
 def learnt_parts(objective: Objective, record: EncodedRecord) -> list[Part]:
-    return record.parts[:1] if objective.chosen_only and record.shape == "pair" else record.parts
+    if objective.chosen_only and record.shape == "pair":
+        return record.parts[:1]
+    if record.label is not None and isinstance(objective, BuiltIn) and objective.is_likelihood:
+        return record.parts[record.label : record.label + 1]  # The other completions are wrong.
+    return record.parts
 
 
-def add_columns(objective: Objective, name: str, record: EncodedRecord) -> None:
+def add_columns(objective: Objective, name: str, record: EncodedRecord, dataset: str) -> None:
     """Add the columns in place. If the objective cannot use the record, set its `error`."""
     if record.error is not None:
         return
@@ -27,17 +31,22 @@ def add_columns(objective: Objective, name: str, record: EncodedRecord) -> None:
         record.error = f"objective={name} takes {taken}, and this is a {record.shape} record"
         return
     parts = learnt_parts(objective, record)
-    if record.shape == "pair" and not any(part.num_targets for part in parts):
+    has_targets = any(part.num_targets for part in parts)
+    if not has_targets and record.shape == "pair":
         record.flags.setdefault("no-targets", "the chosen side has no target")
-    if not any(part.num_targets for part in parts):
-        return
-    if not objective.weighs and any(part.weights is not None for part in parts):
-        record.flags.setdefault("unread-column", f"objective={name} does not use weights")
+    elif not has_targets and len(parts) < len(record.parts):
+        record.flags.setdefault("no-targets", "the right completion has no target")
+    if has_targets and not objective.weighs and any(part.weights is not None for part in parts):
+        detail = f"objective={name} does not use weights. Set data.columns.weight=none"
+        record.flags.setdefault("unread-column", detail)
     try:
         for index, part in enumerate(parts):
             ids = _prompt_ids(record, part), part.target_ids()
             given = record.row.fields, index, len(parts), *ids, part.weights, part.sampler_logprobs
-            _deal_to_examples(objective.columns(PartInfo(*given)), part)
+            if has_targets:
+                _deal_to_examples(objective.columns(PartInfo(*given)), part)
+            if isinstance(objective, BuiltIn) and not index:
+                objective.note_record(dataset, record, PartInfo(*given))
     except KeyError as error:
         record.error = f"objective={name} needs {error}, which the record lacks"
     except ValueError as error:
@@ -47,6 +56,8 @@ def add_columns(objective: Objective, name: str, record: EncodedRecord) -> None:
 
 
 def _prompt_ids(record: EncodedRecord, part: Part) -> Ints | None:
+    if record.prompt_ids is not None:
+        return record.prompt_ids
     first = next((example for example in part.examples if example.num_targets), None)
     # A cut from the right removes targets and sets `part.kept`. A cut from the left removes the
     # start of the prompt.

@@ -15,7 +15,7 @@ from seqtool.training.examples import TrainingSet
 from seqtool.types import EncodedRecord, Progress
 
 _SHOWN_ERRORS = 5
-_NOTHING_TO_LEARN = {"no-targets", "undesirable"}
+_NOTHING_TO_LEARN = {"no-targets", "undesirable", "masked-rollout"}
 
 
 class DatasetBuilder:
@@ -26,19 +26,22 @@ class DatasetBuilder:
         self._seen: set[int] | None = set() if rules.severity("duplicate") == "error" else None
         self.skipped: list[int] = []  # the rows that are left out
         self.errors: list[str] = []  # the messages for the latest block's bad records
+        self.stop: str | None = None  # the first fault that leaving rows out would not mend
 
     def add(self, block: Sequence[EncodedRecord]) -> list[Member]:
         """Add a block's usable records. Returns the examples with targets that were left out."""
         objective, tally = self._training.objective, self._tally
         self.errors, unused = [], []
         for record in block:
-            add_columns(objective, self._training.objective_name, record)
+            add_columns(objective, self._training.objective_name, record, tally.name)
             members = tally.note_record(record)
             if members and self._seen is not None:
                 if tally.hashes[-1] in self._seen:
                     record.flags["duplicate"] = "it is the same as an earlier row"
                 self._seen.add(tally.hashes[-1])
-            self.errors += (broken := self._rules.errors(record))
+            broken = self._rules.errors(record)
+            self.errors += broken
+            self.stop = self.stop or next(iter(self._rules.stops(record)), None)
             if broken or record.error is not None or record.flags.keys() & _NOTHING_TO_LEARN:
                 self.skipped.append(record.row.index)
                 unused += members
@@ -54,6 +57,8 @@ class DatasetBuilder:
         size, first_error = len(self._training), ""
         for block in loader.blocks(world, world.size):
             self.add(block)
+            if self.stop is not None:
+                raise DataError(self.stop)
             _refuse(self.errors, loader, len(self._training) > size)
             first_error = first_error or "".join(self.errors[:1])
             progress.advance({"records": len(block)})
@@ -74,7 +79,7 @@ def check_validation(loader: Loader, world: World, rules: RuleSet, tally: Tally)
         _refuse(errors, loader, has_targets)
     if not has_targets:
         raise DataError(f"train.valid: {loader.data.source} has no token to score.")
-    return summarise(tally, rules, 0)
+    return summarise(tally, rules.for_validation(), 0)
 
 
 def _refuse(errors: list[str], loader: Loader, some_are_good: bool) -> None:

@@ -74,6 +74,10 @@ class TrainingSet(RowEncoder):
     def __len__(self) -> int:
         return len(self._rows)
 
+    def example_lengths(self) -> Ints:
+        """The number of tokens in each example."""
+        return np.diff(self._token_starts)
+
     def add(self, name: str, record: EncodedRecord) -> None:
         """Add a record of the data set `name` that has something to learn from."""
         self.stop_ids.update(record.stop_ids)
@@ -81,7 +85,11 @@ class TrainingSet(RowEncoder):
         if any(example.images for example in record.examples()):
             offset = self._image_rows.seek(0, os.SEEK_END)
             pickle.dump((name, record.row), self._image_rows)
-        for side, part in enumerate(learnt_parts(self.objective, record)):
+        learnt = set(learnt_parts(self.objective, record))
+        for side, part in enumerate(record.parts):
+            if part not in learnt:
+                number += len(part.examples)
+                continue
             item, first_target = len(self), self._target_starts[-1]
             for window, example in enumerate(part.examples, len(part.examples) > 1):
                 number += 1

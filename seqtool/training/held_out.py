@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seqtool.data.loader import Loader
+from seqtool.errors import DataError
 from seqtool.metrics.intervals import RatioSample
 from seqtool.metrics.proportions import share_interval
 from seqtool.runtime.stop import StopFlag
@@ -41,7 +42,7 @@ class HeldOut:
     def read(cls, loader: Loader, config: ObjectiveConfig, world: World) -> HeldOut:
         found = cls(data := TrainingSet([loader], config))
         for record in (each for block in loader.blocks(world, world.size) for each in block):
-            add_columns(data.objective, data.objective_name, record)
+            add_columns(data.objective, data.objective_name, record, loader.name)
             parts = learnt_parts(data.objective, record)
             # A side without targets has no reward to compare, and score-logprobs does not rank it.
             whole = all if record.shape == "pair" else any
@@ -52,7 +53,10 @@ class HeldOut:
                 cause = f"{record.row.place}: {record.error or 'it lacks targets'}"
                 found.first_cause = found.first_cause or cause
         if len(data) and isinstance(data.objective, BuiltIn):
-            data.objective.complete(data)
+            try:
+                data.objective.complete(data)
+            except DataError as error:  # The set still has eval-ppl's figures.
+                return cls(TrainingSet([loader], config), first_cause=str(error))
         return found
 
     def figures(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -100,23 +99,28 @@ class Loss:
     def _check_additive(
         self, batch: GlobalBatch, step: Step, members: list[int], outputs: Outputs, whole: float
     ) -> None:
-        """Warn if a user's loss is a mean, not a sum: the update would depend on batching."""
+        """Refuse a user's loss that is a mean, not a sum: the update would depend on batching."""
         self._seen_to_add_up = True
+
+        def loss_of(chosen: NDArray[np.bool_]) -> float:
+            mask = self._to_device(torch.from_numpy(chosen.repeat(counts)))
+            subset = {name: values[mask] for name, values in outputs.items()}
+            targets = self._targets(batch, step, np.array(members)[chosen].tolist(), subset)
+            loss: Any = self._objective.loss(targets)["loss"]
+            return float(loss)
+
         is_first = batch.bundles[members] == batch.bundles[members[0]]
         counts = [batch.examples[index].num_targets for index in members]
-        pieces = []
-        for among in (is_first, ~is_first):
-            mask = self._to_device(torch.from_numpy(among.repeat(counts)))
-            own = {name: values[mask] for name, values in outputs.items()}
-            targets = self._targets(batch, step, np.array(members)[among].tolist(), own)
-            loss: Any = self._objective.loss(targets)["loss"]
-            pieces.append(float(loss))
-        if abs(sum(pieces) - whole) > _ADDITIVE_WITHIN * sum(map(abs, pieces)):
-            logging.getLogger("seqtool").warning(
-                "The loss of objective=%s is %.6g on a micro-batch, but %.6g summed over two parts "
-                "of it. So the update depends on how a step is divided. Return sums, not means, "
-                "and set `unit` to the part or record if one term of the loss needs all of it.",
-                *(self._data.objective_name, whole, sum(pieces)),
+        pieces = [loss_of(is_first), loss_of(~is_first)]
+        tolerance = _ADDITIVE_WITHIN * sum(map(abs, pieces))
+        if abs(sum(pieces) - whole) <= tolerance:
+            return
+        # A loss that draws random numbers or keeps a running value cannot be judged in this way.
+        if abs(loss_of(np.ones_like(is_first)) - whole) <= tolerance:
+            raise self._misuse(
+                f"its loss is {whole:.6g} on a micro-batch, but {sum(pieces):.6g} summed over two "
+                "parts of it, so the update would depend on how a step is divided. Return sums, "
+                "not means, and set `unit` to the part or record if one term needs all of it"
             )
 
     def _targets(

@@ -7,6 +7,7 @@ import inspect
 import json
 import pkgutil
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, get_args
@@ -17,6 +18,8 @@ from seqtool.runtime.users_code import loading_target
 from seqtool.training import objectives
 from seqtool.training.objectives import BuiltIn, Objective, Reference
 from seqtool.types import Figure, Shape
+
+_EARLIER_BETA = 0.1
 
 
 def load_objective(config: ObjectiveConfig) -> Objective:
@@ -55,6 +58,19 @@ def _users_objective(target: str, arguments: dict[str, Any]) -> Objective:
         if objective.reference == "pair sums" and (objective.chosen_only or not pairs_alone):
             raise ValueError("'pair sums' needs shapes=['pair'], unit='record', chosen_only=False")
     return objective
+
+
+def with_stored_beta(config: ObjectiveConfig, stored: dict[str, Any]) -> ObjectiveConfig:
+    """`config` for going on with the run whose train.json is `stored`, if that is unfinished.
+
+    Earlier releases gave a beta of 0.1 to any objective that was chosen by `objective.name`. A run
+    must keep the loss that it began with, so such a run keeps that beta.
+    """
+    before = stored.get("config", {}).get("objective", {})
+    is_unfinished = "result" not in stored and before.get("name") == config.name
+    if config.beta is None and is_unfinished and before.get("beta") == _EARLIER_BETA:
+        return replace(config, beta=_EARLIER_BETA)
+    return config
 
 
 def objective_name(config: ObjectiveConfig) -> str:

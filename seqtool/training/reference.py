@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from seqtool.errors import BadRecord, Damaged, DataError
 from seqtool.runtime.files import file_checksum, read_json
+from seqtool.runtime.tokenizer_identity import same_tokenizer, same_vocabulary
 from seqtool.training.examples import StoredPart, TrainingSet
 from seqtool.types import Ints, TokenScores, total
 
@@ -25,6 +26,7 @@ _KEY = "objective.reference_scores"
 # Scoring has other defaults for these, but they change a record's tokens only if it is cut into
 # windows. So they are named only when nothing else differs.
 _SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
+_LEFT_OUT = -1e30  # This log-prob gets no weight, where -inf would make the loss NaN.
 
 
 def score_reference(pipeline: Pipeline, training: TrainingSet, waves: list[Ints]) -> NDArray[Any]:
@@ -91,7 +93,10 @@ def read_reference(
     for part in training.stored_parts(items):
         wanted.setdefault(training.origin(part.item), []).append(part)
     only = next(iter(settings)) if len(settings) == 1 else None
-    table = _Table(training, vocabulary_size)
+    ours = next(iter(settings.values()))["model.tokenizer"]
+    theirs = provenance.get("model", {}).get("tokenizer_fingerprint")
+    same_tokens = bool(ours and theirs) and same_vocabulary(ours, theirs)
+    table = _Table(training, vocabulary_size, same_tokens)
     for place, line in _lines(path):
         try:
             name = line.get("dataset", only)
@@ -130,8 +135,9 @@ def read_reference(
 class _Table:
     """Gathers stored scores in the form that `TrainingSet.set_reference` takes."""
 
-    def __init__(self, training: TrainingSet, vocabulary_size: int) -> None:
+    def __init__(self, training: TrainingSet, vocabulary_size: int, same_tokens: bool) -> None:
         self._training, self._size = training, vocabulary_size
+        self._same_tokens = same_tokens
         self.values = training.empty_reference()
         if training.objective.reference == "pair sums":
             self.values.fill(0)  # a side without targets is not among the stored parts
@@ -156,14 +162,23 @@ class _Table:
                 "it has no top-k. Run score-logprobs with score.top_k=32, or another k."
             )
         ids = np.array(score["top_ids"], np.int32).reshape(count, -1)
-        if len(wrong := ids[(ids < 0) | (ids >= self._size)]):
+        # With the same tokenizer, a larger id is a row that only pads the teacher's vocabulary.
+        padding = (ids >= self._size) & self._same_tokens
+        ids[padding] = 0
+        wrong = ids[(ids < 0) | (ids >= self._size)]
+        if len(wrong):
             raise BadRecord(
                 f"the top-k has token {wrong[0]}, but the model's last id is {self._size - 1}."
+            )
+        if padding.all(1).any():
+            raise BadRecord(
+                "a target's top-k holds no token of the tokenizer. Score with a larger score.top_k."
             )
         if not self.values["top_ids"].size:
             self.values = self._training.empty_reference(ids.shape[1])
         shape = self.values["top_ids"][targets].shape
         logprobs = np.array(score["top_logprobs"], np.float32).reshape(shape)
+        logprobs[padding.reshape(shape)] = _LEFT_OUT
         self.values["top_ids"][targets] = ids.reshape(shape)
         self.values["top_logprobs"][targets] = logprobs
         return logprobs
@@ -192,9 +207,15 @@ def _differences(provenance: Mapping[str, Any], name: str, ours: Mapping[str, An
         "model.tokenizer": provenance["model"]["tokenizer_fingerprint"],
         "data": found["fingerprint"],
     }
+    if same_tokenizer(ours.get("model.tokenizer"), theirs["model.tokenizer"]):
+        theirs["model.tokenizer"] = ours.get("model.tokenizer")
     keys = [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
     lines = [
         f"  {key}: {json.dumps(theirs.get(key))} there, {json.dumps(ours.get(key))} here"
         for key in [key for key in keys if key not in _SELDOM_AT_FAULT] or keys
     ]
+    if not keys:
+        lines.append("No setting differs, so an earlier release made these tokens differently.")
+    if ours.get("data.turns") == "auto":
+        lines.append("If earlier replies have reasoning, set data.turns=each in both commands.")
     return "\n".join([*lines, f"Score again with training's settings, or leave {_KEY} out."])

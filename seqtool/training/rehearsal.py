@@ -20,6 +20,7 @@ from seqtool.batching.plan import Batching
 from seqtool.config import Config
 from seqtool.data.loader import Loader
 from seqtool.engine.budget import training_batching
+from seqtool.errors import DataError
 from seqtool.runtime.world import World
 from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
@@ -64,8 +65,16 @@ def rehearse(
                 progress.advance({"share": min((step + world.size - 1) / schedule.steps, 1)})
 
     world.on_each(audit_steps)
-    objective = data.objective
-    return objective.complete(data)[1] if len(data) and isinstance(objective, BuiltIn) else ""
+    if not len(data) or not isinstance(data.objective, BuiltIn):
+        return ""
+    try:
+        return data.objective.complete(data)[1]
+    except DataError as refusal:
+        # It becomes a finding, because the other findings may well be its cause.
+        if world.is_main:
+            for dataset, row in map(data.origin, range(len(data))):
+                audit.tallies[dataset].flag("bad-grouping", Row(row, "", {}), str(refusal))
+        return ""
 
 
 def _micro_batches(batch: GlobalBatch, batching: Batching) -> list[list[int]]:

@@ -110,7 +110,7 @@ def test_a_product_beyond_float32_is_a_bad_record():
 @pytest.mark.parametrize("weight", ["12 kg", [1, 2], {"kg": 3}])
 def test_a_weight_that_is_no_number_is_flagged(weight):
     found = trained(TEXT | {"weight": weight})
-    assert found.parts[0].weights is None and "not a number" in found.flags["unread-column"]
+    assert found.parts[0].weights is None and "not a number" in found.flags["extra-column"]
 
 
 def test_only_training_leaves_out_a_record_of_weight_zero():

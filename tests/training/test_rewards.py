@@ -152,7 +152,7 @@ def test_a_record_that_grpo_cannot_use(refusal, change, cause):
 
 
 def test_a_lone_reward_whose_prompt_is_cut(refusal):
-    row = {"prompt_ids": [3, 4, 5, 6, 7, 8], "completion_ids": [9], "reward": 1}
+    row = {"input_ids": [3, 4, 5, 6, 7, 8, 9], "action_mask": [1], "reward": 1}
     assert "cannot be told" in refusal([row], *GRPO, "data.max_length=5", "data.truncate=left")
 
 
@@ -186,10 +186,12 @@ def test_chats_with_several_turns_can_name_their_group(tmp_path):
         for question in ("easy", "hard")
         for answer in "ab"
     ]
-    assert "4 records with several scored turns" in checked(models.SMOL_INSTRUCT, rows, tmp_path)
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    refused = plain.train(models.SMOL_INSTRUCT, data, tmp_path / "run", "objective=grpo", code=2)
+    assert "the first reply is the same in every chat" in " ".join(refused.stderr.split())
     for setting in ("data.turns=last", "objective.group_column=task"):
         found = checked(models.SMOL_INSTRUCT, rows, tmp_path, setting)
-        assert "In 2 of 2 groups" in found and "several scored" not in found
+        assert "In 2 of 2 groups" in found
 
 
 def test_settings_that_cannot_work(refusal, llama):

@@ -7,11 +7,22 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from seqtool.config import DataConfig
-from seqtool.data.columns import KNOWN_KEYS, PROMPT_LENGTH, ROW_SWITCH, ColumnMap, fold
+from seqtool.data.columns import (
+    DROP_SWITCH,
+    GRADE,
+    KEEP_SWITCH,
+    KNOWN_KEYS,
+    PROMPT_LENGTH,
+    ROW_SWITCH,
+    ColumnMap,
+    fold,
+)
+from seqtool.data.cuts import CUT_KEY
 from seqtool.errors import BadRecord
 
 # Region captions are found by the first. The others may hold the prompt that a pair lacks.
 _ALSO_LOOKED_AT = ("image_id", "question", "query", "context")
+_STEERING = (ROW_SWITCH, PROMPT_LENGTH, CUT_KEY, GRADE, KEEP_SWITCH, DROP_SWITCH)
 
 
 def named_by_user(data: DataConfig, also: Sequence[str] = ()) -> set[str]:
@@ -35,7 +46,7 @@ class Selection:
     def takes(self, name: str, is_list_of_numbers: bool) -> bool:
         """A list of numbers may line up with the tokens, and must then be flagged as unread."""
         key = fold(name)
-        steers = is_list_of_numbers or ROW_SWITCH.fullmatch(key) or PROMPT_LENGTH.fullmatch(key)
+        steers = is_list_of_numbers or any(pattern.fullmatch(key) for pattern in _STEERING)
         return self.whole or bool(steers or key in self.names) != self.inverted
 
 

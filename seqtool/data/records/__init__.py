@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from seqtool.data.chat import Conversation
-from seqtool.types import Shape, TokenizedSequence
+from seqtool.types import Ints, Shape, TokenizedSequence
+
+
+class UnreadList(NamedTuple):
+    lengths: set[int]
+    rule: str  # the rule that it breaks if it lines up with the tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -14,9 +21,9 @@ class _Record:
     label: int | None = field(default=None, kw_only=True)
     weight: float | None = field(default=None, kw_only=True)  # read only for training
     flags: dict[str, str] = field(default_factory=dict, kw_only=True)
-    # The lengths of each unread list. After tokenising, one that has an entry for each token is
-    # flagged.
-    unread: dict[str, set[int]] | None = field(default=None, kw_only=True)
+    cut: Collection[int] = field(default=(), kw_only=True)  # the sides whose sampling was cut off
+    # After tokenising, an unread list that has an entry for each token is flagged.
+    unread: dict[str, UnreadList] | None = field(default=None, kw_only=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -45,6 +52,7 @@ class TokenRecord(_Record):
     # The sides are then the documents of one row, which `protocol.window` applies to. Most rows
     # have one. A packed row has several, which get one score and do not attend to each other.
     is_document: bool = False
+    prompt_ids: Ints | None = None  # the prompt, if the row has it apart from the completions
 
 
 Record = TextRecord | PromptRecord | ChatRecord | TokenRecord

@@ -14,7 +14,17 @@ from typing import Any
 
 from seqtool.config import Columns
 from seqtool.data.cells import holds_ids, spells_messages
-from seqtool.data.columns import KNOWN_KEYS, fold, lookup, misspelt, named_columns, opened, setting
+from seqtool.data.columns import (
+    BOUND_KEYS,
+    KNOWN_KEYS,
+    MASK_KEYS,
+    fold,
+    lookup,
+    misspelt,
+    named_columns,
+    opened,
+    setting,
+)
 from seqtool.types import NotRead
 
 # The words that give away a column's role, the surest first.
@@ -23,7 +33,7 @@ _WORDS = {
     "prompt": "prompt question query instruction problem input source src ctx context goal "
     "premise prefix user human document article",
     "completion": "completion response answer output target tgt solution reply continuation "
-    "suffix summary highlight assistant",
+    "suffix summary highlight assistant generation generated",
     "completions": "completion choice ending option candidate response answer",
     "label": "label gold answer correct target",
     "chosen": "chosen preferred good accepted winner better positive pos",
@@ -53,6 +63,8 @@ _SHAPES = (
     (("text",), ()),
 )
 _METADATA = re.compile(r"(^|[\W_])(id|idx|uid|url|type|name|lang|language|length|count|score)$")
+_OTHER_MASKS = re.compile(r"attention|attn|pad|special|prompt|tool|env")  # These mark no targets.
+_SURE_PROMPT = re.compile(r"prompt|question|query|instruction|problem", re.IGNORECASE)
 _MOST_COLUMNS = 100
 _SHAPELESS = (
     " A record needs text, prompt with completion or completions, chosen with rejected, messages, "
@@ -79,14 +91,46 @@ def advice(
             if changes and would_read(replace(columns, **changes)):
                 slips = (misspelt(fold(name), {key} - {name}) for key, name in changes.items())
                 settings = " ".join(setting(key, changes[key]) for key in _WORDS if key in changes)
+                slip = next(filter(None, slips), "")
+                if "input_ids" in changes:
+                    doubt = _doubt_about_ids(cells, {**kept, **guess})
+                    if doubt:
+                        return doubt
                 # A record with half of a shape has most likely lost the other half, so the advice
                 # says that it reads only that half.
                 is_half = fold(changes.get("text")) in KNOWN_KEYS
                 texts = sum(kind in ("text", "texts") for kind, _ in cells.values())
                 is_half = is_half or ("text" in changes and texts > 1)
                 what = f"{changes['text']!r} alone" if is_half else "it"
-                return f"{next(filter(None, slips), '')} To read {what}, set {settings}"
+                if "loss_mask" in changes:  # Trainers disagree on what a mask's 1 means.
+                    what += f", if a 1 in {changes['loss_mask']!r} marks a token to score"
+                return f"{slip} To read {what}, set {settings}"
     return _SHAPELESS
+
+
+def _doubt_about_ids(cells: dict[str, tuple[str, int]], guess: dict[str, str]) -> str:
+    """The advice in place of a guess that could score a completion without its prompt, or ""."""
+    name = guess["input_ids"]
+    others = {other: cell for other, cell in cells.items() if other not in guess.values()}
+    for other, (kind, _) in others.items():
+        if kind in ("ids", "ids as text") and fold(other) not in (*BOUND_KEYS, *MASK_KEYS):
+            return (
+                f" Both {name!r} and {other!r} may hold token ids. Name a prompt's ids with "
+                "data.columns.prompt and its completion's with data.columns.completion, or the "
+                "ids of a whole sequence with data.columns.input_ids."
+            )
+    prompt = next(filter(_SURE_PROMPT.search, _names_of_texts(others)), None)
+    if prompt is not None and "loss_mask" not in guess:
+        return (
+            f" If {name!r} has only a completion's ids, it needs the ids of {prompt!r} beside it, "
+            "as 'prompt_ids'. If it has the whole sequence, name it with data.columns.input_ids."
+        )
+    return ""
+
+
+def _names_of_texts(cells: dict[str, tuple[str, int]]) -> list[str]:
+    names = [name for name, (kind, _) in cells.items() if kind in ("text", "messages", "unknown")]
+    return [name for name in names if not _METADATA.search(fold(name))]
 
 
 def _is_standard(key: str, name: str) -> bool:
@@ -172,6 +216,8 @@ def _rank(key: str, name: str, kind: str) -> int | None:
         fits = key not in ("completions", "input_ids") or name.endswith("s")
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     if not fits or _METADATA.search(fold(name)) or (key == "chosen" and "non" in words):
+        return None
+    if key == "loss_mask" and _OTHER_MASKS.search(fold(name)):
         return None
     if misspelt(fold(name), [key]):
         return 0

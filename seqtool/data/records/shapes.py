@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from typing import Any
 
 from seqtool.config import Columns, DataConfig
@@ -27,23 +26,32 @@ from seqtool.data.cells import (
 from seqtool.data.chat import Message
 from seqtool.data.columns import (
     FORMS,
-    MAY_BE_ABSENT,
+    KNOWN_KEYS,
     ColumnMap,
     MissingColumn,
     NoShape,
     fold,
-    lookup,
 )
-from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, pairs, token_rows
+from seqtool.data.cuts import cut_sides
+from seqtool.data.records import (
+    ChatRecord,
+    PromptRecord,
+    Record,
+    TextRecord,
+    TokenRecord,
+    pairs,
+    token_rows,
+)
 from seqtool.data.records.advice import advice
 from seqtool.data.records.unread import flag_unread
-from seqtool.data.records.verdicts import flag_undesirable
+from seqtool.data.records.verdicts import flag_undesirable, has_rewards
 from seqtool.data.records.weight_column import read_weight, weight_column
-from seqtool.errors import BadRecord, DataError, counted
+from seqtool.errors import BadRecord, DataError
 from seqtool.types import NotRead, Row, Shape
 
 # As JSON, or as Python prints them, which is what pandas writes.
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_NO_HEADER = "If those are the cells of a record, name the table's columns with data.header."
 _FIRST_ROWS = 1000
 _FIRST_BYTES = 2**23
 _ADVISING_ROWS = 15
@@ -54,13 +62,12 @@ def check_shapes(rows: Iterable[Row], data: DataConfig) -> None:
 
     Other faults, such as a line that is not JSON or a cell of the wrong type, are left to the run.
     """
-    columns, first_rows = ColumnMap(data.columns), _first_rows(rows)
+    columns = ColumnMap(data.columns)
     shapeless: list[Row] = []
-    for row in first_rows:
+    for row in _first_rows(rows):
         if row.error is None:
             try:
                 columns.read(row.fields)
-                _warn_of_absent_columns(chain([row], first_rows), data)
                 return
             except NoShape:
                 shapeless.append(row)
@@ -86,26 +93,6 @@ def _first_rows(rows: Iterable[Row]) -> Iterator[Row]:
             return
 
 
-def _warn_of_absent_columns(rows: Iterable[Row], data: DataConfig) -> None:
-    """Any one row may lack these columns, so a wrong name for one would otherwise go unnoticed."""
-    named = {key: getattr(data.columns, key) for key in (*MAY_BE_ABSENT, "id")}
-    unseen = {key: name for key, name in named.items() if name not in (None, "none")}
-    count = 0
-    try:
-        for row in rows if unseen else ():
-            count += 1
-            unseen = {key: name for key, name in unseen.items() if lookup(row.fields, name) is None}
-            if not unseen:
-                return
-    except DataError:  # the run itself reports a row that cannot be read
-        return
-    for key, name in unseen.items():
-        logging.getLogger("seqtool").warning(
-            "data.columns.%s names %r, which is not in the first %s of %s.",
-            *(key, name, counted(count, "record"), data.name or data.path),
-        )
-
-
 class RecordReader:
     """Finds a row's shape by its columns, and checks its cells.
 
@@ -117,7 +104,7 @@ class RecordReader:
     ) -> None:
         self._data, self._weighs = data, weighs
         self._also_read = (*also_read, *[weight_column(data.columns)] * weighs)
-        self._needs_sampler = "action_log_probs" in map(fold, also_read)
+        self._needs_sampler = has_rewards(also_read)
         self._columns = ColumnMap(data.columns)
 
     def read(self, row: Row) -> Record:
@@ -129,6 +116,8 @@ class RecordReader:
             key_map, cells, fields = self._columns.read(row.fields)
         except MissingColumn as error:
             fix = advice(row.fields, columns, lambda other: self._would_read(row, other))
+            if isinstance(row.fields, TableCells) and self._may_lack_header(row):
+                fix = f" {_NO_HEADER}{fix}"
             raise NoShape(f"{error}{fix}") from None
         record = self._record(key_map.form, cells, row)
         # Most rows have only the keys that their shape needs. A pair's sides may have more inside.
@@ -136,9 +125,13 @@ class RecordReader:
         if self._weighs and (has_more or columns.weight):
             read_weight(record, key_map, row.fields, columns)
         if has_more:
-            flag_undesirable(record, key_map, cells, columns)
-            flag_unread(record, key_map, cells, fields, columns, self._also_read)
+            _mark_cut(record, fields)
+            flag_undesirable(record, key_map, cells, columns, self._also_read)
+            flag_unread(record, key_map, cells, fields, columns, self._also_read, self._weighs)
         return record
+
+    def _may_lack_header(self, row: Row) -> bool:
+        return not self._data.header and not any(fold(key) in KNOWN_KEYS for key in row.fields)
 
     def _would_read(self, row: Row, columns: Columns) -> bool:
         reader = RecordReader(replace(self._data, columns=columns))
@@ -225,12 +218,27 @@ class RecordReader:
         flags |= pairs.side_flags(shape, texts, [not text.strip() for text in texts])
         prompt = as_text(prompt, "prompt")
         if str(cells.get("system", "")).strip() not in prompt:
-            flags["dropped-content"] = "a plain prompt has no place for the system prompt"
+            rule = "unread-column" if self._weighs else "dropped-content"
+            flags[rule] = "a plain prompt has no place for the system prompt"
         if has_entries(cells, "history"):
             flags["dropped-content"] = "a plain prompt has no place for 'history'"
         if has_entries(cells, "tools"):
             flags["dropped-tools"] = "a plain prompt has no place for tool definitions"
         return PromptRecord(shape, prompt, texts, flags=flags)
+
+
+def _mark_cut(record: Record, fields: Mapping[str, Any]) -> None:
+    if isinstance(record, TextRecord):
+        record.cut = cut_sides(fields, 1, is_pair=False)
+    elif isinstance(record, TokenRecord) and record.is_document:
+        # Of the documents in a packed row, a cut ends only the last.
+        if cut_sides(fields, 1, is_pair=False):
+            record.cut = {len(record.sides) - 1}
+    else:
+        record.cut = cut_sides(fields, len(record.sides), record.shape == "pair")
+    if isinstance(record, ChatRecord):
+        for index in record.cut:
+            record.sides[index].cut = True
 
 
 def _parsed(value: Any, row: Row) -> Any:

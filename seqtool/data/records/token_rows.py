@@ -9,15 +9,19 @@ import numpy as np
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import as_ids, as_label, as_list, as_mask, as_numbers, is_nested, optional
-from seqtool.data.columns import MASK_KEYS, token_cells
+from seqtool.data.columns import MASK_KEYS, TOOL_MASK_KEYS, token_cells
 from seqtool.data.records import TokenRecord
 from seqtool.data.records.packing import find_documents
 from seqtool.data.records.pairs import side_flags
-from seqtool.data.records.sampler import read_sampler
+from seqtool.data.records.sampler import check_logprobs, flag_missing_logprobs, read_sampler
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Continuation, Ints, Shape, TokenizedSequence
 
-ROLLOUT_KEYS = ("input_ids", *MASK_KEYS, "position_ids", "action_mask", "action_log_probs")
+ROLLOUT_KEYS = (
+    *("input_ids", "position_ids", "action_mask", "action_log_probs"),
+    *MASK_KEYS,
+    *TOOL_MASK_KEYS,
+)
 _SHARED_FROM = 2**13  # a group stores its prompt once if that saves this many tokens
 
 
@@ -46,10 +50,10 @@ def continue_ids(
     data: DataConfig,
     needs_sampler: bool,
 ) -> TokenRecord:
-    """A `loss_mask` or `action_mask` covers the completion, or has a list for each of several."""
+    """Each mask covers the completion, or has a list for each of several."""
     context = _unpadded_prompt(as_ids(prompt, "prompt_ids"), cells)
     masks = {}
-    for key in ("loss_mask", "action_mask"):
+    for key in ("loss_mask", "action_mask", *TOOL_MASK_KEYS):
         if (given := optional(cells, key)) is not None:
             masks[key] = as_list(given, key) if shape in ("group", "pair") else [given]
             if len(masks[key]) != len(sides):
@@ -63,14 +67,17 @@ def continue_ids(
         ids = as_ids(side, "completion_ids")
         run = np.concatenate([context, ids])
         targets = np.arange(len(run)) >= len(context)
-        if masks:
-            own = {key: as_mask(each[index], key, len(ids)) for key, each in masks.items()}
-            targets[len(context) :] = _agreed(own, first=0)
+        marks = {key: as_mask(lists[index], key, len(ids)) for key, lists in masks.items()}
+        for key in TOOL_MASK_KEYS:
+            if key in marks:
+                targets[len(context) :] &= marks.pop(key)
+        if marks:
+            targets[len(context) :] &= _agreed(marks, first=0)
         part = _with_shard_masks(run, targets, data)
         if shares:
             part = Continuation(shared, TokenizedSequence(ids, part.targets[len(context) :].copy()))
         parts.append(part)
-    record = TokenRecord(shape, parts, flags=_flags(shape, parts))
+    record = TokenRecord(shape, parts, prompt_ids=context, flags=_flags(shape, parts))
     read_sampler(record, sides, cells, needs_sampler)
     return record
 
@@ -129,9 +136,15 @@ def _documents(
     real, starts = find_documents(cells, len(tokens), flags)
     tokens = tokens[real]
     masks = {name: mask[real] for name, mask in masks.items()} or {"all": real[real]}
+    by_model = np.ones(len(real), np.bool_)
+    for name in TOOL_MASK_KEYS:
+        if optional(cells, name) is not None:
+            by_model &= as_mask(cells[name], name, len(real))
+    by_model = by_model[real]
     documents = []
     for start, end in pairwise([0, *starts, len(tokens)]):
         targets = _agreed({name: mask[start:end] for name, mask in masks.items()}, first=1)
+        targets = targets & by_model[start:end]
         documents.append(_with_shard_masks(tokens[start:end], targets, data))
     return documents
 
@@ -173,12 +186,15 @@ def _read_rollouts(cells: dict[str, Any]) -> TokenRecord:
     lists = {key: as_list(cells[key], key) for key in present}
     flags: dict[str, str] = {}
     if not is_nested(lists["input_ids"]):
-        return TokenRecord("rollout", [_rollout(lists, flags)], flags=flags)
+        part = _rollout(lists, flags)
+        flag_missing_logprobs([part], flags)
+        return TokenRecord("rollout", [part], flags=flags)
     count = len(lists["input_ids"])
     for key, values in lists.items():
         if len(values) != count or not is_nested(values):
             raise BadRecord(f"'input_ids' holds {count} rollouts, so '{key}' needs {count} lists.")
     parts = [_rollout({key: each[i] for key, each in lists.items()}, flags) for i in range(count)]
+    flag_missing_logprobs(parts, flags)
     return TokenRecord("group", parts, flags=flags | _flags("group", parts))
 
 
@@ -199,6 +215,9 @@ def _rollout(cells: dict[str, Any], flags: dict[str, str]) -> TokenizedSequence:
     if "labels" in cells:
         masks["labels"] = _labelled(as_ids(cells["labels"], "labels"), tokens)[real]
     _agreed(masks, first=1)
+    for key in TOOL_MASK_KEYS:
+        if key in cells:
+            targets &= _at_the_end(as_mask(cells[key], key), key, len(tokens))
     part = TokenizedSequence(tokens[real], targets[real])
     if part.targets[:1].any():
         raise BadRecord("'action_mask' marks the first token, which nothing predicts.")
@@ -208,10 +227,10 @@ def _rollout(cells: dict[str, Any], flags: dict[str, str]) -> TokenizedSequence:
             raise BadRecord(
                 f"'action_log_probs' has {len(sampled)} entries, and 'action_mask' {len(actions)}."
             )
-        if not (np.abs(sampled[actions]) <= np.finfo(np.float32).max).all():
-            raise BadRecord("'action_log_probs' is not a finite number at every action.")
+        sampled = sampled[targets[len(targets) - len(actions) :]]
+        check_logprobs(sampled, "action_log_probs")
         part.sampler_logprobs = np.zeros(len(part.tokens), np.float32)
-        part.sampler_logprobs[part.targets] = sampled[actions]
+        part.sampler_logprobs[part.targets] = sampled
     return part
 
 

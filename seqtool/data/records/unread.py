@@ -1,4 +1,8 @@
-"""Tell which of a row's columns are read, and flag the unread ones that look as if they matter."""
+"""Tell which of a row's columns are read, and flag the unread ones that look as if they matter.
+
+One that looks like a mask, a bound, a weight or a verdict is an `unread-column`, which stops
+training. Any other list that lines up with the tokens or the turns is only an `extra-column`.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from seqtool.data.cells import TableCells, holds_ids, is_nested, optional, spell
 from seqtool.data.columns import (
     BOUND_KEYS,
     FORMS,
+    GRADE,
     MASK_KEYS,
     PAIR_PROMPTS,
     PROMPT_LENGTH,
@@ -19,6 +24,7 @@ from seqtool.data.columns import (
     REQUIRED,
     ROW_SWITCH,
     SAMPLER_KEYS,
+    TOOL_MASK_KEYS,
     ColumnMap,
     KeyMap,
     fold,
@@ -26,12 +32,20 @@ from seqtool.data.columns import (
     opened,
     token_cells,
 )
-from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
+from seqtool.data.cuts import cut_keys
+from seqtool.data.records import (
+    ChatRecord,
+    PromptRecord,
+    Record,
+    TextRecord,
+    TokenRecord,
+    UnreadList,
+)
 from seqtool.data.records.token_rows import ROLLOUT_KEYS, is_token_side
-from seqtool.data.records.verdicts import VERDICT_KEYS, has_reply
+from seqtool.data.records.verdicts import VERDICT_KEYS, flag_unread_verdicts, has_reply, has_rewards
 from seqtool.data.weights import cell_number
 from seqtool.errors import BadRecord
-from seqtool.types import NotRead, TokenizedSequence
+from seqtool.types import IGNORE_INDEX, NotRead, TokenizedSequence
 
 # What a record's cells turn out to hold, which its keys alone do not tell.
 Content = Literal["text", "messages", "ids", "rollout"]
@@ -41,6 +55,9 @@ _CHAT_KEYS = ("system", "tools", "images", "chat_template_kwargs")
 # Numbers under such a name are meant to steer the loss, however many of them there are.
 _STEERS = re.compile(rf"mask|weight|(?<![a-z])(loss|train)(?![a-z])|^({'|'.join(BOUND_KEYS)})$")
 _BOUNDS = re.compile(r"bound|span|(starts|ends|lens|lengths)$|^(doc|seq)")  # beside token ids
+# Lists under such a name measure the tokens, even where they hold only zeros and ones.
+_MEASURES = re.compile(r"reward|score|advantage|value|return|log_?p|entrop|(?<![a-z])kl(?![a-z])")
+_SAMPLERS = re.compile(r"(?!.*(ref|teacher|prompt)).*log_?p")
 _SCALARS = frozenset({int, float, bool, NotRead})
 _MOST_TAGS = 8
 
@@ -132,12 +149,13 @@ def _use(
     elif content == "rollout":
         keys |= {*ROLLOUT_KEYS}
     elif form in ("input_ids", "tokens"):
-        keys |= {*MASK_KEYS, *BOUND_KEYS, "action_mask"}
+        keys |= {*MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS, "action_mask"}
     elif content == "ids" and keys & {"prompt", "prompt_ids"}:
-        keys |= {"loss_mask", "action_mask", "prompt_mask", "attention_mask"}
+        keys |= {"loss_mask", "action_mask", "prompt_mask", "attention_mask", *TOOL_MASK_KEYS}
         keys.add(next((key for key in SAMPLER_KEYS if key in key_map.names), None))
     read = {name for key, name in key_map.names.items() if key in keys}
     read |= {name for name in key_map.keys if fold(name) == fold(id_name or "id")}
+    read.update(cut_keys(key_map.keys))
     return (
         tuple(name for name in key_map.keys if name in read),
         tuple(name for name in key_map.keys if name not in read),
@@ -150,9 +168,10 @@ def flag_unread(
     cells: dict[str, Any],
     fields: Mapping[str, Any],
     columns: Columns,
-    also_read: Names = (),
+    also_read: Names,
+    trains: bool,
 ) -> None:
-    """Flag a context that is left out, and a list that lines up with the turns or the ids."""
+    """Flag a context that is left out, a verdict, and a list that lines up with turns or ids."""
     content: Content = "messages" if isinstance(record, ChatRecord) else "text"
     if is_ids := isinstance(record, TokenRecord):
         content = _content(key_map, cells, False)
@@ -162,7 +181,12 @@ def flag_unread(
     if isinstance(record, PromptRecord | ChatRecord):
         for name in _contexts(key_map, unread):
             if _is_left_out(fields[name], record):
-                record.flags.setdefault("dropped-content", f"{name!r} is not in the prompt")
+                # Only of a text is it certain that the prompt does not hold it in another form.
+                is_certain = isinstance(fields[name], str) and opened(fields[name]) is fields[name]
+                rule = "unread-column" if trains and is_certain else "dropped-content"
+                _flag(record, f"{name!r} is not in the prompt", rule)
+    if trains and has_reply(key_map):
+        flag_unread_verdicts(record, fields, unread, also_read)
     for name in _steering(unread):
         _note_value(record, name, fields[name])
     others = [(name, fields[name]) for name in unread if _may_be_list(fields[name])]
@@ -170,7 +194,7 @@ def flag_unread(
         others += _other_keys_of_sides(cells)
     for name, values in _lists(others):
         if not _overlaps(name, also_read):
-            _note_list(record, cells, name, values, name == columns.loss_mask)
+            _note_list(record, cells, name, values, name == columns.loss_mask, also_read)
 
 
 @lru_cache(maxsize=256)
@@ -249,25 +273,65 @@ def _lists(cells: Iterable[tuple[str, Any]], depth: int = 2) -> Iterator[tuple[s
             yield from _lists(((f"{name}.{key}", item) for key, item in value.items()), depth - 1)
 
 
-def _note_list(record: Record, cells: dict[str, Any], name: str, values: Any, named: bool) -> None:
+def _note_list(
+    record: Record, cells: dict[str, Any], name: str, values: Any, named: bool, also_read: Names
+) -> None:
+    """`named` says that the user gave the list as `data.columns.loss_mask`."""
     key = fold(name).rpartition(".")[2]
     numeric = _is_numeric(values)
-    if _is_harmless(key, values) or not (numeric or _is_annotation(values)):
+    if _is_harmless(record, cells, key, values) or not (numeric or _is_annotation(values)):
         return
+    rule = "extra-column"
+    if numeric and (named or _would_steer(record, key, values)):
+        rule = "unread-column"
+    if numeric and has_rewards(also_read) and _are_lost_logprobs(record, key):
+        _flag(record, f"{name!r} is not read. If it is the sampler's, rename it 'action_log_probs'")
+
     lengths = {len(values), len(values[0])} if numeric and is_nested(values) else {len(values)}
     sides = 1 if isinstance(record, TextRecord) else len(record.sides)
     if record.shape in ("group", "pair") and sides == len(values):
         # A reward for each completion is metadata, but a verdict on each is a label.
-        if (key == "labels" and numeric) or isinstance(values[0], bool):
+        is_label = (key == "labels" and numeric) or isinstance(values[0], bool)
+        if is_label and not (has_rewards(also_read) and GRADE.fullmatch(key)):
             _flag(record, f"{name!r} has a label for each completion, and is not read")
         lengths = {len(values[0])} if numeric and is_nested(values) else set()
     for what, count in _counts(record, cells):
         if count > 1 and count in lengths:
-            _flag(record, f"{name!r} has an entry for each of {count} {what}, and is not read")
+            detail = f"{name!r} has an entry for each of {count} {what}, and is not read"
+            _flag(record, detail, rule)
     has_bounds = isinstance(record, TokenRecord) and _BOUNDS.search(key)
     if numeric and (named or has_bounds or _STEERS.search(key)):
-        _flag(record, f"{name!r} is not read in a {record.shape} record")
-    record.unread = {**(record.unread or {}), name: lengths}
+        _flag(record, f"{name!r} is not read in a {record.shape} record", rule)
+    record.unread = {**(record.unread or {}), name: UnreadList(lengths, rule)}
+
+
+def _would_steer(record: Record, key: str, values: Any) -> bool:
+    """Whether a list of numbers looks like a mask, weights or bounds, by its name or its values."""
+    if "mask" in key or "weight" in key:
+        return True
+    if _MEASURES.search(key):
+        return False
+    if _STEERS.search(key) or (isinstance(record, TokenRecord) and _BOUNDS.search(key)):
+        return all(number % 1 == 0 for number in _numbers(values))
+    if all(number in (0, 1) for number in _numbers(values)):
+        return 0 in _numbers(values)
+    return IGNORE_INDEX in _numbers(values)
+
+
+def _are_lost_logprobs(record: Record, key: str) -> bool:
+    """Whether a list may hold the sampler's log-probs, without which every ratio would be 1."""
+    if not (isinstance(record, TokenRecord) and _SAMPLERS.match(key)):
+        return False
+    return all(side.sampler_logprobs is None for side in record.sides)
+
+
+def _numbers(value: Any, depth: int = 3) -> Iterator[float]:
+    """The numbers and booleans inside lists and objects."""
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, list | tuple | Mapping) and depth:
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from _numbers(entry, depth - 1)
 
 
 def flag_token_lists(record: Record, parts: Iterable[TokenizedSequence]) -> None:
@@ -276,13 +340,16 @@ def flag_token_lists(record: Record, parts: Iterable[TokenizedSequence]) -> None
         total, targets = len(part.tokens), int(part.targets.sum())
         # Another tool's tokens may lack the start and stop tokens that were added here.
         counts = {total, total - part.added, total - part.added - len(part.stops), targets}
-        for name, lengths in (record.unread or {}).items():
-            if (count := max(counts & lengths, default=0)) > 2:
-                _flag(record, f"{name!r} has an entry for each of {count} tokens, and is not read")
+        counts.add(targets - len(part.stops))
+        for name, (lengths, rule) in (record.unread or {}).items():
+            count = max(counts & lengths, default=0)
+            if count > 2:
+                detail = f"{name!r} has an entry for each of {count} tokens, and is not read"
+                _flag(record, detail, rule)
 
 
-def _flag(record: Record, detail: str) -> None:
-    record.flags.setdefault("unread-column", detail)
+def _flag(record: Record, detail: str, rule: str = "unread-column") -> None:
+    record.flags.setdefault(rule, detail)
 
 
 def _counts(record: Record, cells: dict[str, Any]) -> Iterator[tuple[str, int]]:
@@ -313,8 +380,21 @@ def _is_annotation(values: list[Any]) -> bool:
     return len(values) > _MOST_TAGS or len(set(map(str, values))) < len(values)
 
 
-def _is_harmless(key: str, values: list[Any]) -> bool:
-    """Whether an unread list only repeats the record in another shape, or is a trivial mask."""
-    if key in ("attention_mask", "token_type_ids"):
-        return values.count(int(key == "attention_mask")) == len(values)
+def _is_harmless(record: Record, cells: dict[str, Any], key: str, values: list[Any]) -> bool:
+    """Whether an unread list only repeats the record in another shape, or masks nothing."""
+    if key == "special_tokens_mask":  # Tokenizers return it, and it has no say in a loss.
+        return True
+    if key == "attention_mask" and not isinstance(record, TokenRecord):  # A text has no padding.
+        return True
+    if key == "token_type_ids":
+        return values.count(0) == len(values)
+    if key == "attention_mask":
+        return values.count(1) == len(values)
+    if isinstance(record, TokenRecord):
+        if key != "loss_mask" and values == opened(cells.get("loss_mask")):
+            return True
+        if key == "completion_mask" and all(number == 1 for number in _numbers(values)):
+            return record.prompt_ids is not None
+        if record.prompt_ids is not None and key.endswith(("lens", "lengths")):
+            return values == [len(side.targets) - len(record.prompt_ids) for side in record.sides]
     return key in REQUIRED and key != "masks"

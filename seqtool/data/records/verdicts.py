@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from seqtool.config import Columns
 from seqtool.data.cells import optional
-from seqtool.data.columns import KeyMap, fold, opened, setting
+from seqtool.data.columns import DROP_SWITCH, GRADE, KEEP_SWITCH, KeyMap, fold, opened, setting
 from seqtool.data.records import Record
 
 VERDICT_KEYS = ("label", "kto_tag")
@@ -22,23 +24,62 @@ def has_reply(key_map: KeyMap) -> bool:
 
 
 def flag_undesirable(
-    record: Record, key_map: KeyMap, cells: dict[str, Any], columns: Columns
+    record: Record,
+    key_map: KeyMap,
+    cells: dict[str, Any],
+    columns: Columns,
+    also_read: Sequence[str],
 ) -> None:
+    """A label that the objective reads itself, as one of `also_read`, leaves no row out."""
     if not has_reply(key_map) or record.shape == "group":
         return
     for key in VERDICT_KEYS:
         if (value := optional(cells, key)) is None:
             continue
         name, value = key_map.names[key], opened(value)
+        if fold(name) in map(fold, also_read):
+            continue
         word = fold(value)
         # A `label` of 0 may as well be a class, so it counts only where the user names the column.
         is_verdict = key != "label" or columns.label is not None
         if word in _FALSE or (is_verdict and word in _NO):
             record.flags["undesirable"] = f"{name!r} is {word}"
-        elif word in _NO:
+        elif word in _NO and not has_rewards(also_read):
             record.flags["unread-column"] = (
-                f"{name!r} is {word}, and the row is used. If that marks it as undesirable, "
-                f"set {setting('label', name)}"
+                f"{name!r} is {word}. If that marks the row as undesirable, set "
+                f"{setting('label', name)}; if not, data.columns.label=none"
             )
         elif isinstance(value, list) or (is_verdict and word not in _TRUE + _YES):
-            record.flags["unread-column"] = f"{name!r} is {word[:40]}, not true or false"
+            has_verdicts = isinstance(value, list) and all(entry in (0, 1) for entry in value)
+            rule = "unread-column" if is_verdict or has_verdicts else "extra-column"
+            record.flags[rule] = f"{name!r} is {word[:40]}, not true or false"
+
+
+def has_rewards(also_read: Sequence[str]) -> bool:
+    """Whether the objective learns from rollouts, whose rewards are the verdicts that count."""
+    return "action_log_probs" in map(fold, also_read)
+
+
+def flag_unread_verdicts(
+    record: Record, fields: Mapping[str, Any], unread: tuple[str, ...], also_read: Sequence[str]
+) -> None:
+    """Flag an unread column, such as `correct: false`, that speaks against learning the reply."""
+    for name in _verdict_names(unread):
+        key, word = fold(name), fold(fields[name])
+        if GRADE.fullmatch(key) and has_rewards(also_read):
+            continue
+        if DROP_SWITCH.fullmatch(key):
+            if word in _TRUE + _YES:
+                record.flags.setdefault("unread-column", f"{name!r} is {word}, and is not read")
+        elif word in _FALSE + _NO:
+            record.flags.setdefault(
+                "unread-column",
+                f"{name!r} is {word}, and is not read. To leave such rows out, set "
+                + setting("label", name),
+            )
+
+
+@lru_cache(maxsize=256)
+def _verdict_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    patterns = (GRADE, KEEP_SWITCH, DROP_SWITCH)
+    return tuple(name for name in names if any(p.fullmatch(fold(name)) for p in patterns))

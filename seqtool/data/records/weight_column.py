@@ -42,7 +42,7 @@ def read_weight(
     except (TypeError, ValueError):
         if columns.weight is not None:  # the user has said that this column is the weight
             raise BadRecord(f"the weight {name!r} must be a number, not {value!r:.40}.") from None
-        record.flags["unread-column"] = (
+        record.flags["extra-column"] = (
             f"{name!r} is {value!r:.40}, not a number, so the record has a weight of 1. "
             + _SWITCH_OFF
         )

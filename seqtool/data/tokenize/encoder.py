@@ -28,13 +28,21 @@ from seqtool.data.records.weight_column import weight_column
 from seqtool.data.tokenize.joining import joined, joined_replies
 from seqtool.data.tokenize.parts import PartBuilder
 from seqtool.data.tokenize.plain_ids import encode_plain_ids
-from seqtool.data.tokenize.settings import resolve_settings
+from seqtool.data.tokenize.settings import resolve_settings, within_trained_window
 from seqtool.data.tokenize.texts import TextEncoder
 from seqtool.data.tokenize.windows import fit, lay_out
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.data.weights import weigh
-from seqtool.errors import BadRecord, ConfigError
-from seqtool.types import EncodedRecord, Part, Purpose, Row, TokenizedSequence, TokenizerInfo
+from seqtool.errors import BadRecord, ConfigError, SeqtoolError
+from seqtool.types import (
+    Continuation,
+    EncodedRecord,
+    Part,
+    Purpose,
+    Row,
+    TokenizedSequence,
+    TokenizerInfo,
+)
 
 
 class Encoder(RowEncoder):
@@ -59,6 +67,7 @@ class Encoder(RowEncoder):
         *,
         also_read: Sequence[str] = (),
     ) -> None:
+        protocol = within_trained_window(protocol, data, purpose, vocabulary)
         tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
         if offsets and tokenizer is not None and not tokenizer.has_offsets:
             raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")
@@ -67,6 +76,7 @@ class Encoder(RowEncoder):
         self._chosen_only = chosen_only
         self._settings = resolve_settings(data, protocol, purpose, vocabulary.context, tokenizer)
         self._reader = RecordReader(data, also_read, weighs=purpose == "train")
+        self._needs_prompt = purpose == "train" or bool(also_read)  # Only objectives ask for it.
         self._texts = (
             TextEncoder(tokenizer, protocol, self._settings, offsets) if tokenizer else None
         )
@@ -144,6 +154,8 @@ class Encoder(RowEncoder):
                 _fail(result, error)
                 continue
             result.shape, result.label, result.flags = record.shape, record.label, record.flags
+            if isinstance(record, TokenRecord) and self._needs_prompt:
+                result.prompt_ids = record.prompt_ids
             by_kind.setdefault(type(record), []).append((result, record))
         for members in by_kind.values():
             tokenised = self._tokenise([record for _, record in members])
@@ -238,7 +250,9 @@ class Encoder(RowEncoder):
             return record.sides
         head = self._settings.reopening if record.is_document else self._tokenizer.head
         has_head = all(part.tokens[: len(head)].tolist() == head for part in record.sides)
-        for part in record.sides:
+        for index, part in enumerate(record.sides):
+            if index in record.cut:
+                _unscore_ending(part, self._tokenizer)
             if record.is_document:
                 has_head = part.tokens[: len(head)].tolist() == head
             part.head = len(head) if has_head else 0
@@ -248,8 +262,9 @@ class Encoder(RowEncoder):
 
     def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
         sequences = _sequences(uncut)
-        for sequence in sequences:
-            self._check(record, sequence)
+        for index, side in enumerate(uncut):
+            for sequence in chat.sequences_of(side):
+                self._check(record, sequence, index in record.cut)
         flags = record.flags
         if record.weight not in (None, 1):
             self._flag_weight(record)
@@ -290,18 +305,46 @@ class Encoder(RowEncoder):
         elif record.weight == 0:
             record.flags.setdefault("undesirable", f"{name!r} is 0")
 
-    def _check(self, record: Record, part: TokenizedSequence) -> None:
+    def _check(self, record: Record, part: TokenizedSequence, is_cut: bool) -> None:
         tokens, size = part.tokens, self._vocabulary.size
         # As unsigned numbers, negative ids are too large as well.
         if len(tokens) and tokens.view("u8").max() >= size:
-            wrong = tokens[tokens.view("u8") >= size][0]
-            raise IdOutOfRange(f"token id {wrong} is outside the model's 0 to {size - 1}.")
+            raise self._out_of_range(record, part)
         if self._tokenizer is None or isinstance(record, ChatRecord):
             return
         if len(tokens) > 2 and tokens[0] == tokens[1] == self._tokenizer.bos:
             record.flags["double-bos"] = "the sequence starts with two BOS tokens"
-        if self._purpose == "train" and not part.stops and part.targets.any():
+        if self._purpose == "train" and not (part.stops or is_cut) and part.targets.any():
             record.flags["missing-eos"] = "no EOS is a target, so the model never learns to stop"
+
+    def _out_of_range(self, record: Record, part: TokenizedSequence) -> SeqtoolError:
+        """The record is at fault only if it holds the token. Else no record would do."""
+        size = self._vocabulary.size
+        position = int(np.argmax(part.tokens.view("u8") >= size))
+        wrong = int(part.tokens[position])
+        cause = f"token id {wrong} is outside the model's 0 to {size - 1}."
+        if isinstance(record, TokenRecord):
+            return IdOutOfRange(cause)
+        assert self._tokenizer is not None
+        token = self._tokenizer.decode([wrong])
+        if isinstance(record, ChatRecord):
+            is_added = all(token.strip() not in str(side) for side in record.sides)
+            use, other_way = "the chat template writes", ", or a template with model.chat_template"
+        elif position < part.added:
+            is_added, use, other_way = True, "is put before the text, to score its first token", ""
+            if isinstance(record, TextRecord):
+                other_way = ", or set protocol.bos=never, which leaves that token unscored"
+        else:
+            is_added = wrong == self._tokenizer.eos and token not in (part.text or "")
+            use = "is put after the text"
+            other_way = ", or set data.append_eos=false, so that the model does not learn to stop"
+        if not is_added:
+            return IdOutOfRange(f"{cause} The tokenizer reads the text {token!r} as that token.")
+        return ConfigError(
+            f"The tokenizer does not fit the model: {token!r}, which {use}, has the id {wrong}, "
+            f"and the model has only 0 to {size - 1}. Name the model's own tokenizer with "
+            f"model.tokenizer{other_way}."
+        )
 
     def _document(self, uncut: TokenizedSequence, flags: dict[str, str]) -> Part:
         settings, layout, length = self._settings, self._protocol.layout, len(uncut.tokens)
@@ -370,6 +413,17 @@ def _sequences(sides: list[TokenizedSequence]) -> list[TokenizedSequence]:
 
 def _stop_ids(parts: list[TokenizedSequence]) -> tuple[int, ...]:
     return tuple({int(part.tokens[at]) for part in parts for at in part.stops})
+
+
+def _unscore_ending(part: TokenizedSequence, tokenizer: TextTokenizer) -> None:
+    """End tokens and padding after a reply that was cut off were not sampled, so are no targets."""
+    reply = part.rest if isinstance(part, Continuation) else part
+    for position in np.flatnonzero(reply.targets)[::-1]:
+        token = reply.tokens[position : position + 1]
+        if tokenizer.is_special(token)[0]:
+            reply.targets[position:] = False
+        elif not tokenizer.decode(token).isspace():  # Templates put a line break after the end.
+            break
 
 
 def _without_targets(part: TokenizedSequence) -> TokenizedSequence:

@@ -14,6 +14,7 @@ from itertools import chain, pairwise
 import numpy as np
 
 from seqtool.data.columns import PROMPT_LENGTH, ROW_SWITCH, ColumnMap, fold
+from seqtool.data.cuts import CUT_KEY
 from seqtool.errors import BadRecord
 from seqtool.types import EncodedRecord, Example, Part, Row
 
@@ -61,10 +62,9 @@ def encode_plain_ids(
 
 def _key_of_ids(names: tuple[str, ...], columns: ColumnMap) -> str | None:
     """None unless a row with these keys has ids, and no other column that is read or flagged."""
-    if any(
-        pattern.fullmatch(fold(name)) for name in names for pattern in (ROW_SWITCH, PROMPT_LENGTH)
-    ):
-        return None
+    for pattern in (ROW_SWITCH, PROMPT_LENGTH, CUT_KEY):
+        if any(pattern.fullmatch(fold(name)) for name in names):
+            return None
     with suppress(BadRecord):
         key_map = columns.read(dict.fromkeys(names, 0))[0]
         if list(key_map.names) in (["input_ids"], ["tokens"]):

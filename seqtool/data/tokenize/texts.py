@@ -32,10 +32,13 @@ class TextEncoder:
         self._offsets = offsets
         # Another tool's protocol takes the tokenizer's output as it comes, faults and all.
         self._verbatim = protocol.bos in ("tokenizer", "prefix")
+        self._eos_text = "" if tokenizer.eos is None else tokenizer.decode([tokenizer.eos])
 
     def documents(self, records: list[TextRecord]) -> list[list[TokenizedSequence] | BadRecord]:
         if not self._settings.opening and self._protocol.bos in ("auto", "always", "prefix"):
             return [BadRecord(f"{_NO_START} Accept that with protocol.bos=never.")] * len(records)
+        for record in records:
+            record.text = self._ended(record.text, bool(record.cut))
         leaves_gaps = self._protocol.layout in ("strided", "chunks")
         texts = self._tokenizer.encode([r.text for r in records], self._offsets or leaves_gaps)
         self._flag_special_tokens(records, texts)
@@ -44,6 +47,9 @@ class TextEncoder:
     def completions(self, records: list[PromptRecord]) -> list[list[TokenizedSequence] | BadRecord]:
         for record in records if self._settings.add_space else ():
             record.sides = [" " * lacks_space(record.prompt, side) + side for side in record.sides]
+        for record in records:
+            for index, side in enumerate(record.sides):
+                record.sides[index] = self._ended(side, index in record.cut)
         short = [record for record in records if not _shares_prompt(record)]
         texts = [record.prompt + side for record in short for side in record.sides]
         joins = [len(record.prompt) for record in short for _ in record.sides]
@@ -58,6 +64,18 @@ class TextEncoder:
         self._flag_special_tokens(owners, [side for sides in tokenised for side in sides])
         return [self._sides(*both) for both in zip(records, tokenised, strict=True)]
 
+    def _ended(self, text: str, is_cut: bool) -> str:
+        """A text that spells out its EOS ends there, or before it if sampling was cut off.
+
+        Templates put a line break after EOS, which would else get a second EOS appended to it.
+        """
+        if not (self._eos_text and (is_cut or self._settings.append_eos)):
+            return text
+        stripped = text.rstrip()
+        if not stripped.endswith(self._eos_text):
+            return text
+        return stripped.removesuffix(self._eos_text) if is_cut else stripped
+
     def _sides(
         self, record: PromptRecord, sides: list[Tokenised]
     ) -> list[TokenizedSequence] | BadRecord:
@@ -68,10 +86,12 @@ class TextEncoder:
                 return BadRecord(f"the prompt has no token of its own, and {_NO_START}")
             opening = [self._tokenizer.start]
         prompt, parts = None, []
-        for text, own in zip(record.sides, sides, strict=True):
+        for index, (text, own) in enumerate(zip(record.sides, sides, strict=True)):
             if "missing-space" not in record.flags:
                 self._flag_missing_space(record, text, own)
-            part = self._completion(record, record.prompt + text, own, [] if own.front else opening)
+            append_eos = self._settings.append_eos and index not in record.cut
+            wanted = [] if own.front else opening
+            part = self._completion(record, record.prompt + text, own, wanted, append_eos)
             if own.front:
                 prompt = prompt or self._prompt(record, own.front, opening)
                 part.text = text
@@ -102,18 +122,18 @@ class TextEncoder:
         else:
             opening = self._unless_present(opening, own, record.flags)
         first = 1 if self._verbatim else max(len(self._settings.opening), 1)
-        append_eos = self._settings.append_eos and len(own.ids) > 0
+        append_eos = self._settings.append_eos and len(own.ids) > 0 and not record.cut
         uncut = self._assemble(record.text, own, opening, closing, first, append_eos)
         if first <= len(opening) and not self._spells_stop(uncut, own):
             uncut.size = size_of(record.text if len(own.ids) else "", self._protocol.words)
         return uncut
 
     def _completion(
-        self, record: PromptRecord, text: str, own: Tokenised, wanted: list[int]
+        self, record: PromptRecord, text: str, own: Tokenised, wanted: list[int], append_eos: bool
     ) -> TokenizedSequence:
         opening = self._unless_present(wanted, own, record.flags)
         first = max(len(opening) + own.first, len(wanted))
-        uncut = self._assemble(text, own, opening, [], first, self._settings.append_eos)
+        uncut = self._assemble(text, own, opening, [], first, append_eos)
         uncut.head = len(self._tokenizer.head)
         if own.borrowed:
             token = self._tokenizer.decode(own.ids[own.first : own.first + 1])

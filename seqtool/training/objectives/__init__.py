@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from seqtool.config import ObjectiveConfig
-from seqtool.types import Figure, Floats, GlobalBatch, Ints, Shape, total
+from seqtool.types import EncodedRecord, Figure, Floats, GlobalBatch, Ints, Shape, total
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,11 +33,11 @@ class PartInfo:
     record: Mapping[str, Any]  # as its file has it
     index: int  # among the record's parts
     count: int  # of those
-    # The tokens before its first target, or None if they are not the whole prompt
+    # The record's own, or else the tokens before its first target if they are the whole prompt
     prompt_ids: Ints | None
     target_ids: Ints  # [k] after any cut
     weights: Floats | None  # [k] the record's `weight` times its turn's; None if all are 1
-    sampler_logprobs: Floats | None  # [k] from `action_log_probs`
+    sampler_logprobs: Floats | None  # [k] from `action_log_probs`, and NaN where that is null
 
 
 class Step:
@@ -152,13 +152,18 @@ class BuiltIn(Objective):
     keys: Sequence[str] = ()  # the settings that it uses
     noun = "example"  # what `train.batch_size` counts
     is_likelihood = False  # its loss is eval-ppl's, so validation need not compute it again
+    default_beta = 0.0
 
     def __init__(self, config: ObjectiveConfig) -> None:
-        self.config = config
+        self.beta = self.default_beta if config.beta is None else config.beta
+        self.config = replace(config, beta=self.beta)
 
     def settings(self) -> dict[str, Any]:
         """The settings that a resumed run must repeat."""
         return {key: getattr(self.config, key) for key in self.keys}
+
+    def note_record(self, dataset: str, record: EncodedRecord, first: PartInfo) -> None:
+        """See a record before `complete`, even one without targets. This may change its flags."""
 
     def complete(self, data: StoredItems) -> tuple[dict[str, int], str]:
         """Fill in what depends on other records. Returns counts for train.json, and any warning."""

@@ -42,7 +42,6 @@ class Preference(BuiltIn):
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
-        self.beta = config.beta
         if not self.beta:
             raise ConfigError(f"objective.beta must be above 0, not {self.beta}.")
 
@@ -78,6 +77,7 @@ class Preference(BuiltIn):
 
 class DPO(Preference):
     keys = ("beta", "loss", "sft_weight")
+    default_beta = 0.1
     reference = "pair sums"
 
     def __init__(self, config: ObjectiveConfig) -> None:

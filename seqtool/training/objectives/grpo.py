@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from seqtool.config import ObjectiveConfig
 from seqtool.data.columns import lookup, opened
-from seqtool.errors import BadRecord, counted
+from seqtool.errors import BadRecord, DataError, counted
 from seqtool.training.objectives import BuiltIn, PartInfo, Step, StoredItems, Targets
-from seqtool.types import Figure
+from seqtool.types import EncodedRecord, Figure, Ints
 
 if TYPE_CHECKING:
     from seqtool.training.objectives import Sums
@@ -29,6 +29,15 @@ _REWARDS, _ADVANTAGES = ("rewards", "reward"), ("advantages", "advantage")
 _LEAST_DEVIATION = 1e-4
 _SAMPLED_RANGE = (-80, 0.01)  # of a sampled token's log-prob; lower, its ratio could overflow fp32
 _MOST_GROUPS = 2**24  # a group's number is stored in float32, which is exact up to here
+
+
+class _Masked(NamedTuple):
+    """A completion without targets, whose reward still counts in its group."""
+
+    dataset: str
+    reward: float
+    key: int | None  # its group's, or None if its prompt can only be found by its tokens
+    tokens: Ints | None
 
 
 class GRPO(BuiltIn):
@@ -59,8 +68,12 @@ class GRPO(BuiltIn):
         self.reads: tuple[str, ...] = (*self._rewards, *advantages, "action_log_probs")
         self.reads += (config.group_column,) if config.group_column else ()
         self._groups: dict[int, int] = {}  # a prompt's hash -> its group's number
+        self._prompt_lengths: set[int] = set()  # of the prompts that are known by their ids
+        self._masked: list[_Masked] = []
+        # For each group of chats that have several scored turns, the hashes of their first turns.
+        self._first_turns: dict[tuple[str, int], list[int]] = defaultdict(list)
         self.temperature = config.temperature
-        self.reference = "tokens" if config.beta else None
+        self.reference = "tokens" if self.beta else None
         if config.reduction != "dr_grpo":
             self.keys = [key for key in self.keys if key != "max_completion_length"]
 
@@ -84,9 +97,10 @@ class GRPO(BuiltIn):
         elif len(part.target_ids):  # its advantage waits for the other records of its group
             columns["group"] = self._group_of(part)
         if (sampled := part.sampler_logprobs) is not None:
-            for wrong in sampled[sampled.clip(*_SAMPLED_RANGE) != sampled][:1]:
+            wrong = sampled[(sampled < _SAMPLED_RANGE[0]) | (sampled > _SAMPLED_RANGE[1])]
+            if len(wrong):
                 raise BadRecord(
-                    f"'action_log_probs' has {wrong:g}, which no sampled token can have"
+                    f"'action_log_probs' has {wrong[0]:g}, which no sampled token can have"
                 )
             columns["sampler"] = sampled
         elif lookup(part.record, "action_log_probs") is not None:
@@ -96,27 +110,76 @@ class GRPO(BuiltIn):
             )
         return columns
 
-    def _group_of(self, part: PartInfo) -> int:
+    def _group_key(self, part: PartInfo) -> int | None:
+        """A hash of the group's name or prompt. None if the prompt cannot be told."""
         column = self.config.group_column
         prompt, completion = (lookup(part.record, key) for key in ("prompt", "completion"))
         if column is not None:
-            if (name := lookup(part.record, column)) in (None, ""):
+            name = lookup(part.record, column)
+            if name in (None, ""):
                 raise BadRecord(f"objective.group_column names {column!r}, which it lacks")
-            key = ascii(name).encode()
-        elif isinstance(prompt, str) and isinstance(completion, str):
-            key = ascii(prompt).encode()  # not the ids, as the last can merge with the completion
-        elif part.prompt_ids is not None:
-            key = part.prompt_ids.tobytes()
-        else:
+            return _hash(ascii(name).encode())
+        if isinstance(prompt, str) and isinstance(completion, str):
+            # Not the ids, as the last of them can merge with the completion.
+            return _hash(ascii(prompt).encode())
+        if part.prompt_ids is None:
+            return None
+        self._prompt_lengths.add(len(part.prompt_ids))
+        return _hash(part.prompt_ids.tobytes())
+
+    def _group_of(self, part: PartInfo) -> int:
+        key = self._group_key(part)
+        if key is None:
             raise BadRecord(
                 "its reward must be compared with others for the same prompt, but its prompt "
                 "cannot be told from its tokens. Name its group with objective.group_column, or "
                 "give it an 'advantage'"
             )
-        number = self._groups.setdefault(xxhash.xxh3_128_intdigest(key), len(self._groups))
+        number = self._groups.setdefault(key, len(self._groups))
         if number > _MOST_GROUPS:
             raise BadRecord(f"there are over {_MOST_GROUPS:,} groups. Write each as one record")
         return number
+
+    def note_record(self, dataset: str, record: EncodedRecord, first: PartInfo) -> None:
+        if not any(part.num_targets for part in record.parts):
+            self._note_masked(dataset, record, first)
+        elif record.shape == "chat" and self.config.group_column is None:
+            example = next(example for example in record.examples() if example.num_targets)
+            group = (example.columns or {}).get("group")
+            stops = np.flatnonzero(example.targets & np.isin(example.tokens, record.stop_ids))
+            if group is None or not len(stops):
+                return
+            end = stops[0] + 1
+            if record.parts[0].by_reply or example.targets[end:].any():
+                first_turn = _hash(example.tokens[:end].tobytes())
+                self._first_turns[dataset, int(group[0])].append(first_turn)
+
+    def _note_masked(self, dataset: str, record: EncodedRecord, first: PartInfo) -> None:
+        """Trainers mask a rollout that ran too long or failed, and keep its reward in the group."""
+        if any(part.kept is not None for part in record.parts):
+            return  # The length limit took its targets, which the user did not ask for.
+        rewards = _one_for_each(first, self._rewards)
+        advantages = None if self.config.reward_column else _one_for_each(first, _ADVANTAGES)
+        if rewards is None and advantages is None:
+            return
+        if rewards is not None and advantages is None and first.count == 1:
+            key = self._group_key(first)
+            tokens = next(record.examples()).tokens if key is None else None
+            self._masked.append(_Masked(dataset, rewards[0], key, tokens))
+        if record.flags.pop("no-targets", None):
+            record.flags["masked-rollout"] = "none of its tokens is a target"
+
+    def _masked_rewards(self) -> dict[tuple[str, int], list[float]]:
+        """The rewards of the masked completions, by data set and group."""
+        rewards = defaultdict(list)
+        longest_first = sorted(self._prompt_lengths, reverse=True)
+        for dataset, reward, key, tokens in self._masked:
+            if tokens is not None:  # Its prompt is the longest known one that it starts with.
+                starts = (_hash(tokens[:length].tobytes()) for length in longest_first)
+                key = next((start for start in starts if start in self._groups), None)
+            if key is not None and key in self._groups:
+                rewards[dataset, self._groups[key]].append(reward)
+        return rewards
 
     def _advantages(self, rewards: NDArray[Any]) -> NDArray[Any]:
         if rewards.min() == rewards.max():  # their mean may differ from them by rounding
@@ -127,37 +190,60 @@ class GRPO(BuiltIn):
 
     def complete(self, data: StoredItems) -> tuple[dict[str, int], str]:
         """Records of one completion each get their advantages, now that their groups are whole."""
+        self._refuse_shared_history()
         advantages = data.column("advantage")
-        groups = without_signal = several_turns = 0
+        groups = without_signal = lone = 0
         by_prompt: dict[tuple[str, int], list[slice]] = defaultdict(list)
         for item in range(len(data)):
-            own = data.targets_of(item)
-            if np.isnan(advantages[own.start]):
-                by_prompt[data.origin(item)[0], int(data.column("group")[own.start])].append(own)
-                if self.config.group_column is None:
-                    masks = [example.targets for example in data.batch(np.array([item])).examples]
-                    several_turns += sum(int((mask[1:] > mask[:-1]).sum()) for mask in masks) > 1
+            targets = data.targets_of(item)
+            if np.isnan(advantages[targets.start]):
+                group = int(data.column("group")[targets.start])
+                by_prompt[data.origin(item)[0], group].append(targets)
             else:
-                groups, without_signal = groups + 1, without_signal + (not advantages[own].any())
-        for members in by_prompt.values():
-            rewards = data.column("reward")[[own.start for own in members]]
-            found = self._advantages(rewards.astype(np.float64))
-            for own, advantage in zip(members, found, strict=True):
-                advantages[own] = advantage
-            groups, without_signal = groups + 1, without_signal + (not found.any())
+                groups += 1
+                without_signal += not advantages[targets].any()
+        masked = self._masked_rewards()
+        for key, members in by_prompt.items():
+            rewards = data.column("reward")[[targets.start for targets in members]]
+            # Stored rewards are float32, so the others are rounded alike to stay equal to them.
+            rewards = np.append(rewards, np.array(masked.get(key, []), np.float32))
+            group_advantages = self._advantages(rewards.astype(np.float64))
+            for targets, advantage in zip(members, group_advantages, strict=False):
+                advantages[targets] = advantage
+            groups += 1
+            without_signal += not group_advantages.any()
+            lone += len(rewards) == 1
+        if lone == groups:
+            raise DataError(
+                "No two completions are in one group, so every advantage is 0 and nothing would be "
+                "learnt. Name the column that groups them with objective.group_column, or give "
+                "each an 'advantage'."
+            )
+
+        counts = {"groups": groups, "equal_reward_groups": without_signal}
+        if data.has_column("sampler"):
+            counts["missing_logprobs"] = int(np.isnan(data.column("sampler")).sum())
+        if not without_signal:
+            return counts, ""
         warning = (
             f"In {without_signal:,} of {counted(groups, 'group')} all rewards are equal, so every "
             "advantage is 0."
         )
-        if lone := sum(len(members) == 1 for members in by_prompt.values()):
+        if lone:
             warning += f" {lone:,} of them have one completion, as no other record has its prompt."
-        counts = {"groups": groups, "equal_reward_groups": without_signal}
-        turns = (
-            f"{counted(several_turns, 'record')} with several scored turns were grouped by what "
-            "comes before the first. If only the last was sampled, set data.turns=last; "
-            "objective.group_column lets you name the groups."
-        )
-        return counts, " ".join([warning] * bool(without_signal) + [turns] * bool(several_turns))
+        return counts, warning
+
+    def _refuse_shared_history(self) -> None:
+        """A first reply that is the same throughout its group was given, and not sampled."""
+        groups = [turns for turns in self._first_turns.values() if len(turns) > 1]
+        alike = sum(len(set(turns)) == 1 for turns in groups)
+        if 2 * alike > len(groups):
+            raise DataError(
+                f"In {alike:,} of {counted(len(groups), 'group')} of chats with several replies, "
+                "the first reply is the same in every chat, so it may not have been sampled. If "
+                "only the last reply was, set data.turns=last. If all were, name the column that "
+                "groups the chats with objective.group_column."
+            )
 
     def fixed_figures(self, data: StoredItems) -> Sequence[str]:
         """Without a sampler's log-probs every ratio is 1, so the loss is the mean advantage."""
@@ -183,11 +269,11 @@ class GRPO(BuiltIn):
             "ratio": (ratio.sum(), len(logprobs)),
             "weighted_logprob": ((columns["advantage"] * logprobs).sum(), len(logprobs)),
         }
-        if config.beta:
+        if self.beta:
             gap = columns["reference_logprobs"] - logprobs
             # The sampler drew these tokens, so each KL term is weighted by its importance ratio.
             kl = (gap.expm1() - gap) * log_ratio.exp()
-            losses, sums["kl"] = losses + config.beta * kl, (kl.sum(), len(logprobs))
+            losses, sums["kl"] = losses + self.beta * kl, (kl.sum(), len(logprobs))
         losses = losses / lengths if config.reduction == "grpo" else losses
         return {"loss": losses.sum(), **sums}
 
@@ -196,6 +282,10 @@ class GRPO(BuiltIn):
             return step.num_targets
         fixed = self.config.max_completion_length if self.config.reduction == "dr_grpo" else 1
         return step.num_units * fixed
+
+
+def _hash(content: bytes) -> int:
+    return xxhash.xxh3_128_intdigest(content)
 
 
 def _one_for_each(part: PartInfo, names: tuple[str, ...]) -> NDArray[Any] | None:

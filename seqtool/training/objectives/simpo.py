@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class SimPO(Preference):
     keys = ("beta", "gamma", "sft_weight")
+    default_beta = 2.0
     by_length = True
 
     def loss(self, targets: Targets) -> Sums:

@@ -10,7 +10,9 @@ from seqtool.data.cells import TableCells
 from seqtool.data.records.shapes import check_shapes
 from seqtool.errors import DataError
 from seqtool.types import NotRead, Row
-from tests.data.tools import chatml, encode, rows
+from tests import field
+from tests.cli import read_jsonl, seqtool
+from tests.data.tools import chatml, encode, rows, windows
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 SENTENCES = """item,condition,sentence
@@ -139,3 +141,42 @@ except ValueError as error:
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "sentences.csv, line 2: " in printed
     assert printed.endswith(" set data.columns.text=sentence []\n")
+
+
+def test_a_servers_rollout_is_read_with_its_prompt():
+    for record in read_jsonl(field.INPUTS / "server-rollouts.jsonl"):
+        result = encode(record)
+        (part,) = result.parts
+        ids = record["prompt_token_ids"] + record["token_ids"]
+        assert windows(part) == [(ids, record["token_ids"])] and not result.flags
+        assert part.sampler_logprobs.tolist() == pytest.approx(record["logprobs"])
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"lead": [5, 6], "token_ids": [7, 8]}, "Both 'token_ids' and 'lead' may hold token ids"),
+        ({"question": "Q?", "token_ids": [7, 8]}, "it needs the ids of 'question' beside it"),
+        ({"prompt": "Q?", "output_ids": [7, 8]}, "it needs the ids of 'prompt' beside it"),
+    ],
+)
+def test_no_setting_is_offered_that_would_drop_a_prompt(record, expected):
+    message = refusal([record])
+    assert expected in message and " set data.columns." not in message
+
+
+def test_a_mask_of_padding_is_not_offered_as_the_targets():
+    message = refusal([{"ids": [5, 6, 0], "pad_mask": [0, 0, 1]}])
+    assert message.endswith(" set data.columns.input_ids=ids")
+
+
+def test_a_start_token_that_the_model_lacks_is_no_fault_of_the_record(tmp_path):
+    model = field.models() / "start-outside"
+    given = "eval-ppl", f"+data={field.DOCS}", f"model={model}", f"output.dir={tmp_path}"
+    for more in ([], ["data.on_error=skip"]):
+        outcome = seqtool(*given, *more)
+        message = " ".join(outcome.stderr.split())
+        assert outcome.code == 2 and "Mend the record" not in message
+        assert "'<|stop|>', which is put before the text" in message
+        assert "model.tokenizer" in message and "protocol.bos=never" in message
+    assert seqtool(*given, "protocol.bos=never").code == 0

@@ -1,12 +1,16 @@
 """Weights, column names and template variables that must not be passed over in silence."""
 
+from dataclasses import replace
+
 import pytest
 
 from seqtool.config import Columns, DataConfig
 from seqtool.data.chat.template import Template
-from seqtool.data.records.shapes import check_shapes
-from seqtool.types import Row
-from tests.data.tools import chatml, encode
+from seqtool.data.records.named_columns import check_named_columns
+from seqtool.errors import ConfigError
+from tests import field
+from tests.cli import seqtool, write_jsonl
+from tests.data.tools import chatml, encode, rows
 
 TEXT = {"text": "Bells rang out."}
 
@@ -27,20 +31,31 @@ def test_an_unread_weight_is_flagged_with_a_decimal_comma_too(weight, flags):
 
 
 @pytest.mark.parametrize("key", ["system", "tools", "images", "label", "id"])
-def test_a_named_column_that_no_row_has_is_reported(key, caplog):
-    data = DataConfig(name="set", columns=Columns(**{key: "persona"}))
-    rows = [Row(index, "", dict(TEXT)) for index in range(3)]
-    check_shapes(rows, data)
-    assert f"data.columns.{key} names 'persona', which is not in the first 3 records" in caplog.text
-    caplog.clear()
-    rows[-1].fields["Persona"] = "0"
-    check_shapes(rows, data)
+def test_a_named_column_that_no_row_has_is_refused(key, caplog):
+    data = DataConfig(path="a.jsonl", columns=Columns(**{key: "persona"}))
+    other = replace(data, path="b.jsonl")
+    records = {"a.jsonl": [TEXT] * 3, "b.jsonl": [TEXT] * 2000 + [TEXT | {"Persona": None}]}
+
+    def read_rows(data):
+        return rows(records[data.path][: data.limit])
+
+    with pytest.raises(ConfigError, match=f"columns.{key} names 'persona', which no record of a"):
+        check_named_columns([data], read_rows)
+    check_named_columns([data, other], read_rows)
     assert not caplog.text
+    check_named_columns([replace(other, limit=2)], read_rows)
+    assert "which the first records of b.jsonl lack" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "warnings"), [("enable_thinkng", 1), ("enable_thinking", 0)])
-def test_a_variable_that_the_template_does_not_read_is_reported_once(name, warnings, caplog):
+def test_a_misnamed_verdict_stops_training_before_it_begins(tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "A", "completion": " b", "ok": False}])
+    settings = f"model={field.models() / 'base'}", f"output.dir={tmp_path / 'run'}"
+    outcome = seqtool("train", f"+data={data}", *settings, "data.columns.label=verdict")
+    assert outcome.code == 2 and "data.columns.label names 'verdict'" in outcome.stderr
+
+
+def test_a_variable_that_the_template_does_not_read_is_refused():
     source = "{{ enable_thinking }}{{ messages }}"
-    for has_tools in (False, True):
-        Template(source, chatml(), DataConfig(template_args={name: False}), has_tools)
-    assert len(caplog.records) == caplog.text.count("Did you mean 'enable_thinking'?") == warnings
+    Template(source, chatml(), DataConfig(template_args={"enable_thinking": False}), False)
+    with pytest.raises(ConfigError, match="Did you mean 'enable_thinking'"):
+        Template(source, chatml(), DataConfig(template_args={"enable_thinkng": False}), False)

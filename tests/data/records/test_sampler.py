@@ -1,5 +1,6 @@
 """The sampler's log-probs beside a prompt's ids."""
 
+import numpy as np
 import pytest
 
 from seqtool.config import Columns
@@ -12,7 +13,7 @@ GROUP = {"prompt_ids": [4, 5], "completion_ids": [[6, 7, 8], [9]]}
 
 def logprobs(record, **settings):
     found = encode(record, **settings)
-    assert "unread-column" not in found.flags
+    assert not found.flags.keys() & {"unread-column", "extra-column"}
     return [part.sampler_logprobs.tolist() for part in found.parts]
 
 
@@ -41,14 +42,14 @@ def test_deleted_separators_do_not_shift_them():
 def test_of_two_names_the_samplers_is_read_and_the_other_flagged():
     found = encode(ONE | {"old_per_token_logps": [-9] * 3, "sampling_per_token_logps": [-1] * 3})
     assert found.parts[0].sampler_logprobs.tolist() == [-1] * 3
-    assert "old_per_token_logps" in found.flags["unread-column"]
+    assert "old_per_token_logps" in found.flags["extra-column"]
 
 
 @pytest.mark.parametrize(
     ("record", "values", "cause"),
     [
         (ONE, [-1, -2], "2 entries for 3 tokens"),
-        (ONE, [-1, None, -3], "not a finite number"),
+        (ONE, [-1, -1e60, -3], "not a finite number"),
         (GROUP, [[-1, -2, -3]], "a list for each of 2"),
         (GROUP, [[-1, -2, -3], []], "0 entries for 1 tokens"),
     ],
@@ -56,6 +57,22 @@ def test_of_two_names_the_samplers_is_read_and_the_other_flagged():
 def test_values_that_do_not_fit_stop_only_an_objective_that_reads_them(record, values, cause):
     record = record | {"action_log_probs": values}
     found = encode(record)
-    assert cause in found.flags["unread-column"]
+    assert cause in found.flags["extra-column"]
     assert found.parts[0].num_targets and found.parts[0].sampler_logprobs is None
     assert cause in encode(record, purpose="train", also_read=["action_log_probs"]).error
+
+
+@pytest.mark.parametrize("record", [ONE, {"input_ids": [4, 5, 6, 7, 8], "action_mask": [1, 1, 1]}])
+def test_a_null_is_a_log_prob_that_is_not_known(record):
+    found = encode(record | {"action_log_probs": [-1, None, -3]}, also_read=["action_log_probs"])
+    np.testing.assert_array_equal(found.parts[0].sampler_logprobs, [-1, np.nan, -3])
+    assert found.flags == {"missing-logprob": "the sampler gave no log-prob for 1 target"}
+
+
+def test_log_probs_under_an_unknown_name_stop_an_objective_that_needs_them():
+    record = ONE | {"inference_logprobs": [-1, -2, -3]}
+    assert list(encode(record).flags) == ["extra-column"]
+    assert (
+        "'action_log_probs'"
+        in encode(record, also_read=["action_log_probs"]).flags["unread-column"]
+    )

@@ -77,7 +77,7 @@ def test_rollouts_lose_their_padding_and_keep_the_samplers_scores():
         ({**ROLLOUT, "action_mask": [1, 1, 1]}, "calls padding"),
         ({**ROLLOUT, "action_mask": [1, 1, 1, 1, 0]}, "nothing predicts"),
         ({**ROLLOUT, "action_log_probs": [-1.0]}, "has 1 entries"),
-        ({**ROLLOUT, "action_log_probs": [-1.0, None, 0]}, "not a finite number"),
+        ({**ROLLOUT, "action_log_probs": [-1.0, -1e60, 0]}, "not a finite number"),
         ({**ROLLOUT, "input_ids": [ROLLOUT["input_ids"]] * 2}, "needs 2 lists"),
     ],
 )

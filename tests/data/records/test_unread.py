@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from seqtool.audit.rules import record_faults
-from seqtool.config import Columns
+from seqtool.audit.rules import RuleSet, record_faults
+from seqtool.config import CheckConfig, Columns
 from seqtool.data.cells import TableCells
 from seqtool.data.records.unread import column_use
 from seqtool.types import NotRead
@@ -34,13 +34,10 @@ METADATA = {
     [
         (IDS, "keep", [0, 0, 1, 1]),
         (IDS, "mask", [True, True, False, False]),
-        (IDS, "advantages", [None, 0.5, 0.5]),
-        (IDS, "roles", ["user", "user", "bot", "bot"]),
         (IDS, "loss_spans", [[2, 4]]),
         (IDS, "extra", {"keep": [0, 0, 1, 1]}),
         ({**IDS, "attention_mask": [0, 1, 1, 1]}, "keep", [0, 0, 1, 1]),
         ({**IDS, "loss_mask": [0, 1, 1, 1]}, "completion_mask", [0, 0, 1, 1]),
-        ({**IDS, "action_mask": [1, 1]}, "values", [0.1, 0.2]),
         ({**IDS, "action_mask": [1, 1]}, "seq_lengths", [1, 1, 2]),
         ({"prompt_ids": [5], "completion_ids": [6, 7]}, "labels", [-100, -100, 7]),
         ({"prompt_ids": [5], "completion_ids": [[6, 7], [8]]}, "keep", [[0, 1], [1]]),
@@ -166,11 +163,72 @@ def test_column_use_of_named_nested_and_json_cells():
 )
 def test_a_column_that_the_objective_reads_is_not_unread(cells, path, listed):
     row = {"input_ids": [5, 6, 7, 8], **cells}
-    assert "unread-column" in encode(row, purpose="train").flags
-    assert "unread-column" not in encode(row, purpose="train", also_read=[path]).flags
+    rules = {"unread-column", "extra-column"}
+    assert rules & encode(row, purpose="train").flags.keys()
+    assert not rules & encode(row, purpose="train", also_read=[path]).flags.keys()
     assert column_use(row, Columns(), [path, "absent"]) == (("input_ids", listed), ())
 
 
 def test_the_neighbour_of_such_a_column_is_still_flagged():
     row = {"input_ids": [5, 6, 7, 8], "rl": {"values": [1, 2, 3, 4], "keep": [0, 1, 1, 1]}}
     assert "'rl.keep'" in encode(row, also_read=["rl.values"]).flags["unread-column"]
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "cell"),
+    [
+        (IDS, "advantages", [None, 0.5, 0.5]),
+        (IDS, "token_rewards", [0, 0, 0, 1]),
+        (IDS, "roles", ["user", "user", "bot", "bot"]),
+        ({**IDS, "action_mask": [1, 1]}, "values", [0.1, 0.2]),
+    ],
+)
+def test_a_list_that_only_measures_the_tokens_does_not_stop_training(record, name, cell):
+    result = encode({**record, name: cell}, chatml, "train")
+    assert f"'{name}" in result.flags["extra-column"]
+    assert RuleSet(CheckConfig()).stops(result) == []
+
+
+@pytest.mark.parametrize(
+    ("record", "cells", "stops"),
+    [
+        (IDS, {"observation_mask": [0, 0, 1, 1]}, True),
+        (IDS, {"prompt_len": 2}, True),
+        (PLAIN, {"correct": False}, True),
+        (PLAIN, {"correct": True}, False),
+        (PLAIN, {"label": 0}, True),
+        (PLAIN, {"skip": "yes"}, True),
+        (PLAIN, {"context": "A text that the prompt lacks."}, True),
+        (CHAT, {"is_valid": 0}, True),
+        (CHAT, METADATA, False),
+        ({"text": "One two"}, {"label": 0, "correct": False}, False),
+    ],
+)
+def test_a_mask_a_bound_or_a_verdict_stops_training(record, cells, stops):
+    result = encode(record | cells, chatml, "train")
+    assert bool(RuleSet(CheckConfig()).stops(result)) == stops
+    assert RuleSet(CheckConfig(ignore=["unread-column"])).stops(result) == []
+
+
+def test_a_verdict_that_is_mapped_leaves_its_row_out():
+    result = encode(PLAIN | {"correct": 0}, chatml, "train", columns={"label": "correct"})
+    assert list(result.flags) == ["undesirable"] and not result.parts[0].num_targets
+
+
+def test_beside_rewards_a_grade_is_metadata():
+    row, reads = PLAIN | {"correct": False, "reward": 0}, ["reward", "action_log_probs"]
+    assert encode(row, chatml, "train", also_read=reads).flags == {}
+
+
+@pytest.mark.parametrize("key", ["tool_mask", "env_mask"])
+@pytest.mark.parametrize(
+    ("record", "mask"),
+    [
+        ({"prompt_ids": [5], "completion_ids": [6, 7, 8]}, [1, 0, 1]),
+        ({**IDS, "labels": [-100, 6, 7, 8]}, [1, 1, 0, 1]),
+        ({**IDS, "action_mask": [1, 1, 1]}, [1, 0, 1]),
+    ],
+)
+def test_a_tools_mask_is_read_in_every_kind_of_token_row(record, mask, key):
+    result = encode(record | {key: mask})
+    assert result.parts[0].target_ids().tolist() == [6, 8] and not result.flags
