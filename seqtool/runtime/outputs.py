@@ -42,7 +42,15 @@ OUTPUTS = {
     Command.TRAIN: Outputs(
         "train.json",
         "progress-reference.sqlite",
-        ("metrics.jsonl", "metrics.jsonl.lock", "reference.npy", "model", "checkpoints", "best", "starting-models"),
+        (
+            "metrics.jsonl",
+            "metrics.jsonl.lock",
+            "reference.npy",
+            "model",
+            "checkpoints",
+            "best",
+            "starting-models",
+        ),
     ),
     Command.EXPORT: Outputs("export.json"),
 }
