@@ -9,6 +9,7 @@ from typing import Any
 
 from seqtool.data.chat.fitting import add_flag
 from seqtool.data.chat.harmony import CHANNELS, HEADER, parse_harmony
+from seqtool.data.chat.keys import CUT
 from seqtool.data.chat.messages import Message, read_messages
 from seqtool.errors import BadRecord
 
@@ -78,6 +79,8 @@ def spell_out(
             harmony = True
         else:
             messages.append(message)
+        if CUT in message or (conversation.cut and replies[-1:] == [index]):
+            messages[-1] = {**messages[-1], CUT: True}
         if index in wanted and index >= conversation.first_scored and weight:
             for at in range(start, len(messages)):
                 scored[at] = weight

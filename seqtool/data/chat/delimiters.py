@@ -10,6 +10,7 @@ from seqtool.data.chat.template import (
     ANSWERED,
     ARGUMENT,
     ASKED,
+    CALLED,
     REPLY,
     RESULT,
     THOUGHT,
@@ -23,6 +24,7 @@ _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 # The words and signs that tell an opening tag from its closing one, as in <|call_begin|> and
 # <|call_end|>.
 _SIDE = re.compile(r"begin|start|prefix|suffix|end|[^a-z]")
+_MOST_WORDS_OF_A_HEADER = 2
 
 
 def marker_pattern(tokenizer: Any) -> re.Pattern[str]:
@@ -49,8 +51,8 @@ class Delimiters:
         self._gap = gaps[1]
         # What comes before the first question, and after an earlier reply and the last one.
         self._opening, self._mid, self._last = gaps[0], gaps[2], gaps[-1]
-        self._epilogue = self._find_epilogue()
-        self._closed = self._closed.removesuffix(self._epilogue)
+        self.epilogue = self._find_epilogue()
+        self._closed = self._closed.removesuffix(self.epilogue)
 
         self.headers = self._reply_headers()
         if template.takes_reasoning:
@@ -58,7 +60,9 @@ class Delimiters:
             gap = thinking.partition(THOUGHT)[0].rpartition(ASKED)[2]
             if not any(header in gap for header in self.headers):
                 self.headers.append(gap[common_length(self._closed, gap) :])
+        self.headers += self._call_headers()
         stops = self._reply_stops()
+        self.last_stops = tuple(stop for stop in stops if stop in self._last)
         stops += self._call_stops(stops)
         self.stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
 
@@ -71,7 +75,15 @@ class Delimiters:
     @cached_property
     def result_endings(self) -> list[str]:
         """What comes between a result and a reply that has no header, the likeliest first."""
-        if (prompt := self.result_prompt) is None:
+        endings = self._prompted_result_endings()
+        # Apertus goes on right after a result, though its prompt would add a header there.
+        text = self._template.attempt([*self._template.result_trial, REPLY])
+        written = text.partition(RESULT)[2].partition(ANSWERED)[0]
+        return [*endings, written] if written else endings
+
+    def _prompted_result_endings(self) -> list[str]:
+        prompt = self.result_prompt
+        if prompt is None:
             return []
         found = list(self._markers.finditer(prompt))
         if not found:
@@ -96,16 +108,20 @@ class Delimiters:
             return "", ""
         text = self._template.attempt(self._template.calls.trial[:2]).rpartition(ASKED)[2]
         before, _, after = text.rpartition(ARGUMENT)
-        return before[common_length(before, self.prompt) :], after.removesuffix(self._epilogue)
+        return before[common_length(before, self.prompt) :], after.removesuffix(self.epilogue)
 
     def _find_epilogue(self) -> str:
-        """The header that some templates put at the end of every chat, asked for or not."""
+        """The header that some templates put at the end of every chat, asked for or not.
+
+        Command R+ puts a whole system turn there, which tells the model how to call tools.
+        """
         last, closed = self._last, self._closed
         start = parting = common_length(last, self._mid)
         rest = last[parting:]
         # Such a header also follows a user's message, where it leads on to the reply.
         leads_on = common_length(closed, self._gap) > len(closed) - len(rest)
-        if not (rest.strip() and closed.endswith(rest) and leads_on):
+        is_a_turn = len(self._markers.sub(" ", rest).split()) > _MOST_WORDS_OF_A_HEADER
+        if not (rest.strip() and closed.endswith(rest) and (leads_on or is_a_turn)):
             return ""
         # The header's first tags may be common to all roles. If so, they also open the chat.
         words = (piece for piece in self._markers.split(self._opening) if piece.strip())
@@ -123,19 +139,56 @@ class Delimiters:
         opening = gap[common_length(closed, gap) :]
         if asking.strip() and gap.startswith(prompt):
             # A call can follow the bare header, where the prompt adds a tag that opens text.
-            return [asking, self._epilogue] if self._epilogue else [asking]
+            return [asking, self.epilogue] if self.epilogue else [asking]
         if asking.strip():
             # A prompt may go further than a turn does, such as by opening a <think> block.
-            return [asking, opening if opening.strip() else gap]
+            return [asking, self._without_opener(opening, asking) if opening.strip() else gap]
         # A template that knows of prompts, and adds none, has the header in the user's turn.
         in_question = "add_generation_prompt" in self._template.words or not opening.strip()
         if in_question and closed.strip() and gap.startswith(closed):
             return [closed]
         return [opening if opening.strip() else gap]
 
+    def _without_opener(self, opening: str, asking: str) -> str:
+        """A turn's `opening`, less the tags at its end that the model must write itself.
+
+        Command R7B's prompt ends with an empty plan. Its turns have no plan, but a tag that opens
+        the reply's text, and no prompt ever has that tag. The </think> that answers a prompt's
+        <think> is different: it ends the prompt that switches thinking off.
+        """
+        end = self._shared_length(opening, asking)
+        prompted = {_tag_name(marker) for marker in self._markers.findall(asking)} - {""}
+        for marker in self._markers.finditer(opening, end):
+            if _tag_name(marker[0]) in prompted:
+                end = marker.end()
+        opener = opening[end:].lstrip()
+        return opening.removesuffix(opener) if end else opening
+
+    def _call_headers(self) -> list[str]:
+        """The header of a turn with a call, where it is spaced otherwise or is shorter."""
+        if not self._template.calls:
+            return []
+        text = self._template.attempt(self._template.calls.trial[:2])
+        gap = text.rpartition(ASKED)[2].partition(CALLED)[0]
+        if any(header in gap for header in self.headers):
+            return []
+        start, end = self._shared_length(gap, self._closed), self._shared_length(gap, self._gap)
+        header = gap[start:end].strip()
+        return [header] if header else []
+
+    def _shared_length(self, text: str, other: str) -> int:
+        """How much of `text` has the tags and words that `other` starts with, however spaced."""
+        pieces = re.compile(rf"{self._markers.pattern}|\w+|\S")
+        length = 0
+        for ours, theirs in zip(pieces.finditer(text), pieces.finditer(other), strict=False):
+            if ours[0] != theirs[0]:
+                break
+            length = ours.end()
+        return length
+
     def _reply_stops(self) -> list[str]:
         """The end-of-turn tokens of replies."""
-        last = self._last.removesuffix(self._epilogue)
+        last = self._last.removesuffix(self.epilogue)
         if self._eos and self._eos in self._mid and self._eos in last:
             return [self._eos]
         earlier, final = self._markers.findall(self._mid), self._markers.findall(last)
@@ -166,6 +219,11 @@ class Delimiters:
         ending = self.call_ending
         if any(stop in after for stop in stops) or not self._markers.fullmatch(ending):
             return []
-        opened = {_SIDE.sub("", marker.lower()) for marker in self._markers.findall(before)}
-        closes = ending.startswith(("</", "[/")) or _SIDE.sub("", ending.lower()) in opened - {""}
+        opened = {_tag_name(marker) for marker in self._markers.findall(before)}
+        closes = ending.startswith(("</", "[/")) or _tag_name(ending) in opened - {""}
         return [] if closes and ending != self._eos else [ending]
+
+
+def _tag_name(marker: str) -> str:
+    """What an opening tag and its closing one have in common."""
+    return _SIDE.sub("", marker.lower())

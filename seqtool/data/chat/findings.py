@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from seqtool.data.chat.fitting import add_flag
-from seqtool.data.chat.keys import CALL_TEXT, UNREAD, is_harmless, unread_note
+from seqtool.data.chat.keys import CALL_TEXT, CUT, UNREAD, is_harmless, unread_note
 from seqtool.data.chat.messages import Message
 from seqtool.data.chat.slots import SlotMap
 from seqtool.data.chat.template import Template, Tools
 from seqtool.errors import BadRecord
 
 _MESSAGE_KEYS = frozenset(
-    {"role", "content", "reasoning_content", "tool_calls", "weight", CALL_TEXT, UNREAD}
+    {"role", "content", "reasoning_content", "tool_calls", "weight", CALL_TEXT, CUT, UNREAD}
     | {"channel", "recipient", "content_type"}
 )
 _CALL_KEYS, _FUNCTION_KEYS = frozenset({"function"}), frozenset({"arguments", "content_type"})
@@ -170,11 +170,16 @@ def flag_lost_reasoning(
     shown = {number for number, _, _ in slot_map.slots}.union(slot_map.unmarked)
     lost = set()
     for number, (index, kind, text) in enumerate(slot_map.fields):
-        if kind != "thought" or not text or number in shown or index not in scored:
+        if not text or number in shown or index not in scored:
             continue
         message = messages[index]
-        inline = text != message.get("reasoning_content", "").strip()
         is_last = index == len(messages) - 1
+        # gpt-oss takes what is said before a call for reasoning, and drops it in the same way.
+        if kind == "content" and not is_last and template.writes_text_of_last_call:
+            lost.add(index)
+        if kind != "thought":
+            continue
+        inline = text != message.get("reasoning_content", "").strip()
         if not is_last and template.writes_last_thought(inline, "tool_calls" in message):
             lost.add(index)
         else:

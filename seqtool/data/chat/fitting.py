@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from seqtool.data.chat.keys import CALL_TEXT, UNREAD
+from seqtool.data.chat.keys import CALL_TEXT, CUT, UNREAD
 from seqtool.data.chat.messages import NO_TEXT, Message
 from seqtool.data.chat.template import CallStyle, Template, Tools
 from seqtool.errors import BadRecord
 
 _Call = dict[str, Any]
+_OWN_KEYS = (UNREAD, CUT, "weight")  # which a template never sees
 _INSTRUCTIONS = "# Instructions\n\n"
 
 
@@ -22,9 +23,7 @@ def fit_messages(
     waiting: list[_Call] = []  # the calls that have no result yet
     for index, message in enumerate(messages):
         if len(message) > 2 or message["role"] == "tool":
-            message = {
-                key: value for key, value in message.items() if key not in (UNREAD, "weight")
-            }
+            message = {key: value for key, value in message.items() if key not in _OWN_KEYS}
             if "tool_calls" in message:
                 waiting = _fit_calls(template, message, index, harmony, flags)
             if harmony and "reasoning_content" in message:

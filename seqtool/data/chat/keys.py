@@ -11,6 +11,8 @@ from seqtool.errors import BadRecord
 
 # Holds what was left unread of a message. A file's keys are put in lower case, so none clashes.
 UNREAD = "Unread"
+# Is true on a reply whose sampling was cut off.
+CUT = "Cut"
 # Holds a ShareGPT function_call turn as its file spells it, for templates without tool calls.
 CALL_TEXT = "call_text"
 

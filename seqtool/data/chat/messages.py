@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from seqtool.data.cells import is_too_deep
-from seqtool.data.chat.keys import CALL_TEXT, UNREAD, pop_weight, unread_keys
+from seqtool.data.chat.keys import CALL_TEXT, CUT, UNREAD, pop_weight, unread_keys
+from seqtool.data.cuts import cut_keys, says_cut
 from seqtool.errors import BadRecord
 
 Message = dict[str, Any]
@@ -106,6 +107,10 @@ def _read_message(fields: dict[str, Any], chat: Any) -> Message:
     role = _ROLE_NAMES.get(role, role)
     if (weight := pop_weight(fields, role, notes)) != 1:
         fields["weight"] = weight
+    if role == "assistant":
+        for key in cut_keys(tuple(fields)):
+            if says_cut(key, fields.pop(key)):
+                fields[CUT] = True
     if isinstance(calls, str) and calls:
         calls = _from_json(calls, "the tool calls")
     calls = list(calls) if isinstance(calls, list | tuple) else [calls] if calls else []

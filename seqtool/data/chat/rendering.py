@@ -31,11 +31,12 @@ from seqtool.data.chat.fitting import (
     fit_tools,
     join_results,
 )
+from seqtool.data.chat.keys import CUT
 from seqtool.data.chat.messages import Message, read_template_args, read_tools, role_order_fault
 from seqtool.data.chat.placeholders import count_images, place_images
 from seqtool.data.chat.slots import SlotFinder
 from seqtool.data.chat.template import Template, Tools, check_row_args, words_of
-from seqtool.data.chat.turns import TurnFinder
+from seqtool.data.chat.turns import TurnFinder, cut_off
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import TokenizerInfo
 
@@ -115,7 +116,9 @@ class Renderer:
             try:
                 rendered = self._rendered(so_far, flags, new_from)
             except BadRecord as error:
-                raise BadRecord(f"up to reply {number}, for data.turns=each: {error}") from None
+                raise BadRecord(
+                    f"up to reply {number}, for data.turns={self._data.turns}: {error}"
+                ) from None
             rendered.reply, new_from, flags = number, index + 1, {}
             yield rendered
 
@@ -131,7 +134,23 @@ class Renderer:
         given, images = place_images(
             given, conversation, self._processor is not None, self._data.max_image_pixels
         )
-        return _Chat(conversation, given, scored, harmony, images, tools, row_args), flags
+        chat = _Chat(conversation, given, scored, harmony, images, tools, row_args)
+        self._remove_end_tokens(chat, flags)
+        return chat, flags
+
+    def _remove_end_tokens(self, chat: _Chat, flags: dict[str, str]) -> None:
+        """A reply that was decoded with its end-of-turn token would get a second one."""
+        for index, message in enumerate(chat.given):
+            if message["role"] != "assistant" or not isinstance(message["content"], str):
+                continue
+            content = message["content"].rstrip()
+            if not content.endswith(self._special_texts):
+                continue
+            dialect = self._dialect(chat.tools is not None, bool(chat.images), chat.row_args)
+            for stop in dialect.turns.delimiters.last_stops:
+                if content.endswith(stop):
+                    chat.given[index] = {**message, "content": content.removesuffix(stop)}
+                    flags["special-token"] = f"{stop} ends a reply's text, and is written only once"
 
     def _whole_render(
         self,
@@ -194,6 +213,10 @@ class Renderer:
         for turn, following in zip_longest(turns, turns[1:]):
             if turn.message not in scored:
                 continue
+            goes_on = following is not None and following.message == turn.message
+            is_cut = CUT in given[turn.message] and not goes_on
+            if is_cut:
+                turn = cut_off(turn, given[turn.message], text, slot_map)
             rendered.own_texts[turn.start] = turn.own_text - turn.start
             if template.is_harmony:
                 stretches = harmony_stretches(text, turn)
@@ -209,6 +232,8 @@ class Renderer:
             if self._trains and (weight := scored[turn.message]) != 1:
                 stretches = [stretch._replace(weight=weight) for stretch in stretches]
             rendered.stretches += stretches
+            if is_cut:
+                continue
             if turn.stop < turn.end:
                 if wanted is None or last_is_wanted:
                     rendered.turn_ends.append(turn.end)
@@ -217,10 +242,13 @@ class Renderer:
         return rendered
 
     @cached_property
-    def _special_tokens(self) -> re.Pattern[str]:
+    def _special_texts(self) -> tuple[str, ...]:
         added = self._tokenizer.added_tokens_decoder.values()
-        special = [token.content for token in added if token.special and token.content.strip()]
-        return re.compile("|".join(map(re.escape, special)) or "(?!)")
+        return tuple(token.content for token in added if token.special and token.content.strip())
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._special_texts)) or "(?!)")
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:

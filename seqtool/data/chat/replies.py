@@ -11,6 +11,8 @@ from seqtool.config import DataConfig
 from seqtool.data.chat.fitting import add_flag
 from seqtool.types import TokenizedSequence, TokenizerInfo
 
+_REASONING = re.compile("think|thought|reasoning|analysis", re.IGNORECASE)
+
 
 @dataclass(slots=True, eq=False)
 class ChatTokens(TokenizedSequence):
@@ -34,7 +36,7 @@ def resolved_turns(data: DataConfig, vocabulary: TokenizerInfo, trains: bool) ->
     if data.turns != "auto":
         return data.turns
     for holder in (vocabulary.tokenizer, vocabulary.processor):
-        if trains and re.search("think|reasoning", str(getattr(holder, "chat_template", ""))):
+        if trains and _REASONING.search(str(getattr(holder, "chat_template", ""))):
             return "auto"
     return "all"
 

@@ -25,6 +25,7 @@ CALLED, ARGUMENT, RESULT = "called3917", "argument3917", "result3917"
 USER: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": ANSWERED}
 
+_NO_REASONING: Message = dict.fromkeys(REASONING_KEYS, "")
 _KEY = {"type": "string", "description": "A key."}
 _SCHEMA = {"type": "object", "properties": {"key": _KEY}, "required": []}
 _TOOL = {"name": "tool3917", "description": "A tool.", "parameters": _SCHEMA}
@@ -76,7 +77,7 @@ class Template:
         if taken := [name for name in _OWN_ARGUMENTS if name in data.template_args]:
             raise ConfigError(f"data.template_args cannot set '{taken[0]}': the record decides it.")
         self.words = words_of(source)
-        _warn_of_unread_args(source, tuple(data.template_args))
+        _check_unread_args(source, self._compiled.environment, tuple(data.template_args))
         self._has_tools = has_tools
         self._last_thoughts: dict[tuple[bool, bool], bool] = {}
         self._variables = {
@@ -91,7 +92,30 @@ class Template:
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """What `apply_chat_template` gives. `prompt` is its `add_generation_prompt`."""
         named = [self._with_reasoning(m) if "reasoning_content" in m else m for m in messages]
-        return self._run(named, tools, prompt)
+        if self._needs_reasoning:
+            named = [_NO_REASONING | m if m["role"] == "assistant" else m for m in named]
+        return self._run(named, tools or self._no_tools, prompt)
+
+    @cached_property
+    def _no_tools(self) -> Tools:
+        """What a chat without tools passes for them. Command R+'s template fails on None."""
+        if not self._accepts(REPLY, None) and self._accepts(REPLY, []):
+            return []
+        return None
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Whether it refuses a reply that has no key for reasoning, as K2 Horizon's does."""
+        if self._accepts(REPLY, self._no_tools):
+            return False
+        return self._accepts(REPLY | _NO_REASONING, self._no_tools)
+
+    def _accepts(self, reply: Message, tools: Tools) -> bool:
+        try:
+            self._run([USER, reply], tools, False)
+        except BadRecord:
+            return False
+        return True
 
     def _run(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
@@ -133,7 +157,8 @@ class Template:
         named = {**REPLY, **dict.fromkeys(REASONING_KEYS, THOUGHT)}
         with suppress(BadRecord):
             chat = [self.with_content(USER), self.with_content(named)]
-            if THOUGHT in self._run(chat, _SPARE_TOOLS if self._has_tools else None, False):
+            tools = _SPARE_TOOLS if self._has_tools else self._no_tools
+            if THOUGHT in self._run(chat, tools, False):
                 return None
         for kind in filter(self.words.__contains__, REASONING_KEYS):
             for key in (kind, "text"):
@@ -187,6 +212,13 @@ class Template:
             thought = {"content": tagged} if inline else {"reasoning_content": THOUGHT}
             self._last_thoughts[inline, calls] = THOUGHT in self.attempt([USER, reply | thought])
         return self._last_thoughts[inline, calls]
+
+    @cached_property
+    def writes_text_of_last_call(self) -> bool:
+        """Whether it writes what a chat's last reply says before its call."""
+        if not self.calls:
+            return False
+        return ANSWERED in self.attempt([USER, {**self.calls.trial[1], "content": ANSWERED}])
 
     @cached_property
     def takes_bare_tools(self) -> bool:
@@ -247,13 +279,26 @@ def words_of(source: str) -> frozenset[str]:
 
 
 @lru_cache(maxsize=16)  # so that it warns once, though a run makes several Templates of a source
-def _warn_of_unread_args(source: str, names: tuple[str, ...]) -> None:
-    """Jinja ignores a variable that it has no use for, so a typo would change the chat unseen."""
-    for name in (name for name in names if name not in words_of(source)):
-        logging.getLogger("seqtool").warning(
-            "data.template_args.%s has no effect, as the chat template does not read it.%s",
-            *(name, misspelt(str(name), words_of(source))),
-        )
+def _check_unread_args(source: str, environment: Any, names: tuple[str, ...]) -> None:
+    """Jinja ignores a variable that it has no use for, so a typo would change the chat unseen.
+
+    So would another family's name for a switch, such as `enable_thinking` for `thinking`. A name
+    that is like none of the template's may be meant for another model of the sweep.
+    """
+    from jinja2.meta import find_undeclared_variables
+
+    for name in names:
+        if name in words_of(source):
+            continue
+        problem = f"data.template_args.{name} has no effect, as the chat template does not read it."
+        unset = find_undeclared_variables(environment.parse(source)) - {*_OWN_ARGUMENTS, *names}
+        hint = misspelt(str(name), unset)
+        for variable in sorted(unset):
+            if str(name).removeprefix("enable_") == variable.removeprefix("enable_"):
+                hint = f" Did you mean '{variable}'?"
+        if hint:
+            raise ConfigError(problem + hint)
+        logging.getLogger("seqtool").warning(problem)
 
 
 def _tool_use(arguments: Any, ids: bool, content: str | None = "") -> list[Message]:

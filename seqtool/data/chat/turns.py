@@ -24,7 +24,7 @@ class Turn(NamedTuple):
 
 class TurnFinder:
     def __init__(self, delimiters: Delimiters) -> None:
-        self._delimiters = delimiters
+        self.delimiters = delimiters
         self._headers = delimiters.headers
         self._full_headers = tuple(filter(str.strip, self._headers))
 
@@ -89,7 +89,7 @@ class TurnFinder:
             role = "tool"
         # A header can come again within the turn, so the whole prompt counts first.
         if before == index - 1 and role in ("user", "tool"):
-            prompt = self._delimiters.prompt if role == "user" else self._delimiters.result_prompt
+            prompt = self.delimiters.prompt if role == "user" else self.delimiters.result_prompt
             whole = prompt and prompt.endswith(self._full_headers)
             if prompt and whole and text.startswith(prompt, floor, slot):
                 return floor + len(prompt)
@@ -108,7 +108,7 @@ class TurnFinder:
             return floor
         if role == "tool" and before is not None and messages[before]["role"] == "assistant":
             return floor  # it goes on from text that the template wrote after the results
-        for ending in self._delimiters.result_endings if role == "tool" else ():
+        for ending in self.delimiters.result_endings if role == "tool" else ():
             # Without a tag, the ending can also occur in a call's syntax, which comes later.
             search = text.rfind if len(ending.strip()) > 3 else text.find
             if (at := search(ending, floor, slot)) >= 0:
@@ -116,7 +116,7 @@ class TurnFinder:
         raise _unsure(index, "no assistant header comes before it")
 
     def _start_of_empty(self, text: str, floor: int, ceiling: int, index: int) -> int:
-        for headers in (self._headers, self._delimiters.result_endings[:1]):
+        for headers in (self._headers, self.delimiters.result_endings[:1]):
             found = [(text.find(header, floor, ceiling), -len(header)) for header in headers]
             if found := [pair for pair in found if pair[0] >= 0]:
                 at, minus_length = min(found)
@@ -126,18 +126,35 @@ class TurnFinder:
     def _end(
         self, text: str, written: int, ceiling: int, message: Message, index: int
     ) -> tuple[int, int]:
-        if stop := self._delimiters.stop.search(text, written, ceiling):
+        if ceiling == len(text):
+            ceiling = len(text.removesuffix(self.delimiters.epilogue))
+        stop = self.delimiters.stop.search(text, written, ceiling)
+        if stop:
             return stop.span()
         content = message["content"] if isinstance(message["content"], str) else ""
         if "tool_calls" in message:
-            ending = self._delimiters.call_ending
+            ending = self.delimiters.call_ending
             if ending and (at := text.rfind(ending, written, ceiling)) >= 0:
                 return at + len(ending), at + len(ending)
             if not (content.strip() and text.endswith(content.strip(), 0, written)):
                 raise _unsure(index, "its tool call has no end that can be found")
-        trailing = content[len(content.rstrip()) :] if content.strip() else ""
+        trailing = _trailing_space(message)
         end = written + len(trailing) if text.startswith(trailing, written) else written
         return end, end
+
+
+def cut_off(turn: Turn, message: Message, text: str, slot_map: SlotMap) -> Turn:
+    """The turn of a reply whose sampling was cut off, without what the template closes it with."""
+    end = turn.stop
+    if "tool_calls" not in message:  # a call that could be parsed was sampled to its end
+        end = turn.start
+        for number, _, slot_end in slot_map.slots:
+            if slot_map.fields[number].text and turn.start < slot_end <= turn.stop:
+                end = slot_end
+        space = _trailing_space(message)
+        if text.startswith(space, end, turn.stop):
+            end += len(space)
+    return turn._replace(stop=end, end=end)
 
 
 def _runs(own: list[int], owners: list[int], messages: list[Message]) -> list[tuple[int, int]]:
@@ -161,6 +178,13 @@ def _leading_space(message: Message, text: str, slot: int) -> int:
         return 0
     space = content[: len(content) - len(content.lstrip())]
     return len(space) if text.endswith(space, 0, slot) else 0
+
+
+def _trailing_space(message: Message) -> str:
+    content = message["content"]
+    if not isinstance(content, str) or not content.strip():
+        return ""
+    return content.removeprefix(content.rstrip())
 
 
 def _unsure(index: int, why: str = "the template rewrites or moves its text") -> BadRecord:

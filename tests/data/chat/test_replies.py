@@ -236,3 +236,35 @@ def test_true_losses_are_still_flagged():
 def test_lost_reasoning(messages, settings, lost):
     detail = each(messages, **{"turns": "all"} | settings).flags.get("lost-reasoning")
     assert detail == (lost and f"the template leaves out the reasoning of {lost}")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
+def test_training_learns_the_reasoning_of_earlier_replies_by_default(name):
+    found = each(CHAT, name, turns=DataConfig().turns)
+    assert predictions(found.parts[0]) == expected(tokenizer_of(name), CHAT)
+    assert found.flags == {}
+
+
+@pytest.mark.parametrize(
+    ("messages", "purpose", "like"),
+    [
+        (INLINE, "train", "each"),
+        ([CHAT[0], reply("Take a coat."), *CHAT[2:4]], "train", "all"),
+        (CHAT, "eval", "all"),
+        (CHAT, "score", "all"),
+    ],
+)
+def test_auto_renders_a_chat_once_unless_training_would_lose_reasoning(messages, purpose, like):
+    found = {
+        turns: windows(each(messages, purpose=purpose, turns=turns).parts[0])
+        for turns in ("auto", "all", "each")
+    }
+    assert found["all"] != found["each"]
+    assert found["auto"] == found[like]
+
+
+def test_auto_renders_the_sides_of_a_pair_alike():
+    plain = [reply("No."), user("Why?"), reply("So.")]
+    pair = {"prompt": CHAT[:1], "chosen": CHAT[1:4], "rejected": plain}
+    auto, by_reply = each(pair, turns="auto"), each(pair, turns="each")
+    assert list(map(windows, auto.parts)) == list(map(windows, by_reply.parts))

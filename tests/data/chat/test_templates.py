@@ -1,9 +1,11 @@
 """Templates with habits of their own, and variables that a row gives its template."""
 
+import json
+
 import pytest
 
 from seqtool.data.chat import Conversation
-from seqtool.errors import BadRecord
+from seqtool.errors import BadRecord, ConfigError
 from tests.chat_templates import (
     as_read,
     call,
@@ -17,6 +19,7 @@ from tests.chat_templates import (
     tokenizer_with,
     user,
 )
+from tests.field import INPUTS
 
 EOS = "<|im_end|>"
 RING = '{"name": "ring", "arguments": {"times": "three", "loud": 1}}'
@@ -236,3 +239,90 @@ def test_a_rows_variables_are_only_data():
     chat = encode("{{ note }}" + stock("chatml"), Conversation(PLAIN, template_args=args))
     assert chat.text.startswith("{{ 6 * 7 }}<|im_start|>user")
     assert "'chat_template'" in chat.flags["unknown-key"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("chat.jsonl", [f"<|say|>Hello.{EOS}"]),
+        ("chat-call.jsonl", [f'<|act|>temp({{"town": "Oslo"}}){EOS}', f"<|say|>No.{EOS}"]),
+    ],
+)
+def test_an_opener_that_no_prompt_writes_is_a_target(name, expected):
+    source = (INPUTS / "opener-after-empty-plan.jinja").read_text()
+    messages = json.loads((INPUTS / name).read_text())["messages"]
+    assert targets(source, messages) == (expected, [])
+
+
+def test_a_reply_that_goes_on_after_a_result_though_a_prompt_would_add_a_header():
+    """Apertus's layout."""
+    turn = (
+        "{% if m.role == 'user' %}<|user|>{{ m.content }}<|eot|><|assistant|>"
+        "{% elif m.role == 'tool' %}[{{ m.content }}]"
+        "{% else %}{{ m.content }}" + CALLS + "{{ '<|reply_end|>' if not m.tool_calls }}{% endif %}"
+    )
+    source = template(turn, "{{ '<|assistant|>' if messages[-1].role == 'tool' }}", DEFINITIONS)
+    runs, _ = targets(source, CALLING, TOOLS)
+    assert runs == [f"<call>{RING}</call>", "Done.<|reply_end|>"]
+
+
+@pytest.mark.parametrize("tools", [TOOLS, None])
+def test_a_template_that_always_lists_tools_and_ends_with_a_system_turn(tools):
+    """Command R+'s layout, in which nothing ends a call."""
+    turn = "<|im_start|><|{{ m.role }}|>{{ m.content }}" + CALLS
+    turn += "{{ '<|eot|>' if not m.tool_calls }}"
+    closing = "<|im_start|><|system|>Write your calls as a list.<|eot|>"
+    source = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
+    source += "{% for m in messages %}" + turn + "{% endfor %}" + closing
+    source += "{{ '<|im_start|><|assistant|>' if add_generation_prompt }}"
+    assert targets(source, PLAIN, tools) == (["Yes.<|eot|>", "Quite.<|eot|>"], [])
+    assert targets(source, CALLING, tools)[0] == [f"<call>{RING}</call>", "Done.<|eot|>"]
+    assert targets(source, CALLING[:2], tools) == ([f"<call>{RING}</call>"], ["missing-eos"])
+
+
+@pytest.mark.parametrize(
+    ("before_text", "before_call"),
+    [
+        ("<|assistant|>  </think>", "<|assistant|></think>"),  # DeepSeek V3.1
+        ("\nASSISTANT: ", "\nASSISTANT:"),  # Granite 20B
+    ],
+)
+def test_a_header_that_is_spaced_otherwise_before_a_call(before_text, before_call):
+    turn = (
+        "{% if m.role != 'assistant' %}<|{{ m.role }}|>{{ m.content }}"
+        "{% elif m.tool_calls %}{{ '" + before_call + "' }}" + CALLS + "<|eot|>"
+        "{% else %}{{ '" + before_text + "' + m.content }}<|eot|>{% endif %}"
+    )
+    source = template(turn, "{{ '" + before_text + "' }}", DEFINITIONS)
+    runs, flags = targets(source, CALLING, TOOLS)
+    assert [run.lstrip() for run in runs] == [f"<call>{RING}</call><|eot|>", "Done.<|eot|>"]
+    assert flags == []
+
+
+def test_a_template_that_insists_on_a_key_for_reasoning():
+    turn = (
+        "<|{{ m.role }}|>{% if m.role == 'assistant' %}{{ '<think>' + m.reasoning + '</think>' }}"
+        "{% endif %}{{ m.content }}<|eot|>"
+    )
+    messages = [*PLAIN[:3], reply("Quite.", reasoning_content="Hm")]
+    expected = ["<think></think>Yes.<|eot|>", "<think>Hm</think>Quite.<|eot|>"]
+    assert targets(template(turn), messages) == (expected, [])
+
+
+@pytest.mark.parametrize("name", ["enable_thinkng", "thinking"])
+def test_a_variable_that_is_nearly_the_templates_stops_the_run(name):
+    with pytest.raises(ConfigError, match=rf"{name} has no effect.*'enable_thinking'"):
+        encode("qwen3", PLAIN, template_args={name: False})
+    # A sweep over two families sets the switch under both names.
+    chat = encode("qwen3", PLAIN[:2], template_args={name: False, "enable_thinking": False})
+    assert scored(chat) == [f"Yes.{EOS}"]
+
+
+def test_a_reply_that_spells_out_its_end_token_gets_no_second():
+    chat = encode("chatml", [user("Ready?"), reply(f"Yes.{EOS}\n")])
+    assert scored(chat) == [f"Yes.{EOS}"] and f"{EOS}\n{EOS}" not in chat.text
+
+
+def test_a_reply_that_was_cut_off_has_no_end_token():
+    messages = [*PLAIN[:3], reply("Qui", finish_reason="length")]
+    assert targets("chatml", messages) == ([f"Yes.{EOS}", "Qui"], [])
