@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from seqtool.errors import BadRecord, DataError
+from seqtool.errors import BadRecord, DataError, either
 
 READINGS = {
     "index": "an index from 0",
@@ -22,8 +22,10 @@ _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,9}(\.0)?")
 _TRUTHS = {"true": ["yes"], "false": ["no"]}
 _NEARLY_ALL = 0.9
-# Answers that vary and are never 0 may well count from 1. So may this many equal ones.
-_ENOUGH_FOR_A_ZERO = 20
+# Answers that vary and are never 0 may well count from 1. So may equal ones, of this many
+# items with choices of their own, or of many items of any kind.
+_ENOUGH_FOR_A_ZERO = 5
+_MANY_ANSWERS = 20
 
 
 class _Index(int):
@@ -115,7 +117,9 @@ def reading_of(answers: list[tuple[str, Answer]], is_fixed: bool = False) -> str
     fits = {name: sum(gold is not None for gold in own) for name, own in golds.items()}
     best = max(fits.values())
     varied = len(set(golds["index"]) - {None}) > 1
-    misses_zero = varied or (len(answers) >= _ENOUGH_FOR_A_ZERO and not is_fixed)
+    items = {tuple(answer.choices) for _, answer in answers}
+    enough = len(items) >= _ENOUGH_FOR_A_ZERO or len(answers) >= _MANY_ANSWERS
+    misses_zero = varied or (enough and not is_fixed)
     # Numbers count from 0 unless the file speaks against that, and then the user must say.
     doubtful = fits["number"] > fits["index"] or (fits["number"] == fits["index"] and misses_zero)
     likely = [
@@ -129,16 +133,17 @@ def reading_of(answers: list[tuple[str, Answer]], is_fixed: bool = False) -> str
         pairs = zip(answers, golds[first], golds[second], strict=True)
         for (place, answer), ours, theirs in pairs:
             if None not in (ours, theirs) and ours != theirs:
-                raise _ambiguous(place, answer, first, second)
+                raise _ambiguous(place, answer, likely)
     if "number" in likely:  # every answer names the last choice, counting from 1
         place, answer = next(each for each in answers if each[1].read_as("number") is not None)
-        raise _ambiguous(place, answer, "index", "number")
+        raise _ambiguous(place, answer, ["index", "number"])
     return max(likely, key=fits.__getitem__, default="index")
 
 
-def _ambiguous(place: str, answer: Answer, first: str, second: str) -> DataError:
+def _ambiguous(place: str, answer: Answer, readings: list[str]) -> DataError:
+    meanings = either([READINGS[name] for name in readings])
+    settings = either([f"task.answer_is={name}" for name in readings])
     return DataError(
-        f"{place}: the answer {repr(answer.value)[:60]} could be {READINGS[first]} or "
-        f"{READINGS[second]}, and the other records do not settle it. "
-        f"Add task.answer_is={first} or task.answer_is={second}."
+        f"{place}: the answer {repr(answer.value)[:60]} could be {meanings}, and the other "
+        f"records do not settle it. Add {settings}."
     )

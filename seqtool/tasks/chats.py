@@ -67,11 +67,7 @@ class ChatLayout:
     def _render(self, turns: list[Turn], prompt: bool = False) -> str:
         messages = []
         for role, text in turns:
-            message = {"role": role, "content": text}
-            # Some templates refuse a reply that has no key for its reasoning.
-            if role == "assistant" and not self._template.plain_text:
-                message["reasoning_content"] = ""
-            messages.append(self._template.with_content(message))
+            messages.append(self._template.with_content({"role": role, "content": text}))
         return self._template.render(messages, prompt=prompt)
 
     @cached_property

@@ -104,6 +104,7 @@ class ChoiceReader:
         can look like either, so the file decides.
         """
         only_labels = only_marks = True
+        with_texts = with_numbers = 0
         for row in self._first_rows():
             with suppress(BadRecord):
                 value = self.fields[0](row.fields)
@@ -111,10 +112,14 @@ class ChoiceReader:
                     continue
                 given = _without_nulls(value)
                 numbers = _numbers_of(given)
-                if given and not numbers:
-                    return False
+                if not numbers:
+                    with_texts += bool(given)
+                    continue
+                with_numbers += 1
                 only_labels = only_labels and _are_labels(list(given))
                 only_marks = only_marks and set(numbers) <= _MARKS
+        if with_texts >= with_numbers:
+            return False
         if only_marks != only_labels:
             return only_marks
         name = self._names[0]

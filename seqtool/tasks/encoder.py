@@ -19,7 +19,7 @@ from seqtool.data.chat.rendering import template_source
 from seqtool.data.chat.template import Template
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
 from seqtool.data.readers import CheckedRows
-from seqtool.data.tokenizer import TextTokenizer
+from seqtool.data.tokenizer import TextTokenizer, common_length
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.tasks.chats import ChatLayout
 from seqtool.tasks.items import Item, ItemReader
@@ -160,16 +160,29 @@ class TaskEncoder(RowEncoder):
             own = np.array([tokenizer.start])
             rests = [each.ids[int(each.ids[0] == own[0]) :] for each in tokenizer.encode(texts)]
         else:
-            own, rests = tokenizer.encode([kept])[0].ids, []
-            for at, joined in enumerate(
-                each.all_ids() for each in tokenizer.encode_group(kept, texts)
-            ):
-                if not np.array_equal(joined[: len(own)], own):
-                    flags["merged-choice"] = f"a token spans the prompt's end and choice {at}"
-                rests.append(joined[len(own) :])
+            own = tokenizer.encode([kept])[0].ids
+            wholes = [joined.all_ids() for joined in tokenizer.encode_group(kept, texts)]
+            merged = [
+                at for at, ids in enumerate(wholes) if not np.array_equal(ids[: len(own)], own)
+            ]
+            if merged and self._chat is not None:
+                own = self._shared_context(context, wholes)
+            elif merged:
+                flags["merged-choice"] = f"a token spans the prompt's end and choice {merged[-1]}"
+            rests = [ids[len(own) :] for ids in wholes]
             if not (self._start_text and kept.startswith(self._start_text)):
                 own = np.concatenate([np.array(self._head, np.int64), own])
         return [self._part(own, *each, flags) for each in zip(rests, texts, strict=True)]
+
+    def _shared_context(self, context: str, wholes: list[Ints]) -> Ints:
+        """The tokens of a chat's context that the sequences of all choices start with.
+
+        A header's end can merge with what follows it, as a colon does with a line break. Counting
+        tokens as lm-eval does would then put a choice after text that the template never writes.
+        """
+        ids = self._tokenizer.encode([context])[0].ids
+        shared = min(common_length(ids.tolist(), whole.tolist()) for whole in wholes)
+        return ids[:shared]
 
     def _part(self, context: Ints, rest: Ints, text: str, flags: dict[str, str]) -> Part:
         if not len(rest) or not len(context):
@@ -186,7 +199,7 @@ class TaskEncoder(RowEncoder):
             tokens = tokens[-longest:]
         if tokens.max() >= self._vocabulary.size:
             raise ConfigError(
-                f"The tokenizer gives the id {tokens.max()}, and the model's end at "
+                f"The tokenizer gives the id {tokens.max()}, but the model's ids end at "
                 f"{self._vocabulary.size - 1}. Name the model's own tokenizer with model.tokenizer."
             )
         targets = np.arange(len(tokens)) >= len(tokens) - len(rest)

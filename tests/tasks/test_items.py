@@ -60,7 +60,8 @@ def test_an_answer_is_an_index_a_letter_or_a_text(saved, spell):
         (["B", "A"], ["A", "B"], {"letter": [0, 1], "text": [1, 0]}),
         (["x", "y", "z"], [1, 2, 3], {"number": [0, 1, 2]}),
         (["x", "y"], [2, 2], {"number": [1, 1]}),
-        (["x", "y", "z"], [1, 2] * 10, {"index": [1, 2] * 10, "number": [0, 1] * 10}),
+        (["x", "y", "z"], [1, 2], {"index": [1, 2], "number": [0, 1]}),
+        (["x", "y", "z"], [1] * 20, {"index": [1] * 20, "number": [0] * 20}),
     ],
 )
 def test_an_ambiguous_file_gets_a_message(saved, options, answers, readings):
@@ -159,7 +160,7 @@ def test_a_letter_names_the_column_of_that_letter(saved):
 def test_shots_have_their_own_reading_and_doubts_are_told(saved, capsys):
     lettered = [row | {"answer": "ABC"[row["answer"]]} for row in QUIZ]
     shots = saved([{}, *lettered], "shots")
-    task, found = opened(saved(QUIZ[1:3]), on_error="skip", shots=2, shot_data=str(shots))
+    task, found = opened(saved(QUIZ[1:2]), on_error="skip", shots=2, shot_data=str(shots))
     assert [shot.gold for shot in task.shots.drawing()(*found[0])] == [0, 2]
     said = capsys.readouterr().err
     assert "shots.jsonl, line 1" in said and "quiz.jsonl is 0" in said
@@ -255,6 +256,8 @@ def test_a_yaml_finds_its_files_beside_itself_and_may_include_another(saved, tmp
         ("include: sample-quiz\nchoices: [no, yes]", "Fixed choices are a template"),
         ("include: sample-quiz\nprompt: '{{ a'", "task.prompt is not a valid Jinja"),
         ("prompt: a\nchoices: b\nanswer: c", "needs its data"),
+        ("prompt: a\nchoices: b\nprompt: c", "line 3: 'prompt' is set twice, first in line 1"),
+        ("include: piqa\ndata: {limit: 1, 'limit': 2}", "line 2: 'limit' is set twice"),
     ],
 )
 def test_a_bad_yaml(tmp_path, text, cause):
