@@ -1,9 +1,8 @@
-"""Write the trained model as a folder for transformers or peft to load."""
+"""Write the weights of a model or adapter for transformers or peft, and find its stop tokens."""
 
 from __future__ import annotations
 
 import copy
-import logging
 import re
 import tempfile
 from collections.abc import Callable, Collection
@@ -21,8 +20,6 @@ from torch.distributed.tensor import DTensor
 
 from seqtool.engine.adapters import replaced_weights
 from seqtool.engine.engine import Engine
-from seqtool.runtime.files import atomic_folder
-from seqtool.runtime.model_folder import carry_over
 from seqtool.runtime.world import World
 from seqtool.training.model import is_named
 from seqtool.types import TokenizerInfo
@@ -30,30 +27,6 @@ from seqtool.types import TokenizerInfo
 Warn = Callable[..., None]  # takes what a logger takes
 
 _MARKER = re.compile(r"<.+>|\[.+\]")  # a token such as <|end|>, which is in no ordinary text
-
-
-def export(
-    engine: Engine,
-    vocabulary: TokenizerInfo,
-    folder: Path,
-    world: World,
-    stop_ids: Collection[int] = (),
-) -> None:
-    """Every rank calls this. `folder` appears atomically, with the tokenizer and processor.
-
-    `stop_ids` are the tokens that ended a reply or a document in training.
-    """
-    model, warn = engine.backbone.model, logging.getLogger("seqtool").warning
-    state = whole_state(engine, folder.parent, world)
-
-    def write() -> None:
-        generation = learnt_generation(model, vocabulary, stop_ids, warn)
-        with atomic_folder(folder, World()) as partial_folder:
-            write_weights(model, partial_folder, state)
-            write_companions(vocabulary, generation, partial_folder)
-            carry_over(folder, partial_folder)
-
-    world.on_main(write)
 
 
 def base_of(model: Any) -> Any:
@@ -86,18 +59,6 @@ def write_weights(model: Any, folder: Path, state: dict[str, Tensor] | None = No
     if replaced:
         state = state or model.state_dict()
         _add_to_adapter(folder, {name: state[name] for name in replaced})
-
-
-def write_companions(vocabulary: TokenizerInfo, generation: Any, folder: Path) -> None:
-    """Write the generation settings, the processor, and the tokenizer with its template."""
-    if generation is not None:
-        generation.to_json_file(folder / "generation_config.json")
-    if vocabulary.processor is not None:
-        # The tokenizer's template is the one that the data went through.
-        vocabulary.processor.chat_template = vocabulary.tokenizer.chat_template
-        vocabulary.processor.save_pretrained(folder)
-    if vocabulary.tokenizer is not None:
-        vocabulary.tokenizer.save_pretrained(folder)
 
 
 def learnt_generation(
@@ -162,7 +123,7 @@ def name_end_ids(model: Any, ends: list[int]) -> None:
 
 
 def _save_weights(model: Any, inner: Any, folder: Path, options: dict[str, Any]) -> None:
-    """Save without the generation config, which `write_companions` writes instead.
+    """Save without the generation config, which `SourceFiles` writes instead.
 
     transformers loads settings that it refuses to save, such as a `top_p` without sampling.
     """

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqtool.config import Config
+from seqtool.config import Config, ModelConfig
+from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.engine import Engine
+from seqtool.errors import RunError
 from seqtool.runtime.checkpoint_folder import ADAPTER, CONFIG, is_checkpoint
 from seqtool.runtime.files import atomic_folder, unwritable, write_json
-from seqtool.runtime.hub import split_adapter
+from seqtool.runtime.hub import split_adapter, weights_fingerprint
 from seqtool.runtime.model_folder import carry_over
 from seqtool.runtime.model_record import MODEL_RECORD, STARTING_MODELS, folder_checksums
 from seqtool.runtime.world import World
@@ -21,7 +24,7 @@ from seqtool.training.adapter_base import AdapterBase
 from seqtool.training.examples import TrainingSet
 from seqtool.training.export import base_of, learnt_generation, whole_state, write_weights
 from seqtool.training.source_files import SourceFiles
-from seqtool.training.starting_models import kept_base
+from seqtool.training.starting_models import kept_base, kept_model
 from seqtool.types import TokenizerInfo
 
 
@@ -46,8 +49,13 @@ class SavedModel:
         self._vocabulary, self._stop_ids = vocabulary, data.stop_ids
         self._model = model = engine.backbone.model
         self._window = _window_after(config, vocabulary, data)
-        source = split_adapter(config.model)
-        self._source = SourceFiles(source, vocabulary)
+        source = world.on_main(lambda: kept_model(config.model, run))
+        if source is None:
+            source = split_adapter(config.model)
+            self._source = SourceFiles(source, vocabulary)
+        else:  # The original, with its tokenizer's files, may be gone by now.
+            world.on_main(partial(_check_copy, source, config, fingerprint))
+            self._source = SourceFiles(source, load_vocabulary(source))
         self._base: AdapterBase | None = None
         self.frozen = {}
         if base_of(model) is model:
@@ -73,14 +81,14 @@ class SavedModel:
         def write() -> None:
             model = self._model
             generation = learnt_generation(model, self._vocabulary, self._stop_ids, log.warning)
-            with atomic_folder(folder, World()) as partial:
-                write_weights(model, partial, state)
+            with atomic_folder(folder, World()) as hidden:
+                write_weights(model, hidden, state)
                 if self._base is None:
-                    self._source.restore_config(model.config, partial)
-                self._source.write_companions(generation, partial)
-                record = self._record(partial) | {"checksums": folder_checksums(partial)}
-                write_json(partial / MODEL_RECORD, record)
-                carry_over(folder, partial)
+                    self._source.restore_config(model.config, hidden)
+                self._source.write_companions(generation, hidden)
+                record = self._record(hidden) | {"checksums": folder_checksums(hidden)}
+                write_json(hidden / MODEL_RECORD, record)
+                carry_over(folder, hidden)
             if self._base and is_checkpoint(self._base.path):
                 log.warning(
                     "The adapter's base is a checkpoint, which peft cannot read. To use the "
@@ -109,6 +117,14 @@ class SavedModel:
             raise unwritable(checkpoint, error) from error
 
 
+def _check_copy(copied: ModelConfig, config: Config, fingerprint: str) -> None:
+    if weights_fingerprint(copied, config.seed) != fingerprint:
+        raise RunError(
+            f"{config.model.path} changed while this run was starting. To train on what is there "
+            "now, add output.overwrite=true."
+        )
+
+
 def _write_config(model: Any, source: SourceFiles, folder: Path) -> None:
     """Write config.json as `save_pretrained` does, with the source files of any remote code."""
     from transformers.dynamic_module_utils import custom_object_save
@@ -123,11 +139,11 @@ def _write_config(model: Any, source: SourceFiles, folder: Path) -> None:
 
 def _window_after(config: Config, vocabulary: TokenizerInfo, data: TrainingSet) -> int | None:
     """The longest input that the model has learnt on, if all of its training was done here."""
+    if config.model.init != "random" and vocabulary.trained_window is None:
+        return None
     lengths = data.example_lengths() - 1  # An example's last token is only a target.
     longest = int(lengths.max())
-    if config.model.init != "random":
-        if vocabulary.trained_window is None:
-            return None
+    if vocabulary.trained_window is not None:
         return max(vocabulary.trained_window, longest)
     # Token rows are often cut beforehand, and then no setting tells their window.
     is_precut = np.count_nonzero(lengths == longest) > max(1, len(lengths) / 2)

@@ -13,7 +13,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from seqtool.config import ModelConfig
+from seqtool.data.tokenizer_loading import with_present_rules
 from seqtool.runtime.checkpoint_folder import read_checkpoint
 from seqtool.runtime.gguf_file import is_gguf
 from seqtool.runtime.hub import described_by, hub_options
@@ -41,7 +44,21 @@ class SourceFiles:
         self._overrides = source.config
         self._tokenizer = vocabulary.tokenizer
         self._folder = config and config.parent
-        self.tokenizer_files = _tokenizer_files(vocabulary, self._folder)
+        self._tokenizer_files = _tokenizer_files(vocabulary, self._folder)
+
+    def digest(self) -> str:
+        """A hash of what a model's fingerprint leaves out: its tokenizer and generation files."""
+        digest = xxhash.xxh3_64(self._generation or b"")
+        for name, content in sorted(self._tokenizer_files.items()):
+            digest.update(name.encode() + content)
+        return digest.hexdigest()
+
+    def has_config_keys(self, folder: Path) -> bool:
+        """Whether any config.json in `folder` has all the keys that the source's has."""
+        saved = _read(folder / _CONFIG)
+        if saved is None or self._config is None:
+            return True
+        return bool(json.loads(self._config).keys() <= json.loads(saved).keys())
 
     def restore_config(self, config: Any, folder: Path) -> None:
         """Replace the config.json that transformers wrote of `config` by the source's, updated."""
@@ -55,7 +72,7 @@ class SourceFiles:
 
     def write_companions(self, generation: Any, folder: Path) -> None:
         """Write the generation settings, the processor, and the tokenizer with its template."""
-        files = dict(self.tokenizer_files)
+        files = dict(self._tokenizer_files)
         if generation is not None:
             files[_GENERATION] = self._generation_settings(generation)
         if self._tokenizer is not None and not self._is_beside_own_config(folder):
@@ -217,8 +234,7 @@ def _tokenizer_files(vocabulary: TokenizerInfo, model_folder: Path | None) -> di
     if origin is None:
         return _rebuilt_files(tokenizer)
     files = _files_in(Path(origin), (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()))
-    if getattr(tokenizer, "rules_from_base", False):  # The adapter's own file had lost them.
-        files["tokenizer.json"] = tokenizer.backend_tokenizer.to_str(pretty=True).encode()
+    files = with_present_rules(tokenizer, files)
     if model_folder is not None:
         files |= _files_in(model_folder, _PROCESSOR_FILES)
     if isinstance(tokenizer.chat_template, str):  # Several templates can only be the files' own.
@@ -262,7 +278,7 @@ def _set_template(files: dict[str, bytes], template: str) -> None:
 
 
 def _with_class(source: bytes | None, tokenizer: Any) -> bytes:
-    """tokenizer_config.json for a folder whose config.json, if it has one, implies another class."""
+    """tokenizer_config.json for a folder whose config.json is absent, or implies another class."""
     settings = json.loads(source or b"{}")
     if not settings.get("tokenizer_class") and "auto_map" not in settings:
         settings = tokenizer.special_tokens_map | settings

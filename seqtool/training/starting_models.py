@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.config import Config, ModelConfig
-from seqtool.errors import ConfigError, SeqtoolError
+from seqtool.errors import ConfigError, RunError, SeqtoolError
 from seqtool.runtime.checkpoint_folder import (
     commit_in,
     first_found,
@@ -46,7 +46,7 @@ _FOLDERS = {
         "tokenizer": "reference-tokenizer",
     },
 }
-_WEIGHTS = (".safetensors", ".distcp")
+_WEIGHTS = (".safetensors", ".distcp", ".bin")
 _MODEL_SUFFIXES = (*_WEIGHTS, ".json", ".jinja", ".py", ".txt", ".model", ".tiktoken")
 
 
@@ -65,11 +65,11 @@ def with_starting_models(config: Config, run: Path) -> Config:
         return config
     for key, entry in read_json(folder / KEPT_RECORD)["models"].items():
         model = getattr(config, key)
-        is_repeated = _given(model) == entry["given"] or _absolute(model) == entry["absolute"]
         changed = _changed_originals(folder, entry)
-        if is_repeated and changed:
+        if changed and _names_originals(model, entry):
             logging.getLogger("seqtool").warning(
-                "%s has changed or is gone since this run began, so the run uses its copy in %s.",
+                "%s has changed or is gone since this run began, so the run uses its copy in %s. "
+                "To train on what is there now, choose another output.dir.",
                 *(changed[0], folder),
             )
             config = replace(config, **{key: replace(model, **_kept_settings(folder, entry))})
@@ -77,10 +77,11 @@ def with_starting_models(config: Config, run: Path) -> Config:
 
 
 def keep_starting_models(config: Config, run: Path, resumes: bool) -> None:
-    """On rank 0, once a run may replace an earlier one's files."""
+    """On rank 0, after each model has loaded, once a run may replace an earlier one's files."""
     folder = run / STARTING_MODELS
     is_ours = is_record(folder / KEPT_RECORD)
-    if resumes and is_ours:
+    if is_ours and (resumes or _uses_copies(config, folder)):
+        _check_unchanged(config, folder)
         return
     if not _needs_copies(config):
         if is_ours:
@@ -90,6 +91,17 @@ def keep_starting_models(config: Config, run: Path, resumes: bool) -> None:
     with atomic_folder(folder, World()) as partial:
         keep_models(partial, _models(config))
         _remove(folder)
+
+
+def kept_model(model: ModelConfig, run: Path) -> ModelConfig | None:
+    """`model` after `split_adapter`, but with the run's copies. None if it keeps no part of it."""
+    folder = run / STARTING_MODELS
+    if not is_record(folder / KEPT_RECORD):
+        return None
+    entry = read_json(folder / KEPT_RECORD)["models"].get("model")
+    if entry is None:
+        return None
+    return split_adapter(replace(model, **_kept_settings(folder, entry)))
 
 
 def keep_models(folder: Path, models: dict[str, ModelConfig]) -> None:
@@ -134,11 +146,17 @@ def may_be_deleted(place: str | None) -> bool:
     return bool(run_record(folder)) or is_record(folder / EXPORT_RECORD)
 
 
-def model_before_training(place: str) -> ModelConfig | None:
-    """What a run's checkpoint or `model/` was trained from, if that is still to be had."""
+def model_before_training(model: ModelConfig) -> ModelConfig | None:
+    """What an adapter, a checkpoint or a `model/` was trained from, if that is still to be had.
+
+    `model` has been through `split_adapter`.
+    """
+    if model.adapter:
+        return replace(model, adapter=None)
+    place = str(model.path)
     folder = Path(place).resolve()
     run = folder.parent.parent if is_checkpoint(place) else folder.parent
-    if not (is_checkpoint(place) or run_record(folder)):
+    if model.init == "random" or not (is_checkpoint(place) or run_record(folder)):
         return None
     try:
         record = read_json(run / "train.json")
@@ -149,13 +167,39 @@ def model_before_training(place: str) -> ModelConfig | None:
         base = kept_base(run / STARTING_MODELS)
         if base is not None:
             path = str(run / STARTING_MODELS / base["name"])
-        start = ModelConfig(path, commit_in(fingerprint))
-        check_model(start)
+        start = replace(model, path=path, revision=commit_in(fingerprint))
+        check_model(start, weights=False)
         if weights_fingerprint(start) == fingerprint:
             return start
     except (SeqtoolError, KeyError):
         return None
     return None
+
+
+def _names_originals(model: ModelConfig, entry: dict[str, Any]) -> bool:
+    return bool(_given(model) == entry["given"] or _absolute(model) == entry["absolute"])
+
+
+def _uses_copies(config: Config, folder: Path) -> bool:
+    """Whether `with_starting_models` has put a copy in the place of one of the models."""
+    if config.output.overwrite:
+        return False
+    for key, entry in read_json(folder / KEPT_RECORD)["models"].items():
+        model = getattr(config, key)
+        if model == replace(model, **_kept_settings(folder, entry)):
+            return True
+    return False
+
+
+def _check_unchanged(config: Config, folder: Path) -> None:
+    """Another run may have replaced a model since it was hashed, and before it was loaded."""
+    for key, entry in read_json(folder / KEPT_RECORD)["models"].items():
+        changed = _changed_originals(folder, entry)
+        if changed and _names_originals(getattr(config, key), entry):
+            raise RunError(
+                f"{changed[0]} changed while this run was starting. Repeat the command, and the "
+                f"run uses its copy in {folder}."
+            )
 
 
 def _models(config: Config) -> dict[str, ModelConfig]:

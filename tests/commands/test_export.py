@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from tests import field
 from tests.cli import seqtool, write_jsonl
 from tests.training import plain
 
@@ -92,6 +94,19 @@ def test_what_cannot_be_merged_is_refused(base, adapter, tmp_path, monkeypatch):
     assert "log-probs would move" in export(adapter, *merge, code=2).stderr
 
 
+def test_a_lora_bias_merges_only_into_a_layer_that_has_a_bias(tmp_path):
+    said = export(field.models() / "lora-bias", tmp_path / "no", "export.merge=true", code=2).stderr
+    assert "q_proj has no bias to add that to" in " ".join(said.split())
+    export(field.models() / "lora-bias", tmp_path / "as-adapter")
+
+    start = plain.save_model(tmp_path / "start", attention_bias=True)
+    model = save_adapter(start, tmp_path / "adapter", LoraConfig(r=2, lora_bias=True))
+    export(tmp_path / "adapter", tmp_path / "release", "export.merge=true")
+    ids = torch.arange(3, 20)[None]
+    found = plain.load(tmp_path / "release")(ids).logits
+    torch.testing.assert_close(found, model(ids).logits, atol=1e-5, rtol=0)
+
+
 def test_routers_that_the_architecture_keeps_in_fp32_stay_so(tmp_path):
     start = plain.save_model(tmp_path / "start", "ernie4_5_moe", **plain.ERNIE)
     export(start, tmp_path / "release", "export.dtype=bf16")
@@ -124,12 +139,74 @@ def test_users_files_are_kept_and_an_earlier_model_goes_whole(base, adapter, tmp
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("seqtool.training.export.write_companions", full_disk)
+        patch.setattr("seqtool.training.source_files.SourceFiles.write_companions", full_disk)
         assert "disk is full" in export(base, release, "output.overwrite=true", code=1).stderr
     assert names(release) == before and names(tmp_path) == ["release"]
     export(base, release, "output.overwrite=true")
-    assert names(release) == sorted([*names(base), ".git", *mine, "export.json"])
+    aside = "model-00001-of-00002.safetensors.old"
+    assert names(release) == sorted([*names(base), ".git", *mine, "export.json", aside])
     assert (release / "README.md").read_text() == (release / ".git/HEAD").read_text() == "mine"
+
+
+def contents(folder):
+    return {file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("is_earlier_export", [True, False])
+def test_a_users_file_under_any_name_of_an_export_is_kept(
+    is_earlier_export, base, adapter, tmp_path
+):
+    export(base, tmp_path / "whole")
+    export(adapter, tmp_path / "adapter")
+    release = tmp_path / ("whole" if is_earlier_export else "theirs")
+    release.mkdir(exist_ok=True)
+    planted = set()
+    for name in {*names(tmp_path / "whole"), *names(tmp_path / "adapter")}:
+        if name != "export.json" or not is_earlier_export:
+            (release / name).write_text(f"my {name}")
+            planted.add(f"my {name}".encode())
+    assert "is not empty" in export(base, release, code=2).stderr
+    for model in (adapter, base, adapter, base):
+        export(model, release, "output.overwrite=true")
+        assert planted <= contents(release)
+    torch.testing.assert_close(plain.load(release).state_dict(), plain.load(base).state_dict())
+    assert not list(release.glob("*.2.old"))  # What export wrote itself is not set aside.
+
+
+def test_a_file_is_no_folder_to_export_to(base, tmp_path):
+    (tmp_path / "release").write_text("mine")
+    export(base, tmp_path / "release", "output.overwrite=true", code=2)
+    assert (tmp_path / "release").read_text() == "mine"
+
+
+def test_a_repeat_notices_a_changed_template(base, tmp_path):
+    source, release = shutil.copytree(base, tmp_path / "source"), tmp_path / "release"
+    export(source, release)
+    (release / "README.md").write_text("mine")
+    assert "already holds" in export(source, release).stdout
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    assert "have changed since" in " ".join(export(source, release, code=2).stderr.split())
+
+
+def test_a_repeat_mends_an_earlier_releases_export_that_lost_rules(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "released/v2", tmp_path / "v2"))
+    release = Path("finished/export")
+    repeat = ["finished/kept-lora/checkpoints/step-000004", release, "export.merge=true"]
+    record = json.loads((release / "export.json").read_text())
+    # A run's label is a hash of its folder's path, and this is a copy.
+    export(repeat[0], "now", repeat[2])
+    record["provenance"] = json.loads(Path("now/export.json").read_text())["provenance"]
+    record["provenance"]["checksum"] = None
+    (release / "export.json").write_text(json.dumps(record, indent=2))
+    assert "already holds" in export(*repeat).stdout
+
+    rules = json.loads((release / "tokenizer.json").read_text())
+    damaged = json.dumps(rules | {"normalizer": {"type": "Lowercase"}})
+    damaged = damaged.ljust(record["files"]["tokenizer.json"])
+    (release / "tokenizer.json").write_text(damaged)
+    assert "It is written again" in " ".join(export(*repeat).stderr.split())
+    assert json.loads((release / "tokenizer.json").read_text()) == rules
+    assert (release / "tokenizer.json.old").read_text() == damaged
 
 
 def test_a_kill_between_the_renames_loses_no_file(base, tmp_path):

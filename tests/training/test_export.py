@@ -1,6 +1,7 @@
 """A saved model stops at the token that ended its replies in training."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
+from seqtool.runtime.hub import weights_fingerprint
 from seqtool.runtime.world import World
-from seqtool.training.export import export
 from seqtool.training.model import load_trainable, training_precision
+from seqtool.training.saved_model import SavedModel
 from tests import models
 from tests.cli import write_jsonl
 from tests.training import plain
@@ -46,7 +48,9 @@ def exported(start, folder, stop_ids, rank=None, steps=0):
         optimizer.zero_grad()
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
-    export(engine, vocabulary, folder, World(), stop_ids)
+    data, fingerprint = SimpleNamespace(stop_ids=stop_ids), weights_fingerprint(config.model)
+    saved = SavedModel(engine, vocabulary, data, config, fingerprint, folder, World())
+    saved.write_folder(folder)
     return folder
 
 
