@@ -17,6 +17,7 @@ from seqtool.data.readers import data_sets, pin_source, read_rows, refuse_oversi
 from seqtool.data.readers.cleaned import CleanFiles, clean_files
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.selection import has_shape
+from seqtool.data.records.named_columns import check_named_columns
 from seqtool.data.records.shapes import check_shapes
 from seqtool.drafts import features_folder
 from seqtool.errors import ConfigError, DataError, did_you_mean
@@ -53,6 +54,7 @@ def checked_sets(config: Config, world: World, commits: dict[Any, str] | None = 
     for data in sets.values():
         pin_source(data, world, (commits or {}).get((data.path, data.revision)))
     _check_shapes(sets.values(), world)
+    world.on_main(lambda: check_named_columns(sets.values(), read_rows))
     return sets
 
 
@@ -117,6 +119,7 @@ def collate_check_sets(config: Config, world: World) -> Sets:
     if config.collator.name != "regions" and "bad-record" not in config.check.ignore:
         records = [data for data in sets.values() if not features_folder(data.path)]
         _check_shapes(records, world, strict=False)
+        world.on_main(lambda: check_named_columns(records, read_rows))
     return sets
 
 

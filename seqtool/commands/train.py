@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +33,7 @@ from seqtool.runtime.world import World
 from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
 from seqtool.training.extension import describe_extension, earlier_schedule
-from seqtool.training.folder import TrainFolder, with_stored_keeping
+from seqtool.training.folder import TrainFolder, with_stored_settings
 from seqtool.training.objective_config import (
     item_noun,
     load_objective,
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
 
 def run(config: Config, world: World, path: Path) -> int:
     config = world.on_main(partial(with_starting_models, config, path))
-    config = replace(config, train=world.on_main(lambda: with_stored_keeping(config, path)))
+    config = world.on_main(partial(with_stored_settings, config, path))
     folder = TrainFolder(path, config, world)
     sets = checks.checked_sets(config, world, world.on_main(folder.data_commits))
     checks.check_training(config)

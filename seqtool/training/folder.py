@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from seqtool.config import USUAL_KEPT, USUAL_SAVE_EVERY, Config, TrainConfig
+from seqtool.config import USUAL_KEPT, USUAL_SAVE_EVERY, Config
 from seqtool.config.fields import Command
 from seqtool.errors import Damaged, DataError
 from seqtool.runtime.files import atomic_write, file_checksum, read_json
@@ -27,6 +27,7 @@ from seqtool.runtime.outputs import (
 )
 from seqtool.runtime.world import World, was_restarted
 from seqtool.training.checkpoints import Checkpoints, step_of
+from seqtool.training.objective_config import with_stored_beta
 
 _KEEP_METRICS = (
     ' To go on with the file as it is, set "metrics_checksum" and "checksum" to null in the '
@@ -37,26 +38,26 @@ _KEEP_METRICS = (
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
-def with_stored_keeping(config: Config, path: Path) -> TrainConfig:
-    """The `train` settings, with what to keep taken from the run in `path` unless given.
+def with_stored_settings(config: Config, path: Path) -> Config:
+    """The config, with what to keep taken from the run in `path` unless it is given.
 
     Someone who extends or resumes a run seldom repeats these settings, and must not lose by that.
     """
-    stored: dict[str, Any] = {}
+    record: dict[str, Any] = {}
     if not config.output.overwrite or was_restarted():
-        with suppress(DataError):  # there is no run, or `resumes` will say what is wrong with it
+        with suppress(DataError):  # There is no run, or `resumes` will say what is wrong with it.
             record = read_json(path / OUTPUTS[Command.TRAIN].record)
-            stored = record.get("config", {}).get("train", {})
-    train = config.train
+    stored, train = record.get("config", {}).get("train", {}), config.train
     keep_best = train.keep_best
     if keep_best is None and (train.valid or train.valid_tasks):
         keep_best = stored.get("keep_best")
-    return replace(
+    train = replace(
         train,
         save_every=train.save_every or stored.get("save_every", USUAL_SAVE_EVERY),
         keep_checkpoints=train.keep_checkpoints or stored.get("keep_checkpoints", USUAL_KEPT),
         keep_best=keep_best,
     )
+    return replace(config, train=train, objective=with_stored_beta(config.objective, record))
 
 
 class TrainFolder(RunFolder):
