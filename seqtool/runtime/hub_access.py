@@ -1,41 +1,83 @@
 """Ask the Hub once which commit a name stands for. If it does not answer, use the cache alone.
 
 Left to themselves, the libraries ask again at each load, some of it with no time limit, and retry
-for half a minute over each file that is not in the cache.
+for half a minute over each file that is not in the cache. A Hub that is only busy is waited for,
+unless the cache has all that is needed.
 """
 
 from __future__ import annotations
 
 import errno
+import json
+import logging
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from traceback import walk_tb
+from typing import NamedTuple, TypeVar
 
 from seqtool.errors import ConfigError, RunError, SeqtoolError
+from seqtool.runtime.world import World
 
-_failures: dict[str, Exception] = {}  # by repository: why its cached copy is being used
+T = TypeVar("T")
+
+_BUSY = (408, 429, 500, 502, 503, 504)  # the statuses at which huggingface_hub tries again
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 
-@cache
+class _Failure(NamedTuple):
+    """Why a repository's cached copy is being used."""
+
+    error: SeqtoolError
+    lacks_tokenizer: bool
+
+
+_commits: dict[tuple[str, str, str | None], str | None] = {}  # by repository, file and revision
+_failures: dict[str, _Failure] = {}  # by repository
+
+
 def hub_commit(repo: str, file: str, revision: str | None) -> str | None:
     """The commit that all loads in this process use. None if it has no such file."""
+    if (repo, file, revision) not in _commits:
+        _commits[repo, file, revision] = _find_commit(repo, file, revision)
+    return _commits[repo, file, revision]
+
+
+def main_rank_asks(world: World, check: Callable[[], object]) -> None:
+    """Every rank runs `check`. Rank 0 goes first, and the others take the Hub's answers from it."""
+    world.on_main(check)
+    if world.size == 1:
+        return
+    commits, failures = world.from_main((_commits, _failures))
+    _commits.update(commits)
+    _failures.update(failures)
+    with world.at_own_pace():
+        if not world.is_main:  # its node may lack a folder that rank 0 has
+            check()
+
+
+def _find_commit(repo: str, file: str, revision: str | None) -> str | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
 
     cached = try_to_load_from_cache(repo, file, revision=revision)
     depth = file.count("/")  # the cache names a snapshot's folder after its commit
-    cached_commit = Path(cached).parents[depth].name if isinstance(cached, str) else None
+    snapshot = Path(cached).parents[depth] if isinstance(cached, str) else None
+    cached_commit = snapshot.name if snapshot else None
+    # The cache also notes which files a repository lacks.
+    can_do_without = cached is not None and (snapshot is None or _is_whole(snapshot, file))
+    will_wait = not can_do_without and repo not in _failures
     try:
-        commit = _ask(repo, file, revision)
+        commit = ask_commit(repo, file, revision, wait_if_busy=will_wait)
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:
         if cached is None or isinstance(error, RevisionNotFoundError):
             raise
-        _failures[repo] = error
+        lacks_tokenizer = snapshot is not None and not _has_tokenizer(snapshot)
+        _failures.setdefault(repo, _Failure(explain(repo, error, ""), lacks_tokenizer))
         return cached_commit
     if commit == cached_commit:
         return commit
@@ -43,20 +85,84 @@ def hub_commit(repo: str, file: str, revision: str | None) -> str | None:
     return Path(str(hf_hub_download(repo, file, revision=revision))).parents[depth].name
 
 
-def _ask(repo: str, file: str, revision: str | None) -> str:
+def _is_whole(snapshot: Path, file: str) -> bool:
+    """Whether a cached snapshot has the files that are loaded after `file`."""
+    if file == "adapter_config.json":
+        return any(snapshot.glob("adapter_model.*"))
+    if file == "tokenizer_config.json":
+        return _has_tokenizer(snapshot)
+    if file == "config.json":
+        return _has_tokenizer(snapshot) and _has_weights(snapshot)
+    return True
+
+
+def _has_tokenizer(snapshot: Path) -> bool:
+    return any(any(snapshot.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def _has_weights(snapshot: Path) -> bool:
+    for name in _WEIGHTS:
+        index = snapshot / f"{name}.index.json"
+        if index.is_file():
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            return all((snapshot / shard).is_file() for shard in shards)
+    return any((snapshot / name).is_file() for name in _WEIGHTS)
+
+
+def ask_commit(
+    repo: str, file: str, revision: str | None, wait_if_busy: bool, repo_type: str = "model"
+) -> str:
+    """The commit at which the Hub serves `file`. A network that is down is never waited for."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
-    url = hf_hub_url(repo, file, revision=revision)
-    commit = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash
-    if commit is None:  # a proxy's or a login page
+    url = hf_hub_url(repo, file, repo_type=repo_type, revision=revision)
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    try:
+        metadata = get_hf_file_metadata(url, timeout=timeout)
+    except Exception as error:
+        if not (wait_if_busy and is_busy(error)):
+            raise
+        logging.getLogger("seqtool").warning("The Hub is busy. Waiting for %s.", repo)
+        metadata = get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True)
+    if metadata.commit_hash is None:  # a proxy's or a login page
         raise ConnectionError(f"what answers at {constants.ENDPOINT} is not a Hub")
-    return commit
+    return metadata.commit_hash
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Do `work` again once the Hub is less busy. A few of the libraries' requests never retry."""
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils import http_backoff  # type: ignore[attr-defined]
+
+    try:
+        return work()
+    except HfHubHTTPError as error:
+        request = error.response.request
+        if not is_busy(error) or request.method != "GET":
+            raise
+        http_backoff("GET", str(request.url), headers=request.headers)
+    return work()
+
+
+def is_busy(error: BaseException) -> bool:
+    """Whether the Hub's answer behind `error` asks for another try."""
+    return _status(error) in _BUSY
+
+
+def _status(error: BaseException) -> int:
+    """The HTTP status behind `error`, or 0 if there is none."""
+    for cause in _causes(error):
+        status = getattr(getattr(cause, "response", None), "status_code", 0)
+        if status:
+            return int(status)
+    return 0
 
 
 @contextmanager
 def cache_only_if_unserved(repo: str) -> Iterator[None]:
     """Keep the libraries off the network while they load a repository that the Hub withheld."""
-    if (failure := _failures.get(repo)) is None:
+    failure = _failures.get(repo)
+    if failure is None:
         yield
         return
     from huggingface_hub import constants
@@ -66,7 +172,11 @@ def cache_only_if_unserved(repo: str) -> Iterator[None]:
     try:
         yield
     except OSError:  # the cache lacks a file, and `failure` says why
-        raise failure from None
+        raise failure.error from None
+    except ValueError as error:  # without a tokenizer's files, transformers blames sentencepiece
+        if failure.lacks_tokenizer and "tokenizer" in str(error):
+            raise failure.error from None
+        raise
     finally:
         constants.HF_HUB_OFFLINE = offline
 
@@ -87,7 +197,7 @@ def explained(path: str, less_memory: str = "parallel=fsdp") -> Iterator[None]:
 
 
 def forget_answers() -> None:
-    hub_commit.cache_clear()
+    _commits.clear()
     _failures.clear()
 
 
@@ -95,8 +205,7 @@ def explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
     causes = list(_causes(error))
     # By name, since the classes are spread over libraries that may not be imported yet.
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-    statuses = (getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes)
-    status = next(filter(None, statuses), 0)
+    status = _status(error)
     detail = " ".join(str(error).split())[:400]
     if "GatedRepoError" in kinds:
         return ConfigError(

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
 from datasets.table import table_cast
-from datasets.utils.file_utils import xopen
+from datasets.utils.file_utils import xgetsize, xopen
+from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
 
+import seqtool.data.readers.hub_cache as hub_cache
 from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells
 from seqtool.data.readers.arrow import parquet_batches, read_batches, selected
@@ -20,6 +23,7 @@ from seqtool.data.readers.paths import HUB, choose_split, hub_id
 from seqtool.data.readers.selection import Selection
 from seqtool.data.readers.streams import RawRow
 from seqtool.errors import DataError, RunError, SeqtoolError
+from seqtool.runtime.hub_access import ask_commit, is_busy, patiently
 from seqtool.runtime.world import World
 
 _ROWS_AT_A_TIME = 64
@@ -28,6 +32,10 @@ _TEXT_KEYS = (
     *("text", "prompt", "completion", "completions", "chosen", "rejected"),
     *("system", "instruction", "input", "output"),
 )
+# Rows are copied to the cache if their files are this small, or if `data.limit` keeps this few.
+_CACHED_BYTES = 256 * 2**20
+_CACHED_ROWS = 100_000
+_KIND = b"seqtool.builder"  # in a table's metadata: the format that its rows were read from
 _commits: dict[tuple[str, str | None], str] = {}  # by Hub id and `data.revision`
 
 
@@ -36,41 +44,128 @@ def pin_commit(data: DataConfig, world: World, commit: str | None) -> None:
 
     A run opens its data several times, and a push in between must not change what it reads.
     """
-
-    def resolve() -> str:
-        with _explained(data):
-            return str(_builder(data).hash)
-
-    _commits[hub_id(data), data.revision] = commit or world.on_main(resolve)
-    if not data.streaming:
-        with world.at_own_pace(), _explained(data):  # each node may have a cache of its own
+    commit = commit or pinned_commit(data) or world.on_main(lambda: _current_commit(data))
+    _commits[hub_id(data), data.revision] = commit
+    with world.at_own_pace(), _explained(data):  # each node may have a cache of its own
+        if not data.streaming:
             _split(_configured(data), data)
+            return
+        copy = _cached_copy(data)
+        if copy is not None:
+            hub_cache.note_use(copy)
 
 
 def pinned_commit(data: DataConfig) -> str | None:
     return _commits.get((hub_id(data), data.revision))
 
 
-def read_hub(data: DataConfig, selection: Selection) -> Iterator[RawRow]:
-    source = data.path or HUB
+def _current_commit(data: DataConfig) -> str:
+    """The Hub's, or the cached one if the Hub does not answer."""
+    cached = hub_cache.cached_commit(data)
     with _explained(data):
-        builder = _configured(data)
-        rows, names = _split(builder, data), None
-        if builder.name == "parquet":
-            schema = rows.features.arrow_schema
-            names, columns = schema.names, selected(schema, selection)
-            rows = rows.select_columns(columns)
-        if files := _plain_parquet_files(builder, data):
-            batches = _stream_parquet(files, pa.schema(map(schema.field, columns)), data, selection)
+        if cached is None:
+            return str(_builder(data).hash)
+        try:
+            return ask_commit(
+                hub_id(data), "README.md", data.revision, wait_if_busy=False, repo_type="dataset"
+            )
+        except RemoteEntryNotFoundError as error:  # a data set needs no card
+            return str(error.response.headers.get("X-Repo-Commit", cached))
+        except RevisionNotFoundError:
+            raise
+        except Exception:
+            return cached
+
+
+def read_hub(data: DataConfig, selection: Selection) -> Iterator[RawRow]:
+    with _explained(data):
+        copy = _cached_copy(data)
+        if copy is None:
+            builder = _configured(data)
+            kind = builder.info.builder_name
+            names, batches = _stream(builder, data, selection)
         else:
-            # As Arrow, nothing is decoded: no image is opened, and no URL in a row is fetched.
-            step = min(_ROWS_AT_A_TIME, data.limit or _ROWS_AT_A_TIME)
-            batches = rows.with_format("arrow").iter(step)
-        if rows.info.builder_name == "json":
+            kind, names, batches = _from_copy(copy, selection)
+        if kind == "json":
             batches = map(partial(_not_retyped, data), batches)
-        is_table = rows.info.builder_name == "csv"
-        for place, found, size in read_batches(batches, source, data.max_record_bytes, names):
-            yield place, TableCells(found) if is_table and isinstance(found, dict) else found, size
+        rows = read_batches(batches, data.path or HUB, data.max_record_bytes, names)
+        for place, cells, size in rows:
+            if kind == "csv" and isinstance(cells, dict):
+                cells = TableCells(cells)
+            yield place, cells, size
+
+
+def _stream(
+    builder: Any, data: DataConfig, selection: Selection
+) -> tuple[list[str] | None, Iterable[Any]]:
+    """The names of all columns if the batches have only the selected ones, and the batches."""
+    rows, names = _split(builder, data), None
+    if builder.name == "parquet":
+        schema = rows.features.arrow_schema
+        names, columns = schema.names, selected(schema, selection)
+        rows = rows.select_columns(columns)
+        files = _plain_parquet_files(builder, data)
+        if files:
+            wanted = pa.schema(map(schema.field, columns))
+            return names, _stream_parquet(files, wanted, data, selection)
+    # As Arrow, nothing is decoded: no image is opened, and no URL in a row is fetched.
+    step = min(_ROWS_AT_A_TIME, data.limit or _ROWS_AT_A_TIME)
+    return names, rows.with_format("arrow").iter(step)
+
+
+def _cached_copy(data: DataConfig) -> Path | None:
+    """The copy of the rows, made on first use. None if they are read through `datasets`."""
+    commit = pinned_commit(data)
+    if commit is None or not data.streaming:
+        return None
+    copy = hub_cache.find_copy(data, commit)
+    if copy is None:
+        copy = hub_cache.make_copy(data, commit, partial(_rows_to_copy, data))
+    return copy
+
+
+def _rows_to_copy(data: DataConfig) -> hub_cache.Batches | None:
+    """All columns of the rows. None if there are too many rows to keep."""
+    builder = _configured(data)
+    has_few_rows = data.limit is not None and data.limit <= _CACHED_ROWS
+    if not has_few_rows and not _has_small_files(builder, data):
+        return None
+
+    def marked(batch: Any) -> Any:
+        if isinstance(batch, int):
+            return batch
+        return batch.replace_schema_metadata({_KIND: builder.info.builder_name})
+
+    _, batches = _stream(builder, data, Selection(frozenset(), whole=True))
+    return map(marked, batches)
+
+
+def _has_small_files(builder: Any, data: DataConfig) -> bool:
+    if not builder.config.data_files:  # `datasets` fell back on its own cache
+        return True
+    size = 0
+    for file in _split_files(builder, data):
+        size += xgetsize(file)
+        if size > _CACHED_BYTES:
+            return False
+    return True
+
+
+def _from_copy(copy: Path, selection: Selection) -> tuple[str, list[str] | None, Iterable[Any]]:
+    """The format that the rows came in, and what `_stream` would give for them."""
+    first = next(hub_cache.read_copy(copy), None)
+    if first is None:
+        return "", None, []
+    kind = first.schema.metadata[_KIND].decode()
+    if kind != "parquet":
+        return kind, None, hub_cache.read_copy(copy)
+    columns = selected(first.schema, selection)
+    return kind, first.schema.names, (table.select(columns) for table in hub_cache.read_copy(copy))
+
+
+def _split_files(builder: Any, data: DataConfig) -> list[str]:
+    splits = {str(split): files for split, files in builder.config.data_files.items()}
+    return list(splits[choose_split(list(splits), data.split, data.path or HUB)])
 
 
 def _plain_parquet_files(builder: Any, data: DataConfig) -> list[str]:
@@ -78,10 +173,9 @@ def _plain_parquet_files(builder: Any, data: DataConfig) -> list[str]:
     config = builder.config
     if not data.streaming or builder.name != "parquet" or config.columns or config.filters:
         return []
-    splits = {str(split): files for split, files in config.data_files.items()}
-    files = splits[choose_split(list(splits), data.split, data.path or HUB)]
+    files = _split_files(builder, data)
     plain = config.on_bad_files == "error" and all(file.endswith(".parquet") for file in files)
-    return list(files) if plain else []
+    return files if plain else []
 
 
 def _stream_parquet(
@@ -118,6 +212,8 @@ def _explained(data: DataConfig) -> Iterator[None]:
             "Check the network, or give local files."
         ) from error
     except Exception as error:  # datasets passes on whatever the network or a parser raises
+        if is_busy(error):
+            raise RunError(f"{source} cannot be read: the Hub is busy. Try again later.") from error
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         hint = "\nChoose one with data.config." if "Config name is missing" in str(error) else ""
         raise DataError(f"{source} cannot be read: {error}{cause}{hint}") from error
@@ -125,9 +221,8 @@ def _explained(data: DataConfig) -> Iterator[None]:
 
 def _builder(data: DataConfig, **options: Any) -> Any:
     commit = pinned_commit(data)
-    builder = datasets.load_dataset_builder(
-        hub_id(data), data.config, revision=commit or data.revision, **options
-    )
+    load = partial(datasets.load_dataset_builder, hub_id(data), data.config, **options)
+    builder = patiently(lambda: load(revision=commit or data.revision))
     if commit not in (None, builder.hash):  # `datasets` fell back on whatever its cache holds
         raise RunError(
             f"{data.path}: the Hub does not serve commit {commit} now, and the cache holds "

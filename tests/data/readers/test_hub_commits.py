@@ -79,17 +79,17 @@ def hub():
         server.shutdown()
 
 
-def _use_hub(url, cache):
+def use_hub(url, cache):
     from datasets import config
-    from huggingface_hub import constants
+    from huggingface_hub import constants, hf_api
 
-    constants.ENDPOINT = config.HF_ENDPOINT = url
+    constants.ENDPOINT = config.HF_ENDPOINT = hf_api.api.endpoint = url
     constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
     constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = True
     constants.HF_HUB_OFFLINE = config.HF_HUB_OFFLINE = False
     constants.HF_HUB_CACHE, config.HF_DATASETS_CACHE = str(cache / "hub"), cache / "datasets"
     config.DOWNLOADED_DATASETS_PATH = cache / "downloads"
-    config.USE_PARQUET_EXPORT = False  # which is asked of another host
+    config.USE_PARQUET_EXPORT = config.HF_UPDATE_DOWNLOAD_COUNTS = False  # on other hosts
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_all_ranks_and_passes_read_one_commit(hub, tmp_path, streaming, kind):
     model, out = models.tiny("llama"), tmp_path / "out"
     model.save_pretrained(tmp_path / "model")
     url = f"http://127.0.0.1:{hub.server_port}"
-    own_caches = {rank: partial(_use_hub, url, tmp_path / str(rank)) for rank in (0, 1)}
+    own_caches = {rank: partial(use_hub, url, tmp_path / str(rank)) for rank in (0, 1)}
     settings = [f"model={tmp_path / 'model'}", f"output.dir={out}", f"data.streaming={streaming}"]
     succeeds(2, "score-logprobs", "+data=hf:acme/rows", *settings, faults=own_caches)
     assert hub.main == NEW
@@ -110,15 +110,15 @@ def test_all_ranks_and_passes_read_one_commit(hub, tmp_path, streaming, kind):
 
 def test_training_resumes_on_its_commit_after_a_push(hub, tmp_path):
     models.tiny("llama").save_pretrained(tmp_path / "model")
-    out, use_hub = (
+    out, on_loopback = (
         tmp_path / "out",
-        partial(_use_hub, f"http://127.0.0.1:{hub.server_port}", tmp_path),
+        partial(use_hub, f"http://127.0.0.1:{hub.server_port}", tmp_path),
     )
     command = ["train", "+data=hf:acme/rows", f"model={tmp_path / 'model'}", f"output.dir={out}"]
-    succeeds(1, *command, faults={0: use_hub})
+    succeeds(1, *command, faults={0: on_loopback})
     shutil.rmtree(out / "model")
     assert hub.main == NEW
-    assert "Resumed after step 1" in succeeds(1, *command, faults={0: use_hub}).stderr
+    assert "Resumed after step 1" in succeeds(1, *command, faults={0: on_loopback}).stderr
     assert cases.read_json(out / "train.json")["provenance"]["data"]["rows"]["revision"] == OLD
-    succeeds(1, *command, "output.overwrite=true", faults={0: use_hub})
+    succeeds(1, *command, "output.overwrite=true", faults={0: on_loopback})
     assert cases.read_json(out / "train.json")["provenance"]["data"]["rows"]["revision"] == NEW
