@@ -11,18 +11,25 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hydra.core.utils import JobReturn, JobStatus
+
 from seqtool.cli.failures import explained, report
 from seqtool.cli.process import prepare_process
 from seqtool.errors import ConfigError, RunError, SeqtoolError
+from seqtool.runtime.files import atomic_write
 from seqtool.runtime.stop import Stopped, deferred_stops
 from seqtool.runtime.world import LOOPBACK, LostRanks, launched_size, leave_world
+
+_WATCH_SECONDS = 2  # between two looks for another rank's failure
+_GRACE_SECONDS = 5  # for a rank to notice that failure by itself
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Outcome:
     code: int
     stdout: str
     failure: str | None
-    folder: Path = Path()  # the job's
+    folder: Path  # the job's
 
 
 def check_launcher(target: str, sweeping: bool) -> None:
@@ -82,21 +89,20 @@ def _gist(message: str) -> str:
     return " ".join(lines[:2]) if "has not produced" in message else "\n".join(lines[-7:])
 
 
-def run_task(work: Callable[[], int]) -> Outcome:
-    """Do `work` as one rank of the job."""
+def run_task(work: Callable[[], int], overrides: list[str], folder: Path) -> Outcome:
+    """Do `work` as one rank of the job that has these overrides and this folder."""
     import submitit
 
     job = submitit.JobEnvironment()
     _export_ranks(job)
     prepare_process()
-    _failure_file(job, job.global_rank).unlink(missing_ok=True)  # from before a requeue
     warning = job._usr_sig()
     requeue = signal.getsignal(warning)
     stdout = io.StringIO()
     # From the start: submitit's own handler would requeue at once, and save nothing.
     with deferred_stops(impatient=False) as stop:
         try:
-            with redirect_stdout(stdout):
+            with redirect_stdout(stdout), _ending_with_others(job, overrides, folder):
                 code, failure = work(), None
             leave_world()
         except Exception as error:
@@ -106,7 +112,44 @@ def run_task(work: Callable[[], int]) -> Outcome:
     print(stdout.getvalue(), end="", flush=True)
     if code:  # submitit stores the outcome and then exits with 0, which SLURM would call success
         atexit.register(os._exit, code)
-    return Outcome(code, stdout.getvalue(), failure)
+    return Outcome(code, stdout.getvalue(), failure, folder)
+
+
+@contextmanager
+def _ending_with_others(job: Any, overrides: list[str], folder: Path) -> Iterator[None]:
+    """End this task soon after another has failed, and with that one's message.
+
+    A rank that waits in NCCL does not notice that another has gone, and no signal interrupts it.
+    """
+    done = threading.Event()
+
+    def watch() -> None:
+        from submitit.core.utils import cloudpickle_dump, temporary_save_path
+
+        first = None
+        while first is None:
+            if done.wait(_WATCH_SECONDS):
+                return
+            first = _first_failure(job)
+        code, failure = first
+        if code > 128 or done.wait(_GRACE_SECONDS):  # after a stop signal, each rank saves first
+            return
+        try:
+            print(f"The job failed {failure}", file=sys.stderr, flush=True)
+            # This is what submitit would store if the task returned.
+            returned = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
+            returned.return_value = Outcome(code, "", failure, folder)
+            with temporary_save_path(job.paths.result_pickle) as path:
+                cloudpickle_dump(("success", returned), path)
+        finally:
+            os._exit(code)
+
+    if job.num_tasks > 1:
+        threading.Thread(target=watch, name="seqtool-failures", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _export_ranks(job: Any) -> None:
@@ -147,16 +190,25 @@ def _fail(job: Any, error: Exception) -> tuple[int, str]:
         traceback.print_exception(error)
         code, message = 1, f"{type(error).__name__}: {error}"
     failure = f"on rank {job.global_rank}: {message}\nIts log is {job.paths.stderr}"
-    with suppress(OSError):
-        if not isinstance(error, LostRanks):
-            _failure_file(job, job.global_rank).write_text(f"{code} {failure}", "utf-8", "replace")
-            return code, failure
-        for path in filter(Path.exists, (_failure_file(job, r) for r in range(job.num_tasks))):
-            theirs, _, text = path.read_text("utf-8").partition(" ")
-            if theirs.isdigit():
-                return int(theirs), text
+    if isinstance(error, LostRanks):
+        return _first_failure(job) or (code, failure)
+    path = Path(job.paths.folder, _failure_name(job, str(job.global_rank)))
+    with suppress(OSError), atomic_write(path) as file:
+        file.write(f"{code} {failure}")
     return code, failure
 
 
-def _failure_file(job: Any, rank: int) -> Path:
-    return Path(job.paths.folder, f"{job.job_id}_{rank}_failure.txt")
+def _first_failure(job: Any) -> tuple[int, str] | None:
+    """The exit code and message that a failed rank has left."""
+    with suppress(OSError):
+        for path in sorted(Path(job.paths.folder).glob(_failure_name(job, "*"))):
+            code, _, text = path.read_text("utf-8").partition(" ")
+            if code.isdigit():
+                return int(code), text
+    return None
+
+
+def _failure_name(job: Any, rank: str) -> str:
+    """A requeued job has the same id, and must not meet its last attempt's failures."""
+    attempt = os.environ.get("SLURM_RESTART_COUNT", "0")
+    return f"{job.job_id}_{rank}_failure_{attempt}.txt"

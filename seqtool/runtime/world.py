@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import socket
 import sys
@@ -26,6 +27,10 @@ LOOPBACK = "127.0.0.1"
 _HEARTBEAT_SECONDS = 10
 _GRACE_SECONDS = 30  # for a busy rank to finish after another has died; torchrun gives as long
 _NO_LIMIT = timedelta(days=30)
+_NAME_INTERFACE = (
+    "Set GLOO_SOCKET_IFNAME to the network interface between the nodes, as in "
+    "GLOO_SOCKET_IFNAME=eth0. `ip route` lists them."
+)
 
 
 class LostRanks(RunError):
@@ -204,18 +209,54 @@ def join_world(timeout: int) -> World:
             backend = "cpu:gloo,cuda:nccl"
         wait = timedelta(seconds=timeout)
         with watching_ranks(timeout):
+            store = _loopback_store(wait)
+            if store is None:
+                store, _, _ = next(dist.rendezvous("env://", timeout=wait))
+            _check_addresses(dist.PrefixStore("seqtool/host", store))
             dist.init_process_group(
                 backend,
                 timeout=wait,
                 world_size=launched_size(),
                 rank=launched_rank(),
-                store=_loopback_store(wait),
+                store=dist.PrefixStore("default_pg", store),
             )
     world = World(dist.get_rank(), dist.get_world_size(), timeout)
     # If rank 0 met an error and left while others were still connecting, they would report its
     # death instead of the error.
     world.barrier()
     return world
+
+
+def _check_addresses(store: Store) -> None:
+    """gloo listens at the address of its host's name, so loopback will not do on several hosts."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(launched_size()):
+        return
+    name = socket.gethostname()
+    is_hidden = "GLOO_SOCKET_IFNAME" not in os.environ and _resolves_to_loopback(name)
+    store.set(str(launched_rank()), f"{int(is_hidden)} {name}")
+    hosts, hidden = set(), []
+    for answer in store.multi_get([str(rank) for rank in range(launched_size())]):
+        flag, _, host = answer.decode().partition(" ")
+        hosts.add(host)
+        if flag == "1":
+            hidden.append(host)
+    if hidden and len(hosts) > 1:
+        # The store may end with rank 0's process, so all must have read it first.
+        store.set(f"read/{launched_rank()}", "")
+        if launched_rank() == 0:
+            store.wait([f"read/{rank}" for rank in range(launched_size())])
+        raise ConfigError(
+            f"The host name {hidden[0]} resolves to loopback there, so the other nodes "
+            f"cannot reach its ranks. {_NAME_INTERFACE}"
+        )
+
+
+def _resolves_to_loopback(name: str) -> bool:
+    try:
+        first = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0]
+    except OSError:  # gloo then falls back on loopback
+        return True
+    return ipaddress.ip_address(first[4][0]).is_loopback
 
 
 def under_torchrun() -> bool:
@@ -240,6 +281,8 @@ def watching_ranks(timeout: int) -> Iterator[None]:
                 "Two ranks are on one GPU. Start at most one rank for each GPU, with device=auto."
             ) from error
         cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+        if "connectFullMesh" in str(error):  # gloo's first meeting of the ranks
+            raise LostRanks(f"The ranks cannot connect: {cause}\n{_NAME_INTERFACE}") from error
         raise LostRanks(
             f"Another rank has died, or was silent for {timeout} s (parallel.timeout): {cause}\n"
             "What was saved is kept: run again with the same output.dir to go on."

@@ -167,7 +167,7 @@ def test_the_sbatch_example_saves_and_requeues(saved, tmp_path):
     slurm("scancel", "--batch", "--signal=USR1", job)
     state, log = final_state(job), (tmp_path / f"slurm-{job}.out").read_text()
     assert state == "COMPLETED", log
-    assert re.search(r"Stopped by SIGTERM.*Resumed: [1-9]", log, re.DOTALL)
+    assert re.search(r"Stopped by SIGUSR1.*Resumed: [1-9]", log, re.DOTALL)
     assert_plain_scores(tmp_path / "out", saved()[0], MANY)
 
 

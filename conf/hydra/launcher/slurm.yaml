@@ -4,7 +4,7 @@ defaults:
 
 name: seqtool-${hydra.job.name}
 timeout_min: 240
-signal_delay_s: 120  # so long before the time limit, the job saves and requeues itself
+signal_delay_s: 300  # so long before the time limit, the job saves and requeues itself
 max_num_timeout: 20  # requeues at the time limit
 setup:
   # From SLURM 22.05, srun does not inherit this from sbatch.
