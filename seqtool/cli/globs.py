@@ -10,10 +10,11 @@ from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
 
-from seqtool.cli.overrides import list_items, quoted, rewrite, unquoted
+from seqtool.cli.overrides import filled_items, quoted, rewrite, unquoted
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, counted
 from seqtool.runtime.gguf_file import is_gguf
+from seqtool.runtime.outputs import is_set_aside
 from seqtool.runtime.training_place import CHECKPOINT_NAME, training_place
 
 MODEL_KEYS = [
@@ -30,7 +31,7 @@ def expand_globs(argument: str, loader: ConfigLoader, sweeping: bool) -> str | N
     if key not in MODEL_KEYS or not is_glob(value):
         return None
     # A folder's name may hold a comma.
-    items = [value] if _matches(value) else list_items(value)
+    items = [value] if _matches(value) else filled_items(value)
     if not any(is_glob(unquoted(item)) for item in items):
         return None
     overrides: dict[str, str] = {}  # by real path, so that no model is scored twice
@@ -96,7 +97,9 @@ def _holds_model(path: str) -> bool:
         return True
     folder = Path(path)
     unfinished = folder.name.startswith((".", "tmp-checkpoint-"))
-    if unfinished or folder.name.endswith(".damaged") or not folder.is_dir():
+    # A run sets aside what is damaged or replaced. Its `.weights` folders are good models.
+    is_discarded = is_set_aside(folder) and folder.suffix != ".weights"
+    if unfinished or is_discarded or not folder.is_dir():
         return False
     named = CHECKPOINT_NAME.fullmatch(folder.name) is not None
     return named or any((folder / name).is_file() for name in _MODEL_FILES)

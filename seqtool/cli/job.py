@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import shlex
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
@@ -14,11 +14,12 @@ from omegaconf import DictConfig
 
 from seqtool.cli import slurm
 from seqtool.cli.failures import reported
-from seqtool.cli.folders import job_overrides, recorded, typed_overrides
+from seqtool.cli.folders import job_overrides, typed_overrides
 from seqtool.cli.hydra_adapter import typed_config
+from seqtool.cli.hydra_record import recorded
 from seqtool.cli.process import reuse_freed_memory
 from seqtool.cli.sweep import Ended, Sweep
-from seqtool.cli.unused import unused_settings
+from seqtool.cli.unused import refuse_misleading, unused_settings
 from seqtool.commands.piped import refuse_pipes
 from seqtool.commands.sweep_job import SweepJob, running
 from seqtool.config.fields import Command
@@ -45,8 +46,7 @@ class Job:
 
     def __call__(self, composed: DictConfig) -> int | slurm.Outcome:
         if self.submitted:
-            outcome = slurm.run_task(lambda: self._run(composed))
-            return replace(outcome, folder=_folder(composed))
+            return slurm.run_task(lambda: self._run(composed), job_overrides(), _folder(composed))
         finished, code = False, 1
 
         def run() -> int:
@@ -88,6 +88,7 @@ class Job:
         folder, resume_in = world.from_main((folder, resume_in))
         name = self.command.replace("-", "_")
         command = import_module(f"seqtool.commands.{name}")
+        refuse_misleading(typed_overrides(), config, Command[name.upper()], sweeping)
         warnings = list(unused_settings(typed_overrides(), config, Command[name.upper()]))
         for warning in warnings if world.is_main else ():
             say(f"Warning: {warning}", "yellow")

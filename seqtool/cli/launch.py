@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from seqtool.cli import slurm
 from seqtool.cli.flags import parse_flags
-from seqtool.cli.folders import folder_overrides, keeping_sweep_record, remove_if_unused
+from seqtool.cli.folders import folder_overrides, remove_if_unused
 from seqtool.cli.globs import expand_globs
 from seqtool.cli.hydra_adapter import (
     Hydra,
@@ -30,6 +30,7 @@ from seqtool.cli.hydra_adapter import (
     typed_config,
     with_own_groups,
 )
+from seqtool.cli.hydra_record import recording_sweep
 from seqtool.cli.job import Job
 from seqtool.cli.overrides import quoted, rewrite, with_text_last
 from seqtool.cli.search_path import search_path
@@ -39,7 +40,7 @@ from seqtool.errors import ConfigError
 from seqtool.report.console import say
 from seqtool.runtime.world import launched_rank
 
-_NO_RECORD = "hydra.output_subdir=null"  # the job writes it: see folders.py
+_NO_RECORD = "hydra.output_subdir=null"  # the job writes it: see hydra_record.py
 
 
 @dataclass
@@ -131,13 +132,13 @@ def _launch_sweep(hydra: Hydra, command: str, composed: _Composed, scratch: str)
         HydraConfig.instance().set_config(hydra.compose_config(name, overrides, RunMode.MULTIRUN))
         folder = Path(first.output.dir or HydraConfig.get().sweep.dir).expanduser()
         sweep = Sweep(command, jobs, folder.absolute(), composed.submits)
-        if composed.has_glob and record and has_numbered_jobs(composed.config):
-            sweep.keep_earlier_numbers(record)
+        if has_numbered_jobs(composed.config):
+            sweep.keep_earlier_numbers(record, composed.has_glob)
             overrides.append(subdir_override(sweep.numbers))
     job = Job(command, record, composed.submits, sweep)
     multirun = partial(hydra.multirun, name, job, [*overrides, _NO_RECORD, "hydra.mode=MULTIRUN"])
     run = partial(_run_sweep, sweep, multirun)
-    return max(keeping_sweep_record(first.output.dir, run), default=0)
+    return max(recording_sweep(run), default=0)
 
 
 def _run_sweep(sweep: Sweep, multirun: Callable[[], Any]) -> list[int]:

@@ -3,6 +3,7 @@
 `data=`, `model=` and `reference=` take a path as well as an option's name. A path is registered as
 an option of its own, so that a sweep can mix both kinds, and no path meets Hydra's grammar.
 So is the text of `data.text=`, which also keeps it out of folders that are named for the overrides.
+The same goes for a setting with a name such as `data.sets.größe`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from seqtool.cli.brackets import inside, list_items
 from seqtool.config import Config, DataConfig
 from seqtool.config.fields import all_settings
 from seqtool.errors import ConfigError, did_you_mean
@@ -37,7 +39,8 @@ TEXT_OVERRIDE = f"+{_TEXT_GROUP}@data"
 # OmegaConf has no escape for `???`, its mark of a missing value, but a resolver may return it.
 QUESTION_MARKS = "${oc.decode:\"'???'\"}"
 _REGISTERED = re.compile(r"-[0-9a-f]{8}_$")  # how the option for a path ends
-_LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\{[^}]*\}|\[[^\]]*\]|[^,])+""")
+_SETTING_GROUP = "_setting"  # its options hold the settings whose names Hydra's grammar refuses
+_PLAIN_NAME = re.compile(r"\w[\w-]*", re.ASCII)
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
@@ -61,7 +64,7 @@ def rewrite(argument: str, groups: Groups, sweeping: bool) -> str:
         return _task_override(value, groups, sweeping)
     if key in _TASK_TEXTS:  # a shell has no easy way to type a line break
         value = value.replace("\\n", "\n")
-    if "@" in key or "/" in key:
+    if re.match(r"[^.]*[@/]", key):  # a group; after a dot, these are in a name of the user's
         return argument
     if options := _options(key, value, groups):
         value = _group_choice(key, value, options, sweeping)
@@ -69,15 +72,82 @@ def rewrite(argument: str, groups: Groups, sweeping: bool) -> str:
     kind = type_of(key, groups)
     if key == "task.choices":  # a list of columns, or else text
         kind = list if value.startswith("[") else str
-    is_list = sweeping and "(" not in value and _parsed(value) is not None
-    items = list_items(value) if is_list and "," in value else [value]
+    items = _sweep_items(value) if sweeping else [value]
+    if not all(_has_plain_names(kind, key, item) for item in items):
+        return _setting_override(kind, key, items)
     # The key is known to be valid, and may be new inside a mapping.
     return f"++{key}={','.join(_spelled_as(kind, key, item, sweeping) for item in items)}"
+
+
+def _sweep_items(value: str) -> list[str]:
+    """The value for each job. A comma in a sentence or a template separates nothing."""
+    items = list_items(value)
+    for item in items:
+        is_collection = inside(item, "[]") is not None or _entries(item) is not None
+        is_word = re.fullmatch(r"[^\s{}]+", item) is not None
+        if not (is_collection or is_word or (item and _parsed(item) is not None)):
+            return [value]
+    return items
+
+
+def _entries(text: str) -> list[tuple[str, str]] | None:
+    """The names and values of `{name:value,...}`. None for any other text."""
+    items = inside(text, "{}")
+    if items is None or text.startswith("{{") or not all(":" in item for item in items):
+        return None
+    parts = (item.partition(":") for item in items)
+    return [(unquoted(name.strip()), value.strip()) for name, _, value in parts]
+
+
+def _has_plain_names(kind: Any, key: str, text: str) -> bool:
+    """Whether Hydra's grammar takes the key, and the names in the mapping that it may be given."""
+    if not all(_PLAIN_NAME.fullmatch(name) for name in key.split(".")):
+        return False
+    entries = None if kind is str else _entries(text)
+    return all(_has_plain_names(Any, name, value) for name, value in entries or ())
+
+
+def _setting_override(kind: Any, key: str, items: list[str]) -> str:
+    """Register each value as an option, whose name spells out what was typed."""
+    group = f"{_SETTING_GROUP}/x{os.fsencode(key).hex()}"
+    names = []
+    for item in items:
+        content = _value(kind, key, item)
+        for name in reversed(key.split(".")):
+            content = {name: content}
+        names.append(f"x{os.fsencode(item).hex()}")
+        ConfigStore.instance().store(names[-1], content, group, package="_global_")
+    return f"+{group}={','.join(names)}"
+
+
+def _value(kind: Any, key: str, text: str) -> Any:
+    entries = None if kind is str else _entries(text)
+    if entries is None:
+        return _parse(_spelled_as(kind, key, text, sweeping=False)).value()
+    return {name: _value(_type_in(key, name), f"{key}.{name}", item) for name, item in entries}
+
+
+def _type_in(key: str, name: str) -> Any:
+    """The type of a mapping's entry. A dot in its name is a part of that name."""
+    return type_of(f"{key}.{name.replace('.', '_')}")
+
+
+def typed_key(override: str) -> str:
+    """The key of one of `rewrite`'s overrides, which is the user's own for a registered setting."""
+    key = override.partition("=")[0]
+    prefix = f"+{_SETTING_GROUP}/x"
+    return _from_hex(key.removeprefix(prefix)) if key.startswith(prefix) else key
+
+
+def _from_hex(digits: str) -> str:
+    return os.fsdecode(bytes.fromhex(digits))
 
 
 def as_typed(override: str) -> str:
     """One job's override, back in the form that `rewrite` takes."""
     key, equals, value = override.removeprefix("++").partition("=")
+    if key.startswith(f"+{_SETTING_GROUP}/"):
+        return f"{typed_key(override)}={_from_hex(value.removeprefix('x'))}"
     if key == TEXT_OVERRIDE:
         return f"data.text={ConfigStore.instance().load(f'{_TEXT_GROUP}/{value}.yaml').node.text}"
     key = "reference" if key == "model@reference" else key
@@ -99,9 +169,14 @@ def _text_override(text: str) -> str:
 
 
 def with_text_last(overrides: list[str]) -> list[str]:
-    """Hydra merges appended options in order, and a typed text must win over an experiment's."""
-    texts = [each for each in overrides if each.startswith(f"{TEXT_OVERRIDE}=")]
-    return [each for each in overrides if each not in texts] + texts[-1:]
+    """Hydra merges appended options in order, and what was typed must win over an experiment's."""
+    others, appended = [], {}
+    for override in overrides:
+        if override.startswith((f"{TEXT_OVERRIDE}=", f"+{_SETTING_GROUP}/")):
+            appended[override.partition("=")[0]] = override
+        else:
+            others.append(override)
+    return [*others, *appended.values()]
 
 
 def _task_override(value: str, groups: Groups, sweeping: bool) -> str:
@@ -110,8 +185,8 @@ def _task_override(value: str, groups: Groups, sweeping: bool) -> str:
     if value.startswith("glob("):
         return f"task={value}"
     chosen = []
-    for item in list_items(value) if sweeping and not os.path.exists(value) else [value]:
-        listed = [item] if os.path.exists(item) else list_items(item.strip("[]"))
+    for item in filled_items(value) if sweeping and not os.path.exists(value) else [value]:
+        listed = [item] if os.path.exists(item) else filled_items(item.strip("[]"))
         names = [unquoted(name.strip()) for name in listed]
         if not names:
             raise ConfigError("task= needs a value: a preset, a list of them, or a YAML file.")
@@ -157,12 +232,17 @@ def _spelled_as(kind: Any, key: str, text: str, sweeping: bool) -> str:
     value = text if override is None or is_sweep else override.value()
     if value is None or (text.startswith("${") and override is not None and not is_sweep):
         return text
-    if kind is list and not isinstance(value, list):
-        return text if text.startswith("[") else f"[{text}]"
+    if kind is list or (kind is Any and inside(text, "[]") is not None):
+        return _spelled_list(key, text, of_texts=kind is list and holds_texts(key))
     if kind is int and isinstance(value, float) and value.is_integer():
         return str(int(value))
-    if isinstance(value, dict) and kind is not str:
-        return text
+    entries = None if kind is str else _entries(text)
+    if entries is not None:
+        spelled = []
+        for name, item in entries:
+            item = _spelled_as(_type_in(key, name), f"{key}.{name}", item, sweeping=False)
+            spelled.append(f"{name}:{item}")
+        return f"{{{','.join(spelled)}}}"
     if kind is dict or (is_dataclass(kind) and kind is not DataConfig):
         example = f"{key}.{next(iter(_hints(kind)), '<name>')}=..."
         raise ConfigError(f"{key} holds keys of its own, and cannot be {text}. Write {example}")
@@ -173,15 +253,50 @@ def _spelled_as(kind: Any, key: str, text: str, sweeping: bool) -> str:
     return quoted(text) if override is None or is_sweep or mistyped else text
 
 
+def _spelled_list(key: str, text: str, of_texts: bool) -> str:
+    """The brackets of `text` may be left out."""
+    items = inside(text, "[]")
+    if items is None and text.startswith("[") and "]" not in text:
+        raise ConfigError(f"{key}: the list {text} lacks its `]`. Put it in the shell's quotes.")
+    if items is None:
+        items = [item.strip() for item in list_items(text)] if text else []
+    spelled = []
+    for item in items:
+        override = _parsed(item) if item else None
+        if override is None and inside(item, "[]") is None and _entries(item) is None:
+            spelled.append(quoted(item))
+        elif not of_texts:
+            spelled.append(_spelled_as(Any, key, item, sweeping=False))
+        elif override and not override.is_sweep_override() and isinstance(override.value(), str):
+            spelled.append(item)
+        else:
+            spelled.append(quoted(item))
+    return f"[{','.join(spelled)}]"
+
+
+def _parse(value: str) -> Override:
+    return OverridesParser.create().parse_override(f"key={value}")
+
+
 def _parsed(value: str) -> Override | None:
     try:
-        return OverridesParser.create().parse_override(f"key={value}")
+        return _parse(value)
     except HydraException:
         return None
 
 
+def holds_texts(key: str) -> bool:
+    """Whether a list's items are text, as all are but the few lists of numbers."""
+    return get_args(_annotation(key, None)) not in ((int,), (float,))
+
+
 def type_of(key: str, groups: Groups | None = None) -> Any:
     """The setting's type, without `| None` or item types. Any where its keys are the user's."""
+    annotation = _annotation(key, groups)
+    return get_origin(annotation) or annotation
+
+
+def _annotation(key: str, groups: Groups | None) -> Any:
     kind: Any = Config
     names = key.split(".")
     for place, name in enumerate(names):
@@ -191,9 +306,8 @@ def type_of(key: str, groups: Groups | None = None) -> Any:
             kind = DataConfig
         elif name in hints:
             hint = hints[name]
-            hint = get_args(hint)[0] if isinstance(hint, UnionType) else hint
-            kind = get_origin(hint) or hint
-        elif kind is dict or in_a_set:  # a set's keys are checked when it is read
+            kind = get_args(hint)[0] if isinstance(hint, UnionType) else hint
+        elif get_origin(kind) is dict or in_a_set:  # a set's keys are checked when it is read
             return Any
         else:
             raise ConfigError(f"There is no setting '{key}'.{_hint(key, groups)}")
@@ -220,7 +334,7 @@ def within(key: str, section: str) -> bool:
 def path_override(key: str, value: str, groups: Groups, sweeping: bool) -> str:
     group = PATH_GROUPS[key]
     options = [name for name in groups.get_group_options(group) if not _REGISTERED.search(name)]
-    items = list_items(value) if sweeping and not os.path.exists(value) else [value]
+    items = filled_items(value) if sweeping and not os.path.exists(value) else [value]
     if not value or not items:
         raise ConfigError(f"{key}= needs a value: a path, or one of {', '.join(options)}.")
     names = [_option_for(key, unquoted(item), options) for item in items]
@@ -278,6 +392,5 @@ def escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def list_items(value: str) -> list[str]:
-    """Split at the commas that are outside quotes and brackets."""
-    return _LIST_ITEM.findall(value)
+def filled_items(value: str) -> list[str]:
+    return [item for item in list_items(value) if item]

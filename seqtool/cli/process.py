@@ -25,6 +25,8 @@ def prepare_process() -> None:
             stream.reconfigure(errors="backslashreplace")
     # Else loading a model that has only .bin weights asks the Hub to convert it.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    # NVIDIA's libraries obey this over any setting of torch's, so that fp32 keeps all its bits.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if os.environ.get(DEBUG):
         return
     warnings.simplefilter("ignore")

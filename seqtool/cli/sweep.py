@@ -6,15 +6,26 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from seqtool.cli.overrides import as_typed
 from seqtool.cli.sweep_curves import curves, shared_steps
-from seqtool.cli.sweep_folders import by_key, job_folders, job_numbers
+from seqtool.cli.sweep_folders import (
+    by_key,
+    earlier_jobs,
+    export_settings,
+    job_folders,
+    job_numbers,
+    stored_export_settings,
+    stored_overrides,
+)
 from seqtool.cli.sweep_tokens import TokenForecast
+from seqtool.cli.unused import refuse_equal_jobs
 from seqtool.commands.sweep_job import SweepJob
 from seqtool.config import Config
+from seqtool.config.fields import Command
 from seqtool.data.token_store import TokenStore
 from seqtool.errors import DataError, counted
 from seqtool.report.console import results_console, say
@@ -58,13 +69,26 @@ class Sweep:
         self.configs = [config for _, config in jobs]
         self._places = [training_place(config.model, quiet=True) for config in self.configs]
         varied = _varied(self._typed)
+        if varied[0]:
+            name = command.replace("-", "_").upper()
+            refuse_equal_jobs(list(varied[0]), self.configs, Command[name])
         self._curves = curves(self.configs, self._places, varied, folder.absolute(), submitted)
         self._forecast = TokenForecast(self.configs)
         self._tokens: TokenStore | None = None
 
-    def keep_earlier_numbers(self, record: str) -> None:
+    def keep_earlier_numbers(self, record: str | None, has_glob: bool) -> None:
         """`record` is the subfolder in which each job's overrides are."""
-        self.numbers = job_numbers(self.folder, record, self._typed, _varied(self._typed)[0])
+        # A sweep may vary output.dir itself.
+        folders = {Path(config.output.dir or self.folder).expanduser() for config in self.configs}
+        if self.command == "export":
+            jobs = [export_settings(config) for config in self.configs]
+            earlier = earlier_jobs(folders, stored_export_settings)
+        elif record is not None:
+            jobs = self._typed
+            earlier = earlier_jobs(folders, partial(stored_overrides, record))
+        else:
+            return
+        self.numbers = job_numbers(jobs, earlier, has_glob)
 
     def warn(self) -> None:
         names = list(map(str, self.numbers))

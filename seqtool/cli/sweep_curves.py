@@ -11,6 +11,7 @@ from seqtool.config import Config
 from seqtool.data.readers import data_sets
 from seqtool.errors import SeqtoolError
 from seqtool.report.trackers import Curve, curve_step, is_tracked
+from seqtool.runtime.hub import named_adapter
 from seqtool.runtime.training_place import TrainingPlace
 from seqtool.tasks.definitions import tasks_of
 
@@ -34,7 +35,7 @@ def curves(
     found: list[Curve | None] = []
     for config, place, own in zip(configs, places, varied, strict=True):
         settings = [f"{key}={value}" for key, value in own.items() if key not in _ALONG_A_CURVE]
-        source = place.run if place else config.model.adapter or config.model.path
+        source = place.run if place else named_adapter(config.model) or config.model.path
         found.append(Curve(folder, " ".join([str(source), *settings]), later=submitted))
     return found
 

@@ -1,12 +1,13 @@
 """Find the settings, on the command line or in a user's YAML, that have no effect on the command.
 
-They get a warning and no error, since sweeps and scripts share settings between commands.
+Most get a warning and no error, since sweeps and scripts share settings between commands. Those
+that show that the user expects another number than the run would give are refused.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from seqtool.cli.hydra_adapter import replaced_in_files, set_in_files
@@ -16,11 +17,19 @@ from seqtool.config.fields import Command, all_settings
 from seqtool.data.readers import data_sets
 from seqtool.data.readers.formats import format_by_name
 from seqtool.data.readers.paths import HUB
+from seqtool.data.readers.pipes import is_pipe
+from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.tasks.definitions import Task, is_named, tasks_of
 from seqtool.training.objective_config import load_objective, objective_name, objective_settings
 
+_ON_A_FILE = "on a plain file or a pipe"
+_WITHOUT_CHAT = "without task.chat"
+_WITHOUT_SHOTS = "without task.shots"
 
-def unused_settings(overrides: Iterable[str], config: Config, command: Command) -> Iterator[str]:
+
+def unused_settings(
+    overrides: Iterable[str], config: Config, command: Command, in_files: bool = True
+) -> Iterator[str]:
     """Sentences on what changes nothing: among the typed `overrides`, and in the job's files."""
     used = [key for key, _, declared in all_settings(config) if declared["used_by"] & command]
     idle = {key: why for keys, why in _idle(config, command) for key in keys.split()}
@@ -44,6 +53,8 @@ def unused_settings(overrides: Iterable[str], config: Config, command: Command) 
     for typed in dict.fromkeys(override.partition("=")[0].lstrip("+") for override in overrides):
         if found := sentence(typed):
             yield found.replace("{}", typed, 1)
+    if not in_files:
+        return
     for file, keys in set_in_files().items():
         alike: dict[str, list[str]] = {}
         for key in keys:
@@ -54,6 +65,43 @@ def unused_settings(overrides: Iterable[str], config: Config, command: Command) 
             yield f"{file}: {found.replace('{}', ', '.join(named), 1)}"
     for file, keys in replaced_in_files().items():
         yield f"{file}: an option that is chosen later replaces its {', '.join(keys)}."
+
+
+def refuse_misleading(
+    overrides: Iterable[str], config: Config, command: Command, sweeping: bool
+) -> None:
+    """Refuse a typed setting that waits for a switch which the user has not touched."""
+    typed = [override.partition("=")[0].lstrip("+") for override in overrides]
+    advice = {}
+    if not sweeping:  # the data of the other jobs may have splits
+        advice[_ON_A_FILE] = "The whole file would be read. Remove data.split to do that."
+    if config.task.chat is None:
+        advice[_WITHOUT_CHAT] = "Add task.chat=true, or task.chat=false to score plain text."
+    if config.task.shots is None:
+        advice[_WITHOUT_SHOTS] = "Add task.shots=<number>, or task.shots=0 for none."
+    if command == Command.TRAIN and not {"objective", "objective.name"} & set(typed):
+        advice["under objective=sft as it is set"] = (
+            "Name the objective that it is for, or add objective=sft."
+        )
+    for keys, why in _idle(config, command):
+        for key in typed:
+            if why in advice and any(within(key, idle) for idle in keys.split()):
+                raise ConfigError(f"{key} has no effect {why}. {advice[why]}")
+
+
+def refuse_equal_jobs(varied: Collection[str], configs: list[Config], command: Command) -> None:
+    """Refuse a sweep that varies nothing that counts: its equal numbers would seem a finding."""
+    reasons = []
+    for config in configs:
+        try:
+            sentences = list(unused_settings(varied, config, command, in_files=False))
+        except SeqtoolError:  # the job reports it, and the others still run
+            return
+        if len(sentences) < len(varied):
+            return
+        reasons = sentences
+    if reasons:
+        raise ConfigError(f"All the jobs of this sweep would be the same. {' '.join(reasons)}")
 
 
 def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
@@ -81,8 +129,8 @@ def _idle(config: Config, command: Command) -> Iterator[tuple[str, str]]:
         yield " ".join(own), "without a reference"
     if not on_hub:
         yield "data.config data.revision data.streaming", "without hf: data"
-    if not on_hub and all(map(os.path.isfile, paths)):
-        yield "data.split", "on a plain file"
+    if not on_hub and all(os.path.isfile(path) or is_pipe(path) for path in paths):
+        yield "data.split", _ON_A_FILE
     if not formats & {"csv", "tsv", None}:
         yield "data.delimiter", "without a CSV or TSV file"
     if config.collator.name != "regions":
@@ -142,12 +190,12 @@ def _idle_in_tasks(tasks: list[Task], given: DataConfig) -> Iterator[tuple[str, 
         yield "task.spare_shot", "without task.shot_order=fresh"
     if not any(each.shots for each in rules):
         keys = "shot_order shot_data shot_split shots_by shot_delimiter spare_shot"
-        yield " ".join(f"task.{key}" for key in keys.split()), "without task.shots"
+        yield " ".join(f"task.{key}" for key in keys.split()), _WITHOUT_SHOTS
     elif not any(task.shot_data and task.shot_data.split for task in tasks):
         yield "task.shot_split", "unless the items come from another split, by data.split"
     if all(each.chat for each in rules):
         yield "task.delimiter task.shot_delimiter", "beside task.chat"
     if not any(each.chat for each in rules):
-        yield "data.template_args data.template_date model.chat_template", "without task.chat"
+        yield "data.template_args data.template_date model.chat_template", _WITHOUT_CHAT
     if not any(each.mutual_info for each in rules) and all(each.target for each in rules):
         yield "task.mutual_info", "on a task with a target"

@@ -6,6 +6,7 @@ setting needs. These rules work on plain dicts, and hydra_adapter/ applies them 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
@@ -17,7 +18,15 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from seqtool.cli.globs import is_glob
-from seqtool.cli.overrides import PATH_GROUPS, Groups, register, rewrite, type_of
+from seqtool.cli.overrides import (
+    PATH_GROUPS,
+    Groups,
+    escaped,
+    holds_texts,
+    register,
+    rewrite,
+    type_of,
+)
 from seqtool.config import Config, DataConfig
 from seqtool.errors import ConfigError
 
@@ -151,6 +160,8 @@ def _as_kind(kind: Any, key: str, value: Any, text: Any) -> Any:
         return text  # YAML would make 1.1 of the folder `1.10`, and False of the text `no`
     if kind is list and not isinstance(value, list):
         return value.split(",") if isinstance(value, str) else [value]
+    if kind is list and isinstance(text, list) and holds_texts(key):
+        return text  # YAML would make 7 of the column `007`
     if kind is int and isinstance(value, float) and value.is_integer():
         return int(value)
     return value
@@ -192,12 +203,16 @@ def _is_packaged_protocol(name: object) -> bool:
     return (files("seqtool.conf") / "protocol" / f"{name}.yaml").is_file()
 
 
-def as_repeat(content: dict[Any, Any], run: Path) -> None:
-    """Make a run's stored config point at that run, and not replace it.
+def as_repeat(content: dict[Any, Any], record: Path) -> None:
+    """Make the config that is stored in `record` point at its run, and not replace it.
 
     It may hold a sweep's folder, or the `output.overwrite` that started the run over.
     """
-    content["output"] = content.get("output", {}) | {"dir": str(run), "overwrite": False}
+    run = os.path.normpath(record / os.pardir)
+    output = content.get("output")
+    if not isinstance(output, dict):
+        output = {}
+    content["output"] = output | {"dir": escaped(run), "overwrite": False}
 
 
 def settings_in(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -56,3 +56,18 @@ def test_it_is_a_warning_and_no_error(tiny_model, tmp_path):
     assert outcome.code == 0 and outcome.stderr.count("Warning: ") == 2
     assert "eval-ppl does not use train.lr." in outcome.stderr
     assert "data.sets.a.config has no effect without hf: data." in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("eval-ppl data=sample data.split=test", "The whole file would be read"),
+        ("eval-tasks task=sample-quiz data.template_date=2020-01-01", "Add task.chat=true"),
+        ("eval-tasks task=sample-quiz task.shot_order=fresh", "Add task.shots="),
+        ("train data=sample-pairs objective.beta=0.2", "Name the objective"),
+        ("eval-tasks task=sample-quiz -m seed=1,2", "All the jobs of this sweep would be the same"),
+    ],
+)
+def test_a_setting_that_promises_another_number_is_refused(tmp_path, command, advice):
+    outcome = seqtool(*command.split(), f"output.dir={tmp_path}")
+    assert outcome.code == 2 and advice in outcome.stderr, outcome.stderr

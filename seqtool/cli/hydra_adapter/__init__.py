@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from importlib.resources import files
 from pathlib import Path
@@ -187,6 +187,27 @@ def sweep_jobs(
         (job, typed_config(hydra.config_loader.load_sweep_config(composed, job)))
         for job in BasicSweeper.split_arguments(own, None)[0]
     ]
+
+
+@contextmanager
+def diverting_save(name: str, save: Callable[[DictConfig, Path], None]) -> Iterator[None]:
+    """Hand to `save` the config that a sweeper would write to a file of this name.
+
+    Hydra has no setting that keeps a sweeper from writing it.
+    """
+    original, usual = vars(OmegaConf)["save"], OmegaConf.save
+
+    def divert(config: Any, f: Any, resolve: bool = False) -> None:
+        if isinstance(f, str | Path) and Path(f).name == name:
+            save(config, Path(f))
+        else:
+            usual(config, f, resolve)
+
+    OmegaConf.save = staticmethod(divert)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        OmegaConf.save = original  # type: ignore[method-assign]
 
 
 def has_numbered_jobs(composed: DictConfig) -> bool:

@@ -26,9 +26,9 @@ from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import MISSING, DictConfig, OmegaConf, flag_override, open_dict
 
-from seqtool.cli import user_yaml
+from seqtool.cli import stored_config, user_yaml
 from seqtool.cli.hydra_adapter.messages import config_errors, short_message
-from seqtool.cli.overrides import TEXT_OVERRIDE
+from seqtool.cli.overrides import TEXT_OVERRIDE, typed_key
 from seqtool.cli.user_yaml import DECIDING_KEYS, DEFAULTS, group_of, override_key, settings_in
 from seqtool.errors import ConfigError
 
@@ -46,9 +46,10 @@ class _UserFile(ConfigResult):
 
 
 class _Repository(ConfigRepository):
-    def __init__(self, search_path: ConfigSearchPath, primary: str) -> None:
+    def __init__(self, search_path: ConfigSearchPath, primary: str, typed: Sequence[str]) -> None:
         super().__init__(search_path)
         self.primary = primary
+        self.typed = [override.partition("=")[0].lstrip("+~") for override in typed]
         self.translates = False
 
     def __deepcopy__(self, memo: Any) -> _Repository:
@@ -72,6 +73,8 @@ class _Repository(ConfigRepository):
             loaded = _UserFile(**vars(super().load_config(config_path)), file=file, spelled=spelled)
             loaded.header = ConfigSource._get_header_dict(text)  # Hydra misses it after a BOM
             is_primary = config_path.removesuffix(".yaml") == self.primary
+            if self._is_stored(Path(source.path), config_path):
+                self._remove_code(loaded, is_primary)
             folder, package = config_path.rpartition("/")[0], loaded.header["package"]
             is_global = package == _GLOBAL or (package is None and (is_primary or not folder))
             # An option is read while the defaults list is, too late to choose another option.
@@ -79,6 +82,25 @@ class _Repository(ConfigRepository):
             if is_global and not is_option and self.translates:
                 self._translate(loaded, config_path, is_primary)
         return loaded
+
+    def _is_stored(self, root: Path, config_path: str) -> bool:
+        """Whatever Hydra finds beside a stored config has come with it."""
+        files = (
+            root / f"{name.removesuffix('.yaml')}.yaml" for name in (config_path, self.primary)
+        )
+        return any(file.is_file() and stored_config.is_stored(file) for file in files)
+
+    def _remove_code(self, loaded: _UserFile, is_primary: bool) -> None:
+        if not is_primary or loaded.defaults_list:
+            raise ConfigError(
+                "a stored config runs no code, so it cannot bring in other files or options. "
+                "If you trust them, copy them to a folder of your own, and name that one."
+            )
+        content: Any = OmegaConf.to_container(loaded.config)
+        if stored_config.is_record_folder(Path(loaded.file).parent):
+            user_yaml.as_repeat(content, Path(loaded.file).parent)
+        loaded.config = OmegaConf.create(stored_config.without_code(content, self.typed))
+        loaded.spelled = (loaded.spelled or {}) | {"output": content.get("output")}
 
     def _translate(self, loaded: _UserFile, config_path: str, is_primary: bool) -> None:
         """Put the packaged config first, and a choice's override wherever the file makes one.
@@ -169,7 +191,7 @@ class _Layer:
 class UserFileLoader(ConfigLoaderImpl):
     def __init__(self, search_path: ConfigSearchPath, name: str, typed: Sequence[str]) -> None:
         super().__init__(search_path)
-        repository = self.repository = _Repository(search_path, name.removesuffix(".yaml"))
+        repository = self.repository = _Repository(search_path, name.removesuffix(".yaml"), typed)
         # The options in `hydra.searchpath` must be known before the file's choices are read.
         more = [each for each in typed if each.lstrip("+").startswith("hydra.searchpath=")]
         _, searched = self._parse_overrides_and_create_caching_repo(name, more)
@@ -181,7 +203,7 @@ class UserFileLoader(ConfigLoaderImpl):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any
     ) -> DictConfig:
-        keys = [each.partition("=")[0] for each in overrides]
+        keys = [typed_key(each) for each in overrides]
         self._typed = [_SECTION_OF.get(key, key).lstrip("+~") for key in keys]
         if TEXT_OVERRIDE in keys:
             self._typed.append("data.text")
@@ -238,8 +260,6 @@ class UserFileLoader(ConfigLoaderImpl):
                 raise ConfigError(f"it chooses options, so it cannot go under '{default.package}'.")
             if "searchpath" in content.get("hydra", {}) and not default.primary:
                 raise ConfigError("hydra.searchpath can be set only in the primary config.")
-        if default.primary and (folder := Path(loaded.file).parent).name == ".hydra":
-            user_yaml.as_repeat(content, folder.parent)
         return _Layer(default, content, loaded.file)
 
     def _let_last_choice_win(self, section: str, layers: list[_Layer]) -> None:
