@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.commands.checks import model_inputs
 from seqtool.config import Config, ModelConfig
-from seqtool.errors import ConfigError, DataError
+from seqtool.errors import ConfigError, DataError, SeqtoolError
 from seqtool.report.console import print_opening, results_console, say
 from seqtool.report.figures import printable
-from seqtool.runtime.checkpoint_folder import METADATA, PROGRESS, is_checkpoint
+from seqtool.runtime.checkpoint_folder import METADATA, PROGRESS, describe_base, is_checkpoint
 from seqtool.runtime.files import atomic_folder, damaged_files, read_json, write_json
 from seqtool.runtime.hub import check_model, split_adapter, weights_fingerprint
 from seqtool.runtime.lock import in_use, lock_run_dir
@@ -35,6 +35,7 @@ from seqtool.training.starting_models import (
     kept_base,
     may_be_deleted,
     model_before_training,
+    recorded_start,
 )
 from seqtool.types import TokenizerInfo
 
@@ -69,9 +70,8 @@ def _export(config: Config, path: Path) -> None:
     from seqtool.training.source_files import SourceFiles
 
     vocabulary = load_vocabulary(config.model)
-    files = SourceFiles(source, vocabulary)
     if stored is not None:
-        if _has_source_files(config, path, stored, files, vocabulary):
+        if _has_source_files(config, path, stored, SourceFiles(source, vocabulary), vocabulary):
             kept = f"{path} already holds an export of these weights."
             results_console().print(printable(kept), soft_wrap=True)
             return
@@ -87,12 +87,15 @@ def _export(config: Config, path: Path) -> None:
     with _alone_at(target):
         record = _record(config)
         model, share = _rounded_model(config, source, vocabulary.size)
+        files = SourceFiles(source, vocabulary)
         record |= {"effect_left": share, "window": vocabulary.trained_window}
         record["source_files"] = files.digest()
         with atomic_folder(target, World()) as folder:
+            fingerprint = record["provenance"]["model"]["revision"]
             if as_adapter:
-                fingerprint = record["provenance"]["model"]["revision"]
                 record["base"] = _secure_base(model, source, fingerprint, folder, target)
+            else:
+                record["start"] = _described_start(source, fingerprint, target)
             _write(model, files, folder)
             record["files"] = {file.name: file.stat().st_size for file in folder.iterdir()}
             write_json(folder / EXPORT_RECORD, record | {"checksums": folder_checksums(folder)})
@@ -267,7 +270,12 @@ def _probe_before_training(
     start = model_before_training(source)
     if start is None:
         return None
-    model = _load(config, start)
+    try:
+        model = _load(config, start)
+    except SeqtoolError:
+        if source.adapter:
+            raise
+        return None  # Whole weights can be exported without the model that they began as.
     if getattr(model, "is_quantized", False):  # It may not run on the CPU.
         return None
     size = min(size, model.config.get_text_config().vocab_size)  # An adapter may resize it.
@@ -311,6 +319,16 @@ def _secure_base(
     base = AdapterBase.of(source, fingerprint, target, kept_base(folder / STARTING_MODELS))
     base.name_in(model)
     return base.described(target)
+
+
+def _described_start(source: ModelConfig, fingerprint: str, target: Path) -> dict[str, Any] | None:
+    """The model before training, so that rounding is also measured if `target` is exported."""
+    if source.adapter:
+        return describe_base(target, str(source.path), fingerprint.partition("+")[0])
+    start = recorded_start(source)
+    if start is None:
+        return None
+    return describe_base(target, *start)
 
 
 def _write(model: Any, files: SourceFiles, folder: Path) -> None:

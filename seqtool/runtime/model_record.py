@@ -5,6 +5,7 @@ A run's `model/` has these keys in seqtool.json, and an export has them in expor
     checksums   of the files that seqtool wrote, by their paths in the folder
     base        an adapter's base model and its fingerprint, as in a checkpoint's progress.json
     window      the window that a model was trained at, if it began from random weights here
+    start       in an export of whole weights, the model that they were trained from, as `base`
 """
 
 from __future__ import annotations

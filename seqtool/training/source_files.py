@@ -34,13 +34,17 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 class SourceFiles:
-    """The files are read at once, since their folder may be gone by the time that a run saves."""
+    """The files are read at once, since their folder may be gone by the time that a run saves.
+
+    Those of a Hub model come from the cache, so they are complete once the model has loaded.
+    """
 
     def __init__(self, source: ModelConfig, vocabulary: TokenizerInfo) -> None:
         """`source` has been through `split_adapter`."""
         config = _config_file(described_by(source))
         self._config = _read(config)
         self._generation = _read(_generation_file(source, config))
+        self._is_local = Path(str(source.path)).exists()
         self._overrides = source.config
         self._tokenizer = vocabulary.tokenizer
         self._folder = config and config.parent
@@ -48,7 +52,9 @@ class SourceFiles:
 
     def digest(self) -> str:
         """A hash of what a model's fingerprint leaves out: its tokenizer and generation files."""
-        digest = xxhash.xxh3_64(self._generation or b"")
+        digest = xxhash.xxh3_64()
+        if self._is_local:  # A Hub model's commit covers this file, which may not be cached yet.
+            digest.update(self._generation or b"")
         for name, content in sorted(self._tokenizer_files.items()):
             digest.update(name.encode() + content)
         return digest.hexdigest()

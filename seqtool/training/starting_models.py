@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.config import Config, ModelConfig
-from seqtool.errors import ConfigError, RunError, SeqtoolError
+from seqtool.errors import ConfigError, DataError, RunError, SeqtoolError
 from seqtool.runtime.checkpoint_folder import (
     commit_in,
     first_found,
     is_checkpoint,
+    locate_base,
     read_checkpoint,
     working_folders,
 )
@@ -31,6 +32,7 @@ from seqtool.runtime.model_record import (
     EXPORT_RECORD,
     KEPT_RECORD,
     STARTING_MODELS,
+    read_record,
     run_record,
 )
 from seqtool.runtime.outputs import is_record, set_aside
@@ -146,32 +148,49 @@ def may_be_deleted(place: str | None) -> bool:
     return bool(run_record(folder)) or is_record(folder / EXPORT_RECORD)
 
 
-def model_before_training(model: ModelConfig) -> ModelConfig | None:
-    """What an adapter, a checkpoint or a `model/` was trained from, if that is still to be had.
+def recorded_start(model: ModelConfig) -> tuple[str, str] | None:
+    """The place and fingerprint of what a checkpoint, a `model/` or its export was trained from.
 
-    `model` has been through `split_adapter`.
+    `model` has been through `split_adapter`, and has no adapter.
     """
-    if model.adapter:
-        return replace(model, adapter=None)
     place = str(model.path)
-    folder = Path(place).resolve()
-    run = folder.parent.parent if is_checkpoint(place) else folder.parent
-    if model.init == "random" or not (is_checkpoint(place) or run_record(folder)):
+    if model.init == "random" or not os.path.isdir(place):
         return None
+    folder = Path(place).resolve()
     try:
+        start = read_record(folder).get("start")
+        if start is not None:
+            return locate_base(folder, start), start["fingerprint"]
+        if not (is_checkpoint(place) or run_record(folder)):
+            return None
+        run = folder.parent.parent if is_checkpoint(place) else folder.parent
         record = read_json(run / "train.json")
         config, fingerprint = record["config"], record["provenance"]["model"]["revision"]
         if config["model"].get("init") == "random":
             return None
         path = first_found(config["model"]["path"], working_folders(run, config["output"]["dir"]))
         base = kept_base(run / STARTING_MODELS)
-        if base is not None:
-            path = str(run / STARTING_MODELS / base["name"])
-        start = replace(model, path=path, revision=commit_in(fingerprint))
+    except (DataError, KeyError):  # The folder was copied out of its run.
+        return None
+    if base is not None:
+        path = str(run / STARTING_MODELS / base["name"])
+    return str(path), fingerprint
+
+
+def model_before_training(model: ModelConfig) -> ModelConfig | None:
+    """What `model` was trained from, if that is still to be had. It is after `split_adapter`."""
+    if model.adapter:
+        return replace(model, adapter=None)
+    recorded = recorded_start(model)
+    if recorded is None:
+        return None
+    path, fingerprint = recorded
+    start = replace(model, path=path, revision=commit_in(fingerprint))
+    try:
         check_model(start, weights=False)
-        if weights_fingerprint(start) == fingerprint:
+        if weights_fingerprint(start).partition("+")[0] == fingerprint.partition("+")[0]:
             return start
-    except (SeqtoolError, KeyError):
+    except SeqtoolError:  # It is gone.
         return None
     return None
 

@@ -58,6 +58,8 @@ def test_a_merge_that_rounds_most_of_the_adapter_away_is_refused(base, tmp_path)
     assert share(tmp_path / "fp32") is None
     assert abs(margin(exact.bfloat16().float(), start)) < 0.2 * whole
 
+    assert "effect" in export(tmp_path / "fp32", tmp_path / "bf16", "export.dtype=bf16", code=2)
+
     export(adapter, tmp_path / "alone", "export.dtype=bf16")
     assert share(tmp_path / "alone") > 0.98
 
