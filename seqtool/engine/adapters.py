@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import adapted_size
 from seqtool.engine.accounting import account_for_adapter, some_tensors
 from seqtool.errors import ConfigError, counted
+from seqtool.runtime.adapter_checks import check_has_effect, check_repeatable_start
 from seqtool.runtime.checkpoint_adapter import ADAPTER_NAME, as_stored
 from seqtool.runtime.hub import explained
 from seqtool.runtime.world import World
@@ -31,12 +33,32 @@ def rewrites_base(adapter: str | None) -> bool:
     return start not in (True, False, "gaussian", "eva")
 
 
+def check_adapter(source: ModelConfig, may_be_idle: bool) -> None:
+    """Refuse what can be told before the base's weights load."""
+    from peft import load_peft_weights
+
+    adapter = str(source.adapter)
+    settings = _settings(adapter)
+    check_repeatable_start(settings, adapter)
+    if not may_be_idle:
+        with explained(adapter):
+            stored = load_peft_weights(adapter, device="cpu")
+        check_has_effect(settings, stored, adapter, {})
+
+
 def with_adapter(
-    model: Any, source: ModelConfig, trainable: bool, world: World, sharded: bool, proven: bool
+    model: Any,
+    source: ModelConfig,
+    trainable: bool,
+    world: World,
+    sharded: bool,
+    proven: bool,
+    may_be_idle: bool,
 ) -> Any:
     """Every rank calls this. Without `trainable`, the adapter is frozen.
 
     `proven` says that the base is known to be the adapter's own, whatever its name is now.
+    `may_be_idle` allows an adapter that changes nothing.
     """
     from peft import load_peft_weights
 
@@ -53,6 +75,8 @@ def with_adapter(
         names = {_WRAPPERS.sub("", name) for name in stored}
         names |= {name for name, w in model.named_parameters() if any(w is r for r in resized)}
         make_whole(model, names)
+    if not may_be_idle:
+        check_has_effect(settings, stored, adapter, _originals(model, stored, sharded))
     del stored
     with world.at_own_pace(), explained(adapter):
         if resized:
@@ -82,6 +106,21 @@ def with_adapter(
 def replaced_weights(model: Any) -> list[str]:
     """The base's weights that came from the adapter's file, as resized embeddings do."""
     return list(getattr(model, "_replaced_weights", ()))
+
+
+def _originals(model: Any, names: Iterable[str], sharded: bool) -> dict[str, Tensor]:
+    """The base's values of those tensors in an adapter's file that stand in for its own."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    originals = {}
+    for name in names:
+        plain = _WRAPPERS.sub("", name)
+        layer = plain.removesuffix(".lora_magnitude_vector")
+        if plain in weights:
+            originals[name] = weights[plain].detach()
+        elif layer != plain and f"{layer}.weight" in weights and not sharded:
+            # DoRA stores the length of each row of the weight.
+            originals[name] = weights[f"{layer}.weight"].detach().float().norm(dim=-1)
+    return originals
 
 
 def _settings(adapter: str) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_config
 from seqtool.engine import assembly
 from seqtool.engine.accounting import account_for_model, some_tensors
-from seqtool.engine.adapters import rewrites_base, with_adapter
+from seqtool.engine.adapters import check_adapter, rewrites_base, with_adapter
+from seqtool.engine.compressed_tensors import check_gradients_pass, decompress, on_this_rank_alone
 from seqtool.engine.gguf_weights import check_tensors_fit, gguf_options
 from seqtool.engine.hub_kernels import downloads_refused, stays_quantised, use_installed_code
 from seqtool.engine.precision import narrower_precision
 from seqtool.errors import ConfigError, either
 from seqtool.runtime.checkpoint_adapter import in_peft_format
-from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
+from seqtool.runtime.checkpoint_folder import Checkpoint, is_checkpoint, read_checkpoint
 from seqtool.runtime.checkpoint_tensors import StoredTensors
 from seqtool.runtime.gguf_config import gguf_doubt
 from seqtool.runtime.gguf_file import gguf_alone, is_gguf
@@ -31,9 +33,9 @@ from seqtool.runtime.hub import (
     explained,
     hub_options,
     split_adapter,
-    unread_shards,
     without_adapter,
 )
+from seqtool.runtime.model_record import knows_base, record_file, run_record
 from seqtool.runtime.world import World
 
 
@@ -58,13 +60,21 @@ def load_model(
             "folder that `seqtool export` makes of this file."
         )
     checkpoint, trained = read_checkpoint(source.path), read_checkpoint(source.adapter)
-    if source.init != "random" and (checkpoint or trained):
+    proven = trained is not None or knows_base(source)
+    if source.init != "random" and (checkpoint or proven):
         world.on_main(lambda: check_bases(source))
         for each in filter(None, (checkpoint, trained)):
             world.on_each(partial(_verify, each, world))
     smaller = ["train.lora.rank=16"] if trainable else narrower_precision(dtype, device)
     advice = either([*smaller, "more ranks" if sharded else "parallel=fsdp"])
     with in_peft_format(source) as source:
+        # Training may start from an untrained adapter, and what seqtool trained is as it was left.
+        may_be_idle = trainable or trained is not None or _is_saved_by_seqtool(source.adapter)
+        if trainable and source.init != "random":
+            check_gradients_pass(load_config(source), str(source.path))
+        if source.adapter:
+            with world.at_own_pace():
+                check_adapter(source, may_be_idle)
         base = _Base(source, dtype, device, world, sharded, advice)
         if source.init == "random":
             model = base.at_random(seed)
@@ -72,8 +82,16 @@ def load_model(
             model = base.of_checkpoint(checkpoint) if checkpoint else base.pretrained()
         model.name_or_path = model.config.name_or_path = str(source.path)
         if source.adapter:
-            model = with_adapter(model, source, trainable, world, sharded, trained is not None)
+            model = with_adapter(model, source, trainable, world, sharded, proven, may_be_idle)
     return model.eval()
+
+
+def _is_saved_by_seqtool(adapter: str | None) -> bool:
+    """Whether the folder is an export, a run's `model/` or a checkpoint's `adapter/`."""
+    if adapter is None or not Path(adapter).is_dir():
+        return False
+    folder = Path(adapter).resolve()
+    return bool(record_file(folder) or run_record(folder) or is_checkpoint(str(folder.parent)))
 
 
 def _verify(checkpoint: Checkpoint, world: World) -> None:
@@ -111,10 +129,11 @@ class _Base:
                 use_kernels=False,
                 **options,
             )
-        if (unused := account_for_model(model, report, path)) and self.world.is_main:
+        unused = account_for_model(model, report, path)
+        with self.world.at_own_pace(), explained(path, self.advice):
+            decompress(model)
+        if unused and self.world.is_main:
             log.warning("%s holds %s that scores do not depend on.", path, some_tensors(unused))
-        if (shards := unread_shards(path)) and self.world.is_main:
-            log.warning("%s is read from model.safetensors, and not from %s.", path, either(shards))
         if self.sharded:
             from seqtool.engine.sharding import tie_equal_weights
 
@@ -155,7 +174,7 @@ class _Base:
                     f"{source.path} is an encoder-decoder, not a causal language model."
                 )
             use_installed_code(config, source)
-            with downloads_refused(source):
+            with downloads_refused(source), on_this_rank_alone(config):
                 yield config
 
     @contextmanager
@@ -163,7 +182,7 @@ class _Base:
         """Where `from_pretrained` finds the weights, and its options for them."""
         files = described_by(self.source)
         if not is_gguf(files.path):
-            with without_adapter(str(files.path)) as folder:
+            with without_adapter(files) as folder:
                 yield folder, hub_options(files)
             return
         check_tensors_fit(empty_model(files), files)

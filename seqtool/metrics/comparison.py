@@ -11,6 +11,7 @@ from collections import defaultdict
 from itertools import zip_longest
 from typing import Any
 
+from seqtool.errors import counted
 from seqtool.metrics.evaluation import NO_GROUP, capped
 from seqtool.metrics.intervals import Estimate, RatioSample
 from seqtool.metrics.perplexity import LN2
@@ -21,6 +22,7 @@ from seqtool.metrics.runs import (
     other_settings,
     refusal,
 )
+from seqtool.runtime.tokenizer_identity import same_tokenizer
 
 MOVERS = 5
 # Tokenizers may draw the edge of the scored text a little apart, as where a token spans the end
@@ -93,13 +95,13 @@ def compare(first: EvalResult, other: EvalResult) -> dict[str, Any]:
     overall = _Difference()
     datasets = {}
     movers: list[tuple[float, int, str, DocumentLine, DocumentLine]] = []
-    seen = 0
+    seen = other_contexts = 0
     pairs = matching_sets(first, other)
     settings = sorted({line for names in pairs for line in other_settings(first, other, *names)})
     for name, other_name in pairs:
         whole = _Difference()
         groups: defaultdict[str, _Difference] = defaultdict(_Difference)
-        retokenised = first.tokenisation(name) != other.tokenisation(other_name)
+        retokenised = _may_be_retokenised(first, other, name, other_name)
         for a, b in zip_longest(first.lines(name), other.lines(other_name)):
             if a is None or b is None:
                 missing = f"record {(a or b)['index']} of {name} is missing from one run"
@@ -108,6 +110,7 @@ def compare(first: EvalResult, other: EvalResult) -> dict[str, Any]:
                 raise refusal(first, other, f"record {a['index']} of {name} {problem}", settings)
             if not a.get("tokens"):
                 continue
+            other_contexts += _has_other_context(a, b)
             overall.add(a, b)
             whole.add(a, b)
             if (group := a.get("group", b.get("group"))) is not None:
@@ -130,6 +133,8 @@ def compare(first: EvalResult, other: EvalResult) -> dict[str, Any]:
         datasets[name] = whole.result() | {"groups": by_group}
     if not overall.comparable():
         raise refusal(first, other, "the tokens differ, and not every data set has bytes", settings)
+    if other_contexts and overall.same_tokens:
+        settings.append(f"the tokens before the targets of {counted(other_contexts, 'document')}")
     return {
         "baseline": str(first.folder),
         "run": str(other.folder),
@@ -140,6 +145,25 @@ def compare(first: EvalResult, other: EvalResult) -> dict[str, Any]:
         "datasets": datasets,
         "moved_most": [_mover(*mover[2:]) for mover in sorted(movers, reverse=True)],
     }
+
+
+def _may_be_retokenised(first: EvalResult, other: EvalResult, name: str, other_name: str) -> bool:
+    """Whether the same records may have given other tokens. If not, the targets must be equal."""
+    if first.chat_template(name) != other.chat_template(other_name):
+        return True
+    if not same_tokenizer(first.tokenizer, other.tokenizer):
+        return True
+    if first.tokenizer == other.tokenizer:
+        return False
+    # One run is of a release that did not record its tokenizer's rules. They are the cause of
+    # other tokens only if nothing else can be.
+    same_data = first.sources[name]["fingerprint"] == other.sources[other_name]["fingerprint"]
+    return same_data and not other_settings(first, other, name, other_name)
+
+
+def _has_other_context(a: DocumentLine, b: DocumentLine) -> bool:
+    """For lines with the same targets. Earlier releases stored no hash of the whole record."""
+    return "tokens_hash" in a and "tokens_hash" in b and a["tokens_hash"] != b["tokens_hash"]
 
 
 def _mismatch(a: DocumentLine, b: DocumentLine, retokenised: bool) -> str | None:

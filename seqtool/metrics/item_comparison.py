@@ -8,11 +8,13 @@ from statistics import fmean
 from typing import Any
 
 from seqtool.config.fields import changed_keys
+from seqtool.errors import counted
 from seqtool.metrics.evaluation import NO_GROUP, capped
 from seqtool.metrics.intervals import Estimate
 from seqtool.metrics.item_runs import ItemRun, Outcome
 from seqtool.metrics.proportions import mean_of, paired_interval
 from seqtool.metrics.runs import matching_names, other_data, refusal
+from seqtool.runtime.tokenizer_identity import same_tokenizer
 
 
 class _Difference:
@@ -24,9 +26,15 @@ class _Difference:
         self._changes: dict[str, Estimate] = defaultdict(Estimate)
         self._baselines: dict[str, float] = defaultdict(float)
         self.unlike: set[str] = set()  # figures for which the runs scored other tokens
+        self.retokenised = 0  # items whose tokens differ, in the prompt or in an answer
+        self.one_lacks_hashes = False
 
     def add(self, a: Outcome, b: Outcome) -> None:
         self._items += 1
+        if (a.tokens_hash is None) != (b.tokens_hash is None):
+            self.one_lacks_hashes = True
+        elif a.tokens_hash != b.tokens_hash:
+            self.retokenised += 1
         theirs = dict(b.hits)
         for name, hit in a.hits:
             if name in theirs:
@@ -64,6 +72,7 @@ class _Difference:
 def compare_items(first: ItemRun, other: ItemRun) -> dict[str, Any]:
     """`other` minus `first`, for each data set and their mean. DataError if they do not pair."""
     results, settings = {}, set()
+    retokenised = 0
     for name, other_name in matching_names(first, other):
         ours, theirs = first.settings(name), other.settings(other_name)
         differing = [
@@ -81,12 +90,19 @@ def compare_items(first: ItemRun, other: ItemRun) -> dict[str, Any]:
                 whole.add(a, b)
                 if (group := b.group if a.group is None else a.group) is not None:
                     groups[capped(group, groups)].add(a, b)
+        # Another prompt or other shots are named already, and explain other tokens.
+        if not differing or not same_tokenizer(first.tokenizer, other.tokenizer):
+            retokenised += whole.retokenised
+        if whole.one_lacks_hashes:
+            settings.add("release: the earlier did not record its tokens, which may be other ones")
         results[name] = result = whole.result(whole.unlike)
         if not any(figures_of(result)):
             problem = f"{name} was scored as other tokens, and has no accuracy"
             raise refusal(first, other, problem, ["eval-ppl's runs compare by bits per byte."])
         shown = [] if list(groups) == [NO_GROUP] else sorted(groups)
         result["groups"] = {group: groups[group].result(whole.unlike) for group in shown}
+    if retokenised:
+        settings.add(f"the tokens of {counted(retokenised, 'item')}")
     return {
         "baseline": str(first.folder),
         "run": str(other.folder),

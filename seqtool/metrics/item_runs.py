@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
     hits: tuple[tuple[str, bool], ...] = ()
     # A figure's name, amount and size, and what both runs must have scored for it to compare.
     amounts: tuple[tuple[str, float, int, object], ...] = ()
+    tokens_hash: str | None = None  # Earlier releases stored none for a benchmark's items.
 
 
 class ItemRun(StoredRun):
@@ -92,6 +93,7 @@ class TaskRun(ItemRun):
             gold=(line["gold"] if count > 1 else text, count),
             hits=tuple((name, line[name]) for name in ACCURACIES if name in line),
             amounts=(("gold_bits_per_byte", line["gold_bits_per_byte"], 1, text),),
+            tokens_hash=line.get("tokens_hash"),
         )
 
 
@@ -118,4 +120,10 @@ class ScoreRun(ItemRun):
             for part in parts
         ]
         loss = ("loss", -sum(filter(None, sums)), sum(sizes), tokens)
-        return Outcome(line["index"], None, None, (label, len(parts)), (*hits.items(),), (loss,))
+        return Outcome(
+            line["index"],
+            gold=(label, len(parts)),
+            hits=tuple(hits.items()),
+            amounts=(loss,),
+            tokens_hash=" ".join(part["tokens_hash"] for part in parts),
+        )

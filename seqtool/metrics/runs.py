@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from seqtool.metrics.item_runs import ItemRun, ScoreRun, TaskRun
 from seqtool.metrics.stored import StoredRun
 from seqtool.metrics.train_runs import TrainRun
 from seqtool.runtime.files import damaged_files, read_json
+from seqtool.runtime.outputs import is_set_aside
 
 DocumentLine = dict[str, Any]  # of documents.jsonl
 _RECORDS = ("results.json", "run.json")
@@ -35,10 +36,9 @@ class EvalResult(StoredRun):
         results = read_json(folder / "results.json")
         try:
             super().__init__(folder, results)
-            provenance, model = results["provenance"], results["provenance"]["model"]
+            provenance = results["provenance"]
             self.totals: dict[str, Any] = results["datasets"]
             self.sources = {name: provenance["data"][name] for name in self.totals}
-            self._tokenizer = model["tokenizer_fingerprint"]
             self._temperature = results["config"]["score"]["temperature"]
             for name, source in self.sources.items():
                 _check_entries(self.totals[name], source)
@@ -48,9 +48,8 @@ class EvalResult(StoredRun):
         except (AttributeError, KeyError, TypeError) as error:
             raise DataError(f"{folder / 'results.json'} is not a result of eval-ppl.") from error
 
-    def tokenisation(self, name: str) -> tuple[object, ...]:
-        """What decides the tokens. Runs that agree on it must have the same targets."""
-        return self._tokenizer, self.sources[name]["settings"].get("chat_template")
+    def chat_template(self, name: str) -> object:
+        return self.sources[name]["settings"].get("chat_template")
 
     def settings(self, name: str) -> dict[str, Any]:
         """What a user can set, outside the protocol, that changes a score."""
@@ -146,9 +145,19 @@ def holds_only_training(folder: Path) -> bool:
 
 def _records(folder: Path, names: tuple[str, ...]) -> list[Path]:
     """The result file in `folder`, or else all files below it that have the first name found."""
-    here = ([folder / name] * _is_record(folder / name) for name in names)
-    below = (list(filter(_is_record, folder.rglob(name))) for name in names)
-    return next(filter(None, chain(here, below)), [])
+    for name in names:
+        if _is_record(folder / name):
+            return [folder / name]
+    for name in names:
+        records = []
+        for path in folder.rglob(name):
+            # An earlier result that a rerun moved aside is opened only when it is named.
+            is_superseded = any(map(is_set_aside, path.relative_to(folder).parents))
+            if _is_record(path) and not is_superseded:
+                records.append(path)
+        if records:
+            return records
+    return []
 
 
 def _is_record(path: Path) -> bool:

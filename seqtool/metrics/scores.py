@@ -81,7 +81,10 @@ class ScoreSummary:
         return logprob
 
     def _add_sampler(self, model: Floats, sampler: Floats) -> None:
-        log_ratio = model.astype(np.float64) - sampler
+        known = ~np.isnan(sampler)  # A sampler may give no log-prob for some tokens.
+        if not known.any():
+            return
+        log_ratio = model[known].astype(np.float64) - sampler[known]
         self._add("sampler_mean_gap", np.abs(log_ratio).sum(), len(log_ratio))
         # r - 1 - log r is never negative, and its mean over sampled tokens is KL(sampler || model).
         with np.errstate(over="ignore"):

@@ -16,6 +16,7 @@ class StoredRun:
         self.folder, self.precision = folder, provenance["precision"]
         self.model = " + ".join(filter(None, (model["path"], model["adapter"])))
         self.title = f"{self.model}, {self.precision}"
+        self.tokenizer: str | None = model["tokenizer_fingerprint"]
         self.sources: dict[str, Any] = {}  # each data set's provenance, which a subclass fills
 
         training, logger = model.get("training") or {}, record.get("config", {}).get("logger", {})

@@ -10,6 +10,7 @@ from typing import Any
 
 from seqtool.metrics.train_runs import TrainRun
 from seqtool.metrics.validation import StepLine, by_importance, estimates, set_names, task_estimates
+from seqtool.runtime.tokenizer_identity import same_tokenizer
 
 _LOWER_IS_BETTER = ("loss", "bits_per_byte", "kl")  # how the names of such figures end
 _HIGHER_IS_BETTER = ("acc", "accuracy", "margin")
@@ -21,6 +22,7 @@ _SCALES = ("objective.beta", "objective.gamma", "objective.sft_weight", "objecti
 
 def compare_training(runs: Sequence[TrainRun]) -> dict[str, Any]:
     """The comparison. Each list has an entry for each run, or None if it lacks the figure."""
+    _align_tokenizers(runs)
     held_out = []
     for kind, name, key in _measures(runs):
         curves = [_curve(run, name, key, kind) for run in runs]
@@ -43,6 +45,18 @@ def compare_training(runs: Sequence[TrainRun]) -> dict[str, Any]:
         "held_out": held_out,
         "training_loss_unlike": _unlike([_batch_basis(run) for run in runs]),
     }
+
+
+def _align_tokenizers(runs: Sequence[TrainRun]) -> None:
+    """Give a run of an earlier release the whole fingerprint of a later run with its vocabulary.
+
+    If its rules were other ones after all, the counts and hashes of the tokens show that.
+    """
+    whole = [run.tokenizer for run in runs if run.tokenizer and "-" in run.tokenizer]
+    for run in runs:
+        for fingerprint in whole:
+            if same_tokenizer(run.tokenizer, fingerprint):
+                run.tokenizer = fingerprint
 
 
 def _measures(runs: Sequence[TrainRun]) -> Iterator[tuple[str, str, str]]:
@@ -92,6 +106,8 @@ def _set_basis(run: TrainRun, name: str, key: str, line: StepLine) -> dict[str, 
         "chat template": run.settings.get("chat_template"),
         **{k: v for k, v in run.settings.items() if k.startswith("protocol.") or k == "data.turns"},
     }
+    if basis.get("data.turns") == "auto":  # It differs from `all` only in the training data.
+        basis["data.turns"] = "all"
     if key != "bits_per_byte":
         basis |= _tokenizer(run) | {"tokens scored": line.get(f"valid/{name}/tokens")}
     if key not in _LANGUAGE_MODELS:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.errors import Damaged, DataError
+from seqtool.metrics.step_lines import comparable_lines
 from seqtool.metrics.validation import StepLine, is_validated
 from seqtool.runtime.files import file_checksum
 
@@ -39,15 +40,15 @@ class TrainRun:
             keys = (key for own in result.get("valid", {}).values() for key in own)
             self.valid_keys = list(dict.fromkeys(key for key in keys if not key.endswith("_ci")))
             checksum = provenance.get("checksums", {}).get("metrics.jsonl")
-            self.validated: list[StepLine] = (
-                [dict(content["initial"])] if content.get("initial") else []
-            )
+            content = content | {"initial": dict(content.get("initial") or {})}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DataError(f"{record} is not a result of train.") from error
         self.losses: list[tuple[int, float]] = []  # of each step's batch
-        for line in self._lines(checksum):
-            self.losses.append((line["step"], line["loss"]))
-            if is_validated(line):
+        self.validated: list[StepLine] = []
+        for line in comparable_lines(content, self._lines(checksum)):
+            if line["step"]:
+                self.losses.append((line["step"], line["loss"]))
+            if not line["step"] or is_validated(line):
                 self.validated.append(line)
 
     def _lines(self, checksum: str | None) -> Iterator[StepLine]:

@@ -16,6 +16,7 @@ import numpy as np
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, either
 from seqtool.runtime.gguf_file import GgufHeader, file_stamp, gguf_alone, gguf_file, read_header
+from seqtool.runtime.gguf_settings import file_settings, lacking_settings, read_by_transformers
 from seqtool.runtime.hub_access import explained
 
 # `make parity` holds each of these to llama.cpp's own scores.
@@ -58,20 +59,20 @@ def gguf_config(model: ModelConfig) -> Any:
         return AutoConfig.for_model(**copy.deepcopy(_read(model)[0]))
 
 
+def unread_settings(model: ModelConfig, config: Any) -> list[str]:
+    """The file's settings that nothing reads, and that its `config` does not have by default."""
+    return lacking_settings(read_header(model), _read(model)[1], config)
+
+
 def gguf_doubt(model: ModelConfig) -> str | None:
     """Why this model may compute something other than its file describes."""
-    architecture, unread = read_header(model).architecture, _read(model)[1]
-    if architecture not in CHECKED:
-        why = (
-            f"has the architecture {architecture}, which seqtool has not checked against llama.cpp"
-        )
-    elif unread:
-        why = f"has settings that are not read ({', '.join(unread)})"
-    else:
+    architecture = read_header(model).architecture
+    if architecture in CHECKED:
         return None
     return (
-        f"{model.path} {why}, so its scores may be wrong. To find out, score an unquantised "
-        "GGUF file of this model with the original as the reference: its KL must be near 0."
+        f"{model.path} has the architecture {architecture}, which seqtool has not checked against "
+        "llama.cpp, so its scores may be wrong. To find out, score an unquantised GGUF file of "
+        "this model with the original as the reference: its KL must be near 0."
     )
 
 
@@ -98,10 +99,10 @@ def _values(path: str, revision: str | None, stamp: tuple[int, ...]) -> tuple[Se
                 f"{path} has the architecture {header.architecture}, which transformers cannot "
                 f"load from a GGUF file. It can load {either(list(CHECKED))}, among others."
             ) from error
+    left = file_settings(header)
     if header.architecture not in CHECKED:
-        return values, []
+        return values, sorted(left.keys() - read_by_transformers(header, values["model_type"]))
     prefix = f"{header.architecture}."
-    left = {k.removeprefix(prefix): v for k, v in header.metadata.items() if k.startswith(prefix)}
     if missing := [key for key in _NEEDED if key not in left]:
         raise ConfigError(f"{path} is damaged: it lacks the setting {prefix}{missing[0]}.")
     values.setdefault("pad_token_id", None)  # the class's default is some other model's
@@ -109,7 +110,7 @@ def _values(path: str, revision: str | None, stamp: tuple[int, ...]) -> tuple[Se
     values |= _layers(header.architecture, left)
     if scaling := _rope_scaling(header, left, context, path):
         values["rope_scaling"] = scaling
-    return values, [prefix + key for key in sorted(left.keys() - _SIZES)]
+    return values, sorted(left.keys() - _SIZES)
 
 
 def _layers(architecture: str, left: Settings) -> Settings:

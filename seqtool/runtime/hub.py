@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,13 @@ from seqtool.runtime.files import file_checksum
 from seqtool.runtime.gguf_file import check_gguf, file_stamp, gguf_commit, gguf_file, is_gguf
 from seqtool.runtime.hub_access import explained as explained
 from seqtool.runtime.hub_access import hub_commit
+from seqtool.runtime.model_record import (
+    check_trained_base,
+    knows_base,
+    record_file,
+    run_record,
+    with_trained_base,
+)
 
 Model = TypeVar("Model", bound=ModelConfig)
 
@@ -30,6 +38,11 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 _MODEL_FILES = ("*config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.py")
 _BASE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_NO_ADAPTER = "none"
+# How trainers name the folders of their earlier states, which they leave beside the final model.
+_TRAINERS_CHECKPOINT = re.compile(
+    r"checkpoint|ckpt|^\.|^\d+$|(^|[-_])(steps?|epoch|iter|iteration)[-_=]?\d", re.IGNORECASE
+)
 
 
 def expand_home(model: Model) -> Model:
@@ -37,6 +50,11 @@ def expand_home(model: Model) -> Model:
     paths = {key: getattr(model, key) for key in ("path", "tokenizer", "adapter", "chat_template")}
     expanded: dict[str, Any] = {key: os.path.expanduser(at) for key, at in paths.items() if at}
     return replace(model, **expanded)
+
+
+def named_adapter(model: ModelConfig) -> str | None:
+    """The place that `model.adapter` names. None also for the word `none`."""
+    return None if model.adapter == _NO_ADAPTER else model.adapter
 
 
 def check_reference_named(reference: ReferenceConfig) -> None:
@@ -49,8 +67,11 @@ def check_reference_named(reference: ReferenceConfig) -> None:
         )
 
 
-def check_model(model: ModelConfig, key: str = "model") -> None:
-    """Refuse a model that is in no folder, nor on the Hub or in its cache. Imports no torch."""
+def check_model(model: ModelConfig, key: str = "model", weights: bool = True) -> None:
+    """Refuse a model that is in no folder, nor on the Hub or in its cache. Imports no torch.
+
+    With `weights`, also refuse one whose files leave open which weights are meant.
+    """
     if not model.path:
         raise ConfigError(f"No {key} was given. Pass {key}=<preset, Hub id or folder>.")
     for name, value in asdict(model).items():
@@ -96,6 +117,65 @@ def check_model(model: ModelConfig, key: str = "model") -> None:
         )
     if whole.tokenizer:  # old tokenizers lack this file: what counts is that the Hub answers
         _holds(whole.tokenizer, _TOKENIZER_CONFIG)
+    if not weights or is_file or model.init == "random":
+        return
+    _check_one_set_of_weights(path)
+    if model.adapter is None and whole.adapter is None and not is_checkpoint(path):
+        _check_no_adapter_beside(whole, key)
+
+
+def _check_one_set_of_weights(path: str) -> None:
+    """transformers prefers a single file, even one that an earlier save left among new shards."""
+    folder = Path(path)
+    for single, shards in [
+        ("model.safetensors", "model-*-of-*.safetensors"),
+        ("pytorch_model.bin", "pytorch_model-*-of-*.bin"),
+    ]:
+        index = f"{single}.index.json"
+        if (folder / single).is_file() and (folder / index).is_file() and any(folder.glob(shards)):
+            raise ConfigError(
+                f"{path} holds two sets of weights, {single} and the shards {shards}, and nothing "
+                f"says which is the model. To use the shards, move {single} out of the folder. "
+                f"To use that file, move {index} out."
+            )
+
+
+def _check_no_adapter_beside(model: ModelConfig, key: str) -> None:
+    """Some trainers merge an adapter into the weights that they save beside it, and some don't."""
+    path = str(model.path)
+    adapters = []
+    if has_adapter_config(path, model.revision):
+        adapters.append(path)
+    adapters += map(str, _adapters_below(Path(path)))
+    if not adapters:
+        return
+    where = "beside them" if adapters == [path] else f"in {', '.join(adapters)}"
+    lines = [
+        f"{path} holds a model's weights, and an adapter {where}. "
+        "Its files do not say whether the adapter is already merged into the weights.",
+        f"  For the weights alone, add {key}.adapter={_NO_ADAPTER}",
+        f"  To apply the adapter to them, add {key}.adapter={adapters[0]}",
+    ]
+    if not Path(path).is_dir():
+        lines.append(f"  If it has no weights, write {key}=<its base> {key}.adapter={path}")
+    raise ConfigError("\n".join(lines))
+
+
+def _adapters_below(model: Path) -> Iterator[Path]:
+    """The subfolders with an adapter that may belong to the model's weights.
+
+    They are up to two levels down, since peft gives a named adapter a subfolder of its own.
+    """
+    for pattern in (f"*/{_ADAPTER_CONFIG}", f"*/*/{_ADAPTER_CONFIG}"):
+        for file in sorted(model.glob(pattern)):
+            folder = file.parent
+            if any(map(_TRAINERS_CHECKPOINT.search, folder.relative_to(model).parts)):
+                continue
+            # An adapter that seqtool wrote into its base's folder was not merged into that.
+            if record_file(folder) or run_record(folder):
+                continue
+            if _has_any(folder, _ADAPTER_WEIGHTS) and not _has_any(folder, _BASE_WEIGHTS):
+                yield folder
 
 
 def _check_start(model: ModelConfig, key: str) -> None:
@@ -145,6 +225,13 @@ def has_tokenizer_config(place: str) -> bool:
     return False
 
 
+def has_adapter_config(place: str, revision: str | None = None) -> bool:
+    """False also where the Hub cannot be asked and the cache has none."""
+    with suppress(SeqtoolError):
+        return not is_gguf(place) and _holds(place, _ADAPTER_CONFIG, revision)
+    return False
+
+
 def _commit(place: str, file: str, revision: str | None) -> str | None:
     """None for a folder or a file, and for a repository without `file`."""
     if Path(place).exists():
@@ -154,7 +241,19 @@ def _commit(place: str, file: str, revision: str | None) -> str | None:
 
 
 def split_adapter(model: ModelConfig) -> ModelConfig:
-    """Read a path that is an adapter's folder or checkpoint as its base with that adapter."""
+    """Read a path that is an adapter's folder or checkpoint as its base with that adapter.
+
+    In the result, `adapter` is a place or None. An adapter that lies beside a model's weights is
+    not applied unless it is named: `check_model` has the user choose.
+    """
+    if model.adapter == _NO_ADAPTER:
+        whole = split_adapter(replace(model, adapter=None))
+        if whole.adapter:
+            raise ConfigError(
+                f"{model.path} holds only an adapter, so adapter={_NO_ADAPTER} leaves no weights. "
+                f"For its base alone, name {whole.path} instead."
+            )
+        return whole
     checkpoint = read_checkpoint(model.path)
     if checkpoint is None:
         model = _split_folder(model)
@@ -164,8 +263,9 @@ def split_adapter(model: ModelConfig) -> ModelConfig:
                 f"{model.path} is an adapter already, so model.adapter cannot be set too."
             )
         model = replace(model, path=start_of(checkpoint).path, adapter=model.path)
-    if (checkpoint := read_checkpoint(model.adapter)) is None:
-        return model
+    checkpoint = read_checkpoint(model.adapter)
+    if checkpoint is None:
+        return with_trained_base(model)
     if not checkpoint.is_adapter or checkpoint.start is None:
         raise ConfigError(
             f"{model.adapter} is a checkpoint of a whole model, and no adapter. "
@@ -173,7 +273,7 @@ def split_adapter(model: ModelConfig) -> ModelConfig:
         )
     start = checkpoint.start
     if checkpoint.old:
-        start = _split_folder(start)
+        start = _split_start(checkpoint)
     elif (checkpoint.files / _TOKENIZER_CONFIG).is_file():
         start = replace(start, tokenizer=str(checkpoint.files))
     return replace(
@@ -186,13 +286,21 @@ def split_adapter(model: ModelConfig) -> ModelConfig:
 
 def start_of(checkpoint: Checkpoint) -> ModelConfig:
     """The model that a checkpoint needs, split from any adapter. One that is gone is refused."""
-    assert checkpoint.start is not None
-    start = _split_folder(checkpoint.start)
+    start = _split_start(checkpoint)
     if start.revision is None and not Path(str(start.path)).is_dir():
         raise ConfigError(
             f"{checkpoint.path} holds only what was trained, and needs the model that it was "
             f"trained from. There is no folder {start.path}. {_base_advice(checkpoint)}"
         )
+    return start
+
+
+def _split_start(checkpoint: Checkpoint) -> ModelConfig:
+    assert checkpoint.start is not None
+    start = _split_folder(checkpoint.start)
+    if checkpoint.old and not start.adapter and Path(str(start.path), _ADAPTER_CONFIG).is_file():
+        # The release that wrote this checkpoint applied an adapter that lay beside the weights.
+        return replace(start, adapter=start.path)
     return start
 
 
@@ -225,19 +333,21 @@ def check_bases(model: ModelConfig) -> None:
         checkpoint = read_checkpoint(place)
         if checkpoint is None or checkpoint.start is None:
             continue
-        first = _split_folder(checkpoint.start).adapter if checkpoint.old else None
+        first = _split_start(checkpoint).adapter if checkpoint.old else None
         now = [(str(base.path), _fingerprint(str(base.path), base.revision, _CONFIG))]
         now += [(first, _fingerprint(first, None, _ADAPTER_CONFIG))] if first else []
         before = checkpoint.start_fingerprint.split("+")
         for (path, found), stored in zip(now, before, strict=False):
             if found != stored:
-                anyway = f"\nTo apply it there anyway, write model.adapter={checkpoint.files}"
+                advice = _base_advice(checkpoint)
+                if not checkpoint.old:
+                    advice += f"\nTo apply it there anyway, write model.adapter={checkpoint.files}"
                 raise ConfigError(
                     f"{path} is not the model that {place} was trained from: its weights or "
-                    f"config have the fingerprint {found}, and the run's had {stored}. "
-                    + _base_advice(checkpoint)
-                    + anyway * (not checkpoint.old)
+                    f"config have the fingerprint {found}, and the run's had {stored}. {advice}"
                 )
+    if knows_base(model):
+        check_trained_base(model, _fingerprint(str(model.path), model.revision, _CONFIG))
 
 
 def _split_folder(model: ModelConfig) -> ModelConfig:
@@ -246,7 +356,7 @@ def _split_folder(model: ModelConfig) -> ModelConfig:
         return model
     # Some trainers put the base's config beside an adapter, so it takes weights to make a base.
     if (folder / _CONFIG).is_file() and _has_any(folder, _BASE_WEIGHTS):
-        return replace(model, adapter=model.adapter or model.path)
+        return model
     if model.adapter:
         raise ConfigError(f"{folder} is an adapter already, so model.adapter cannot be set too.")
     with explained(str(folder)):
@@ -267,23 +377,22 @@ def _split_folder(model: ModelConfig) -> ModelConfig:
 
 
 @contextmanager
-def without_adapter(path: str) -> Iterator[str]:
+def without_adapter(model: ModelConfig) -> Iterator[str]:
     """Where to load a base from. transformers would add an adapter beside it, unchecked."""
-    if not Path(path, _ADAPTER_CONFIG).is_file():
+    path = str(model.path)
+    if not has_adapter_config(path, model.revision):
         yield path
         return
+    if not Path(path).is_dir():
+        from huggingface_hub import snapshot_download
+
+        patterns = ["*.json", "*.py", *_BASE_WEIGHTS]
+        path = str(snapshot_download(path, revision=_model_commit(model), allow_patterns=patterns))
     with tempfile.TemporaryDirectory() as links:
         for file in Path(path).resolve().iterdir():
             if file.name != _ADAPTER_CONFIG:
                 Path(links, file.name).symlink_to(file)
         yield links
-
-
-def unread_shards(path: str) -> list[str]:
-    """transformers prefers a single file, even one that an earlier save left among new shards."""
-    if not Path(path, "model.safetensors").is_file():
-        return []
-    return sorted(file.name for file in Path(path).glob("model-*-of-*.safetensors"))
 
 
 def hub_options(model: ModelConfig) -> dict[str, Any]:
@@ -315,6 +424,8 @@ def weights_fingerprint(model: ModelConfig, seed: int = 0) -> str:
     fingerprint = _fingerprint(str(model.path), model.revision, _CONFIG)
     if model.adapter not in (None, model.path):  # one folder's hash covers both
         fingerprint += "+" + _fingerprint(str(model.adapter), None, _ADAPTER_CONFIG)
+    elif model.adapter is None and has_adapter_config(str(model.path), model.revision):
+        fingerprint += "+" + _NO_ADAPTER
     return fingerprint
 
 

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from seqtool.config import ModelConfig
-from seqtool.errors import ConfigError, did_you_mean
-from seqtool.runtime.gguf_config import gguf_config
-from seqtool.runtime.gguf_file import is_gguf
-from seqtool.runtime.hub import explained, hub_options
+from seqtool.errors import ConfigError, SeqtoolError, counted, did_you_mean
+from seqtool.runtime.gguf_config import gguf_config, unread_settings
+from seqtool.runtime.gguf_file import is_gguf, read_header
+from seqtool.runtime.gguf_settings import file_settings, lacking_settings
+from seqtool.runtime.hub import described_by, explained, hub_options, split_adapter
 
 # They say what the model is or how it was stored, and are no part of its design.
 _FIXED = {"model_type", "architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"}
@@ -21,7 +22,7 @@ def read_config(model: ModelConfig, defaults: Mapping[str, Any] | None = None) -
     from transformers import AutoConfig, PreTrainedConfig
 
     if is_gguf(model.path):
-        return gguf_config(model)
+        return _config_of_gguf(model)
     with explained(str(model.path)):
         config = AutoConfig.from_pretrained(model.path, **hub_options(model))
         if model.init != "random":
@@ -45,6 +46,50 @@ def read_config(model: ModelConfig, defaults: Mapping[str, Any] | None = None) -
             setattr(text, key, value)
     _check(changed, model.config, "model.config")
     return changed
+
+
+def _config_of_gguf(model: ModelConfig) -> Any:
+    """The file's own config, or its original's where the file has a setting that nothing reads.
+
+    The original is the model whose tokenizer the file takes, which by default is the reference.
+    """
+    config = gguf_config(model)
+    unread = unread_settings(model, config)
+    if not unread:
+        return config
+    problem = (
+        f"{model.path} has {counted(len(unread), 'setting')} that transformers does not read "
+        f"({', '.join(unread)}), so its scores would be wrong."
+    )
+    original = _original_config(model)
+    if original is None:
+        raise ConfigError(
+            f"{problem} The config of the model that it was made from may have the same values. "
+            "Name that model with reference=<original>, or with model.tokenizer=<original>."
+        )
+    header = read_header(model)
+    lacking = lacking_settings(header, file_settings(header), original)
+    if lacking:
+        raise ConfigError(
+            f"{problem} The config of {model.tokenizer} cannot stand in, as it does not have "
+            f"{', '.join(lacking)}. Was the file made from that model?"
+        )
+    vars(original).pop("quantization_config", None)
+    original.vocab_size = config.vocab_size
+    original.tie_word_embeddings = config.tie_word_embeddings
+    return original
+
+
+def _original_config(model: ModelConfig) -> Any:
+    """The text config beside the tokenizer that a GGUF file takes. None if there is none."""
+    if model.tokenizer is None:
+        return None
+    original = ModelConfig(model.tokenizer, trust_remote_code=model.trust_remote_code)
+    try:
+        files = described_by(split_adapter(original))
+        return None if is_gguf(files.path) else read_config(files).get_text_config()
+    except SeqtoolError:  # A tokenizer needs no config beside it.
+        return None
 
 
 def _override(values: dict[str, Any], config: Any, given: Mapping[str, Any], label: str) -> None:
@@ -80,10 +125,16 @@ def _shorten_layer_lists(values: dict[str, Any], config: Any, given: Mapping[str
     for key, value in values.items() if isinstance(now, int) else ():
         if "layer" in key and key not in given and isinstance(value, list) and len(value) == before:
             values[key] = value[:now]
+    if isinstance(now, int) and values.get("per_layer_config") and "per_layer_config" not in given:
+        layers = values["per_layer_config"].items()
+        values["per_layer_config"] = {layer: part for layer, part in layers if int(layer) < now}
 
 
 def _check(config: Any, given: Mapping[str, Any], label: str) -> None:
     """Refuse a value that did not take effect, and the usual misfits of a shrunken model."""
+    if getattr(config, "is_heterogeneous", False):
+        # Settings that vary by layer cannot be read from the config, so its first layer stands in.
+        config = config.per_layer_config[0]
     for name, value in given.items():
         found = getattr(config, name, value)
         if hasattr(found, "to_dict") and isinstance(value, dict):

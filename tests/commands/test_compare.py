@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tests import field
 from tests.cli import read_jsonl, seqtool, write_jsonl
 
 RECORDS = [
@@ -79,6 +80,49 @@ def test_other_documents_under_one_fingerprint_are_refused(runs, tmp_path):
     grown = edited(runs / "longer", tmp_path / "grown", fingerprint=source["fingerprint"])
     for pair in ((runs / "null", grown), (grown, runs / "null")):
         assert "record 8 of a is missing from one run" in refusal(*pair)
+
+
+def compared(command, folder, models, *settings):
+    """The comparison of runs of two models, and what the console shows of it."""
+    for name, model in zip("ab", models, strict=True):
+        outcome = seqtool(command, f"model={model}", *settings, f"output.dir={folder / name}")
+        assert outcome.code == 0, outcome.stderr
+    (comparison,) = json.loads(seqtool("compare", "--json", folder).stdout)["comparisons"]
+    return comparison, " ".join(seqtool("compare", folder).stdout.split())
+
+
+def test_one_vocabulary_that_is_split_otherwise_is_compared_by_bytes(tmp_path):
+    models = [field.models() / "base", field.models() / "own-pretokenizer"]
+    comparison, shown = compared("eval-ppl", tmp_path, models, f"+data={field.DOCS}")
+    assert comparison["metric"] == "bits_per_byte" and comparison["loss_difference"] is None
+    assert "different tokens" in shown
+
+
+def test_the_same_targets_after_other_tokens_are_said_to_be_so(tmp_path):
+    models = [field.models() / "base", field.models() / "bos-flag"]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "The", "completion": " end"}] * 2)
+    _, shown = compared("eval-ppl", tmp_path / "runs", models, f"+data={data}")
+    assert "differ in the tokens before the targets of 2 documents" in shown
+
+
+def test_items_that_were_scored_on_other_tokens_are_counted(tmp_path):
+    models = [field.models() / "base", field.models() / "bos-flag"]
+    quiz = field.INPUTS / "quiz.jsonl"
+    task = [f"+data={quiz}", "task.prompt=q", "task.choices=c", "task.answer=a"]
+    _, shown = compared("eval-tasks", tmp_path, models, *task)
+    assert f"differ in the tokens of {len(read_jsonl(quiz))} item" in shown
+    same = seqtool(
+        "compare", "--json", tmp_path / "a", shutil.copytree(tmp_path / "a", tmp_path / "c")
+    )
+    assert json.loads(same.stdout)["comparisons"][0]["settings_that_differ"] == []
+
+
+def test_a_result_that_a_rerun_set_aside_is_compared_only_if_named(runs, tmp_path):
+    for name in ("0", "1"):
+        shutil.copytree(runs / "null", tmp_path / name)
+    aside = shutil.copytree(runs / "uid", tmp_path / "run.old")
+    assert differences(tmp_path) == [0]
+    assert differences(tmp_path / "0", aside) == [0]
 
 
 @pytest.mark.parametrize("key", ["nll", "tokens", "bytes", "windows", "group", "targets_hash"])

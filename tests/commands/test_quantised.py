@@ -253,9 +253,28 @@ def test_a_file_that_would_give_wrong_scores_is_refused(write, metadata, tensors
     assert message in str(error.value)
 
 
-def test_a_setting_that_goes_unread_is_reported(write, caplog):
-    loaded(write({"llama.attention.scale": 0.5}))
-    assert "settings that are not read (llama.attention.scale)" in caplog.text
+def test_a_setting_that_nothing_reads_is_refused(write):
+    model = f"model={write({'llama.attention.scale': 0.5})}"
+    message = " ".join(refusal(model).split())
+    assert "llama.attention.scale=0.5" in message and "reference=<original>" in message
+    assert "cannot stand in" in " ".join(refusal(model, "reference=original").split())
+
+
+def test_a_setting_that_changes_nothing_is_no_fault(write):
+    plain = loaded(write(name="plain.gguf"))
+    stated = loaded(write({"llama.attention.causal": True, "llama.rope.scaling.factor": 1.0}))
+    ids = list(range(100, 120))
+    assert list(reference.log_probs(stated, ids)) == list(reference.log_probs(plain, ids))
+
+
+def test_the_references_config_supplies_a_setting_that_nothing_reads(tokenizer):
+    model = models.tiny("starcoder2", vocab_size=608, sliding_window=4)
+    model.save_pretrained("windowed")
+    tokenizer.save_pretrained("windowed")
+    write_gguf(Path("x.gguf"), model, tokenizer, "F32", {"starcoder2.attention.sliding_window": 4})
+    assert "sliding_window=4" in refusal("model=x.gguf")
+    _, results = evaluated("model=x.gguf", "reference=windowed")
+    assert results["overall"]["reference"]["kl"] < 1e-6
 
 
 def test_an_architecture_that_is_not_checked_loads_with_a_warning(tokenizer, caplog):

@@ -160,10 +160,10 @@ def test_a_tensor_that_only_the_index_lists_is_named(shards):
         load(shards[1].parent)
 
 
-def test_shards_that_a_single_file_hides_get_a_line(shards, caplog):
+def test_shards_that_a_single_file_hides_are_refused(shards):
     save_file(models.tiny("llama", 1).state_dict(), shards[0].with_name("model.safetensors"))
-    load(shards[0].parent)
-    assert [shards[0].name in line for line in said(caplog)] == [True]
+    with pytest.raises(ConfigError, match="two sets of weights"):
+        Scorer.from_pretrained(shards[0].parent)
 
 
 @pytest.mark.parametrize("kept", [0, 20, -100])

@@ -193,10 +193,11 @@ def test_an_adapter_among_its_bases_files_is_accounted_for_too(base, beside):
     model, adapter = save_adapter(base, lora())
     for file in base.glob(beside):
         shutil.copy(file, adapter)
-    assert_scores(scores(adapter), model, IDS)
+    named = {"adapter": adapter} if beside == "*" else {}  # Beside weights, it may be merged.
+    assert_scores(scores(adapter, **named), model, IDS)
     rewrite(adapter / WEIGHTS, FAULTS["untargeted"][0])
     with pytest.raises(ConfigError, match="o_proj"):
-        scores(adapter)
+        scores(adapter, **named)
 
 
 GROWN = {
@@ -248,22 +249,20 @@ def test_added_tokens_without_any_weights_are_never_scored(base, caplog):
     assert "tokens from id 97 on" in caplog.text
 
 
-def test_added_rows_without_their_tokenizer_get_a_line(base, caplog):
+def test_added_rows_without_their_tokenizer_need_one_to_be_named(base):
     model, adapter = save_adapter(base, lora(), 99)
     for file in adapter.glob("tokenizer*"):
         file.unlink()
-    assert_scores(scores(adapter, {"input_ids": NEW_IDS}), model, NEW_IDS)
-    assert "weights for 2 more tokens" in caplog.text
+    with pytest.raises(ConfigError, match="weights for 2 more tokens"):
+        scores(adapter)
+    assert_scores(scores(adapter, {"input_ids": NEW_IDS}, tokenizer=base), model, NEW_IDS)
 
 
-def test_another_template_beside_the_adapter_gets_a_line(base, caplog):
+def test_the_template_beside_the_adapter_is_used(base):
     _, adapter = save_adapter(base, lora())
     AutoTokenizer.from_pretrained(base, chat_template="{{ messages }}").save_pretrained(adapter)
-    assert (
-        load_vocabulary(ModelConfig(str(base), adapter=str(adapter))).tokenizer.chat_template
-        is None
-    )
-    assert f"model.tokenizer={adapter}" in caplog.text
+    vocabulary = load_vocabulary(ModelConfig(str(base), adapter=str(adapter)))
+    assert vocabulary.tokenizer.chat_template == "{{ messages }}"
 
 
 @pytest.mark.parametrize(

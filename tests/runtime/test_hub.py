@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from seqtool import Scorer
-from seqtool.errors import RunError
+from seqtool.errors import ConfigError, RunError
 from seqtool.runtime import hub_access
 from seqtool.runtime.hub import explained
 from tests import mock_hub, models
@@ -133,11 +133,10 @@ def test_each_part_of_a_model_is_checked(settings, code, message, no_retries):
     assert_refused(run("eval-ppl", *settings.split()), code, message)
 
 
-def test_a_tokenizer_that_may_fit_is_taken(caplog):
+def test_a_named_tokenizer_may_have_more_tokens_but_must_have_the_end_token():
     Scorer.from_pretrained("acme/model", tokenizer="acme/extended-tokenizer")
-    assert "may not fit" not in caplog.text
-    Scorer.from_pretrained("acme/no-tokenizer", tokenizer="acme/other-tokenizer")
-    assert "lacks that model's end token, id 96" in caplog.text
+    with pytest.raises(ConfigError, match="lacks that model's end token, id 96"):
+        Scorer.from_pretrained("acme/no-tokenizer", tokenizer="acme/other-tokenizer")
 
 
 def test_folders_that_would_mislead_are_refused(repos):

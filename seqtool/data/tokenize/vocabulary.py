@@ -15,8 +15,9 @@ import xxhash
 
 from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.gguf_tokenizer import fit_to_file, rebuilt_tokenizer
+from seqtool.data.tokenizer_loading import imposed_class, load_tokenizer, split_as_base
 from seqtool.data.tokenizer_rules import rules_digest
-from seqtool.errors import ConfigError, SeqtoolError
+from seqtool.errors import ConfigError, SeqtoolError, counted
 from seqtool.runtime.checkpoint_adapter import in_peft_format
 from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
 from seqtool.runtime.gguf_file import is_gguf
@@ -24,12 +25,14 @@ from seqtool.runtime.hub import (
     Model,
     described_by,
     explained,
+    has_adapter_config,
     has_tokenizer_config,
     hub_options,
     split_adapter,
 )
 from seqtool.runtime.model_config import read_config
 from seqtool.runtime.tokenizer_identity import same_tokenizer
+from seqtool.runtime.trained_window import trained_window
 from seqtool.types import TokenizerInfo
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
@@ -50,7 +53,7 @@ def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
         vocabulary = _load_vocabulary(files)
     if checkpoint := read_checkpoint(whole.adapter or whole.path):
         _check_as_trained(checkpoint, vocabulary, model)
-    return vocabulary
+    return replace(vocabulary, trained_window=trained_window(whole))
 
 
 def with_original_tokenizer(config: Config) -> Config:
@@ -136,8 +139,16 @@ def _load_vocabulary(model: ModelConfig) -> TokenizerInfo:
         text.vocab_size = adapted_size(base_size, adapters[0], stored)
         model = _with_adapters_tokenizer(model)
     tokenizer = _load_tokenizer(model)
+    is_replaced = model.tokenizer not in (None, model.path) and not is_gguf(model.path)
+    base_tokenizer = None
+    if is_replaced and model.init != "random":
+        base_tokenizer = _base_tokenizer(model)
+    if _is_adapters_tokenizer(model):
+        _inherit_from_base(model, tokenizer, base_tokenizer)
+    elif model.tokenizer:
+        _pin_rules(tokenizer, base_tokenizer, config.model_type)
     if model.adapter and tokenizer is not None:
-        _note_unmatched_tokens(model, len(tokenizer), base_size, text.vocab_size)
+        _check_added_tokens(model, tokenizer, base_tokenizer, base_size, text.vocab_size)
     processor = None
     if tokenizer is not None and getattr(config, "vision_config", None) is not None:
         from seqtool.data.chat.processor import load_processor
@@ -157,8 +168,8 @@ def _load_vocabulary(model: ModelConfig) -> TokenizerInfo:
             f"The tokenizer of {model.tokenizer or model.path} has {len(tokenizer):,} tokens, but "
             f"{model.path} knows {vocabulary.size:,}. Name the model's own with model.tokenizer."
         )
-    if model.tokenizer not in (None, model.path) and not is_gguf(model.path):
-        _check_fit(model, tokenizer, text)
+    if is_replaced:
+        _check_fit(model, tokenizer, base_tokenizer, text)
     return vocabulary
 
 
@@ -192,37 +203,77 @@ def adapted_size(size: int, adapter: Any, stored: Mapping[str, Any]) -> int:
 
 
 def _with_adapters_tokenizer(model: ModelConfig) -> ModelConfig:
-    """Name the tokenizer beside the adapter, if the base's own would split its new tokens."""
+    """Name the tokenizer and template beside the adapter, which are those that it learnt with."""
     adapter = str(model.adapter)
-    if model.tokenizer or adapter == model.path or not has_tokenizer_config(adapter):
+    if model.tokenizer or adapter == model.path:
         return model
-    beside = replace(model, tokenizer=adapter)
-    try:
-        theirs = _load_tokenizer(beside)
-    except SeqtoolError as error:
-        _log.warning("The base's tokenizer is used, since %s", error)
-        return model
-    own = None if is_gguf(model.path) else _own_tokenizer(model)
-    if own is None or own.get_vocab() != theirs.get_vocab():
-        return beside
-    if model.chat_template is None and theirs.chat_template not in (None, own.chat_template):
-        _log.warning(
-            "The chat template beside %s is not the base's. To use it, add model.tokenizer=%s "
-            "(for a reference, reference.tokenizer).",
-            *(adapter, adapter),
-        )
+    if has_tokenizer_config(adapter):
+        return replace(model, tokenizer=adapter)
+    template = Path(adapter, "chat_template.jinja")
+    if model.chat_template is None and template.is_file():
+        return replace(model, chat_template=str(template))
     return model
 
 
-def _note_unmatched_tokens(model: ModelConfig, tokens: int, base_size: int, size: int) -> None:
-    """Say where an adapter has new rows without their tokens, or new tokens without their rows."""
-    if tokens <= base_size < size and model.tokenizer is None:
-        _log.warning(
-            "%s has weights for %d more tokens than its base, and the base's tokenizer is used. "
-            "If tokens were added, name their tokenizer with model.tokenizer.",
-            *(model.adapter, size - base_size),
+def _is_adapters_tokenizer(model: ModelConfig) -> bool:
+    if model.tokenizer is None or model.tokenizer == model.path:
+        return False
+    if model.tokenizer == model.adapter:
+        return True
+    return Path(model.tokenizer).is_dir() and has_adapter_config(model.tokenizer)
+
+
+def _base_tokenizer(model: ModelConfig) -> Any:
+    """The tokenizer of the model's own folder. None if it has none that loads."""
+    try:
+        return _load_tokenizer(replace(model, tokenizer=None))
+    except SeqtoolError:  # That may be why another is named.
+        return None
+
+
+def _named_bases_tokenizer(model: ModelConfig) -> Any:
+    """The tokenizer of the base that is named by the adapter in the folder `model.tokenizer`."""
+    try:
+        adapter = ModelConfig(model.tokenizer, trust_remote_code=model.trust_remote_code)
+        base = described_by(split_adapter(adapter))
+    except SeqtoolError:
+        return None
+    if is_gguf(base.path):
+        return None
+    return _base_tokenizer(base)
+
+
+def _inherit_from_base(model: ModelConfig, tokenizer: Any, base_tokenizer: Any) -> None:
+    """Give an adapter's tokenizer its base's rules, and its template if it has none."""
+    if is_gguf(model.path) or model.init == "random":
+        base_tokenizer = _named_bases_tokenizer(model)
+    if base_tokenizer is None:
+        return
+    split_as_base(tokenizer, base_tokenizer)
+    if tokenizer.chat_template is None:
+        tokenizer.chat_template = base_tokenizer.chat_template
+
+
+def _pin_rules(tokenizer: Any, base_tokenizer: Any, model_type: str) -> None:
+    """Mark a tokenizer that the user chose, if a saved copy would get its model's rules instead."""
+    if imposed_class(model_type) not in (None, type(tokenizer).__name__):
+        tokenizer.rules_pinned = True
+    if base_tokenizer is not None and rules_digest(tokenizer) != rules_digest(base_tokenizer):
+        tokenizer.rules_pinned = True
+
+
+def _check_added_tokens(
+    model: ModelConfig, tokenizer: Any, base_tokenizer: Any, base_size: int, size: int
+) -> None:
+    """Deal with an adapter's new rows without their tokens, or new tokens without their rows."""
+    if len(tokenizer) <= base_size < size and model.tokenizer is None:
+        raise ConfigError(
+            f"{model.adapter} has weights for {counted(size - base_size, 'more token')} than its "
+            "base, but no tokenizer. If tokens were added, name their tokenizer with "
+            f"model.tokenizer. If the rows are only padding, add model.tokenizer={model.path} "
+            "(for a reference, reference.tokenizer)."
         )
-    elif tokens > size and model.tokenizer and tokens > len(_own_tokenizer(model) or ()):
+    if base_tokenizer is not None and len(tokenizer) > max(size, len(base_tokenizer)):
         _log.warning(
             "Neither %s nor its base holds weights for the tokens from id %d on, so a record "
             "with one is refused. peft stores them under save_embedding_layers=True.",
@@ -230,18 +281,13 @@ def _note_unmatched_tokens(model: ModelConfig, tokens: int, base_size: int, size
         )
 
 
-def _own_tokenizer(model: ModelConfig) -> Any:
-    try:
-        return _load_tokenizer(replace(model, tokenizer=None))
-    except SeqtoolError:  # which may be why another is named
-        return None
-
-
-def _check_fit(model: ModelConfig, tokenizer: Any, config: Any) -> None:
+def _check_fit(model: ModelConfig, tokenizer: Any, base_tokenizer: Any, config: Any) -> None:
     """Another model's tokenizer may give valid ids, and every score would be silently wrong."""
-    own = _own_tokenizer(model)
-    if own is not None and own.vocab_size <= config.vocab_size + _SPARE_TOKENS:
-        entries = own.get_vocab().items()
+    if (
+        base_tokenizer is not None
+        and base_tokenizer.vocab_size <= config.vocab_size + _SPARE_TOKENS
+    ):
+        entries = base_tokenizer.get_vocab().items()
         # Fine-tuning adds tokens and renames reserved ones, but leaves most as they are.
         if len(entries & tokenizer.get_vocab().items()) < len(entries) / 2:
             raise ConfigError(
@@ -251,10 +297,11 @@ def _check_fit(model: ModelConfig, tokenizer: Any, config: Any) -> None:
         return
     end = getattr(config, "eos_token_id", None)
     if isinstance(end, int) and len(tokenizer) <= end < config.vocab_size:
-        # Only a warning: a model that was trained from scratch may keep a default end token.
-        _log.warning(
-            "The tokenizer of %s may not fit %s: it lacks that model's end token, id %d.",
-            *(model.tokenizer, model.path, end),
+        # A model that was trained from scratch may keep a default end token, so there is a way on.
+        raise ConfigError(
+            f"The tokenizer of {model.tokenizer} does not fit {model.path}: it lacks that model's "
+            f"end token, id {end}. Name the model's own with model.tokenizer. If the model did "
+            "learn with this one, correct eos_token_id in its config.json."
         )
 
 
@@ -294,8 +341,6 @@ def was_corrected(vocabulary: TokenizerInfo) -> bool:
 
 def _load_tokenizer(model: ModelConfig) -> Any:
     """None for a checkpoint folder saved without one, which can still score token ids."""
-    from transformers import AutoTokenizer
-
     path = model.tokenizer or str(model.path)
     if is_gguf(path):
         return rebuilt_tokenizer(model)
@@ -308,10 +353,11 @@ def _load_tokenizer(model: ModelConfig) -> Any:
             return None
         raise ConfigError(f"model.tokenizer: {path} holds no tokenizer files.")
     revision = None if model.tokenizer else hub_options(model)["revision"]
+    config = None
+    if _is_adapters_tokenizer(model) and model.init != "random":
+        config = read_config(model)  # The base's kind of model decides the tokenizer's class.
     with explained(path):
-        tokenizer = AutoTokenizer.from_pretrained(
-            path, revision=revision, trust_remote_code=model.trust_remote_code
-        )
+        tokenizer = load_tokenizer(path, revision, model.trust_remote_code, config)
         # Without a vocabulary file, transformers makes a tokenizer of the added tokens alone.
         if tokenizer.vocab_size <= len(tokenizer.all_special_tokens):
             raise FileNotFoundError("it has no tokenizer. Name one with model.tokenizer.")
