@@ -13,6 +13,7 @@ PARTS = {
     "qwen3": "one_rank",
     "gemma": "one_rank",
     "gpt2": "one_rank",
+    "precision": "precision",
     "ranks": "two_ranks",
     "head": "head",
     "bench-0.5b": "benchmark",

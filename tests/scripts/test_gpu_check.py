@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from scripts.gpu_check import benchmark, clone, head, marked_tests, models, plain
+from scripts.gpu_check import benchmark, clone, head, marked_tests, models, plain, precision
 from scripts.gpu_check.agreement import PlainScores, judge_paths
 from scripts.gpu_check.commands import Commands
 from scripts.gpu_check.findings import Failure, Findings
@@ -120,6 +120,20 @@ def test_a_faulty_fused_head_fails(faulty, fault, failed, why, monkeypatch, tmp_
     head.run(Settings("head", "cpu", ""), findings := Findings(tmp_path, "head"))
     failures = [found.why for found in findings.read().values() if found.status != "passed"]
     assert len(failures) == failed and all(why in failure for failure in failures)
+
+
+@pytest.mark.parametrize(
+    "limit, failed",
+    [(0.5, []), (math.inf, ["auto, noisy", "bf16 by name"]), (0, ["auto, sound"])],
+)
+def test_a_wrong_choice_of_precision_fails(limit, failed, monkeypatch, tmp_path):
+    for module in ("seqtool.engine.precision", "scripts.gpu_check.precision"):
+        monkeypatch.setattr(f"{module}.offers_bf16", lambda device: True)
+    monkeypatch.setattr("seqtool.engine.precision._NOISE_LIMIT", limit)
+    monkeypatch.chdir(tmp_path)
+    precision.run(Settings("precision", "cpu", ""), findings := Findings(tmp_path, "precision"))
+    failures = [name for name, finding in findings.read().items() if finding.status != "passed"]
+    assert len(failures) == len(failed) and all(map(str.startswith, failures, failed))
 
 
 def test_a_batch_size_that_runs_out_of_memory_is_passed_over():
