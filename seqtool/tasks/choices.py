@@ -67,7 +67,7 @@ class ChoiceReader:
     @cached_property
     def _fields_in_file(self) -> set[Field]:
         """A misspelt last column must not pass for an option that every item leaves out."""
-        present = set()
+        present: set[Field] = set()
         for row in self._first_rows():
             keys = {fold(key) for key in row.fields}
             for field in set(self.fields) - present:

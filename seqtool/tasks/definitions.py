@@ -111,7 +111,7 @@ class _RepeatedKey(Exception):
     """A YAML mapping has the same key twice."""
 
 
-class _TaskLoader(yaml.SafeLoader):
+class _TaskLoader(yaml.SafeLoader):  # type: ignore[misc]
     """PyYAML would keep the last value of a repeated key, and say nothing."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:

@@ -148,8 +148,10 @@ class Renderer:
                 continue
             dialect = self._dialect(chat.tools is not None, bool(chat.images), chat.row_args)
             for stop in dialect.turns.delimiters.last_stops:
-                if content.endswith(stop):
-                    chat.given[index] = {**message, "content": content.removesuffix(stop)}
+                # A batch of samples may be padded with further copies of that token.
+                while content.rstrip().endswith(stop):
+                    content = content.rstrip().removesuffix(stop)
+                    chat.given[index] = {**message, "content": content}
                     flags["special-token"] = f"{stop} ends a reply's text, and is written only once"
 
     def _whole_render(

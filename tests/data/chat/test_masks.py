@@ -1,5 +1,6 @@
 import copy
 import random
+import re
 from datetime import date
 
 import numpy as np
@@ -62,6 +63,14 @@ def random_chat(rng, style):
     return messages, TOOLS if has_tools else None
 
 
+def without_end_token(message, style):
+    """A reply that ends with the template's end-of-turn token does not get a second."""
+    stop = {"llama3": "<|eot_id|>", "gemma": "<end_of_turn>", "mistral": "</s>"}.get(style)
+    if message["role"] != "assistant" or stop is None:  # no piece ends with the others' tokens
+        return message
+    return message | {"content": re.sub(rf"({re.escape(stop)}\s*)+$", "", message["content"])}
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_random_chats_equal_the_generation_tags(style):
     rng = random.Random(style)
@@ -72,6 +81,7 @@ def test_random_chats_equal_the_generation_tags(style):
     tagged = tokenizer_with(STYLES[style])
     for (messages, tools), chat in zip(chats, results, strict=True):
         assert not isinstance(chat, BadRecord), (chat, messages)
+        messages = [without_end_token(message, style) for message in messages]
         expected = tagged.apply_chat_template(messages, tools, return_assistant_tokens_mask=True)
         assert chat.tokens.tolist() == expected["input_ids"], messages
         assert chat.targets.tolist() == expected["assistant_masks"], messages

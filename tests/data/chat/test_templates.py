@@ -318,9 +318,10 @@ def test_a_variable_that_is_nearly_the_templates_stops_the_run(name):
     assert scored(chat) == [f"Yes.{EOS}"]
 
 
-def test_a_reply_that_spells_out_its_end_token_gets_no_second():
-    chat = encode("chatml", [user("Ready?"), reply(f"Yes.{EOS}\n")])
-    assert scored(chat) == [f"Yes.{EOS}"] and f"{EOS}\n{EOS}" not in chat.text
+@pytest.mark.parametrize("ending", [EOS, f"{EOS}\n", EOS * 3])
+def test_a_reply_that_spells_out_its_end_token_gets_no_second(ending):
+    chat = encode("chatml", [user("Ready?"), reply(f"Yes.{ending}")])
+    assert scored(chat) == [f"Yes.{EOS}"] and chat.text.endswith(f"Yes.{EOS}\n")
 
 
 def test_a_reply_that_was_cut_off_has_no_end_token():
