@@ -18,7 +18,7 @@ from tests import models
 from tests.cli import seqtool
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 MANUAL = "\n".join(PAGES.values())
 COMMAND = re.compile(
     r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train) "

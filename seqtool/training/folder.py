@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.model_folder import clear_model, is_saved_model
 from seqtool.runtime.outputs import (
     OUTPUTS,
+    copy_aside,
     could_be_output,
     is_record,
     release_name,
@@ -184,10 +186,11 @@ class TrainFolder(RunFolder):
 
     def keep_steps(self, count: int, checksum: str | None) -> None:
         """Cut metrics.jsonl back to its first `count` steps, which have this `checksum`."""
-        if not count:
-            self.metrics.unlink(missing_ok=True)
-            return
         self.metrics.touch()
+        self._keep_users_lines(count)
+        if not count:
+            self.metrics.unlink()
+            return
         with atomic_write(self.metrics, "wb") as file, self.metrics.open("rb") as old:
             kept = sum(bool(file.write(line)) for line in islice(old, count))
             file.flush()
@@ -200,6 +203,16 @@ class TrainFolder(RunFolder):
             raise Damaged(
                 f"{self.metrics} {problem}. Restore the file, or add output.overwrite=true to "
                 "start over." + _KEEP_METRICS * (kept == count)
+            )
+
+    def _keep_users_lines(self, count: int) -> None:
+        """Copy metrics.jsonl if a line after the first `count` is none that train writes."""
+        with self.metrics.open("rb") as file:
+            are_steps = all(line.startswith(b'{"step":') for line in islice(file, count, None))
+        if not are_steps:
+            aside = copy_aside(self.metrics, "damaged", self.path)
+            logging.getLogger("seqtool").warning(
+                "%s has lines that train did not write. A copy is in %s.", self.metrics, aside
             )
 
     def logged_tokens(self) -> int:
