@@ -6,13 +6,18 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import textwrap
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from seqtool.config import Config, LoggerConfig
+from seqtool.errors import SeqtoolError
 from seqtool.report.console import say
 from seqtool.report.console.eval_table import SHOWN_GROUPS
 from seqtool.runtime.training_place import TrainingPlace
@@ -20,6 +25,9 @@ from seqtool.runtime.training_place import TrainingPlace
 Values = Mapping[str, float | str]
 
 _LONGEST_NAME = 200  # in bytes, as it names a folder
+# The seconds that wandb gets to start a run and to upload its rest, unless WANDB_<KEY> is set.
+_WANDB_LIMITS = {"init_timeout": 30.0, "finish_timeout": 60.0}
+_WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")  # wandb replaces these
 
 
 @dataclass(frozen=True)
@@ -56,18 +64,21 @@ class Trackers:
         known = {key: value for key, value in values.items() if value is not None}
         for name, tracker in list(self._open.items()):
             if not self._attempt(name, tracker.log, known, step):
-                self._attempt(name, self._open.pop(name).close)
+                self._attempt(name, self._open.pop(name).close, 1)
 
-    def close(self) -> None:
+    def close(self, exit_code: int = 0) -> None:
         while self._open:
             name, tracker = self._open.popitem()
-            self._attempt(name, tracker.close)
+            self._attempt(name, tracker.close, exit_code)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self.close(error.exit_code if isinstance(error, SeqtoolError) else 1)
 
     @staticmethod
     def _attempt(name: str, action: Callable[..., None], *arguments: object) -> bool:
@@ -173,6 +184,16 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
+def _wandb_settings(root: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {"console": "off", "quiet": True, "finish_timeout_raises": True}
+    for key, seconds in _WANDB_LIMITS.items():
+        settings[key] = float(os.environ.get(f"WANDB_{key.upper()}", seconds))
+    links = [root / "wandb" / name for name in _WANDB_LINKS]
+    if any(link.exists() and not link.is_symlink() for link in links):
+        settings["symlink"] = False
+    return settings
+
+
 class _Wandb:
     def __init__(
         self, logger: LoggerConfig, root: Path, config: dict[str, Any], scope: str
@@ -180,25 +201,62 @@ class _Wandb:
         import wandb
 
         root.mkdir(parents=True, exist_ok=True)
-        self._run = wandb.init(
-            project=logger.project or os.environ.get("WANDB_PROJECT") or "seqtool",
+        project = logger.project or os.environ.get("WANDB_PROJECT") or "seqtool"
+        start = partial(
+            wandb.init,
+            project=project,
             name=logger.name,
-            id=_digest(scope + logger.name) if logger.name else None,
-            resume="allow" if logger.name else None,
             dir=root,
             config=config,
             allow_val_change=True,
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True),
+            settings=_wandb_settings(root),
         )
+        if logger.name:
+            self._run = _named_run(start, scope + logger.name, project)
+        else:
+            self._run = start()
         # wandb drops a row whose own step is lower than the last, so ours is a metric.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, values: Values, step: int) -> None:
         self._run.log({**values, "step": step})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, exit_code: int) -> None:
+        try:
+            self._run.finish(exit_code=exit_code)
+        except TimeoutError:
+            folder = shlex.quote(self._run.settings.sync_dir)
+            say(f"Warning: wandb's upload timed out. To finish it: wandb sync {folder}", "yellow")
+
+
+def _named_run(start: Callable[..., Any], name: str, project: str) -> Any:
+    """Start or resume the wandb run of this name.
+
+    wandb never takes a deleted run's id again. So a name stands for a series of ids, and every
+    command that has the name arrives at the first one that is not deleted.
+    """
+    from wandb.env import get_cache_dir
+    from wandb.errors import Error
+
+    place = os.environ.get("WANDB_BASE_URL"), os.environ.get("WANDB_ENTITY"), project
+    deleted = get_cache_dir() / "seqtool-deleted-runs" / _digest(repr(place))
+    generations = count()
+    while True:
+        generation = next(generations)
+        run_id = _digest(f"{name}#{generation}" if generation else name)
+        # wandb retries a deleted id until its time limit. A note spares later runs that wait.
+        if (deleted / run_id).exists():
+            continue
+        try:
+            return start(id=run_id, resume="allow")
+        except Error as error:
+            if "previously created and deleted" not in str(error):
+                raise
+        with suppress(OSError):
+            deleted.mkdir(parents=True, exist_ok=True)
+            (deleted / run_id).touch()
+        say("The wandb run of this name was deleted, so a new one is started.")
 
 
 class _TensorBoard:
@@ -218,5 +276,5 @@ class _TensorBoard:
             else:
                 self._writer.add_scalar(key, value, step)
 
-    def close(self) -> None:
+    def close(self, exit_code: int) -> None:
         self._writer.close()
