@@ -31,9 +31,25 @@ def on_this_rank_alone(config: Any) -> Iterator[None]:
 
 def decompress(model: Any) -> None:
     """Unpack the weights now. Any other model is left alone."""
-    if _is_compressed(model.config):
-        with on_this_rank_alone(model.config):
-            model.hf_quantizer.compressor.decompress_model(model)
+    if not _is_compressed(model.config):
+        return
+    from compressed_tensors.offload import remove_dispatch
+
+    with on_this_rank_alone(model.config):
+        model.hf_quantizer.compressor.decompress_model(model)
+        # Unpacking puts each layer's weights behind a cache, in which FSDP could not shard them.
+        remove_dispatch(model, onload_tensors=True)
+    for layer in model.modules():
+        if hasattr(layer, "quantization_scheme"):
+            _scales_to_buffers(layer)
+
+
+def _scales_to_buffers(layer: Any) -> None:
+    """The library makes parameters of its scales and shapes. FSDP refuses integers and scalars."""
+    for name, tensor in list(layer.named_parameters(recurse=False)):
+        if name.endswith(("_scale", "_zero_point", "_shape", "_g_idx")):
+            delattr(layer, name)
+            layer.register_buffer(name, tensor.data)
 
 
 def check_gradients_pass(config: Any, path: str) -> None:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import field
 from tests.cli import read_jsonl, seqtool
-from tests.scale.launch import succeeds
+from tests.scale.launch import all_succeed, succeeds
 
 DATA = f"+data={field.DOCS}"
 LORA = ["train.lora.rank=2", "train.steps=2", "train.lr=0.01", DATA]
@@ -66,16 +66,18 @@ def step_losses(folder):
 def test_it_scores_on_one_rank_and_on_two(home, tmp_path):
     expected = pytest.approx(loss(home / "rounded", tmp_path / "rounded"), abs=1e-5)
     assert loss(home / "packed", tmp_path / "one") == expected
-    for layout in ("parallel.shard_weights=false", "parallel=fsdp"):
-        folder = tmp_path / layout.replace("=", "-")
-        succeeds(2, "eval-ppl", f"model={home / 'packed'}", DATA, layout, f"output.dir={folder}")
-        assert stored_loss(folder) == expected
+    command = ["eval-ppl", f"model={home / 'packed'}", DATA]
+    whole = [*command, f"output.dir={tmp_path / 'whole'}"]
+    all_succeed(2, [whole, [*command, "parallel=fsdp", f"output.dir={tmp_path / 'sharded'}"]])
+    assert stored_loss(tmp_path / "whole") == expected
+    assert stored_loss(tmp_path / "sharded") == expected
 
 
 def test_lora_trains_on_it(home, tmp_path):
     for name in ("rounded", "packed"):
         succeed("train", f"model={home / name}", *LORA, f"output.dir={tmp_path / name}")
-    succeeds(2, "train", f"model={home / 'packed'}", *LORA, f"output.dir={tmp_path / 'two'}")
+    sharded = ["parallel=fsdp", f"output.dir={tmp_path / 'two'}"]
+    succeeds(2, "train", f"model={home / 'packed'}", *LORA, *sharded)
     expected = step_losses(tmp_path / "rounded")
     assert expected[1] < expected[0]
     trained = pytest.approx(loss(tmp_path / "rounded/model", tmp_path / "a"), abs=1e-4)
