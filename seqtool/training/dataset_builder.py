@@ -12,6 +12,7 @@ from seqtool.errors import DataError
 from seqtool.runtime.world import World
 from seqtool.training.columns import add_columns, learnt_parts
 from seqtool.training.examples import TrainingSet
+from seqtool.training.objectives import BuiltIn
 from seqtool.types import EncodedRecord, Progress
 
 _SHOWN_ERRORS = 5
@@ -58,6 +59,8 @@ class DatasetBuilder:
         for block in loader.blocks(world, world.size):
             self.add(block)
             if self.stop is not None:
+                if not isinstance(self._training.objective, BuiltIn):
+                    self.stop += " If your objective reads a column, list it in its `reads`."
                 raise DataError(self.stop)
             _refuse(self.errors, loader, len(self._training) > size)
             first_error = first_error or "".join(self.errors[:1])

@@ -96,4 +96,5 @@ def test_removed_features_are_written_again(run, tmp_path, monkeypatch):
 def test_features_that_cannot_be_written_get_a_message(run, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/features").write_text("a file")
-    assert "features" in run("score_logprobs", ROWS, *FEATURES, code=1).stderr.partition("Error")[2]
+    assert "features is in the way" in run("score_logprobs", ROWS, *FEATURES, code=2).stderr
+    assert (tmp_path / "out/features").read_text() == "a file"

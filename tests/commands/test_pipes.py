@@ -99,7 +99,6 @@ def test_the_format_comes_from_the_content(stdin, content):
 @pytest.mark.parametrize(
     "text",
     [
-        "A sentence.\n",
         "text",
         "[Music] Hello there",
         "[1] Smith, 2020",
@@ -111,6 +110,12 @@ def test_the_format_comes_from_the_content(stdin, content):
 def test_what_is_nothing_else_is_one_text(stdin, text):
     stdin(text.encode())
     assert [row.fields for row in read()] == [{"text": text}]
+
+
+def test_one_line_is_read_without_the_newline_that_echo_adds(stdin):
+    stdin(b"A sentence.\n")
+    assert [row.fields for row in read()] == [{"text": "A sentence."}]
+    assert [row.fields for row in read(format="text")] == [{"text": "A sentence.\n"}]
 
 
 @pytest.mark.parametrize(
@@ -146,14 +151,14 @@ def test_a_terminal_is_not_waited_for(monkeypatch):
 
 
 def test_a_pipe_scores_as_its_file_and_binds_a_rerun(run, stdin, tmp_path, monkeypatch):
-    (file := tmp_path / "stdin.txt").write_text("A sentence.\n")
+    (file := tmp_path / "stdin.txt").write_text("A sentence.")
     (scratch := tmp_path / "scratch").mkdir()
     assert run("eval-ppl", f"+data={file}", out="file").code == 0
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
 
     stdin(b"A sentence.\n")
     outcome = run("eval-ppl", "+data=-")
-    assert "standard input as plain text" in outcome.stderr and "as echo adds" in outcome.stderr
+    assert "standard input as one line, without its newline" in outcome.stderr
     piped, saved = (stored(tmp_path / name) for name in ("out", "file"))
     assert piped["datasets"]["stdin"]["loss"] == saved["datasets"]["stdin"]["loss"]
     assert piped["provenance"]["data"]["stdin"]["path"] == "standard input"

@@ -78,7 +78,9 @@ def test_a_reference_can_be_a_column(llama, tmp_path):
     other = plain.save_model(tmp_path / "other", seed=1)
     data, run = write_jsonl(tmp_path / "rows.jsonl", records()), tmp_path / "run"
     more = [f"reference={other}", "protocol.window=8", "data.truncate=left"]
-    plain.train(llama, data, run, *more, f"{OWN}Anchored")
+    refused = plain.train(llama, data, run, *more, f"{OWN}Anchored", code=2).stderr
+    assert "'weights' is not read" in refused and "list it in its `reads`" in refused
+    plain.train(llama, data, run, *more, f"{OWN}Anchored", "check.ignore=[unread-column]")
 
     gaps = []
     for ids in (torch.tensor(record["input_ids"]) for record in records()):
@@ -91,7 +93,8 @@ def test_a_reference_can_be_a_column(llama, tmp_path):
 
 def test_stored_scores_can_be_that_column(llama, tmp_path):
     other = plain.save_model(tmp_path / "other", seed=1)
-    data, own = write_jsonl(tmp_path / "rows.jsonl", records()), f"{OWN}Anchored"
+    rows = [{**row, "weights": None} for row in records()]
+    data, own = write_jsonl(tmp_path / "rows.jsonl", rows), f"{OWN}Anchored"
     plain.command("score_logprobs", other, data, tmp_path / "scores")
     plain.train(llama, data, tmp_path / "live", own, f"reference={other}")
     plain.train(
@@ -118,11 +121,9 @@ def test_a_mistake_in_it_is_named(llama, pairs, tmp_path, settings, cause):
     assert cause in plain.train(llama, pairs, tmp_path, *f"{OWN}{settings}".split(), code=2).stderr
 
 
-def test_a_mean_in_place_of_a_sum_gets_a_warning(llama, pairs, tmp_path, caplog):
-    plain.train(llama, pairs, tmp_path / "sum", f"{OWN}EntropyBonus", "objective.args.bonus=1")
-    assert "Return sums" not in caplog.text
-    plain.train(llama, pairs, tmp_path / "mean", f"{OWN}Mistaken", "objective.args.how=mean")
-    assert "Return sums, not means" in caplog.text
+def test_a_mean_in_place_of_a_sum_is_refused(llama, pairs, tmp_path):
+    settings = f"{OWN}Mistaken", "objective.args.how=mean"
+    assert "Return sums, not means" in plain.train(llama, pairs, tmp_path, *settings, code=2).stderr
 
 
 def test_a_rerun_after_an_edit_is_refused(llama, pairs, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 from seqtool.engine.engine import Engine
 from seqtool.training.trainer import Trainer
+from tests import field
 from tests.cli import read_jsonl, write_jsonl
 from tests.training import plain
 from tests.training.plain import FOUR_STEPS, assert_equals_plain, metrics, train
@@ -38,8 +39,8 @@ def test_another_model_is_freed_before_training(llama, other, pairs, tmp_path, m
 
 
 def test_a_reference_with_another_vocabulary_is_refused(llama, pairs, tmp_path):
-    wider = plain.save_model(tmp_path / "wider", vocab_size=120)
-    refusal = train(llama, pairs, tmp_path / "run", *DPO, f"reference={wider}", code=2).stderr
+    foreign = field.models() / "base"
+    refusal = train(llama, pairs, tmp_path / "run", *DPO, f"reference={foreign}", code=2).stderr
     assert "another vocabulary" in refusal
 
 

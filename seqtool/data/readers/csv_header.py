@@ -53,7 +53,7 @@ def stated_header(lines: list[str], usual: str, data: DataConfig, path: DataFile
 
     delimiter = max(delimiters, key=count_fitting)
     wanted = [name.casefold() for name in names]
-    last_skipped = -1
+    last_skipped, title = -1, ""
     for at, line in enumerate(lines):
         first = next(_readings(line, at, delimiter))
         cells = [cell.casefold() for cell in first.names if cell]
@@ -61,13 +61,31 @@ def stated_header(lines: list[str], usual: str, data: DataConfig, path: DataFile
             return Header(at, delimiter, names, first.spaced)
         if last_skipped == at - 1 and (not cells or _PREAMBLE.fullmatch(line)):
             last_skipped = at
-        elif len(first.names) >= len(names):
-            _refuse_other_header(cells, wanted, f"{path}, line {at + 1} ({line[:40]!r})")
+        elif cells and len(first.names) >= len(names):
+            place = f"{path}, line {at + 1} ({line[:40]!r})"
+            _refuse_other_header(cells, wanted, place)
+            if len(names) > 1 and _is_padded_title(lines[at:], delimiter):
+                title = title or place
+                continue
             break
+    if title:
+        raise DataError(
+            f"{title} looks like a title, and data.header would make a record of it. Remove it or, "
+            "if it is a record, put a header row above it."
+        )
     # Prose has a space after its commas too, so one line cannot tell whether the table is spaced.
     text = "\n".join(lines[last_skipped + 1 :])
     spaced = 0 < text.count(delimiter) == text.count(delimiter + " ") and delimiter != "\t"
     return Header(last_skipped, delimiter, names, spaced)
+
+
+def _is_padded_title(lines: list[str], delimiter: str) -> bool:
+    """Whether the first line has one cell, which a spreadsheet has padded to the table's width."""
+    first, *others = csv.reader(lines, delimiter=delimiter)
+    if _filled(first) != 1 or not first[0] or not any(_filled(row) > 1 for row in others):
+        return False
+    # In a table of two columns, only an empty row after it sets it apart from a record.
+    return len(first) > 2 or not _filled(others[0])
 
 
 def _refuse_other_header(cells: list[str], names: list[str], place: str) -> None:

@@ -21,6 +21,7 @@ ROWS = [{"prompt": "Is it wet?", "completion": " Yes"}, {"prompt": "2, 3", "comp
         ("a.csv", '```csv\nIs it wet?, Yes\n"2, 3",007\n```\n'),
         ("a.csv", 'My export\n\nprompt,completion\nIs it wet?, Yes\n"2, 3",007\n'),
         ("a.csv", 'Is it wet?, Yes,,\n"2, 3",007,,\n'),
+        ("a.csv", 'My export,\n,\nprompt,completion\nIs it wet?, Yes\n"2, 3",007\n'),
         ("a.tsv", "Is it wet?\t Yes\n2, 3\t007"),
         ("unnamed", "Is it wet?\t Yes\n2, 3\t007\n"),
     ],
@@ -32,6 +33,13 @@ def test_every_line_is_a_record(read, write, name, content):
 def test_a_row_of_another_width_is_bad(read, write):
     rows = read(write("a.csv", "a,b\nc,d,e\nf,g\n"), header=NAMES)
     assert "data.header has 2 columns, this row 3" in rows[1] and len(rows) == 3
+
+
+def test_a_title_does_not_become_a_record(read, write):
+    for content, names in (("Report,\n,\na,b\n", NAMES), ("Report,,\na,b,c\n", [*NAMES, "id"])):
+        with pytest.raises(DataError, match=r"line 1 .* looks like a title"):
+            read(write("a.csv", content), header=names)
+    assert read(write("a.csv", "a,\nb,c\n"), header=NAMES)[0] == {"prompt": "a", "completion": ""}
 
 
 def test_what_data_header_cannot_name(read, write):
