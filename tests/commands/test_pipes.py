@@ -115,6 +115,7 @@ def test_what_is_nothing_else_is_one_text(stdin, text):
 def test_one_line_is_read_without_the_newline_that_echo_adds(stdin):
     stdin(b"A sentence.\n")
     assert [row.fields for row in read()] == [{"text": "A sentence."}]
+    stdin(b"A sentence.\n")
     assert [row.fields for row in read(format="text")] == [{"text": "A sentence.\n"}]
 
 
