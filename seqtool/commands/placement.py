@@ -196,7 +196,7 @@ def _stored_choice(folder: RunFolder) -> dict[str, Any]:
 
 def _choice_in_record(record: dict[str, Any]) -> dict[str, Any]:
     provenance, config = record.get("provenance", {}), record.get("config", {})
-    choice = dict(provenance.get("settings", {}), named=[])
+    choice: dict[str, Any] = dict(provenance.get("settings", {}), named=[])
     if "noise" in provenance:
         choice["noise"] = provenance["noise"]
     asked = config.get("precision", {}).get("name")

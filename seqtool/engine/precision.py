@@ -87,14 +87,14 @@ def use_ieee_fp32() -> None:
 
     NVIDIA's containers switch it on for products, and torch does for convolutions.
     """
-    torch.backends.fp32_precision = "ieee"
+    torch.backends.fp32_precision = "ieee"  # type: ignore[attr-defined]
     # torch's older switches override that one, and raise when read if they disagree with it.
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
 
 
 def uses_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def lacks_bf16(device: torch.device) -> bool:

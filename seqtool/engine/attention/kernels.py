@@ -207,10 +207,10 @@ def _flex_attention(compiled: bool) -> Callable[..., Any]:
 
     # Uncompiled, FlexAttention builds all the [heads, T, T] scores. torch would silently go on so
     # if compiling is disabled, or if it fails without `fullgraph`.
-    def never_eager(*states: Tensor, **options: Any) -> Any:
+    def never_eager(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
         if not torch.compiler.is_compiling():
             raise NotCompiled
-        return flex_attention(*states, **options)
+        return flex_attention(query, key, value, **options)
 
     kernel: Callable[..., Any] = torch.compile(never_eager, fullgraph=True, dynamic=True)
     # The scale and the cap are constants of the kernel, not inputs that live on the host.
