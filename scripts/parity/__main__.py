@@ -14,6 +14,7 @@ from pathlib import Path
 from scripts.bench.inputs import make_parser
 from scripts.bench.markdown import machine, paragraph
 from scripts.bench.processes import set_threads
+from scripts.parity.architectures import every_architecture
 from scripts.parity.checks import Check, print_checks
 from scripts.parity.gguf_files import architectures, tokenizers
 from scripts.parity.losses import first_losses
@@ -40,6 +41,7 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
     "objectives": ("A step of GRPO, IPO, SimPO and distillation", "TRL", objectives),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),
+    "architectures": ("Every causal architecture, tiny", "Wanted", every_architecture),
     "gguf-models": ("A tiny GGUF file of each architecture", "llama.cpp", architectures),
     "gguf-tokenizers": ("Tokenizers that are rebuilt from GGUF files", "llama.cpp", tokenizers),
     "gguf-kl": ("SmolLM2-135M, quantised by llama.cpp", "llama.cpp in F32", quantised_copies),

@@ -294,7 +294,7 @@ class BatchForward:
         ones = torch.ones_like(inputs["input_ids"])
         inputs["attention_mask"] = ones if batch.attention_mask is None else batch.attention_mask
         # A model with images lays out its own positions: Qwen2-VL's have three axes.
-        takes_positions = "position_ids" in backbone.model_info.arguments and not batch.images
+        takes_positions = backbone.model_info.takes_positions and not batch.images
         needs_none = not (backbone.paths.right_padding or backbone.paths.left_padding)
         if self.layout is not None or (takes_positions and not needs_none):
             inputs["position_ids"] = batch.position_ids[:, columns]

@@ -39,7 +39,7 @@ def token_budget(
         return least
     # Total memory, not free: every rank must come to the same budget.
     memory = torch.cuda.get_device_properties(backbone.device).total_memory
-    width = backbone.model_info.config.hidden_size
+    width = backbone.model_info.width
     if training:
         layers = len(backbone.model_info.layers) or 32
         kept = 2 + layers / 16 if recomputes else layers

@@ -31,6 +31,11 @@ class ModelInfo:
         """The named arguments of the model's forward."""
         return set(inspect.signature(self.inner.forward).parameters)
 
+    @property
+    def takes_positions(self) -> bool:
+        """Reformer names `position_ids`, but fails on them once it pads a row to its chunks."""
+        return "position_ids" in self.arguments and self.config.model_type != "reformer"
+
     @cached_property
     def layers(self) -> list[nn.Module]:
         """The decoder's layers; none where they cannot be told."""
@@ -60,12 +65,17 @@ class ModelInfo:
         return None
 
     @property
+    def width(self) -> int:
+        """The size of a hidden state. BLT's config has none, as its parts differ in width."""
+        return int(self.setting("hidden_size") or self.inner.get_output_embeddings().in_features)
+
+    @property
     def key_value_width(self) -> int:
         """How many numbers a layer's keys take for one token, in the widest layer."""
         widths = []
         for config in self.layer_configs:
             heads = _largest(getattr(config, "num_attention_heads", None)) or 1
-            head_size = _largest(getattr(config, "head_dim", None)) or config.hidden_size // heads
+            head_size = _largest(getattr(config, "head_dim", None)) or self.width // heads
             key_heads = _largest(getattr(config, "num_key_value_heads", None)) or heads
             widths.append(key_heads * head_size)
         return max(widths)

@@ -25,9 +25,9 @@ from seqtool.runtime.world import World
 from seqtool.training.lora import with_lora
 from seqtool.training.objective_config import load_objective
 
-# These modules run, but by design get no gradient from the loss: one picks keys for sparse
-# attention, and the other is BERT's summary of a sentence.
-_OUTSIDE_THE_LOSS = ["indexer", "pooler"]
+# These modules run, but by design get no gradient from the loss: they pick keys for sparse
+# attention, cut BLT's bytes into patches, and make BERT's summary of a sentence.
+_OUTSIDE_THE_LOSS = ["indexer", "patcher", "pooler"]
 _USUAL_RANK = 256  # up to here, an adapter is small beside its base
 
 
@@ -53,6 +53,11 @@ def load_trainable(
     sharded = config.parallel.shard_weights and world.size > 1
     model = load_model(config.model, precision.weights, device, True, world, sharded, config.seed)
     _check_quantisation(model, config)
+    if model.config.model_type == "reformer":
+        raise ConfigError(
+            f"{config.model.path} is a Reformer, which can be scored but not trained: it learns "
+            "only on rows that fill its chunks of attention exactly."
+        )
     frozen, fp32_modules = _as_designed(model, precision.compute, config.model)
     for weight in frozen:
         weight.requires_grad_(False)
