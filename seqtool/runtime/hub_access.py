@@ -53,9 +53,12 @@ def main_rank_asks(world: World, check: Callable[[], object]) -> None:
     commits, failures = world.from_main((_commits, _failures))
     _commits.update(commits)
     _failures.update(failures)
-    with world.at_own_pace():
+
+    def check_on_others() -> None:
         if not world.is_main:  # its node may lack a folder that rank 0 has
             check()
+
+    world.on_each(check_on_others)
 
 
 def _find_commit(repo: str, file: str, revision: str | None) -> str | None:
