@@ -149,4 +149,9 @@ def _window_after(config: Config, vocabulary: TokenizerInfo, data: TrainingSet) 
     is_precut = np.count_nonzero(lengths == longest) > max(1, len(lengths) / 2)
     if is_precut and config.protocol.window is None:
         return longest
-    return max(longest, *(loader.encoder.protocol()["window"] for loader in data.loaders))
+    windows = [longest]
+    for loader in data.loaders:
+        protocol = loader.encoder.protocol()
+        if protocol is not None:
+            windows.append(int(protocol["window"]))
+    return max(windows)
