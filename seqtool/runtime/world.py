@@ -200,6 +200,7 @@ def join_world(timeout: int) -> World:
         return World()
     import torch
     import torch.distributed as dist
+    from torch.distributed import PrefixStore, rendezvous  # type: ignore[attr-defined]
 
     if not dist.is_initialized():
         backend = "gloo"
@@ -211,14 +212,14 @@ def join_world(timeout: int) -> World:
         with watching_ranks(timeout):
             store = _loopback_store(wait)
             if store is None:
-                store, _, _ = next(dist.rendezvous("env://", timeout=wait))
-            _check_addresses(dist.PrefixStore("seqtool/host", store))
+                store, _, _ = next(rendezvous("env://", timeout=wait))
+            _check_addresses(PrefixStore("seqtool/host", store))
             dist.init_process_group(
                 backend,
                 timeout=wait,
                 world_size=launched_size(),
                 rank=launched_rank(),
-                store=dist.PrefixStore("default_pg", store),
+                store=PrefixStore("default_pg", store),
             )
     world = World(dist.get_rank(), dist.get_world_size(), timeout)
     # If rank 0 met an error and left while others were still connecting, they would report its
