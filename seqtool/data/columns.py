@@ -80,8 +80,8 @@ _TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS)
 # A row may lack these even where `data.columns` names them.
 MAY_BE_ABSENT = ("label", "system", "tools", "images")
 # Names of columns by which other trainers switch a row off, weigh it, or mark where its prompt
-# ends.
-ROW_SWITCH = re.compile(r"(\w+_)?(train|weight|mask)|train_\w+|trainable")
+# ends. A name such as `in_gsm8k_train` only says where else the row occurs.
+ROW_SWITCH = re.compile(r"(?!in_\w+_train)(\w+_)?(train|weight|mask)|train_\w+|trainable")
 PROMPT_LENGTH = re.compile(r"(prompt|prefix|context|source)_(len|length)|\w+_start(_idx|_index)?")
 # Names of columns that judge a reply, or say whether to use its row.
 GRADE = re.compile(r"(is_)?(correct|passed|success|accepted|approved|good|safe)")

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from seqtool.data.columns import fold, opened
+from seqtool.config import Columns
+from seqtool.data.columns import fold, lookup, opened
 from seqtool.errors import BadRecord
 
 # The names under which servers and trainers give the reason why sampling ended, or say yes or no.
@@ -21,6 +22,7 @@ _REASONS = (
     *("model_context_window_exceeded", "truncated", "abort", "aborted", "content_filter"),
 )
 _YES = ("true", "1", "1.0", "yes")
+_NESTED_KEYS = ("finish_reason", "stop_reason", "done_reason", "truncated")
 _PAIR_SIDES = ("chosen", "rejected")
 
 
@@ -43,8 +45,31 @@ def says_cut(key: str, value: Any) -> bool:
     return fold(value) in _REASONS
 
 
-def cut_sides(fields: Mapping[str, Any], count: int, is_pair: bool) -> set[int]:
-    """The indices of the replies that were cut off, among a record's `count`. Raises BadRecord."""
+def nested_reasons(fields: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
+    """What stands beside a reply with a dotted name, as `choices.0.text`, under top-level keys."""
+    replies = {
+        "completion": columns.completion or columns.completions,
+        "chosen": columns.chosen,
+        "rejected": columns.rejected,
+    }
+    reasons: dict[str, Any] = {}
+    for side, name in replies.items():
+        path = name.split(".")[:-1] if name else []
+        while path:
+            for key in _NESTED_KEYS:
+                value = lookup(fields, ".".join([*path, key]))
+                if value is not None:
+                    reasons.setdefault(f"{side}_{key}", value)
+            if path.pop().isdecimal():  # The list's other entries are other replies.
+                break
+    return reasons
+
+
+def cut_sides(fields: Mapping[str, Any], count: int, is_pair: bool, turns: int | None) -> set[int]:
+    """The indices of the sides that were cut off, among a record's `count`. Raises BadRecord.
+
+    `turns` is the number of replies in one side, or None if token ids do not tell it.
+    """
     cut = set()
     for key in cut_keys(tuple(fields)):
         values = opened(fields[key])
@@ -58,8 +83,11 @@ def cut_sides(fields: Mapping[str, Any], count: int, is_pair: bool) -> set[int]:
             cut.add(_PAIR_SIDES.index(side))
         elif len(values) == count:
             cut |= indices
-        elif count == 1:  # A chat may have a value for each turn, and the last ends the record.
-            cut |= {0} if len(values) - 1 in indices else set()
+        elif count == 1:
+            # A list with a value for each turn ends with the record's. Any other is about replies
+            # that the record does not score, such as the samples that it was chosen from.
+            if turns in (None, len(values)) and len(values) - 1 in indices:
+                cut.add(0)
         else:
             raise BadRecord(
                 f"{key!r} says that a reply was cut off, but not which of the {count}. Give it a "

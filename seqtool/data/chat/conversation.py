@@ -29,6 +29,10 @@ class Conversation:
     cut: bool = False  # sampling of the last reply was cut off, so its ending was never sampled
 
     @property
+    def num_replies(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
     def image_column(self) -> list[Any]:
         if isinstance(self.images, list | tuple):
             return list(self.images)

@@ -102,6 +102,33 @@ class Delimiters:
         return last[0] if last and tail.endswith(last[0]) else tail[-1:]
 
     @cached_property
+    def reply_closer(self) -> str:
+        """The tag that follows a reply once the chat goes on, or "" if plain text does.
+
+        Apertus writes its end token only then. GLM has none, and stops at the user's tag.
+        """
+        return self._leading_marker(self._mid)
+
+    @cached_property
+    def call_closer(self) -> str:
+        """As `reply_closer`, after a call. The next turn's tag counts only if no token ends one."""
+        if not self._template.calls:
+            return ""
+        text = self._template.attempt(self._template.result_trial).rpartition(ARGUMENT)[2]
+        closer = self._leading_marker(text.removeprefix(self._around_call[1].rstrip()))
+        has_end_token = self.last_stops or self.stop.search(self._mid)
+        if has_end_token and not self.stop.search(closer):
+            return ""
+        return closer
+
+    def _leading_marker(self, text: str) -> str:
+        """The marker that `text` starts with, and any whitespace before it."""
+        marker = self._markers.search(text)
+        if marker is None or text[: marker.start()].strip():
+            return ""
+        return text[: marker.end()]
+
+    @cached_property
     def _around_call(self) -> tuple[str, str]:
         """The template's text before and after the argument of a tool call that ends a chat."""
         if not self._template.calls:

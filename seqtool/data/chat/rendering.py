@@ -36,7 +36,7 @@ from seqtool.data.chat.messages import Message, read_template_args, read_tools, 
 from seqtool.data.chat.placeholders import count_images, place_images
 from seqtool.data.chat.slots import SlotFinder
 from seqtool.data.chat.template import Template, Tools, check_row_args, words_of
-from seqtool.data.chat.turns import TurnFinder, cut_off
+from seqtool.data.chat.turns import Turn, TurnFinder, cut_off
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import TokenizerInfo
 
@@ -86,6 +86,7 @@ class Renderer:
     def __init__(self, vocabulary: TokenizerInfo, data: DataConfig, trains: bool) -> None:
         self._tokenizer, self._processor = vocabulary.tokenizer, vocabulary.processor
         self._data, self._trains = data, trains
+        self._appends_eos = trains if data.append_eos is None else data.append_eos
         learns_analysis = data.channels is None or "analysis" in data.channels
         self._expects_reasoning = trains and data.turns in ("all", "auto") and learns_analysis
         self._dialects: dict[tuple[bool, bool, str], _Dialect] = {}
@@ -219,6 +220,9 @@ class Renderer:
             is_cut = CUT in given[turn.message] and not goes_on
             if is_cut:
                 turn = cut_off(turn, given[turn.message], text, slot_map)
+            elif self._appends_eos and turn.stop == turn.end:
+                text, turn = self._closed(text, turn, given[turn.message], dialect.turns.delimiters)
+                rendered.text = text
             rendered.own_texts[turn.start] = turn.own_text - turn.start
             if template.is_harmony:
                 stretches = harmony_stretches(text, turn)
@@ -242,6 +246,25 @@ class Renderer:
             elif not following or following.start != turn.end:  # or else the next reply goes on
                 flags["missing-eos"] = "the chat template puts no end-of-turn token after a reply"
         return rendered
+
+    def _closed(
+        self, text: str, turn: Turn, message: Message, delimiters: Delimiters
+    ) -> tuple[str, Turn]:
+        """The render and a turn that lacks an end token, with the token that the model stops at."""
+        closer = delimiters.call_closer if "tool_calls" in message else delimiters.reply_closer
+        token = closer.lstrip()
+        if token not in self._added_texts:
+            return text, turn
+        if not text[turn.end :].strip():
+            text = text[: turn.end] + closer
+        if not text.startswith(closer, turn.end):
+            return text, turn
+        end = turn.end + len(closer)
+        return text, turn._replace(stop=end - len(token), end=end)
+
+    @cached_property
+    def _added_texts(self) -> frozenset[str]:
+        return frozenset(self._tokenizer.get_added_vocab())
 
     @cached_property
     def _special_texts(self) -> tuple[str, ...]:

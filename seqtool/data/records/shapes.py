@@ -32,7 +32,7 @@ from seqtool.data.columns import (
     NoShape,
     fold,
 )
-from seqtool.data.cuts import cut_sides
+from seqtool.data.cuts import cut_sides, nested_reasons
 from seqtool.data.records import (
     ChatRecord,
     PromptRecord,
@@ -51,6 +51,11 @@ from seqtool.types import NotRead, Row, Shape
 
 # As JSON, or as Python prints them, which is what pandas writes.
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+# Other JSON has keys such as "from" and "value" too, but no chat's roles under them.
+_NAMES_A_ROLE = re.compile(
+    r"""(role|from)\\?["']\s*:\s*\\?["'](system|developer|user|human|assistant|gpt|model)\\?["']""",
+    re.IGNORECASE,
+)
 _NO_HEADER = "If those are the cells of a record, name the table's columns with data.header."
 _FIRST_ROWS = 1000
 _FIRST_BYTES = 2**23
@@ -125,7 +130,7 @@ class RecordReader:
         if self._weighs and (has_more or columns.weight):
             read_weight(record, key_map, row.fields, columns)
         if has_more:
-            _mark_cut(record, fields)
+            _mark_cut(record, {**nested_reasons(row.fields, columns), **fields})
             flag_undesirable(record, key_map, cells, columns, self._also_read)
             flag_unread(record, key_map, cells, fields, columns, self._also_read, self._weighs)
         return record
@@ -219,7 +224,10 @@ class RecordReader:
         prompt = as_text(prompt, "prompt")
         if str(cells.get("system", "")).strip() not in prompt:
             rule = "unread-column" if self._weighs else "dropped-content"
-            flags[rule] = "a plain prompt has no place for the system prompt"
+            flags[rule] = (
+                "a plain prompt has no place for the system prompt. To leave it out, set "
+                "data.columns.system=none"
+            )
         if has_entries(cells, "history"):
             flags["dropped-content"] = "a plain prompt has no place for 'history'"
         if has_entries(cells, "tools"):
@@ -229,13 +237,16 @@ class RecordReader:
 
 def _mark_cut(record: Record, fields: Mapping[str, Any]) -> None:
     if isinstance(record, TextRecord):
-        record.cut = cut_sides(fields, 1, is_pair=False)
+        record.cut = cut_sides(fields, 1, is_pair=False, turns=1)
     elif isinstance(record, TokenRecord) and record.is_document:
         # Of the documents in a packed row, a cut ends only the last.
-        if cut_sides(fields, 1, is_pair=False):
+        if cut_sides(fields, 1, is_pair=False, turns=None):
             record.cut = {len(record.sides) - 1}
     else:
-        record.cut = cut_sides(fields, len(record.sides), record.shape == "pair")
+        turns = None if isinstance(record, TokenRecord) else 1
+        if isinstance(record, ChatRecord):
+            turns = record.sides[0].num_replies
+        record.cut = cut_sides(fields, len(record.sides), record.shape == "pair", turns)
     if isinstance(record, ChatRecord):
         for index in record.cut:
             record.sides[index].cut = True
@@ -260,7 +271,7 @@ def _parsed(value: Any, row: Row) -> Any:
 
 def _literal_messages(cells: list[Any]) -> dict[str, str]:
     for cell in cells:
-        if spells_messages(cell):
+        if spells_messages(cell) and _NAMES_A_ROLE.search(cell):
             return {"literal-messages": f"the text {cell[:40]!r}... spells out a message"}
     return {}
 

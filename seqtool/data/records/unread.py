@@ -15,8 +15,10 @@ from seqtool.config import Columns
 from seqtool.data.cells import TableCells, holds_ids, is_nested, optional, spells_messages
 from seqtool.data.columns import (
     BOUND_KEYS,
+    DROP_SWITCH,
     FORMS,
     GRADE,
+    KEEP_SWITCH,
     MASK_KEYS,
     PAIR_PROMPTS,
     PROMPT_LENGTH,
@@ -245,7 +247,9 @@ def _is_left_out(value: Any, record: PromptRecord | ChatRecord) -> bool:
     else:
         side = record.sides[0]
         texts = [str(side.system), *(str(message["content"]) for message in side.messages)]
-    return value != "[]" and not any(value.strip() in text for text in texts)
+    # A prompt may hold the text with its lines wrapped or joined.
+    words = " ".join(value.split())
+    return value != "[]" and not any(words in " ".join(text.split()) for text in texts)
 
 
 def _may_be_list(value: Any) -> bool:
@@ -314,8 +318,19 @@ def _would_steer(record: Record, key: str, values: Any) -> bool:
     if _STEERS.search(key) or (isinstance(record, TokenRecord) and _BOUNDS.search(key)):
         return all(number % 1 == 0 for number in _numbers(values))
     if all(number in (0, 1) for number in _numbers(values)):
-        return 0 in _numbers(values)
+        return 0 in _numbers(values) and _may_be_mask(record, key)
     return IGNORE_INDEX in _numbers(values)
+
+
+def _may_be_mask(record: Record, key: str) -> bool:
+    """Whether zeros and ones may choose among the record's tokens or replies.
+
+    Beside text they are mostly class labels or test results, and in a large file some of those
+    have as many entries as the text has tokens.
+    """
+    if isinstance(record, TokenRecord) or KEEP_SWITCH.fullmatch(key) or DROP_SWITCH.fullmatch(key):
+        return True
+    return isinstance(record, ChatRecord) and record.sides[0].num_replies > 1
 
 
 def _are_lost_logprobs(record: Record, key: str) -> bool:

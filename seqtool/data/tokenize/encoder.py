@@ -24,6 +24,7 @@ from seqtool.data.loader import RowEncoder, in_blocks
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
 from seqtool.data.records.shapes import RecordReader
 from seqtool.data.records.unread import flag_token_lists
+from seqtool.data.records.verdicts import has_rewards
 from seqtool.data.records.weight_column import weight_column
 from seqtool.data.tokenize.joining import joined, joined_replies
 from seqtool.data.tokenize.parts import PartBuilder
@@ -77,6 +78,7 @@ class Encoder(RowEncoder):
         self._settings = resolve_settings(data, protocol, purpose, vocabulary.context, tokenizer)
         self._reader = RecordReader(data, also_read, weighs=purpose == "train")
         self._needs_prompt = purpose == "train" or bool(also_read)  # Only objectives ask for it.
+        self._has_rewards = has_rewards(also_read)
         self._texts = (
             TextEncoder(tokenizer, protocol, self._settings, offsets) if tokenizer else None
         )
@@ -218,8 +220,9 @@ class Encoder(RowEncoder):
                 "record. Use protocol=default."
             )
         if self._purpose == "eval" and record.shape == "pair":
-            assert not isinstance(record, TextRecord)
-            del record.sides[1:]
+            _keep_side(record, 0)
+        elif self._purpose == "eval" and record.label is not None and not self._has_rewards:
+            _keep_side(record, record.label)
         return record
 
     def _tokenise(self, records: list[Any]) -> Sequence[list[TokenizedSequence] | BadRecord]:
@@ -405,6 +408,15 @@ class Encoder(RowEncoder):
         windows = fit(uncut, limit, cut, self._protocol.stride, flags)
         head = uncut[0].tokens[: uncut[0].head]
         return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+
+
+def _keep_side(record: Record, index: int) -> None:
+    """Leave only the chosen or right side. A model should find the others unlikely."""
+    assert not isinstance(record, TextRecord)
+    del record.sides[index + 1 :]
+    del record.sides[:index]
+    record.cut = {0} if index in record.cut else ()
+    record.label = None
 
 
 def _sequences(sides: list[TokenizedSequence]) -> list[TokenizedSequence]:

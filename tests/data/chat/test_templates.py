@@ -66,10 +66,10 @@ def test_always_prompts(stop):
     ]
 
 
-def targets(source, messages, tools=None):
+def targets(source, messages, tools=None, **data):
     """The runs of targets and the flags, under a tokenizer that has every tag as a token."""
     tokenizer = tokenizer_with(source, own_tags=True)
-    (chat,) = encoder_of(tokenizer).encode([as_read(Conversation(messages, tools=tools))])
+    (chat,) = encoder_of(tokenizer, **data).encode([as_read(Conversation(messages, tools=tools))])
     assert not isinstance(chat, BadRecord), chat
     return scored(chat, tokenizer), sorted(chat.flags)
 
@@ -110,6 +110,22 @@ def test_every_reply_but_the_last_is_closed(stop, opening):
     turn = "<|{{ m.role }}|>{{ m.content }}{% if not loop.last %}STOP{% endif %}"
     source = template(turn, "STOP<|assistant|>", opening).replace("STOP", stop)
     assert targets(source, PLAIN) == ([f"Yes.{stop}", "Quite."], ["missing-eos"])
+    assert targets(source, PLAIN, append_eos=True) == ([f"Yes.{stop}", f"Quite.{stop}"], [])
+
+
+@pytest.mark.parametrize("turns", ["all", "each"])
+def test_without_any_end_token_training_stops_at_the_next_turns_tag(turns):
+    turn = "<|{{ m.role }}|>{{ m.content }}" + CALLS
+    source = template(turn, opening=DEFINITIONS)
+    called = f"<call>{RING}</call><|tool|>"
+    assert targets(source, PLAIN, append_eos=True, turns=turns) == (
+        ["Yes.<|user|>", "Quite.<|user|>"],
+        [],
+    )
+    assert targets(source, CALLING, TOOLS, append_eos=True) == ([called, "Done.<|user|>"], [])
+    assert targets(source, CALLING[:2], TOOLS, append_eos=True) == ([called], [])
+    unclosed = targets(source, PLAIN, turns=turns)
+    assert unclosed == (["Yes.", "Quite."], ["missing-eos"])
 
 
 def test_the_model_stops_at_the_last_of_several_closing_tags():

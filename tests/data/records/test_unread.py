@@ -232,3 +232,20 @@ def test_beside_rewards_a_grade_is_metadata():
 def test_a_tools_mask_is_read_in_every_kind_of_token_row(record, mask, key):
     result = encode(record | {key: mask})
     assert result.parts[0].target_ids().tolist() == [6, 8] and not result.flags
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": TURNS[:2], "correctness_math_verify": [True, False]},
+        {**PLAIN, "in_gsm8k_train": False},
+        {**PLAIN, "supporting_facts": {"sent_id": [0, 1, 0]}},
+        {**PLAIN, "context": "One\ntwo"},
+        {"text": "One two three", "labels": [0, 1, 0]},
+        {"text": '{"from": "0xab", "to": "0xcd", "value": 3}'},
+        {"prompt": "As JSON:", "completion": ' {"role": "engineer", "content": "bridges"}'},
+    ],
+)
+def test_the_cells_of_public_data_sets_do_not_stop_training(record):
+    result = encode(record, chatml, "train")
+    assert result.error is None and RuleSet(CheckConfig()).stops(result) == []

@@ -53,3 +53,11 @@ def test_a_zero_counts_as_false_once_its_column_is_named():
         assert list(encode({**NINE, name: 0}, columns={"label": name}).flags) == ["undesirable"]
     assert encode({**NINE, "label": False}, columns={"label": "none"}).flags == {}
     assert list(encode({**NINE, "kto_tag": "maybe"}).flags) == ["unread-column"]
+
+
+def test_of_a_labelled_group_only_the_right_completion_is_evaluated():
+    group = {"prompt": "Two and two make", "completions": [" nine.", " four.", " six."], "label": 1}
+    assert spelled(encode(group, purpose="eval")) == [("Two and two make", " four.")]
+    assert len(encode(group).parts) == 3
+    rewarded = encode(group, purpose="eval", also_read=["rewards", "action_log_probs"])
+    assert len(rewarded.parts) == 3

@@ -73,3 +73,28 @@ def test_a_line_break_after_eos_gives_no_second_eos():
 def test_scoring_keeps_the_line_break_after_eos():
     (part,) = encode(REPLY | {"completion": f" well{START}\n"}).parts
     assert gpt2().decode(part.target_ids()) == f" well{START}\n"
+
+
+def test_reasons_of_samples_that_the_record_does_not_score_cut_nothing():
+    reasons = {"finish_reasons": ["stop", "length"]}
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
+    assert targets(REPLY | reasons) == [f" well{START}"]
+    assert targets({"messages": turns} | reasons, chatml) == ["Hi<|im_end|>"]
+    assert targets({"messages": turns * 2} | reasons, chatml) == ["Hi<|im_end|>Hi"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"completion": "choices.0.text"}, [f" a{START}"]),
+        ({"completion": "choices.1.message.content"}, [" b"]),
+        ({"completions": "choices.text"}, [f" a{START}", " b"]),
+        ({"chosen": "choices.1.text", "rejected": "choices.0.text"}, [" b", f" a{START}"]),
+    ],
+)
+def test_the_reason_beside_a_nested_reply_is_read(columns, expected):
+    choices = [
+        {"text": text, "message": {"content": text}, "finish_reason": reason}
+        for text, reason in [(" a", None), (" b", "length")]
+    ]
+    assert targets({"prompt": "Q", "choices": choices}, columns=columns) == expected
