@@ -405,13 +405,6 @@ def _model_commit(model: ModelConfig) -> str | None:
     return gguf_commit(model) if is_gguf(path) else _commit(path, _CONFIG, model.revision)
 
 
-def hub_commits(model: ModelConfig) -> tuple[str | None, str | None]:
-    """Those of the model and of its adapter that this process loads. None for a folder."""
-    model = split_adapter(model)
-    adapter = _commit(model.adapter, _ADAPTER_CONFIG, None) if model.adapter else None
-    return _model_commit(described_by(model)), adapter
-
-
 def weights_fingerprint(model: ModelConfig, seed: int = 0) -> str:
     """The Hub's commit, or a hash of a folder's weights or a GGUF file; with any adapter's.
 

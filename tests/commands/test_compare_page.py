@@ -193,7 +193,7 @@ def test_only_compares_own_page_is_replaced(home, tmp_path):
 
 
 def test_a_folder_that_cannot_be_written_costs_only_the_page(home, monkeypatch):
-    def refuse(path):  # permissions do not bind root, who runs the tests in a container
+    def refuse(*_):  # permissions do not bind root, who runs the tests in a container
         raise OSError(errno.EROFS, "Read-only file system")
 
     monkeypatch.setattr(pages, "atomic_write", refuse)

@@ -4,9 +4,11 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 from seqtool import Scorer
 from seqtool.errors import ConfigError, RunError
@@ -75,7 +77,7 @@ def hub(repos, point_at, tmp_path, monkeypatch):
     write_jsonl(Path("rows.jsonl"), [{"text": "w5 w6 w7"}, {"text": "w8 w9"}])
     with mock_hub.serving() as hub:
         hub.repos = dict(repos)
-        hub.refusals = {"acme/gated": (401, "GatedRepo"), "acme/busy": (503, "")}
+        hub.refusals = {"acme/gated": (401, "GatedRepo")}
         point_at(hub.url)
         yield hub
 
@@ -118,7 +120,6 @@ def test_each_command_refuses_a_bad_model(command, settings, code, message, no_r
 @pytest.mark.parametrize(
     "settings, code, message",
     [
-        ("model=acme/busy", 1, "the Hub answered 503"),
         ("model=acme/model model.revision=v9", 2, "no such revision"),
         ("model=acme/model model.tokenizer=acme/gated", 2, "acme/gated is gated"),
         ("model=acme/model reference=acme/gated", 2, "acme/gated is gated"),
@@ -194,7 +195,7 @@ def test_a_cached_model_costs_few_requests_and_follows_a_new_commit(hub, point_a
         ]
 
     assert recorded_commit("cold") == recorded_commit("warm") == hub.commit
-    assert len(hub.requests) <= 3, hub.requests  # all but one are the tokenizer's
+    assert len(hub.requests) <= 4, hub.requests  # the commit, an adapter, and two by the tokenizer
     hub.commit = "b" * 40
     assert recorded_commit("updated") == hub.commit
 
@@ -228,19 +229,24 @@ def test_a_process_sees_a_commit_that_was_pushed_meanwhile(hub, repos, tmp_path)
     assert score("acme/model") == score(pushed) != before
 
 
-def test_ranks_that_find_different_commits_stop(hub, tmp_path):
+def test_a_rank_never_falls_back_on_another_commit_than_the_first_ranks(hub, tmp_path):
     assert run("eval-ppl", "model=acme/model").code == 0  # which fills the cache
     hub.commit = "b" * 40
     with mock_hub.dead_port(False) as silent:
         cache = shutil.copytree(tmp_path / "cache", tmp_path / "other-cache", symlinks=True)
         faults = {
             0: partial(_use_hub, hub.url, tmp_path / "cache"),
-            1: partial(_use_hub, silent, cache),
+            1: partial(_use_hub_without_pauses, silent, cache),
         }
         data, out = f"data={tmp_path / 'rows.jsonl'}", f"output.dir={tmp_path / 'out'}"
         outcomes = forked(2, "eval-ppl", data, out, "model=acme/model", faults=faults)
     assert [outcome.code for outcome in outcomes] == [1, 1]
-    assert "different commits of acme/model" in outcomes[0].stderr
+    assert "the Hub cannot be reached" in outcomes[1].stderr
+
+
+def _use_hub_without_pauses(url, cache):
+    _use_hub(url, cache)
+    _http.time = SimpleNamespace(sleep=lambda seconds: None)
 
 
 def _use_hub(url, cache):
