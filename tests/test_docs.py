@@ -19,7 +19,7 @@ from tests.cli import seqtool
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-MANUAL = "\n".join(PAGES.values())
+MANUAL = "\n".join(text for page, text in PAGES.items() if page.name != "CHANGELOG.md")
 COMMAND = re.compile(
     r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train) "
     r"[^`\n|]*=(?:<\|\w+\|>|[^`\n|])*)"

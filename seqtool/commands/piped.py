@@ -10,7 +10,8 @@ from seqtool.data.readers import check_source
 from seqtool.data.readers.formats import format_of, is_guessed
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.pipes import Pipe, is_pipe, refusal
-from seqtool.data.readers.streams import CHUNK, first_bytes
+from seqtool.data.readers.reading import is_echoed
+from seqtool.data.readers.streams import CHUNK
 from seqtool.report.console import say
 from seqtool.runtime.world import World
 
@@ -42,18 +43,10 @@ def open_source(data: DataConfig, world: World) -> None:
 
 def _say_how_it_is_read(pipe: Pipe, data: DataConfig) -> None:
     kind = format_of(pipe, data)
-    if is_guessed(pipe, data) and not (kind == "text" and data.split_on):
+    if is_echoed(pipe, data):
+        say(f"Reading {pipe} as one line, without its newline. data.format=text keeps that.", "dim")
+    elif is_guessed(pipe, data) and not (kind == "text" and data.split_on):
         say(f"Reading {pipe} as {_READ_AS[kind]}. If it is not, set data.format.", "dim")
-    if data.split:
-        say(f"Warning: data.split has no effect on {pipe}.", "yellow")
-    start = first_bytes(pipe, CHUNK)
-    is_one_line = start.find(b"\n") == len(start) - 1 and len(start) < CHUNK
-    if kind == "text" and not data.split_on and is_one_line:
-        say(
-            "The text ends in a newline, as echo adds one, and that is scored too. "
-            "To leave it out, use printf or data.text='...'.",
-            "yellow",
-        )
 
 
 def refuse_pipes(config: Config) -> None:
