@@ -219,7 +219,25 @@ class ColumnMap:
                 flat |= {f"{parent}.{key}": value for key, value in around.items()}
             elif (value := lookup(fields, name)) is not None:
                 flat[name] = value
+                if _is_lists_of_ids(value):  # Masks and log-probs may stand beside them.
+                    for key in _keys_of_first(around):
+                        flat.setdefault(f"{parent}.{key}", lookup(fields, f"{parent}.{key}"))
         return flat
+
+
+def _is_lists_of_ids(value: Any) -> bool:
+    match value:
+        case [[int(), *_], *_]:
+            return True
+    return False
+
+
+def _keys_of_first(objects: Any) -> list[str]:
+    """The keys of the first entry, if `objects` is a list of objects."""
+    match objects:
+        case [Mapping() as first, *_]:
+            return list(first)
+    return []
 
 
 def fold(key: Any) -> str:

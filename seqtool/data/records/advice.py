@@ -109,7 +109,7 @@ def advice(
 
 
 def _doubt_about_ids(cells: dict[str, tuple[str, int]], guess: dict[str, str]) -> str:
-    """The advice in place of a guess that could score a completion without its prompt, or ""."""
+    """The advice in place of a guess that could score a prompt or a completion alone, or ""."""
     name = guess["input_ids"]
     others = {other: cell for other, cell in cells.items() if other not in guess.values()}
     for other, (kind, _) in others.items():
@@ -119,6 +119,12 @@ def _doubt_about_ids(cells: dict[str, tuple[str, int]], guess: dict[str, str]) -
                 "data.columns.prompt and its completion's with data.columns.completion, or the "
                 "ids of a whole sequence with data.columns.input_ids."
             )
+    if _SURE_PROMPT.search(name) and "loss_mask" not in guess:
+        return (
+            f" If {name!r} has only a prompt's ids, name it with data.columns.prompt, and the ids "
+            "that follow with data.columns.completion or, for several, data.columns.completions. "
+            "If it has the whole sequence, name it with data.columns.input_ids."
+        )
     prompt = next(filter(_SURE_PROMPT.search, _names_of_texts(others)), None)
     if prompt is not None and "loss_mask" not in guess:
         return (

@@ -76,3 +76,12 @@ def test_log_probs_under_an_unknown_name_stop_an_objective_that_needs_them():
         "'action_log_probs'"
         in encode(record, also_read=["action_log_probs"]).flags["unread-column"]
     )
+
+
+@pytest.mark.parametrize("beside", [{"logprobs": [-1.0, -2.0]}, {"tool_mask": [1, 0]}])
+def test_a_list_beside_the_ids_of_nested_completions_is_not_passed_over(beside):
+    outputs = [{"token_ids": ids} | beside for ids in ([6, 7], [8, 9])]
+    columns = {"prompt": "prompt_token_ids", "completions": "outputs.token_ids"}
+    record = {"prompt_token_ids": [4, 5], "outputs": outputs}
+    result = encode(record, purpose="train", columns=columns, also_read=["action_log_probs"])
+    assert f"'outputs.{next(iter(beside))}'" in result.flags["unread-column"]
