@@ -67,8 +67,11 @@ def _unfit_layers(model: Any, settings: Any) -> dict[str, str]:
 
 
 def _refuse_unfit_layers(names: list[str], unfit: dict[str, str]) -> None:
-    for name in names:
-        for layer, reason in unfit.items():
+    for layer, reason in unfit.items():
+        # Recipes for Mamba often name it. Its adapter stays zero, which the run reports.
+        if layer.endswith(".dt_proj"):
+            continue
+        for name in names:
             if _matches(name, [layer]):
                 raise ConfigError(
                     f"train.lora.modules: '{name}' names {layer}, which cannot take an adapter: "

@@ -14,6 +14,7 @@ IDS = list(range(3, 40))
 EXPERTS = {"num_experts_per_tok": 2, "head_dim": 8}
 SETTINGS = {
     "gpt_oss": EXPERTS | {"num_local_experts": 4},
+    "mamba": {},
     "mixtral": EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
 }
@@ -68,6 +69,13 @@ def test_an_adapter_on_the_experts_resumes_and_merges(tmp_path):
     loss = -reference.log_probs(AutoModelForCausalLM.from_pretrained(merged), IDS).mean()
     straight = tmp_path / "straight"
     assert loss == pytest.approx(loss_of(straight / "run/model", straight), abs=1e-5)
+
+
+def test_mambas_dt_proj_may_be_named_and_its_out_proj_may_not(tmp_path):
+    outcome = train(tmp_path / "dt", "mamba", "train.lora.modules=[in_proj,dt_proj]")
+    assert outcome.code == 0 and "The loss does not depend on" in outcome.stderr
+    outcome = train(tmp_path / "out", "mamba", "train.lora.modules=[in_proj,out_proj]")
+    assert outcome.code == 2 and "cannot take an adapter" in outcome.stderr
 
 
 @pytest.mark.parametrize(
