@@ -39,6 +39,14 @@ def load_tokenizer(
         tokenizer = TokenizersBackend.from_pretrained(path, **options)
     folder = _local_folder(path, revision, tokenizer)
     settings = _read_json(folder / _SETTINGS)
+    content = None
+    if tokenizer.is_fast and (folder / _RULES).is_file() and _is_built_by_class(tokenizer):
+        content = orjson.loads((folder / _RULES).read_bytes())
+    lacked_tokens = content is not None and _lacks_added_tokens(tokenizer, content)
+    if lacked_tokens:
+        # The plain class reads the whole file, so each added token gets the id that it has there.
+        special_tokens = tokenizer.special_tokens_map
+        tokenizer = TokenizersBackend.from_pretrained(path, **special_tokens, **options)
     tokenizer.source_folder = str(folder)
     tokenizer.rules_pinned = bool(settings.get(_PIN))
     tokenizer.rules_from_base = False
@@ -53,9 +61,13 @@ def load_tokenizer(
         # Without the config, AutoTokenizer would have taken the class that the settings name.
         named = str(settings.get("tokenizer_class")).removesuffix("Fast")
         tokenizer.rules_corrected = imposed_class(model_type) not in (None, named)
-    if (folder / _RULES).is_file() and _follow_file(tokenizer, folder / _RULES, model_type):
+    if content is not None and (lacked_tokens or _follow_file(tokenizer, content, model_type)):
         tokenizer.rules_corrected = True
     if apply_end_flags(tokenizer, settings):
+        tokenizer.rules_corrected = True
+    backend = tokenizer.backend_tokenizer
+    if is_bpe(backend) and backend.model.dropout:  # It would split a text anew each time.
+        backend.model.dropout = None
         tokenizer.rules_corrected = True
     return tokenizer
 
@@ -70,7 +82,12 @@ def split_as_base(tokenizer: Any, base: Any) -> None:
         return
     base_settings = _read_json(Path(base.source_folder, _SETTINGS))
     flags = base_settings | _read_json(Path(tokenizer.source_folder, _SETTINGS))
-    took_rules = copy_splitting_rules(base.backend_tokenizer, tokenizer.backend_tokenizer)
+    backend, base_backend = tokenizer.backend_tokenizer, base.backend_tokenizer
+    took_rules = copy_splitting_rules(base_backend, backend)
+    # Some classes, such as GPT-NeoX's, also drop the tokens that the file puts around a text.
+    if not any(added_ends(backend)) and any(added_ends(base_backend)):
+        backend.post_processor = base_backend.post_processor
+        took_rules = True
     took_flags = apply_end_flags(tokenizer, flags)
     if took_rules or took_flags:
         tokenizer.rules_from_base = True
@@ -104,14 +121,24 @@ def imposed_class(model_type: str | None) -> str | None:
     return None if name in ("TokenizersBackend", "MistralCommonBackend") else name
 
 
-def _follow_file(tokenizer: Any, file: Path, model_type: str | None) -> bool:
-    """Give the tokenizer the rules of its tokenizer.json. Returns whether it had others."""
-    from tokenizers import Tokenizer
+def _is_built_by_class(tokenizer: Any) -> bool:
+    """Whether one of transformers' classes put it together from parts of its tokenizer.json."""
     from transformers import TokenizersBackend
 
     is_remote_code = not type(tokenizer).__module__.startswith("transformers.")
-    if type(tokenizer) is TokenizersBackend or is_remote_code:
-        return False
+    return type(tokenizer) is not TokenizersBackend and not is_remote_code
+
+
+def _lacks_added_tokens(tokenizer: Any, content: dict[str, Any]) -> bool:
+    """A class takes only the added tokens that tokenizer_config.json lists, if it lists any."""
+    loaded = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    return any(token["id"] not in loaded for token in content.get("added_tokens", []))
+
+
+def _follow_file(tokenizer: Any, content: dict[str, Any], model_type: str | None) -> bool:
+    """Give the tokenizer the rules in its tokenizer.json's `content`. True if it had others."""
+    from tokenizers import Tokenizer
+
     if tokenizer.init_kwargs.get("fix_mistral_regex"):  # The settings say that the file is wrong.
         return False
     backend = tokenizer.backend_tokenizer
@@ -120,7 +147,6 @@ def _follow_file(tokenizer: Any, file: Path, model_type: str | None) -> bool:
         spelt = backend.decode(backend.encode("a b", add_special_tokens=False).ids)
         if spelt.strip() == "a b":
             return False
-    content = orjson.loads(file.read_bytes())
     if is_bpe(backend) and "merges" in content["model"]:
         # The backend has the file's vocabulary already, and building that again takes long.
         content["model"] |= {"vocab": {}, "merges": []}

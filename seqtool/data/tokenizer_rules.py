@@ -12,7 +12,7 @@ import orjson
 import xxhash
 
 _BPE_SETTINGS = (
-    *("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"),
+    *("unk_token", "continuing_subword_prefix", "end_of_word_suffix"),
     *("fuse_unk", "byte_fallback", "ignore_merges"),
 )
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from seqtool.config import ModelConfig
@@ -84,6 +84,29 @@ def test_the_normaliser_and_the_bpe_settings_of_the_file_are_followed(named, tmp
     assert ids_of(loaded(folder)) == ids_by_file(folder / "tokenizer.json")
 
 
+def test_added_tokens_that_only_the_file_lists_keep_their_ids(tmp_path):
+    folder = shutil.copytree(field.models() / "base", tmp_path / "model")
+    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens(["Mix", "Boil"])
+    backend.save(str(folder / "tokenizer.json"))
+    listed = {str(backend.token_to_id("Boil")): {"content": "Boil", "special": False}}
+    settings = {"tokenizer_class": "GPT2Tokenizer", "added_tokens_decoder": listed}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    vocabulary = loaded(folder)
+    assert ids_of(vocabulary) == ids_by_file(folder / "tokenizer.json")
+    assert vocabulary.tokenizer.eos_token == "<|endoftext|>"  # Only the class says so.
+
+
+@pytest.mark.parametrize("named", ["GPT2Tokenizer", "PreTrainedTokenizerFast"])
+def test_bpe_dropout_is_off(named, tmp_path):
+    folder = shutil.copytree(field.models() / "base", tmp_path / "model")
+    expected = ids_by_file(folder / "tokenizer.json")
+    content = json.loads((folder / "tokenizer.json").read_text())
+    edit(folder / "tokenizer.json", model=content["model"] | {"dropout": 0.5})
+    edit(folder / "tokenizer_config.json", tokenizer_class=named)
+    assert ids_of(loaded(folder)) == expected
+
+
 def test_a_class_that_overrules_its_files_on_purpose_keeps_its_rules(own_rules, tmp_path):
     folder = shutil.copytree(own_rules, tmp_path / "qwen")
     edit(folder / "config.json", model_type="qwen2", num_key_value_heads=4)
@@ -101,6 +124,19 @@ def test_a_tokenizer_that_a_trainer_saved_with_an_adapter_splits_as_its_base(own
         assert ids_of(vocabulary) == expected
         assert vocabulary.tokenizer.chat_template == "{{ 1 }}"
         assert tokenizer_fingerprint(vocabulary) == tokenizer_fingerprint(loaded(own_rules))
+
+
+def test_an_adapters_tokenizer_gets_back_the_bos_that_its_class_dropped(tmp_path):
+    base = shutil.copytree(field.models() / "base", tmp_path / "base")
+    backend = Tokenizer.from_file(str(base / "tokenizer.json"))
+    backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[("bos", 0)])
+    backend.save(str(base / "tokenizer.json"))
+    edit(base / "tokenizer_config.json", tokenizer_class="GPTNeoXTokenizer")
+    adapter = shutil.copytree(field.models() / "lora-bias", tmp_path / "adapter")
+    AutoTokenizer.from_pretrained(base).save_pretrained(adapter)
+    expected = backend.encode(STEPS).ids
+    assert AutoTokenizer.from_pretrained(adapter).encode(STEPS) == expected[1:]
+    assert loaded(base, adapter=adapter).tokenizer.encode(STEPS) == expected
 
 
 @pytest.mark.parametrize("is_named", [False, True])
