@@ -17,7 +17,7 @@ from seqtool.engine.accounting import account_for_adapter, some_tensors
 from seqtool.errors import ConfigError, counted
 from seqtool.runtime.adapter_checks import check_has_effect, check_repeatable_start
 from seqtool.runtime.checkpoint_adapter import ADAPTER_NAME, as_stored
-from seqtool.runtime.hub import explained
+from seqtool.runtime.hub_access import explained
 from seqtool.runtime.world import World
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|token_adapter)(?=\.)")

@@ -30,11 +30,11 @@ from seqtool.runtime.gguf_file import gguf_alone, is_gguf
 from seqtool.runtime.hub import (
     check_bases,
     described_by,
-    explained,
     hub_options,
     split_adapter,
     without_adapter,
 )
+from seqtool.runtime.hub_access import explained
 from seqtool.runtime.model_record import knows_base, record_file, run_record
 from seqtool.runtime.world import World
 

@@ -20,9 +20,12 @@ _UNREPEATABLE_STARTS = {
 }
 # An adapter's change to a layer is a product of such tensors, so one that is zero cancels it.
 _FACTOR = re.compile(
-    r"(?P<layer>.*)\.(lora_(embedding_)?[ABE]|hada_w[12]_[ab]|lokr_w[12](_[ab])?|oft_R|ia3_l)"
-    r"(\.weight)?"
+    r"(?P<layer>.*)\.((lora|delora|gralora|hira)_(embedding_)?[ABE]|hada_w[12]_[ab]"
+    r"|lokr_w[12](_[ab])?|oft_R|ia3_l|p?vera_lambda_[bd]|randlora_(lambda|gamma)"
+    r"|(fourierft|waveft)_spectrum|shira_weight|paca_delta)(\.weight)?"
 )
+# These only project, place or scale such a product, so they change nothing by themselves.
+_COMPANION = re.compile(r".*\.((p?vera|randlora)_[AB]|(shira|paca)_indices|delora_(lambda|w_norm))")
 
 
 def check_repeatable_start(settings: Any, adapter: str) -> None:
@@ -52,6 +55,8 @@ def check_has_effect(
         return  # Loading changes the base itself.
     layers, cancelled = set(), set()
     for name, tensor in stored.items():
+        if _COMPANION.fullmatch(name):
+            continue
         factor = _FACTOR.fullmatch(name)
         if factor is None:
             if not _is_unchanged(name, tensor, originals.get(name)):

@@ -14,7 +14,8 @@ from typing import Any
 from seqtool.config import LoraConfig, ModelConfig
 from seqtool.errors import ConfigError
 from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
-from seqtool.runtime.hub import explained, start_of
+from seqtool.runtime.hub import start_of
+from seqtool.runtime.hub_access import explained
 
 ADAPTER_NAME = "default"  # peft's name for a model's only adapter
 

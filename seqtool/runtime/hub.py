@@ -20,8 +20,7 @@ from seqtool.errors import ConfigError, SeqtoolError
 from seqtool.runtime.checkpoint_folder import METADATA, Checkpoint, is_checkpoint, read_checkpoint
 from seqtool.runtime.files import file_checksum
 from seqtool.runtime.gguf_file import check_gguf, file_stamp, gguf_commit, gguf_file, is_gguf
-from seqtool.runtime.hub_access import explained as explained
-from seqtool.runtime.hub_access import hub_commit
+from seqtool.runtime.hub_access import explained, hub_commit
 from seqtool.runtime.model_record import (
     check_trained_base,
     knows_base,
@@ -41,8 +40,11 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _NO_ADAPTER = "none"
 # How trainers name the folders of their earlier states, which they leave beside the final model.
 _TRAINERS_CHECKPOINT = re.compile(
-    r"checkpoint|ckpt|^\.|^\d+$|(^|[-_])(steps?|epoch|iter|iteration)[-_=]?\d", re.IGNORECASE
+    r"(checkpoint|ckpt|(^|[-_])(steps?|epoch|iter|iteration))[-_=]?\d|^\d+$|^\.|^last-checkpoint$",
+    re.IGNORECASE,
 )
+# A Hub repository's folders are not listed, but this one is asked for: verl uploads its adapter so.
+_HUB_SUBFOLDER = "lora_adapter"
 
 
 def expand_home(model: Model) -> Model:
@@ -147,6 +149,9 @@ def _check_no_adapter_beside(model: ModelConfig, key: str) -> None:
     if has_adapter_config(path, model.revision):
         adapters.append(path)
     adapters += map(str, _adapters_below(Path(path)))
+    is_on_hub = not Path(path).is_dir()
+    if is_on_hub and not adapters and has_adapter_config(path, model.revision, _HUB_SUBFOLDER):
+        adapters.append(f"{path}/{_HUB_SUBFOLDER}")
     if not adapters:
         return
     where = "beside them" if adapters == [path] else f"in {', '.join(adapters)}"
@@ -154,9 +159,15 @@ def _check_no_adapter_beside(model: ModelConfig, key: str) -> None:
         f"{path} holds a model's weights, and an adapter {where}. "
         "Its files do not say whether the adapter is already merged into the weights.",
         f"  For the weights alone, add {key}.adapter={_NO_ADAPTER}",
-        f"  To apply the adapter to them, add {key}.adapter={adapters[0]}",
     ]
-    if not Path(path).is_dir():
+    if is_on_hub and adapters != [path]:
+        lines.append(
+            f"  To apply the adapter to them, run `hf download {path} --local-dir <folder>`, "
+            f"and add {key}.adapter=<folder>/{_HUB_SUBFOLDER}"
+        )
+    else:
+        lines.append(f"  To apply the adapter to them, add {key}.adapter={adapters[0]}")
+    if is_on_hub and adapters == [path]:
         lines.append(f"  If it has no weights, write {key}=<its base> {key}.adapter={path}")
     raise ConfigError("\n".join(lines))
 
@@ -225,10 +236,11 @@ def has_tokenizer_config(place: str) -> bool:
     return False
 
 
-def has_adapter_config(place: str, revision: str | None = None) -> bool:
+def has_adapter_config(place: str, revision: str | None = None, subfolder: str = "") -> bool:
     """False also where the Hub cannot be asked and the cache has none."""
+    file = Path(subfolder, _ADAPTER_CONFIG).as_posix()
     with suppress(SeqtoolError):
-        return not is_gguf(place) and _holds(place, _ADAPTER_CONFIG, revision)
+        return not is_gguf(place) and _holds(place, file, revision)
     return False
 
 

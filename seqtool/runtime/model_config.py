@@ -11,7 +11,8 @@ from seqtool.errors import ConfigError, SeqtoolError, counted, did_you_mean
 from seqtool.runtime.gguf_config import gguf_config, unread_settings
 from seqtool.runtime.gguf_file import is_gguf, read_header
 from seqtool.runtime.gguf_settings import file_settings, lacking_settings
-from seqtool.runtime.hub import described_by, explained, hub_options, split_adapter
+from seqtool.runtime.hub import described_by, hub_options, split_adapter
+from seqtool.runtime.hub_access import explained
 
 # They say what the model is or how it was stored, and are no part of its design.
 _FIXED = {"model_type", "architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"}

@@ -92,7 +92,9 @@ def test_a_model_that_is_trained_without_the_adapter_stays_without_it(lora):
         ("checkpoint-500", False),
         ("global_step_20/actor", False),
         ("epoch_0", False),
+        ("last-checkpoint", False),
         ("adapters/sql", True),
+        ("final_checkpoint", True),
     ],
 )
 def test_a_trainers_numbered_checkpoints_raise_no_alarm(subfolder, is_open):
@@ -119,8 +121,10 @@ def test_a_start_that_loading_cannot_repeat_is_refused_with_the_conversion():
         lambda: peft.LoraConfig(target_modules=["q_proj"], use_dora=True),
         lambda: peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]),
         lambda: peft.IA3Config(task_type="CAUSAL_LM"),
+        lambda: peft.VeraConfig(target_modules=["q_proj"], r=4),
+        lambda: peft.RandLoraConfig(target_modules=["q_proj"], r=4),
     ],
-    ids=["lora", "dora", "whole head", "ia3"],
+    ids=["lora", "dora", "whole head", "ia3", "vera", "randlora"],
 )
 def test_an_adapter_that_changes_nothing_is_refused(settings):
     base = AutoModelForCausalLM.from_pretrained("m/base")

@@ -13,7 +13,7 @@ from huggingface_hub.utils import _http
 from seqtool import Scorer
 from seqtool.errors import ConfigError, RunError
 from seqtool.runtime import hub_access
-from seqtool.runtime.hub import explained
+from seqtool.runtime.hub_access import explained
 from tests import mock_hub, models
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale.launch import forked
@@ -195,9 +195,18 @@ def test_a_cached_model_costs_few_requests_and_follows_a_new_commit(hub, point_a
         ]
 
     assert recorded_commit("cold") == recorded_commit("warm") == hub.commit
-    assert len(hub.requests) <= 4, hub.requests  # the commit, an adapter, and two by the tokenizer
+    assert len(hub.requests) <= 5, hub.requests  # the commit, two adapters, two by the tokenizer
     hub.commit = "b" * 40
     assert recorded_commit("updated") == hub.commit
+
+
+def test_a_repository_with_an_adapter_in_a_subfolder_needs_a_choice(hub, repos, tmp_path):
+    folder = shutil.copytree(repos["acme/model"], tmp_path / "upload")
+    shutil.copytree(repos["acme/adapter"], folder / "lora_adapter")
+    hub.repos["acme/tuned"] = folder
+    outcome = run("eval-ppl", "model=acme/tuned")
+    assert outcome.code == 2 and "model.adapter=<folder>/lora_adapter" in outcome.stderr
+    assert run("eval-ppl", "model=acme/tuned", "model.adapter=none").code == 0
 
 
 def test_a_full_disk_is_not_blamed_on_the_model():

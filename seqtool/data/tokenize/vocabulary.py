@@ -24,12 +24,12 @@ from seqtool.runtime.gguf_file import is_gguf
 from seqtool.runtime.hub import (
     Model,
     described_by,
-    explained,
     has_adapter_config,
     has_tokenizer_config,
     hub_options,
     split_adapter,
 )
+from seqtool.runtime.hub_access import explained
 from seqtool.runtime.model_config import read_config
 from seqtool.runtime.tokenizer_identity import same_tokenizer
 from seqtool.runtime.trained_window import trained_window
