@@ -12,6 +12,7 @@ from pathlib import Path
 
 from seqtool.cli.hydra_adapter import replaced_in_files, set_in_files
 from seqtool.cli.overrides import within
+from seqtool.cli.stored_config import is_stored
 from seqtool.config import Config, DataConfig
 from seqtool.config.fields import Command, all_settings
 from seqtool.data.readers import data_sets
@@ -25,6 +26,8 @@ from seqtool.training.objective_config import load_objective, objective_name, ob
 _ON_A_FILE = "on a plain file or a pipe"
 _WITHOUT_CHAT = "without task.chat"
 _WITHOUT_SHOTS = "without task.shots"
+# Earlier releases stored a value for these in every run's config, whether or not it was given.
+_ALWAYS_STORED = ("objective.beta", "train.save_every", "train.keep_checkpoints")
 
 
 def unused_settings(
@@ -58,6 +61,8 @@ def unused_settings(
     for file, keys in set_in_files().items():
         alike: dict[str, list[str]] = {}
         for key in keys:
+            if key in _ALWAYS_STORED and is_stored(Path(file)):
+                continue
             if found := sentence(key):
                 alike.setdefault(found, []).append(key)
         for found, named in alike.items():

@@ -143,3 +143,31 @@ def test_a_job_of_a_comma_list_keeps_its_number():
     evaluate("-m", "protocol.window=16,32", "output.dir=sweep", "output.overwrite=true")
     results = [json.loads(Path(f"sweep/{job}/results.json").read_text()) for job in range(3)]
     assert [result["config"]["protocol"]["window"] for result in results] == [8, 16, 32]
+
+
+def test_a_stored_config_cannot_move_itself_into_hydras_section():
+    """A log formatter's `()` is a function to call, and the header would put it in its place."""
+    store({"hydra_logging": {"formatters": {"a": {"()": "trap.Thing"}}}})
+    config = Path("theirs/.hydra/config.yaml")
+    config.write_text("# @package hydra\n" + config.read_text())
+    outcome = seqtool("eval-ppl", "-cp", "theirs/.hydra")
+    assert outcome.code == 2 and "runs no code" in outcome.stderr and not Path("ran").exists()
+
+
+def test_a_record_gives_no_options_to_a_config_of_another_name():
+    store({"seed": 1})
+    Path("theirs/.hydra/precision").mkdir()
+    callback = {"hydra": {"callbacks": {"a": {"_target_": "trap.Thing"}}}}
+    text = "# @package _global_\n" + yaml.safe_dump(callback)
+    Path("theirs/.hydra/precision/auto.yaml").write_text(text)
+    Path("mine.yaml").write_text("seed: 2\n")
+    outcome = seqtool("eval-ppl", "-cn", "mine", "-cd", "theirs/.hydra")
+    assert outcome.code == 2 and "runs no code" in outcome.stderr and not Path("ran").exists()
+
+
+def test_an_earlier_releases_defaults_in_a_stored_config_get_no_warning():
+    store({"objective": {"beta": 0.1}, "train": {"save_every": 500, "keep_checkpoints": 2}})
+    settings = f"+data={field.DOCS}", f"model={field.models()}/base", "train.steps=3"
+    said = seqtool("eval-ppl", "-cp", "theirs/.hydra", *settings).stderr
+    warnings = [line for line in said.splitlines() if line.startswith("Warning")]
+    assert warnings == ["Warning: eval-ppl does not use train.steps."]

@@ -85,6 +85,8 @@ class _Repository(ConfigRepository):
 
     def _is_stored(self, root: Path, config_path: str) -> bool:
         """Whatever Hydra finds beside a stored config has come with it."""
+        if stored_config.is_record_folder(root):
+            return True
         files = (
             root / f"{name.removesuffix('.yaml')}.yaml" for name in (config_path, self.primary)
         )
@@ -96,6 +98,8 @@ class _Repository(ConfigRepository):
                 "a stored config runs no code, so it cannot bring in other files or options. "
                 "If you trust them, copy them to a folder of your own, and name that one."
             )
+        if loaded.header["package"] not in (None, _GLOBAL):  # It would hide where its keys go.
+            raise ConfigError("a stored config runs no code, so it cannot have a `@package` line.")
         content: Any = OmegaConf.to_container(loaded.config)
         if stored_config.is_record_folder(Path(loaded.file).parent):
             user_yaml.as_repeat(content, Path(loaded.file).parent)
