@@ -49,7 +49,13 @@ if TYPE_CHECKING:
     from seqtool.scoring.runner import Runner
 
 # A saved score is checked against its tokens. These settings change it while the tokens stay.
-_BEYOND_THE_TOKENS = ("precision", "reference.precision", "output.unit=word")
+BEYOND_THE_TOKENS = ("precision", "reference.precision", "output.unit=word")
+# Stored settings that a user does not know by their keys.
+_IN_WORDS = {
+    "output.unit=word": "rule for words",
+    "start_token": "rule for BOS",
+    "tokenizer_adds_bos": "rule for BOS",
+}
 
 
 class Run:
@@ -200,12 +206,25 @@ class Run:
 
     def _left_to_seqtool(self) -> list[str]:
         """The settings that the user has not given, and that an earlier release chose otherwise."""
+        config, stored = asdict(self.config), self.folder.stored_config()
+
+        def was_never_given(section: str, key: str) -> bool:
+            return config[section][key] is None and stored.get(section, {}).get(key) is None
+
         keys = ["output.unit=word", *self.placement.corrections]
-        if self.vocabulary.trained_window:
-            stored = self.folder.stored_config().get("protocol", {})
-            for key in ("window", "stride"):
-                if getattr(self.config.protocol, key) is None and stored.get(key) is None:
-                    keys.append(f"protocol.{key}")
+        if self.vocabulary.trained_window and was_never_given("protocol", "window"):
+            keys.append("protocol.window")
+        if was_never_given("protocol", "stride"):  # It follows from the window and from BOS.
+            keys.append("protocol.stride")
+        # The tokenizer and the template in an adapter's folder were passed over.
+        if named_adapter(self.config.model) and was_never_given("model", "tokenizer"):
+            keys.append("model.tokenizer")
+            if was_never_given("model", "chat_template"):
+                keys.append("chat_template")
+        # A reference's scores of outdated tokens must be made again before training can go on.
+        had_scores = stored.get("objective", {}).get("reference_scores")
+        if had_scores and self.config.objective.reference_scores:
+            keys.append("objective.reference_scores")
         return keys
 
     def _earlier_attempt(self) -> tuple[dict[str, Any] | None, list[str]]:
@@ -237,7 +256,9 @@ class Run:
         if self.world.is_main:
             cause = "other tokens than today's code makes of this data"
             if self.corrected:
-                cause = f"another {self.corrected[0]} than it gets today"
+                # The stride only follows from one of the others.
+                key = min(self.corrected, key=lambda key: setting_name(key) == "protocol.stride")
+                cause = f"another {_in_words(key)} than it gets today"
             say(f"The finished run in {self.folder.path} had {cause}. It is run again.", "yellow")
         self.resumes, self.stored, self.corrected, self._supersedes = False, None, [], True
         self.provenance["checksums"] = {}
@@ -353,7 +374,7 @@ class Run:
             folder.clear()
             return
         folder.make_room()
-        corrected = [key for key in self.corrected if key in _BEYOND_THE_TOKENS]
+        corrected = [_in_words(key) for key in self.corrected if key in BEYOND_THE_TOKENS]
         if corrected and folder.journal.exists():
             say(f"The saved scores had another {corrected[0]}, and are computed again.", "yellow")
             discard_journal(folder.journal)
@@ -411,6 +432,10 @@ class Run:
         with self.world.busy():  # a tracker may upload for long
             if curve is None or not curve.later:
                 track_evaluation(self.config, self.folder.path, results, self.place, curve)
+
+
+def _in_words(key: str) -> str:
+    return _IN_WORDS.get(setting_name(key), key)
 
 
 def _named(model: ModelConfig) -> str:

@@ -14,7 +14,7 @@ from uuid import uuid4
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
 from seqtool.commands import checks
-from seqtool.commands.run import Run
+from seqtool.commands.run import BEYOND_THE_TOKENS, Run
 from seqtool.commands.train_reference import References
 from seqtool.commands.train_validation import Validation
 from seqtool.config import Config
@@ -165,7 +165,10 @@ def _follow_corrections(run: Run, folder: TrainFolder, datasets: dict[str, Any])
     has_other_tokens = (
         run.stored["provenance"]["tokens_fingerprint"] != run.provenance["tokens_fingerprint"]
     )
+    # Any other correction matters only if it changes the tokens, and training again is dear.
+    run.corrected = [key for key in run.corrected if key in BEYOND_THE_TOKENS]
     if not (has_other_tokens or run.corrected):
+        _refuse_other_scores(run)
         return
     _refuse_other_rules(run, datasets)
     if run.repeats_finished_run():
@@ -181,6 +184,15 @@ def _follow_corrections(run: Run, folder: TrainFolder, datasets: dict[str, Any])
             "output.overwrite=true.",
             "yellow",
         )
+
+
+def _refuse_other_scores(run: Run) -> None:
+    """Where nothing was corrected, the reference's stored scores had no reason to change."""
+    assert run.stored is not None
+    key = "objective.reference_scores"
+    before, now = run.stored["provenance"]["settings"].get(key), run.provenance["settings"].get(key)
+    if before != now:
+        raise run.folder.different_run([key], {key: before}, {key: now})
 
 
 def _refuse_other_rules(run: Run, datasets: dict[str, Any]) -> None:
@@ -214,6 +226,8 @@ def _train(
 
     config, world = run.config, run.world
     earlier = earlier_schedule(run.stored, schedule, config.train, folder, world)
+    # The metrics grow from here on. Until the run has finished, each checkpoint has their checksum.
+    run.provenance["checksums"].pop(folder.metrics.name, None)
     write_record = partial(run.write_record, content=content.copy)
     held_out = [each.data for each in validation.held_out.values()]
     references = References(run, folder, data, schedule, held_out)

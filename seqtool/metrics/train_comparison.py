@@ -56,7 +56,7 @@ def _align_tokenizers(runs: Sequence[TrainRun]) -> None:
     for run in runs:
         for fingerprint in whole:
             if same_tokenizer(run.tokenizer, fingerprint):
-                run.tokenizer = fingerprint
+                run.tokenizer = run.settings["model.tokenizer"] = fingerprint
 
 
 def _measures(runs: Sequence[TrainRun]) -> Iterator[tuple[str, str, str]]:

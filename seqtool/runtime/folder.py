@@ -193,12 +193,15 @@ class RunFolder:
 
     def refuse_changes(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
         if keys := self.changes(stored, current):
-            changes = [
-                f"  {_explained(key)}: was {stored.get(key)}, is now {current.get(key)}"
-                for key in keys
-            ]
-            lines = [f"{self.path} holds a run that differs from this one:", *changes, _ADVICE]
-            raise ConfigError("\n".join(lines))
+            raise self.different_run(keys, stored, current)
+
+    def different_run(
+        self, keys: Sequence[str], stored: dict[str, Any], current: dict[str, Any]
+    ) -> ConfigError:
+        lines = [f"{self.path} holds a run that differs from this one:"]
+        for key in keys:
+            lines.append(f"  {_explained(key)}: was {stored.get(key)}, is now {current.get(key)}")
+        return ConfigError("\n".join([*lines, _ADVICE]))
 
     def make_room(self) -> None:
         """Before a resumed run writes its results: keep each that is not as its record lists it."""

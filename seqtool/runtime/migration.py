@@ -28,6 +28,8 @@ def corrected_keys(
         return []
     corrected = []
     for key in stored:
+        if key == "model.tokenizer" and same_tokenizer(stored[key], current.get(key)):
+            continue
         is_derived = setting_name(key) in (*_FROM_THE_TOKENIZER, *left_to_seqtool)
         if is_derived and key in current and stored[key] != current[key]:
             corrected.append(key)

@@ -181,11 +181,18 @@ def is_output(path: Path) -> bool:
         return True
     if path.name in TABLES:
         return path in stored_tables(path.parent)
+    if path.suffix == ".html":
+        return is_page(path)
     for outputs in OUTPUTS.values():
         if path.name == outputs.record and is_record(path):
             return True
-        if path.name in outputs.others and _has_begun(path.parent, outputs):
+        if path.name == outputs.journal:
             return True
+        if path.name in outputs.others and _has_begun(path.parent, outputs):
+            # Two commands write results.json, so a user's items.jsonl may lie beside eval-ppl's.
+            if path.suffix != ".jsonl" or could_be_output(path):
+                return True
+            return path.name in stored_checksums(path.parent / outputs.record)
     return _is_exported(path) or is_record(path / "progress.json")
 
 

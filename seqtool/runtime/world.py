@@ -286,6 +286,7 @@ def watching_ranks(timeout: int) -> Iterator[None]:
             raise LostRanks(f"The ranks cannot connect: {cause}\n{_NAME_INTERFACE}") from error
         raise LostRanks(
             f"Another rank has died, or was silent for {timeout} s (parallel.timeout): {cause}\n"
+            "If it failed, the log of its node has the cause. "
             "What was saved is kept: run again with the same output.dir to go on."
         ) from error
 

@@ -119,9 +119,9 @@ class Loop:
             return False
         if state.best:
             since = state.best.get("since")
-        else:  # if keep_best was only turned on by a rerun, earlier steps may have been better
-            is_late = world.on_main(lambda: self.files.has_logged(new["figure"]))
-            since = state.step if is_late else None
+        else:  # if a rerun turned keep_best on or changed it, earlier steps may have been better
+            was_logged = world.on_main(lambda: self.files.has_logged(new["figure"]))
+            since = state.step if was_logged or state.former_best else None
         state.best = new | {"since": since}
         return True
 
@@ -130,6 +130,6 @@ class Loop:
         state.metrics_checksum = self.world.on_main(lambda: file_checksum(self.files.metrics))
         checkpoints.spared = {*state.former_best, *([state.best["step"]] if state.best else [])}
         checkpoints.save(self.trainer.optimizer.state(), asdict(state))
-        if state.best:  # a rerun without validation leaves the link to the former best
+        if self.train.keep_best is not None:  # A rerun without validation leaves the link.
             self.world.on_main(lambda: self.files.link_best(state.best))
         self.on_save()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -175,3 +176,39 @@ def test_a_finished_training_run_on_other_tokens_is_trained_again(model, pairs, 
     assert json.loads((tmp_path / "run.old/train.json").read_text())["result"] == stored["result"]
     assert steps_in(tmp_path / "run.old") == [4]
     plain.command("eval_ppl", tmp_path / "run.old/model", pairs, tmp_path / "old")
+
+
+def test_a_stopped_extension_is_replaced_without_a_false_alarm(model, pairs, tmp_path):
+    """The longer run fails after its last step, as on a full disk."""
+    plain.train(model, pairs, tmp_path, *EACH_STEP, "train.steps=2")
+    with mock.patch("seqtool.training.saved_model.SavedModel.write_folder", side_effect=OSError):
+        plain.train(model, pairs, tmp_path, *EACH_STEP, "train.steps=3", code=1)
+    assert "metrics.jsonl" not in read_json(tmp_path / "train.json")["provenance"]["checksums"]
+    plain.train(model, pairs, tmp_path, *EACH_STEP, "train.steps=1", "output.overwrite=true")
+    assert not list(tmp_path.glob("*.old"))
+
+
+def test_a_users_data_is_read_under_the_name_of_another_commands_output(model, pairs, tmp_path):
+    items = shutil.copy(pairs, tmp_path / "items.jsonl")
+    plain.command("eval_ppl", model, tmp_path, tmp_path)
+    for path in (tmp_path, tmp_path / "*"):
+        assert list(data_files(DataConfig(path=str(path)))) == [items]
+
+
+def test_a_correction_that_leaves_the_tokens_alone_costs_no_training(model, pairs, tmp_path):
+    """The stored run is changed to an earlier release's, which had another stride."""
+    plain.train(model, pairs, tmp_path, *plain.FOUR_STEPS)
+    stored = read_json(tmp_path / "train.json")
+    settings = stored["provenance"]["settings"]
+    settings["model.tokenizer"] = settings["model.tokenizer"].partition("-")[0]
+    settings["protocol.stride"] -= 1
+    write_json(tmp_path / "train.json", stored)
+    said = plain.train(model, pairs, tmp_path, *plain.FOUR_STEPS).stderr
+    assert "Its stored result follows" in said
+
+
+def test_the_last_step_alone_is_not_called_the_best_on_new_data(model, pairs, tmp_path):
+    settings = [*EACH_STEP, "train.steps=2", "train.valid_every=1", "train.keep_best=true"]
+    plain.train(model, pairs, tmp_path, *settings, f"train.valid.dev={pairs}")
+    plain.train(model, pairs, tmp_path, *settings, f"train.valid.other={pairs}")
+    assert read_json(tmp_path / "train.json")["result"]["best"]["since"] == 2

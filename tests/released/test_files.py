@@ -15,6 +15,9 @@ import torch
 from safetensors.torch import load_file
 
 import seqtool as api
+from seqtool.config import ModelConfig
+from seqtool.runtime.files import read_json, write_json
+from seqtool.runtime.hub import weights_fingerprint
 from tests.cli import seqtool
 from tests.released.surface import RELEASES, read, results, succeed
 from tests.scale.launch import succeeds
@@ -131,6 +134,7 @@ def test_a_finished_run_is_shown_and_not_run_again(release, name):
 
 def test_a_stored_run_compares_with_todays_without_a_warning(today):
     assert "differ in" not in succeed("compare", "finished/eval", today / "finished/eval")
+    assert "model.tokenizer" not in succeed("compare", "finished/sft", today / "finished/sft")
 
 
 @first_release
@@ -263,3 +267,60 @@ def test_a_stored_run_extends_to_the_longer_run(name):
     assert_holds(extended, whole, "metrics")
     steps = sorted(path.name for path in Path("finished", name, "checkpoints").iterdir())
     assert steps == ["step-000002", "step-000004", "step-000006"]
+
+
+def ask_for_bos(*records):
+    """The releases passed over this flag, so it would have changed only the model's hash."""
+    settings = Path("model/tokenizer_config.json")
+    settings.write_text(json.dumps(read(settings) | {"add_bos_token": True}))
+    for record in map(Path, records):
+        stored = read_json(record)
+        stored["provenance"]["settings"]["model"] = weights_fingerprint(ModelConfig("model"), 0)
+        write_json(record, stored)
+
+
+@later_releases
+def test_scores_without_the_bos_that_was_asked_for_are_computed_again():
+    ask_for_bos("finished/csv/run.json")
+    outcome = seqtool(*command("csv"), "output.dir=finished/csv")
+    assert outcome.code == 0 and "another rule for BOS" in outcome.stderr
+    assert Path("finished/csv/run.old/scores.csv").is_file()
+
+
+@later_releases
+def test_training_without_the_bos_that_was_asked_for_resumes_with_it():
+    ask_for_bos("stopped/dpo/train.json")
+    outcome = seqtool(*command("dpo"), "output.dir=stopped/dpo")
+    assert outcome.code == 0 and "goes on with today's tokens" in outcome.stderr
+    assert "Resumed after step" in outcome.stderr
+
+
+@later_releases
+@pytest.mark.parametrize("has_other_tokens", [True, False])
+def test_reference_scores_may_be_made_again_only_for_corrected_tokens(has_other_tokens):
+    record = Path("stopped/dpo/train.json")
+    stored = read_json(record)
+    stored["config"]["objective"]["reference_scores"] = "finished/reference"
+    stored["provenance"]["settings"]["objective.reference_scores"] = "0" * 16
+    if has_other_tokens:
+        stored["provenance"]["tokens_fingerprint"] = "0" * 16
+    write_json(record, stored)
+    scores = "objective.reference_scores=finished/reference"
+    outcome = seqtool(*command("dpo"), scores, "output.dir=stopped/dpo")
+    if has_other_tokens:
+        assert "goes on with today's tokens" in outcome.stderr
+        assert_same_run(Path("stopped/dpo"), Path("finished/dpo"))
+    else:
+        assert outcome.code == 2 and "objective.reference_scores: was 0000" in outcome.stderr
+
+
+@later_releases
+def test_scores_without_the_template_beside_their_adapter_are_computed_again():
+    adapter = "finished/lora/model"
+    named = [*command("eval"), f"model.adapter={adapter}"]
+    record = Path("finished/eval-tuned/results.json")
+    template = Path(adapter, "chat_template.jinja")
+    template.write_text(template.read_text() + " w5")
+    outcome = seqtool(*named, f"output.dir={record.parent}")
+    assert outcome.code == 0 and "another chat_template" in outcome.stderr, outcome.stderr
+    assert Path(record.parent, "run.old/results.json").is_file()
