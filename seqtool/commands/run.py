@@ -24,6 +24,7 @@ from seqtool.config import Config, DataConfig, ModelConfig
 from seqtool.config.fields import Command, changed_keys
 from seqtool.data.loader import Loader
 from seqtool.data.readers import CheckedRows, read_rows
+from seqtool.data.tokenize.settings import within_trained_window
 from seqtool.data.tokenize.vocabulary import was_corrected
 from seqtool.errors import ConfigError
 from seqtool.report.console import print_opening, say
@@ -128,6 +129,8 @@ class Run:
                 data = replace(data, group_by=None)
             elif data.group_by is not None:
                 protocol = replace(protocol, join=None)
+            # With its window stated, validation does not cut the long chats that training learns.
+            protocol = within_trained_window(protocol, data, purpose, self.vocabulary)
         settings = data, protocol, purpose, offsets, chosen_only
         encoder = Encoder(self.vocabulary, *settings, also_read=reads)
         rows = CheckedRows(partial(read_rows, data, [*config.output.keep, *reads]), data)
@@ -214,6 +217,8 @@ class Run:
         keys = ["output.unit=word", *self.placement.corrections]
         if self.vocabulary.trained_window and was_never_given("protocol", "window"):
             keys.append("protocol.window")
+        if self.vocabulary.trained_window and was_never_given("data", "max_length"):
+            keys.append("data.max_length")
         if was_never_given("protocol", "stride"):  # It follows from the window and from BOS.
             keys.append("protocol.stride")
         # The tokenizer and the template in an adapter's folder were passed over.
