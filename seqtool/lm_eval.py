@@ -54,7 +54,10 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         self.scorer, self.tokenizer = pretrained, pretrained.tokenizer
         self._device = pretrained.model.device
         self._start_ids = _start_ids(self.tokenizer, add_bos_token)
-        self.max_length = max_length or resolve_max_length(pretrained.model.config, self.tokenizer)
+        context = resolve_max_length(pretrained.model.config, self.tokenizer)
+        self.max_length = max_length or pretrained.trained_window or context
+        # The scorer would otherwise hold a larger `max_length` to the trained window.
+        self._window = min(self.max_length, context) if pretrained.trained_window else None
 
     @property
     def eot_token_id(self) -> int:
@@ -105,7 +108,8 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
             for _, context, scored in map(requests.__getitem__, order)
         )
         answers = [(0.0, False)] * len(requests)
-        for at, line in zip(order, self.scorer.score(records), strict=True):
+        lines = self.scorer.score(records, window=self._window)
+        for at, line in zip(order, lines, strict=True):
             answers[at] = line["logprob"], line["greedy"]
             if (key := requests[at][0]) is not None:
                 self.cache_hook.add_partial("loglikelihood", key, answers[at])

@@ -160,6 +160,11 @@ class Scorer:
         """The names of the fast paths that passed the self-check."""
         return self._engine.fast_paths
 
+    @property
+    def trained_window(self) -> int | None:
+        """The window of a model that `train` pretrained, if `from_pretrained` loaded it."""
+        return self._vocabulary.trained_window
+
     def score(
         self,
         records: Iterable[Mapping[str, Any]],

@@ -79,7 +79,8 @@ class TaskEncoder(RowEncoder):
             raise ConfigError(
                 f"data.max_length={data.max_length} is beyond the model's context of {context}."
             )
-        self._longest = data.max_length or (context and context + 1)  # the last token is not fed
+        window = min(filter(None, (context, vocabulary.trained_window)), default=None)
+        self._longest = data.max_length or (window and window + 1)  # the last token is not fed
 
     def settings(self) -> dict[str, Any]:
         return bound_settings(self._rules, Binds.TOKENS, prefix="task.") | {
@@ -191,7 +192,10 @@ class TaskEncoder(RowEncoder):
             )
         tokens, longest = np.concatenate([context, rest]), self._longest
         if longest and len(rest) >= longest:
-            raise BadRecord(f"a choice has {len(rest):,} tokens, and at most {longest - 1:,} fit.")
+            raise BadRecord(
+                f"a choice has {len(rest):,} tokens, and at most {longest - 1:,} fit in "
+                f"data.max_length={longest}."
+            )
         if longest and len(tokens) > longest:
             flags["truncated"] = (
                 f"the first {len(tokens) - longest:,} tokens of its context were cut"

@@ -2,16 +2,18 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 import seqtool as api
-from tests.cli import seqtool, write_jsonl
+from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.training import plain
 
 RUN = ["train.steps=1", "train.batch_size=2"]
 STEP = "checkpoints/step-000001"
 TEXTS = [{"text": " ".join(f"w{3 + n * k % 90}" for n in range(300))} for k in (7, 11)]
+PROMPT = TEXTS[0]["text"]
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,39 @@ def test_each_form_of_the_model_has_its_window(pretrained, texts, tmp_path):
     assert figures["loss"] == pytest.approx(expected[1], abs=1e-5)
 
 
+def test_a_completion_is_cut_to_it(pretrained, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": PROMPT, "completion": " w5 w6"}])
+    default, cut, whole = (
+        evaluated(pretrained / "model", rows, tmp_path / "eval", *more)[1]
+        for more in ([], ["data.max_length=129"], ["protocol.window=1024"])
+    )
+    assert default == cut != whole
+
+
+def test_a_tasks_item_is_cut_to_it(pretrained, tmp_path):
+    rows = write_jsonl(tmp_path / "quiz.jsonl", [{"q": PROMPT, "c": ["w5", "w6"], "a": 0}])
+    task = [f"+data={rows}", "task.prompt=q", "task.choices=c", "task.answer=a"]
+    common = [f"model={pretrained / 'model'}", f"output.dir={tmp_path / 'eval'}", *task]
+    items = []
+    for more in ([], ["data.max_length=129"], ["data.max_length=1025"]):
+        outcome = seqtool("eval-tasks", *common, *more, "output.overwrite=true")
+        assert outcome.code == 0, outcome.stderr
+        items.append(read_jsonl(tmp_path / "eval/items.jsonl"))
+    assert items[0] == items[1] != items[2]
+
+
+def test_the_lm_eval_back_end_takes_it_unless_max_length_is_given(pretrained):
+    from seqtool.lm_eval import SeqtoolLM
+
+    scorer = api.Scorer.from_pretrained(pretrained / "model", device="cpu")
+    record = {"prompt": PROMPT, "completion": " w5 w6"}
+    request = SimpleNamespace(args=tuple(record.values()))
+    for max_length, longest in [(None, 129), (1024, 1025)]:
+        ((logprob, _),) = SeqtoolLM(scorer, max_length).loglikelihood([request])
+        (line,) = scorer.score([record], max_length=longest)
+        assert logprob == pytest.approx(line["logprob"], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("more", "window"),
     [(["protocol.window=200"], 200), (["protocol.window=16", "train.lora.rank=2"], 128)],
@@ -58,6 +93,13 @@ def test_each_form_of_the_model_has_its_window(pretrained, texts, tmp_path):
 def test_further_training_can_only_widen_it(more, window, pretrained, texts, tmp_path):
     plain.train(pretrained / "model", texts, tmp_path / "run", *RUN, *more)
     assert evaluated(tmp_path / "run/model", texts, tmp_path / "eval")[0] == window
+
+
+def test_validation_keeps_the_long_completions_that_training_learns_on(pretrained, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": PROMPT, "completion": " w5 w6"}])
+    plain.train(pretrained / "model", rows, tmp_path / "run", *RUN, f"train.valid.rows={rows}")
+    validated = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]["valid/rows/loss"]
+    assert validated == pytest.approx(evaluated(tmp_path / "run/model", rows, tmp_path / "eval")[1])
 
 
 def test_tuning_a_model_from_elsewhere_sets_no_window(design, texts, tmp_path):

@@ -29,7 +29,11 @@ from seqtool.data.records.weight_column import weight_column
 from seqtool.data.tokenize.joining import joined, joined_replies
 from seqtool.data.tokenize.parts import PartBuilder
 from seqtool.data.tokenize.plain_ids import encode_plain_ids
-from seqtool.data.tokenize.settings import resolve_settings, within_trained_window
+from seqtool.data.tokenize.settings import (
+    resolve_settings,
+    within_trained_length,
+    within_trained_window,
+)
 from seqtool.data.tokenize.texts import TextEncoder
 from seqtool.data.tokenize.windows import fit, lay_out
 from seqtool.data.tokenizer import TextTokenizer
@@ -68,7 +72,9 @@ class Encoder(RowEncoder):
         *,
         also_read: Sequence[str] = (),
     ) -> None:
-        protocol = within_trained_window(protocol, data, purpose, vocabulary)
+        asked = protocol
+        protocol = within_trained_window(asked, data, purpose, vocabulary)
+        data = within_trained_length(data, asked, purpose, vocabulary)
         tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
         if offsets and tokenizer is not None and not tokenizer.has_offsets:
             raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")

@@ -43,6 +43,19 @@ def within_trained_window(
     return replace(protocol, window=trained)
 
 
+def within_trained_length(
+    data: DataConfig, protocol: ProtocolConfig, purpose: Purpose, vocabulary: TokenizerInfo
+) -> DataConfig:
+    """Likewise for chats and completions, which `data.max_length` bounds instead of a window."""
+    trained, context = vocabulary.trained_window, vocabulary.context
+    if trained is None or purpose == "train" or protocol.window or data.max_length:
+        return data
+    longest = trained + 1  # The last token is only a target.
+    if context is not None and context <= longest:
+        return data
+    return replace(data, max_length=longest)
+
+
 def resolve_settings(
     data: DataConfig,
     protocol: ProtocolConfig,
