@@ -11,13 +11,13 @@ import logging
 import os
 import re
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqtool.errors import Damaged, DataError
+from seqtool.errors import ConfigError, Damaged, DataError
 from seqtool.runtime.checkpoint_folder import METADATA, OPTIMIZER, PROGRESS
 from seqtool.runtime.files import (
     atomic_folder,
@@ -173,6 +173,7 @@ class Checkpoints:
 
         progress = read_json(path / PROGRESS)
         parts = self._parts(path, tensors) if "model" in progress else {path: tensors}
+        _refuse_surplus_weights(path, parts[path]["weights"].keys())
         try:
             for place, part in parts.items():
                 self._on_all_ranks(partial(load, part, storage_reader=SafeReader(place)))
@@ -228,6 +229,19 @@ class Checkpoints:
         for path in list(self.folder.glob(".step-*")):
             if _HALF_DONE.fullmatch(path.name):
                 discard(path)
+
+
+def _refuse_surplus_weights(checkpoint: Path, wanted: Set[str]) -> None:
+    """torch passes over the stored tensors that nobody asks for."""
+    from seqtool.runtime.checkpoint_tensors import StoredTensors
+
+    surplus = sorted(set(StoredTensors(checkpoint).weights) - wanted)
+    if surplus:
+        raise ConfigError(
+            f"{checkpoint} holds {surplus[0]}, which this release does not train, so going on "
+            "would lose what it has learnt. Finish the run with the release that began it, or add "
+            "output.overwrite=true to start over."
+        )
 
 
 def _could_be_checkpoint(path: Path) -> bool:

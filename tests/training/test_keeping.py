@@ -7,6 +7,7 @@ import torch
 
 from seqtool.config import ModelConfig
 from seqtool.engine.loading import load_model
+from seqtool.errors import ConfigError
 from seqtool.runtime.hub import weights_fingerprint
 from seqtool.runtime.world import World
 from seqtool.training.checkpoints import Checkpoints
@@ -88,3 +89,10 @@ def test_pruning_spares_the_best(whole, tmp_path):
 def test_a_count_that_is_none_is_refused(value, llama, pairs, tmp_path):
     refusal = train(llama, pairs, tmp_path, f"train.keep_checkpoints={value}", code=2).stderr
     assert "train.keep_checkpoints" in refusal
+
+
+def test_a_checkpoint_with_more_weights_than_are_trained_is_refused(tmp_path):
+    checkpoints = Checkpoints(tmp_path, 2, World())
+    checkpoints.save({"weights": {"a": torch.ones(2), "b": torch.ones(2)}}, {"step": 1})
+    with pytest.raises(ConfigError, match="holds b, which this release does not train"):
+        checkpoints.load(tmp_path / "step-000001", {"weights": {"a": torch.zeros(2)}})
