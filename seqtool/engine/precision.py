@@ -12,10 +12,10 @@ from seqtool.config import PRECISIONS
 from seqtool.errors import ConfigError, did_you_mean
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# The most noise, in nats, at which a model keeps its scores. Sound models measure up to 0.24 in
-# bf16 and 0.03 in fp16. pythia-70m measures 2 to 4 in bf16, where its perplexity doubles, and 0.36
-# in fp16, where it rises by 6%.
-_NOISE_LIMIT = 0.5
+# The most noise, in nats, at which a model keeps its scores. Sound models measure up to 0.26 in
+# bf16 and 0.03 in fp16. In bf16, pythia-14m measures 0.35 and its perplexity rises by 2%, and
+# pythia-70m measures 2 to 4 and its perplexity doubles. In fp16 it measures 0.36, and rises by 6%.
+_NOISE_LIMIT = 0.3
 _FP16_NOISE_LIMIT = 0.2
 
 
