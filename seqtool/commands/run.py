@@ -120,7 +120,7 @@ class Run:
         offsets = purpose == "score" and config.score.offsets
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
-        chosen_only, reads, protocol = False, [], config.protocol
+        chosen_only, reads, protocol, vocabulary = False, [], config.protocol, self.vocabulary
         if self.folder.command == Command.TRAIN:
             objective = load_objective(config.objective)
             chosen_only, reads = objective.chosen_only and purpose == "train", [*objective.reads]
@@ -129,10 +129,11 @@ class Run:
                 data = replace(data, group_by=None)
             elif data.group_by is not None:
                 protocol = replace(protocol, join=None)
-            # With its window stated, validation does not cut the long chats that training learns.
-            protocol = within_trained_window(protocol, data, purpose, self.vocabulary)
+            # Validation keeps text to the trained window, but cuts chats only as training does.
+            protocol = within_trained_window(protocol, data, purpose, vocabulary)
+            vocabulary = replace(vocabulary, trained_window=None)
         settings = data, protocol, purpose, offsets, chosen_only
-        encoder = Encoder(self.vocabulary, *settings, also_read=reads)
+        encoder = Encoder(vocabulary, *settings, also_read=reads)
         rows = CheckedRows(partial(read_rows, data, [*config.output.keep, *reads]), data)
         loader = Loader(data, rows, encoder, config.collator, config.parallel.sp_degree)
         return current_job().sharing(loader, self.vocabulary, *settings, reads)

@@ -102,6 +102,17 @@ def test_validation_keeps_the_long_completions_that_training_learns_on(pretraine
     assert validated == pytest.approx(evaluated(tmp_path / "run/model", rows, tmp_path / "eval")[1])
 
 
+def test_validation_keeps_them_after_pretraining_at_the_default_window_too(tmp_path):
+    texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": "w3 w4 w5"}, {"text": "w6 w7"}])
+    design = plain.save_model(tmp_path / "design", max_position_embeddings=8192)
+    plain.train(design, texts, tmp_path / "first", *RUN, "model.init=random")
+    long = {"prompt": " ".join([PROMPT] * 14), "completion": " w5 w6"}  # 4,202 tokens
+    rows = write_jsonl(tmp_path / "rows.jsonl", [long])
+    plain.train(tmp_path / "first/model", texts, tmp_path / "run", *RUN, f"train.valid.rows={rows}")
+    findings = plain.record(tmp_path / "run", "train.json")["datasets"]["valid/rows"]["findings"]
+    assert "truncated" not in json.dumps(findings)
+
+
 def test_tuning_a_model_from_elsewhere_sets_no_window(design, texts, tmp_path):
     plain.train(design, texts, tmp_path / "run", *RUN, "protocol.window=128")
     assert evaluated(tmp_path / "run/model", texts, tmp_path / "eval")[0] == 1024
