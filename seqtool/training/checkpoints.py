@@ -173,11 +173,11 @@ class Checkpoints:
 
         progress = read_json(path / PROGRESS)
         parts = self._parts(path, tensors) if "model" in progress else {path: tensors}
-        _refuse_surplus_weights(path, parts[path]["weights"].keys())
         try:
+            _refuse_surplus_weights(path, parts[path]["weights"].keys())
             for place, part in parts.items():
                 self._on_all_ranks(partial(load, part, storage_reader=SafeReader(place)))
-        except LostRanks:
+        except (ConfigError, LostRanks):
             raise
         except (CheckpointException, Exception) as error:
             cause = first_cause(error)
