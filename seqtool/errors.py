@@ -40,21 +40,27 @@ class Damaged(DataError):
 
 
 def end_process(message: str) -> NoReturn:
-    """For a background thread, which cannot raise in the main one. Saved work survives a kill."""
+    """Exit from a background thread, which cannot raise in the main one. Saved work survives."""
     print(message, file=sys.stderr, flush=True)
     os._exit(RunError.exit_code)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest of `known`, to append to a message; empty if none is near."""
+    """Return a sentence on the nearest of `known`, to end a message, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def either(options: list[str]) -> str:
-    """`a`, `a or b`, `a, b or c`."""
-    return " or ".join(filter(None, [", ".join(options[:-1]), options[-1]]))
+    """Join the options as `a`, `a or b` or `a, b or c`."""
+    leading = ", ".join(options[:-1])
+    last = options[-1]
+    if leading and last:
+        return f"{leading} or {last}"
+    return leading or last
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Write a count with its noun, as in `1 row` or `1,024 rows`."""
+    plural = "" if count == 1 else "s"
+    return f"{count:,} {noun}{plural}"

@@ -90,8 +90,11 @@ class Continuation(TokenizedSequence):
     __slots__ = ("prompt", "rest")
 
     def __init__(self, prompt: TokenizedSequence, rest: TokenizedSequence) -> None:
-        self.prompt, self.rest = prompt, rest
-        self.size, self.added, self.head = rest.size, prompt.added, rest.head
+        self.prompt = prompt
+        self.rest = rest
+        self.size = rest.size
+        self.added = prompt.added
+        self.head = rest.head
         self.stops = tuple(len(prompt.tokens) + stop for stop in rest.stops)
         self.channels = self.images = self.image_tokens = self.weights = None
 
@@ -113,8 +116,10 @@ class Continuation(TokenizedSequence):
 
     @property
     def sampler_logprobs(self) -> Floats | None:  # type: ignore[override]
-        own = self.rest.sampler_logprobs
-        return None if own is None else np.pad(own, (len(self.prompt.tokens), 0))
+        logprobs = self.rest.sampler_logprobs
+        if logprobs is None:
+            return None
+        return np.pad(logprobs, (len(self.prompt.tokens), 0))
 
     def _joined(self, name: str) -> NDArray[Any]:
         joined = np.concatenate([getattr(self.prompt, name), getattr(self.rest, name)])
@@ -166,14 +171,14 @@ class Part:
         return sum(example.num_targets for example in self.examples)
 
     def target_ids(self) -> Ints:
-        """[k] the scored tokens."""
+        """Return the ids [k] of the scored tokens."""
         if len(self.examples) == 1:
             return self.examples[0].tokens[self.examples[0].targets]
         ids = (example.tokens[example.targets] for example in self.examples)
         return np.concatenate([np.empty(0, np.int64), *ids])
 
     def tokens_hash(self) -> str:
-        """Identifies the tokens and which of them are targets. Stored in files: never change it."""
+        """Hash the tokens and which of them are targets. Files store this: never change it."""
         digest = hashlib.blake2b(digest_size=8)
         for example in self.examples:
             digest.update(len(example.tokens).to_bytes(8, "little"))
@@ -201,30 +206,47 @@ class EncodedRecord:
         return (example for part in self.parts for example in part.examples)
 
     def tokens_hash(self) -> str:
-        """Identifies the tokens and targets of all parts. Stored in files: never change it."""
+        """Hash the tokens and targets of all parts. Files store this: never change it."""
         if len(self.parts) == 1:
             return self.parts[0].tokens_hash()
         hashes = "".join(part.tokens_hash() for part in self.parts)
         return hashlib.blake2b(hashes.encode(), digest_size=8).hexdigest()
 
     def placed_examples(self) -> Iterator[tuple[Example, int, int]]:
-        """Each with its part's index, and a number that `example_name` puts into words."""
+        """Yield each example, its part's index, and a number that `example_name` puts in words."""
         for index, part in enumerate(self.parts):
-            for window, example in enumerate(part.examples, len(part.examples) > 1):
-                yield example, index, -part.replies[window - 1] if part.replies else window
+            first_number = 1 if len(part.examples) > 1 else 0
+            for window, example in enumerate(part.examples, first_number):
+                if part.replies:
+                    yield example, index, -part.replies[window - 1]
+                else:
+                    yield example, index, window
 
     def part_name(self, part: int) -> str:
-        """What follows a row's number to name one of its parts, such as ", rejected"."""
+        """Return what follows a row's number to name one of its parts, such as ", rejected"."""
         if self.shape == "pair":
-            return f", {('chosen', 'rejected')[part]}"
+            side = ("chosen", "rejected")[part]
+            return f", {side}"
+        if len(self.parts) <= 1:
+            return ""
         if self.shape == "item":
-            return f", choice {part}{' (right)' * (part == self.label)}" * (len(self.parts) > 1)
-        return f", {'completion' if self.shape else 'region'} {part}" * (len(self.parts) > 1)
+            mark = " (right)" if part == self.label else ""
+            return f", choice {part}{mark}"
+        if self.shape is None:  # Region captions have no shape.
+            return f", region {part}"
+        return f", completion {part}"
 
 
 def example_name(number: int) -> str:
-    """What follows a part's name. Windows count from 1, replies from -1; a lone example is 0."""
-    return f", {'window' if number > 0 else 'reply'} {abs(number)}" if number else ""
+    """Return what follows a part's name to name one of its examples.
+
+    Windows count up from 1 and replies down from -1. A lone example is 0, and needs no name.
+    """
+    if number > 0:
+        return f", window {number}"
+    if number < 0:
+        return f", reply {-number}"
+    return ""
 
 
 @dataclass(slots=True, eq=False)
@@ -272,11 +294,12 @@ class Figure(NamedTuple):
 
 
 def total(values: NDArray[Any]) -> float:
+    """Sum the values in fp64."""
     return float(np.add.reduce(values, None, np.float64))
 
 
 def all_true(hits: Bools) -> bool:
-    """False if there are none. On a short array this is several times faster than `all`."""
+    """Say whether there are hits, all true. On a short array `all` is several times slower."""
     return len(hits) > 0 and 0 not in hits.tobytes()
 
 
@@ -341,7 +364,8 @@ class TokenScores:
     kl: Any = None
 
     def __init__(self, logprobs: Floats, greedy: Bools, **others: NDArray[Any]) -> None:
-        self.logprobs, self.greedy = logprobs, greedy
+        self.logprobs = logprobs
+        self.greedy = greedy
         if others:
             vars(self).update(others)
 
@@ -351,20 +375,23 @@ class TokenScores:
         return None
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """The columns that are filled, in the table's order."""
-        own = vars(self)
-        if len(own) == 2:
-            return dict(own)
-        return {name: own[name] for name in SCORE_COLUMNS if own.get(name) is not None}
+        """Return the columns that are filled, in the order of SCORE_COLUMNS."""
+        columns = vars(self)
+        if len(columns) == 2:  # Usually there are only `logprobs` and `greedy`, in that order.
+            return dict(columns)
+        return {name: columns[name] for name in SCORE_COLUMNS if columns.get(name) is not None}
 
     @classmethod
     def join(cls, pieces: list[TokenScores]) -> TokenScores:
+        """Concatenate the pieces, which all have the same columns."""
         if not pieces:
             return cls(np.empty(0, np.float32), np.empty(0, np.bool_))
         if len(pieces) == 1:
             return pieces[0]
-        names = pieces[0].arrays()
-        return cls(**{name: np.concatenate([getattr(p, name) for p in pieces]) for name in names})
+        columns = {}
+        for name in pieces[0].arrays():
+            columns[name] = np.concatenate([getattr(piece, name) for piece in pieces])
+        return cls(**columns)
 
 
 @dataclass(slots=True, eq=False)
@@ -388,7 +415,7 @@ class Timing:
 
 
 class Progress:
-    """Told how reading, scoring or training is going. This base class only logs its notes."""
+    """A listener that is told how reading, scoring or training goes. This one only logs notes."""
 
     def __enter__(self) -> Self:
         return self
@@ -397,8 +424,8 @@ class Progress:
         pass
 
     def advance(self, done: Mapping[str, Any]) -> None:
-        """`done` has the figures of the work since the last call, such as "records" or "tokens"."""
+        """Take the figures of the work done since the last call, such as "records" or "tokens"."""
 
     def note(self, message: str) -> None:
-        """Something that the user should know."""
+        """Tell the user something that they should know."""
         logging.getLogger("seqtool").warning(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -20,39 +20,48 @@ def build_batch(examples: Sequence[Example], batching: Batching) -> Batch:
     fed = [batching.fed(example) for example in examples]
     if batching.packs(examples):
         row = pack(fed, batching.share_prefixes, batching.multiple, batching.pad_id)
-        ids, positions = torch.from_numpy(row.tokens[None]), torch.from_numpy(row.positions[None])
+        ids = torch.from_numpy(row.tokens[None])
+        positions = torch.from_numpy(row.positions[None])
         batch = _with_targets(ids, positions, row.paths, examples)
         batch.visible_until = row.visible_until
         return batch
 
     side: Side = "left" if batching.layout == "left" else "right"
-    width = round_up(max(map(len, fed)), batching.multiple)
+    lengths = [len(tokens) for tokens in fed]
+    width = round_up(max(lengths), batching.multiple)
     ids = pad_rows([torch.tensor(tokens) for tokens in fed], width, batching.pad_id, side)
-    real = real_positions([len(tokens) for tokens in fed], width, side)
+    real = real_positions(lengths, width, side)
     paths = [index * width + np.flatnonzero(row) for index, row in enumerate(real.numpy())]
     batch = _with_targets(ids, position_ids(real), paths, examples)
     batch.attention_mask = real.long()
-    batch.images = join_images([e.images or {} for e in examples], list(map(len, fed)), width, side)
+    batch.images = join_images([example.images or {} for example in examples], lengths, width, side)
     return batch
 
 
 def _with_targets(
     ids: Tensor, positions: Tensor, paths: list[Ints], examples: Sequence[Example]
 ) -> Batch:
-    """Token i is predicted from position i - 1. A prediction that examples share is made once."""
+    """Make the Batch of `ids` [B, T], in which token i is predicted from position i - 1.
+
+    `paths` has, for each example, the flat position of each token that is fed. A prediction that
+    examples share is made once. All examples are handled at once, as a batch may have thousands.
+    """
     masks = [example.targets for example in examples]
     bounds = np.array([0, *accumulate(map(len, masks))])
     (scored,) = np.concatenate(masks).nonzero()  # among the tokens of all examples, end to end
-    firsts = scored.searchsorted(bounds)
-    counts = firsts[1:] - firsts[:-1]
-    at = scored - bounds[:-1].repeat(counts)
-    if not at.all():
+    first_targets = scored.searchsorted(bounds)
+    counts = first_targets[1:] - first_targets[:-1]
+    index_in_example = scored - bounds[:-1].repeat(counts)
+    if not index_in_example.all():
         raise ValueError("An example's first token has no context, so it cannot be a target.")
     path_starts = np.array([0, *accumulate(map(len, paths[:-1]))])
-    sources = np.concatenate(paths)[path_starts.repeat(counts) + at - 1]
+    sources = np.concatenate(paths)[path_starts.repeat(counts) + index_in_example - 1]
     targets = np.concatenate([example.tokens for example in examples])[scored]
-    distinct, slots = sources << 32 | targets, np.arange(len(sources))
-    if not (distinct[1:] > distinct[:-1]).all():
+
+    # With its source and target in one number, equal predictions are found by one sort.
+    distinct = sources << 32 | targets
+    slots = np.arange(len(sources))
+    if not (distinct[1:] > distinct[:-1]).all():  # Strictly ascending ones need no sort.
         distinct, slots = np.unique(distinct, return_inverse=True)
     return Batch(
         input_ids=ids,
@@ -66,9 +75,11 @@ def _with_targets(
 
 
 def with_candidates(batch: Batch, ids: Ints) -> Batch:
-    """The batch with `target_ids` [U, 1 + k]: each of its N targets, and then its `ids` [N, k]."""
-    own = [values[batch.target_slots].numpy() for values in (batch.sources, batch.target_ids)]
-    distinct, slots = np.unique(np.column_stack([*own, ids]), axis=0, return_inverse=True)
+    """Copy the batch with `target_ids` [U, 1 + k]: each of N targets, then its `ids` [N, k]."""
+    sources = batch.sources[batch.target_slots].numpy()
+    targets = batch.target_ids[batch.target_slots].numpy()
+    predictions = np.column_stack([sources, targets, ids])
+    distinct, slots = np.unique(predictions, axis=0, return_inverse=True)
     return replace(
         batch,
         sources=torch.tensor(distinct[:, 0]),
@@ -88,23 +99,34 @@ def join_images(
     - All others are concatenated.
     """
     joined = {}
-    by_row = any("pixel_values" in s and s["pixel_values"].ndim == 5 for s in samples)
-    for name in dict.fromkeys(name for sample in samples for name in sample):
-        given = [sample[name] for sample in samples if name in sample]
+    has_batch_axis = any(
+        "pixel_values" in sample and sample["pixel_values"].ndim == 5 for sample in samples
+    )
+    for name in dict.fromkeys(chain.from_iterable(samples)):
+        values = [sample[name] for sample in samples if name in sample]
         if name.endswith("token_type_ids"):
-            rows = [
-                sample[name].flatten() if name in sample else given[0].new_zeros(length)
-                for sample, length in zip(samples, lengths, strict=True)
-            ]
-            joined[name] = pad_rows(rows, width, 0, side)
-        elif by_row and given[0].ndim >= 4:
-            shape = [
-                max(sizes) for sizes in zip(*(value.shape[1:] for value in given), strict=True)
-            ]
-            joined[name] = given[0].new_zeros(len(samples), *shape)
-            for row, sample in zip(joined[name], samples, strict=True):
+            rows = []
+            for sample, length in zip(samples, lengths, strict=True):
                 if name in sample:
-                    row[tuple(map(slice, sample[name].shape[1:]))] = sample[name][0]
+                    rows.append(sample[name].flatten())
+                else:
+                    rows.append(values[0].new_zeros(length))
+            joined[name] = pad_rows(rows, width, 0, side)
+        elif has_batch_axis and values[0].ndim >= 4:
+            joined[name] = _stack_padded(samples, name)
         else:
-            joined[name] = torch.cat(given)
+            joined[name] = torch.cat(values)
     return joined
+
+
+def _stack_padded(samples: Sequence[dict[str, Tensor]], name: str) -> Tensor:
+    """Stack a field [1, ...] of the samples into [B, ...], with zeros filling out every axis."""
+    values = [sample[name] for sample in samples if name in sample]
+    shapes = [value.shape[1:] for value in values]
+    largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    stacked = values[0].new_zeros(len(samples), *largest)
+    for row, sample in zip(stacked, samples, strict=True):
+        if name in sample:
+            corner = tuple(slice(size) for size in sample[name].shape[1:])
+            row[corner] = sample[name][0]
+    return stacked

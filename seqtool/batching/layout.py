@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -20,8 +20,12 @@ from seqtool.types import Ints
 Side = Literal["left", "right"]
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
+    return ceil_div(length, multiple) * multiple
 
 
 def pad_rows(rows: Sequence[Tensor], width: int, value: float, side: Side = "right") -> Tensor:
@@ -34,13 +38,13 @@ def pad_rows(rows: Sequence[Tensor], width: int, value: float, side: Side = "rig
 
 
 def real_positions(lengths: Sequence[int], width: int, side: Side = "right") -> Tensor:
-    """[B, width] True on real tokens. It comes from lengths, since a real token may be the pad."""
+    """Mark the real tokens in [B, width]. Lengths decide, since a real token may be the pad."""
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
     return mask.flip(1) if side == "left" else mask
 
 
 def position_ids(real: Tensor) -> Tensor:
-    """[B, T] positions that count from each row's first real token; 0 on padding."""
+    """Count positions [B, T] from each row's first real token. Padding gets 0."""
     return (real.cumsum(1) - 1).masked_fill(~real, 0)
 
 
@@ -50,6 +54,8 @@ _SMALLEST_SHARE = 1 / 64
 
 @dataclass(slots=True)
 class PackedRow:
+    """Sequences laid end to end in one row of T positions."""
+
     tokens: Ints  # [T]
     positions: Ints  # [T]
     visible_until: Ints  # [T] position j is visible to i when j <= i < visible_until[j]
@@ -57,11 +63,12 @@ class PackedRow:
 
 
 def shared_length(before: Ints, sequence: Ints) -> int:
-    """How many leading tokens `sequence` takes over from the sequence before it."""
+    """Count the leading tokens that `sequence` takes over from the sequence before it."""
     length = min(len(before), len(sequence))
     if not length or before[0] != sequence[0]:
         return 0
     differs = before[:length] != sequence[:length]
+    # The first tokens are equal, so an argmax of 0 means that none differs.
     common = int(differs.argmax()) or length
     return common if common >= len(sequence) * _SMALLEST_SHARE else 0
 
@@ -69,25 +76,34 @@ def shared_length(before: Ints, sequence: Ints) -> int:
 def pack(
     sequences: Sequence[Ints], share: bool = False, multiple: int = 1, pad_id: int = 0
 ) -> PackedRow:
-    """Pack in the given order. Padding, up to a multiple of `multiple`, sees only itself."""
-    shares = [0] * len(sequences)
+    """Pack the sequences in order. Padding, up to a multiple of `multiple`, sees only itself."""
+    shared_lengths = [0] * len(sequences)
+    pieces = list(sequences)  # what each sequence adds to the row
     if share:
-        shares[1:] = starmap(shared_length, pairwise(sequences))
-    pieces = [
-        each[shared:] if shared else each for each, shared in zip(sequences, shares, strict=True)
-    ]
+        for index in range(1, len(sequences)):
+            shared = shared_length(sequences[index - 1], sequences[index])
+            if shared:
+                shared_lengths[index] = shared
+                pieces[index] = sequences[index][shared:]
     sizes = np.array([len(piece) for piece in pieces], np.int64)
-    ends, real = sizes.cumsum(), sum(map(len, pieces))
+    ends = sizes.cumsum()
+    real = sum(map(len, pieces))
     places = np.arange(round_up(real, multiple))
     tokens = np.concatenate([*pieces, np.full(len(places) - real, pad_id)], dtype=np.int64)
-    positions, visible_until = np.zeros(len(places), np.int64), places + 1
-    positions[:real] = places[:real] - (ends - sizes - np.array(shares, np.int64)).repeat(sizes)
+
+    # A piece's positions go on from the length of the prefix that it shares.
+    origins = ends - sizes - np.array(shared_lengths, np.int64)
+    positions = np.zeros(len(places), np.int64)
+    positions[:real] = places[:real] - origins.repeat(sizes)
+
+    visible_until = places + 1
     visible_until[:real] = ends.repeat(sizes)
     paths: list[Ints] = []
-    for (start, end), shared in zip(pairwise([0, *ends.tolist()]), shares, strict=True):
+    for (start, end), shared in zip(pairwise([0, *ends.tolist()]), shared_lengths, strict=True):
         path = places[start:end]
         if shared:
-            visible_until[paths[-1][:shared]] = end
-            path = np.concatenate([paths[-1][:shared], path])
+            prefix = paths[-1][:shared]
+            visible_until[prefix] = end
+            path = np.concatenate([prefix, path])
         paths.append(path)
     return PackedRow(tokens, positions, visible_until, paths)

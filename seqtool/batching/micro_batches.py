@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -31,59 +31,80 @@ def plan_step(
     With `lockstep`, as under FSDP, every pass gathers weights from all ranks. Each rank then gets
     as many micro-batches as the busiest, and an empty one is an idle pass.
     """
+    shares = _deal_bundles(batch, batching, ranks)
+    planned = _plan_share(shares[rank], batch.examples, batching)
+    if lockstep:
+        for share in shares:
+            other = _plan_share(share, batch.examples, batching)
+            while len(planned.batches) < len(other.batches):
+                planned.batches.append([])
+            while len(planned.partial) < len(other.partial):
+                planned.partial.append([])
+    return planned
+
+
+def _deal_bundles(batch: GlobalBatch, batching: Batching, ranks: int) -> list[list[list[int]]]:
+    """Return each rank's bundles. A bundle is a list of indices into the step's examples."""
     bundles: list[list[int]] = [[] for _ in range(batch.bundles[-1] + 1)]
-    for index, bundle in enumerate(batch.bundles.tolist()):
-        bundles[bundle].append(index)
+    for index, bundle_number in enumerate(batch.bundles.tolist()):
+        bundles[bundle_number].append(index)
     # An item's bundles share a prefix, so they go to one rank, unless that would leave a rank idle.
-    items = [[bundle] for bundle in bundles]
     if len(batch.items) >= ranks:
-        items = [list(own) for _, own in groupby(bundles, lambda each: batch.owners[each[0]])]
+        by_owner = groupby(bundles, lambda bundle: batch.owners[bundle[0]])
+        items = [list(item_bundles) for _, item_bundles in by_owner]
+    else:
+        items = [[bundle] for bundle in bundles]
 
     def positions(item: list[list[int]]) -> int:
-        members = [batch.examples[index] for bundle in item for index in bundle]
+        members = [batch.examples[index] for index in chain.from_iterable(item)]
         return len(_stand_in(members, batching).tokens)
 
     dealt = deal(items, positions, ranks) if ranks > 1 else [items]
-    shares = [[bundle for item in share for bundle in item] for share in dealt]
-    own = _plan_share(shares[rank], batch.examples, batching)
-    for other in (_plan_share(each, batch.examples, batching) for each in shares if lockstep):
-        own.batches += [[]] * (len(other.batches) - len(own.batches))
-        own.partial += [[]] * (len(other.partial) - len(own.partial))
-    return own
+    return [list(chain.from_iterable(rank_items)) for rank_items in dealt]
 
 
 def _plan_share(
     bundles: list[list[int]], examples: list[Example], batching: Batching
 ) -> MicroBatches:
-    """A bundle's examples stay side by side, unless the model must take them one at a time."""
+    """Plan one rank's bundles. Each stays whole, unless the model must take its examples singly."""
     share = MicroBatches()
     packed: list[list[int]] = []
     padded: list[list[int]] = []
     limit = batching.alone_above
     for bundle in bundles:
         members = [examples[index] for index in bundle]
-        if limit is not None and any(len(batching.fed(e)) > limit for e in members):
-            share.batches += [[index] for index in bundle]
-            share.partial += [[index] for index in bundle if len(bundle) > 1]
+        if limit is not None and any(len(batching.fed(member)) > limit for member in members):
+            for index in bundle:
+                share.batches.append([index])
+                if len(bundle) > 1:
+                    share.partial.append([index])
+        elif batching.packs(members):
+            packed.append(bundle)
         else:
-            (packed if batching.packs(members) else padded).append(bundle)
-    rows = max(map(len, padded), default=1)
-    together = replace(batching, alone_above=None, most_carried=0)
-    for kind, how in (
-        (packed, together),
-        (padded, together.with_budget(batching.max_tokens // rows)),
-    ):
-        stand_ins = [_stand_in([examples[index] for index in bundle], batching) for bundle in kind]
-        for plan in plan_batches(stand_ins, how):
-            share.batches.append([index for member in plan.members for index in kind[member]])
+            padded.append(bundle)
+
+    for_packed = replace(batching, alone_above=None, most_carried=0)
+    # A padded bundle's stand-in is one row, where the bundle takes a row for each example.
+    most_rows = max(map(len, padded), default=1)
+    for_padded = for_packed.with_budget(batching.max_tokens // most_rows)
+    for group, group_batching in ((packed, for_packed), (padded, for_padded)):
+        stand_ins = []
+        for bundle in group:
+            stand_ins.append(_stand_in([examples[index] for index in bundle], batching))
+        for plan in plan_batches(stand_ins, group_batching):
+            micro_batch: list[int] = []
+            for member in plan.members:
+                micro_batch += group[member]
+            share.batches.append(micro_batch)
     return share
 
 
 def _stand_in(members: list[Example], batching: Batching) -> Example:
-    """One example that takes as much of a row as these do, for the planner to place."""
+    """Make one example that takes as much of a row as `members` do, for the planner to place."""
     if len(members) == 1 and batching.alone_above is None and not members[0].images:
         return members[0]
     fed = [batching.fed(example) for example in members]
+    # A token is appended because an example's last token is not fed.
     if batching.packs(members):
         tokens = np.append(pack(fed, batching.share_prefixes).tokens, 0)
     else:

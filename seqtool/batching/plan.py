@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -19,11 +19,13 @@ CPU_BUDGET = 1024  # enough rows for a full-speed matmul, and activations stay n
 LONG_PREFIX = 128  # repeating a shorter one in every batch costs little
 _SHARING_HEADROOM = 4
 _GROWTH = 3.5  # with this, a prefix that cannot be carried takes under a quarter of each batch
-# If this many examples end a block with one prefix, the next block probably has it too
+# If this many examples end a block with one prefix, the next block probably has it too.
 _FEWEST_TO_RECUR = 3
-_MOST_PADDING = 0.25
-_POOL_TOKENS, _POOL_EXAMPLES = 2**22, 2**15  # far more than an ordinary block has
-_BLOCKS_A_POOL = 4
+_MOST_PADDING = 0.25  # of a padded batch's longest row
+# A pool holds far more than an ordinary block has.
+_POOL_TOKENS = 2**22
+_POOL_EXAMPLES = 2**15
+_BLOCKS_PER_POOL = 4
 
 T = TypeVar("T")
 
@@ -44,20 +46,21 @@ class Batching:
     feed_all: bool = False  # also feed the tokens that predict no target
 
     def with_budget(self, tokens: int) -> Batching:
-        """A copy with a hard budget, which batches do not exceed even to share a prefix."""
+        """Return a copy with a hard budget, which batches do not exceed even to share a prefix."""
         return replace(self, max_tokens=tokens, max_shared_tokens=tokens, growth=0.0)
 
     def packs(self, examples: Sequence[Example]) -> bool:
-        """Examples with images are always padded."""
+        """Say whether these examples are packed. Those with images are always padded."""
         return self.layout == "packed" and not any(example.images for example in examples)
 
     def fed(self, example: Example) -> Ints:
-        """The tokens that go through the model: those before the last target."""
+        """Return the tokens that go through the model: those before the last target."""
         if self.feed_all or example.images:  # a model counts its image tokens, so none may go
             return example.tokens
         if self.alone_above:  # the row's length sets this model's RoPE
             return example.tokens[:-1]
-        return example.tokens[: -1 - int(example.targets[::-1].argmax())]
+        after_last_target = int(example.targets[::-1].argmax())
+        return example.tokens[: -1 - after_last_target]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +76,7 @@ class Plan:
 def batching_for(
     collator: CollatorConfig, sp_degree: int = 1, auto_budget: int = CPU_BUDGET
 ) -> Batching:
-    """What a `collator=` option means to the planner."""
+    """Translate a `collator=` option for the planner."""
     layouts: dict[str, Layout] = {"auto": "packed", "packed": "packed", "serving": "left"}
     return Batching(
         layout=layouts.get(collator.name, "right"),
@@ -94,14 +97,16 @@ def in_pools(
     examples can have a thousand times more tokens than its text. `scale` is how many ordinary
     blocks this one is worth.
     """
-    room = max(scale / _BLOCKS_A_POOL, 1)
-    most_tokens, most_examples = room * _POOL_TOKENS, room * _POOL_EXAMPLES
+    room = max(scale / _BLOCKS_PER_POOL, 1)
+    most_tokens = room * _POOL_TOKENS
+    most_examples = room * _POOL_EXAMPLES
     pool: list[T] = []
     tokens = 0
     for item in items:
         if tokens >= most_tokens or len(pool) >= most_examples:
             yield pool
-            pool, tokens = [], 0
+            pool = []
+            tokens = 0
         pool.append(item)
         tokens += len(example_of(item).targets)
     yield pool
@@ -128,24 +133,34 @@ def plan_batches(examples: Sequence[Example], batching: Batching) -> list[Plan]:
 
 def plan_again(plans: list[Plan], examples: Sequence[Example], batching: Batching) -> list[Plan]:
     """Plan the examples of `plans` again, under another `batching`."""
-    members = [index for plan in plans for index in plan.members]
-    return [
-        replace(plan, members=[members[place] for place in plan.members])
-        for plan in plan_batches([examples[index] for index in members], batching)
-    ]
+    members = members_of(plans)
+    new_plans = []
+    for plan in plan_batches([examples[index] for index in members], batching):
+        new_plans.append(replace(plan, members=[members[place] for place in plan.members]))
+    return new_plans
+
+
+def members_of(plans: list[Plan]) -> list[int]:
+    """List the examples of `plans`, in order."""
+    members: list[int] = []
+    for plan in plans:
+        members += plan.members
+    return members
 
 
 def count_positions(examples: Sequence[Example], batching: Batching) -> tuple[int, int]:
-    """The positions of a batch of `examples` in this order: without padding, and with it."""
+    """Count the positions of a batch of `examples` in this order: without padding, and with it."""
     fed = [batching.fed(example) for example in examples]
     real = sum(map(len, fed))
     if not batching.packs(examples):
         return real, len(fed) * round_up(max(map(len, fed), default=0), batching.multiple)
-    real -= sum(starmap(shared_length, pairwise(fed))) if batching.share_prefixes else 0
+    if batching.share_prefixes:
+        real -= sum(shared_length(before, tokens) for before, tokens in pairwise(fed))
     return real, round_up(real, batching.multiple)
 
 
 def _plan_padded(indices: list[int], fed: list[Ints], batching: Batching) -> Iterator[Plan]:
+    """Batch examples of similar length, the longest first, so that little is padding."""
     members: list[int] = []
     longest = width = 0
     for index in sorted(indices, key=lambda index: -len(fed[index])):
@@ -163,7 +178,8 @@ def _plan_padded(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
 
 
 def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Iterator[Plan]:
-    # How many tokens each example shares with the one before it. The last entry stays 0
+    """Cut the examples into packed rows, and settle which prefix each row leaves for the next."""
+    # This is how many tokens each example shares with the one before it. The last entry stays 0.
     shared = [0] * (len(indices) + 1)
     if batching.share_prefixes:
         # Big-endian bytes compare as the ids do, so equal prefixes become neighbours.
@@ -171,7 +187,8 @@ def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
         for place in range(1, len(indices)):
             shared[place] = shared_length(fed[indices[place - 1]], fed[indices[place]])
     lengths = [len(fed[index]) for index in indices]
-    start = held = 0
+    start = 0
+    held = 0  # the positions that the batch before leaves for this one
     while start < len(indices):
         end, size = _next_cut(start, held, lengths, shared, batching)
         stem = min(shared[start + 1 : end], default=lengths[start])
@@ -185,6 +202,7 @@ def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
 
 
 def _carriable(length: int, batching: Batching) -> int:
+    """Return how much of a prefix is carried: what memory holds, and nothing of a short one."""
     length = min(length, batching.most_carried)
     return length if length >= LONG_PREFIX else 0
 
@@ -192,36 +210,53 @@ def _carriable(length: int, batching: Batching) -> int:
 def _next_cut(
     start: int, held: int, lengths: list[int], shared: list[int], batching: Batching
 ) -> tuple[int, int]:
-    """Where the batch that begins at `start` ends, and the length of its row.
+    """Return where the batch that begins at `start` ends, and the length of its row.
 
     The batch before leaves `held` positions for this one. Cutting between two examples means
     computing their shared prefix twice, unless it can be carried. The cut with the lowest cost
     wins, where that repetition is weighed against a batch that is far from its budget.
     """
-    budget, size = batching.max_tokens, lengths[start]
-    is_elastic, limit = batching.max_shared_tokens > budget, max(budget, batching.max_shared_tokens)
+    budget = batching.max_tokens
+    size = lengths[start]
+    limit = max(budget, batching.max_shared_tokens)
+    is_elastic = batching.max_shared_tokens > budget
     if is_elastic:  # one long prompt must not be repeated for each of its completions
         limit = max(limit, size - held + budget)
     if batching.growth and shared[start + 1] >= LONG_PREFIX:
         limit = max(limit, size - held + int(batching.growth * shared[start + 1]))
-    best, lowest_cost = (start + 1, size), np.inf
+
+    best_cut = (start + 1, size)
+    lowest_cost = np.inf
     stem = size  # what all the members so far share
     for end in range(start + 1, len(lengths) + 1):
-        last, common = end == len(lengths), shared[end]
+        is_last = end == len(lengths)
+        common = shared[end]  # what the examples on the two sides of this cut share
+        usable = min(held, stem)
         kept = _carriable(min(stem, common), batching) if common >= LONG_PREFIX else 0
-        # A long prefix may be held already, from the block before, so it fills no batch.
-        prefix = _carriable(stem, batching) if end > start + 1 else kept
-        own = size - max(min(held, stem), prefix * is_elastic)
-        distance = max(own - budget, 0) if last else abs(own - budget)
         repeated = common - kept
-        cost = repeated * budget / max(own - repeated, 1) + distance / 16
+        uncounted = usable
+        if is_elastic:
+            # A long prefix may be held already, from the block before, so it fills no batch.
+            prefix = _carriable(stem, batching) if end > start + 1 else kept
+            uncounted = max(usable, prefix)
+        filled = size - uncounted
+        # The last batch has nothing more to take, so being small costs it nothing.
+        distance = max(filled - budget, 0) if is_last else abs(filled - budget)
+        cost = repeated * budget / max(filled - repeated, 1) + distance / 16
         if cost <= lowest_cost:
-            best, lowest_cost = (end, size), cost
-        # An example without the held prefix would stop the whole batch from using it.
-        if last or (own >= budget and not repeated) or min(held, stem) - common >= LONG_PREFIX:
+            best_cut = (end, size)
+            lowest_cost = cost
+
+        if is_last or (filled >= budget and not repeated):
             break
-        size, stem = size + lengths[end] - common, min(stem, common)
-        computed = size - (_carriable(min(held, stem), batching) if held else 0)
+        # An example without the held prefix would stop the whole batch from using it.
+        if usable - common >= LONG_PREFIX:
+            break
+        size += lengths[end] - common
+        stem = min(stem, common)
+        computed = size
+        if held:
+            computed -= _carriable(min(held, stem), batching)
         if computed > limit or (computed > budget and not common):
             break
-    return best
+    return best_cut

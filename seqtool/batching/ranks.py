@@ -10,13 +10,13 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
 
 from seqtool.batching.layout import shared_length
-from seqtool.batching.plan import Batching, Plan, plan_again, plan_batches
+from seqtool.batching.plan import Batching, Plan, members_of, plan_again, plan_batches
 from seqtool.types import Example
 
 # For each rank, its batches. None is an idle pass, so that it joins the others' FSDP collectives.
@@ -24,13 +24,13 @@ Wave = Sequence[Sequence[Plan | None]]
 
 T = TypeVar("T")
 
-_PIECES_A_RANK = 16
+_PIECES_PER_RANK = 16
 
 
 def schedule(
     examples: Sequence[Example], batching: Batching, ranks: int, lockstep: bool = False
 ) -> list[Wave]:
-    """Waves that hold each example once: the largest batches first, then those that carry a prefix.
+    """Put each example in one wave: the largest batches first, then those that carry a prefix.
 
     With `lockstep` the ranks meet inside every batch, so each gets the same number of them.
     """
@@ -43,21 +43,34 @@ def schedule(
     ]
     if not lockstep:
         return list(waves)
-    return [[[*s, *[None] * (max(map(len, wave)) - len(s))] for s in wave] for wave in waves]
+    return [_with_idle_passes(wave) for wave in waves]
+
+
+def _with_idle_passes(wave: list[list[Plan]]) -> Wave:
+    """Fill each rank's share out with None, to the length of the longest."""
+    longest = max(map(len, wave))
+    padded: list[list[Plan | None]] = []
+    for share in wave:
+        idle = [None] * (longest - len(share))
+        padded.append([*share, *idle])
+    return padded
 
 
 def _free_waves(
     plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int, lockstep: bool
 ) -> Iterator[list[list[Plan]]]:
+    """Yield waves of the plans that carry no prefix, and so may run anywhere in any order."""
     plans = sorted(plans, key=_positions)
-    left = _load(plans)
+    remaining = _load(plans)
     while plans:
-        if left < ranks * plans[-1].positions and not (lockstep and len(plans) > ranks):
-            shares = min(_last_waves(plans, examples, batching, ranks), key=_span)
+        # Too little may be left for every rank to match the largest batch.
+        is_uneven = remaining < ranks * plans[-1].positions
+        if is_uneven and not (lockstep and len(plans) > ranks):
+            shares = min(_last_waves(plans, examples, batching, ranks), key=_makespan)
             plans = []
         else:
-            shares = _fill(plans, ranks, top_up=not lockstep)
-            left -= sum(map(_load, shares))
+            shares = _take_wave(plans, ranks, top_up=not lockstep)
+            remaining -= sum(map(_load, shares))
         yield shares
 
 
@@ -67,42 +80,54 @@ def _cut_chain(
     """Give each rank a stretch of the sorted examples, so that it repeats one prefix at most."""
     if ranks == 1 or not plans:
         return [plans]
-    members = [index for plan in plans for index in plan.members]
+    members = members_of(plans)
     fed = [batching.fed(examples[index]) for index in members]
-    shared = list(starmap(shared_length, pairwise(fed)))
+    shared = [shared_length(before, tokens) for before, tokens in pairwise(fed)]
     # What all of them share, every rank computes or holds.
-    costs = np.subtract(list(map(len, fed)), [min(shared, default=0), *shared]) + 1
+    shared_by_all = min(shared, default=0)
+    costs = np.subtract(list(map(len, fed)), [shared_by_all, *shared]) + 1
+    # An example goes to the rank in whose part of the total cost its midpoint lies.
     owners = (costs.cumsum() - costs / 2) * ranks // costs.sum()
-    stretches = (np.array(members)[owners == rank].tolist() for rank in range(ranks))
-    shares = [plan_again([Plan(stretch, 0)], examples, batching) for stretch in stretches]
-    for share in filter(None, shares):  # each rank meets the last prefix again in the next block
-        share[-1] = replace(share[-1], keep=max(share[-1].keep, min(shared, default=0)))
+    shares = []
+    for rank in range(ranks):
+        stretch = np.array(members)[owners == rank].tolist()
+        share = plan_again([Plan(stretch, 0)], examples, batching)
+        if share:  # Each rank meets the last prefix again in the next block.
+            share[-1] = replace(share[-1], keep=max(share[-1].keep, shared_by_all))
+        shares.append(share)
     return shares
 
 
 def _chained_waves(shares: list[list[Plan]], lockstep: bool) -> Iterator[list[list[Plan]]]:
-    """Every rank's next plan, and as many more as it can run while the slowest runs that one."""
+    """Yield waves of each rank's next plan, and as many more as it can run during the slowest."""
     queues = [deque(share) for share in shares]
     while any(queues):
         wave = [[queue.popleft()] if queue else [] for queue in queues]
-        span = _span(wave)
-        for share, queue in () if lockstep else zip(wave, queues, strict=True):
-            while queue and _load(share) + queue[0].positions <= span:
-                share.append(queue.popleft())
+        if not lockstep:
+            makespan = _makespan(wave)
+            for share, queue in zip(wave, queues, strict=True):
+                while queue and _load(share) + queue[0].positions <= makespan:
+                    share.append(queue.popleft())
         yield wave
 
 
-def _fill(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:
+def _take_wave(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:
     """Take a wave out of the ascending `plans`: the largest, and as much for each other rank."""
     shares = [[plans.pop()] if plans else [] for _ in range(ranks)]
-    for share in shares[1:] if top_up else ():
-        while fitting := bisect_right(plans, _load(shares[0]) - _load(share), key=_positions):
+    if not top_up:
+        return shares
+    for share in shares[1:]:
+        while True:
+            room = _load(shares[0]) - _load(share)
+            fitting = bisect_right(plans, room, key=_positions)
+            if not fitting:
+                break
             share.append(plans.pop(fitting - 1))
     return shares
 
 
 def deal(items: Sequence[T], cost: Callable[[T], int], ranks: int) -> list[list[T]]:
-    """Each rank's items. The costliest goes first, always to the rank that has least so far."""
+    """Return each rank's items. The costliest goes first, always to the rank that has least."""
     shares: list[list[T]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     costed = [(cost(item), item) for item in items]
@@ -116,11 +141,13 @@ def deal(items: Sequence[T], cost: Callable[[T], int], ranks: int) -> list[list[
 def _last_waves(
     plans: list[Plan], examples: Sequence[Example], batching: Batching, ranks: int
 ) -> Iterator[list[list[Plan]]]:
-    """Ways to share out the last few batches: as they are, or split up and batched again."""
+    """Yield ways to share out the last few batches: as they are, or split up and batched again."""
     yield deal(plans, _positions, ranks)
-    even = _load(plans) // ranks
-    for family in (even, 0):  # keep the examples that share a prefix together, or part them
-        small = replace(batching, max_tokens=even // _PIECES_A_RANK + 1, max_shared_tokens=family)
+    even_load = _load(plans) // ranks
+    piece = even_load // _PIECES_PER_RANK + 1
+    # The examples that share a prefix are first kept together, and then parted.
+    for max_shared_tokens in (even_load, 0):
+        small = replace(batching, max_tokens=piece, max_shared_tokens=max_shared_tokens)
         shares = deal(plan_again(plans, examples, small), _positions, ranks)
         yield [plan_again(share, examples, batching) for share in shares]
 
@@ -133,5 +160,6 @@ def _load(share: list[Plan]) -> int:
     return sum(map(_positions, share))
 
 
-def _span(shares: list[list[Plan]]) -> int:
+def _makespan(shares: list[list[Plan]]) -> int:
+    """Return the load of the busiest rank, for which all the others wait."""
     return max(map(_load, shares))

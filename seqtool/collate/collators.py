@@ -46,6 +46,8 @@ class Collator(Protocol):
 
 @dataclass(eq=False)
 class PaddingSettings:
+    """The settings that all collators share."""
+
     pad_id: int = 0
     sp_degree: int = 1  # the width is rounded up to a multiple of it
 
@@ -68,13 +70,14 @@ class _TextCollator(PaddingSettings):
 
 
 def _tokens_and_labels(samples: Named) -> tuple[list[Tensor], list[Tensor]]:
+    """Return each sample's tokens [n], and its labels [n], which are -100 outside its mask."""
     tokens = ids_of(samples, "tokens")
     masks = masks_of(samples, "masks", tokens)
     return tokens, [row.where(mask, IGNORE_INDEX) for row, mask in zip(tokens, masks, strict=True)]
 
 
 class TrainingCollator(_TextCollator):
-    """`tokens` and `masks` to right-padded `tokens` and `labels`, both [B, T]."""
+    """Turns `tokens` and `masks` into right-padded `tokens` and `labels`, both [B, T]."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         tokens, labels = _tokens_and_labels(named(samples))
@@ -86,10 +89,11 @@ class TrainingCollator(_TextCollator):
 
 
 class PreferenceCollator(_TextCollator):
-    """`chosen` and `rejected`, each with `tokens` and `masks`, to four [B, T] of one width."""
+    """Pads `chosen` and `rejected`, each with `tokens` and `masks`, to four [B, T] of one width."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        pairs, sides = named(samples), {}
+        pairs = named(samples)
+        sides = {}
         for side in ("chosen", "rejected"):
             for name, pair in pairs.items():
                 if not isinstance(pair.get(side), Mapping):
@@ -106,7 +110,7 @@ class PreferenceCollator(_TextCollator):
 
 
 class ServingCollator(_TextCollator):
-    """`tokens` to left-padded `tokens`, `padding_mask` (True if real) and `position_ids`."""
+    """Turns `tokens` into left-padded `tokens`, `padding_mask` (True if real), `position_ids`."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         prompts = named(samples)
@@ -123,7 +127,7 @@ class ServingCollator(_TextCollator):
 
 
 class PackedCollator(_TextCollator):
-    """`tokens` and `masks` to one row: `tokens`, `labels` and `position_ids`, all [1, T].
+    """Turns `tokens` and `masks` into one row: `tokens`, `labels` and `position_ids`, all [1, T].
 
     Sample i lies at `cu_seqlens[i]:cu_seqlens[i + 1]`, and any padding after the last. A sample's
     first token is never a label, as it would be predicted from the sample before.
@@ -131,8 +135,10 @@ class PackedCollator(_TextCollator):
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         tokens, labels = _tokens_and_labels(named(samples))
-        row = pack([ids.cpu().numpy() for ids in tokens], False, self.sp_degree, self.pad_id)
-        device, lengths = tokens[0].device, [len(ids) for ids in tokens]
+        sequences = [ids.cpu().numpy() for ids in tokens]
+        row = pack(sequences, share=False, multiple=self.sp_degree, pad_id=self.pad_id)
+        device = tokens[0].device
+        lengths = [len(ids) for ids in tokens]
         positions = torch.as_tensor(row.positions, device=device)[None]
         flat_labels = pad_rows([torch.cat(labels)], len(row.tokens), IGNORE_INDEX)
         return {
@@ -151,35 +157,37 @@ class PaddedCollator(_TextCollator):
     """
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        return self._padded(named(samples, optional=_STATES))[0]
+        batch, _ = self._padded(named(samples, optional=_STATES))
+        return batch
 
     def _padded(self, samples: Named) -> tuple[dict[str, Any], list[int]]:
-        """The batch, and each sample's length."""
+        """Return the batch, and each sample's length."""
         ids = ids_of(samples, "input_ids")
-        width, lengths = self._width(ids), [len(row) for row in ids]
+        width = self._width(ids)
+        lengths = [len(row) for row in ids]
         batch: dict[str, Any] = {"input_ids": pad_rows(ids, width, self.pad_id)}
         for key in _MASKS:
             batch[key] = pad_rows(masks_of(samples, key, ids), width, False).long()
         batch |= dict.fromkeys(_STATES)
-        for key in _STATES if any_has(samples, *_STATES) else ():
-            states = {
-                name: as_row(sample.get(key), name, key, ndim=2, length=length)
-                for (name, sample), length in zip(samples.items(), lengths, strict=True)
-            }
+        if not any_has(samples, *_STATES):
+            return batch, lengths
+        for key in _STATES:
+            states = {}
+            for (name, sample), length in zip(samples.items(), lengths, strict=True):
+                states[name] = as_row(sample.get(key), name, key, ndim=2, length=length)
             batch[key] = pad_rows(alike(states, key, from_axis=1), width, 0)
         return batch, lengths
 
 
 class VisionCollator(PaddedCollator):
-    """As PaddedCollator, with the processor's image fields. Text-only samples may be mixed in."""
+    """A PaddedCollator that adds the processor's image fields. Some samples may be text alone."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         by_name = loosely_named(samples)
         batch, lengths = self._padded(by_name)
-        images = {
-            name: image_fields(sample, name, length)
-            for (name, sample), length in zip(by_name.items(), lengths, strict=True)
-        }
+        images = {}
+        for (name, sample), length in zip(by_name.items(), lengths, strict=True):
+            images[name] = image_fields(sample, name, length)
         match_images(images)
         joined = join_images(list(images.values()), lengths, batch["input_ids"].shape[1])
         return batch | {"pixel_values": None, "image_grid_thw": None} | joined

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 @dataclass(eq=False)
 class _RankSampler(Sampler[int]):
-    """Unlike torch's DistributedSampler, it repeats no sample to even the ranks out."""
+    """One rank's sampler. Unlike DistributedSampler, it repeats no sample to even the ranks out."""
 
     total: int
     used: int  # the rest of an epoch's order is dropped
@@ -31,8 +31,10 @@ class _RankSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
-        count = self.total
-        order = torch.randperm(count, generator=generator) if self.shuffle else torch.arange(count)
+        if self.shuffle:
+            order = torch.randperm(self.total, generator=generator)
+        else:
+            order = torch.arange(self.total)
         return iter(order[self.rank : self.used : self.ranks].tolist())
 
 
@@ -47,7 +49,7 @@ def make_dataloader(
     seed: int = 0,
     **dataloader_options: Any,
 ) -> DataLoader[Any]:
-    """This rank's batches of `dataset`.
+    """Make a DataLoader of this rank's batches of `dataset`.
 
     `group` is the data-parallel group. Without it all ranks take part, and each run of
     `collator.sp_degree` neighbouring ranks gets the same batches. With `drop_last` all ranks get
@@ -59,7 +61,9 @@ def make_dataloader(
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
     rank, ranks = _data_parallel_place(group, getattr(collator, "sp_degree", 1))
     total = len(dataset)
-    used = total - total % (ranks * batch_size) if drop_last else total
+    used = total
+    if drop_last:
+        used -= total % (ranks * batch_size)
     # Workers take their seeds from this, so that sequence-parallel peers augment alike.
     dataloader_options.setdefault("generator", torch.Generator().manual_seed(seed + rank))
     sampler = _RankSampler(total, used, rank, ranks, shuffle, seed)
@@ -74,6 +78,7 @@ def make_dataloader(
 
 
 def _data_parallel_place(group: dist.ProcessGroup | None, sp_degree: int) -> tuple[int, int]:
+    """Return this process's data-parallel rank, and the number of such ranks."""
     if group is not None:
         return dist.get_rank(group), dist.get_world_size(group)
     if not dist.is_initialized() or dist.get_world_size() == 1:

@@ -16,7 +16,10 @@ _CHUNK_SIZE = 2048
 
 
 def log_probs_from_logits(logits: Tensor, labels: Tensor) -> Tensor:
-    """[...] fp32 log-probs of `labels` [...] under `logits` [..., V]. No shift; -100 gives 0."""
+    """Return the fp32 log-probs [...] of `labels` [...] under `logits` [..., V].
+
+    Nothing is shifted, and a label of -100 gives 0.
+    """
     if logits.shape[:-1] != labels.shape:
         raise ValueError(_shapes_differ(logits, labels, "labels"))
     flat = logits.reshape(1, labels.numel(), logits.shape[-1])
@@ -31,7 +34,7 @@ def action_log_probs(
     vocab_size: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """[B, num_actions] fp32 log-probs of the last tokens of `input_ids` [B, S].
+    """Return the fp32 log-probs [B, num_actions] of the last tokens of `input_ids` [B, S].
 
     `logits` are [B, S, V], of which `chunk_size` tokens at a time are held in fp32. Columns from
     `vocab_size` on are ignored. With `group`, each rank gives its own columns, in rank order and
@@ -48,8 +51,8 @@ def action_log_probs(
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}.")
     first = length - num_actions
-    before = logits[:, first - 1 : length - 1]
-    return _log_probs(before, input_ids[:, first:], chunk_size, vocab_size, group)
+    predicting = logits[:, first - 1 : length - 1]
+    return _log_probs(predicting, input_ids[:, first:], chunk_size, vocab_size, group)
 
 
 def _shapes_differ(logits: Tensor, ids: Tensor, name: str) -> str:
@@ -63,12 +66,15 @@ def _log_probs(
     vocab_size: int | None,
     group: dist.ProcessGroup | None,
 ) -> Tensor:
-    offset, total = 0, logits.shape[-1]
+    """Return the log-probs [B, N] of `labels` [B, N], from this rank's `logits` [B, N, columns]."""
+    offset = 0  # the id of this rank's first column
+    total = logits.shape[-1]  # the size of the vocabulary
     if group is not None:
         widths = torch.zeros(dist.get_world_size(group), dtype=torch.int64, device=logits.device)
         widths[dist.get_rank(group)] = total
         dist.all_reduce(widths, group=group)
-        offset, total = int(widths[: dist.get_rank(group)].sum()), int(widths.sum())
+        offset = int(widths[: dist.get_rank(group)].sum())
+        total = int(widths.sum())
     if vocab_size is not None:
         if vocab_size < 1:
             raise ValueError(f"vocab_size must be at least 1, not {vocab_size}.")
@@ -96,35 +102,39 @@ class _ChunkedLogProbs(torch.autograd.Function):
         group: dist.ProcessGroup | None,
     ) -> Tensor:
         width = logits.shape[-1]
-        here = scored & (columns >= 0) & (columns < width)
-        columns = columns.where(here, 0)[..., None]
-        top = logits.new_full(here.shape, -torch.inf, dtype=torch.float32)
+        is_local = scored & (columns >= 0) & (columns < width)
+        columns = columns.where(is_local, 0)[..., None]
+        maximum = logits.new_full(is_local.shape, -torch.inf, dtype=torch.float32)
         if width:
-            top = logits.amax(-1).float()
+            maximum = logits.amax(-1).float()
         if group is not None:
-            dist.all_reduce(top, dist.ReduceOp.MAX, group)
-        sums = top.new_zeros(2, *top.shape)  # of the exponentials, and the label's own logit
+            dist.all_reduce(maximum, dist.ReduceOp.MAX, group)
+        # The sum of the exponentials and the label's logit share a tensor, for one all-reduce.
+        sums = maximum.new_zeros(2, *maximum.shape)
         for start in range(0, logits.shape[1], step):
             part = slice(start, start + step)
-            sums[0, :, part] = (logits[:, part].float() - top[:, part, None]).exp_().sum(-1)
+            sums[0, :, part] = (logits[:, part].float() - maximum[:, part, None]).exp_().sum(-1)
         if width:
-            sums[1] = (logits.gather(-1, columns)[..., 0].float() - top).where(here, 0)
+            sums[1] = (logits.gather(-1, columns)[..., 0].float() - maximum).where(is_local, 0)
         if group is not None:
             dist.all_reduce(sums, group=group)
-        ctx.save_for_backward(logits, columns, here, scored, top, sums[0])
+        ctx.save_for_backward(logits, columns, is_local, scored, maximum, sums[0])
         ctx.step = step
         return (sums[1] - sums[0].log()).where(scored, 0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        logits, columns, here, scored, top, total = ctx.saved_tensors
+        logits, columns, is_local, scored, maximum, total = ctx.saved_tensors
         gradient = torch.empty_like(logits)
-        for start in range(0, logits.shape[1] if logits.shape[-1] else 0, ctx.step):
+        if not logits.shape[-1]:  # This rank has no columns.
+            return gradient, None, None, None, None
+        for start in range(0, logits.shape[1], ctx.step):
             part = slice(start, start + ctx.step)
-            chunk = (logits[:, part].float() - top[:, part, None]).exp_()
+            # A log-prob's gradient is onehot(label) - softmax(logits).
+            chunk = (logits[:, part].float() - maximum[:, part, None]).exp_()
             chunk.div_(-total[:, part, None])
-            chunk.scatter_add_(-1, columns[:, part], here[:, part, None].float())
+            chunk.scatter_add_(-1, columns[:, part], is_local[:, part, None].float())
             unused = ~scored[:, part] | (upstream[:, part] == 0)  # padding may hold NaN logits
             chunk.mul_(upstream[:, part, None]).masked_fill_(unused[..., None], 0)
             gradient[:, part] = chunk

@@ -13,16 +13,26 @@ from torch import Tensor
 Sample = Mapping[str, Any]
 Named = Mapping[str, Sample]  # "sample 3" -> that sample
 
+_TEXT_FIELDS = (
+    "input_ids",
+    "attention_mask",
+    "loss_mask",
+    "labels",
+    "position_ids",
+    "hidden_state",
+    "target",
+)
+
 
 def named(samples: Iterable[Sample], optional: Iterable[str] = ()) -> Named:
-    """The samples by name. Each must have the same fields, apart from the `optional` ones."""
+    """Name the samples. Each must have the same fields, apart from the `optional` ones."""
     by_name = loosely_named(samples)
     check_fields(by_name, optional)
     return by_name
 
 
 def loosely_named(samples: Iterable[Sample]) -> Named:
-    """The samples by name, whatever fields each has."""
+    """Name the samples, whatever fields each has."""
     by_name = {f"sample {index}": sample for index, sample in enumerate(samples)}
     if not by_name:
         raise ValueError("The batch is empty: a collator needs at least one sample.")
@@ -33,7 +43,8 @@ def loosely_named(samples: Iterable[Sample]) -> Named:
 
 
 def check_fields(samples: Named, optional: Iterable[str] = ()) -> None:
-    owners: dict[str, str] = {}
+    """Refuse a sample that lacks a field which another has, unless that field is `optional`."""
+    owners: dict[str, str] = {}  # the first sample that has each field
     for name, sample in samples.items():
         owners = dict.fromkeys(sample, name) | owners
     for key in optional:
@@ -45,10 +56,15 @@ def check_fields(samples: Named, optional: Iterable[str] = ()) -> None:
 
 
 def any_has(samples: Named, *keys: str) -> bool:
-    return any(sample.get(key) is not None for sample in samples.values() for key in keys)
+    for sample in samples.values():
+        for key in keys:
+            if sample.get(key) is not None:
+                return True
+    return False
 
 
 def as_tensor(value: Any, name: str, key: str) -> Tensor:
+    """Read the field `key` of the sample `name` as a tensor."""
     if value is None:
         raise ValueError(f"{name} has no '{key}'.")
     if isinstance(value, Tensor):
@@ -59,12 +75,13 @@ def as_tensor(value: Any, name: str, key: str) -> Tensor:
         tensor = torch.from_numpy(np.array(value, order="C"))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name}: '{key}' is not an array of numbers.") from error
+    # numpy reads Python's floats as fp64, where torch would make them fp32.
     python_floats = tensor.is_floating_point() and not isinstance(value, np.ndarray)
     return tensor.float() if python_floats else tensor
 
 
 def as_row(value: Any, name: str, key: str, ndim: int = 1, length: int | None = None) -> Tensor:
-    """[n, ...] with `ndim` axes, from that or [1, n, ...]. With `length`, n must equal it."""
+    """Read [n, ...] with `ndim` axes, from that or [1, n, ...]. With `length`, n must equal it."""
     row = as_tensor(value, name, key)
     if row.ndim == ndim + 1 and len(row) == 1:
         row = row[0]
@@ -77,7 +94,7 @@ def as_row(value: Any, name: str, key: str, ndim: int = 1, length: int | None = 
 
 
 def as_ids(value: Any, name: str, key: str) -> Tensor:
-    """[n] int64."""
+    """Read token ids as int64 [n]."""
     row = as_row(value, name, key)
     if row.is_floating_point() and (row != row.round()).any():
         raise ValueError(f"{name}: '{key}' must hold whole numbers.")
@@ -85,7 +102,7 @@ def as_ids(value: Any, name: str, key: str) -> Tensor:
 
 
 def as_mask(value: Any, name: str, key: str, length: int) -> Tensor:
-    """[length] bool. Weights and labels are refused, since they would pass for all ones."""
+    """Read a bool mask [length]. Weights and labels are refused, as they would pass for ones."""
     row = as_row(value, name, key, length=length)
     mask = row.bool()
     if row.dtype != torch.bool and (row != mask.to(row.dtype)).any():
@@ -98,12 +115,14 @@ def ids_of(samples: Named, key: str) -> list[Tensor]:
 
 
 def masks_of(samples: Named, key: str, ids: Sequence[Tensor]) -> list[Tensor]:
-    pairs = zip(samples.items(), ids, strict=True)
-    return [as_mask(sample.get(key), name, key, len(row)) for (name, sample), row in pairs]
+    masks = []
+    for (name, sample), row in zip(samples.items(), ids, strict=True):
+        masks.append(as_mask(sample.get(key), name, key, len(row)))
+    return masks
 
 
 def alike(tensors: Mapping[str, Tensor], key: str, from_axis: int) -> list[Tensor]:
-    """The tensors in one dtype that holds them all, once they agree in shape from an axis on."""
+    """Cast the tensors to a dtype that holds them all. Shapes must agree from `from_axis` on."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if tensor.shape[from_axis:] != first.shape[from_axis:]:
@@ -115,21 +134,18 @@ def alike(tensors: Mapping[str, Tensor], key: str, from_axis: int) -> list[Tenso
     return [tensor.to(dtype) for tensor in tensors.values()]
 
 
-_TEXT_FIELDS = (
-    *("input_ids", "attention_mask", "loss_mask", "labels", "position_ids"),
-    *("hidden_state", "target"),
-)
+def _holds_numbers(value: Any) -> bool:
+    """Say whether `value` is a number or an array of them. Nested lists go by their first entry."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, Tensor | np.ndarray | np.number | int | float)
 
 
 def image_fields(sample: Sample, name: str, length: int) -> dict[str, Tensor]:
-    """A sample's image fields: any array that is not a text field, as processors' names vary."""
+    """Take any array that is not a text field for an image field, as processors' names vary."""
     fields = {}
     for key, value in sample.items():
-        leaf = value
-        while isinstance(leaf, list | tuple) and leaf:
-            leaf = leaf[0]
-        numbers = isinstance(leaf, Tensor | np.ndarray | np.number | int | float)
-        if key in _TEXT_FIELDS or not numbers:
+        if key in _TEXT_FIELDS or not _holds_numbers(value):
             continue
         tensor = as_tensor(value, name, key)
         if key.endswith("token_type_ids"):
@@ -145,18 +161,17 @@ def image_fields(sample: Sample, name: str, length: int) -> dict[str, Tensor]:
 
 def match_images(images: Mapping[str, dict[str, Tensor]]) -> None:
     """Check that the samples' image fields can be joined, and give each field one dtype."""
-    marks = ("pixel", "image")
-    pictured = {
-        name: fields
-        for name, fields in images.items()
-        if any(mark in key for key in fields for mark in marks)
-    }
-    check_fields(pictured)
+    with_images = {}
+    for name, fields in images.items():
+        if any("pixel" in key or "image" in key for key in fields):
+            with_images[name] = fields
+    check_fields(with_images)
     for key in ("pixel_values", "image_grid_thw"):
-        given = {name: fields[key] for name, fields in pictured.items() if key in fields}
-        if given and all(tensor.ndim < 5 for tensor in given.values()):
-            for name, tensor in zip(given, alike(given, key, from_axis=1), strict=True):
+        tensors = {name: fields[key] for name, fields in with_images.items() if key in fields}
+        # Tensors with five axes may differ in shape, since `join_images` pads them.
+        if tensors and all(tensor.ndim < 5 for tensor in tensors.values()):
+            for name, tensor in zip(tensors, alike(tensors, key, from_axis=1), strict=True):
                 images[name][key] = tensor
-    for name, fields in pictured.items():
+    for name, fields in with_images.items():
         if "image_grid_thw" in fields and "pixel_values" not in fields:
             raise ValueError(f"{name} has 'image_grid_thw' but no 'pixel_values'.")

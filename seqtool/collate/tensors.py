@@ -14,12 +14,12 @@ _MASKS = ("attention_mask", "action_mask")
 
 
 def masked_sum(x: Tensor, mask: Tensor, dim: int = 1) -> Tensor:
-    """The sum of `x` where `mask` is set, in at least fp32. Elsewhere `x` may be NaN or inf."""
+    """Sum `x` where `mask` is set, in at least fp32. Elsewhere `x` may be NaN or inf."""
     return x.where(mask.bool(), 0).sum(dim, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 def masked_mean(x: Tensor, mask: Tensor, dim: int = 1) -> Tensor:
-    """The mean of `x` where `mask` is set, and 0 where it is set nowhere."""
+    """Average `x` where `mask` is set. The result is 0 where it is set nowhere."""
     x, mask = torch.broadcast_tensors(x, mask.bool())
     return masked_sum(x, mask, dim) / mask.sum(dim).clamp(min=1)
 
@@ -43,20 +43,27 @@ def unbind_batch(batch: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
 
 
 def compress_masks(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with `attention_mask` and `action_mask` as bool, an eighth of the bytes to send."""
+    """Copy the batch with `attention_mask` and `action_mask` as bool, an eighth of the bytes."""
     return _masks_as(batch, torch.bool)
 
 
 def restore_masks(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with `attention_mask` and `action_mask` as int64."""
+    """Copy the batch with `attention_mask` and `action_mask` as int64."""
     return _masks_as(batch, torch.int64)
 
 
 def _masks_as(batch: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    present = [key for key in _MASKS if batch.get(key) is not None]
-    return {**batch, **{key: torch.as_tensor(batch[key]).to(dtype) for key in present}}
+    converted = {**batch}
+    for key in _MASKS:
+        if batch.get(key) is not None:
+            converted[key] = torch.as_tensor(batch[key]).to(dtype)
+    return converted
 
 
 def with_defaults(data: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `data` with its missing keys filled from `defaults`."""
-    return {**data, **{key: value for key, value in defaults.items() if key not in data}}
+    """Copy `data`, and fill its missing keys from `defaults`."""
+    filled = {**data}
+    for key, value in defaults.items():
+        if key not in data:
+            filled[key] = value
+    return filled

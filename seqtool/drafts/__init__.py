@@ -18,7 +18,7 @@ from seqtool.types import Row
 if TYPE_CHECKING:
     from torch import Tensor
 
-_FILES_A_FOLDER = 2000
+_FILES_PER_FOLDER = 2000
 _ROW_SIZE = 2**13  # a nominal one: a Row holds only a path, so a block may take many files
 _SHARDS = "rows_*-*"
 _FILES = f"{_SHARDS}/data_*.ckpt"
@@ -36,19 +36,20 @@ def write_features(
     """Store one sample: ids and mask [n], and the states [n, 3H] and [n, H] or [1, n, ...]."""
     import torch
 
-    def alone(value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    def cpu_copy(value: Any, dtype: torch.dtype | None = None) -> Tensor:
         # Without the copy, torch.save would write the whole batch of which this is a view.
         return torch.as_tensor(value).detach().to("cpu", dtype, copy=True).contiguous()
 
     length = len(input_ids)
     sample = {
-        "input_ids": alone(input_ids, torch.int64),
-        "loss_mask": alone(loss_mask, torch.int64),
-        "aux_hidden_state": alone(aux_hidden_state).view(1, length, aux_hidden_state.shape[-1]),
-        "hidden_state": alone(hidden_state).view(1, length, hidden_state.shape[-1]),
+        "input_ids": cpu_copy(input_ids, torch.int64),
+        "loss_mask": cpu_copy(loss_mask, torch.int64),
+        "aux_hidden_state": cpu_copy(aux_hidden_state).view(1, length, aux_hidden_state.shape[-1]),
+        "hidden_state": cpu_copy(hidden_state).view(1, length, hidden_state.shape[-1]),
     }
     # torch would turn a full disk's error into one that names no cause.
-    torch.save(sample, content := io.BytesIO())
+    content = io.BytesIO()
+    torch.save(sample, content)
     path = feature_file(folder, index)
     if path.exists() and not is_whole(path):
         set_aside(path, "damaged")
@@ -58,8 +59,8 @@ def write_features(
 
 
 def feature_file(folder: Path, index: int) -> Path:
-    first = index - index % _FILES_A_FOLDER
-    return folder / f"rows_{first}-{first + _FILES_A_FOLDER}" / f"data_{index}.ckpt"
+    first = index - index % _FILES_PER_FOLDER
+    return folder / f"rows_{first}-{first + _FILES_PER_FOLDER}" / f"data_{index}.ckpt"
 
 
 def feature_files(shard: Path) -> list[Path]:
@@ -67,12 +68,12 @@ def feature_files(shard: Path) -> list[Path]:
 
 
 def shards(root: Path) -> list[Path]:
-    """The folders of feature files under `root`, of one data set or of several."""
+    """List the folders of feature files under `root`, of one data set or of several."""
     return sorted([*root.glob(_SHARDS), *root.glob(f"*/{_SHARDS}")])
 
 
 def is_whole(path: Path) -> bool:
-    """Whether a file that seqtool wrote exists, and matches its CRCs."""
+    """Say whether a file that seqtool wrote exists, and matches its CRCs."""
     try:
         with ZipFile(path) as archive:
             return archive.testzip() is None
@@ -81,7 +82,7 @@ def is_whole(path: Path) -> bool:
 
 
 def load_features(path: str | Path) -> dict[str, Tensor]:
-    """One stored sample, under the names that PaddedCollator takes.
+    """Load one stored sample, under the names that PaddedCollator takes.
 
     The layers' outputs become `hidden_state`, and what feeds the head becomes `target`.
     """
@@ -90,8 +91,10 @@ def load_features(path: str | Path) -> dict[str, Tensor]:
     try:
         content = Path(path).read_bytes()
         # torch's archive has a CRC for each tensor, which torch.load does not check.
-        if content.startswith(b"PK") and (torn := ZipFile(io.BytesIO(content)).testzip()):
-            raise BadZipFile(torn)
+        if content.startswith(b"PK"):
+            damaged_entry = ZipFile(io.BytesIO(content)).testzip()
+            if damaged_entry:
+                raise BadZipFile(damaged_entry)
         stored = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
         cause = f"it is damaged, or holds more than tensors ({type(error).__name__})"
@@ -113,19 +116,26 @@ def load_features(path: str | Path) -> dict[str, Tensor]:
 
 
 def features_folder(path: str | None) -> Path | None:
-    """The folder of features at `path`, which may also be the run folder around it."""
-    folders = [Path(path).expanduser(), Path(path).expanduser() / "features"] if path else []
-    return next((folder for folder in folders if any(folder.glob(_FILES))), None)
+    """Find the folder of features at `path`, which may also be the run folder around it."""
+    if not path:
+        return None
+    root = Path(path).expanduser()
+    for folder in (root, root / "features"):
+        if any(folder.glob(_FILES)):
+            return folder
+    return None
 
 
 def feature_rows(folder: Path, limit: int | None = None) -> Iterator[Row]:
-    """A Row for each file, unopened, with its path in `fields["path"]` and its name's index."""
+    """Yield a Row for each file, unopened, with its name's index and `fields["path"]`."""
     files: dict[int, Path] = {}
     for path in folder.glob(_FILES):
-        number = re.fullmatch(r"data_([0-9]+)", path.stem)
-        if number is None:
+        match = re.fullmatch(r"data_([0-9]+)", path.stem)
+        if match is None:
             raise DataError(f"{path} is not named data_<index>.ckpt.")
-        if files.setdefault(int(number[1]), path) != path:
-            raise DataError(f"{path} and {files[int(number[1])]} have the same index.")
+        index = int(match[1])
+        first_path = files.setdefault(index, path)
+        if first_path != path:
+            raise DataError(f"{path} and {first_path} have the same index.")
     for index, path in islice(sorted(files.items()), limit):
         yield Row(index, str(path.relative_to(folder)), {"path": path}, size=_ROW_SIZE)

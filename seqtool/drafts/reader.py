@@ -17,11 +17,12 @@ _STATES = {"hidden_state": "aux_hidden_state", "target": "hidden_state"}
 
 
 class FeatureReader(RowEncoder):
-    """Keeps only ids and masks, so that a block of records is small whatever its states' size."""
+    """Reads feature files as records of ids and masks alone, so that a block of them is small."""
 
     def __init__(self, folder: Path, vocabulary_size: int) -> None:
         self.vocabulary_size = vocabulary_size
         self.expected: tuple[str, list[int]] | None = None  # the first sound file, and its widths
+        # Reading the first sound file sets the widths that all the others must have.
         for row in feature_rows(folder):
             if self._read(row).error is None:
                 break
@@ -30,7 +31,7 @@ class FeatureReader(RowEncoder):
         return [self._read(row) for row in rows]
 
     def sample(self, row: Row) -> dict[str, Tensor]:
-        """As PaddedCollator takes it."""
+        """Load a row's tensors, as PaddedCollator takes them."""
         return load_features(row.fields["path"])
 
     def _read(self, row: Row) -> EncodedRecord:
@@ -40,9 +41,9 @@ class FeatureReader(RowEncoder):
             ids = as_ids(sample["input_ids"], name, "input_ids")
             mask = as_row(sample["loss_mask"], name, "loss_mask")
             mask = as_mask(mask, name, "loss_mask", len(mask))
-            states = {
-                stored: as_row(sample[key], name, stored, ndim=2) for key, stored in _STATES.items()
-            }
+            states = {}
+            for key, stored in _STATES.items():
+                states[stored] = as_row(sample[key], name, stored, ndim=2)
         except ValueError as error:
             return EncodedRecord(row, error=str(error))
 
@@ -62,6 +63,7 @@ class FeatureReader(RowEncoder):
     def _unusable(
         self, name: str, ids: Tensor, mask: Tensor, states: dict[str, Tensor]
     ) -> dict[str, str]:
+        """Return the flags for faults that make a file unusable: in its lengths, ids or widths."""
         flags = {}
         for stored, value in {"loss_mask": mask, **states}.items():
             if len(value) != len(ids):
@@ -71,11 +73,13 @@ class FeatureReader(RowEncoder):
             flags["id-out-of-range"] = (
                 f"id {outside[0]} in a vocabulary of {self.vocabulary_size:,}"
             )
-        aux, final = widths = [state.shape[1] for state in states.values()]
+        widths = [state.shape[1] for state in states.values()]
+        aux, final = widths
         if not aux or not final or aux % final:
             flags["feature-width"] = f"aux_hidden_state's width, {aux}, is no multiple of {final}"
         elif self.expected is None:
-            self.expected = None if flags else (name, widths)
+            if not flags:
+                self.expected = (name, widths)
         elif widths != self.expected[1]:
             first, expected = self.expected
             flags["feature-width"] = f"the widths are {widths}, but {expected} in {first}"

@@ -25,8 +25,11 @@ class DraftFeatures:
     several_sets: bool = False  # then each has a folder of its own under `root`
 
     def begin(self, dataset: str) -> None:
-        own = quote(dataset, safe="") if dataset.strip(".") else "%2E" * len(dataset)
-        self.folder = self.root / own if self.several_sets else self.root
+        """Choose the folder for the features of `dataset`."""
+        name = quote(dataset, safe="")
+        if not dataset.strip("."):  # `quote` keeps dots, and "." or ".." would name another folder.
+            name = "%2E" * len(dataset)
+        self.folder = self.root / name if self.several_sets else self.root
 
     def holds(self, record: int) -> bool:
         return is_whole(feature_file(self.folder, record))
@@ -38,7 +41,7 @@ class DraftFeatures:
         batch: Batch,
         states: list[Tensor],
     ) -> None:
-        """`states` are the layers' outputs and then the head's input, each [B * T, H]."""
+        """Store each example's part of `states` [B * T, H]: layer outputs, then the head input."""
         if not self.writes:
             return
         for record, example, path in zip(records, examples, batch.paths, strict=True):
@@ -48,10 +51,12 @@ class DraftFeatures:
             )
 
 
-def draft_layers(given: list[int] | None, count: int) -> list[int]:
-    """The three of a model's `count` layers whose outputs are stored."""
-    layers = [1, count // 2 - 1, count - 4] if given is None else given
-    if len(layers) != 3 or len(set(layers)) != 3 or not all(0 <= n < count for n in layers):
+def draft_layers(layers: list[int] | None, count: int) -> list[int]:
+    """Return the three of a model's `count` layers whose outputs are stored."""
+    if layers is None:
+        layers = [1, count // 2 - 1, count - 4]
+    in_range = all(0 <= layer < count for layer in layers)
+    if len(layers) != 3 or len(set(layers)) != 3 or not in_range:
         raise ConfigError(
             f"score.layers must be three different layers from 0 to {count - 1}, not {layers}. "
             "Set them as in score.layers=[0,1,2]."
@@ -62,7 +67,7 @@ def draft_layers(given: list[int] | None, count: int) -> list[int]:
 def why_no_features(record: EncodedRecord) -> str | None:
     if len(record.parts) > 1:
         return f"score.hidden_states stores one sequence a record, and this is a {record.shape}."
-    if sum(1 for _ in record.examples()) > 1:
+    if len(list(record.examples())) > 1:
         return (
             "score.hidden_states stores one sequence a record, and this one has several. "
             "If they are windows, raise protocol.window or set data.truncate=right. "

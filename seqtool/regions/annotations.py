@@ -32,6 +32,8 @@ class _Region(NamedTuple):
 
 
 class RegionEncoder:
+    """Turns a row of region captions into a record, and into a sample for RegionCollator."""
+
     def __init__(self, vocabulary: TokenizerInfo, data: DataConfig, virtual_bos: bool) -> None:
         from transformers.models.sam.image_processing_pil_sam import SamImageProcessorPil
         from transformers.models.sam.processing_sam import SamProcessor
@@ -39,28 +41,35 @@ class RegionEncoder:
         if getattr(vocabulary.tokenizer, "eos_token_id", None) is None:
             raise ConfigError("Captions need a tokenizer with an EOS token. Set model.tokenizer.")
         self.tokenizer = TextTokenizer(vocabulary.tokenizer)
-        self.data, self.vocabulary_size = data, vocabulary.size
+        self.data = data
+        self.vocabulary_size = vocabulary.size
         self.processor = SamProcessor(SamImageProcessorPil())
         self.limit = data.max_length or vocabulary.context
         # Without a virtual BOS, a real start token predicts the caption's first.
         self.start = [] if virtual_bos else [self.tokenizer.start]
 
     def settings(self) -> dict[str, Any]:
-        return {"data.max_length": self.limit, "start_token": next(iter(self.start), None)}
+        start_token = self.start[0] if self.start else None
+        return {"data.max_length": self.limit, "start_token": start_token}
 
     def encode(self, row: Row) -> tuple[EncodedRecord, dict[str, Any] | None]:
-        """The record, with a part for each caption, and the collator's sample unless it is bad."""
+        """Return the record, with a part for each caption, and the sample unless the row is bad."""
         record = EncodedRecord(row, error=row.error)
+        if row.error:
+            return record, None
         try:
-            return record, None if row.error else self._sample(record)
+            return record, self._sample(record)
         except BadRecord as error:
             record.error = str(error)
             return record, None
 
     def _sample(self, record: EncodedRecord) -> dict[str, Any]:
-        row, flags = record.row, record.flags
+        """Make the collator's sample, and fill in the record's parts and flags on the way."""
+        row = record.row
+        flags = record.flags
         regions = _read_regions(lookup(row.fields, "regions"), flags)
-        if (image_id := lookup(row.fields, "image_id")) is None:
+        image_id = lookup(row.fields, "image_id")
+        if image_id is None:
             image_id = lookup(row.fields, "id")
         source = lookup(row.fields, self.data.columns.images or "image")
         if source is None:
@@ -72,7 +81,8 @@ class RegionEncoder:
         _check_boxes(regions, image.width, image.height, flags)
         captions = self._tokenise(regions, flags)
         for ids in captions:
-            record.parts.append(Part([Example(ids, np.arange(len(ids)) >= len(self.start))]))
+            targets = np.arange(len(ids)) >= len(self.start)
+            record.parts.append(Part([Example(ids, targets)]))
         boxes = [region.corners for region in regions]
         try:
             scaled = self.processor(images=image, input_boxes=[boxes], return_tensors="pt")
@@ -83,13 +93,14 @@ class RegionEncoder:
             "attention_mask": [np.ones_like(ids) for ids in captions],
             **{name: value[0] for name, value in scaled.items()},
             "metadata_input_boxes": boxes,
-            "metadata_image_id": [_whole(image_id, row.index)] * len(regions),
-            "metadata_region_id": [_whole(region.id, region.number) for region in regions],
+            "metadata_image_id": [_integer_id(image_id, row.index)] * len(regions),
+            "metadata_region_id": [_integer_id(region.id, region.number) for region in regions],
             "metadata_captions": [region.caption for region in regions],
         }
 
     def _tokenise(self, regions: list[_Region], flags: dict[str, str]) -> list[Ints]:
-        encoded = [each.ids for each in self.tokenizer.encode([r.caption for r in regions])]
+        texts = [region.caption for region in regions]
+        encoded = [encoding.ids for encoding in self.tokenizer.encode(texts)]
         room = None if self.limit is None else self.limit - 2  # for a BOS, virtual or real, and EOS
         captions = []
         for region, ids in zip(regions, encoded, strict=True):
@@ -109,6 +120,7 @@ class RegionEncoder:
 
 
 def _read_regions(entries: Any, flags: dict[str, str]) -> list[_Region]:
+    """Return the regions that have a box and a caption, and flag those that lack one."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadRecord("collator=regions needs 'regions', a list of objects with bbox and caption")
     regions = []
@@ -129,7 +141,9 @@ def _read_regions(entries: Any, flags: dict[str, str]) -> list[_Region]:
             regions.append(_Region(number, lookup(entry, "region_id"), corners, caption))
         else:
             raise BadRecord(f"region {number}'s box is not four numbers: x, y, width and height")
-    flags.update({rule: _listed(numbers) for rule, numbers in lacking.items() if numbers})
+    for rule, numbers in lacking.items():
+        if numbers:
+            flags[rule] = _name_regions(numbers)
     return regions
 
 
@@ -146,18 +160,21 @@ def _check_boxes(regions: list[_Region], width: int, height: int, flags: dict[st
     if outside.any():
         x1, y1, x2, y2 = corners[outside][0]
         flags["box-outside"] = (
-            f"{_listed(numbers[outside].tolist())}: from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) "
-            f"in an image of {width} × {height}"
+            f"{_name_regions(numbers[outside].tolist())}: "
+            f"from ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) in an image of {width} × {height}"
         )
     if empty.any():
-        flags["empty-box"] = _listed(numbers[empty].tolist())
+        flags["empty-box"] = _name_regions(numbers[empty].tolist())
 
 
-def _listed(numbers: list[int]) -> str:
-    return f"region {numbers[0]}" + (f" and {len(numbers) - 1} more" if numbers[1:] else "")
+def _name_regions(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return f"region {numbers[0]}"
+    return f"region {numbers[0]} and {len(numbers) - 1} more"
 
 
 def _genome_image(image_id: Any, folder: Path) -> str:
+    """Find a Visual Genome image by its id, and return its path from `folder`."""
     if type(image_id) is not int:
         raise BadRecord("it has neither an 'image' nor a Visual Genome image 'id'")
     for name in _GENOME_FOLDERS:
@@ -169,6 +186,6 @@ def _genome_image(image_id: Any, folder: Path) -> str:
     )
 
 
-def _whole(value: Any, otherwise: int) -> int:
-    """An id that fits a tensor."""
+def _integer_id(value: Any, otherwise: int) -> int:
+    """Return `value` if it is an id that fits an int64 tensor, and else `otherwise`."""
     return value if type(value) is int and abs(value) < 2**63 else otherwise

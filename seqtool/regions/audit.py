@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,15 @@ class _RegionRecord(EncodedRecord):
 
 
 class RegionAudit(RowEncoder):
-    """Each block that it makes for the loader is one batch."""
+    """Encodes and audits region captions. Each block that it makes for the loader is one batch."""
 
     def __init__(
         self, config: Config, data: DataConfig, vocabulary: TokenizerInfo, tallies: dict[str, Tally]
     ) -> None:
-        self.check, self.batch_size = config.check, config.collator.batch_size
-        self.vocabulary_size, self.tallies = vocabulary.size, tallies
+        self.check = config.check
+        self.batch_size = config.collator.batch_size
+        self.vocabulary_size = vocabulary.size
+        self.tallies = tallies
         self.encoder = RegionEncoder(vocabulary, data, config.collator.virtual_bos)
         self.collator = RegionCollator(
             sp_degree=config.parallel.sp_degree,
@@ -43,29 +45,41 @@ class RegionAudit(RowEncoder):
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
         stream = iter(rows)
-        return iter(lambda: list(islice(stream, self.batch_size)), [])
+        while block := list(islice(stream, self.batch_size)):
+            yield block
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
-        return [
-            _RegionRecord(r.row, parts=r.parts, flags=r.flags, error=r.error, sample=sample)
-            for r, sample in map(self.encoder.encode, rows)
-        ]
+        records: list[EncodedRecord] = []
+        for row in rows:
+            record, sample = self.encoder.encode(row)
+            records.append(
+                _RegionRecord(
+                    record.row,
+                    parts=record.parts,
+                    flags=record.flags,
+                    error=record.error,
+                    sample=sample,
+                )
+            )
+        return records
 
     def settings(self) -> dict[str, Any]:
         return self.encoder.settings()
 
     def audit_block(self, dataset: str, records: Sequence[EncodedRecord]) -> None:
-        tally, samples, images = self.tallies[dataset], [], []
+        tally = self.tallies[dataset]
+        samples = []
+        images = []  # for each image that has captions, a Member for each of them
         for record in records:
             assert isinstance(record, _RegionRecord)
-            sample = record.sample
-            pictured = [(sample or {}).get(key) for key in ("pixel_values", "input_boxes")]
-            seen = b"".join(value.numpy().tobytes() for value in pictured if value is not None)
-            if members := tally.note_record(record, seen):
+            members = tally.note_record(record, _image_bytes(record.sample))
+            if members:
                 images.append(members)
-            if sample is not None:
-                samples.append(sample)
-        batch = self.collator(samples) if samples else None
+            if record.sample is not None:
+                samples.append(record.sample)
+        if not samples:
+            return
+        batch = self.collator(samples)
         if batch is None:
             return
 
@@ -82,15 +96,23 @@ class RegionAudit(RowEncoder):
     def _audit_batch(
         self, batch: dict[str, Any], images: list[list[Member]], size: int, tally: Tally
     ) -> None:
-        members = [member for image in images for member in image]
-        ids, labels, lead = batch["input_ids"], batch["labels"], int(self.collator.virtual_bos)
-        for each in (tally, self.tallies[OVERALL]):
-            each.counts["batches"] += 1
-            each.positions["regions"] += ids.numel()
-            each.padding["regions"] += ids.numel() - sum(len(m.example.tokens) for m in members)
+        """Check a batch of `size` regions an image against the captions that it was made of."""
+        members = list(chain.from_iterable(images))
+        ids = batch["input_ids"]
+        labels = batch["labels"]
+        lead = int(self.collator.virtual_bos)  # the labels that come before the first token's
+        padding = ids.numel() - sum(len(member.example.tokens) for member in members)
+        for counted_in in (tally, self.tallies[OVERALL]):
+            counted_in.counts["batches"] += 1
+            counted_in.positions["regions"] += ids.numel()
+            counted_in.padding["regions"] += padding
 
-        shape = (len(images), size, ids.shape[-1])
-        expected = (shape, (*shape[:2], shape[2] + lead), (*shape[:2], 4))
+        width = ids.shape[-1]
+        expected = (
+            (len(images), size, width),
+            (len(images), size, width + lead),
+            (len(images), size, 4),
+        )
         if (ids.shape, labels.shape, batch["input_boxes"].shape) != expected:
             fault = Fault("batch-shape", "captions, labels and boxes do not line up")
             tally.blame(fault, members)
@@ -110,8 +132,21 @@ class RegionAudit(RowEncoder):
         for fault in faults:
             tally.blame(fault, members)
         if grid and not self.check.rows and len(tally.shown) < self.check.batches:
-            grid.targets[:, : 1 - lead] = False  # a real BOS has a label, which the shift drops
+            if not lead:  # A real BOS has a label, which the shift drops.
+                grid.targets[:, :1] = False
             shown = show_grid((members[0].record.row.index,), members, grid)
-            axes = map(counted, shape, ("image", "region", "position"))
+            axes = [
+                counted(len(images), "image"),
+                counted(size, "region"),
+                counted(width, "position"),
+            ]
             shown.title = f"A batch of {' × '.join(axes)}"
             tally.shown.append(shown)
+
+
+def _image_bytes(sample: dict[str, Any] | None) -> bytes:
+    """Return a sample's pixels and boxes, so that equal captions alone make no duplicate."""
+    if sample is None:
+        return b""
+    values = [sample.get("pixel_values"), sample.get("input_boxes")]
+    return b"".join(value.numpy().tobytes() for value in values if value is not None)

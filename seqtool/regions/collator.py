@@ -39,7 +39,7 @@ _TEXT_FIELDS = ("input_ids", "attention_mask", "labels")
 
 @dataclass(eq=False)
 class RegionCollator(PaddingSettings):
-    """Ragged captions to right-padded `input_ids`, `attention_mask` and `labels`, all [B, R, T].
+    """Right-pads ragged captions to `input_ids`, `attention_mask` and `labels`, all [B, R, T].
 
     `regions="pad"` fills R out and adds `region_mask` [B, R]; `"min"` cuts to the smallest R.
     `virtual_bos` puts one -100 before the labels, which makes them [B, R, T + 1].
@@ -63,22 +63,24 @@ class RegionCollator(PaddingSettings):
         return self.collate_batch(samples)
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any] | None:
-        given = loosely_named(samples)
-        kept = {name: sample for name, sample in given.items() if _count(name, sample)}
-        skipped = len(given) - len(kept)
+        by_name = loosely_named(samples)
+        kept = {name: sample for name, sample in by_name.items() if _count_captions(name, sample)}
+        skipped = len(by_name) - len(kept)
         if not kept:
             self.skipped_samples += skipped
             return None
         check_fields(kept)
-        counts = {name: _count(name, sample) for name, sample in kept.items()}
-        size = (min if self.regions == "min" else max)(counts.values())
+        counts = {name: _count_captions(name, sample) for name, sample in kept.items()}
+        size = min(counts.values()) if self.regions == "min" else max(counts.values())
 
         batch = self._captions(kept, size)
         if self.regions == "pad":
             batch["region_mask"] = real_positions(list(counts.values()), size)
-        for key in next(iter(kept.values())):
+        first_sample = next(iter(kept.values()))
+        for key in first_sample:
             if key not in _TEXT_FIELDS:
-                batch[key] = _field({name: kept[name][key] for name in kept}, key, counts, size)
+                values = {name: sample[key] for name, sample in kept.items()}
+                batch[key] = _collate_field(values, key, counts, size)
 
         dropped = sum(max(count - size, 0) for count in counts.values())
         self.skipped_samples += skipped
@@ -86,43 +88,49 @@ class RegionCollator(PaddingSettings):
         return batch | {"skipped_samples": skipped, "dropped_regions": dropped}
 
     def _captions(self, samples: Named, size: int) -> dict[str, Any]:
-        captions = [_read_captions(name, sample)[:size] for name, sample in samples.items()]
-        width = self._width([ids for image in captions for ids, _ in image])
+        """Collate the text fields, with `size` regions for each image."""
+        ids_by_image = []
+        masks_by_image = []
+        for name, sample in samples.items():
+            captions = _read_captions(name, sample)[:size]
+            ids_by_image.append([caption_ids for caption_ids, _ in captions])
+            masks_by_image.append([caption_mask for _, caption_mask in captions])
+        width = max(self._width(rows) for rows in ids_by_image)
 
-        def padded(which: int, value: int) -> Tensor:
-            images = [pad_rows([pair[which] for pair in image], width, value) for image in captions]
-            return pad_rows(images, size, value)
+        def padded(images: list[list[Tensor]], value: int) -> Tensor:
+            return pad_rows([pad_rows(rows, width, value) for rows in images], size, value)
 
-        ids, mask = padded(0, self.pad_id), padded(1, False)
+        ids = padded(ids_by_image, self.pad_id)
+        mask = padded(masks_by_image, False)
         labels = ids.where(mask, IGNORE_INDEX)
         if self.virtual_bos:
             labels = torch.nn.functional.pad(labels, (1, 0), value=IGNORE_INDEX)
         return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
 
 
-def _count(name: str, sample: Sample) -> int:
+def _count_captions(name: str, sample: Sample) -> int:
     if "input_ids" not in sample:
         raise ValueError(f"{name} has no 'input_ids'. Use None for an image without captions.")
     return 0 if sample["input_ids"] is None else len(sample["input_ids"])
 
 
 def _read_captions(name: str, sample: Sample) -> list[tuple[Tensor, Tensor]]:
-    """Each caption's ids and mask, with any padding that a tokenizer put on the left moved over."""
+    """Read each caption's ids and mask, and move a tokenizer's left padding to the right."""
     masks = sample.get("attention_mask")
     if masks is None or len(masks) != len(sample["input_ids"]):
         raise ValueError(f"{name} needs an 'attention_mask' for each caption in 'input_ids'.")
     captions = []
-    for index, (given_ids, given_mask) in enumerate(zip(sample["input_ids"], masks, strict=True)):
+    for index, (raw_ids, raw_mask) in enumerate(zip(sample["input_ids"], masks, strict=True)):
         place = f"{name}, region {index}"
-        ids = as_ids(given_ids, place, "input_ids")
-        mask = as_mask(given_mask, place, "attention_mask", len(ids))
+        ids = as_ids(raw_ids, place, "input_ids")
+        mask = as_mask(raw_mask, place, "attention_mask", len(ids))
         padding = int((mask.cumsum(0) == 0).sum())
         captions.append((ids.roll(-padding), mask.roll(-padding)))
     return captions
 
 
-def _field(values: dict[str, Any], key: str, counts: dict[str, int], size: int) -> Any:
-    """One field of a batch, from its value in each sample."""
+def _collate_field(values: dict[str, Any], key: str, counts: dict[str, int], size: int) -> Any:
+    """Make one field of a batch from its value in each sample."""
     if all(value is None for value in values.values()):
         return None
     if key not in _PER_REGION:
@@ -131,19 +139,25 @@ def _field(values: dict[str, Any], key: str, counts: dict[str, int], size: int) 
         tensors = {name: as_tensor(value, name, key) for name, value in values.items()}
         return torch.stack(alike(tensors, key, from_axis=0))
 
+    return _collate_per_region(values, key, counts, size)
+
+
+def _collate_per_region(values: dict[str, Any], key: str, counts: dict[str, int], size: int) -> Any:
+    """Cut or pad a field to `size` regions: numbers into [B, size, ...], and text into lists."""
     ndim, filler = _PER_REGION[key]
-    text = key == "metadata_captions" or any(map(_holds_text, values.values()))
+    is_text = key == "metadata_captions" or any(map(_holds_text, values.values()))
     rows = {}
-    for name, value in values.items():
-        row = value if text else as_tensor(value, name, key)
-        if not text and row.ndim == ndim + 1 and len(row) == 1:
-            row = row[0]
+    for name, row in values.items():
+        if not is_text:
+            row = as_tensor(row, name, key)
+            if row.ndim == ndim + 1 and len(row) == 1:
+                row = row[0]
         sized = isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0
         if not sized or len(row) != counts[name]:
             raise ValueError(f"{name}: '{key}' needs an entry for each of {counts[name]} captions.")
         rows[name] = row[:size]
-    if text:
-        return [[*row, *[None] * (size - len(row))] for row in rows.values()]
+    if is_text:
+        return [list(row) + [None] * (size - len(row)) for row in rows.values()]
     return pad_rows(alike(rows, key, from_axis=1), size, filler)
 
 
