@@ -41,7 +41,7 @@ def account_for_model(model: Any, report: dict[str, Any], path: str) -> list[str
     `report` is the loading info of `from_pretrained`.
     """
     unused = _without_constants(model, report["unexpected_keys"])
-    draft_layers = tuple({found[1] for name in unused if (found := _DRAFT_LAYER.match(name))})
+    draft_layers = _draft_layers(unused)
     quantised = getattr(model, "hf_quantizer", None) is not None
 
     def is_harmless(name: str) -> bool:
@@ -56,7 +56,8 @@ def account_for_model(model: Any, report: dict[str, Any], path: str) -> list[str
 
     kind = type(model).__name__
     needed = [name for name in unused if not is_harmless(name)]
-    if faults := _faults(report["missing_keys"], needed, report["mismatched_keys"], f"a {kind}"):
+    faults = _faults(report["missing_keys"], needed, report["mismatched_keys"], f"a {kind}")
+    if faults:
         raise ConfigError(
             f"{path} {faults}. Is it a whole causal language model, and is its config.json the "
             "one that these weights were saved with?"
@@ -67,12 +68,17 @@ def account_for_model(model: Any, report: dict[str, Any], path: str) -> list[str
 def account_for_checkpoint(model: Any, shapes: Mapping[str, Sequence[int]], path: str) -> None:
     """Refuse a checkpoint whose tensors, of these `shapes`, do not make `model` whole."""
     places = model.state_dict(keep_vars=True)
-    given = {id(places[name]) for name in shapes if name in places}  # a tied one is stored once
-    missing = [name for name, place in places.items() if place.is_meta and id(place) not in given]
-    sizes = [(name, shape, places[name].shape) for name, shape in shapes.items() if name in places]
-    mismatched = [each for each in sizes if each[1] != each[2]]
-    kind = f"a {type(model).__name__}"
-    if faults := _faults(missing, shapes.keys() - places.keys(), mismatched, kind):
+    # Tensors go by their identity, since a tied one is stored under only one of its names.
+    stored = {id(places[name]) for name in shapes if name in places}
+    missing = [name for name, place in places.items() if place.is_meta and id(place) not in stored]
+    mismatched: list[Mismatch] = []
+    for name, shape in shapes.items():
+        if name in places and shape != places[name].shape:
+            mismatched.append((name, shape, places[name].shape))
+    faults = _faults(
+        missing, shapes.keys() - places.keys(), mismatched, f"a {type(model).__name__}"
+    )
+    if faults:
         raise ConfigError(
             f"{path} {faults}. Was it trained with another version of transformers? That version "
             "can write it as a model's folder, with `seqtool export`."
@@ -90,7 +96,8 @@ def account_for_adapter(
     """Refuse an adapter that does not fit `base`. Returns the harmless tensors it does not use."""
     unused = _without_constants(model, unused)
     needed = [name for name in unused if not _SIDE_PARTS.search(_below(model, name))]
-    if faults := _faults(missing, needed, mismatched, "its adapter_config.json on that model"):
+    faults = _faults(missing, needed, mismatched, "its adapter_config.json on that model")
+    if faults:
         raise ConfigError(
             f"The adapter {adapter} does not fit {base}: it {faults}. Was it trained on this "
             "model, and saved by peft's save_pretrained?"
@@ -99,15 +106,18 @@ def account_for_adapter(
 
 
 def some_tensors(names: Iterable[str]) -> str:
-    """`5 tensors (a, b, c, ...)`."""
+    """Count the tensors and name the first few, as in `5 tensors (a, b, c, ...)`."""
     ordered = sorted(names)
-    shown = [*ordered[:_SHOWN], *["..."] * (len(ordered) > _SHOWN)]
+    shown = ordered[:_SHOWN]
+    if len(ordered) > _SHOWN:
+        shown.append("...")
     return f"{counted(len(ordered), 'tensor')} ({', '.join(shown)})"
 
 
 def _faults(
     missing: Collection[str], unused: Collection[str], mismatched: Collection[Mismatch], user: str
 ) -> str:
+    """Say what is wrong with the files, as a sentence's predicate. It is empty if nothing is."""
     faults = []
     if missing:
         faults.append(f"lacks {some_tensors(missing)} that {user} needs")
@@ -122,13 +132,25 @@ def _faults(
     return ", and ".join(faults)
 
 
+def _draft_layers(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the name prefixes of the layers that are multi-token predictors."""
+    prefixes = set()
+    for name in names:
+        match = _DRAFT_LAYER.match(name)
+        if match:
+            prefixes.add(match[1])
+    return tuple(prefixes)
+
+
 def _without_constants(model: nn.Module, names: Iterable[str]) -> list[str]:
     computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     return [name for name in names if name not in computed and not _CONSTANTS.search(name)]
 
 
 def _below(module: nn.Module, name: str) -> str:
-    """The rest of a tensor's dotted name, after the innermost module that `module` has."""
+    """Return the rest of a tensor's dotted name, after the innermost module that `module` has."""
     first, _, rest = name.partition(".")
     child = module._modules.get(first)
-    return name if child is None or not rest else _below(child, rest)
+    if child is None or not rest:
+        return name
+    return _below(child, rest)

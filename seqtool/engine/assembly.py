@@ -24,35 +24,39 @@ Fetch = Callable[[str, Tensor], Tensor]  # from a name and what is there now, to
 
 
 def auto_class(config: Any) -> Any:
+    """Return the transformers class that loads a model of this config."""
     import transformers
 
-    sees = getattr(config, "vision_config", None) is not None
-    if sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    has_vision = getattr(config, "vision_config", None) is not None
+    if has_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
 def skeleton(config: Any, source: ModelConfig, dtype: torch.dtype) -> Any:
-    """The model with its weights on the meta device, in the dtypes that loading would give them.
+    """Build the model with its weights on the meta device, in the dtypes that loading would give.
 
     Its buffers are real, as some, such as RoPE's angles, are computed here and never stored.
     """
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+        if weight.is_meta:
+            return None
+        return nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        model = _built(config, source, dtype)
-    plan = model._get_dtype_plan(dtype)
+        model = _from_config(config, source, dtype)
+    dtype_plan = model._get_dtype_plan(dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
-        for pattern, wider in plan.items():
+        for pattern, wider in dtype_plan.items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(wider)
     model._weight_conversions = None  # so that it is saved in the architecture's usual layout
     return model
 
 
-def _built(config: Any, source: ModelConfig, dtype: torch.dtype, seed: int = 0) -> Any:
+def _from_config(config: Any, source: ModelConfig, dtype: torch.dtype, seed: int = 0) -> Any:
+    """Build a model whose weights are drawn from `seed`, and leave the global generator as is."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**64)
         return auto_class(config).from_config(
@@ -69,13 +73,13 @@ def fill_from_checkpoint(model: Any, stored: StoredTensors, path: str, home: tor
 def fill_at_random(
     model: Any, source: ModelConfig, seed: int, home: torch.device, group: Any
 ) -> None:
-    """The fp32 weights that `from_config` draws on a CPU after `torch.manual_seed(seed)`.
+    """Fill in the fp32 weights that `from_config` draws on a CPU after `torch.manual_seed(seed)`.
 
     Rank 0 alone draws them, since CPUs of other kinds draw other numbers. It sends them to the
     ranks of `group` one by one, and frees each once it is sent.
     """
     draws = group is None or dist.get_rank() == 0
-    drawn = _built(model.config, source, torch.float32, seed).state_dict() if draws else {}
+    drawn = _from_config(model.config, source, torch.float32, seed).state_dict() if draws else {}
 
     def fetch(name: str, old: Tensor) -> Tensor:
         tensor: Tensor = drawn.pop(name) if draws else torch.empty(old.shape, dtype=old.dtype)
@@ -85,6 +89,7 @@ def fill_at_random(
         return tensor
 
     places = model.state_dict(keep_vars=True)
+    # A tied tensor is fetched once, under the first of its names.
     first_names = {id(tensor): name for name, tensor in reversed(places.items())}
     _fill(model, set(first_names.values()), fetch, home)
 
@@ -92,23 +97,26 @@ def fill_at_random(
 def _fill(model: Any, names: Collection[str], fetch: Fetch, home: torch.device) -> None:
     """Replace the named tensors. One that is tied to such a tensor follows it, unless named too."""
     places = model.state_dict(keep_vars=True)
-    shared: dict[int, list[str]] = {}
+    names_by_tensor: dict[int, list[str]] = {}
     for name, tensor in places.items():
-        shared.setdefault(id(tensor), []).append(name)
-    for tied in shared.values():
-        given = [name for name in tied if name in names]
-        for name in given:
+        names_by_tensor.setdefault(id(tensor), []).append(name)
+    for tied in names_by_tensor.values():
+        fetched = [name for name in tied if name in names]
+        if not fetched:
+            continue
+        for name in fetched:
             old = places.pop(name)  # popped, so that the old weight is freed once it is replaced
             new = fetch(name, old).to(home)
             if isinstance(old, nn.Parameter):
-                new = nn.Parameter(new, new.is_floating_point())
+                new = nn.Parameter(new, requires_grad=new.is_floating_point())
             new._is_hf_initialized = True  # type: ignore[attr-defined]
             _assign(model, name, new)
-            if len(given) > 1:
+            if len(fetched) > 1:  # Each now has a tensor of its own, so they are tied no more.
                 getattr(model, "all_tied_weights_keys", {}).pop(name, None)
-        for name in (name for name in tied if given and name not in given):
-            del places[name]
-            _assign(model, name, model.get_parameter_or_buffer(given[0]))
+        for name in tied:
+            if name not in fetched:
+                del places[name]
+                _assign(model, name, model.get_parameter_or_buffer(fetched[0]))
     for name, buffer in model.named_buffers(remove_duplicate=False):
         _assign(model, name, buffer.to(home))
 

@@ -32,7 +32,7 @@ from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import Carry
 from seqtool.types import Batch
 
-# The last layer is trimmed only if less than this share of the positions is scored
+# The last layer is trimmed only if less than this share of the positions is scored.
 _WORTH_TRIMMING = 0.9
 
 
@@ -76,7 +76,9 @@ class Backbone:
     def __init__(
         self, model: Any, precision: Precision, device: torch.device, chunk_size: int | None
     ) -> None:
-        self.model, self.precision, self.device = model, precision, device
+        self.model = model
+        self.precision = precision
+        self.device = device
         self.model_info = ModelInfo(model)
         self.root = Root(model)
         self.kernels = choose_kernels(device, precision)
@@ -104,7 +106,7 @@ class Backbone:
         return self.fused_head if self.paths.fused_head else self.fused_head.tiled
 
     def call(self, **inputs: Any) -> Tensor:
-        """The model's own forward, to its logits."""
+        """Run the model's own forward, and return its logits."""
         with self.precision.context(self.device):
             logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
         if self.model_info.adapter_sets("is_prompt_learning"):  # its virtual tokens come first
@@ -146,17 +148,19 @@ class Backbone:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
             if self.paths.fused_activations:
                 stack.enter_context(shortcuts.fused_activations(self.unfused_activations))
-            if work.trim is not None and (mlp := shortcuts.last_mlp(self.model_info)) is not None:
-                stack.enter_context(shortcuts.only_where_needed(mlp, work.trim))
+            if work.trim is not None:
+                mlp = shortcuts.last_mlp(self.model_info)
+                if mlp is not None:
+                    stack.enter_context(shortcuts.only_where_needed(mlp, work.trim))
             if self.paths.tiled_head:
                 stack.enter_context(
-                    self.head.register_forward_pre_hook(lambda _, given: work.take(given[0]))
+                    self.head.register_forward_pre_hook(lambda _, inputs: work.take(inputs[0]))
                 )
             yield
 
     @contextmanager
     def log_probs(self, batch: Batch) -> Iterator[Tensor]:
-        """[N] the targets' log-probs, with gradients. Call `backward` inside the block.
+        """Yield the targets' log-probs [N], with gradients. Call `backward` inside the block.
 
         Sequence-parallel peers all get the N values, and each the gradient of its own slice.
         """
@@ -168,31 +172,46 @@ class BatchForward:
     """This rank's share of one batch: all of it, or under sequence parallelism a slice."""
 
     def __init__(self, backbone: Backbone, batch: Batch, whole: bool, carry: Carry | None) -> None:
-        self._backbone, self._batch, self._carry = backbone, batch, carry
-        carried = carry.length if carry else 0
+        self._backbone = backbone
+        self._batch = batch
+        self._carry = carry
         self._group = backbone.group
+
+        # This rank feeds `size` positions from `_start`: its part of those that are not carried.
+        carried = carry.length if carry else 0
         rank, degree = (self._group.rank(), self._group.size()) if self._group else (0, 1)
         self.size = (batch.input_ids.numel() - carried) // degree
         self._start = carried + rank * self.size
+
+        # The first `_known` predictions are carried, and this rank makes those from `_first`.
         bounds = torch.tensor([carried, self._start, self._start + self.size])
         self._known, self._first, last = torch.searchsorted(batch.sources, bounds).tolist()
         self.sources = batch.sources[self._first : last] - self._start
         self.targets = backbone.to_device(batch.target_ids[self._first : last])
+
         self._taken: list[Tensor] = []
-        self.trim = None
+        self.trim = None if whole else self._choose_trim()
+        self.layout = self._packed_layout(carried)
+
+    def _choose_trim(self) -> shortcuts.Trim | None:
+        """Return the positions to which the last layer is cut, or None to leave it whole."""
+        if not self._backbone.paths.trimmed_last_layer:
+            return None
         needed = self.sources.unique_consecutive()
-        trims = backbone.paths.trimmed_last_layer and not whole
-        if trims and 0 < len(needed) < self.size * _WORTH_TRIMMING:
-            self.trim = shortcuts.Trim(backbone.to_device(needed))
-        self.layout = None
-        if batch.visible_until is not None:
-            visibility = Visibility(
-                batch.visible_until, batch.position_ids[0].numpy(), None, carried
-            )
-            fusion = backbone.fusion if backbone.paths.fused_attention else None
-            self.layout = PackedLayout(visibility, backbone.device, fusion, self._group, carry)
-        elif self._group is not None:
-            raise Unsupported("a padded batch cannot be split between ranks")
+        if 0 < len(needed) < self.size * _WORTH_TRIMMING:
+            return shortcuts.Trim(self._backbone.to_device(needed))
+        return None
+
+    def _packed_layout(self, carried: int) -> PackedLayout | None:
+        """Return how a packed row is attended to, or None for a padded batch."""
+        backbone, batch = self._backbone, self._batch
+        if batch.visible_until is None:
+            if self._group is not None:
+                raise Unsupported("a padded batch cannot be split between ranks")
+            return None
+        visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy(), carried=carried)
+        fusion = backbone.fusion if backbone.paths.fused_attention else None
+        return PackedLayout(visibility, backbone.device, fusion, self._group, self._carry)
 
     def logits(self) -> Logits:
         """Run the model. The result has a row for each of `targets`."""
@@ -222,29 +241,40 @@ class BatchForward:
 
         The log-probs of a batch's candidates are "top_logprobs" [N, k].
         """
-        head, targets = self._backbone.head_backend, self.targets
-        theirs = teacher and teacher.at_temperature(wanted.kl_temperature)
-        compares = theirs is not None or targets.ndim > 1
+        if teacher is not None:
+            teacher = teacher.at_temperature(wanted.kl_temperature)
+        outputs = self._backbone.root(partial(self._head_outputs, wanted, teacher))
+        return {name: self.by_target(values) for name, values in outputs.items()}
 
-        def run() -> dict[str, Tensor]:
-            logits = self.logits()
-            temperature = wanted.kl_temperature if compares else wanted.temperature
-            compared = logits.at_temperature(temperature)
-            if theirs is not None and theirs.shape[1] < logits.shape[1]:
-                compared = compared.first_columns(theirs.shape[1])
-            found = head.loss_inputs(compared, targets, wanted, theirs)
-            own = targets
-            if targets.ndim > 1:
-                own, picked = targets[:, 0], found["logprobs"]
-                found |= {"logprobs": picked[:, 0], "top_logprobs": picked[:, 1:]}
-            if temperature != wanted.temperature or compared.shape != logits.shape:
-                found |= head.loss_inputs(logits.at_temperature(wanted.temperature), own, wanted)
-            return found
+    def _head_outputs(self, wanted: LossInputs, teacher: Logits | None) -> dict[str, Tensor]:
+        """Run the model and the head, for `loss_inputs`. Each result has a row for each target."""
+        head = self._backbone.head_backend
+        targets = self.targets
+        has_candidates = targets.ndim > 1
+        logits = self.logits()
 
-        return {name: self.by_target(values) for name, values in self._backbone.root(run).items()}
+        # A teacher and candidates are compared at the KL's temperature, on the ids that both have.
+        compares = teacher is not None or has_candidates
+        temperature = wanted.kl_temperature if compares else wanted.temperature
+        compared = logits.at_temperature(temperature)
+        if teacher is not None and teacher.shape[1] < logits.shape[1]:
+            compared = compared.first_columns(teacher.shape[1])
+        outputs = head.loss_inputs(compared, targets, wanted, teacher)
+        if has_candidates:
+            targets = targets[:, 0]
+            picked = outputs["logprobs"]
+            outputs["logprobs"] = picked[:, 0]
+            outputs["top_logprobs"] = picked[:, 1:]
+
+        # The log-probs and the entropy are over all ids and at their own temperature.
+        if temperature != wanted.temperature or compared.shape != logits.shape:
+            outputs |= head.loss_inputs(logits.at_temperature(wanted.temperature), targets, wanted)
+        return outputs
 
     def _paths_taken(self) -> FastPaths:
-        paths, layout = self._backbone.paths, self.layout
+        """Return the paths that this batch really took, of those that are on."""
+        paths = self._backbone.paths
+        layout = self.layout
         levels = layout.levels.values() if layout else ()
         starts = {path[0] for path in self._batch.paths}
         return replace(
@@ -258,16 +288,17 @@ class BatchForward:
         )
 
     def by_target(self, values: Tensor, column: str = "logprobs") -> Tensor:
-        """From a row for each of `targets` to [N, ...], the examples' targets in order."""
+        """Turn a row for each of `targets` into [N, ...], the examples' targets in order."""
         if self._group is not None:
-            first, count = self._first - self._known, len(self._batch.sources) - self._known
+            first = self._first - self._known
+            count = len(self._batch.sources) - self._known
             values = join_shards(self._group, values, first, count)
         if self._carry is not None:
             values = self._carry.whole_scores(column, values)
         return values.index_select(0, self._backbone.to_device(self._batch.target_slots))
 
     def by_position(self, states: Tensor) -> Tensor:
-        """From this rank's states [B, T / N, H] to the whole batch's [B * T, H]."""
+        """Join this rank's states [B, T / N, H] with its peers' into the batch's [B * T, H]."""
         flat = states.flatten(0, 1)
         if self._group is None:
             return flat
@@ -279,8 +310,10 @@ class BatchForward:
         return states[:, :0]
 
     def _head_input(self) -> Tensor:
+        """Run the model, and return the states that `take` kept from its head."""
         self._backbone.call(**self._inputs())
-        taken, self._taken = self._taken, []
+        taken = self._taken
+        self._taken = []
         if len(taken) != 1 or taken[0].shape[:-1].numel() != self.size:
             raise Unsupported("its head does not run once on all positions")
         return taken[0]
@@ -295,7 +328,7 @@ class BatchForward:
         inputs["attention_mask"] = ones if batch.attention_mask is None else batch.attention_mask
         # A model with images lays out its own positions: Qwen2-VL's have three axes.
         takes_positions = backbone.model_info.takes_positions and not batch.images
-        needs_none = not (backbone.paths.right_padding or backbone.paths.left_padding)
-        if self.layout is not None or (takes_positions and not needs_none):
+        is_padded = backbone.paths.right_padding or backbone.paths.left_padding
+        if self.layout is not None or (takes_positions and is_padded):
             inputs["position_ids"] = batch.position_ids[:, columns]
         return {name: backbone.to_device(value) for name, value in inputs.items()}

@@ -25,36 +25,43 @@ _HOST_CARRY_BYTES = 2**31
 # For each token and hidden unit, at a layer's peak without gradients. It is a generous guess.
 _PEAK_BYTES = 128
 _KEPT_BYTES = 32  # what a layer keeps for backward, for each byte of its hidden states
+_USUAL_LAYERS = 32  # assumed where a model's layers cannot be told
 
 
 def token_budget(
     backbone: Backbone | None, training: bool = False, recomputes: bool = False
 ) -> int:
-    """One rank's default budget. With no model, as in collate-check, it is that of a CPU.
+    """Return one rank's default budget. With no model, as in collate-check, it is that of a CPU.
 
     Backward keeps every layer's activations, unless activation checkpointing `recomputes` them.
     """
     least = CPU_BUDGET // 2 if training else CPU_BUDGET
     if backbone is None or backbone.device.type != "cuda":
         return least
-    # Total memory, not free: every rank must come to the same budget.
+    # This goes by total memory, not free memory, as every rank must come to the same budget.
     memory = torch.cuda.get_device_properties(backbone.device).total_memory
     width = backbone.model_info.width
     if training:
-        layers = len(backbone.model_info.layers) or 32
-        kept = 2 + layers / 16 if recomputes else layers
-        tokens = memory // 4 / (kept * width * backbone.precision.compute.itemsize * _KEPT_BYTES)
+        layers = len(backbone.model_info.layers) or _USUAL_LAYERS
+        kept_layers = 2 + layers / 16 if recomputes else layers
+        bytes_per_token = kept_layers * width * backbone.precision.compute.itemsize * _KEPT_BYTES
+        tokens = memory // 4 / bytes_per_token
     else:
-        tokens = memory // 8 // (width * _PEAK_BYTES) // least * least
+        bytes_per_token = width * _PEAK_BYTES
+        tokens = memory // 8 // bytes_per_token // least * least
     return int(min(max(tokens, least), _GPU_BUDGET))
 
 
 def training_batching(batching: Batching, config: Config, backbone: Backbone | None) -> Batching:
-    """A prefix needs its gradient, so it cannot be carried: a micro-batch grows to share it."""
-    recomputes, parallel = config.train.activation_checkpointing, config.parallel
+    """Give `batching` the budget of a micro-batch.
+
+    A prefix needs its gradient, so it cannot be carried: a micro-batch grows to share it.
+    """
+    recomputes = config.train.activation_checkpointing
+    parallel = config.parallel
     if config.collator.max_tokens:
         return batching.with_budget(config.collator.max_tokens)
-    budget = token_budget(backbone, True, recomputes) * parallel.sp_degree
+    budget = token_budget(backbone, training=True, recomputes=recomputes) * parallel.sp_degree
     growth = 3.0 if recomputes else 1.0
     if parallel.shard_weights or parallel.sp_degree > 1:  # running out of memory would end the run
         growth = 0.25
@@ -62,13 +69,15 @@ def training_batching(batching: Batching, config: Config, backbone: Backbone | N
 
 
 def carry_budget(backbone: Backbone) -> int:
-    """The longest prefix whose keys and values may stay on the device between batches."""
-    width, device = backbone.model_info.key_value_width, backbone.device
-    layers = len(backbone.model_info.layers) or 32
+    """Return the longest prefix whose keys and values may stay on the device between batches."""
+    width = backbone.model_info.key_value_width
+    device = backbone.device
+    layers = len(backbone.model_info.layers) or _USUAL_LAYERS
     memory = _HOST_CARRY_BYTES
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory // 16
-    return int(memory // (2 * layers * width * backbone.precision.weights.itemsize))
+    bytes_per_position = 2 * layers * width * backbone.precision.weights.itemsize
+    return int(memory // bytes_per_position)
 
 
 class MemoryGuard:
@@ -76,7 +85,9 @@ class MemoryGuard:
 
     def __init__(self, batching: Batching, in_lockstep: bool, advice: list[str]) -> None:
         """`advice` names the settings that help when a batch cannot be divided."""
-        self.batching, self._in_lockstep, self._advice = batching, in_lockstep, advice
+        self.batching = batching
+        self._in_lockstep = in_lockstep
+        self._advice = advice
 
     def attempt(
         self, work: Callable[[], T], positions: int, divisible: bool, progress: Progress

@@ -20,7 +20,10 @@ def choose_device(name: str, ranks: int = 1) -> torch.device:
 
 
 def find_device(name: str, ranks: int = 1) -> torch.device:
-    """`auto` is this rank's CUDA device, else Apple's GPU for a single process, else the CPU."""
+    """Find the device of this name, and check that it works.
+
+    `auto` is this rank's CUDA device, else Apple's GPU for a single process, else the CPU.
+    """
     if name == "auto":
         name, why = _best_device(ranks)
         if why:
@@ -29,9 +32,12 @@ def find_device(name: str, ranks: int = 1) -> torch.device:
         device = torch.device(name)
         _try_out(device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        why = (_why_no_cuda() or _first_line(error)) if name.startswith("cuda") else None
+        reason = ""
+        if name.startswith("cuda"):
+            why = _why_no_cuda() or _first_line(error)
+            reason = f": {why}" if why else ""
         raise ConfigError(
-            f"device={name} is not available here{f': {why}' if why else ''}. "
+            f"device={name} is not available here{reason}. "
             "Use auto, cpu, cuda, cuda:<index> or mps."
         ) from error
     if device.type == "cuda" and device.index is None:
@@ -40,25 +46,32 @@ def find_device(name: str, ranks: int = 1) -> torch.device:
 
 
 def card_name(device: torch.device) -> str:
-    """The name of a CUDA device. It is empty for any other."""
+    """Return the name of a CUDA device, or "" for any other."""
     if device.type != "cuda":
         return ""
     return torch.cuda.get_device_name(device)
 
 
 def needs_cpu_check(device: torch.device) -> bool:
-    """Apple's back end has given wrong numbers without an error, in the plain forward too."""
+    """Say whether to check this device's scores on the CPU.
+
+    Apple's back end has given wrong numbers without an error, in the plain forward too.
+    """
     return device.type == "mps"
 
 
 def _best_device(ranks: int) -> tuple[str, str | None]:
-    """The device's name, and the reason if a GPU is there but cannot be used."""
+    """Return the best device's name, and the reason if a GPU is there but cannot be used."""
     if torch.backends.mps.is_available():
-        return ("mps", None) if ranks == 1 else ("cpu", "several ranks cannot share Apple's GPU")
+        if ranks == 1:
+            return "mps", None
+        return "cpu", "several ranks cannot share Apple's GPU"
     if not torch.cuda.is_available() and not _nvidia_card_present():
         return "cpu", None
     why = _why_no_cuda()
-    return "cpu" if why else "cuda", why
+    if why:
+        return "cpu", why
+    return "cuda", why
 
 
 def _why_no_cuda() -> str | None:
@@ -75,7 +88,7 @@ def _why_no_cuda() -> str | None:
 
 
 def _try_out(device: torch.device) -> None:
-    """A card that is too old for torch's build can allocate, and fails only in a kernel."""
+    """Run a kernel. A card that is too old for torch's build can allocate, and fails only here."""
     torch.ones(1, device=device).add_(1).item()
 
 
@@ -101,13 +114,15 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a tensor that FSDP has sharded. Any other tensor is returned as it is."""
+    """Return this rank's part of a tensor that FSDP has sharded, and any other tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if "out of resource" in str(error):  # a kernel's shared memory, which no smaller batch frees
+    message = str(error)
+    if "out of resource" in message:  # a kernel's shared memory, which no smaller batch frees
         return False
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
     # Only CUDA raises a class of its own for it, so other devices' errors are known by their text.
-    worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return "out of memory" in message or "can't allocate memory" in message

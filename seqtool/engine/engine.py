@@ -49,7 +49,8 @@ class Engine:
         world: World | None = None,
         fp32_modules: Collection[nn.Module] = (),
     ) -> None:
-        collator, parallel = collator or CollatorConfig(), parallel or ParallelConfig()
+        collator = collator or CollatorConfig()
+        parallel = parallel or ParallelConfig()
         self._world = world or World()
         self.sp_degree = parallel.sp_degree
         self.sharded = parallel.shard_weights and self._world.size > 1
@@ -70,7 +71,8 @@ class Engine:
         context = vocabulary_of(model.config, None).context
         with self.evaluating():
             self._check = SelfCheck(self.backbone, self._world, context, self.sharded)
-        self.noise, self.tolerance = self._check.noise, self._check.tolerance
+        self.noise = self._check.noise
+        self.tolerance = self._check.tolerance
         # This comes before the proof, which compiles kernels for the precision.
         if precision.on_trial and not keeps_scores(self.noise, precision):
             raise TooNoisy(self.noise)
@@ -101,31 +103,37 @@ class Engine:
         return check
 
     def _prove(self) -> None:
-        backbone, check, wanted = self.backbone, self._check, self._wanted
-        backbone.proven, backbone.group = False, None
+        """Choose the fast paths by the self-check, and set `batching` to suit them."""
+        backbone = self.backbone
+        backbone.proven = False
+        backbone.group = None
         head_ran = backbone.fused_head.ran  # the probes do not count
         rope_switch = backbone.model_info.rope_switch()
         with self.evaluating():
-            check.choose_paths(wanted.layout)
+            self._check.choose_paths(self._wanted.layout)
             if self.sp_degree > 1:
                 backbone.group = self._world.sequence_group(self.sp_degree)
-                why = "its RoPE depends on the row's length" if rope_switch else None
-                if why := why or check.why_not_sequence_parallel():
+                if rope_switch:
+                    why: str | None = "its RoPE depends on the row's length"
+                else:
+                    why = self._check.why_not_sequence_parallel()
+                if why:
                     raise ConfigError(
                         f"This model cannot run sequence-parallel here: {why}. "
                         "Use parallel=data or parallel=fsdp."
                     )
-        backbone.proven, backbone.fused_head.ran = True, head_ran
+        backbone.proven = True
+        backbone.fused_head.ran = head_ran
         if self._must_pack and not backbone.paths.packed:
             why = self.switched_off["packed"]
             raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
         # Past this length the Doge architecture keeps only its best keys, and padding would change
         # which of two equal keys it keeps.
         alone_above = rope_switch or getattr(backbone.model_info.config, "keep_window_size", None)
-        most_carried = (
-            carry_budget(backbone) * self.sp_degree if backbone.paths.carried_prefixes else 0
-        )
-        wanted = replace(wanted, alone_above=alone_above, most_carried=most_carried)
+        most_carried = 0
+        if backbone.paths.carried_prefixes:
+            most_carried = carry_budget(backbone) * self.sp_degree
+        wanted = replace(self._wanted, alone_above=alone_above, most_carried=most_carried)
         self.batching = restricted(wanted, backbone.paths)
 
     def pair_with(self, reference: Engine) -> None:
@@ -136,10 +144,11 @@ class Engine:
                 engine._must_pack = False
                 engine._prove()
         both = (self.batching, reference.batching)
-        limits = [b.alone_above for b in both if b.alone_above is not None]
+        limits = [batching.alone_above for batching in both if batching.alone_above is not None]
         self.batching = replace(
             min(both, key=lambda batching: batching.max_tokens),
             share_prefixes=all(batching.share_prefixes for batching in both),
+            # A carried prefix holds both models' keys and values.
             most_carried=min(batching.most_carried for batching in both) // 2,
             alone_above=min(limits, default=None),
         )
@@ -164,8 +173,11 @@ class Engine:
 
     def cpu_kernels(self) -> list[str]:
         """Every rank calls this, and gets the names of the CPU kernels that any of them uses."""
-        own = self.backbone.kernels.names() if self.backbone.paths.cpu_kernels else []
-        return sorted(set().union(*self._world.gather(own)))
+        local_names = self.backbone.kernels.names() if self.backbone.paths.cpu_kernels else []
+        names: set[str] = set()
+        for rank_names in self._world.gather(local_names):
+            names.update(rank_names)
+        return sorted(names)
 
     @property
     def in_lockstep(self) -> bool:
@@ -173,12 +185,12 @@ class Engine:
         return self.sharded or self.sp_degree > 1
 
     def filler(self) -> Batch:
-        """A tiny batch for a rank with no work, so that it can join the others' collectives."""
+        """Make a tiny batch for a rank with no work, so that it can join the collectives."""
         return build_batch([Example(np.zeros(2, np.int64), np.array([False, True]))], self.batching)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No dropout and no gradients. Each module gets its own mode back afterwards."""
+        """Switch dropout and gradients off. Each module gets its own mode back afterwards."""
         training = [module for module in self.backbone.model.modules() if module.training]
         try:
             for module in training:
@@ -197,45 +209,45 @@ class Engine:
         whole: bool = False,
         carry: Carry | None = None,
     ) -> dict[str, Tensor]:
-        """TokenScores' fields for the batch's N targets, on the device."""
+        """Return TokenScores' fields for the batch's N targets, on the device."""
         head = self.backbone.head_backend
-        with self.evaluating(), self.backbone.prepared(batch, whole, carry) as ours:
-
+        with self.evaluating(), self.backbone.prepared(batch, whole, carry) as work:
+            # Each model's work runs inside its root's forward, where FSDP has gathered its head.
             def alone() -> dict[str, Tensor]:
-                return head.score(ours.logits(), ours.targets, request)
+                return head.score(work.logits(), work.targets, request)
 
             def paired() -> dict[str, Tensor]:
                 assert reference is not None
-                logits = ours.logits()
+                logits = work.logits()
                 with (
                     reference.evaluating(),
-                    reference.backbone.prepared(batch, carry=carry) as theirs,
+                    reference.backbone.prepared(batch, carry=carry) as reference_work,
                 ):
-                    found: dict[str, Tensor] = reference.backbone.root(
-                        lambda: head.score(logits, ours.targets, request, theirs.logits())
+                    compared: dict[str, Tensor] = reference.backbone.root(
+                        lambda: head.score(logits, work.targets, request, reference_work.logits())
                     )
-                return found
+                return compared
 
             scores = self.backbone.root(alone if reference is None else paired)
-            return {name: ours.by_target(values, name) for name, values in scores.items()}
+            return {name: work.by_target(values, name) for name, values in scores.items()}
 
     @contextmanager
     def loss_inputs(
         self, batch: Batch, wanted: LossInputs, teacher: Engine | None = None
     ) -> Iterator[dict[str, Tensor]]:
-        """What a loss wants of the N targets, with gradients. Call `backward` inside the block."""
-        theirs = None
+        """Yield what a loss wants of the N targets, with gradients. Call `backward` inside."""
+        teacher_logits = None
         if teacher is not None:
             # FSDP leaves a frozen model's head gathered, so backward can compute the teacher's
             # logits again.
             with teacher.evaluating(), teacher.backbone.prepared(batch) as work:
-                theirs = teacher.backbone.root(work.logits)
+                teacher_logits = teacher.backbone.root(work.logits)
         with self.backbone.prepared(batch) as work:
-            yield work.loss_inputs(wanted, theirs)
+            yield work.loss_inputs(wanted, teacher_logits)
 
     @contextmanager
     def recording(self, batch: Batch, layers: Sequence[int]) -> Iterator[list[Tensor]]:
-        """Around `score(batch, whole=True)`: the outputs of `layers`, then the head's input.
+        """Record the outputs of `layers`, then the head's input, in `score(batch, whole=True)`.
 
         The list is filled with their [B * T, H] when the block ends.
         """
@@ -255,4 +267,5 @@ class Engine:
             stack.enter_context(self.backbone.head.register_forward_pre_hook(keep_input))
             yield states
         with self.backbone.prepared(batch) as work:
-            states += [work.by_position(seen[m]).cpu() for m in (*modules, self.backbone.head)]
+            for module in (*modules, self.backbone.head):
+                states.append(work.by_position(seen[module]).cpu())

@@ -12,7 +12,10 @@ from seqtool.runtime.gguf_file import ROPE_TENSORS, read_header
 
 
 def gguf_options(name: str) -> dict[str, Any]:
-    """For `from_pretrained`. Left quantised, some architectures would download their kernels."""
+    """Return the options with which `from_pretrained` loads the GGUF file `name`.
+
+    It is dequantised, as some architectures would otherwise download their kernels.
+    """
     from transformers import GgufConfig
 
     return {"gguf_file": name, "quantization_config": GgufConfig(dequantize=True)}
@@ -27,10 +30,12 @@ def check_tensors_fit(empty: Any, source: ModelConfig) -> None:
     if is_gguf_arch_supported(header.architecture):  # its newer loader reports such tensors
         return
     processor = loader.TENSOR_PROCESSORS.get(header.architecture, loader.TensorProcessor)()
-    places = {*loader.get_gguf_hf_weights_map(empty, processor)}
+    places = set(loader.get_gguf_hf_weights_map(empty, processor))
     places |= {f"{name}.weight" for name in places}  # experts' weights are listed without it
-    places |= {*ROPE_TENSORS} if header.architecture in CHECKED else set()
-    if unused := [name for name in header.tensors if name not in places]:
+    if header.architecture in CHECKED:
+        places.update(ROPE_TENSORS)
+    unused = [name for name in header.tensors if name not in places]
+    if unused:
         raise ConfigError(
             f"{source.path} holds {some_tensors(unused)} that a {type(empty).__name__} has no "
             "place for, so transformers cannot load this file."

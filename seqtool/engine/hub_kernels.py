@@ -17,8 +17,8 @@ from seqtool.errors import ConfigError
 
 _CAN_DEQUANTISE = ("mxfp4", "fp8", "metal")
 _NEED_KERNELS = (*_CAN_DEQUANTISE, "nvfp4", "eetq")
-_OWN_ATTENTION = (None, "eager", "sdpa")
-_OWN_EXPERTS = (None, "eager", "auto", "grouped_mm", "batched_mm")
+_BUILT_IN_ATTENTION = (None, "eager", "sdpa")
+_BUILT_IN_EXPERTS = (None, "eager", "auto", "grouped_mm", "batched_mm")
 
 
 def stays_quantised(config: Any) -> bool:
@@ -28,12 +28,12 @@ def stays_quantised(config: Any) -> bool:
 
 def use_installed_code(config: Any, source: ModelConfig) -> None:
     """Change a model's config so that it needs no kernel from the Hub."""
-    parts: list[Any] = [getattr(config, name, None) for name in config.sub_configs]
-    for each in (config, *parts):
-        if getattr(each, "_attn_implementation", None) not in _OWN_ATTENTION:
-            each._attn_implementation = None
-        if getattr(each, "_experts_implementation", None) not in _OWN_EXPERTS:
-            each._experts_implementation = None
+    sub_configs: list[Any] = [getattr(config, name, None) for name in config.sub_configs]
+    for part in (config, *sub_configs):
+        if getattr(part, "_attn_implementation", None) not in _BUILT_IN_ATTENTION:
+            part._attn_implementation = None
+        if getattr(part, "_experts_implementation", None) not in _BUILT_IN_EXPERTS:
+            part._experts_implementation = None
     settings = quantisation_settings(config)
     method = settings.get("quant_method")
     if source.hub_kernels or method not in _NEED_KERNELS or not stays_quantised(config):
@@ -44,7 +44,8 @@ def use_installed_code(config: Any, source: ModelConfig) -> None:
     logging.getLogger("seqtool").warning(
         "%s is dequantised from %s, which takes more memory. To keep it quantised, "
         "model.hub_kernels=true lets transformers download its kernels.",
-        *(source.path, method),
+        source.path,
+        method,
     )
 
 
@@ -63,17 +64,25 @@ def downloads_refused(source: ModelConfig) -> Iterator[None]:
 
 
 def loaded_kernels() -> dict[str, str]:
-    """The commit of each kernel that this process has from the Hub, by its repository."""
+    """Return the commit of each kernel that this process has from the Hub, by its repository."""
     kernels = sys.modules.get("kernels")
-    origins = [kernel.repo_info for kernel in kernels.get_loaded_kernels()] if kernels else []
-    return {origin.repo_id: str(origin.revision) for origin in origins if origin}
+    if not kernels:
+        return {}
+    commits = {}
+    for kernel in kernels.get_loaded_kernels():
+        origin = kernel.repo_info
+        if origin:
+            commits[origin.repo_id] = str(origin.revision)
+    return commits
 
 
 def quantisation_settings(config: Any) -> dict[str, Any]:
-    found = (
-        getattr(each, "quantization_config", None) for each in (config, config.get_text_config())
-    )
-    return next(filter(None, found), {})
+    """Return the `quantization_config` of a model or else of its text part, or {} if none."""
+    for part in (config, config.get_text_config()):
+        settings: dict[str, Any] | None = getattr(part, "quantization_config", None)
+        if settings:
+            return settings
+    return {}
 
 
 def _refuse(source: ModelConfig) -> NoReturn:

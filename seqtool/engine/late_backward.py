@@ -24,19 +24,24 @@ _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 @contextmanager
 def prepared_for_late_backward(backbone: Backbone, batch: Batch) -> Iterator[BatchForward]:
-    """As `Backbone.prepared`, but backward may follow the block. The model keeps no trace."""
+    """Act as `Backbone.prepared`, but let backward follow the block. The model keeps no trace."""
     with backbone.prepared(batch) as work, ExitStack() as stack:
         reruns = _Reruns(partial(backbone.fast_paths_on, work))
         stack.callback(reruns.end_forward)
-        for module in backbone.model.modules() if torch.is_grad_enabled() else ():
-            for name in vars(module).keys() & _CHECKPOINT_FUNCTIONS:
-                stack.callback(vars(module).__setitem__, name, vars(module)[name])
-                vars(module)[name] = partial(reruns.checkpoint, vars(module)[name])
-            stack.enter_context(module.register_forward_pre_hook(reruns.refuse_others))
+        if torch.is_grad_enabled():
+            for module in backbone.model.modules():
+                attributes = vars(module)
+                for name in attributes.keys() & _CHECKPOINT_FUNCTIONS:
+                    original = attributes[name]
+                    stack.callback(attributes.__setitem__, name, original)
+                    attributes[name] = partial(reruns.checkpoint, original)
+                stack.enter_context(module.register_forward_pre_hook(reruns.refuse_others))
         yield work
 
 
 class _Reruns:
+    """Switches one batch's fast paths on again for each function that checkpointing reruns."""
+
     def __init__(self, fast_paths_on: Callable[[], Any]) -> None:
         self._fast_paths_on = fast_paths_on
         self._paths_are_on = True
@@ -49,6 +54,7 @@ class _Reruns:
     def checkpoint(
         self, original: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any
     ) -> Any:
+        """Checkpoint `function` by the model's `original` checkpoint function."""
         # The reentrant kind reports a weight's gradient once a batch, which DDP cannot take, and
         # gives a LoRA none at all unless the embeddings require one.
         if getattr(original, "keywords", {}).get("use_reentrant"):
@@ -67,9 +73,13 @@ class _Reruns:
 
     def refuse_others(self, module: nn.Module, arguments: Any) -> None:
         """Refuse an unknown kind of checkpointing, which would rerun a layer without its mask."""
-        if self._depth or (state := _autograd_state()) == self._callers_state:
+        if self._depth:
             return
-        if not state[0] or "checkpoint" in repr(state[1]):
+        state = _autograd_state()
+        if state == self._callers_state:
+            return
+        has_forward_gradients, hooks = state
+        if not has_forward_gradients or "checkpoint" in repr(hooks):
             raise ConfigError(
                 "This model checkpoints its activations in a way that log_probs cannot follow. "
                 "Use model.gradient_checkpointing_enable(), or torch's checkpoint_wrapper."
@@ -77,9 +87,10 @@ class _Reruns:
 
 
 def _autograd_state() -> tuple[bool, Any]:
-    """A reentrant checkpoint turns forward-mode gradients off, and the other kind sets hooks.
+    """Return whether forward-mode gradients are on, and the hooks on saved tensors.
 
-    torch has no public way to ask for either.
+    A reentrant checkpoint turns the former off, and the other kind sets hooks. torch has no public
+    way to ask for either.
     """
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return torch._C._is_fwd_grad_enabled(), hooks

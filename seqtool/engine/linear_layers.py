@@ -33,36 +33,40 @@ def cpu_kernels(model: nn.Module, kernels: CpuKernels) -> Iterator[None]:
 
 
 def _plain_layers(model: nn.Module) -> list[nn.Module]:
-    """The plain linear layers. One with its own forward, as if quantised, is left alone."""
+    """List the plain linear layers. One with its own forward, as if quantised, is left alone."""
     plain = (nn.Linear.forward, Conv1D.forward)
-    return [m for m in model.modules() if type(m).forward in plain and "forward" not in vars(m)]
+    layers = []
+    for module in model.modules():
+        if type(module).forward in plain and "forward" not in vars(module):
+            layers.append(module)
+    return layers
 
 
 def _forward(layer: Any, kernels: CpuKernels, input: Tensor) -> Any:
-    """A linear layer's forward. `input` is named as in `nn.Linear`, for calls by keyword."""
+    """Run a linear layer. `input` is named as in `nn.Linear`, for calls by keyword."""
     weight, bias = layer.weight, layer.bias
     dtype = _dtype_of_product(input, weight)
     if dtype is None:
         return type(layer).forward(layer, input)
     matrix = weight.T if isinstance(layer, nn.Linear) else weight  # [K, N]
     if dtype == torch.float32:
-        ours = kernels.takes_onednn(input.shape[:-1].numel(), *matrix.shape)
+        uses_kernels = kernels.takes_onednn(input.shape[:-1].numel(), *matrix.shape)
     else:
-        ours = kernels.upcast
-    if not ours:
+        uses_kernels = kernels.upcast
+    if not uses_kernels:
         return type(layer).forward(layer, input)
     rows = input.reshape(-1, input.shape[-1])
     operands = (rows.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype))
     if torch.is_grad_enabled():
-        place = _Gradients.apply(kernels, *operands)  # type: ignore[no-untyped-call]
-        output = _Value.apply(place, kernels, operands)  # type: ignore[no-untyped-call]
+        placeholder = _Gradients.apply(kernels, *operands)  # type: ignore[no-untyped-call]
+        output = _Value.apply(placeholder, kernels, operands)  # type: ignore[no-untyped-call]
     else:
         output = kernels.product(*operands).to(dtype)
     return output.view(*input.shape[:-1], -1)
 
 
 def _dtype_of_product(states: Tensor, weight: Tensor) -> torch.dtype | None:
-    """The dtype in which torch would multiply them, or None to leave them to torch."""
+    """Return the dtype in which torch would multiply the two, or None to leave them to torch."""
     dtypes = {states.dtype, weight.dtype}
     ordinary = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and states.numel() > 0
     if not ordinary or not dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
@@ -83,22 +87,31 @@ class _Gradients(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: CpuKernels, rows: Tensor, matrix: Tensor, bias: Tensor | None
     ) -> Tensor:
-        _, to_rows, to_matrix, _ = ctx.needs_input_grad
-        ctx.save_for_backward(rows if to_matrix else None, matrix if to_rows else None)
-        ctx.kernels, ctx.row_major = kernels, matrix.is_contiguous()
+        _, rows_need_grad, matrix_needs_grad, _ = ctx.needs_input_grad
+        # Each operand is needed only for the other's gradient.
+        ctx.save_for_backward(
+            rows if matrix_needs_grad else None, matrix if rows_need_grad else None
+        )
+        ctx.kernels = kernels
+        ctx.row_major = matrix.is_contiguous()
         return rows.new_empty(()).expand(len(rows), matrix.shape[1])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, matrix = ctx.saved_tensors
-        product, upstream = ctx.kernels.product, upstream.float()
-        to_rows = None if matrix is None else product(upstream, matrix.T)
-        to_matrix = None
-        if rows is not None:  # in the weight's own layout, or autograd would copy it into that
-            to_matrix = product(rows.T, upstream) if ctx.row_major else product(upstream.T, rows).T
-        to_bias = upstream.sum(0) if ctx.needs_input_grad[3] else None
-        return None, to_rows, to_matrix, to_bias  # autograd casts them back
+        product = ctx.kernels.product
+        upstream = upstream.float()
+        grad_rows = None if matrix is None else product(upstream, matrix.T)
+        grad_matrix = None
+        if rows is not None:
+            # This is made in the weight's own layout, or autograd would copy it into that.
+            if ctx.row_major:
+                grad_matrix = product(rows.T, upstream)
+            else:
+                grad_matrix = product(upstream.T, rows).T
+        grad_bias = upstream.sum(0) if ctx.needs_input_grad[3] else None
+        return None, grad_rows, grad_matrix, grad_bias  # autograd casts them back
 
 
 class _Value(torch.autograd.Function):
@@ -106,9 +119,12 @@ class _Value(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, place: Tensor, kernels: CpuKernels, operands: tuple[Tensor, Tensor, Tensor | None]
+        ctx: Any,
+        placeholder: Tensor,
+        kernels: CpuKernels,
+        operands: tuple[Tensor, Tensor, Tensor | None],
     ) -> Tensor:
-        return kernels.product(*operands).to(place.dtype)
+        return kernels.product(*operands).to(placeholder.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -30,8 +30,10 @@ _INSTRUCTIONS = {
 # oneDNN compiles a kernel for each new shape, which takes about 0.5 ms and 0.7 MB. It and torch
 # would each keep the last 1,024, though few outlive the batch whose length they are for.
 _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "96"}
-# Smaller products are faster without oneDNN
-_LEAST_ROWS, _LEAST_SIDE, _LEAST_MULTIPLY_ADDS = 32, 128, 2**23
+# Smaller products are faster without oneDNN.
+_LEAST_ROWS = 32
+_LEAST_SIDE = 128
+_LEAST_MULTIPLY_ADDS = 2**23
 _TRANSPOSE_FROM = 256  # rows
 _TRANSPOSE_UP_TO = 2**22  # weights; a larger copy would be faulted in page by page each time
 _PANEL = 16  # columns: one cache line
@@ -44,14 +46,14 @@ class CpuKernels:
     onednn: bool = False  # fp32 products go to oneDNN
     upcast: bool = False  # 16-bit linear layers multiply in fp32, and round the result
     bf16_head: bool = False  # the head multiplies in bf16, as torch's linear layers already do
-    # Small products use them too, so that the self-check's few tokens test them
+    # With this, small products use them too, so that the self-check's few tokens test them.
     every_size: bool = False
 
     def names(self) -> list[str]:
         return [name for name in ("onednn", "upcast", "bf16_head") if getattr(self, name)]
 
     def takes_onednn(self, rows: int, inner: int, columns: int) -> bool:
-        """Whether oneDNN gets the product of [rows, inner] and [inner, columns]."""
+        """Say whether oneDNN gets the product of [rows, inner] and [inner, columns]."""
         work = rows * inner * columns
         if self.every_size:
             return self.onednn and work > 0
@@ -59,8 +61,11 @@ class CpuKernels:
         return self.onednn and wide and work >= _LEAST_MULTIPLY_ADDS
 
     def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-        """[M, N] in fp32, from [M, K], [K, N] and [N] in fp32 or narrower. It has no gradient."""
-        left, right, bias = left.float(), right.float(), None if bias is None else bias.float()
+        """Multiply [M, K] by [K, N] and add [N], all at most fp32, in fp32 and without gradient."""
+        left = left.float()
+        right = right.float()
+        if bias is not None:
+            bias = bias.float()
         if not self.takes_onednn(len(left), *right.shape):
             with torch.autocast("cpu", enabled=False):
                 return left @ right if bias is None else torch.addmm(bias, left, right)
@@ -73,7 +78,7 @@ DEFAULT_KERNELS = CpuKernels()
 
 
 def choose_kernels(device: torch.device, precision: Precision) -> CpuKernels:
-    """The kernels for this CPU, or those that SEQTOOL_CPU_KERNELS asks for.
+    """Choose the kernels for this CPU, or those that SEQTOOL_CPU_KERNELS asks for.
 
     Call it before the model first runs, as oneDNN reads the sizes of its caches only once.
     """
@@ -89,8 +94,9 @@ def choose_kernels(device: torch.device, precision: Precision) -> CpuKernels:
     cpu = torch.cpu.get_capabilities()
     # Only AMD's designs have SSE4a, and a virtual machine may hide the CPU's name.
     mkl_lags = bool(cpu.get("sse4a") and cpu.get("avx512_f")) and torch.backends.mkl.is_available()
-    native = has_onednn and any(cpu.get(name) for name in _INSTRUCTIONS.get(dtype, ()))
-    native = native or (asked == "bf16" and dtype == torch.bfloat16)
+    has_instructions = any(cpu.get(name) for name in _INSTRUCTIONS.get(dtype, ()))
+    forces_bf16 = asked == "bf16" and dtype == torch.bfloat16
+    native = (has_onednn and has_instructions) or forces_bf16
     kernels = CpuKernels(
         onednn=asked == "onednn" or (has_onednn and mkl_lags),
         upcast=dtype.itemsize == 2 and not native and cpu["architecture"] == "x86_64",
@@ -106,7 +112,7 @@ _current: ContextVar[CpuKernels] = ContextVar("cpu_kernels", default=DEFAULT_KER
 
 
 def current_kernels() -> CpuKernels:
-    """The kernels of the innermost `using_kernels` block."""
+    """Return the kernels of the innermost `using_kernels` block."""
     return _current.get()
 
 
@@ -120,7 +126,7 @@ def using_kernels(kernels: CpuKernels) -> Iterator[None]:
 
 
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[M, N] from fp32 [M, K], [K, N] and [N], through oneDNN whatever their size."""
+    """Multiply fp32 [M, K] by [K, N] and add [N], through oneDNN whatever their size."""
     # With gaps in `right`, oneDNN would take its reference kernel, which is 1,000 times slower.
     weight = right.T if right.T.is_contiguous() else right.contiguous().T
     bias = None if bias is None else bias.contiguous()
@@ -129,7 +135,7 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
 
 
 def _repays_transposing(rows: int, right: Tensor) -> bool:
-    """Whether a product is faster with a transposed copy of `right` [K, N], made for it alone.
+    """Say whether a product is faster with a transposed copy of `right` [K, N], made for it alone.
 
     oneDNN reads a row-major one in place, unless N is a power of two. Where N is a multiple of
     128, such as GPT-2's 3,072, its rows then evict each other from the cache, at up to half speed.
@@ -140,7 +146,7 @@ def _repays_transposing(rows: int, right: Tensor) -> bool:
 
 
 def _row_major(matrix: Tensor) -> Tensor:
-    """`matrix.contiguous()`, but on all cores where it is a transpose: torch's uses only one."""
+    """Make `matrix` contiguous, on all cores where it is a transpose: torch would use only one."""
     rows, columns = matrix.shape
     if matrix.is_contiguous() or not matrix.T.is_contiguous() or rows % _PANEL:
         return matrix.contiguous()
@@ -164,9 +170,9 @@ def unrounded_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 
 @cache
 def can_unround(inner: int) -> bool:
-    """Whether `unrounded_product` is accurate here for K = `inner`. No library promises that."""
+    """Test whether `unrounded_product` is accurate for K = `inner`. No library promises that."""
     generator = torch.Generator().manual_seed(0)
     left, right = torch.rand(2, 64, inner, generator=generator, dtype=torch.float32).bfloat16()
     exact = left.double() @ right.double().T
-    found = unrounded_product(left, right.T, torch.empty_like(exact, dtype=torch.float32))
-    return bool(((found - exact).abs() <= exact * 2**-14).all())
+    product = unrounded_product(left, right.T, torch.empty_like(exact, dtype=torch.float32))
+    return bool(((product - exact).abs() <= exact * 2**-14).all())

@@ -19,7 +19,7 @@ _CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_ca
 
 
 class ModelInfo:
-    """Read once from a model, which may be wrapped in a peft adapter."""
+    """The facts about one model, which may be wrapped in a peft adapter."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -33,12 +33,13 @@ class ModelInfo:
 
     @property
     def takes_positions(self) -> bool:
-        """Reformer names `position_ids`, but fails on them once it pads a row to its chunks."""
+        """Whether the model's forward may be given `position_ids`."""
+        # Reformer names them, but fails on them once it pads a row to its chunks.
         return "position_ids" in self.arguments and self.config.model_type != "reformer"
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        """The decoder's layers; none where they cannot be told."""
+        """The decoder's layers, or an empty list where they cannot be told."""
         count = getattr(self.config, "num_hidden_layers", None)
         for module in self.inner.get_decoder().modules():
             if isinstance(module, nn.ModuleList) and len(module) == count:
@@ -57,7 +58,7 @@ class ModelInfo:
         return [self.config]
 
     def setting(self, key: str) -> Any:
-        """The value of a config key in the first layer that has it on, or None if none has."""
+        """Return a config key's value in the first layer that has it on, or None if none has."""
         for config in self.layer_configs:
             value = getattr(config, key, None)
             if value:
@@ -81,7 +82,7 @@ class ModelInfo:
         return max(widths)
 
     def adapter_sets(self, key: str) -> bool:
-        """Whether the config of any peft adapter has this setting on."""
+        """Say whether the config of any peft adapter has this setting on."""
         adapters = getattr(self.model, "peft_config", None) or {}
         return any(getattr(adapter, key, None) for adapter in adapters.values())
 
@@ -90,11 +91,14 @@ class ModelInfo:
         return any(self.setting(key) for key in _EXPERT_KEYS)
 
     def why_not_packed(self) -> str | None:
+        """Say what in the config rules packing out, if anything does."""
         kinds = set(self.setting("layer_types") or ()) - _PACKABLE_LAYERS
         if kinds:
             return f"it has {', '.join(sorted(kinds))} layers"
-        keys = [key for key in _LONG_RANGE_KEYS if self.setting(key)]
-        return f"its config sets {keys[0]}" if keys else None
+        for key in _LONG_RANGE_KEYS:
+            if self.setting(key):
+                return f"its config sets {key}"
+        return None
 
     @property
     def _rope_settings(self) -> list[dict[str, Any]]:
@@ -105,27 +109,30 @@ class ModelInfo:
         return [settings for settings in candidates if isinstance(settings, dict)]
 
     def rope_switch(self) -> int | None:
-        """The length past which RoPE changes for a whole batch, as Phi-3's longrope does."""
-        lengths = [
-            settings.get("original_max_position_embeddings") or self.config.max_position_embeddings
-            for settings in self._rope_settings
-            if settings.get("rope_type") == "longrope" or "long_mscale" in settings
-        ]
+        """Return the length past which RoPE changes for a whole batch, as Phi-3's longrope does."""
+        lengths = []
+        for settings in self._rope_settings:
+            if settings.get("rope_type") == "longrope" or "long_mscale" in settings:
+                original = settings.get("original_max_position_embeddings")
+                lengths.append(original or self.config.max_position_embeddings)
         return min(lengths, default=None)
 
     def possible_transforms(self) -> list[LogitTransform]:
-        """What the config suggests may follow the head. The self-check finds out which does."""
+        """List what the config suggests may follow the head. The self-check finds which does."""
 
         def numbers(keys: tuple[str, ...]) -> list[float]:
             return [float(self.setting(key)) for key in keys if self.setting(key)]
 
         factors = numbers(_MULTIPLIER_KEYS)
+        # Some architectures multiply by their factor, and others divide by it.
         scales = [1.0, *factors, *(1 / factor for factor in factors)]
-        return [
-            LogitTransform(scale, cap) for cap in (None, *numbers(_CAP_KEYS)) for scale in scales
-        ]
+        transforms = []
+        for cap in (None, *numbers(_CAP_KEYS)):
+            for scale in scales:
+                transforms.append(LogitTransform(scale, cap))
+        return transforms
 
 
 def _largest(size: int | list[int] | None) -> int | None:
-    """Some configs give a size as a list, with an entry for each layer."""
+    """Return a size, or its maximum where a config lists one for each layer."""
     return max(size) if isinstance(size, list) else size

@@ -23,10 +23,12 @@ from seqtool.engine.devices import to_device
 from seqtool.types import Batch, Ints
 
 _WORTH_STORING = 32  # a prefix is stored only if it adds this many positions to what is held
-# How sure it is that a prefix will be needed again, after batches with other prefixes
-_LIKELY, _SURELY = 1, 2
-_MOST_LIKELY, _MOST_HELD = 8, 256  # prefixes
-_MOST_REMEMBERED = 2**16
+# These say how sure it is that a prefix will be needed again, after batches with other prefixes.
+_LIKELY = 1
+_SURELY = 2
+_MOST_LIKELY = 8  # prefixes that are held though they are only likely to recur
+_MOST_HELD = 256  # prefixes in all
+_MOST_REMEMBERED = 2**16  # checksums of what was computed
 
 
 @dataclass(eq=False)
@@ -47,36 +49,44 @@ class Carry:
         self, batch: Batch, source: Prefix | None = None, keep: int = 0, multiple: int = 1
     ) -> None:
         """`multiple` is the number of ranks between which the rest of the row must divide."""
-        stem, predictions = _stem(batch), _predictions(batch)
-        self._source, self._calls, self.length = source, 0, 0
+        stem = _stem(batch)
+        predictions = _predictions(batch)
+        positions = predictions >> 32
+        self._source = source
+        self._calls = 0  # of attention so far, which is the index into the source's states
+        self.length = 0
         if source is not None:
+            length = min(shared_length(source.tokens, stem), len(stem) - 1)
             # The hidden states are gone, so the model resumes at the first score that is not held.
-            unknown = predictions[~np.isin(predictions, source.predictions)]
-            length = min(shared_length(source.tokens, stem), len(stem) - 1, *unknown[:1] >> 32)
-            self.length = int(length) // multiple * multiple
-            taken = predictions[predictions >> 32 < self.length]
+            unknown = positions[~np.isin(predictions, source.predictions)]
+            if len(unknown):
+                length = min(length, int(unknown[0]))
+            self.length = length // multiple * multiple
+            taken = predictions[positions < self.length]
             self._rows = torch.from_numpy(np.searchsorted(source.predictions, taken))
         # Attention has a faster kernel for the positions after the stem. A lone example has no such
         # positions.
-        self.stem = len(stem) if len(stem) <= max(path[-1] for path in batch.paths) else self.length
+        last_position = max(path[-1] for path in batch.paths)
+        self.stem = len(stem) if len(stem) <= last_position else self.length
         self.kept = None
-        if kept := min(keep, len(stem)):
-            self.kept = Prefix(stem[:kept].copy(), predictions[predictions >> 32 < kept])
+        kept_length = min(keep, len(stem))
+        if kept_length:
+            self.kept = Prefix(stem[:kept_length].copy(), predictions[positions < kept_length])
 
     def whole_states(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """From the fed positions' [1, kv heads, T - length, D] to the whole row's."""
+        """Put the carried keys and values before the fed positions' [1, kv heads, n, D]."""
         if self._source is not None and self.length:
             held_key, held_value = self._source.states[self._calls]
             key = torch.cat([held_key[:, :, : self.length], key], 2)
             value = torch.cat([held_value[:, :, : self.length], value], 2)
         self._calls += 1
         if self.kept is not None:
-            own = slice(len(self.kept.tokens))
-            self.kept.states.append((key[:, :, own].clone(), value[:, :, own].clone()))
+            prefix = slice(len(self.kept.tokens))
+            self.kept.states.append((key[:, :, prefix].clone(), value[:, :, prefix].clone()))
         return key, value
 
     def whole_scores(self, name: str, values: Tensor) -> Tensor:
-        """From a row for each of the fed positions' predictions to one for each of the batch's."""
+        """Put the carried scores before `values`, which has a row for each prediction just made."""
         if self._source is not None and self.length:
             rows = to_device(self._rows, values.device)
             values = torch.cat([self._source.scores[name].index_select(0, rows), values])
@@ -86,7 +96,7 @@ class Carry:
 
 
 @dataclass(eq=False)
-class _Held:
+class _CacheEntry:
     prefix: Prefix
     records: range  # from the first to the last that has used it
     recurs: int  # 0, _LIKELY or _SURELY
@@ -100,9 +110,10 @@ class PrefixCache:
     """
 
     def __init__(self, longest: int, multiple: int = 1) -> None:
-        self._longest, self._multiple = longest, multiple
-        self._held: list[_Held] = []  # the least recently used first
-        self._computed: Counter[int] = Counter()  # how often, by the checksums of `_marks`
+        self._longest = longest
+        self._multiple = multiple
+        self._held: list[_CacheEntry] = []  # the least recently used first
+        self._computed: Counter[int] = Counter()  # how often each prefix was, by its checksum
 
     @property
     def latest(self) -> Prefix | None:
@@ -113,16 +124,16 @@ class PrefixCache:
 
     @contextmanager
     def carry(self, batch: Batch, keep: int, records: Collection[int]) -> Iterator[Carry | None]:
-        """The Carry for one batch. `keep` is how much of its stem the next is known to share.
+        """Yield one batch's Carry. `keep` is how much of its stem the next is known to share.
 
         `records` are the indices of the records that its examples come from.
         """
-        is_short = min(map(len, batch.paths)) < LONG_PREFIX  # a quicker test than the stem's
-        if is_short or not self._longest or len(stem := _stem(batch)) < LONG_PREFIX:
+        stem = self._long_stem(batch)
+        if stem is None:
             yield None
             return
         span = range(min(records), max(records) + 1)
-        source, shared = self._take_up(stem, span)
+        source, shared = self._find_source(stem, span)
         recurs = self._times_computed(stem, shared)
         if recurs or len(span) > len(set(records)):  # other records come between these
             keep = len(stem)
@@ -132,16 +143,26 @@ class PrefixCache:
             carry.kept = None
             yield carry
             return
-        new = _Held(carry.kept, span, recurs)
+        new = _CacheEntry(carry.kept, span, recurs)
         self._make_room(new, source)
         yield carry
+        # The new prefix takes the source's place if one of them is little more than their overlap.
         if source is not None and shared + LONG_PREFIX > min(keep, len(source.prefix.tokens)):
-            new.records, new.recurs = source.records, max(new.recurs, source.recurs)
+            new.records = source.records
+            new.recurs = max(new.recurs, source.recurs)
             self._held.remove(source)
         self._held.append(new)
 
-    def _take_up(self, stem: Ints, span: range) -> tuple[_Held | None, int]:
-        """The prefix that has most in common with `stem`, and how many tokens that is."""
+    def _long_stem(self, batch: Batch) -> Ints | None:
+        """Return the batch's stem, or None if it is not worth carrying."""
+        is_short = min(map(len, batch.paths)) < LONG_PREFIX  # a quicker test than the stem's
+        if is_short or not self._longest:
+            return None
+        stem = _stem(batch)
+        return stem if len(stem) >= LONG_PREFIX else None
+
+    def _find_source(self, stem: Ints, span: range) -> tuple[_CacheEntry | None, int]:
+        """Return the prefix that shares most with `stem`, and how much, and mark it as used."""
         lengths = [shared_length(held.prefix.tokens, stem) for held in reversed(self._held)]
         shared = max(lengths, default=0)
         if shared < LONG_PREFIX:
@@ -149,7 +170,7 @@ class PrefixCache:
         age = lengths.index(shared)
         source = self._held.pop(-1 - age)
         self._held.append(source)
-        if age:
+        if age:  # It has come back after another prefix.
             source.recurs = _SURELY
         if shared + LONG_PREFIX > len(source.prefix.tokens):
             before = source.records
@@ -157,46 +178,59 @@ class PrefixCache:
         return source, shared
 
     def _times_computed(self, stem: Ints, shared: int) -> int:
-        """How often before, up to _SURELY, the stem's tokens just after `shared` were computed."""
-        marks = _marks(stem)[shared // LONG_PREFIX :]
-        times = self._computed[marks[0]] if marks else 0
+        """Count how often, up to _SURELY, the stem's tokens just after `shared` were computed."""
+        checksums = _checksums(stem)[shared // LONG_PREFIX :]
+        times = self._computed[checksums[0]] if checksums else 0
         if len(self._computed) >= _MOST_REMEMBERED:
             self._computed.clear()
-        self._computed.update(marks)
+        self._computed.update(checksums)
         return min(times, _SURELY)
 
-    def _make_room(self, new: _Held, source: _Held | None) -> None:
+    def _make_room(self, new: _CacheEntry, source: _CacheEntry | None) -> None:
+        """Drop the prefixes that are unlikely to recur, and then the oldest until `new` fits."""
         for held in self._held:
-            ours, theirs = new.records, held.records
-            if ours.start < theirs[-1] and theirs.start < ours[-1]:  # their records are interleaved
-                held.recurs, new.recurs = max(held.recurs, _LIKELY), max(new.recurs, _LIKELY)
+            if _interleave(new.records, held.records):
+                held.recurs = max(held.recurs, _LIKELY)
+                new.recurs = max(new.recurs, _LIKELY)
         likely = [held for held in self._held if held.recurs == _LIKELY][-_MOST_LIKELY:]
-        self._held = [h for h in self._held if h.recurs == _SURELY or h in likely or h is source]
+        self._held = [
+            held
+            for held in self._held
+            if held.recurs == _SURELY or held in likely or held is source
+        ]
         self._held = self._held[-_MOST_HELD:]
         room = 2 * self._longest - len(new.prefix.tokens)
         while sum(len(held.prefix.tokens) for held in self._held) > room:
             del self._held[0]  # never the source, which is last and fits
 
 
+def _interleave(first: range, second: range) -> bool:
+    """Say whether each of two ranges of records starts before the other's last."""
+    return first.start < second[-1] and second.start < first[-1]
+
+
 def _stem(batch: Batch) -> Ints:
-    """The tokens of the leading positions that every later position of the row sees."""
-    tokens, until = batch.input_ids[0].numpy(), batch.visible_until
+    """Return the tokens of the leading positions that every later position of the row sees."""
+    tokens = batch.input_ids[0].numpy()
+    until = batch.visible_until
     end = max(int(path[-1]) for path in batch.paths) + 1
     if until is None or until[0] < end:
         return tokens[:0]
-    stem: Ints = tokens[: int(np.argmax(np.append(until[:end], 0) < end))]
+    # The appended 0 ends the stem of a lone example, all of whose positions are seen to the end.
+    length = int(np.argmax(np.append(until[:end], 0) < end))
+    stem: Ints = tokens[:length]
     return stem
 
 
-def _marks(tokens: Ints) -> list[int]:
-    """A checksum of the first LONG_PREFIX tokens, one of twice as many, and so on."""
-    marks = [0]
+def _checksums(tokens: Ints) -> list[int]:
+    """Return a checksum of the first LONG_PREFIX tokens, one of twice as many, and so on."""
+    checksums = [0]
     for end in range(LONG_PREFIX, len(tokens) + 1, LONG_PREFIX):
-        marks.append(zlib.crc32(tokens[end - LONG_PREFIX : end].tobytes(), marks[-1]))
-    return marks[1:]
+        checksums.append(zlib.crc32(tokens[end - LONG_PREFIX : end].tobytes(), checksums[-1]))
+    return checksums[1:]
 
 
 def _predictions(batch: Batch) -> Ints:
-    """[U] each of the head's rows as one number: its position, then its target."""
+    """Write each of the head's U rows as one number: its position, then 32 bits of its target."""
     numbers: Ints = batch.sources.numpy() << 32 | batch.target_ids.numpy()
     return numbers

@@ -42,22 +42,25 @@ class Probes:
         self.shared = length // 3
         self.rows[[2, 4], : self.shared] = self.rows[1, : self.shared]
         self._lengths = [length - length // 4, length - length // 8, length]
-        self._ids, self._long = ids, min(_LONG_LENGTH, context or _LONG_LENGTH)
+        self._ids = ids
+        self._long = min(_LONG_LENGTH, context or _LONG_LENGTH)
 
     def examples(self, rows: tuple[int, int, int] = (0, 1, 2)) -> list[Example]:
-        return [
-            Example(self.rows[row, :length], np.arange(length) >= max(1, length // 4))
-            for row, length in zip(rows, self._lengths, strict=True)
-        ]
+        """Cut three rows to unequal lengths. The first quarter of each is not scored."""
+        examples = []
+        for row, length in zip(rows, self._lengths, strict=True):
+            targets = np.arange(length) >= max(1, length // 4)
+            examples.append(Example(self.rows[row, :length], targets))
+        return examples
 
     def long_examples(self) -> list[Example]:
-        """Rows that span several blocks of the fused kernel, to reveal a wrongly masked block."""
+        """Make rows that span several blocks of the fused kernel, to show a wrongly masked one."""
         rows = np.random.default_rng(0).choice(self._ids, (3, self._long))
         rows[2, : self._long // 2] = rows[1, : self._long // 2]
         return [Example(row, np.arange(self._long) > 0) for row in rows]
 
     def plain(self) -> Tensor:
-        """[3, T - 1] log-probs of the first three rows, from the model's own logits."""
+        """Return the log-probs [3, T - 1] of the first three rows, from the model's own logits."""
         backbone = self._backbone
         rows = torch.from_numpy(self.rows[:3]).to(backbone.device)
         logits = backbone.root(lambda: backbone.call(input_ids=rows))
@@ -70,9 +73,11 @@ class Probes:
         return picked[..., 0].cpu()
 
     def at_targets(self, plain: Tensor) -> Tensor:
-        """From the result of `plain` to [N], the targets of `examples()` in order."""
-        pairs = zip(plain, self.examples(), strict=True)
-        return torch.cat([row[: len(e.tokens) - 1][e.targets[1:]] for row, e in pairs])
+        """Pick from the result of `plain` the targets [N] of `examples()`, in order."""
+        picked = []
+        for row, example in zip(plain, self.examples(), strict=True):
+            picked.append(row[: len(example.tokens) - 1][example.targets[1:]])
+        return torch.cat(picked)
 
     @contextmanager
     def nudged(self) -> Iterator[None]:
@@ -88,32 +93,39 @@ class Probes:
             yield
 
     def batches(self, examples: list[Example]) -> list[Batch]:
-        """`examples` as the backbone's paths take them."""
-        backbone = self._backbone
-        batching = restricted(Batching(), backbone.paths)
-        batching = replace(batching, multiple=backbone.group.size() if backbone.group else 1)
-        groups = [[e] for e in examples] if batching.alone_above == 0 else [examples]
-        return [build_batch(members, batching) for members in groups]
+        """Batch `examples` as the backbone's paths take them."""
+        batching = restricted(Batching(), self._backbone.paths)
+        batching = replace(batching, multiple=self._sp_degree())
+        if batching.alone_above == 0:
+            return [build_batch([example], batching) for example in examples]
+        return [build_batch(examples, batching)]
+
+    def _sp_degree(self) -> int:
+        group = self._backbone.group
+        return group.size() if group else 1
 
     def fast(self, examples: list[Example]) -> Tensor:
-        """[N] log-probs on the backbone's paths."""
+        """Return the log-probs [N] of `examples`, on the backbone's paths."""
         return torch.cat([self._score(batch) for batch in self.batches(examples)])
 
     def carried(self, examples: list[Example]) -> Tensor:
-        """The last example's log-probs, with its prefix carried over from the example before."""
-        first, second = (self.batches([example])[0] for example in examples[-2:])
-        self._score(first, left := Carry(first, keep=len(examples[-2].tokens)))
-        degree = self._backbone.group.size() if self._backbone.group else 1
-        return self._score(second, Carry(second, left.kept, multiple=degree))
+        """Return the last example's log-probs, with its prefix carried from the one before."""
+        first = self.batches([examples[-2]])[0]
+        second = self.batches([examples[-1]])[0]
+        first_carry = Carry(first, keep=len(examples[-2].tokens))
+        self._score(first, first_carry)
+        return self._score(second, Carry(second, first_carry.kept, multiple=self._sp_degree()))
 
     def _score(self, batch: Batch, carry: Carry | None = None) -> Tensor:
-        backbone, head = self._backbone, self._backbone.head_backend
+        backbone = self._backbone
+        head = backbone.head_backend
         with backbone.prepared(batch, carry=carry) as work:
-            found = backbone.root(lambda: head.score(work.logits(), work.targets, Request()))
-            return work.by_target(found["logprobs"]).cpu()
+            scores = backbone.root(lambda: head.score(work.logits(), work.targets, Request()))
+            return work.by_target(scores["logprobs"]).cpu()
 
     @contextmanager
     def unfused(self) -> Iterator[None]:
+        """Switch fused attention off within the block."""
         paths = self._backbone.paths
         self._backbone.paths = replace(paths, fused_attention=False)
         try:
@@ -123,7 +135,7 @@ class Probes:
 
 
 def restricted(batching: Batching, paths: FastPaths) -> Batching:
-    """`batching` in the layout that `paths` has proved."""
+    """Narrow `batching` to the layout that `paths` has proved."""
     if paths.packed:
         return replace(batching, layout="packed", share_prefixes=paths.shared_prefixes)
     if paths.left_padding or paths.right_padding:

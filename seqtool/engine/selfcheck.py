@@ -32,6 +32,7 @@ from seqtool.types import Example
 _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
+# Each of these paths builds on another, and is tried only if that one has passed.
 _NEEDS = {
     "fused_head": "tiled_head",
     "shared_prefixes": "packed",
@@ -46,7 +47,9 @@ class SelfCheck:
     def __init__(
         self, backbone: Backbone, world: World, context: int | None, sharded: bool
     ) -> None:
-        self.backbone, self.world, self._sharded = backbone, world, sharded
+        self.backbone = backbone
+        self.world = world
+        self._sharded = sharded
         self.switched_off = backbone.switched_off
         self._probes = Probes(backbone, context)
         self._gradients: GradientCheck | None = None
@@ -64,13 +67,15 @@ class SelfCheck:
         wanted = self._candidates(layout)
         if self._failure(FastPaths(**dict.fromkeys(wanted, True))) is None:
             return
+        # They fail together, so they are added one at a time, to find those at fault.
         proven = FastPaths()
         while wanted:
             name = wanted.pop(0)
             if name in _NEEDS and not getattr(proven, _NEEDS[name]):
                 continue
             trial = replace(proven, **{name: True})
-            if (failure := self._failure(trial)) is None:
+            failure = self._failure(trial)
+            if failure is None:
                 proven = trial
                 continue
             self.switched_off[name] = failure
@@ -79,37 +84,40 @@ class SelfCheck:
         backbone.paths = proven
 
     def why_not_sequence_parallel(self) -> str | None:
-        """Why the model cannot run sequence-parallel, if so. Set the backbone's group first."""
+        """Say why the model cannot run sequence-parallel, if so. Set the backbone's group first."""
         if not self.backbone.paths.packed:
             return self.switched_off.get("packed", "only packed batches can be split")
         paths = self.backbone.paths
         failure = self._failure(paths)
-        # With fewer heads on each rank, another kernel is compiled
+        # With fewer heads on each rank, another kernel is compiled.
         if failure and paths.fused_attention:
             self.switched_off["fused_attention"] = failure
             return self._failure(replace(paths, fused_attention=False))
         return failure
 
     def _candidates(self, layout: Layout) -> list[str]:
+        """List the paths that are worth trying, each after any that it builds on."""
         backbone = self.backbone
         names = []
-        if (failure := self._find_logit_transform()) is None:
+        failure = self._find_logit_transform()
+        if failure is None:
             names.append("tiled_head")
             if backbone.device.type == "cuda":
                 names.append("fused_head")
         else:
             self.switched_off["tiled_head"] = failure
         # Left padding also moves tokens from their places in the row, so it has the same limits.
-        if layout != "right" and (failure := backbone.model_info.why_not_packed()):
-            self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
-            layout = "right"
-        names += (
-            ["packed", "shared_prefixes", "carried_prefixes"]
-            if layout == "packed"
-            else [f"{layout}_padding"]
-        )
-        if layout == "packed" and backbone.device.type == "cuda":
-            names.append("fused_attention")
+        if layout != "right":
+            failure = backbone.model_info.why_not_packed()
+            if failure:
+                self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
+                layout = "right"
+        if layout == "packed":
+            names += ["packed", "shared_prefixes", "carried_prefixes"]
+            if backbone.device.type == "cuda":
+                names.append("fused_attention")
+        else:
+            names.append(f"{layout}_padding")
         if backbone.unfused_activations:
             names.append("fused_activations")
         if shortcuts.last_mlp(backbone.model_info) is not None:
@@ -120,38 +128,48 @@ class SelfCheck:
         return names
 
     def _measure_plain(self) -> None:
-        probes, precision = self._probes, self.backbone.precision
-        step = torch.finfo(precision.compute).eps
+        """Take the plain forward's scores and noise, against which the paths are judged."""
         plain = self._first_pass()
-        if any(self.world.gather(not plain.isfinite().all())):
-            raise RunError(
-                f"The model's own forward pass gives NaN or infinity in {precision.name}. "
-                + next(
-                    filter(None, self.world.gather(_describe_broken_weights(self.backbone))),
-                    self._advice(),
-                )
-            )
-        with probes.nudged():
-            noise = _rms(probes.plain() - plain)
-        # Rounding the logits is noise too, though a nudge may be too small to show it.
-        noise = max(noise, step * _rms(plain) / 16)
+        self._refuse_non_finite(plain)
         # Ranks decide on a precision by the noise, so they must all see the same figure.
-        self.noise: float = max(self.world.gather(noise))
+        self.noise: float = max(self.world.gather(self._local_noise(plain)))
         # Above the limit, a tolerance that followed the noise would let any fault pass. Yet no path
         # can come nearer to the plain forward than that comes to itself.
-        trusted = min(self.noise, noise_limit(precision.compute))
-        self.tolerance = max(_NOISE_MULTIPLE * trusted, self.noise, _LEAST_TOLERANCE)
+        trusted = min(self.noise, noise_limit(self.backbone.precision.compute))
+        self.tolerance: float = max(_NOISE_MULTIPLE * trusted, self.noise, _LEAST_TOLERANCE)
+        self._refuse_non_causal(plain)
+        self._expected = self._probes.at_targets(plain)
+
+    def _refuse_non_finite(self, plain: Tensor) -> None:
+        """Stop every rank if the plain scores of any hold NaN or infinity."""
+        if not any(self.world.gather(not plain.isfinite().all())):
+            return
+        precision = self.backbone.precision
+        advice = self._first_on_any_rank(_describe_broken_weights(self.backbone)) or self._advice()
+        raise RunError(
+            f"The model's own forward pass gives NaN or infinity in {precision.name}. {advice}"
+        )
+
+    def _local_noise(self, plain: Tensor) -> float:
+        """Measure how far a nudge moves the plain scores on this rank."""
+        with self._probes.nudged():
+            noise = _rms(self._probes.plain() - plain)
+        # Rounding the logits is noise too, though a nudge may be too small to show it.
+        step: float = torch.finfo(self.backbone.precision.compute).eps
+        return max(noise, step * _rms(plain) / 16)
+
+    def _refuse_non_causal(self, plain: Tensor) -> None:
         if self.backbone.model_info.adapter_sets("alora_invocation_tokens"):  # no probe holds them
             raise ConfigError(
                 "An activated LoRA is not causal: a later invocation changes earlier predictions."
             )
-        shared = slice(probes.shared - 1)
+        # Rows 1 and 2 share a prefix, so their scores on it must be the same.
+        shared = slice(self._probes.shared - 1)
         if _rms(plain[1, shared] - plain[2, shared]) > self.tolerance:
             raise ConfigError("This model is not causal: later tokens change earlier predictions.")
-        self._expected = probes.at_targets(plain)
 
     def _first_pass(self) -> Tensor:
-        """The probes' plain scores. Some models that load as causal need more than token ids."""
+        """Return the plain scores. Some models that load as causal need more than token ids."""
         try:
             return self._probes.plain()
         except Exception as error:  # a model may fail in any way on input that it never expected
@@ -165,11 +183,11 @@ class SelfCheck:
             ) from error
 
     def _advice(self) -> str:
-        """What to try when the scores are not finite, though all the weights are."""
+        """Say what to try when the scores are not finite, though all the weights are."""
         wider = wider_precision(self.backbone.precision.compute, self.backbone.device)
-        return (
-            f"Try {either(wider)}." if wider else "Check the size of its weights, and its config."
-        )
+        if wider:
+            return f"Try {either(wider)}."
+        return "Check the size of its weights, and its config."
 
     def _find_logit_transform(self) -> str | None:
         """Find the scale and cap that the model applies to its logits, or return why not.
@@ -177,7 +195,8 @@ class SelfCheck:
         The head's output is replaced by a wide ramp, as ordinary logits can be too small to show a
         cap.
         """
-        backbone, head = self.backbone, self.backbone.head
+        backbone = self.backbone
+        head = backbone.head
         if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
             return f"its head is a {type(head).__name__}, not a plain linear layer"
         ramp = torch.linspace(-200, 200, head.out_features)
@@ -200,7 +219,7 @@ class SelfCheck:
         return "it changes its logits in an unknown way"
 
     def _failure(self, paths: FastPaths) -> str | None:
-        """Why these paths cannot be used, agreed between the ranks. They are left switched on."""
+        """Switch `paths` on, and say why they cannot be used, as agreed between the ranks."""
         self.backbone.paths = paths
         key = (paths, self.backbone.group)
         if key not in self._scores_failure:
@@ -208,15 +227,21 @@ class SelfCheck:
             if paths.fused_head:
                 failure = failure or self._failure_on_any_rank(self._head_disagreement)
             self._scores_failure[key] = failure
-        failure, gradients = self._scores_failure[key], self._gradients
+        failure = self._scores_failure[key]
+        gradients = self._gradients
         if failure or gradients is None:
             return failure
+        # The ranks agree that all could measure before they compare, which may take collectives.
         comparisons: list[Comparison] = []
-        failure = self._failure_on_any_rank(lambda: comparisons.extend(gradients.measure()))
+
+        def measure() -> None:
+            comparisons.extend(gradients.measure())
+
+        failure = self._failure_on_any_rank(measure)
         return failure or self._failure_on_any_rank(lambda: gradients.disagreement(comparisons))
 
     def _failure_on_any_rank(self, probe: Callable[[], str | None]) -> str | None:
-        """The first failure that `probe` returns or raises on any rank."""
+        """Return the first failure that `probe` returns or raises on any rank."""
         backbone = self.backbone
         try:
             failure = probe()
@@ -226,28 +251,37 @@ class SelfCheck:
                 from seqtool.engine.sharding import abandon_pass
 
                 abandon_pass(backbone.root)
-        # A failed kernel falls back on unfused attention, whose scores would pass
+        # A failed kernel falls back on unfused attention, whose scores would pass.
         if backbone.paths.fused_attention:
             failure = failure or backbone.fusion.failure
         if backbone.paths.fused_head:  # likewise, the fused head falls back on the tiled one
             failure = failure or backbone.fused_head.failure
-        return next(filter(None, self.world.gather(failure)), None)
+        return self._first_on_any_rank(failure)
+
+    def _first_on_any_rank(self, message: str | None) -> str | None:
+        """Every rank calls this, and gets the message of the lowest rank that has one."""
+        messages: list[str | None] = self.world.gather(message)
+        for gathered in messages:
+            if gathered:
+                return gathered
+        return None
 
     def _disagreement(self) -> str | None:
+        """Say how the scores on the paths that are on go wrong on this rank, if they do."""
         probes = self._probes
         examples = probes.examples()
-        ours, among_others = probes.fast(examples), probes.fast(probes.examples((3, 4, 2)))
-        own = slice(-examples[2].num_targets, None)
-        leak = _rms(ours[own] - among_others[own])
+        scores = probes.fast(examples)
+        among_others = probes.fast(probes.examples((3, 4, 2)))
+        last_example = slice(-examples[2].num_targets, None)
+        leak = _rms(scores[last_example] - among_others[last_example])
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.
-        if not leak <= (
-            self.tolerance if self.backbone.model_info.has_experts else _LEAK_TOLERANCE
-        ):
+        leak_tolerance = self.tolerance if self.backbone.model_info.has_experts else _LEAK_TOLERANCE
+        if not leak <= leak_tolerance:  # Unlike `>`, this also catches NaN.
             return f"one example moves another's scores by {leak:.1e}"
-        error = _rms(ours - self._expected)
+        error = _rms(scores - self._expected)
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
-        return self._carried_disagreement(examples, ours) or self._fused_disagreement()
+        return self._carried_disagreement(examples, scores) or self._fused_disagreement()
 
     def _head_disagreement(self) -> str | None:
         backbone = self.backbone
@@ -259,7 +293,9 @@ class SelfCheck:
         if not self.backbone.paths.carried_prefixes:
             return None
         error = _rms(self._probes.carried(examples) - expected[-examples[-1].num_targets :])
-        return None if error <= self.tolerance else f"a carried prefix moves scores by {error:.1e}"
+        if not error <= self.tolerance:
+            return f"a carried prefix moves scores by {error:.1e}"
+        return None
 
     def _fused_disagreement(self) -> str | None:
         if not self.backbone.paths.fused_attention:
@@ -274,11 +310,12 @@ class SelfCheck:
 
 
 def _describe_broken_weights(backbone: Backbone) -> str | None:
-    """A sentence on the weights that hold NaN or infinity; under FSDP, in this rank's shards.
+    """Describe the weights that hold NaN or infinity; under FSDP, in this rank's shards.
 
     It reads every weight, so it is for after a score has come out wrong.
     """
-    broken, has_nan = [], False
+    broken = []
+    has_nan = False
     for name, weight in backbone.model.named_parameters():
         values = local_shard(weight)
         if values.is_floating_point() and values.itemsize > 1 and not values.isfinite().all():
@@ -296,5 +333,5 @@ def _describe_broken_weights(backbone: Backbone) -> str | None:
 
 
 def _rms(values: Tensor) -> float:
-    """The root mean square, which is steadier than the maximum over so few tokens."""
+    """Return the root mean square, which is steadier than the maximum over so few tokens."""
     return float(values.double().square().mean().sqrt()) if values.numel() else 0.0

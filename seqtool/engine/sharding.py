@@ -24,7 +24,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from seqtool.engine.backbone import Backbone
 from seqtool.runtime.world import World
 
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # without it, transformers' threads read far ahead
+_NO_ASYNC_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"  # without it, transformers' threads read far ahead
 
 
 class _Placeholder(nn.Parameter):
@@ -47,25 +47,28 @@ def keeping_only_shards(device: torch.device) -> Iterator[None]:
         placeholder.shard = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
         return placeholder
 
-    before, os.environ[_ONE_AT_A_TIME] = os.environ.get(_ONE_AT_A_TIME, "0"), "1"
+    before = os.environ.get(_NO_ASYNC_LOAD, "0")
+    os.environ[_NO_ASYNC_LOAD] = "1"
     try:
         with nn.modules.module.register_module_parameter_registration_hook(cut):
             yield
     finally:
-        os.environ[_ONE_AT_A_TIME] = before
+        os.environ[_NO_ASYNC_LOAD] = before
 
 
 def tie_equal_weights(model: Any, world: World) -> None:
-    """Where a file has both copies of a tied weight, transformers ties them only if they are equal.
+    """Tie the weights of which a file has two equal copies.
 
-    It cannot see that from placeholders, so the ranks compare their shards.
+    transformers ties such copies only if they are equal. It cannot see that from placeholders, so
+    the ranks compare their shards.
     """
     for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-        ours, theirs = (model.get_parameter_or_buffer(name) for name in (target, source))
-        if ours is not theirs and _has_shard(ours) and _has_shard(theirs):
-            equal = torch.equal(ours.shard.to_local(), theirs.shard.to_local())
+        tied = model.get_parameter_or_buffer(target)
+        original = model.get_parameter_or_buffer(source)
+        if tied is not original and _has_shard(tied) and _has_shard(original):
+            equal = torch.equal(tied.shard.to_local(), original.shard.to_local())
             if all(world.gather(equal)):
-                _assign(model, target, theirs)
+                _assign(model, target, original)
                 model.all_tied_weights_keys[target] = source
 
 
@@ -78,25 +81,27 @@ def make_whole(model: nn.Module, names: Collection[str]) -> None:
 
 
 def shard_weights(backbone: Backbone, fp32_modules: Collection[nn.Module] = ()) -> None:
-    """Each layer is gathered only while it runs, and the rest of the model for a whole pass.
+    """Shard the model. A layer is gathered only while it runs, and the rest for a whole pass.
 
     In training under autocast, fp32 weights are gathered in 16 bits, but for `fp32_modules`.
     Autocast would otherwise keep a whole 16-bit copy of each for backward.
     """
-    root, precision, mesh = backbone.root, backbone.precision, _mesh(backbone.device)
+    root = backbone.root
+    precision = backbone.precision
+    mesh = _mesh(backbone.device)
     trains = any(weight.requires_grad for weight in root.parameters())
-    narrows = trains and precision.weights == torch.float32
+    gathers_narrow = trains and precision.weights == torch.float32
     policy = MixedPrecisionPolicy(
-        param_dtype=precision.autocast if narrows else None,
+        param_dtype=precision.autocast if gathers_narrow else None,
         reduce_dtype=torch.float32,
         cast_forward_inputs=False,  # they include RoPE's angles
     )
     shards = _to_meta(root)
     for layer in backbone.model_info.layers:
-        wide = _outermost(layer, fp32_modules) if policy.param_dtype else []
-        for module in wide:  # a unit is gathered in one dtype
+        fp32_units = _outermost(layer, fp32_modules) if policy.param_dtype else []
+        for module in fp32_units:  # a unit is gathered in one dtype
             _shard_apart(module, layer, mesh)
-        if layer not in wide:
+        if layer not in fp32_units:
             fully_shard(layer, mesh=mesh, mp_policy=policy)
     # In scoring, the embeddings and the head stay gathered from one batch to the next.
     fully_shard(root, mesh=mesh, mp_policy=policy, reshard_after_forward=trains)
@@ -104,12 +109,16 @@ def shard_weights(backbone: Backbone, fp32_modules: Collection[nn.Module] = ()) 
         for module in root.modules():
             if isinstance(module, nn.LayerNorm) and module.weight is not None:
                 # XGLM's states stay fp32, and only CUDA's autocast takes them with 16-bit gains.
-                module.register_forward_pre_hook(lambda norm, given: given[0].to(norm.weight.dtype))
+                module.register_forward_pre_hook(_cast_to_weight)
     root.load_state_dict(shards, strict=False, assign=True)
     for unit in _units(root):
         # FSDP would average the gradients, and the loss is already divided by the global count.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+
+
+def _cast_to_weight(norm: nn.LayerNorm, arguments: tuple[Tensor, ...]) -> Tensor:
+    return arguments[0].to(norm.weight.dtype)
 
 
 def _shard_apart(module: nn.Module, layer: nn.Module, mesh: DeviceMesh) -> None:
@@ -120,13 +129,19 @@ def _shard_apart(module: nn.Module, layer: nn.Module, mesh: DeviceMesh) -> None:
     """
     is_small = not any(module.children())
     unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=not is_small)
-    if is_small:
-        layer.register_forward_pre_hook(lambda *_: unit.unshard())
-        layer.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else unit.reshard())
+    if not is_small:
+        return
+
+    def reshard_unless_training(*_: Any) -> None:
+        if not torch.is_grad_enabled():
+            unit.reshard()
+
+    layer.register_forward_pre_hook(lambda *_: unit.unshard())
+    layer.register_forward_hook(reshard_unless_training)
 
 
 def reduce_unused_gradients(root: nn.Module) -> None:
-    """Every rank must reduce the same gradients, also when only some of them have images."""
+    """Make every rank reduce the same gradients, also when only some of them have images."""
     for unit in _units(root):
         if hasattr(unit, "set_reduce_scatter_unused_params"):
             unit.set_reduce_scatter_unused_params(True)
@@ -136,11 +151,16 @@ def reduce_unused_gradients(root: nn.Module) -> None:
 
 def _zero_gradients_first(unit: nn.Module, arguments: Any, output: Any) -> None:
     """Make zeros for the unit's gathered weights as its backward starts, for autograd to add to."""
-    gathered = [w for w in unit.parameters() if w.requires_grad and not hasattr(w, "to_local")]
+    gathered = [
+        weight
+        for weight in unit.parameters()
+        if weight.requires_grad and not hasattr(weight, "to_local")
+    ]
 
     def fill(gradient: Tensor) -> None:
         for weight in gathered:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
 
     states = output[0] if isinstance(output, tuple) else output
     if isinstance(states, Tensor) and states.requires_grad:
@@ -158,21 +178,31 @@ def abandon_pass(root: nn.Module) -> None:
 
 
 def _outermost(module: nn.Module, among: Collection[nn.Module]) -> list[nn.Module]:
+    """List the modules of `among` within `module` that no other of them encloses."""
     if module in among:
         return [module]
-    return [found for child in module.children() for found in _outermost(child, among)]
+    outermost: list[nn.Module] = []
+    for child in module.children():
+        outermost += _outermost(child, among)
+    return outermost
 
 
 def _to_meta(root: nn.Module) -> dict[str, nn.Parameter]:
     """Replace the placeholders by meta weights, and return their shards. Tied ones stay tied."""
-    named = {name: w for name, w in root.named_parameters(remove_duplicate=False) if _has_shard(w)}
+    named_weights = list(root.named_parameters(remove_duplicate=False))
+    # Tied weights are one placeholder, and so get one meta weight and one shard.
     swaps: dict[Tensor, tuple[nn.Parameter, nn.Parameter]] = {}
-    for name, weight in named.items():
+    shards = {}
+    for name, weight in named_weights:
+        if not _has_shard(weight):
+            continue
         if weight not in swaps:
             meta = nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
             swaps[weight] = meta, nn.Parameter(weight.shard, weight.requires_grad)
-        _assign(root, name, swaps[weight][0])
-    return {name: swaps[weight][1] for name, weight in named.items()}
+        meta, shard = swaps[weight]
+        _assign(root, name, meta)
+        shards[name] = shard
+    return shards
 
 
 def _has_shard(weight: Tensor) -> TypeGuard[_Placeholder]:

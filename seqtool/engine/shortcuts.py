@@ -19,6 +19,8 @@ _SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
 
 
 class TanhGELU(nn.Module):
+    """The tanh approximation of GELU, in fewer passes than transformers' own modules take."""
+
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
             return F.gelu(x, approximate="tanh")
@@ -32,14 +34,14 @@ _FUSED_GELU = TanhGELU()
 
 
 def unfused_activations(model_info: ModelInfo) -> list[tuple[nn.Module, str]]:
-    """Where the model spells the tanh GELU out in eight passes: (parent, attribute) for each."""
-    return [
-        (parent, name)
-        for layer in model_info.layers
-        for parent in layer.modules()
-        for name, child in parent.named_children()
-        if type(child) in (NewGELUActivation, FastGELUActivation)
-    ]
+    """Find where the model spells the tanh GELU out in eight passes, as (parent, attribute)."""
+    places = []
+    for layer in model_info.layers:
+        for parent in layer.modules():
+            for name, child in parent.named_children():
+                if type(child) in (NewGELUActivation, FastGELUActivation):
+                    places.append((parent, name))
+    return places
 
 
 @contextmanager
@@ -55,9 +57,13 @@ def fused_activations(places: list[tuple[nn.Module, str]]) -> Iterator[None]:
 
 
 def last_mlp(model_info: ModelInfo) -> nn.Module | None:
-    """None where there is none, or it takes more than the hidden states, as Bloom's does."""
-    mlp = getattr(model_info.layers[-1], "mlp", None) if model_info.layers else None
-    return mlp if mlp is not None and len(inspect.signature(mlp.forward).parameters) == 1 else None
+    """Return the last layer's MLP, unless it takes more than the hidden states, as Bloom's does."""
+    if not model_info.layers:
+        return None
+    mlp: nn.Module | None = getattr(model_info.layers[-1], "mlp", None)
+    if mlp is None or len(inspect.signature(mlp.forward).parameters) != 1:
+        return None
+    return mlp
 
 
 @contextmanager
@@ -77,7 +83,7 @@ def only_where_needed(mlp: nn.Module, trim: Trim) -> Iterator[None]:
 
 
 class Trim:
-    """From states [..., H] to those at the flat `positions`, [1, n, H], and back."""
+    """Cuts states [..., H] to those at the flat `positions`, [1, n, H], and puts results back."""
 
     def __init__(self, positions: Tensor) -> None:
         self._positions = positions

@@ -43,10 +43,10 @@ class Unsupported(Exception):
 
 
 def cause_of(error: Exception) -> str:
-    """Why a fast path failed, in one line."""
+    """Say in one line why a fast path failed."""
     if isinstance(error, Unsupported | NotCompiled):
         return str(error)
-    # The model tried to use the PackedLayout as a mask tensor
+    # The model tried to use the PackedLayout as a mask tensor.
     if PackedLayout.__name__ in str(error):
         return "it applies the attention mask itself"
     needs = re.search(r"out of resource.*Required: (\d+),? Hardware limit: ?(\d+)", str(error))
@@ -66,21 +66,22 @@ class Fusion:
         self.level = 0  # an index into FLEX_OPTIONS
         self.failure: str | None = None
         self._give_up = give_up
-        self._untold: str | None = None  # why the blocks shrank, which is reported once they work
+        # Why the blocks shrank is reported only once they work.
+        self._unreported: str | None = None
 
     def step_down(self, error: Exception) -> None:
         if self.level + 1 < len(FLEX_OPTIONS):
             self.level += 1
-            self._untold = self._untold or cause_of(error)
+            self._unreported = self._unreported or cause_of(error)
         else:
             self.failure = cause_of(error)
             self._give_up(self.failure)
 
     def succeeded(self) -> None:
-        if self._untold:
+        if self._unreported:
             log = logging.getLogger("seqtool")
-            log.warning("fused_attention uses smaller blocks: %s.", self._untold)
-            self._untold = None
+            log.warning("fused_attention uses smaller blocks: %s.", self._unreported)
+            self._unreported = None
 
 
 class PackedLayout:
@@ -95,12 +96,16 @@ class PackedLayout:
         carry: Carry | None = None,
     ) -> None:
         self.carry = carry
-        self.visibility, self.device, self.fusion, self.group = visibility, device, fusion, group
+        self.visibility = visibility
+        self.device = device
+        self.fusion = fusion
+        self.group = group
         # For each attention module that has run, its level of FLEX_OPTIONS, or None for spans.
         # Activation checkpointing runs a layer again, which must then save the same tensors.
         self.levels: dict[nn.Module, int | None] = {}
 
     def with_window(self, window: int | None) -> PackedLayout:
+        """Return the layout for layers with this sliding window. It shares `levels` with ours."""
         if window is None or window > self.visibility.positions.max():
             return self
         visibility = replace(self.visibility, window=window)
@@ -133,9 +138,11 @@ class PackedLayout:
     def _kernel(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> Tensor:
+        """Attend with FlexAttention, in ever smaller blocks if it fails, or else span by span."""
         if self.carry is not None:
             key, value = self.carry.whole_states(key, value)
-        if (level := self.levels.get(module)) is not None:
+        level = self.levels.get(module)
+        if level is not None:
             return self._flex(query, key, value, softmax, level)
         fusion = self.fusion
         while fusion is not None and fusion.failure is None and not softmax.dropout:
@@ -173,6 +180,7 @@ def packed_attention(text_config: Any, layout: PackedLayout) -> Iterator[None]:
 
 
 def _mask(local_size: int | None = None, use_vmap: bool = False, **unused: Any) -> PackedLayout:
+    """Stand in for transformers' mask function, and return the layout in the mask's place."""
     if use_vmap:  # transformers' sign that the model adds a rule of its own to the mask
         raise Unsupported("it has a mask rule of its own")
     return _current.get().with_window(local_size)
@@ -192,8 +200,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, PackedLayout):
         raise Unsupported("it builds its own attention mask")
-    for name, other in others.items():
-        if isinstance(other, Tensor) and name not in _HARMLESS_TENSORS:
+    for name, argument in others.items():
+        if isinstance(argument, Tensor) and name not in _HARMLESS_TENSORS:
             raise Unsupported(f"its attention takes `{name}`")
     softmax = Softmax(scaling, dropout, softcap, s_aux)
     return attention_mask.attend(module, query, key, value, softmax), None

@@ -24,8 +24,12 @@ from seqtool.engine.devices import to_device
 _CACHED_MASK_CELLS = 2**23  # beyond this, masks are rebuilt in each layer to keep memory linear
 _FLEX_BLOCK = 128
 _KERNEL_BLOCKS = (
-    *("fwd_BLOCK_M", "fwd_BLOCK_N"),
-    *("bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2"),
+    "fwd_BLOCK_M",
+    "fwd_BLOCK_N",
+    "bwd_BLOCK_M1",
+    "bwd_BLOCK_N1",
+    "bwd_BLOCK_M2",
+    "bwd_BLOCK_N2",
 )
 # FlexAttention's `kernel_options`, fastest first. torch's own need more shared memory than some
 # cards have: at head size 256 on an A10 or L4, and in fp32 on a T4.
@@ -71,31 +75,32 @@ class SpanKernel:
             fine = query.is_cpu and not torch.is_grad_enabled()
             self._spans[softmax.is_plain] = list(self._visibility.spans(not softmax.is_plain, fine))
         spans = self._spans[softmax.is_plain]
-        attend = _sdpa if softmax.is_plain else _by_hand
+        attend = _sdpa if softmax.is_plain else _eager_attention
         outputs = []
-        for span, queries in zip(
-            spans, query.split([s.end - s.start for s in spans], 2), strict=True
-        ):
+        lengths = [span.end - span.start for span in spans]
+        for span, queries in zip(spans, query.split(lengths, 2), strict=True):
             keys, mask = self.keys_and_mask(span, query)
             output = attend(queries, take_keys(key, keys), take_keys(value, keys), mask, softmax)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
 
     def keys_and_mask(self, span: Span, like: Tensor) -> tuple[Tensor | slice, Tensor | None]:
+        """Return a span's keys, and its additive mask [queries, keys] or None for a causal one."""
         if span.keys is None:
             return slice(span.start, span.end), None
-        name = (span.start, span.end, like.dtype)
-        if name in self._masks:
-            return self._masks[name]
+        cache_key = (span.start, span.end, like.dtype)
+        if cache_key in self._masks:
+            return self._masks[cache_key]
         visible = torch.from_numpy(self._visibility.mask(span.start, span.end, span.keys))
         hidden = to_device(~visible, like.device)
         mask = like.new_zeros(visible.shape).masked_fill_(hidden, -torch.inf)
+        # Keys without gaps are taken as a view.
         keys: Tensor | slice = slice(int(span.keys[0]), span.end)
         if len(span.keys) != span.end - span.keys[0]:
             keys = to_device(torch.from_numpy(span.keys), like.device)
         if self._cached_cells + mask.numel() <= _CACHED_MASK_CELLS:
             self._cached_cells += mask.numel()
-            self._masks[name] = keys, mask
+            self._masks[cache_key] = keys, mask
         return keys, mask
 
 
@@ -105,36 +110,41 @@ def take_keys(states: Tensor, keys: Tensor | slice) -> Tensor:
     return states[0].transpose(0, 1).index_select(0, keys).transpose(0, 1)[None]
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: Softmax) -> Tensor:
+def _sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softmax: Softmax
+) -> Tensor:
     if query.is_cpu:
-        return onednn.attend(query, key, value, mask, how)
+        return onednn.attend(query, key, value, mask, softmax)
     group = query.shape[1] // key.shape[1]
     if group > 1:
         # CUDA's efficient kernel, the only one for masks and fp32, takes no grouped heads. SDPA
         # would fall back on its math kernel, which holds all the scores.
         key, value = (states.repeat_interleave(group, 1) for states in (key, value))
     return F.scaled_dot_product_attention(
-        query, key, value, mask, how.dropout, mask is None, scale=how.scale
+        query, key, value, mask, softmax.dropout, mask is None, scale=softmax.scale
     )
 
 
-def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Softmax) -> Tensor:
-    """Attention written out, for the soft caps and sinks that SDPA lacks."""
+def _eager_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, softmax: Softmax
+) -> Tensor:
+    """Compute attention step by step, for the soft caps and sinks that SDPA lacks."""
     grouped = query.unflatten(1, (key.shape[1], -1))  # [1, kv heads, group, n, D]
     scores = (grouped @ key[:, :, None].mT).flatten(1, 2).float()
-    scores = scores * (query.shape[-1] ** -0.5 if how.scale is None else how.scale)
-    if how.cap is not None:
-        scores = torch.tanh(scores / how.cap) * how.cap
+    scores = scores * (query.shape[-1] ** -0.5 if softmax.scale is None else softmax.scale)
+    if softmax.cap is not None:
+        scores = torch.tanh(scores / softmax.cap) * softmax.cap
     scores = scores + mask
-    if how.sinks is not None:
-        scores = torch.cat([scores, how.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    weights = F.dropout(scores.softmax(-1)[..., : key.shape[2]], how.dropout).to(value.dtype)
+    if softmax.sinks is not None:
+        sinks = softmax.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sinks], -1)
+    weights = F.dropout(scores.softmax(-1)[..., : key.shape[2]], softmax.dropout).to(value.dtype)
     output: Tensor = weights.unflatten(1, (key.shape[1], -1)) @ value[:, :, None]
     return output.flatten(1, 2)
 
 
 class FlexKernel:
-    """One fused call a layer, for CUDA. It has no dropout."""
+    """Attends in one fused call for each layer, on CUDA. It has no dropout."""
 
     def __init__(self, visibility: Visibility, device: torch.device) -> None:
         from torch.nn.attention.flex_attention import BlockMask
@@ -159,29 +169,35 @@ class FlexKernel:
             query = query + offset
             return (key <= query) & (query < until[key]) & (positions[key] > oldest[query])
 
-        lists: list[Any] = [
-            to_device(torch.from_numpy(array.astype(np.int32))[None, None], device)
-            for blocks in (all_rows[skipped:] for all_rows in padded.blocks(_FLEX_BLOCK))
-            for array in (blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable"))
-        ]
+        # A BlockMask takes each row's count of key blocks and their indices: first of the blocks
+        # that need the mask, and then of those that are wholly visible.
+        tables: list[Any] = []
+        for all_rows in padded.blocks(_FLEX_BLOCK):
+            blocks = all_rows[skipped:]
+            counts = blocks.sum(1)
+            indices = np.argsort(~blocks, axis=1, kind="stable")
+            for table in (counts, indices):
+                on_host = torch.from_numpy(table.astype(np.int32))[None, None]
+                tables.append(to_device(on_host, device))
+        masked_counts, masked_indices, full_counts, full_indices = tables
         self.block_mask = BlockMask.from_kv_blocks(
-            lists[0], lists[1], lists[2], lists[3], _FLEX_BLOCK, visible
+            masked_counts, masked_indices, full_counts, full_indices, _FLEX_BLOCK, visible
         )
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax, level: int = 0
     ) -> Tensor:
-        """`level` is an index into FLEX_OPTIONS."""
+        """Attend with the kernel options `FLEX_OPTIONS[level]`."""
         from torch.nn.attention.flex_attention import AuxRequest
 
         length = query.shape[2]
         # Under autocast, RoPE can leave queries and keys wider than the values.
         states = [
-            F.pad(each.to(value.dtype), (0, 0, lead, self._spare))
-            for each, lead in ((query, self._lead), (key, 0), (value, 0))
+            F.pad(tensor.to(value.dtype), (0, 0, lead, self._spare))
+            for tensor, lead in ((query, self._lead), (key, 0), (value, 0))
         ]
         output, auxiliary = _flex_attention(query.is_cuda)(
-            *(s.contiguous() for s in states),  # other strides would compile again
+            *(tensor.contiguous() for tensor in states),  # other strides would compile again
             score_mod=None if softmax.cap is None else _capping(softmax.cap),
             block_mask=self.block_mask,
             scale=softmax.scale,
@@ -190,6 +206,7 @@ class FlexKernel:
             return_aux=AuxRequest(lse=softmax.sinks is not None),
         )
         if softmax.sinks is not None:
+            # A sink only adds to the softmax's denominator, so it scales the output down.
             kept = torch.sigmoid(auxiliary.lse - softmax.sinks.view(1, -1, 1))
             output = output * kept[..., None].to(output.dtype)
         result: Tensor = output[:, :, self._lead : self._lead + length].transpose(1, 2).contiguous()

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from seqtool.batching.layout import round_up
+from seqtool.batching.layout import ceil_div, round_up
 from seqtool.engine.matmul import current_kernels, onednn_product
 
 # Scores of one key head for each thread. With fewer, the calls cost more than oneDNN saves.
@@ -35,51 +35,56 @@ class PlainSoftmax(Protocol):
 
 
 def takes(key: Tensor) -> bool:
-    """Whether oneDNN may get attention over the keys [1, kv heads, m, D]."""
+    """Say whether oneDNN may get attention over the keys [1, kv heads, m, D]."""
     return current_kernels().onednn and key.shape[2] <= _MOST_KEYS
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: PlainSoftmax
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softmax: PlainSoftmax
 ) -> Tensor:
-    """[1, heads, n, D] from such queries, and keys and values [1, kv heads, m, D], on the CPU.
+    """Attend on the CPU from queries [1, heads, n, D] to keys and values [1, kv heads, m, D].
 
     `mask` [n, m] is added to the scores and leaves each query a key. None means causal, with
     n == m. SDPA does the work unless the current kernels are oneDNN's and the span is large.
     """
     group = query.shape[1] // key.shape[1]
     kernels = current_kernels()
-    scores = group * query.shape[2] * key.shape[2] // (2 if mask is None else 1)
-    pays = kernels.every_size or scores >= _LEAST_SCORES * torch.get_num_threads()
-    fp32 = {query.dtype, key.dtype, value.dtype} == {torch.float32}
-    if not (takes(key) and pays and fp32) or how.dropout or torch.is_autocast_enabled("cpu"):
+    scores = group * query.shape[2] * key.shape[2]
+    if mask is None:
+        scores //= 2
+    is_large = kernels.every_size or scores >= _LEAST_SCORES * torch.get_num_threads()
+    is_fp32 = {query.dtype, key.dtype, value.dtype} == {torch.float32}
+    suits_onednn = takes(key) and is_large and is_fp32
+    if not suits_onednn or softmax.dropout or torch.is_autocast_enabled("cpu"):
         return F.scaled_dot_product_attention(
             query,
             key,
             value,
             mask,
-            how.dropout,
+            softmax.dropout,
             mask is None,
-            scale=how.scale,
+            scale=softmax.scale,
             enable_gqa=group > 1,
         )
-    scale = query.shape[-1] ** -0.5 if how.scale is None else how.scale
+    scale = query.shape[-1] ** -0.5 if softmax.scale is None else softmax.scale
     output: Tensor = _Attention.apply(query, key, value, mask, scale)  # type: ignore[no-untyped-call]
     return output
 
 
 @dataclass(frozen=True)
 class _Block:
+    """Neighbouring queries whose scores are held at one time."""
+
     queries: slice
     keys: slice  # from the first, and they include all that these queries see
     mask: Tensor  # [queries, the last of those keys]; it would add nothing to the others
 
     def stacked(self, states: Tensor) -> Tensor:
-        """From one key head's [group, n, D] to these queries' [group * queries, D]."""
+        """Stack these queries of one key head's [group, n, D] into [group * queries, D]."""
         return states[:, self.queries].flatten(0, 1)
 
     def weights(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[group * queries, keys] from the stacked, scaled queries and the block's keys."""
+        """Return the weights [group * queries, keys] of the stacked, scaled queries."""
         scores = onednn_product(queries, keys.T)
         count, masked = self.mask.shape
         scores.view(-1, count, len(keys))[:, :, len(keys) - masked :].add_(self.mask)
@@ -87,20 +92,33 @@ class _Block:
 
 
 def _blocks(count: int, length: int, group: int, mask: Tensor | None) -> Iterator[_Block]:
-    """Blocks of about equal height, for `count` queries and `length` keys."""
+    """Cut `count` queries over `length` keys into blocks of about equal height."""
     rows = max(_LEAST_ROWS, _BLOCK_SCORES * torch.get_num_threads() // length)
     height = max(1, rows // group)
     if mask is None:
-        step = max(_LEAST_ROWS, round_up(count, _CAUSAL_STEPS) // _CAUSAL_STEPS)
-        height = -(-step // -(-step // height))
-        step = round_up(step, height)
-        hidden = torch.full((height, step), -torch.inf, dtype=torch.float32).triu_(1)
-        for start in range(0, count, height):
-            end = min(start + height, count)
-            seen = min(round_up(end, step), count)
-            yield _Block(slice(start, end), slice(seen), hidden[: end - start, : seen - start])
-        return
-    height = -(-count // -(-count // height))
+        return _causal_blocks(count, height)
+    return _masked_blocks(count, length, height, mask)
+
+
+def _even_height(count: int, tallest: int) -> int:
+    """Return the height that cuts `count` rows evenly into the fewest blocks up to `tallest`."""
+    return ceil_div(count, ceil_div(count, tallest))
+
+
+def _causal_blocks(count: int, tallest: int) -> Iterator[_Block]:
+    # The keys of a block grow in steps, since oneDNN compiles a kernel for each length.
+    step = max(_LEAST_ROWS, ceil_div(count, _CAUSAL_STEPS))
+    height = _even_height(step, tallest)
+    step = round_up(step, height)
+    hidden = torch.full((height, step), -torch.inf, dtype=torch.float32).triu_(1)
+    for start in range(0, count, height):
+        end = min(start + height, count)
+        seen = min(round_up(end, step), count)
+        yield _Block(slice(start, end), slice(seen), hidden[: end - start, : seen - start])
+
+
+def _masked_blocks(count: int, length: int, tallest: int, mask: Tensor) -> Iterator[_Block]:
+    height = _even_height(count, tallest)
     for start in range(0, count, height):
         part = mask[start : start + height]
         # Every query sees a shared prefix, which is most of the keys when there are many.
@@ -110,7 +128,7 @@ def _blocks(count: int, length: int, group: int, mask: Tensor | None) -> Iterato
 
 
 def _by_key_head(states: Tensor, key: Tensor) -> Tensor:
-    """A view of [1, heads, n, D] as [kv heads, group, n, D]."""
+    """View [1, heads, n, D] as [kv heads, group, n, D]."""
     return torch.unflatten(states[0], 0, (key.shape[1], -1))
 
 
@@ -124,7 +142,8 @@ class _Attention(torch.autograd.Function):
         # Positions come before heads in memory, as the layer wants them next.
         output = query.new_empty(1, count, heads, value.shape[-1]).transpose(1, 2)
         blocks = list(_blocks(count, key.shape[2], group, mask))
-        scaled, outputs = _by_key_head(query * scale, key), _by_key_head(output, key)
+        scaled = _by_key_head(query * scale, key)
+        outputs = _by_key_head(output, key)
         for head in range(key.shape[1]):
             keys, values = key[0, head].contiguous(), value[0, head].contiguous()
             for block in blocks:
@@ -141,20 +160,24 @@ class _Attention(torch.autograd.Function):
         query, key, value, mask = ctx.saved_tensors
         group = query.shape[1] // key.shape[1]
         blocks = list(_blocks(query.shape[2], key.shape[2], group, mask))
-        scaled, upstreams = _by_key_head(query * ctx.scale, key), _by_key_head(upstream, key)
-        to_query = torch.empty_like(scaled)
+        scaled = _by_key_head(query * ctx.scale, key)
+        upstreams = _by_key_head(upstream, key)
+        grad_query = torch.empty_like(scaled)
         # These two are [kv heads, D, m], so that no matrix of scores has to be transposed.
-        to_key, to_value = key.new_zeros(key[0].mT.shape), value.new_zeros(value[0].mT.shape)
+        grad_key = key.new_zeros(key[0].mT.shape)
+        grad_value = value.new_zeros(value[0].mT.shape)
         for head in range(key.shape[1]):
             keys, values = key[0, head].contiguous(), value[0, head].contiguous()
             for block in blocks:
-                queries, to_mixed = block.stacked(scaled[head]), block.stacked(upstreams[head])
+                queries = block.stacked(scaled[head])
+                grad_mixed = block.stacked(upstreams[head])
                 weights = block.weights(queries, keys[block.keys])
-                to_value[head, :, block.keys] += onednn_product(to_mixed.T, weights)
-                to_scores = onednn_product(to_mixed, values[block.keys].T).mul_(weights)
-                to_scores.addcmul_(weights, to_scores.sum(1, keepdim=True), value=-1)
-                to_key[head, :, block.keys] += onednn_product(queries.T, to_scores)
-                to_queries = onednn_product(to_scores, keys[block.keys])
-                to_query[head, :, block.queries] = to_queries.unflatten(0, (group, -1))
-        to_query = to_query.mul_(ctx.scale).flatten(0, 1)
-        return to_query[None], to_key.mT[None], to_value.mT[None], None, None
+                grad_value[head, :, block.keys] += onednn_product(grad_mixed.T, weights)
+                # The softmax's backward is w g - w sum(w g), with g the gradient of the weights w.
+                grad_scores = onednn_product(grad_mixed, values[block.keys].T).mul_(weights)
+                grad_scores.addcmul_(weights, grad_scores.sum(1, keepdim=True), value=-1)
+                grad_key[head, :, block.keys] += onednn_product(queries.T, grad_scores)
+                grad_queries = onednn_product(grad_scores, keys[block.keys])
+                grad_query[head, :, block.queries] = grad_queries.unflatten(0, (group, -1))
+        grad_query = grad_query.mul_(ctx.scale).flatten(0, 1)
+        return grad_query[None], grad_key.mT[None], grad_value.mT[None], None, None

@@ -21,10 +21,14 @@ class StemKernel:
 
     def __init__(self, visibility: Visibility, stem: int) -> None:
         until, positions, carried = visibility.until, visibility.positions, visibility.carried
-        self._stem, self._within = stem, stem - carried
-        self._inside = SpanKernel(Visibility(np.full(stem, stem), positions[:stem], None, carried))
-        after = Visibility(until[stem:] - stem, positions[stem:])
-        self._spans, self._after = list(after.spans(True, fine=True)), SpanKernel(after)
+        self._stem = stem
+        self._stem_queries = stem - carried  # Carried positions have keys, but no queries.
+        self._stem_kernel = SpanKernel(
+            Visibility(np.full(stem, stem), positions[:stem], carried=carried)
+        )
+        rest = Visibility(until[stem:] - stem, positions[stem:])
+        self._rest_spans = list(rest.spans(always_masked=True, fine=True))
+        self._rest_kernel = SpanKernel(rest)
 
     @staticmethod
     def serves(query: Tensor, value: Tensor, softmax: Softmax) -> bool:
@@ -34,38 +38,47 @@ class StemKernel:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         stem_key, stem_value = key[:, :, : self._stem], value[:, :, : self._stem]
-        later = query[:, :, self._within :]
+        later = query[:, :, self._stem_queries :]
         # Query heads that share their keys are stacked, which gives the kernel larger blocks.
         stacked = later.reshape(1, key.shape[1], -1, query.shape[-1])
-        far, far_total = _attend(stacked, stem_key, stem_value, None, softmax)
-        near, near_total = self._near(later, key, value, softmax)
-        weight = torch.sigmoid(far_total.reshape(near_total.shape) - near_total)
-        output = near.lerp_(far.reshape(near.shape), weight[..., None]).transpose(1, 2)
-        if not self._within:
+        stem_output, stem_total = _attend(stacked, stem_key, stem_value, None, softmax)
+        rest_output, rest_total = self._attend_to_rest(later, key, value, softmax)
+        weight = torch.sigmoid(stem_total.reshape(rest_total.shape) - rest_total)
+        rest_output.lerp_(stem_output.reshape(rest_output.shape), weight[..., None])
+        output = rest_output.transpose(1, 2)
+        if not self._stem_queries:
             return output.contiguous()
-        inside = self._inside(query[:, :, : self._within], stem_key, stem_value, softmax)
+        inside = self._stem_kernel(query[:, :, : self._stem_queries], stem_key, stem_value, softmax)
         return torch.cat([inside, output], 1)
 
-    def _near(
+    def _attend_to_rest(
         self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax
     ) -> tuple[Tensor, Tensor]:
+        """Attend from the queries after the stem to the keys after it. Returns as `_attend`."""
         group = query.shape[1] // key.shape[1]
-        key, value = (each[:, :, self._stem :].repeat_interleave(group, 1) for each in (key, value))
-        pieces = []
-        for span in self._spans:
-            keys, mask = self._after.keys_and_mask(span, query)
-            own = query[:, :, span.start : span.end]
-            pieces.append(_attend(own, take_keys(key, keys), take_keys(value, keys), mask, softmax))
-        outputs, totals = zip(*pieces, strict=True)
+        key = key[:, :, self._stem :].repeat_interleave(group, 1)
+        value = value[:, :, self._stem :].repeat_interleave(group, 1)
+        outputs = []
+        totals = []
+        for span in self._rest_spans:
+            keys, mask = self._rest_kernel.keys_and_mask(span, query)
+            queries = query[:, :, span.start : span.end]
+            output, total = _attend(
+                queries, take_keys(key, keys), take_keys(value, keys), mask, softmax
+            )
+            outputs.append(output)
+            totals.append(total)
         return torch.cat(outputs, 2), torch.cat(totals, 2)
 
 
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softmax: Softmax
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the softmax's logsumexp [1, heads, n], which SDPA's public function drops."""
+    """Return the output, and the logsumexp [1, heads, n] that SDPA's public function drops."""
     # The kernel does not check that a row's elements are neighbours in memory.
-    states = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
+    states = [
+        tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value)
+    ]
     output, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         *states, attn_mask=mask, scale=softmax.scale
     )

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from seqtool.batching.layout import round_up
 from seqtool.engine.attention.kernels import Softmax
 
 
@@ -25,12 +26,15 @@ def attend_across(
     value: Tensor,
     softmax: Softmax,
 ) -> Tensor:
-    """Shards [1, heads, T / N, D] in, [1, T / N, heads, D] out."""
-    degree, heads = group.size(), query.shape[1]
-    # Each rank's query heads. The last head fills out the last rank, and its copies are dropped.
-    dealt = torch.arange(heads + -heads % degree, device=query.device).clamp_(max=heads - 1)
+    """Attend over the whole row, from shards [1, heads, T / N, D] to [1, T / N, heads, D]."""
+    degree = group.size()
+    heads = query.shape[1]
+    # This deals the query heads to the ranks. Copies of the last head fill out the last rank, and
+    # are dropped afterwards.
+    dealt = torch.arange(round_up(heads, degree), device=query.device).clamp_(max=heads - 1)
     dealt = dealt.view(degree, -1)
-    straddles = key.shape[1] % degree != 0  # then each query head gets its own copy of its KV head
+    # If the KV heads do not divide among the ranks, each query head gets a copy of its KV head.
+    straddles = key.shape[1] % degree != 0
     if softmax.sinks is not None:
         softmax = replace(softmax, sinks=softmax.sinks[dealt[group.rank()]])
 
@@ -50,20 +54,19 @@ def attend_across(
 
 
 def join_shards(group: dist.ProcessGroup, values: Tensor, start: int, total: int) -> Tensor:
-    """[total, ...] on every rank, of which this rank has the rows from `start`.
+    """Join all ranks' `values` into [total, ...]. This rank has the rows from `start`.
 
     Gradients flow to this rank's rows only, so when every rank differentiates the same loss, their
     weight gradients add up to its gradient.
     """
     dtype = torch.uint8 if values.dtype == torch.bool else values.dtype
-    before, after = (
-        values.new_zeros((count, *values.shape[1:]), dtype=dtype)
-        for count in (start, total - start - len(values))
-    )
-    ours = values.to(dtype)
-    everyone = torch.cat([before, ours.detach(), after])
-    dist.all_reduce(everyone, group=group)
-    return torch.cat([everyone[:start], ours, everyone[start + len(values) :]]).to(values.dtype)
+    end = start + len(values)
+    before = values.new_zeros((start, *values.shape[1:]), dtype=dtype)
+    after = values.new_zeros((total - end, *values.shape[1:]), dtype=dtype)
+    local = values.to(dtype)
+    joined = torch.cat([before, local.detach(), after])
+    dist.all_reduce(joined, group=group)
+    return torch.cat([joined[:start], local, joined[end:]]).to(values.dtype)
 
 
 def _exchange(states: Tensor, group: dist.ProcessGroup) -> Tensor:

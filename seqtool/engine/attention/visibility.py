@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from seqtool.batching.layout import ceil_div
 from seqtool.types import Bools, Ints
 
 _MERGED_QUERIES = 96  # short sequences share a call, which costs less than a call for each
 _MASKED_QUERIES = 192  # the fewest at which the CPU kernel takes its larger blocks
 # The causal kernel skips keys 512 at a time, so below this length masked spans do less work.
 _CAUSAL_FROM = 1536
-_FINE_QUERIES, _FINE_UP_TO = 64, 512  # in a short run, skipping pairs matters more
+# In a short run, skipping pairs matters more, so its spans have fewer queries.
+_FINE_QUERIES = 64
+_FINE_UP_TO = 512
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Visibility:
     carried: int = 0  # leading positions that have keys, but no queries
 
     def mask(self, start: int, end: int, keys: Ints) -> Bools:
-        """[end - start, keys] True where a query sees a key."""
+        """Return a mask [end - start, keys] that is True where a query sees a key."""
         queries = np.arange(start, end)[:, None]
         visible: Bools = (keys <= queries) & (queries < self.until[keys])
         if self.window is not None:
@@ -47,15 +50,16 @@ class Visibility:
 
         `fine` is for where a span costs little: on CPU, without gradients.
         """
-        for start, end, single in self._runs():
-            whole = single and self.positions[start] == 0 and not always_masked
+        for start, end, is_one_sequence in self._runs():
+            is_whole = is_one_sequence and self.positions[start] == 0 and not always_masked
             length = end - start
             queries = _FINE_QUERIES if fine and length <= _FINE_UP_TO else _MASKED_QUERIES
             count = max(1, length // queries)
-            if whole and length <= (self.window or end) and (count == 1 or length >= _CAUSAL_FROM):
+            fits_window = length <= (self.window or end)
+            if is_whole and fits_window and (count == 1 or length >= _CAUSAL_FROM):
                 yield Span(start, end, None)
                 continue
-            step = -(-length // count)
+            step = ceil_div(length, count)
             for first in range(start, end, step):
                 last = min(first + step, end)
                 seen = self.until[:last] > first
@@ -64,19 +68,25 @@ class Visibility:
                 yield Span(first, last, np.flatnonzero(seen))
 
     def _runs(self) -> Iterator[tuple[int, int, bool]]:
-        """Runs of positions: start, end, and whether it is one sequence. Short ones are merged."""
+        """Yield each run's start and end, and whether it is one sequence. Short ones are merged."""
+        # A sequence ends at a position that no later one sees.
         ends = np.flatnonzero(self.until == np.arange(1, len(self.until) + 1)) + 1
-        start, previous, count = self.carried, 0, 0
+        start = self.carried
+        previous_end = 0
+        sequences = 0
         for end in ends.tolist():
-            if count and end - start > _MERGED_QUERIES:
-                yield start, previous, count == 1
-                start, count = previous, 0
-            previous, count = end, count + 1
-        yield start, previous, count == 1
+            if sequences and end - start > _MERGED_QUERIES:
+                yield start, previous_end, sequences == 1
+                start = previous_end
+                sequences = 0
+            previous_end = end
+            sequences += 1
+        yield start, previous_end, sequences == 1
 
     def blocks(self, size: int) -> tuple[Bools, Bools]:
-        """[T / size, T / size] the blocks that need the mask, and those that are wholly visible."""
-        until, positions = self.until.reshape(-1, size), self.positions.reshape(-1, size)
+        """Mark the blocks that need the mask, and those wholly visible, in [T / size, T / size]."""
+        until = self.until.reshape(-1, size)
+        positions = self.positions.reshape(-1, size)
         keys = np.arange(len(until))
         queries = keys[:, None]
         some = (keys <= queries) & (until.max(1) > queries * size)

@@ -36,20 +36,20 @@ class LossInputs:
 
 
 class HeadBackend(Protocol):
-    """`logits` [U, V] are usually hidden states with the head's weight, and `targets` are [U]."""
+    """A head. Its `logits` [U, V] are usually hidden states and a weight, and `targets` are [U]."""
 
     def score(
         self, logits: Logits, targets: Tensor, request: Request, reference: Logits | None = None
     ) -> dict[str, Tensor]:
-        """The score columns, each [U, ...], without gradients."""
+        """Return the score columns, each [U, ...], without gradients."""
 
     def log_probs(self, logits: Logits, targets: Tensor) -> Tensor:
-        """[U] with gradients."""
+        """Return the targets' log-probs [U], with gradients."""
 
     def loss_inputs(
         self, logits: Logits, targets: Tensor, wanted: LossInputs, teacher: Logits | None = None
     ) -> dict[str, Tensor]:
-        """With gradients: "logprobs" at `targets` [U] or [U, K], and [U] "entropy" and "kl".
+        """Return "logprobs" at `targets` [U] or [U, K], and "entropy" and "kl" [U] if wanted.
 
-        The logits are at their temperatures already.
+        All have gradients. The logits are at their temperatures already.
         """

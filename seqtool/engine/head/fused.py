@@ -28,13 +28,12 @@ from seqtool.engine.attention.kernels import NotCompiled
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.head.gradients import add_product
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
-from seqtool.engine.head.summary import RowSummary
+from seqtool.engine.head.summary import RowSummary, computed_columns, join_bands, to_fp32
 from seqtool.engine.head.tiled import TiledHead
-from seqtool.types import SCORE_COLUMNS
 
 _BLOCK = 1024  # the longest reduction that Inductor can hold in registers, and so read only once
 _USUAL_HEIGHT = 4096  # kernels are laid out for this, not for the few rows that they first see
-_LEAST = -1e30  # stands in for -inf, which would turn a block's sums into NaN
+_LOWEST_LOGIT = -1e30  # stands in for -inf, which would turn a block's sums into NaN
 _TOLERANCE = 1e-4  # for any one token, between the two heads
 _OPTIONS = {
     # A fused multiply-add would round a logit in one way for its maximum, and in another after it.
@@ -45,9 +44,10 @@ _OPTIONS = {
 
 
 class FusedHead:
-    """A HeadBackend. Top-k, a reference, entropy's gradient and a model's own logits go to `tiled`.
+    """The HeadBackend that runs the fused kernels.
 
-    So does everything once a kernel has failed: `failure` then says why, and `give_up` is told.
+    Top-k, a reference, entropy's gradient and a model's own logits go to `tiled`. So does
+    everything once a kernel has failed: `failure` then says why, and `give_up` is told.
     `ran` is set whenever the fused kernels give a result. Clear it to watch a stretch of work.
     """
 
@@ -67,7 +67,7 @@ class FusedHead:
                 tiles = _Tiles(self, logits.at_temperature(request.temperature))
                 pieces = [summary.scores(request) for summary in tiles.summaries(targets)]
                 self.ran = True
-                return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+                return join_bands(pieces)
         return self.tiled.score(logits, targets, request, reference)
 
     def log_probs(self, logits: Logits, targets: Tensor) -> Tensor:
@@ -88,18 +88,20 @@ class FusedHead:
         return {"logprobs": self.log_probs(logits, targets)}
 
     def disagreement(self, logits: Logits) -> str | None:
-        """Why the two heads do not agree on these logits, if they do not. It waits for the device.
+        """Say why the two heads disagree on these logits, if they do. This waits for the device.
 
         They share the matmul, so this is far stricter than a 16-bit model's own noise allows.
         """
         zeros = logits.buffer(logits.shape[0]).zero_().long()
         targets = self.tiled.score(logits, zeros, Request(top_k=1))["top_ids"][:, 0]
-        others = targets[::2]  # These go down from the last id, through all the tiles.
-        others.copy_(torch.linspace(logits.shape[1] - 1, 0, len(others)))
+        # Half the targets stay the argmax. The others go down from the last id, through all tiles.
+        spread = targets[::2]
+        spread.copy_(torch.linspace(logits.shape[1] - 1, 0, len(spread)))
         request = Request(temperature=0.9, entropy=True)
-        ours, theirs = (head.score(logits, targets, request) for head in (self, self.tiled))
+        fused = self.score(logits, targets, request)
+        tiled = self.tiled.score(logits, targets, request)
         for name in ("logprobs", "entropy", "greedy"):
-            if not ours[name].float().allclose(theirs[name].float(), rtol=1e-6, atol=_TOLERANCE):
+            if not fused[name].float().allclose(tiled[name].float(), rtol=1e-6, atol=_TOLERANCE):
                 return f"it differs from the tiled head in {name}"
         return self.failure
 
@@ -110,7 +112,8 @@ class FusedHead:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers and drivers fail in many ways
-            if isinstance(cause := getattr(error, "inner_exception", None), torch.OutOfMemoryError):
+            cause = getattr(error, "inner_exception", None)
+            if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
             self.failure = cause_of(error)
         self._give_up(self.failure)
@@ -127,34 +130,42 @@ class _Tiles:
     def __init__(self, head: FusedHead, logits: LinearLogits) -> None:
         if head.failure is not None:
             raise _GivenUp
-        self._launch, self._logits = head._launch, logits
+        self._launch = head._launch
+        self._logits = logits
         self._bare = replace(logits, bias=None, transform=LogitTransform())
         tiling = Tiling.of(logits, head.tiled.chunk_size)
         # With whole blocks in all tiles but the last, a block's number gives its first id.
         self._tiling = replace(tiling, width=min(round_up(tiling.width, _BLOCK), logits.shape[1]))
         self._buffer = logits.buffer(self._tiling.area)
         # These are filled in on the device, since a copy from the host would wait for it.
-        transform, scalar = logits.transform, self._buffer.new_full
-        self._inner = scalar((), transform.scale / (transform.cap or transform.temperature))
-        self._outer = scalar((), transform.cap / transform.temperature) if transform.cap else None
+        transform = logits.transform
+        self._outer: Tensor | None = None
+        if transform.cap:
+            self._inner = self._buffer.new_full((), transform.scale / transform.cap)
+            self._outer = self._buffer.new_full((), transform.cap / transform.temperature)
+        else:
+            self._inner = self._buffer.new_full((), transform.scale / transform.temperature)
 
     def summaries(self, targets: Tensor) -> Iterator[_BlockSummary]:
-        """One for each band of rows."""
+        """Yield a summary for each band of rows."""
         for rows in self._tiling.rows():
             ids = targets[rows]
-            found = [self._run(_reduce, rows, columns, ids) for columns in self._tiling.columns()]
-            yield _BlockSummary(ids, *(torch.cat(each, 1) for each in zip(*found, strict=True)))
+            by_tile = [self._run(_reduce, rows, columns, ids) for columns in self._tiling.columns()]
+            by_output = zip(*by_tile, strict=True)
+            yield _BlockSummary(ids, *(torch.cat(pieces, 1) for pieces in by_output))
 
     def gradients(
         self, targets: Tensor, log_total: Tensor, upstream: Tensor, needed: tuple[bool, ...]
     ) -> list[Tensor | None]:
-        """Those of hidden, weight and bias, in the tiles' dtype. The tensors given are [U]."""
+        """Return the gradients of hidden, weight and bias, in the tiles' dtype, where `needed`.
+
+        `targets`, `log_total` and `upstream` are [U].
+        """
         hidden, weight, bias = self._logits.hidden, self._logits.weight, self._logits.bias
         wide = self._buffer.dtype
-        to_hidden, to_weight, to_bias = (
-            self._buffer.new_zeros(value.shape) if wanted and value is not None else None
-            for value, wanted in zip((hidden, weight, bias), needed, strict=True)
-        )
+        grad_hidden = self._buffer.new_zeros(hidden.shape) if needed[0] else None
+        grad_weight = self._buffer.new_zeros(weight.shape) if needed[1] else None
+        grad_bias = self._buffer.new_zeros(bias.shape) if needed[2] and bias is not None else None
         # A large log-total loses digits in fp32, so what rounding took goes into the row's factor.
         shift = log_total.to(wide)
         factor = (-upstream * (shift - log_total).exp()).to(wide)
@@ -165,14 +176,14 @@ class _Tiles:
                 tile = self._run(_gradient, rows, columns, targets[rows], *by_row, to=hidden.dtype)
                 if not tile.is_cuda:  # only CUDA multiplies 16-bit matrices into fp32
                     tile = tile.to(wide)
-                if to_hidden is not None:
-                    add_product(to_hidden[rows], tile, weight[columns], hidden.dtype)
-                if to_weight is not None:
-                    add_product(to_weight[columns], tile.T, hidden[rows], hidden.dtype)
-                if to_bias is not None:
-                    to_bias[columns] += tile.sum(0, dtype=wide)
+                if grad_hidden is not None:
+                    add_product(grad_hidden[rows], tile, weight[columns], hidden.dtype)
+                if grad_weight is not None:
+                    add_product(grad_weight[columns], tile.T, hidden[rows], hidden.dtype)
+                if grad_bias is not None:
+                    grad_bias[columns] += tile.sum(0, dtype=wide)
                 del tile  # so that the next one takes its memory
-        return [to_hidden, to_weight, to_bias]
+        return [grad_hidden, grad_weight, grad_bias]
 
     def _run(
         self,
@@ -183,6 +194,7 @@ class _Tiles:
         *by_row: Tensor,
         **shared: Any,
     ) -> Any:
+        """Multiply one tile, and run `kernel` on it."""
         # Detached, a view is compiled for without regard to the size of the buffer beneath it.
         tile = self._bare.tile(rows, columns, self._buffer).detach()
         bias = self._logits.bias
@@ -205,7 +217,9 @@ class _BlockSummary(RowSummary):
         products: Tensor,
     ) -> None:
         super().__init__(targets)
-        self.maxima, self.sums, self._products = maxima.double(), sums.double(), products
+        self.maxima = maxima.double()
+        self.sums = sums.double()
+        self._products = products
         self.log_total = (self.maxima + self.sums.log()).logsumexp(1)
         self.logprobs = picked.double().sum(1) - self.log_total
         best = maxima.argmax(1, keepdim=True)  # the first of equals, so the lowest id wins a tie
@@ -216,10 +230,7 @@ class _BlockSummary(RowSummary):
         if request.entropy:
             offsets = self.maxima - self.log_total[:, None]
             scores["entropy"] = -(offsets.exp() * (self._products + self.sums * offsets)).sum(1)
-        for name, column in SCORE_COLUMNS.items():
-            if column.compute and (values := column.compute(self, request)) is not None:
-                scores[name] = values
-        return {name: v.float() if v.is_floating_point() else v for name, v in scores.items()}
+        return to_fp32(scores | computed_columns(self, request))
 
 
 class _FusedLogProbs(torch.autograd.Function):
@@ -234,24 +245,29 @@ class _FusedLogProbs(torch.autograd.Function):
         head: FusedHead,
     ) -> Tensor:
         logits = LinearLogits(hidden, weight, bias, transform)
-        bands = [
-            (band.logprobs, band.log_total) for band in _Tiles(head, logits).summaries(targets)
-        ]
-        logprobs, log_total = map(torch.cat, zip(*bands, strict=True))
+        logprobs_by_band = []
+        totals_by_band = []
+        for band in _Tiles(head, logits).summaries(targets):
+            logprobs_by_band.append(band.logprobs)
+            totals_by_band.append(band.log_total)
+        logprobs = torch.cat(logprobs_by_band)
+        log_total = torch.cat(totals_by_band)
         ctx.save_for_backward(hidden, weight, bias, targets, log_total)
-        ctx.transform, ctx.head = transform, head
+        ctx.transform = transform
+        ctx.head = head
         return logprobs.to(logits.buffer(0).dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, log_total = ctx.saved_tensors
-        logits, needed = LinearLogits(hidden, weight, bias, ctx.transform), ctx.needs_input_grad[:3]
+        logits = LinearLogits(hidden, weight, bias, ctx.transform)
+        needed = ctx.needs_input_grad[:3]
         try:
-            found = _Tiles(ctx.head, logits).gradients(targets, log_total, upstream, needed)
+            gradients = _Tiles(ctx.head, logits).gradients(targets, log_total, upstream, needed)
         except _GivenUp:  # Other ranks may be waiting inside this pass, so it must go on.
-            found = _gradients_by(ctx.head.tiled, logits, targets, upstream, needed)
-        return *found, None, None, None  # autograd casts them back
+            gradients = _gradients_by(ctx.head.tiled, logits, targets, upstream, needed)
+        return *gradients, None, None, None  # autograd casts them back
 
 
 def _gradients_by(
@@ -261,10 +277,10 @@ def _gradients_by(
     upstream: Tensor,
     needed: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    leaves: list[Any] = [
-        None if value is None else value.detach().requires_grad_(wanted)
-        for value, wanted in zip((logits.hidden, logits.weight, logits.bias), needed, strict=True)
-    ]
+    """Return what `_Tiles.gradients` does, by running the tiled `head` forward and backward."""
+    leaves: list[Any] = []
+    for value, wanted in zip((logits.hidden, logits.weight, logits.bias), needed, strict=True):
+        leaves.append(None if value is None else value.detach().requires_grad_(wanted))
     hidden, weight, bias = leaves
     with torch.enable_grad():
         values = head.log_probs(replace(logits, hidden=hidden, weight=weight, bias=bias), targets)
@@ -273,7 +289,7 @@ def _gradients_by(
 
 
 def _transformed(bare: Tensor, bias: Tensor | None, inner: Tensor, outer: Tensor | None) -> Tensor:
-    """A LogitTransform as `inner * x`, or with a soft cap as `outer * tanh(inner * x)`."""
+    """Apply a LogitTransform as `inner * x`, or with a soft cap as `outer * tanh(inner * x)`."""
     scaled = (bare if bias is None else bare + bias) * inner
     return scaled if outer is None else scaled.tanh() * outer
 
@@ -281,19 +297,19 @@ def _transformed(bare: Tensor, bias: Tensor | None, inner: Tensor, outer: Tensor
 def _reduce(
     tile: Tensor, targets: Tensor, *, bias: Tensor | None, inner: Tensor, outer: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """A kernel. `tile` is [n, W], and `targets` [n] count from its first column.
+    """Reduce `tile` [n, W], as the forward kernel. `targets` [n] count from its first column.
 
     It returns [n, 1] the target's logit, or 0 if that lies in another tile. Then, each [n, blocks]:
     the maximum, its first place, and with x a logit less the maximum, the sums of e^x and x e^x.
     """
     width = tile.shape[1]
     local = targets.clamp(0, width - 1)[:, None]
-    own_bias = None if bias is None else bias[local]
-    picked = _transformed(tile.gather(1, local), own_bias, inner, outer)
+    target_bias = None if bias is None else bias[local]
+    picked = _transformed(tile.gather(1, local), target_bias, inner, outer)
     picked = picked.where(local == targets[:, None], 0)
 
-    logits = _transformed(tile, bias, inner, outer).clamp(min=_LEAST)
-    blocks = F.pad(logits, (0, -width % _BLOCK), value=_LEAST).unflatten(1, (-1, _BLOCK))
+    logits = _transformed(tile, bias, inner, outer).clamp(min=_LOWEST_LOGIT)
+    blocks = F.pad(logits, (0, -width % _BLOCK), value=_LOWEST_LOGIT).unflatten(1, (-1, _BLOCK))
     maxima = blocks.amax(2)
     centred = blocks - maxima[..., None]
     places = torch.arange(_BLOCK, device=tile.device, dtype=torch.int32)
@@ -314,17 +330,22 @@ def _gradient(
     outer: Tensor | None,
     to: torch.dtype,
 ) -> Tensor:
-    """A kernel: [n, W] the gradient of `tile`. `shift`, `factor` and `upstream` are [n, 1]."""
+    """Return the gradient [n, W] of `tile`, as the backward kernel.
+
+    `shift`, `factor` and `upstream` are [n, 1].
+    """
     logits = _transformed(tile, bias, inner, outer)
     is_target = torch.arange(tile.shape[1], device=tile.device) == targets[:, None]
     gradient = (logits - shift).exp() * factor + torch.where(is_target, upstream, 0)
-    slope = inner if outer is None else inner * outer * (1 - (logits * outer.reciprocal()).square())
+    slope = inner
+    if outer is not None:
+        slope = inner * outer * (1 - (logits * outer.reciprocal()).square())
     return (gradient * slope).to(to)
 
 
 @cache
 def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled for any first size of the positional arguments, and for all else as it is."""
+    """Compile `kernel` for any height of its positional arguments. All other sizes are static."""
     from torch._dynamo import config as dynamo
     from torch.fx.experimental import _config as shapes
 

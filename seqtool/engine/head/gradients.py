@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from seqtool.engine.head import LossInputs
 from seqtool.engine.head.logits import LinearLogits, Logits, ReadyLogits, locate
-from seqtool.engine.head.summary import RowSummary, Summariser
+from seqtool.engine.head.summary import RowSummary, Summariser, join_bands
 from seqtool.engine.matmul import DEFAULT_KERNELS, CpuKernels
 
 
@@ -29,7 +29,7 @@ def differentiable(
     teacher: Logits | None,
     chunk_size: int | None,
 ) -> dict[str, Tensor]:
-    """As `HeadBackend.loss_inputs`."""
+    """Compute what `HeadBackend.loss_inputs` returns, for the tiled head."""
     ids = targets if targets.ndim > 1 else targets[:, None]
     if isinstance(logits, ReadyLogits):
         logprobs, entropy, kl = _from_whole_logits(logits, ids, wanted, teacher)
@@ -38,27 +38,34 @@ def differentiable(
         logprobs, entropy, kl = _Tiled.apply(  # type: ignore[no-untyped-call]
             logits.hidden, logits.weight, logits.bias, ids, logits, wanted, teacher, chunk_size
         )
-    found = {"logprobs": logprobs if targets.ndim > 1 else logprobs[:, 0]}
-    others = {"entropy": entropy, "kl": kl}
-    return found | {name: values for name, values in others.items() if values is not None}
+    outputs = {"logprobs": logprobs if targets.ndim > 1 else logprobs[:, 0]}
+    if entropy is not None:
+        outputs["entropy"] = entropy
+    if kl is not None:
+        outputs["kl"] = kl
+    return outputs
 
 
 def _from_whole_logits(
     logits: ReadyLogits, ids: Tensor, wanted: LossInputs, teacher: Logits | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    ours = (logits.values.float() / logits.temperature).log_softmax(1)
-    logprobs, entropy, kl = ours.gather(1, ids), None, None
+    """Return what `_Tiled` does, by plain autograd, for logits that exist whole already."""
+    student = (logits.values.float() / logits.temperature).log_softmax(1)
+    logprobs = student.gather(1, ids)
+    entropy = kl = None
     if wanted.entropy or teacher is not None:
-        ours = ours.clamp(min=torch.finfo(ours.dtype).min)  # 0 times -inf would be NaN
+        student = student.clamp(min=torch.finfo(student.dtype).min)  # 0 times -inf would be NaN
     if wanted.entropy:
-        entropy = -(ours.exp() * ours).sum(1)
+        entropy = -(student.exp() * student).sum(1)
     if teacher is not None:
         everything = slice(0, None)
         with torch.no_grad():
-            theirs = teacher.tile(everything, everything, teacher.buffer(ours.numel()))
-        first, second = ours, theirs.log_softmax(1)
-        first, second = (first, second) if wanted.reverse_kl else (second, first)
-        kl = (first.exp() * (first - second)).sum(1)
+            teacher_logits = teacher.tile(everything, everything, teacher.buffer(student.numel()))
+        teacher_logprobs = teacher_logits.log_softmax(1)
+        if wanted.reverse_kl:
+            kl = (student.exp() * (student - teacher_logprobs)).sum(1)
+        else:
+            kl = (teacher_logprobs.exp() * (teacher_logprobs - student)).sum(1)
     return logprobs, entropy, kl
 
 
@@ -86,24 +93,31 @@ class _Tiled(torch.autograd.Function):
         bands = []
         for rows in tiles.tiling.rows():
             candidates = ids[rows] if ids.shape[1] > 1 else None
-            ours, theirs = RowSummary(ids[rows, 0], candidates=candidates), RowSummary(ids[rows, 0])
-            first, second = (theirs, ours) if swapped else (ours, theirs)
+            summary = RowSummary(ids[rows, 0], candidates=candidates)
+            teacher_summary = RowSummary(ids[rows, 0])
+            first, second = (teacher_summary, summary) if swapped else (summary, teacher_summary)
             tiles.fill(rows, first, second)
-            band = {"log_total": ours.log_total, "logprobs": ours.logprobs[:, None]}
+            band = {"log_total": summary.log_total, "logprobs": summary.logprobs[:, None]}
             if candidates is not None:
-                band["logprobs"] = ours.candidate_logits - ours.log_total[:, None]
+                band["logprobs"] = summary.candidate_logits - summary.log_total[:, None]
             if wanted.entropy:
-                band["entropy"] = ours.entropy
+                band["entropy"] = summary.entropy
             if teacher is not None:
-                band |= {"kl": second.kl, "teacher_total": theirs.log_total}
+                band |= {"kl": second.kl, "teacher_total": teacher_summary.log_total}
             bands.append(band)
-        ctx.by_row = {name: torch.cat([band[name] for band in bands]) for name in bands[0]}
+        ctx.by_row = join_bands(bands)
         ctx.save_for_backward(hidden, weight, bias, ids)
-        ctx.transform, ctx.kernels = logits.transform, logits.kernels
-        ctx.tiling, ctx.teacher, ctx.reverse_kl = tiles.tiling, teacher, swapped
+        ctx.transform = logits.transform
+        ctx.kernels = logits.kernels
+        ctx.tiling = tiles.tiling
+        ctx.teacher = teacher
+        ctx.reverse_kl = swapped
         dtype = logits.buffer(0).dtype
-        outputs = map(ctx.by_row.get, ("logprobs", "entropy", "kl"))
-        return tuple(None if values is None else values.to(dtype, copy=True) for values in outputs)
+        outputs: list[Tensor | None] = []
+        for name in ("logprobs", "entropy", "kl"):
+            values = ctx.by_row.get(name)
+            outputs.append(None if values is None else values.to(dtype, copy=True))
+        return tuple(outputs)
 
     @staticmethod
     @once_differentiable
@@ -111,10 +125,9 @@ class _Tiled(torch.autograd.Function):
         hidden, weight, bias, ids = ctx.saved_tensors
         logits = LinearLogits(hidden, weight, bias, ctx.transform, ctx.kernels)
         buffer = logits.buffer(ctx.tiling.area)
-        to_hidden, to_weight, to_bias = (
-            buffer.new_zeros(value.shape) if needed else None
-            for value, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
+        grad_hidden = buffer.new_zeros(hidden.shape) if ctx.needs_input_grad[0] else None
+        grad_weight = buffer.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
+        grad_bias = buffer.new_zeros(bias.shape) if ctx.needs_input_grad[2] else None
         gradient = _LogitGradient(ctx, buffer, ids, *upstream)
         for rows in ctx.tiling.rows():
             for columns in ctx.tiling.columns():
@@ -123,21 +136,27 @@ class _Tiled(torch.autograd.Function):
                 gradient.overwrite(tile, rows, columns)
                 if isinstance(slope, Tensor) or slope != 1:
                     tile.mul_(slope)
-                if to_hidden is not None:
-                    add_product(to_hidden[rows], tile, weight[columns], hidden.dtype, ctx.kernels)
-                if to_weight is not None:
-                    add_product(to_weight[columns], tile.T, hidden[rows], hidden.dtype, ctx.kernels)
-                if to_bias is not None:
-                    to_bias[columns] += tile.sum(0)
-        return to_hidden, to_weight, to_bias, *[None] * 5  # autograd casts them back
+                if grad_hidden is not None:
+                    add_product(grad_hidden[rows], tile, weight[columns], hidden.dtype, ctx.kernels)
+                if grad_weight is not None:
+                    add_product(
+                        grad_weight[columns], tile.T, hidden[rows], hidden.dtype, ctx.kernels
+                    )
+                if grad_bias is not None:
+                    grad_bias[columns] += tile.sum(0)
+        # Autograd casts the gradients back to their inputs' dtypes.
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
 
 
 class _LogitGradient:
     """The sum of the formulas above, each times its output's upstream gradient.
 
-    With `x` and `y` our logits and the teacher's, less their log-totals, it has the form
-    `exp(x) (constant + by_ours x + by_theirs y) + of_theirs exp(y) + onehot`, with a row's own
-    coefficients. A large log-total loses digits in fp32, so what rounding took goes into those.
+    With `x` and `y` the student's logits and the teacher's, less their log-totals, it has the form
+
+        exp(x) (constant + times_x x + times_y y) + times_exp_y exp(y) + onehot
+
+    Each row has its own coefficients. A large log-total loses digits in fp32, so what rounding
+    took goes into those.
     """
 
     def __init__(
@@ -145,30 +164,35 @@ class _LogitGradient:
         ctx: Any,
         buffer: Tensor,
         ids: Tensor,
-        of_logprobs: Any,
-        of_entropy: Tensor | None,
-        of_kl: Tensor | None,
+        grad_logprobs: Any,
+        grad_entropy: Tensor | None,
+        grad_kl: Tensor | None,
     ) -> None:
-        by_row, dtype = ctx.by_row, buffer.dtype
-        self._ids, self._of_logprobs, self._teacher = ids, of_logprobs, ctx.teacher
+        by_row = ctx.by_row
+        dtype = buffer.dtype
+        self._ids = ids
+        self._grad_logprobs = grad_logprobs
+        self._teacher = ctx.teacher
         self._shift = by_row["log_total"].to(dtype)
         lost = self._shift - by_row["log_total"]
-        terms = {"constant": -of_logprobs.sum(1)}
-        if of_entropy is not None:
-            terms["constant"] = terms["constant"] - of_entropy * (lost + by_row["entropy"])
-            terms["by_ours"] = -of_entropy
-        if of_kl is not None:
-            self._their_shift = by_row["teacher_total"].to(dtype)
-            self._their_buffer = torch.empty_like(buffer)
-            their_lost = self._their_shift - by_row["teacher_total"]
+        terms = {"constant": -grad_logprobs.sum(1)}
+        if grad_entropy is not None:
+            terms["constant"] = terms["constant"] - grad_entropy * (lost + by_row["entropy"])
+            terms["times_x"] = -grad_entropy
+        if grad_kl is not None:
+            self._teacher_shift = by_row["teacher_total"].to(dtype)
+            self._teacher_buffer = torch.empty_like(buffer)
+            teacher_lost = self._teacher_shift - by_row["teacher_total"]
             if ctx.reverse_kl:
-                terms["constant"] = terms["constant"] + of_kl * (lost - their_lost - by_row["kl"])
-                terms |= {"by_ours": terms.get("by_ours", 0) + of_kl, "by_theirs": -of_kl}
+                offset = lost - teacher_lost - by_row["kl"]
+                terms["constant"] = terms["constant"] + grad_kl * offset
+                terms["times_x"] = terms.get("times_x", 0) + grad_kl
+                terms["times_y"] = -grad_kl
             else:
-                terms["constant"] = terms["constant"] + of_kl
-                terms["of_theirs"] = -of_kl * (their_lost - lost).exp()
-        self._terms = {name: (v * lost.exp()).to(dtype)[:, None] for name, v in terms.items()}
-        self._factors = torch.empty_like(buffer) if "by_ours" in terms else None
+                terms["constant"] = terms["constant"] + grad_kl
+                terms["times_exp_y"] = -grad_kl * (teacher_lost - lost).exp()
+        self._terms = {name: (term * lost.exp()).to(dtype)[:, None] for name, term in terms.items()}
+        self._factors = torch.empty_like(buffer) if "times_x" in terms else None
 
     def overwrite(self, tile: Tensor, rows: slice, columns: slice) -> None:
         """Replace a tile of logits by their gradient."""
@@ -177,17 +201,17 @@ class _LogitGradient:
         factor = terms["constant"]
         if self._factors is not None:
             out = self._factors[: tile.numel()].view_as(tile)
-            factor = torch.addcmul(factor, tile, terms["by_ours"], out=out)
+            factor = torch.addcmul(factor, tile, terms["times_x"], out=out)
         if self._teacher is not None:
-            theirs = self._teacher.tile(rows, columns, self._their_buffer)
-            theirs.sub_(self._their_shift[rows, None])
-        if "by_theirs" in terms:
-            factor.addcmul_(theirs, terms["by_theirs"])
+            teacher_tile = self._teacher.tile(rows, columns, self._teacher_buffer)
+            teacher_tile.sub_(self._teacher_shift[rows, None])
+        if "times_y" in terms:
+            factor.addcmul_(teacher_tile, terms["times_y"])
         tile.exp_().mul_(factor)
-        if "of_theirs" in terms:
-            tile.addcmul_(theirs.exp_(), terms["of_theirs"])
+        if "times_exp_y" in terms:
+            tile.addcmul_(teacher_tile.exp_(), terms["times_exp_y"])
         local, inside = locate(self._ids[rows], columns, tile.shape[1])
-        tile.scatter_add_(1, local, self._of_logprobs[rows].where(inside, 0))
+        tile.scatter_add_(1, local, self._grad_logprobs[rows].where(inside, 0))
 
 
 def add_product(
@@ -197,6 +221,7 @@ def add_product(
     dtype: torch.dtype,
     kernels: CpuKernels = DEFAULT_KERNELS,
 ) -> None:
+    """Add `left @ right` to `total` in place. `dtype` is that of the model's hidden states."""
     if total.is_cuda and dtype != total.dtype:
         total += torch.mm(left.to(dtype), right.to(dtype), out_dtype=total.dtype)
     elif kernels.bf16_head:  # a gradient may be rounded, unlike a logit

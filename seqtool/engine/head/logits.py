@@ -10,12 +10,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from seqtool.batching.layout import ceil_div
 from seqtool.engine.matmul import CpuKernels, can_unround, current_kernels, unrounded_product
 
 _CPU_TILE = (1024, 2048)  # 8 MB, which stays in the last-level cache between passes
 _GPU_TILE = (4096, 16384)  # at most
 _GPU_TILE_SHARE = 1 / 256  # of the device's memory
-_LEAST = -1e30  # stands in for a forbidden token's -inf, which would turn sums into NaN
+_LOWEST_LOGIT = -1e30  # stands in for a forbidden token's -inf, which would turn sums into NaN
 _SAMPLED_ROWS = 64  # of the weight, for their median
 
 
@@ -34,7 +35,7 @@ class LogitTransform:
         return logits if factor == 1 else logits.mul_(factor)
 
     def slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative of the transform, from its output."""
+        """Return the derivative of the transform, given its output."""
         factor = self.scale / self.temperature
         if self.cap is None:
             return factor
@@ -42,25 +43,27 @@ class LogitTransform:
 
 
 class Logits(Protocol):
-    """A [U, V] matrix."""
+    """A [U, V] matrix of logits, with a row for each prediction."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
 
     def buffer(self, size: int) -> Tensor:
-        """Flat memory of the tiles' dtype, fp32 at least, on their device."""
+        """Allocate flat memory of the tiles' dtype, fp32 at least, on their device."""
 
     def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
-        """These logits, which the caller may overwrite. They may lie in `buffer`."""
+        """Return a tile of logits, which the caller may overwrite. It may lie in `buffer`."""
 
     def at_temperature(self, temperature: float) -> Logits: ...
 
     def first_columns(self, count: int) -> Logits:
-        """The logits [U, count] of the first ids. Their softmax leaves the other ids out."""
+        """Return the logits [U, count] of the first ids. Their softmax leaves the others out."""
 
 
 @dataclass(frozen=True)
 class LinearLogits:
+    """The logits `transform(hidden @ weight.T + bias)`, of which a tile is computed on request."""
+
     hidden: Tensor  # [U, H]
     weight: Tensor  # [V, H]
     bias: Tensor | None = None  # [V]
@@ -76,7 +79,8 @@ class LinearLogits:
         return _buffer_like(self.hidden, size)
 
     def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
-        hidden, weight = self.hidden[rows], self.weight[columns]
+        hidden = self.hidden[rows]
+        weight = self.weight[columns]
         tile = buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight))
         # Logits are never rounded to 16 bits: at GPT-2's -100, bf16 steps by a half.
         if hidden.is_cuda and hidden.element_size() == 2:
@@ -91,12 +95,12 @@ class LinearLogits:
         else:
             torch.mm(hidden.to(tile.dtype), weight.to(tile.dtype).T, out=tile)
         if self.bias is not None:
-            tile += self.bias[columns].to(tile.dtype).clamp(min=_LEAST)
+            tile += self.bias[columns].to(tile.dtype).clamp(min=_LOWEST_LOGIT)
         return self.transform.apply_(tile)
 
     @cached_property
     def _shared_part(self) -> tuple[Tensor, Tensor]:
-        """[H] a typical row of the weight, and [U, 1] its logits, both in fp32."""
+        """A typical row [H] of the weight, and its logits [U, 1], both in fp32."""
         sample = self.weight[:: max(1, len(self.weight) // _SAMPLED_ROWS)]
         centre = sample.float().median(0).values
         return centre, (self.hidden * centre).sum(1, keepdim=True)
@@ -126,7 +130,7 @@ class ReadyLogits:
     def tile(self, rows: slice, columns: slice, buffer: Tensor) -> Tensor:
         values = self.values[rows, columns]
         tile = buffer[: values.numel()].view(values.shape).copy_(values).div_(self.temperature)
-        return tile.clamp_(min=_LEAST)
+        return tile.clamp_(min=_LOWEST_LOGIT)
 
     def at_temperature(self, temperature: float) -> ReadyLogits:
         return replace(self, temperature=temperature)
@@ -141,6 +145,8 @@ def _buffer_like(like: Tensor, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a matrix of `shape` is cut into tiles of at most [height, width]."""
+
     shape: tuple[int, int]
     height: int
     width: int
@@ -148,10 +154,10 @@ class Tiling:
     @classmethod
     def of(cls, logits: Logits, chunk_size: int | None) -> Tiling:
         count, vocabulary = logits.shape
-        most, width = _tile_for(logits.buffer(0).device)
-        # Equal heights: a last tile of a few rows would read all the weights for little work.
-        tiles = max(1, -(-count // (chunk_size or most)))
-        height = max(1, -(-count // tiles))
+        tallest, width = _tile_for(logits.buffer(0).device)
+        # Heights are equal, as a last tile of a few rows would read all weights for little work.
+        bands = max(1, ceil_div(count, chunk_size or tallest))
+        height = max(1, ceil_div(count, bands))
         return cls(logits.shape, height, min(width, vocabulary))
 
     @property
@@ -159,23 +165,34 @@ class Tiling:
         return self.height * self.width
 
     def rows(self) -> Iterator[slice]:
-        """At least one slice, so that no targets still give results of the right kind."""
-        return (slice(at, at + self.height) for at in range(0, self.shape[0] or 1, self.height))
+        """Yield at least one slice, so that no targets still give results of the right kind."""
+        for start in range(0, max(self.shape[0], 1), self.height):
+            yield slice(start, start + self.height)
 
     def columns(self) -> Iterator[slice]:
-        return (slice(at, at + self.width) for at in range(0, self.shape[1], self.width))
+        for start in range(0, self.shape[1], self.width):
+            yield slice(start, start + self.width)
 
 
 def _tile_for(device: torch.device) -> tuple[int, int]:
+    """Return the largest height and width of a tile on `device`."""
     if device.type != "cuda":
         return _CPU_TILE
     height, widest = _GPU_TILE
-    cells = int(torch.cuda.get_device_properties(device).total_memory * _GPU_TILE_SHARE) // 4
-    return height, min(max(cells // height // 1024, 1) * 1024, widest)
+    memory = torch.cuda.get_device_properties(device).total_memory
+    cells = int(memory * _GPU_TILE_SHARE) // 4  # of fp32
+    width = max(cells // height // 1024, 1) * 1024
+    return height, min(width, widest)
 
 
 def locate(targets: Tensor, columns: slice, width: int) -> tuple[Tensor, Tensor]:
-    """For ids [n] or [n, k]: [n, k] their columns, clamped into the tile, and whether they fit."""
+    """Find ids [n] or [n, k] in a tile.
+
+    Returns their columns [n, 1] or [n, k], clamped into the tile, and whether each lies in it.
+    """
     local = targets - columns.start
     clamped = local.clamp(0, width - 1)
-    return clamped if clamped.ndim > 1 else clamped[:, None], clamped == local
+    inside = clamped == local
+    if clamped.ndim > 1:
+        return clamped, inside
+    return clamped[:, None], inside

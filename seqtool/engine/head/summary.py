@@ -11,7 +11,9 @@ import math
 import torch
 from torch import Tensor
 
+from seqtool.engine.head import Request
 from seqtool.engine.head.logits import Logits, Tiling, locate
+from seqtool.types import SCORE_COLUMNS
 
 _LOG2_E = math.log2(math.e)
 
@@ -19,7 +21,8 @@ _LOG2_E = math.log2(math.e)
 class RowSummary:
     """What the tiles of some rows add up to. Feed each tile to `centre_`, then to `add_`."""
 
-    entropy: Tensor  # [n], if a Summariser was asked for it, as is the next
+    # A Summariser sets these two [n], if it was asked for them.
+    entropy: Tensor
     kl: Tensor
 
     def __init__(
@@ -54,6 +57,7 @@ class RowSummary:
         else:  # on CPU an argmax costs ten maxima, and `greedy` needs it only to break ties
             maximum = tile.amax(1)
             tied = (inside & (picked == maximum)).nonzero()[:, 0]
+            # The other rows get the id -1 once `columns.start` is added, which is no target's.
             argmax = torch.full_like(self.targets, -1 - columns.start)
             if len(tied):
                 argmax[tied] = tile[tied].argmax(1)
@@ -74,48 +78,83 @@ class RowSummary:
         return exponential
 
     def add_sets(self, exponential: Tensor, columns: slice) -> None:
-        """After `add_`. This is no matmul, which autocast or TF32 would round."""
+        """Add up each set's part of `add_`'s result. Autocast or TF32 would round a matmul."""
         if self.sets is not None:
-            members = self.sets[:, columns][:, : exponential.shape[1]]
-            self._set_sums.append(torch.stack([(exponential * each).sum(1) for each in members]))
+            memberships = self.sets[:, columns][:, : exponential.shape[1]]
+            sums = [(exponential * membership).sum(1) for membership in memberships]
+            self._set_sums.append(torch.stack(sums))
 
     def set_logprobs(self) -> Tensor:
-        """[S, n] the log of each set's probability, once the rows are finished."""
-        sums = _wide(self._set_sums).transpose(1, 2)  # [S, n, tiles]
+        """Return the log [S, n] of each set's probability, once the rows are finished."""
+        sums = _stack_fp64(self._set_sums).transpose(1, 2)  # [S, n, tiles]
         return (self.maxima + sums.log()).logsumexp(2) - self.log_total
 
     def _keep_top(self, tile: Tensor, columns: slice) -> None:
         logits, ids = tile.topk(min(self.top_k, tile.shape[1]))
         ids = ids + columns.start
         if self.top is not None:
-            logits, ids = torch.cat([self.top[0], logits], 1), torch.cat([self.top[1], ids], 1)
+            top_logits, top_ids = self.top
+            logits = torch.cat([top_logits, logits], 1)
+            ids = torch.cat([top_ids, ids], 1)
             logits, order = logits.topk(min(self.top_k, logits.shape[1]))
             ids = ids.gather(1, order)
         self.top = logits, ids
 
     def finish(self) -> None:
-        self.maxima, self.sums = _wide(self._maxima), _wide(self._sums)  # [n, tiles]
+        """Combine the tiles into `log_total`, `logprobs` and `argmax`, each [n]."""
+        self.maxima = _stack_fp64(self._maxima)  # [n, tiles]
+        self.sums = _stack_fp64(self._sums)  # [n, tiles]
         self.log_total = (self.maxima + self.sums.log()).logsumexp(1)  # [n]
-        self.logprobs = _wide(self._picked).sum(1) - self.log_total
+        self.logprobs = _stack_fp64(self._picked).sum(1) - self.log_total
         best_tile = self.maxima.argmax(1, keepdim=True)
         self.argmax = torch.stack(self._argmaxima, 1).gather(1, best_tile)[:, 0]
 
     def cross_entropy(self, other: RowSummary, products: list[Tensor]) -> Tensor:
-        """[n] -E_self[log other], from each tile's sum of our exp times its centred logits."""
+        """Return -E_self[log other], as [n].
+
+        `products` has, for each tile, the sum of our exponentials times `other`'s centred logits.
+        """
         offsets = other.maxima - other.log_total[:, None]
         weights = (self.maxima - self.log_total[:, None]).exp()
-        return -(weights * (_wide(products) + self.sums * offsets)).sum(1)
+        return -(weights * (_stack_fp64(products) + self.sums * offsets)).sum(1)
 
 
 def _pick(tile: Tensor, columns: slice, ids: Tensor) -> Tensor:
-    """[n, k] the logits of those of `ids` that lie in the tile, and 0 for the others."""
+    """Return the logits [n, k] of those of `ids` that lie in the tile, and 0 for the others."""
     local, inside = locate(ids, columns, tile.shape[1])
     return tile.gather(1, local).where(inside, 0)
 
 
-def _wide(tiles: list[Tensor]) -> Tensor:
+def _stack_fp64(tiles: list[Tensor]) -> Tensor:
     stacked = torch.stack(tiles, 1)
     return stacked if stacked.is_mps else stacked.double()  # Apple's GPUs have no fp64
+
+
+def computed_columns(summary: RowSummary, request: Request) -> dict[str, Tensor]:
+    """Compute the score columns that say how to, and that `request` asks for."""
+    scores = {}
+    for name, column in SCORE_COLUMNS.items():
+        if column.compute is not None:
+            values = column.compute(summary, request)
+            if values is not None:
+                scores[name] = values
+    return scores
+
+
+def join_bands(bands: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Concatenate the results of successive bands of rows, name by name."""
+    joined = {}
+    for name in bands[0]:
+        joined[name] = torch.cat([band[name] for band in bands])
+    return joined
+
+
+def to_fp32(scores: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Round the floating-point columns, which were combined in fp64, to fp32."""
+    return {
+        name: values.float() if values.is_floating_point() else values
+        for name, values in scores.items()
+    }
 
 
 class Summariser:
@@ -124,33 +163,53 @@ class Summariser:
     def __init__(
         self, logits: Logits, reference: Logits | None, entropy: bool, chunk_size: int | None
     ) -> None:
-        self._logits, self._reference, self._entropy = logits, reference, entropy
+        self._logits = logits
+        self._reference = reference
+        self._entropy = entropy
         self.tiling = Tiling.of(logits, chunk_size)
-        count = 3 if reference else 1 + entropy
+        # One buffer holds a tile, another the reference's, and the last their exponentials.
+        if reference is not None:
+            count = 3
+        elif entropy:
+            count = 2
+        else:
+            count = 1
         self._buffers = [logits.buffer(self.tiling.area) for _ in range(count)]
 
-    def fill(self, rows: slice, ours: RowSummary, theirs: RowSummary) -> None:
-        """Finish `ours` and, given a reference, `theirs` with its entropy and KL(theirs | ours)."""
-        logits, reference, buffers = self._logits, self._reference, self._buffers
-        ours_by_ours, theirs_by_theirs, theirs_by_ours = [], [], []
-        for columns in self.tiling.columns():
-            centred = ours.centre_(logits.tile(rows, columns, buffers[0]), columns)
-            # With a single buffer nothing else needs the centred logits, and this works in place.
-            scratch = buffers[-1][: centred.numel()].view_as(centred) if buffers[1:] else centred
-            exponential = ours.add_(centred, scratch)
-            ours.add_sets(exponential, columns)
-            if self._entropy:
-                ours_by_ours.append(exponential.mul_(centred).sum(1))
-            if reference is not None:
-                other = theirs.centre_(reference.tile(rows, columns, buffers[1]), columns)
-                exponential = theirs.add_(other, scratch)
-                theirs_by_theirs.append(other.mul_(exponential).sum(1))
-                theirs_by_ours.append(centred.mul_(exponential).sum(1))
+    def fill(self, rows: slice, summary: RowSummary, reference_summary: RowSummary) -> None:
+        """Finish `summary`, and `reference_summary` if there is a reference.
 
-        ours.finish()
+        The latter gets its entropy too, and the KL(reference | logits).
+        """
+        logits, reference, buffers = self._logits, self._reference, self._buffers
+        # These hold each tile's `products` for `RowSummary.cross_entropy`.
+        entropy_terms = []
+        reference_entropy_terms = []
+        cross_entropy_terms = []
+        for columns in self.tiling.columns():
+            centred = summary.centre_(logits.tile(rows, columns, buffers[0]), columns)
+            # With a single buffer nothing else needs the centred logits, and this works in place.
+            scratch = centred
+            if len(buffers) > 1:
+                scratch = buffers[-1][: centred.numel()].view_as(centred)
+            exponential = summary.add_(centred, scratch)
+            summary.add_sets(exponential, columns)
+            if self._entropy:
+                entropy_terms.append(exponential.mul_(centred).sum(1))
+            if reference is not None:
+                reference_centred = reference_summary.centre_(
+                    reference.tile(rows, columns, buffers[1]), columns
+                )
+                exponential = reference_summary.add_(reference_centred, scratch)
+                reference_entropy_terms.append(reference_centred.mul_(exponential).sum(1))
+                cross_entropy_terms.append(centred.mul_(exponential).sum(1))
+
+        summary.finish()
         if self._entropy:
-            ours.entropy = ours.cross_entropy(ours, ours_by_ours)
+            summary.entropy = summary.cross_entropy(summary, entropy_terms)
         if reference is not None:
-            theirs.finish()
-            theirs.entropy = theirs.cross_entropy(theirs, theirs_by_theirs)
-            theirs.kl = (theirs.cross_entropy(ours, theirs_by_ours) - theirs.entropy).clamp(min=0)
+            reference_summary.finish()
+            entropy = reference_summary.cross_entropy(reference_summary, reference_entropy_terms)
+            cross_entropy = reference_summary.cross_entropy(summary, cross_entropy_terms)
+            reference_summary.entropy = entropy
+            reference_summary.kl = (cross_entropy - entropy).clamp(min=0)

@@ -10,13 +10,19 @@ from torch import Tensor
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.head.gradients import differentiable
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform
-from seqtool.engine.head.summary import RowSummary, Summariser
-from seqtool.types import IGNORE_INDEX, SCORE_COLUMNS
+from seqtool.engine.head.summary import (
+    RowSummary,
+    Summariser,
+    computed_columns,
+    join_bands,
+    to_fp32,
+)
+from seqtool.types import IGNORE_INDEX
 
 
 @dataclass(frozen=True)
 class TiledHead:
-    """A HeadBackend. `chunk_size` is the tokens in a tile, by default as suits the device."""
+    """The reference HeadBackend. `chunk_size` is a tile's height, by default to suit the device."""
 
     chunk_size: int | None = None
 
@@ -31,14 +37,14 @@ class TiledHead:
             comparison = self.score(shared, targets, Request(request.temperature), reference)
             return comparison | self.score(logits, targets, request)
         logits = logits.at_temperature(request.temperature)
-        reference = reference and reference.at_temperature(request.temperature)
+        if reference is not None:
+            reference = reference.at_temperature(request.temperature)
         tiles = Summariser(logits, reference, request.entropy, self.chunk_size)
         pieces = [
             _score_rows(tiles, rows, targets[rows], request, reference is not None)
             for rows in tiles.tiling.rows()
         ]
-        scores = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-        return {name: v.float() if v.is_floating_point() else v for name, v in scores.items()}
+        return to_fp32(join_bands(pieces))
 
     def log_probs(self, logits: Logits, targets: Tensor) -> Tensor:
         return self.loss_inputs(logits, targets, LossInputs())["logprobs"]
@@ -52,24 +58,24 @@ class TiledHead:
 def _score_rows(
     tiles: Summariser, rows: slice, targets: Tensor, request: Request, has_reference: bool
 ) -> dict[str, Tensor]:
-    ours = RowSummary(targets, request.top_k, full_argmax=has_reference, sets=request.token_sets)
-    theirs = RowSummary(targets, full_argmax=True)
-    tiles.fill(rows, ours, theirs)
-    scores = {"logprobs": ours.logprobs, "greedy": ours.argmax == targets}
+    """Return the score columns of one band of rows."""
+    summary = RowSummary(targets, request.top_k, full_argmax=has_reference, sets=request.token_sets)
+    reference = RowSummary(targets, full_argmax=True)
+    tiles.fill(rows, summary, reference)
+    scores = {"logprobs": summary.logprobs, "greedy": summary.argmax == targets}
     if request.entropy:
-        scores["entropy"] = ours.entropy
-    if ours.top is not None:
-        scores["top_logprobs"] = ours.top[0] - ours.log_total[:, None]
-        scores["top_ids"] = ours.top[1]
+        scores["entropy"] = summary.entropy
+    if summary.top is not None:
+        top_logits, top_ids = summary.top
+        scores["top_logprobs"] = top_logits - summary.log_total[:, None]
+        scores["top_ids"] = top_ids
     if request.token_sets is not None:
-        scores["boundary_logprobs"], scores["unspaced_logprobs"] = ours.set_logprobs()
+        scores["boundary_logprobs"], scores["unspaced_logprobs"] = summary.set_logprobs()
     if has_reference:
-        scores["kl"], scores["reference_logprobs"] = theirs.kl, theirs.logprobs
-        scores["top1_agrees"] = ours.argmax == theirs.argmax
-    for name, column in SCORE_COLUMNS.items():
-        if column.compute and (values := column.compute(ours, request)) is not None:
-            scores[name] = values
-    return scores
+        scores["kl"] = reference.kl
+        scores["reference_logprobs"] = reference.logprobs
+        scores["top1_agrees"] = summary.argmax == reference.argmax
+    return scores | computed_columns(summary, request)
 
 
 def token_log_probs(
@@ -95,11 +101,8 @@ def token_log_probs(
             "Expected hidden [..., H], weight [V, H] and targets [...], not "
             f"{list(hidden.shape)}, {list(weight.shape)} and {list(targets.shape)}."
         )
-    for name, value in [
-        ("temperature", temperature),
-        ("softcap", softcap),
-        ("chunk_size", chunk_size),
-    ]:
+    settings = {"temperature": temperature, "softcap": softcap, "chunk_size": chunk_size}
+    for name, value in settings.items():
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be above 0, not {value}.")
     scored = targets != IGNORE_INDEX
