@@ -11,6 +11,8 @@ from seqtool.data.chat.turns import Turn
 
 
 class Stretch(NamedTuple):
+    """A stretch is a range of characters in the render, all on one channel and of one weight."""
+
     start: int
     end: int
     channel: str
@@ -19,32 +21,39 @@ class Stretch(NamedTuple):
 
 
 def harmony_stretches(text: str, turn: Turn) -> list[Stretch]:
-    """One for each Harmony message of the turn, from its header through its terminator."""
+    """Cut a turn into its Harmony messages, each from its header through its terminator."""
     # The turn starts inside its first header, after the role.
     opening = max(text.rfind("<|start|>", 0, turn.start), 0)
     headers = list(HEADER.finditer(text, opening, turn.end))
     if not headers:
         return [Stretch(turn.start, turn.end, "final", text[turn.start : turn.stop])]
     edges = [turn.start, *(header.start() for header in headers[1:]), turn.end]
-    return [
-        Stretch(start, end, read_header(h)["channel"], TERMINATOR.sub("", text[h.end() : end]))
-        for h, (start, end) in zip(headers, pairwise(edges), strict=True)
-    ]
+    stretches = []
+    for header, (start, end) in zip(headers, pairwise(edges), strict=True):
+        channel = read_header(header)["channel"]
+        said = TERMINATOR.sub("", text[header.end() : end])
+        stretches.append(Stretch(start, end, channel, said))
+    return stretches
 
 
 def plain_stretches(text: str, turn: Turn, slot_map: SlotMap, calls: bool) -> list[Stretch]:
-    """Reasoning is analysis. The rest is commentary in a turn that calls tools, else final."""
-    thoughts = [
-        end
-        for number, _, end in slot_map.slots
-        if slot_map.fields[number][:2] == (turn.message, "thought")
-    ]
-    edge = max(thoughts, default=turn.start)
-    opened = thoughts or text[turn.start : turn.stop].lstrip().startswith("<think>")
-    if opened and (tag := text.find("</think>", edge, turn.stop)) >= 0:
-        rest = text[tag + len("</think>") : turn.stop]
-        edge = turn.stop - len(rest.lstrip("\n"))
-    answer = Stretch(edge, turn.end, "commentary" if calls else "final", text[edge : turn.stop])
-    if edge == turn.start:
+    """Cut a turn that is not Harmony into its reasoning, if it has any, and its answer.
+
+    Reasoning is analysis. The answer is commentary in a turn that `calls` tools, and else final.
+    """
+    thought_ends = []
+    for number, _, end in slot_map.slots:
+        piece = slot_map.fields[number]
+        if piece.message == turn.message and piece.kind == "thought":
+            thought_ends.append(end)
+    answer_start = max(thought_ends, default=turn.start)
+    if thought_ends or text[turn.start : turn.stop].lstrip().startswith("<think>"):
+        tag_start = text.find("</think>", answer_start, turn.stop)
+        if tag_start >= 0:
+            rest = text[tag_start + len("</think>") : turn.stop]
+            answer_start = turn.stop - len(rest.lstrip("\n"))
+    channel = "commentary" if calls else "final"
+    answer = Stretch(answer_start, turn.end, channel, text[answer_start : turn.stop])
+    if answer_start == turn.start:
         return [answer]
-    return [Stretch(turn.start, edge, "analysis", text[turn.start : edge]), answer]
+    return [Stretch(turn.start, answer_start, "analysis", text[turn.start : answer_start]), answer]

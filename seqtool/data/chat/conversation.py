@@ -16,7 +16,10 @@ from seqtool.errors import BadRecord
 
 @dataclass(slots=True)
 class Conversation:
-    """`messages` come from `read_messages`. `system`, `tools` and `images` are raw cells."""
+    """A conversation is one chat of a row, before any template has seen it.
+
+    `messages` come from `read_messages`. `system`, `tools` and `images` are raw cells.
+    """
 
     messages: list[Message]
     system: Any = None
@@ -36,8 +39,9 @@ class Conversation:
     def image_column(self) -> list[Any]:
         if isinstance(self.images, list | tuple):
             return list(self.images)
-        absent = self.images is None or (isinstance(self.images, str) and not self.images)
-        return [] if absent else [self.images]
+        if self.images is None or (isinstance(self.images, str) and not self.images):
+            return []
+        return [self.images]
 
     @property
     def has_images(self) -> bool:
@@ -54,44 +58,59 @@ def conversation_from_harmony(text: str) -> Conversation:
 def spell_out(
     conversation: Conversation, turns: str, flags: dict[str, str]
 ) -> tuple[list[Message], dict[int, float], bool]:
-    """All the messages, the weights of the scored ones by index, and whether any was Harmony."""
-    given = conversation.messages
-    if not given:
+    """Put the system prompt first, and turn Harmony text and channels into plain messages.
+
+    Returns all the messages, the weights of the scored ones by index, and whether any was Harmony.
+    """
+    originals = conversation.messages
+    if not originals:
         raise BadRecord("the chat has no messages")
-    replies = [index for index, message in enumerate(given) if message["role"] == "assistant"]
+    replies = [index for index, message in enumerate(originals) if message["role"] == "assistant"]
+    last_reply = replies[-1] if replies else None
     wanted = set(replies[-1:] if turns == "last" else replies)
 
-    messages = _system_prompt(conversation.system, given[0])
+    messages = _system_prompt(conversation.system, originals[0])
     scored: dict[int, float] = {}
     harmony = conversation.harmony
-    parts: list[Message] = []
-    for index, message in enumerate(given):
-        start, content, weight = len(messages), message["content"], message.get("weight", 1)
+    parts: list[Message] = []  # the channels so far of a turn that has a message for each
+    for index, message in enumerate(originals):
+        start = len(messages)
+        content = message["content"]
+        weight = message.get("weight", 1)
         if "channel" in message and _is_part(message):
             parts.append(message)
-            if index + 1 < len(given) and _is_part(given[index + 1]):
+            if index + 1 < len(originals) and _is_part(originals[index + 1]):
                 continue
-            if len(weights := {part.get("weight", 1) for part in parts}) > 1:
-                if 0 in weights:
-                    raise BadRecord("the channels of one turn disagree on whether it counts")
-                weight = 1
-                add_flag(flags, "unknown-key", "a turn's channels differ in weight, so it has 1")
+            weight = _turn_weight(parts, flags)
             messages += _from_channels(parts)
-            parts, harmony = [], True
+            parts = []
+            harmony = True
         elif message["role"] == "assistant" and isinstance(content, str) and HEADER.search(content):
             messages += _expand(message)
             harmony = True
         else:
             messages.append(message)
-        if CUT in message or (conversation.cut and replies[-1:] == [index]):
+        if CUT in message or (conversation.cut and index == last_reply):
             messages[-1] = {**messages[-1], CUT: True}
         if index in wanted and index >= conversation.first_scored and weight:
-            for at in range(start, len(messages)):
-                scored[at] = weight
+            for new_index in range(start, len(messages)):
+                scored[new_index] = weight
     return messages, scored, harmony
 
 
+def _turn_weight(parts: list[Message], flags: dict[str, str]) -> float:
+    """Return the weight that the channels of one turn share, or 1 if they differ."""
+    weights: list[float] = [part.get("weight", 1) for part in parts]
+    if len(set(weights)) == 1:
+        return weights[-1]
+    if 0 in weights:
+        raise BadRecord("the channels of one turn disagree on whether it counts")
+    add_flag(flags, "unknown-key", "a turn's channels differ in weight, so it has 1")
+    return 1
+
+
 def _system_prompt(system: Any, first: Message) -> list[Message]:
+    """Return the `system` column as a message, or none if the chat already opens with it."""
     if system is None or system == "":
         return []
     try:
@@ -106,7 +125,7 @@ def _system_prompt(system: Any, first: Message) -> list[Message]:
 
 
 def _is_part(message: Message) -> bool:
-    """Whether it is one channel of a turn, as `split_harmony` gives them."""
+    """Tell whether a message is one channel of a turn, as `split_harmony` gives them."""
     return (
         message["role"] == "assistant"
         and message.get("channel") in CHANNELS
@@ -117,12 +136,14 @@ def _is_part(message: Message) -> bool:
 
 
 def _expand(message: Message) -> list[Message]:
-    """An assistant message whose content is Harmony. Its own reasoning and calls are kept."""
+    """Parse an assistant message whose content is Harmony. Its own reasoning and calls are kept."""
     parts = parse_harmony(message["content"])
-    if reasoning := message.get("reasoning_content"):
+    reasoning = message.get("reasoning_content")
+    if reasoning:
         parts.insert(0, {"role": "assistant", "channel": "analysis", "content": reasoning})
     expanded = _from_channels(parts)
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         if expanded[-1]["role"] != "assistant":
             expanded.append({"role": "assistant", "content": ""})
         expanded[-1].setdefault("tool_calls", []).extend(calls)
@@ -147,11 +168,7 @@ def _from_channels(parts: Iterable[dict[str, str]]) -> list[Message]:
                 turn = {"role": "assistant", "content": ""}
                 messages.append(turn)
             if part.get("recipient", "all") != "all":
-                name = part["recipient"].removeprefix("functions.")
-                function = {"name": name, "arguments": content}
-                if "content_type" in part:
-                    function["content_type"] = part["content_type"]
-                turn["tool_calls"] = [{"type": "function", "function": function}]
+                turn["tool_calls"] = [_tool_call(part)]
                 turn = None
                 continue
             key = "reasoning_content" if part["channel"] == "analysis" else "content"
@@ -159,3 +176,11 @@ def _from_channels(parts: Iterable[dict[str, str]]) -> list[Message]:
             if part["channel"] == "final":
                 turn = None
     return messages
+
+
+def _tool_call(part: dict[str, str]) -> dict[str, Any]:
+    """Make the tool call that a Harmony message with a recipient stands for."""
+    function = {"name": part["recipient"].removeprefix("functions."), "arguments": part["content"]}
+    if "content_type" in part:
+        function["content_type"] = part["content_type"]
+    return {"type": "function", "function": function}

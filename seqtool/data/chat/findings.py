@@ -16,23 +16,27 @@ _MESSAGE_KEYS = frozenset(
     {"role", "content", "reasoning_content", "tool_calls", "weight", CALL_TEXT, CUT, UNREAD}
     | {"channel", "recipient", "content_type"}
 )
-_CALL_KEYS, _FUNCTION_KEYS = frozenset({"function"}), frozenset({"arguments", "content_type"})
+_CALL_KEYS = frozenset({"function"})
+_FUNCTION_KEYS = frozenset({"arguments", "content_type"})
 _MOST_KEYS = 8  # that a flag names
 
 
 def flag_unread(
     template: Template,
-    given: list[Message],
+    originals: list[Message],
     messages: list[Message],
     tools: Tools,
     text: str,
     flags: dict[str, str],
 ) -> None:
-    """`given` is the chat as it was read, and `text` is the render of `messages`."""
-    notes: dict[str, None] = {}
+    """Flag the keys of messages and calls that neither seqtool nor the template reads.
+
+    `originals` is the chat as it was read, and `text` is the render of `messages`.
+    """
+    notes: dict[str, None] = {}  # a set that keeps its order
     tried = set()
-    for message in given:
-        if len(message) == 2:
+    for message in originals:
+        if len(message) == 2:  # It has only a role and content.
             continue
         notes.update(dict.fromkeys(message.get(UNREAD, ())))
         for what, key in _other_keys(message):
@@ -44,15 +48,17 @@ def flag_unread(
         add_flag(flags, "unknown-key", note)
 
 
-def flag_unused_weights(given: list[Message], flags: dict[str, str]) -> None:
-    for message in given:
-        if len(message) > 2 and (weight := message.get("weight")):
+def flag_unused_weights(messages: list[Message], flags: dict[str, str]) -> None:
+    for message in messages:
+        weight = message.get("weight")
+        if weight and len(message) > 2:
             note = f"a reply has a weight of {weight:g}, but only training weighs replies"
             add_flag(flags, "unknown-key", note)
             return
 
 
 def _other_keys(message: Message) -> Iterator[tuple[str, str]]:
+    """Yield each unknown key of a message and of its calls, after the name of what holds it."""
     places = [("a message", message, _MESSAGE_KEYS)]
     for call in message.get("tool_calls", ()):
         places += [
@@ -68,42 +74,46 @@ def _other_keys(message: Message) -> Iterator[tuple[str, str]]:
 def _template_reads(
     template: Template, key: str, what: str, messages: list[Message], tools: Tools, text: str
 ) -> bool:
-    """Whether the render changes without that key, or with another value for it."""
+    """Tell whether the render changes without that key, or with another value for it."""
     if key not in template.words and key not in text:
         return False
 
-    def changed(fields: dict[str, Any], value: dict[str, str]) -> dict[str, Any]:
-        rest = {name: item for name, item in fields.items() if name != key}
-        return rest | value if key in fields else fields
+    def changed(fields: dict[str, Any], replacement: dict[str, str]) -> dict[str, Any]:
+        if key not in fields:
+            return fields
+        rest = {name: value for name, value in fields.items() if name != key}
+        return rest | replacement
 
-    def with_value(message: Message, value: dict[str, str]) -> Message:
+    def changed_message(message: Message, replacement: dict[str, str]) -> Message:
         if what == "a message":
-            return changed(message, value)
+            return changed(message, replacement)
         calls = [
-            {**changed(call, value), "function": changed(call["function"], value)}
+            {**changed(call, replacement), "function": changed(call["function"], replacement)}
             for call in message.get("tool_calls", ())
         ]
         return {**message, "tool_calls": calls} if calls else message
 
-    try:
-        return any(
-            template.render([with_value(message, value) for message in messages], tools) != text
-            for value in ({}, {key: "3917"})
-        )
-    except BadRecord:
-        return True
+    replacements: list[dict[str, str]] = [{}, {key: "3917"}]
+    for replacement in replacements:
+        trial = [changed_message(message, replacement) for message in messages]
+        try:
+            if template.render(trial, tools) != text:
+                return True
+        except BadRecord:
+            return True
+    return False
 
 
 def flag_empty_replies(
     template: Template,
-    given: list[Message],
+    messages: list[Message],
     scored: Collection[int],
     is_side: bool,
     flags: dict[str, str],
 ) -> None:
     """Flag empty replies, unless all are and the record is flagged `empty-side` already."""
-    replies = [index for index in scored if given[index]["role"] == "assistant"]
-    empty = [index for index in replies if _is_empty(template, given[index])]
+    replies = [index for index in scored if messages[index]["role"] == "assistant"]
+    empty = [index for index in replies if _is_empty(template, messages[index])]
     if empty and not (is_side and len(empty) == len(replies)):
         flags["empty-reply"] = f"the reply in message {min(empty)} is empty or blank"
 
@@ -113,8 +123,8 @@ def _is_empty(template: Template, message: Message) -> bool:
     if not isinstance(content, str) or content.strip() or "tool_calls" in message:
         return False
     # A template can take a reply's text from a key of its own, as OLMo does with its calls.
-    own = any(key in template.words for _, key in _other_keys(message))
-    return not (own or message.get("reasoning_content", "").strip())
+    reads_other_key = any(key in template.words for _, key in _other_keys(message))
+    return not (reads_other_key or message.get("reasoning_content", "").strip())
 
 
 def account_for_losses(
@@ -132,10 +142,11 @@ def account_for_losses(
     reply's render, and the model is meant to run without what the template drops of its history.
     Returns whether anything is left out.
     """
-    shown = {number for number, _, _ in slot_map.slots}.union(slot_map.unmarked)
+    shown = _shown_fields(slot_map)
     if len(shown) == len(slot_map.fields):
         return False
-    asked = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    last_question = max(questions, default=0)
     for number, (index, kind, text) in enumerate(slot_map.fields):
         if number in shown or not text:
             continue
@@ -146,17 +157,22 @@ def account_for_losses(
                 continue
         if kind == "thought":
             # Reasoning models are meant to run without the thoughts on earlier questions.
-            if index >= asked or harmony or not template.takes_reasoning:
+            if index >= last_question or harmony or not template.takes_reasoning:
                 add_flag(flags, "dropped-content", "the template leaves out reasoning")
             continue
         what = "the text" if kind == "content" else "a tool call"
         # gpt-oss takes what is said before a call for a thought, so the turn is still there.
         if index in scored and (kind != "content" or "tool_calls" not in message):
             raise BadRecord(f"the chat template leaves out {what} of the reply in message {index}")
-        rule = "dropped-content" if kind == "content" else "dropped-tools"
-        rule = "dropped-tools" if message["role"] == "tool" else rule
+        is_tool_use = kind != "content" or message["role"] == "tool"
+        rule = "dropped-tools" if is_tool_use else "dropped-content"
         add_flag(flags, rule, f"the template leaves out {what} of a {message['role']} message")
     return True
+
+
+def _shown_fields(slot_map: SlotMap) -> set[int]:
+    """Return the numbers of the fields that the template writes, or at least examines."""
+    return {number for number, _, _ in slot_map.slots}.union(slot_map.unmarked)
 
 
 def flag_lost_reasoning(
@@ -167,7 +183,7 @@ def flag_lost_reasoning(
     flags: dict[str, str],
 ) -> None:
     """Flag the scored replies whose reasoning only a render of their own would hold."""
-    shown = {number for number, _, _ in slot_map.slots}.union(slot_map.unmarked)
+    shown = _shown_fields(slot_map)
     lost = set()
     for number, (index, kind, text) in enumerate(slot_map.fields):
         if not text or number in shown or index not in scored:

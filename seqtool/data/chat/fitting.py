@@ -18,10 +18,11 @@ _INSTRUCTIONS = "# Instructions\n\n"
 def fit_messages(
     template: Template, messages: list[Message], harmony: bool, flags: dict[str, str]
 ) -> list[Message]:
-    """A copy of `messages` that the template can read, with one message for each."""
+    """Copy `messages`, one for one, into the form that the template can read."""
     fitted = []
     waiting: list[_Call] = []  # the calls that have no result yet
     for index, message in enumerate(messages):
+        # Most messages have only a role and content, and need no copy.
         if len(message) > 2 or message["role"] == "tool":
             message = {key: value for key, value in message.items() if key not in _OWN_KEYS}
             if "tool_calls" in message:
@@ -38,29 +39,37 @@ def fit_messages(
     return fitted
 
 
-def join_results(given: list[Message], fitted: list[Message]) -> tuple[list[Message], list[int]]:
+def join_results(unfitted: list[Message], fitted: list[Message]) -> tuple[list[Message], list[int]]:
     """Merge tool results that became user turns, and any user turn after them, into one turn.
 
-    Also returns, for each of those messages, its first index in `given`.
+    Also returns, for each of those messages, its first index in `unfitted`.
     """
     joined: list[Message] = []
     origins = []
     for index, message in enumerate(fitted):
-        follows = index and given[index - 1]["role"] == "tool"
-        if not (follows and message["role"] == joined[-1]["role"] == "user"):
+        follows_result = index > 0 and unfitted[index - 1]["role"] == "tool"
+        if follows_result and message["role"] == joined[-1]["role"] == "user":
+            content = _join_contents(joined[-1]["content"], message["content"])
+            joined[-1] = {**joined[-1], "content": content}
+        else:
             joined.append(message)
             origins.append(index)
-            continue
-        contents = joined[-1]["content"], message["content"]
-        if all(isinstance(content, str) for content in contents):
-            joined[-1] = {**joined[-1], "content": "\n".join(contents)}
-        else:
-            first, second = ([_text_part(c)] if isinstance(c, str) else c for c in contents)
-            joined[-1] = {**joined[-1], "content": [*first, _text_part("\n"), *second]}
     return joined, origins
 
 
+def _join_contents(first: Any, second: Any) -> Any:
+    """Join two contents with a line break. The result is a list of parts if either is one."""
+    if isinstance(first, str) and isinstance(second, str):
+        return "\n".join([first, second])
+    if isinstance(first, str):
+        first = [_text_part(first)]
+    if isinstance(second, str):
+        second = [_text_part(second)]
+    return [*first, _text_part("\n"), *second]
+
+
 def fit_tools(template: Template, tools: Tools) -> Tools:
+    """Wrap each bare function schema, unless the template takes it as it is."""
     if tools is None or template.takes_bare_tools:
         return tools
     return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
@@ -68,21 +77,22 @@ def fit_tools(template: Template, tools: Tools) -> Tools:
 
 def fit_harmony_opening(template: Template, messages: list[Message]) -> list[Message]:
     """Harmony opens with a system and a developer message. Templates take one system prompt."""
-    count = next(
-        (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")),
-        len(messages),
-    )
+    count = 0
+    while count < len(messages) and messages[count]["role"] in ("system", "developer"):
+        count += 1
     texts = [message["content"] for message in messages[:count]]
-    if template.is_harmony:  # it writes its own system message, and this heading
-        own = [text for text in texts if f"<|message|>{text}<|end|>" in template.plain_text]
-        texts = [text.removeprefix(_INSTRUCTIONS) for text in texts if text not in own]
+    if template.is_harmony:  # It writes its own system message, and the instructions' heading.
+        built_in = [text for text in texts if f"<|message|>{text}<|end|>" in template.plain_text]
+        texts = [text.removeprefix(_INSTRUCTIONS) for text in texts if text not in built_in]
     opening = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
     return opening + messages[count:]
 
 
 def add_flag(flags: dict[str, str], rule: str, detail: str) -> None:
     """Add a flag. If the rule is flagged already, a new detail is appended to the old."""
-    if detail not in flags.setdefault(rule, detail):
+    if rule not in flags:
+        flags[rule] = detail
+    elif detail not in flags[rule]:
         flags[rule] += f"; {detail}"
 
 
@@ -94,13 +104,11 @@ def _fit_calls(
     style = template.calls
     has_text = message["content"] or (harmony and "reasoning_content" in message)
     if style is None or (has_text and not style.with_text):
-        functions = [call["function"] for call in message.pop("tool_calls")]
-        calls = as_written or "\n".join(
-            _dumps({"name": f["name"], "arguments": _parsed(f["arguments"])}) for f in functions
-        )
+        calls = message.pop("tool_calls")
+        calls_text = as_written or "\n".join(_call_as_text(call) for call in calls)
         if not isinstance(message["content"], str):
             raise BadRecord("the chat template has no place for tool calls")
-        message["content"] = "\n".join(filter(None, [message["content"], calls]))
+        message["content"] = "\n".join(text for text in (message["content"], calls_text) if text)
         add_flag(flags, "dropped-tools", "the template has no tool calls: they are kept as text")
         return []
     message["tool_calls"] = [
@@ -110,11 +118,18 @@ def _fit_calls(
     return list(message["tool_calls"]) if style.ids else []
 
 
+def _call_as_text(call: _Call) -> str:
+    function = call["function"]
+    return _dumps({"name": function["name"], "arguments": _parsed(function["arguments"])})
+
+
 def _no_content(style: CallStyle | None, content: str) -> str | None:
-    """What a call without text has for its content."""
-    return (
-        None if style and (not style.with_text or (style.with_null and content is NO_TEXT)) else ""
-    )
+    """Choose None or "" as the content of a message that has calls and no text."""
+    if style is None:
+        return ""
+    if not style.with_text or (style.with_null and content is NO_TEXT):
+        return None
+    return ""
 
 
 def _text_part(text: str) -> dict[str, str]:
@@ -149,8 +164,10 @@ def _fit_analysis(template: Template, message: Message) -> None:
 def _fit_result(
     template: Template, message: Message, waiting: list[_Call], flags: dict[str, str]
 ) -> None:
+    """Give a tool's result the id and name of the call that it names, or else of the oldest."""
     if waiting:
-        call = next((c for c in waiting if c["id"] == message.get("tool_call_id")), waiting[0])
+        named = [call for call in waiting if call["id"] == message.get("tool_call_id")]
+        call = named[0] if named else waiting[0]
         waiting.remove(call)
         message.setdefault("tool_call_id", call["id"])
         message.setdefault("name", call["function"]["name"])
@@ -164,8 +181,12 @@ def _unquoted(result: Any) -> Any:
 
     A list becomes a tuple, since a list as content would be taken for content parts.
     """
-    value = _parsed(result) if isinstance(result, str) else None
-    return result if value is None else tuple(value) if isinstance(value, list) else value
+    if not isinstance(result, str):
+        return result
+    value = _parsed(result)
+    if value is None:
+        return result
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _parsed(arguments: Any) -> Any:

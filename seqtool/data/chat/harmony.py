@@ -20,7 +20,7 @@ _RECIPIENT = re.compile(r"\s*+to=[^\s<]++\s*+(?=<\|channel\|>)")
 
 
 def parse_harmony(text: str) -> list[dict[str, str]]:
-    """The messages of a rendered conversation, or of a model's completion.
+    """Parse a rendered conversation, or a model's completion, into its messages.
 
     Each has `role`, `channel` and `content`, and `recipient` and `content_type` where its header
     gives them. The role is assistant until a header says otherwise. A message without a channel
@@ -40,30 +40,32 @@ def parse_harmony(text: str) -> list[dict[str, str]]:
         text = text[: text.rindex(_GENERATION_PROMPT)]
 
     position = 0
+    # Each round takes the text before a header. The closing None stands for the end of the text.
     for header in [*HEADER.finditer(text), None]:
-        pieces = TERMINATOR.split(text[position : header.start() if header else len(text)])
+        end = header.start() if header else len(text)
+        pieces = TERMINATOR.split(text[position:end])
         if fields is not None:
             messages.append({**fields, "content": pieces.pop(0)})
-        messages += [
-            {"role": role, "channel": NO_CHANNEL, "content": stray}
-            for stray in pieces
-            if stray.strip()
-        ]
+        for stray in pieces:
+            if stray.strip():
+                messages.append({"role": role, "channel": NO_CHANNEL, "content": stray})
         if header:
             fields = read_header(header, role)
-            role, position = fields["role"], header.end()
+            role = fields["role"]
+            position = header.end()
     return messages
 
 
 def _has_markers(text: str) -> bool:
-    found = HEADER.search(text) or TERMINATOR.search(text)
-    return bool(found) or text.rstrip().endswith(_GENERATION_PROMPT)
+    if HEADER.search(text) or TERMINATOR.search(text):
+        return True
+    return text.rstrip().endswith(_GENERATION_PROMPT)
 
 
 def read_header(header: re.Match[str], role: str = "assistant") -> dict[str, str]:
-    """The fields of a match of HEADER. `role` holds where it names none."""
+    """Read the fields of a match of HEADER. `role` holds where the header names none."""
     fields = {"role": role, "channel": NO_CHANNEL}
-    kind = []
+    type_words = []
     for group in ("role", "channel", "type"):
         for index, word in enumerate((header[group] or "").split()):
             if word.startswith("to=") and "recipient" not in fields:
@@ -71,9 +73,9 @@ def read_header(header: re.Match[str], role: str = "assistant") -> dict[str, str
             elif index == 0 and group != "type":
                 fields[group] = word
             else:
-                kind.append(word)
-    if kind:
-        fields["content_type"] = " ".join(kind)
+                type_words.append(word)
+    if type_words:
+        fields["content_type"] = " ".join(type_words)
     return fields
 
 

@@ -27,14 +27,19 @@ _METADATA = re.compile(
 
 
 def is_harmless(key: str, value: Any) -> bool:
-    """Plain metadata, or a key that holds nothing."""
-    return (isinstance(value, str | list | dict) and not value) or bool(_METADATA.fullmatch(key))
+    """Tell whether a key holds nothing, or only plain metadata."""
+    if isinstance(value, str | list | dict) and not value:
+        return True
+    return bool(_METADATA.fullmatch(key))
 
 
 def unread_keys(fields: Mapping[str, Any], what: str, read: Iterable[str] = ()) -> list[str]:
-    """A note for each key that is neither among `read` nor harmless."""
-    left = {key: value for key, value in fields.items() if key not in read}
-    return [unread_note(key, what) for key, value in left.items() if not is_harmless(key, value)]
+    """Make a note for each key that is neither among `read` nor harmless."""
+    notes = []
+    for key, value in fields.items():
+        if key not in read and not is_harmless(key, value):
+            notes.append(unread_note(key, what))
+    return notes
 
 
 def unread_note(key: str, what: str) -> str:
@@ -42,32 +47,41 @@ def unread_note(key: str, what: str) -> str:
 
 
 def pop_weight(fields: dict[str, Any], role: str, notes: list[str]) -> float:
-    """Takes a turn's weight out of `fields`, in any spelling. It is 1 for all but a reply."""
-    counts: dict[str, bool] = {}
-    weights: dict[str, float] = {}
-    for key in [key for key in _WEIGHTS + _SWITCHES if key in fields]:
+    """Take a turn's weight out of `fields`, in any spelling. It is 1 for all but a reply."""
+    counts: dict[str, bool] = {}  # whether the turn counts, according to each key
+    weights: dict[str, float] = {}  # those other than 1
+    for key in _WEIGHTS + _SWITCHES:
+        if key not in fields:
+            continue
         value = fields.pop(key)
         if isinstance(value, list | tuple | Mapping):
             notes.append(unread_note(key, "a message") + ": it must be one value for the turn")
             continue
-        number = isinstance(value, int | float) and value >= 0
+        is_valid = isinstance(value, int | float) and value >= 0
         if role != "assistant":
-            if not number or bool(value) != (key == "masked"):
+            if not is_valid or _says_it_counts(key, value):
                 notes.append(f"a {role} message has {key}={value!r:.40}, but only replies count")
             continue
         if key in _WEIGHTS:
             if not isinstance(value, int | float):
                 raise BadRecord(f"its {key} must be a number, not {value!r:.40}")
-            if (weight := checked_weight(value, f"its {key}")) != 1:
+            weight = checked_weight(value, f"its {key}")
+            if weight != 1:
                 weights[key] = weight
-        elif not number:
+        elif not is_valid:
             raise BadRecord(f"its {key} must be 0 or 1, not {value!r:.40}")
         elif value not in (0, 1):
             notes.append(f"a reply has {key}={value}, which is read as 1, not as a weight")
-        counts[key] = bool(value) != (key == "masked")
+        counts[key] = _says_it_counts(key, value)
     if len(set(counts.values())) > 1:
         raise BadRecord(f"its keys {' and '.join(counts)} disagree on whether it counts")
     if len(set(weights.values())) > 1:
         notes.append(f"a reply's {' and '.join(weights)} differ, so it has a weight of 1")
         return 1
-    return next(iter(weights.values()), 1) if all(counts.values()) else 0
+    if not all(counts.values()):
+        return 0
+    return next(iter(weights.values()), 1)
+
+
+def _says_it_counts(key: str, value: Any) -> bool:
+    return not value if key == "masked" else bool(value)

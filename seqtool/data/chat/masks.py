@@ -29,7 +29,7 @@ _START, _END = itemgetter(0), itemgetter(1)
 
 
 class ChatEncoder:
-    """From conversations to tokens whose targets are the assistant's turns.
+    """The encoder turns conversations into tokens whose targets are the assistant's turns.
 
     `trains` applies the turns' weights, and looks for reasoning that the template leaves out.
     """
@@ -48,23 +48,25 @@ class ChatEncoder:
                     f"data.channels takes {', '.join(CHANNELS)}, not '{channel}'."
                     + did_you_mean(str(channel), CHANNELS)
                 )
-        self._tokenizer, self._processor = tokenizer, vocabulary.processor
+        self._tokenizer = tokenizer
+        self._processor = vocabulary.processor
         self._bos_text = vocabulary.tokenizer.bos_token
-        self._added_ids = set(
-            vocabulary.tokenizer.added_tokens_decoder if tokenizer.has_offsets else ()
-        )
+        self._added_ids: set[int] = set()
+        if tokenizer.has_offsets:
+            self._added_ids = set(vocabulary.tokenizer.added_tokens_decoder)
         self._renderer = Renderer(vocabulary, data, trains)
-        self._offsets, self._turns = offsets, resolved_turns(data, vocabulary, trains)
+        self._offsets = offsets
+        self._turns = resolved_turns(data, vocabulary, trains)
 
     def encode(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
-        """One result for each conversation. A model without a chat template is a ConfigError."""
+        """Return a result for each conversation. A model without a template is a ConfigError."""
         records = self.encode_records([[conversation] for conversation in conversations])
         return [sides[0] for sides in records]
 
     def encode_records(
         self, records: Sequence[Sequence[Conversation]]
     ) -> list[list[ChatTokens | BadRecord]]:
-        """As `encode`, for records with several sides, such as pairs.
+        """Do as `encode` does, for records with several sides, such as pairs.
 
         `data.turns=auto` decides for a whole record, so that its sides are rendered alike.
         """
@@ -72,30 +74,26 @@ class ChatEncoder:
             return _by_record(self._reply_by_reply, records)
         results = _by_record(self._whole_chats, records)
         if self._turns == "auto":
-            losing = [at for at, sides in enumerate(results) if any(map(_loses_reasoning, sides))]
-            again = _by_record(self._reply_by_reply, [records[at] for at in losing])
-            for at, sides in zip(losing, again, strict=True):
-                results[at] = sides
+            losing = [index for index, sides in enumerate(results) if _loses_reasoning(sides)]
+            again = _by_record(self._reply_by_reply, [records[index] for index in losing])
+            for index, sides in zip(losing, again, strict=True):
+                results[index] = sides
         return results
 
     def _whole_chats(self, conversations: Sequence[Conversation]) -> list[ChatTokens | BadRecord]:
         if self._processor is not None:
             with self._tokenizer.settings_kept():
-                return [self._alone(self._render(each)) for each in conversations]
+                return [self._try_processor(self._render(chat)) for chat in conversations]
         results: list[ChatTokens | BadRecord] = []
         # The tokenizer lets go of the GIL, so it works on one slice while the next is rendered.
         with ThreadPoolExecutor(1) as worker:
             slices = []
             for start in range(0, len(conversations), _SLICE):
-                renders = list(map(self._render, conversations[start : start + _SLICE]))
-                texts = [each.text for each in renders if isinstance(each, Rendered)]
-                slices.append((renders, worker.submit(self._tokenizer.encode_spanned, texts)))
+                renders = [self._render(chat) for chat in conversations[start : start + _SLICE]]
+                job = worker.submit(self._tokenizer.encode_spanned, _texts_of(renders))
+                slices.append((renders, job))
             for renders, job in slices:
-                tokenised = job.result()
-                results += [
-                    self._masked(each, *next(tokenised)) if isinstance(each, Rendered) else each
-                    for each in renders
-                ]
+                results += self._mask_all(renders, job.result())
         return results
 
     def _render(self, conversation: Conversation) -> Rendered | BadRecord:
@@ -111,21 +109,22 @@ class ChatEncoder:
     def _reply_by_reply(
         self, conversations: Sequence[Conversation]
     ) -> list[ChatTokens | BadRecord]:
+        """Render each reply on its own, and merge those of a chat. A chat's first error wins."""
         results: dict[int, ChatTokens | BadRecord] = {}
         for renders in self._reply_slices(conversations):
             numbers, rendered = zip(*renders, strict=True)
-            for number, found in zip(numbers, self._tokenised(rendered), strict=True):
+            for number, reply in zip(numbers, self._tokenised(rendered), strict=True):
                 so_far = results.get(number)
-                if isinstance(so_far, ChatTokens) and isinstance(found, ChatTokens):
-                    results[number] = followed_by(so_far, found)
+                if isinstance(so_far, ChatTokens) and isinstance(reply, ChatTokens):
+                    results[number] = followed_by(so_far, reply)
                 elif not isinstance(so_far, BadRecord):
-                    results[number] = found
+                    results[number] = reply
         return list(results.values())
 
     def _reply_slices(
         self, conversations: Sequence[Conversation]
     ) -> Iterator[list[tuple[int, Rendered | BadRecord]]]:
-        """Each render with its conversation's number. Every conversation has at least one."""
+        """Yield slices of renders, with their conversations' numbers. Each has at least one."""
         renders: list[tuple[int, Rendered | BadRecord]] = []
         size = 0
         for number, conversation in enumerate(conversations):
@@ -147,16 +146,29 @@ class ChatEncoder:
     def _tokenised(self, renders: Sequence[Rendered | BadRecord]) -> list[ChatTokens | BadRecord]:
         if self._processor is not None:
             with self._tokenizer.settings_kept():
-                return list(map(self._alone, renders))
-        texts = [each.text for each in renders if isinstance(each, Rendered)]
-        tokenised = self._tokenizer.encode_spanned(texts)
-        return [
-            self._masked(r, *next(tokenised)) if isinstance(r, Rendered) else r for r in renders
-        ]
+                return [self._try_processor(rendered) for rendered in renders]
+        return self._mask_all(renders, self._tokenizer.encode_spanned(_texts_of(renders)))
 
-    def _alone(self, rendered: Rendered | BadRecord) -> ChatTokens | BadRecord:
+    def _mask_all(
+        self,
+        renders: Sequence[Rendered | BadRecord],
+        tokenised: Iterator[tuple[list[int], Spans | None]],
+    ) -> list[ChatTokens | BadRecord]:
+        """Mask each good render with the next ids of `tokenised`. Errors keep their places."""
+        results: list[ChatTokens | BadRecord] = []
+        for rendered in renders:
+            if isinstance(rendered, Rendered):
+                ids, offsets = next(tokenised)
+                results.append(self._masked(rendered, ids, offsets))
+            else:
+                results.append(rendered)
+        return results
+
+    def _try_processor(self, rendered: Rendered | BadRecord) -> ChatTokens | BadRecord:
+        if not isinstance(rendered, Rendered):
+            return rendered
         try:
-            return self._through_processor(rendered) if isinstance(rendered, Rendered) else rendered
+            return self._through_processor(rendered)
         except BadRecord as error:
             return error
 
@@ -169,9 +181,8 @@ class ChatEncoder:
             processed = process(self._processor, rendered.text, rendered.images, add_special_tokens)
             _move_to(processed, rendered)
         ((ids, offsets),) = self._tokenizer.encode_spanned([rendered.text])
-        head, tail = (
-            (self._tokenizer.head, self._tokenizer.tail) if add_special_tokens else ([], [])
-        )
+        head = self._tokenizer.head if add_special_tokens else []
+        tail = self._tokenizer.tail if add_special_tokens else []
         ids = head + ids + tail
         if offsets is None or (processed and ids != processed.ids):
             raise BadRecord("the processor's tokens cannot be matched with the chat's text")
@@ -180,17 +191,21 @@ class ChatEncoder:
         chat = self._masked(rendered, ids, offsets)
         chat.added = len(head)
         if processed:
-            chat.images, chat.image_tokens = processed.tensors, np.zeros(len(ids), np.bool_)
+            chat.images = processed.tensors
+            chat.image_tokens = np.zeros(len(ids), np.bool_)
             for start, end in processed.spans:
-                chat.image_tokens[slice(*_overlapping(offsets, start, end))] = True
+                first, last = _overlapping(offsets, start, end)
+                chat.image_tokens[first:last] = True
             chat.targets &= ~chat.image_tokens
         return chat
 
     def _masked(self, rendered: Rendered, ids: list[int], offsets: Spans | None) -> ChatTokens:
+        """Make targets of the tokens that overlap the render's scored stretches."""
         text, flags = rendered.text, rendered.flags
         targets = np.zeros(len(ids), np.bool_)
         channels = [NO_CHANNEL] * len(ids) if rendered.has_channels else None
-        stops, weights = [], None
+        stops = []
+        weights = None
         num_bytes = num_words = 0
         previous_end = -1
         for start, end, channel, said, weight in rendered.stretches:
@@ -211,14 +226,15 @@ class ChatEncoder:
             if channels is not None:
                 channels[first:last] = [channel] * (last - first)
             if weight != 1:
-                weights = np.ones(len(ids), np.float32) if weights is None else weights
+                if weights is None:
+                    weights = np.ones(len(ids), np.float32)
                 weights[first:last] = weight
             if end in rendered.turn_ends:
                 stops.append(last - 1)
             num_bytes += len(said.encode())
             num_words += len(said.split())
             previous_end = end
-        targets[:1] = False
+        targets[:1] = False  # Nothing comes before the first token to predict it from.
         if len(ids) > 1 and ids[0] == ids[1] == self._tokenizer.bos:
             flags["double-bos"] = "the rendered chat starts with two BOS tokens"
         return ChatTokens(
@@ -238,7 +254,7 @@ class ChatEncoder:
     def _holds_reply(
         self, rendered: Rendered, ids: list[int], offsets: Spans | None, first: int, start: int
     ) -> bool:
-        """Whether token `first` reaches the message's own text, in the turn from `start` on."""
+        """Tell whether token `first` reaches the message's own text, in the turn from `start`."""
         own_text = start + rendered.own_texts.get(start, 0)
         if offsets is not None:
             return offsets[first][1] > own_text or own_text <= start
@@ -246,34 +262,45 @@ class ChatEncoder:
         return common_length(before, ids) <= first
 
     def _head_length(self, ids: list[int]) -> int:
-        """How many leading tokens are BOS. One that opens every turn is a header instead."""
+        """Count the leading tokens that are BOS. One that opens every turn is a header instead."""
         head, bos = self._tokenizer.head, self._tokenizer.bos
         if head and ids[: len(head)] == head:
             return len(head)
-        return int(ids[:1] == [bos] and ids.count(ids[0]) == 1)
+        if ids[:1] == [bos] and ids.count(ids[0]) == 1:
+            return 1
+        return 0
 
     def _by_offsets(
         self, text: str, ids: list[int], offsets: Spans, start: int, end: int
     ) -> tuple[int, int, str | None]:
-        """The tokens of text[start:end], and the first of them if it reaches into the header."""
+        """Find the range of tokens that text[start:end] has.
+
+        The third value is the text of the first token if that reaches into the header.
+        """
         first, last = _overlapping(offsets, start, end)
-        if first == last or text[offsets[first][0] : start] in ("", " "):
-            return first, last, None  # a space goes with the word after it, in any text
-        token = text[slice(*offsets[first])]
-        if ids[first] in self._added_ids and not text[start : offsets[first][1]].strip():
-            # A header's own token can swallow the whitespace after it.
-            return first + bool(token.strip()), last, None if token.strip() else token
+        if first == last:
+            return first, last, None
+        token_start, token_end = offsets[first]
+        if text[token_start:start] in ("", " "):
+            return first, last, None  # A space goes with the word after it, in any text.
+        token = text[token_start:token_end]
+        # A header's own token can swallow the whitespace after it.
+        if ids[first] in self._added_ids and token.strip() and not text[start:token_end].strip():
+            return first + 1, last, None
         return first, last, token
 
     def _by_prefixes(
         self, text: str, ids: list[int], start: int, end: int
     ) -> tuple[int, int, str | None]:
-        """As `_by_offsets`, for a tokenizer that gives none."""
+        """Do as `_by_offsets` does, for a tokenizer that gives no offsets."""
         (before, _), (through, _) = self._tokenizer.encode_spanned([text[:start], text[:end]])
-        first, last = common_length(before, ids), common_length(through, ids)
-        last += last < len(through)
-        merged = first < len(before) and not text.endswith(" ", 0, start)
-        return first, last, self._tokenizer.decode(ids[first : first + 1]) if merged else None
+        first = common_length(before, ids)
+        last = common_length(through, ids)
+        if last < len(through):  # A token spans the end of the stretch, and counts as part of it.
+            last += 1
+        if first < len(before) and not text.endswith(" ", 0, start):
+            return first, last, self._tokenizer.decode(ids[first : first + 1])
+        return first, last, None
 
 
 def _by_record(
@@ -285,18 +312,26 @@ def _by_record(
     return [list(islice(results, len(sides))) for sides in records]
 
 
-def _loses_reasoning(side: ChatTokens | BadRecord) -> bool:
-    return isinstance(side, ChatTokens) and "lost-reasoning" in side.flags
+def _texts_of(renders: Sequence[Rendered | BadRecord]) -> list[str]:
+    return [rendered.text for rendered in renders if isinstance(rendered, Rendered)]
+
+
+def _loses_reasoning(sides: list[ChatTokens | BadRecord]) -> bool:
+    return any(isinstance(side, ChatTokens) and "lost-reasoning" in side.flags for side in sides)
 
 
 def _overlapping(offsets: Spans, start: int, end: int) -> tuple[int, int]:
+    """Find the range of tokens that overlap the characters from `start` to `end`."""
     first = bisect_right(offsets, start, key=_END)
     return first, bisect_left(offsets, end, first, key=_START)
 
 
 def _move_to(processed: ProcessedChat, rendered: Rendered) -> None:
+    """Give `rendered` the processor's text, and shift all its positions to match."""
     rendered.text = processed.text
-    rendered.own_texts = {processed.moved(at): count for at, count in rendered.own_texts.items()}
+    rendered.own_texts = {
+        processed.moved(start): count for start, count in rendered.own_texts.items()
+    }
     rendered.turn_ends = [processed.moved(end) for end in rendered.turn_ends]
     rendered.stretches = [
         stretch._replace(start=processed.moved(stretch.start), end=processed.moved(stretch.end))

@@ -37,7 +37,7 @@ NO_TEXT = _NoText()
 
 
 def read_messages(raw: list[Any]) -> list[Message]:
-    """OpenAI, ShareGPT or Anthropic messages as role/content dicts.
+    """Read OpenAI, ShareGPT or Anthropic messages as role/content dicts.
 
     `content` is a string, or a list of parts where it holds an image. Reasoning is under
     `reasoning_content`, and a reply has a `weight` unless that is 1. Keys whose value is None
@@ -45,6 +45,7 @@ def read_messages(raw: list[Any]) -> list[Message]:
     """
     messages = []
     for index, item in enumerate(raw):
+        # Most messages are in that form already, and skip all the work below.
         if (
             type(item) is dict
             and len(item) == 2
@@ -54,7 +55,7 @@ def read_messages(raw: list[Any]) -> list[Message]:
             messages.append(item)
             continue
         try:
-            messages += [_read_message(each, raw) for each in _split_results(item)]
+            messages += [_read_message(fields, raw) for fields in _split_results(item)]
         except BadRecord as error:
             raise BadRecord(f"message {index}: {error}") from None
         except RecursionError:
@@ -63,16 +64,16 @@ def read_messages(raw: list[Any]) -> list[Message]:
 
 
 def _split_results(item: Any) -> list[dict[str, Any]]:
-    """A message's keys, after those of a tool message for each result among its parts."""
+    """Return a message's fields, after those of a tool message for each result among its parts."""
     fields = _present(item, "a message")
     parts = fields.get("content")
     if not isinstance(parts, list | tuple):
         return [fields]
     results, rest = [], []
-    for given in parts:
-        part = _present(given, "a content part") if isinstance(given, Mapping) else {}
+    for raw_part in parts:
+        part = _present(raw_part, "a content part") if isinstance(raw_part, Mapping) else {}
         if part.pop("type", None) != "tool_result":
-            rest.append(given)
+            rest.append(raw_part)
             continue
         if str(fields.get("role", fields.get("from"))).lower() not in ("user", "human", "tool"):
             raise BadRecord("a tool_result part belongs in a user or tool message")
@@ -105,27 +106,27 @@ def _read_message(fields: dict[str, Any], chat: Any) -> Message:
             if isinstance(calls, str):
                 fields[CALL_TEXT] = calls
     role = _ROLE_NAMES.get(role, role)
-    if (weight := pop_weight(fields, role, notes)) != 1:
+    weight = pop_weight(fields, role, notes)
+    if weight != 1:
         fields["weight"] = weight
     if role == "assistant":
         for key in cut_keys(tuple(fields)):
             if says_cut(key, fields.pop(key)):
                 fields[CUT] = True
-    if isinstance(calls, str) and calls:
-        calls = _from_json(calls, "the tool calls")
-    calls = list(calls) if isinstance(calls, list | tuple) else [calls] if calls else []
+    calls = _listed_calls(calls)
     if content is None and not (calls or reasoning):
         raise BadRecord("it has no content (`content`, or ShareGPT's `value`)")
 
     if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(_plain(content), ensure_ascii=False)
     elif isinstance(content, list | tuple):
-        content, thoughts, called = _read_parts(content, notes)
+        content, thoughts, part_calls = _read_parts(content, notes)
         reasoning += thoughts
         # LangChain keeps a call both as a part and under `tool_calls`.
-        listed = [call.get("id") for call in calls if isinstance(call, Mapping)]
-        calls += [call for call in called if "id" not in call or call["id"] not in listed]
-        content = content or (None if called else "")
+        listed_ids = [call.get("id") for call in calls if isinstance(call, Mapping)]
+        calls += [call for call in part_calls if "id" not in call or call["id"] not in listed_ids]
+        if not content:
+            content = None if part_calls else ""
     elif not isinstance(content, str | None):
         raise BadRecord(f"content must be text or a list of parts, not {type(content).__name__}")
 
@@ -135,60 +136,89 @@ def _read_message(fields: dict[str, Any], chat: Any) -> Message:
     if calls:
         if role != "assistant":
             raise BadRecord(f"only the assistant calls tools, but its role is '{role}'")
-        filled = _from_a_table(chat)
-        message["tool_calls"] = [_read_call(call, filled, notes) for call in calls]
+        has_filler_nulls = _from_a_table(chat)
+        message["tool_calls"] = [_read_call(call, has_filler_nulls, notes) for call in calls]
     if notes:
         message[UNREAD] = notes
     return message
 
 
+def _listed_calls(calls: Any) -> list[Any]:
+    """Make a list of a message's calls, which may be a list, a lone call, or either as JSON."""
+    if isinstance(calls, str) and calls:
+        calls = _from_json(calls, "the tool calls")
+    if isinstance(calls, list | tuple):
+        return list(calls)
+    return [calls] if calls else []
+
+
 def _pop_first(fields: dict[str, Any], keys: tuple[str, ...], what: str, notes: list[str]) -> Any:
     """Take a value that may be under any of `keys`. A second key that differs gets a note."""
-    given = {key: fields.pop(key) for key in keys if key in fields}
-    if len(given) < 2:
-        return next(iter(given.values()), None)
-    value = next(filter(None, given.values()), next(iter(given.values())))
-    notes += unread_keys({key: other for key, other in given.items() if other != value}, what)
-    return value
+    popped = {}
+    for key in keys:
+        if key in fields:
+            popped[key] = fields.pop(key)
+    values = list(popped.values())
+    if len(values) < 2:
+        return values[0] if values else None
+    chosen = next((value for value in values if value), values[0])
+    differing = {key: value for key, value in popped.items() if value != chosen}
+    notes += unread_keys(differing, what)
+    return chosen
 
 
 def _from_a_table(chat: Any) -> bool:
-    """Whether the chat came from a table, which fills the keys that a struct lacks with nulls."""
-    messages = [message for message in chat if isinstance(message, Mapping)]
-    lists = [m["content"] for m in messages if isinstance(m.get("content"), list | tuple)]
-    return any(message.get("tool_calls", ()) is None for message in messages) or any(
-        isinstance(part, Mapping) and part.get("input", ()) is None for ps in lists for part in ps
-    )
+    """Tell whether the chat came from a table, which fills a struct's missing keys with nulls."""
+    for message in chat:
+        if not isinstance(message, Mapping):
+            continue
+        if _holds_null(message, "tool_calls"):
+            return True
+        content = message.get("content")
+        if isinstance(content, list | tuple) and any(
+            _holds_null(part, "input") for part in content
+        ):
+            return True
+    return False
+
+
+def _holds_null(fields: Any, key: str) -> bool:
+    return isinstance(fields, Mapping) and key in fields and fields[key] is None
 
 
 def _are_parts(content: Any) -> bool:
-    """Whether a tool's result is a list of content parts, and not a list of its own data."""
-    return (
-        isinstance(content, list | tuple)
-        and len(content) > 0
-        and all(
-            isinstance(p, Mapping) and p.get("type") in _TEXT_PARTS + _IMAGE_PARTS for p in content
-        )
-    )
+    """Tell whether a tool's result is a list of content parts, and not a list of its own data."""
+    if not isinstance(content, list | tuple) or not content:
+        return False
+    kinds = _TEXT_PARTS + _IMAGE_PARTS
+    return all(isinstance(part, Mapping) and part.get("type") in kinds for part in content)
 
 
 def _read_parts(
     parts: Any, notes: list[str]
 ) -> tuple[str | list[dict[str, Any]], str, list[dict[str, Any]]]:
-    """The content, and any reasoning and tool calls that were among its parts."""
-    read: list[dict[str, Any]] = []
-    thoughts, calls = "", []
-    for given in parts:
-        part = {"text": given} if isinstance(given, str) else _present(given, "a content part")
+    """Return the content, and any reasoning and tool calls that were among its parts."""
+    content: list[dict[str, Any]] = []
+    thoughts = ""
+    calls = []
+    for raw_part in parts:
+        part = (
+            {"text": raw_part}
+            if isinstance(raw_part, str)
+            else _present(raw_part, "a content part")
+        )
         kind = str(part.pop("type", "image" if "image" in part else "text")).lower()
         if kind in _CALL_PARTS:
             value: Any = part.pop("value", {})
-            value = _from_json(value, "a tool call") if isinstance(value, str) else value
+            if isinstance(value, str):
+                value = _from_json(value, "a tool call")
             calls.append(part | _present(value, "a tool call"))
             continue
         if kind in _IMAGE_PARTS:
             source = _pop_first(part, (*_IMAGE_SOURCES, "value"), "a content part", notes)
-            read.append({"type": "image"} if source is None else {"type": "image", "image": source})
+            content.append(
+                {"type": "image"} if source is None else {"type": "image", "image": source}
+            )
         elif kind not in _TEXT_PARTS + REASONING_KEYS:
             raise BadRecord(
                 f"content parts of type '{kind}' cannot be read, only text, images and tool use"
@@ -200,16 +230,17 @@ def _read_parts(
             if kind in REASONING_KEYS:
                 thoughts += text
             else:
-                read.append({"type": "text", "text": text})
+                content.append({"type": "text", "text": text})
         notes += unread_keys(part, "a content part")
-    if any(part["type"] == "image" for part in read):
-        return read, thoughts, calls
-    return "".join(part["text"] for part in read), thoughts, calls
+    if any(part["type"] == "image" for part in content):
+        return content, thoughts, calls
+    return "".join(part["text"] for part in content), thoughts, calls
 
 
-def _read_call(given: Any, drop_nulls: bool, notes: list[str]) -> dict[str, Any]:
-    call = _present(given, "a tool call")
+def _read_call(raw: Any, drop_nulls: bool, notes: list[str]) -> dict[str, Any]:
+    call = _present(raw, "a tool call")
     function = _present(call.pop("function"), "a function") if "function" in call else {}
+    # A flat call has these keys beside `function`. One that disagrees with it stays on the call.
     for key in ("name", *_ARGUMENT_KEYS):
         if key in call and function.setdefault(key, call[key]) == call[key]:
             del call[key]
@@ -223,14 +254,14 @@ def _read_call(given: Any, drop_nulls: bool, notes: list[str]) -> dict[str, Any]
 
 
 def read_template_args(raw: Any) -> dict[str, Any]:
-    """A row's own variables for the template. A null is a key that only other rows have."""
+    """Read a row's own variables for the template. A null is a key that only other rows have."""
     if not isinstance(raw, Mapping):
         raise BadRecord(f"chat_template_kwargs must be an object, not {type(raw).__name__}")
     return dict(_plain(raw, drop_nulls=True))
 
 
 def read_tools(raw: Any) -> list[dict[str, Any]] | None:
-    """A row's tool definitions: a list, or one in a JSON string. None where there are none."""
+    """Read a row's tool definitions from a list or a JSON string. Returns None if it has none."""
     if isinstance(raw, str):
         raw = _from_json(raw, "the tools") if raw.strip() else None
     if raw is None:
@@ -244,7 +275,7 @@ def read_tools(raw: Any) -> list[dict[str, Any]] | None:
 
 @lru_cache(maxsize=1024)
 def role_order_fault(roles: tuple[str, ...]) -> str | None:
-    """What is odd about a chat's roles, if anything."""
+    """Say what is odd about a chat's roles, if anything."""
     opening = (None, "system", "developer")
     follows = {
         "system": opening,
@@ -262,18 +293,18 @@ def role_order_fault(roles: tuple[str, ...]) -> str | None:
 
 
 def _present(value: Any, what: str) -> dict[str, Any]:
-    """The keys that have a value, in lower case."""
+    """Return the keys that have a value, in lower case."""
     if not isinstance(value, Mapping):
         raise BadRecord(f"{what} must be an object, not {type(value).__name__}")
-    given = [(str(key).lower(), item) for key, item in value.items() if item is not None]
-    fields = dict(given)
-    if len(fields) < len(given):
+    pairs = [(str(key).lower(), item) for key, item in value.items() if item is not None]
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         raise BadRecord(f"{what} has keys that differ only in letter case")
     return fields
 
 
 def _plain(value: Any, drop_nulls: bool = False, keep: tuple[str, ...] = ()) -> Any:
-    """A copy in JSON's types. A template is foreign code, and must get no object with methods."""
+    """Copy a value in JSON's types. A template is foreign code, and gets no object with methods."""
     if isinstance(value, Mapping):
         return {
             str(key): _plain(item, drop_nulls, keep)

@@ -21,7 +21,7 @@ class ImageMismatch(BadRecord):
 def place_images(
     messages: list[Message], conversation: Conversation, sees_images: bool, max_pixels: int
 ) -> tuple[list[Message], list[Image]]:
-    """The messages with an empty image part for each image, and the images in that order."""
+    """Return the messages with an empty image part for each image, and the images in that order."""
     if not sees_images:
         if conversation.has_images:
             raise BadRecord(
@@ -31,35 +31,53 @@ def place_images(
 
     column = conversation.image_column
     contents = [_parts(message["content"]) for message in messages]
-    wanted = [part for parts in contents for part in parts if part["type"] == "image"]
-    if column and not wanted:  # with no place given, they open the first question
-        first = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
-        wanted = [{"type": "image"} for _ in column]
-        contents[first] = wanted + contents[first]
-    places = sum("image" not in part for part in wanted)
-    if len(column) not in (places, len(wanted)):
-        raise ImageMismatch(
-            f"the messages have a place for {places} images, but {len(column)} are given"
-        )
-    rest = iter(column)
-    sources = (
-        column if len(column) > places else [p.get("image") or next(rest, None) for p in wanted]
-    )
+    image_parts: list[dict[str, Any]] = []
+    for parts in contents:
+        image_parts += [part for part in parts if part["type"] == "image"]
+    if column and not image_parts:  # With no place given, the images open the first question.
+        roles = [message["role"] for message in messages]
+        first = roles.index("user") if "user" in roles else 0
+        image_parts = [{"type": "image"} for _ in column]
+        contents[first] = image_parts + contents[first]
+    sources = _image_sources(image_parts, column)
 
     placed = []
     for message, parts in zip(messages, contents, strict=True):
         bare = [{"type": "image"} if part["type"] == "image" else part for part in parts]
-        placed.append({**message, "content": bare} if {"type": "image"} in bare else message)
+        if {"type": "image"} in bare:
+            placed.append({**message, "content": bare})
+        else:
+            placed.append(message)
     return placed, [load_image(source, conversation.folder, max_pixels) for source in sources]
 
 
+def _image_sources(image_parts: list[dict[str, Any]], column: list[Any]) -> list[Any]:
+    """Find each part's image. The column has them all, or those of the parts that hold none."""
+    places = sum("image" not in part for part in image_parts)
+    if len(column) not in (places, len(image_parts)):
+        raise ImageMismatch(
+            f"the messages have a place for {places} images, but {len(column)} are given"
+        )
+    if len(column) > places:
+        return column
+    rest = iter(column)
+    sources = []
+    for part in image_parts:
+        sources.append(part.get("image") or next(rest, None))
+    return sources
+
+
 def count_images(placed: list[Message]) -> int:
-    """In messages as `place_images` gives them."""
-    lists = (message["content"] for message in placed if isinstance(message["content"], list))
-    return sum(part["type"] == "image" for parts in lists for part in parts)
+    """Count the images in messages as `place_images` gives them."""
+    count = 0
+    for message in placed:
+        if isinstance(message["content"], list):
+            count += sum(part["type"] == "image" for part in message["content"])
+    return count
 
 
 def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a content as parts, with an image part for each placeholder in its text."""
     if not isinstance(content, str):
         return content
     parts: list[dict[str, Any]] = []

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ProcessedChat(NamedTuple):
-    """A render after the processor put each image's tokens in place of its placeholder."""
+    """A processed chat is a render with each image's tokens in place of its placeholder."""
 
     text: str
     ids: list[int]
@@ -24,14 +24,14 @@ class ProcessedChat(NamedTuple):
     growth: list[tuple[int, int]]  # each placeholder's end in the render, and the characters added
 
     def moved(self, position: int) -> int:
-        """Where a position of the render is in `text`."""
+        """Map a position of the render to its position in `text`."""
         return position + sum(added for end, added in self.growth if end <= position)
 
 
 def load_processor(
     path: str, tokenizer: Any, revision: str | None = None, trust_remote_code: bool = False
 ) -> Any:
-    """A vision-language model's processor, around `tokenizer`.
+    """Load a vision-language model's processor, around `tokenizer`.
 
     A tokenizer without a chat template gets the processor's. Where there is no processor to load,
     the result is None, with a warning: the model can still score text.
@@ -61,7 +61,7 @@ def load_processor(
 
 
 def _without_video(path: str, options: dict[str, Any]) -> Any:
-    """The model's processor class less its video part, which needs torchvision."""
+    """Make the model's processor class less its video part, which needs torchvision."""
     from transformers import PROCESSOR_MAPPING, AutoConfig
 
     full = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(path, **options))]
@@ -71,13 +71,17 @@ def _without_video(path: str, options: dict[str, Any]) -> Any:
 
 def check_placeholders(processor: Any, text: str, images: int) -> None:
     token = getattr(processor, "image_token", None)
-    if token is not None and (count := text.count(str(token))) != images:
+    if token is None:
+        return
+    count = text.count(str(token))
+    if count != images:
         raise ImageMismatch(f"the rendered chat has {count} of {token}, for {images} images")
 
 
 def process(
     processor: Any, text: str, images: list[Image], add_special_tokens: bool
 ) -> ProcessedChat:
+    """Run the processor on one render and its images, and note how it changes the text."""
     import torch
 
     try:
@@ -97,11 +101,11 @@ def process(
         raise BadRecord("the model's processor does not say where it puts the images")
     ids = output.pop("input_ids")[0].tolist()
     output.pop("attention_mask", None)
-    tensors = {
-        name: value[0] if name.endswith("token_type_ids") else value
-        for name, value in output.items()
-        if isinstance(value, torch.Tensor)
-    }
+    tensors = {}
+    for name, value in output.items():
+        if isinstance(value, torch.Tensor):
+            # Token types come as [1, n] like the ids, and lose their batch dimension too.
+            tensors[name] = value[0] if name.endswith("token_type_ids") else value
     _check_patches(processor, ids, tensors)
 
     pieces, growth = [], []
@@ -129,5 +133,6 @@ def _check_patches(processor: Any, ids: list[int], tensors: dict[str, Tensor]) -
         features = pixels.shape[1] * processor.image_seq_len
     else:
         return
-    if (count := ids.count(processor.image_token_id)) != features:
+    count = ids.count(processor.image_token_id)
+    if count != features:
         raise ImageMismatch(f"there are {count} image tokens, but the patches make {features}")

@@ -16,7 +16,7 @@ _REASONING = re.compile("think|thought|reasoning|analysis", re.IGNORECASE)
 
 @dataclass(slots=True, eq=False)
 class ChatTokens(TokenizedSequence):
-    """A whole chat. Its `text` is the render, and its `stops` are the end-of-turn tokens.
+    """Chat tokens cover a whole chat. `text` is the render, and `stops` the end-of-turn tokens.
 
     Under `data.turns=each` it ends with the last scored reply. `earlier` then has the replies that
     need a sequence of their own, because the template renders them differently once another
@@ -29,7 +29,7 @@ class ChatTokens(TokenizedSequence):
 
 
 def resolved_turns(data: DataConfig, vocabulary: TokenizerInfo, trains: bool) -> str:
-    """`data.turns`, with `auto` as `all` wherever no chat can be rendered reply by reply.
+    """Return `data.turns`, with `auto` as `all` wherever no chat can be rendered reply by reply.
 
     That is outside training, and under a template that never speaks of reasoning.
     """
@@ -42,21 +42,26 @@ def resolved_turns(data: DataConfig, vocabulary: TokenizerInfo, trains: bool) ->
 
 
 def sequences_of(side: TokenizedSequence) -> tuple[TokenizedSequence, ...]:
-    """All the sequences that make up one part, in order."""
+    """Return all the sequences that make up one part, in order."""
     return (*side.earlier, side) if isinstance(side, ChatTokens) else (side,)
 
 
 def followed_by(chat: ChatTokens, later: ChatTokens) -> ChatTokens:
-    """The replies of `chat` and the next one, which `later` has. Both are changed."""
+    """Add the next reply, which `later` has, to the replies of `chat`. Both are changed.
+
+    They share one sequence if `later` starts with the tokens of `chat`, up to its last target.
+    """
     for rule, detail in later.flags.items():
         if rule in ("dropped-content", "dropped-tools"):
-            for each in detail.split("; "):
-                add_flag(chat.flags, rule, each)
+            for note in detail.split("; "):
+                add_flag(chat.flags, rule, note)
         else:
             chat.flags.setdefault(rule, detail)
     if not later.targets.any():  # for example, `data.channels` leaves all of it out
         return chat
-    later.flags, later.earlier, chat.earlier = chat.flags, chat.earlier, ()
+    later.flags = chat.flags
+    later.earlier = chat.earlier
+    chat.earlier = ()
     scored = np.flatnonzero(chat.targets)
     if not len(scored):
         return later

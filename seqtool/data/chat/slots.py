@@ -29,7 +29,7 @@ _Pattern = tuple[tuple[str, str, str], ...]  # each message's role, and the whit
 
 
 class TextPiece(NamedTuple):
-    """A piece of a message's text, without the whitespace around it."""
+    """A text piece is a part of a message's text, without the whitespace around it."""
 
     message: int
     kind: Kind
@@ -37,6 +37,8 @@ class TextPiece(NamedTuple):
 
 
 class SlotMap(NamedTuple):
+    """A slot map lists a chat's texts, the fields, and where each stands in the render."""
+
     fields: list[TextPiece]
     slots: list[tuple[int, int, int]]  # a field's number, start and end, in the render's order
     unmarked: Collection[int] = ()  # fields that the template examines, whose place is unknown
@@ -48,7 +50,7 @@ class SlotFinder:
         self._frame = lru_cache(maxsize=4096)(self._learn_frame)
 
     def find(self, messages: list[Message], tools: Tools, text: str) -> SlotMap:
-        """`text` is the render of `messages` and `tools`."""
+        """Find the slots in `text`, the render of `messages` and `tools`, cheapest way first."""
         return (
             self._from_frame(messages, text)
             or self._from_marks(messages, tools, text, ())
@@ -67,9 +69,11 @@ class SlotFinder:
         frame = self._frame(tuple(pattern))
         if frame is None:
             return None
-        pieces, slots = [frame[0]], []
-        position = len(frame[0])
-        for number, following in frame[1]:
+        opening, after_slots = frame
+        pieces = [opening]
+        slots = []
+        position = len(opening)
+        for number, following in after_slots:
             core = fields[number].text
             slots.append((number, position, position + len(core)))
             pieces += (core, following)
@@ -77,7 +81,7 @@ class SlotFinder:
         return SlotMap(fields, slots) if "".join(pieces) == text else None
 
     def _learn_frame(self, pattern: _Pattern) -> tuple[str, list[tuple[int, str]]] | None:
-        """The text before the first slot; then each slot's message, and the text after it."""
+        """Return the text before the first slot, then each slot's message and the text after it."""
         chat = [
             {"role": role, "content": before + _OPEN.format(index) + _CLOSE + after}
             for index, (role, before, after) in enumerate(pattern)
@@ -86,18 +90,21 @@ class SlotFinder:
             pieces = _MARKED.split(self._template.render(chat))
         except BadRecord:
             return None
-        return pieces[0], list(zip(map(int, pieces[1::3]), pieces[3::3], strict=True))
+        # After the opening text, the split gives three pieces a slot: number, text, what follows.
+        numbers = [int(number) for number in pieces[1::3]]
+        return pieces[0], list(zip(numbers, pieces[3::3], strict=True))
 
     def _from_marks(
         self, messages: list[Message], tools: Tools, text: str, unmarked: Collection[int]
     ) -> SlotMap | None:
+        """Render again with all texts but the `unmarked` in marks. Returns None if that differs."""
         marker = _Marker(unmarked)
         try:
             pieces = _MARKED.split(self._template.render(marker.mark(messages), tools))
         except BadRecord:
             return None
-        numbers = list(map(int, pieces[1::3]))
-        del pieces[1::3]
+        numbers = [int(number) for number in pieces[1::3]]
+        del pieces[1::3]  # The template's text and the slots' texts now take turns.
         if "".join(pieces) != text:
             return None
         slots, seen = [], set()
@@ -114,18 +121,21 @@ class SlotFinder:
         """Try without the marks that change the render, as when a template compares a text."""
         marker = _Marker(())
         marker.mark(messages)
-        every = set(range(len(marker.fields)))
-        if len(every) <= _MOST_TRIALS:
-            unmarked = {
-                n for n in every if not self._from_marks(messages, tools, text, every - {n})
-            }
-            if slot_map := self._from_marks(messages, tools, text, unmarked):
+        numbers = set(range(len(marker.fields)))
+        if len(numbers) <= _MOST_TRIALS:
+            unmarked = set()
+            for number in numbers:
+                # Each trial marks this one field alone.
+                if self._from_marks(messages, tools, text, numbers - {number}) is None:
+                    unmarked.add(number)
+            slot_map = self._from_marks(messages, tools, text, unmarked)
+            if slot_map is not None:
                 return slot_map
         raise BadRecord("the chat template rewrites the messages so that their place is unknown")
 
 
 class _Marker:
-    """Copies messages with their texts in marks, and lists those texts."""
+    """A marker copies messages with their texts in marks, and lists those texts."""
 
     def __init__(self, unmarked: Collection[int]) -> None:
         self.fields: list[TextPiece] = []
@@ -141,19 +151,19 @@ class _Marker:
                 copy["reasoning_content"] = self._wrap(message["reasoning_content"], "thought")
             if isinstance(message["content"], str):
                 copy["content"] = self._content(message["content"], message)
-            elif not isinstance(message["content"], list):
+            elif isinstance(message["content"], list):
+                copy["content"] = [self._part(part, message) for part in message["content"]]
+            else:  # It is None, or a tool's result that was parsed from JSON.
                 copy["content"] = self._arguments(message["content"])
-            else:
-                copy["content"] = [
-                    {**part, "text": self._content(part["text"], message)}
-                    if "text" in part
-                    else part
-                    for part in message["content"]
-                ]
             if "tool_calls" in message:
                 copy["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
             marked.append(copy)
         return marked
+
+    def _part(self, part: dict[str, Any], message: Message) -> dict[str, Any]:
+        if "text" not in part:
+            return part
+        return {**part, "text": self._content(part["text"], message)}
 
     def _content(self, text: str, message: Message) -> str:
         if "tool_calls" in message and not text.strip():
@@ -163,7 +173,9 @@ class _Marker:
         # Templates cut a reply at these tags, so no pair of marks may span one.
         thoughts, tag, answer = text.rpartition("</think>")
         pieces = _THINK_TAGS.split(thoughts)
-        pieces[::2] = [self._wrap(p, "thought") if p.strip() else p for p in pieces[::2]]
+        for index in range(0, len(pieces), 2):  # The odd pieces are the tags.
+            if pieces[index].strip():
+                pieces[index] = self._wrap(pieces[index], "thought")
         return "".join(pieces) + tag + self._content(answer, message)
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -176,7 +188,9 @@ class _Marker:
             return {key: self._arguments(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._arguments(item) for item in value]
-        return self._wrap(value, "argument") if isinstance(value, str) and value.strip() else value
+        if isinstance(value, str) and value.strip():
+            return self._wrap(value, "argument")
+        return value
 
     def _wrap(self, text: str, kind: Kind) -> str:
         """The whitespace stays outside the marks, where a template can trim it."""
@@ -189,6 +203,7 @@ class _Marker:
 
 
 def _trim(text: str) -> tuple[str, str, str]:
+    """Split a text into its leading whitespace, its core and its trailing whitespace."""
     core = text.strip()
     if len(core) == len(text):
         return "", core, ""

@@ -35,7 +35,7 @@ _FUNCTIONS = ("raise_exception", "strftime_now", "namespace", "range", "dict", "
 
 
 class CallStyle(NamedTuple):
-    """How a template wants a tool call."""
+    """A call style says how a template wants a tool call."""
 
     objects: bool  # it takes arguments as an object
     strings: bool  # it takes them as a JSON string
@@ -46,7 +46,7 @@ class CallStyle(NamedTuple):
 
 
 class Template:
-    """One chat template, with what has been learnt about it by rendering probes.
+    """A template renders chats, and keeps what trial renders have shown about it.
 
     What it learns holds for one set of variables, and for chats with tool definitions or without.
     """
@@ -74,7 +74,8 @@ class Template:
             raise ConfigError(
                 f"data.template_date must be like 2025-01-31, not '{data.template_date}'."
             ) from None
-        if taken := [name for name in _OWN_ARGUMENTS if name in data.template_args]:
+        taken = [name for name in _OWN_ARGUMENTS if name in data.template_args]
+        if taken:
             raise ConfigError(f"data.template_args cannot set '{taken[0]}': the record decides it.")
         self.words = words_of(source)
         _check_unread_args(source, self._compiled.environment, tuple(data.template_args))
@@ -90,22 +91,26 @@ class Template:
         }
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        """What `apply_chat_template` gives. `prompt` is its `add_generation_prompt`."""
-        named = [self._with_reasoning(m) if "reasoning_content" in m else m for m in messages]
-        if self._needs_reasoning:
-            named = [_NO_REASONING | m if m["role"] == "assistant" else m for m in named]
-        return self._run(named, tools or self._no_tools, prompt)
+        """Render as `apply_chat_template` does. `prompt` is its `add_generation_prompt`."""
+        prepared = []
+        for message in messages:
+            if "reasoning_content" in message:
+                message = self._with_reasoning(message)
+            if self._needs_reasoning and message["role"] == "assistant":
+                message = _NO_REASONING | message
+            prepared.append(message)
+        return self._run(prepared, tools or self._no_tools, prompt)
 
     @cached_property
     def _no_tools(self) -> Tools:
-        """What a chat without tools passes for them. Command R+'s template fails on None."""
+        """Choose what a chat without tools passes for them. Command R+'s template fails on None."""
         if not self._accepts(REPLY, None) and self._accepts(REPLY, []):
             return []
         return None
 
     @cached_property
     def _needs_reasoning(self) -> bool:
-        """Whether it refuses a reply that has no key for reasoning, as K2 Horizon's does."""
+        """Some templates, such as K2 Horizon's, refuse a reply that has no key for reasoning."""
         if self._accepts(REPLY, self._no_tools):
             return False
         return self._accepts(REPLY | _NO_REASONING, self._no_tools)
@@ -118,25 +123,32 @@ class Template:
         return True
 
     def _run(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        arguments = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         # Jinja's `render` would copy the globals first, which takes as long as a short chat.
-        context = self._compiled.new_context(self._variables | given, shared=True)
+        context = self._compiled.new_context(self._variables | arguments, shared=True)
         try:
             return "".join(self._compiled.root_render_func(context))
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRecord(f"the chat template refuses this chat: {error}") from None
 
     def attempt(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        """The render of a trial chat; empty if the template refuses it."""
+        """Render a trial chat. The result is empty if the template refuses it."""
         # Some templates write calls only beside tool definitions, and some fail without any.
-        calling = self._has_tools and any("tool_calls" in message for message in messages)
-        for each in [tools] if tools else [_SPARE_TOOLS, None] if calling else [None, _SPARE_TOOLS]:
+        candidates: list[Tools]
+        if tools:
+            candidates = [tools]
+        elif self._has_tools and any("tool_calls" in message for message in messages):
+            candidates = [_SPARE_TOOLS, None]
+        else:
+            candidates = [None, _SPARE_TOOLS]
+        for candidate in candidates:
             with suppress(BadRecord):
-                return self.render([self.with_content(m) for m in messages], each, prompt)
+                chat = [self.with_content(message) for message in messages]
+                return self.render(chat, candidate, prompt)
         return ""
 
     def _with_reasoning(self, message: Message) -> Message:
-        """`message`, with its reasoning in every place where this template may look for it."""
+        """Copy `message`, with its reasoning in every place where the template may look for it."""
         reasoning, content = message["reasoning_content"], message["content"]
         if not self._thought_part:
             return {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
@@ -148,7 +160,7 @@ class Template:
 
     @cached_property
     def _thought_part(self) -> tuple[str, str] | None:
-        """The type and key of a content part for reasoning, if the template reads it only so."""
+        """Find the type and key of a content part for reasoning, if the template needs one."""
 
         def with_part(kind: str, key: str) -> str:
             parts = [{"type": kind, key: THOUGHT}, {"type": "text", "text": ANSWERED}]
@@ -160,9 +172,12 @@ class Template:
             tools = _SPARE_TOOLS if self._has_tools else self._no_tools
             if THOUGHT in self._run(chat, tools, False):
                 return None
-        for kind in filter(self.words.__contains__, REASONING_KEYS):
+        for kind in REASONING_KEYS:
+            if kind not in self.words:
+                continue
             for key in (kind, "text"):
                 text = with_part(kind, key)
+                # A template that does not know the part may print it, or take it for the answer.
                 as_data = re.search(f"[\"']{THOUGHT}", text)
                 as_answer = text == with_part("text", "text")
                 if THOUGHT in text and ANSWERED in text and not (as_data or as_answer):
@@ -170,7 +185,7 @@ class Template:
         return None
 
     def with_content(self, message: Message) -> Message:
-        """`message`, with its text as a content part if the template reads nothing else."""
+        """Return `message`, with its text as a content part if the template reads nothing else."""
         if self.needs_parts and isinstance(message["content"], str):
             return {**message, "content": [{"type": "text", "text": message["content"]}]}
         return message
@@ -185,7 +200,10 @@ class Template:
 
     @cached_property
     def takes_parts(self) -> bool:
-        chat = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in (USER, REPLY)]
+        chat = [
+            {**message, "content": [{"type": "text", "text": message["content"]}]}
+            for message in (USER, REPLY)
+        ]
         try:
             text = self.render(chat)
         except BadRecord:
@@ -205,7 +223,7 @@ class Template:
         return THOUGHT in self.attempt([USER, {**REPLY, "reasoning_content": THOUGHT}])
 
     def writes_last_thought(self, inline: bool, calls: bool) -> bool:
-        """Whether it writes the reasoning of a chat's last reply, given in <think> tags or not."""
+        """Tell whether the last reply's reasoning is written. `inline` puts it in <think> tags."""
         if (inline, calls) not in self._last_thoughts:
             reply = self.calls.trial[1] if calls and self.calls else REPLY
             tagged = f"<think>\n{THOUGHT}\n</think>\n\n{reply['content'] or ''}"
@@ -215,30 +233,37 @@ class Template:
 
     @cached_property
     def writes_text_of_last_call(self) -> bool:
-        """Whether it writes what a chat's last reply says before its call."""
+        """Tell whether the template writes what a chat's last reply says before its call."""
         if not self.calls:
             return False
         return ANSWERED in self.attempt([USER, {**self.calls.trial[1], "content": ANSWERED}])
 
     @cached_property
     def takes_bare_tools(self) -> bool:
-        """Whether a function's schema may come without its {"type", "function"} wrapper."""
+        """Tell whether a function's schema may come without its {"type", "function"} wrapper."""
         return "tool3917" in self.attempt([USER, REPLY], [_TOOL])
 
     @cached_property
     def calls(self) -> CallStyle | None:
-        """None if the template has no place for tool calls."""
-        styles = [style for ids in (False, True) if (style := self._call_style(ids))]
+        """Find the template's style of tool calls, or None if it has no place for them."""
+        styles = []
+        for ids in (False, True):
+            style = self._call_style(ids)
+            if style is not None:
+                styles.append(style)
+        # A style whose result gets written wins, and of equals the first, which needs no ids.
         return max(styles, key=lambda style: RESULT in self.attempt(style.trial), default=None)
 
     def _call_style(self, ids: bool) -> CallStyle | None:
-        as_object, as_string = {"key": ARGUMENT}, json.dumps({"key": ARGUMENT})
+        as_object = {"key": ARGUMENT}
+        as_string = json.dumps(as_object)
 
         def written(arguments: Any, content: str | None) -> str:
             return self.attempt(_tool_use(arguments, ids, content)[:2])
 
         for content, arguments in product(("", None), (as_object, as_string)):
-            if ARGUMENT in (text := written(arguments, content)):
+            text = written(arguments, content)
+            if ARGUMENT in text:
                 from_null = written(arguments, None)
                 return CallStyle(
                     objects=arguments is as_object,
@@ -252,8 +277,11 @@ class Template:
 
     @cached_property
     def result_trial(self) -> list[Message]:
-        """A trial chat that ends in a tool's result."""
-        return self.calls.trial if self.calls else [USER, REPLY, _tool_use({}, False)[2]]
+        """Return a trial chat that ends in a tool's result."""
+        if self.calls:
+            return self.calls.trial
+        _, _, result = _tool_use({}, ids=False)
+        return [USER, REPLY, result]
 
     @cached_property
     def takes_results(self) -> bool:
@@ -261,7 +289,7 @@ class Template:
 
     @cached_property
     def quotes_results(self) -> bool:
-        """Whether it writes a tool's result as JSON."""
+        """Tell whether the template writes a tool's result as JSON."""
         return f'"{RESULT}"' in self.attempt(self.result_trial)
 
 
@@ -274,7 +302,7 @@ def check_row_args(names: Iterable[str], tokenizer: Any) -> None:
 
 @lru_cache(maxsize=16)
 def words_of(source: str) -> frozenset[str]:
-    """The words of a template. It cannot read a variable whose name is not among them."""
+    """Return the words of a template. It cannot read a variable whose name is not among them."""
     return frozenset(re.findall(r"\w+", source))
 
 
@@ -302,6 +330,7 @@ def _check_unread_args(source: str, environment: Any, names: tuple[str, ...]) ->
 
 
 def _tool_use(arguments: Any, ids: bool, content: str | None = "") -> list[Message]:
+    """Make a trial chat of a question, a tool call and its result."""
     call = {"type": "function", "function": {"name": CALLED, "arguments": arguments}}
     result = {"role": "tool", "content": RESULT}
     if ids:

@@ -15,6 +15,8 @@ from seqtool.errors import BadRecord
 
 
 class Turn(NamedTuple):
+    """A turn is the range of characters that a reply has in the render, after its header."""
+
     message: int
     start: int
     stop: int  # where its end-of-turn token starts; `end` if it has none
@@ -26,51 +28,61 @@ class TurnFinder:
     def __init__(self, delimiters: Delimiters) -> None:
         self.delimiters = delimiters
         self._headers = delimiters.headers
-        self._full_headers = tuple(filter(str.strip, self._headers))
+        self._full_headers = tuple(header for header in self._headers if header.strip())
 
     def find(self, messages: list[Message], text: str, slot_map: SlotMap) -> list[Turn]:
-        """The assistant's turns in order, but for those that the template leaves out.
+        """Find the assistant's turns in order, but for those that the template leaves out.
 
         A reply has two if the template writes its text after the results of its calls.
         """
         fields, slots, unmarked = slot_map
         owners = [fields[number].message for number, _, _ in slots]
-        owned: dict[int, list[int]] = {}  # a message -> the indices of its slots
-        for at, owner in enumerate(owners):
-            owned.setdefault(owner, []).append(at)
-        hidden = unmarked and {
-            fields[n].message for n in unmarked if fields[n].text and fields[n].kind != "call"
-        }
+        slots_of: dict[int, list[int]] = {}  # a message -> the indices of its slots
+        for slot_index, owner in enumerate(owners):
+            slots_of.setdefault(owner, []).append(slot_index)
+        hidden = set()  # the messages with a text whose place is unknown
+        for number in unmarked:
+            if fields[number].text and fields[number].kind != "call":
+                hidden.add(fields[number].message)
 
         turns: list[Turn] = []
         cursor = 0  # the end of the last turn
         following = 0  # the first slot after all those of the messages so far
         for index, message in enumerate(messages):
-            own = owned.get(index)
+            indices = slots_of.get(index)
             if message["role"] != "assistant":
-                following = max(following, own[0] + 1) if own else following
+                if indices:
+                    following = max(following, indices[0] + 1)
                 continue
             if index in hidden:
                 raise _unsure(index)
-            if own and len(own) > 1 and len({slots[at][0] for at in own}) < len(own):
-                raise _unsure(index, "the template writes its text twice")
-            if not own and any(f.message == index and f.text for f in fields):
-                continue
-            if not own and hidden:
+            if indices:
+                if len(indices) > 1 and _repeats_a_field(indices, slot_map):
+                    raise _unsure(index, "the template writes its text twice")
+                runs = _runs(indices, owners, messages)
+            elif any(field.message == index and field.text for field in fields):
+                continue  # The template leaves this reply out.
+            elif hidden:
                 raise _unsure(index)
-            for first, after in _runs(own, owners, messages) if own else [(following, following)]:
+            else:
+                runs = [(following, following)]  # The reply is empty, and lies between two slots.
+
+            for first, after in runs:
+                # The turn lies between `floor` and `ceiling`, where other text ends and starts.
                 floor = max(cursor, slots[first - 1][2] if first else 0)
                 ceiling = slots[after][1] if after < len(slots) else len(text)
-                if own:
-                    slot, written = slots[first][1], slots[after - 1][2]
+                if indices:
+                    number, text_start, _ = slots[first]
+                    _, _, text_end = slots[after - 1]
                     before = owners[first - 1] if first else None
-                    start = self._start(text, floor, slot, messages, before, index)
-                    if fields[slots[first][0]].kind == "content":
-                        slot -= _leading_space(message, text, slot)
+                    start = self._start(text, floor, text_start, messages, before, index)
+                    if fields[number].kind == "content":
+                        text_start -= _leading_space(message, text, text_start)
                 else:
-                    start = slot = written = self._start_of_empty(text, floor, ceiling, index)
-                stop, cursor = self._end(text, max(written, start), ceiling, message, index)
-                turns.append(Turn(index, start, stop, cursor, slot))
+                    start = self._start_of_empty(text, floor, ceiling, index)
+                    text_start = text_end = start
+                stop, cursor = self._end(text, max(text_end, start), ceiling, message, index)
+                turns.append(Turn(index, start, stop, cursor, text_start))
                 following = after
         return turns
 
@@ -83,7 +95,7 @@ class TurnFinder:
         before: int | None,
         index: int,
     ) -> int:
-        """Where the turn starts. `before` is the message whose text comes last before `slot`."""
+        """Find where the turn starts. `before` is the message with the last text before `slot`."""
         role = messages[index - 1]["role"] if index else None
         if before is not None and before > index:
             role = "tool"
@@ -94,38 +106,52 @@ class TurnFinder:
             if prompt and whole and text.startswith(prompt, floor, slot):
                 return floor + len(prompt)
 
-        start = -1
-        for header in self._headers:
-            # Whitespace alone cannot be told from a message's own, unless it is all there is.
-            known = header.strip() or text[floor:slot] == header
-            # A reply may bring the <think> that the prompt ends with.
-            reach = slot + len(header) - header.rfind("<think>") if "<think>" in header else slot
-            if known and 0 <= (at := text.rfind(header, floor, reach)) < slot + (not header):
-                start = max(start, at + len(header))
-        if start >= 0:
+        start = self._end_of_last_header(text, floor, slot)
+        if start is not None:
             return start
         if role == "assistant" and not text[floor:slot].strip():
             return floor
         if role == "tool" and before is not None and messages[before]["role"] == "assistant":
             return floor  # it goes on from text that the template wrote after the results
-        for ending in self.delimiters.result_endings if role == "tool" else ():
-            # Without a tag, the ending can also occur in a call's syntax, which comes later.
-            search = text.rfind if len(ending.strip()) > 3 else text.find
-            if (at := search(ending, floor, slot)) >= 0:
-                return at + len(ending)
+        if role == "tool":
+            for ending in self.delimiters.result_endings:
+                # Without a tag, the ending can also occur in a call's syntax, which comes later.
+                search = text.rfind if len(ending.strip()) > 3 else text.find
+                position = search(ending, floor, slot)
+                if position >= 0:
+                    return position + len(ending)
         raise _unsure(index, "no assistant header comes before it")
 
+    def _end_of_last_header(self, text: str, floor: int, slot: int) -> int | None:
+        """Find the furthest end of a header that starts between `floor` and `slot`."""
+        ends = []
+        for header in self._headers:
+            # Whitespace alone cannot be told from a message's own, unless it is all there is.
+            if not header.strip() and text[floor:slot] != header:
+                continue
+            reach = slot
+            if "<think>" in header:  # A reply may bring the <think> that the prompt ends with.
+                reach += len(header) - header.rfind("<think>")
+            position = text.rfind(header, floor, reach)
+            latest = slot - 1 if header else slot  # Only an empty header can start at the slot.
+            if 0 <= position <= latest:
+                ends.append(position + len(header))
+        return max(ends, default=None)
+
     def _start_of_empty(self, text: str, floor: int, ceiling: int, index: int) -> int:
+        """Find where an empty reply starts: after the first header, and the longest of those."""
         for headers in (self._headers, self.delimiters.result_endings[:1]):
-            found = [(text.find(header, floor, ceiling), -len(header)) for header in headers]
-            if found := [pair for pair in found if pair[0] >= 0]:
-                at, minus_length = min(found)
-                return at - minus_length
+            present = [header for header in headers if text.find(header, floor, ceiling) >= 0]
+            if present:
+                position = min(text.find(header, floor, ceiling) for header in present)
+                there = [header for header in present if text.startswith(header, position)]
+                return position + max(len(header) for header in there)
         raise _unsure(index, "it is empty, and the template gives it no header")
 
     def _end(
         self, text: str, written: int, ceiling: int, message: Message, index: int
     ) -> tuple[int, int]:
+        """Find the span of the end-of-turn token after `written`. It is empty if there is none."""
         if ceiling == len(text):
             ceiling = len(text.removesuffix(self.delimiters.epilogue))
         stop = self.delimiters.stop.search(text, written, ceiling)
@@ -134,8 +160,10 @@ class TurnFinder:
         content = message["content"] if isinstance(message["content"], str) else ""
         if "tool_calls" in message:
             ending = self.delimiters.call_ending
-            if ending and (at := text.rfind(ending, written, ceiling)) >= 0:
-                return at + len(ending), at + len(ending)
+            position = text.rfind(ending, written, ceiling)
+            if ending and position >= 0:
+                end = position + len(ending)
+                return end, end
             if not (content.strip() and text.endswith(content.strip(), 0, written)):
                 raise _unsure(index, "its tool call has no end that can be found")
         trailing = _trailing_space(message)
@@ -144,7 +172,7 @@ class TurnFinder:
 
 
 def cut_off(turn: Turn, message: Message, text: str, slot_map: SlotMap) -> Turn:
-    """The turn of a reply whose sampling was cut off, without what the template closes it with."""
+    """Take the template's closing text off the turn of a reply whose sampling was cut off."""
     end = turn.stop
     if "tool_calls" not in message:  # a call that could be parsed was sampled to its end
         end = turn.start
@@ -157,20 +185,31 @@ def cut_off(turn: Turn, message: Message, text: str, slot_map: SlotMap) -> Turn:
     return turn._replace(stop=end, end=end)
 
 
-def _runs(own: list[int], owners: list[int], messages: list[Message]) -> list[tuple[int, int]]:
-    """The ranges of a reply's slots. Only the results of its calls may come between them."""
-    if own[-1] - own[0] < len(own):
-        return [(own[0], own[-1] + 1)]
-    index = owners[own[0]]
-    between = [at for at in range(own[0], own[-1]) if owners[at] != index]
-    results = all(owners[at] > index and messages[owners[at]]["role"] == "tool" for at in between)
-    if not results or between[-1] - between[0] >= len(between):
-        raise _unsure(index)
-    return [(own[0], between[0]), (between[-1] + 1, own[-1] + 1)]
+def _repeats_a_field(indices: list[int], slot_map: SlotMap) -> bool:
+    numbers = {slot_map.slots[slot_index][0] for slot_index in indices}
+    return len(numbers) < len(indices)
+
+
+def _runs(indices: list[int], owners: list[int], messages: list[Message]) -> list[tuple[int, int]]:
+    """Group a reply's slots into ranges. Only the results of its calls may come between them."""
+    first, last = indices[0], indices[-1]
+    if _is_contiguous(indices):
+        return [(first, last + 1)]
+    reply = owners[first]
+    between = [slot_index for slot_index in range(first, last) if owners[slot_index] != reply]
+    others = [owners[slot_index] for slot_index in between]
+    are_results = all(other > reply and messages[other]["role"] == "tool" for other in others)
+    if not are_results or not _is_contiguous(between):
+        raise _unsure(reply)
+    return [(first, between[0]), (between[-1] + 1, last + 1)]
+
+
+def _is_contiguous(ascending: list[int]) -> bool:
+    return ascending[-1] - ascending[0] < len(ascending)
 
 
 def _leading_space(message: Message, text: str, slot: int) -> int:
-    """How much whitespace the reply opens with, if the template kept it before `slot`."""
+    """Measure the whitespace that the reply opens with, if the template kept it before `slot`."""
     content = message["content"]
     if isinstance(content, list):
         content = content[0].get("text", "")
