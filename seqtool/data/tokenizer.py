@@ -21,14 +21,16 @@ _FEWEST_DISTINCT = 4  # tokens in a seam: pieces of one repeated character agree
 _CALL = 2**20  # characters in one call, where a prompt is repeated for each completion
 # Counted back from a prompt's end, in tokens: each completion is tokenised with the prompt from
 # _TAIL on, and must give the prompt's own tokens from _PROOF up to _SEAM.
-_TAIL, _PROOF, _SEAM = 64, 48, 16
+_TAIL = 64
+_PROOF = 48
+_SEAM = 16
 
 Spans = list[tuple[int, int]]
 
 
 @dataclass(slots=True, eq=False)
 class Tokenised:
-    """A text's own n tokens, with no special token added."""
+    """A tokenised text has its own n tokens, with no special token added."""
 
     ids: Ints  # [n]
     offsets: Ints | None = None  # [n, 2] characters
@@ -42,7 +44,7 @@ class Tokenised:
 
 
 class TextTokenizer:
-    """The user's tokenizer, which it never changes, and the special tokens that matter."""
+    """A text tokenizer wraps the user's, which it never changes, and knows its special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -55,7 +57,9 @@ class TextTokenizer:
         if self._backend is not None:
             added = self._backend.get_added_tokens_decoder()
             special |= {index for index, token in added.items() if token.special}
-        special -= {tokenizer.unk_token_id} - {self.bos, self.eos}  # ordinary text gives it too
+        if tokenizer.unk_token_id not in (self.bos, self.eos):
+            special.discard(tokenizer.unk_token_id)  # Ordinary text gives it too.
+        # The table ends with a spare False, to which `is_special` clips all larger ids.
         self._is_special = np.zeros(max(special, default=0) + 2, np.bool_)
         self._is_special[list(special)] = True
 
@@ -64,7 +68,7 @@ class TextTokenizer:
         return self._backend is not None
 
     def is_special(self, ids: Ints) -> Any:
-        """[n] bool"""
+        """Return a mask [n] of the special tokens among `ids` [n]."""
         return self._is_special.take(ids, mode="clip")
 
     def decode(self, ids: Any) -> str:
@@ -72,73 +76,83 @@ class TextTokenizer:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def pieces(self, ids: Ints) -> list[str]:
-        """The tokens as the vocabulary spells them."""
+        """Return the tokens as the vocabulary spells them."""
         return list(self._tokenizer.convert_ids_to_tokens(ids.tolist()))
 
     @contextmanager
     def settings_kept(self) -> Iterator[None]:
-        """For code that calls the user's tokenizer, which resets its padding and truncation."""
-        backend = self._tokenizer.backend_tokenizer if self.has_offsets else None
-        padding, truncation = (backend.padding, backend.truncation) if backend else (None, None)
+        """Restore the user's padding and truncation, which a call of their tokenizer resets."""
+        if not self.has_offsets:
+            yield
+            return
+        backend = self._tokenizer.backend_tokenizer
+        padding, truncation = backend.padding, backend.truncation
         try:
             yield
         finally:
-            if backend and padding:
+            if padding:
                 backend.enable_padding(**padding)
-            if backend and truncation:
+            if truncation:
                 backend.enable_truncation(**truncation)
 
     def encode(self, texts: list[str], offsets: bool = False) -> list[Tokenised]:
-        """A slow tokenizer gives no offsets."""
+        """Tokenise texts in one batch. A slow tokenizer gives no offsets."""
         if self._backend is None:
             return [Tokenised(self._slow_ids(text)) for text in texts]
         call = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
+        # An empty text holds the place of one that must go in pieces.
         encodings = call([text if len(text) <= _PIECE else "" for text in texts])
-        return [
-            _from(encoding, offsets) if len(text) <= _PIECE else self._in_pieces(text, offsets)
-            for text, encoding in zip(texts, encodings, strict=True)
-        ]
+        results = []
+        for text, encoding in zip(texts, encodings, strict=True):
+            if len(text) <= _PIECE:
+                results.append(_from_encoding(encoding, offsets))
+            else:
+                results.append(self._in_pieces(text, offsets))
+        return results
 
     def encode_spanned(self, texts: list[str]) -> Iterator[tuple[list[int], Spans | None]]:
-        """Each text's ids and character spans as plain lists, which are quicker to search.
+        """Give each text's ids and character spans as plain lists, which are quicker to search.
 
         The texts are tokenised at once. The lists are made as they are asked for, since a whole
         batch of them would keep the garbage collector busy.
         """
         if self._backend is None:
             return iter([(self._slow_ids(text).tolist(), None) for text in texts])
-        return ((each.ids, each.offsets) for each in self._backend.encode_batch(texts))
+        return ((encoding.ids, encoding.offsets) for encoding in self._backend.encode_batch(texts))
 
     def encode_joined(self, texts: list[str], joins: list[int], offsets: bool) -> list[Tokenised]:
-        """Each text is a prompt of `join` characters followed by its completion."""
+        """Tokenise texts that are each a prompt of `join` characters and then its completion."""
         if self._backend is None:
-            return [self._slow_joined(*both) for both in zip(texts, joins, strict=True)]
-        each = zip(texts, joins, self._encodings(texts), strict=True)
-        return [self._joined(text, join, encoding, offsets) for text, join, encoding in each]
+            return [self._slow_joined(text, join) for text, join in zip(texts, joins, strict=True)]
+        encoded = zip(texts, joins, self._encodings(texts), strict=True)
+        return [self._joined(text, join, encoding, offsets) for text, join, encoding in encoded]
 
     def encode_group(self, prompt: str, completions: list[str]) -> list[Tokenised]:
-        """The tokens and offsets of `prompt + completion` for each, with one `front` for all.
+        """Tokenise `prompt + completion` for each, with offsets, and with one `front` for all.
 
         The prompt is tokenised once, and each completion with only the prompt's tail. One whose
         tail does not prove the front right is tokenised again with the whole prompt.
         """
         # Only an encoding knows the words, and a prompt that goes in pieces has none.
         ending = self._backend.encode(prompt[-_PIECE:]) if self._backend else None
-        whole = ending is not None and len(prompt) <= _PIECE
-        alone = _from(ending, True) if whole else self.encode([prompt], offsets=True)[0]
+        if ending is not None and len(prompt) <= _PIECE:
+            alone = _from_encoding(ending, offsets=True)
+        else:
+            (alone,) = self.encode([prompt], offsets=True)
         if len(alone.ids) <= _TAIL:
-            joins = [len(prompt)] * len(completions)
-            return self.encode_joined([prompt + each for each in completions], joins, True)
+            texts = [prompt + completion for completion in completions]
+            return self.encode_joined(texts, [len(prompt)] * len(texts), offsets=True)
         spans = None if alone.offsets is None else alone.offsets[:-_SEAM]
-        front, results = Tokenised(alone.ids[:-_SEAM], spans), []
+        front = Tokenised(alone.ids[:-_SEAM], spans)
+        results = []
         tails = self._after_tail(prompt, alone, ending, completions)
         for completion, rest in zip_longest(completions, tails):
             if rest is None:
-                (joint,) = self.encode_joined([prompt + completion], [len(prompt)], True)
+                (joint,) = self.encode_joined([prompt + completion], [len(prompt)], offsets=True)
                 if not _starts_with(joint, front):
                     results.append(joint)
                     continue
-                rest = _from_on(joint, len(front.ids))
+                rest = _without_first(joint, len(front.ids))
             rest.front = front
             results.append(rest)
         return results
@@ -146,34 +160,45 @@ class TextTokenizer:
     def _after_tail(
         self, prompt: str, alone: Tokenised, ending: Any, completions: list[str]
     ) -> Iterator[Tokenised | None]:
-        """Each completion's tokens from the seam on, or None where they may not be the joint ones.
+        """Yield each completion's tokens from the seam on, or None where they are in doubt.
 
-        They are if tail and prompt agree on a stretch of tokens before the seam, in one of two
-        cases. A word starts there in both, and no token depends on another word. Or the tokenizer
-        is a BPE that knows no words, whose result is fixed by which tokens may be neighbours.
-        Where the prompt allows neither, nothing is yielded.
+        They are the joint tokens if tail and prompt agree on a stretch of tokens before the seam,
+        in one of two cases. A word starts there in both, and no token depends on another word. Or
+        the tokenizer is a BPE that knows no words, whose result is fixed by which tokens may be
+        neighbours. Where the prompt allows neither, nothing is yielded.
         """
         if self._backend is None or alone.offsets is None or len(ending) < _PROOF:
             return
         count = _PROOF - _SEAM
-        proof = _marks(ending, len(ending) - _PROOF, count, max(len(prompt) - _PIECE, 0))
-        own = np.column_stack([alone.ids[-_PROOF:-_SEAM], alone.offsets[-_PROOF:-_SEAM]])
-        has_words = proof[-1][3] > 0
-        if not (np.array_equal(np.array(proof)[:, :3], own) and (has_words or self._wordless_bpe)):
+        ending_start = max(len(prompt) - _PIECE, 0)
+        proof = _token_rows(ending, len(ending) - _PROOF, count, ending_start)
+        # `ending` may be only the prompt's last piece, so it must agree with the whole prompt.
+        expected = np.column_stack([alone.ids[-_PROOF:-_SEAM], alone.offsets[-_PROOF:-_SEAM]])
+        if not np.array_equal(np.array(proof)[:, :3], expected):
+            return
+        _, proof_start, _, _ = proof[0]
+        _, _, _, new_words = proof[-1]
+        if not (new_words > 0 or self._wordless_bpe):
             return
         start = int(alone.offsets[-_TAIL, 0])
         texts, again = tee(prompt[start:] + completion for completion in completions)
         for text, encoding in zip(texts, self._encodings(again), strict=True):
-            if not len(encoding):  # the completion is so long that it must go in pieces
+            if not len(encoding):  # The completion is so long that it must go in pieces.
                 yield None
                 continue
-            rest = self._joined(text, len(prompt) - start, encoding, True)
+            rest = self._joined(text, len(prompt) - start, encoding, offsets=True)
             assert rest.offsets is not None
             rest.offsets += start
             # The tokens of one character have the same start, so the stretch may begin at any.
-            places = np.flatnonzero(rest.offsets[: rest.first, 0] == proof[0][1]).tolist()
-            at = next((at for at in places if _marks(encoding, at, count, start) == proof), None)
-            yield None if at is None or rest.first <= at + count else _from_on(rest, at + count)
+            seam = None
+            for place in np.flatnonzero(rest.offsets[: rest.first, 0] == proof_start).tolist():
+                if _token_rows(encoding, place, count, start) == proof:
+                    seam = place + count
+                    break
+            if seam is None or rest.first <= seam:
+                yield None
+            else:
+                yield _without_first(rest, seam)
 
     @cached_property
     def _wordless_bpe(self) -> bool:
@@ -182,7 +207,7 @@ class TextTokenizer:
         return len(words) == 1 and type(self._backend.model).__name__ == "BPE"
 
     def _encodings(self, texts: Iterable[str]) -> Iterator[Any]:
-        """In calls of bounded size. A text that must go in pieces gets an empty encoding."""
+        """Encode in calls of bounded size. A text that must go in pieces gets an empty encoding."""
         assert self._backend is not None
         batch, size = [], 0
         for text in texts:
@@ -194,33 +219,45 @@ class TextTokenizer:
         yield from self._backend.encode_batch(batch)
 
     def _joined(self, text: str, join: int, encoding: Any, offsets: bool) -> Tokenised:
-        if (first := encoding.char_to_token(join)) is not None:
-            result, start = _from(encoding, offsets), encoding.token_to_chars(first)[0]
-        else:  # a long text, an empty completion, or a character that no token holds
-            result = _from(encoding, True) if len(encoding) else self._in_pieces(text, True)
+        """Convert the encoding of a prompt with its completion, and find where the two meet."""
+        first = encoding.char_to_token(join)
+        if first is not None:
+            result = _from_encoding(encoding, offsets)
+            start = encoding.token_to_chars(first)[0]
+        else:  # The text is long, the completion is empty, or no token holds its first character.
+            if len(encoding):
+                result = _from_encoding(encoding, offsets=True)
+            else:
+                result = self._in_pieces(text, offsets=True)
             assert result.offsets is not None
             first = int(np.searchsorted(result.offsets[:, 1], join, side="right"))
             start = result.offsets[first, 0] if first < len(result.ids) else join
-        result.first, result.borrowed = first, text[start:join]
+        result.first = first
+        result.borrowed = text[start:join]
         return result
 
     def _in_pieces(self, text: str, offsets: bool) -> Tokenised:
-        """The ids of one whole call, from overlapping pieces that are joined where they agree."""
+        """Give the ids of one whole call, from overlapping pieces joined where they agree."""
         kept_ids, kept_offsets = [], []
-        start, stop, seam = 0, _PIECE, 0
+        start, stop = 0, _PIECE
+        seam = 0  # The tokens that start before this character are kept already.
         ids, spans = self._piece(text, start, stop)
         while stop < len(text):
-            following = self._piece(text, stop - _OVERLAP, stop - _OVERLAP + _PIECE)
+            next_start = stop - _OVERLAP
+            following = self._piece(text, next_start, next_start + _PIECE)
+            # A piece's edge can split a word, so only the middle half of the overlap is compared.
             if not _agree((ids, spans), following, stop - _OVERLAP * 3 // 4, stop - _OVERLAP // 4):
-                stop += stop - start  # at worst the piece grows to be the rest of the text
+                stop += stop - start  # At worst the piece grows to be the rest of the text.
                 ids, spans = self._piece(text, start, stop)
                 continue
-            keep = (spans[:, 0] >= seam) & (spans[:, 0] < stop - _OVERLAP // 2)
+            next_seam = stop - _OVERLAP // 2
+            keep = (spans[:, 0] >= seam) & (spans[:, 0] < next_seam)
             kept_ids.append(ids[keep])
             if offsets:
                 kept_offsets.append(spans[keep])
-            start, seam = stop - _OVERLAP, stop - _OVERLAP // 2
-            (ids, spans), stop = following, start + _PIECE
+            ids, spans = following
+            start, stop = next_start, next_start + _PIECE
+            seam = next_seam
         keep = spans[:, 0] >= seam
         all_offsets = np.concatenate([*kept_offsets, spans[keep]]) if offsets else None
         return Tokenised(np.concatenate([*kept_ids, ids[keep]]), all_offsets)
@@ -236,21 +273,25 @@ class TextTokenizer:
 
     def _slow_joined(self, text: str, join: int) -> Tokenised:
         """Without offsets, the join is where the tokens no longer spell the prompt."""
-        ids, alone = self._slow_ids(text), self._slow_ids(text[:join])
+        ids = self._slow_ids(text)
+        alone = self._slow_ids(text[:join])
         first = shared = common_length(ids.tolist(), alone.tolist())
         rest = self.decode(alone[shared:])
         while rest and first < len(ids) and rest.startswith(self.decode(ids[shared : first + 1])):
             first += 1
-        return Tokenised(ids, None, first, rest[len(self.decode(ids[shared:first])) :])
+        borrowed = rest[len(self.decode(ids[shared:first])) :]
+        return Tokenised(ids, None, first, borrowed)
 
     def _own_additions(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer itself puts before and after a text."""
+        """Find the ids that the tokenizer itself puts before and after a text."""
         if self._backend is None:
-            bare, whole = self._slow_ids("a").tolist(), self._slow_ids("a", True).tolist()
+            bare = self._slow_ids("a").tolist()
+            whole = self._slow_ids("a", add_special_tokens=True).tolist()
         else:
             encoding = self._backend.encode("a")
             processor = self._tokenizer.backend_tokenizer.post_processor
-            bare, whole = encoding.ids, (processor.process(encoding) if processor else encoding).ids
+            bare = encoding.ids
+            whole = processor.process(encoding).ids if processor else bare
         for start in range(len(whole) - len(bare) + 1):
             if whole[start : start + len(bare)] == bare:
                 return whole[:start], whole[start + len(bare) :]
@@ -258,14 +299,15 @@ class TextTokenizer:
 
 
 def _bare_backend(tokenizer: Any) -> Any:
-    """The Rust tokenizer without padding, truncation, added BOS or trimmed offsets.
+    """Make the Rust tokenizer without padding, truncation, added BOS or trimmed offsets.
 
     Calling the user's own would reset its padding and truncation. This one shares its vocabulary,
     which takes no time, where a copy of a large one takes a second.
     """
     original = tokenizer.backend_tokenizer
     backend = type(original)(original.model)
-    backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
+    backend.normalizer = original.normalizer
+    backend.pre_tokenizer = original.pre_tokenizer
     added = original.get_added_tokens_decoder()
     backend.add_tokens([added[index] for index in sorted(added)])
     if backend.get_added_tokens_decoder() != added:
@@ -277,7 +319,7 @@ def _bare_backend(tokenizer: Any) -> Any:
     return backend
 
 
-def _from(encoding: Any, offsets: bool) -> Tokenised:
+def _from_encoding(encoding: Any, offsets: bool) -> Tokenised:
     return Tokenised(np.array(encoding.ids, np.int64), _offsets(encoding) if offsets else None)
 
 
@@ -285,11 +327,13 @@ def _offsets(encoding: Any) -> Ints:
     return np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
 
-def _marks(encoding: Any, at: int, count: int, shift: int) -> list[tuple[int, int, int, int]]:
-    """For `count` tokens from `at` on: id, start, end, and words since the first of them."""
-    ids, spans, words = (
-        v[at : at + count] for v in (encoding.ids, encoding.offsets, encoding.word_ids)
-    )
+def _token_rows(
+    encoding: Any, first: int, count: int, shift: int
+) -> list[tuple[int, int, int, int]]:
+    """List `count` tokens from `first` on: id, start, end, and words since the first of them."""
+    ids = encoding.ids[first : first + count]
+    spans = encoding.offsets[first : first + count]
+    words = encoding.word_ids[first : first + count]
     return [
         (token, start + shift, end + shift, word - words[0])
         for token, (start, end), word in zip(ids, spans, words, strict=True)
@@ -297,7 +341,7 @@ def _marks(encoding: Any, at: int, count: int, shift: int) -> list[tuple[int, in
 
 
 def _starts_with(joint: Tokenised, front: Tokenised) -> bool:
-    """And a token of context follows."""
+    """Tell whether `joint` starts with the tokens of `front`, and a token of context follows."""
     count = len(front.ids)
     if joint.first <= count or not np.array_equal(joint.ids[:count], front.ids):
         return False
@@ -306,22 +350,29 @@ def _starts_with(joint: Tokenised, front: Tokenised) -> bool:
     return np.array_equal(joint.offsets[:count], front.offsets)
 
 
-def _from_on(joint: Tokenised, at: int) -> Tokenised:
-    """A copy, which lets go of the tokens before `at`."""
-    offsets = None if joint.offsets is None else joint.offsets[at:].copy()
-    return Tokenised(joint.ids[at:].copy(), offsets, joint.first - at, joint.borrowed)
+def _without_first(joint: Tokenised, count: int) -> Tokenised:
+    """Drop the first `count` tokens. The result is a copy, so that they can be freed."""
+    offsets = None if joint.offsets is None else joint.offsets[count:].copy()
+    return Tokenised(joint.ids[count:].copy(), offsets, joint.first - count, joint.borrowed)
 
 
 def _agree(left: tuple[Ints, Ints], right: tuple[Ints, Ints], low: int, high: int) -> bool:
-    """Both pieces have the same tokens at the same places between two characters."""
-    a, b = (
-        np.column_stack([ids, spans])[(spans[:, 0] >= low) & (spans[:, 0] < high)]
-        for ids, spans in (left, right)
-    )
-    return np.array_equal(a, b) and len(np.unique(a[:, 0])) >= _FEWEST_DISTINCT
+    """Tell whether two pieces have the same tokens at the same places between two characters."""
+
+    def between(ids: Ints, spans: Ints) -> Ints:
+        inside = (spans[:, 0] >= low) & (spans[:, 0] < high)
+        return np.column_stack([ids, spans])[inside]
+
+    left_rows, right_rows = between(*left), between(*right)
+    if not np.array_equal(left_rows, right_rows):
+        return False
+    return len(np.unique(left_rows[:, 0])) >= _FEWEST_DISTINCT
 
 
 def common_length(some: Sequence[object], others: Sequence[object]) -> int:
+    """Count the leading items that two sequences share."""
     # os.path.commonprefix must be able to order the items, and messages have no order.
-    pairs = enumerate(zip(some, others, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(some), len(others)))
+    for index, (item, other) in enumerate(zip(some, others, strict=False)):
+        if item != other:
+            return index
+    return min(len(some), len(others))

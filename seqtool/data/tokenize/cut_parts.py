@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Windows(Sequence[Example]):
-    """The W windows of one sequence, whose tokens are `prompt` and then `tokens`."""
+    """W windows cover one sequence, whose tokens are `prompt` and then `tokens`."""
 
     prompt: Ints  # [p] context only; one array serves all the parts of a group
     tokens: Ints  # [n]
@@ -45,7 +45,7 @@ class Windows(Sequence[Example]):
         return _WindowExample(self, numbers)
 
     def as_arrays(self) -> list[Example]:
-        """Plain examples, which are quicker to read."""
+        """Make plain examples, which are quicker to read."""
         return [
             Example(
                 self.tokens_of(number),
@@ -57,46 +57,60 @@ class Windows(Sequence[Example]):
             for number in range(len(self))
         ]
 
+    def bounds_of(self, number: int) -> array[int]:
+        """Return a window's start, first target and end."""
+        return self.bounds[3 * number : 3 * number + 3]
+
     def tokens_of(self, number: int) -> Ints:
-        start, _, end = self.bounds[3 * number : 3 * number + 3]
-        head, own = self.head if start else self.head[:0], self._own(self.tokens, start, end)
+        start, _, end = self.bounds_of(number)
+        head = self.head if start else self.head[:0]
+        rest = self._after_prompt(self.tokens, start, end)
         if len(head) or start < len(self.prompt):
-            return np.concatenate([head, self.prompt[start:end], own])
-        return own
+            return np.concatenate([head, self.prompt[start:end], rest])
+        return rest
 
     def targets_of(self, number: int) -> Bools:
-        start, _, end = self.bounds[3 * number : 3 * number + 3]
+        start, _, end = self.bounds_of(number)
         new = self.new_targets(number)
         targets = np.zeros(end - start + (len(self.head) if start else 0), np.bool_)
         targets[len(targets) - len(new) :] = new
         return targets
 
     def new_targets(self, number: int) -> Bools:
-        """The end of a window's targets. All that comes before it is context."""
-        return self._own(self.scored, *self.bounds[3 * number + 1 : 3 * number + 3])
+        """Return the end of a window's target mask. All that comes before it is context."""
+        _, first, end = self.bounds_of(number)
+        return self._after_prompt(self.scored, first, end)
 
     def continues(self, number: int) -> bool | None:
-        """As `Example.continues`."""
-        if not number or (first := self.bounds[3 * number + 1]) != self.bounds[3 * number - 1]:
+        """Give a window's `Example.continues`: True if it goes on with a run of targets."""
+        if number == 0:
             return None
-        return self._own(self.scored, first - 1, first + 1).tolist() == [True, True] or None
+        _, first, _ = self.bounds_of(number)
+        _, _, previous_end = self.bounds_of(number - 1)
+        if first != previous_end:
+            return None
+        around_seam = self._after_prompt(self.scored, first - 1, first + 1)
+        return True if around_seam.tolist() == [True, True] else None
 
     def next_token(self, number: int) -> int | None:
-        end = self.bounds[3 * number + 2]
-        return next(iter(self._own(self.tokens, end, end + 1).tolist()), None)
+        _, _, end = self.bounds_of(number)
+        following = self._after_prompt(self.tokens, end, end + 1)
+        return int(following[0]) if len(following) else None
 
-    def _own(self, values: NDArray[Any], start: int, end: int) -> NDArray[Any]:
+    def _after_prompt(self, values: NDArray[Any], start: int, end: int) -> NDArray[Any]:
+        """Slice `values` [n] by positions in the whole sequence, less those in the prompt."""
         shift = len(self.prompt)
         return values[max(start - shift, 0) : max(end - shift, 0)]
 
 
 class _WindowExample(Example):
-    """Stands for one window, and equals every other object that stands for the same one."""
+    """A window example stands for one window, and equals every other that stands for it."""
 
     __slots__ = ("_number", "_windows")
 
     def __init__(self, windows: Windows, number: int) -> None:
-        self._windows, self._number = windows, number
+        self._windows = windows
+        self._number = number
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _WindowExample):
@@ -145,7 +159,7 @@ class _WindowExample(Example):
 
 
 class CutPart(Part):
-    """Its examples can be read like a list, but not added to."""
+    """The examples of a cut part can be read like a list, but not added to."""
 
     __slots__ = ()
 

@@ -51,7 +51,7 @@ from seqtool.types import (
 
 
 class Encoder(RowEncoder):
-    """Tokenises records for one model and purpose. It keeps nothing from one call to the next.
+    """An encoder tokenises records for one model and purpose, and keeps nothing between calls.
 
     With `offsets`, a part's `spans` index the document, the prompt joined to the completion, or
     the rendered chat, which under `data.turns=each` ends with the target's own reply. With
@@ -78,8 +78,12 @@ class Encoder(RowEncoder):
         tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
         if offsets and tokenizer is not None and not tokenizer.has_offsets:
             raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")
-        self._vocabulary, self._data, self._protocol = vocabulary, data, protocol
-        self._purpose, self._offsets, self._tokenizer = purpose, offsets, tokenizer
+        self._vocabulary = vocabulary
+        self._data = data
+        self._protocol = protocol
+        self._purpose = purpose
+        self._offsets = offsets
+        self._tokenizer = tokenizer
         self._chosen_only = chosen_only
         self._settings = resolve_settings(data, protocol, purpose, vocabulary.context, tokenizer)
         self._reader = RecordReader(data, also_read, weighs=purpose == "train")
@@ -103,12 +107,14 @@ class Encoder(RowEncoder):
         return isinstance(record, ChatRecord) and any(side.has_images for side in record.sides)
 
     def prepare(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """The rows as they are, or where the protocol joins them: each bad one, then the rest."""
+        """Yield the rows as they are. If the protocol joins them: each bad one, then the rest."""
         if self._protocol.join is None:
             yield from rows
             return
         texts: list[str] = []
-        whole, size, weight = None, 0, None
+        whole = None  # the first good row, until the joined one takes its place
+        size = 0
+        weight = None
         for row in rows:
             try:
                 record = self._read(row)
@@ -118,7 +124,8 @@ class Encoder(RowEncoder):
             assert isinstance(record, TextRecord)
             texts.append(record.text)
             size += row.size
-            weight = weight if record.weight in (None, 1) else record.weight
+            if record.weight not in (None, 1):
+                weight = record.weight
             if whole is None:
                 whole = row
             elif self._purpose == "score":
@@ -126,29 +133,33 @@ class Encoder(RowEncoder):
                     f"protocol={self._protocol.name} joins all rows into one text, so they have "
                     "no scores of their own. Use protocol=default, or eval-ppl."
                 )
-        if whole is not None and len(texts) > 1:
+        if whole is None:
+            return
+        if len(texts) > 1:
             text = self._protocol.join.join(texts)
             place = f"{whole.place} and the {len(texts) - 1:,} rows joined to it"
-            texts.clear()
+            texts.clear()  # Or the corpus would be held twice while it is tokenised.
             fields: dict[str, Any] = {self._data.columns.text or "text": text}
-            if self._purpose == "train":  # any one row's weight, so that the text is flagged
+            if self._purpose == "train":  # Any one row's weight gets the text flagged.
                 fields.setdefault(weight_column(self._data.columns), weight)
             whole = Row(whole.index, place, fields, size=size)
-        if whole is not None:
-            yield whole
+        yield whole
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         plain = self._plain_ids(rows)
-        others = iter(self._encode_each([row for at, row in enumerate(rows) if at not in plain]))
-        return [plain.get(at) or next(others) for at in range(len(rows))]
+        other_rows = [row for index, row in enumerate(rows) if index not in plain]
+        others = iter(self._encode_each(other_rows))
+        return [plain[index] if index in plain else next(others) for index in range(len(rows))]
 
     def _plain_ids(self, rows: Sequence[Row]) -> dict[int, EncodedRecord]:
+        """Encode the rows that can take the fast path for bare ids, by their index in `rows`."""
         data, settings = self._data, self._settings
         masks = data.mask_token is not None or data.mask_left is not None
         if masks or self._purpose == "train" or self._protocol.join is not None:
             return {}
-        window = None if self._protocol.window is None else settings.window + 1
-        longest = min(filter(None, (settings.max_ids, window)), default=sys.maxsize)
+        longest = settings.max_ids or sys.maxsize
+        if self._protocol.window is not None:
+            longest = min(longest, settings.window + 1)
         bos = None if self._tokenizer is None else self._tokenizer.bos
         return encode_plain_ids(rows, ColumnMap(data.columns), self._vocabulary.size, longest, bos)
 
@@ -161,27 +172,29 @@ class Encoder(RowEncoder):
             except BadRecord as error:
                 _fail(result, error)
                 continue
-            result.shape, result.label, result.flags = record.shape, record.label, record.flags
+            result.shape = record.shape
+            result.label = record.label
+            result.flags = record.flags  # One dict, so that later flags reach the result too.
             if isinstance(record, TokenRecord) and self._needs_prompt:
                 result.prompt_ids = record.prompt_ids
             by_kind.setdefault(type(record), []).append((result, record))
         for members in by_kind.values():
             tokenised = self._tokenise([record for _, record in members])
             for (result, record), parts in zip(members, tokenised, strict=True):
+                if isinstance(parts, BadRecord):
+                    _fail(result, parts)
+                    continue
                 try:
-                    if isinstance(parts, BadRecord):
-                        _fail(result, parts)
-                    else:
-                        result.parts = self._finish(record, parts)
-                        if self._purpose == "train":
-                            result.stop_ids = _stop_ids(_sequences(parts))
-                            result.weight = record.weight
+                    result.parts = self._finish(record, parts)
+                    if self._purpose == "train":
+                        result.stop_ids = _stop_ids(_sequences(parts))
+                        result.weight = record.weight
                 except BadRecord as error:
                     _fail(result, error)
         return results
 
     def protocol(self) -> dict[str, Any]:
-        """The protocol as resolved, with a fingerprint of its rules.
+        """Return the protocol as resolved, with a fingerprint of its rules.
 
         The fingerprint is the same for any tokenizer and model: where the window is the model's
         own, or the stride all that fits, it covers that rule and not the number it comes to.
@@ -197,11 +210,11 @@ class Encoder(RowEncoder):
         return {**resolved, "fingerprint": _digest(identity)}
 
     def settings(self) -> dict[str, Any]:
-        protocol, tokenizer = self.protocol(), self._tokenizer
+        protocol = self.protocol()
         del protocol["name"], protocol["fingerprint"]
-        template = getattr(self._vocabulary.tokenizer, "chat_template", None) or getattr(
-            self._vocabulary.processor, "chat_template", None
-        )
+        template = getattr(self._vocabulary.tokenizer, "chat_template", None)
+        if not template:
+            template = getattr(self._vocabulary.processor, "chat_template", None)
         trains = self._purpose == "train"
         return {
             **{f"protocol.{key}": value for key, value in protocol.items()},
@@ -214,7 +227,7 @@ class Encoder(RowEncoder):
             "data.columns": named_columns(self._data.columns),
             "data.format": "harmony" if self._data.format == "harmony" else None,
             "start_token": self._settings.opening[0] if self._settings.opening else None,
-            "tokenizer_adds_bos": bool(tokenizer and tokenizer.head),
+            "tokenizer_adds_bos": bool(self._tokenizer and self._tokenizer.head),
             "chat_template": _digest(template) if template else None,
         }
 
@@ -232,7 +245,7 @@ class Encoder(RowEncoder):
         return record
 
     def _tokenise(self, records: list[Any]) -> Sequence[list[TokenizedSequence] | BadRecord]:
-        """Records of one kind, in one batch."""
+        """Tokenise records of one kind, in one batch."""
         if isinstance(records[0], TokenRecord):
             return [self._marked(record) for record in records]
         if self._texts is None:
@@ -245,19 +258,22 @@ class Encoder(RowEncoder):
         if isinstance(records[0], PromptRecord):
             return self._texts.completions(records)
         encoded = self._chats.encode_records([record.sides for record in records])
-        return [_chat_parts(*both) for both in zip(records, encoded, strict=True)]
+        return [_chat_parts(record, sides) for record, sides in zip(records, encoded, strict=True)]
 
     @cached_property
     def _chats(self) -> chat.ChatEncoder:
         assert self._tokenizer is not None
-        settings = self._data, self._offsets, self._purpose == "train"
-        return chat.ChatEncoder(self._vocabulary, self._tokenizer, *settings)
+        trains = self._purpose == "train"
+        return chat.ChatEncoder(
+            self._vocabulary, self._tokenizer, self._data, self._offsets, trains
+        )
 
     def _marked(self, record: TokenRecord) -> list[TokenizedSequence]:
         """Note the row's own BOS, which a cut keeps as it does a text's, and its last EOS."""
         if self._tokenizer is None:
             return record.sides
         head = self._settings.reopening if record.is_document else self._tokenizer.head
+        # Sides that share a prompt are cut alike, so the head counts only if they all have it.
         has_head = all(part.tokens[: len(head)].tolist() == head for part in record.sides)
         for index, part in enumerate(record.sides):
             if index in record.cut:
@@ -265,11 +281,13 @@ class Encoder(RowEncoder):
             if record.is_document:
                 has_head = part.tokens[: len(head)].tolist() == head
             part.head = len(head) if has_head else 0
-            if (eos := self._tokenizer.eos) is not None:
-                part.stops = tuple((part.targets & (part.tokens == eos)).nonzero()[0][-1:])
+            if self._tokenizer.eos is not None:
+                is_stop = part.targets & (part.tokens == self._tokenizer.eos)
+                part.stops = tuple(is_stop.nonzero()[0][-1:])
         return record.sides
 
     def _finish(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
+        """Check a record's tokens, fit them to the length limit, and apply its weight."""
         sequences = _sequences(uncut)
         for index, side in enumerate(uncut):
             for sequence in chat.sequences_of(side):
@@ -284,24 +302,29 @@ class Encoder(RowEncoder):
             for rule in flags.keys() - {"undesirable"}:
                 del flags[rule]
             return [self._shown(record, _without_targets(part), "right") for part in uncut]
-        if isinstance(record, TextRecord):
-            parts = [self._document(uncut[0], flags)]
-        elif isinstance(record, TokenRecord) and record.is_document:
-            parts = [joined([self._token_document(part, flags) for part in uncut], uncut)]
-        elif self._chosen_only and record.shape == "pair":
-            parts = self._fitted([uncut[0]], self._limit(record), self._settings.truncate, flags)
-            if len(uncut) > 1:
-                parts.append(self._shown(record, uncut[1], self._settings.truncate))
-        else:
-            parts = self._fitted(uncut, self._limit(record), self._settings.truncate, flags)
+        parts = self._parts(record, uncut)
         if not any(part.num_targets for part in parts):
-            had_some = any(each.targets.any() for each in sequences)
+            had_some = any(sequence.targets.any() for sequence in sequences)
             cause = "no target is left within the limit" if had_some else "nothing is a target"
             record.flags["no-targets"] = cause
         if record.weight is not None and record.weight != 1:
             for part in parts:
                 weigh(part, record.weight)
         return parts
+
+    def _parts(self, record: Record, uncut: list[TokenizedSequence]) -> list[Part]:
+        """Cut a record's sequences, or lay them out in windows, as its kind demands."""
+        flags, truncate = record.flags, self._settings.truncate
+        if isinstance(record, TextRecord):
+            return [self._document(uncut[0], flags)]
+        if isinstance(record, TokenRecord) and record.is_document:
+            return [joined([self._token_document(part, flags) for part in uncut], uncut)]
+        if self._chosen_only and record.shape == "pair":
+            parts = self._fitted([uncut[0]], self._limit(record), truncate, flags)
+            if len(uncut) > 1:
+                parts.append(self._shown(record, uncut[1], truncate))
+            return parts
+        return self._fitted(uncut, self._limit(record), truncate, flags)
 
     def _flag_weight(self, record: Record) -> None:
         name = weight_column(self._data.columns)
@@ -327,7 +350,10 @@ class Encoder(RowEncoder):
             record.flags["missing-eos"] = "no EOS is a target, so the model never learns to stop"
 
     def _out_of_range(self, record: Record, part: TokenizedSequence) -> SeqtoolError:
-        """The record is at fault only if it holds the token. Else no record would do."""
+        """Make the error for an id that the model lacks.
+
+        The record is at fault only if it holds the token. Otherwise no record would do.
+        """
         size = self._vocabulary.size
         position = int(np.argmax(part.tokens.view("u8") >= size))
         wrong = int(part.tokens[position])
@@ -338,9 +364,12 @@ class Encoder(RowEncoder):
         token = self._tokenizer.decode([wrong])
         if isinstance(record, ChatRecord):
             is_added = all(token.strip() not in str(side) for side in record.sides)
-            use, other_way = "the chat template writes", ", or a template with model.chat_template"
+            use = "the chat template writes"
+            other_way = ", or a template with model.chat_template"
         elif position < part.added:
-            is_added, use, other_way = True, "is put before the text, to score its first token", ""
+            is_added = True
+            use = "is put before the text, to score its first token"
+            other_way = ""
             if isinstance(record, TextRecord):
                 other_way = ", or set protocol.bos=never, which leaves that token unscored"
         else:
@@ -356,9 +385,10 @@ class Encoder(RowEncoder):
         )
 
     def _document(self, uncut: TokenizedSequence, flags: dict[str, str]) -> Part:
-        settings, layout, length = self._settings, self._protocol.layout, len(uncut.tokens)
+        settings, layout = self._settings, self._protocol.layout
+        length = len(uncut.tokens)
         if settings.cuts_text and settings.max_length and length > settings.max_length:
-            length = fit([uncut], settings.max_length, settings.truncate, None, flags)[0][0].end
+            length = self._end_after_cut(uncut, settings.max_length, flags)
         elif length <= settings.window and layout != "chunks":
             return self._builder.whole(uncut)
         windows = lay_out(layout, length, settings.window, settings.stride, len(settings.reopening))
@@ -371,18 +401,23 @@ class Encoder(RowEncoder):
             return self._fitted([uncut], settings.max_ids, settings.truncate, flags)[0]
         if not (settings.cuts_text and settings.max_ids and len(uncut.tokens) > settings.max_ids):
             return self._fitted([uncut], settings.window + 1, "left", flags)[0]
-        end = fit([uncut], settings.max_ids, settings.truncate, None, flags)[0][0].end
+        end = self._end_after_cut(uncut, settings.max_ids, flags)
         kept = replace(uncut, tokens=uncut.tokens[:end], targets=uncut.targets[:end], stops=())
         (part,) = self._fitted([kept], settings.window + 1, "left", {})
         part.kept = np.flatnonzero(uncut.targets) < end
         return part
+
+    def _end_after_cut(self, uncut: TokenizedSequence, limit: int, flags: dict[str, str]) -> int:
+        """Find where a document that is over `limit` ends, if `data.truncate` lets it be cut."""
+        (windows,) = fit([uncut], limit, self._settings.truncate, None, flags)
+        return windows[0].end
 
     def _limit(self, record: Record) -> int | None:
         settings = self._settings
         return settings.max_ids if isinstance(record, TokenRecord) else settings.max_length
 
     def _shown(self, record: Record, uncut: TokenizedSequence, truncate: str) -> Part:
-        """A part that nothing learns from, so that its length is no fault of the record."""
+        """Fit a part that nothing learns from, so that its length is no fault of the record."""
         try:
             return self._fitted([uncut], self._limit(record), truncate, {})[0]
         except BadRecord:
@@ -391,17 +426,17 @@ class Encoder(RowEncoder):
     def _fitted(
         self, uncut: list[TokenizedSequence], limit: int | None, cut: str, flags: dict[str, str]
     ) -> list[Part]:
-        """One part for each side. Their first sequences share a prompt, and so its cut."""
+        """Make one part for each side. Their first sequences share a prompt, and so its cut."""
         sides = [chat.sequences_of(side) for side in uncut]
         if all(len(side) == 1 for side in sides):
             return self._cut_alike(uncut, limit, cut, flags)
         firsts = self._cut_alike([side[0] for side in sides], limit, cut, flags)
         parts = []
         for first, side in zip(firsts, sides, strict=True):
-            later = [self._cut_alike([each], limit, cut, flags)[0] for each in side[1:]]
+            later = [self._cut_alike([sequence], limit, cut, flags)[0] for sequence in side[1:]]
             parts.append(joined_replies([first, *later], side))
         if limit is not None:
-            over = sum(len(each.tokens) > limit for side in sides for each in side)
+            over = sum(len(sequence.tokens) > limit for sequence in _sequences(uncut))
             if over > 1:
                 flags["truncated"] += f", in the last of {over} sequences that were cut"
         return parts
@@ -413,7 +448,9 @@ class Encoder(RowEncoder):
             return [self._builder.whole(part) for part in uncut]
         windows = fit(uncut, limit, cut, self._protocol.stride, flags)
         head = uncut[0].tokens[: uncut[0].head]
-        return [self._builder.cut(*both, head) for both in zip(uncut, windows, strict=True)]
+        return [
+            self._builder.cut(part, kept, head) for part, kept in zip(uncut, windows, strict=True)
+        ]
 
 
 def _keep_side(record: Record, index: int) -> None:
@@ -426,11 +463,18 @@ def _keep_side(record: Record, index: int) -> None:
 
 
 def _sequences(sides: list[TokenizedSequence]) -> list[TokenizedSequence]:
-    return [sequence for side in sides for sequence in chat.sequences_of(side)]
+    sequences: list[TokenizedSequence] = []
+    for side in sides:
+        sequences += chat.sequences_of(side)
+    return sequences
 
 
 def _stop_ids(parts: list[TokenizedSequence]) -> tuple[int, ...]:
-    return tuple({int(part.tokens[at]) for part in parts for at in part.stops})
+    ids = set()
+    for part in parts:
+        for position in part.stops:
+            ids.add(int(part.tokens[position]))
+    return tuple(ids)
 
 
 def _unscore_ending(part: TokenizedSequence, tokenizer: TextTokenizer) -> None:

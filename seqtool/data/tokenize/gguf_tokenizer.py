@@ -36,7 +36,8 @@ _log = logging.getLogger(__name__)
 
 
 def rebuilt_tokenizer(model: ModelConfig) -> Any:
-    if (tokenizer := _rebuilt(model)) is None:
+    tokenizer = _rebuilt(model)
+    if tokenizer is None:
         kind, split = _kind_and_split(read_header(model))
         raise ConfigError(
             f"The tokenizer of {model.path} cannot be rebuilt: it is of the kind '{kind}', and "
@@ -55,43 +56,46 @@ def fit_to_file(tokenizer: Any, model: ModelConfig) -> None:
     header = read_header(model)
     tokens = header.metadata.get("tokenizer.ggml.tokens", [])
     types = header.metadata.get("tokenizer.ggml.token_type", [None] * len(tokens))
-    theirs = {index: token for token, index in tokenizer.get_vocab().items()}
-    differing = [
-        index
-        for index, (token, kind) in enumerate(zip(tokens, types, strict=True))
-        if token != theirs.get(index)
-        and not (kind == _UNUSED or _FILLER.fullmatch(token))
-        and token != theirs.get(index, "").replace("▁", " ")  # as llama.cpp spells added tokens
-    ]
+    vocabulary = {index: token for token, index in tokenizer.get_vocab().items()}
+    differing = []
+    for index, (token, kind) in enumerate(zip(tokens, types, strict=True)):
+        if token == vocabulary.get(index) or kind == _UNUSED or _FILLER.fullmatch(token):
+            continue
+        if token != vocabulary.get(index, "").replace("▁", " "):  # llama.cpp spells added ones so.
+            differing.append(index)
     if differing:
         first = differing[0]
         raise ConfigError(
             f"The tokenizer of {model.tokenizer} does not fit {model.path}: they differ in "
             f"{counted(len(differing), 'token')}, such as id {first}, which is {tokens[first]!r} "
-            f"in the file and {theirs.get(first)!r} there. Was the file made from that model?"
+            f"in the file and {vocabulary.get(first)!r} there. Was the file made from that model?"
         )
-    tokenizer.chat_template = tokenizer.chat_template or header.metadata.get(
-        "tokenizer.chat_template"
-    )
-    if tokens and (difference := _difference(tokenizer, model)):
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = header.metadata.get("tokenizer.chat_template")
+    difference = _difference(tokenizer, model) if tokens else None
+    if difference:
         _log.warning(
             "The tokenizer of %s is used for %s. It %s, so llama.cpp may score other tokens.",
-            *(model.tokenizer, model.path, difference),
+            model.tokenizer,
+            model.path,
+            difference,
         )
 
 
 def _difference(tokenizer: Any, model: ModelConfig) -> str | None:
-    """How a tokenizer with the file's tokens departs from the file's rules."""
-    ids, wanted = tokenizer.encode(_PROBE, verbose=False), _adds_bos(read_header(model))
+    """Say how a tokenizer with the file's tokens departs from the file's rules, if it does."""
+    ids = tokenizer.encode(_PROBE, verbose=False)
+    wanted = _adds_bos(read_header(model))
     if (ids[0] == tokenizer.bos_token_id) != wanted:
         return "adds no BOS, and the file asks for one" if wanted else "adds a BOS, unlike the file"
-    if (own := _rebuilt(model)) is not None and own.encode(_PROBE) != ids:
+    rebuilt = _rebuilt(model)
+    if rebuilt is not None and rebuilt.encode(_PROBE) != ids:
         return "splits some texts differently from the file's rule"
     return None
 
 
 def _rebuilt(model: ModelConfig) -> Any:
-    """None where the file's rules are not known."""
+    """Rebuild the file's tokenizer. Returns None where the file's rules are not known."""
     from tokenizers import pre_tokenizers
     from transformers import TokenizersBackend
 
@@ -101,7 +105,8 @@ def _rebuilt(model: ModelConfig) -> Any:
         return None
     with explained(str(model.path)), gguf_alone(model) as (folder, name):
         tokenizer = TokenizersBackend.from_pretrained(folder, gguf_file=name)
-    tokenizer.name_or_path, tokenizer.rebuilt_from_gguf = str(model.path), True
+    tokenizer.name_or_path = str(model.path)
+    tokenizer.rebuilt_from_gguf = True
     backend = tokenizer.backend_tokenizer
     if kind == "gpt2" and split in _DIGIT_SPLITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
@@ -116,12 +121,13 @@ def _rebuilt(model: ModelConfig) -> Any:
 
 
 def _kind_and_split(header: GgufHeader) -> tuple[str, str]:
-    given = header.metadata.get
-    return given("tokenizer.ggml.model", "none"), given("tokenizer.ggml.pre", "default")
+    kind = header.metadata.get("tokenizer.ggml.model", "none")
+    split = header.metadata.get("tokenizer.ggml.pre", "default")
+    return kind, split
 
 
 def _adds_bos(header: GgufHeader) -> bool:
-    """As llama.cpp decides it."""
+    """Tell whether llama.cpp adds BOS for this file."""
     kind, split = _kind_and_split(header)
     default = kind == "llama" or split in _LLAMA3_SPLITS
     return bool(header.metadata.get("tokenizer.ggml.add_bos_token", default))

@@ -25,22 +25,23 @@ _CONTINUATION = re.compile(r"(?:[\u0122-\u0143\u00a1-\u00ac\u00ae-\u00bf]|<0x[89
 
 
 def size_of(text: str, words: str = "split") -> tuple[int, int]:
-    """Bytes and words. A long text is counted in slices, so that its words are never all held."""
+    """Count bytes and words. A long text goes in slices, so that its words are never all held."""
     if len(text) <= _COUNTED_AT_ONCE and words == "split":
         return len(text.encode()), len(text.split())
     num_bytes = num_words = 0
     for start in range(0, len(text), _COUNTED_AT_ONCE):
         piece = text[start : start + _COUNTED_AT_ONCE]
         num_bytes += len(piece.encode())
-        parts_a_word = start > 0 and not (text[start - 1].isspace() or piece[0].isspace())
-        num_words += len(piece.split()) - parts_a_word
+        num_words += len(piece.split())
+        if start > 0 and not (text[start - 1].isspace() or piece[0].isspace()):
+            num_words -= 1  # The slice starts inside a word, which is counted already.
     if words == "regex":  # `re.split` also gives an empty piece at each blank end
         num_words += text[:1].isspace() + text[-1:].isspace() + (not text)
     return num_bytes, num_words
 
 
 def padded_offsets(offsets: Ints, added: int, length: int, text: str) -> Ints:
-    """[length, 2] with an empty span for each token that was put before or after the text."""
+    """Pad offsets to [length, 2], with an empty span for each token put around the text."""
     if len(offsets) == length:
         return offsets
     padded = np.full((length, 2), len(text), np.int64)
@@ -50,10 +51,12 @@ def padded_offsets(offsets: Ints, added: int, length: int, text: str) -> Ints:
 
 
 class PartBuilder:
-    """Makes the Part of a tokenised sequence, whole or cut into windows."""
+    """The builder makes the Part of a tokenised sequence, whole or cut into windows."""
 
     def __init__(self, tokenizer: TextTokenizer | None, words: str, spans: bool) -> None:
-        self._tokenizer, self._words, self._spans = tokenizer, words, spans
+        self._tokenizer = tokenizer
+        self._words = words
+        self._spans = spans
 
     def whole(self, uncut: TokenizedSequence) -> Part:
         if isinstance(uncut, Continuation):
@@ -64,29 +67,37 @@ class PartBuilder:
     def cut(
         self, uncut: TokenizedSequence, windows: Iterable[Window], head: Sequence[int] | Ints
     ) -> Part:
-        """`head` is put before each window that does not start the sequence."""
+        """Cut a sequence into `windows`. `head` goes before each that does not start it."""
         targets = uncut.targets
         scored, bounds = _with_targets(windows, targets)
         if isinstance(uncut, Continuation):
-            prompt, own = uncut.prompt.tokens, uncut.rest.tokens
+            prompt, rest = uncut.prompt.tokens, uncut.rest.tokens
         else:
-            prompt, own = uncut.tokens[:0], uncut.tokens
-        # Copies, as a view would keep a Continuation's joined arrays alive.
-        made = Windows(prompt, own, scored[len(prompt) :].copy(), np.array(head, np.int64), bounds)
-        for number in range(len(made)) if uncut.images else ():
-            window = Window(*bounds[3 * number : 3 * number + 3])
-            made.images[number] = _images(uncut, window, len(made.tokens_of(number)))
-        part: Part = CutPart(made)
-        if sum(bounds[2::3]) - sum(bounds[::3]) <= _MOST_REPEATS * len(own):
-            part = Part(made.as_arrays())
+            prompt, rest = uncut.tokens[:0], uncut.tokens
+        # These are copies, as a view would keep a Continuation's joined arrays alive.
+        lazy = Windows(prompt, rest, scored[len(prompt) :].copy(), np.array(head, np.int64), bounds)
+        if uncut.images:
+            for number in range(len(lazy)):
+                window = Window(*lazy.bounds_of(number))
+                lazy.images[number] = _images(uncut, window, len(lazy.tokens_of(number)))
+        total_length = sum(bounds[2::3]) - sum(bounds[::3])  # the ends, less the starts
+        part: Part
+        if total_length <= _MOST_REPEATS * len(rest):
+            part = Part(lazy.as_arrays())
+        else:
+            part = CutPart(lazy)
         kept = scored[targets]
-        part.kept = None if kept.all() else kept
-        return self._described(part, uncut, scored, uncut.size if part.kept is None else None)
+        if kept.all():
+            return self._described(part, uncut, scored, uncut.size)
+        part.kept = kept
+        return self._described(part, uncut, scored, size=None)
 
     def _described(
         self, part: Part, uncut: TokenizedSequence, scored: Bools, size: tuple[int, int] | None
     ) -> Part:
-        if (text := uncut.text) is not None:
+        """Fill in what `part` says of its targets. Their `size` is measured if it is not known."""
+        text = uncut.text
+        if text is not None:
             part.num_bytes, part.num_words = size or self._measure(uncut, text, scored)
         if self._spans and uncut.offsets is not None:
             part.spans = uncut.offsets[scored]
@@ -99,10 +110,11 @@ class PartBuilder:
         return part
 
     def _measure(self, uncut: TokenizedSequence, text: str, scored: Bools) -> tuple[int, int]:
-        """Bytes and words of each run of scored tokens, summed. A stop token has neither."""
+        """Sum the bytes and words of each run of scored tokens. A stop token has neither."""
         assert self._tokenizer is not None
         scored = scored.copy()
         scored[list(uncut.stops)] = False
+        # The mask changes at the start and at the end of each run, so the changes pair up.
         runs = np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2)
         offsets = self._offsets(uncut, text) if len(runs) else None
         num_bytes = num_words = 0
@@ -112,11 +124,11 @@ class PartBuilder:
             else:
                 # From the end of the token before, so that a space that no token holds counts.
                 piece = text[offsets[start - 1, 1] : offsets[end - 1, 1]]
-                num_bytes += self._carried(uncut, offsets, start) - self._carried(
-                    uncut, offsets, end
-                )
-            size = size_of(piece, self._words)
-            num_bytes, num_words = num_bytes + size[0], num_words + size[1]
+                num_bytes += self._carried(uncut, offsets, start)
+                num_bytes -= self._carried(uncut, offsets, end)
+            piece_bytes, piece_words = size_of(piece, self._words)
+            num_bytes += piece_bytes
+            num_words += piece_words
         return num_bytes, num_words
 
     def _offsets(self, uncut: TokenizedSequence, text: str) -> Ints | None:
@@ -125,43 +137,57 @@ class PartBuilder:
             return uncut.offsets
         assert self._tokenizer is not None
         (again,) = self._tokenizer.encode([text], offsets=True)
-        own = uncut.tokens[uncut.added : uncut.added + len(again.ids)]
-        if again.offsets is None or not np.array_equal(own, again.ids):
+        text_ids = uncut.tokens[uncut.added : uncut.added + len(again.ids)]
+        if again.offsets is None or not np.array_equal(text_ids, again.ids):
             return None
         return padded_offsets(again.offsets, uncut.added, len(uncut.tokens), text)
 
     def _carried(self, uncut: TokenizedSequence, offsets: Ints, position: int) -> int:
-        """Bytes from `position` on that belong to a character which an earlier token began."""
+        """Count the bytes from `position` on of a character that an earlier token began."""
         assert self._tokenizer is not None
         if position == len(offsets) or offsets[position, 0] >= offsets[position - 1, 1]:
             return 0
         spelled = "".join(self._tokenizer.pieces(uncut.tokens[position : position + 3]))
-        count = at = 0
-        while count < 3 and (found := _CONTINUATION.match(spelled, at)):
-            count, at = count + 1, found.end()
+        count = cursor = 0
+        while count < 3:  # A character has at most three continuation bytes.
+            byte = _CONTINUATION.match(spelled, cursor)
+            if byte is None:
+                break
+            count += 1
+            cursor = byte.end()
         return count
 
 
 def _with_targets(windows: Iterable[Window], targets: Bools) -> tuple[Bools, array[int]]:
-    """[n] what is scored, and [W * 3] the windows that score any of it, or else the first."""
-    scored, bounds, opening = np.zeros(len(targets), np.bool_), array("q"), None
+    """Return the mask [n] of what is scored, and the bounds [W * 3] of the windows that score it.
+
+    If no window has a target, the first one is kept.
+    """
+    scored = np.zeros(len(targets), np.bool_)
+    bounds = array("q")
+    first_window = None
     for window in windows:
-        opening, new = opening or window, slice(window.first, window.end)
+        if first_window is None:
+            first_window = window
+        new = slice(window.first, window.end)
         if np.count_nonzero(targets[new]):
             scored[new] = targets[new]
             bounds.extend(window)
-    return scored, bounds or array("q", opening or ())
+    if not bounds and first_window is not None:
+        bounds.extend(first_window)
+    return scored, bounds
 
 
 def _images(uncut: TokenizedSequence, window: Window, length: int) -> dict[str, Tensor] | None:
     if not uncut.images or not holds_images(uncut, window):
         return None
-    kept = [*range(length - (window.end - window.start)), *range(window.start, window.end)]
+    head_length = length - (window.end - window.start)
+    kept = [*range(head_length), *range(window.start, window.end)]
     return images_at(uncut.images, kept)
 
 
 def images_at(images: dict[str, Tensor], kept: Sequence[int] | Ints) -> dict[str, Tensor]:
-    """The processor's tensors for a sequence that holds the tokens at `kept`."""
+    """Return the processor's tensors for a sequence that holds the tokens at `kept`."""
     return {
         name: value[kept] if name.endswith("token_type_ids") else value
         for name, value in images.items()

@@ -24,44 +24,59 @@ _NUMBERS = (int, float, bool)
 def encode_plain_ids(
     rows: Sequence[Row], columns: ColumnMap, vocabulary_size: int, longest: int, bos: int | None
 ) -> dict[int, EncodedRecord]:
-    """By their place in `rows`. `longest` is the most tokens that need no cut and no window."""
-    keys: dict[tuple[str, ...], str | None] = {}  # a row's keys -> the one that holds its ids
-    found: dict[int, list[int]] = {}
-    for place, row in enumerate(rows):
-        fields = row.fields
-        if (names := tuple(fields)) not in keys:
-            keys[names] = _key_of_ids(names, columns)
-        if (key := keys[names]) is None or row.error is not None:
-            continue
-        ids = fields[key]
-        if type(ids) is not list or not 1 < len(ids) <= longest:
-            continue
-        if len(names) == 1 or all(name == key or _is_metadata(fields[name]) for name in names):
-            found[place] = ids
-    values = list(chain.from_iterable(found.values()))
+    """Encode the plain rows, and return them by their place in `rows`.
+
+    `longest` is the most tokens that need no cut and no window.
+    """
+    id_lists = _id_lists(rows, columns, longest)
+    # The ids of all rows are checked and converted together, with no Python loop over tokens.
+    values = list(chain.from_iterable(id_lists.values()))
     if set(map(type, values)) != {int}:
         return {}
     try:
         tokens = np.frombuffer(array("q", values), np.int64)
     except OverflowError:
         return {}
-    bounds = np.cumsum([0, *map(len, found.values())])
-    starts, targets = bounds[:-1], np.ones(len(tokens), np.bool_)
+    bounds = np.cumsum([0, *map(len, id_lists.values())])
+    starts = bounds[:-1]
+    targets = np.ones(len(tokens), np.bool_)
     targets[starts] = False
     # As unsigned numbers, negative ids are too large as well.
-    remarkable = np.maximum.reduceat(tokens.view("u8"), starts) >= vocabulary_size
+    has_fault = np.maximum.reduceat(tokens.view("u8"), starts) >= vocabulary_size
     if bos is not None:
-        remarkable |= (tokens[starts] == bos) & (tokens[starts + 1] == bos)
-    each = zip(found, pairwise(bounds.tolist()), remarkable.tolist(), strict=True)
-    return {
-        place: EncodedRecord(rows[place], "tokens", [Part([Example(tokens[a:b], targets[a:b])])])
-        for place, (a, b), left_out in each
-        if not left_out
-    }
+        has_fault |= (tokens[starts] == bos) & (tokens[starts + 1] == bos)
+
+    encoded = {}
+    spans = pairwise(bounds.tolist())
+    for place, (start, end), left_out in zip(id_lists, spans, has_fault.tolist(), strict=True):
+        if not left_out:
+            example = Example(tokens[start:end], targets[start:end])
+            encoded[place] = EncodedRecord(rows[place], "tokens", [Part([example])])
+    return encoded
+
+
+def _id_lists(rows: Sequence[Row], columns: ColumnMap, longest: int) -> dict[int, list[int]]:
+    """Find the rows that hold only a list of fitting length and metadata, by their place."""
+    keys: dict[tuple[str, ...], str | None] = {}  # a row's keys -> the one that holds its ids
+    id_lists: dict[int, list[int]] = {}
+    for place, row in enumerate(rows):
+        fields = row.fields
+        names = tuple(fields)
+        if names not in keys:
+            keys[names] = _key_of_ids(names, columns)
+        key = keys[names]
+        if key is None or row.error is not None:
+            continue
+        ids = fields[key]
+        if type(ids) is not list or not 1 < len(ids) <= longest:
+            continue
+        if len(names) == 1 or all(name == key or _is_metadata(fields[name]) for name in names):
+            id_lists[place] = ids
+    return id_lists
 
 
 def _key_of_ids(names: tuple[str, ...], columns: ColumnMap) -> str | None:
-    """None unless a row with these keys has ids, and no other column that is read or flagged."""
+    """Find the key of a row's ids, or None if it has any other column that is read or flagged."""
     for pattern in (ROW_SWITCH, PROMPT_LENGTH, CUT_KEY):
         if any(pattern.fullmatch(fold(name)) for name in names):
             return None
@@ -73,5 +88,7 @@ def _key_of_ids(names: tuple[str, ...], columns: ColumnMap) -> str | None:
 
 
 def _is_metadata(value: object) -> bool:
-    """A word or a number. A list, even as JSON text, may line up with the tokens."""
-    return not value.startswith(("[", "{")) if type(value) is str else type(value) in _NUMBERS
+    """Accept a word or a number. A list, even as JSON text, may line up with the tokens."""
+    if type(value) is str:
+        return not value.startswith(("[", "{"))
+    return type(value) in _NUMBERS

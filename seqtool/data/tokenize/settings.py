@@ -31,7 +31,7 @@ class TokenSettings:
 def within_trained_window(
     protocol: ProtocolConfig, data: DataConfig, purpose: Purpose, vocabulary: TokenizerInfo
 ) -> ProtocolConfig:
-    """The protocol, with the window that the model was pretrained at if the default is longer.
+    """Give the protocol the window that the model was pretrained at, if the default is longer.
 
     Training keeps its own default, since the model then learns the later positions too.
     """
@@ -76,7 +76,11 @@ def resolve_settings(
     opening, reopening = _openings(protocol, tokenizer) if tokenizer else ([], [])
     window = _window(data, protocol, purpose, context)
     trains = purpose == "train"
-    truncate = data.truncate or ("right" if trains and protocol.join is None else "left")
+    default_truncate = "right" if trains and protocol.join is None else "left"
+    truncate = data.truncate or default_truncate
+    max_ids = data.max_length or context
+    if context and not data.max_length:
+        max_ids = context + 1  # The last token is only a target, and is not fed to the model.
     return TokenSettings(
         window=window,
         stride=_stride(protocol, window, len(reopening)),
@@ -87,7 +91,7 @@ def resolve_settings(
         truncate=truncate,
         cuts_text=truncate != "left" and bool(data.truncate or data.max_length),
         max_length=data.max_length or context,
-        max_ids=data.max_length or (context and context + 1),
+        max_ids=max_ids,
     )
 
 
@@ -96,27 +100,29 @@ def _check_combinations(data: DataConfig, protocol: ProtocolConfig) -> None:
         raise ConfigError("data.squash deletes the separators that data.mask_left names. Set it.")
     if protocol.join is None:
         return
-    clashes = {
-        f"data.group_by={data.group_by}": data.group_by is not None,
-        f"data.truncate={data.truncate}": data.truncate in ("right", "error"),
-    }
-    for setting, clash in clashes.items():
-        if clash:
-            raise ConfigError(
-                f"protocol={protocol.name} joins all rows into one text, so {setting} has no rows "
-                "to work on. Use protocol=default."
-            )
+    if data.group_by is not None:
+        setting = f"data.group_by={data.group_by}"
+    elif data.truncate in ("right", "error"):
+        setting = f"data.truncate={data.truncate}"
+    else:
+        return
+    raise ConfigError(
+        f"protocol={protocol.name} joins all rows into one text, so {setting} has no rows "
+        "to work on. Use protocol=default."
+    )
 
 
 def _openings(protocol: ProtocolConfig, tokenizer: TextTokenizer) -> tuple[list[int], list[int]]:
-    own, start = tokenizer.head, [] if tokenizer.start is None else [tokenizer.start]
-    repeated = own if protocol.layout in ("sliding", "chunks") else []
+    """Return the tokens before a document, and those before each of its later windows."""
+    head = tokenizer.head
+    start = [] if tokenizer.start is None else [tokenizer.start]
+    repeated = head if protocol.layout in ("sliding", "chunks") else []
     return {
-        "auto": (own or start, repeated),
-        "always": (own or start, own or start),
+        "auto": (head or start, repeated),
+        "always": (head or start, head or start),
         "never": ([], []),
-        "tokenizer": (own, repeated),
-        "prefix": (start + own, repeated),
+        "tokenizer": (head, repeated),
+        "prefix": (start + head, repeated),
     }[protocol.bos]
 
 
@@ -130,21 +136,28 @@ def _window(
                 f"Set protocol.window={context} or less."
             )
         return protocol.window
-    limits = [context]
+    limits: list[int] = []
+    if context is not None:
+        limits.append(context)
     if data.max_length is not None:
         # These layouts feed `window` tokens, and hold one more that is only a target.
-        limits.append(data.max_length - (protocol.layout in ("sliding", "rolling")))
-    if protocol.layout == "sliding" and not (
-        purpose == "train" and (data.truncate or data.max_length)
-    ):
+        holds_one_more = protocol.layout in ("sliding", "rolling")
+        limits.append(data.max_length - 1 if holds_one_more else data.max_length)
+    sets_training_length = purpose == "train" and (data.truncate or data.max_length)
+    if protocol.layout == "sliding" and not sets_training_length:
         limits.append(_USUAL_WINDOW)
     unlimited = _LM_EVAL_WINDOW if protocol.layout == "rolling" else _USUAL_WINDOW
-    return min((limit for limit in limits if limit is not None), default=unlimited)
+    return min(limits, default=unlimited)
 
 
 def _stride(protocol: ProtocolConfig, window: int, head: int) -> int:
     slides = protocol.layout in ("sliding", "rolling")
-    smallest = head + 1 if slides else max(head, 1) + (2 if protocol.layout == "chunks" else 1)
+    if slides:
+        smallest = head + 1
+    elif protocol.layout == "chunks":
+        smallest = max(head, 1) + 2
+    else:
+        smallest = max(head, 1) + 1
     if window < smallest:
         raise ConfigError(
             f"A window of {window} has no room for a target. It must be at least {smallest}: "

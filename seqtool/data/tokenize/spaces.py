@@ -11,23 +11,24 @@ _UNSPACED = (
     *("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "TAI ", "NEW TAI", "JAVANESE", "BALINESE"),
 )
 _LONGEST_WORD = 32  # a longer run of letters is data, such as DNA or a hash
-_OPENING, _CLOSING = '"“‘«([¿¡', '.,:;!?…"”»)]%'
+_OPENING = '"“‘«([¿¡'
+_CLOSING = '.,:;!?…"”»)]%'
 _IN_A_NUMBER = re.compile(r"\d[.,:]\d")
 
 
 def lacks_space(prompt: str, completion: str) -> bool:
-    """Where `data.add_space` puts one: before a word that follows a word or a clause's end."""
+    """Tell whether `data.add_space` adds one: before a word after a word or a clause's end."""
     if not (prompt and completion[:1].isalnum()):
         return False
     last, first = prompt[-1], completion[0]
     if not (_in_words(last) or last in _CLOSING) or _IN_A_NUMBER.match(prompt[-2:] + first):
         return False
     opens_a_quote = last == '"' and not prompt[-2:-1].strip()
-    return not (opens_a_quote or _written(prompt[-2:] + first, _UNSPACED))
+    return not (opens_a_quote or _uses_script(prompt[-2:] + first, _UNSPACED))
 
 
 def words_run_together(prompt: str, completion: str) -> tuple[str, str] | None:
-    """The prompt's last word and the completion's first, if they touch and both look like prose.
+    """Find the prompt's last word and the completion's first, if they touch and look like prose.
 
     This is narrower than `lacks_space`, since code and numbers rightly go on without a space.
     """
@@ -40,13 +41,15 @@ def words_run_together(prompt: str, completion: str) -> tuple[str, str] | None:
     last, first = last.lstrip(_OPENING), first.rstrip(_CLOSING)
     plain = all(_in_words(char) or char in "'’-" for char in last + first)
     # Korean has spaces, but its particles and endings join the word before them.
-    return (last, first) if plain and not _written(last + first, (*_UNSPACED, "HANGUL")) else None
+    if not plain or _uses_script(last + first, (*_UNSPACED, "HANGUL")):
+        return None
+    return last, first
 
 
 def _in_words(char: str) -> bool:
-    """A letter, a digit, or a mark such as an accent or a Devanagari vowel."""
+    """Accept a letter, a digit, or a mark such as an accent or a Devanagari vowel."""
     return unicodedata.category(char)[0] in "LNM"
 
 
-def _written(text: str, scripts: tuple[str, ...]) -> bool:
+def _uses_script(text: str, scripts: tuple[str, ...]) -> bool:
     return any(unicodedata.name(char, "").startswith(scripts) for char in text)

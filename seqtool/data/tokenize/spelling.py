@@ -12,17 +12,20 @@ _LONGEST_PIECE = 8  # tokens, so that a text of real U+FFFDs is not one piece
 
 
 class Speller:
-    """Decodes tokens as they read inside a text. `lock` guards a tokenizer that threads share."""
+    """A speller decodes tokens as they read inside a text. `lock` guards a shared tokenizer."""
 
     def __init__(self, tokenizer: Any, lock: AbstractContextManager[Any] | None = None) -> None:
-        self._tokenizer, self._lock = tokenizer, lock or nullcontext()
+        self._tokenizer = tokenizer
+        self._lock = lock or nullcontext()
         self._anchor: list[int] | None = None
         self.token = cache(lambda token: self.decode([[token]])[0])
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """Each is decoded after another token, as SentencePiece drops a text's leading space."""
+        """Decode each sequence after another token, as SentencePiece drops a leading space."""
         with self._lock:
-            self._anchor = self._anchor or self._tokenizer.encode("a", add_special_tokens=False)
+            if not self._anchor:
+                self._anchor = self._tokenizer.encode("a", add_special_tokens=False)
+            # The anchor is also decoded alone, to learn the text that must be taken off again.
             anchored = [[*self._anchor, *ids] for ids in ([], *sequences)]
             anchor, *texts = self._tokenizer.decode(anchored, clean_up_tokenization_spaces=False)
         return [text.removeprefix(anchor) for text in texts]
@@ -32,7 +35,7 @@ class Speller:
         return self.decode([ids])[0] if INCOMPLETE in joined else joined
 
     def pieces(self, ids: Sequence[int]) -> Iterator[tuple[slice, str]]:
-        """Each token's place and text. Tokens that share a character make one piece."""
+        """Yield each token's place and text. Tokens that share a character make one piece."""
         start = 0
         for end in range(1, len(ids) + 1):
             text = self.text(ids[start:end])

@@ -19,7 +19,7 @@ _SHARED_FROM = 2**13
 
 
 class TextEncoder:
-    """Each method tokenises its records in one call. A result is a record's parts, or its fault."""
+    """A text encoder tokenises a batch of records into each one's sequences, or its fault."""
 
     def __init__(
         self,
@@ -28,7 +28,9 @@ class TextEncoder:
         settings: TokenSettings,
         offsets: bool,
     ) -> None:
-        self._tokenizer, self._protocol, self._settings = tokenizer, protocol, settings
+        self._tokenizer = tokenizer
+        self._protocol = protocol
+        self._settings = settings
         self._offsets = offsets
         # Another tool's protocol takes the tokenizer's output as it comes, faults and all.
         self._verbatim = protocol.bos in ("tokenizer", "prefix")
@@ -39,30 +41,49 @@ class TextEncoder:
             return [BadRecord(f"{_NO_START} Accept that with protocol.bos=never.")] * len(records)
         for record in records:
             record.text = self._ended(record.text, bool(record.cut))
+        # These layouts leave tokens unscored, so it takes offsets to measure the scored text.
         leaves_gaps = self._protocol.layout in ("strided", "chunks")
-        texts = self._tokenizer.encode([r.text for r in records], self._offsets or leaves_gaps)
-        self._flag_special_tokens(records, texts)
-        return [[self._document(*both)] for both in zip(records, texts, strict=True)]
+        texts = [record.text for record in records]
+        tokenised = self._tokenizer.encode(texts, self._offsets or leaves_gaps)
+        self._flag_special_tokens(records, tokenised)
+        pairs = zip(records, tokenised, strict=True)
+        return [[self._document(record, encoded)] for record, encoded in pairs]
 
     def completions(self, records: list[PromptRecord]) -> list[list[TokenizedSequence] | BadRecord]:
-        for record in records if self._settings.add_space else ():
-            record.sides = [" " * lacks_space(record.prompt, side) + side for side in record.sides]
         for record in records:
+            if self._settings.add_space:
+                record.sides = [_with_space(record.prompt, side) for side in record.sides]
             for index, side in enumerate(record.sides):
                 record.sides[index] = self._ended(side, index in record.cut)
-        short = [record for record in records if not _shares_prompt(record)]
-        texts = [record.prompt + side for record in short for side in record.sides]
-        joins = [len(record.prompt) for record in short for _ in record.sides]
-        joint = iter(self._tokenizer.encode_joined(texts, joins, self._offsets))
-        tokenised = [
-            self._tokenizer.encode_group(record.prompt, record.sides)
-            if _shares_prompt(record)
-            else [next(joint) for _ in record.sides]
-            for record in records
+        tokenised = self._tokenise_sides(records)
+
+        owners: list[PromptRecord] = []
+        all_sides: list[Tokenised] = []
+        for record, sides in zip(records, tokenised, strict=True):
+            owners += [record] * len(record.sides)
+            all_sides += sides
+        self._flag_special_tokens(owners, all_sides)
+        return [
+            self._sides(record, sides) for record, sides in zip(records, tokenised, strict=True)
         ]
-        owners = [record for record in records for _ in record.sides]
-        self._flag_special_tokens(owners, [side for sides in tokenised for side in sides])
-        return [self._sides(*both) for both in zip(records, tokenised, strict=True)]
+
+    def _tokenise_sides(self, records: list[PromptRecord]) -> list[list[Tokenised]]:
+        """Tokenise each side with its prompt: all in one batch, but for the large groups."""
+        texts = []
+        joins = []
+        for record in records:
+            if not _shares_prompt(record):
+                for side in record.sides:
+                    texts.append(record.prompt + side)
+                    joins.append(len(record.prompt))
+        joint = iter(self._tokenizer.encode_joined(texts, joins, self._offsets))
+        tokenised = []
+        for record in records:
+            if _shares_prompt(record):
+                tokenised.append(self._tokenizer.encode_group(record.prompt, record.sides))
+            else:
+                tokenised.append([next(joint) for _ in record.sides])
+        return tokenised
 
     def _ended(self, text: str, is_cut: bool) -> str:
         """A text that spells out its EOS ends there, or before it if sampling was cut off.
@@ -85,80 +106,98 @@ class TextEncoder:
             if self._tokenizer.start is None:
                 return BadRecord(f"the prompt has no token of its own, and {_NO_START}")
             opening = [self._tokenizer.start]
-        prompt, parts = None, []
-        for index, (text, own) in enumerate(zip(record.sides, sides, strict=True)):
+        prompt = None
+        parts = []
+        for index, (text, encoded) in enumerate(zip(record.sides, sides, strict=True)):
             if "missing-space" not in record.flags:
-                self._flag_missing_space(record, text, own)
+                self._flag_missing_space(record, text, encoded)
             append_eos = self._settings.append_eos and index not in record.cut
-            wanted = [] if own.front else opening
-            part = self._completion(record, record.prompt + text, own, wanted, append_eos)
-            if own.front:
-                prompt = prompt or self._prompt(record, own.front, opening)
+            wanted = [] if encoded.front else opening
+            part = self._completion(record, record.prompt + text, encoded, wanted, append_eos)
+            if encoded.front:
+                if prompt is None:
+                    prompt = self._prompt(record, encoded.front, opening)
                 part.text = text
                 part = Continuation(prompt, part)
             parts.append(part)
         return parts
 
-    def _prompt(self, record: PromptRecord, own: Tokenised, wanted: list[int]) -> TokenizedSequence:
-        opening = self._unless_present(wanted, own, record.flags)
-        return self._assemble(record.prompt, own, opening, [], len(opening) + len(own.ids), False)
+    def _prompt(
+        self, record: PromptRecord, encoded: Tokenised, wanted: list[int]
+    ) -> TokenizedSequence:
+        opening = self._unless_present(wanted, encoded, record.flags)
+        return self._assemble(
+            record.prompt, encoded, opening, [], len(opening) + len(encoded.ids), False
+        )
 
-    def _flag_missing_space(self, record: PromptRecord, completion: str, own: Tokenised) -> None:
-        if not (words := words_run_together(record.prompt, completion)):
+    def _flag_missing_space(
+        self, record: PromptRecord, completion: str, encoded: Tokenised
+    ) -> None:
+        words = words_run_together(record.prompt, completion)
+        if words is None:
             return
-        if own.borrowed:
+        if encoded.borrowed:
             # The vocabulary is the dictionary: one word, split in two, takes fewer tokens whole.
-            whole, apart = self._tokenizer.encode([f" {gap.join(words)}" for gap in ("", " ")])
+            last, first = words
+            whole, apart = self._tokenizer.encode([f" {last}{first}", f" {last} {first}"])
             if len(whole.ids) < len(apart.ids):
                 return
         record.flags["missing-space"] = f"prompt and completion join as {''.join(words)!r}"
 
-    def _document(self, record: TextRecord, own: Tokenised) -> TokenizedSequence:
-        opening, closing = self._settings.opening, []
-        if self._protocol.bos == "prefix" and own.ids[:1].tolist() == opening[:1]:
+    def _document(self, record: TextRecord, encoded: Tokenised) -> TokenizedSequence:
+        opening = self._settings.opening
+        closing: list[int] = []
+        if self._protocol.bos == "prefix" and encoded.ids[:1].tolist() == opening[:1]:
             opening = opening[:1]  # lm-eval then tells the tokenizer to add nothing
         elif self._verbatim:
             closing = self._tokenizer.tail
         else:
-            opening = self._unless_present(opening, own, record.flags)
+            opening = self._unless_present(opening, encoded, record.flags)
         first = 1 if self._verbatim else max(len(self._settings.opening), 1)
-        append_eos = self._settings.append_eos and len(own.ids) > 0 and not record.cut
-        uncut = self._assemble(record.text, own, opening, closing, first, append_eos)
-        if first <= len(opening) and not self._spells_stop(uncut, own):
-            uncut.size = size_of(record.text if len(own.ids) else "", self._protocol.words)
+        append_eos = self._settings.append_eos and len(encoded.ids) > 0 and not record.cut
+        uncut = self._assemble(record.text, encoded, opening, closing, first, append_eos)
+        if first <= len(opening) and not self._spells_stop(uncut, encoded):
+            uncut.size = size_of(record.text if len(encoded.ids) else "", self._protocol.words)
         return uncut
 
     def _completion(
-        self, record: PromptRecord, text: str, own: Tokenised, wanted: list[int], append_eos: bool
+        self,
+        record: PromptRecord,
+        text: str,
+        encoded: Tokenised,
+        wanted: list[int],
+        append_eos: bool,
     ) -> TokenizedSequence:
-        opening = self._unless_present(wanted, own, record.flags)
-        first = max(len(opening) + own.first, len(wanted))
-        uncut = self._assemble(text, own, opening, [], first, append_eos)
+        opening = self._unless_present(wanted, encoded, record.flags)
+        first = max(len(opening) + encoded.first, len(wanted))
+        uncut = self._assemble(text, encoded, opening, [], first, append_eos)
         uncut.head = len(self._tokenizer.head)
-        if own.borrowed:
-            token = self._tokenizer.decode(own.ids[own.first : own.first + 1])
+        if encoded.borrowed:
+            token = self._tokenizer.decode(encoded.ids[encoded.first : encoded.first + 1])
             record.flags["boundary-merge"] = f"the token {token!r} spans prompt and completion"
-        if first == len(opening) + own.first and not self._spells_stop(uncut, own):
-            scored = own.borrowed + text[len(record.prompt) :]
-            uncut.size = size_of(scored if own.first < len(own.ids) else "")
+        if first == len(opening) + encoded.first and not self._spells_stop(uncut, encoded):
+            scored = encoded.borrowed + text[len(record.prompt) :]
+            uncut.size = size_of(scored if encoded.first < len(encoded.ids) else "")
         return uncut
 
     def _assemble(
         self,
         text: str,
-        own: Tokenised,
+        encoded: Tokenised,
         opening: list[int],
         closing: list[int],
         first: int,
         append_eos: bool,
     ) -> TokenizedSequence:
-        """Everything from position `first` on is a target."""
-        eos, end = self._tokenizer.eos, len(opening) + len(own.ids)
-        ends_with_eos = end > first and len(own.ids) > 0 and own.ids[-1] == eos
+        """Put the added tokens around a text's. Everything from position `first` on is a target."""
+        eos = self._tokenizer.eos
+        end = len(opening) + len(encoded.ids)
+        ends_with_eos = end > first and len(encoded.ids) > 0 and encoded.ids[-1] == eos
         if append_eos and eos is not None and not (ends_with_eos or eos in closing):
             closing = [*closing, eos]
         tokens = np.empty(end + len(closing), np.int64)
-        tokens[: len(opening)], tokens[len(opening) : end] = opening, own.ids
+        tokens[: len(opening)] = opening
+        tokens[len(opening) : end] = encoded.ids
         if closing:
             tokens[end:] = closing
         targets = np.zeros(len(tokens), np.bool_)
@@ -166,19 +205,19 @@ class TextEncoder:
         uncut = TokenizedSequence(tokens, targets, text, added=len(opening))
         if len(tokens) > first and tokens[-1] == eos:
             uncut.stops = (len(tokens) - 1,)
-        if own.offsets is not None:
-            uncut.offsets = padded_offsets(own.offsets, len(opening), len(tokens), text)
+        if encoded.offsets is not None:
+            uncut.offsets = padded_offsets(encoded.offsets, len(opening), len(tokens), text)
         return uncut
 
-    def _spells_stop(self, uncut: TokenizedSequence, own: Tokenised) -> bool:
-        """The text ends with EOS written out, whose spelling does not count as scored text."""
-        return not self._verbatim and uncut.stops == (uncut.added + len(own.ids) - 1,)
+    def _spells_stop(self, uncut: TokenizedSequence, encoded: Tokenised) -> bool:
+        """Tell whether the text ends with EOS written out, which is not counted as scored text."""
+        return not self._verbatim and uncut.stops == (uncut.added + len(encoded.ids) - 1,)
 
     def _unless_present(
-        self, opening: list[int], own: Tokenised, flags: dict[str, str]
+        self, opening: list[int], encoded: Tokenised, flags: dict[str, str]
     ) -> list[int]:
         """A text that starts with BOS gets no second one."""
-        if not opening or own.ids[: len(opening)].tolist() != opening:
+        if not opening or encoded.ids[: len(opening)].tolist() != opening:
             return opening
         if self._tokenizer.head:
             flags["double-bos"] = "the text has the BOS that the tokenizer adds; only one was kept"
@@ -188,11 +227,17 @@ class TextEncoder:
         self, records: list[TextRecord] | list[PromptRecord], texts: list[Tokenised]
     ) -> None:
         tokenizer = self._tokenizer
-        pieces = [*texts, *{text.front for text in texts if text.front}]
-        if not texts or not tokenizer.is_special(np.concatenate([p.ids for p in pieces])).any():
+        if not texts:
+            return
+        # Few batches hold any special token, so one look at all ids usually settles it.
+        fronts = {text.front for text in texts if text.front}
+        batch_ids = [piece.ids for piece in [*texts, *fronts]]
+        if not tokenizer.is_special(np.concatenate(batch_ids)).any():
             return
         for record, text in zip(records, texts, strict=True):
-            special = tokenizer.is_special(ids := text.all_ids())
+            ids = text.all_ids()
+            special = tokenizer.is_special(ids)
+            # A text may spell out its own start token and EOS.
             special[:1] &= ids[:1] != tokenizer.start
             special[-1:] &= ids[-1:] != tokenizer.eos
             if self._protocol.join:  # the user's own separator
@@ -200,6 +245,10 @@ class TextEncoder:
             if special.any():
                 token = tokenizer.decode(ids[special][:1])
                 record.flags["special-token"] = f"the text holds the special token {token!r}"
+
+
+def _with_space(prompt: str, completion: str) -> str:
+    return " " + completion if lacks_space(prompt, completion) else completion
 
 
 def _shares_prompt(record: PromptRecord) -> bool:
