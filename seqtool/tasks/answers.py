@@ -29,18 +29,18 @@ _MANY_ANSWERS = 20
 
 
 class _Index(int):
-    """A choice's place that is known for certain, so that it is the same in every reading."""
+    """An `_Index` is a choice's place that is known for certain, and the same in every reading."""
 
 
 class Answer(NamedTuple):
-    """A record's answer as it is written, beside its choices."""
+    """An answer holds a record's value as it is written, beside the record's choices."""
 
     value: Any
     choices: list[str]
     letters: list[str] | None = None  # the choices' own keys or columns
 
     def read_as(self, reading: str) -> int | None:
-        """The gold choice's index, if the answer names one in that reading."""
+        """Return the gold choice's index, if the answer names one in that reading."""
         if isinstance(self.value, _Index):
             return int(self.value)
         text = str(self.value).strip()
@@ -50,11 +50,15 @@ class Answer(NamedTuple):
             letter = _LETTER.fullmatch(text)
             if self.letters is not None:
                 return _place([letter[1] if letter else text], self.letters)
-            index = ord(letter[1].upper()) - ord("A") if letter else -1
+            if letter is None:
+                return None
+            index = ord(letter[1].upper()) - ord("A")
         else:
-            index = (
-                int(float(text)) - (reading == "number") if _WHOLE_NUMBER.fullmatch(text) else -1
-            )
+            if not _WHOLE_NUMBER.fullmatch(text):
+                return None
+            index = int(float(text))  # A table may spell 1 as 1.0.
+            if reading == "number":
+                index -= 1
         return index if 0 <= index < len(self.choices) else None
 
     def could_count_from_one(self) -> bool:
@@ -62,7 +66,8 @@ class Answer(NamedTuple):
         return None not in (index, number) and index != number
 
     def gold(self, reading: str) -> int:
-        if (index := self.read_as(reading)) is None:
+        index = self.read_as(reading)
+        if index is None:
             others = [name for name in READINGS if self.read_as(name) is not None]
             how = f" as {READINGS[reading]}, which is how this task's answers are read"
             raise BadRecord(
@@ -73,7 +78,7 @@ class Answer(NamedTuple):
 
 
 def one_answer(value: Any, choices: list[str]) -> Any:
-    """The answer itself, where a record holds it in a list or as the best of the choices' scores.
+    """Unwrap an answer that a record holds in a list, or as the best of the choices' scores.
 
     Raises BadRecord if several choices are right, or none.
     """
@@ -99,45 +104,52 @@ def one_answer(value: Any, choices: list[str]) -> Any:
 
 
 def _place(spellings: Iterable[str], options: list[str]) -> int | None:
-    """An exact match, or else the one option that differs only in letter case."""
+    """Find an exact match, or else the one option that differs only in letter case."""
+    stripped = [option.strip() for option in options]
     for text in spellings:
-        stripped = [option.strip() for option in options]
         if text in stripped:
             return stripped.index(text)
-        alike = [at for at, option in enumerate(stripped) if option.casefold() == text.casefold()]
-        if len(alike) == 1:
-            return alike[0]
+        folded = [option.casefold() for option in stripped]
+        if folded.count(text.casefold()) == 1:
+            return folded.index(text.casefold())
     return None
 
 
 def reading_of(answers: list[tuple[str, Answer]], is_fixed: bool = False) -> str:
-    """The reading that fits the most answers, each given with its place. DataError if unclear."""
-    answers = [pair for pair in answers if not isinstance(pair[1].value, _Index)]
-    golds = {name: [answer.read_as(name) for _, answer in answers] for name in READINGS}
-    fits = {name: sum(gold is not None for gold in own) for name, own in golds.items()}
-    best = max(fits.values())
+    """Find the reading that fits the most answers. Raises DataError if that is unclear.
+
+    Each answer comes with its place in the file. With `is_fixed`, the task itself gives them.
+    """
+    answers = [(place, answer) for place, answer in answers if not isinstance(answer.value, _Index)]
+    golds: dict[str, list[int | None]] = {}
+    fits: dict[str, int] = {}
+    for name in READINGS:
+        golds[name] = [answer.read_as(name) for _, answer in answers]
+        fits[name] = len(answers) - golds[name].count(None)
+    fewest = max(max(fits.values()) * _NEARLY_ALL, 1)
+    likely = [name for name in READINGS if fits[name] >= fewest]
+
     varied = len(set(golds["index"]) - {None}) > 1
     items = {tuple(answer.choices) for _, answer in answers}
     enough = len(items) >= _ENOUGH_FOR_A_ZERO or len(answers) >= _MANY_ANSWERS
     misses_zero = varied or (enough and not is_fixed)
     # Numbers count from 0 unless the file speaks against that, and then the user must say.
     doubtful = fits["number"] > fits["index"] or (fits["number"] == fits["index"] and misses_zero)
-    likely = [
-        name
-        for name in READINGS
-        if fits[name] >= max(best * _NEARLY_ALL, 1) and (name != "number" or doubtful)
-    ]
+    if "number" in likely and not doubtful:
+        likely.remove("number")
     if likely == ["number"]:
         likely = ["index", "number"]
+
     for first, second in combinations(likely, 2):
-        pairs = zip(answers, golds[first], golds[second], strict=True)
-        for (place, answer), ours, theirs in pairs:
-            if None not in (ours, theirs) and ours != theirs:
+        compared = zip(answers, golds[first], golds[second], strict=True)
+        for (place, answer), first_gold, second_gold in compared:
+            if None not in (first_gold, second_gold) and first_gold != second_gold:
                 raise _ambiguous(place, answer, likely)
-    if "number" in likely:  # every answer names the last choice, counting from 1
-        place, answer = next(each for each in answers if each[1].read_as("number") is not None)
-        raise _ambiguous(place, answer, ["index", "number"])
-    return max(likely, key=fits.__getitem__, default="index")
+    if "number" in likely:  # Every answer names the last choice, counting from 1.
+        for place, answer in answers:
+            if answer.read_as("number") is not None:
+                raise _ambiguous(place, answer, ["index", "number"])
+    return max(likely, key=lambda name: fits[name], default="index")
 
 
 def _ambiguous(place: str, answer: Answer, readings: list[str]) -> DataError:

@@ -15,11 +15,13 @@ from seqtool.errors import BadRecord
 Turn = tuple[str, str]  # a role and its text
 
 # These stand for texts in a render. They have no letters or quotes for a template to change.
-_REPLY, _QUESTION_END, _DESCRIPTION = "@86421_1@", "@86421_2@", "@86421_3@"
+_REPLY = "@86421_1@"
+_QUESTION_END = "@86421_2@"
+_DESCRIPTION = "@86421_3@"
 
 
 class ChatLayout:
-    """Lays out the items of a task under one chat template."""
+    """A layout places the items of a task in one chat template."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -27,7 +29,7 @@ class ChatLayout:
     def placed(
         self, description: str, solved: Sequence[Turn], question: str, choices: Sequence[str]
     ) -> list[tuple[str, str]]:
-        """Each choice's context, and its text as the template writes it.
+        """Return each choice's context, and its text as the template writes it.
 
         `solved` has the question and the answer of each shot.
         """
@@ -52,7 +54,7 @@ class ChatLayout:
         return placed
 
     def _context(self, turns: list[Turn], space: str) -> str:
-        """All that comes before a reply's text, with the `space` that the reply starts with."""
+        """Render all that comes before a reply's text, with the `space` that it starts with."""
         reply = ("assistant", space + _REPLY)
         if turns[0][0] != "system" or self._system_in_chats:
             return _before_reply(self._render([*turns, reply]))
@@ -62,7 +64,8 @@ class ChatLayout:
         core = question.rstrip()
         marked = [*turns[:-1], ("user", core + _QUESTION_END + question.removeprefix(core))]
         prompt = self._render(marked, prompt=True).partition(_QUESTION_END)[0]
-        return prompt + _before_reply(self._render([*marked, reply]).partition(_QUESTION_END)[2])
+        after_question = self._render([*marked, reply]).partition(_QUESTION_END)[2]
+        return prompt + _before_reply(after_question)
 
     def _render(self, turns: list[Turn], prompt: bool = False) -> str:
         messages = []

@@ -17,27 +17,31 @@ _MARKS = {0, 1}  # These also equal False and True.
 
 
 class ChoiceReader:
-    """Reads `task.choices`. It looks at `first_rows` only where one record leaves a doubt."""
+    """A choice reader follows `task.choices`. It uses `first_rows` where a record leaves doubt."""
 
     def __init__(self, setting: Any, first_rows: Callable[[], Iterator[Row]]) -> None:
         self.fields = [Field("task.choices", source) for source in _sources(setting)]
-        self._names = [(field.columns or ["choices"])[0] for field in self.fields]
+        self._names = [field.columns[0] if field.columns else "choices" for field in self.fields]
         self._first_rows = first_rows
 
     @property
     def columns(self) -> list[str]:
-        """The columns that each hold one choice."""
+        """List the columns that each hold one choice."""
         if len(self.fields) < 2:
             return []
         return [field.columns[0] for field in self.fields if field.is_column]
 
     def read(self, cells: Mapping[str, Any]) -> tuple[list[str], list[str] | None]:
-        """The choices, and their keys or columns if an answer may name those. Raises BadRecord."""
+        """Return the choices, and their keys or columns if an answer may name those.
+
+        Raises BadRecord if the record has no usable choices.
+        """
         letters = None
         if len(self.fields) > 1:
             values = [self._option(field, cells) for field in self.fields]
             names = self.columns
-            if len(names) == len(values) and all(len(n) == 1 and n.isalpha() for n in names):
+            are_letters = all(len(name) == 1 and name.isalpha() for name in names)
+            if are_letters and len(names) == len(values):
                 letters = names
         else:
             values, letters = self._unpacked(self.fields[0](cells))
@@ -45,16 +49,16 @@ class ChoiceReader:
         count = len(values)
         while count and is_empty(values[count - 1]):
             count -= 1
-        choices = [checked_text(values[at], f"choice {at}") for at in range(count)]
+        choices = [checked_text(values[index], f"choice {index}") for index in range(count)]
         if len(choices) < 2:
             raise BadRecord(f"an item needs two choices or more, and this has {len(choices)}.")
-        for at, choice in enumerate(choices):
+        for index, choice in enumerate(choices):
             if not choice.strip():
-                raise BadRecord(f"choice {at} is empty.")
-        return choices, letters and letters[:count]
+                raise BadRecord(f"choice {index} is empty.")
+        return choices, None if letters is None else letters[:count]
 
     def _option(self, field: Field, cells: Mapping[str, Any]) -> Any:
-        """One choice. It is None if this record lacks a column that the file has."""
+        """Read one choice. It is None if this record lacks a column that the file has."""
         try:
             return field(cells)
         except MissingTaskColumn as error:
@@ -66,7 +70,10 @@ class ChoiceReader:
 
     @cached_property
     def _fields_in_file(self) -> set[Field]:
-        """A misspelt last column must not pass for an option that every item leaves out."""
+        """Find the fields that any of the first rows has.
+
+        A misspelt last column must not pass for an option that every item leaves out.
+        """
         present: set[Field] = set()
         for row in self._first_rows():
             keys = {fold(key) for key in row.fields}
@@ -81,24 +88,24 @@ class ChoiceReader:
         return present
 
     def _unpacked(self, value: Any) -> tuple[list[Any], list[str] | None]:
-        """The choices that one list or object holds, and their keys."""
+        """Return the choices that one list or object holds, and their keys."""
         name = self._names[0]
         if not isinstance(value, Mapping):
             return as_list(value, name), None
-        given = _without_nulls(value)
-        lists = [key for key, option in given.items() if isinstance(option, list)]
+        options = _without_nulls(value)
+        lists = [key for key, option in options.items() if isinstance(option, list)]
         if lists and lists[0].isdecimal():
             raise BadRecord('the file holds whole columns. Save it with orient="records".')
         if lists:
             inner = "text" if "text" in lists else lists[0]
             raise BadRecord(f"the choices hold lists. Name one, as in task.choices={name}.{inner}.")
-        if _numbers_of(given) and self._keys_are_choices:
-            return list(given), None
-        return list(given.values()), list(given)
+        if _numbers_of(options) and self._keys_are_choices:
+            return list(options), None
+        return list(options.values()), list(options)
 
     @cached_property
     def _keys_are_choices(self) -> bool:
-        """Whether objects of numbers score each choice, as {"a pear": 1, "a nail": 0} does.
+        """Tell whether objects of numbers score each choice, as {"a pear": 1, "a nail": 0} does.
 
         They may instead label choices that are numbers, as {"A": 12, "B": 15} does. One record
         can look like either, so the file decides.
@@ -110,13 +117,14 @@ class ChoiceReader:
                 value = self.fields[0](row.fields)
                 if not isinstance(value, Mapping):
                     continue
-                given = _without_nulls(value)
-                numbers = _numbers_of(given)
+                options = _without_nulls(value)
+                numbers = _numbers_of(options)
                 if not numbers:
-                    with_texts += bool(given)
+                    if options:
+                        with_texts += 1
                     continue
                 with_numbers += 1
-                only_labels = only_labels and _are_labels(list(given))
+                only_labels = only_labels and _are_labels(list(options))
                 only_marks = only_marks and set(numbers) <= _MARKS
         if with_texts >= with_numbers:
             return False
@@ -131,7 +139,7 @@ class ChoiceReader:
 
 
 def _numbers_of(scores: Mapping[str, Any]) -> list[float]:
-    """An object's values if each is or spells a number or a truth value, and else nothing."""
+    """Return an object's values if each is or spells a number or a truth value, and else []."""
     try:
         return [float(value) for value in scores.values()]
     except (TypeError, ValueError, OverflowError):
@@ -140,7 +148,8 @@ def _numbers_of(scores: Mapping[str, Any]) -> list[float]:
 
 def checked_text(value: Any, what: str) -> str:
     # A table's cell that spells a list is of a class of its own, and prints as it was written.
-    if type(value) in (type(None), bool, list, tuple, dict, bytes) or value != value:
+    is_other_kind = type(value) in (type(None), bool, list, tuple, dict, bytes)
+    if is_other_kind or value != value:  # Only NaN differs from itself.
         kind = "NaN" if isinstance(value, float) else kind_of(value)
         raise BadRecord(f"{what} must be text, not {kind}.")
     text = str(value)
@@ -149,11 +158,15 @@ def checked_text(value: Any, what: str) -> str:
 
 
 def _sources(setting: Any) -> list[str]:
-    """The columns or templates of `task.choices`: one that gives a list, or one for each choice."""
+    """List the columns or templates of `task.choices`: one for all choices, or one for each."""
+    if setting is None:
+        return []
     if isinstance(setting, str):
-        return [setting] if "{" in setting else [name.strip() for name in setting.split(",")]
-    if setting is None or (isinstance(setting, list) and {*map(type, setting)} == {str}):
-        return setting or []
+        if "{" in setting:  # It is a template, whose commas are its own.
+            return [setting]
+        return [name.strip() for name in setting.split(",")]
+    if isinstance(setting, list) and setting and all(type(source) is str for source in setting):
+        return setting
     raise ConfigError(
         f"task.choices is a column, a list of columns or a template, not {setting!r}. "
         "Fixed choices are a template, such as \"{{ ['no', 'yes'] }}\"."
@@ -166,5 +179,5 @@ def _without_nulls(options: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _are_labels(keys: list[str]) -> bool:
-    """Whether the keys only count the options, as A and B do, or option_1 and option_2."""
+    """Tell whether the keys only count the options, as A and B do, or option_1 and option_2."""
     return len({key.rstrip(".)")[:-1] for key in keys}) <= 1

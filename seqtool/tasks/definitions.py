@@ -29,7 +29,7 @@ _NAMES_ITS_COLUMNS = re.compile(r"\.(jsonl?|parquet|arrow)(\.\w+)?$", re.IGNOREC
 
 @dataclass(frozen=True)
 class Task:
-    """One benchmark, with every default filled in."""
+    """A task is one benchmark, with every default filled in."""
 
     name: str
     rules: TaskConfig
@@ -37,21 +37,21 @@ class Task:
     shot_data: DataConfig | None  # None: shots come from the items' own data
 
     def sources(self, data: DataConfig) -> list[DataConfig]:
-        """`data`, or each of the Hub configs that together make it up."""
+        """Return `data`, or each of the Hub configs that together make it up."""
         if data.config or not self.rules.configs or not str(data.path).startswith(HUB):
             return [data]
         return [replace(data, config=config) for config in self.rules.configs]
 
 
 def is_named(task: TaskConfig) -> bool:
-    """Whether the settings ask for a task at all."""
-    return bool(task.include) or any(
-        v is not None for v in (task.prompt, task.choices, task.target)
-    )
+    """Tell whether the settings ask for a task at all."""
+    if task.include:
+        return True
+    return task.prompt is not None or task.choices is not None or task.target is not None
 
 
 def tasks_of(task: TaskConfig, data: DataConfig) -> list[Task]:
-    """The tasks to run. A path in `data` replaces the source of a lone task.
+    """List the tasks to run. A path in `data` replaces the source of a lone task.
 
     With several tasks, each of `data.sets` replaces the source of the task of that name.
     """
@@ -64,27 +64,35 @@ def tasks_of(task: TaskConfig, data: DataConfig) -> list[Task]:
         raise ConfigError(
             "A task needs records with choices, and data.text is one plain text. Remove it."
         )
-    found = list(_expanded(task, 0))
-    if len(found) > 1 and data.path and not data.sets:
-        raise ConfigError(
-            f"+data= replaces the source of one task, and there are {len(found)}. Give each its "
-            f"own, as in data.sets.{found[0].name}={data.path}."
-        )
-    local = data_sets(data) if data.sets else {}
-    if len(found) == 1 and local:
-        tasks = [_complete(replace(found[0], name=name), own) for name, own in local.items()]
-    else:
-        names = [str(rules.name) for rules in found]
-        for name in local.keys() - names:
+    tasks = _with_data(list(_expanded(task, 0)), data)
+    names: set[str] = set()
+    for complete in tasks:
+        if complete.name in names:
             raise ConfigError(
-                f"data.sets.{name} is not the name of a task.{did_you_mean(name, names)}"
+                f"Two tasks are named '{complete.name}'. Give each a name in its YAML."
             )
-        shared = replace(data, sets={}, path=None if local else data.path)
-        tasks = [_complete(rules, local.get(str(rules.name), shared)) for rules in found]
-    for at, each in enumerate(tasks):
-        if any(each.name == earlier.name for earlier in tasks[:at]):
-            raise ConfigError(f"Two tasks are named '{each.name}'. Give each a name in its YAML.")
+        names.add(complete.name)
     return tasks
+
+
+def _with_data(definitions: list[TaskConfig], data: DataConfig) -> list[Task]:
+    """Complete each definition with the user's `data`, or with its own one of `data.sets`."""
+    if len(definitions) > 1 and data.path and not data.sets:
+        raise ConfigError(
+            f"+data= replaces the source of one task, and there are {len(definitions)}. Give each "
+            f"its own, as in data.sets.{definitions[0].name}={data.path}."
+        )
+    sets = data_sets(data) if data.sets else {}
+    if len(definitions) == 1 and sets:  # The one task runs on each set, under that set's name.
+        (rules,) = definitions
+        return [_complete(replace(rules, name=name), source) for name, source in sets.items()]
+    names = [str(rules.name) for rules in definitions]
+    unknown = sets.keys() - names
+    if unknown:
+        name = next(iter(unknown))
+        raise ConfigError(f"data.sets.{name} is not the name of a task.{did_you_mean(name, names)}")
+    shared = replace(data, sets={}, path=None if sets else data.path)
+    return [_complete(rules, sets.get(str(rules.name), shared)) for rules in definitions]
 
 
 def presets() -> list[str]:
@@ -92,19 +100,20 @@ def presets() -> list[str]:
 
 
 def _expanded(task: TaskConfig, depth: int) -> Iterator[TaskConfig]:
-    """Each task that `task` includes, with the keys of `task` overriding that one's."""
+    """Yield each task that `task` includes, with the keys of `task` overriding that one's."""
     if depth > _MOST_NESTED:
         raise ConfigError(f"The task {task.include[0]} includes itself.")
     if not task.include:
         yield task
     for name in task.include:
         path = _PRESETS / f"{name}.yaml" if name in presets() else Path(name).expanduser()
-        found = list(_expanded(_read(path), depth + 1))
-        for base in found:
+        included = list(_expanded(_read(path), depth + 1))
+        for base in included:
             if base.name is None:
                 base = replace(base, name=path.stem)
             data = _sourced(base.data, task.data)
-            yield replace(replace(base, **_changed(task)), include=[], data=data)
+            overridden = replace(base, **_changed(task))
+            yield replace(overridden, include=[], data=data)
 
 
 class _RepeatedKey(Exception):
@@ -133,19 +142,19 @@ def _read(path: Path) -> TaskConfig:
         hint = did_you_mean(str(path), presets()) or f" The presets are {', '.join(presets())}."
         raise ConfigError(f"task: '{path}' is neither a preset nor a YAML file.{hint}")
     try:
-        given = yaml.load(path.read_bytes(), _TaskLoader)
+        keys = yaml.load(path.read_bytes(), _TaskLoader)
     except _RepeatedKey as error:
         raise ConfigError(f"{path}, {error}") from None
     except (yaml.YAMLError, RecursionError) as error:
         hint = '\nPut a template in quotes, as in "{{ question }}".'
         raise ConfigError(f"{path} is not valid YAML: {error}{hint}") from None
-    if not isinstance(given, dict):
+    if not isinstance(keys, dict):
         raise ConfigError(f"{path} must hold keys, such as prompt, choices and answer.")
-    if isinstance(given.get("include"), str):
-        given["include"] = [given["include"]]
-    if isinstance(given.get("data"), str):
-        given["data"] = {"path": given["data"]}
-    task = overlay(TaskConfig(), with_samples(given), f"{path}: task")
+    if isinstance(keys.get("include"), str):
+        keys["include"] = [keys["include"]]
+    if isinstance(keys.get("data"), str):
+        keys["data"] = {"path": keys["data"]}
+    task = overlay(TaskConfig(), with_samples(keys), f"{path}: task")
     validate(task, f"{path}: task.")
 
     def beside(name: str) -> str:
@@ -154,31 +163,40 @@ def _read(path: Path) -> TaskConfig:
 
     if isinstance(task.data.get("path"), str):
         task.data["path"] = beside(task.data["path"])
-    task.shot_data = task.shot_data and beside(task.shot_data)
+    if task.shot_data:
+        task.shot_data = beside(task.shot_data)
     task.include = [name if name in presets() else beside(name) for name in task.include]
     return task
 
 
 def _changed(section: Section) -> dict[str, Any]:
-    """The keys that are not at their defaults."""
-    usual = type(section)()
-    values = {each.name: getattr(section, each.name) for each in fields(section)}
-    return {key: value for key, value in values.items() if value != getattr(usual, key)}
+    """Return the keys that are not at their defaults."""
+    defaults = type(section)()
+    changed = {}
+    for field in fields(section):
+        value = getattr(section, field.name)
+        if value != getattr(defaults, field.name):
+            changed[field.name] = value
+    return changed
 
 
-def _sourced(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Override `base` with `given`. A new path drops the keys that described the old source."""
-    dropped: tuple[str, ...] = ()
-    if path := given.get("path"):
-        dropped = _OF_A_FILE if str(path).startswith(HUB) else _OF_A_FILE + _OF_THE_HUB
+def _sourced(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Apply `overrides` to `base`. A new path drops the keys that described the old source."""
+    dropped: list[str] = []
+    if overrides.get("path"):
+        path = str(overrides["path"])
+        dropped += _OF_A_FILE
+        if not path.startswith(HUB):
+            dropped += _OF_THE_HUB
         # Tables of one benchmark share a layout, and the other formats name their own columns.
-        if str(path).startswith(HUB) or _NAMES_ITS_COLUMNS.search(str(path)):
-            dropped += ("header",)
-    return {key: value for key, value in base.items() if key not in dropped} | given
+        if path.startswith(HUB) or _NAMES_ITS_COLUMNS.search(path):
+            dropped.append("header")
+    return {key: value for key, value in base.items() if key not in dropped} | overrides
 
 
-def _complete(rules: TaskConfig, given: DataConfig) -> Task:
-    changed = {key: asdict(given)[key] for key in _changed(given)}
+def _complete(rules: TaskConfig, user_data: DataConfig) -> Task:
+    """Put the user's `data` keys on a task's own, check the task, and fill in its defaults."""
+    changed = {key: asdict(user_data)[key] for key in _changed(user_data)}
     data = overlay(DataConfig(), _sourced(rules.data, changed), "task.data")
     validate(data, "task.data.")
     if not data.path or data.sets:
@@ -204,6 +222,7 @@ def _complete(rules: TaskConfig, given: DataConfig) -> Task:
 
 
 def _shot_data(rules: TaskConfig, data: DataConfig) -> DataConfig | None:
+    """Find the source of the shots. Returns None if it is the items' own data."""
     if rules.shot_data:
         keys = _sourced(_changed(replace(data, limit=None)), {"path": rules.shot_data})
         is_saved = Path(rules.shot_data, "dataset_dict.json").exists()
@@ -213,6 +232,7 @@ def _shot_data(rules: TaskConfig, data: DataConfig) -> DataConfig | None:
         other = replace(data, limit=None, split=rules.shot_split)
     else:
         return None
-    paths = (os.path.realpath(each.source) for each in (other, data))
-    same = len(set(paths)) == 1 and (other.config, other.split) == (data.config, data.split)
-    return None if same else other
+    same_path = os.path.realpath(other.source) == os.path.realpath(data.source)
+    if same_path and (other.config, other.split) == (data.config, data.split):
+        return None
+    return other

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 
 from seqtool.config import Config
 from seqtool.config.fields import Binds, bound_settings
+from seqtool.data.chat.delimiters import any_of
 from seqtool.data.chat.rendering import template_source
 from seqtool.data.chat.template import Template
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
@@ -31,14 +31,14 @@ _BETWEEN_SHOTS = "\n\n"
 
 @dataclass(slots=True)
 class ItemRow(Row):
-    """A row with its item and shots, or with the `error` for which it has none."""
+    """An item row has its item and shots, or else the `error` for which it has none."""
 
     item: Item | None = None
     shots: Sequence[Item] = ()
 
 
 class OpenTask(NamedTuple):
-    """A task whose answer format is settled and whose shots are read. It only needs a tokenizer."""
+    """An open task has its answer format settled and its shots read. It only needs a tokenizer."""
 
     reader: ItemReader
     shots: Shots
@@ -51,14 +51,18 @@ class OpenTask(NamedTuple):
 
 
 class TaskEncoder(RowEncoder):
-    """Makes a part for each choice. `mutual_info` adds each choice again, after no context."""
+    """The encoder makes a part for each choice. `mutual_info` adds each again, with no context."""
 
     has_perplexity = False
 
     def __init__(self, reader: ItemReader, shots: Shots, vocabulary: TokenizerInfo) -> None:
-        self._reader, self._shots, self._vocabulary = reader, shots, vocabulary
-        self._rules, data = reader.task.rules, reader.task.data
-        if (tokenizer := vocabulary.tokenizer) is None:
+        self._reader = reader
+        self._shots = shots
+        self._vocabulary = vocabulary
+        self._rules = reader.task.rules
+        data = reader.task.data
+        tokenizer = vocabulary.tokenizer
+        if tokenizer is None:
             raise ConfigError("A task needs a tokenizer. Name one with model.tokenizer.")
         self._tokenizer = TextTokenizer(tokenizer)
         start = self._tokenizer.start
@@ -69,18 +73,22 @@ class TaskEncoder(RowEncoder):
                 f"The tokenizer starts each text with the id {max(self._head)}, which the model "
                 "lacks. Name the model's own tokenizer with model.tokenizer, or set task.bos=false."
             )
-        special = sorted(filter(None, tokenizer.all_special_tokens))
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        source = template_source(tokenizer, "task.chat is on") if self._rules.chat else None
-        self._chat = None if source is None else ChatLayout(Template(source, tokenizer, data))
-        self._template_hash = source and hashlib.sha256(source.encode()).hexdigest()[:16]
+        self._special = any_of(sorted(token for token in tokenizer.all_special_tokens if token))
+        self._chat: ChatLayout | None = None
+        self._template_hash: str | None = None
+        if self._rules.chat:
+            source = template_source(tokenizer, "task.chat is on")
+            self._chat = ChatLayout(Template(source, tokenizer, data))
+            self._template_hash = hashlib.sha256(source.encode()).hexdigest()[:16]
         context = vocabulary.context
         if context and (data.max_length or 0) > context + 1:
             raise ConfigError(
                 f"data.max_length={data.max_length} is beyond the model's context of {context}."
             )
-        window = min(filter(None, (context, vocabulary.trained_window)), default=None)
-        self._longest = data.max_length or (window and window + 1)  # the last token is not fed
+        limits = [limit for limit in (context, vocabulary.trained_window) if limit]
+        self._longest = data.max_length
+        if limits and not data.max_length:
+            self._longest = min(limits) + 1  # The last token is only a target, and is not fed.
 
     def settings(self) -> dict[str, Any]:
         return bound_settings(self._rules, Binds.TOKENS, prefix="task.") | {
@@ -97,21 +105,25 @@ class TaskEncoder(RowEncoder):
     def _with_items(self, rows: Iterable[Row]) -> Iterator[ItemRow]:
         draw = self._shots.drawing()
         for row in rows:
-            own = ItemRow(row.index, row.place, row.fields, None, row.folder, row.size)
+            item_row = ItemRow(row.index, row.place, row.fields, None, row.folder, row.size)
             try:
                 item = self._reader.item(row)
-                own.item, own.shots = item, draw(row, item)
+                item_row.shots = draw(row, item)
+                item_row.item = item  # It stays None if the shots cannot be drawn.
             except BadRecord as error:
-                own.error = str(error)
-            yield own
+                item_row.error = str(error)
+            yield item_row
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         records = [EncodedRecord(row, "item", error=row.error) for row in rows]
-        for record in (record for record in records if record.error is None):
+        for record in records:
+            if record.error is not None:
+                continue
             try:
                 self._fill(record, cast(ItemRow, record.row))
             except BadRecord as error:
-                record.parts, record.error = [], str(error)
+                record.parts = []
+                record.error = str(error)
         return records
 
     def _fill(self, record: EncodedRecord, row: ItemRow) -> None:
@@ -120,11 +132,12 @@ class TaskEncoder(RowEncoder):
         delimiter = "" if rules.chat else rules.delimiter
         pairs = [(question, f"{delimiter}{text}") for question, text in item.pairs()]
         placed = self._placed(row, pairs)
-        parts = {
-            context: iter(self._parts(context, texts, record.flags))
-            for context, texts in _grouped(placed).items()
-        }
-        record.parts, record.label = [next(parts[context]) for context, _ in placed], item.gold
+        # The choices that share a context are tokenised together, and then put back in order.
+        by_context = {}
+        for context, texts in _grouped(placed).items():
+            by_context[context] = iter(self._parts(context, texts, record.flags))
+        record.parts = [next(by_context[context]) for context, _ in placed]
+        record.label = item.gold
         if rules.mutual_info:
             record.parts += self._parts("", [text for _, text in pairs], record.flags)
         if len(set(item.choices)) < len(item.choices):
@@ -134,49 +147,70 @@ class TaskEncoder(RowEncoder):
             record.flags["special-token"] = f"{special[0]} in the item's text"
 
     def _placed(self, row: ItemRow, pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
-        """For each question and scored text, the whole context and the text as it follows that."""
+        """Give each question and scored text its whole context, and the text as it follows that."""
         assert row.item is not None
         description = row.item.description
         solved = [shot.pairs()[shot.gold] for shot in row.shots]
         if self._chat is None:
             delimiter = self._rules.shot_delimiter
-            header = "".join(f"{q}{delimiter}{answer}{_BETWEEN_SHOTS}" for q, answer in solved)
-            return [(description + header + question, text) for question, text in pairs]
-        by_question = {
-            question: iter(self._chat.placed(description, solved, question, texts))
-            for question, texts in _grouped(pairs).items()
-        }
+            header = description
+            for question, answer in solved:
+                header += f"{question}{delimiter}{answer}{_BETWEEN_SHOTS}"
+            return [(header + question, text) for question, text in pairs]
+        by_question = {}
+        for question, texts in _grouped(pairs).items():
+            by_question[question] = iter(self._chat.placed(description, solved, question, texts))
         return [next(by_question[question]) for question, _ in pairs]
 
     def _parts(self, context: str, texts: list[str], flags: dict[str, str]) -> list[Part]:
-        """A part for each text. As in lm-eval, context and text are tokenised together.
-
-        The text's tokens are those that follow as many as the context has by itself.
-        """
-        tokenizer, kept = self._tokenizer, context.rstrip()
-        texts = [context[len(kept) :] + text for text in texts]
-        if not kept:
-            if tokenizer.start is None:
-                raise BadRecord("the prompt is empty, and the tokenizer has no BOS or EOS for it.")
-            own = np.array([tokenizer.start])
-            rests = [each.ids[int(each.ids[0] == own[0]) :] for each in tokenizer.encode(texts)]
+        """Make a part for each text. As in lm-eval, context and text are tokenised together."""
+        # As in lm-eval too, whitespace at the context's end moves to the start of each text.
+        stripped = context.rstrip()
+        texts = [context[len(stripped) :] + text for text in texts]
+        if stripped:
+            context_ids, rests = self._ids_after_context(context, texts, flags)
         else:
-            own = tokenizer.encode([kept])[0].ids
-            wholes = [joined.all_ids() for joined in tokenizer.encode_group(kept, texts)]
-            merged = [
-                at for at, ids in enumerate(wholes) if not np.array_equal(ids[: len(own)], own)
-            ]
-            if merged and self._chat is not None:
-                own = self._shared_context(context, wholes)
-            elif merged:
-                flags["merged-choice"] = f"a token spans the prompt's end and choice {merged[-1]}"
-            rests = [ids[len(own) :] for ids in wholes]
-            if not (self._start_text and kept.startswith(self._start_text)):
-                own = np.concatenate([np.array(self._head, np.int64), own])
-        return [self._part(own, *each, flags) for each in zip(rests, texts, strict=True)]
+            context_ids, rests = self._ids_after_start_token(texts)
+        parts = []
+        for rest, text in zip(rests, texts, strict=True):
+            parts.append(self._part(context_ids, rest, text, flags))
+        return parts
+
+    def _ids_after_start_token(self, texts: list[str]) -> tuple[Ints, list[Ints]]:
+        """Return the start token as the context's ids, and each text's ids without that token."""
+        start = self._tokenizer.start
+        if start is None:
+            raise BadRecord("the prompt is empty, and the tokenizer has no BOS or EOS for it.")
+        rests = []
+        for encoded in self._tokenizer.encode(texts):
+            rests.append(encoded.ids[1:] if encoded.ids[0] == start else encoded.ids)
+        return np.array([start]), rests
+
+    def _ids_after_context(
+        self, context: str, texts: list[str], flags: dict[str, str]
+    ) -> tuple[Ints, list[Ints]]:
+        """Return the ids of the context, less the whitespace at its end, and those of each text.
+
+        A text's tokens are those that follow as many as the context has by itself.
+        """
+        stripped = context.rstrip()
+        context_ids = self._tokenizer.encode([stripped])[0].ids
+        wholes = [joined.all_ids() for joined in self._tokenizer.encode_group(stripped, texts)]
+        merged = []
+        for index, ids in enumerate(wholes):
+            if not np.array_equal(ids[: len(context_ids)], context_ids):
+                merged.append(index)
+        if merged and self._chat is not None:
+            context_ids = self._shared_context(context, wholes)
+        elif merged:
+            flags["merged-choice"] = f"a token spans the prompt's end and choice {merged[-1]}"
+        rests = [ids[len(context_ids) :] for ids in wholes]
+        if not (self._start_text and stripped.startswith(self._start_text)):
+            context_ids = np.concatenate([np.array(self._head, np.int64), context_ids])
+        return context_ids, rests
 
     def _shared_context(self, context: str, wholes: list[Ints]) -> Ints:
-        """The tokens of a chat's context that the sequences of all choices start with.
+        """Return the tokens of a chat's context that the sequences of all choices start with.
 
         A header's end can merge with what follows it, as a colon does with a line break. Counting
         tokens as lm-eval does would then put a choice after text that the template never writes.
@@ -190,7 +224,8 @@ class TaskEncoder(RowEncoder):
             raise BadRecord(
                 f"{text[:40]!r} has no token of its own. Set task.delimiter to a space."
             )
-        tokens, longest = np.concatenate([context, rest]), self._longest
+        tokens = np.concatenate([context, rest])
+        longest = self._longest
         if longest and len(rest) >= longest:
             raise BadRecord(
                 f"a choice has {len(rest):,} tokens, and at most {longest - 1:,} fit in "
@@ -211,7 +246,7 @@ class TaskEncoder(RowEncoder):
 
 
 def _head(tokenizer: TextTokenizer, bos: bool | None) -> list[int]:
-    """The tokens before every context, for that value of `task.bos`."""
+    """Return the tokens that go before every context, for that value of `task.bos`."""
     if bos is False:
         return []
     if bos is None or tokenizer.head:
@@ -222,7 +257,7 @@ def _head(tokenizer: TextTokenizer, bos: bool | None) -> list[int]:
 
 
 def _grouped(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
-    """The second text of each pair, under its first."""
+    """Group the second text of each pair under its first."""
     groups: dict[str, list[str]] = defaultdict(list)
     for first, second in pairs:
         groups[first].append(second)
@@ -230,10 +265,12 @@ def _grouped(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 def _spelled_size(row: Row) -> int:
-    """Roughly the characters of all its sequences, each of which repeats the shots."""
+    """Estimate the characters of all a row's sequences, each of which repeats the shots."""
     row = cast(ItemRow, row)
     if row.item is None:
         return row.size
-    header = sum(len(text) for shot in row.shots for text in shot.pairs()[shot.gold])
-    header += len(row.item.description)
+    header = len(row.item.description)
+    for shot in row.shots:
+        question, answer = shot.pairs()[shot.gold]
+        header += len(question) + len(answer)
     return row.size + sum(header + len(question) + len(text) for question, text in row.item.pairs())

@@ -42,25 +42,16 @@ def evaluate_tasks(
     totals = {loader.name: TaskTotals(loader.data.group_by) for loader in loaders}
 
     def write(loader: Loader, block: list[ScoredRecord]) -> None:
-        own, data = totals[loader.name], loader.data
+        task_totals = totals[loader.name]
         for scored in block:
-            record, row = scored.encoded, cast(ItemRow, scored.encoded.row)
-            line: dict[str, Any] = {"task": loader.name, "index": row.index}
-            if (identifier := lookup(row.fields, data.columns.id or "id")) is not None:
-                line["id"] = strict_json(identifier)
-            if record.error is not None or row.item is None:
-                line["error"] = record.error
-            else:
-                line |= _graded(scored, row.item)
-                if data.group_by is not None:
-                    line["group"] = group_of(row, data.group_by)
-                if record.flags:
-                    line["flags"] = list(record.flags)
-                if not line["acc"]:
-                    own.note_mistake(_mistake(row, row.item, line["logprobs"]))
-            own.add(line)
+            row = cast(ItemRow, scored.encoded.row)
+            line = _line(loader, scored, row)
+            if "acc" in line and not line["acc"]:
+                assert row.item is not None
+                task_totals.note_mistake(_mistake(row, row.item, line["logprobs"]))
+            task_totals.add(line)
             if items is not None:
-                line |= kept_columns(row, data, keep, line, _OWN_KEYS.__contains__)
+                line |= kept_columns(row, loader.data, keep, line, _is_own_key)
                 items.write(compact_line(line))
 
     for loader in loaders:
@@ -68,13 +59,39 @@ def evaluate_tasks(
     return totals
 
 
+def _is_own_key(key: str) -> bool:
+    return key in _OWN_KEYS
+
+
+def _line(loader: Loader, scored: ScoredRecord, row: ItemRow) -> dict[str, Any]:
+    """Make an item's line, with its figures or with its error."""
+    record, data = scored.encoded, loader.data
+    line: dict[str, Any] = {"task": loader.name, "index": row.index}
+    identifier = lookup(row.fields, data.columns.id or "id")
+    if identifier is not None:
+        line["id"] = strict_json(identifier)
+    if record.error is not None or row.item is None:
+        line["error"] = record.error
+        return line
+    line |= _graded(scored, row.item)
+    if data.group_by is not None:
+        line["group"] = group_of(row, data.group_by)
+    if record.flags:
+        line["flags"] = list(record.flags)
+    return line
+
+
 def _graded(scored: ScoredRecord, item: Item) -> dict[str, Any]:
-    """An item's figures. As in lm-eval, ties go to the first, and lengths omit the delimiter."""
+    """Grade an item. As in lm-eval, ties go to the first, and lengths omit the delimiter."""
     choices, gold = item.choices, item.gold
-    sums = np.array([total(found.logprobs) for found in scored.scores]).reshape(-1, len(choices))
+    # The shape is [1, choices], or [2, choices] with the unconditional scores of `mutual_info`.
+    sums = np.array([total(scores.logprobs) for scores in scored.scores]).reshape(-1, len(choices))
     # Equal choices must tie, though rounding may differ between their batches.
-    firsts: dict[str, int] = {}
-    logprobs, *unconditional = sums[:, [firsts.setdefault(c, at) for at, c in enumerate(choices)]]
+    first_index: dict[str, int] = {}
+    for index, choice in enumerate(choices):
+        first_index.setdefault(choice, index)
+    sums = sums[:, [first_index[choice] for choice in choices]]
+    logprobs = sums[0]
     texts = [text for _, text in item.pairs()]
     rankings = {
         "acc": logprobs,
@@ -82,12 +99,13 @@ def _graded(scored: ScoredRecord, item: Item) -> dict[str, Any]:
         "acc_bytes": logprobs / [len(text.encode()) for text in texts],
     }
     line: dict[str, Any] = {"gold": gold, "logprobs": logprobs.tolist()}
-    if unconditional:
-        line["unconditional_logprobs"] = unconditional[0].tolist()
-        rankings["acc_mutual_info"] = logprobs - unconditional[0]
+    if len(sums) > 1:
+        unconditional = sums[1]
+        line["unconditional_logprobs"] = unconditional.tolist()
+        rankings["acc_mutual_info"] = logprobs - unconditional
     if len(choices) > 1:
         line |= {name: int(values.argmax()) == gold for name, values in rankings.items()}
-    else:
+    else:  # A lone target is right if greedy decoding would write it.
         line |= dict.fromkeys(rankings, all_true(scored.scores[0].greedy))
     size = scored.encoded.parts[gold].num_bytes
     line["gold_bits_per_byte"] = float(-logprobs[gold] / LN2 / size)
@@ -95,7 +113,7 @@ def _graded(scored: ScoredRecord, item: Item) -> dict[str, Any]:
 
 
 def item_identity(record: EncodedRecord) -> dict[str, Any]:
-    """The keys of a good item's line that need no weights, and tell whether it is the same item."""
+    """Return the keys of a good item's line that need no weights, and that identify the item."""
     item = cast(ItemRow, record.row).item
     assert item is not None
     _, text = item.pairs()[item.gold]
@@ -107,7 +125,9 @@ def item_identity(record: EncodedRecord) -> dict[str, Any]:
 
 
 def _mistake(row: ItemRow, item: Item, logprobs: list[float]) -> Mistake:
-    lead = max(logprobs) * (len(logprobs) > 1) - logprobs[item.gold]
+    # A lone target has no rival, so it is measured against certainty.
+    best = max(logprobs) if len(logprobs) > 1 else 0.0
+    lead = best - logprobs[item.gold]
     return Mistake(
         lead, -row.index, row.place, item.prompt, item.choices, item.target, item.gold, logprobs
     )

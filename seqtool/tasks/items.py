@@ -25,9 +25,10 @@ _FIRST_ROWS = 100
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """One question. Where it has a `target`, each choice ends the prompt, and the target is scored.
+    """An item is one question, with its choices.
 
-    With a target alone there is one choice, which is empty.
+    Where it has a `target`, each choice ends the prompt, and the target is scored. With a target
+    alone there is one choice, which is empty.
     """
 
     description: str
@@ -37,17 +38,18 @@ class Item:
     gold: int
 
     def pairs(self) -> list[tuple[str, str]]:
-        """For each choice, the question and the text that is scored after it."""
+        """Return, for each choice, the question and the text that is scored after it."""
         if self.target is None:
             return [(self.prompt, choice) for choice in self.choices]
         return [(self.prompt + choice, self.target) for choice in self.choices]
 
 
 class ItemReader:
-    """Reads one task's items. The constructor reads the first rows to learn the answer format."""
+    """An item reader reads one task's items. It learns the answer format from the first rows."""
 
     def __init__(self, task: Task) -> None:
-        self.task, rules = task, task.rules
+        self.task = task
+        rules = task.rules
         self._choices = ChoiceReader(rules.choices, partial(self._first_rows, task.data))
         text_field = partial(Field, is_text=True, options=self._choices.columns)
         self._description = text_field(
@@ -60,57 +62,65 @@ class ItemReader:
         self.answer_is = self._reading(task.data)
 
     def rows(self, data: DataConfig) -> Iterator[Row]:
-        """The rows of the items or of the shots, numbered on across the Hub's configs."""
+        """Yield the rows of the items or of the shots, numbered on across the Hub's configs."""
         fields = [self._description, self._prompt, self._target, self._answer]
         fields += self._choices.fields
-        columns = [name for field in fields if field for name in field.columns]
-        sources = (read_whole_rows(each, columns) for each in self.task.sources(data))
+        columns: list[str] = []
+        for field in fields:
+            if field is not None:
+                columns += field.columns
+        sources = (read_whole_rows(source, columns) for source in self.task.sources(data))
         for index, row in enumerate(islice(chain.from_iterable(sources), data.limit)):
             row.index = index
             yield row
 
     def item(self, row: Row, answer_is: str | None = None) -> Item:
-        """Raises BadRecord. `answer_is` is given for a file of shots, which has its own."""
+        """Read a row's item, or raise BadRecord. A file of shots passes its own `answer_is`."""
         if row.error is not None:
             raise BadRecord(row.error)
-        fields, choices, gold, target = row.fields, [""], 0, None
+        fields = row.fields
         prompt = checked_text(self._prompt(fields), "the prompt")
         if self._prompt.is_blank(fields):
             raise BadRecord(f"'{self._prompt.columns[0]}' is empty, so there is no question.")
-        if (
-            self._target
-            and not (target := checked_text(self._target(fields), "the target")).strip()
-        ):
-            raise BadRecord("the target is empty.")
+        target = None
+        if self._target is not None:
+            target = checked_text(self._target(fields), "the target")
+            if not target.strip():
+                raise BadRecord("the target is empty.")
+        choices = [""]
+        gold = 0
         if self._choices.fields:
             answer = self._answer_of(fields)
-            choices, gold = answer.choices, answer.gold(answer_is or self.answer_is)
+            choices = answer.choices
+            gold = answer.gold(answer_is or self.answer_is)
         description = checked_text(self._description(fields), "the description")
         return Item(description, prompt, tuple(choices), target, gold)
 
     def items(self, data: DataConfig, of_shots: bool = False) -> Iterator[tuple[Row, Item]]:
-        """The usable items. A bad record raises DataError, unless `data.on_error` is skip."""
+        """Yield the usable items. A bad record raises DataError, unless `data.on_error` is skip."""
         answer_is = self._reading(data) if of_shots else None
-        bad: str | None = None
+        first_error: str | None = None
         some_good = False
         for row in refuse_oversized(self.rows(data), data):
             try:
                 item = self.item(row, answer_is)
             except BadRecord as error:
-                if of_shots and not bad:
-                    self.notes.append(f"Bad shots are skipped, the first at {row.place}: {error}")
-                bad = bad or f"{row.place}: {error}"
+                if first_error is None:
+                    first_error = f"{row.place}: {error}"
+                    if of_shots:
+                        self.notes.append(f"Bad shots are skipped, the first at {first_error}")
             else:
                 some_good = True
                 yield row, item
-            if bad and some_good and data.on_error != "skip":
+            if first_error and some_good and data.on_error != "skip":
                 raise DataError(
-                    f"{bad}\nMend the record, or add data.on_error=skip to go on without it."
+                    f"{first_error}\n"
+                    "Mend the record, or add data.on_error=skip to go on without it."
                 )
             if not some_good and row.index >= _FIRST_ROWS and data.on_error != "skip":
                 break
         if not some_good:
-            raise DataError(str(bad))
+            raise DataError(str(first_error))
 
     def check(self, strict: bool = True) -> None:
         """Refuse at once a task that fits none of its records, or a bad one among the first.
@@ -128,7 +138,7 @@ class ItemReader:
         return all(group_of(row, column) == NO_GROUP for row in self.rows(self.task.data))
 
     def _reading(self, data: DataConfig) -> str:
-        """How the answers name a choice."""
+        """Work out how the answers of `data` name a choice."""
         if self.task.rules.answer_is:
             return self.task.rules.answer_is
         if self._answer is None:
@@ -148,7 +158,7 @@ class ItemReader:
         return reading
 
     def _first_rows(self, data: DataConfig) -> Iterator[Row]:
-        """The rows that settle how a file is read. `data.limit` must not change that."""
+        """Yield the rows that settle how a file is read. `data.limit` must not change that."""
         data = replace(data, limit=_ROWS_FOR_A_READING)
         return refuse_oversized(self.rows(data), data)
 

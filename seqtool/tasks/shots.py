@@ -20,34 +20,45 @@ _SEED = 1234  # lm-eval's
 
 
 class Shots:
-    """The items that shots are drawn from, with a pool for each value of `task.shots_by`."""
+    """Shots are drawn from pools of items, one for each value of `task.shots_by`."""
 
     def __init__(self, reader: ItemReader, strict: bool = True) -> None:
         """collate-check is not `strict`: it lists the bad ones among the items itself."""
         task, rules = reader.task, reader.task.rules
-        self._count, self._column = rules.shots or 0, rules.shots_by
+        self._count = rules.shots or 0
+        self._column = rules.shots_by
         self._is_fixed = rules.shot_order == "fixed"
         self._draws_spare = task.shot_data is None or bool(rules.spare_shot)
         self._pools: dict[str, list[Item]] = defaultdict(list)
+        if not self._count:
+            return
+        has_own_source = task.shot_data is not None
         data = task.shot_data or replace(task.data, limit=None)
-        if not strict and task.shot_data is None:
+        if not strict and not has_own_source:
             data = replace(data, on_error="skip")
-        for row, item in reader.items(data, task.shot_data is not None) if self._count else ():
-            pool = self._pools[self._group(row)]
-            if not self._is_fixed or len(pool) < self._count:
-                pool.append(item)
-            elif not self._suffices(pool) and _question(item) not in map(_question, pool):
-                pool.append(item)  # a spare, for an item that is itself among the fixed shots
-            if self._is_fixed and self._column is None and self._suffices(pool):
-                break
-        if self._count and self._column and list(self._pools) == [NO_GROUP]:
+        self._fill_pools(reader.items(data, of_shots=has_own_source))
+
+        if self._column and list(self._pools) == [NO_GROUP]:
             raise DataError(f"task.shots_by: no record of {data.source} has '{self._column}'.")
-        most = max(map(len, self._pools.values()), default=0) - (task.shot_data is None)
-        if self._count and most < self._count:
+        most = max((len(pool) for pool in self._pools.values()), default=0)
+        if not has_own_source:
+            most -= 1  # The item itself is in the pool.
+        if most < self._count:
             raise DataError(
                 f"task.shots={self._count}, but {data.source} can give an item only "
                 f"{counted(most, 'shot')}. Lower task.shots, or name a task.shot_data."
             )
+
+    def _fill_pools(self, items: Iterator[tuple[Row, Item]]) -> None:
+        """Keep every item for random shots, and for fixed ones only as many as may be needed."""
+        for row, item in items:
+            pool = self._pools[self._group(row)]
+            if not self._is_fixed or len(pool) < self._count:
+                pool.append(item)
+            elif not self._suffices(pool) and _question(item) not in map(_question, pool):
+                pool.append(item)  # It is a spare, for an item that is among the fixed shots.
+            if self._is_fixed and self._column is None and self._suffices(pool):
+                break
 
     def fingerprint(self) -> str | None:
         if not self._count:
@@ -59,7 +70,7 @@ class Shots:
         return digest.hexdigest()[:16]
 
     def drawing(self) -> Draw:
-        """A function that gives each item its shots. Call it for every item, in order."""
+        """Make a function that gives each item its shots. Call it for every item, in order."""
         generators: dict[str, Random] = defaultdict(lambda: Random(_SEED))
 
         def draw(row: Row, item: Item) -> list[Item]:
@@ -68,13 +79,19 @@ class Shots:
             group, count = self._group(row), self._count
             pool = self._pools.get(group, [])
             if not self._is_fixed:
-                drawn = generators[group].sample(pool, min(count + self._draws_spare, len(pool)))
-                if len(shots := list(_others(drawn, item))) >= count:
+                wanted = count + 1 if self._draws_spare else count
+                drawn = generators[group].sample(pool, min(wanted, len(pool)))
+                shots = _others(drawn, item)
+                if len(shots) >= count:
                     return shots[:count]
-            if len(others := list(_others(pool, item))) < count:
+            others = _others(pool, item)
+            if len(others) < count:
                 among = f" whose {self._column} is {group!r}" if self._column else ""
                 raise BadRecord(f"there are only {len(others)} shots{among}, not {count}.")
-            return others[:count] if self._is_fixed else generators[group].sample(others, count)
+            if self._is_fixed:
+                return others[:count]
+            # The first draw held too many copies of the item.
+            return generators[group].sample(others, count)
 
         return draw
 
@@ -82,13 +99,13 @@ class Shots:
         return "" if self._column is None else group_of(row, self._column)
 
     def _suffices(self, pool: list[Item]) -> bool:
-        """Whether enough shots are left, whichever of them the item is."""
-        return len(pool) > self._count and len({_question(each) for each in pool}) > self._count
+        """Tell whether enough shots are left, whichever of them the item is."""
+        return len(pool) > self._count and len({_question(shot) for shot in pool}) > self._count
 
 
-def _others(shots: list[Item], item: Item) -> Iterator[Item]:
-    """The shots that are not copies of the item, which would give its answer away."""
-    return (shot for shot in shots if _question(shot) != _question(item))
+def _others(shots: list[Item], item: Item) -> list[Item]:
+    """Keep the shots that are not copies of the item, which would give its answer away."""
+    return [shot for shot in shots if _question(shot) != _question(item)]
 
 
 def _question(item: Item) -> tuple[object, ...]:

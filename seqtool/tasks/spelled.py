@@ -22,6 +22,8 @@ _TRUTHS = {"true": True, "false": False}
 
 
 class _Container:
+    """A container that was read from a cell prints as the text of that cell."""
+
     _text = ""
 
     def __str__(self) -> str:
@@ -30,7 +32,7 @@ class _Container:
 
 class _List(_Container, list[Any]):
     def __getattr__(self, name: str) -> Any:
-        """It may have been meant as text after all, as a question such as "[1, 2]" is."""
+        """Fall back on the text, since a question such as "[1, 2]" may have been meant as that."""
         return getattr(self._text, name)
 
 
@@ -39,9 +41,9 @@ class _Object(_Container, dict[str, Any]):
 
 
 class _Scalar(str):
-    """Text that also equals, tests and converts as the number or truth value that it spells."""
+    """A scalar is text that equals, tests and converts as the number or truth value it spells."""
 
-    __hash__ = str.__hash__
+    __hash__ = str.__hash__  # A class that defines `__eq__` would otherwise lose its hash.
 
     def __float__(self) -> float:
         text = self.strip().casefold()
@@ -58,7 +60,7 @@ class _Scalar(str):
 
 
 def as_spelled(cell: Any, in_a_table: bool) -> Any:
-    """A cell that templates can use as what it spells. Numbers are read only in CSV tables."""
+    """Let templates use a cell as what it spells. Numbers are read only in CSV tables."""
     if not isinstance(cell, str):
         return cell
     if in_a_table and (_NUMBER.fullmatch(cell.strip()) or cell.strip().casefold() in _TRUTHS):
@@ -77,7 +79,9 @@ def as_spelled(cell: Any, in_a_table: bool) -> Any:
 def _with_commas(text: str) -> str:
     """pandas writes a list as Python spells it, or as NumPy does, which leaves out the commas."""
     pieces = _QUOTED.split(text)
-    for at in range(0, len(pieces), 2):  # those outside the quotes
-        plain = _BETWEEN_NUMBERS.sub(",", _ARRAY_CALL.sub("", pieces[at]))
-        pieces[at] = "," if plain.isspace() and at < len(pieces) - 1 else plain
+    for index in range(0, len(pieces), 2):  # The even pieces are outside the quotes.
+        plain = _ARRAY_CALL.sub("", pieces[index])
+        plain = _BETWEEN_NUMBERS.sub(",", plain)
+        is_between_strings = plain.isspace() and index < len(pieces) - 1
+        pieces[index] = "," if is_between_strings else plain
     return "".join(pieces)

@@ -29,6 +29,7 @@ class MissingTaskColumn(BadRecord):
 
 
 def _printed(value: Any) -> Any:
+    """Refuse a value that a template would print as None, nan or a function's repr."""
     if value is None or (isinstance(value, float) and value != value):
         raise ValueError("it would print null or NaN")
     if callable(value) and not isinstance(value, Undefined):
@@ -37,7 +38,7 @@ def _printed(value: Any) -> Any:
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a value is absent or blank. The number 0 and the text "False" are not."""
+    """Tell whether a value is absent, NaN or blank. The number 0 and the text "False" are not."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or isinstance(value, Undefined) or value != value
@@ -45,7 +46,7 @@ def is_empty(value: Any) -> bool:
 
 @pass_context
 def _select(context: Context, values: Iterable[Any], *test: Any, **keywords: Any) -> Iterable[Any]:
-    """Jinja's `select`, which without a test would also drop the options 0 and False."""
+    """Replace Jinja's `select`, which without a test would also drop the options 0 and False."""
     if test:
         return FILTERS["select"](context, values, *test, **keywords)  # type: ignore[no-any-return]
     return [value for value in values if not is_empty(value)]
@@ -64,7 +65,7 @@ _SANDBOX.filters["regex_replace"] = lambda text, pattern, new: re.sub(pattern, n
 
 
 class Field:
-    """The value that one of a task's keys, such as `task.prompt`, has for each record."""
+    """A field gives the value that a task's key, such as `task.prompt`, has for each record."""
 
     def __init__(
         self,
@@ -80,14 +81,17 @@ class Field:
         `{% if D %}` asks whether there is a fourth option, also where that option is 0.
         """
         self._options = {fold(name) for name in options}
-        self._key, self._source, self._is_text = key, source, is_text
+        self._key = key
+        self._source = source
+        self._is_text = is_text
         self._may_be_fixed = may_be_fixed or (is_text and not source)
         self._compiled: Callable[[dict[str, Any]], Any] | None = None
         self.columns = [source]
         if "{{" not in source and "{%" not in source:
             return
+        if not is_text:
+            source = source.rstrip("\n")  # A block of YAML ends with a line break.
         try:
-            source = source if is_text else source.rstrip("\n")  # as a block of YAML ends
             tree = _SANDBOX.parse(source)
             self.columns = sorted(meta.find_undeclared_variables(tree))
             is_bare = source.startswith("{{") and source.endswith("}}")
@@ -100,65 +104,92 @@ class Field:
             raise ConfigError(f"{key} is not a valid Jinja template: {error.message}") from None
 
     def __call__(self, fields: Mapping[str, Any]) -> Any:
-        """Raises BadRecord if the record has no such value."""
+        """Return the record's value. Raises BadRecord if it has none."""
         if self._compiled is None:
-            value = _cell(fields, self._source)
-            if value is None and not self._may_be_fixed:
-                is_a_name = not self._is_text or re.fullmatch(r"[\w.-]+", self._source)
-                raise self._missing(self._source, fields, "" if is_a_name else _HOW_TO_TEMPLATE)
-            return self._source if value is None else value
-        given = {name: v for name in self.columns if (v := _cell(fields, name)) is not None}
-        for name in self.columns:
-            if fold(name) in self._options:
-                given[name] = _option(given.get(name))
-        if _WHOLE_RECORD in self.columns:
-            given.setdefault(_WHOLE_RECORD, {name: _cell(fields, name) for name in fields})
+            return self._from_column(fields)
+        variables = self._variables(fields)
         try:
-            value = self._compiled(given)
-            value = list(value) if isinstance(value, Iterator) else value  # as `map` gives
-            for each in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(each, Undefined):
-                    str(each)  # raises, and says what is undefined
-        except Exception as error:  # a template is a program, and can fail in any way
+            value = self._compiled(variables)
+            if isinstance(value, Iterator):  # Filters such as `map` are lazy.
+                value = list(value)
+            _raise_if_undefined(value)
+        except Exception as error:  # A template is a program, and can fail in any way.
             for name in self.columns:
-                if name not in given and f"'{name}' is undefined" in str(error):
+                if name not in variables and f"'{name}' is undefined" in str(error):
                     raise self._missing(name, fields) from None
             raise BadRecord(f"{self._key} fails on this record: {error}.") from None
         return value
+
+    def _from_column(self, fields: Mapping[str, Any]) -> Any:
+        value = _cell(fields, self._source)
+        if value is not None:
+            return value
+        if self._may_be_fixed:
+            return self._source
+        is_a_name = not self._is_text or re.fullmatch(r"[\w.-]+", self._source)
+        raise self._missing(self._source, fields, "" if is_a_name else _HOW_TO_TEMPLATE)
+
+    def _variables(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Collect the cells that the template names. A null stays undefined, unless an option."""
+        variables = {}
+        for name in self.columns:
+            cell = _cell(fields, name)
+            if fold(name) in self._options:
+                variables[name] = _option(cell)
+            elif cell is not None:
+                variables[name] = cell
+        if _WHOLE_RECORD in self.columns:
+            variables.setdefault(_WHOLE_RECORD, {name: _cell(fields, name) for name in fields})
+        return variables
 
     @property
     def is_column(self) -> bool:
         return self._compiled is None
 
     def is_blank(self, fields: Mapping[str, Any]) -> bool:
-        """Whether it takes columns from the record, and they all hold only white space."""
-        cells = [cell for name in self.columns if (cell := lookup(fields, name)) is not None]
+        """Tell whether the field takes columns from the record, and all hold only white space."""
+        cells = [lookup(fields, name) for name in self.columns]
+        cells = [cell for cell in cells if cell is not None]
         return bool(cells) and all(isinstance(cell, str) and not cell.strip() for cell in cells)
 
     def _missing(self, name: str, fields: Mapping[str, Any], more: str = "") -> MissingTaskColumn:
         keys = [str(key) for key, value in fields.items() if value is not None]
-        hint = did_you_mean(name, keys) or f" It has {', '.join(keys[:_MOST_KEYS_SHOWN])}."
-        if isinstance(fields, TableCells) and not (more or did_you_mean(name, keys)):
+        suggestion = did_you_mean(name, keys)
+        hint = suggestion or f" It has {', '.join(keys[:_MOST_KEYS_SHOWN])}."
+        if isinstance(fields, TableCells) and not (more or suggestion):
             more = " If the table has no header row, name its columns with data.header."
         return MissingTaskColumn(
             f"the record has no {name!r}, which {self._key} names.{hint}{more}"
         )
 
 
+def _raise_if_undefined(value: Any) -> None:
+    items = value if isinstance(value, list | tuple) else [value]
+    for item in items:
+        if isinstance(item, Undefined):
+            str(item)  # Printing it raises Jinja's error, which says what is undefined.
+
+
 def _is_one_expression(tree: nodes.Template) -> bool:
-    if len(tree.body) != 1 or not isinstance(output := tree.body[0], nodes.Output):
+    if len(tree.body) != 1:
         return False
-    return len(output.nodes) == 1 and not isinstance(output.nodes[0], nodes.TemplateData)
+    output = tree.body[0]
+    if not isinstance(output, nodes.Output) or len(output.nodes) != 1:
+        return False
+    return not isinstance(output.nodes[0], nodes.TemplateData)
 
 
 def _option(cell: Any) -> Any:
-    """A choice's cell for a template. One that the item leaves out is empty text."""
+    """Prepare a choice's cell for a template. One that the item leaves out is empty text."""
     if is_empty(cell):
         return ""
     return str(cell) if isinstance(cell, str | int | float) else cell
 
 
 def _cell(fields: Mapping[str, Any], name: str) -> Any:
-    start, in_a_table = fold(name.partition(".")[0]), isinstance(fields, TableCells)
-    alike = (key for key in fields if fold(key).startswith(start))
+    """Look up a column, which may be a dotted path, as what its text spells."""
+    in_a_table = isinstance(fields, TableCells)
+    # Only the cells that the name could lead into are parsed.
+    start = fold(name.partition(".")[0])
+    alike = [key for key in fields if fold(key).startswith(start)]
     return lookup({key: as_spelled(fields[key], in_a_table) for key in alike}, name)
