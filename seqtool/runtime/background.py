@@ -14,11 +14,11 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 _SWITCH_SECONDS = 1e-4
-_TURN_SECONDS = 0.1  # a longer task may be waiting for a disk or the network
+_TURN_SECONDS = 0.1  # A longer task may be waiting for a disk or the network.
 
 
 class Worker:
-    """One thread that does its tasks in order, for the length of a `with` block.
+    """A worker is one thread that does its tasks in order, for the length of a `with` block.
 
     At the block's end, tasks that have not begun are dropped. The one that has is awaited for up to
     `patience` seconds. A ThreadPoolExecutor would let a stalled download hold up the exit.
@@ -32,7 +32,9 @@ class Worker:
         """
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=f"seqtool-{name}", daemon=True)
-        self._turn, self._patience, self._chained = turn, patience, chained
+        self._turn = turn
+        self._patience = patience
+        self._chained = chained
         self._closed = False
         self._failure: BaseException | None = None
 
@@ -53,25 +55,28 @@ class Worker:
         return future
 
     def ahead(self, items: Iterator[T]) -> Iterator[T]:
-        """`items`, each made while the one before is in use. The first is begun at once."""
+        """Yield `items`, each made on this thread while the one before is in use.
 
-        def following() -> list[T]:
-            return list(islice(items, 1))
+        The first is begun at once, which is why this method is no generator itself.
+        """
 
-        def taken(future: Future[list[T]]) -> Iterator[T]:
-            while found := future.result():
-                future = self.submit(following)
-                yield found.pop()
+        def prefetched(future: Future[list[T]]) -> Iterator[T]:
+            while holder := future.result():
+                future = self.submit(_take_one, items)
+                yield holder.pop()
 
-        return taken(self.submit(following))
+        return prefetched(self.submit(_take_one, items))
 
     def _work(self) -> None:
-        while (entry := self._tasks.get()) is not None and not self._closed:
+        while True:
+            entry = self._tasks.get()
+            if entry is None or self._closed:
+                return
             has_turn = self._turn.acquire(timeout=_TURN_SECONDS)
             self._do(*entry)
             if has_turn:
                 self._turn.release()
-            del entry  # otherwise an idle thread would keep its last block in memory
+            del entry  # Otherwise an idle thread would keep its last block in memory.
 
     def _do(self, future: Future[Any], task: Callable[[], Any]) -> None:
         if self._failure is not None:
@@ -80,12 +85,22 @@ class Worker:
         try:
             future.set_result(task())
         except BaseException as error:
-            self._failure = error if self._chained else None
+            if self._chained:
+                self._failure = error
             future.set_exception(error)
 
 
-def one_early(items: Iterable[T]) -> Iterator[T]:
-    """`items`, each handed on only once the next has been fetched."""
+def _take_one(items: Iterator[T]) -> list[T]:
+    """Return a list of the next item, which is empty if there is none.
+
+    A generator that yields the item by popping it keeps no reference to it, so its consumer can
+    free it.
+    """
+    return list(islice(items, 1))
+
+
+def with_lookahead(items: Iterable[T]) -> Iterator[T]:
+    """Yield each of `items` only once the next has been fetched."""
     held: list[T] = []
     for item in items:
         held.append(item)
@@ -94,7 +109,7 @@ def one_early(items: Iterable[T]) -> Iterator[T]:
     yield from held
 
 
-def with_quick_turns(items: Iterator[T]) -> Iterator[T]:
+def with_short_switch_interval(items: Iterator[T]) -> Iterator[T]:
     """Yield `items`, with Python's thread switch interval shortened while each is computed.
 
     Every torch call releases the GIL, and by default would wait 5 ms to get it back from a Worker.
@@ -102,15 +117,15 @@ def with_quick_turns(items: Iterator[T]) -> Iterator[T]:
     """
     while True:
         before = sys.getswitchinterval()
-        # If it is short already, a pass on another thread has set it
-        ours = before > 2 * _SWITCH_SECONDS
-        if ours:
+        # If it is short already, a pass on another thread has set it.
+        shortens = before > 2 * _SWITCH_SECONDS
+        if shortens:
             sys.setswitchinterval(_SWITCH_SECONDS)
         try:
-            found = list(islice(items, 1))
+            holder = _take_one(items)
         finally:
-            if ours:
+            if shortens:
                 sys.setswitchinterval(before)
-        if not found:
+        if not holder:
             return
-        yield found.pop()
+        yield holder.pop()

@@ -15,9 +15,22 @@ from seqtool.scoring.lines import kept_columns, strict_json
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.types import ScoredRecord
 
-_OWN_KEYS = (
-    *("dataset", "index", "error", "nll", "tokens", "bytes", "words", "targets_hash", "windows"),
-    *("reference_nll", "kl_sum", "tokens_hash", "flags", "group"),
+# A kept column is renamed if it has the name of one of these keys of documents.jsonl.
+_RESERVED_KEYS = (
+    "dataset",
+    "index",
+    "error",
+    "nll",
+    "tokens",
+    "bytes",
+    "words",
+    "targets_hash",
+    "windows",
+    "reference_nll",
+    "kl_sum",
+    "tokens_hash",
+    "flags",
+    "group",
 )
 
 
@@ -29,26 +42,32 @@ def evaluate(
     documents: IO[str] | None = None,
     keep: Sequence[str] = (),
 ) -> Evaluation:
-    """Every rank calls this, and rank 0 gets the totals.
+    """Score the data sets and add them up. Every rank calls this, and rank 0 gets the totals.
 
     `documents` gets a line for each record, with the columns named in `keep`.
     """
-    evaluation = Evaluation({each.name: each.data.group_by for each in loaders}, interval, seed)
+    group_by = {loader.name: loader.data.group_by for loader in loaders}
+    evaluation = Evaluation(group_by, interval, seed)
 
     def write(loader: Loader, block: list[ScoredRecord]) -> None:
-        lines, data = evaluation.add_block(loader.name, block), loader.data
+        lines = evaluation.add_block(loader.name, block)
         if documents is None:
             return
         for line, scored in zip(lines, block, strict=True):
             row = scored.encoded.row
             if line.get("tokens"):
                 line["tokens_hash"] = scored.encoded.tokens_hash()
-            if (identifier := lookup(row.fields, data.columns.id or "id")) is not None:
+            identifier = lookup(row.fields, loader.data.columns.id or "id")
+            if identifier is not None:
                 line["id"] = strict_json(identifier)
             if keep:
-                line |= kept_columns(row, data, keep, line, _OWN_KEYS.__contains__)
+                line |= kept_columns(row, loader.data, keep, line, _is_reserved)
         documents.write("".join(map(compact_line, lines)))
 
     for loader in loaders:
         pipeline.write(loader, partial(write, loader))
     return evaluation
+
+
+def _is_reserved(key: str) -> bool:
+    return key in _RESERVED_KEYS

@@ -16,15 +16,29 @@ from seqtool.metrics.documents import targets_hash
 from seqtool.metrics.evaluation import group_of
 from seqtool.types import SCORE_COLUMNS, Part, Row, ScoredRecord, TokenScores
 
-_OWN_KEYS = (
-    *("index", "dataset", "error", "flags", "chosen", "rejected", "completions", "dpo_margin"),
-    *("num_tokens", "token_ids", "tokens_hash", "tokens", "offsets", "channels", "sampler_gap"),
+# A kept column is renamed if it has the name of one of these keys, or of a score column's.
+_RESERVED_KEYS = (
+    "index",
+    "dataset",
+    "error",
+    "flags",
+    "chosen",
+    "rejected",
+    "completions",
+    "dpo_margin",
+    "num_tokens",
+    "token_ids",
+    "tokens_hash",
+    "tokens",
+    "offsets",
+    "channels",
+    "sampler_gap",
 )
 
 
 @dataclass
 class LineWriter:
-    """Makes the lines of one data set."""
+    """A LineWriter makes the lines of one data set."""
 
     speller: Speller | None = None  # given to spell out the tokens
     data: DataConfig = field(default_factory=DataConfig)
@@ -36,10 +50,11 @@ class LineWriter:
         return self.with_kept(scored, self.scores(scored))
 
     def scores(self, scored: ScoredRecord) -> dict[str, Any]:
-        """The line's own keys."""
+        """Return the record's line without the columns of `output.keep`."""
         record = scored.encoded
         line: dict[str, Any] = {"index": record.row.index}
-        if (identifier := lookup(record.row.fields, self.data.columns.id or "id")) is not None:
+        identifier = lookup(record.row.fields, self.data.columns.id or "id")
+        if identifier is not None:
             line["id"] = strict_json(identifier)
         line |= self._by_shape(scored)
         if record.flags:
@@ -51,35 +66,48 @@ class LineWriter:
         return line
 
     def with_kept(self, scored: ScoredRecord, line: dict[str, Any]) -> dict[str, Any]:
+        """Add the columns of `output.keep` to `line` in place, and return it."""
         if self.keep:
             line |= kept_columns(scored.encoded.row, self.data, self.keep, line, _is_reserved)
         return line
 
     def _by_shape(self, scored: ScoredRecord) -> dict[str, Any]:
+        """Return the keys that depend on whether the record is a pair, a group or one text."""
         record = scored.encoded
         if record.error is not None:
             return {"error": record.error}
-        if not any(len(found.logprobs) for found in scored.scores):
+        if not any(len(token_scores.logprobs) for token_scores in scored.scores):
             return {"error": "the record has no token to score"}
-        scores = [self._score(*pair) for pair in zip(record.parts, scored.scores, strict=True)]
+        scores = [
+            self._score(part, token_scores)
+            for part, token_scores in zip(record.parts, scored.scores, strict=True)
+        ]
         if record.shape == "pair":
-            pair: dict[str, Any] = dict(zip(("chosen", "rejected"), scores, strict=True))
-            if any("reference_logprob" in score for score in scores):
-                gains = [s["logprob"] - s.get("reference_logprob", 0.0) for s in scores]
-                pair["dpo_margin"] = gains[0] - gains[1]
+            chosen, rejected = scores
+            pair: dict[str, Any] = {"chosen": chosen, "rejected": rejected}
+            if "reference_logprob" in chosen or "reference_logprob" in rejected:
+                pair["dpo_margin"] = _log_ratio(chosen) - _log_ratio(rejected)
             return pair
         if record.shape == "group" or len(scores) > 1:
-            label = {} if record.label is None else {"label": record.label}
-            return {"completions": scores, **label}
+            group: dict[str, Any] = {"completions": scores}
+            if record.label is not None:
+                group["label"] = record.label
+            return group
         return scores[0]
 
-    def _score(self, part: Part, found: TokenScores) -> dict[str, Any]:
+    def _score(self, part: Part, token_scores: TokenScores) -> dict[str, Any]:
+        """Return the JSON object of one part."""
         ids = part.target_ids().tolist()
-        score: dict[str, Any] = {"logprob": None, "num_tokens": len(ids), "greedy": None}
-        score["token_ids"] = ids  # the keys so far fix the order in which a line starts
-        for name, values in found.arrays().items():
-            for key, value in SCORE_COLUMNS[name].line.items():
-                score[key] = value(values)
+        # The Nones are filled in below. They stand here to fix the order in which a line starts.
+        score: dict[str, Any] = {
+            "logprob": None,
+            "num_tokens": len(ids),
+            "greedy": None,
+            "token_ids": ids,
+        }
+        for name, values in token_scores.arrays().items():
+            for key, to_json in SCORE_COLUMNS[name].line.items():
+                score[key] = to_json(values)
         score["tokens_hash"] = part.tokens_hash()
         if self.speller is not None:
             score["tokens"] = list(map(self.speller.token, ids))
@@ -87,12 +115,20 @@ class LineWriter:
         if part.channels is not None:
             score["channels"] = part.channels
         if part.sampler_logprobs is not None and not np.isnan(part.sampler_logprobs).all():
-            gaps = np.abs(found.logprobs - part.sampler_logprobs)[~np.isnan(part.sampler_logprobs)]
+            known = ~np.isnan(part.sampler_logprobs)
+            gaps = np.abs(token_scores.logprobs - part.sampler_logprobs)[known]
             score["sampler_gap"] = strict_json({"mean": gaps.mean(), "max": gaps.max()})
-        if self.omit_tokens:  # compare must still see whether two runs scored the same tokens
+        if self.omit_tokens:
             score = {key: value for key, value in score.items() if not _is_per_token(key, value)}
+            # `compare` must still see whether two runs scored the same tokens.
             score["targets_hash"] = targets_hash(ids)
         return score
+
+
+def _log_ratio(score: dict[str, Any]) -> float:
+    """Return a side's log-prob minus the reference's. A side without targets has no reference's."""
+    log_ratio: float = score["logprob"] - score.get("reference_logprob", 0.0)
+    return log_ratio
 
 
 def kept_columns(
@@ -102,18 +138,21 @@ def kept_columns(
     line: Mapping[str, Any],
     is_reserved: Callable[[str], bool],
 ) -> dict[str, Any]:
-    """`output.keep`'s columns. One that would take the place of a key of `line` is renamed."""
+    """Return the columns of `output.keep`. One that would replace a key of `line` is renamed."""
     kept = {}
     for name in names:
         value = strict_json(lookup(row.fields, name))
-        other_column = getattr(data.columns, name, None) not in (None, name)
-        taken = (name in ("id", "label") and other_column) or line.get(name, value) != value
-        if taken or is_reserved(name):
+        # The line's "id" or "label" may come from a column of another name.
+        is_remapped = name in ("id", "label") and getattr(data.columns, name, None) not in (
+            None,
+            name,
+        )
+        if is_remapped or line.get(name, value) != value or is_reserved(name):
             renamed = f"input_{name}"
             while renamed in names or renamed in kept:
                 renamed = f"input_{renamed}"
             kept[renamed] = value
-        elif name != "id":  # it is in the line already, if the record has one
+        elif name != "id":  # The id is in the line already, if the record has one.
             kept[name] = value
     return kept
 
@@ -123,11 +162,11 @@ def _is_per_token(key: str, value: Any) -> bool:
 
 
 def _is_reserved(key: str) -> bool:
-    return key in _OWN_KEYS or any(key in column.line for column in SCORE_COLUMNS.values())
+    return key in _RESERVED_KEYS or any(key in column.line for column in SCORE_COLUMNS.values())
 
 
 def strict_json(value: Any) -> Any:
-    """`value` with what JSON lacks replaced: NaN and infinity by null, other objects by text."""
+    """Replace what JSON lacks in `value`: NaN and infinity by null, other objects by text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -136,4 +175,6 @@ def strict_json(value: Any) -> Any:
         return [strict_json(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    return str(value)

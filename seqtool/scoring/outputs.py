@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class _DataSet:
+    """DataSet holds the writers and the summaries of one data set."""
+
     speller: Speller | None
     lines: LineWriter
     rows: RowWriter | None
@@ -33,12 +35,17 @@ class _DataSet:
     groups: dict[str, ScoreSummary] = field(default_factory=lambda: defaultdict(ScoreSummary))
 
     def result(self) -> dict[str, Any]:
-        groups = {name: self.groups[name].result() for name in sorted(self.groups)}
-        return self.summary.result() | ({"groups": groups} if groups else {})
+        result = self.summary.result()
+        if self.groups:
+            result["groups"] = {name: self.groups[name].result() for name in sorted(self.groups)}
+        return result
 
 
 class ScoreOutputs:
-    """Only rank 0 has a `file` and a `table`, and only it is given records."""
+    """ScoreOutputs passes each scored record to every output of score-logprobs.
+
+    Only rank 0 has a `file` and a `table`, and only it is given records.
+    """
 
     def __init__(
         self,
@@ -50,40 +57,47 @@ class ScoreOutputs:
         splitter: WordSplitter | None,
     ) -> None:
         output, tokenizer = config.output, vocabulary.tokenizer
-        self._file, self._splitter = file, splitter
+        self._file = file
+        self._splitter = splitter
         self._has_reference = bool(config.reference.path)
         self.passages = Passages()
         self._sets: dict[str, _DataSet] = {}
         for loader in loaders:
             speller = None if tokenizer is None else Speller(tokenizer, loader.tokenizer_lock)
-            name = loader.name if len(loaders) > 1 else None
-            spelled = speller if config.score.offsets else None
-            lines = LineWriter(spelled, loader.data, output.keep, output.omit_tokens, name)
+            lines = LineWriter(
+                speller=speller if config.score.offsets else None,
+                data=loader.data,
+                keep=output.keep,
+                omit_tokens=output.omit_tokens,
+                dataset=loader.name if len(loaders) > 1 else None,
+            )
             rows = RowWriter(table, output, loader.data, speller) if table else None
             self._sets[loader.name] = _DataSet(speller, lines, rows)
-        self._overall = self._sets[loaders[0].name].summary
         if len(loaders) > 1:
             self._overall = ScoreSummary(percentiles=True)
+        else:
+            self._overall = self._sets[loaders[0].name].summary
 
     def write(self, name: str, block: list[ScoredRecord]) -> None:
+        """Write and count a block of the data set `name`."""
         assert self._file is not None
-        own = self._sets[name]
+        data_set = self._sets[name]
         for scored in block:
             words: list[Words | None] = [None] * len(scored.scores)
-            if self._splitter is not None and own.speller is not None:
-                scored, words = self._splitter.split(scored, own.speller)
-            line = own.lines.scores(scored)
+            if self._splitter is not None and data_set.speller is not None:
+                scored, words = self._splitter.split(scored, data_set.speller)
+            line = data_set.lines.scores(scored)
             document = measure([scored])[0] if self._has_reference else None
-            own.summary.add(scored, document)
+            data_set.summary.add(scored, document)
             if "group" in line:
-                own.groups[capped(line["group"], own.groups)].add(scored, document)
-            if self._overall is not own.summary:
+                data_set.groups[capped(line["group"], data_set.groups)].add(scored, document)
+            if self._overall is not data_set.summary:
                 self._overall.add(scored, document)
-            self.passages.add(scored, line, own.speller, words)
-            if own.rows is not None:
-                own.rows.add(scored, line, words)
-            self._file.write(compact_line(own.lines.with_kept(scored, line)))
+            self.passages.add(scored, line, data_set.speller, words)
+            if data_set.rows is not None:
+                data_set.rows.add(scored, line, words)
+            self._file.write(compact_line(data_set.lines.with_kept(scored, line)))
 
     def result(self) -> dict[str, Any]:
-        datasets = {name: own.result() for name, own in self._sets.items()}
+        datasets = {name: data_set.result() for name, data_set in self._sets.items()}
         return {"summary": self._overall.result(), "datasets": datasets}

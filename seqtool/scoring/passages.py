@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from bisect import insort
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ MOST_ALTERNATIVES = 10
 
 @dataclass(slots=True)
 class Piece:
-    """A token, or the fewest that make whole characters, or a stretch of context."""
+    """A piece is a token, the fewest tokens that make whole characters, or a stretch of context."""
 
     text: str
     logprob: float | None = None  # summed; None for context
@@ -32,6 +34,8 @@ class Piece:
 
 @dataclass(slots=True)
 class Passage:
+    """A passage is the start of one score, ready to be shown."""
+
     name: str
     logprob: float  # of the whole score, as is the next
     tokens: int
@@ -51,12 +55,14 @@ class _Ranked(NamedTuple):
 
 
 class Passages:
-    """Its memory is bounded, whatever it is given."""
+    """Passages keeps a run's first, hardest and easiest scores, in bounded memory."""
 
     def __init__(self) -> None:
         self.first: list[Passage] = []
-        self._extremes: dict[int, list[_Ranked]] = {-1: [], 1: []}  # by the sign of their loss
-        self._scores = self._tokens = 0
+        self._hardest: list[_Ranked] = []
+        self._easiest: list[_Ranked] = []
+        self._scores = 0
+        self._tokens = 0
 
     def add(
         self,
@@ -65,86 +71,125 @@ class Passages:
         speller: Speller | None,
         words: list[Words | None],
     ) -> None:
-        """`line` is the record's in scores.jsonl, and gives its name."""
-        for number, found in enumerate(scored.scores):
-            if not (tokens := len(found.logprobs)):
+        """Consider each score of a record. Its `line` of scores.jsonl gives its name."""
+        for number, scores in enumerate(scored.scores):
+            tokens = len(scores.logprobs)
+            if not tokens:
                 continue
-            self._scores, self._tokens = self._scores + 1, self._tokens + tokens
-            logprob, passage = total(found.logprobs), None
+            self._scores += 1
+            self._tokens += tokens
+            logprob = total(scores.logprobs)
+            passage = None  # Spelling is slow, so only a score that is kept gets a passage.
             if self._scores <= FIRST_SCORES:
-                self.first.append(passage := _passage(scored, number, line, speller))
-                if own := words[number]:
-                    columns = own.texts, strict_json(own.surprisal), own.uncorrected.tolist()
-                    passage.words = list(islice(zip(*columns, strict=True), MOST_TOKENS))
-            for sign, kept in self._extremes.items():
-                rank = tokens < SHORT, sign * -logprob / tokens
+                passage = _passage(scored, number, line, speller)
+                passage.words = _shown_words(words[number])
+                self.first.append(passage)
+            for kept, sign in ((self._hardest, -1), (self._easiest, 1)):
+                # The lowest rank comes first. Short scores only fill spare places.
+                rank = (tokens < SHORT, sign * -logprob / tokens)
                 if len(kept) < KEPT or rank < kept[-1].rank:
-                    passage = passage or _passage(scored, number, line, speller)
-                    insort(kept, _Ranked(rank, passage), key=lambda each: each.rank)
+                    if passage is None:
+                        passage = _passage(scored, number, line, speller)
+                    insort(kept, _Ranked(rank, passage), key=lambda ranked: ranked.rank)
                     del kept[KEPT:]
 
     def all_if_few(self) -> list[Passage]:
+        """Return every score of the run if the terminal has room for all, or else none."""
         return self.first if self._scores <= FIRST_SCORES and self._tokens <= MOST_TOKENS else []
 
     def sections(self) -> dict[str, list[Passage]]:
+        """Return the page's passages under their headings."""
         if self._scores <= FIRST_SCORES:
             return {"Tokens": self.first}
-        hardest, easiest = ([each.passage for each in kept] for kept in self._extremes.values())
-        easiest = [passage for passage in easiest if passage not in hardest]
-        found = {"Highest loss": hardest, "Lowest loss": easiest, "First in the data": self.first}
-        return {title: passages for title, passages in found.items() if passages}
+        hardest = [ranked.passage for ranked in self._hardest]
+        easiest = [ranked.passage for ranked in self._easiest if ranked.passage not in hardest]
+        sections = {
+            "Highest loss": hardest,
+            "Lowest loss": easiest,
+            "First in the data": self.first,
+        }
+        return {title: passages for title, passages in sections.items() if passages}
+
+
+def _shown_words(words: Words | None) -> list[tuple[str, float | None, float]]:
+    if words is None:
+        return []
+    rows = zip(words.texts, strict_json(words.surprisal), words.uncorrected.tolist(), strict=True)
+    return list(islice(rows, MOST_TOKENS))
 
 
 def _passage(
     scored: ScoredRecord, number: int, line: dict[str, Any], speller: Speller | None
 ) -> Passage:
-    record, found = scored.encoded, scored.scores[number]
+    record = scored.encoded
+    scores = scored.scores[number]
     names = [f"{key} {line[key]}" for key in ("dataset", "index", "id") if key in line]
     name = ", ".join(names) + record.part_name(number)
-    pieces = _pieces(record.parts[number], found, speller)
-    return Passage(name, total(found.logprobs), len(found.logprobs), pieces)
+    pieces = _pieces(record.parts[number], scores, speller)
+    return Passage(name, total(scores.logprobs), len(scores.logprobs), pieces)
 
 
-def _pieces(part: Part, found: TokenScores, speller: Speller | None) -> list[Piece]:
+def _pieces(part: Part, scores: TokenScores, speller: Speller | None) -> list[Piece]:
     pieces: list[Piece] = []
-    done = 0  # targets
+    done = 0  # the number of targets in earlier stretches
     for is_target, ids in _stretches(part):
         if not is_target:
-            shown = ids[-CONTEXT_TOKENS:]
-            text = speller.text(shown) if speller else "".join(map(_numbered, shown))
-            pieces.append(Piece("…" * (len(ids) > len(shown)) + text, tokens=len(ids)))
+            pieces.append(_context_piece(ids, speller))
             continue
-        bare = ((slice(at, at + 1), _numbered(token)) for at, token in enumerate(ids))
-        for span, text in speller.pieces(ids) if speller else bare:
-            logprobs = found.logprobs[done + span.start : done + span.stop]
-            top = _alternatives(found, done + span.start, speller)
+        for span, text in _spelled(ids, speller):
+            logprobs = scores.logprobs[done + span.start : done + span.stop]
+            top = _alternatives(scores, done + span.start, speller)
             pieces.append(Piece(text, total(logprobs), len(logprobs), top))
         done += len(ids)
     return pieces
 
 
+def _context_piece(ids: list[int], speller: Speller | None) -> Piece:
+    """Make one piece of a stretch of context, of which only the end is shown."""
+    shown = ids[-CONTEXT_TOKENS:]
+    text = speller.text(shown) if speller else "".join(map(_numbered, shown))
+    if len(ids) > len(shown):
+        text = "…" + text
+    return Piece(text, tokens=len(ids))
+
+
+def _spelled(ids: list[int], speller: Speller | None) -> Iterable[tuple[slice, str]]:
+    """Return each piece's span in `ids` with its text. Without a tokenizer, that is its id."""
+    if speller:
+        return speller.pieces(ids)
+    return [(slice(index, index + 1), _numbered(token)) for index, token in enumerate(ids)]
+
+
 def _stretches(part: Part) -> list[tuple[bool, list[int]]]:
-    """Context and targets in turn, up to MOST_TOKENS targets. A window's overlap is left out."""
+    """Return the runs of context and of targets, as (is_target, ids), up to MOST_TOKENS targets.
+
+    A window's overlap with the one before it is left out.
+    """
     tokens: list[tuple[bool, int]] = []
     room = MOST_TOKENS
     for example in part.examples:
         if not room:
             break
-        if len(places := np.flatnonzero(example.targets)[:room]):
-            shown = slice(places[0] if example.continues else 0, places[-1] + 1)
-            tokens += zip(
-                example.targets[shown].tolist(), example.tokens[shown].tolist(), strict=True
-            )
-            room -= len(places)
-    stretches = groupby(tokens, key=lambda each: each[0])
-    return [(is_target, [token for _, token in own]) for is_target, own in stretches]
+        places = np.flatnonzero(example.targets)[:room]
+        if not len(places):
+            continue
+        shown = slice(places[0] if example.continues else 0, places[-1] + 1)
+        tokens += zip(example.targets[shown].tolist(), example.tokens[shown].tolist(), strict=True)
+        room -= len(places)
+    stretches = []
+    for is_target, run in groupby(tokens, key=itemgetter(0)):
+        stretches.append((is_target, [token for _, token in run]))
+    return stretches
 
 
-def _alternatives(found: TokenScores, at: int, speller: Speller | None) -> list[tuple[str, float]]:
-    if found.top_ids is None:
+def _alternatives(
+    scores: TokenScores, target: int, speller: Speller | None
+) -> list[tuple[str, float]]:
+    """Return the likeliest tokens at one target, each as its text and its log-prob."""
+    if scores.top_ids is None:
         return []
-    texts = map(speller.token if speller else _numbered, found.top_ids[at].tolist())
-    return list(zip(texts, found.top_logprobs[at, :MOST_ALTERNATIVES].tolist(), strict=False))
+    texts = map(speller.token if speller else _numbered, scores.top_ids[target].tolist())
+    return list(zip(texts, scores.top_logprobs[target, :MOST_ALTERNATIVES].tolist(), strict=False))
 
 
 def _numbered(token: int) -> str:

@@ -27,31 +27,33 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from seqtool.batching.plan import CPU_BUDGET
+from seqtool.batching.plan import CPU_BUDGET, Plan
 from seqtool.batching.ranks import schedule
 from seqtool.data.loader import Loader, PendingBlock
 from seqtool.drafts.writer import why_no_features
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
-from seqtool.runtime.background import Worker, one_early, with_quick_turns
+from seqtool.runtime.background import Worker, with_lookahead, with_short_switch_interval
 from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.pools import Block, Pool, Work
 from seqtool.scoring.runner import Fetched, Runner, fetch
-from seqtool.types import Progress, ScoredRecord, Timing, TokenScores, total
+from seqtool.types import EncodedRecord, Progress, ScoredRecord, Timing, TokenScores, total
 
 T = TypeVar("T")
 
 _ROUND_SECONDS = 0.5
-_MOST_WAVES_A_ROUND = 256
-_MOST_BUILT_POSITIONS = 2**20  # of a pool, ahead of the model
-_PATIENCE_SECONDS = 10  # for a read that has stalled, once the pass has failed or was stopped
+_MAX_WAVES_PER_ROUND = 256
+# The planner builds a pool's batches ahead of the model until they have this many positions.
+_MAX_BUILT_POSITIONS = 2**20
+# Once a pass has failed or was stopped, a read that has stalled is awaited for this long.
+_PATIENCE_SECONDS = 10
 
 
 @dataclass
 class Pipeline:
-    """Scores data sets with one runner. Every rank runs a pass to its end."""
+    """A pipeline scores data sets with one runner. Every rank runs a pass to its end."""
 
     runner: Runner
     world: World = field(default_factory=World)
@@ -61,19 +63,26 @@ class Pipeline:
     timings: dict[str, Timing] = field(default_factory=dict)  # of each data set's last pass
 
     def score(self, loader: Loader) -> Iterator[ScoredRecord]:
-        """The records in input order on rank 0, and nothing on the other ranks."""
+        """Yield the scored records in input order on rank 0, and nothing on the other ranks."""
         with closing(self.blocks(loader, lambda block: block)) as blocks:
             for block in blocks:
                 yield from block
 
     def write(self, loader: Loader, write: Callable[[list[ScoredRecord]], None]) -> None:
-        """On rank 0, the writer's thread calls `write` with each block. Some must have targets."""
-        deque(self.blocks(loader, write, needs_targets=True), maxlen=0)
+        """Score a data set, which must have a target.
+
+        On rank 0, the writer's thread calls `write` with each block.
+        """
+        for _ in self.blocks(loader, write, needs_targets=True):
+            pass
 
     def blocks(
         self, loader: Loader, make: Callable[[list[ScoredRecord]], T], needs_targets: bool = False
     ) -> Generator[T]:
-        """On rank 0, what the writer's thread has made of each block, in input order."""
+        """Yield on rank 0, in input order, what `make` returns for each block.
+
+        `make` runs on the writer's thread.
+        """
         turn = threading.Lock()
         with (
             self.watch(loader) as progress,
@@ -85,7 +94,7 @@ class Pipeline:
             pending = loader.pending_blocks(self.world, one_pass.scale, reader)
             planned = (planner.ahead(one_pass.pools(block)) for block in pending)
             try:
-                yield from with_quick_turns(one_pass.run(planned, make))
+                yield from with_short_switch_interval(one_pass.run(planned, make))
             finally:
                 self.runner.forget_prefixes()
         if needs_targets and not one_pass.has_targets:
@@ -96,7 +105,7 @@ class Pipeline:
 
 
 class _Report(NamedTuple):
-    """What a rank tells all the others after a round."""
+    """A report is what a rank tells all the others after a round."""
 
     seconds: float
     signal_number: int
@@ -107,23 +116,30 @@ class _Report(NamedTuple):
 
 
 class _Pass:
-    """One data set's way through a Pipeline."""
+    """A pass takes one data set through a Pipeline."""
 
     def __init__(
         self, pipeline: Pipeline, loader: Loader, progress: Progress, writer: Worker
     ) -> None:
-        self._runner, self._world, self._stop = pipeline.runner, pipeline.world, pipeline.stop
-        self._journal, self._loader = pipeline.journal, loader
-        self._progress, self._writer = progress, writer
-        world, runner = self._world, self._runner
-        self._timing = pipeline.timings[loader.name] = Timing(ranks=world.size)
-        self._group, self._peer = divmod(world.rank, runner.engine.sp_degree)
-        self._groups = world.size // runner.engine.sp_degree
+        runner, world = pipeline.runner, pipeline.world
+        self._runner = runner
+        self._world = world
+        self._stop = pipeline.stop
+        self._journal = pipeline.journal
+        self._loader = loader
+        self._progress = progress
+        self._writer = writer
+        self._timing = Timing(ranks=world.size)
+        pipeline.timings[loader.name] = self._timing
+        # The ranks of one sequence-parallel group run the same batches.
+        self._group, self._rank_in_group = divmod(world.rank, runner.engine.sp_degree)
+        self._num_groups = world.size // runner.engine.sp_degree
         # A block should make several batches for each rank.
-        self.scale = self._groups * max(1, min(runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
+        scale_per_group = max(1, min(runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
+        self.scale = self._num_groups * scale_per_group
         self.has_targets = False
         self._since = time.perf_counter()  # when the work began that no Timing has counted yet
-        self._waves = 1  # in the next round
+        self._waves_per_round = 1
         self._saving: Future[None] | None = None
         self._last_saved = world.from_main(
             self._journal.last_record(loader.name) if self._journal else -1
@@ -132,41 +148,54 @@ class _Pass:
             runner.drafts.begin(loader.name)
 
     def pools(self, pending: PendingBlock) -> Iterator[Pool]:
-        """On the planner's thread. A pool that may have saved scores is left unplanned."""
+        """Yield a block's pools, planned. This runs on the planner's thread.
+
+        A pool that may have saved scores is left unplanned. Only rank 0 has the journal, and only
+        the caller's thread may ask it which examples are left.
+        """
         records = pending()
-        for record in records if self._runner.drafts is not None else ():
-            record.error = record.error or why_no_features(record)
-        for pool in Block(records, self._loader.data.on_error == "skip").pools(self.scale):
+        if self._runner.drafts is not None:
+            for record in records:
+                record.error = record.error or why_no_features(record)
+        block = Block(records, skip_bad=self._loader.data.on_error == "skip")
+        for pool in block.pools(self.scale):
             if not pool.keys or min(pool.keys)[0] > self._last_saved:
                 pool.work = self._planned(pool, range(len(pool.keys)))
             yield pool
 
     def _planned(self, pool: Pool, places: Sequence[int]) -> Work:
-        examples, runner = [pool.examples[place] for place in places], self._runner
-        waves = schedule(examples, runner.batching, self._groups, runner.engine.sharded)
-        plans = [plan for wave in waves for plan in wave[self._group]]
+        """Plan the examples at `places` in the pool, and build this rank's first batches."""
+        runner = self._runner
+        examples = [pool.examples[place] for place in places]
+        waves = schedule(examples, runner.batching, self._num_groups, runner.engine.sharded)
+        plans: list[Plan | None] = []
+        for wave in waves:
+            plans += wave[self._group]
         # Overlapping windows can have far more positions than their rows have bytes.
-        room = min(2 * pool.block.size, _MOST_BUILT_POSITIONS)
+        max_positions = min(2 * pool.block.size, _MAX_BUILT_POSITIONS)
         records = [pool.keys[place][0] for place in places]
-        return Work(places, records, examples, waves, plans, runner.build(plans, examples, room))
+        built = runner.build(plans, examples, max_positions)
+        return Work(places, records, examples, waves, plans, built)
 
     def run(
         self, blocks: Iterable[Iterator[Pool]], make: Callable[[list[ScoredRecord]], T]
     ) -> Iterator[T]:
+        """Score each block's pools, and yield on rank 0 what `make` returns for the block."""
         made: deque[Future[T]] = deque()
         some_good = False
         try:
-            for pools in one_early(blocks):
+            for pools in with_lookahead(blocks):
                 for pool in pools:
                     self._score(pool)
-                block, some_good = pool.block, some_good or pool.block.some_good
+                block = pool.block  # Every block has at least one pool.
+                some_good = some_good or block.some_good
                 if self._world.is_main:
-                    made.append(self._writer.submit(_made, make, block))
-                if block.bad is not None:  # what comes before it is still scored, and saved
+                    made.append(self._writer.submit(_make_from_scores, make, block))
+                if block.bad is not None:
+                    # What comes before the bad record is still scored, and saved.
                     self._catch_up()
-                    skip = ", or add data.on_error=skip to go on without it" if some_good else ""
-                    place, cause = block.bad.row.place, block.bad.error
-                    raise DataError(f"{place}: {cause}\nMend the record{skip}.")
+                    raise _bad_record_error(block.bad, some_good)
+                # The newest block stays with the writer, which works on it while the model goes on.
                 with self._world.at_own_pace():
                     ready = [made.popleft().result()] if len(made) > 1 else []
                 self._count_time()
@@ -178,41 +207,56 @@ class _Pass:
             self._count_time()
         except Exception:
             # What was scored is saved and handed on. A fault in that came first, and is raised.
-            yield from (future.result() for future in made)
-            self._writer.submit(lambda: None).result()
+            for future in made:
+                yield future.result()
+            self._wait_for_writer()
             raise
-        yield from (future.result() for future in made)
+        for future in made:
+            yield future.result()
+
+    def _wait_for_writer(self) -> None:
+        """Wait until the writer has done all its tasks, and raise the error of one that failed."""
+        self._writer.submit(lambda: None).result()
 
     def _catch_up(self) -> None:
         """No rank goes on before rank 0 has written all that was scored."""
         with self._world.at_own_pace():
-            self._writer.submit(lambda: None).result()
+            self._wait_for_writer()
 
     def _count_time(self) -> None:
-        started, self._since = self._since, time.perf_counter()
-        self._timing.total_seconds += self._since - started
+        now = time.perf_counter()
+        self._timing.total_seconds += now - self._since
+        self._since = now
 
     def _score(self, pool: Pool) -> None:
+        """Run the pool's examples that have no saved scores, in at least one round."""
         block, timing = pool.block, self._timing
-        self.has_targets = self.has_targets or block.targets > 0
-        if not block.targets:
+        if block.targets:
+            self.has_targets = True
+        else:
             self._progress.advance({"tokens": 0, "logprob": 0.0, "size": block.size, "saved": True})
         work = pool.work or self._planned(pool, self._restore(pool))
         timing.data_seconds += time.perf_counter() - self._since
         launches = self._runner.launch(
             work.plans, work.built, work.examples, work.records, self._progress
         )
-        waves = work.waves
+        remaining = work.waves
         while True:
-            now, waves = waves[: self._waves], waves[self._waves :]
+            waves = remaining[: self._waves_per_round]
+            remaining = remaining[self._waves_per_round :]
             started = time.perf_counter()
-            found = fetch(islice(launches, sum(len(wave[self._group]) for wave in now)))
-            self._end_round(pool, work, None if self._peer else found, len(now), started)
-            if not waves:
+            num_plans = sum(len(wave[self._group]) for wave in waves)
+            fetched = fetch(islice(launches, num_plans))
+            # Sequence-parallel peers have the same scores, so only the first of them reports.
+            is_first_peer = self._rank_in_group == 0
+            self._end_round(pool, work, fetched if is_first_peer else None, len(waves), started)
+            if not remaining:
                 break
         if self._world.is_main:
             self._writer.submit(block.keep, pool)
-        timing.batches += sum(p is not None for wave in work.waves for own in wave for p in own)
+        for wave in work.waves:
+            for group_plans in wave:
+                timing.batches += sum(plan is not None for plan in group_plans)
         timing.sequences += len(work.examples)
         self._count_time()
 
@@ -222,49 +266,61 @@ class _Pass:
         if self._journal is not None:
             wanted = dict(zip(pool.keys, pool.examples, strict=True))
             saved = self._journal.restore(self._loader.name, wanted)
-        if (drafts := self._runner.drafts) is not None:  # a record's features may have been removed
-            saved = {key: found for key, found in saved.items() if drafts.holds(key[0])}
+        drafts = self._runner.drafts
+        if drafts is not None:  # A record's features may have been removed since.
+            saved = {key: scores for key, scores in saved.items() if drafts.holds(key[0])}
         if saved:
             pool.scores = list(map(saved.get, pool.keys))
-            logprobs = np.concatenate([found.logprobs for found in saved.values()])
+            logprobs = np.concatenate([scores.logprobs for scores in saved.values()])
             self._advance(pool.block, len(logprobs), total(logprobs), saved=True)
         lacking = self._world.from_main(np.array([key not in saved for key in pool.keys]))
         return list(np.flatnonzero(lacking).tolist())
 
     def _end_round(
-        self, pool: Pool, work: Work, found: Fetched | None, waves: int, started: float
+        self, pool: Pool, work: Work, fetched: Fetched | None, num_waves: int, started: float
     ) -> None:
         """Meet the other ranks, and have the round saved. Raises Stopped only once it is."""
-        seconds, world = time.perf_counter() - started, self._world
-        if self._saving is not None:  # so that a kill loses no more than two rounds
+        seconds = time.perf_counter() - started
+        world = self._world
+        # The last round is saved first, so that a kill loses no more than two rounds.
+        if self._saving is not None:
             with nullcontext() if self._saving.done() else world.busy():
                 self._saving.result()
-        reports = world.gather(_Report(seconds, self._stop.signal_number, *_sums(found, work)))
-        if broken := [report.broken for report in reports if report.broken is not None]:
+        reports = world.gather(_report(seconds, self._stop.signal_number, fetched, work))
+        broken = [report.broken for report in reports if report.broken is not None]
+        if broken:
             self._catch_up()
             raise self._not_finite(pool.block, *min(broken))
-        shares = world.to_main(found) if waves else []
+        shares = world.to_main(fetched) if num_waves else []
         if world.is_main:
             self._saving = self._writer.submit(self._save, pool, work, shares)
-        if waves:
-            slowest = max(1e-6, *(report.seconds for report in reports))
-            fitting = int(waves * _ROUND_SECONDS / slowest)
-            self._waves = max(1, min(fitting, 2 * self._waves, _MOST_WAVES_A_ROUND))
+        if num_waves:
+            self._size_next_round(num_waves, max(report.seconds for report in reports))
             tokens = sum(report.tokens for report in reports)
             self._advance(pool.block, tokens, sum(report.logprob for report in reports))
             self._timing.tokens += tokens
-        if signal_number := max(report.signal_number for report in reports):
+        signal_number = max(report.signal_number for report in reports)
+        if signal_number:
             self._catch_up()
             raise Stopped(signal_number)
 
+    def _size_next_round(self, num_waves: int, seconds: float) -> None:
+        """Aim at _ROUND_SECONDS, given that the slowest rank took `seconds` for `num_waves`."""
+        fitting = int(num_waves * _ROUND_SECONDS / max(1e-6, seconds))
+        limit = min(2 * self._waves_per_round, _MAX_WAVES_PER_ROUND)
+        self._waves_per_round = max(1, min(fitting, limit))
+
     def _advance(self, block: Block, tokens: int, logprob: float, saved: bool = False) -> None:
+        """Report progress, in which `tokens` stand for their share of the block's size."""
         size = tokens * block.size / block.targets
         self._progress.advance({"tokens": tokens, "logprob": logprob, "size": size, "saved": saved})
 
     def _save(self, pool: Pool, work: Work, shares: list[Fetched | None]) -> None:
-        """On the writer's thread."""
+        """Put the ranks' scores in the pool and the journal. This runs on the writer's thread."""
         done = []
-        for share in filter(None, shares):
+        for share in shares:
+            if share is None:
+                continue
             for member, scores in share.by_example():
                 place = work.places[member]
                 pool.scores[place] = scores
@@ -274,13 +330,13 @@ class _Pass:
 
     def _not_finite(self, block: Block, index: int, model_is_finite: bool) -> RunError:
         record = next(record for record in block.records if record.row.index == index)
-        engine, who, prefix = self._runner.engine, "model", ""
         if self._runner.reference is not None and model_is_finite:
             engine, who, prefix = self._runner.reference, "reference", "reference."
+        else:
+            engine, who, prefix = self._runner.engine, "model", ""
         precision = engine.backbone.precision
-        wider = [
-            prefix + each for each in wider_precision(precision.compute, engine.backbone.device)
-        ]
+        settings = wider_precision(precision.compute, engine.backbone.device)
+        wider = [prefix + setting for setting in settings]
         advice = f"Try {either(wider)}." if wider else f"Check the {who}'s weights."
         return RunError(
             f"{record.row.place}: the {who} gives NaN or infinity in {precision.name}, "
@@ -288,19 +344,34 @@ class _Pass:
         )
 
 
-def _made(make: Callable[[list[ScoredRecord]], T], block: Block) -> T:
+def _make_from_scores(make: Callable[[list[ScoredRecord]], T], block: Block) -> T:
     return make(block.scored())
 
 
-def _sums(found: Fetched | None, work: Work) -> tuple[int, float, tuple[int, bool] | None]:
-    """The last three fields of a _Report."""
-    if found is None:
-        return 0, 0.0, None
-    logprobs, kl = found.columns["logprobs"], found.columns.get("kl")
+def _bad_record_error(record: EncodedRecord, some_good: bool) -> DataError:
+    """Skipping is advised only if some record is good, as it could otherwise leave nothing."""
+    skip = ", or add data.on_error=skip to go on without it" if some_good else ""
+    return DataError(f"{record.row.place}: {record.error}\nMend the record{skip}.")
+
+
+def _report(seconds: float, signal_number: int, fetched: Fetched | None, work: Work) -> _Report:
+    """Sum up this rank's round for the other ranks."""
+    if fetched is None:
+        return _Report(seconds, signal_number, tokens=0, logprob=0.0, broken=None)
+    logprobs = fetched.columns["logprobs"]
+    kl = fetched.columns.get("kl")
     logprob = total(logprobs)
-    if math.isfinite(logprob) and (kl is None or np.isfinite(kl).all()):
-        return len(logprobs), logprob, None
-    records = np.array(work.records)[found.members].repeat(found.counts)
-    finite = np.isfinite(logprobs)
-    first = records[~(finite if kl is None else finite & np.isfinite(kl))].min()
-    return len(logprobs), logprob, (int(first), bool(finite[records == first].all()))
+    is_finite = math.isfinite(logprob) and (kl is None or np.isfinite(kl).all())
+    broken = None if is_finite else _first_broken(fetched, work)
+    return _Report(seconds, signal_number, len(logprobs), logprob, broken)
+
+
+def _first_broken(fetched: Fetched, work: Work) -> tuple[int, bool]:
+    """Return the first record with NaN or infinity, and whether its log-probs are all finite."""
+    record_of_target = np.array(work.records)[fetched.members].repeat(fetched.counts)
+    model_is_finite = np.isfinite(fetched.columns["logprobs"])
+    is_finite = model_is_finite
+    if "kl" in fetched.columns:
+        is_finite = model_is_finite & np.isfinite(fetched.columns["kl"])
+    first = record_of_target[~is_finite].min()
+    return int(first), bool(model_is_finite[record_of_target == first].all())

@@ -15,29 +15,38 @@ from seqtool.types import Batch, EncodedRecord, Example, Part, ScoredRecord, Tok
 
 
 class Block:
-    """The records of a block, up to a bad one that is not skipped."""
+    """A block holds its records up to the first bad one, or all of them with `skip_bad`."""
 
-    def __init__(self, records: list[EncodedRecord], skips: bool) -> None:
+    def __init__(self, records: list[EncodedRecord], skip_bad: bool) -> None:
         self.some_good = any(record.error is None for record in records)
-        self.bad = None if skips else next((record for record in records if record.error), None)
+        self.bad: EncodedRecord | None = None  # the record that stops the pass
+        if not skip_bad:
+            self.bad = next((record for record in records if record.error), None)
         self.records = records if self.bad is None else records[: records.index(self.bad)]
         self.size = sum(record.row.size for record in self.records)
-        good = (record for record in self.records if record.error is None)
-        self.targets = sum(part.num_targets for record in good for part in record.parts)
-        self._scores: dict[Part, list[TokenScores]] = defaultdict(list)  # from each pool
+        self.targets = 0
+        for record in self.records:
+            if record.error is None:
+                for part in record.parts:
+                    self.targets += part.num_targets
+        # A long part is spread over several pools, and gets a piece of its scores from each.
+        self._scores: dict[Part, list[TokenScores]] = defaultdict(list)
 
     def pools(self, scale: int) -> Iterator[Pool]:
-        """At least one. An ordinary block makes no more."""
+        """Yield at least one pool, which may be empty. An ordinary block makes just one."""
         for entries in in_pools(self._with_targets(), itemgetter(1), scale):
-            keys, examples, parts = (
-                map(list, zip(*entries, strict=True)) if entries else ([], [], [])
-            )
+            keys = [key for key, _, _ in entries]
+            examples = [example for _, example, _ in entries]
+            parts = [part for _, _, part in entries]
             yield Pool(self, keys, examples, parts, [None] * len(keys))
 
     def _with_targets(self) -> Iterator[tuple[Key, Example, Part]]:
+        """Yield each example that has targets, with its key in the journal and its part."""
         for record in self.records:
+            if record.error is not None:
+                continue
             number = 0
-            for part in record.parts if record.error is None else ():
+            for part in record.parts:
                 for example in part.examples:
                     if example.num_targets:
                         yield (record.row.index, number), example, part
@@ -47,22 +56,24 @@ class Block:
         """Take the scores of a finished pool. The pools must come in their order."""
         start = 0
         for part, count in Counter(pool.parts).items():
-            own = pool.scores[start : start + count]
-            self._scores[part].append(own[0] if count == 1 else TokenScores.join(own))
+            pieces = pool.scores[start : start + count]
+            self._scores[part].append(pieces[0] if count == 1 else TokenScores.join(pieces))
             start += count
 
     def scored(self) -> list[ScoredRecord]:
-        """Once every pool is kept."""
-        join, take = TokenScores.join, self._scores.pop
-        return [
-            ScoredRecord(r, [join(take(part, [])) for part in r.parts] if r.error is None else [])
-            for r in self.records
-        ]
+        """Return the records with their scores. Call this once, after every pool is kept."""
+        scored = []
+        for record in self.records:
+            scores: list[TokenScores] = []
+            if record.error is None:
+                scores = [TokenScores.join(self._scores.pop(part, [])) for part in record.parts]
+            scored.append(ScoredRecord(record, scores))
+        return scored
 
 
 @dataclass(slots=True, eq=False)
 class Work:
-    """The examples of a pool that have no saved scores, planned for all ranks."""
+    """Work is the examples of a pool that have no saved scores, planned for all ranks."""
 
     places: Sequence[int]  # in the pool
     records: list[int]  # the index of each one's record
@@ -74,7 +85,7 @@ class Work:
 
 @dataclass(slots=True, eq=False)
 class Pool:
-    """Examples with targets that are planned together."""
+    """A pool holds examples with targets that are planned together."""
 
     block: Block
     keys: list[Key]

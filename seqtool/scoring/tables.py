@@ -24,14 +24,27 @@ if TYPE_CHECKING:
 _LONGEST_REPEATED = 1000  # characters
 _FIRST_COLUMNS = ("index", "dataset", "id", "part")
 _NOTES = ("flags", "error")
+# These keys are copied as they are, from a record's line and from each of its scores.
 _FROM_LINE: tuple[str, ...] = ("index", "dataset", "id", "group")
 _FROM_SCORE = ("greedy", "reference_logprob")
+# These map a score column to its name in the table: as a mean over tokens, and by token.
 _MEANS = {name: column.mean[0] for name, column in SCORE_COLUMNS.items() if column.mean}
 _BY_TOKEN = {name: column.table for name, column in SCORE_COLUMNS.items() if column.table}
-_OWN_COLUMNS = {
+# For each `output.unit`, these are the columns that seqtool fills, so no kept column may.
+_RESERVED_COLUMNS = {
     "record": {
-        *("logprob", "num_tokens", "loss", "perplexity", "bytes", "bits_per_byte", "is_label"),
-        *("dpo_margin", "sampler_mean_gap", "sampler_max_gap", *_FROM_SCORE, *_MEANS.values()),
+        "logprob",
+        "num_tokens",
+        "loss",
+        "perplexity",
+        "bytes",
+        "bits_per_byte",
+        "is_label",
+        "dpo_margin",
+        "sampler_mean_gap",
+        "sampler_max_gap",
+        *_FROM_SCORE,
+        *_MEANS.values(),
     },
     "token": {"position", "token_id", "token", "start", "end", "channel", *_BY_TOKEN.values()},
     "word": {
@@ -48,34 +61,38 @@ _TOP_COLUMN = re.compile(r"top_\d+_(id|token|logprob)")
 
 
 def open_table(path: Path, output: OutputConfig) -> AbstractContextManager[Table]:
-    """The figures come after what names a row, and before the notes and the kept columns."""
+    """Open the table. Its figures follow what names a row, and precede notes and kept columns."""
     from seqtool.runtime.table_file import table_file
 
-    kept = [each for name in output.keep for each in (name, f"input_{name}")]
-    last = [name for name in kept if not _is_own(name, output.unit or "record")]
-    return table_file(path, _FIRST_COLUMNS, list(dict.fromkeys([*_NOTES, "group", *last])))
+    last = [*_NOTES, "group"]
+    for kept in output.keep:
+        for name in (kept, f"input_{kept}"):  # `kept_columns` renames one whose name is taken.
+            if name not in last and not _is_reserved_column(name, output.unit or "record"):
+                last.append(name)
+    return table_file(path, _FIRST_COLUMNS, last)
 
 
-def _is_own(name: str, unit: str) -> bool:
-    is_listed = name in _FIRST_COLUMNS or name in _NOTES or name in _OWN_COLUMNS[unit]
+def _is_reserved_column(name: str, unit: str) -> bool:
+    is_listed = name in _FIRST_COLUMNS or name in _NOTES or name in _RESERVED_COLUMNS[unit]
     return is_listed or bool(_TOP_COLUMN.fullmatch(name))
 
 
 @dataclass
 class RowWriter:
-    """Adds the rows of one data set to `table`."""
+    """A RowWriter adds the rows of one data set to `table`."""
 
     table: Table
     output: OutputConfig
     data: DataConfig
     speller: Speller | None  # None without a tokenizer
-    _said_so: bool = False  # that long cells are not repeated
+    _warned_of_long_cells: bool = False
 
     def __post_init__(self) -> None:
-        self.unit, self._is_reserved = self.output.unit or "record", cache(self._is_taken)
+        self.unit = self.output.unit or "record"
+        self._is_reserved = cache(self._is_taken)  # It is asked again for every record.
 
     def add(self, scored: ScoredRecord, line: dict[str, Any], words: list[Words | None]) -> None:
-        """`line` is the record's in scores.jsonl, with no kept columns yet."""
+        """Add a record's rows. `line` is its line of scores.jsonl, with no kept columns yet."""
         record = scored.encoded
         shared = {key: line[key] for key in _FROM_LINE if key in line}
         if record.flags:
@@ -86,51 +103,71 @@ class RowWriter:
                 self.table.add(shared | {"error": line["error"]})
             return
         for number, (name, score) in enumerate(_named_scores(line)):
-            part, found = record.parts[number], scored.scores[number]
-            own = shared if name is None else shared | {"part": name}
+            part = record.parts[number]
+            token_scores = scored.scores[number]
+            part_words = words[number]
+            cells = shared if name is None else shared | {"part": name}
             if self.unit == "record":
-                self.table.add(own | _record_cells(part, found, score, line, number))
-            elif own_words := words[number]:
-                self._add_rows(own, _word_columns(own_words))
-            elif len(found.logprobs):
-                self._add_rows(own, self._token_columns(part, found))
+                self.table.add(cells | _record_cells(part, token_scores, score, line, number))
+            elif part_words is not None:
+                self._add_rows(cells, _word_columns(part_words))
+            elif len(token_scores.logprobs):
+                self._add_rows(cells, self._token_columns(part, token_scores))
 
     def _add_rows(self, shared: dict[str, Any], columns: dict[str, Sequence[Any]]) -> None:
-        """A document in each of its tokens' rows would make the table grow with its square."""
+        """Add a row for each value of `columns`. A long `shared` cell goes in the first alone.
+
+        A document in each of its tokens' rows would make the table grow with its square.
+        """
         long = [name for name, value in shared.items() if len(str(value)) > _LONGEST_REPEATED]
         if long:
             self.table.add(shared, {name: values[:1] for name, values in columns.items()})
             shared = {name: value for name, value in shared.items() if name not in long}
             columns = {name: values[1:] for name, values in columns.items()}
-        if long and not self._said_so:
-            self._said_so = True
-            logging.getLogger("seqtool").warning(
-                f"In the table, a cell of over {_LONGEST_REPEATED:,} characters stands only in its "
-                f"record's first row. The first such cell is in the column {long[0]!r}."
-            )
+            self._warn_of_long_cell(long[0])
         self.table.add(shared, columns)
 
-    def _is_taken(self, name: str) -> bool:
-        """An `id` is the record's own either way, and so is a `group` that it is grouped by."""
-        if name in ("id", "group"):
-            return name == "group" and self.data.group_by not in (None, "group")
-        return _is_own(name, self.unit)
+    def _warn_of_long_cell(self, column: str) -> None:
+        if self._warned_of_long_cells:
+            return
+        self._warned_of_long_cells = True
+        logging.getLogger("seqtool").warning(
+            f"In the table, a cell of over {_LONGEST_REPEATED:,} characters stands only in its "
+            f"record's first row. The first such cell is in the column {column!r}."
+        )
 
-    def _token_columns(self, part: Part, found: TokenScores) -> dict[str, Sequence[Any]]:
-        ids, arrays = part.target_ids().tolist(), found.arrays()
+    def _is_taken(self, name: str) -> bool:
+        """Say whether a kept column of this name must be renamed.
+
+        An `id` is the record's own either way, and so is a `group` that it is grouped by.
+        """
+        if name == "id":
+            return False
+        if name == "group":
+            return self.data.group_by not in (None, "group")
+        return _is_reserved_column(name, self.unit)
+
+    def _token_columns(self, part: Part, scores: TokenScores) -> dict[str, Sequence[Any]]:
+        ids = part.target_ids().tolist()
+        arrays = scores.arrays()
         columns: dict[str, Sequence[Any]] = {"position": range(len(ids)), "token_id": ids}
         if self.speller is not None:
             columns["token"] = list(map(self.speller.token, ids))
-        columns |= {own: arrays[name].tolist() for name, own in _BY_TOKEN.items() if name in arrays}
+        for name, heading in _BY_TOKEN.items():
+            if name in arrays:
+                columns[heading] = arrays[name].tolist()
         if part.spans is not None:
             columns["start"], columns["end"] = part.spans.T.tolist()
         if part.channels is not None:
             columns["channel"] = part.channels
-        for rank in range(0 if found.top_ids is None else found.top_ids.shape[1]):
-            top_ids = columns[f"top_{rank + 1}_id"] = found.top_ids[:, rank].tolist()
+        if scores.top_ids is None:
+            return columns
+        for rank in range(scores.top_ids.shape[1]):
+            top_ids = scores.top_ids[:, rank].tolist()
+            columns[f"top_{rank + 1}_id"] = top_ids
             if self.speller is not None:
                 columns[f"top_{rank + 1}_token"] = list(map(self.speller.token, top_ids))
-            columns[f"top_{rank + 1}_logprob"] = found.top_logprobs[:, rank].tolist()
+            columns[f"top_{rank + 1}_logprob"] = scores.top_logprobs[:, rank].tolist()
         return columns
 
 
@@ -147,14 +184,18 @@ def _word_columns(words: Words) -> dict[str, Sequence[Any]]:
 
 
 def _named_scores(line: dict[str, Any]) -> list[tuple[str | int | None, dict[str, Any]]]:
+    """Return a line's scores, each with its cell in the column "part". A lone one has none."""
     if "chosen" in line:
         return [(side, line[side]) for side in ("chosen", "rejected")]
-    return list(enumerate(line["completions"])) if "completions" in line else [(None, line)]
+    if "completions" in line:
+        return list(enumerate(line["completions"]))
+    return [(None, line)]
 
 
 def _record_cells(
-    part: Part, found: TokenScores, score: dict[str, Any], line: dict[str, Any], number: int
+    part: Part, token_scores: TokenScores, score: dict[str, Any], line: dict[str, Any], number: int
 ) -> dict[str, Any]:
+    """Return the figures of the record's part `number`, whose object in `line` is `score`."""
     logprob, tokens = score["logprob"], score["num_tokens"]
     cells = {"logprob": logprob, "num_tokens": tokens}
     if tokens:
@@ -162,7 +203,7 @@ def _record_cells(
     if part.num_bytes:
         cells |= {"bytes": part.num_bytes, "bits_per_byte": -logprob / part.num_bytes / LN2}
     cells |= {key: score[key] for key in _FROM_SCORE if key in score}
-    for name, values in found.arrays().items():
+    for name, values in token_scores.arrays().items():
         if tokens and name in _MEANS:
             cells[_MEANS[name]] = total(values) / tokens
     cells |= {f"sampler_{key}_gap": gap for key, gap in score.get("sampler_gap", {}).items()}

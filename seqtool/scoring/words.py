@@ -41,7 +41,7 @@ _CHARACTER_TOKENS = 4  # the most that one character is split into
 
 
 class Words(NamedTuple):
-    """The W words of one part."""
+    """Words holds the W words of one part."""
 
     texts: list[str]
     sizes: list[int]  # in tokens
@@ -51,12 +51,13 @@ class Words(NamedTuple):
 
 
 class WordSplitter:
-    """Knows which of a model's V tokens begin a word, and which end one."""
+    """A WordSplitter knows which of a model's V tokens begin a word, and which end one."""
 
     def __init__(self, vocabulary: TokenizerInfo) -> None:
         if vocabulary.tokenizer is None:
             raise ConfigError("output.unit=word needs a tokenizer. Name one with model.tokenizer.")
-        tokenizer, ids = TextTokenizer(vocabulary.tokenizer), np.arange(vocabulary.size)
+        tokenizer = TextTokenizer(vocabulary.tokenizer)
+        ids = np.arange(vocabulary.size)
         # An embedding often has spare rows that stand for no token.
         known = ids[: len(vocabulary.tokenizer), None].tolist()
         texts = Speller(vocabulary.tokenizer).decode(known) + [""] * (len(ids) - len(known))
@@ -69,6 +70,7 @@ class WordSplitter:
         self._closes = self._special | [_ends_word(text) for text in texts]
         self._is_fragment = np.array([INCOMPLETE in text for text in texts])  # of a character
 
+        # The nonsense word is split into several tokens, and only its first may have a space.
         probe = tokenizer.encode(["a zqxjkvwzqx a"])[0].ids
         if np.count_nonzero(spaced[probe[1:]]) not in (2, 3) or not spaced[probe[-2:]].any():
             raise ConfigError(
@@ -83,34 +85,47 @@ class WordSplitter:
     def split(
         self, scored: ScoredRecord, speller: Speller
     ) -> tuple[ScoredRecord, list[Words | None]]:
-        """The record without the parts that `with_ends` added, and the words of each own part."""
+        """Return the record without the parts that `with_ends` added, and each part's words."""
         count = len(scored.encoded.parts) // 2
         record = replace(scored.encoded, parts=scored.encoded.parts[:count])
         scores, ends = scored.scores[:count], scored.scores[count:]
-        words = [
-            self._words(part, own, end, speller) if len(own.logprobs) else None
-            for part, own, end in zip(record.parts, scores, ends, strict=False)
-        ]
+        words: list[Words | None] = []
+        for part, part_scores, part_ends in zip(record.parts, scores, ends, strict=False):
+            if len(part_scores.logprobs):
+                words.append(self._words(part, part_scores, part_ends, speller))
+            else:
+                words.append(None)
         return ScoredRecord(record, scores), words
 
     def _words(self, part: Part, scores: TokenScores, ends: TokenScores, speller: Speller) -> Words:
-        """`ends` are the scores of `WordEnds`' examples for this part."""
-        ids, fresh = part.target_ids(), _after_gaps(part)
-        # [k] log m after each target, which is that before the next unless a stretch ends there.
-        after = np.roll(scores.boundary_logprobs, -1).astype(np.float64)
-        if len(ends.logprobs):
-            after[np.roll(fresh, -1) & ~self._special[ids]] = ends.boundary_logprobs
+        """Group a part's k targets into words. `ends` are the scores of its `WordEnds` examples."""
+        ids = part.target_ids()
+        begins_stretch = _after_gaps(part)
         opens, closes = self._edges(ids, speller)
-        after[closes] = 0.0
-        before = np.where(self._boundary[ids], scores.boundary_logprobs, scores.unspaced_logprobs)
 
-        starts = np.flatnonzero(fresh | opens | np.roll(closes, 1))
-        bounds, listed = np.append(starts, len(ids)), ids.tolist()
-        runs = [speller.text(listed[a:b]).split() for a, b in pairwise(bounds.tolist())]
+        # These are the two corrections, each [k]. log m after a target is that before the next,
+        # unless a stretch ends there. A token that ends its word needs no boundary after it.
+        mass_after = np.roll(scores.boundary_logprobs, -1).astype(np.float64)
+        if len(ends.logprobs):
+            ends_stretch = np.roll(begins_stretch, -1)
+            mass_after[ends_stretch & ~self._special[ids]] = ends.boundary_logprobs
+        mass_after[closes] = 0.0
+        mass_before = np.where(
+            self._boundary[ids], scores.boundary_logprobs, scores.unspaced_logprobs
+        )
+
+        # The targets are cut into runs, of which each is one word as a rule.
+        starts = np.flatnonzero(begins_stretch | opens | np.roll(closes, 1))
+        bounds = np.append(starts, len(ids))
+        lasts = bounds[1:] - 1
+        id_list = ids.tolist()
+        runs = [
+            speller.text(id_list[start:end]).split() for start, end in pairwise(bounds.tolist())
+        ]
         uncorrected = -np.add.reduceat(scores.logprobs, starts, dtype=np.float64)
-        corrected = uncorrected - after[bounds[1:] - 1] + before[starts]
-        joins_before, joins_after = self._joins(part, fresh, speller)
-        partial = (joins_before & ~opens)[starts] | (joins_after & ~closes)[bounds[1:] - 1]
+        corrected = uncorrected - mass_after[lasts] + mass_before[starts]
+        joins_before, joins_after = self._joins(part, begins_stretch, speller)
+        partial = (joins_before & ~opens)[starts] | (joins_after & ~closes)[lasts]
 
         # A run of tokens holds no word if it is blank, and several if a token has whitespace
         # inside it. Those words have no surprisals of their own.
@@ -118,7 +133,9 @@ class WordSplitter:
         counts[self._special[ids[starts]]] = 0
         partial |= counts > 1
         corrected[partial] = np.nan
-        texts = [word for words, count in zip(runs, counts, strict=True) for word in words[:count]]
+        texts: list[str] = []
+        for words, count in zip(runs, counts, strict=True):
+            texts += words[:count]
         run_of_word = np.repeat(np.arange(len(runs)), counts)
         is_first = np.diff(run_of_word, prepend=-1) > 0  # The first word gets its run's totals.
         return Words(
@@ -130,12 +147,13 @@ class WordSplitter:
         )
 
     def _edges(self, ids: Ints, speller: Speller) -> tuple[Bools, Bools]:
-        """[k] each: whether whitespace comes before a token's word, and whether it ends the word.
+        """Return two masks [k]: whitespace comes before the token, and the token ends its word.
 
         A wide or thin space is one token in some vocabularies and several in others, so tokens
         that share a character are judged by the text that they make together.
         """
         opens, closes = self._opens[ids], self._closes[ids]
+        # The changes come in pairs: where a run of fragments starts, and where it ends.
         changes = np.flatnonzero(np.diff(self._is_fragment[ids], prepend=False, append=False))
         for start, end in changes.reshape(-1, 2).tolist():
             for place, text in speller.pieces(ids[start:end].tolist()):
@@ -143,19 +161,21 @@ class WordSplitter:
                 closes[start + place.stop - 1] |= _ends_word(text)
         return opens, closes
 
-    def _joins(self, part: Part, fresh: Bools, speller: Speller) -> tuple[Bools, Bools]:
-        """[k] each: whether an unscored token of a word comes just before a target, or after it."""
-        joins_before, joins_after = np.zeros_like(fresh), np.zeros_like(fresh)
-        is_last, done = np.roll(fresh, -1), 0
+    def _joins(self, part: Part, begins_stretch: Bools, speller: Speller) -> tuple[Bools, Bools]:
+        """Return two masks [k]: an unscored token of a word is just before a target, or after."""
+        joins_before, joins_after = np.zeros_like(begins_stretch), np.zeros_like(begins_stretch)
+        ends_stretch = np.roll(begins_stretch, -1)
+        done = 0  # the number of targets in earlier examples
         for example in part.examples:
-            tokens, positions = example.tokens, np.flatnonzero(example.targets)
+            tokens = example.tokens
+            positions = np.flatnonzero(example.targets)
             if example.next_token is not None:
                 tokens = np.append(tokens, example.next_token)
-            for number in np.flatnonzero(fresh[done : done + len(positions)]):
+            for number in np.flatnonzero(begins_stretch[done : done + len(positions)]):
                 before = tokens[: positions[number]][-_CHARACTER_TOKENS:]
                 if not self._special[before[-1]]:
                     joins_before[done + number] = not speller.text(before.tolist())[-1:].isspace()
-            for number in np.flatnonzero(is_last[done : done + len(positions)]):
+            for number in np.flatnonzero(ends_stretch[done : done + len(positions)]):
                 after = tokens[positions[number] + 1 :][:_CHARACTER_TOKENS]
                 if len(after) and not self._special[after[0]]:
                     joins_after[done + number] = not speller.text(after.tolist())[:1].isspace()
@@ -164,18 +184,19 @@ class WordSplitter:
 
 
 def _ends_word(text: str) -> bool:
-    """Whether a token says that its word is over, as ".\\n" does. Bare spaces begin a word."""
+    """Return whether a token ends its word, as ".\\n" does. Bare spaces begin a word."""
     return text[-1:].isspace() and bool(text.strip(" "))
 
 
 def _after_gaps(part: Part) -> Bools:
-    """[k] whether a target begins a stretch, so that the token before it is not a target."""
+    """Return a mask [k] of the targets that begin a stretch: no target comes just before them."""
     pieces = []
     for example in part.examples:
         targets = example.targets
-        pieces.append(fresh := ~targets[:-1][targets[1:]])
-        if example.continues:
-            fresh[0] = False
+        after_gap = ~targets[:-1][targets[1:]]
+        if example.continues:  # The token before its first target was the last window's target.
+            after_gap[0] = False
+        pieces.append(after_gap)
     return np.concatenate(pieces)
 
 
@@ -188,7 +209,9 @@ class WordEnds(RowEncoder):
     has_perplexity = False
 
     def __init__(self, inner: RowEncoder, special: Bools, context: int | None) -> None:
-        self._inner, self._special, self._context = inner, special, context
+        self._inner = inner
+        self._special = special
+        self._context = context
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
         return self._inner.blocks(rows, scale)
@@ -200,19 +223,27 @@ class WordEnds(RowEncoder):
         return records
 
     def _examples(self, part: Part) -> Iterator[Example]:
+        """Yield examples whose targets are the tokens just after each stretch of `part`."""
         for example, following in pairwise(chain(part.examples, [None])):
             assert example is not None
             tokens, targets = example.tokens, example.targets
             in_word = targets & ~self._special[tokens]
-            if (gaps := np.append(False, in_word[:-1] & ~targets[1:])).any():
-                yield Example(tokens, gaps, example.images)
-            if in_word[-1:].any() and not (following and following.continues):
+            after_stretch = np.append(False, in_word[:-1] & ~targets[1:])
+            if after_stretch.any():
+                yield Example(tokens, after_stretch, example.images)
+            is_continued = following is not None and following.continues
+            if in_word[-1:].any() and not is_continued:
                 yield self._one_longer(example)
 
     def _one_longer(self, example: Example) -> Example:
-        """Only the distribution at the new target matters, so any token will do for it."""
+        """Return the example with one more token, which is its only target.
+
+        Only the distribution at that target matters, so the last token is simply repeated.
+        """
         kept = np.append(np.arange(len(example.tokens)), -1)
         if self._context and len(example.tokens) > self._context and not example.images:
-            kept = np.delete(kept, int(self._special[example.tokens[0]]))  # BOS stays
+            # The model has no room for one more, so the first token that is not BOS goes.
+            dropped = 1 if self._special[example.tokens[0]] else 0
+            kept = np.delete(kept, dropped)
         images = example.images and images_at(example.images, kept)
         return Example(example.tokens[kept], kept < 0, images)
