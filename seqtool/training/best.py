@@ -7,8 +7,10 @@ from typing import Any
 
 from seqtool.errors import ConfigError, did_you_mean, either
 
-_LOWER = ("loss", "perplexity", "bits_per_byte", "kl")  # how the names of such figures end
+# How a figure's name ends says whether lower or higher is better.
+_LOWER = ("loss", "perplexity", "bits_per_byte", "kl")
 _HIGHER = ("logprob", "acc", "acc_norm", "acc_bytes", "acc_mutual_info", "accuracy", "margin")
+# `train.keep_best=true` means the first of these that validation has.
 _DEFAULTS = ("objective_loss", "weighted_logprob", "loss", "acc")
 
 
@@ -17,32 +19,45 @@ def is_on(setting: str | None) -> bool:
 
 
 def chosen_figure(setting: str, line: Mapping[str, Any]) -> tuple[str, str]:
-    """The key of the figure that `setting` names in a step's `line`, and its goal, max or min.
-
-    If the setting names no validation set, the first set that has the figure is used.
-    """
+    """Return the key of the figure that `setting` names in a step's `line`, and max or min."""
     direction, _, name = setting.partition(":")
     if direction not in ("min", "max"):
         direction, name = "", setting
+    key = _figure_key(name, line)
+    if direction:
+        return key, direction
+    if key.endswith(_LOWER):
+        return key, "min"
+    if key.endswith(_HIGHER):
+        return key, "max"
+    raise ConfigError(
+        f"train.keep_best: should '{name}' be high or low? Write max:{name} or min:{name}."
+    )
+
+
+def _figure_key(name: str, line: Mapping[str, Any]) -> str:
+    """Find `name` among the keys of `line` that have the form valid/<set>/<figure>.
+
+    If it names no validation set, the first set that has the figure is used.
+    """
     keys = [key for key in line if key.startswith("valid/") and not key.endswith("_95")]
-    names = _DEFAULTS if name.lower() == "true" else [name]
-    found = [key for key in (name, f"valid/{name}") if key in keys]
-    found += [key for each in names for key in keys if key.split("/", 2)[2] == each]
-    if not found:
-        known = [key.removeprefix("valid/") for key in keys if key.endswith(_LOWER + _HIGHER)]
-        hint = did_you_mean(name, known) or f" Choose from {either(known[:12])}."
-        raise ConfigError(f"train.keep_best: validation has no figure '{name}'.{hint}")
-    if not direction and not found[0].endswith(_LOWER + _HIGHER):
-        raise ConfigError(
-            f"train.keep_best: should '{name}' be high or low? Write max:{name} or min:{name}."
-        )
-    return found[0], direction or ("min" if found[0].endswith(_LOWER) else "max")
+    for key in (name, f"valid/{name}"):
+        if key in keys:
+            return key
+    figures = _DEFAULTS if name.lower() == "true" else [name]
+    for figure in figures:
+        for key in keys:
+            if key.split("/", 2)[2] == figure:
+                return key
+    known = [key.removeprefix("valid/") for key in keys if key.endswith(_LOWER + _HIGHER)]
+    hint = did_you_mean(name, known) or f" Choose from {either(known[:12])}."
+    raise ConfigError(f"train.keep_best: validation has no figure '{name}'.{hint}")
 
 
 def candidate(
     setting: str, line: Mapping[str, Any], fingerprints: Mapping[str, str]
 ) -> dict[str, Any]:
-    """A validated step in the form of `result.best`. `fingerprints` has a hash of each set."""
+    """Describe a validated step as `result.best` does. `fingerprints` has a hash of each set."""
     key, goal = chosen_figure(setting, line)
     data = next(value for name, value in fingerprints.items() if key.startswith(f"{name}/"))
     return {"figure": key, "goal": goal, "data": data, "step": line["step"], "value": line[key]}

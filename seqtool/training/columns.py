@@ -15,6 +15,7 @@ _SHAPE_NAMES = {"pair": "pairs (chosen and rejected)", "tokens": "token rows"}
 
 
 def learnt_parts(objective: Objective, record: EncodedRecord) -> list[Part]:
+    """Return the parts of a record that the objective trains on."""
     if objective.chosen_only and record.shape == "pair":
         return record.parts[:1]
     if record.label is not None and isinstance(objective, BuiltIn) and objective.is_likelihood:
@@ -32,21 +33,22 @@ def add_columns(objective: Objective, name: str, record: EncodedRecord, dataset:
         return
     parts = learnt_parts(objective, record)
     has_targets = any(part.num_targets for part in parts)
-    if not has_targets and record.shape == "pair":
-        record.flags.setdefault("no-targets", "the chosen side has no target")
-    elif not has_targets and len(parts) < len(record.parts):
-        record.flags.setdefault("no-targets", "the right completion has no target")
-    if has_targets and not objective.weighs and any(part.weights is not None for part in parts):
-        detail = f"objective={name} does not use weights. Set data.columns.weight=none"
-        record.flags.setdefault("unread-column", detail)
+    _flag_unused(objective, name, record, parts, has_targets)
     try:
         for index, part in enumerate(parts):
-            ids = _prompt_ids(record, part), part.target_ids()
-            given = record.row.fields, index, len(parts), *ids, part.weights, part.sampler_logprobs
+            info = PartInfo(
+                record=record.row.fields,
+                index=index,
+                count=len(parts),
+                prompt_ids=_prompt_ids(record, part),
+                target_ids=part.target_ids(),
+                weights=part.weights,
+                sampler_logprobs=part.sampler_logprobs,
+            )
             if has_targets:
-                _deal_to_examples(objective.columns(PartInfo(*given)), part)
-            if isinstance(objective, BuiltIn) and not index:
-                objective.note_record(dataset, record, PartInfo(*given))
+                _split_among_examples(objective.columns(info), part)
+            if isinstance(objective, BuiltIn) and index == 0:
+                objective.note_record(dataset, record, info)
     except KeyError as error:
         record.error = f"objective={name} needs {error}, which the record lacks"
     except ValueError as error:
@@ -55,7 +57,22 @@ def add_columns(objective: Objective, name: str, record: EncodedRecord, dataset:
         record.error = f"objective={name} cannot read it: {error}"
 
 
+def _flag_unused(
+    objective: Objective, name: str, record: EncodedRecord, parts: list[Part], has_targets: bool
+) -> None:
+    """Flag a record whose learnt `parts` have no target, or have weights that go unread."""
+    if has_targets:
+        if not objective.weighs and any(part.weights is not None for part in parts):
+            detail = f"objective={name} does not use weights. Set data.columns.weight=none"
+            record.flags.setdefault("unread-column", detail)
+    elif record.shape == "pair":
+        record.flags.setdefault("no-targets", "the chosen side has no target")
+    elif len(parts) < len(record.parts):
+        record.flags.setdefault("no-targets", "the right completion has no target")
+
+
 def _prompt_ids(record: EncodedRecord, part: Part) -> Ints | None:
+    """Return the ids of the whole prompt, or None if the part's tokens do not show them."""
     if record.prompt_ids is not None:
         return record.prompt_ids
     first = next((example for example in part.examples if example.num_targets), None)
@@ -67,17 +84,20 @@ def _prompt_ids(record: EncodedRecord, part: Part) -> Ints | None:
     return first.tokens[: first.targets.argmax()]
 
 
-def _deal_to_examples(columns: Mapping[str, ArrayLike], part: Part) -> None:
-    counts = [example.num_targets for example in part.examples] if columns else []
-    for name, given in columns.items():
-        values = np.asarray(given, np.float32)
+def _split_among_examples(columns: Mapping[str, ArrayLike], part: Part) -> None:
+    """Give each example of `part` its own targets' values of every column."""
+    if not columns:
+        return
+    counts = [example.num_targets for example in part.examples]
+    for name, column in columns.items():
+        values = np.asarray(column, np.float32)
         if not values.ndim:
             values = np.full(sum(counts), values)
         elif part.kept is not None and len(values) == len(part.kept):
-            values = values[part.kept]
+            values = values[part.kept]  # They were given for the targets before the cut.
         if values.shape != (sum(counts),):
-            found = " by ".join(map(str, values.shape))
-            raise BadRecord(f"'{name}' has {found} values for {sum(counts)} targets")
+            shape = " by ".join(map(str, values.shape))
+            raise BadRecord(f"'{name}' has {shape} values for {sum(counts)} targets")
         shares = np.split(values, np.cumsum(counts))[:-1]
-        for example, own in zip(part.examples, shares, strict=True):
-            example.columns = {**(example.columns or {}), name: own}
+        for example, share in zip(part.examples, shares, strict=True):
+            example.columns = {**(example.columns or {}), name: share}

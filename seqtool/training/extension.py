@@ -20,7 +20,7 @@ def earlier_schedule(
     folder: TrainFolder,
     world: World,
 ) -> Schedule | None:
-    """The stored run's schedule, if `schedule` is longer. A shorter one is refused."""
+    """Return the stored run's schedule, if `schedule` is longer. A shorter one is refused."""
     if stored is None:
         return None
     settings = stored["provenance"]["settings"]

@@ -18,21 +18,23 @@ from seqtool.runtime.stop import StopFlag
 from seqtool.runtime.world import World
 from seqtool.training.columns import add_columns, learnt_parts
 from seqtool.training.examples import TrainingSet
-from seqtool.training.objectives import BuiltIn, Step
-from seqtool.types import GlobalBatch, Progress
+from seqtool.training.objectives import BuiltIn, Objective, Step
+from seqtool.types import EncodedRecord, GlobalBatch, Progress
 
 if TYPE_CHECKING:
     from seqtool.config import ObjectiveConfig
     from seqtool.training.trainer import Trainer
 
-_ITEMS_A_RANK = 64  # stop signals are checked between batches of this size
-# For each figure and record: the figure's sum, and the count that divides it.
+_ITEMS_PER_RANK = 64  # Stop signals are checked between batches of this size.
+# For each figure and record, this holds the figure's sum and the count that divides it.
 _ByRecord = dict[str, dict[int, Any]]
+# One bundle's share of a figure: the figure's name, the record's index, the sum and its count.
+_Term = tuple[str, int, float, float]
 
 
 @dataclass
 class HeldOut:
-    """The records of one validation set that the objective can take."""
+    """HeldOut holds the records of one validation set that the objective can take."""
 
     data: TrainingSet
     left_out: int = 0
@@ -40,82 +42,129 @@ class HeldOut:
 
     @classmethod
     def read(cls, loader: Loader, config: ObjectiveConfig, world: World) -> HeldOut:
-        found = cls(data := TrainingSet([loader], config))
-        for record in (each for block in loader.blocks(world, world.size) for each in block):
-            add_columns(data.objective, data.objective_name, record, loader.name)
-            parts = learnt_parts(data.objective, record)
-            # A side without targets has no reward to compare, and score-logprobs does not rank it.
-            whole = all if record.shape == "pair" else any
-            if record.error is None and whole(part.num_targets for part in parts):
-                data.add(loader.name, record)
-            else:
-                found.left_out += 1
-                cause = f"{record.row.place}: {record.error or 'it lacks targets'}"
-                found.first_cause = found.first_cause or cause
+        data = TrainingSet([loader], config)
+        held_out = cls(data)
+        for block in loader.blocks(world, world.size):
+            for record in block:
+                held_out._add(loader.name, record)
         if len(data) and isinstance(data.objective, BuiltIn):
             try:
                 data.objective.complete(data)
             except DataError as error:  # The set still has eval-ppl's figures.
                 return cls(TrainingSet([loader], config), first_cause=str(error))
-        return found
+        return held_out
+
+    def _add(self, name: str, record: EncodedRecord) -> None:
+        """Store a record of the data set `name`, or count it as left out."""
+        data = self.data
+        add_columns(data.objective, data.objective_name, record, name)
+        if record.error is None and _has_targets(data.objective, record):
+            data.add(name, record)
+            return
+        self.left_out += 1
+        if not self.first_cause:
+            self.first_cause = f"{record.row.place}: {record.error or 'it lacks targets'}"
 
     def figures(
         self, trainer: Trainer, world: World, stop: StopFlag, progress: Progress
     ) -> dict[str, Any]:
         """Every rank calls this. The loss is "objective_loss", and each figure has its `_ci`."""
-        from seqtool.training.losses import Loss
-
-        data, items, own = self.data, np.arange(len(self.data)), []
-        own_counts: set[str] = set()  # the figures that the normaliser does not divide
-        defaults, loss = data.objective.column_defaults, Loss(data)
+        data, objective = self.data, self.data.objective
         # All the records are one step, so that the figures do not depend on `train.batch_size`.
-        step = Step(data.batch(items), defaults, trainer.is_reference)
-        for start in range(0, len(items), size := _ITEMS_A_RANK * world.size):
-            batch = data.batch(items[start : start + size])
-            outputs = trainer.held_out(data, batch, progress)
-            for _, bundle in groupby(sorted(outputs), batch.bundles.__getitem__):
-                members = list(bundle)
-                _, found = loss.of(batch, step, members, [outputs[index] for index in members])
-                found = found.on_host()
-                count = data.objective.normaliser(Step(_subset(batch, members), defaults))
-                row = data.origin(batch.items[batch.owners[members[0]]])[1]
-                own_counts |= found.counts.keys()
-                own += [(k, row, v, found.counts.get(k, count)) for k, v in found.sums.items()]
-            stop.raise_if_stopped(world)
+        everything = data.batch(np.arange(len(data)))
+        step = Step(everything, objective.column_defaults, trainer.is_reference)
+        terms, with_own_count = self._rank_terms(step, trainer, world, stop, progress)
+
         sums: _ByRecord = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
-        for name, row, *amounts in (entry for share in world.gather(own) for entry in share):
-            sums[name][row] += amounts
+        for rank_terms in world.gather(terms):
+            for name, row, amount, count in rank_terms:
+                sums[name][row] += [amount, count]
+        fixed = objective.fixed_figures(data) if isinstance(objective, BuiltIn) else ()
+        with_own_count = set().union(*world.gather(with_own_count))
+
         result: dict[str, Any] = {}
-        fixed = data.objective.fixed_figures(data) if isinstance(data.objective, BuiltIn) else ()
-        counted_apart = set().union(*world.gather(own_counts))
-        for name, by_record in ((name, each) for name, each in sums.items() if name not in fixed):
-            shown = data.objective.figures.get(name)
-            is_share = shown is not None and shown.format.endswith("%")
-            key = "objective_loss" if name == "loss" else name
+        for name, by_record in sums.items():
+            if name in fixed:
+                continue
             records = [by_record[row] for row in sorted(by_record)]
             amount, size = np.sum(records, 0).tolist()
-            count = size if name in counted_apart else data.objective.normaliser(step)
-            if count and np.isfinite(amount):
-                # A normaliser that is no sum over records, such as a constant, gives no interval.
-                ends = _interval(records, is_share) if math.isclose(size, count) else None
-                result |= {key: amount / count, f"{key}_ci": ends}
+            count = size if name in with_own_count else objective.normaliser(step)
+            if not count or not np.isfinite(amount):
+                continue
+            figure = objective.figures.get(name)
+            is_share = figure is not None and figure.format.endswith("%")
+            key = "objective_loss" if name == "loss" else name
+            result[key] = amount / count
+            # A normaliser that is no sum over records, such as a constant, gives no interval.
+            result[f"{key}_ci"] = (
+                _interval(records, is_share) if math.isclose(size, count) else None
+            )
         return result
+
+    def _rank_terms(
+        self, step: Step, trainer: Trainer, world: World, stop: StopFlag, progress: Progress
+    ) -> tuple[list[_Term], set[str]]:
+        """Run this rank's share of the records, and compute the objective on each bundle.
+
+        Return the terms, and the names of the figures that the normaliser does not divide.
+        """
+        from seqtool.training.losses import Loss
+
+        data, objective = self.data, self.data.objective
+        loss = Loss(data)
+        items = np.arange(len(data))
+        batch_size = _ITEMS_PER_RANK * world.size
+        terms: list[_Term] = []
+        with_own_count: set[str] = set()
+        for start in range(0, len(items), batch_size):
+            batch = data.batch(items[start : start + batch_size])
+            outputs = trainer.held_out(data, batch, progress)
+            for _, bundle in groupby(sorted(outputs), key=batch.bundles.__getitem__):
+                members = list(bundle)
+                _, figures = loss.of(batch, step, members, [outputs[index] for index in members])
+                figures = figures.on_host()
+                bundle_step = Step(_subset(batch, members), objective.column_defaults)
+                normaliser = objective.normaliser(bundle_step)
+                _, row = data.origin(batch.items[batch.owners[members[0]]])
+                with_own_count |= figures.counts.keys()
+                for name, amount in figures.sums.items():
+                    terms.append((name, row, amount, figures.counts.get(name, normaliser)))
+            stop.raise_if_stopped(world)
+        return terms, with_own_count
+
+
+def _has_targets(objective: Objective, record: EncodedRecord) -> bool:
+    parts = learnt_parts(objective, record)
+    if record.shape == "pair":
+        # A side without targets has no reward to compare, and score-logprobs does not rank it.
+        return all(part.num_targets for part in parts)
+    return any(part.num_targets for part in parts)
 
 
 def _subset(batch: GlobalBatch, members: list[int]) -> GlobalBatch:
-    arrays = (
-        values[members] for values in (batch.numbers, batch.owners, batch.sides, batch.bundles)
+    return GlobalBatch(
+        items=batch.items,
+        examples=[batch.examples[index] for index in members],
+        numbers=batch.numbers[members],
+        owners=batch.owners[members],
+        sides=batch.sides[members],
+        bundles=batch.bundles[members],
     )
-    return GlobalBatch(batch.items, [batch.examples[index] for index in members], *arrays)
 
 
 def _interval(records: list[Any], is_share: bool) -> list[float] | None:
+    """Return a figure's 95% interval from each record's [sum, count], or None if too few."""
     sample = RatioSample()
-    for amount, size in (record.tolist() for record in records if record.any()):
-        sample.add(amount, size)
+    for record in records:
+        if record.any():
+            amount, size = record.tolist()
+            sample.add(amount, size)
+    # Where each record is one hit or one miss, Wilson's interval applies.
     if is_share and all(size == 1 and amount in (0, 1) for amount, size in records):
         return share_interval(round(sample.amount), sample.units)
-    if (margin := sample.margin()) is None or (value := sample.ratio()) is None:
+    margin = sample.margin()
+    value = sample.ratio()
+    if margin is None or value is None:
         return None
     lowest, highest = (0.0, 1.0) if is_share else (-math.inf, math.inf)
     return [max(value - margin, lowest), min(value + margin, highest)]

@@ -19,23 +19,30 @@ from seqtool.types import GlobalBatch
 
 Outputs = dict[str, Tensor]  # the model's, by their names in Targets
 
+# The trainer writes these keys to metrics.jsonl, so an objective's figures cannot have them.
 _TRAINERS_KEYS = {"step", "lr", "grad_norm", "epoch", "examples", "tokens", "seconds", "loss_scale"}
 _ADDITIVE_WITHIN = 1e-4
 
 
 @dataclass
 class FigureSums:
-    """An objective's summed figures, and the counts of any that the normaliser does not divide."""
+    """FigureSums holds an objective's sums, and counts for those that the normaliser skips."""
 
     sums: dict[str, Any] = field(default_factory=dict)
     counts: dict[str, Any] = field(default_factory=dict)
 
     def add(self, other: FigureSums) -> None:
-        for ours, theirs in ((self.sums, other.sums), (self.counts, other.counts)):
-            ours |= {name: ours.get(name, 0) + value for name, value in theirs.items()}
+        for name, amount in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0) + amount
+        for name, count in other.counts.items():
+            self.counts[name] = self.counts.get(name, 0) + count
 
     def on_host(self) -> FigureSums:
-        return FigureSums(*({k: float(v) for k, v in each.items()} for each in vars(self).values()))
+        """Return a copy that holds floats in place of tensors."""
+        return FigureSums(
+            sums={name: float(amount) for name, amount in self.sums.items()},
+            counts={name: float(count) for name, count in self.counts.items()},
+        )
 
     def is_finite(self) -> bool:
         return all(map(math.isfinite, self.sums.values()))
@@ -46,17 +53,24 @@ class FigureSums:
         whole = FigureSums()
         for share in shares:
             whole.add(share)
-        counts = {name: whole.counts.get(name, normaliser) for name in whole.sums}
-        return {name: whole.sums[name] / count for name, count in counts.items() if count}
+        means = {}
+        for name, amount in whole.sums.items():
+            count = whole.counts.get(name, normaliser)
+            if count:
+                means[name] = amount / count
+        return means
 
 
 class Loss:
-    """The objective of a training set, on the device."""
+    """A Loss computes the objective of a training set on the device."""
 
     def __init__(
         self, data: TrainingSet, to_device: Callable[[Tensor], Tensor] = Tensor.cpu
     ) -> None:
-        self._data, self._objective, self._to_device = data, data.objective, to_device
+        self._data = data
+        self._objective = data.objective
+        self._to_device = to_device
+        # Only a user's objective is checked for being a sum, and only once.
         self._seen_to_add_up = isinstance(data.objective, BuiltIn)
 
     def normaliser(self, step: Step) -> float:
@@ -68,32 +82,39 @@ class Loss:
     def of(
         self, batch: GlobalBatch, step: Step, members: list[int], outputs: list[Outputs]
     ) -> tuple[Tensor, FigureSums]:
-        """The summed loss and figures of `members`, which must be whole bundles.
+        """Return the summed loss and figures of `members`, which must be whole bundles.
 
         `outputs` hold the members' targets in order, in one piece or several.
         """
-        joined = {
-            name: torch.cat([_in_fp64(each[name]) for each in outputs]) for name in outputs[0]
-        }
-        found = self._objective.loss(self._targets(batch, step, members, joined))
-        loss = found.get("loss") if isinstance(found, Mapping) else None
+        joined = {}
+        for name in outputs[0]:
+            joined[name] = torch.cat([_in_fp64(piece[name]) for piece in outputs])
+        returned = self._objective.loss(self._targets(batch, step, members, joined))
+        loss = returned.get("loss") if isinstance(returned, Mapping) else None
         if not isinstance(loss, Tensor) or loss.ndim:
             raise self._misuse("its `loss` must return a dict whose 'loss' is a tensor of one sum")
         if joined["logprobs"].requires_grad and not loss.requires_grad:
             raise self._misuse("its loss has no gradient, so nothing would be learnt")
-        for name in found.keys() & _TRAINERS_KEYS:
+        figures = self._figures(returned)
+        if not self._seen_to_add_up and len(set(batch.bundles[members])) > 1:
+            self._check_additive(batch, step, members, joined, float(loss.detach()))
+        return loss, figures
+
+    def _figures(self, returned: Mapping[str, Any]) -> FigureSums:
+        """Check the sums that the objective returned, and detach them from the graph."""
+        taken = returned.keys() & _TRAINERS_KEYS
+        if taken:
+            name = min(taken)
             raise self._misuse(f"it returns '{name}', which metrics.jsonl has already. Rename it")
         figures = FigureSums()
-        for name, value in found.items():
+        for name, value in returned.items():
             if isinstance(value, tuple):
                 value, count = value
                 figures.counts[name] = count.detach() if isinstance(count, Tensor) else count
             if not isinstance(value, Tensor) or value.ndim:
                 raise self._misuse(f"its figure '{name}' must be a tensor of one sum")
             figures.sums[name] = value.detach()
-        if not self._seen_to_add_up and len(set(batch.bundles[members])) > 1:
-            self._check_additive(batch, step, members, joined, float(loss.detach()))
-        return loss, figures
+        return figures
 
     @torch.no_grad()
     def _check_additive(
@@ -101,6 +122,7 @@ class Loss:
     ) -> None:
         """Refuse a user's loss that is a mean, not a sum: the update would depend on batching."""
         self._seen_to_add_up = True
+        counts = [batch.examples[index].num_targets for index in members]
 
         def loss_of(chosen: NDArray[np.bool_]) -> float:
             mask = self._to_device(torch.from_numpy(chosen.repeat(counts)))
@@ -110,7 +132,6 @@ class Loss:
             return float(loss)
 
         is_first = batch.bundles[members] == batch.bundles[members[0]]
-        counts = [batch.examples[index].num_targets for index in members]
         pieces = [loss_of(is_first), loss_of(~is_first)]
         tolerance = _ADDITIVE_WITHIN * sum(map(abs, pieces))
         if abs(sum(pieces) - whole) <= tolerance:
@@ -126,20 +147,24 @@ class Loss:
     def _targets(
         self, batch: GlobalBatch, step: Step, members: list[int], outputs: Outputs
     ) -> Targets:
+        """Gather what the objective is given for the N targets of `members`."""
         logprobs = outputs["logprobs"]
 
         def placed(values: NDArray[Any]) -> Tensor:
             tensor = torch.from_numpy(values)
-            tensor = tensor.to(logprobs.dtype) if tensor.is_floating_point() else tensor
+            if tensor.is_floating_point():
+                tensor = tensor.to(logprobs.dtype)
             return self._to_device(tensor)
 
         examples = [batch.examples[index] for index in members]
         counts = [example.num_targets for example in examples]
+        # `firsts` [P] is each unit's first member, and `units` is each member's unit, from 0.
         _, firsts, units = np.unique(batch.bundles[members], return_index=True, return_inverse=True)
-        stored, sums = [example.columns or {} for example in examples], self._data.reference_sums
-        columns = {
-            name: placed(np.concatenate([own[name] for own in stored])) for name in stored[0]
-        }
+        reference_sums = self._data.reference_sums
+        stored = [example.columns or {} for example in examples]
+        columns = {}
+        for name in stored[0]:
+            columns[name] = placed(np.concatenate([of_example[name] for of_example in stored]))
         for name, default in self._objective.column_defaults.items():
             if name not in columns:
                 columns[name] = logprobs.new_full(logprobs.shape, default)
@@ -150,7 +175,7 @@ class Loss:
             num_units=len(firsts),
             columns=columns,
             step=step,
-            reference=None if sums is None else placed(sums[items]),
+            reference=None if reference_sums is None else placed(reference_sums[items]),
             **outputs,
         )
 
@@ -159,4 +184,4 @@ class Loss:
 
 
 def _in_fp64(values: Tensor) -> Tensor:
-    return values if values.is_mps else values.double()  # Apple's GPUs have no fp64
+    return values if values.is_mps else values.double()  # Apple's GPUs have no fp64.

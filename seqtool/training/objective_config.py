@@ -36,32 +36,40 @@ def load_objective(config: ObjectiveConfig) -> Objective:
 
 
 def _users_objective(target: str, arguments: dict[str, Any]) -> Objective:
-    with loading_target("objective._target_", target, "Class") as found:
-        if not (inspect.isclass(found) and issubclass(found, Objective)):
+    with loading_target("objective._target_", target, "Class") as users_class:
+        if not (inspect.isclass(users_class) and issubclass(users_class, Objective)):
             raise TypeError("it is not a subclass of seqtool.Objective")
-        objective: Objective = found(**arguments)
-        choices: list[tuple[str, Sequence[Any], Sequence[Any]]] = [
-            ("unit", [objective.unit], ("example", "part", "record")),
-            ("reference", [objective.reference], (None, *get_args(Reference))),
-            ("shapes", objective.shapes or (), get_args(Shape)),
-        ]
-        for name, values, allowed in choices:
-            for value in (value for value in values if value not in allowed):
-                raise ValueError(f"its {name} takes {either([*map(repr, allowed)])}, not {value!r}")
-        if isinstance(objective.reads, str):
-            raise TypeError(f"its reads is a list of keys, such as [{objective.reads!r}]")
-        if not all(isinstance(figure, Figure) for figure in objective.figures.values()):
-            raise TypeError("its figures maps each key to a seqtool.Figure")
-        if not min(objective.temperature, objective.kl_temperature) > 0:
-            raise ValueError("its temperatures must be above 0")
-        pairs_alone = objective.unit == "record" and set(objective.shapes or ()) == {"pair"}
-        if objective.reference == "pair sums" and (objective.chosen_only or not pairs_alone):
-            raise ValueError("'pair sums' needs shapes=['pair'], unit='record', chosen_only=False")
+        objective: Objective = users_class(**arguments)
+        _check_attributes(objective)
     return objective
 
 
+def _check_attributes(objective: Objective) -> None:
+    """Raise TypeError or ValueError if a user's objective breaks the contract."""
+    _check_choice("unit", objective.unit, ("example", "part", "record"))
+    _check_choice("reference", objective.reference, (None, *get_args(Reference)))
+    if objective.shapes:
+        for shape in objective.shapes:
+            _check_choice("shapes", shape, get_args(Shape))
+    if isinstance(objective.reads, str):
+        raise TypeError(f"its reads is a list of keys, such as [{objective.reads!r}]")
+    if not all(isinstance(figure, Figure) for figure in objective.figures.values()):
+        raise TypeError("its figures maps each key to a seqtool.Figure")
+    if not min(objective.temperature, objective.kl_temperature) > 0:
+        raise ValueError("its temperatures must be above 0")
+    pairs_alone = objective.unit == "record" and set(objective.shapes or ()) == {"pair"}
+    if objective.reference == "pair sums" and (objective.chosen_only or not pairs_alone):
+        raise ValueError("'pair sums' needs shapes=['pair'], unit='record', chosen_only=False")
+
+
+def _check_choice(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if value not in allowed:
+        choices = either([repr(choice) for choice in allowed])
+        raise ValueError(f"its {name} takes {choices}, not {value!r}")
+
+
 def with_stored_beta(config: ObjectiveConfig, stored: dict[str, Any]) -> ObjectiveConfig:
-    """`config` for going on with the run whose train.json is `stored`, if that is unfinished.
+    """Return `config` for going on with the run whose train.json is `stored`, if unfinished.
 
     Earlier releases gave a beta of 0.1 to any objective that was chosen by `objective.name`. A run
     must keep the loss that it began with, so such a run keeps that beta.
@@ -78,14 +86,14 @@ def objective_name(config: ObjectiveConfig) -> str:
 
 
 def item_noun(objective: Objective) -> str:
-    """What `train.batch_size` counts."""
+    """Return the word for what `train.batch_size` counts."""
     if isinstance(objective, BuiltIn):
         return objective.noun
     return "example" if objective.unit == "example" else "record"
 
 
 def objective_settings(config: ObjectiveConfig, objective: Objective) -> dict[str, Any]:
-    """The settings that the objective uses, which a resumed run must repeat."""
+    """Return the settings that the objective uses, which a resumed run must repeat."""
     if isinstance(objective, BuiltIn):
         return {f"objective.{key}": value for key, value in objective.settings().items()}
     # Without the hash, a rerun after an edit would print the old loss's result.

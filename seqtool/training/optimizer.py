@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,15 +23,18 @@ _FOR_STATE = (
 
 
 class Optimizer:
-    """Sums the ranks' gradients, measures them, and moves the weights."""
+    """The optimiser sums the ranks' gradients, measures them, and moves the weights."""
 
     def __init__(self, engine: Engine, train: TrainConfig, world: World, unused: set[str]) -> None:
         """`unused` names the trainable weights that get no gradient in this run."""
-        self._engine, self._world = engine, world
+        self._engine = engine
+        self._world = world
         named = engine.backbone.model.named_parameters()
-        self._trained: dict[str, Tensor] = {name: p for name, p in named if p.requires_grad}
+        self._trained: dict[str, Tensor] = {
+            name: weight for name, weight in named if weight.requires_grad
+        }
         self._inner = _optimizer(self._trained, unused, train)
-        self._sum = None  # FSDP adds the gradients up itself
+        self._sum = None  # FSDP adds the gradients up itself.
         if world.size > 1 and not engine.sharded:
             with needing_memory(_FOR_STATE):
                 self._sum = GradientSum(list(self._trained.values()))
@@ -40,7 +44,8 @@ class Optimizer:
         return sum(weight.numel() for weight in self._trained.values())
 
     def clear_gradients(self) -> None:
-        self._inner.zero_grad(set_to_none=self._sum is None)  # DDP's are views of its buckets
+        # DDP's gradients are views of its buckets, so they are zeroed and not dropped.
+        self._inner.zero_grad(set_to_none=self._sum is None)
 
     def before_last_backward(self) -> None:
         if self._sum is not None:
@@ -52,7 +57,7 @@ class Optimizer:
             self._sum.finish()
 
     def gradient_norm(self) -> float:
-        """The norm of the gradients summed over all ranks. Every rank gets the same number."""
+        """Return the norm of the gradients summed over all ranks, the same on every rank."""
         for weight in self._trained.values():
             # The step did not use this weight. With several ranks its gradient would be zeros, so
             # one rank must do the same.
@@ -71,11 +76,14 @@ class Optimizer:
         self.clear_gradients()
 
     def are_finite(self) -> bool:
-        return math.isfinite(self._norm([local_shard(w.detach()) for w in self._trained.values()]))
+        """Say whether all trained weights are finite. Every rank calls this."""
+        shards = [local_shard(weight.detach()) for weight in self._trained.values()]
+        return math.isfinite(self._norm(shards))
 
     def state(self) -> dict[str, Any]:
-        """The live tensors that training changes, for a checkpoint to save or to load into."""
+        """Return the live tensors that training changes, for a checkpoint to save or load into."""
         model = self._engine.backbone.model
+        # Only the persistent buffers are in the state dict.
         buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
         return {
             "weights": {name: weight.detach() for name, weight in self._trained.items()},
@@ -87,23 +95,26 @@ class Optimizer:
         if not isinstance(self._inner, torch.optim.AdamW):
             return {}
         state: dict[str, Tensor] = self._inner.state[weight]
-        if not state:  # AdamW makes these at its first step
+        if not state:  # AdamW makes these at its first step, but a checkpoint loads into them.
             state["step"] = torch.zeros((), device=weight.device)
             with needing_memory(_FOR_STATE):
-                state.update({key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")})
+                state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
         return state
 
     def _local_gradients(self) -> list[Tensor]:
-        return [local_shard(w.grad) for w in self._trained.values() if w.grad is not None]
+        return [
+            local_shard(weight.grad) for weight in self._trained.values() if weight.grad is not None
+        ]
 
     def _norm(self, tensors: list[Tensor]) -> float:
         if tensors[0].is_cpu:
             # The CPU's norm adds in fp32 one by one, and is 0.1% off on a large embedding.
-            pieces = (piece for tensor in tensors for piece in tensor.flatten().split(2**18))
+            pieces = chain.from_iterable(tensor.flatten().split(2**18) for tensor in tensors)
             square = sum(float(piece @ piece) for piece in pieces)
         else:
             square = float(torch.nn.utils.get_total_norm(tensors)) ** 2
         squares = self._world.gather(square)
+        # Shards add up to the whole. Replicas each hold it, and all take rank 0's number.
         return math.sqrt(sum(squares) if self._engine.sharded else squares[0])
 
 
@@ -112,12 +123,11 @@ def _optimizer(
 ) -> torch.optim.Optimizer:
     # Biases and norm gains do not decay. Nor do unused weights, which would only shrink towards 0.
     decaying = {name for name, weight in weights.items() if weight.ndim > 1} - unused
-    groups = [
-        {
-            "params": [w for name, w in weights.items() if (name in decaying) == decays],
-            "weight_decay": train.weight_decay if decays else 0.0,
-        }
-        for decays in (True, False)
+    with_decay = [weight for name, weight in weights.items() if name in decaying]
+    without_decay = [weight for name, weight in weights.items() if name not in decaying]
+    groups: list[dict[str, Any]] = [
+        {"params": with_decay, "weight_decay": train.weight_decay},
+        {"params": without_decay, "weight_decay": 0.0},
     ]
     if train.optimizer == "sgd":
         return torch.optim.SGD(groups)

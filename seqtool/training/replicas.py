@@ -26,6 +26,7 @@ class GradientSum:
             _Weights(weights), init_sync=False, gradient_as_bucket_view=True
         )
         self._ddp.register_comm_hook(None, _sum)
+        # The weights that are still pending after a backward pass are those that it did not reach.
         for weight in weights:
             weight.register_post_accumulate_grad_hook(self._pending.discard)
         # DDP settles its buckets in its second round, and their order decides how sums round.
@@ -56,6 +57,8 @@ class GradientSum:
 
 
 class _Weights(nn.Module):
+    """Weights is the module that DDP wraps. It holds the trained weights and nothing else."""
+
     def __init__(self, weights: Sequence[Tensor]) -> None:
         super().__init__()
         self.weights = nn.ParameterList(weights)

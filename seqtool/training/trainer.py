@@ -39,14 +39,17 @@ _FIRST_FP16_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
 _NAMED_ROWS = 10
 _MEMORY_ADVICE = [
-    *("train.activation_checkpointing=true", "a lower data.max_length", "train.lora.rank=16"),
-    *("parallel=fsdp", "parallel=sp2"),
+    "train.activation_checkpointing=true",
+    "a lower data.max_length",
+    "train.lora.rank=16",
+    "parallel=fsdp",
+    "parallel=sp2",
 ]
 
 
 @dataclass
 class TrainerState:
-    """What a checkpoint holds beside tensors."""
+    """TrainerState is what a checkpoint holds beside tensors."""
 
     step: int = 0  # the last one whose update is in the weights
     loss_scale: float = 1.0
@@ -60,7 +63,7 @@ class TrainerState:
 
 @dataclass
 class _Accumulator:
-    """What this rank's micro-batches of a step have given so far."""
+    """An accumulator holds what this rank's micro-batches of a step have given so far."""
 
     step: Step
     known: dict[int, Outputs] = field(default_factory=dict)  # of split bundles' examples
@@ -69,14 +72,14 @@ class _Accumulator:
 
 
 class _RankResult(NamedTuple):
-    """What one rank's micro-batches of a step add up to."""
+    """A rank's result is what its micro-batches of a step add up to."""
 
     figures: FigureSums
     not_finite: list[int]  # the items with a NaN or infinite log-prob
 
 
 class Trainer:
-    """Takes steps. Every rank has one."""
+    """The trainer takes steps. Every rank has one."""
 
     def __init__(
         self,
@@ -90,11 +93,18 @@ class Trainer:
         is_reference: bool = False,
     ) -> None:
         """`is_reference` says that the model starts with the weights of its reference."""
-        self._engine, self._data, self._world, self._teacher = engine, data, world, teacher
+        self._engine = engine
+        self._data = data
+        self._world = world
+        self._teacher = teacher
         self._is_reference = is_reference
-        own, self._loss = data.objective, Loss(data, engine.backbone.to_device)
-        self._wanted = LossInputs(own.temperature, own.entropy, own.kl_temperature, own.reverse_kl)
-        self.optimizer, self.schedule = optimizer, schedule
+        self._loss = Loss(data, engine.backbone.to_device)
+        objective = data.objective
+        self._wanted = LossInputs(
+            objective.temperature, objective.entropy, objective.kl_temperature, objective.reverse_kl
+        )
+        self.optimizer = optimizer
+        self.schedule = schedule
         self._max_norm = config.train.max_grad_norm
         self._scales_loss = engine.backbone.precision.compute == torch.float16
         self.state = TrainerState(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
@@ -103,34 +113,17 @@ class Trainer:
 
     @property
     def is_reference(self) -> bool:
+        """The model equals its reference only until the first update."""
         return self._is_reference and not self.state.step
 
     def step(self, progress: Progress) -> dict[str, Any]:
         """Take the next step on every rank, and return its line of metrics.jsonl."""
-        started, state = time.perf_counter(), self.state
+        started = time.perf_counter()
+        state = self.state
         step = state.step + 1
         batch = self._data.batch(self.schedule.items(step))
         counts = Step(batch, self._data.objective.column_defaults, self.is_reference)
-        while True:
-            own = self._attempt(batch, _Accumulator(counts), step, progress)
-            self.optimizer.sum_gradients()
-            shares = self._world.gather(own)
-            if any(share is None for share in shares):
-                continue
-            # Sequence-parallel peers have the same sums.
-            sums = [share for share in shares[:: self._engine.sp_degree] if share]
-            figures = FigureSums.means(
-                [share.figures for share in sums], self._loss.normaliser(counts)
-            )
-            if not all(map(math.isfinite, figures.values())):
-                suspects = [item for share in sums for item in share.not_finite]
-                raise self._not_finite("loss", step, batch, suspects)
-            norm = self.optimizer.gradient_norm() / state.loss_scale
-            if math.isfinite(norm):
-                break
-            if state.loss_scale <= 1:
-                raise self._not_finite("gradient", step, batch, batch.owners)
-            state.loss_scale /= 2  # fp16 overflowed: the same batch runs again, and is not lost
+        figures, norm = self._compute_gradients(batch, counts, step, progress)
 
         lr = self.schedule.lr(step)
         clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
@@ -139,7 +132,8 @@ class Trainer:
         state.tokens = (state.tokens or 0) + counts.num_targets
         if self._scales_loss:
             figures["loss_scale"] = state.loss_scale
-            state.loss_scale *= 1 if step % _STEPS_TO_DOUBLE_SCALE else 2
+            if step % _STEPS_TO_DOUBLE_SCALE == 0:
+                state.loss_scale *= 2
         return {
             "step": step,
             **figures,
@@ -151,37 +145,75 @@ class Trainer:
             "seconds": time.perf_counter() - started,
         }
 
+    def _compute_gradients(
+        self, batch: GlobalBatch, counts: Step, step: int, progress: Progress
+    ) -> tuple[dict[str, float], float]:
+        """Run the batch until its gradients are finite. Return its figures and their norm.
+
+        The gradients are left multiplied by the loss scale, and the norm is not.
+        """
+        state = self.state
+        while True:
+            result = self._attempt(batch, _Accumulator(counts), step, progress)
+            self.optimizer.sum_gradients()
+            results = self._world.gather(result)
+            if None in results:  # A rank has had to adapt, so all of them start again.
+                continue
+            # Sequence-parallel peers have the same sums.
+            shares = [share for share in results[:: self._engine.sp_degree] if share is not None]
+            figures = FigureSums.means(
+                [share.figures for share in shares], self._loss.normaliser(counts)
+            )
+            if not all(map(math.isfinite, figures.values())):
+                suspects: list[int] = []
+                for share in shares:
+                    suspects += share.not_finite
+                raise self._not_finite("loss", step, batch, suspects)
+            norm = self.optimizer.gradient_norm() / state.loss_scale
+            if math.isfinite(norm):
+                return figures, norm
+            if state.loss_scale <= 1:
+                raise self._not_finite("gradient", step, batch, batch.owners)
+            # fp16 overflowed. The same batch runs again at half the scale, so it is not lost.
+            state.loss_scale /= 2
+
     def held_out(
         self, data: TrainingSet, batch: GlobalBatch, progress: Progress
     ) -> dict[int, Outputs]:
-        """Run held-out examples without gradients. Returns this rank's outputs, on the CPU."""
+        """Run held-out examples without gradients. Return this rank's outputs, on the CPU."""
+        engine = self._engine
 
         def run(built: Batch) -> Outputs:
             with (
                 engine.evaluating(),
-                engine.loss_inputs(built, self._wanted, self._teacher) as found,
+                engine.loss_inputs(built, self._wanted, self._teacher) as on_device,
             ):
-                return {name: values.cpu() for name, values in found.items()}
+                return {name: values.cpu() for name, values in on_device.items()}
 
-        engine, outputs = self._engine, {}
+        by_example: dict[int, Outputs] = {}
         for members in self._share(batch).batches:
-            built, divisible = self._built(data, batch, members), len({*batch.bundles[members]}) > 1
-            size = built.input_ids.numel()
-            if (
-                found := self._guard.attempt(partial(run, built), size, divisible, progress)
-            ) is None:
+            built = self._built(data, batch, members)
+            positions = built.input_ids.numel()
+            divisible = len(set(batch.bundles[members])) > 1
+            outputs = self._guard.attempt(partial(run, built), positions, divisible, progress)
+            if outputs is None:  # Memory ran out, and the guard has lowered the budget.
                 return self.held_out(data, batch, progress)
+            if not members:  # It was a filler.
+                continue
             counts = [batch.examples[index].num_targets for index in members]
-            pieces = {name: values.split(counts) for name, values in found.items() if members}
+            pieces = {name: values.split(counts) for name, values in outputs.items()}
             for place, index in enumerate(members):
-                outputs[index] = {name: values[place] for name, values in pieces.items()}
-        # Sequence-parallel peers have the same outputs, so only the first of them reports
-        return {} if self._world.rank % engine.sp_degree else outputs
+                by_example[index] = {name: values[place] for name, values in pieces.items()}
+        # Sequence-parallel peers have the same outputs, so only the first of them reports.
+        is_first_peer = self._world.rank % engine.sp_degree == 0
+        return by_example if is_first_peer else {}
 
     def _share(self, batch: GlobalBatch) -> MicroBatches:
+        """Plan this rank's micro-batches. Sequence-parallel peers count as one rank."""
         engine, world = self._engine, self._world
-        place = world.rank // engine.sp_degree, world.size // engine.sp_degree
-        return plan_step(batch, self._guard.batching, *place, lockstep=engine.sharded)
+        group = world.rank // engine.sp_degree
+        num_groups = world.size // engine.sp_degree
+        return plan_step(batch, self._guard.batching, group, num_groups, lockstep=engine.sharded)
 
     def _attempt(
         self, batch: GlobalBatch, so_far: _Accumulator, step: int, progress: Progress
@@ -191,7 +223,8 @@ class Trainer:
         None means that the rank ran out of memory or a kernel failed, and that it has adapted. All
         ranks then take the step again.
         """
-        engine, world, guard, share = self._engine, self._world, self._guard, self._share(batch)
+        engine, world, guard = self._engine, self._world, self._guard
+        share = self._share(batch)
         self.optimizer.clear_gradients()
         torch.manual_seed(self.schedule.dropout_seed(step, world.rank))
         work = [(members, self._forward) for members in share.partial]
@@ -199,7 +232,8 @@ class Trainer:
         try:
             for number, (members, run) in enumerate(work, 1):
                 built = self._built(self._data, batch, members)
-                call = partial(run, batch, members, built, so_far, number == len(work))
+                is_last = number == len(work)
+                call = partial(run, batch, members, built, so_far, is_last)
                 divisible = len(set(batch.bundles[members])) > 1
                 if guard.attempt(call, built.input_ids.numel(), divisible, progress) is None:
                     return None
@@ -212,17 +246,16 @@ class Trainer:
             engine.backbone.fusion.step_down(error)
             return None
         figures = so_far.sums.on_host()
-        suspects = []
-        for members, logprobs in () if figures.is_finite() else so_far.seen:
-            owners = batch.owners[members].repeat([batch.examples[i].num_targets for i in members])
-            suspects += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
+        suspects = [] if figures.is_finite() else _items_not_finite(batch, so_far.seen)
         return _RankResult(figures, suspects)
 
     def _built(self, data: TrainingSet, batch: GlobalBatch, members: list[int]) -> Batch:
         """Build a micro-batch. With no members it is a filler, so that this rank joins FSDP."""
-        examples = [data.with_images(batch.numbers[i], batch.examples[i]) for i in members]
         if not members:
             return self._engine.filler()
+        examples = [
+            data.with_images(batch.numbers[index], batch.examples[index]) for index in members
+        ]
         built = build_batch(examples, self._guard.batching)
         if data.objective.reference == "top-k":
             ids = [(batch.examples[index].columns or {})["top_ids"] for index in members]
@@ -230,30 +263,45 @@ class Trainer:
         return built
 
     def _forward(
-        self, batch: GlobalBatch, members: list[int], built: Batch, so_far: _Accumulator, last: bool
+        self,
+        batch: GlobalBatch,
+        members: list[int],
+        built: Batch,
+        so_far: _Accumulator,
+        is_last: bool,
     ) -> _Accumulator:
         """Score an example that must run alone, since the loss of its bundle needs its outputs."""
-        with torch.no_grad(), self._engine.loss_inputs(built, self._wanted, self._teacher) as found:
-            so_far.known |= dict.fromkeys(members, found)
+        with (
+            torch.no_grad(),
+            self._engine.loss_inputs(built, self._wanted, self._teacher) as outputs,
+        ):
+            so_far.known |= dict.fromkeys(members, outputs)
         return so_far
 
     def _forward_backward(
-        self, batch: GlobalBatch, members: list[int], built: Batch, so_far: _Accumulator, last: bool
+        self,
+        batch: GlobalBatch,
+        members: list[int],
+        built: Batch,
+        so_far: _Accumulator,
+        is_last: bool,
     ) -> _Accumulator:
         """Add the gradient of the step's loss through one micro-batch."""
-        with self._engine.loss_inputs(built, self._wanted, self._teacher) as found:
-            if last:
+        with self._engine.loss_inputs(built, self._wanted, self._teacher) as outputs:
+            if is_last:
                 self.optimizer.before_last_backward()
             if not members:
-                found["logprobs"][:0].sum().backward()
+                # A filler adds nothing, but FSDP's other ranks wait for its backward pass.
+                outputs["logprobs"][:0].sum().backward()
                 return so_far
-            whole = np.flatnonzero(np.isin(batch.bundles, batch.bundles[members])).tolist()
-            others = sorted(set(whole) - set(members))
-            outputs = [found, *(so_far.known[index] for index in others)]
-            loss, sums = self._loss.of(batch, so_far.step, [*members, *others], outputs)
+            # The loss needs whole bundles. `_forward` has scored their members in other batches.
+            bundle_members = np.flatnonzero(np.isin(batch.bundles, batch.bundles[members])).tolist()
+            others = sorted(set(bundle_members) - set(members))
+            all_outputs = [outputs, *(so_far.known[index] for index in others)]
+            loss, sums = self._loss.of(batch, so_far.step, [*members, *others], all_outputs)
             (loss * (self.state.loss_scale / self._loss.normaliser(so_far.step))).backward()
-        so_far.seen.append((members, found["logprobs"].detach()))
-        if whole[0] in members:  # a bundle that spans micro-batches counts in one of them
+        so_far.seen.append((members, outputs["logprobs"].detach()))
+        if bundle_members[0] in members:  # A bundle that spans micro-batches counts in one of them.
             so_far.sums.add(sums)
         return so_far
 
@@ -261,10 +309,21 @@ class Trainer:
         items = batch.items[suspects] if len(suspects) else batch.items
         origins = sorted({self._data.origin(item) for item in items.tolist()})
         rows = ", ".join(f"{name} row {row}" for name, row in origins[:_NAMED_ROWS])
-        rows += " and more" if len(origins) > _NAMED_ROWS else ""
+        if len(origins) > _NAMED_ROWS:
+            rows += " and more"
         backbone = self._engine.backbone
         wider = wider_precision(backbone.precision.compute, backbone.device)
         return RunError(
             f"Step {step} has a NaN or infinite {what}, on {rows}. The weights were not updated. "
             f"Try {either(['a lower train.lr', *wider])}, in another output.dir."
         )
+
+
+def _items_not_finite(batch: GlobalBatch, seen: list[tuple[list[int], Tensor]]) -> list[int]:
+    """Return the places in `batch.items` of the items with a NaN or infinite log-prob."""
+    places: list[int] = []
+    for members, logprobs in seen:
+        counts = [batch.examples[index].num_targets for index in members]
+        owners = batch.owners[members].repeat(counts)
+        places += np.unique(owners[~logprobs.isfinite().cpu().numpy()]).tolist()
+    return places

@@ -28,7 +28,7 @@ Reference = Literal["tokens", "pair sums", "top-k", "live"]
 
 @dataclass(frozen=True)
 class PartInfo:
-    """One part of a record: a text, a chat, a completion of a group or a side of a pair."""
+    """A part of a record is a text, a chat, a completion of a group or a side of a pair."""
 
     record: Mapping[str, Any]  # as its file has it
     index: int  # among the record's parts
@@ -41,14 +41,15 @@ class PartInfo:
 
 
 class Step:
-    """Counts over a whole step, on all ranks."""
+    """A Step holds counts over a whole step, on all ranks."""
 
     def __init__(
         self, batch: GlobalBatch, defaults: Mapping[str, float], is_reference: bool = False
     ) -> None:
-        self._batch, self._defaults = batch, defaults
-        # True while the weights equal the reference's, so that any gap between their log-probs is
-        # rounding
+        self._batch = batch
+        self._defaults = defaults
+        # This is true while the weights equal the reference's, so that any gap between their
+        # log-probs is rounding.
         self.is_reference = is_reference
         self._counts = np.array([example.num_targets for example in batch.examples])
         self.num_targets = int(self._counts.sum())
@@ -56,19 +57,20 @@ class Step:
         self._by_part = np.bincount(batch.sides, self._counts)
 
     def targets_of_part(self, part: int) -> int:
+        """Count the targets in one part of all records. A part that none has gives 0."""
         return int(self._by_part[part : part + 1].sum())
 
     def total(self, column: str) -> float:
-        """A column's sum. One that no record has counts as its default."""
+        """Return a column's sum. One that no record has counts as its default."""
         columns = [example.columns or {} for example in self._batch.examples]
         if column not in columns[0]:
             return self._defaults[column] * self.num_targets
-        return sum(total(own[column]) for own in columns)
+        return sum(total(of_example[column]) for of_example in columns)
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The N targets of P whole units: all that a loss is computed from.
+    """Targets holds the N targets of P whole units: all that a loss is computed from.
 
     The model's outputs have gradients. Floats are in fp64 where the device has it.
     """
@@ -85,17 +87,17 @@ class Targets:
     top_logprobs: Tensor | None = None  # [N, k] the model's, at the column "top_ids"
 
     def unit_sums(self, values: Tensor) -> Tensor:
-        """[P] from `values` [N]."""
+        """Sum `values` [N] within each unit, to [P]."""
         return values.new_zeros(self.num_units).index_add(0, self.units, values)
 
     def part_sums(self, values: Tensor, parts: int) -> Tensor:
-        """[P, parts] from `values` [N], for records of at most `parts` parts."""
+        """Sum `values` [N] within each part, to [P, parts]. No record may have more parts."""
         sums = values.new_zeros(self.num_units, parts)
         return sums.index_put((self.units, self.parts), values, accumulate=True)
 
 
 class Objective(ABC):
-    """What is learnt from a record. Set the attributes on the class, or in `__init__`.
+    """An objective says what is learnt from a record. Set attributes on it, or in `__init__`.
 
     `loss` gives sums over whole units. The trainer adds them over micro-batches and ranks and
     divides once by `normaliser`, so how a step is divided cannot change the update.
@@ -121,14 +123,14 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, targets: Targets) -> Sums:
-        """The summed "loss", and the sum of any other figure to log."""
+        """Return the summed "loss", and the sum of any other figure to log."""
 
     def normaliser(self, step: Step) -> float:
-        """What a step's sums are divided by."""
+        """Return what a step's sums are divided by."""
         return step.num_targets if self.unit == "example" else step.num_units
 
     def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
-        """The part's columns, each one number or a number for each target, before or after a cut.
+        """Return the part's columns, each one number or one per target, before or after a cut.
 
         They are cut and stored with the tokens. A ValueError makes it a bad record.
         """
@@ -136,7 +138,7 @@ class Objective(ABC):
 
 
 class StoredItems(Protocol):
-    """What an objective sees of a whole TrainingSet."""
+    """StoredItems is what an objective sees of a whole TrainingSet."""
 
     def __len__(self) -> int: ...
     def origin(self, item: int) -> tuple[str, int]: ...
@@ -147,7 +149,7 @@ class StoredItems(Protocol):
 
 
 class BuiltIn(Objective):
-    """An objective whose settings are fields of the config. This class is not public."""
+    """A built-in objective has its settings as fields of the config. This class is not public."""
 
     keys: Sequence[str] = ()  # the settings that it uses
     noun = "example"  # what `train.batch_size` counts
@@ -159,7 +161,7 @@ class BuiltIn(Objective):
         self.config = replace(config, beta=self.beta)
 
     def settings(self) -> dict[str, Any]:
-        """The settings that a resumed run must repeat."""
+        """Return the settings that a resumed run must repeat."""
         return {key: getattr(self.config, key) for key in self.keys}
 
     def note_record(self, dataset: str, record: EncodedRecord, first: PartInfo) -> None:
@@ -170,5 +172,5 @@ class BuiltIn(Objective):
         return {}, ""
 
     def fixed_figures(self, data: StoredItems) -> Sequence[str]:
-        """The keys of `loss` that say nothing of the model on this data. Validation omits them."""
+        """Name the keys of `loss` that say nothing of the model here. Validation omits them."""
         return ()

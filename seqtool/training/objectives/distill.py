@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Distill(SFT):
     keys = ("temperature", "reverse", "sft_weight")
     is_likelihood = False
-    # The teacher runs without dropout, so with it a model could not match even its own copy
+    # The teacher runs without dropout, so with it a model could not match even its own copy.
     dropout = False
 
     def __init__(self, config: ObjectiveConfig) -> None:
@@ -32,7 +32,8 @@ class Distill(SFT):
                 "objective.reverse needs the teacher's log-probs of all tokens, and stored scores "
                 "have only the top k. Name the teacher with reference=."
             )
-        self.kl_temperature, self.reverse_kl = config.temperature, config.reverse
+        self.kl_temperature = config.temperature
+        self.reverse_kl = config.reverse
         # The SFT term needs log-probs at temperature 1. Without that term, one pass over the logits
         # gives both the KL and the log-probs.
         self.temperature = 1.0 if config.sft_weight else config.temperature
@@ -41,7 +42,7 @@ class Distill(SFT):
 
     def loss(self, targets: Targets) -> Sums:
         divergence = targets.kl
-        if divergence is None:
+        if divergence is None:  # The teacher is stored, so the KL is taken over its top k.
             assert targets.top_logprobs is not None
             teacher = (targets.columns["top_logprobs"] / self.kl_temperature).log_softmax(1)
             divergence = (teacher.exp() * (teacher - targets.top_logprobs)).sum(1)

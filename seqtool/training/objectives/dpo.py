@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Preference(BuiltIn):
-    """What the losses on pairs have in common: rewards, their figures, and an optional SFT term."""
+    """The losses on pairs share these rewards, their figures, and an optional SFT term."""
 
     shapes = ("pair",)
     unit = "record"
@@ -32,7 +32,7 @@ class Preference(BuiltIn):
     chosen_only = False
     default_lr = 1e-6
     by_length = False  # whether a side counts by its mean log-prob rather than its sum
-    dropout = False  # dropout would add noise to every reward
+    dropout = False  # Dropout would add noise to every reward.
     figures = MappingProxyType(
         {
             "reward_margin": Figure("reward margin", "+.4f"),
@@ -52,22 +52,25 @@ class Preference(BuiltIn):
         return {}
 
     def lengths(self, targets: Targets) -> Tensor:
-        """[P, 2] the number of targets on each side."""
+        """Return the number of targets on each side, as [P, 2]."""
         return targets.part_sums(targets.logprobs.new_ones(len(targets.logprobs)), 2)
 
     def sums(self, targets: Targets, losses: Tensor, rewards: Tensor) -> Sums:
-        """The sums that `loss` returns, from each pair's loss [P] and rewards [P, 2]."""
+        """Make the sums that `loss` returns, from each pair's loss [P] and rewards [P, 2]."""
         margins = rewards[:, 0] - rewards[:, 1]
         gains = margins / self.beta
         wins = is_win(gains, self.lengths(targets).sum(1)) if self.reference else gains > 0
+        if targets.step.is_reference:  # Any margin is then only rounding.
+            wins = wins.new_zeros(wins.shape)
         sums = {
             "loss": losses.sum(),
             "reward_margin": margins.sum(),
-            "reward_accuracy": wins.sum() * (not targets.step.is_reference),
+            "reward_accuracy": wins.sum(),
             "chosen_reward": rewards[:, 0].sum(),
             "rejected_reward": rewards[:, 1].sum(),
         }
-        if weight := self.config.sft_weight:
+        weight = self.config.sft_weight
+        if weight:
             # It is a mean over the step's chosen tokens, and the normaliser counts pairs.
             per_pair = targets.step.num_units / max(targets.step.targets_of_part(0), 1)
             sums["sft_loss"] = -targets.part_sums(targets.logprobs, 2)[:, 0].sum() * per_pair

@@ -25,14 +25,16 @@ from seqtool.types import EncodedRecord, Figure, Ints
 if TYPE_CHECKING:
     from seqtool.training.objectives import Sums
 
-_REWARDS, _ADVANTAGES = ("rewards", "reward"), ("advantages", "advantage")
+_REWARDS = ("rewards", "reward")
+_ADVANTAGES = ("advantages", "advantage")
 _LEAST_DEVIATION = 1e-4
-_SAMPLED_RANGE = (-80, 0.01)  # of a sampled token's log-prob; lower, its ratio could overflow fp32
-_MOST_GROUPS = 2**24  # a group's number is stored in float32, which is exact up to here
+# A sampled token's log-prob lies in this range. Lower, its ratio could overflow fp32.
+_SAMPLED_RANGE = (-80, 0.01)
+_MOST_GROUPS = 2**24  # A group's number is stored in float32, which is exact up to here.
 
 
 class _Masked(NamedTuple):
-    """A completion without targets, whose reward still counts in its group."""
+    """Masked is a completion without targets, whose reward still counts in its group."""
 
     dataset: str
     reward: float
@@ -42,15 +44,23 @@ class _Masked(NamedTuple):
 
 class GRPO(BuiltIn):
     keys: Sequence[str] = (
-        *("beta", "temperature", "reduction", "max_completion_length", "ratio"),
-        *("clip_low", "clip_high", "reward_column", "group_column", "scale_rewards"),
+        "beta",
+        "temperature",
+        "reduction",
+        "max_completion_length",
+        "ratio",
+        "clip_low",
+        "clip_high",
+        "reward_column",
+        "group_column",
+        "scale_rewards",
     )
     shapes = ("group", "rollout", "completion", "chat", "tokens")
     unit = "part"
     noun = "record"
     column_defaults = MappingProxyType(dict.fromkeys(("reward", "group", "sampler"), np.nan))
     default_lr = 1e-6
-    dropout = False  # the sampler ran without it, so it would be noise in every ratio
+    dropout = False  # The sampler ran without it, so it would be noise in every ratio.
     figures = MappingProxyType(
         {
             "reward": Figure("reward", ".4g"),
@@ -63,10 +73,16 @@ class GRPO(BuiltIn):
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)
-        self._rewards = (config.reward_column,) if config.reward_column else _REWARDS
-        advantages = () if config.reward_column else _ADVANTAGES
-        self.reads: tuple[str, ...] = (*self._rewards, *advantages, "action_log_probs")
-        self.reads += (config.group_column,) if config.group_column else ()
+        # A column that is named for the rewards is used even if the records have advantages.
+        self._reward_keys = (config.reward_column,) if config.reward_column else _REWARDS
+        self._advantage_keys = () if config.reward_column else _ADVANTAGES
+        self.reads: tuple[str, ...] = (
+            *self._reward_keys,
+            *self._advantage_keys,
+            "action_log_probs",
+        )
+        if config.group_column:
+            self.reads += (config.group_column,)
         self._groups: dict[int, int] = {}  # a prompt's hash -> its group's number
         self._prompt_lengths: set[int] = set()  # of the prompts that are known by their ids
         self._masked: list[_Masked] = []
@@ -78,8 +94,8 @@ class GRPO(BuiltIn):
             self.keys = [key for key in self.keys if key != "max_completion_length"]
 
     def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
-        rewards = _one_for_each(part, self._rewards)
-        advantages = None if self.config.reward_column else _one_for_each(part, _ADVANTAGES)
+        rewards = _per_completion(part, self._reward_keys)
+        advantages = _per_completion(part, self._advantage_keys)
         columns: dict[str, ArrayLike] = {"advantage": np.nan}
         if rewards is not None:
             columns["reward"] = rewards[part.index]
@@ -94,15 +110,11 @@ class GRPO(BuiltIn):
                 f"objective=grpo needs {names}, one for each completion. If another column has "
                 "the rewards, name it with objective.reward_column"
             )
-        elif len(part.target_ids):  # its advantage waits for the other records of its group
+        elif len(part.target_ids):  # Its advantage waits for the other records of its group.
             columns["group"] = self._group_of(part)
-        if (sampled := part.sampler_logprobs) is not None:
-            wrong = sampled[(sampled < _SAMPLED_RANGE[0]) | (sampled > _SAMPLED_RANGE[1])]
-            if len(wrong):
-                raise BadRecord(
-                    f"'action_log_probs' has {wrong[0]:g}, which no sampled token can have"
-                )
-            columns["sampler"] = sampled
+        if part.sampler_logprobs is not None:
+            _check_sampled(part.sampler_logprobs)
+            columns["sampler"] = part.sampler_logprobs
         elif lookup(part.record, "action_log_probs") is not None:
             raise BadRecord(
                 "'action_log_probs' needs the ids that were sampled: 'input_ids' with an "
@@ -111,9 +123,10 @@ class GRPO(BuiltIn):
         return columns
 
     def _group_key(self, part: PartInfo) -> int | None:
-        """A hash of the group's name or prompt. None if the prompt cannot be told."""
+        """Hash the group's name or prompt. Return None if the prompt cannot be told."""
         column = self.config.group_column
-        prompt, completion = (lookup(part.record, key) for key in ("prompt", "completion"))
+        prompt = lookup(part.record, "prompt")
+        completion = lookup(part.record, "completion")
         if column is not None:
             name = lookup(part.record, column)
             if name in (None, ""):
@@ -144,22 +157,26 @@ class GRPO(BuiltIn):
         if not any(part.num_targets for part in record.parts):
             self._note_masked(dataset, record, first)
         elif record.shape == "chat" and self.config.group_column is None:
-            example = next(example for example in record.examples() if example.num_targets)
-            group = (example.columns or {}).get("group")
-            stops = np.flatnonzero(example.targets & np.isin(example.tokens, record.stop_ids))
-            if group is None or not len(stops):
-                return
-            end = stops[0] + 1
-            if record.parts[0].by_reply or example.targets[end:].any():
-                first_turn = _hash(example.tokens[:end].tobytes())
-                self._first_turns[dataset, int(group[0])].append(first_turn)
+            self._note_first_turn(dataset, record)
+
+    def _note_first_turn(self, dataset: str, record: EncodedRecord) -> None:
+        """If a chat has several scored turns, keep its first for `_refuse_shared_history`."""
+        example = next(example for example in record.examples() if example.num_targets)
+        group = (example.columns or {}).get("group")
+        stops = np.flatnonzero(example.targets & np.isin(example.tokens, record.stop_ids))
+        if group is None or not len(stops):
+            return
+        end = stops[0] + 1
+        if record.parts[0].by_reply or example.targets[end:].any():
+            first_turn = _hash(example.tokens[:end].tobytes())
+            self._first_turns[dataset, int(group[0])].append(first_turn)
 
     def _note_masked(self, dataset: str, record: EncodedRecord, first: PartInfo) -> None:
         """Trainers mask a rollout that ran too long or failed, and keep its reward in the group."""
         if any(part.kept is not None for part in record.parts):
             return  # The length limit took its targets, which the user did not ask for.
-        rewards = _one_for_each(first, self._rewards)
-        advantages = None if self.config.reward_column else _one_for_each(first, _ADVANTAGES)
+        rewards = _per_completion(first, self._reward_keys)
+        advantages = _per_completion(first, self._advantage_keys)
         if rewards is None and advantages is None:
             return
         if rewards is not None and advantages is None and first.count == 1:
@@ -170,7 +187,7 @@ class GRPO(BuiltIn):
             record.flags["masked-rollout"] = "none of its tokens is a target"
 
     def _masked_rewards(self) -> dict[tuple[str, int], list[float]]:
-        """The rewards of the masked completions, by data set and group."""
+        """Return the rewards of the masked completions, by data set and group."""
         rewards = defaultdict(list)
         longest_first = sorted(self._prompt_lengths, reverse=True)
         for dataset, reward, key, tokens in self._masked:
@@ -182,9 +199,12 @@ class GRPO(BuiltIn):
         return rewards
 
     def _advantages(self, rewards: NDArray[Any]) -> NDArray[Any]:
-        if rewards.min() == rewards.max():  # their mean may differ from them by rounding
+        """Centre one group's rewards, and scale them under `objective.scale_rewards`."""
+        if rewards.min() == rewards.max():  # Their mean may differ from them by rounding.
             return np.zeros_like(rewards)
-        deviation = rewards.std(ddof=1) + _LEAST_DEVIATION if self.config.scale_rewards else 1
+        deviation = 1.0
+        if self.config.scale_rewards:
+            deviation = rewards.std(ddof=1) + _LEAST_DEVIATION
         advantages: NDArray[Any] = (rewards - rewards.mean()) / deviation
         return advantages
 
@@ -192,7 +212,9 @@ class GRPO(BuiltIn):
         """Records of one completion each get their advantages, now that their groups are whole."""
         self._refuse_shared_history()
         advantages = data.column("advantage")
-        groups = without_signal = lone = 0
+        groups = 0
+        without_signal = 0  # the groups whose advantages are all 0
+        lone = 0  # the groups of one completion
         by_prompt: dict[tuple[str, int], list[slice]] = defaultdict(list)
         for item in range(len(data)):
             targets = data.targets_of(item)
@@ -201,18 +223,22 @@ class GRPO(BuiltIn):
                 by_prompt[data.origin(item)[0], group].append(targets)
             else:
                 groups += 1
-                without_signal += not advantages[targets].any()
+                if not advantages[targets].any():
+                    without_signal += 1
         masked = self._masked_rewards()
         for key, members in by_prompt.items():
             rewards = data.column("reward")[[targets.start for targets in members]]
             # Stored rewards are float32, so the others are rounded alike to stay equal to them.
             rewards = np.append(rewards, np.array(masked.get(key, []), np.float32))
             group_advantages = self._advantages(rewards.astype(np.float64))
+            # The masked completions come last, and have no targets to take an advantage.
             for targets, advantage in zip(members, group_advantages, strict=False):
                 advantages[targets] = advantage
             groups += 1
-            without_signal += not group_advantages.any()
-            lone += len(rewards) == 1
+            if not group_advantages.any():
+                without_signal += 1
+            if len(rewards) == 1:
+                lone += 1
         if lone == groups:
             raise DataError(
                 "No two completions are in one group, so every advantage is 0 and nothing would be "
@@ -223,15 +249,7 @@ class GRPO(BuiltIn):
         counts = {"groups": groups, "equal_reward_groups": without_signal}
         if data.has_column("sampler"):
             counts["missing_logprobs"] = int(np.isnan(data.column("sampler")).sum())
-        if not without_signal:
-            return counts, ""
-        warning = (
-            f"In {without_signal:,} of {counted(groups, 'group')} all rewards are equal, so every "
-            "advantage is 0."
-        )
-        if lone:
-            warning += f" {lone:,} of them have one completion, as no other record has its prompt."
-        return counts, warning
+        return counts, _equal_rewards_warning(groups, without_signal, lone)
 
     def _refuse_shared_history(self) -> None:
         """A first reply that is the same throughout its group was given, and not sampled."""
@@ -247,25 +265,29 @@ class GRPO(BuiltIn):
 
     def fixed_figures(self, data: StoredItems) -> Sequence[str]:
         """Without a sampler's log-probs every ratio is 1, so the loss is the mean advantage."""
-        sampled = data.has_column("sampler")
-        return ["reward"] if sampled else ["reward", "loss", "ratio", "clip_share"]
+        if data.has_column("sampler"):
+            return ["reward"]
+        return ["reward", "loss", "ratio", "clip_share"]
 
     def loss(self, targets: Targets) -> Sums:
         config, columns, logprobs = self.config, targets.columns, targets.logprobs
+        # Every tensor here is [N]. `lengths` has the length of each target's completion.
         lengths = targets.unit_sums(logprobs.new_ones(len(logprobs)))[targets.units]
+        # Where the sampler gave no log-prob, the model's own stands in, so the ratio is 1.
         sampler = logprobs.detach().where(columns["sampler"].isnan(), columns["sampler"])
         log_ratio = logprobs - sampler
         ratio = log_ratio.exp()
         if config.ratio == "sequence":
             ratio = (targets.unit_sums(log_ratio)[targets.units] / lengths).exp()
-        free = ratio * columns["advantage"]
+        unclipped = ratio * columns["advantage"]
         clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * columns["advantage"]
-        losses = -free.minimum(clipped)
+        losses = -unclipped.minimum(clipped)
 
+        # Each target carries its completion's reward, so dividing by `lengths` counts it once.
         has_reward = ~columns["reward"].isnan()
         sums: dict[str, Any] = {
             "reward": ((columns["reward"] / lengths).nansum(), (has_reward / lengths).sum()),
-            "clip_share": ((clipped < free).sum(), len(logprobs)),
+            "clip_share": ((clipped < unclipped).sum(), len(logprobs)),
             "ratio": (ratio.sum(), len(logprobs)),
             "weighted_logprob": ((columns["advantage"] * logprobs).sum(), len(logprobs)),
         }
@@ -273,39 +295,66 @@ class GRPO(BuiltIn):
             gap = columns["reference_logprobs"] - logprobs
             # The sampler drew these tokens, so each KL term is weighted by its importance ratio.
             kl = (gap.expm1() - gap) * log_ratio.exp()
-            losses, sums["kl"] = losses + self.beta * kl, (kl.sum(), len(logprobs))
-        losses = losses / lengths if config.reduction == "grpo" else losses
+            losses = losses + self.beta * kl
+            sums["kl"] = (kl.sum(), len(logprobs))
+        if config.reduction == "grpo":
+            losses = losses / lengths
         return {"loss": losses.sum(), **sums}
 
     def normaliser(self, step: Step) -> float:
         if self.config.reduction == "dapo":
             return step.num_targets
-        fixed = self.config.max_completion_length if self.config.reduction == "dr_grpo" else 1
-        return step.num_units * fixed
+        if self.config.reduction == "dr_grpo":
+            return step.num_units * self.config.max_completion_length
+        return step.num_units
 
 
 def _hash(content: bytes) -> int:
     return xxhash.xxh3_128_intdigest(content)
 
 
-def _one_for_each(part: PartInfo, names: tuple[str, ...]) -> NDArray[Any] | None:
-    """The record's number for each of its completions, under whichever of `names` it has."""
-    cells = {name: opened(lookup(part.record, name)) for name in names}
-    given = {name: cell for name, cell in cells.items() if cell not in (None, "")}
-    if len(given) > 1:
-        raise BadRecord(f"it has both {' and '.join(map(repr, given))}. Keep one")
-    for name, cell in given.items():
-        try:
-            values = np.ravel(np.array(cell, np.float64))
-        except (TypeError, ValueError, OverflowError):
-            values = np.array([np.nan])
-        if not (np.abs(values) <= np.finfo(np.float32).max).all():
-            raise BadRecord(f"{name!r} must hold finite numbers, and is {cell!r:.60}")
-        if len(values) != part.count:
-            completions = counted(part.count, "completion")
-            raise BadRecord(f"{name!r} has {counted(len(values), 'value')} for {completions}")
-        return values
-    return None
+def _check_sampled(logprobs: NDArray[Any]) -> None:
+    lowest, highest = _SAMPLED_RANGE
+    wrong = logprobs[(logprobs < lowest) | (logprobs > highest)]
+    if len(wrong):
+        raise BadRecord(f"'action_log_probs' has {wrong[0]:g}, which no sampled token can have")
+
+
+def _equal_rewards_warning(groups: int, without_signal: int, lone: int) -> str:
+    if not without_signal:
+        return ""
+    warning = (
+        f"In {without_signal:,} of {counted(groups, 'group')} all rewards are equal, so every "
+        "advantage is 0."
+    )
+    if lone:
+        warning += f" {lone:,} of them have one completion, as no other record has its prompt."
+    return warning
+
+
+def _per_completion(part: PartInfo, names: tuple[str, ...]) -> NDArray[Any] | None:
+    """Read the record's number for each of its completions, under whichever of `names` it has."""
+    cells = {}
+    for name in names:
+        cell = opened(lookup(part.record, name))
+        if cell not in (None, ""):
+            cells[name] = cell
+    if not cells:
+        return None
+    if len(cells) > 1:
+        raise BadRecord(f"it has both {' and '.join(map(repr, cells))}. Keep one")
+    name, cell = cells.popitem()
+    try:
+        values = np.ravel(np.array(cell, np.float64))
+    except (TypeError, ValueError, OverflowError):
+        values = np.array([np.nan])
+    # Columns are stored in float32. NaN fails this comparison too.
+    if not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise BadRecord(f"{name!r} must hold finite numbers, and is {cell!r:.60}")
+    if len(values) != part.count:
+        completions = counted(part.count, "completion")
+        raise BadRecord(f"{name!r} has {counted(len(values), 'value')} for {completions}")
+    return values
 
 
 OBJECTIVE = GRPO

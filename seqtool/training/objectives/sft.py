@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 
 class SFT(BuiltIn):
-    weighs = is_likelihood = True
+    weighs = True
+    is_likelihood = True
     column_defaults = MappingProxyType({"weight": 1.0})
 
     def columns(self, part: PartInfo) -> Mapping[str, ArrayLike]:
@@ -27,7 +28,7 @@ class SFT(BuiltIn):
         return {"loss": -weighted_sum(targets.logprobs, targets)}
 
     def normaliser(self, step: Step) -> float:
-        """The sum of the weights, so that a weight of 2 equals having the record twice."""
+        """Divide by the weights' sum, so that a weight of 2 equals having the record twice."""
         return step.total("weight")
 
 
