@@ -18,7 +18,7 @@ MOST_MISTAKES = 5  # of a task
 
 
 class Mistake(NamedTuple):
-    """A wrong item, as the report shows it."""
+    """A mistake is a wrong item, as the report shows it."""
 
     # How far the model's choice is ahead of the gold one, in nats. For a lone target, its
     # surprisal.
@@ -33,23 +33,28 @@ class Mistake(NamedTuple):
 
 
 class _Figures:
-    """Sums over the good items of a task or a group."""
+    """Figures holds sums over the good items of a task or a group."""
 
     def __init__(self) -> None:
-        self._items, self._chance = 0, 0.0
+        self._items = 0
+        self._chance = 0.0
         self._right: Counter[str] = Counter()
-        self._bits, self._lone_targets = Estimate(), Estimate()
+        self._bits = Estimate()
+        self._lone_targets = Estimate()  # the losses of the items that have no choices
 
     def add(self, line: Mapping[str, Any]) -> None:
         self._items += 1
-        self._right.update({name: int(line[name]) for name in ACCURACIES if name in line})
+        for name in ACCURACIES:
+            if name in line:
+                self._right[name] += int(line[name])
         self._bits.add(line["gold_bits_per_byte"], 1)
         self._chance += 1 / len(line["logprobs"])
         if len(line["logprobs"]) == 1:
             self._lone_targets.add(-line["logprobs"][0], 1)
 
     def result(self) -> dict[str, Any]:
-        items, loss = self._items, self._lone_targets.value()
+        items = self._items
+        loss = self._lone_targets.value()
         result: dict[str, Any] = {"items": items, "right": dict(self._right)}
         result["chance"] = self._chance / items if loss is None else None
         for name, right in self._right.items():
@@ -63,10 +68,11 @@ class _Figures:
 
 
 class TaskTotals:
-    """One task's figures, its groups', what was flagged, and its worst mistakes."""
+    """TaskTotals holds a task's figures, its groups', its flags and its worst mistakes."""
 
     def __init__(self, group_by: str | None) -> None:
-        self._group_by, self._all = group_by, _Figures()
+        self._group_by = group_by
+        self._all = _Figures()
         self._groups: dict[str, _Figures] = defaultdict(_Figures)
         self._flags: dict[str, dict[str, Any]] = defaultdict(lambda: {"count": 0, "rows": []})
         self._records = 0
@@ -74,19 +80,23 @@ class TaskTotals:
 
     def add(self, line: Mapping[str, Any]) -> None:
         self._records += 1
-        for flag in ["bad-record"] if "error" in line else line.get("flags", ()):
-            found = self._flags[flag]
-            found["count"] += 1
-            if found["count"] <= NAMED_ROWS:
-                found["rows"].append(line["index"])
+        flags = ["bad-record"] if "error" in line else line.get("flags", ())
+        for flag in flags:
+            flagged = self._flags[flag]
+            flagged["count"] += 1
+            if flagged["count"] <= NAMED_ROWS:
+                flagged["rows"].append(line["index"])
         if "error" not in line:
             self._all.add(line)
         if "group" in line:
             self._groups[capped(line["group"], self._groups)].add(line)
 
     def note_mistake(self, mistake: Mistake) -> None:
-        keep = heapq.heappush if len(self._mistakes) < MOST_MISTAKES else heapq.heappushpop
-        keep(self._mistakes, mistake)
+        """Keep the MOST_MISTAKES with the largest lead."""
+        if len(self._mistakes) < MOST_MISTAKES:
+            heapq.heappush(self._mistakes, mistake)
+        else:
+            heapq.heappushpop(self._mistakes, mistake)
 
     def mistakes(self) -> list[Mistake]:
         return sorted(self._mistakes, reverse=True)
@@ -102,8 +112,8 @@ class TaskTotals:
 
 
 def task_results(totals: Mapping[str, TaskTotals]) -> dict[str, Any]:
-    """The keys "tasks" and "mean" of results.json."""
-    tasks = {name: own.result() for name, own in totals.items()}
+    """Return the keys "tasks" and "mean" of results.json."""
+    tasks = {name: task.result() for name, task in totals.items()}
     results = list(tasks.values())
     mean: dict[str, Any] = {"items": sum(result["items"] for result in results)}
     chances = [result["chance"] for result in results]

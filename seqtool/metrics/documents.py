@@ -18,7 +18,7 @@ from seqtool.types import EncodedRecord, Example, ScoredRecord, TokenScores
 
 @dataclass(slots=True, eq=False)
 class Document:
-    """A record's k targets, across all of its parts. With k = 0 it is only counted."""
+    """A document is a record's k targets, across all its parts. With k = 0 it is only counted."""
 
     encoded: EncodedRecord
     scores: TokenScores
@@ -30,26 +30,29 @@ class Document:
     sizes: list[int] = field(default_factory=list)  # the targets in each window that has any
 
     def examples(self) -> Iterator[Example]:
-        """The windows that have targets."""
+        """Yield the windows that have targets."""
         return (example for example in self.encoded.examples() if example.num_targets)
 
     def windows(self) -> Iterable[tuple[float, int]]:
-        """Each window's summed loss, with its count of targets."""
-        return [(self.nll, self.tokens)] if len(self.sizes) == 1 else self.by_window(self.losses)
+        """Return each window's summed loss, with its count of targets."""
+        if len(self.sizes) == 1:
+            return [(self.nll, self.tokens)]
+        return self.by_window(self.losses)
 
     def by_window(self, values: NDArray[Any]) -> Iterator[tuple[float, int]]:
-        """Each window's sum of `values` [k], with its count of targets."""
+        """Return each window's sum of `values` [k], with its count of targets."""
         sums = np.add.reduceat(values, np.cumsum([0, *self.sizes[:-1]]), dtype=np.float64)
         return zip(map(float, sums), self.sizes, strict=True)
 
     def line(self) -> dict[str, Any]:
-        """The record's line of documents.jsonl."""
+        """Return the record's line of documents.jsonl."""
         index = self.encoded.row.index
         if self.encoded.error is not None:
             return {"index": index, "error": self.encoded.error}
         line: dict[str, Any] = {"index": index, "nll": self.nll, "tokens": self.tokens}
         if self.tokens:
-            line["bytes"], line["words"] = self.num_bytes, self.num_words
+            line["bytes"] = self.num_bytes
+            line["words"] = self.num_words
             line["targets_hash"] = targets_hash(*(part.target_ids() for part in self.encoded.parts))
         if len(self.sizes) > 1:
             line["windows"] = [list(window) for window in self.windows()]
@@ -63,7 +66,7 @@ class Document:
 
 
 def targets_hash(*parts: ArrayLike) -> str:
-    """Identifies the targets' ids, whatever their context. Stored in files: never change it."""
+    """Hash the targets' ids, whatever their context. Files store this, so never change it."""
     digest = hashlib.blake2b(digest_size=8)
     for ids in parts:
         digest.update(np.asarray(ids, "<i8").tobytes())
@@ -71,31 +74,35 @@ def targets_hash(*parts: ArrayLike) -> str:
 
 
 def measure(block: Sequence[ScoredRecord]) -> list[Document]:
-    """A block at once, as numpy's calls would take longer than a short record's sums."""
-    joined = [
-        each.scores[0]
-        if len(each.scores) == 1
-        else TokenScores.join([score for score in each.scores if len(score.logprobs)])
-        for each in block
-    ]
+    """Measure a whole block at once, as numpy's calls take longer than a short record's sums."""
+    joined = [_joined_scores(scored) for scored in block]
     # A zero leads each record's losses, so that `reduceat` adds as `sum` does, and takes k = 0.
     zero = np.array([-0.0], np.float32)
-    pieces = [piece for scores in joined for piece in (zero, scores.logprobs)]
+    pieces: list[NDArray[Any]] = []
+    for scores in joined:
+        pieces += [zero, scores.logprobs]
+    # One more zero ends them, because `reduceat` takes no index past the last value.
     losses = np.negative(np.concatenate([*pieces, zero]), dtype=np.float64)
     bounds = [0, *accumulate(len(scores.logprobs) + 1 for scores in joined)]
     sums = np.add.reduceat(losses, bounds).tolist()
-    return [
-        _document(scored, scores, losses[start + 1 : end], nll)
-        for scored, scores, (start, end), nll in zip(
-            block, joined, pairwise(bounds), sums[:-1], strict=True
-        )
-    ]
+    documents = []
+    for index, (start, end) in enumerate(pairwise(bounds)):
+        record_losses = losses[start + 1 : end]
+        documents.append(_document(block[index], joined[index], record_losses, sums[index]))
+    return documents
+
+
+def _joined_scores(scored: ScoredRecord) -> TokenScores:
+    if len(scored.scores) == 1:
+        return scored.scores[0]
+    return TokenScores.join([scores for scores in scored.scores if len(scores.logprobs)])
 
 
 def _document(
     scored: ScoredRecord, scores: TokenScores, losses: NDArray[np.float64], nll: float
 ) -> Document:
-    encoded, tokens = scored.encoded, len(losses)
+    encoded = scored.encoded
+    tokens = len(losses)
     if not tokens:
         return Document(encoded, scores, losses, 0)
     reference, kl = scores.reference_logprobs, scores.kl
@@ -108,19 +115,25 @@ def _document(
             f"{encoded.row.place}: a score is NaN or infinite, so there is no loss. "
             "Check the model's weights."
         )
-    if len(encoded.parts) == 1 == len((part := encoded.parts[0]).examples):
+    # Most records are one example, and need none of the sums below.
+    if len(encoded.parts) == 1 and len(encoded.parts[0].examples) == 1:
+        part = encoded.parts[0]
         return Document(
             encoded, scores, losses, tokens, nll, part.num_bytes, part.num_words, [tokens]
         )
-    sizes = [size for example in encoded.examples() if (size := example.num_targets)]
-    parts = [p for p, s in zip(encoded.parts, scored.scores, strict=True) if len(s.logprobs)]
+    counts = [example.num_targets for example in encoded.examples()]
+    sizes = [count for count in counts if count]
+    parts = []
+    for part, part_scores in zip(encoded.parts, scored.scores, strict=True):
+        if len(part_scores.logprobs):
+            parts.append(part)
     num_bytes = known_sum(part.num_bytes for part in parts)
     num_words = known_sum(part.num_words for part in parts)
     return Document(encoded, scores, losses, tokens, nll, num_bytes, num_words, sizes)
 
 
 def known_sum(counts: Iterable[int | None]) -> int | None:
-    """The sum, or None if any count is unknown: a part of it would be a wrong denominator."""
+    """Return the sum, or None if any count is unknown: a part would be a wrong denominator."""
     total = 0
     for count in counts:
         if count is None:

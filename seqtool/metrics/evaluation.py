@@ -25,7 +25,7 @@ OTHER_GROUPS = "(other groups)"
 
 
 class Evaluation:
-    """Totals over the records of one or more named data sets."""
+    """An evaluation holds totals over the records of one or more named data sets."""
 
     def __init__(
         self, group_by: dict[str, str | None], interval: IntervalConfig, seed: int
@@ -40,14 +40,15 @@ class Evaluation:
         return self.add_block(name, [scored])[0]
 
     def add_block(self, name: str, block: Sequence[ScoredRecord]) -> list[dict[str, Any]]:
-        """As `add` for each record, with the same figures wherever the blocks end."""
-        documents, data_set = measure(block), self._sets[name]
+        """Do as `add` for each record. The figures do not depend on where the blocks end."""
+        documents = measure(block)
+        data_set = self._sets[name]
         data_set.totals.add_documents(documents)
         if self._pooled:
             self._pooled.add_documents(documents)
-        filled = [document for document in documents if document.tokens]
-        data_set.positions.add(filled)
-        self.extremes.add(name, filled)
+        with_targets = [document for document in documents if document.tokens]
+        data_set.positions.add(with_targets)
+        self.extremes.add(name, with_targets)
         lines = [{"dataset": name, **document.line()} for document in documents]
         if data_set.column is not None:
             for line, document in zip(lines, documents, strict=True):
@@ -57,7 +58,7 @@ class Evaluation:
         return lines
 
     def result(self) -> dict[str, Any]:
-        """The keys "overall", "macro" and "datasets" of results.json."""
+        """Return the keys "overall", "macro" and "datasets" of results.json."""
         totals = {name: data_set.totals.result() for name, data_set in self._sets.items()}
         return {
             "overall": self._pooled.result() if self._pooled else next(iter(totals.values())),
@@ -86,51 +87,62 @@ class _DataSet:
 
 
 class _Positions:
-    """Loss by how many tokens of context a target had."""
+    """Positions breaks the loss down by how many tokens of context a target had."""
 
     def __init__(self) -> None:
-        self._nll, self._counts = np.zeros(0), np.zeros(0, np.int64)
+        self._nll = np.zeros(0)
+        self._counts = np.zeros(0, np.int64)
 
     def add(self, documents: Sequence[Document]) -> None:
         """Short documents go together. A long one's windows are never all held at once."""
         short: list[tuple[Bools, NDArray[np.float64]]] = []
         for document in documents:
             parts = document.encoded.parts
-            if len(parts) == 1 == len(parts[0].examples):
+            if len(parts) == 1 and len(parts[0].examples) == 1:
                 short.append((parts[0].examples[0].targets, document.losses))
                 continue
+            # Those before it go first, so that floats are added in the documents' order.
             self._add_together(short)
-            short, start = [], 0
-            for example in document.examples():
-                targets = example.targets
-                self._reach(len(targets))
-                (positions,) = targets.nonzero()
-                self._nll[positions] += document.losses[start : start + len(positions)]
-                self._counts[positions] += 1
-                start += len(positions)
+            short = []
+            self._add_by_window(document)
         self._add_together(short)
 
+    def _add_by_window(self, document: Document) -> None:
+        start = 0
+        for example in document.examples():
+            targets = example.targets
+            self._grow_to(len(targets))
+            (positions,) = targets.nonzero()
+            self._nll[positions] += document.losses[start : start + len(positions)]
+            self._counts[positions] += 1
+            start += len(positions)
+
     def _add_together(self, examples: list[tuple[Bools, NDArray[np.float64]]]) -> None:
+        """Add examples, each as its mask of targets and their losses, in a few numpy calls."""
         if not examples:
             return
         masks, losses = zip(*examples, strict=True)
         lengths = np.array(list(map(len, masks)))
-        self._reach(int(lengths.max()))
+        self._grow_to(int(lengths.max()))
+        # For each target, this is where its example starts in the joined masks.
         starts = (lengths.cumsum() - lengths).repeat(list(map(len, losses)))
         positions = np.concatenate(masks).nonzero()[0] - starts
-        np.add.at(self._nll, positions, np.concatenate(losses))  # in order, as one by one
+        np.add.at(self._nll, positions, np.concatenate(losses))  # This adds in order, one by one.
         self._counts += np.bincount(positions, minlength=len(self._counts))
 
-    def _reach(self, length: int) -> None:
-        if (missing := length - len(self._nll)) > 0:
+    def _grow_to(self, length: int) -> None:
+        missing = length - len(self._nll)
+        if missing > 0:
             self._nll = np.pad(self._nll, (0, missing))
             self._counts = np.pad(self._counts, (0, missing))
 
     def result(self) -> list[dict[str, Any]]:
-        """Ranges that double: 1, 2, 3 to 4, 5 to 8 and so on."""
-        ranges, first, last = [], 1, 1
+        """Return the loss over ranges that double: 1, 2, 3 to 4, 5 to 8 and so on."""
+        ranges = []
+        first, last = 1, 1
         while first < len(self._nll):
-            if tokens := int(self._counts[first : last + 1].sum()):
+            tokens = int(self._counts[first : last + 1].sum())
+            if tokens:
                 loss = float(self._nll[first : last + 1].sum()) / tokens
                 end = min(last, len(self._nll) - 1)
                 ranges.append({"first": first, "last": end, "loss": loss, "tokens": tokens})
@@ -139,7 +151,7 @@ class _Positions:
 
 
 def group_of(row: Row, column: str) -> str:
-    """The row's value in `column`, as text. `meta.source` reaches into a nested object."""
+    """Return the row's value in `column` as text. `meta.source` reaches into a nested object."""
     value = lookup(row.fields, column)
     if value is None:
         return NO_GROUP
@@ -147,12 +159,12 @@ def group_of(row: Row, column: str) -> str:
 
 
 def capped(group: str, groups: dict[str, Any]) -> str:
-    """The name to count `group` under, so that a column of unique values cannot fill memory."""
+    """Return the name to count `group` under, so that unique values cannot fill memory."""
     return group if group in groups or len(groups) < MAX_GROUPS else OTHER_GROUPS
 
 
 def speed(timing: Timing) -> dict[str, float | None]:
-    """open_lm's timing keys, as totals over total time. None if nothing was left to score."""
+    """Return open_lm's timing keys, as ratios of totals. Each is None if nothing was scored."""
 
     def per(amount: float, count: float) -> float | None:
         return amount / count if count and timing.batches else None
@@ -176,7 +188,8 @@ def _macro_average(results: list[dict[str, Any]]) -> dict[str, Any]:
         macro[key] = None if None in values else fmean(values)
         macro[f"{key}_ci"] = None
         if all(result[f"{key}_ci"] for result in results):
-            margin = math.hypot(*(r[f"{key}_ci"][1] - r[key] for r in results)) / len(results)
+            margins = [result[f"{key}_ci"][1] - result[key] for result in results]
+            margin = math.hypot(*margins) / len(results)
             macro[f"{key}_ci"] = [max(macro[key] - margin, 0.0), macro[key] + margin]
     return macro | {
         "perplexity": perplexity(macro["loss"]),

@@ -6,7 +6,7 @@ from bisect import insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ SHORT = 10
 
 
 class Window(NamedTuple):
-    """The window that is shown, where a document has several."""
+    """Window is the window that is shown, where a document has several."""
 
     number: int  # from 1
     among: int
@@ -31,6 +31,8 @@ class Window(NamedTuple):
 
 @dataclass(slots=True)
 class Excerpt:
+    """An excerpt is the part of a document that is shown token by token."""
+
     dataset: str
     place: str
     loss: float  # of the whole document
@@ -41,6 +43,8 @@ class Excerpt:
 
 
 class Extremes:
+    """Extremes keeps an excerpt of the KEPT hardest documents, and of the KEPT easiest."""
+
     def __init__(self) -> None:
         self._hardest: list[Excerpt] = []
         self._easiest: list[Excerpt] = []
@@ -50,45 +54,55 @@ class Extremes:
         self._seen += len(documents)
         for kept, sign in ((self._hardest, -1), (self._easiest, 1)):
             rank = _ranking(sign)
+            # A document must rank below `bar` to be kept. Its rank is written out here, so that
+            # no excerpt is made for the many that do not.
             bar = rank(kept[-1]) if len(kept) == KEPT else None
-            for each in documents:
-                if bar is None or (each.tokens < SHORT, sign * each.nll / each.tokens) < bar:
-                    insort(kept, _excerpt(dataset, each, sign), key=rank)
+            for document in documents:
+                if (
+                    bar is None
+                    or (document.tokens < SHORT, sign * document.nll / document.tokens) < bar
+                ):
+                    insort(kept, _excerpt(dataset, document, sign), key=rank)
                     del kept[KEPT:]
                     bar = rank(kept[-1]) if len(kept) == KEPT else None
 
     def hardest(self) -> list[Excerpt]:
+        """Return the hardest, but at most half of the documents, so that some are left as easy."""
         return self._hardest[: max(self._seen // 2, 1)]
 
     def easiest(self) -> list[Excerpt]:
-        """The easiest that are not among the hardest. A lone document may show another window."""
+        """Return the easiest that are not among the hardest. A lone one may show another window."""
         shown = self.hardest()
         if self._seen == 1:
             return [excerpt for excerpt in self._easiest if excerpt not in shown]
-        document = attrgetter("dataset", "place", "loss", "tokens")
-        return [each for each in self._easiest if document(each) not in map(document, shown)]
+        # A document's two excerpts differ if they show different windows.
+        document_of = attrgetter("dataset", "place", "loss", "tokens")
+        shown_documents = [document_of(excerpt) for excerpt in shown]
+        return [excerpt for excerpt in self._easiest if document_of(excerpt) not in shown_documents]
 
 
 def _ranking(sign: int) -> Callable[[Excerpt], tuple[bool, float]]:
+    """Return a sort key that puts the easiest first (`sign` 1), or the hardest (-1)."""
     return lambda excerpt: (excerpt.tokens < SHORT, sign * excerpt.loss)
 
 
 def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
-    """The start of the document's easiest window (`sign` 1) or of its hardest (-1)."""
+    """Cut out the start of the document's easiest window (`sign` 1) or of its hardest (-1)."""
     windows = list(document.windows())
-    ranks = ((size < SHORT, sign * nll / size) for nll, size in windows)
-    chosen, _ = min(enumerate(ranks), key=itemgetter(1))
+    ranks = [(size < SHORT, sign * nll / size) for nll, size in windows]
+    chosen = ranks.index(min(ranks))
     nll, size = windows[chosen]
     example = next(islice(document.examples(), chosen, None))
     start = max(int(np.argmax(example.targets)) - CONTEXT_TOKENS, 0)
     shown = slice(start, start + EXCERPT_TOKENS)
-    losses = iter(document.losses[sum(document.sizes[:chosen]) :][:EXCERPT_TOKENS].tolist())
+    first_target = sum(document.sizes[:chosen])
+    losses = iter(document.losses[first_target : first_target + EXCERPT_TOKENS].tolist())
     return Excerpt(
-        dataset,
-        document.encoded.row.place,
-        document.nll / document.tokens,
-        document.tokens,
-        example.tokens[shown].tolist(),
-        [next(losses) if target else None for target in example.targets[shown]],
-        Window(chosen + 1, len(windows), nll / size, size) if len(windows) > 1 else None,
+        dataset=dataset,
+        place=document.encoded.row.place,
+        loss=document.nll / document.tokens,
+        tokens=document.tokens,
+        ids=example.tokens[shown].tolist(),
+        losses=[next(losses) if target else None for target in example.targets[shown]],
+        window=Window(chosen + 1, len(windows), nll / size, size) if len(windows) > 1 else None,
     )

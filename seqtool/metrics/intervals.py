@@ -19,7 +19,7 @@ MIN_UNITS = 5
 
 
 class RatioSample:
-    """Units of (amount, size). Units of one size are pooled, so memory hardly grows."""
+    """A sample holds units of (amount, size), pooled by size so that memory hardly grows."""
 
     def __init__(self) -> None:
         self.units = 0
@@ -31,15 +31,16 @@ class RatioSample:
         self.units += 1
         self.amount += amount
         self.size += size
+        # This is Welford's update of a running mean and its squared deviations.
         count, mean, squares = self._pools.get(size, (0, 0.0, 0.0))
-        moved = mean + (amount - mean) / (count + 1)
-        self._pools[size] = (count + 1, moved, squares + (amount - mean) * (amount - moved))
+        new_mean = mean + (amount - mean) / (count + 1)
+        self._pools[size] = (count + 1, new_mean, squares + (amount - mean) * (amount - new_mean))
 
     def ratio(self) -> float | None:
         return self.amount / self.size if self.size else None
 
     def margin(self) -> float | None:
-        """Half the interval's width; None with too few units."""
+        """Return half the interval's width, or None with too few units."""
         if self.units < MIN_UNITS or max(self._pools) == self.size:
             return None
         sizes = np.array(list(self._pools), np.float64)
@@ -52,7 +53,7 @@ class RatioSample:
 
 
 class Estimate:
-    """A ratio whose interval is by document, or by window while documents are too few."""
+    """An estimate is a ratio with an interval by document, or by window if those are too few."""
 
     def __init__(self) -> None:
         self.documents = RatioSample()
@@ -78,8 +79,9 @@ class Estimate:
         return [max(value - margin, lowest), min(value + margin, highest)]
 
     def basis(self) -> dict[str, str | int | None]:
-        """What the interval rests on, or why there is none."""
-        documents, sample = self.documents.units, self._sample()
+        """Say what the interval rests on, or why there is none."""
+        documents = self.documents.units
+        sample = self._sample()
         unit: str | None = "document"
         reason = None
         if sample.units < MIN_UNITS:
@@ -90,7 +92,8 @@ class Estimate:
                 f"in {counted(sample.units, 'window')}"
             )
         elif sample is not self.documents:
-            unit, reason = "window", f"there are fewer than {MIN_UNITS} documents"
+            unit = "window"
+            reason = f"there are fewer than {MIN_UNITS} documents"
         return {"unit": unit, "units": sample.units if unit else None, "reason": reason}
 
     def _sample(self) -> RatioSample:
@@ -100,7 +103,7 @@ class Estimate:
 
 
 def perplexity(loss: float | None) -> float | None:
-    """exp(loss), or None where no float holds it."""
+    """Return exp(loss), or None where no float holds it."""
     try:
         return None if loss is None else math.exp(loss)
     except OverflowError:
@@ -108,13 +111,16 @@ def perplexity(loss: float | None) -> float | None:
 
 
 def perplexity_interval(loss_interval: list[float] | None) -> list[float | None] | None:
-    ends = [perplexity(end) for end in loss_interval or ()]
-    return ends if ends and None not in ends else None
+    if not loss_interval:
+        return None
+    ends = [perplexity(end) for end in loss_interval]
+    return None if None in ends else ends
 
 
 def t_quantile(freedom: float) -> float:
-    """Student's 97.5% point, for any real `freedom` from 1 up, to five digits."""
+    """Return Student's 97.5% point, for any real `freedom` from 1 up, to five digits."""
     # With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine.
+    # It is integrated up to t = 13, which is past the largest such point, 12.71.
     angles = np.linspace(0, math.atan(13 / math.sqrt(freedom)), 4097)
     scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
     density = scale * np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
@@ -123,15 +129,18 @@ def t_quantile(freedom: float) -> float:
 
 
 class Bootstrap:
-    """Keeps a uniform sample of at most `cap` values: those that drew the lowest random keys."""
+    """A bootstrap keeps a uniform sample: the `cap` values that drew the lowest random keys."""
 
     def __init__(self, iterations: int, cap: int, seed: int) -> None:
-        self._iterations, self._cap = iterations, cap
-        self._seed = seed % 2**64  # numpy takes no negative seed
+        self._iterations = iterations
+        self._cap = cap
+        self._seed = seed % 2**64  # numpy takes no negative seed.
         self._random = np.random.default_rng([self._seed, 0])
         self._waiting = array("d")
-        self._kept, self._keys = np.empty(0), np.empty(0)
-        self._count, self._total = 0, 0.0
+        self._kept = np.empty(0)
+        self._keys = np.empty(0)
+        self._count = 0
+        self._total = 0.0
 
     def add(self, values: Iterable[float]) -> None:
         self._waiting.extend(values)
@@ -139,7 +148,7 @@ class Bootstrap:
             self._thin()
 
     def interval(self) -> tuple[float, float] | tuple[None, None]:
-        """The 95% interval of the mean of all the values, kept or not."""
+        """Return the 95% interval of the mean of all the values, kept or not."""
         self._thin()
         kept = self._kept
         if len(kept) < 2:
@@ -152,9 +161,12 @@ class Bootstrap:
         return float(lower), float(upper)
 
     def _thin(self) -> None:
-        new, self._waiting = np.array(self._waiting), array("d")
+        """Draw a key for each waiting value, and keep the `cap` values with the lowest keys."""
+        new = np.array(self._waiting)
+        self._waiting = array("d")
         self._count += len(new)
         self._total += float(new.sum())
         keys = np.concatenate([self._keys, self._random.random(len(new))])
         lowest = np.argsort(keys)[: self._cap]
-        self._kept, self._keys = np.concatenate([self._kept, new])[lowest], keys[lowest]
+        self._kept = np.concatenate([self._kept, new])[lowest]
+        self._keys = keys[lowest]

@@ -25,7 +25,7 @@ _BINS = 2 ** (32 - _DROPPED_BITS)
 
 
 class Percentiles:
-    """Holds about 4 MiB of values and 2 MiB of counts at most."""
+    """Percentiles holds about 4 MiB of values and 2 MiB of counts at most."""
 
     def __init__(self) -> None:
         self._kept = array("f")
@@ -33,35 +33,43 @@ class Percentiles:
         self._lowest, self._highest = np.inf, -np.inf
 
     def add(self, values: NDArray[Any]) -> None:
-        """`values` [k] are finite."""
+        """Add `values` [k], which must be finite."""
         self._kept.frombytes(values.astype(np.float32).tobytes())
         if len(self._kept) > EXACT_UP_TO:
             self._count_kept()
 
     def result(self) -> dict[str, float]:
-        """Each of LEVELS, by linear interpolation between the two nearest values."""
+        """Return each of LEVELS, by linear interpolation between the two nearest values."""
         if self._counts is None:
-            found = np.percentile(np.array(self._kept, np.float64), list(LEVELS.values()))
-            return dict(zip(LEVELS, found.tolist(), strict=True))
+            exact = np.percentile(np.array(self._kept, np.float64), list(LEVELS.values()))
+            return dict(zip(LEVELS, exact.tolist(), strict=True))
         self._count_kept()
         bins = np.flatnonzero(self._counts)
-        edges = bins.astype(np.uint32) << _DROPPED_BITS
-        middles = (edges | 1 << (_DROPPED_BITS - 1)).view(np.float32).astype(np.float64)
-        middles[edges.view(np.float32) == 0] = 0.0  # equal models give exact zeros
-        order = middles.argsort()
+        middles = _middles(bins)
+        order = middles.argsort()  # The bins are in the order of their bits, not of their values.
         middles = middles[order].clip(self._lowest, self._highest)
-        ends = self._counts[bins][order].cumsum()
-        ranks = np.array(list(LEVELS.values())) / 100 * (ends[-1] - 1)
-        below, above = (
-            middles[ends.searchsorted(rank, "right")] for rank in (np.floor(ranks), np.ceil(ranks))
-        )
-        found = below + (above - below) * (ranks % 1)
+        cumulative_counts = self._counts[bins][order].cumsum()
+        ranks = np.array(list(LEVELS.values())) / 100 * (cumulative_counts[-1] - 1)
+        below = middles[cumulative_counts.searchsorted(np.floor(ranks), "right")]
+        above = middles[cumulative_counts.searchsorted(np.ceil(ranks), "right")]
+        estimates = below + (above - below) * (ranks % 1)
         extremes = {"min": self._lowest, "max": self._highest}
-        return dict(zip(LEVELS, found.tolist(), strict=True)) | extremes
+        return dict(zip(LEVELS, estimates.tolist(), strict=True)) | extremes
 
     def _count_kept(self) -> None:
-        values, self._kept = np.frombuffer(self._kept, np.float32), array("f")
+        """Move the kept values into the bins."""
+        values = np.frombuffer(self._kept, np.float32)
+        self._kept = array("f")
         counts = np.bincount(values.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
         self._counts = counts if self._counts is None else self._counts + counts
         self._lowest = min(self._lowest, float(values.min(initial=np.inf)))
         self._highest = max(self._highest, float(values.max(initial=-np.inf)))
+
+
+def _middles(bins: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the middle value of each bin. A bin's number is the leading bits of its floats."""
+    edges = bins.astype(np.uint32) << _DROPPED_BITS
+    half_width = 1 << (_DROPPED_BITS - 1)
+    middles: NDArray[np.float64] = (edges | half_width).view(np.float32).astype(np.float64)
+    middles[edges.view(np.float32) == 0] = 0.0  # Equal models give exact zeros.
+    return middles

@@ -22,7 +22,7 @@ NAMED_ROWS = 20  # of each flag; documents.jsonl names them all
 
 
 class LossTotals:
-    """The headline figures of any set of documents that have targets."""
+    """LossTotals adds up the headline figures of any set of documents that have targets."""
 
     def __init__(self, percentiles: bool = False) -> None:
         """`percentiles` adds those of the comparison with a reference."""
@@ -39,12 +39,14 @@ class LossTotals:
             self._per_byte.add(document.nll, document.num_bytes or 0)
             self._sequences += len(document.sizes)
             self._reference.add(document)
-        self._bytes = known_sum([self._bytes, *(each.num_bytes for each in documents)])
-        self._words = known_sum([self._words, *(each.num_words for each in documents)])
+        self._bytes = known_sum([self._bytes, *(document.num_bytes for document in documents)])
+        self._words = known_sum([self._words, *(document.num_words for document in documents)])
 
     def result(self) -> dict[str, Any]:
-        sample, loss, interval = self._loss.documents, self._loss.value(), self._loss.interval(0.0)
-        result = {
+        sample = self._loss.documents
+        loss = self._loss.value()
+        interval = self._loss.interval(0.0)
+        result: dict[str, Any] = {
             "loss": loss,
             "loss_ci": interval,
             "perplexity": perplexity(loss),
@@ -60,7 +62,9 @@ class LossTotals:
             "bytes": self._bytes,
             "words": self._words,
         }
-        return result | ({"reference": self._reference.result()} if self._reference else {})
+        if self._reference:
+            result["reference"] = self._reference.result()
+        return result
 
     def _bits_per_byte_interval(self) -> list[float] | None:
         interval = self._loss.interval(0.0)
@@ -75,7 +79,7 @@ class LossTotals:
 
 
 class PerplexityTotals:
-    """A stream of scored records to the "overall" object of results.json."""
+    """PerplexityTotals turns scored records into the "overall" object of results.json."""
 
     def __init__(self, interval: IntervalConfig | None = None, seed: int = 0) -> None:
         interval = interval or IntervalConfig()
@@ -85,7 +89,9 @@ class PerplexityTotals:
         self._totals = LossTotals(percentiles=True)
         self._sequence_losses = 0.0
         self._channels: defaultdict[str, RatioSample] = defaultdict(RatioSample)
-        self._records = self._skipped = self._without_targets = 0
+        self._records = 0
+        self._skipped = 0
+        self._without_targets = 0
         self._flags: Counter[str] = Counter()
         self._flagged_rows: defaultdict[str, list[int]] = defaultdict(list)
 
@@ -97,10 +103,12 @@ class PerplexityTotals:
 
     def add_documents(self, documents: Sequence[Document]) -> None:
         self._records += len(documents)
-        filled = []
+        with_targets = []
+        has_channels = False
         for document in documents:
             encoded = document.encoded
-            for flag in encoded.flags if encoded.error is None else ["bad-record"]:
+            flags = encoded.flags if encoded.error is None else ["bad-record"]
+            for flag in flags:
                 self._flags[flag] += 1
                 if self._flags[flag] <= NAMED_ROWS:
                     self._flagged_rows[flag].append(encoded.row.index)
@@ -109,21 +117,27 @@ class PerplexityTotals:
             elif not document.tokens:
                 self._without_targets += 1
             else:
-                filled.append(document)
-        self._totals.add(filled)
-        for document in filled:
-            if len(document.sizes) == 1:
-                means = [document.nll / document.tokens]
-            else:
-                means = [nll / size for nll, size in document.windows()]
-            self._sequence_losses += sum(means)
-            if self._by_sequence:
-                self._by_sequence.add(means)
-            if self._by_token:
-                self._by_token.add(document.losses.tolist())
-        if any(part.channels is not None for each in filled for part in each.encoded.parts):
-            for document in filled:
+                with_targets.append(document)
+                for part in encoded.parts:
+                    if part.channels is not None:
+                        has_channels = True
+        self._totals.add(with_targets)
+        for document in with_targets:
+            self._add_sequences(document)
+            if has_channels:
                 self._add_channels(document)
+
+    def _add_sequences(self, document: Document) -> None:
+        """Add each window's mean loss, and feed the bootstraps."""
+        if len(document.sizes) == 1:
+            means = [document.nll / document.tokens]
+        else:
+            means = [nll / size for nll, size in document.windows()]
+        self._sequence_losses += sum(means)
+        if self._by_sequence:
+            self._by_sequence.add(means)
+        if self._by_token:
+            self._by_token.add(document.losses.tolist())
 
     def result(self) -> dict[str, Any]:
         """With no targets at all, the figures are None."""
@@ -155,5 +169,5 @@ class PerplexityTotals:
             start += len(losses)
             channels = np.array(part.channels or [])
             for name in set(part.channels or []):
-                own = losses[channels == name]
-                self._channels[name].add(float(own.sum()), len(own))
+                channel_losses = losses[channels == name]
+                self._channels[name].add(float(channel_losses.sum()), len(channel_losses))

@@ -18,25 +18,27 @@ _ROUNDING = 2e-5
 
 
 def is_win(margin: Any, tokens: Any) -> Any:
-    """Whether a pair's log-prob margin over a reference is more than a tie. Tensors work too."""
+    """Say whether a pair's margin over a reference is more than a tie. Tensors work too."""
     return margin > _ROUNDING * tokens**0.5
 
 
 def share_interval(hits: int, items: int) -> list[float]:
-    """Wilson's score interval for `hits / items`."""
+    """Return Wilson's score interval for `hits / items`."""
     centre = hits + _Z**2 / 2
     margin = _Z * math.sqrt(hits * (items - hits) / items + _Z**2 / 4)
-    lower, upper = ((centre + side * margin) / (items + _Z**2) for side in (-1, 1))
+    lower = (centre - margin) / (items + _Z**2)
+    upper = (centre + margin) / (items + _Z**2)
+    # At 0 and at 1 the end is exact, which rounding would miss.
     return [lower if hits else 0.0, upper if hits < items else 1.0]
 
 
 def paired_interval(gained: int, lost: int, items: int) -> list[float]:
-    """Tango's score interval for (gained - lost) / items, from the items that flipped."""
+    """Return Tango's score interval for (gained - lost) / items, from the items that flipped."""
     return [-_upper_end(lost, gained, items), _upper_end(gained, lost, items)]
 
 
 def _upper_end(gained: int, lost: int, items: int) -> float:
-    """The largest difference that a score test accepts, found by halving."""
+    """Find by bisection the largest difference that a score test accepts."""
     low, high = (gained - lost) / items, 1.0
     for _ in range(60):
         difference = (low + high) / 2
@@ -53,17 +55,16 @@ def _upper_end(gained: int, lost: int, items: int) -> float:
 
 
 def mean_of(results: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
-    """The unweighted mean of `key` over the results, and its interval under `<key>_ci`.
+    """Return the unweighted mean of `key` over the results, and its interval as `<key>_ci`.
 
     Their errors are independent, so the margins on each side add in squares.
     """
     if any(result.get(key) is None for result in results):
         return {}
-    mean, ends = fmean(result[key] for result in results), None
+    mean = fmean(result[key] for result in results)
+    ends = None
     if all(result[f"{key}_ci"] for result in results):
-        below, above = (
-            math.hypot(*(result[f"{key}_ci"][side] - result[key] for result in results))
-            for side in (0, 1)
-        )
+        below = math.hypot(*[result[f"{key}_ci"][0] - result[key] for result in results])
+        above = math.hypot(*[result[f"{key}_ci"][1] - result[key] for result in results])
         ends = [mean - below / len(results), mean + above / len(results)]
     return {key: mean, f"{key}_ci": ends}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _SHARES = ("chosen_win_rate", "dpo_accuracy", "accuracy", "accuracy_normalised")
 
 
 class ScoreSummary:
-    """Sums and counts over scored records, which `result` divides once."""
+    """A summary holds sums and counts over scored records, which `result` divides once."""
 
     def __init__(self, percentiles: bool = False) -> None:
         """With a reference, `percentiles` adds those of its figures, which take some megabytes."""
@@ -28,6 +29,7 @@ class ScoreSummary:
         self._shapes: Counter[str] = Counter()
         self._bytes: int | None = 0  # None once some score has no text
         self._sums: dict[str, float] = {}  # each is divided by the count of the same name
+        # These are the lowest and the highest of a token's log-prob minus the sampler's.
         self._log_ratios = [math.inf, -math.inf]
 
     def add(self, scored: ScoredRecord, document: Document | None = None) -> None:
@@ -36,9 +38,10 @@ class ScoreSummary:
         self._counts["records"] += 1
         for flag in record.flags:
             self._flags[flag] += 1
-        filled = [
-            (p, s) for p, s in zip(record.parts, scored.scores, strict=False) if len(s.logprobs)
-        ]
+        filled = []  # the parts that have targets, each with its scores
+        for part, scores in zip(record.parts, scored.scores, strict=False):
+            if len(scores.logprobs):
+                filled.append((part, scores))
         if not filled:
             self._counts["skipped"] += 1
             return
@@ -48,34 +51,42 @@ class ScoreSummary:
         totals = [self._add_part(part, scores) for part, scores in filled]
         if record.shape != "pair" and record.label is None:
             return
-        if len(filled) < len(record.parts):  # a side without tokens would win with a log-prob of 0
+        if len(filled) < len(record.parts):  # A side without tokens would win with a log-prob of 0.
             self._counts["unranked"] += 1
         elif record.label is None:
-            self._add("chosen_win_rate", totals[0] > totals[1])
-            references = [scores.reference_logprobs for scores in scored.scores]
-            if references[0] is not None and references[1] is not None:
-                gap = references[0].sum(dtype=np.float64) - references[1].sum(dtype=np.float64)
-                tokens = sum(map(len, references))
-                self._add("dpo_margin", totals[0] - totals[1] - gap)
-                self._add("dpo_accuracy", is_win(totals[0] - totals[1] - gap, tokens))
+            self._add_pair(totals, scored.scores)
         else:
             lengths = [part.num_bytes or len(scores.logprobs) for part, scores in filled]
             self._add("accuracy", np.argmax(totals) == record.label)
             self._add("accuracy_normalised", np.argmax(np.divide(totals, lengths)) == record.label)
 
+    def _add_pair(self, totals: list[float], sides: Sequence[TokenScores]) -> None:
+        """Rank a pair. `totals` and `sides` each have the chosen side, then the rejected one."""
+        self._add("chosen_win_rate", totals[0] > totals[1])
+        chosen = sides[0].reference_logprobs
+        rejected = sides[1].reference_logprobs
+        if chosen is None or rejected is None:
+            return
+        reference_gap = chosen.sum(dtype=np.float64) - rejected.sum(dtype=np.float64)
+        margin = totals[0] - totals[1] - reference_gap
+        self._add("dpo_margin", margin)
+        self._add("dpo_accuracy", is_win(margin, len(chosen) + len(rejected)))
+
     def _add_part(self, part: Part, scores: TokenScores) -> float:
-        logprob, tokens = total(scores.logprobs), len(scores.logprobs)
+        """Count a part that has targets, and return its summed log-prob."""
+        logprob = total(scores.logprobs)
+        tokens = len(scores.logprobs)
         self._add("mean_logprob", logprob)
         self._add("mean_token_logprob", logprob, tokens)
         self._bytes = known_sum((self._bytes, part.num_bytes))
         self._add("greedy_rate", all_true(scores.greedy))
         for name, values in scores.arrays().items():
-            if mean := SCORE_COLUMNS[name].mean:
+            mean = SCORE_COLUMNS[name].mean
+            if mean:
                 self._add(mean[0], values.sum(dtype=np.float64), tokens)
         if scores.reference_logprobs is not None:
-            self._add(
-                "loss_difference", scores.reference_logprobs.sum(dtype=np.float64) - logprob, tokens
-            )
+            reference_logprob = scores.reference_logprobs.sum(dtype=np.float64)
+            self._add("loss_difference", reference_logprob - logprob, tokens)
         if part.sampler_logprobs is not None:
             self._add_sampler(scores.logprobs, part.sampler_logprobs)
         return logprob
@@ -107,9 +118,12 @@ class ScoreSummary:
         }
         for name, amount in self._sums.items():
             result[name] = amount / counts[name] if math.isfinite(amount) else None
-        # The parts of one record are not independent, so they give no interval.
-        lone = counts["greedy_rate"] == counts["records"] - counts["skipped"]
-        for name in (*_SHARES, *["greedy_rate"] * lone):
+        shares = list(_SHARES)
+        # The parts of one record are not independent, so the greedy rate has an interval only if
+        # every record has one part.
+        if counts["greedy_rate"] == counts["records"] - counts["skipped"]:
+            shares.append("greedy_rate")
+        for name in shares:
             if name in self._sums:
                 result[f"{name}_ci"] = share_interval(round(self._sums[name]), counts[name])
         if "mean_logprob" in result:
