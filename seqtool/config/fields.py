@@ -30,7 +30,7 @@ class Command(Flag):
 
 
 class Binds(Flag):
-    """What a setting decides, and so which stored work becomes invalid when it changes."""
+    """Binds says what a setting decides, and so which stored work a change to it invalidates."""
 
     NOTHING = 0
     ROWS = auto()  # which rows are read
@@ -41,7 +41,6 @@ class Binds(Flag):
 
 ANY_COMMAND = ~Command(0)
 WITH_DATA = ~Command.EXPORT
-_SAME: list[list[Any]] = [[None, []], [[], None]]  # no list, and an empty one
 
 
 class Setting(NamedTuple):
@@ -61,14 +60,15 @@ def section(used_by: Command = WITH_DATA, binds: Binds = Binds.NOTHING) -> Calla
 
 
 def setting(default: Any, **declared: Any) -> Any:
-    """A field with its own `used_by` or `binds`."""
+    """Make a field with its own `used_by` or `binds`."""
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy(default), metadata=declared)
     return field(default=default, metadata=declared)
 
 
 def one_of(default: str | None, *others: str, **declared: Any) -> Any:
-    return setting(default, choices=[*filter(None, [default]), *others], **declared)
+    choices = [default, *others] if default else list(others)
+    return setting(default, choices=choices, **declared)
 
 
 def at_least(lowest: float, default: float | None, **declared: Any) -> Any:
@@ -80,9 +80,10 @@ def positive(default: float | None, **declared: Any) -> Any:
 
 
 def all_settings(values: Any, prefix: str = "") -> Iterator[Setting]:
-    """Every setting of a config or a section, with nested ones, under its dotted key."""
+    """Yield every setting of a config or a section, with nested ones, under its dotted key."""
     for entry in fields(values):
-        key, value = prefix + entry.name, getattr(values, entry.name)
+        key = prefix + entry.name
+        value = getattr(values, entry.name)
         if is_dataclass(value):
             yield from all_settings(value, f"{key}.")
         else:
@@ -92,7 +93,7 @@ def all_settings(values: Any, prefix: str = "") -> Iterator[Setting]:
 def bound_settings(
     values: Any, binds: Binds, command: Command = ANY_COMMAND, prefix: str = ""
 ) -> dict[str, Any]:
-    """The settings that `command` uses and that decide any of `binds`."""
+    """Return the settings that `command` uses and that decide any of `binds`."""
     return {
         key: value
         for key, value, declared in all_settings(values, prefix)
@@ -101,14 +102,18 @@ def bound_settings(
 
 
 def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """The settings that differ. One that the stored run lacks is taken to have been off in it."""
-    stored, current = _without_usual_alpha(stored), _without_usual_alpha(current)
-    keys = [*stored, *(key for key in current if key not in stored and current[key])]
-    return [
-        key
-        for key in keys
-        if stored.get(key) != current.get(key) and [stored.get(key), current.get(key)] not in _SAME
-    ]
+    """Return the settings that differ. One that the stored run lacks counts as off in it."""
+    stored = _without_usual_alpha(stored)
+    current = _without_usual_alpha(current)
+    added = [key for key in current if key not in stored and current[key]]
+    return [key for key in [*stored, *added] if _differ(stored.get(key), current.get(key))]
+
+
+def _differ(stored: Any, current: Any) -> bool:
+    # No list is the same as an empty one.
+    if stored in (None, []) and current in (None, []):
+        return False
+    return bool(stored != current)
 
 
 def _without_usual_alpha(settings: dict[str, Any]) -> dict[str, Any]:
@@ -122,9 +127,11 @@ def _without_usual_alpha(settings: dict[str, Any]) -> dict[str, Any]:
 def validate(values: Any, prefix: str = "") -> None:
     """Raise ConfigError for the first value that is out of range."""
     for key, value, rule in all_settings(values, prefix):
-        if value is None or ("or_word" in rule and value == rule["or_word"]):
+        if value is None:
             continue
         if "or_word" in rule and isinstance(value, str):
+            if value == rule["or_word"]:
+                continue
             raise ConfigError(f"{key} is a whole number or {rule['or_word']}, not '{value}'.")
         if isinstance(value, float) and not math.isfinite(value):
             raise ConfigError(f"{key} must be a finite number, not {value}.")

@@ -32,8 +32,13 @@ _ALLOWED = {
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata"),
-        *("ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
     },
 }
 
@@ -41,7 +46,7 @@ _ALLOWED = {
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
-            return PurePath  # where it was written, which nothing uses
+            return PurePath  # It says where the checkpoint was written, which nothing uses.
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is never run")
@@ -49,7 +54,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class SafeReader(FileSystemReader):
-    """A storage reader for torch's `load`. The constructor reads and checks the index."""
+    """SafeReader is a reader for torch's `load`. Its constructor reads and checks the index."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -73,13 +78,18 @@ def _check_index(index: Metadata) -> None:
 
 
 class StoredTensors:
-    """A checkpoint's weights and buffers by the model's names, each read whole when asked for."""
+    """StoredTensors reads a checkpoint's weights and buffers on demand, by the model's names."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._reader = folder, SafeReader(folder)
-        entries: Any = self._reader.index.state_dict_metadata  # all are tensors' by now
-        parts = ((key, *key.partition(".")[::2]) for key in entries)
-        self._keys = {name: key for key, kind, name in parts if kind in ("weights", "buffers")}
+        self._folder = folder
+        self._reader = SafeReader(folder)
+        # The reader has checked that every entry describes a tensor.
+        entries: Any = self._reader.index.state_dict_metadata
+        self._keys: dict[str, str] = {}  # the model's name -> the checkpoint's key
+        for key in entries:
+            kind, _, name = key.partition(".")
+            if kind in ("weights", "buffers"):
+                self._keys[name] = key
         self.shapes = {name: entries[key].size for name, key in self._keys.items()}
         self.weights = [name for name, key in self._keys.items() if key.startswith("weights.")]
 
@@ -104,15 +114,18 @@ class StoredTensors:
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """The first rank's own error, out of a CheckpointException that holds one for each rank."""
-    cause: BaseException = next(iter(getattr(error, "failures", {}).values()), (error,))[0]
+    """Return the first rank's own error, out of a CheckpointException that has one for each."""
+    cause = error
+    failures = getattr(error, "failures", {})
+    if failures:
+        cause = next(iter(failures.values()))[0]  # Each is an error with its traceback.
     # torch.save meets a full disk as an OSError, then fails again as it closes the file.
     return cause.__context__ if isinstance(cause.__context__, OSError) else cause
 
 
 @contextmanager
 def _as_damage(folder: Path) -> Iterator[None]:
-    """A damaged pickle raises almost any kind of error."""
+    """Report an error in the block as damage. A damaged pickle raises almost any kind."""
     try:
         yield
     except (CheckpointException, Exception) as error:

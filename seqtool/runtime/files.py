@@ -25,10 +25,12 @@ def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
     """Write to a hidden file, which replaces `path` once all is on disk. `mode` is "w" or "wb"."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    # A lone surrogate is written as its \u escape, which JSON reads back unchanged.
-    text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": "\n"}
+    options: dict[str, Any] = {}
+    if "b" not in mode:
+        # A lone surrogate is written as its \u escape, which JSON reads back unchanged.
+        options = {"encoding": "utf-8", "errors": "backslashreplace", "newline": "\n"}
     try:
-        with open(partial, mode, **({} if "b" in mode else text)) as file:
+        with open(partial, mode, **options) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -39,12 +41,14 @@ def atomic_write(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 
 @contextmanager
 def atomic_folder(path: Path, world: World) -> Iterator[Path]:
-    """A folder for the ranks of `world` to fill, which becomes `path` once all is on disk."""
+    """Yield a folder for the ranks to fill, which becomes `path` once all is on disk."""
     partial = path.with_name(f".{path.name}.partial")
     replaced = path.with_name(f".{path.name}.replaced")
 
     def begin() -> None:
-        if replaced.exists() and not path.exists():  # killed between the two renames below
+        if (
+            replaced.exists() and not path.exists()
+        ):  # A run was killed between the renames in `end`.
             replaced.rename(path)
         discard(replaced)
         discard(partial)
@@ -66,7 +70,7 @@ def atomic_folder(path: Path, world: World) -> Iterator[Path]:
         world.barrier()
         world.on_main(end)
     except Exception as error:
-        if world.is_main:  # on a full disk, the space is needed
+        if world.is_main:  # On a full disk, the space is needed.
             shutil.rmtree(partial, ignore_errors=True)
         if type(error).__name__ == "SafetensorError":
             raise unwritable(path, error) from error
@@ -77,7 +81,7 @@ def remove_folder(path: Path) -> None:
     """Remove a folder atomically: it is renamed first, so that nobody sees it half removed."""
     hidden = path.with_name(f".{path.name}.removed")
     discard(hidden)
-    if path.is_symlink():  # the user may have moved the folder to another disk, and it stays there
+    if path.is_symlink():  # The user may have moved the folder to another disk, and it stays there.
         path.unlink()
     elif path.exists():
         shutil.rmtree(path.rename(hidden))
@@ -108,23 +112,27 @@ def unwritable(path: Path, cause: BaseException) -> RunError:
 
 
 def json_line(value: Any) -> str:
-    """`value` as one line of strict JSON: NaN and infinity raise ValueError."""
+    """Return `value` as one line of strict JSON. NaN and infinity raise ValueError."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def compact_line(value: dict[str, Any]) -> str:
-    """As `json_line`, without spaces, and ten times faster on floats."""
-    with suppress(orjson.JSONEncodeError):  # at a lone surrogate, or an integer beyond 64 bits
+    """Do as `json_line`, without spaces, and ten times faster on floats."""
+    # orjson refuses a lone surrogate, and an integer beyond 64 bits.
+    with suppress(orjson.JSONEncodeError):
         line = orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
-        if b"null" not in line or orjson.loads(line) == value:  # orjson writes NaN as null
+        # It also writes NaN as null, so a line with a null must be shown to read back the same.
+        if b"null" not in line or orjson.loads(line) == value:
             return line.decode()
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")) + "\n"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Write a result file, with its format version first, and a checksum of all that it holds."""
+    # The checksum must be of what a reader will get, such as text in place of a numeric key.
     stored = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}, allow_nan=False))
-    stored.get("provenance", stored)["checksum"] = _content_checksum(stored)
+    holder = stored.get("provenance", stored)
+    holder["checksum"] = _content_checksum(stored)
     with atomic_write(path) as file:
         file.write(json.dumps(stored, ensure_ascii=False, indent=2) + "\n")
 
@@ -140,15 +148,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} has no format_version, so seqtool did not write it.")
     if version > FORMAT_VERSION:
         raise DataError(f"{path} has format version {version}. Upgrade seqtool to read it.")
-    holder = content["provenance"] if isinstance(content.get("provenance"), dict) else content
-    if "checksum" in holder:
-        stored = holder.pop("checksum")
-        intact = stored in (None, _content_checksum(content))
-    # Only first-release files lack the key, so one with "checksums" but no "checksum" is damaged
-    else:
-        inner = (value for value in content.values() if isinstance(value, dict))
-        intact = not any("checksums" in keys for keys in (content, *inner))
-    if not intact:
+    if not _pop_and_verify_checksum(content):
         raise Damaged(
             f"{path} is damaged: it does not match its checksum. If you edited it on purpose, "
             'set its "checksum" to null.'
@@ -156,12 +156,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
+def _pop_and_verify_checksum(content: dict[str, Any]) -> bool:
+    """Take the checksum out of a result file's content, and say whether the rest is intact."""
+    holder = content["provenance"] if isinstance(content.get("provenance"), dict) else content
+    if "checksum" in holder:
+        stored = holder.pop("checksum")
+        return stored in (None, _content_checksum(content))
+    # Only first-release files lack the key, so one with "checksums" but no "checksum" is damaged.
+    sections = [value for value in content.values() if isinstance(value, dict)]
+    return not any("checksums" in section for section in (content, *sections))
+
+
 def _content_checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 def file_start(path: Path, size: int) -> bytes:
-    """Its first bytes, by which seqtool knows its own files. Empty if there is no such file."""
+    """Return a file's first bytes, by which seqtool knows its own. A missing file has none."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:
@@ -169,7 +180,7 @@ def file_start(path: Path, size: int) -> bytes:
 
 
 def file_checksum(path: Path) -> str | None:
-    """None for a file that is not there."""
+    """Return the checksum of a file's bytes, or None if it is not there."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -177,10 +188,10 @@ def file_checksum(path: Path) -> str | None:
 
 
 def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str | None]:
-    """The checksum of each file, by its path relative to `folder`."""
+    """Return the checksum of each file, by its path relative to `folder`."""
     return {file.relative_to(folder).as_posix(): file_checksum(file) for file in files}
 
 
 def damaged_files(folder: Path, stored: Mapping[str, str | None]) -> list[Path]:
-    """The files whose checksums are `stored`, but which are missing or have changed."""
+    """Return the files whose checksums are `stored`, but which are missing or have changed."""
     return [folder / name for name in stored if file_checksum(folder / name) != stored[name]]

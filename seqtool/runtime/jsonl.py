@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from seqtool.runtime.files import json_line
 
-_STEP = 2**16
+_SEARCH_BYTES = 2**16  # The last newline is looked for backwards, this much at a time.
 
 
 def append_jsonl(path: str | Path, rows: Iterable[Any]) -> None:
@@ -23,14 +23,15 @@ def append_jsonl(path: str | Path, rows: Iterable[Any]) -> None:
         raise TypeError("append_jsonl takes a list of rows. Put a single row in a list.")
     # A lone surrogate is written as its \u escape, which JSON reads back unchanged.
     lines = memoryview("".join(map(json_line, rows)).encode("utf-8", "backslashreplace"))
-    path = Path(path).resolve()  # so that every name of the file leads to one lock
+    path = Path(path).resolve()  # Every name of the file must lead to one lock.
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"), open(path, "a+b", buffering=0) as file:
         _mend_last_line(file)
         size = file.seek(0, os.SEEK_END)
         try:
-            while lines:
-                lines = lines[file.write(lines) :]
+            while lines:  # An unbuffered write may take only some of the bytes.
+                written = file.write(lines)
+                lines = lines[written:]
             os.fsync(file.fileno())
         except BaseException:
             file.truncate(size)
@@ -39,13 +40,8 @@ def append_jsonl(path: str | Path, rows: Iterable[Any]) -> None:
 
 def _mend_last_line(file: FileIO) -> None:
     """End a whole last line that lacks its newline, and remove one that a crash cut short."""
-    start = size = file.seek(0, os.SEEK_END)
-    while start:
-        earlier = file.seek(max(start - _STEP, 0))
-        newline = file.read(start - earlier).rfind(b"\n")
-        start = earlier + newline + 1
-        if newline >= 0:
-            break
+    size = file.seek(0, os.SEEK_END)
+    start = _after_last_newline(file, size)
     if start == size:
         return
     file.seek(start)
@@ -58,3 +54,15 @@ def _mend_last_line(file: FileIO) -> None:
         file.truncate(start)
     else:
         file.write(b"\n")
+
+
+def _after_last_newline(file: FileIO, size: int) -> int:
+    """Return the offset just after the file's last newline, or 0 if it has none."""
+    end = size
+    while end:
+        start = file.seek(max(end - _SEARCH_BYTES, 0))
+        newline = file.read(end - start).rfind(b"\n")
+        if newline >= 0:
+            return start + newline + 1
+        end = start
+    return 0

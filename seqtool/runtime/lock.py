@@ -17,8 +17,8 @@ from filelock import BaseFileLock, FileLock, LeaseCompromise, SoftFileLease, Tim
 from seqtool.errors import ConfigError, end_process
 from seqtool.runtime.world import World, was_restarted
 
-_LEASE_SECONDS = 60  # all releases must agree on it, or filelock refuses
-_RESTART_SECONDS = 120  # NFS frees a lost node's flock after 90
+_LEASE_SECONDS = 60  # All releases must agree on it, or filelock refuses.
+_RESTART_SECONDS = 120  # NFS frees a lost node's flock after 90 seconds.
 _NO_FLOCK = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
 
 
@@ -30,18 +30,19 @@ def lock_run_dir(folder: Path, world: World) -> Iterator[None]:
         def acquire() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                stack.callback(_acquired(folder).release)
+                lock = _acquired(folder)
             except Timeout:
                 raise ConfigError(
                     f"{folder} is in use by another run. Wait for it, or choose another output.dir."
                 ) from None
+            stack.callback(lock.release)
 
         world.on_main(acquire)
         yield
 
 
 def in_use(folder: Path) -> bool:
-    """Whether a run holds the folder. It does not wait, so even an expired lease counts."""
+    """Say whether a run holds the folder. This does not wait, so even an expired lease counts."""
     try:
         with _flock(folder).acquire(timeout=0):
             return False
@@ -54,6 +55,7 @@ def in_use(folder: Path) -> bool:
 
 
 def _acquired(folder: Path) -> BaseFileLock:
+    """Take the folder's flock, or its lease where the file system has no flock."""
     try:
         # A requeued job may start before its last attempt has let go.
         return _wait_for(_flock(folder), _RESTART_SECONDS if was_restarted() else 0)
@@ -77,7 +79,8 @@ def _wait_for(lock: BaseFileLock, seconds: float) -> BaseFileLock:
             raise
         logging.getLogger("seqtool").warning(
             "Waiting up to %.0f s for %s, which a killed run may have left.",
-            *(seconds, lock.lock_file),
+            seconds,
+            lock.lock_file,
         )
         lock.acquire(timeout=seconds, poll_interval=0.25)
     return lock
@@ -85,5 +88,5 @@ def _wait_for(lock: BaseFileLock, seconds: float) -> BaseFileLock:
 
 def _give_up(loss: LeaseCompromise) -> None:
     """A job that was suspended can wake to find its folder taken, and must write no more to it."""
-    if loss.reason != "refresh-failed":  # that is only a slow disk
+    if loss.reason != "refresh-failed":  # A failed refresh is only a slow disk.
         end_process(f"Error: this run has lost {loss.lock_file}, so another may be in its folder.")

@@ -34,13 +34,14 @@ class Stopped(SeqtoolError):
 
 @dataclass
 class StopFlag:
-    """A signal handler that only notes the signal, for the run to act on once it has saved."""
+    """This signal handler only notes the signal, for the run to act on once it has saved."""
 
     signal_number: int = 0  # 0 until a signal has come
     impatient: bool = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self.impatient and number == self.signal_number == signal.SIGINT:
+        is_second_ctrl_c = number == signal.SIGINT and self.signal_number == signal.SIGINT
+        if self.impatient and is_second_ctrl_c:
             raise KeyboardInterrupt
         # A preempted job gets SIGTERM and the warning in either order, and the warning requeues.
         if not self.signal_number or signal.Signals(number).name in _WARNINGS:
@@ -48,7 +49,8 @@ class StopFlag:
 
     def raise_if_stopped(self, world: World) -> None:
         """Every rank calls this. If any of them has had a signal, all of them stop."""
-        if signal_number := max(world.gather(self.signal_number)):
+        signal_number = max(world.gather(self.signal_number))
+        if signal_number:
             raise Stopped(signal_number)
 
 
@@ -62,10 +64,13 @@ def deferred_stops(impatient: bool = True) -> Iterator[StopFlag]:
     """
     outer = signal.getsignal(signal.SIGTERM)
     flag = outer if isinstance(outer, StopFlag) else StopFlag(impatient=impatient)
-    numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    previous = {number: signal.signal(number, flag) for number in numbers}
+    previous = {}
+    # Python lets only the main thread set a signal's handler.
+    if threading.current_thread() is threading.main_thread():
+        for name in _NAMES:
+            if hasattr(signal, name):
+                number = getattr(signal, name)
+                previous[number] = signal.signal(number, flag)
     try:
         yield flag
     finally:

@@ -36,7 +36,7 @@ Cells = Mapping[str, Any]
 
 @contextmanager
 def table_file(path: Path, first: Sequence[str], last: Sequence[str]) -> Iterator[Table]:
-    """The file appears atomically when the block ends. Its suffix is .csv or .parquet.
+    """Yield a table, whose .csv or .parquet file appears atomically when the block ends.
 
     Of the columns that some row has, `first` and `last` stand around the others.
     """
@@ -52,14 +52,16 @@ class Table:
 
     def __init__(self, spool: IO[bytes]) -> None:
         self.rows = 0
-        self._spool, self._chunks = spool, 0
+        self._spool = spool
+        self._chunks = 0
+        # Each entry is some rows: the cells that they share, their columns, and their count.
         self._pending: list[tuple[Cells, Cells, int]] = []
         self._pending_bytes = 0
         self._types: dict[str, set[type]] = defaultdict(set)
         self._largest: dict[str, int] = defaultdict(int)  # of each column's integers
 
     def add(self, shared: Cells, columns: Mapping[str, Sequence[Any]] | None = None) -> None:
-        """A row for each value of `columns`, all with the `shared` cells; or one row of those."""
+        """Add a row for each value of `columns`, all with the `shared` cells, or else one row."""
         columns = columns or {}
         count = len(next(iter(columns.values()))) if columns else 1
         shared = {name: _flat(value) for name, value in shared.items()}
@@ -67,54 +69,76 @@ class Table:
         row_bytes += sum(len(value) for value in shared.values() if type(value) is str)
         step = max(1, _CHUNK_BYTES // row_bytes)
         for start in range(0, count, step):
-            some = {name: values[start : start + step] for name, values in columns.items()}
-            self._pending.append((shared, some, size := min(step, count - start)))
+            piece = {name: values[start : start + step] for name, values in columns.items()}
+            size = min(step, count - start)
+            self._pending.append((shared, piece, size))
             self._pending_bytes += size * row_bytes
             if self._pending_bytes >= _CHUNK_BYTES:
                 self._flush()
         self.rows += count
 
     def _flush(self) -> None:
-        names = dict.fromkeys(name for shared, own, _ in self._pending for name in (*shared, *own))
-        chunk = {name: list(chain.from_iterable(self._cells(name))) for name in names}
+        """Move the pending rows to the temporary file, as one chunk of whole columns."""
+        names: dict[str, None] = {}  # A dict keeps the order in which they first appear.
+        for shared, columns, _ in self._pending:
+            names.update(dict.fromkeys(chain(shared, columns)))
+        chunk = {name: self._pending_column(name) for name in names}
         for name, values in chunk.items():
-            self._types[name] |= (types := set(map(type, values)) - {type(None)})
-            if int in types:
-                whole = (abs(value) for value in values if type(value) is int)
-                self._largest[name] = max(self._largest[name], *whole)
-        pickle.dump((sum(size for _, _, size in self._pending), chunk), self._spool)
-        self._pending, self._pending_bytes, self._chunks = [], 0, self._chunks + 1
+            self._note_types(name, values)
+        num_rows = sum(size for _, _, size in self._pending)
+        pickle.dump((num_rows, chunk), self._spool)
+        self._pending = []
+        self._pending_bytes = 0
+        self._chunks += 1
 
-    def _cells(self, name: str) -> Iterator[Any]:
-        for shared, own, size in self._pending:
-            yield own[name] if name in own else repeat(shared.get(name), size)
+    def _pending_column(self, name: str) -> list[Any]:
+        values: list[Any] = []
+        for shared, columns, size in self._pending:
+            if name in columns:
+                values.extend(columns[name])
+            else:
+                values.extend(repeat(shared.get(name), size))
+        return values
+
+    def _note_types(self, name: str, values: list[Any]) -> None:
+        types = set(map(type, values)) - {type(None)}
+        self._types[name] |= types
+        if int in types:
+            largest = max(abs(value) for value in values if type(value) is int)
+            self._largest[name] = max(self._largest[name], largest)
 
     def write(
         self, file: IO[bytes], suffix: str, first: Sequence[str], last: Sequence[str]
     ) -> None:
         self._flush()
         others = [name for name in self._types if name not in (*first, *last)]
-        names = [name for name in (*first, *others, *last) if name in self._types] or first[:1]
+        names = [name for name in (*first, *others, *last) if name in self._types]
+        if not names:  # A table without rows still gets a header.
+            names = list(first[:1])
         schema = pa.schema((name, self._arrow_type(name)) for name in names)
         is_csv = suffix == ".csv"
         if is_csv:
-            file.write(codecs.BOM_UTF8)  # without it Excel garbles accents
+            file.write(codecs.BOM_UTF8)  # Without it Excel garbles accents.
             header = _guarded(pa.array(names)).to_pylist()
             schema = pa.schema(zip(header, schema.types, strict=True))
         self._spool.seek(0)
-        with (pa.csv.CSVWriter if is_csv else pa.parquet.ParquetWriter)(file, schema) as writer:
+        writer_class = pa.csv.CSVWriter if is_csv else pa.parquet.ParquetWriter
+        with writer_class(file, schema) as writer:
             for _ in range(self._chunks):
-                size, chunk = pickle.load(self._spool)  # no other process can reach this file
-                arrays = [
-                    _array(chunk.get(name) or [None] * size, kind)
-                    for name, kind in zip(names, schema.types, strict=True)
-                ]
-                arrays = list(map(_guarded, arrays)) if is_csv else arrays
-                if size:
-                    writer.write_batch(pa.record_batch(arrays, schema=schema))
+                # Unpickling is safe, as no other process can reach this file.
+                size, chunk = pickle.load(self._spool)
+                if not size:
+                    continue
+                arrays = []
+                for name, kind in zip(names, schema.types, strict=True):
+                    array = _array(chunk.get(name) or [None] * size, kind)
+                    arrays.append(_guarded(array) if is_csv else array)
+                writer.write_batch(pa.record_batch(arrays, schema=schema))
 
     def _arrow_type(self, name: str) -> Any:
-        types, largest = self._types[name], self._largest[name]
+        """Return the type that holds every value of a column exactly. Text is the last resort."""
+        types = self._types[name]
+        largest = self._largest[name]
         if types == {bool}:
             return pa.bool_()
         if types == {int} and largest < 2**63:
@@ -130,12 +154,18 @@ def _flat(value: Any) -> Any:
 
 def _array(values: list[Any], kind: Any) -> Any:
     if kind == pa.string():
-        texts = (v if v is None or type(v) is str else json.dumps(v) for v in values)
-        # A lone surrogate has no UTF-8, and is spelled as its escape.
-        values = [text and text.encode(errors="backslashreplace") for text in texts]
+        values = [None if value is None else _utf8(value) for value in values]
     return pa.array(values, kind)
 
 
+def _utf8(value: Any) -> bytes:
+    text = value if type(value) is str else json.dumps(value)
+    # A lone surrogate has no UTF-8, and is spelled as its escape.
+    return text.encode(errors="backslashreplace")
+
+
 def _guarded(array: Any) -> Any:
-    is_text = array.type == pa.string()
-    return pc.replace_substring_regex(array, _FORMULA, r"'\1") if is_text else array
+    """Put an apostrophe before each text that a spreadsheet would run as a formula."""
+    if array.type != pa.string():
+        return array
+    return pc.replace_substring_regex(array, _FORMULA, r"'\1")
