@@ -41,15 +41,17 @@ def kind_of(value: Any) -> str:
 
 
 def optional(cells: dict[str, Any], key: str) -> Any | None:
-    """A cell that may be left out. CSV has no null, so an empty cell is left out too."""
+    """Return a cell that may be left out, or None. CSV has no null, so "" is None too."""
     value = cells.get(key)
     return None if isinstance(value, str) and not value else value
 
 
 def has_entries(cells: dict[str, Any], key: str) -> bool:
-    """Whether a list is there, and is not empty."""
+    """Tell whether a list is there, and is not empty."""
     value = optional(cells, key)
-    return value is not None and not (isinstance(value, str | list) and value in ([], "[]"))
+    if isinstance(value, str | list):
+        return value not in ([], "[]")
+    return value is not None
 
 
 def as_text(value: Any, key: str) -> str:
@@ -73,7 +75,7 @@ def check_unicode(text: str, what: str) -> None:
 
 
 def as_list(value: Any, key: str) -> list[Any]:
-    """A list, also from an array, a tensor, or the JSON text that a CSV cell holds."""
+    """Return a list, also from an array, a tensor, or the JSON text that a CSV cell holds."""
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -87,7 +89,10 @@ def as_list(value: Any, key: str) -> list[Any]:
 
 
 def as_object(value: Any, key: str) -> dict[str, Any]:
-    """An object, also from JSON text. A table fills in other rows' keys with null, so those go."""
+    """Return an object, also from JSON text.
+
+    Its nulls are dropped, since a table fills in other rows' keys with null.
+    """
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -101,24 +106,26 @@ def as_object(value: Any, key: str) -> dict[str, Any]:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Whether lists and objects nest deeper than MAX_DEPTH.
+    """Tell whether lists and objects nest deeper than MAX_DEPTH.
 
     Python's own recursion limit cannot serve for this, as torch increases it when it compiles.
     """
     level = [value]
     for _ in range(MAX_DEPTH):
-        inner = (
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        )
-        if not (level := [item for items in inner for item in items]):
+        next_level: list[Any] = []
+        for item in level:
+            if isinstance(item, dict):
+                next_level.extend(item.values())
+            elif isinstance(item, list):
+                next_level.extend(item)
+        if not next_level:
             return False
-    return any(isinstance(each, dict | list) for each in level)
+        level = next_level
+    return any(isinstance(item, dict | list) for item in level)
 
 
 def spells_messages(value: Any) -> bool:
-    """Whether it is text that writes out a message or a list of them, as JSON or as Python does."""
+    """Tell whether `value` is text that writes out messages, as JSON or as Python prints them."""
     if not (isinstance(value, str) and _OPENS_AN_OBJECT.match(value)):
         return False
     keys = {key.lower() for key in _MESSAGE_KEY.findall(value)}
@@ -146,7 +153,7 @@ def as_ids(value: Any, key: str) -> Ints:
 
 
 def as_numbers(value: Any, key: str) -> NDArray[np.float64]:
-    """A flat array of numbers, in which null becomes NaN."""
+    """Return a flat array of numbers, in which null becomes NaN."""
     values = _flat(value, key, "numbers", (int, float, np.number, np.bool_, type(None)))
     try:
         return np.array(values, np.float64)
@@ -159,16 +166,18 @@ def as_mask(value: Any, key: str, length: int | None = None) -> Bools:
     if length is not None and len(numbers) != length:
         raise BadRecord(f"'{key}' has {len(numbers)} entries for {length} tokens.")
     mask: Bools = numbers == 1
-    if (wrong := ~mask & (numbers != 0)).any():
+    wrong = ~mask & (numbers != 0)
+    if wrong.any():
         raise BadRecord(f"'{key}' must hold only 0 and 1, but has {numbers[wrong][0]:g}.")
     return mask
 
 
 def as_label(value: Any, choices: int) -> int | None:
-    """The index of a group's right completion."""
+    """Return the index of a group's right completion."""
     if value is None:
         return None
-    digits = str(value.item() if hasattr(value, "item") else value).strip().removesuffix(".0")
+    scalar = value.item() if hasattr(value, "item") else value
+    digits = str(scalar).strip().removesuffix(".0")
     if not (digits.isdecimal() and len(digits) < 10 and int(digits) < choices):
         raise BadRecord(
             f"'label' must be the right completion's index, from 0 to {choices - 1}, "
@@ -178,10 +187,11 @@ def as_label(value: Any, choices: int) -> int | None:
 
 
 def _flat(value: Any, key: str, what: str, types: tuple[type, ...]) -> list[Any]:
-    """A list of scalars, from one shaped (n,) or (1, n)."""
+    """Return a list of scalars, from one shaped (n,) or (1, n)."""
     values = as_list(value, key)
     if len(values) == 1 and is_nested(values):
         values = as_list(values[0], key)
+    # This runs over every token, so only the few distinct types are tested in Python.
     if not all(issubclass(kind, types) for kind in set(map(type, values))):
         wrong = next(item for item in values if not isinstance(item, types))
         raise BadRecord(f"'{key}' must hold {what}, not {repr(wrong)[:40]}.")

@@ -29,7 +29,7 @@ FORMS = {
     "tokens": ("tokens", "masks"),
     "prompt_ids": ("prompt_ids", "completion_ids"),
 }
-REQUIRED = tuple(dict.fromkeys(key for keys in FORMS.values() for key in keys))
+REQUIRED = tuple(dict.fromkeys(chain.from_iterable(FORMS.values())))
 # The ways to say where the documents of a packed row begin, besides `position_ids`.
 LENGTH_KEYS = ("seq_lengths", "seq_lens", "seqlens", "doc_lens")
 OFFSET_KEYS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k", "cu_doc_lens")
@@ -40,13 +40,27 @@ MASK_KEYS = ("masks", "loss_mask", "labels", "attention_mask")
 TOOL_MASK_KEYS = ("tool_mask", "env_mask")
 # Beside a prompt's ids, the first of these that a row has is read.
 SAMPLER_KEYS = (
-    *("action_log_probs", "sampling_per_token_logps", "old_per_token_logps"),
-    *("rollout_log_probs", "logprobs"),
+    "action_log_probs",
+    "sampling_per_token_logps",
+    "old_per_token_logps",
+    "rollout_log_probs",
+    "logprobs",
 )
 _OPTIONAL = (
-    *("input", "context", "history", "label", "kto_tag"),
-    *("system", "tools", "images", "chat_template_kwargs"),
-    *("loss_mask", "labels", "attention_mask", "prompt_mask", "action_mask"),
+    "input",
+    "context",
+    "history",
+    "label",
+    "kto_tag",
+    "system",
+    "tools",
+    "images",
+    "chat_template_kwargs",
+    "loss_mask",
+    "labels",
+    "attention_mask",
+    "prompt_mask",
+    "action_mask",
     *TOOL_MASK_KEYS,
     *SAMPLER_KEYS,
     *BOUND_KEYS,
@@ -59,8 +73,15 @@ _SYNONYMS = {
     "kto_tag": ("desirable",),
     "action_mask": ("response_mask",),
     "loss_mask": (
-        *("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask"),
-        *("loss_masks", "label_mask", "labels_mask", "target_mask", "train_mask"),
+        "completion_mask",
+        "assistant_masks",
+        "assistant_mask",
+        "assistant_tokens_mask",
+        "loss_masks",
+        "label_mask",
+        "labels_mask",
+        "target_mask",
+        "train_mask",
     ),
 }
 # Dolly's, OpenAI's and vLLM's names. They count only in a record that has no shape without them.
@@ -73,8 +94,12 @@ _FALLBACKS = {
 }
 # Every top-level key that can be read without being named in `data.columns`.
 KNOWN_KEYS = (
-    *(*REQUIRED, *_OPTIONAL, *chain(*_SYNONYMS.values()), *_FALLBACKS.values()),
-    *("regions", "id"),
+    *REQUIRED,
+    *_OPTIONAL,
+    *chain.from_iterable(_SYNONYMS.values()),
+    *_FALLBACKS.values(),
+    "regions",
+    "id",
 )
 _TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS)
 # A row may lack these even where `data.columns` names them.
@@ -91,6 +116,16 @@ DROP_SWITCH = re.compile(r"(is_)?(skip|drop|exclude|masked)")
 PROMPT_LIKE = ("question", "query", "input", "context")
 PAIR_PROMPTS = ("prompt", "messages", "conversations", "instruction")  # the first one found is read
 _REQUEST = "input.messages"  # where OpenAI's preference files have the prompt
+# For each form, the settings that choose it, and the key whose column each of them names. Any other
+# form is chosen by naming its first key.
+_CHOOSING_SETTINGS = {
+    "alpaca": {"completion": "output"},
+    "completion": {"completion": "completion"},
+    "group": {"completions": "completions"},
+    "sharegpt": {"messages": "conversations"},
+    "tokens": {"input_ids": "tokens", "loss_mask": "masks"},
+    "prompt_ids": {"completion": "completion_ids"},
+}
 _MOST_KEYS_SHOWN = 12
 
 
@@ -104,7 +139,7 @@ class MissingColumn(NoShape):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class KeyMap:
-    """How all the rows with one set of keys are read."""
+    """A key map says how all the rows with one set of keys are read."""
 
     form: str
     names: dict[str, str]  # a standard key -> the row's name for it
@@ -112,35 +147,42 @@ class KeyMap:
 
 
 def lookup(fields: Mapping[str, Any], name: str) -> Any | None:
-    """The value of a column, whatever its letter case. An exact match comes first.
+    """Return the value of a column, whatever its letter case. An exact match comes first.
 
     Dots reach inside a cell: `choices.text` is an object's key, or that key of each object in a
     list, and `answers.0` is a list's first entry.
     """
-    if (value := fields.get(name)) is not None:
+    value = fields.get(name)
+    if value is not None:
         return value
     if not _may_hold(tuple(fields), name):
         return None
     folded = fold(name)
-    value = next((v for key, v in fields.items() if v is not None and fold(key) == folded), None)
-    if value is None and "." in name:
-        for key, cell in fields.items():
-            inside = folded.startswith(f"{fold(key)}.")
-            if inside and (value := _inside(cell, _after(name, key))) is not None:
-                break
-    return value
+    for key, cell in fields.items():
+        if cell is not None and fold(key) == folded:
+            return cell
+    if "." not in name:
+        return None
+    for key, cell in fields.items():
+        if folded.startswith(f"{fold(key)}."):
+            value = _lookup_inside(cell, _path_after(name, key))
+            if value is not None:
+                return value
+    return None
 
 
-@lru_cache(maxsize=256)  # each row is asked for an id, and most have none
+@lru_cache(maxsize=256)  # Each row is asked for an id, and most have none.
 def _may_hold(keys: tuple[str, ...], name: str) -> bool:
     return "." in name or fold(name) in map(fold, keys)
 
 
-def _after(name: str, key: Any) -> str:
-    return name.split(".", str(key).count(".") + 1)[-1]
+def _path_after(name: str, key: Any) -> str:
+    """Return the rest of a dotted name that starts with `key`, which may have dots of its own."""
+    num_parts = str(key).count(".") + 1
+    return name.split(".", num_parts)[-1]
 
 
-def _inside(cell: Any, name: str) -> Any | None:
+def _lookup_inside(cell: Any, name: str) -> Any | None:
     cell = opened(cell)
     if isinstance(cell, Mapping):
         return lookup(cell, name)
@@ -149,13 +191,13 @@ def _inside(cell: Any, name: str) -> Any | None:
     index, _, rest = name.partition(".")
     if index.isdecimal():
         entry = cell[int(index)] if int(index) < len(cell) else None
-        return _inside(entry, rest) if rest else entry
+        return _lookup_inside(entry, rest) if rest else entry
     values = [lookup(entry, name) if isinstance(entry, Mapping) else None for entry in cell]
     return values if any(value is not None for value in values) else None
 
 
 def opened(cell: Any) -> Any:
-    """The list or object that a cell holds as JSON text or as an array; else the cell itself."""
+    """Return the list or object that a cell holds as JSON text or as an array, else the cell."""
     if isinstance(cell, str) and cell.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
@@ -163,7 +205,7 @@ def opened(cell: Any) -> Any:
 
 
 def setting(key: str, name: str) -> str:
-    """`data.columns.key=name`, quoted where a shell or Hydra would misread the name."""
+    """Write `data.columns.key=name`, quoted where a shell or Hydra would misread the name."""
     is_plain = name.isascii() and name.replace(".", "_").replace("-", "_").isidentifier()
     if is_plain and name.lower() not in ("null", "true", "false", "inf", "nan"):
         return f"data.columns.{key}={name}"
@@ -171,32 +213,38 @@ def setting(key: str, name: str) -> str:
 
 
 def misspelt(word: str, known: Iterable[str]) -> str:
-    """As `did_you_mean`, but only for near misses, since unrelated columns often look alike."""
+    """Suggest a name as `did_you_mean` does, but only a near one, as columns often look alike."""
     return did_you_mean(word, get_close_matches(word, list(known), n=1, cutoff=0.8))
 
 
 def token_cells(side: Mapping[str, Any]) -> dict[str, Any]:
-    """The ids and masks that a pair's side holds, by standard key."""
+    """Return the ids and masks that a pair's side holds, by standard key."""
     keys = tuple(key for key, value in side.items() if value is not None)
-    names = ((key, _find(key, keys) or _synonym(key, keys)) for key in _TOKEN_KEYS)
-    return {key: side[name] for key, name in names if name}
+    cells: dict[str, Any] = {}
+    for key in _TOKEN_KEYS:
+        name = _find(key, keys) or _synonym(key, keys)
+        if name:
+            cells[key] = side[name]
+    return cells
 
 
 def named_columns(columns: Columns) -> dict[str, str]:
-    """The names that the user gave, but for `id`, which changes no token."""
+    """Return the names that the user gave, but for `id`, which changes no token."""
     return {key: name for key, name in asdict(columns).items() if name and key != "id"}
 
 
 class ColumnMap:
-    """Renames a row's columns to the standard keys, and tells which form they make."""
+    """The map renames a row's columns to the standard keys, and tells which form they make."""
 
     def __init__(self, columns: Columns) -> None:
         # A weight has no say in the shape, and only training looks for it.
-        self._named = tuple(each for each in named_columns(columns).items() if each[0] != "weight")
+        named = named_columns(columns)
+        named.pop("weight", None)
+        self._named = tuple(named.items())
         self._nested = tuple(name for _, name in self._named if "." in name)
 
     def read(self, fields: Mapping[str, Any]) -> tuple[KeyMap, dict[str, Any], Mapping[str, Any]]:
-        """The map, the cells by standard key, and the fields by the map's names.
+        """Return the key map, the cells by standard key, and the fields by the map's names.
 
         A null cell counts as absent.
         """
@@ -206,22 +254,29 @@ class ColumnMap:
         return key_map, {key: flat[name] for key, name in key_map.names.items()}, flat
 
     def _flattened(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The fields, and under dotted names the nested cells in use and those beside them."""
+        """Return the fields, plus the nested cells in use and those beside them, by dotted name."""
         nested = self._nested
-        if isinstance(request := opened(fields.get("input")), dict) and "messages" in request:
+        request = opened(fields.get("input"))
+        if isinstance(request, dict) and "messages" in request:
             nested = (*nested, _REQUEST)
         if not nested:
             return fields
         flat = dict(fields)
-        for name in (name for name in nested if name not in fields):
+        for name in nested:
+            if name in fields:
+                continue
             parent = name.rpartition(".")[0]
-            if isinstance(around := opened(lookup(fields, parent)), Mapping):
-                flat |= {f"{parent}.{key}": value for key, value in around.items()}
-            elif (value := lookup(fields, name)) is not None:
-                flat[name] = value
-                if _is_lists_of_ids(value):  # Masks and log-probs may stand beside them.
-                    for key in _keys_of_first(around):
-                        flat.setdefault(f"{parent}.{key}", lookup(fields, f"{parent}.{key}"))
+            parent_cell = opened(lookup(fields, parent))
+            if isinstance(parent_cell, Mapping):
+                flat |= {f"{parent}.{key}": value for key, value in parent_cell.items()}
+                continue
+            value = lookup(fields, name)
+            if value is None:
+                continue
+            flat[name] = value
+            if _is_lists_of_ids(value):  # Masks and log-probs may stand beside them.
+                for key in _keys_of_first(parent_cell):
+                    flat.setdefault(f"{parent}.{key}", lookup(fields, f"{parent}.{key}"))
         return flat
 
 
@@ -233,7 +288,7 @@ def _is_lists_of_ids(value: Any) -> bool:
 
 
 def _keys_of_first(objects: Any) -> list[str]:
-    """The keys of the first entry, if `objects` is a list of objects."""
+    """Return the keys of the first entry, if `objects` is a list of objects."""
     match objects:
         case [Mapping() as first, *_]:
             return list(first)
@@ -241,63 +296,104 @@ def _keys_of_first(objects: Any) -> list[str]:
 
 
 def fold(key: Any) -> str:
+    """Normalise a name or a value, so that letter case and surrounding spaces do not count."""
     return str(key).strip().casefold()
 
 
-@lru_cache(maxsize=256)  # the rows of a file have few different sets of keys
+@lru_cache(maxsize=256)  # The rows of a file have few different sets of keys.
 def _resolve(
     named: tuple[tuple[str, str], ...], keys: tuple[str, ...], filled: tuple[str, ...]
 ) -> KeyMap:
+    """Work out how to read the rows that have `keys`, of which `filled` are not null.
+
+    Here and in the steps below, `mapped` holds the user's `data.columns` settings, `names` holds
+    the row's name for each standard key so far, and `free` are the keys that no setting took.
+    """
     mapped = dict(named)
     names = _named_cells(mapped, keys, filled)
     free = _free(names, filled)
-    for key in (*REQUIRED, *_OPTIONAL):
-        if key not in mapped and (found := _find(key, free) or _synonym(key, free)) is not None:
-            names[key] = found
+    for key in REQUIRED + _OPTIONAL:
+        if key in mapped:
+            continue
+        column = _find(key, free) or _synonym(key, free)
+        if column is not None:
+            names[key] = column
+    _match_completion_to_prompt(names, mapped)
 
-    if "completion" in mapped and "completion" in names and "prompt" not in mapped:
-        # The named completion may be one whose prompt has another key.
-        for own, prompt in (("output", "instruction"), ("completion_ids", "prompt_ids")):
-            if prompt in names and ("prompt" not in names or fold(names["completion"]) == own):
-                names[own], mapped[own] = names.pop("completion"), mapped.pop("completion")
-                break
-
-    if not (forms := _forms(names, mapped)):
-        others = {key: _find(name, free) for key, name in _FALLBACKS.items() if key not in mapped}
-        wider = {key: name for key, name in others.items() if name} | names
-        if not (forms := _forms(wider, mapped)):
+    forms = _forms(names, mapped)
+    if not forms:
+        with_fallbacks = _fallback_names(mapped, free) | names
+        forms = _forms(with_fallbacks, mapped)
+        if not forms:
             raise _no_shape(names, mapped, keys, filled)
-        names = wider
+        names = with_fallbacks
     if len(forms) > 1:
         raise NoShape(_ambiguous(forms, names))
-    if forms == ["pair"] and not names.keys() & PAIR_PROMPTS:
+
+    if forms == ["pair"] and names.keys().isdisjoint(PAIR_PROMPTS):
         if _REQUEST in free:
             names["prompt"] = _REQUEST
             names.pop("input", None)
         elif "chosen" not in mapped:
-            for found in filter(None, (_find(key, free) for key in PROMPT_LIKE)):
-                raise NoShape(
-                    f"the pair has no 'prompt', but it has {found!r}. If that is the prompt, set "
-                    f"{setting('prompt', found)}; if not, {setting('chosen', names['chosen'])}."
-                )
+            _refuse_left_out_prompt(names, free)
     if _REQUEST in names.values() and "input.tools" in free and "tools" not in mapped:
         names.setdefault("tools", "input.tools")
-    return KeyMap(forms[0], names, (*dict.fromkeys(names.values()), *_free(names, filled)))
+    in_use = tuple(dict.fromkeys(names.values()))
+    return KeyMap(forms[0], names, in_use + _free(names, filled))
+
+
+def _match_completion_to_prompt(names: dict[str, str], mapped: dict[str, str]) -> None:
+    """Rename a named completion to `output` or `completion_ids`, if its prompt is of that form."""
+    if "completion" not in mapped or "completion" not in names or "prompt" in mapped:
+        return
+    for prompt_key, completion_key in (FORMS["alpaca"], FORMS["prompt_ids"]):
+        if prompt_key not in names:
+            continue
+        if "prompt" not in names or fold(names["completion"]) == completion_key:
+            names[completion_key] = names.pop("completion")
+            mapped[completion_key] = mapped.pop("completion")
+            return
+
+
+def _fallback_names(mapped: dict[str, str], free: tuple[str, ...]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for key, fallback in _FALLBACKS.items():
+        if key in mapped:
+            continue
+        column = _find(fallback, free)
+        if column:
+            names[key] = column
+    return names
+
+
+def _refuse_left_out_prompt(names: dict[str, str], free: tuple[str, ...]) -> None:
+    """Raise NoShape if a pair without a prompt has a column that most likely is its prompt."""
+    for key in PROMPT_LIKE:
+        column = _find(key, free)
+        if column:
+            raise NoShape(
+                f"the pair has no 'prompt', but it has {column!r}. If that is the prompt, set "
+                f"{setting('prompt', column)}; if not, {setting('chosen', names['chosen'])}."
+            )
 
 
 def _named_cells(
     mapped: dict[str, str], keys: tuple[str, ...], filled: tuple[str, ...]
 ) -> dict[str, str]:
+    """Return the row's own spelling of each column that the user named, unless it is null."""
     names = {}
     for key, name in mapped.items():
-        if (found := _find(name, filled)) is not None:
-            is_request = found == "input" and key in ("prompt", "messages") and _REQUEST in filled
-            names[key] = _REQUEST if is_request else found
+        column = _find(name, filled)
+        if column is not None:
+            is_request = column == "input" and key in ("prompt", "messages") and _REQUEST in filled
+            names[key] = _REQUEST if is_request else column
         elif _find(name, keys) is None:
             cause = f"data.columns.{key} names {name!r}, but the record has {_listed(keys)}."
             hint = misspelt(name, map(str, keys))
             if key not in MAY_BE_ABSENT:
-                raise NoShape(cause + hint) if hint else MissingColumn(cause)
+                if hint:
+                    raise NoShape(cause + hint)
+                raise MissingColumn(cause)
             # A row may lack these; a near miss, though, is a typing mistake.
             if name != "none" and did_you_mean(name, map(str, keys)):
                 raise NoShape(cause + hint)
@@ -305,17 +401,19 @@ def _named_cells(
 
 
 def _free(names: dict[str, str], filled: tuple[str, ...]) -> tuple[str, ...]:
-    """The row's keys that are not in use, and do not contain a nested key that is."""
+    """Return the row's keys that are not in use, and do not contain a nested key that is."""
     taken = set(names.values())
-    inner = [fold(name) for name in taken if "." in name]
-    return tuple(
-        key
-        for key in filled
-        if key not in taken and not any(name.startswith(f"{fold(key)}.") for name in inner)
-    )
+    nested = [fold(name) for name in taken if "." in name]
+    free: list[str] = []
+    for key in filled:
+        holds_taken = any(name.startswith(f"{fold(key)}.") for name in nested)
+        if key not in taken and not holds_taken:
+            free.append(key)
+    return tuple(free)
 
 
 def _find(name: str, keys: tuple[str, ...]) -> str | None:
+    """Return the key that spells `name`, in any letter case. An exact match comes first."""
     if name in keys:
         return name
     matches = [key for key in keys if fold(key) == fold(name)]
@@ -325,42 +423,46 @@ def _find(name: str, keys: tuple[str, ...]) -> str | None:
 
 
 def _synonym(key: str, keys: tuple[str, ...]) -> str | None:
-    found = tuple(filter(None, (_find(name, keys) for name in _SYNONYMS.get(key, ()))))
-    if len(found) > 1:
-        fixes = " or ".join(setting(key, name) for name in found)
-        raise NoShape(f"{_listed(found)} could each be {key!r}. Choose with {fixes}.")
-    return found[0] if found else None
+    """Return the row's key that is another trainer's name for `key`, if it has one."""
+    columns: list[str] = []
+    for synonym in _SYNONYMS.get(key, ()):
+        column = _find(synonym, keys)
+        if column:
+            columns.append(column)
+    if len(columns) > 1:
+        fixes = " or ".join(setting(key, name) for name in columns)
+        raise NoShape(f"{_listed(tuple(columns))} could each be {key!r}. Choose with {fixes}.")
+    return columns[0] if columns else None
 
 
 def _forms(names: dict[str, str], mapped: dict[str, str]) -> list[str]:
+    """Return the forms whose keys the row has, less those that the settings rule out."""
     forms = [form for form, keys in FORMS.items() if all(key in names for key in keys)]
     if not forms and "tokens" in names:
-        return ["tokens"]  # alone, the name is too common to count against another shape
+        return ["tokens"]  # Alone, the name is too common to count against another shape.
     # Naming a column chooses its shape. A prompt belongs to several, so it chooses none.
-    if choosing := mapped.keys() & set(REQUIRED) - {"prompt"}:
+    choosing = {key for key in mapped if key in REQUIRED and key != "prompt"}
+    if choosing:
         if choosing == {"messages"} and "pair" in forms and "prompt" not in names:
             return ["pair"]
         forms = [form for form in forms if choosing & set(FORMS[form])]
     elif "prompt" in mapped:
         forms = [form for form in forms if form in ("completion", "group", "pair")]
     if "pair" in forms and ("prompt" not in names or "messages" in mapped):
-        forms = [form for form in forms if form not in ("chat", "sharegpt")]  # they are its prompt
+        # The messages are then the pair's prompt, and no chat of their own.
+        forms = [form for form in forms if form not in ("chat", "sharegpt")]
     return forms
 
 
 def _ambiguous(forms: list[str], names: dict[str, str]) -> str:
-    readings = [" with ".join(repr(names[key]) for key in FORMS[form]) for form in forms]
-    # For each form, the settings that choose it, and the key whose column each of them names.
-    settings = {
-        "alpaca": {"completion": "output"},
-        "completion": {"completion": "completion"},
-        "group": {"completions": "completions"},
-        "sharegpt": {"messages": "conversations"},
-        "tokens": {"input_ids": "tokens", "loss_mask": "masks"},
-        "prompt_ids": {"completion": "completion_ids"},
-    }
-    choices = (settings.get(form, {FORMS[form][0]: FORMS[form][0]}) for form in forms)
-    fixes = [" ".join(setting(key, names[own]) for key, own in each.items()) for each in choices]
+    """Write the error for a row that has several forms, with the settings that choose each."""
+    readings: list[str] = []
+    fixes: list[str] = []
+    for form in forms:
+        readings.append(" with ".join(repr(names[key]) for key in FORMS[form]))
+        first_key = FORMS[form][0]
+        choice = _CHOOSING_SETTINGS.get(form, {first_key: first_key})
+        fixes.append(" ".join(setting(option, names[key]) for option, key in choice.items()))
     return (
         f"the record's shape is ambiguous: it has {', and also '.join(readings)}. "
         f"Choose with {' or '.join(fixes)}."
@@ -370,18 +472,22 @@ def _ambiguous(forms: list[str], names: dict[str, str]) -> str:
 def _no_shape(
     names: dict[str, str], mapped: dict[str, str], keys: tuple[str, ...], filled: tuple[str, ...]
 ) -> BadRecord:
-    wanted = (mapped.get(key, key) for key in REQUIRED if key not in names)
-    if nulls := tuple(name for name in wanted if _find(name, keys) and not _find(name, filled)):
+    """Return the error for a row that has no form, with the likeliest cause."""
+    wanted = [mapped.get(key, key) for key in REQUIRED if key not in names]
+    nulls = tuple(name for name in wanted if _find(name, keys) and not _find(name, filled))
+    if nulls:
         return BadRecord(f"the record has no known shape, as it has null under {_listed(nulls)}.")
     if _find("regions", filled):
         return NoShape(
             "the record has 'regions', which only `collate-check collator=regions` reads."
         )
     for needed in FORMS.values():
-        have = [key for key in needed if key in names]
-        if have and (lacks := next((key for key in needed if key not in names), None)):
+        present = [key for key in needed if key in names]
+        missing = [key for key in needed if key not in names]
+        if present and missing:
             return MissingColumn(
-                f"the record has {names[have[0]]!r} but no {lacks!r}; it has {_listed(keys)}."
+                f"the record has {names[present[0]]!r} but no {missing[0]!r}; "
+                f"it has {_listed(keys)}."
             )
     return MissingColumn(f"no known shape has {_listed(keys)}.")
 
@@ -389,4 +495,6 @@ def _no_shape(
 def _listed(keys: tuple[str, ...]) -> str:
     shown = ", ".join(repr(str(key)[:40]) for key in keys[:_MOST_KEYS_SHOWN])
     more = len(keys) - _MOST_KEYS_SHOWN
-    return f"{shown} and {more} more" if more > 0 else shown or "no keys"
+    if more > 0:
+        return f"{shown} and {more} more"
+    return shown or "no keys"

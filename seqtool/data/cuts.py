@@ -18,22 +18,31 @@ CUT_KEY = re.compile(
     r"((finish|stop|done)_?reasons?|((is|was)_)?truncated)|status|meta_info"
 )
 _REASONS = (
-    *("length", "max_tokens", "max_new_tokens", "max_output_tokens", "max_length", "model_length"),
-    *("model_context_window_exceeded", "truncated", "abort", "aborted", "content_filter"),
+    "length",
+    "max_tokens",
+    "max_new_tokens",
+    "max_output_tokens",
+    "max_length",
+    "model_length",
+    "model_context_window_exceeded",
+    "truncated",
+    "abort",
+    "aborted",
+    "content_filter",
 )
 _YES = ("true", "1", "1.0", "yes")
 _NESTED_KEYS = ("finish_reason", "stop_reason", "done_reason", "truncated")
 _PAIR_SIDES = ("chosen", "rejected")
 
 
-@lru_cache(maxsize=256)  # the rows of a file have few different sets of keys
+@lru_cache(maxsize=256)  # The rows of a file have few different sets of keys.
 def cut_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
-    """The keys that tell whether a reply was cut off."""
+    """Pick the keys that tell whether a reply was cut off."""
     return tuple(key for key in keys if CUT_KEY.fullmatch(fold(key)))
 
 
 def says_cut(key: str, value: Any) -> bool:
-    """Whether one reply's value under one of the `cut_keys` says that it was cut off."""
+    """Tell whether one reply's value under one of the `cut_keys` says that it was cut off."""
     if fold(key) == "status":  # The name is so common that only this one value counts.
         return fold(value) == "truncated"
     if fold(key).endswith("truncated"):
@@ -46,7 +55,10 @@ def says_cut(key: str, value: Any) -> bool:
 
 
 def nested_reasons(fields: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
-    """What stands beside a reply with a dotted name, as `choices.0.text`, under top-level keys."""
+    """Collect the finish reasons beside a reply that has a dotted name, such as `choices.0.text`.
+
+    They are returned under top-level keys, such as `completion_finish_reason`.
+    """
     replies = {
         "completion": columns.completion or columns.completions,
         "chosen": columns.chosen,
@@ -66,7 +78,7 @@ def nested_reasons(fields: Mapping[str, Any], columns: Columns) -> dict[str, Any
 
 
 def cut_sides(fields: Mapping[str, Any], count: int, is_pair: bool, turns: int | None) -> set[int]:
-    """The indices of the sides that were cut off, among a record's `count`. Raises BadRecord.
+    """Return which of a record's `count` sides were cut off. Raises BadRecord.
 
     `turns` is the number of replies in one side, or None if token ids do not tell it.
     """

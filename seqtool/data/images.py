@@ -18,13 +18,13 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 
 
 def load_image(value: Any, folder: Path | None, max_pixels: int) -> Image.Image:
-    """An upright RGB image, or BadRecord.
+    """Return an upright RGB image, or raise BadRecord.
 
     `value` is a path (relative to `folder`), a `data:` URL, bytes, a PIL image, or a dict with
     `bytes`, `path` or `url`. The size is checked before any pixel is decoded.
     """
     if isinstance(value, Mapping):
-        value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
+        value = value.get("bytes") or value.get("path") or value.get("url") or None
     is_path = isinstance(value, str | Path) and not str(value).startswith("data:")
     name = f"the image '{str(value)[:200]}'" if is_path else "an image"
     try:
@@ -39,7 +39,7 @@ def load_image(value: Any, folder: Path | None, max_pixels: int) -> Image.Image:
         raise BadRecord(f"{name} is corrupt, or not one of {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError as error:
         raise BadRecord(f"{name} is too large: {error}") from None
-    except Exception as error:  # each of Pillow's decoders has its own ways to fail
+    except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
         raise BadRecord(f"{name} cannot be read: {error}") from None
 
 
@@ -65,4 +65,5 @@ def _decoded(image: Image.Image, name: str, max_pixels: int) -> Image.Image:
             f"{name} is too large: {image.width} x {image.height} pixels is more than "
             f"data.max_image_pixels={max_pixels}"
         )
-    return ImageOps.exif_transpose(image).convert("RGB")  # as transformers' load_image does
+    # transformers' load_image takes the same two steps.
+    return ImageOps.exif_transpose(image).convert("RGB")

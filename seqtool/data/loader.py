@@ -1,4 +1,4 @@
-"""The one loader, under scoring, training and collate-check.
+"""This one loader serves scoring, training and collate-check.
 
     rows -> bounded blocks -> this rank's share, tokenised -> the whole block on every rank
 
@@ -27,9 +27,9 @@ from seqtool.types import EncodedRecord, Progress, Row
 
 _MOST_ROWS = 1024
 _MOST_BYTES = 2**19
-_MOST_IMAGE_ROWS = 16  # a processed image can take 50 MB
+_MOST_IMAGE_ROWS = 16  # A processed image can take 50 MB.
 
-PendingBlock = Callable[[], list[EncodedRecord]]  # any one thread may call it
+PendingBlock = Callable[[], list[EncodedRecord]]  # Any one thread may call it.
 _Share = tuple[list[Row], list[EncodedRecord], Parcel]  # a block, and what this rank made of it
 
 
@@ -39,15 +39,17 @@ def in_blocks(
     has_images: Callable[[Row], bool] = lambda row: False,
     size_of: Callable[[Row], int] = attrgetter("size"),
 ) -> Iterator[list[Row]]:
-    """Consecutive rows. `scale` enlarges a block, so that it can fill more or larger devices."""
+    """Group consecutive rows into blocks. `scale` enlarges them, to fill more or larger devices."""
     block: list[Row] = []
     size = image_rows = 0
-    most_rows, most_bytes = scale * _MOST_ROWS, scale * _MOST_BYTES
+    most_rows = scale * _MOST_ROWS
+    most_bytes = scale * _MOST_BYTES
+    most_image_rows = scale * _MOST_IMAGE_ROWS
     for row in rows:
         block.append(row)
         size += size_of(row)
         image_rows += has_images(row)
-        if len(block) >= most_rows or size >= most_bytes or image_rows >= scale * _MOST_IMAGE_ROWS:
+        if len(block) >= most_rows or size >= most_bytes or image_rows >= most_image_rows:
             yield block
             block, size, image_rows = [], 0, 0
     if block:
@@ -55,19 +57,19 @@ def in_blocks(
 
 
 class RowEncoder(ABC):
-    """Turns one kind of row into tokens: records, region captions, a task's items and so on."""
+    """An encoder tokenises one kind of row: records, region captions, a task's items and so on."""
 
-    has_perplexity = True  # whether that of all its targets together means anything
+    has_perplexity = True  # whether the perplexity of all its targets together means anything
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
-        """One result for each row, in order. A bad record has `error` set."""
+        """Return one result for each row, in order. A bad record has `error` set."""
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
         return in_blocks(rows, scale)
 
     def settings(self) -> dict[str, Any]:
-        """Every resolved setting that affects tokens or targets, by its config name."""
+        """Return every resolved setting that affects tokens or targets, by its config name."""
         return {}
 
     def protocol(self) -> dict[str, Any] | None:
@@ -76,7 +78,7 @@ class RowEncoder(ABC):
 
 @dataclass(frozen=True)
 class Loader:
-    """One data set as blocks of tokenised records. Each iteration reads it anew."""
+    """A loader gives one data set as blocks of tokenised records. Each iteration reads it anew."""
 
     data: DataConfig
     rows: Callable[[], Iterable[Row]]
@@ -93,13 +95,13 @@ class Loader:
         return str(self.data.name)
 
     def blocks(self, world: World, scale: int = 1) -> Iterator[list[EncodedRecord]]:
-        """Every block on every rank, in input order. The ranks divide the tokenising."""
+        """Yield every block on every rank, in input order. The ranks divide the tokenising."""
         return (block() for block in self.pending_blocks(world, scale))
 
     def pending_blocks(
         self, world: World, scale: int = 1, reader: Worker | None = None
     ) -> Iterator[PendingBlock]:
-        """As `blocks`, with the work left to `reader` and to whichever thread calls each block.
+        """Yield the blocks as callables, leaving the work to `reader` and to whoever calls them.
 
         A fault in reading comes as a last block that raises it, so that it keeps its place.
         """
@@ -109,13 +111,14 @@ class Loader:
             return
         try:
             for rows in ahead(self._row_blocks(scale)):
-                yield partial(self._whole, rows)
+                yield partial(self._encode_block, rows)
         except Exception as error:
             yield partial(_fail, error)
 
     def _row_blocks(self, scale: int) -> Iterator[list[Row]]:
         blocks = self.encoder.blocks(self.rows(), scale)
         while True:
+            # A user's code may use the tokenizer while it makes rows.
             with self.tokenizer_lock if self.callers_rows else nullcontext():
                 rows = next(blocks, None)
             if rows is None:
@@ -123,25 +126,29 @@ class Loader:
             yield rows
 
     def _shares(self, world: World, scale: int) -> Iterator[_Share]:
+        """Yield each block with this rank's share of it, tokenised and packed for the others."""
         for rows in self._row_blocks(scale):
-            own = self._encode(rows[world.rank :: world.size])
-            yield rows, own, Parcel.of(own)
+            local_records = self._encode(rows[world.rank :: world.size])
+            yield rows, local_records, Parcel.of(local_records)
 
     def _exchanged(self, shares: Iterator[_Share], world: World) -> Iterator[PendingBlock]:
-        """Every rank gets all the tokens, as each makes the same plan of them."""
+        """Exchange the ranks' shares. Each rank needs all the tokens, to make the same plan."""
         while True:
+            # A rank sends its parcel, its error, or None once its data has ended.
             outcome: Parcel | SeqtoolError | None
-            with world.busy():  # a stream from the Hub may stall on one rank
+            with world.busy():  # A stream from the Hub may stall on one rank.
                 try:
-                    rows, own, outcome = next(shares, ([], [], None))
-                except SeqtoolError as error:  # held back, or the others would wait for this rank
+                    rows, local_records, outcome = next(shares, ([], [], None))
+                except SeqtoolError as error:
+                    # The error is held back, or the others would wait for this rank.
                     outcome = error
             outcomes = world.gather(outcome)
-            parcels = [each for each in outcomes if isinstance(each, Parcel)]
+            parcels = [sent for sent in outcomes if isinstance(sent, Parcel)]
             if len(parcels) < world.size:
                 break
-            yield partial(self._joined, rows, own, parcels, world.rank)
-        if errors := [each for each in outcomes if isinstance(each, SeqtoolError)]:
+            yield partial(self._joined, rows, local_records, parcels, world.rank)
+        errors = [sent for sent in outcomes if isinstance(sent, SeqtoolError)]
+        if errors:
             yield partial(_fail, errors[0])
         elif parcels:
             yield partial(_fail, DataError(f"{self.data.source} ends earlier on some ranks."))
@@ -152,16 +159,17 @@ class Loader:
                 return self.encoder.encode(rows)
             return self.stored.encode(rows, self.encoder.encode)
 
-    def _whole(self, rows: list[Row]) -> list[EncodedRecord]:
+    def _encode_block(self, rows: list[Row]) -> list[EncodedRecord]:
         return self._validated(self._encode(rows))
 
     def _joined(
-        self, rows: list[Row], own: list[EncodedRecord], parcels: list[Parcel], rank: int
+        self, rows: list[Row], local_records: list[EncodedRecord], parcels: list[Parcel], rank: int
     ) -> list[EncodedRecord]:
+        """Interleave the ranks' shares, which puts the block's records back in input order."""
         records: list[Any] = [None] * len(rows)
         for sender, parcel in enumerate(parcels):
             share = slice(sender, None, len(parcels))
-            records[share] = own if sender == rank else parcel.opened(rows[share])
+            records[share] = local_records if sender == rank else parcel.opened(rows[share])
         return self._validated(records)
 
     def own_blocks(self, world: World, progress: Progress) -> Iterator[list[EncodedRecord]]:
@@ -176,8 +184,11 @@ class Loader:
         name = self.collator.name
         if name == "auto" and self.sp_degree == 1:
             return records
-        for record in (record for record in records if record.error is None):
-            place, has_images = record.row.place, any(e.images for e in record.examples())
+        for record in records:
+            if record.error is not None:
+                continue
+            place = record.row.place
+            has_images = any(example.images for example in record.examples())
             if has_images and self.sp_degree > 1:
                 raise ConfigError(
                     f"{place}: images cannot run sequence-parallel. "

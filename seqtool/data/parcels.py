@@ -1,4 +1,4 @@
-"""A rank's tokenised records as a few flat arrays, which is how they travel to the other ranks."""
+"""Pack a rank's tokenised records into a few flat arrays, in which they travel to other ranks."""
 
 from __future__ import annotations
 
@@ -14,22 +14,26 @@ from seqtool.types import EncodedRecord, Example, Ints, Part, Row, Shape
 
 _SHAPES = (None, *get_args(Shape))
 _UNKNOWN = -1
-# What the arrays do not hold. A field that is added to one of these types travels with them.
-_RECORD_EXTRAS, _PART_EXTRAS, _EXAMPLE_EXTRAS = (
-    [each.name for each in fields(kind) if each.name not in held]
-    for kind, held in (
-        (EncodedRecord, ("row", "shape", "parts", "label")),
-        (Part, ("examples", "num_bytes", "num_words")),
-        (Example, ("tokens", "targets")),
-    )
-)
 
 Extras = dict[int, dict[str, Any]]
 
 
+def _fields_besides(kind: Any, packed: tuple[str, ...]) -> list[str]:
+    return [field.name for field in fields(kind) if field.name not in packed]
+
+
+# The arrays do not hold these fields. One that is added to any of the types travels with them.
+_RECORD_EXTRAS = _fields_besides(EncodedRecord, ("row", "shape", "parts", "label"))
+_PART_EXTRAS = _fields_besides(Part, ("examples", "num_bytes", "num_words"))
+_EXAMPLE_EXTRAS = _fields_besides(Example, ("tokens", "targets"))
+
+
 @dataclass(slots=True, eq=False)
 class Parcel:
-    """R records of P parts, with E examples of N tokens. Every rank has read the rows itself."""
+    """A parcel holds R records of P parts, with E examples of N tokens in all.
+
+    It holds no rows, since every rank has read those itself.
+    """
 
     records: Ints  # [R, 3] shape, label and count of parts
     parts: Ints  # [P, 3] bytes, words and count of examples
@@ -43,14 +47,25 @@ class Parcel:
 
     @classmethod
     def of(cls, records: Sequence[EncodedRecord]) -> Parcel:
+        """Pack the records. This runs over every record, so it keeps to comprehensions."""
         parts = [part for record in records for part in record.parts]
         lazy = {number: part for number, part in enumerate(parts) if type(part) is not Part}
-        parts = [Part([]) if number in lazy else part for number, part in enumerate(parts)]
+        # An empty part holds each lazy one's place in the arrays.
+        for number in lazy:
+            parts[number] = Part([])
         examples = [example for part in parts for example in part.examples]
-        tokens = np.concatenate([np.empty(0, np.int64), *(each.tokens for each in examples)])
-        targets = np.concatenate([np.empty(0, np.bool_), *(each.targets for each in examples)])
+        # The empty arrays are there because `concatenate` refuses an empty list.
+        tokens = np.concatenate([np.empty(0, np.int64)] + [example.tokens for example in examples])
+        targets = np.concatenate(
+            [np.empty(0, np.bool_)] + [example.targets for example in examples]
+        )
         return cls(
-            _table([(_SHAPES.index(r.shape), r.label, len(r.parts)) for r in records]),
+            _table(
+                [
+                    (_SHAPES.index(record.shape), record.label, len(record.parts))
+                    for record in records
+                ]
+            ),
             _table([(part.num_bytes, part.num_words, len(part.examples)) for part in parts]),
             np.array([len(example.tokens) for example in examples], np.int64),
             np.where(targets, tokens, ~tokens).astype(np.int32),
@@ -63,6 +78,7 @@ class Parcel:
         )
 
     def opened(self, rows: Sequence[Row]) -> list[EncodedRecord]:
+        """Unpack the records, given the rows that they were made from."""
         targets = self.tokens >= 0
         tokens = np.where(targets, self.tokens, ~self.tokens).astype(np.int64)
         bounds = pairwise([0, *np.cumsum(self.lengths).tolist()])
@@ -77,15 +93,15 @@ class Parcel:
             EncodedRecord(row, _SHAPES[shape], list(islice(next_parts, count)), _known(label))
             for row, (shape, label, count) in zip(rows, self.records.tolist(), strict=True)
         ]
-        owners: tuple[Sequence[Any], ...] = (records, parts, examples)
-        for items, extras in zip(owners, self.extras, strict=True):
-            for number, values in extras.items():
-                for name, value in values.items():
-                    setattr(items[number], name, value)
+        record_extras, part_extras, example_extras = self.extras
+        _restore_extras(records, record_extras)
+        _restore_extras(parts, part_extras)
+        _restore_extras(examples, example_extras)
         return records
 
 
 def _table(rows: list[tuple[int | None, ...]]) -> Ints:
+    """Return the rows as an array, with _UNKNOWN in place of None."""
     return np.array([[_UNKNOWN if n is None else n for n in row] for row in rows], np.int64)
 
 
@@ -94,10 +110,19 @@ def _known(number: int) -> int | None:
 
 
 def _extras(items: Sequence[Any], names: list[str]) -> Extras:
+    """Collect the items' values of the fields `names`, but for those that are unset."""
     extras: Extras = {}
     for name in names:
+        is_unset_when_empty = name in ("flags", "stop_ids")
         for number, item in enumerate(items):
             value = getattr(item, name)
-            if value is not None and (name not in ("flags", "stop_ids") or value):
-                extras.setdefault(number, {})[name] = value
+            if value is None or (is_unset_when_empty and not value):
+                continue
+            extras.setdefault(number, {})[name] = value
     return extras
+
+
+def _restore_extras(items: Sequence[Any], extras: Extras) -> None:
+    for number, values in extras.items():
+        for name, value in values.items():
+            setattr(items[number], name, value)

@@ -1,4 +1,4 @@
-"""What a weight may be, whether a record's or a turn's, and the product of the two."""
+"""Check a weight, whether a record's or a turn's, and multiply the two."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from seqtool.errors import BadRecord
 from seqtool.types import Floats, Part
 
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
-_LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_LEAST = float(np.finfo(np.float32).tiny)
+_MOST = float(np.finfo(np.float32).max)
 
 
 def cell_number(value: Any) -> float:
-    """The number that a cell holds or spells, as a table's cells are text. True is 1.
+    """Return the number that a cell holds or spells, as a table's cells are text. True is 1.
 
     Raises BadRecord for a number with a comma, since "1,500" is 1.5 in some countries and 1500 in
     others. For a cell that is no number at all, it raises ValueError or TypeError.
@@ -30,7 +31,7 @@ def cell_number(value: Any) -> float:
 
 
 def checked_weight(number: float, what: str) -> float:
-    """`number`, if float32 can hold it and it is not negative. `what` names it in the error."""
+    """Return `number` if it is not negative and fits float32. `what` names it in the error."""
     if not 0 <= number < float("inf"):
         raise BadRecord(f"{what} must be a finite number from 0, not {number!r:.40}")
     if number and not _LEAST <= number <= _MOST:
@@ -41,18 +42,20 @@ def checked_weight(number: float, what: str) -> float:
 
 
 def unless_ones(weights: NDArray[Any]) -> Floats | None:
+    """Return the weights as float32, or None if all of them are 1."""
     weights = weights.astype(np.float32, copy=False)
     return None if (weights == 1).all() else weights
 
 
 def weights_of(part: Part) -> Floats:
-    """[k] the weights of a part's targets, also where all are 1."""
+    """Return the weights [k] of a part's k targets, also where all are 1."""
     return np.ones(part.num_targets, np.float32) if part.weights is None else part.weights
 
 
 def weigh(part: Part, factor: float) -> None:
     """Multiply the weights of a part's turns by its record's."""
     weights = weights_of(part).astype(np.float64) * factor
-    for extreme in (weights.min(), weights.max()) if len(weights) else ():
-        checked_weight(float(extreme), "the record's weight times a reply's")
+    if len(weights):
+        for extreme in (weights.min(), weights.max()):
+            checked_weight(float(extreme), "the record's weight times a reply's")
     part.weights = unless_ones(weights)

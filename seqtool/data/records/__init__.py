@@ -1,4 +1,4 @@
-"""A row once its shape is known and its cells are checked."""
+"""A record is a row whose shape is known and whose cells are checked."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from seqtool.types import Ints, Shape, TokenizedSequence
 
 
 class UnreadList(NamedTuple):
+    """A column that holds a list and is not read, kept to be compared with the token counts."""
+
     lengths: set[int]
     rule: str  # the rule that it breaks if it lines up with the tokens
 

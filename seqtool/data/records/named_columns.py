@@ -20,15 +20,18 @@ _MOST_ROWS = 100_000  # Each data set is searched this far, which takes a few se
 def check_named_columns(
     sets: Iterable[DataConfig], read_rows: Callable[[DataConfig], Iterable[Row]]
 ) -> None:
-    """Data sets share their settings, so it is enough that one of them has the column."""
-    naming: dict[tuple[str, str], list[DataConfig]] = {}
+    """Raise ConfigError if a named column is in none of the data sets.
+
+    Data sets share their settings, so it is enough that one of them has the column.
+    """
+    sets_by_setting: dict[tuple[str, str], list[DataConfig]] = {}
     for data in sets:
         for key in (*MAY_BE_ABSENT, "id"):
             name = getattr(data.columns, key)
             if name not in (None, "none"):
-                naming.setdefault((key, name), []).append(data)
+                sets_by_setting.setdefault((key, name), []).append(data)
 
-    for (key, name), group in naming.items():
+    for (key, name), group in sets_by_setting.items():
         answers = [_has_column(read_rows(data), name, data.limit) for data in group]
         if any(answers):
             continue
@@ -40,7 +43,7 @@ def check_named_columns(
 
 
 def _has_column(rows: Iterable[Row], name: str, limit: int | None) -> bool | None:
-    """None if the search ended before the data did."""
+    """Tell whether a row has the column, or return None if the search ended before the data."""
     count = 0
     try:
         for row in islice(rows, _MOST_ROWS):

@@ -17,54 +17,80 @@ _BOUND_KEYS = frozenset(BOUND_KEYS)
 def find_documents(
     cells: dict[str, Any], length: int, flags: dict[str, str]
 ) -> tuple[Bools, list[int]]:
-    """[length] False on padding, and where each later document starts once the padding is gone."""
+    """Return a mask [length] that is False on padding, and where each later document starts.
+
+    The starts are counted once the padding is gone. Several keys may give them, and must agree.
+    """
     real = np.ones(length, np.bool_)
-    segments: dict[str, Ints] = {}  # by the key that says so: [length] each token's document
-    if (mask := optional(cells, "attention_mask")) is not None:
+    # For each key that marks documents, this holds each token's document, shaped [length].
+    segments: dict[str, Ints] = {}
+    mask = optional(cells, "attention_mask")
+    if mask is not None:
         numbers = as_numbers(mask, "attention_mask")
         if len(numbers) == length and _numbers_documents(numbers):
-            real, segments["attention_mask"] = numbers > 0, numbers.astype(np.int64)
+            real = numbers > 0
+            segments["attention_mask"] = numbers.astype(np.int64)
         else:
             real = as_mask(mask, "attention_mask", length)
     if not segments and _BOUND_KEYS.isdisjoint(cells):
         return real, []
 
-    given = {key: cells[key] for key in BOUND_KEYS if optional(cells, key) is not None}
-    for key in (key for key in given if key in SEGMENT_KEYS):
-        if (ids := _segment_ids(given[key], key, length)) is not None:
-            segments[key] = ids
-            # Padding has the id -1, or 0 after documents that are numbered from 1.
-            real &= (ids > 0) if ids[0] > 0 == ids[-1] else (ids >= 0)
-    for key in (key for key in given if key in LENGTH_KEYS + OFFSET_KEYS):
-        segments[key] = _from_lengths(given[key], key, real)
-    starts = {key: np.flatnonzero(np.diff(ids[real])) + 1 for key, ids in segments.items()}
-    if "position_ids" in given:
-        positions = as_ids(given["position_ids"], "position_ids")
+    bounds = {key: cells[key] for key in BOUND_KEYS if optional(cells, key) is not None}
+    # Segment ids come before lengths, since they mark padding that the lengths may leave out.
+    for key, value in bounds.items():
+        if key not in SEGMENT_KEYS:
+            continue
+        ids = _segment_ids(value, key, length)
+        if ids is None:
+            continue
+        segments[key] = ids
+        # Padding has the id -1, or 0 after documents that are numbered from 1.
+        if ids[0] > 0 and ids[-1] == 0:
+            real &= ids > 0
+        else:
+            real &= ids >= 0
+    for key, value in bounds.items():
+        if key in LENGTH_KEYS or key in OFFSET_KEYS:
+            segments[key] = _from_lengths(value, key, real)
+
+    starts_by_key = {key: np.flatnonzero(np.diff(ids[real])) + 1 for key, ids in segments.items()}
+    if "position_ids" in bounds:
+        positions = as_ids(bounds["position_ids"], "position_ids")
         if len(positions) != length:
             raise BadRecord(f"'position_ids' has {len(positions)} entries for {length} tokens.")
         # Positions that never restart do not contradict the boundaries that another key gives.
-        if len(restarts := np.flatnonzero(np.diff(positions[real]) <= 0) + 1):
-            starts["position_ids"] = restarts
+        restarts = np.flatnonzero(np.diff(positions[real]) <= 0) + 1
+        if len(restarts):
+            starts_by_key["position_ids"] = restarts
 
-    first, *others = [each.tolist() for each in starts.values()] or [[]]
-    if any(other != first for other in others):
-        raise BadRecord(f"{' and '.join(map(repr, starts))} give different documents. Keep one.")
-    if "position_ids" in given and not _count_from_zero(positions, real, first):
+    starts = _agreed_starts(starts_by_key)
+    if "position_ids" in bounds and not _count_from_zero(positions, real, starts):
         flags["unread-column"] = (
             "'position_ids' do not count 0, 1, 2 through each document, as the model will"
         )
-    return real, first
+    return real, starts
+
+
+def _agreed_starts(starts_by_key: dict[str, Any]) -> list[int]:
+    """Return the documents' starts that every key gives. Raises BadRecord if they differ."""
+    if not starts_by_key:
+        return []
+    readings: list[list[int]] = [starts.tolist() for starts in starts_by_key.values()]
+    if any(reading != readings[0] for reading in readings[1:]):
+        keys = " and ".join(map(repr, starts_by_key))
+        raise BadRecord(f"{keys} give different documents. Keep one.")
+    return readings[0]
 
 
 def _numbers_documents(mask: Any) -> bool:
-    """Whether a mask numbers its documents, as in 1 1 2 2 3 0, rather than holding weights."""
+    """Tell whether a mask numbers its documents, as in 1 1 2 2 3 0, rather than holding weights."""
     if not (mask > 1).any():
         return False
     return bool(np.isin(np.diff(mask[mask != 0], prepend=0), (0, 1)).all())
 
 
 def _segment_ids(value: Any, key: str, length: int) -> Ints | None:
-    """Each token's document. None if the cell holds something else, such as documents' names."""
+    """Return each token's document [length], or None if the cell holds, say, documents' names."""
     try:
         ids = as_ids(value, key)
     except BadRecord:
@@ -73,7 +99,10 @@ def _segment_ids(value: Any, key: str, length: int) -> Ints | None:
 
 
 def _from_lengths(value: Any, key: str, real: Bools) -> Ints:
-    """[n] each token's document, from lengths or their running sums, with or without padding."""
+    """Return each token's document [n], from the documents' lengths or their running sums.
+
+    The lengths may cover the row with its padding or without.
+    """
     lengths = as_ids([value] if isinstance(value, int) else value, key)
     if key in OFFSET_KEYS:
         lengths = np.diff(lengths, prepend=0)
@@ -82,13 +111,18 @@ def _from_lengths(value: Any, key: str, real: Bools) -> Ints:
     total = sum(lengths.tolist())
     if total not in (len(real), real.sum()):
         raise BadRecord(f"'{key}' covers {total} tokens, and the row has {real.sum()}.")
+    document_ids = np.arange(len(lengths)).repeat(lengths)
     segments = np.zeros(len(real), np.int64)
-    segments[slice(None) if total == len(real) else real] = np.arange(len(lengths)).repeat(lengths)
+    if total == len(real):
+        segments[:] = document_ids
+    else:
+        segments[real] = document_ids
     return segments
 
 
 def _count_from_zero(positions: Ints, real: Bools, starts: list[int]) -> bool:
+    """Tell whether the positions count 0, 1, 2 through each document."""
     if not starts and np.array_equal(positions, np.arange(len(real))):
-        return True  # the default of a padded batch, which counts the padding too
+        return True  # This is the default of a padded batch, which counts the padding too.
     documents = np.split(positions[real], starts)
-    return all(np.array_equal(each, np.arange(len(each))) for each in documents)
+    return all(np.array_equal(document, np.arange(len(document))) for document in documents)

@@ -13,26 +13,37 @@ _ASSISTANT_MARK = "\n\nAssistant:"
 
 
 def implicit_prompt_length(chosen: str, rejected: str) -> int:
-    """The common prefix, cut back to its last assistant mark, else to the end of a word."""
+    """Return the length of the prompt that both sides start with.
+
+    That is their common prefix, cut back to its last assistant mark, else to the end of a word.
+    """
     common = chosen[: common_length(chosen, rejected)]
-    if (mark := common.rfind(_ASSISTANT_MARK)) >= 0:
+    mark = common.rfind(_ASSISTANT_MARK)
+    if mark >= 0:
         return mark + len(_ASSISTANT_MARK)
     end = len(common)
-    if chosen == rejected or chosen[end : end + 1].strip() or rejected[end : end + 1].strip():
-        # The sides part inside a word. Equal sides keep their last word, to have a score.
-        end = len(common.rstrip()) if chosen == rejected else end
+    next_characters = chosen[end : end + 1] + rejected[end : end + 1]
+    may_split_word = bool(next_characters.strip())
+    if chosen == rejected:  # Equal sides keep their last word, to have a score.
+        end = len(common.rstrip())
+    if chosen == rejected or may_split_word:
         while end and not common[end - 1].isspace():
             end -= 1
     return len(common[:end].rstrip())
 
 
 def implicit_prompt_turns(chosen: list[Message], rejected: list[Message]) -> int:
-    """How many whole messages the sides share. Equal sides keep their last one."""
-    return max(len(chosen) - 1, 0) if chosen == rejected else common_length(chosen, rejected)
+    """Count the whole messages that the sides share. Equal sides keep their last one."""
+    if chosen == rejected:
+        return max(len(chosen) - 1, 0)
+    return common_length(chosen, rejected)
 
 
 def side_flags(shape: Shape, sides: Sequence[Any], blank: Sequence[bool]) -> dict[str, str]:
-    """`sides` are what follows the prompt, and `blank` tells which of them say nothing."""
+    """Return the flags for sides that are identical or empty.
+
+    `sides` are what follows the prompt, and `blank` tells which of them say nothing.
+    """
     flags = {}
     if shape == "pair" and sides[0] == sides[1]:
         flags["identical-pair"] = "chosen and rejected are the same"
@@ -49,13 +60,14 @@ def side_name(shape: Shape, index: int) -> str:
 
 
 def says_nothing(messages: list[Message]) -> bool:
-    """No assistant message has text, reasoning or a tool call."""
-    return not any(
-        _has_substance(message.get(key, ""))
-        for message in messages
-        if message["role"] == "assistant"
-        for key in ("content", "reasoning_content", "tool_calls")
-    )
+    """Tell whether no assistant message has text, reasoning or a tool call."""
+    for message in messages:
+        if message["role"] != "assistant":
+            continue
+        for key in ("content", "reasoning_content", "tool_calls"):
+            if _has_substance(message.get(key, "")):
+                return False
+    return True
 
 
 def _has_substance(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,18 @@ def read_sampler(
     record: TokenRecord, completions: list[Any], cells: dict[str, Any], needed: bool
 ) -> None:
     """Add the sampler's log-probs to the record. Bad ones matter only if they are `needed`."""
-    key = next((key for key in SAMPLER_KEYS if key in cells), None)
+    key = sampler_key(cells)
     if key is None or not has_entries(cells, key):
         return
-    owners = [side.rest if isinstance(side, Continuation) else side for side in record.sides]
+    parts = [side.rest if isinstance(side, Continuation) else side for side in record.sides]
     try:
         lists = as_list(cells[key], key) if record.shape in ("group", "pair") else [cells[key]]
-        if len(lists) != len(owners):
-            raise BadRecord(f"'{key}' needs a list for each of {len(owners)} completions.")
-        found = [_lined_up(key, *each) for each in zip(lists, completions, owners, strict=True)]
+        if len(lists) != len(parts):
+            raise BadRecord(f"'{key}' needs a list for each of {len(parts)} completions.")
+        aligned = [
+            _aligned(key, values, completion, part)
+            for values, completion, part in zip(lists, completions, parts, strict=True)
+        ]
     except BadRecord as error:
         # A column named just `logprobs` may hold something else, so the user can pass it over.
         if needed and key != "logprobs":
@@ -34,9 +38,17 @@ def read_sampler(
         rule = "unread-column" if needed else "extra-column"
         record.flags[rule] = f"{error} It is not read"
         return
-    for owner, logprobs in zip(owners, found, strict=True):
-        owner.sampler_logprobs = logprobs
-    flag_missing_logprobs(owners, record.flags)
+    for part, logprobs in zip(parts, aligned, strict=True):
+        part.sampler_logprobs = logprobs
+    flag_missing_logprobs(parts, record.flags)
+
+
+def sampler_key(keys: Container[str]) -> str | None:
+    """Return the one of a row's standard keys under which the sampler's log-probs are read."""
+    for key in SAMPLER_KEYS:
+        if key in keys:
+            return key
+    return None
 
 
 def flag_missing_logprobs(parts: list[TokenizedSequence], flags: dict[str, str]) -> None:
@@ -54,16 +66,17 @@ def check_logprobs(values: NDArray[np.float64], key: str) -> None:
         raise BadRecord(f"'{key}' is not a finite number at every target.")
 
 
-def _lined_up(key: str, given: Any, completion: Any, part: TokenizedSequence) -> Floats:
-    """[n] from a value for each of the completion's ids."""
+def _aligned(key: str, cell: Any, completion: Any, part: TokenizedSequence) -> Floats:
+    """Return log-probs [n] for the part's n tokens, from one for each of the completion's ids."""
     length = len(as_ids(completion, "completion_ids"))
-    values = np.full(length, np.nan) if given is None else as_numbers(given, key)
+    values = np.full(length, np.nan) if cell is None else as_numbers(cell, key)
     if len(values) != length:
         raise BadRecord(f"'{key}' has {len(values)} entries for {length} tokens.")
-    # Counted from the end, since `data.squash` deletes tokens before the first target.
-    at = np.flatnonzero(part.targets)
-    scored = values[at - len(part.targets)]
+    # The values are indexed from the end, since `data.squash` deletes tokens before the first
+    # target.
+    positions = np.flatnonzero(part.targets)
+    scored = values[positions - len(part.targets)]
     check_logprobs(scored, key)
     logprobs = np.zeros(len(part.targets), np.float32)
-    logprobs[at] = scored
+    logprobs[positions] = scored
     return logprobs

@@ -1,4 +1,4 @@
-"""From a row to a typed Record."""
+"""Turn a row into a typed Record."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ from seqtool.data.records.weight_column import read_weight, weight_column
 from seqtool.errors import BadRecord, DataError
 from seqtool.types import NotRead, Row, Shape
 
-# As JSON, or as Python prints them, which is what pandas writes.
+# Messages may be spelt as JSON, or as Python prints them, which is what pandas writes.
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 # Other JSON has keys such as "from" and "value" too, but no chat's roles under them.
 _NAMES_A_ROLE = re.compile(
@@ -86,7 +86,7 @@ def check_shapes(rows: Iterable[Row], data: DataConfig) -> None:
         except NoShape as error:
             places.setdefault(str(error), []).append(row.place)
     if places:
-        cause = max(places, key=lambda each: len(places[each]))
+        cause = max(places, key=lambda message: len(places[message]))
         raise DataError(f"{places[cause][0]}: {cause}")
 
 
@@ -94,12 +94,13 @@ def _first_rows(rows: Iterable[Row]) -> Iterator[Row]:
     size = 0
     for row in islice(rows, _FIRST_ROWS):
         yield row
-        if (size := size + row.size) > _FIRST_BYTES:
+        size += row.size
+        if size > _FIRST_BYTES:
             return
 
 
 class RecordReader:
-    """Finds a row's shape by its columns, and checks its cells.
+    """The reader finds a row's shape by its columns, and checks its cells.
 
     `also_read` names the columns that an objective reads. With `weighs`, a row's weight is read.
     """
@@ -107,13 +108,16 @@ class RecordReader:
     def __init__(
         self, data: DataConfig, also_read: Sequence[str] = (), weighs: bool = False
     ) -> None:
-        self._data, self._weighs = data, weighs
-        self._also_read = (*also_read, *[weight_column(data.columns)] * weighs)
+        self._data = data
+        self._weighs = weighs
+        self._also_read: tuple[str, ...] = tuple(also_read)
+        if weighs:
+            self._also_read += (weight_column(data.columns),)
         self._needs_sampler = has_rewards(also_read)
         self._columns = ColumnMap(data.columns)
 
     def read(self, row: Row) -> Record:
-        """Raises BadRecord."""
+        """Return the row's record, with its flags. Raises BadRecord."""
         if row.error is not None:
             raise BadRecord(row.error)
         columns = self._data.columns
@@ -139,6 +143,7 @@ class RecordReader:
         return not self._data.header and not any(fold(key) in KNOWN_KEYS for key in row.fields)
 
     def _would_read(self, row: Row, columns: Columns) -> bool:
+        """Tell whether other column settings would read the row, so that advice can be tried."""
         reader = RecordReader(replace(self._data, columns=columns))
         try:
             key_map, cells, _ = reader._columns.read(row.fields)
@@ -177,12 +182,14 @@ class RecordReader:
                 return self._continuation("pair", _prompt(cells), sides, cells, row)
 
     def _chat(self, key: str, cells: dict[str, Any], row: Row) -> Record:
-        columns, turns = self._data.columns, as_list(cells[key], key)
+        columns = self._data.columns
+        turns = as_list(cells[key], key)
         if columns.messages and all(isinstance(turn, str) for turn in turns):
             roles = cycle(("user", "assistant"))
             turns = [{"role": next(roles), "content": as_text(turn, key)} for turn in turns]
         messages = chat.read_messages(turns)
-        if columns.loss_mask and (mask := optional(cells, "loss_mask")) is not None:
+        mask = optional(cells, "loss_mask")
+        if columns.loss_mask and mask is not None:
             messages = _masked_turns(messages, mask, columns.loss_mask)
         unanswered = messages and messages[-1]["role"] != "assistant"
         has_reply = has_entries(cells, "completion") or has_entries(cells, "completions")
@@ -204,22 +211,32 @@ class RecordReader:
     def _continuation(
         self, shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], row: Row
     ) -> Record:
-        """A prompt (None if implicit) and what follows it: strings, messages or ids."""
-        prompt, *sides = (_parsed(value, row) for value in (prompt, *sides))
+        """Read a prompt (None if implicit) and what follows it: strings, messages or ids."""
+        prompt = _parsed(prompt, row)
+        sides = [_parsed(side, row) for side in sides]
         if holds_ids(prompt):
-            needed = self._needs_sampler
-            return token_rows.continue_ids(shape, prompt, sides, cells, self._data, needed)
-        if any(isinstance(value, list | dict) for value in (prompt, *sides)):
-            record = _of_messages(shape, prompt, sides, cells, row)
-            record.flags |= _literal_messages([prompt, *sides])
+            return token_rows.continue_ids(
+                shape, prompt, sides, cells, self._data, self._needs_sampler
+            )
+        values = [prompt, *sides]
+        if any(isinstance(value, list | dict) for value in values):
+            record = _message_continuation(shape, prompt, sides, cells, row)
+            record.flags |= _literal_messages(values)
             return record
+        return self._text_continuation(shape, prompt, sides, cells)
+
+    def _text_continuation(
+        self, shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any]
+    ) -> PromptRecord:
+        """Read a plain prompt and its sides, and flag what only a chat would have a place for."""
         if has_entries(cells, "images"):
             raise BadRecord("images need a prompt made of messages, and this one is plain text.")
         texts = [as_text(side, pairs.side_name(shape, i)) for i, side in enumerate(sides)]
         flags = _literal_messages([prompt, *texts])
         if prompt is None:
             length = pairs.implicit_prompt_length(*texts)
-            prompt, texts = texts[0][:length], [text[length:] for text in texts]
+            prompt = texts[0][:length]
+            texts = [text[length:] for text in texts]
         flags |= pairs.side_flags(shape, texts, [not text.strip() for text in texts])
         prompt = as_text(prompt, "prompt")
         if str(cells.get("system", "")).strip() not in prompt:
@@ -236,6 +253,7 @@ class RecordReader:
 
 
 def _mark_cut(record: Record, fields: Mapping[str, Any]) -> None:
+    """Mark the sides whose sampling was cut off, according to the row's finish reasons."""
     if isinstance(record, TextRecord):
         record.cut = cut_sides(fields, 1, is_pair=False, turns=1)
     elif isinstance(record, TokenRecord) and record.is_document:
@@ -243,9 +261,13 @@ def _mark_cut(record: Record, fields: Mapping[str, Any]) -> None:
         if cut_sides(fields, 1, is_pair=False, turns=None):
             record.cut = {len(record.sides) - 1}
     else:
-        turns = None if isinstance(record, TokenRecord) else 1
+        turns: int | None
         if isinstance(record, ChatRecord):
             turns = record.sides[0].num_replies
+        elif isinstance(record, TokenRecord):
+            turns = None
+        else:
+            turns = 1
         record.cut = cut_sides(fields, len(record.sides), record.shape == "pair", turns)
     if isinstance(record, ChatRecord):
         for index in record.cut:
@@ -253,35 +275,43 @@ def _mark_cut(record: Record, fields: Mapping[str, Any]) -> None:
 
 
 def _parsed(value: Any, row: Row) -> Any:
-    """Messages that a CSV cell holds as JSON. In other files, text that looks so is text."""
+    """Turn tuples and arrays into lists, and parse messages that a CSV cell holds as JSON.
+
+    In other files, text that looks like messages is text.
+    """
+    if isinstance(value, tuple):
+        return list(value)
     if not isinstance(value, str):
-        return list(value) if isinstance(value, tuple) else _unwrapped(value)
-    if isinstance(row.fields, TableCells):
-        is_list = _OPENS_MESSAGES.match(value)
-        try:
-            return json.loads(value) if is_list or spells_messages(value) else value
-        except (ValueError, RecursionError):
-            if is_list:
-                raise BadRecord(
-                    f"the cell {value[:30]!r}... starts as a list of messages, but is not valid "
-                    "JSON. Write it with json.dumps, or save the data as JSONL."
-                ) from None
-    return value
+        return value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(row.fields, TableCells):
+        return value
+    is_list = _OPENS_MESSAGES.match(value)
+    if not is_list and not spells_messages(value):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        if is_list:
+            raise BadRecord(
+                f"the cell {value[:30]!r}... starts as a list of messages, but is not valid "
+                "JSON. Write it with json.dumps, or save the data as JSONL."
+            ) from None
+        return value
 
 
 def _literal_messages(cells: list[Any]) -> dict[str, str]:
+    """Return a flag for the first text that spells out a message, if there is one."""
     for cell in cells:
         if spells_messages(cell) and _NAMES_A_ROLE.search(cell):
             return {"literal-messages": f"the text {cell[:40]!r}... spells out a message"}
     return {}
 
 
-def _unwrapped(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _masked_turns(messages: list[Message], mask: Any, name: str) -> list[Message]:
-    """`mask` has an entry for each message, or for each reply."""
+    """Give a weight of 0 to the replies that `mask` leaves out.
+
+    The mask has an entry for each message, or for each reply.
+    """
     scored = as_mask(mask, name)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if len(scored) == len(messages):
@@ -291,12 +321,15 @@ def _masked_turns(messages: list[Message], mask: Any, name: str) -> list[Message
             f"'{name}' has {len(scored)} entries for {len(messages)} messages, "
             f"of which {len(replies)} are replies."
         )
-    left_out = {index for index, wanted in zip(replies, scored, strict=True) if not wanted}
-    return [{**each, "weight": 0} if at in left_out else each for at, each in enumerate(messages)]
+    masked = list(messages)
+    for index, is_scored in zip(replies, scored, strict=True):
+        if not is_scored:
+            masked[index] = {**messages[index], "weight": 0}
+    return masked
 
 
 def _prompt(cells: dict[str, Any]) -> Any:
-    """The explicit prompt in any of its spellings, or None."""
+    """Return the explicit prompt in any of its spellings, or None."""
     if "prompt" in cells:
         return cells["prompt"]
     for key in ("messages", "conversations"):
@@ -309,18 +342,23 @@ def _alpaca_prompt(cells: dict[str, Any]) -> str:
     if has_entries(cells, "history"):
         raise BadRecord("Alpaca's 'history' has no place in a plain prompt. Write it as messages.")
     pieces = [as_text(cells.get(key, ""), key) for key in ("system", "instruction", "input")]
-    if isinstance(context := cells.get("context"), str) and context not in pieces:
+    context = cells.get("context")
+    if isinstance(context, str) and context not in pieces:
         pieces.append(as_text(context, "context"))
     return "".join(f"{piece}\n\n" for piece in pieces if piece)
 
 
-def _of_messages(
+def _message_continuation(
     shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], row: Row
 ) -> ChatRecord:
-    replies = [_messages(s, "assistant", pairs.side_name(shape, i)) for i, s in enumerate(sides)]
+    """Read a prompt and its sides as conversations, each of which starts with the prompt."""
+    replies = [
+        _messages(side, "assistant", pairs.side_name(shape, index))
+        for index, side in enumerate(sides)
+    ]
     context = [] if prompt is None or prompt == "" else _messages(prompt, "user", "prompt")
     if context and all(reply[: len(context)] == context for reply in replies):
-        shared = len(context)  # the sides repeat the prompt
+        shared = len(context)  # The sides repeat the prompt.
     elif not context or (isinstance(prompt, str) and all(map(_is_whole_chat, replies))):
         shared = _prompt_turns(shape, context, replies)
         context = replies[0][:shared]
@@ -342,8 +380,10 @@ def _is_whole_chat(messages: list[Message]) -> bool:
 
 
 def _prompt_turns(shape: Shape, question: list[Message], chats: list[list[Message]]) -> int:
-    """Where the prompt ends in sides that are whole chats. `question` copies one of its turns."""
-    shared = min(pairs.implicit_prompt_turns(chats[0], other) for other in chats[1:] or chats)
+    """Count the prompt's turns in sides that are whole chats. `question` copies one of them."""
+    # A single chat is compared with itself, which leaves its last turn as the reply.
+    others = chats[1:] or chats
+    shared = min(pairs.implicit_prompt_turns(chats[0], other) for other in others)
     if not question:
         return shared if shape == "pair" else 0
     asked = str(question[0]["content"]).strip()
@@ -362,10 +402,13 @@ def _messages(value: Any, role: str, key: str) -> list[Message]:
 def _conversation(
     messages: list[Message], first_scored: int, cells: dict[str, Any], row: Row
 ) -> chat.Conversation:
-    system, tools, images = (optional(cells, key) for key in ("system", "tools", "images"))
+    system = optional(cells, "system")
+    tools = optional(cells, "tools")
+    images = optional(cells, "images")
     if isinstance(images, str) and images.startswith("["):
         images = as_list(images, "images")
     conversation = chat.Conversation(messages, system, tools, images, row.folder, first_scored)
-    if (arguments := optional(cells, "chat_template_kwargs")) is not None:
+    arguments = optional(cells, "chat_template_kwargs")
+    if arguments is not None:
         conversation.template_args = as_object(arguments, "chat_template_kwargs") or None
     return conversation

@@ -1,4 +1,4 @@
-"""Records that are token ids already. No token is added to them."""
+"""Read records that are token ids already. No token is added to them."""
 
 from __future__ import annotations
 
@@ -18,23 +18,29 @@ from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Continuation, Ints, Shape, TokenizedSequence
 
 ROLLOUT_KEYS = (
-    *("input_ids", "position_ids", "action_mask", "action_log_probs"),
+    "input_ids",
+    "position_ids",
+    "action_mask",
+    "action_log_probs",
     *MASK_KEYS,
     *TOOL_MASK_KEYS,
 )
-_SHARED_FROM = 2**13  # a group stores its prompt once if that saves this many tokens
+_SHARED_FROM = 2**13  # A group stores its prompt once if that saves this many tokens.
 
 
 def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
-    """One run of ids under `key`, with its optional masks; or one or more rollouts."""
+    """Read the ids under `key` with their optional masks, as rollouts if they have actions."""
     if optional(cells, "action_mask") is not None:
         return _read_rollouts({**cells, "input_ids": cells[key]})
     flags: dict[str, str] = {}
-    return TokenRecord("tokens", _documents(cells, key, data, flags), is_document=True, flags=flags)
+    documents = _documents(cells, key, data, flags)
+    return TokenRecord("tokens", documents, is_document=True, flags=flags)
 
 
 def read_prompt_ids(cells: dict[str, Any], data: DataConfig, needs_sampler: bool) -> TokenRecord:
-    prompt, completions = cells["prompt_ids"], as_list(cells["completion_ids"], "completion_ids")
+    """Read a prompt's ids with those of one completion, or of a group of them."""
+    prompt = cells["prompt_ids"]
+    completions = as_list(cells["completion_ids"], "completion_ids")
     if not is_nested(completions):
         return continue_ids("tokens", prompt, [completions], cells, data, needs_sampler)
     record = continue_ids("group", prompt, completions, cells, data, needs_sampler)
@@ -50,31 +56,27 @@ def continue_ids(
     data: DataConfig,
     needs_sampler: bool,
 ) -> TokenRecord:
-    """Each mask covers the completion, or has a list for each of several."""
+    """Join a prompt's ids to those of each side, whose tokens are the targets."""
     context = _unpadded_prompt(as_ids(prompt, "prompt_ids"), cells)
-    masks = {}
-    for key in ("loss_mask", "action_mask", *TOOL_MASK_KEYS):
-        if (given := optional(cells, key)) is not None:
-            masks[key] = as_list(given, key) if shape in ("group", "pair") else [given]
-            if len(masks[key]) != len(sides):
-                raise BadRecord(f"'{key}' needs a list for each of {len(sides)} completions.")
+    mask_cells = _completion_masks(cells, shape, len(sides))
     # A group stores a long prompt once. Not with `data.mask_left`, though, whose separators may lie
     # inside the prompt.
-    shares = len(context) * (len(sides) - 1) >= _SHARED_FROM and data.mask_left is None
+    shares_prompt = len(context) * (len(sides) - 1) >= _SHARED_FROM and data.mask_left is None
     shared = TokenizedSequence(context, np.zeros(len(context), np.bool_))
     parts: list[TokenizedSequence] = []
     for index, side in enumerate(sides):
         ids = as_ids(side, "completion_ids")
-        run = np.concatenate([context, ids])
-        targets = np.arange(len(run)) >= len(context)
-        marks = {key: as_mask(lists[index], key, len(ids)) for key, lists in masks.items()}
+        tokens = np.concatenate([context, ids])
+        targets = np.arange(len(tokens)) >= len(context)
+        masks = {key: as_mask(lists[index], key, len(ids)) for key, lists in mask_cells.items()}
+        # A tool's mask only narrows the targets, while the other masks must agree.
         for key in TOOL_MASK_KEYS:
-            if key in marks:
-                targets[len(context) :] &= marks.pop(key)
-        if marks:
-            targets[len(context) :] &= _agreed(marks, first=0)
-        part = _with_shard_masks(run, targets, data)
-        if shares:
+            if key in masks:
+                targets[len(context) :] &= masks.pop(key)
+        if masks:
+            targets[len(context) :] &= _agreed(masks, first=0)
+        part = _with_shard_masks(tokens, targets, data)
+        if shares_prompt:
             part = Continuation(shared, TokenizedSequence(ids, part.targets[len(context) :].copy()))
         parts.append(part)
     record = TokenRecord(shape, parts, prompt_ids=context, flags=_flags(shape, parts))
@@ -82,13 +84,29 @@ def continue_ids(
     return record
 
 
+def _completion_masks(cells: dict[str, Any], shape: Shape, num_sides: int) -> dict[str, list[Any]]:
+    """Return the masks that the row has, by key, each with one list for each completion."""
+    masks: dict[str, list[Any]] = {}
+    for key in ("loss_mask", "action_mask", *TOOL_MASK_KEYS):
+        cell = optional(cells, key)
+        if cell is None:
+            continue
+        masks[key] = as_list(cell, key) if shape in ("group", "pair") else [cell]
+        if len(masks[key]) != num_sides:
+            raise BadRecord(f"'{key}' needs a list for each of {num_sides} completions.")
+    return masks
+
+
 def _unpadded_prompt(ids: Ints, cells: dict[str, Any]) -> Ints:
-    if (mask := optional(cells, "prompt_mask")) is not None:
-        real = as_mask(mask, "prompt_mask", len(ids))
-        ids = ids[real] if real.any() else ids  # all zeros is a loss mask, and marks no padding
-    if (mask := optional(cells, "attention_mask")) is not None:
-        given = as_list(mask, "attention_mask")
-        rows = given if is_nested(given) else [given]
+    prompt_mask = optional(cells, "prompt_mask")
+    if prompt_mask is not None:
+        real = as_mask(prompt_mask, "prompt_mask", len(ids))
+        if real.any():  # A mask of all zeros is a loss mask, and marks no padding.
+            ids = ids[real]
+    attention_mask = optional(cells, "attention_mask")
+    if attention_mask is not None:
+        entries = as_list(attention_mask, "attention_mask")
+        rows = entries if is_nested(entries) else [entries]
         if not all(as_mask(row, "attention_mask").all() for row in rows):
             raise BadRecord(
                 "'attention_mask' marks padding, but goes only with 'input_ids'. Beside a prompt's "
@@ -107,40 +125,50 @@ def is_token_side(value: Any) -> bool:
 
 
 def read_token_pair(sides: list[dict[str, Any]], data: DataConfig) -> TokenRecord:
-    """A pair as PreferenceCollator takes it: each side has its own ids and mask."""
+    """Read a pair as PreferenceCollator takes it: each side has its own ids and mask."""
     parts: list[TokenizedSequence] = []
     flags: dict[str, str] = {}
-    for cells in map(token_cells, sides):
-        parts += _documents(cells, "input_ids" if "input_ids" in cells else "tokens", data, flags)
+    for side in sides:
+        cells = token_cells(side)
+        key = "input_ids" if "input_ids" in cells else "tokens"
+        parts += _documents(cells, key, data, flags)
     if len(parts) > 2:
         raise BadRecord("a pair's side is one sequence, and this one packs several documents.")
     return TokenRecord("pair", parts, flags=flags | _flags("pair", parts))
 
 
 def _flags(shape: Shape, parts: list[TokenizedSequence]) -> dict[str, str]:
-    sides = [part.tokens.tobytes() for part in parts[:2]]  # only a pair's are compared
-    return side_flags(shape, sides, [len(parts) > 1 and not p.targets.any() for p in parts])
+    sides = [part.tokens.tobytes() for part in parts[:2]]  # Only a pair's sides are compared.
+    blank = [len(parts) > 1 and not part.targets.any() for part in parts]
+    return side_flags(shape, sides, blank)
 
 
 def _documents(
     cells: dict[str, Any], key: str, data: DataConfig, flags: dict[str, str]
 ) -> list[TokenizedSequence]:
+    """Split the ids under `key` into the documents that are packed in them, without padding."""
     tokens = as_ids(cells[key], key)
-    masks = {
-        name: as_mask(value, name, len(tokens))
-        for name in ("loss_mask", "masks")
-        if (value := optional(cells, name)) is not None
-    }
-    if (labels := optional(cells, "labels")) is not None:
+    masks: dict[str, Bools] = {}
+    for name in ("loss_mask", "masks"):
+        cell = optional(cells, name)
+        if cell is not None:
+            masks[name] = as_mask(cell, name, len(tokens))
+    labels = optional(cells, "labels")
+    if labels is not None:
         masks["labels"] = _labelled(as_ids(labels, "labels"), tokens)
+
     real, starts = find_documents(cells, len(tokens), flags)
     tokens = tokens[real]
-    masks = {name: mask[real] for name, mask in masks.items()} or {"all": real[real]}
+    masks = {name: mask[real] for name, mask in masks.items()}
+    if not masks:
+        masks["all"] = np.ones(len(tokens), np.bool_)
+    # What a tool or an environment wrote is no target, whatever the other masks say.
     by_model = np.ones(len(real), np.bool_)
     for name in TOOL_MASK_KEYS:
         if optional(cells, name) is not None:
             by_model &= as_mask(cells[name], name, len(real))
     by_model = by_model[real]
+
     documents = []
     for start, end in pairwise([0, *starts, len(tokens)]):
         targets = _agreed({name: mask[start:end] for name, mask in masks.items()}, first=1)
@@ -150,7 +178,7 @@ def _documents(
 
 
 def _agreed(masks: dict[str, Bools], first: int) -> Bools:
-    """The mask that all of `masks` agree on from position `first`. BadRecord if they differ."""
+    """Return the first of `masks`. Raises BadRecord unless all agree from position `first` on."""
     targets, *others = masks.values()
     if any((other[first:] != targets[first:]).any() for other in others):
         raise BadRecord(f"{' and '.join(map(repr, masks))} mark different tokens. Keep one.")
@@ -158,30 +186,38 @@ def _agreed(masks: dict[str, Bools], first: int) -> Bools:
 
 
 def _labelled(labels: Ints, tokens: Ints) -> Bools:
+    """Return the mask [n] of the tokens [n] that `labels` [n] does not ignore."""
     if len(labels) != len(tokens):
         raise BadRecord(f"'labels' has {len(labels)} entries for {len(tokens)} tokens.")
     mask: Bools = labels != IGNORE_INDEX
-    if len(wrong := np.flatnonzero(mask & (labels != tokens))):
-        at = wrong[0]
+    wrong = np.flatnonzero(mask & (labels != tokens))
+    if len(wrong):
+        index = wrong[0]
         raise BadRecord(
-            f"'labels' has {labels[at]} at position {at}, where the token is {tokens[at]}. "
+            f"'labels' has {labels[index]} at position {index}, "
+            f"where the token is {tokens[index]}. "
             f"Labels are not shifted: each is its own token's id, or {IGNORE_INDEX}."
         )
     return mask
 
 
 def _with_shard_masks(tokens: Ints, targets: Bools, data: DataConfig) -> TokenizedSequence:
+    """Apply `data.mask_token`, `data.mask_left` and `data.squash`. This may change `targets`."""
     if data.mask_token is not None:
         targets &= tokens != data.mask_token
-    if data.mask_left is not None and (separators := tokens == data.mask_left).any():
-        targets[: np.flatnonzero(separators)[-1] + 1] = False
-        if data.squash:
-            tokens, targets = tokens[~separators], targets[~separators]
-    targets[:1] = False
+    if data.mask_left is not None:
+        separators = tokens == data.mask_left
+        if separators.any():
+            last_separator = np.flatnonzero(separators)[-1]
+            targets[: last_separator + 1] = False
+            if data.squash:
+                tokens, targets = tokens[~separators], targets[~separators]
+    targets[:1] = False  # Nothing predicts the first token.
     return TokenizedSequence(tokens, targets)
 
 
 def _read_rollouts(cells: dict[str, Any]) -> TokenRecord:
+    """Read one rollout, or a group of them if every key holds a list of lists."""
     present = [key for key in ROLLOUT_KEYS if optional(cells, key) is not None]
     lists = {key: as_list(cells[key], key) for key in present}
     flags: dict[str, str] = {}
@@ -193,31 +229,37 @@ def _read_rollouts(cells: dict[str, Any]) -> TokenRecord:
     for key, values in lists.items():
         if len(values) != count or not is_nested(values):
             raise BadRecord(f"'input_ids' holds {count} rollouts, so '{key}' needs {count} lists.")
-    parts = [_rollout({key: each[i] for key, each in lists.items()}, flags) for i in range(count)]
+    parts: list[TokenizedSequence] = []
+    for index in range(count):
+        rollout_cells = {key: values[index] for key, values in lists.items()}
+        parts.append(_rollout(rollout_cells, flags))
     flag_missing_logprobs(parts, flags)
     return TokenRecord("group", parts, flags=flags | _flags("group", parts))
 
 
 def _rollout(cells: dict[str, Any], flags: dict[str, str]) -> TokenizedSequence:
-    """`action_mask` and `action_log_probs` [N] line up with the last N of the padded ids."""
+    """Read one rollout.
+
+    `action_mask` and `action_log_probs` [N] line up with the last N of the padded ids.
+    """
     tokens = as_ids(cells["input_ids"], "input_ids")
     real, starts = find_documents(cells, len(tokens), flags)
     if starts:
         raise BadRecord("a rollout is one sequence, and this one packs several documents.")
     actions = as_mask(cells["action_mask"], "action_mask")
-    targets = _at_the_end(actions, "action_mask", len(tokens))
+    targets = _left_padded(actions, "action_mask", len(tokens))
     if (targets & ~real).any():
         raise BadRecord("'action_mask' marks a token that 'attention_mask' calls padding.")
     masks = {"action_mask": targets[real]}
     for key in ("loss_mask", "masks"):
         if key in cells:
-            masks[key] = _at_the_end(as_mask(cells[key], key), key, len(tokens))[real]
+            masks[key] = _left_padded(as_mask(cells[key], key), key, len(tokens))[real]
     if "labels" in cells:
         masks["labels"] = _labelled(as_ids(cells["labels"], "labels"), tokens)[real]
     _agreed(masks, first=1)
     for key in TOOL_MASK_KEYS:
         if key in cells:
-            targets &= _at_the_end(as_mask(cells[key], key), key, len(tokens))
+            targets &= _left_padded(as_mask(cells[key], key), key, len(tokens))
     part = TokenizedSequence(tokens[real], targets[real])
     if part.targets[:1].any():
         raise BadRecord("'action_mask' marks the first token, which nothing predicts.")
@@ -234,8 +276,8 @@ def _rollout(cells: dict[str, Any], flags: dict[str, str]) -> TokenizedSequence:
     return part
 
 
-def _at_the_end(mask: Bools, key: str, length: int) -> Bools:
-    """[length] from a mask over the last tokens."""
+def _left_padded(mask: Bools, key: str, length: int) -> Bools:
+    """Widen a mask over the last tokens to [length], with False for the tokens before them."""
     if len(mask) > length:
         raise BadRecord(f"'{key}' has {len(mask)} entries for {length} tokens.")
     return np.concatenate([np.zeros(length - len(mask), np.bool_), mask])

@@ -25,7 +25,6 @@ from seqtool.data.columns import (
     PROMPT_LIKE,
     REQUIRED,
     ROW_SWITCH,
-    SAMPLER_KEYS,
     TOOL_MASK_KEYS,
     ColumnMap,
     KeyMap,
@@ -43,6 +42,7 @@ from seqtool.data.records import (
     TokenRecord,
     UnreadList,
 )
+from seqtool.data.records.sampler import sampler_key
 from seqtool.data.records.token_rows import ROLLOUT_KEYS, is_token_side
 from seqtool.data.records.verdicts import VERDICT_KEYS, flag_unread_verdicts, has_reply, has_rewards
 from seqtool.data.weights import cell_number
@@ -67,29 +67,32 @@ _MOST_TAGS = 8
 def column_use(
     fields: Mapping[str, Any], columns: Columns, also_read: Iterable[str] = ()
 ) -> tuple[Names, Names]:
-    """The names of the row's columns that are read, and of those that are not. Null is neither.
+    """Return the names of the columns that are read, and of those that are not. Null is neither.
 
     `also_read` are the columns that something other than the record's shape reads.
     """
     read, unread = _shapes_use(fields, columns)
     for path in also_read:
-        own = [name for name in unread if _overlaps(name, (path,))]
-        if own and lookup(fields, path) is not None:
-            read += tuple(name if _lies_in(name, path) else path for name in own)
-            unread = tuple(name for name in unread if name not in own)
+        overlapping = [name for name in unread if _overlaps(name, (path,))]
+        if overlapping and lookup(fields, path) is not None:
+            # Of a cell that holds the path, only the path itself is read.
+            read += tuple(name if _lies_in(name, path) else path for name in overlapping)
+            unread = tuple(name for name in unread if name not in overlapping)
     return read, unread
 
 
 def _lies_in(name: str, path: str) -> bool:
+    """Tell whether the dotted `name` is `path` or lies inside it."""
     return f"{fold(name)}.".startswith(f"{fold(path)}.")
 
 
 def _overlaps(name: str, paths: Names) -> bool:
-    """Whether the cell `name` is one of `paths`, lies inside one, or holds one."""
+    """Tell whether the cell `name` is one of `paths`, lies inside one, or holds one."""
     return any(_lies_in(name, path) or _lies_in(path, name) for path in paths)
 
 
 def _shapes_use(fields: Mapping[str, Any], columns: Columns) -> tuple[Names, Names]:
+    """Return the columns that the record's shape alone reads, and the others."""
     column_map = _column_map(tuple(vars(columns).values()))
     try:
         key_map, cells, _ = column_map.read(fields)
@@ -105,35 +108,59 @@ def _column_map(names: tuple[str | None, ...]) -> ColumnMap:
 
 
 def _content(key_map: KeyMap, cells: dict[str, Any], is_table: bool) -> Content:
-    """What reading the record would find, from a glance at its cells."""
+    """Tell what reading the record would find, from a glance at its cells."""
     form = key_map.form
     if form in ("input_ids", "tokens"):
         return "ids" if optional(cells, "action_mask") is None else "rollout"
     if form == "text":
         return "text"
-    if form in ("chat", "sharegpt") or (
-        form == "pair" and _prompt_key(key_map) in PAIR_PROMPTS[1:3]
-    ):
+    if form in ("chat", "sharegpt"):
         return "messages"
-    prompt, side = cells.get("prompt"), cells[FORMS[form][-1]]
+    if form == "pair" and _prompt_key(key_map) in ("messages", "conversations"):
+        return "messages"
+
+    prompt = cells.get("prompt")
+    side = cells[FORMS[form][-1]]
     has_ids = not isinstance(prompt, str) and holds_ids(opened(prompt))
     if form == "prompt_ids" or has_ids or is_token_side(side):
         return "ids"
-    if form == "group" and isinstance(sides := opened(side), list) and sides:
-        side = sides[0]
-    plain = (c is None or isinstance(c, str) for c in (prompt, side))
-    spelled = is_table and (spells_messages(prompt) or spells_messages(side))
-    return "text" if all(plain) and not spelled else "messages"
+    if form == "group":
+        sides = opened(side)
+        if isinstance(sides, list) and sides:
+            side = sides[0]
+    is_plain = isinstance(prompt, str | None) and isinstance(side, str | None)
+    is_spelt_out = is_table and (spells_messages(prompt) or spells_messages(side))
+    return "text" if is_plain and not is_spelt_out else "messages"
 
 
 def _prompt_key(key_map: KeyMap) -> str | None:
-    return next((key for key in PAIR_PROMPTS if key in key_map.names), None)
+    """Return the key that a pair's prompt is read from, or None if the prompt is implicit."""
+    for key in PAIR_PROMPTS:
+        if key in key_map.names:
+            return key
+    return None
 
 
 @lru_cache(maxsize=256)
 def _use(
     key_map: KeyMap, content: Content, names_mask: bool, id_name: str | None
 ) -> tuple[Names, Names]:
+    """Split the row's keys into those that are read and those that are not."""
+    keys = _standard_keys_read(key_map, content, names_mask)
+    read = {name for key, name in key_map.names.items() if key in keys}
+    read |= {name for name in key_map.keys if fold(name) == fold(id_name or "id")}
+    read.update(cut_keys(key_map.keys))
+    return (
+        tuple(name for name in key_map.keys if name in read),
+        tuple(name for name in key_map.keys if name not in read),
+    )
+
+
+def _standard_keys_read(key_map: KeyMap, content: Content, names_mask: bool) -> set[str | None]:
+    """Return the standard keys that are read in a record of this form and content.
+
+    `names_mask` says that `data.columns.loss_mask` is set, without which a chat reads no mask.
+    """
     form = key_map.form
     keys: set[str | None] = {*FORMS[form]}
     if form == "pair":
@@ -154,14 +181,8 @@ def _use(
         keys |= {*MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS, "action_mask"}
     elif content == "ids" and keys & {"prompt", "prompt_ids"}:
         keys |= {"loss_mask", "action_mask", "prompt_mask", "attention_mask", *TOOL_MASK_KEYS}
-        keys.add(next((key for key in SAMPLER_KEYS if key in key_map.names), None))
-    read = {name for key, name in key_map.names.items() if key in keys}
-    read |= {name for name in key_map.keys if fold(name) == fold(id_name or "id")}
-    read.update(cut_keys(key_map.keys))
-    return (
-        tuple(name for name in key_map.keys if name in read),
-        tuple(name for name in key_map.keys if name not in read),
-    )
+        keys.add(sampler_key(key_map.names))
+    return keys
 
 
 def flag_unread(
@@ -174,25 +195,26 @@ def flag_unread(
     trains: bool,
 ) -> None:
     """Flag a context that is left out, a verdict, and a list that lines up with turns or ids."""
-    content: Content = "messages" if isinstance(record, ChatRecord) else "text"
-    if is_ids := isinstance(record, TokenRecord):
-        content = _content(key_map, cells, False)
-    unread = _use(key_map, content, columns.loss_mask is not None, columns.id)[1]
+    content: Content
+    if isinstance(record, TokenRecord):
+        content = _content(key_map, cells, is_table=False)
+    elif isinstance(record, ChatRecord):
+        content = "messages"
+    else:
+        content = "text"
+    _, unread = _use(key_map, content, columns.loss_mask is not None, columns.id)
     if also_read:
         unread = _outside(unread, also_read)
+
     if isinstance(record, PromptRecord | ChatRecord):
         for name in _contexts(key_map, unread):
-            if _is_left_out(fields[name], record):
-                # Only of a text is it certain that the prompt does not hold it in another form.
-                is_certain = isinstance(fields[name], str) and opened(fields[name]) is fields[name]
-                rule = "unread-column" if trains and is_certain else "dropped-content"
-                _flag(record, f"{name!r} is not in the prompt", rule)
+            _note_context(record, name, fields[name], trains)
     if trains and has_reply(key_map):
         flag_unread_verdicts(record, fields, unread, also_read)
     for name in _steering(unread):
         _note_value(record, name, fields[name])
     others = [(name, fields[name]) for name in unread if _may_be_list(fields[name])]
-    if is_ids and key_map.form == "pair":
+    if isinstance(record, TokenRecord) and key_map.form == "pair":
         others += _other_keys_of_sides(cells)
     for name, values in _lists(others):
         if not _overlaps(name, also_read):
@@ -201,13 +223,22 @@ def flag_unread(
 
 @lru_cache(maxsize=256)
 def _outside(names: Names, paths: Names) -> Names:
-    return tuple(name for name in names if not any(_lies_in(name, path) for path in paths))
+    """Pick the names that lie in none of `paths`."""
+    outside: list[str] = []
+    for name in names:
+        if not any(_lies_in(name, path) for path in paths):
+            outside.append(name)
+    return tuple(outside)
 
 
 @lru_cache(maxsize=256)
 def _steering(unread: Names) -> Names:
-    patterns = (ROW_SWITCH, PROMPT_LENGTH)
-    return tuple(name for name in unread if any(p.fullmatch(fold(name)) for p in patterns))
+    """Pick the columns by which other trainers switch a row off, weigh it or end its prompt."""
+    return tuple(
+        name
+        for name in unread
+        if ROW_SWITCH.fullmatch(fold(name)) or PROMPT_LENGTH.fullmatch(fold(name))
+    )
 
 
 def _note_value(record: Record, name: str, value: Any) -> None:
@@ -221,7 +252,7 @@ def _note_value(record: Record, name: str, value: Any) -> None:
     if PROMPT_LENGTH.fullmatch(key):
         sides = record.sides if isinstance(record, TokenRecord) else []
         steers = number > 1 and any(side.targets[1:].all() for side in sides)
-    else:  # a plain `weight` other than 0 may be unrelated to the loss, such as a weight in kg
+    else:  # A plain `weight` other than 0 may be unrelated to the loss, such as a weight in kg.
         steers = number == 0 or (number != 1 and key.startswith(("loss", "sample", "train_w")))
     if steers:
         _flag(record, f"{name!r} is {value}, and is not read")
@@ -229,14 +260,27 @@ def _note_value(record: Record, name: str, value: Any) -> None:
 
 @lru_cache(maxsize=256)
 def _contexts(key_map: KeyMap, unread: Names) -> Names:
-    """The columns that read like a part of the prompt."""
+    """Pick the columns that read like a part of the prompt."""
     if key_map.form == "text":
         return ()
     is_implicit = key_map.form == "pair" and _prompt_key(key_map) is None
-    wanted = ("history", *(PROMPT_LIKE if is_implicit else ("input", "context")))
-    names = [name for name in unread if fold(name) in wanted]
+    wanted = PROMPT_LIKE if is_implicit else ("input", "context")
+    names = [name for name in unread if fold(name) == "history" or fold(name) in wanted]
     # Alpaca's context is read only if it is text, so it is looked for in the prompt all the same.
-    return tuple(dict.fromkeys([*names, *filter(None, [key_map.names.get("context")])]))
+    context = key_map.names.get("context")
+    if context:
+        names.append(context)
+    return tuple(dict.fromkeys(names))
+
+
+def _note_context(record: PromptRecord | ChatRecord, name: str, value: Any, trains: bool) -> None:
+    """Flag a column that reads like a part of the prompt, if the prompt does not hold it."""
+    if not _is_left_out(value, record):
+        return
+    # Only of a text is it certain that the prompt does not hold it in another form.
+    is_certain = isinstance(value, str) and opened(value) is value
+    rule = "unread-column" if trains and is_certain else "dropped-content"
+    _flag(record, f"{name!r} is not in the prompt", rule)
 
 
 def _is_left_out(value: Any, record: PromptRecord | ChatRecord) -> bool:
@@ -246,41 +290,53 @@ def _is_left_out(value: Any, record: PromptRecord | ChatRecord) -> bool:
         texts = [record.prompt + record.sides[0]]
     else:
         side = record.sides[0]
-        texts = [str(side.system), *(str(message["content"]) for message in side.messages)]
+        texts = [str(side.system)]
+        texts += [str(message["content"]) for message in side.messages]
     # A prompt may hold the text with its lines wrapped or joined.
     words = " ".join(value.split())
     return value != "[]" and not any(words in " ".join(text.split()) for text in texts)
 
 
 def _may_be_list(value: Any) -> bool:
-    """A quick test, since most rows have metadata, and nearly all of that is a word or a number."""
-    return value.startswith(("[", "{")) if isinstance(value, str) else type(value) not in _SCALARS
+    """Rule out most cells quickly, since nearly all metadata is a word or a number."""
+    if isinstance(value, str):
+        return value.startswith(("[", "{"))
+    return type(value) not in _SCALARS
 
 
 def _other_keys_of_sides(cells: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the unread cells inside the sides of a pair of ids, under dotted names."""
     for key in FORMS["pair"]:
-        if is_token_side(side := cells[key]):
-            read = token_cells(side).values()
-            for name, value in side.items():
-                if not any(value is cell for cell in read):
-                    yield f"{key}.{name}", value
+        side = cells[key]
+        if not is_token_side(side):
+            continue
+        read = token_cells(side).values()
+        for name, value in side.items():
+            if not any(value is cell for cell in read):
+                yield f"{key}.{name}", value
 
 
 def _lists(cells: Iterable[tuple[str, Any]], depth: int = 2) -> Iterator[tuple[str, Any]]:
-    """The lists among `cells` and inside their objects."""
+    """Yield the lists among `cells` and inside their objects."""
     for name, cell in cells:
         # Python's own spelling of a list of booleans is JSON once it is in lower case.
-        value = opened(cell.lower() if isinstance(cell, str) and cell[:1] == "[" else cell)
+        if isinstance(cell, str) and cell.startswith("["):
+            cell = cell.lower()
+        value = opened(cell)
         if isinstance(value, list | tuple) and value:
             yield str(name), value
         elif isinstance(value, Mapping) and depth:
-            yield from _lists(((f"{name}.{key}", item) for key, item in value.items()), depth - 1)
+            inner_cells = ((f"{name}.{key}", item) for key, item in value.items())
+            yield from _lists(inner_cells, depth - 1)
 
 
 def _note_list(
     record: Record, cells: dict[str, Any], name: str, values: Any, named: bool, also_read: Names
 ) -> None:
-    """`named` says that the user gave the list as `data.columns.loss_mask`."""
+    """Flag an unread list that lines up with the record, and keep its lengths for later.
+
+    `named` says that the user gave the list as `data.columns.loss_mask`.
+    """
     key = fold(name).rpartition(".")[2]
     numeric = _is_numeric(values)
     if _is_harmless(record, cells, key, values) or not (numeric or _is_annotation(values)):
@@ -291,14 +347,18 @@ def _note_list(
     if numeric and has_rewards(also_read) and _are_lost_logprobs(record, key):
         _flag(record, f"{name!r} is not read. If it is the sampler's, rename it 'action_log_probs'")
 
-    lengths = {len(values), len(values[0])} if numeric and is_nested(values) else {len(values)}
-    sides = 1 if isinstance(record, TextRecord) else len(record.sides)
-    if record.shape in ("group", "pair") and sides == len(values):
+    lengths: set[int] = set()
+    if numeric and is_nested(values):
+        lengths.add(len(values[0]))
+    num_sides = 1 if isinstance(record, TextRecord) else len(record.sides)
+    if record.shape in ("group", "pair") and num_sides == len(values):
         # A reward for each completion is metadata, but a verdict on each is a label.
         is_label = (key == "labels" and numeric) or isinstance(values[0], bool)
         if is_label and not (has_rewards(also_read) and GRADE.fullmatch(key)):
             _flag(record, f"{name!r} has a label for each completion, and is not read")
-        lengths = {len(values[0])} if numeric and is_nested(values) else set()
+    else:
+        lengths.add(len(values))
+
     for what, count in _counts(record, cells):
         if count > 1 and count in lengths:
             detail = f"{name!r} has an entry for each of {count} {what}, and is not read"
@@ -306,11 +366,13 @@ def _note_list(
     has_bounds = isinstance(record, TokenRecord) and _BOUNDS.search(key)
     if numeric and (named or has_bounds or _STEERS.search(key)):
         _flag(record, f"{name!r} is not read in a {record.shape} record", rule)
-    record.unread = {**(record.unread or {}), name: UnreadList(lengths, rule)}
+    if record.unread is None:
+        record.unread = {}
+    record.unread[name] = UnreadList(lengths, rule)
 
 
 def _would_steer(record: Record, key: str, values: Any) -> bool:
-    """Whether a list of numbers looks like a mask, weights or bounds, by its name or its values."""
+    """Tell whether a list of numbers looks like a mask, weights or bounds, by name or by values."""
     if "mask" in key or "weight" in key:
         return True
     if _MEASURES.search(key):
@@ -323,7 +385,7 @@ def _would_steer(record: Record, key: str, values: Any) -> bool:
 
 
 def _may_be_mask(record: Record, key: str) -> bool:
-    """Whether zeros and ones may choose among the record's tokens or replies.
+    """Tell whether zeros and ones may choose among the record's tokens or replies.
 
     Beside text they are mostly class labels or test results, and in a large file some of those
     have as many entries as the text has tokens.
@@ -334,28 +396,35 @@ def _may_be_mask(record: Record, key: str) -> bool:
 
 
 def _are_lost_logprobs(record: Record, key: str) -> bool:
-    """Whether a list may hold the sampler's log-probs, without which every ratio would be 1."""
+    """Tell whether a list may hold the sampler's log-probs, without which each ratio would be 1."""
     if not (isinstance(record, TokenRecord) and _SAMPLERS.match(key)):
         return False
     return all(side.sampler_logprobs is None for side in record.sides)
 
 
 def _numbers(value: Any, depth: int = 3) -> Iterator[float]:
-    """The numbers and booleans inside lists and objects."""
+    """Yield the numbers and booleans inside lists and objects."""
     if isinstance(value, int | float):
         yield value
     elif isinstance(value, list | tuple | Mapping) and depth:
-        for entry in value.values() if isinstance(value, Mapping) else value:
+        entries = value.values() if isinstance(value, Mapping) else value
+        for entry in entries:
             yield from _numbers(entry, depth - 1)
 
 
 def flag_token_lists(record: Record, parts: Iterable[TokenizedSequence]) -> None:
     """Once a record is tokenised, flag an unread list with an entry for each token or target."""
     for part in parts:
-        total, targets = len(part.tokens), int(part.targets.sum())
+        num_tokens = len(part.tokens)
+        num_targets = int(part.targets.sum())
         # Another tool's tokens may lack the start and stop tokens that were added here.
-        counts = {total, total - part.added, total - part.added - len(part.stops), targets}
-        counts.add(targets - len(part.stops))
+        counts = {
+            num_tokens,
+            num_tokens - part.added,
+            num_tokens - part.added - len(part.stops),
+            num_targets,
+            num_targets - len(part.stops),
+        }
         for name, (lengths, rule) in (record.unread or {}).items():
             count = max(counts & lengths, default=0)
             if count > 2:
@@ -368,6 +437,7 @@ def _flag(record: Record, detail: str, rule: str = "unread-column") -> None:
 
 
 def _counts(record: Record, cells: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """Yield what a list could have an entry for each of, and how many of those the record has."""
     if isinstance(record, ChatRecord):
         for side in record.sides:
             roles = [message["role"] for message in side.messages]
@@ -375,14 +445,18 @@ def _counts(record: Record, cells: dict[str, Any]) -> Iterator[tuple[str, int]]:
             yield "messages", len(roles) - roles.count("system")
             yield "replies", roles.count("assistant")
     elif isinstance(record, TokenRecord):
-        # As the file has them, with their padding.
+        # The ids are counted as the file has them, with their padding.
         for key in ("input_ids", "tokens", "action_mask", "completion_ids", "completion"):
-            if isinstance(ids := opened(cells.get(key)), list) and ids:
+            ids = opened(cells.get(key))
+            if isinstance(ids, list) and ids:
                 yield "tokens", len(ids[0] if is_nested(ids) else ids)
 
 
 def _is_numeric(value: Any, depth: int = 3) -> bool:
-    """Numbers or booleans, perhaps in lists or objects. The first entry speaks for the others."""
+    """Tell whether a value holds numbers or booleans, perhaps in lists or objects.
+
+    The first entry that is not null speaks for the others.
+    """
     if isinstance(value, list | tuple | Mapping):
         entries = value.values() if isinstance(value, Mapping) else value
         first = next((entry for entry in entries if entry is not None), None)
@@ -391,12 +465,12 @@ def _is_numeric(value: Any, depth: int = 3) -> bool:
 
 
 def _is_annotation(values: list[Any]) -> bool:
-    """Whether a list of strings may label each turn or token. A few distinct ones are just tags."""
+    """Tell whether strings may label each turn or token. A few distinct ones are just tags."""
     return len(values) > _MOST_TAGS or len(set(map(str, values))) < len(values)
 
 
 def _is_harmless(record: Record, cells: dict[str, Any], key: str, values: list[Any]) -> bool:
-    """Whether an unread list only repeats the record in another shape, or masks nothing."""
+    """Tell whether an unread list only repeats the record in another shape, or masks nothing."""
     if key == "special_tokens_mask":  # Tokenizers return it, and it has no say in a loss.
         return True
     if key == "attention_mask" and not isinstance(record, TokenRecord):  # A text has no padding.

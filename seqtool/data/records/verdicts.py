@@ -12,12 +12,15 @@ from seqtool.data.columns import DROP_SWITCH, GRADE, KEEP_SWITCH, KeyMap, fold, 
 from seqtool.data.records import Record
 
 VERDICT_KEYS = ("label", "kto_tag")
-_FALSE, _TRUE = ("false", "undesirable"), ("true", "desirable")
-_NO, _YES = ("0", "0.0", "-1", "-1.0", "no"), ("1", "1.0", "yes")
+_FALSE = ("false", "undesirable")
+_TRUE = ("true", "desirable")
+# These may be verdicts too, but a column of classes has them as well.
+_NO = ("0", "0.0", "-1", "-1.0", "no")
+_YES = ("1", "1.0", "yes")
 
 
 def has_reply(key_map: KeyMap) -> bool:
-    """Whether there is one reply to judge. Beside a text or bare ids, a label is a class."""
+    """Tell whether there is one reply to judge. Beside a text or bare ids, a label is a class."""
     if key_map.form in ("input_ids", "tokens"):
         return not key_map.names.keys().isdisjoint(("loss_mask", "labels", "masks", "action_mask"))
     return key_map.form not in ("text", "group", "pair")
@@ -30,13 +33,18 @@ def flag_undesirable(
     columns: Columns,
     also_read: Sequence[str],
 ) -> None:
-    """A label that the objective reads itself, as one of `also_read`, leaves no row out."""
+    """Flag a record whose label says not to learn its reply, or might say so.
+
+    A label that the objective reads itself, as one of `also_read`, leaves no row out.
+    """
     if not has_reply(key_map) or record.shape == "group":
         return
     for key in VERDICT_KEYS:
-        if (value := optional(cells, key)) is None:
+        cell = optional(cells, key)
+        if cell is None:
             continue
-        name, value = key_map.names[key], opened(value)
+        name = key_map.names[key]
+        value = opened(cell)
         if fold(name) in map(fold, also_read):
             continue
         word = fold(value)
@@ -56,7 +64,7 @@ def flag_undesirable(
 
 
 def has_rewards(also_read: Sequence[str]) -> bool:
-    """Whether the objective learns from rollouts, whose rewards are the verdicts that count."""
+    """Tell whether the objective learns from rollouts, where the rewards are the verdicts."""
     return "action_log_probs" in map(fold, also_read)
 
 
@@ -65,7 +73,8 @@ def flag_unread_verdicts(
 ) -> None:
     """Flag an unread column, such as `correct: false`, that speaks against learning the reply."""
     for name in _verdict_names(unread):
-        key, word = fold(name), fold(fields[name])
+        key = fold(name)
+        word = fold(fields[name])
         if GRADE.fullmatch(key) and has_rewards(also_read):
             continue
         if DROP_SWITCH.fullmatch(key):
@@ -81,5 +90,10 @@ def flag_unread_verdicts(
 
 @lru_cache(maxsize=256)
 def _verdict_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    patterns = (GRADE, KEEP_SWITCH, DROP_SWITCH)
-    return tuple(name for name in names if any(p.fullmatch(fold(name)) for p in patterns))
+    """Pick the columns whose names suggest that they judge a reply, or say whether to use it."""
+    verdicts: list[str] = []
+    for name in names:
+        key = fold(name)
+        if GRADE.fullmatch(key) or KEEP_SWITCH.fullmatch(key) or DROP_SWITCH.fullmatch(key):
+            verdicts.append(name)
+    return tuple(verdicts)

@@ -16,14 +16,17 @@ _SWITCH_OFF = "If it is not a weight for the loss, set data.columns.weight=none.
 
 
 def weight_column(columns: Columns) -> str:
-    """The weight column's name, even under `data.columns.weight=none`, which must not flag it."""
+    """Return the weight column's name.
+
+    It has one even under `data.columns.weight=none`, so that the column is not flagged as unread.
+    """
     return "weight" if columns.weight in (None, "none") else str(columns.weight)
 
 
 def read_weight(
     record: Record, key_map: KeyMap, fields: Mapping[str, Any], columns: Columns
 ) -> None:
-    """Sets `record.weight` if the row has one. An empty cell is a weight of 1."""
+    """Set `record.weight` if the row has one. An empty cell is a weight of 1."""
     if columns.weight == "none" or (columns.weight is None and not _has_spare_weight(key_map)):
         return
     name = weight_column(columns)
@@ -40,7 +43,7 @@ def read_weight(
     except BadRecord as error:
         raise BadRecord(f"the {name!r} {error}. {_SWITCH_OFF}") from None
     except (TypeError, ValueError):
-        if columns.weight is not None:  # the user has said that this column is the weight
+        if columns.weight is not None:  # The user has said that this column is the weight.
             raise BadRecord(f"the weight {name!r} must be a number, not {value!r:.40}.") from None
         record.flags["extra-column"] = (
             f"{name!r} is {value!r:.40}, not a number, so the record has a weight of 1. "
@@ -55,8 +58,9 @@ def read_weight(
 
 @lru_cache(maxsize=256)
 def _has_spare_weight(key_map: KeyMap) -> bool:
-    """Whether the row has a `weight` column that is not in use as something else, such as text."""
-    return "weight" in map(fold, set(key_map.keys) - set(key_map.names.values()))
+    """Tell whether the row has a `weight` column that is not in use as, say, its text."""
+    spare = set(key_map.keys) - set(key_map.names.values())
+    return "weight" in map(fold, spare)
 
 
 def _check_is_there(name: str, fields: Mapping[str, Any]) -> None:
@@ -69,11 +73,12 @@ def _check_is_there(name: str, fields: Mapping[str, Any]) -> None:
 
 
 def _has_key(fields: Mapping[str, Any], name: str) -> bool:
-    """Whether the row has the column, even as a null or inside a null."""
+    """Tell whether the row has the column, even as a null or inside a null."""
     for key, cell in fields.items():
         if fold(key) == fold(name):
             return True
-        if fold(name).startswith(prefix := f"{fold(key)}."):
+        prefix = f"{fold(key)}."
+        if fold(name).startswith(prefix):
             inner = fold(name).removeprefix(prefix)
             if cell is None or (isinstance(cell, Mapping) and _has_key(cell, inner)):
                 return True
