@@ -1,4 +1,4 @@
-"""From a `data.path` to a stream of Rows, whatever the format.
+"""The readers turn a `data.path` into a stream of Rows, whatever the format.
 
     path -> files (paths) -> unpacked UTF-8 (streams) -> records (a module a format) -> Rows
 

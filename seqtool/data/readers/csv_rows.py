@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays the text that it is: `007` and `NA` are never retyped.
+"""Read CSV and TSV. Every cell stays the text that it is: `007` and `NA` are never retyped.
 
 The csv module is fed line by line, so that a bad row is named and the next one is still read.
 """
@@ -40,7 +40,7 @@ from seqtool.errors import BadRecord, DataError
 
 Numbered = tuple[int, bytes | Overlong]
 
-_NO_DELIMITER = "\udfff"  # no decoded text holds a lone surrogate
+_NO_DELIMITER = "\udfff"  # No decoded text holds a lone surrogate.
 _BARE_RETURN = "a cell holds a carriage return, and is not quoted"
 _BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not written as ""'
 
@@ -48,7 +48,7 @@ _BAD_QUOTES = 'a quoted cell is not closed, or has a " inside that is not writte
 def read_table(
     path: DataFile, data: DataConfig, usual_delimiter: str, columns: Sequence[str], keep: KeepText
 ) -> Iterator[RawRow]:
-    """`columns` are expected in the header, beside those that `data` names."""
+    """Yield a table's rows. `columns` are expected in the header, besides those in `data`."""
     # The module's own limit is global, and far below data.max_record_bytes, which is held here.
     csv.field_size_limit(2**31 - 1)
     head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
@@ -64,9 +64,9 @@ def read_table(
         header = find_header(stripped, usual_delimiter, data, path, columns)
     if header is None:
         return
-    if len(head) >= CHUNK and header.at == head.count(b"\n"):
+    if len(head) >= CHUNK and header.index == head.count(b"\n"):
         raise DataError(
-            f"{path}, line {header.at + 1}: the header does not end within the file's first "
+            f"{path}, line {header.number}: the header does not end within the file's first "
             f"{CHUNK // 1024} KiB. If the file is no table, set data.format."
         )
     if not data.header:
@@ -75,17 +75,14 @@ def read_table(
     # With one column, no delimiter was seen, and a comma in a row can only be part of its text.
     if len(names) == 1 and not data.delimiter:
         header.delimiter = _NO_DELIMITER
-    crlf = first_lines[max(header.at, 0)].endswith("\r")
-    source = _Lines(chunks, header.at + 1, crlf, data.max_record_bytes)
-    needed = max(at for at, name in enumerate(header.names, 1) if name)
-    unnamed = [name for name, given in zip(names, header.names, strict=True) if not given]
+    crlf = first_lines[max(header.index, 0)].endswith("\r")
+    source = _Lines(chunks, header.index + 1, crlf, data.max_record_bytes)
+    # A row may stop short of columns that have no name, but must reach the last that has one.
+    needed = max(number for number, name in enumerate(header.names, 1) if name)
+    unnamed = [name for name, written in zip(names, header.names, strict=True) if not written]
 
-    fenced = any(line.startswith(FENCE) for line in first_lines[: header.at + 1])
-    # Many TSV files quote nothing. One with quotes in its header does quote.
-    may_not_quote = header.delimiter == "\t" and (
-        header.at < 0 or '"' not in first_lines[header.at]
-    )
-    quoting = "csv" if data.format == "csv" or not may_not_quote else data.format
+    fenced = any(line.startswith(FENCE) for line in first_lines[: header.index + 1])
+    quoting = _quoting(header, first_lines, data)
 
     for number, cells, size in _records(source, header, path, quoting):
         place = f"line {number}"
@@ -95,7 +92,7 @@ def read_table(
         elif fenced and cells == [FENCE]:
             continue
         elif len(names) > 1 and (cells == header.names or not any(map(str.strip, cells))):
-            continue  # a spreadsheet's empty row, or the header of a second file joined on
+            continue  # This is a spreadsheet's empty row, or the header of a second file joined on.
         elif len(cells) < needed or any(cells[len(names) :]):
             hint = f"; quote a cell that holds {header.delimiter!r}" if len(cells) > needed else ""
             keep(source.text())
@@ -109,23 +106,34 @@ def read_table(
             yield place, fields, size
 
 
+def _quoting(header: Header, first_lines: list[str], data: DataConfig) -> str:
+    """Return "csv" if quotes surely enclose cells, and otherwise leave it to `data.format`."""
+    if header.delimiter != "\t":
+        return "csv"
+    # Many TSV files quote nothing. One with quotes in its header does quote.
+    if header.index >= 0 and '"' in first_lines[header.index]:
+        return "csv"
+    return data.format
+
+
 def _column_names(header: Header, path: DataFile) -> list[str]:
-    names = [name or f"column {at}" for at, name in enumerate(header.names, 1)]
+    names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
         raise DataError(
-            f"{path}, line {header.at + 1}: {times} columns are named {name!r}. If that line is a "
+            f"{path}, line {header.number}: {times} columns are named {name!r}. If that line is a "
             "record, name the table's columns with data.header."
         )
     return names
 
 
 class _Lines:
-    """The lines of one record at a time, as csv.reader asks for them while a cell is open."""
+    """This gives csv.reader one line at a time, and keeps the lines of the current record."""
 
     def __init__(self, chunks: Iterable[bytes], skip: int, crlf: bool, limit: int) -> None:
         self._source = islice(enumerate(lines(chunks, limit), 1), skip, None)
-        self._crlf, self.limit = crlf, limit
+        self._crlf = crlf
+        self.limit = limit
         self.ahead: deque[Numbered] = deque()  # read, and put back
         self.taken: list[Numbered] = []  # by the current record
         self.size = 0
@@ -134,27 +142,32 @@ class _Lines:
         return self.ahead.popleft() if self.ahead else next(self._source, None)
 
     def text(self) -> bytes:
-        """Of the current record. Empty if it is over the limit."""
-        held = [line for _, line in self.taken if isinstance(line, bytes)]
-        text = b"\n".join(held)
-        return text if len(held) == len(self.taken) and len(text) <= self.limit else b""
+        """Return the text of the current record, or nothing if it is over the limit."""
+        whole_lines = [line for _, line in self.taken if isinstance(line, bytes)]
+        text = b"\n".join(whole_lines)
+        if len(whole_lines) < len(self.taken) or len(text) > self.limit:
+            return b""
+        return text
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if not (entry := self.pull()):
+        entry = self.pull()
+        if entry is None:
             raise StopIteration
-        if not self.taken and isinstance(entry[1], bytes):  # a joined file's mark
-            entry = entry[0], entry[1].removeprefix(codecs.BOM_UTF8)
-        self.taken.append(entry)
-        line = entry[1]
+        number, line = entry
+        if not self.taken and isinstance(line, bytes):
+            # A second file that was joined on may start with its own byte-order mark.
+            line = line.removeprefix(codecs.BOM_UTF8)
+        self.taken.append((number, line))
         if isinstance(line, Overlong) or self.size + len(line) > self.limit:
             raise BadRecord(too_large(self.limit))
         self.size += len(line) + 1
+        if self._crlf:  # Where rows end in CRLF, so do the lines inside a cell.
+            line = line.removesuffix(b"\r")
         try:
-            # Where rows end in CRLF, so do the lines inside a cell.
-            return (line.removesuffix(b"\r") if self._crlf else line).decode() + "\n"
+            return line.decode() + "\n"
         except UnicodeDecodeError as error:
             raise BadRecord(not_utf8(error)) from error
 
@@ -162,7 +175,7 @@ class _Lines:
 def _records(
     source: _Lines, header: Header, path: DataFile, quoting: str
 ) -> Iterator[tuple[int, list[str] | str, int]]:
-    """Each record's first line, its cells or its fault, and its size.
+    """Yield each record's first line number, its cells or its fault, and its size.
 
     `quoting` says what to make of quotes around whole rows: a cell for "csv", and text for "tsv".
     """
@@ -170,24 +183,33 @@ def _records(
         source, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
     )
     while True:
-        source.taken, source.size = [], 0
+        source.taken = []
+        source.size = 0
         try:
             cells = next(reader, None)
         except BadRecord as error:
-            # Only a caller that goes on pays for finding the end of an oversized record.
-            has_ended = _skip_open_cell(source, header.delimiter) if source.text() else None
-            yield source.taken[0][0], str(error), 0
-            if not (_skip_open_cell(source, header.delimiter) if has_ended is None else has_ended):
-                raise DataError(f"{path}, line {source.taken[0][0]}: {_BAD_QUOTES}.") from error
+            number = source.taken[0][0]
+            if source.text():
+                # The record's end is found first, so that the caller can keep all of its text.
+                has_ended = _skip_open_cell(source, header.delimiter)
+                yield number, str(error), 0
+            else:
+                # Only a caller that goes on pays for finding the end of an oversized record.
+                yield number, str(error), 0
+                has_ended = _skip_open_cell(source, header.delimiter)
+            if not has_ended:
+                raise DataError(f"{path}, line {number}: {_BAD_QUOTES}.") from error
             continue
         except csv.Error as error:
-            (number, _), *others = source.taken
+            number = source.taken[0][0]
             if header.delimiter == "\t":
                 yield _first_line_unquoted(source)
-            elif others:  # skipping it could lose good rows, or make rows of its pieces
+            elif len(source.taken) > 1:
+                # Skipping the record could lose good rows, or make rows of its pieces.
                 raise DataError(f"{path}, line {number}: {_BAD_QUOTES}.") from error
             else:
-                yield number, _BARE_RETURN if "new-line" in str(error) else _BAD_QUOTES, 0
+                cause = _BARE_RETURN if "new-line" in str(error) else _BAD_QUOTES
+                yield number, cause, 0
             continue
         if cells is None:
             return
@@ -205,7 +227,7 @@ def _records(
 
 
 def _first_line_unquoted(source: _Lines) -> tuple[int, list[str], int]:
-    """The row whose quotes are text. The lines that its open quote took in are put back."""
+    """Read a row whose quotes are text, and put back the lines that its open quote took in."""
     (number, line), *others = source.taken
     assert isinstance(line, bytes)
     source.ahead.extendleft(reversed(others))
@@ -214,7 +236,7 @@ def _first_line_unquoted(source: _Lines) -> tuple[int, list[str], int]:
 
 
 def _are_whole_rows(taken: list[Numbered], header: Header) -> bool:
-    """Whether each line of a record of several would be a row of the table by itself."""
+    """Tell whether each line of a record of several would be a row of the table by itself."""
     if len(taken) == 1:
         return False
     rows = [line.split(b"\t") for _, line in taken if isinstance(line, bytes) and line.strip()]
@@ -223,18 +245,22 @@ def _are_whole_rows(taken: list[Numbered], header: Header) -> bool:
 
 
 def _skip_open_cell(source: _Lines, delimiter: str) -> bool:
-    """Move past a refused record, which ends where its quotes are even. False if that is unsure."""
-    entry = source.pull()  # first, since that completes the count of an overlong line
+    """Move past a refused record, to where its quotes are even. Return False if that is unsure."""
+    # The next line is pulled first, since that completes an overlong line's count of quotes.
+    entry = source.pull()
     quotes = sum(_quotes(line) for _, line in source.taken)
     while quotes % 2:
         if entry is None:
             return False
-        if (
-            source.size <= source.limit + 1
-        ):  # so that `text` is the whole record, or is over the limit
+        line = entry[1]
+        # Lines are kept up to the limit, so that `text` is the whole record or is over the limit.
+        if source.size <= source.limit + 1:
             source.taken.append(entry)
-            source.size += len(entry[1]) + 1 if isinstance(entry[1], bytes) else source.limit
-        line, entry = entry[1], source.pull()
+            if isinstance(line, bytes):
+                source.size += len(line) + 1
+            else:
+                source.size += source.limit
+        entry = source.pull()
         quotes += _quotes(line)
         if isinstance(line, bytes) and quotes % 2 == 0:
             # If the odd quote was a stray one, this one opens a cell, and good rows lay between.

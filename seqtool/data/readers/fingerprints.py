@@ -1,4 +1,4 @@
-"""The hash that identifies a data set, and the check that every pass reads that same data."""
+"""Hash a data set to identify it, and check that every pass reads that same data."""
 
 from __future__ import annotations
 
@@ -25,25 +25,27 @@ from seqtool.types import Row
 
 _IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm")
 _NAMES_AN_IMAGE = re.compile(rf"\.(?:{'|'.join(_IMAGE_SUFFIXES)})".encode(), re.IGNORECASE)
-_END = -1  # stands after the last block's checksum, and is no CRC
+_END = -1  # This stands after the last block's checksum, and is no CRC.
 
 
 def fingerprint(data: DataConfig, rows: Iterable[Row] | None = None) -> str:
-    """A hash of the records with all their columns, their image files, and `data.columns`.
+    """Hash the records with all their columns, their image files, and `data.columns`.
 
     Hashing records, not files, covers every setting that selects rows, stops at the limit, and
-    lets data be moved, compressed or converted. Stored in files: never change it.
+    lets data be moved, compressed or converted. Files store the hash, so never change it.
     """
     encode = json.JSONEncoder(sort_keys=True, check_circular=False, default=_hashable).encode
     columns = {key: name for key, name in asdict(data.columns).items() if name is not None}
     digest = hashlib.sha256(encode(columns).encode())
     images = 0
-    for block in in_blocks(with_unread_cells(read_rows(data) if rows is None else rows, data)):
-        # Without its brackets, so that the hash does not depend on where blocks end.
+    if rows is None:
+        rows = read_rows(data)
+    for block in in_blocks(with_unread_cells(rows, data)):
+        # The list is hashed without its brackets, so that it does not matter where blocks end.
         records = encode([None if row.error else row.fields for row in block]).encode()
         digest.update(b", ")
         digest.update(memoryview(records)[1:-1])
-        # A sum, which the order of a record's keys cannot change.
+        # The images' hashes are summed, so that the order of a record's keys does not matter.
         images += sum(_image_hashes(block, records))
     if images:
         digest.update(str(images).encode())
@@ -51,15 +53,16 @@ def fingerprint(data: DataConfig, rows: Iterable[Row] | None = None) -> str:
 
 
 class CheckedRows:
-    """Stands in for a Loader's `rows`, and stops a pass that reads other rows than the first did.
+    """This stands in for a Loader's `rows`, and stops a pass whose rows differ from the first's.
 
     A block is handed on only once its checksum has matched, so no changed row is ever scored.
     """
 
     def __init__(self, read: Callable[[], Iterable[Row]], data: DataConfig) -> None:
-        self._read, self._path = read, data.source
+        self._read = read
+        self._path = data.source
         self._checksums = array("q")  # one for each block
-        self._lock = threading.Lock()  # the progress line reads in a thread of its own
+        self._lock = threading.Lock()  # The progress line reads in a thread of its own.
         self.size: int | None = None  # of all the rows, once a pass has read them
 
     def share(self, world: World) -> None:
@@ -70,7 +73,8 @@ class CheckedRows:
         blocks = size = 0
         for block in in_blocks(self._read()):
             self._check(blocks, _checksum(block), f"at or after {block[0].place}")
-            blocks, size = blocks + 1, size + sum(row.size for row in block)
+            blocks += 1
+            size += sum(row.size for row in block)
             yield from block
         self._check(blocks, _END, "at its end")
         self.size = size
@@ -88,16 +92,23 @@ class CheckedRows:
 
 def _checksum(block: list[Row]) -> int:
     # Pickle is several times faster than JSON here. These bytes are only hashed, never loaded.
-    pickler = pickle.Pickler(buffer := io.BytesIO())
-    pickler.fast = True  # or the bytes would depend on which equal values are one object
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer)
+    pickler.fast = True  # Otherwise the bytes would depend on which equal values are one object.
     pickler.dump([row.fields for row in block])
     records = buffer.getvalue()
-    return zlib.crc32(str(sum(_image_hashes(block, records))).encode(), zlib.crc32(records))
+    images = sum(_image_hashes(block, records))
+    return zlib.crc32(str(images).encode(), zlib.crc32(records))
 
 
 def _image_hashes(block: list[Row], records: bytes) -> Iterator[int]:
-    """`records` is the block serialised, in which it is quick to see that it names no image."""
-    for row in block if _NAMES_AN_IMAGE.search(records) else ():
+    """Yield a hash of each image file that the block names.
+
+    `records` is the block serialised, in which it is quick to see that it names no image.
+    """
+    if not _NAMES_AN_IMAGE.search(records):
+        return
+    for row in block:
         for file in _image_files(row.fields, row.folder or Path()):
             with file.open("rb") as stream:
                 content = hashlib.file_digest(stream, "sha256").hexdigest()
@@ -105,17 +116,19 @@ def _image_hashes(block: list[Row], records: bytes) -> Iterator[int]:
 
 
 def _image_files(value: Any, folder: Path) -> Iterator[Path]:
-    """The existing image files that any string inside `value` names."""
+    """Yield the existing image files that any string inside `value` names."""
     if isinstance(value, list) and set(map(type, value)) <= {int, float}:
-        return  # pickled ids can spell an image's suffix by chance
+        return  # Pickled ids can spell an image's suffix by chance, and walking them is slow.
     if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _image_files(item, folder)
     elif isinstance(value, str) and value.rpartition(".")[2].lower() in _IMAGE_SUFFIXES:
         file = folder / value.removeprefix("file://")
-        if os.path.isfile(file):  # unlike Path's, False for a text too long to be a name
+        if os.path.isfile(file):  # Unlike Path's, this is False for a text too long to be a name.
             yield file
 
 
 def _hashable(value: Any) -> str:
+    """Stand in for a value that JSON cannot encode."""
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)

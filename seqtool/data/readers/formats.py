@@ -1,4 +1,4 @@
-"""Which format a file has: by `data.format`, else by its name, else by its first bytes."""
+"""Tell which format a file has: by `data.format`, else by its name, else by its first bytes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _JSON_LINE = re.compile(r'\{\s*".*\}[\s,]*$')
 
 
 def split_name(path: Path) -> tuple[str, str]:
-    """The stem and the lower-case extension, looking through compression: a.JSONL.gz is .jsonl."""
+    """Return the stem and the lower-case extension under any compression: a.JSONL.gz is .jsonl."""
     if path.suffix.lower() in _COMPRESSED:
         path = Path(path.stem)
     return path.stem, path.suffix.lower()
@@ -46,8 +46,11 @@ def format_by_name(path: Path) -> str | None:
 
 
 def stated_format(data: DataConfig) -> str | None:
+    """Return the file format that `data.format` states, or None if it leaves that open."""
     # Harmony says what a record's text is, not how the file holds records.
-    return {"auto": None, "harmony": None, "jsonl": "json"}.get(data.format, data.format)
+    if data.format in ("auto", "harmony"):
+        return None
+    return "json" if data.format == "jsonl" else data.format
 
 
 def format_of(path: DataFile, data: DataConfig) -> str:
@@ -63,8 +66,11 @@ def format_of(path: DataFile, data: DataConfig) -> str:
             f"data.header names the columns of a table, but by its name {path} is text. "
             "Set data.format=csv, data.format=tsv or data.format=text."
         )
-    if kind:
-        return kind
+    return kind or _format_by_content(path, data)
+
+
+def _format_by_content(path: DataFile, data: DataConfig) -> str:
+    """Tell the format of a text file from how it starts, and from the settings for reading it."""
     start = next(as_utf8(path, data.encoding))
     if data.header and not _OPENS_JSON.match(start.decode(errors="replace")):
         return "tsv" if b"\t" in start.partition(b"\n")[0] else "csv"
@@ -81,13 +87,13 @@ def format_of(path: DataFile, data: DataConfig) -> str:
 
 
 def is_guessed(pipe: Pipe, data: DataConfig) -> bool:
-    """Whether only the look of its first lines tells its format."""
+    """Tell whether a pipe's format is known only by the look of its first lines."""
     known = stated_format(data) or format_by_name(Path(pipe.name))
     return not (known or _binary_format(first_bytes(pipe)))
 
 
 def _piped_format(start: bytes, pipe: Pipe, data: DataConfig) -> str:
-    """A pipe has no extension, and may well hold a sentence. So what is nothing else is text."""
+    """Guess a pipe's format. It may well hold a sentence, so what is nothing else is text."""
     text = start.decode(errors="replace")
     if _OPENS_JSON.match(text):
         return "json"
@@ -97,16 +103,17 @@ def _piped_format(start: bytes, pipe: Pipe, data: DataConfig) -> str:
     filled = [line for line in lines if line.strip()]
     if any(map(_JSON_LINE.match, filled)) or _JSON_UNDER_A_TITLE.match(text):
         raise _ambiguous(pipe, "jsonl", "some of its lines are JSON, but the first is not")
-    if (header := find_header(lines, ",", data, pipe)) is None:
+    header = find_header(lines, ",", data, pipe)
+    if header is None:
         return "text"
     kind = "tsv" if header.delimiter == "\t" else "csv"
     names = [name.casefold() for name in header.names if name]
-    named, has_rows = named_by_user(data), any(map(str.strip, lines[header.at + 1 :]))
-    if data.delimiter or named.intersection(names):
+    has_rows = any(line.strip() for line in lines[header.index + 1 :])
+    if data.delimiter or named_by_user(data).intersection(names):
         return kind
     if len(header.names) == 1:
         if has_rows and has_shape({header.names[0]: ""}, data):
-            raise _ambiguous(pipe, "csv", f"its line {header.at + 1} may be a header")
+            raise _ambiguous(pipe, "csv", f"its line {header.number} may be a header")
         return "text"
     # Prose has commas too, but with a space after them.
     is_table = has_rows and not header.spaced and fits_the_rows(header, lines)
@@ -126,4 +133,7 @@ def _binary_format(head: bytes) -> str | None:
         return "parquet"
     if head.startswith((b"ARROW1\x00\x00", b"\xff\xff\xff\xff")):
         return "arrow"
-    return "shards" if head[257:263] in (b"ustar\x00", b"ustar ") and b"\x00" in head else None
+    # A tar header has its magic at byte 257. Text could too, but it has no zero bytes.
+    if head[257:263] in (b"ustar\x00", b"ustar ") and b"\x00" in head:
+        return "shards"
+    return None

@@ -1,4 +1,4 @@
-"""JSON files. The content, not the name, says whether a record is a line or spans lines.
+"""Read JSON files. The content, not the name, says whether a record is a line or spans lines.
 
 The json module parses the records, and orjson the lines of numbers that it is sure to read alike.
 The code here only finds where each record ends. ijson cannot do that: it refuses NaN, has no size
@@ -10,7 +10,7 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, count
@@ -39,7 +39,7 @@ from seqtool.data.readers.streams import (
 from seqtool.errors import BadRecord, DataError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_DEPTH_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _PADDING = " \t\r\ufeff\x1a"  # with the marks that joining Windows files leaves between lines
 _OPENS_RECORDS = re.compile(r'\[\s*([{"]|\[\s*([{\d]|$)|$)')
 _OPENS_IDS = re.compile(r"\[\s*-?\d")
@@ -51,7 +51,7 @@ _IN_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*)*', re.DOTALL)
 _STRUCTURE = re.compile(r'[\[\]{}"]')
 _END_OF_SCALAR = re.compile(r'[\[\]{}",\s]')
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG_NUMBER = b"0" * 19  # orjson turns an integer beyond 64 bits into a float
+_LONG_NUMBER = b"0" * 19  # orjson turns an integer beyond 64 bits into a float.
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -62,25 +62,28 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-# Not strict: a raw tab inside a string can only mean a tab.
+# The decoder is not strict, since a raw tab inside a string can only mean a tab.
 DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates, strict=False)
 
 
 def _without_escapes(raw: bytes) -> bytes:
-    """JSON text in which every quote that is left opens or closes a string."""
+    """Drop escaped backslashes and quotes, so that every quote left opens or closes a string."""
     return raw.replace(b"\\\\", b"").replace(b'\\"', b"")
 
 
 def too_deep(raw: bytes) -> bool:
-    """Whether JSON text nests beyond the limit, found without parsing it."""
+    """Tell whether JSON text nests beyond the limit, without parsing it."""
     if len(raw) <= MAX_DEPTH or raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
         return False
+    # This may run over every byte of a long record, so no step of it is a loop in Python.
     marks = _without_escapes(raw).translate(None, _NOT_STRUCTURE)
-    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    return MAX_DEPTH + 1 in accumulate(map(_STEPS.__getitem__, brackets))
+    outside_strings = marks.replace(b'""', b"").split(b'"')[::2]
+    depths = accumulate(map(_DEPTH_STEPS.__getitem__, b"".join(outside_strings)))
+    return MAX_DEPTH + 1 in depths
 
 
 def _as_fields(value: Any) -> dict[str, Any] | str:
+    """Return a JSON value as a row's fields, or the reason why it is no record."""
     if isinstance(value, dict):
         return value
     if isinstance(value, list) and value:
@@ -109,7 +112,7 @@ def read_json(path: DataFile, data: DataConfig, keep: KeepText) -> Iterator[RawR
 
 
 def _opened(path: DataFile, data: DataConfig) -> tuple[str, Iterator[bytes]]:
-    """How the file starts, and all of it."""
+    """Return how the file starts, and all of its chunks."""
     head, chunks = peek(as_utf8(path, data.encoding), CHUNK)
     if b"\n" not in head and has_unquoted_return(_without_escapes(head)):
         head, chunks = peek(returns_as_newlines(chunks), CHUNK)
@@ -117,23 +120,27 @@ def _opened(path: DataFile, data: DataConfig) -> tuple[str, Iterator[bytes]]:
 
 
 def _opens_a_record(head: str, path: DataFile, data: DataConfig) -> bool:
-    """Whether the list that starts the file holds one record's ids or messages, and not records."""
+    """Tell whether the file's first list holds one record's ids or messages, and not records."""
     if not _OPENS_OBJECTS.match(head):
         return bool(_OPENS_IDS.match(head))
-    with suppress(DataError):  # reading the file will meet this fault again, and report it
-        chunks = _opened(path, data)[1]
-        _, item, _ = next(_read_values(chunks, path, data.max_record_bytes, True, lambda _: None))
+    with suppress(DataError):  # Reading the file will meet this fault again, and report it.
+        _, chunks = _opened(path, data)
+        items = _read_values(
+            chunks, path, data.max_record_bytes, in_array=True, keep=lambda _: None
+        )
+        _, item, _ = next(items)
         if isinstance(item, dict) and item.keys() & _SPEAKER_KEYS and item.keys() & _SPEECH_KEYS:
-            return not has_shape(item, data)  # as it has with data.columns.text=content
+            # A message is a record by itself under a setting such as data.columns.text=content.
+            return not has_shape(item, data)
     return False
 
 
 def _spans_lines(head: str, in_array: bool) -> bool:
-    """Whether a file that starts so is an array of records, or has them over several lines."""
+    """Tell whether a file that starts so is an array of records, or has them over several lines."""
     first, _, rest = head.partition("\n")
     try:
         end = DECODER.raw_decode(head)[1]
-    except (ValueError, RecursionError):  # broken, or longer than the head
+    except (ValueError, RecursionError):  # The first value is broken, or longer than the head.
         if in_array:
             return bool(_OPENS_RECORDS.match(first))
         if head.startswith("["):
@@ -143,7 +150,7 @@ def _spans_lines(head: str, in_array: bool) -> bool:
 
 
 def _flat_object(line: bytes) -> dict[str, Any] | None:
-    """An object with lists in it and no other object, read quickly. None leaves it to `json`."""
+    """Quickly read an object with lists in it and no other object. None leaves it to `json`."""
     if line[:1] != b"{" or b"[" not in line or line.find(b"{", 1) > 0:
         return None
     if _LONG_NUMBER in line.translate(_DIGITS_AS_ZEROS):
@@ -152,7 +159,9 @@ def _flat_object(line: bytes) -> dict[str, Any] | None:
         fields: dict[str, Any] = orjson.loads(line)
     except orjson.JSONDecodeError:
         return None
-    return fields if line.count(b":") == len(fields) else None  # or a key may be there twice
+    if line.count(b":") != len(fields):  # A key may be there twice, which orjson lets pass.
+        return None
+    return fields
 
 
 def _read_lines(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator[RawRow]:
@@ -160,14 +169,15 @@ def _read_lines(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator
     for number, line in enumerate(lines(chunks, limit), 1):
         place = f"line {number}"
         if isinstance(line, Overlong):
-            keep(b"")  # or a blank line before it would pass for its text
+            keep(b"")  # Otherwise a blank line before it would pass for its text.
             yield place, too_large(limit), 0
             continue
         keep(line)
         if too_deep(line):
             yield place, TOO_DEEP, 0
             continue
-        if (fields := _flat_object(line)) is not None:
+        fields = _flat_object(line)
+        if fields is not None:
             yield place, fields, len(line)
             continue
         try:
@@ -189,17 +199,17 @@ def _read_lines(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator
 def _read_values(
     chunks: Iterable[bytes], path: DataFile, limit: int, in_array: bool, keep: KeepText
 ) -> Iterator[RawRow]:
-    """An array, or records that span lines. Most records lie whole in the buffer.
+    """Read an array, or records that span lines. Most records lie whole in the buffer.
 
     Of one that does not, only brackets and quotes are followed, so the limits apply before its end.
     """
     cursor = _Cursor(chunks, path)
     if in_array and cursor.next_character():
-        cursor.advance(cursor.at + 1)
+        cursor.advance(cursor.position + 1)
     for row in count():
         character = cursor.next_character()
         if in_array and character == "]":
-            cursor.advance(cursor.at + 1)
+            cursor.advance(cursor.position + 1)
             if cursor.next_character():
                 raise cursor.fault("more follows the end of the JSON array")
             return
@@ -208,60 +218,63 @@ def _read_values(
                 raise cursor.fault("the file is truncated: its JSON array is never closed")
             return
         place = f"line {cursor.line}, row {row}"
-        if found := _in_buffer(cursor, limit):
-            keep(found[1])
-            yield place, found[0], len(found[1])
+        buffered = _in_buffer(cursor, limit)
+        if buffered is not None:
+            content, text = buffered
+            keep(text)
+            yield place, content, len(text)
         else:
             yield from _across_buffers(cursor, place, limit, keep)
 
 
 class _Cursor:
-    """A position in the decoded file, of which one chunk is held."""
+    """A cursor is a position in the decoded file, of which one chunk is held."""
 
     def __init__(self, chunks: Iterable[bytes], path: DataFile) -> None:
         self._texts = codecs.iterdecode(chunks, "utf-8")
         self.path = path
         self.buffer = ""
-        self.at = 0
+        self.position = 0
         self.line = 1
 
     def advance(self, to: int) -> None:
-        self.line += self.buffer.count("\n", self.at, to)
-        self.at = to
+        self.line += self.buffer.count("\n", self.position, to)
+        self.position = to
 
     def refill(self) -> bool:
-        """Drop what is behind, and add a chunk. False at the end of the file."""
+        """Drop what is behind, and add a chunk. Return False at the end of the file."""
         try:
             text = next(self._texts, "")
         except UnicodeDecodeError as error:
             self.line += error.object.count(b"\n", 0, error.start)
             raise self.fault(not_utf8(error)) from error
-        self.buffer, self.at = self.buffer[self.at :] + text, 0
+        self.buffer = self.buffer[self.position :] + text
+        self.position = 0
         return bool(text)
 
     def next_character(self) -> str:
-        """Move to the next value or closing bracket. Empty at the end of the file."""
+        """Move to the next value or closing bracket, and return its first character, if any."""
         while True:
-            self.advance(_end_of(_BETWEEN, self.buffer, self.at))
-            if self.at < len(self.buffer) or not self.refill():
-                return self.buffer[self.at : self.at + 1]
+            self.advance(_end_of(_BETWEEN, self.buffer, self.position))
+            if self.position < len(self.buffer) or not self.refill():
+                return self.buffer[self.position : self.position + 1]
 
     def fault(self, cause: str, line: int | None = None) -> DataError:
         return DataError(f"{self.path}, line {line or self.line}: {cause}.")
 
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
-    found = pattern.match(text, start)
-    return found.end() if found else start
+    match = pattern.match(text, start)
+    return match.end() if match else start
 
 
 def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any] | str, bytes] | None:
-    """The next record and its text, if it is sound and all in the buffer."""
+    """Read the next record and its text, if it is sound and all in the buffer."""
     try:
-        value, end = DECODER.raw_decode(cursor.buffer, cursor.at)
+        value, end = DECODER.raw_decode(cursor.buffer, cursor.position)
     except (ValueError, RecursionError):
         return None
-    raw = cursor.buffer[cursor.at : end].encode()
+    raw = cursor.buffer[cursor.position : end].encode()
     if not isinstance(value, dict | list) or len(raw) > limit or too_deep(raw):
         return None
     cursor.advance(end)
@@ -269,6 +282,7 @@ def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any] | str, bytes
 
 
 def _across_buffers(cursor: _Cursor, place: str, limit: int, keep: KeepText) -> Iterator[RawRow]:
+    """Read the next record piece by piece, since it is broken or runs past the buffer."""
     first_line = cursor.line
     held: list[str] = []
     size = 0
@@ -279,7 +293,9 @@ def _across_buffers(cursor: _Cursor, place: str, limit: int, keep: KeepText) -> 
         if size > limit or depth > MAX_DEPTH:
             held.clear()
             yield place, TOO_DEEP if depth > MAX_DEPTH else too_large(limit), 0
-            deque(pieces, maxlen=0)  # only a caller that goes on pays for finding its end
+            # Only a caller that goes on pays for finding the record's end.
+            for _ in pieces:
+                pass
             return
     text = "".join(held)
     keep(text.encode())
@@ -297,29 +313,41 @@ def _across_buffers(cursor: _Cursor, place: str, limit: int, keep: KeepText) -> 
 
 def _pieces_of_value(cursor: _Cursor) -> Iterator[tuple[str, int]]:
     """Move past one value. Yields its text a buffer at a time, with the deepest nesting so far."""
-    line, depth, deepest = cursor.line, 0, 0
+    line = cursor.line
+    depth = deepest = 0
     in_string = done = False
-    is_scalar = cursor.buffer[cursor.at] not in '[{"'
+    is_scalar = cursor.buffer[cursor.position] not in '[{"'
     while True:
-        text, at = cursor.buffer, cursor.at
-        while at < len(text) and not done:
+        text = cursor.buffer
+        end = cursor.position
+        while end < len(text) and not done:
             if is_scalar:
-                mark = _END_OF_SCALAR.search(text, at)
-                at, done = (mark.start(), True) if mark else (len(text), False)
+                mark = _END_OF_SCALAR.search(text, end)
+                end = mark.start() if mark else len(text)
+                done = mark is not None
             elif in_string:
-                at = _end_of(_IN_STRING, text, at)
-                if text[at : at + 1] != '"':
-                    break  # a last backslash stays in the buffer, to meet what it escapes
-                at, in_string, done = at + 1, False, depth == 0
-            elif mark := _STRUCTURE.search(text, at):
-                at, in_string = mark.end(), mark[0] == '"'
-                depth += (mark[0] in "[{") - (mark[0] in "]}")
-                deepest = max(deepest, depth)
-                done = depth == 0 and not in_string
+                end = _end_of(_IN_STRING, text, end)
+                if text[end : end + 1] != '"':
+                    break  # A last backslash stays in the buffer, to meet what it escapes.
+                end += 1
+                in_string = False
+                done = depth == 0
             else:
-                at = len(text)
-        piece = text[cursor.at : at]
-        cursor.advance(at)
+                mark = _STRUCTURE.search(text, end)
+                if mark is None:
+                    end = len(text)
+                    break
+                end = mark.end()
+                if mark[0] == '"':
+                    in_string = True
+                elif mark[0] in "[{":
+                    depth += 1
+                    deepest = max(deepest, depth)
+                else:
+                    depth -= 1
+                done = depth == 0 and not in_string
+        piece = text[cursor.position : end]
+        cursor.advance(end)
         yield piece, deepest
         if done:
             return

@@ -1,4 +1,4 @@
-"""Standard input and other pipes, which can be read only once, for runs that read many times.
+"""Let a run read standard input and other pipes many times, though they can be read only once.
 
 Each is copied to a temporary file that has no name, so not even a killed run leaves it behind.
 """
@@ -27,12 +27,12 @@ _BYTES_AT_A_TIME = 2**22
 
 
 def is_unnamed(name: str) -> bool:
-    """Whether it is a descriptor's number, which differs from shell to shell."""
+    """Tell whether the name is a descriptor's number, which differs from shell to shell."""
     return name not in STANDARD_INPUT and bool(_DESCRIPTOR.fullmatch(name))
 
 
 def is_pipe(name: str) -> bool:
-    """Found without opening it, which would block or use it up."""
+    """Tell whether the name is a pipe's, without opening it, which would block or use it up."""
     try:
         return name in STANDARD_INPUT or stat.S_ISFIFO(os.stat(name).st_mode)
     except (OSError, ValueError):
@@ -40,12 +40,12 @@ def is_pipe(name: str) -> bool:
 
 
 class Pipe:
-    """A pipe that any number of readers can read from its start. It is copied as far as they go."""
+    """Any number of readers can read this pipe from its start. It is copied as far as they go."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.size = 0  # of the copy so far
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115  # it lives as long as this object
+        self._copy = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as this object.
         weakref.finalize(self, self._copy.close)
         self._chunks = _chunks_of(name)
         self._failure: SeqtoolError | None = None
@@ -65,11 +65,15 @@ class Pipe:
     def copy_up_to(self, end: int = sys.maxsize) -> None:
         with self._lock:
             try:
-                while not self._failure and self.size < end and (chunk := next(self._chunks, b"")):
+                while not self._failure and self.size < end:
+                    chunk = next(self._chunks, b"")
+                    if not chunk:
+                        break
                     self._append(chunk)
             except SeqtoolError as error:
                 self._failure = error
-            if self._failure:  # also for a sweep's later jobs, which must not get a part of it
+            # The failure is kept for a sweep's later jobs, which must not get a part of the data.
+            if self._failure:
                 raise self._failure
 
     def share(self, world: World) -> None:
@@ -77,13 +81,14 @@ class Pipe:
         if self._is_shared:
             return
         world.on_main(self.copy_up_to)
-        if not world.is_main:
-            self._chunks = iter(lambda: world.from_main(b""), b"")
-            self.copy_up_to()
-        else:
+        # Rank 0 broadcasts its copy in chunks, and an empty chunk ends them.
+        if world.is_main:
             for start in range(0, self.size, _BYTES_AT_A_TIME):
                 world.from_main(self.read_at(start, _BYTES_AT_A_TIME))
             world.from_main(b"")
+        else:
+            self._chunks = iter(lambda: world.from_main(b""), b"")
+            self.copy_up_to()
         self._is_shared = True
 
     def _append(self, chunk: bytes) -> None:
@@ -106,18 +111,21 @@ def _chunks_of(name: str) -> Iterator[bytes]:
             "`zcat a.jsonl.gz | seqtool eval-ppl +data=-`, or type a text as data.text='...'."
         )
     try:
-        with open(sys.stdin.fileno() if is_stdin else name, "rb", 0, closefd=not is_stdin) as pipe:
+        file = sys.stdin.fileno() if is_stdin else name
+        with open(file, "rb", buffering=0, closefd=not is_stdin) as pipe:
             # Unlike `pipe.read`, this raises if the pipe does not block, and so never ends early.
-            yield from iter(lambda: os.read(pipe.fileno(), 2**16), b"")
+            while chunk := os.read(pipe.fileno(), 2**16):
+                yield chunk
     except OSError as error:
         raise DataError(f"{source_name(name)} cannot be read: {error.strerror}.") from error
 
 
 class _Reader(io.RawIOBase):
-    """One reader's place in a Pipe."""
+    """A reader keeps its own place in a Pipe."""
 
     def __init__(self, pipe: Pipe) -> None:
-        self._pipe, self._at = pipe, 0
+        self._pipe = pipe
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -128,26 +136,29 @@ class _Reader(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if whence == os.SEEK_END:
             self._pipe.copy_up_to()
-        self._at = offset + (0, self._at, self._pipe.size)[whence]
-        return self._at
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._pipe.size}
+        self._position = origins[whence] + offset
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        content = self._pipe.read_at(self._at, len(buffer))
+        content = self._pipe.read_at(self._position, len(buffer))
         buffer[: len(content)] = content
-        self._at += len(content)
+        self._position += len(content)
         return len(content)
 
 
 DataFile = Path | Pipe
 
-_held: dict[str, Pipe] | None = None  # not a context variable, which the reading threads would lack
+# This is no context variable, since the reading threads would lack that.
+_held: dict[str, Pipe] | None = None
 
 
 @contextmanager
 def holding(pipes: dict[str, Pipe] | None) -> Iterator[None]:
     """Inside the block, pipes are read and kept in `pipes`. With None they are refused."""
     global _held
-    outer, _held = _held, pipes
+    outer = _held
+    _held = pipes
     try:
         yield
     finally:
@@ -155,14 +166,14 @@ def holding(pipes: dict[str, Pipe] | None) -> Iterator[None]:
 
 
 def pipe_at(name: str) -> Pipe | None:
-    """None if `name` is no pipe."""
+    """Return the one Pipe for `name`, or None if it names no pipe."""
     if is_unnamed(name) and "TORCHELASTIC_RUN_ID" in os.environ:
         raise DataError(
             f"{name} is a pipe of your shell, which torchrun does not pass on to its ranks. "
             "Pipe the data to torchrun's standard input, with +data=-, or save it to a file."
         )
     key = "-" if name in STANDARD_INPUT else os.path.abspath(name)
-    if _held is not None and key in _held:  # its writer may have removed it by now
+    if _held is not None and key in _held:  # Its writer may have removed it by now.
         return _held[key]
     if not is_pipe(name):
         return None

@@ -1,4 +1,4 @@
-"""A data set as numbered Rows, and the check that comes before."""
+"""Check that a data set can be read, and read it as numbered Rows."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ _FIRST_ROWS = 100
 
 def check_source(data: DataConfig) -> None:
     """Raise for a source that is missing, empty or of no known format. Reads only first bytes."""
-    for each in data_sets(data).values():
-        _check_encoding(each.encoding)
-        stated_delimiter(each)
-        if needs_datasets(each):
-            check_hub_id(each)
+    for data_set in data_sets(data).values():
+        _check_encoding(data_set.encoding)
+        stated_delimiter(data_set)
+        if needs_datasets(data_set):
+            check_hub_id(data_set)
             continue
-        for file in data_files(each):
-            format_of(file, each)
+        for file in data_files(data_set):
+            format_of(file, data_set)
 
 
 def pin_source(data: DataConfig, world: World, commit: str | None = None) -> None:
@@ -50,7 +50,7 @@ def pin_source(data: DataConfig, world: World, commit: str | None = None) -> Non
 
 
 def source_commit(data: DataConfig) -> str | None:
-    """What `pin_source` settled on; None for local data."""
+    """Return the commit that `pin_source` settled on, or None for local data."""
     if not _is_on_hub(data):
         return None
     from seqtool.data.readers.hub_datasets import pinned_commit
@@ -68,28 +68,31 @@ def read_rows(data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
     Parquet and Arrow give `NotRead.CELL` for a column that neither `data` nor `also` has a use for.
     """
 
-    def needs_mapping(row: Row) -> bool:  # its message suggests a column by what the cells hold
+    def needs_mapping(row: Row) -> bool:
+        # Such a row's error suggests a column by what the cells hold, so it needs them all.
         return row.index < _FIRST_ROWS and not has_shape(row.fields, data)
 
     return with_unread_cells(_rows(data, Selection.of(data, also)), data, needs_mapping)
 
 
 def read_whole_rows(data: DataConfig, columns: Sequence[str]) -> Iterator[Row]:
-    """As `read_rows`, with every cell read. A table's header is the line that names `columns`."""
+    """Stream the records with every cell read. A table's header is the line naming `columns`."""
     return _rows(data, Selection(frozenset(named_by_user(data, columns)), whole=True))
 
 
 def read_originals(data: DataConfig) -> Iterator[tuple[Row, bytes | None]]:
-    """Whole rows, each with its text in the file if it is JSON, or if it could not be read."""
-    texts: deque[bytes] = deque(maxlen=1)
-    for row in _rows(data, Selection(frozenset(), whole=True), texts.append):
-        yield row, (texts.pop() or None) if texts else None
+    """Yield whole rows, each with its text in the file if it is JSON, or could not be read."""
+    # A reader hands over a record's text just before the record, so only the latest one is kept.
+    latest_text: deque[bytes] = deque(maxlen=1)
+    for row in _rows(data, Selection(frozenset(), whole=True), latest_text.append):
+        text = latest_text.pop() if latest_text else b""
+        yield row, text or None
 
 
 def with_unread_cells(
     rows: Iterable[Row], data: DataConfig, wanted: Callable[[Row], bool] = lambda row: True
 ) -> Iterator[Row]:
-    """`rows`, the `wanted` ones completed by a second reader that starts when first needed."""
+    """Yield `rows`, the `wanted` ones completed by a second reader that starts when needed."""
     others = _rows(data, Selection.of(data, inverted=True))
     for row in rows:
         if NotRead.CELL in row.fields.values() and wanted(row):
@@ -104,7 +107,7 @@ def with_unread_cells(
 
 
 def refuse_oversized(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
-    """`rows`, up to an oversized one. Finding its end is slow, so only skipping it does that."""
+    """Yield `rows` up to an oversized one. Finding its end is slow, so only skipping does that."""
     cause = too_large(data.max_record_bytes)
     for row in rows:
         if row.error and row.error.startswith(cause) and data.on_error != "skip":
@@ -116,12 +119,12 @@ def _rows(data: DataConfig, selection: Selection, keep: KeepText = lambda _: Non
     index = 0
     for name, folder, records in _sources(data, selection, keep):
         first = index
-        keep(b"")  # the last file may have ended in a blank line
+        keep(b"")  # The last file may have ended in a blank line.
         for where, content, size in records:
             place = f"{name}, {where}" if where else name
             if isinstance(content, str):
                 if content.startswith(too_large(data.max_record_bytes)):
-                    size = data.max_record_bytes  # so that its block ends here, and is handed on
+                    size = data.max_record_bytes  # This ends its block, which is then handed on.
                 yield Row(index, place, {}, content, folder, size)
             else:
                 yield Row(index, place, content, None, folder, size)
@@ -135,7 +138,7 @@ def _rows(data: DataConfig, selection: Selection, keep: KeepText = lambda _: Non
 def _sources(
     data: DataConfig, selection: Selection, keep: KeepText
 ) -> Iterator[tuple[str, Path | None, Iterator[RawRow]]]:
-    """For each file: its name in messages, the folder of its images, and its records."""
+    """Yield for each file its name in messages, the folder of its images, and its records."""
     if data.text is not None and not data.path:
         yield data.source, None, read_typed(data.text, data.max_record_bytes)
         return
@@ -146,8 +149,9 @@ def _sources(
         check_hub_id(data)
         from seqtool.data.readers.hub_datasets import read_hub
 
-        folder = Path(hub_id(data))
-        yield data.path, folder.absolute() if folder.is_dir() else None, read_hub(data, selection)
+        local_path = Path(hub_id(data))
+        folder = local_path.absolute() if local_path.is_dir() else None
+        yield data.path, folder, read_hub(data, selection)
         return
     for file in data_files(data):
         folder = image_folder(file) if isinstance(file, Path) else Path.cwd()
@@ -165,17 +169,20 @@ def _read_file(
     if kind == "text":
         return read_text(path, data, keep)
     if kind in ("csv", "tsv"):
-        named = selection.names if selection.whole else ()
-        return read_table(path, data, "," if kind == "csv" else "\t", [*named], keep)
+        usual_delimiter = "," if kind == "csv" else "\t"
+        expected_columns = list(selection.names) if selection.whole else []
+        return read_table(path, data, usual_delimiter, expected_columns, keep)
     if kind == "shards":
         return read_shard(path, data)
     from seqtool.data.readers.arrow import read_arrow, read_parquet
 
-    return (read_parquet if kind == "parquet" else read_arrow)(path, data, selection)
+    if kind == "parquet":
+        return read_parquet(path, data, selection)
+    return read_arrow(path, data, selection)
 
 
 def is_echoed(file: DataFile, data: DataConfig) -> bool:
-    """Whether a pipe holds one line of text. Its newline, as `echo` adds one, is not scored."""
+    """Tell whether a pipe holds one line of text. The newline that `echo` adds is not scored."""
     if not isinstance(file, Pipe) or data.split_on or not is_guessed(file, data):
         return False
     start = first_bytes(file, CHUNK)
@@ -184,9 +191,10 @@ def is_echoed(file: DataFile, data: DataConfig) -> bool:
 
 
 def _check_encoding(encoding: str | None) -> None:
+    if encoding is None:
+        return
     try:
-        if encoding is not None:
-            "a".encode(codecs.lookup(encoding).name)  # refuses codecs such as zip and hex, too
+        "a".encode(codecs.lookup(encoding).name)  # This also refuses codecs such as zip and hex.
     except (LookupError, ValueError) as error:
         raise ConfigError(
             f"data.encoding '{encoding}' is not a text encoding, such as cp1252 or shift_jis."

@@ -1,4 +1,4 @@
-"""Which columns a run uses, so that a columnar format can leave the others unread."""
+"""Tell which columns a run uses, so that a columnar format can leave the others unread."""
 
 from __future__ import annotations
 
@@ -26,28 +26,43 @@ _STEERING = (ROW_SWITCH, PROMPT_LENGTH, CUT_KEY, GRADE, KEEP_SWITCH, DROP_SWITCH
 
 
 def named_by_user(data: DataConfig, also: Sequence[str] = ()) -> set[str]:
-    """Folded. `choices.text` is a column of that name, or lies inside the column `choices`."""
-    paths = [name.split(".") for name in (*astuple(data.columns), data.group_by, *also) if name]
-    return {fold(".".join(path[: end + 1])) for path in paths for end in range(len(path))}
+    """Return the columns that the settings or `also` name, in folded form.
+
+    `choices.text` is a column of that name, or lies inside the column `choices`, so both count.
+    """
+    columns: set[str] = set()
+    for name in (*astuple(data.columns), data.group_by, *also):
+        if not name:
+            continue
+        path = name.split(".")
+        for length in range(1, len(path) + 1):
+            columns.add(fold(".".join(path[:length])))
+    return columns
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The columns in use or, if `inverted`, all the others."""
+    """A selection takes the columns in use or, if `inverted`, all the others."""
 
     names: frozenset[str]
     inverted: bool = False
-    whole: bool = False  # every column is taken, and `names` only help to find a table's header
+    whole: bool = False  # Every column is taken, and `names` only help to find a table's header.
 
     @classmethod
     def of(cls, data: DataConfig, also: Sequence[str] = (), inverted: bool = False) -> Selection:
         return cls(frozenset((*KNOWN_KEYS, *_ALSO_LOOKED_AT, *named_by_user(data, also))), inverted)
 
     def takes(self, name: str, is_list_of_numbers: bool) -> bool:
-        """A list of numbers may line up with the tokens, and must then be flagged as unread."""
+        """Tell whether to read a column.
+
+        A list of numbers is in use, as it may line up with the tokens and must then be flagged.
+        """
+        if self.whole:
+            return True
         key = fold(name)
         steers = is_list_of_numbers or any(pattern.fullmatch(key) for pattern in _STEERING)
-        return self.whole or bool(steers or key in self.names) != self.inverted
+        is_in_use = steers or key in self.names
+        return not is_in_use if self.inverted else is_in_use
 
 
 def has_shape(fields: Mapping[str, Any], data: DataConfig) -> bool:

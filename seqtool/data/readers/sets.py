@@ -1,4 +1,4 @@
-"""`data.sets`: several data sets, each a path or its own keys over the shared ones."""
+"""`data.sets` names several data sets, each a path or its own keys over the shared ones."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _TYPE_NAMES = {
 
 
 def data_sets(data: DataConfig) -> dict[str, DataConfig]:
-    """The run's data sets by name, each complete, with `name` set and no `sets` of its own."""
+    """Return the run's data sets by name, each complete, with `name` set and without `sets`."""
     if data.text is not None:
         _check_typed(data)
         name = data.name or "text"
@@ -44,28 +44,12 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
 
     sets: dict[str, DataConfig] = {}
     for key, entry in data.sets.items():
-        prefix = f"data.sets.{key}"
-        if isinstance(entry, str | os.PathLike):
-            entry = {"path": os.fspath(entry)}
-        if not isinstance(entry, Mapping):
-            raise ConfigError(f"{prefix} must be a path or a mapping of data keys, not {entry!r}.")
-        if "sets" in entry:
-            raise ConfigError(f"{prefix} cannot have sets of its own.")
-        if "text" in entry:
-            raise ConfigError(
-                f"{prefix} takes a path, not a text. To name its column of texts, set "
-                f"{prefix}.columns.text."
-            )
-        shared = copy.deepcopy(replace(data, name=None, sets={}))
-        each = overlay(shared, entry, prefix)
-        validate(each, f"{prefix}.")
-        if not each.path:
-            raise ConfigError(f"{prefix} has no path.")
-        each.name = each.name or str(key)
-        if each.name in sets:
-            raise ConfigError(f"Two of data.sets are named '{each.name}'.")
-        sets[each.name] = each
-    if data.path and all(each.path != data.path for each in sets.values()):
+        data_set = _data_set(data, key, entry)
+        data_set.name = data_set.name or str(key)
+        if data_set.name in sets:
+            raise ConfigError(f"Two of data.sets are named '{data_set.name}'.")
+        sets[data_set.name] = data_set
+    if data.path and all(data_set.path != data.path for data_set in sets.values()):
         raise ConfigError(
             f"data.path ({data.source}) would go unread, since each of data.sets has its own. "
             "Make it one of the sets, or remove it."
@@ -73,7 +57,30 @@ def data_sets(data: DataConfig) -> dict[str, DataConfig]:
     return sets
 
 
+def _data_set(data: DataConfig, key: str, entry: Any) -> DataConfig:
+    """Lay one entry of `data.sets` over the keys that the sets share, and check the result."""
+    prefix = f"data.sets.{key}"
+    if isinstance(entry, str | os.PathLike):
+        entry = {"path": os.fspath(entry)}
+    if not isinstance(entry, Mapping):
+        raise ConfigError(f"{prefix} must be a path or a mapping of data keys, not {entry!r}.")
+    if "sets" in entry:
+        raise ConfigError(f"{prefix} cannot have sets of its own.")
+    if "text" in entry:
+        raise ConfigError(
+            f"{prefix} takes a path, not a text. To name its column of texts, set "
+            f"{prefix}.columns.text."
+        )
+    shared = copy.deepcopy(replace(data, name=None, sets={}))
+    data_set = overlay(shared, entry, prefix)
+    validate(data_set, f"{prefix}.")
+    if not data_set.path:
+        raise ConfigError(f"{prefix} has no path.")
+    return data_set
+
+
 def _check_typed(data: DataConfig) -> None:
+    """Refuse the settings that make no sense beside `data.text`."""
     if data.path or data.sets:
         other = data.source if data.path else "data.sets"
         raise ConfigError(
@@ -83,18 +90,19 @@ def _check_typed(data: DataConfig) -> None:
     if not data.text:
         raise ConfigError("data.text is empty. Give it a text, as in data.text='A sentence.'")
     keys = ("split_on", "encoding", "delimiter", "header", "split")
-    of_a_file = {key: getattr(data, key) for key in keys}
-    of_a_file["format"] = None if data.format in ("auto", "text", "harmony") else data.format
-    of_a_file |= {f"columns.{key}": name for key, name in vars(data.columns).items()}
-    for key in (key for key, value in of_a_file.items() if value):
+    file_settings = [key for key in keys if getattr(data, key)]
+    if data.format not in ("auto", "text", "harmony"):
+        file_settings.append("format")
+    file_settings += [f"columns.{key}" for key, name in vars(data.columns).items() if name]
+    if file_settings:
         raise ConfigError(
-            f"data.text is one document, taken as it is, so data.{key} does not apply. "
-            "Remove that setting, or pipe the text to +data=-."
+            f"data.text is one document, taken as it is, so data.{file_settings[0]} does not "
+            "apply. Remove that setting, or pipe the text to +data=-."
         )
 
 
 def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
-    """`section` with the keys of `entry`, whose names and types are checked."""
+    """Return `section` with the keys of `entry`, whose names and types are checked."""
     types = get_type_hints(type(section))
     changes: dict[str, Any] = {}
     for key, value in entry.items():
@@ -111,28 +119,32 @@ def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
 
 
 def _as_type(value: Any, hint: Any, name: str) -> Any:
+    """Return `value` if it has the type `hint`, and otherwise raise ConfigError for `name`."""
     if hint is Any:
         return value
     options = get_args(hint) if isinstance(hint, UnionType) else (hint,)
     allowed = [get_origin(option) or option for option in options]
-    if type(value) is int and str in allowed:  # YAML reads `config: 2020` as a number
+    if type(value) is int and str in allowed:  # YAML reads `config: 2020` as a number.
         return str(value)
     if type(value) not in allowed:
         wanted = " or ".join(_TYPE_NAMES.get(kind, kind.__name__) for kind in allowed)
         raise ConfigError(f"{name} must be {wanted}, not {value!r}.")
     if isinstance(value, list):
-        item = get_args(options[allowed.index(list)])[0]
-        return [_as_type(each, item, f"{name}[{at}]") for at, each in enumerate(value)]
+        item_hint = get_args(options[allowed.index(list)])[0]
+        return [_as_type(item, item_hint, f"{name}[{index}]") for index, item in enumerate(value)]
     return value
 
 
 def _default_name(spec: str) -> str:
-    """A file's stem, a folder's or a Hub data set's name, or the fixed start of a pattern."""
-    if spec in STANDARD_INPUT or is_unnamed(spec):
-        return "stdin" if spec in STANDARD_INPUT else "pipe"
+    """Return a file's stem, a folder's or a Hub data set's name, or a pattern's fixed start."""
+    if spec in STANDARD_INPUT:
+        return "stdin"
+    if is_unnamed(spec):
+        return "pipe"
     spec = spec.removeprefix(HUB)
     if not os.path.lexists(spec):
         fixed, *pattern = re.split(r"::|[*?\[{]", spec, maxsplit=1)
         spec = fixed.rstrip("-_.") if pattern else fixed
     path = Path(os.path.abspath(spec))
-    return (split_name(path)[0] if format_by_name(path) else path.name) or "data"
+    name = split_name(path)[0] if format_by_name(path) else path.name
+    return name or "data"

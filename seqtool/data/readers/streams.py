@@ -1,4 +1,4 @@
-"""What the readers share: a file as bounded chunks or lines, and the limits on a record."""
+"""The readers get a file from here as bounded chunks or lines, and the limits on a record."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,7 +18,8 @@ from seqtool.data.cells import MAX_DEPTH
 from seqtool.data.readers.pipes import DataFile, Pipe
 from seqtool.errors import DataError, SeqtoolError
 
-# Where in its file (empty for the whole file); its fields, or why it has none; roughly its bytes.
+# A raw row holds its place in its file (empty for the whole file), its fields or why it has none,
+# and roughly its size in bytes.
 RawRow = tuple[str, dict[str, Any] | str, int]
 # A reader gives it a record's own text just before it yields the record: of JSON always, and of
 # other formats where the record cannot be read. A record over the size limit is never held.
@@ -47,32 +47,41 @@ _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 
 
 def opened(path: DataFile) -> io.BufferedReader[Any]:
-    """Without a name, so that xopen goes by the content: an unpacked download keeps its `.gz`."""
-    return path.open() if isinstance(path, Pipe) else open(os.open(path, os.O_RDONLY), "rb")
+    """Open a file without a name, so that xopen goes by its content.
+
+    A download that was unpacked on the way keeps its `.gz`.
+    """
+    if isinstance(path, Pipe):
+        return path.open()
+    return open(os.open(path, os.O_RDONLY), "rb")
 
 
 def unpacked(path: DataFile) -> Generator[bytes]:
-    """The file's content, in chunks that are all full but the last."""
+    """Yield the file's unpacked content, in chunks that are all full but the last."""
     try:
         with opened(path) as file:
             # xopen does not know the skippable frame that pzstd puts first.
             stated = "zst" if file.peek(4)[1:4] == b"\x2a\x4d\x18" else None
             with xopen(file, "rb", threads=0, format=stated) as stream:
-                yield from iter(partial(stream.read, CHUNK), b"")
-    except SeqtoolError:  # a pipe's own
+                while chunk := stream.read(CHUNK):
+                    yield chunk
+    except SeqtoolError:  # A pipe raises errors of its own.
         raise
     except EOFError as error:
         raise DataError(f"{path} is truncated: it ends inside its compressed data.") from error
-    except Exception as error:  # each of xopen's back ends has an error class of its own
+    except Exception as error:  # Each of xopen's back ends has an error class of its own.
         if isinstance(error, OSError) and error.strerror:
             raise DataError(f"{path} cannot be read: {error.strerror}.") from error
         raise DataError(f"{path} is corrupt: {error}.") from error
 
 
 def peek(chunks: Iterator[bytes], size: int) -> tuple[bytes, Iterator[bytes]]:
-    """At least the first `size` bytes, if there are so many, and all the chunks again."""
+    """Return at least the first `size` bytes, if there are so many, and all the chunks again."""
     head = b""
-    while len(head) < size and (chunk := next(chunks, None)) is not None:
+    while len(head) < size:
+        chunk = next(chunks, None)
+        if chunk is None:
+            break
         head += chunk
     return head, chain([head], chunks)
 
@@ -83,14 +92,16 @@ def first_bytes(path: DataFile, size: int = 512) -> bytes:
 
 
 def as_utf8(path: DataFile, stated: str | None) -> Iterator[bytes]:
-    """A text file's content as UTF-8 without a byte-order mark. UTF-8 itself passes unchecked."""
+    """Return a file's text as UTF-8 without a byte-order mark. UTF-8 itself passes unchecked."""
     chunks = unpacked(path)
     head = next(chunks, b"")
     encoding = codecs.lookup(stated or "utf-8").name.removesuffix("-sig")
-    if marked := [name for name in _MARKED if head.startswith("\ufeff".encode(name))]:
+    marked = [name for name in _MARKED if head.startswith("\ufeff".encode(name))]
+    if marked:
         encoding = marked[0]
         head = head.removeprefix("\ufeff".encode(encoding))
-    elif not stated and head[:512].count(0) > len(head[:512]) / 20:  # it may be valid UTF-8
+    elif not stated and head[:512].count(0) > len(head[:512]) / 20:
+        # UTF-16 and UTF-32 may be valid UTF-8, so decoding them would raise nothing.
         raise DataError(
             f"{path} is full of zero bytes: it is not text, or is UTF-16 or UTF-32 without a "
             "byte-order mark. Name its encoding, such as data.encoding=utf-16-le."
@@ -100,16 +111,17 @@ def as_utf8(path: DataFile, stated: str | None) -> Iterator[bytes]:
 
 
 def returns_as_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """For a file whose lines end in a lone `\\r`, as old Macs wrote them."""
+    """Translate the line ends of a file whose lines end in a lone `\\r`, as old Macs wrote them."""
     decoder = io.IncrementalNewlineDecoder(None, translate=True)
-    for chunk in chunks:  # Latin-1 carries any bytes through unchanged
+    for chunk in chunks:  # Latin-1 carries any bytes through unchanged.
         yield decoder.decode(chunk.decode("latin-1")).encode("latin-1")
     yield decoder.decode("", final=True).encode("latin-1")
 
 
 def has_unquoted_return(line: bytes) -> bool:
-    """Whether a `\\r` lies inside the line, and outside its double quotes."""
-    return any(b"\r" in piece for piece in line.removesuffix(b"\r").split(b'"')[::2])
+    """Tell whether a `\\r` lies inside the line, and outside its double quotes."""
+    unquoted = line.removesuffix(b"\r").split(b'"')[::2]
+    return any(b"\r" in piece for piece in unquoted)
 
 
 def _transcode(chunks: Iterable[bytes], encoding: str, path: DataFile) -> Iterator[bytes]:
@@ -130,36 +142,42 @@ def _transcode(chunks: Iterable[bytes], encoding: str, path: DataFile) -> Iterat
 
 
 class ChunkFile(io.RawIOBase):
-    """An iterator of chunks as a file."""
+    """This makes a file of an iterator of chunks."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = filter(None, chunks)  # an empty read would mean the end of the file
+        self._chunks = filter(None, chunks)  # An empty read would mean the end of the file.
         self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        if not self._rest:
+            self._rest = memoryview(next(self._chunks, b""))
         size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
 
 @dataclass(slots=True)
 class Overlong:
-    """Stands for a line over the limit, which is never held whole."""
+    """This stands for a line over the limit, which is never held whole."""
 
     quotes: int  # how many `"` it has, known once the next line is read: CSV needs that to go on
 
 
 def lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes | Overlong]:
-    """Lines without their `\\n`. One over `limit` bytes is reported as soon as that is known."""
+    """Yield lines without their `\\n`. One over `limit` bytes is reported as soon as that shows."""
     file = io.BufferedReader(ChunkFile(chunks), CHUNK)
-    for line in iter(partial(file.readline, min(limit + 1, sys.maxsize)), b""):
+    most_bytes = min(limit + 1, sys.maxsize)
+    while line := file.readline(most_bytes):
         if len(line) <= limit or line.endswith(b"\n"):
             yield line.removesuffix(b"\n")
             continue
-        yield (overlong := Overlong(line.count(b'"')))
-        while not line.endswith(b"\n") and (line := file.readline(CHUNK)):
+        overlong = Overlong(line.count(b'"'))
+        yield overlong
+        # The rest of the line is read only now, so a caller that stops here does not pay for it.
+        while line and not line.endswith(b"\n"):
+            line = file.readline(CHUNK)
             overlong.quotes += line.count(b'"')

@@ -1,4 +1,4 @@
-"""Plain text: a file is one document, or one for each line or paragraph."""
+"""Read plain text. A file is one document, or one for each line or paragraph."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from seqtool.data.readers.streams import (
 
 
 def read_text(path: DataFile, data: DataConfig, keep: KeepText) -> Iterator[RawRow]:
-    chunks, limit = as_utf8(path, data.encoding), data.max_record_bytes
+    limit = data.max_record_bytes
+    chunks = as_utf8(path, data.encoding)
     if _lines_end_in_returns(as_utf8(path, data.encoding), limit):
         chunks = returns_as_newlines(chunks)
     if data.split_on == "line":
@@ -31,24 +32,31 @@ def read_text(path: DataFile, data: DataConfig, keep: KeepText) -> Iterator[RawR
 
 
 def read_typed(text: str, limit: int) -> Iterator[RawRow]:
-    """`data.text` as it is: not even its line ends change."""
+    """Yield `data.text` as it is: not even its line ends change."""
     try:
         size = len(text.encode())
-    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as surrogates
+    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as surrogates.
         yield f"character {error.start + 1}", "the text is not valid UTF-8", 0
+        return
+    if size > limit:
+        yield "", too_large(limit), size
     else:
-        yield "", too_large(limit) if size > limit else {"text": text}, size
+        yield "", {"text": text}, size
 
 
 def _lines_end_in_returns(chunks: Iterable[bytes], limit: int) -> bool:
-    """Whether every line does, the last too. In any other file a lone `\\r` is text."""
+    """Tell whether every line ends in a lone `\\r`, the last too. In any other file it is text."""
     size = returns = 0
     last = b""
-    for chunk in filter(None, chunks):
+    for chunk in chunks:
+        if not chunk:
+            continue
         if b"\n" in chunk:
             return False
-        size, returns, last = size + len(chunk), returns + chunk.count(b"\r"), chunk
-        if size > limit:  # as one line, it would be refused
+        size += len(chunk)
+        returns += chunk.count(b"\r")
+        last = chunk
+        if size > limit:  # As one line, the file would be refused.
             return returns > 0
     return last.endswith(b"\r")
 
@@ -74,28 +82,36 @@ def _by_line(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator[Ra
 
 
 def _by_paragraph(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator[RawRow]:
-    held: list[bytes] = []
-    first = size = 0
+    paragraph: list[bytes] = []
+    first_line = size = 0
+    # A blank line is added to end the last paragraph.
     for number, line in enumerate(chain(lines(chunks, limit), [b""]), 1):
         if isinstance(line, bytes) and not line.strip():
-            if held:
-                yield _document(b"\n".join(held).removesuffix(b"\r"), first, keep)
-            held, first, size = [], 0, 0
-        elif size <= limit:  # else this is the rest of a paragraph that was refused
-            size += bool(held) + (limit + 1 if isinstance(line, Overlong) else len(line))
-            first = first or number
-            if isinstance(line, Overlong) or size > limit:
-                held = []
-                yield f"line {first}", too_large(limit), 0
-            else:
-                held.append(line)
+            if paragraph:
+                yield _document(b"\n".join(paragraph).removesuffix(b"\r"), first_line, keep)
+            paragraph = []
+            first_line = size = 0
+            continue
+        if size > limit:
+            continue  # This is the rest of a paragraph that was refused.
+        first_line = first_line or number
+        if paragraph:
+            size += 1  # for the newline before this line
+        size += limit + 1 if isinstance(line, Overlong) else len(line)
+        if isinstance(line, Overlong) or size > limit:
+            paragraph = []
+            yield f"line {first_line}", too_large(limit), 0
+        else:
+            paragraph.append(line)
 
 
 def _document(content: bytes, line: int | None, keep: KeepText) -> RawRow:
+    """Decode a document that starts at `line`, which is None for a whole file."""
     try:
         text = content.decode().replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         keep(content)
         line = (line or 1) + content.count(b"\n", 0, error.start)
         return f"line {line}", not_utf8(error), 0
-    return f"line {line}" if line else "", {"text": text}, len(content)
+    place = f"line {line}" if line else ""
+    return place, {"text": text}, len(content)
