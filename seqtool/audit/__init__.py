@@ -1,1 +1,1 @@
-"""The rules of collate-check."""
+"""This package holds collate-check's rules, and the audit that applies them."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import product
 from operator import attrgetter
 
-from seqtool.audit.collation import Blame, Collation, ReadSample
+from seqtool.audit.collation import Blame, Collated, Collation, ReadSample
 from seqtool.audit.invariants import batch_faults
 from seqtool.audit.tally import OVERALL, Tally
 from seqtool.audit.view import Member, View, show_batch, show_grid
@@ -28,7 +28,7 @@ Planner = Callable[[Batching], list[list[int]]]  # batches, as indices into some
 
 
 class BatchAudit:
-    """Adds what it finds to the tally of each member's data set.
+    """The audit adds what it finds to the tally of each member's data set.
 
     A batch of training may mix data sets, and then counts for each. OVERALL counts it once.
     """
@@ -40,7 +40,8 @@ class BatchAudit:
         tallies: dict[str, Tally],
         read_sample: ReadSample | None = None,
     ) -> None:
-        collator, self.tallies = config.collator, tallies
+        self.tallies = tallies
+        collator = config.collator
         self._wanted_views = 0 if config.check.rows else config.check.batches
         if read_sample and collator.name == "auto":
             collator = replace(collator, name="padded")
@@ -51,17 +52,24 @@ class BatchAudit:
 
     def audit_block(self, dataset: str, records: Sequence[EncodedRecord]) -> None:
         """Note each record, and audit them in the batches that scoring plans."""
-        if members := [m for record in records for m in self.tallies[dataset].note_record(record)]:
-            for pool in in_pools(members, attrgetter("example")):
-                self.audit(pool, _as_scored(pool), records[0].row.index)
+        members: list[Member] = []
+        for record in records:
+            members += self.tallies[dataset].note_record(record)
+        if not members:
+            return
+        for pool in in_pools(members, attrgetter("example")):
+            self.audit(pool, _scoring_planner(pool), records[0].row.index)
 
     def audit_unused(self, members: list[Member], why: str) -> None:
-        """For one data set's examples that are in none of the command's batches."""
+        """Audit those examples of one data set that are in none of the command's batches."""
         for pool in in_pools(members, attrgetter("example")):
-            for batch in _as_scored(pool)(self.batching):
-                aside, first = self.tallies[members[0].dataset].aside, members[0].record.row.index
+            planner = _scoring_planner(pool)
+            for batch in planner(self.batching):
+                # Only the first such batch of a data set is shown.
+                aside = self.tallies[members[0].dataset].aside
                 views = aside if self._wanted_views and not aside else None
-                self._audit_batch([pool[index] for index in batch], views, (first,), f"{why}. ")
+                order = (members[0].record.row.index,)
+                self._audit_batch([pool[index] for index in batch], views, order, f"{why}. ")
 
     def audit(
         self, members: list[Member], planner: Planner, order: int, step: bool = False
@@ -69,48 +77,82 @@ class BatchAudit:
         """Audit the batches of one block, or of the `step` of training whose number is `order`."""
         planned = planner(self.batching)
         for number, batch in enumerate(planned, 1):
-            own = [members[index] for index in batch]
-            *holders, _ = tallies = self._tallies_of(own)
+            batch_members = [members[index] for index in batch]
+            tallies = self._tallies_of(batch_members)
             for tally in tallies:
                 tally.counts["batches"] += 1
-            views = next((t.shown for t in holders if len(t.shown) < self._wanted_views), None)
+            views = self._views_with_room(tallies[:-1])  # The last is OVERALL, which shows none.
             place = f"Step {order}, micro-batch {number} of {len(planned)}. " if step else ""
-            self._audit_batch(own, views, (order, number), place)
+            self._audit_batch(batch_members, views, (order, number), place)
+        self._count_padding(members, planner, planned)
 
+    def _count_padding(
+        self, members: list[Member], planner: Planner, planned: list[list[int]]
+    ) -> None:
+        """Count positions and padding both packed and padded, whichever the command uses."""
+        tallies = self._tallies_of(members)
         for name, layout in _LAYOUTS.items():
-            how = replace(self.batching, layout=layout)
-            same = (self.batching.layout == "packed") == (layout == "packed")
-            for batch, tally in product(
-                planned if same else planner(how), self._tallies_of(members)
-            ):
+            batching = replace(self.batching, layout=layout)
+            # All layouts that pad share one plan.
+            has_same_plan = (self.batching.layout == "packed") == (layout == "packed")
+            batches = planned if has_same_plan else planner(batching)
+            for batch, tally in product(batches, tallies):
                 # A data set's own figures leave out the other sets' members of a batch.
-                own = [members[i] for i in batch if tally.name in (members[i].dataset, OVERALL)]
-                real, positions = count_positions([member.example for member in own], how)
+                examples = [
+                    members[index].example
+                    for index in batch
+                    if tally.name in (members[index].dataset, OVERALL)
+                ]
+                real, positions = count_positions(examples, batching)
                 tally.positions[name] += positions
                 tally.padding[name] += positions - real
 
     def _tallies_of(self, members: list[Member]) -> list[Tally]:
+        """Return the tallies of the members' data sets, and last that of OVERALL."""
         names = dict.fromkeys(member.dataset for member in members)
         return [self.tallies[name] for name in (*names, OVERALL)]
+
+    def _views_with_room(self, tallies: list[Tally]) -> list[View] | None:
+        """Return the views of the first tally that shows fewer batches than were asked for."""
+        for tally in tallies:
+            if len(tally.shown) < self._wanted_views:
+                return tally.shown
+        return None
 
     def _audit_batch(
         self, members: list[Member], views: list[View] | None, order: tuple[int, ...], place: str
     ) -> None:
-        """A batch that is to be shown goes into `views`, with `place` before its title."""
+        """Audit one batch. Its view goes into `views`, if given, with `place` before its title."""
         examples = [member.example for member in members]
-        batch, own = build_batch(examples, self.batching), None
+        batch = build_batch(examples, self.batching)
         faults = batch_faults(examples, batch, self.batching.multiple)
         blames: list[Blame] = [(fault, members) for fault in faults]
+        users_batch: Collated | None = None
         if self._collation is not None:
-            more, collated = self._collation.run(members, batch)
-            blames, own = blames + more, collated if self._collation.own else None
-        for blame, tally in product(blames, self.tallies.values()):
-            tally.blame(*blame)
-        if views is not None:
-            view = show_grid(order, *own) if own else show_batch(order, members, batch)
-            views.append(replace(view, title=place + view.title))
+            collation_blames, collated = self._collation.run(members, batch)
+            blames += collation_blames
+            if self._collation.is_users:
+                users_batch = collated
+
+        for fault, blamed in blames:
+            for tally in self.tallies.values():
+                tally.blame(fault, blamed)
+
+        if views is None:
+            return
+        if users_batch is None:
+            view = show_batch(order, members, batch)
+        else:
+            shown_members, grid = users_batch
+            view = show_grid(order, shown_members, grid)
+        views.append(replace(view, title=place + view.title))
 
 
-def _as_scored(members: list[Member]) -> Planner:
+def _scoring_planner(members: list[Member]) -> Planner:
+    """Return a planner that batches as scoring does, with the batches in input order."""
     examples = [member.example for member in members]
-    return lambda how: sorted((plan.members for plan in plan_batches(examples, how)), key=min)
+
+    def planner(batching: Batching) -> list[list[int]]:
+        return sorted((plan.members for plan in plan_batches(examples, batching)), key=min)
+
+    return planner

@@ -1,4 +1,4 @@
-"""`check.write_clean`: the records that pass, and beside them those left out, with the reasons.
+"""`check.write_clean` writes the records that pass, and beside them the others, with the reasons.
 
 Only a whole audit knows which those are, so the data is read once more to write them.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import codecs
 import json
 import os
-from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -38,7 +37,7 @@ _MAY_HOLD_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 
 @dataclass
 class Cleaned:
-    """What was written of one data set."""
+    """This says what was written of one data set."""
 
     data: DataConfig
     files: CleanFiles
@@ -50,19 +49,27 @@ class Cleaned:
 
 def check_writable(data: DataConfig, files: CleanFiles) -> None:
     """Refuse before the audit what JSONL cannot hold, and a user's own file of the same name."""
-    for file in [] if needs_datasets(data) else data_files(data):
-        if format_of(file, data) == "shards":
-            raise ConfigError(f"check.write_clean writes JSONL, and {file} is a WebDataset shard.")
+    if not needs_datasets(data):
+        for file in data_files(data):
+            if format_of(file, data) == "shards":
+                raise ConfigError(
+                    f"check.write_clean writes JSONL, and {file} is a WebDataset shard."
+                )
     for row, _ in islice(read_originals(data), _FIRST_ROWS):
-        _as_line(row, row.fields)
+        _as_line(row, row.fields)  # This raises for binary data.
     for path in files:
         if os.path.lexists(path) and not is_cleaned(path):
             raise in_the_way_of_check(path)
 
 
 def check_findings(tallies: Iterable[Tally], rules: RuleSet) -> None:
-    """Without the rows of a faulty batch, other rows would make up the next faulty one."""
-    broken = {rule for tally in tallies for rule, hits in tally.hits.items() if hits.rows}
+    """Refuse to write clean files if the collate function is at fault.
+
+    Without the rows of a faulty batch, other rows would make up the next faulty one.
+    """
+    broken: set[str] = set()
+    for tally in tallies:
+        broken.update(rule for rule, hits in tally.hits.items() if hits.rows)
     for rule in OF_BATCHES:
         if rule in broken and rules.severity(rule) == "error":
             raise RunError(
@@ -72,19 +79,19 @@ def check_findings(tallies: Iterable[Tally], rules: RuleSet) -> None:
 
 
 def write_clean(loader: Loader, tally: Tally, files: CleanFiles, progress: Progress) -> Cleaned:
-    """`tally` is the whole audit of `loader`, with the details of its errors."""
-    data, reasons = loader.data, tally.details().items()
-    cleaned, folders, columns = Cleaned(data, files), set(), ColumnMap(data.columns)
+    """Write one data set's files. `tally` is its whole audit, with the details of its errors."""
+    data = loader.data
+    details_by_rule = tally.details()
+    columns = ColumnMap(data.columns)
+    cleaned = Cleaned(data, files)
+    folders: set[Path] = set()
     # As ASCII, the file is not misread under the data.encoding that its source needs.
     in_ascii = codecs.lookup(data.encoding or "utf-8").name not in ("utf-8", "utf-8-sig")
     with atomic_write(files.clean, "wb") as clean, atomic_write(files.left_out) as left_out:
         for row, text in read_originals(data):
-            why = {rule: details[row.index] for rule, details in reasons if row.index in details}
-            if not why and row.error is not None:  # under check.ignore
-                why = {"bad-record": row.error}
+            why = _reasons_to_leave_out(row, details_by_rule)
             if not why:
-                is_line = text is not None and b"\n" not in text and not in_ascii
-                line = text if text and is_line else _as_line(row, _cells(row, columns), in_ascii)
+                line = _clean_line(row, text, columns, in_ascii)
                 if len(line) <= data.max_record_bytes:
                     clean.write(line + b"\n")
                     cleaned.kept += 1
@@ -94,40 +101,80 @@ def write_clean(loader: Loader, tally: Tally, files: CleanFiles, progress: Progr
             if why:
                 _leave_out(left_out, row, text, why)
                 cleaned.left_out += 1
-                cleaned.not_copied += row.error is not None and text is None
+                if row.error is not None and text is None:
+                    cleaned.not_copied += 1
             progress.advance({"records": 1})
-        deque(loader.rows(), maxlen=0)  # which raises if the data has changed since its audit
+
+        # Reading the loader's rows to their end raises if the data has changed since its audit.
+        for _ in loader.rows():
+            pass
         clean.flush()
         # A kill between the renames must not leave files of two runs side by side.
         files.clean.unlink(missing_ok=True)
         files.images.unlink(missing_ok=True)
         if tally.counts["image_sequences"] or tally.counts["regions"]:
             cleaned.image_folders = {folder.resolve() for folder in folders}
-        if (
-            len(folders := cleaned.image_folders) == 1
-            and files.clean.parent.resolve() not in folders
-        ):
-            with atomic_write(files.images, "wb") as note:
-                note.write(os.fsencode(*folders) + b"\n")
+        _write_image_note(files, cleaned.image_folders)
     return cleaned
 
 
-def _cells(row: Row, columns: ColumnMap) -> dict[str, Any]:
-    """Messages that a CSV cell spells out become lists, as JSONL's text would be read as text."""
+def _reasons_to_leave_out(row: Row, details_by_rule: dict[str, dict[int, str]]) -> dict[str, str]:
+    """Return the errors that the audit found in a row, each rule with its detail."""
+    reasons = {
+        rule: details[row.index]
+        for rule, details in details_by_rule.items()
+        if row.index in details
+    }
+    # A row that cannot be read is left out even if `check.ignore` has switched its rule off.
+    if not reasons and row.error is not None:
+        return {"bad-record": row.error}
+    return reasons
+
+
+def _clean_line(row: Row, text: bytes | None, columns: ColumnMap, in_ascii: bool) -> bytes:
+    """Return the row as a line of JSON, which is its original `text` wherever that will do."""
+    if text and b"\n" not in text and not in_ascii:
+        return text
+    return _as_line(row, _with_parsed_messages(row, columns), in_ascii)
+
+
+def _write_image_note(files: CleanFiles, image_folders: set[Path]) -> None:
+    """Note the folder that relative image paths start from, if that is one other folder."""
+    if len(image_folders) != 1:
+        return
+    (folder,) = image_folders
+    if folder != files.clean.parent.resolve():
+        with atomic_write(files.images, "wb") as note:
+            note.write(os.fsencode(folder) + b"\n")
+
+
+def _with_parsed_messages(row: Row, columns: ColumnMap) -> dict[str, Any]:
+    """Return the row's fields, with the messages that a CSV cell spells out as lists.
+
+    In JSONL, such text would be read as text.
+    """
     if not isinstance(row.fields, TableCells):
         return row.fields
     fields = dict(row.fields)
-    with suppress(BadRecord):  # region captions have no shape
-        key_map = columns.read(row.fields)[0]
-        for key in _MAY_HOLD_MESSAGES if key_map.form in ("completion", "group", "pair") else ():
-            if spells_messages(fields.get(name := key_map.names.get(key, ""))):
-                with suppress(ValueError, RecursionError):
-                    fields[name] = json.loads(fields[name])
+    try:
+        key_map, _, _ = columns.read(row.fields)
+    except BadRecord:  # Region captions have no shape.
+        return fields
+    if key_map.form not in ("completion", "group", "pair"):
+        return fields
+    for key in _MAY_HOLD_MESSAGES:
+        name = key_map.names.get(key)
+        if name is not None and spells_messages(fields.get(name)):
+            with suppress(ValueError, RecursionError):
+                fields[name] = json.loads(fields[name])
     return fields
 
 
 def _as_line(row: Row, fields: dict[str, Any], in_ascii: bool = False) -> bytes:
-    """NaN stays NaN, which seqtool and Python read, since null would be another value."""
+    """Encode the fields as JSON, or raise DataError for binary data.
+
+    NaN stays NaN, which seqtool and Python read, since null would be another value.
+    """
     try:
         return json.dumps(fields, ensure_ascii=in_ascii).encode("utf-8", "backslashreplace")
     except TypeError:
@@ -139,18 +186,23 @@ def _as_line(row: Row, fields: dict[str, Any], in_ascii: bool = False) -> bytes:
 
 
 def _is_json(cell: Any) -> bool:
-    with suppress(TypeError):
-        return bool(json.dumps(cell))
-    return False
+    try:
+        json.dumps(cell)
+    except TypeError:
+        return False
+    return True
 
 
 def _leave_out(file: IO[str], row: Row, text: bytes | None, why: dict[str, str]) -> None:
-    """A byte that is not UTF-8 becomes the escape that Python's `surrogateescape` reads back."""
+    """Write a row that is left out, with the reasons.
+
+    A byte that is not UTF-8 becomes the escape that Python's `surrogateescape` reads back.
+    """
     reasons = [{"rule": rule, "detail": detail} for rule, detail in why.items()]
     entry = {"row": row.index, "place": row.place, "reasons": reasons}
     raw = None if text is None else text.decode(errors="surrogateescape")
     try:
         line = json_line(entry | {"record": None if row.error else row.fields, "raw": raw})
-    except (ValueError, TypeError):  # NaN is no strict JSON, so such a record stands as text
+    except (ValueError, TypeError):  # NaN is no strict JSON, so such a record stands as text.
         line = json_line(entry | {"record": None, "raw": raw or _as_line(row, row.fields).decode()})
     file.write(line)

@@ -36,11 +36,12 @@ _SAMPLE_KEYS = {
 }
 
 ReadSample = Callable[[Row], dict[str, Any]]  # for data that holds more than tokens and images
-Blame = tuple[Fault, Sequence[Member]]  # `fault.member` counts within these members
+Blame = tuple[Fault, Sequence[Member]]  # `fault.member` counts within these members.
+Collated = tuple[Sequence[Member], Grid]  # a collator's batch, and the members in it
 
 
 class Collation:
-    """One collate function, with the convention in which it takes its samples."""
+    """A collation is one collate function, with the convention in which it takes its samples."""
 
     def __init__(
         self,
@@ -49,8 +50,10 @@ class Collation:
         sp_degree: int,
         read_sample: ReadSample | None = None,
     ) -> None:
-        self.name, self.own = config.name, config._target_ is not None
-        self.sp_degree, self.vocabulary_size = sp_degree, vocabulary.size
+        self.name = config.name
+        self.is_users = config._target_ is not None
+        self.sp_degree = sp_degree
+        self.vocabulary_size = vocabulary.size
         self.read_sample = read_sample
         self.collate: Callable[[list[Any]], Any]
         if config._target_ is None:
@@ -59,20 +62,29 @@ class Collation:
             self.collate = _users_function(config._target_, vocabulary.tokenizer, sp_degree)
 
     def run(
-        self, members: Sequence[Member], engines: Batch
-    ) -> tuple[list[Blame], tuple[Sequence[Member], Grid] | None]:
-        """The faults, and the batch to show if it can be read."""
-        sides = _pair_up(members) if self.name == "preference" else {"": members}
-        samples = [[self._sample(member) for member in side] for side in sides.values()]
+        self, members: Sequence[Member], engine_batch: Batch
+    ) -> tuple[list[Blame], Collated | None]:
+        """Collate the members. Return the faults, and the batch to show if it can be read."""
+        # The sides are keyed by the prefix that their fields have in the collated batch.
+        sides: dict[str, Sequence[Member]]
+        samples: list[dict[str, Any]]
         if self.name == "preference":
-            samples[0] = [{"chosen": a, "rejected": b} for a, b in zip(*samples, strict=True)]
+            chosen, rejected = _pair_up(members)
+            sides = {"chosen_": chosen, "rejected_": rejected}
+            samples = [
+                {"chosen": self._sample(first), "rejected": self._sample(second)}
+                for first, second in zip(chosen, rejected, strict=True)
+            ]
+        else:
+            sides = {"": members}
+            samples = [self._sample(member) for member in members]
         try:
-            batch = self._collated(samples[0])
-        except Exception as error:  # the user's code may raise anything
+            batch = self._collated(samples)
+        except Exception as error:  # The user's code may raise anything.
             return [(Fault("collate-error", f"{type(error).__name__}: {error}"), members)], None
 
         blames: list[Blame] = []
-        grids = []
+        collated_sides: list[Collated | None] = []
         for prefix, side in sides.items():
             examples = [member.example for member in side]
             grid, faults = inspect_collated(
@@ -81,73 +93,106 @@ class Collation:
                 self.sp_degree,
                 self.vocabulary_size,
                 prefix,
-                self.name != "serving",
+                needs_targets=self.name != "serving",
             )
             blames += [(fault, side) for fault in faults]
-            grids.append((side, grid) if grid else None)
-        if grids[0]:
-            blames += [(fault, members) for fault in _image_faults(batch, engines)]
-        return blames, grids[0]
+            collated_sides.append(None if grid is None else (side, grid))
+        shown = collated_sides[0]
+        if shown is not None:
+            blames += [(fault, members) for fault in _image_faults(batch, engine_batch)]
+        return blames, shown
 
     def _collated(self, samples: list[dict[str, Any]]) -> Any:
         try:
+            # The function gets copies, so that the samples are intact for a second try.
             return self.collate([dict(sample) for sample in samples])
         except ValueError:
             if self.name == "auto":
                 # transformers' collators make a tensor of every key, but pad only their own.
-                bare = [{k: v for k, v in s.items() if k not in _FOREIGN} for s in samples]
-                with suppress(Exception):  # the first error says more
+                bare = [_without_foreign_keys(sample) for sample in samples]
+                with suppress(Exception):  # The first error says more.
                     return self.collate(bare)
             raise
 
     def _sample(self, member: Member) -> dict[str, Any]:
         if self.read_sample is not None:
             return self.read_sample(member.record.row)
-        tokens, targets = member.example.tokens, member.example.targets.astype(np.int64)
-        values = {"tokens": tokens, "input_ids": tokens, "masks": targets, "loss_mask": targets}
-        values |= {"attention_mask": np.ones_like(tokens)}
-        values |= {"labels": np.where(targets, tokens, IGNORE_INDEX)}
-        keys = _SAMPLE_KEYS.get(self.name, ("tokens", "masks"))
-        # A user's function gets lists, as from a `datasets` data set.
-        text = {key: values[key].tolist() if self.own else values[key] for key in keys}
-        return text | (member.example.images or {})
+        tokens = member.example.tokens
+        targets = member.example.targets.astype(np.int64)
+        values: dict[str, Any] = {
+            "tokens": tokens,
+            "input_ids": tokens,
+            "masks": targets,
+            "loss_mask": targets,
+            "attention_mask": np.ones_like(tokens),
+            "labels": np.where(targets, tokens, IGNORE_INDEX),
+        }
+        sample: dict[str, Any] = {}
+        for key in _SAMPLE_KEYS.get(self.name, ("tokens", "masks")):
+            # A user's function gets lists, as from a `datasets` data set.
+            sample[key] = values[key].tolist() if self.is_users else values[key]
+        return sample | (member.example.images or {})
 
 
-def _pair_up(members: Sequence[Member]) -> dict[str, Sequence[Member]]:
-    """The planner batches sides by length, so fetch each member's other side."""
+def _without_foreign_keys(sample: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in sample.items() if key not in _FOREIGN}
+
+
+def _pair_up(members: Sequence[Member]) -> tuple[list[Member], list[Member]]:
+    """Return the chosen and the rejected side of each pair that has a side among `members`.
+
+    The planner batches sides by length, so a member's other side may be in another batch.
+    """
     pairs: dict[tuple[Example, Example], tuple[Member, Member]] = {}
     for member in members:
-        example, record = member.example, member.record
-        window = next(p.examples.index(example) for p in record.parts if example in p.examples)
-        # A side that is absent (an empty one, or rejected in evaluation) has its twin stand in.
-        chosen, rejected = (
-            next((other for other in part.examples[window:] if len(other.tokens)), example)
-            for part in (record.parts[0], record.parts[-1])
+        example = member.example
+        record = member.record
+        window = next(
+            part.examples.index(example) for part in record.parts if example in part.examples
         )
-        named = {each.example: each for each in members_of(record, member.dataset)}
-        pairs[chosen, rejected] = named[chosen], named[rejected]
-    return dict(zip(("chosen_", "rejected_"), zip(*pairs.values(), strict=True), strict=True))
+        # A side that is absent (an empty one, or rejected in evaluation) has its twin stand in.
+        chosen = _first_with_tokens(record.parts[0].examples[window:], default=example)
+        rejected = _first_with_tokens(record.parts[-1].examples[window:], default=example)
+        by_example = {sibling.example: sibling for sibling in members_of(record, member.dataset)}
+        pairs[chosen, rejected] = by_example[chosen], by_example[rejected]
+    return [pair[0] for pair in pairs.values()], [pair[1] for pair in pairs.values()]
 
 
-def _image_faults(batch: Any, engines: Batch) -> list[Fault]:
-    return [
-        Fault("batch-mismatch", f"{name} is missing, or differs from the engine's")
-        for name, expected in engines.images.items()
-        if not torch.is_tensor(batch.get(name))
-        or not torch.equal(batch[name].cpu().to(expected.dtype), expected)
-    ]
+def _first_with_tokens(examples: Sequence[Example], default: Example) -> Example:
+    for example in examples:
+        if len(example.tokens):
+            return example
+    return default
+
+
+def _image_faults(batch: Any, engine_batch: Batch) -> list[Fault]:
+    faults: list[Fault] = []
+    for name, expected in engine_batch.images.items():
+        actual = batch.get(name)
+        if not torch.is_tensor(actual) or not torch.equal(
+            actual.cpu().to(expected.dtype), expected
+        ):
+            detail = f"{name} is missing, or differs from the engine's"
+            faults.append(Fault("batch-mismatch", detail))
+    return faults
 
 
 def _users_function(target: str, tokenizer: Any, sp_degree: int) -> Callable[[list[Any]], Any]:
-    """A function as it is, or a class made with those of our settings that it asks for."""
-    with loading_target("collator._target_", target, "function") as found:
-        if inspect.isclass(found):
-            pads = (getattr(tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
-            pad_id = next((pad for pad in pads if pad is not None), 0)
-            offered = {"tokenizer": tokenizer, "pad_id": pad_id, "sp_degree": sp_degree}
-            wanted = inspect.signature(found).parameters
-            found = found(**{name: value for name, value in offered.items() if name in wanted})
-    if not callable(found):
+    """Load a function as it is, or make a class with those of our settings that it asks for."""
+    with loading_target("collator._target_", target, "function") as loaded:
+        if inspect.isclass(loaded):
+            offered = {"tokenizer": tokenizer, "pad_id": _pad_id(tokenizer), "sp_degree": sp_degree}
+            wanted = inspect.signature(loaded).parameters
+            loaded = loaded(**{name: value for name, value in offered.items() if name in wanted})
+    if not callable(loaded):
         raise ConfigError(f"collator._target_={target} is not a function or a class to call.")
-    function: Callable[[list[Any]], Any] = found
+    function: Callable[[list[Any]], Any] = loaded
     return function
+
+
+def _pad_id(tokenizer: Any) -> Any:
+    for name in ("pad_token_id", "eos_token_id"):
+        token_id = getattr(tokenizer, name, None)
+        if token_id is not None:
+            return token_id
+    return 0

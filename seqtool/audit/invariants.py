@@ -20,14 +20,17 @@ def width_faults(width: int, sp_degree: int) -> Iterator[Fault]:
 
 
 def batch_faults(examples: Sequence[Example], batch: Batch, sp_degree: int) -> Iterator[Fault]:
+    """Yield what is wrong with the engine's batch of `examples`."""
     grids = (batch.input_ids, batch.position_ids, batch.attention_mask)
     if len({grid.shape for grid in grids if grid is not None}) > 1:
         yield Fault("batch-shape", "ids, positions and attention mask differ in shape")
         return
     yield from width_faults(batch.input_ids.shape[1], sp_degree)
-    ids, positions = batch.input_ids.numpy().ravel(), batch.position_ids.numpy().ravel()
+    ids = batch.input_ids.numpy().ravel()
+    positions = batch.position_ids.numpy().ravel()
 
-    # The examples end to end: `fed` picks the tokens that the batch holds, and `places` says where.
+    # The examples are laid end to end. Of their tokens, `fed` picks those that the batch holds,
+    # `places` says where it holds them, and `offsets` gives their positions within their examples.
     tokens = np.concatenate([example.tokens for example in examples])
     targets = np.flatnonzero(np.concatenate([example.targets for example in examples]))
     lengths = np.array([len(example.tokens) for example in examples])
@@ -40,7 +43,8 @@ def batch_faults(examples: Sequence[Example], batch: Batch, sp_degree: int) -> I
     real = np.zeros(len(ids), np.bool_)
     real[places] = True
 
-    sources, slots = batch.sources.numpy(), batch.target_slots.numpy()
+    sources = batch.sources.numpy()
+    slots = batch.target_slots.numpy()
     if not real[sources].all():
         yield Fault("padding-target", "a padding position predicts a target")
     if batch.visible_until is not None:
@@ -62,7 +66,7 @@ def batch_faults(examples: Sequence[Example], batch: Batch, sp_degree: int) -> I
         yield Fault("batch-mismatch", f"the engine's batch has the wrong {' and '.join(wrong)}")
 
 
-# What a field is -> the names that it goes by.
+# Each field of a collated batch goes by one of these names.
 _FIELDS = {
     "ids": ("tokens", "input_ids"),
     "labels": ("labels",),
@@ -73,6 +77,8 @@ _FIELDS = {
 
 
 class _Unreadable(Exception):
+    """A collated batch has a fault that rules out any further check."""
+
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
@@ -85,7 +91,10 @@ def inspect_collated(
     prefix: str = "",
     needs_targets: bool = True,
 ) -> tuple[Grid | None, list[Fault]]:
-    """The batch as a Grid, where its examples can be found in it, and all that is wrong with it."""
+    """Return a collated batch as a Grid, and all that is wrong with it.
+
+    The grid is None if the examples cannot be found in the batch.
+    """
     try:
         fields = _fields(batch, prefix, needs_targets)
         paths = _locate(fields, examples)
@@ -104,27 +113,28 @@ def inspect_collated(
     faults += _padding_faults(grid, fields)
     flat = {name: values.ravel() for name, values in fields.items()}
     for index, (example, path) in enumerate(zip(examples, paths, strict=True)):
-        own = {name: values[path] for name, values in flat.items()}
+        example_fields = {name: values[path] for name, values in flat.items()}
         follows_another = len(ids) < len(examples) and index > 0
-        cause = _mismatch(own, follows_another)
+        cause = _wrong_attention(example_fields, follows_another)
         if cause is None and needs_targets:
-            cause = _wrong_targets(example, own, targets.ravel()[path], follows_another)
+            cause = _wrong_targets(example, example_fields, targets.ravel()[path], follows_another)
         if cause is not None:
             faults.append(Fault("batch-mismatch", cause, index))
     return grid, faults
 
 
 def _fields(batch: Any, prefix: str, needs_targets: bool) -> dict[str, Ints]:
-    """The known fields, each [B, T]."""
+    """Return the batch's known fields, each [B, T]. Raises _Unreadable."""
 
     def broken(detail: str) -> _Unreadable:
         return _Unreadable(Fault("batch-shape", detail))
 
     if not isinstance(batch, Mapping):
         raise broken(f"the batch is a {type(batch).__name__}, not a dict")
-    fields = {}
+    fields: dict[str, Ints] = {}
     for field, names in _FIELDS.items():
-        key = next((prefix + name for name in names if batch.get(prefix + name) is not None), None)
+        keys = [prefix + name for name in names]
+        key = next((key for key in keys if batch.get(key) is not None), None)
         if key is None:
             continue
         try:
@@ -132,13 +142,16 @@ def _fields(batch: Any, prefix: str, needs_targets: bool) -> dict[str, Ints]:
         except (TypeError, ValueError, RuntimeError) as error:
             raise broken(f"{key} is not a rectangle of numbers") from error
         if field == "attention mask" and values.ndim > 2:
-            continue  # a mask for each pair of positions has too many conventions to be judged
-        fields[field] = torch.atleast_2d(values != 0 if "mask" in field else values).long().numpy()
-        if values.ndim > 2 or fields[field].shape != fields.get("ids", fields[field]).shape:
+            continue  # A mask for each pair of positions has too many conventions to be judged.
+        if "mask" in field:
+            values = values != 0
+        fields[field] = torch.atleast_2d(values).long().numpy()
+        differs_from_ids = "ids" in fields and fields[field].shape != fields["ids"].shape
+        if values.ndim > 2 or differs_from_ids:
             raise broken(f"{key} has the shape {tuple(values.shape)}, not the tokens' [B, T]")
     if "ids" not in fields:
         raise broken(f"the batch has neither {prefix}tokens nor {prefix}input_ids")
-    if needs_targets and not {"labels", "loss mask"} & set(fields):
+    if needs_targets and "labels" not in fields and "loss mask" not in fields:
         raise broken(f"the batch has neither {prefix}labels nor {prefix}loss_mask")
     return fields
 
@@ -152,35 +165,42 @@ def _locate(fields: dict[str, Ints], examples: Sequence[Example]) -> list[Ints]:
     if rows < len(examples):
         edges = list(accumulate(lengths, initial=0))
         return [_path(fields, examples, index, [edges[index]]) for index in range(len(examples))]
-    free = list(range(rows))
+    free_rows = list(range(rows))
     paths: dict[int, Ints] = {}
-    # Longest first, as a short example may also be how a longer one starts or ends.
+    # The longest go first, as a short example may also be how a longer one starts or ends.
     for index in sorted(range(rows), key=lambda index: -lengths[index]):
-        own_first = sorted(free, key=lambda row: row != index)
-        starts = [row * width + gap for row in own_first for gap in (0, width - lengths[index])]
+        starts: list[int] = []
+        # The example's own row is tried first, and each row at its left end and at its right.
+        for row in sorted(free_rows, key=lambda row: row != index):
+            starts += [row * width, (row + 1) * width - lengths[index]]
         paths[index] = _path(fields, examples, index, starts)
-        free.remove(paths[index][0] // width)
+        free_rows.remove(paths[index][0] // width)
     return [paths[index] for index in range(rows)]
 
 
 def _path(
     fields: dict[str, Ints], examples: Sequence[Example], index: int, starts: list[int]
 ) -> Ints:
-    """The flat positions of one example, which begins at one of `starts`."""
-    tokens, ids, width = examples[index].tokens, fields["ids"].ravel(), fields["ids"].shape[1]
+    """Return the flat positions of one example, which begins at one of `starts`."""
+    tokens = examples[index].tokens
+    ids = fields["ids"].ravel()
+    width = fields["ids"].shape[1]
     attended = fields.get("attention mask")
-    found = None
-    for start in starts if len(tokens) <= width else []:
-        if np.array_equal(ids[start : start + len(tokens)], tokens):
+    first_match: Ints | None = None
+    if len(tokens) <= width:
+        for start in starts:
+            if not np.array_equal(ids[start : start + len(tokens)], tokens):
+                continue
             path = np.arange(start, start + len(tokens))
             # Tokens that equal the pad can match in two places, and then the mask decides.
             if attended is None or attended.ravel()[path].all():
                 return path
-            found = path if found is None else found
-    if found is None:
+            if first_match is None:
+                first_match = path
+    if first_match is None:
         cause = f"its {len(tokens)} tokens are cut or changed in a batch of width {width}"
         raise _Unreadable(Fault("batch-mismatch", cause, index))
-    return found
+    return first_match
 
 
 def _padding_faults(grid: Grid, fields: dict[str, Ints]) -> Iterator[Fault]:
@@ -197,20 +217,23 @@ def _padding_faults(grid: Grid, fields: dict[str, Ints]) -> Iterator[Fault]:
             yield Fault("batch-mismatch", "the attention mask is set on padding", member)
 
 
-def _mismatch(own: dict[str, Ints], follows_another: bool) -> str | None:
-    if "attention mask" in own and not own["attention mask"].all():
-        return f"the attention mask hides real token {own['attention mask'].argmin()}"
-    if "positions" in own and not np.array_equal(own["positions"], np.arange(len(own["ids"]))):
-        return "position_ids do not count from 0 at its first token"
-    if follows_another and "positions" not in own:
+def _wrong_attention(fields: dict[str, Ints], follows_another: bool) -> str | None:
+    """Say what is wrong with one example's attention mask or positions, each [n], if anything."""
+    if "attention mask" in fields and not fields["attention mask"].all():
+        return f"the attention mask hides real token {fields['attention mask'].argmin()}"
+    if "positions" in fields:
+        if not np.array_equal(fields["positions"], np.arange(len(fields["ids"]))):
+            return "position_ids do not count from 0 at its first token"
+    elif follows_another:
         return "it is packed after another sample, without position_ids"
     return None
 
 
 def _wrong_targets(
-    example: Example, own: dict[str, Ints], targets: Bools, follows_another: bool
+    example: Example, fields: dict[str, Ints], targets: Bools, follows_another: bool
 ) -> str | None:
-    if "labels" in own and (own["labels"] != example.tokens)[targets].any():
+    """Say what is wrong with one example's labels or `targets`, each [n], if anything."""
+    if "labels" in fields and (fields["labels"] != example.tokens)[targets].any():
         return "its labels are not its tokens: they must be unshifted, with -100 elsewhere"
     if follows_another and targets[0]:
         return "its first token is a target, predicted from the sample before it"

@@ -1,4 +1,4 @@
-"""collate-check's rules: what each means, how grave it is, and how to fix what it finds."""
+"""Each of collate-check's rules has a severity, and a hint on how to fix what it finds."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ class Rule(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """A rule that a batch breaks."""
+    """A fault names a rule that a batch breaks."""
 
     rule: str
     detail: str
-    member: int | None = None  # None: the whole batch
+    member: int | None = None  # None blames the whole batch.
 
 
 _COLLATE = "Fix the collate function. If it is seqtool's own, please report this."
@@ -160,25 +160,29 @@ _CAUSES = ("id-out-of-range", "image-mismatch", "feature-length", "feature-width
 _EMPTY_CHOSEN = {"empty-side", "no-targets"}
 # These say nothing about why a record has no targets, or the same as `empty-side` does.
 _OF_THE_ROW = {
-    *("unknown-key", "unread-column", "extra-column"),
-    *("dropped-content", "literal-messages", "empty-reply"),
+    "unknown-key",
+    "unread-column",
+    "extra-column",
+    "dropped-content",
+    "literal-messages",
+    "empty-reply",
 }
 
 
 def record_faults(record: EncodedRecord) -> dict[str, str]:
-    """The rules that one record breaks by itself, each with its detail."""
+    """Return the rules that one record breaks by itself, each with its detail."""
     if record.error is not None:
         causes = {rule: record.flags[rule] for rule in _CAUSES if rule in record.flags}
         return causes or {"bad-record": record.error}
     chosen_alone = record.shape == "pair" and len(record.parts) == 1
-    if chosen_alone and _EMPTY_CHOSEN <= record.flags.keys() <= _EMPTY_CHOSEN | _OF_THE_ROW:
+    if chosen_alone and record.flags.keys() - _OF_THE_ROW == _EMPTY_CHOSEN:
         # An empty side is a warning in evaluation too.
         return {rule: detail for rule, detail in record.flags.items() if rule != "no-targets"}
     return record.flags
 
 
 class RuleSet:
-    """The rules as `check.ignore` and `check.fatal` leave them."""
+    """A rule set holds the rules as `check.ignore` and `check.fatal` leave them."""
 
     def __init__(self, config: CheckConfig) -> None:
         for key, names in (("check.ignore", config.ignore), ("check.fatal", config.fatal)):
@@ -191,7 +195,7 @@ class RuleSet:
         self._config = config
 
     def severity(self, rule: str) -> Severity | None:
-        """None where the rule is switched off."""
+        """Return the rule's severity, or None where it is switched off."""
         if rule in self._config.ignore:
             return None
         if rule in self._config.fatal or self._stops_training(rule):
@@ -202,7 +206,7 @@ class RuleSet:
         return RuleSet(replace(self._config, purpose="eval"))
 
     def errors(self, record: EncodedRecord) -> list[str]:
-        """A message, with place, cause and fix, for each error that leaving `record` out mends."""
+        """Return place, cause and fix for each error that leaving `record` out mends."""
         return [
             _message(record, rule, detail)
             for rule, detail in record_faults(record).items()
@@ -210,7 +214,7 @@ class RuleSet:
         ]
 
     def stops(self, record: EncodedRecord) -> list[str]:
-        """A message for each error of `record` that stops training even if rows may be skipped."""
+        """Return a message for each error that stops training even if rows may be skipped."""
         return [
             _message(record, rule, detail)
             for rule, detail in record_faults(record).items()
@@ -218,7 +222,10 @@ class RuleSet:
         ]
 
     def _stops_training(self, rule: str) -> bool:
-        """A rule that the user lists is ignored, or is an error like any other, as they ask."""
+        """Tell whether breaking the rule stops this run, whatever `data.on_error` says.
+
+        A rule that the user lists is ignored, or is an error like any other, as they ask.
+        """
         config = self._config
         is_listed = rule in config.ignore or rule in config.fatal
         return RULES[rule].stops_training and config.purpose == "train" and not is_listed

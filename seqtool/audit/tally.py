@@ -1,4 +1,4 @@
-"""What an audit has seen, and its summary as check.json has it. Ranks' tallies add up."""
+"""Tally what an audit has seen, and summarise it for check.json. The ranks' tallies add up."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ from seqtool.data.weights import weights_of
 from seqtool.types import EncodedRecord, Example, Row
 
 _MOST_CASES = 5
-_MOST_COLUMNS = 1000  # in some files every row has keys of its own
+_MOST_COLUMNS = 1000  # In some files every row has keys of its own.
+_MOST_BARS = 8
+_SKIP = " The other commands skip them with data.on_error=skip."
 OVERALL = ""  # the name of the tally over all data sets
 
 
@@ -33,21 +35,23 @@ class Case(NamedTuple):
 
 @dataclass(slots=True)
 class Hits:
-    """The rows that broke one rule, and the first few of them in detail."""
+    """Hits are the rows that broke one rule, and the first few of them in detail."""
 
     rows: array[int] = field(default_factory=lambda: array("q"))
     cases: list[Case] = field(default_factory=list)
     details: dict[int, str] = field(default_factory=dict)  # by row, for a rule in Tally.detailed
 
     def note(self, case: Case) -> None:
-        late = len(self.cases) == _MOST_CASES and case.row > self.cases[-1].row
-        if not late and all(case.row != known.row for known in self.cases):
+        """Keep the case if it is among the earliest, and its row has none yet."""
+        if len(self.cases) == _MOST_CASES and case.row > self.cases[-1].row:
+            return
+        if all(case.row != known.row for known in self.cases):
             self.cases = sorted([*self.cases, case])[:_MOST_CASES]
 
 
 @dataclass(slots=True)
 class Tally:
-    """The findings, counts and views of one data set."""
+    """A tally holds the findings, counts and views of one data set."""
 
     name: str
     requested: Sequence[int] = ()  # the rows to show in full
@@ -68,7 +72,10 @@ class Tally:
     aside: list[View] = field(default_factory=list)  # of examples that are in no batch
 
     def note_record(self, record: EncodedRecord, more: bytes = b"") -> list[Member]:
-        """Count a record and its faults, and give those of its examples that have targets."""
+        """Count a record and its faults, and return those of its examples that have targets.
+
+        `more` is whatever else tells the record from a duplicate, besides its examples.
+        """
         counts = self.counts
         counts["records"] += 1
         for rule, detail in record_faults(record).items():
@@ -80,35 +87,38 @@ class Tally:
         if record.error is not None:
             counts["bad_records"] += 1
             return []
-        counts["pairs"] += record.shape == "pair"
+        counts["pairs"] += int(record.shape == "pair")
         members = []
         for member in members_of(record, self.name):
-            if targets := member.example.num_targets:
+            num_targets = member.example.num_targets
+            if num_targets:
                 members.append(member)
                 self.lengths[len(member.example.tokens)] += 1
-                counts["target_tokens"] += targets
+                counts["target_tokens"] += num_targets
                 counts["image_sequences"] += bool(member.example.images)
         if members:
-            self._remember(record.row, record.examples(), more)
+            self._note_hash(record.row, record.examples(), more)
         if any(part.weights is not None for part in record.parts):
             counts["weighted_records"] += 1
             weights = np.concatenate([weights_of(part) for part in record.parts])
-            # The shortest decimals that give these float32 values, so that 0.1 reads as 0.1.
+            # `str` gives the shortest decimals for a float32 value, so that 0.1 reads as 0.1.
             self.note_weights([float(str(weights.min())), float(str(weights.max()))])
         return members
 
     def _note_columns(self, record: EncodedRecord, columns: Columns) -> None:
-        fields, with_weight = record.row.fields, (*self.also_read, weight_column(columns))
+        fields = record.row.fields
+        with_weight = (*self.also_read, weight_column(columns))
         also_read = self.also_read if record.weight is None else with_weight
         read, unread = column_use(fields, columns, also_read)
-        if record.error is not None:  # which leaves open whether its weight would have been read
-            unread = column_use(fields, columns, with_weight)[1]
+        if record.error is not None:  # An error leaves open whether the weight would be read.
+            _, unread = column_use(fields, columns, with_weight)
         self.read.update(read)
         self.unread.update(unread)
 
     def note_weights(self, weights: Sequence[float]) -> None:
         if weights:
-            self.weights = min(*self.weights, *weights), max(*self.weights, *weights)
+            known = [*self.weights, *weights]
+            self.weights = min(known), max(known)
 
     def flag(self, rule: str, row: Row, detail: str) -> None:
         hits = self.hits[rule]
@@ -119,11 +129,12 @@ class Tally:
 
     def blame(self, fault: Fault, members: Sequence[Member]) -> None:
         """Flag the rows of this data set that a batch's fault concerns."""
-        for member in members if fault.member is None else [members[fault.member]]:
+        blamed = members if fault.member is None else [members[fault.member]]
+        for member in blamed:
             if member.dataset == self.name:
                 self.flag(fault.rule, member.record.row, fault.detail)
 
-    def _remember(self, row: Row, examples: Iterable[Example], more: bytes) -> None:
+    def _note_hash(self, row: Row, examples: Iterable[Example], more: bytes) -> None:
         """Keep a hash of all that the model sees of a record, to find its duplicates."""
         digest = xxhash.xxh3_64(more)
         for example in examples:
@@ -153,38 +164,45 @@ class Tally:
         self.aside = sorted([*self.aside, *other.aside], key=lambda shown: shown.order)
 
     def duplicates(self, detailed: bool = False) -> Hits:
-        """Every row that repeats an earlier one."""
+        """Find every row that repeats an earlier one. Unless `detailed`, few get a detail."""
         hashes = np.frombuffer(self.hashes, np.int64)
         rows = np.frombuffer(self.hashed_rows, np.int64)
+        # Sorted by hash and then by row, each original comes just before its repeats.
         order = np.lexsort((rows, hashes))
-        in_order = hashes[order]
-        repeats = order[1:][in_order[1:] == in_order[:-1]]
+        sorted_hashes = hashes[order]
+        repeats = order[1:][sorted_hashes[1:] == sorted_hashes[:-1]]
         hits = Hits(array("q", rows[repeats].tobytes()))
-        for repeat in repeats[np.argsort(rows[repeats])[: None if detailed else _MOST_CASES]]:
-            original = rows[order[np.searchsorted(in_order, hashes[repeat])]]
-            hits.note(case := Case(int(rows[repeat]), "", f"the same as row {original}"))
+
+        described = repeats[np.argsort(rows[repeats])]
+        if not detailed:
+            described = described[:_MOST_CASES]
+        for repeat in described:
+            original = rows[order[np.searchsorted(sorted_hashes, hashes[repeat])]]
+            case = Case(int(rows[repeat]), "", f"the same as row {original}")
+            hits.note(case)
             hits.details[case.row] = case.detail
         return hits
 
     def details(self) -> dict[str, dict[int, str]]:
-        """For each of the `detailed` rules that any row breaks, what is wrong with each row."""
-        found = {rule: hits.details for rule, hits in self.hits.items()}
+        """Return what is wrong with each row, for each of the `detailed` rules that is broken."""
+        by_rule = {rule: hits.details for rule, hits in self.hits.items()}
         if "duplicate" in self.detailed:
-            found["duplicate"] = self.duplicates(detailed=True).details
-        return {rule: found[rule] for rule in self.detailed if found.get(rule)}
-
-
-_MOST_BARS = 8
-_SKIP = " The other commands skip them with data.on_error=skip."
+            by_rule["duplicate"] = self.duplicates(detailed=True).details
+        return {rule: by_rule[rule] for rule in self.detailed if by_rule.get(rule)}
 
 
 def merge_tallies(by_rank: list[list[Tally]]) -> list[Tally]:
-    """Each rank gives a tally for each data set, then OVERALL, which so far counts only batches."""
-    *by_set, overall = merged = by_rank[0]
+    """Add up the ranks' tallies, and then the data sets' in OVERALL.
+
+    Each rank gives a tally for each data set, then OVERALL, which so far counts only batches.
+    """
+    merged = by_rank[0]
+    *by_set, overall = merged
     for other in by_rank[1:]:
         for tally, share in zip(merged, other, strict=True):
             tally.add(share)
     for tally in by_set:
+        # A batch may mix data sets, so OVERALL has counted the batches itself.
         overall.counts.update({key: n for key, n in tally.counts.items() if key != "batches"})
         overall.lengths.update(tally.lengths)
         overall.note_weights(tally.weights)
@@ -195,7 +213,7 @@ def merge_tallies(by_rank: list[list[Tally]]) -> list[Tally]:
 
 @dataclass(slots=True)
 class Summary:
-    """One data set's audit."""
+    """A summary is the result of one data set's audit."""
 
     name: str
     findings: list[dict[str, Any]]
@@ -207,27 +225,45 @@ class Summary:
 
 
 def summarise(tally: Tally, rules: RuleSet, batches: int) -> Summary:
-    hits = {**tally.hits, "duplicate": tally.duplicates()}
-    findings, some_are_good = [], tally.counts["records"] > tally.counts["bad_records"]
-    for rule in sorted(hits, key=lambda r: (rules.severity(r) != "error", list(RULES).index(r))):
-        rows = np.unique(np.frombuffer(hits[rule].rows, np.int64))
-        if len(rows) and rules.severity(rule):
-            findings.append(
-                {
-                    "rule": rule,
-                    "severity": rules.severity(rule),
-                    "dataset": tally.name,
-                    "count": len(rows),
-                    "hint": RULES[rule].hint + _SKIP * (rule == "bad-record" and some_are_good),
-                    "examples": [case._asdict() for case in hits[rule].cases],
-                    "rows": rows.tolist(),
-                }
-            )
+    """Summarise a tally, with the views of its first `batches` batches and of requested rows."""
+    findings = _findings(tally, rules)
     shown = [view for place, view in enumerate(tally.shown) if view.whole or place < batches]
     return Summary(tally.name, findings, statistics(tally), shown + tally.aside[:1])
 
 
+def _findings(tally: Tally, rules: RuleSet) -> list[dict[str, Any]]:
+    """Return a finding for each broken rule: errors first, and otherwise in the order of RULES."""
+
+    def errors_first(rule: str) -> tuple[bool, int]:
+        return rules.severity(rule) != "error", list(RULES).index(rule)
+
+    hits = {**tally.hits, "duplicate": tally.duplicates()}
+    some_are_good = tally.counts["records"] > tally.counts["bad_records"]
+    findings: list[dict[str, Any]] = []
+    for rule in sorted(hits, key=errors_first):
+        rows = np.unique(np.frombuffer(hits[rule].rows, np.int64))
+        severity = rules.severity(rule)
+        if not len(rows) or severity is None:
+            continue
+        hint = RULES[rule].hint
+        if rule == "bad-record" and some_are_good:
+            hint += _SKIP
+        findings.append(
+            {
+                "rule": rule,
+                "severity": severity,
+                "dataset": tally.name,
+                "count": len(rows),
+                "hint": hint,
+                "examples": [case._asdict() for case in hits[rule].cases],
+                "rows": rows.tolist(),
+            }
+        )
+    return findings
+
+
 def statistics(tally: Tally) -> dict[str, Any]:
+    """Return a tally's figures as check.json has them."""
     counts = tally.counts
     tokens = sum(length * count for length, count in tally.lengths.items())
     stats = {
@@ -242,19 +278,16 @@ def statistics(tally: Tally) -> dict[str, Any]:
         "unused_target_tokens": counts["unused_target_tokens"],
         "target_share": counts["target_tokens"] / tokens if tokens else None,
         "lengths": _lengths(tally.lengths) if tokens else None,
-        "padding_waste": {
-            collator: tally.padding[layout] / positions
-            for layout, positions in tally.positions.items()
-            for collator in _collators(layout, counts)
-            if positions
-        },
+        "padding_waste": _padding_waste(tally),
         "prefix_sharing": None,
         "weights": None,
     }
     if tally.weights:
         least, greatest = tally.weights
         stats["weights"] = {"records": counts["weighted_records"], "min": least, "max": greatest}
-    fed, packed = (tally.positions[name] - tally.padding[name] for name in ("padded", "packed"))
+    # A padded batch feeds every token, and a packed one feeds a shared prefix only once.
+    fed = tally.positions["padded"] - tally.padding["padded"]
+    packed = tally.positions["packed"] - tally.padding["packed"]
     if fed:
         stats["prefix_sharing"] = {"tokens": fed - packed, "share": (fed - packed) / fed}
     if counts["regions"]:
@@ -263,34 +296,53 @@ def statistics(tally: Tally) -> dict[str, Any]:
     return stats
 
 
+def _padding_waste(tally: Tally) -> dict[str, float]:
+    """Return the share of the positions that is padding, for each collator that fits the data."""
+    waste: dict[str, float] = {}
+    for layout, positions in tally.positions.items():
+        if positions:
+            for collator in _collators(layout, tally.counts):
+                waste[collator] = tally.padding[layout] / positions
+    return waste
+
+
 def _collators(layout: str, counts: Counter[str]) -> list[str]:
-    """Those that fit the data and lay it out in this way. All that pad share one plan."""
+    """Name the collators that fit the data and have this layout. All that pad share one plan."""
     if layout == "regions":
         return ["regions"]
     if counts["image_sequences"]:
         return ["auto" if layout == "packed" else "vlm"]
     if layout == "packed":
         return ["packed"]
+    collators = ["training", "padded", "serving"]
     only_pairs = counts["pairs"] >= counts["records"] - counts["bad_records"]
-    return ["training", "padded", "serving", *["preference"] * only_pairs]
+    if only_pairs:
+        collators.append("preference")
+    return collators
 
 
 def _lengths(counts: Counter[int]) -> dict[str, Any]:
-    lengths, weights = np.array(sorted(counts.items())).T
-    shortest, longest, ranks = int(lengths[0]), int(lengths[-1]), weights.cumsum()
+    """Describe the sequences' lengths, given how many sequences have each."""
+    lengths, frequencies = np.array(sorted(counts.items())).T
+    shortest = int(lengths[0])
+    longest = int(lengths[-1])
+    ranks = frequencies.cumsum()
     median, p95 = lengths[np.searchsorted(ranks, ranks[-1] * np.array([0.5, 0.95]))].tolist()
-    if longest > 8 * shortest:  # a long tail reads best in doublings
-        ends = [2**power for power in range((longest - 1).bit_length() + 1) if 2**power > shortest]
-    else:
-        step = 2 ** ((longest - shortest) // _MOST_BARS).bit_length()
-        ends = list(range(shortest + -shortest % step, longest + step, step))
-    starts = [shortest, *(end + 1 for end in ends[:-1])]
-    histogram = [
-        {
-            "from": start,
-            "to": min(end, longest),
-            "count": int(weights[(lengths >= start) & (lengths <= end)].sum()),
-        }
-        for start, end in zip(starts, ends, strict=True)
-    ]
+
+    histogram: list[dict[str, int]] = []
+    start = shortest
+    for end in _bar_ends(shortest, longest):
+        count = int(frequencies[(lengths >= start) & (lengths <= end)].sum())
+        histogram.append({"from": start, "to": min(end, longest), "count": count})
+        start = end + 1
     return {"min": shortest, "median": median, "p95": p95, "max": longest, "histogram": histogram}
+
+
+def _bar_ends(shortest: int, longest: int) -> list[int]:
+    """Return the greatest length in each bar of the histogram."""
+    if longest > 8 * shortest:  # A long tail reads best in doublings.
+        powers = range((longest - 1).bit_length() + 1)
+        return [2**power for power in powers if 2**power > shortest]
+    step = 2 ** ((longest - shortest) // _MOST_BARS).bit_length()
+    first_end = (shortest + step - 1) // step * step
+    return list(range(first_end, longest + step, step))

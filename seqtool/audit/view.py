@@ -1,4 +1,4 @@
-"""Batches and records cut into segments of targets, context and padding, for people to look at."""
+"""Cut batches and records into segments of targets, context and padding, for people to look at."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqtool.types import Batch, Bools, EncodedRecord, Example, Ints, Row, example_name
+from seqtool.types import Batch, Bools, EncodedRecord, Example, Ints, example_name
 
+# The order matters: a target's role is 1 more than that of the same position without a target.
 ROLES = ("context", "target", "padding", "scored padding", "shared")
-_PADDING, _SHARED = ROLES.index("padding"), ROLES.index("shared")
+_PADDING = ROLES.index("padding")
+_SHARED = ROLES.index("shared")
 _LONG_REPEAT = 4
-_MOST_SHOWN_TOKENS = 2**20  # of a record; at stride 1 it has a whole window for each of its tokens
+# A record needs this limit, since at stride 1 it has a whole window for each of its tokens.
+_MOST_SHOWN_TOKENS = 2**20
 
 
 class Member(NamedTuple):
-    """An example, and where it came from."""
+    """A member of a batch is an example, and where it came from."""
 
     example: Example
     record: EncodedRecord
@@ -32,13 +35,18 @@ class Member(NamedTuple):
 
 
 def members_of(record: EncodedRecord, dataset: str) -> list[Member]:
-    names = [f"row {record.row.index}{record.part_name(n)}" for n in range(len(record.parts))]
-    return [Member(e, record, dataset, names[part], n) for e, part, n in record.placed_examples()]
+    part_names = [
+        f"row {record.row.index}{record.part_name(part)}" for part in range(len(record.parts))
+    ]
+    return [
+        Member(example, record, dataset, part_names[part], window)
+        for example, part, window in record.placed_examples()
+    ]
 
 
 @dataclass(slots=True)
 class Grid:
-    """A collator's batch, whatever its field names."""
+    """A grid holds a collator's batch, whatever its field names."""
 
     ids: Ints  # [B, T]
     targets: Bools  # [B, T] unshifted
@@ -47,53 +55,62 @@ class Grid:
 
 @dataclass(slots=True)
 class Segment:
-    """Neighbouring tokens that have one role."""
+    """A segment is a run of neighbouring tokens that have one role."""
 
     role: str
     tokens: list[int]
-    before: list[int]  # some tokenizers decode a leading space only after another token
+    before: list[int]  # Some tokenizers decode a leading space only after another token.
 
     def text(self, tokenizer: Any, most: int | None = None) -> list[str | int]:
-        """The text in pieces, between which a number stands for that many tokens left out."""
-        if most is not None and len(self.tokens) > most + most // 2:
-            head, tail = self.tokens[: most // 2], self.tokens[-(most // 2) :]
-            left_out = len(self.tokens) - len(head) - len(tail)
-            before_tail = [self.tokens[-len(tail) - 1]]
-            return [
-                *_pieces(tokenizer, self.before, head),
-                left_out,
-                *_pieces(tokenizer, before_tail, tail),
-            ]
-        return _pieces(tokenizer, self.before, self.tokens)
+        """Return the text in pieces, between which a number stands for so many tokens left out."""
+        if most is None or len(self.tokens) <= most + most // 2:
+            return _pieces(tokenizer, self.before, self.tokens)
+        head = self.tokens[: most // 2]
+        tail = self.tokens[-(most // 2) :]
+        left_out = len(self.tokens) - len(head) - len(tail)
+        before_tail = [self.tokens[-len(tail) - 1]]
+        return [
+            *_pieces(tokenizer, self.before, head),
+            left_out,
+            *_pieces(tokenizer, before_tail, tail),
+        ]
 
 
 def _pieces(tokenizer: Any, before: list[int], tokens: list[int]) -> list[str | int]:
     """Decode `tokens`, with a long repeat (padding, an image) as one token and a count."""
     pieces: list[str | int] = []
     pending: list[int] = []
-    for token, same in groupby(tokens):
-        count = len(list(same))
-        pending += [token] * (count if count < _LONG_REPEAT else 1)
-        if count >= _LONG_REPEAT:
-            pieces += [_decode(tokenizer, before, pending), count - 1]
-            before, pending = [token], []
-    return [*pieces, _decode(tokenizer, before, pending)] if pending else pieces
+    for token, repeats in groupby(tokens):
+        count = len(list(repeats))
+        if count < _LONG_REPEAT:
+            pending += [token] * count
+            continue
+        pending.append(token)
+        pieces += [_decode(tokenizer, before, pending), count - 1]
+        before = [token]
+        pending = []
+    if pending:
+        pieces.append(_decode(tokenizer, before, pending))
+    return pieces
 
 
 def _decode(tokenizer: Any, before: list[int], tokens: list[int]) -> str:
+    """Decode `tokens` as they read after `before`. If that cannot be done, write out their ids."""
     both = before + tokens
     if tokenizer is None or min(both) < 0 or max(both) >= len(tokenizer):
         return " ".join(map(str, tokens))
-    lead, whole, alone = (
-        str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        for ids in (before, both, tokens)
-    )
-    return whole.removeprefix(lead) if whole.startswith(lead) else alone
+
+    def decode(ids: list[int]) -> str:
+        return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    lead = decode(before)
+    whole = decode(both)
+    return whole.removeprefix(lead) if whole.startswith(lead) else decode(tokens)
 
 
 @dataclass(slots=True)
 class SequenceView:
-    """One sequence."""
+    """A sequence view shows one sequence, segment by segment."""
 
     row: int
     name: str
@@ -105,7 +122,7 @@ class SequenceView:
 
 @dataclass(slots=True)
 class View:
-    """A batch, or a record that was asked for."""
+    """A view shows a batch, or a record that was asked for."""
 
     order: tuple[int, ...]
     title: str
@@ -114,37 +131,43 @@ class View:
 
 
 def show_record(record: EncodedRecord) -> View:
-    members, lines, shown = members_of(record, ""), [], 0
+    members = members_of(record, "")
+    lines: list[SequenceView] = []
+    shown = 0
     for member in members:
         if shown >= _MOST_SHOWN_TOKENS:
             break
         targets = member.example.targets
         lines.append(_line(member, member.example.tokens, targets.astype(np.int64)))
         shown += len(targets)
-    title = _named(record.row) + ("" if record.error is None else f": {record.error}")
+    title = f"Row {record.row.index} ({record.row.place})"
+    if record.error is not None:
+        title += f": {record.error}"
     if len(lines) < len(members):
         title += f", the first {len(lines):,} of its {len(members):,} sequences"
     return View((record.row.index,), title, lines, whole=True)
 
 
-def _named(row: Row) -> str:
-    return f"Row {row.index} ({row.place})"
-
-
 def show_batch(order: tuple[int, ...], members: Sequence[Member], batch: Batch) -> View:
-    """The engine's batch. Tokens from a sequence's last target on are shown, though not fed."""
+    """Show the engine's batch. Tokens from a sequence's last target on appear, though not fed."""
     ids = batch.input_ids.numpy().ravel()
     rows, width = batch.input_ids.shape
     packed = batch.visible_until is not None
-    lines, end = [], 0
+    lines: list[SequenceView] = []
+    end = 0  # the flat position after the last token so far
     for index, (member, path) in enumerate(zip(members, batch.paths, strict=True)):
         roles = member.example.targets.astype(np.int64)
-        roles[: len(path)][(path < end) & (roles[: len(path)] == 0)] = _SHARED
+        # A position before `end` belongs to an earlier member too, so it is a shared prefix.
+        fed_roles = roles[: len(path)]
+        fed_roles[(path < end) & (fed_roles == 0)] = _SHARED
         end = max(end, int(path[-1]) + 1)
         if packed:
-            left, right = ids[:0], ids[end if index == len(members) - 1 else width :]
+            # A packed row has its padding after its last member.
+            left = ids[:0]
+            right = ids[end:] if index == len(members) - 1 else ids[width:]
         else:
-            left, right = ids[index * width : path[0]], ids[end : (index + 1) * width]
+            left = ids[index * width : path[0]]
+            right = ids[end : (index + 1) * width]
         tokens = np.concatenate([left, member.example.tokens, right])
         roles = np.pad(roles, (len(left), len(right)), constant_values=_PADDING)
         lines.append(_line(member, tokens, roles))
@@ -152,9 +175,10 @@ def show_batch(order: tuple[int, ...], members: Sequence[Member], batch: Batch) 
 
 
 def show_grid(order: tuple[int, ...], members: Sequence[Member], grid: Grid) -> View:
-    """A collator's own batch, as it came out."""
+    """Show a collator's own batch, as it came out."""
     rows, width = grid.ids.shape
     packed = rows < len(members)
+    # Every position is padding, scored or not, unless it is on a member's path.
     roles = grid.targets.ravel() + _PADDING
     roles[np.concatenate(grid.paths)] -= _PADDING
     lines = []
@@ -167,14 +191,17 @@ def show_grid(order: tuple[int, ...], members: Sequence[Member], grid: Grid) -> 
 
 def _title(packed: bool, rows: int, width: int, sequences: int) -> str:
     if packed:
-        return f"A packed batch: {sequences:,} sequence{'s' * (sequences > 1)}, {width:,} positions"
+        noun = "sequences" if sequences > 1 else "sequence"
+        return f"A packed batch: {sequences:,} {noun}, {width:,} positions"
     return f"A padded batch: {rows:,} × {width:,} positions"
 
 
 def _line(member: Member, tokens: Ints, roles: Ints) -> SequenceView:
-    cuts = [0, *(np.flatnonzero(np.diff(roles)) + 1), len(tokens)] if len(tokens) else []
-    segments = [
-        Segment(ROLES[roles[start]], tokens[start:end].tolist(), tokens[:start][-1:].tolist())
-        for start, end in pairwise(cuts)
-    ]
+    """Cut `tokens` [n] wherever their `roles` [n], which index ROLES, change."""
+    segments: list[Segment] = []
+    if len(tokens):
+        changes = np.flatnonzero(np.diff(roles)) + 1
+        for start, end in pairwise([0, *changes, len(tokens)]):
+            before = tokens[:start][-1:].tolist()
+            segments.append(Segment(ROLES[roles[start]], tokens[start:end].tolist(), before))
     return SequenceView(member.record.row.index, member.name, segments)
