@@ -46,9 +46,8 @@ def atomic_folder(path: Path, world: World) -> Iterator[Path]:
     replaced = path.with_name(f".{path.name}.replaced")
 
     def begin() -> None:
-        if (
-            replaced.exists() and not path.exists()
-        ):  # A run was killed between the renames in `end`.
+        # A run may have been killed between the renames in `end`.
+        if replaced.exists() and not path.exists():
             replaced.rename(path)
         discard(replaced)
         discard(partial)
