@@ -53,7 +53,7 @@ class RatioSample:
 
 
 class Estimate:
-    """An estimate is a ratio with an interval by document, or by window if those are too few."""
+    """An estimate is a ratio with an interval by document, or by window if documents are few."""
 
     def __init__(self) -> None:
         self.documents = RatioSample()

@@ -170,7 +170,7 @@ class Runner:
         member_records = [records[index] for index in plan.members]
         batch = batch or build_batch(members, self.batching)
         if self.drafts is None:
-            # Past `alone_above` the row's length sets the RoPE, so cached keys would be wrong.
+            # Past `alone_above` the same tokens have other keys, so cached ones would be wrong.
             is_alone = max(map(len, batch.paths)) > (self.batching.alone_above or math.inf)
             carrying = self._prefixes.carry(batch, plan.keep, member_records)
             with nullcontext() if is_alone else carrying as carry:

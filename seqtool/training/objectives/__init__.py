@@ -97,7 +97,7 @@ class Targets:
 
 
 class Objective(ABC):
-    """An objective says what is learnt from a record. Set attributes on it, or in `__init__`.
+    """An objective says what is learnt from a record. Set attributes on the class or in `__init__`.
 
     `loss` gives sums over whole units. The trainer adds them over micro-batches and ranks and
     divides once by `normaliser`, so how a step is divided cannot change the update.
