@@ -147,11 +147,14 @@ class Run:
         config, window = self.config, self.loaders[0].encoder.settings().get("protocol.window")
         ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
         reference = f"{_named(config.reference)} in {self.placement.reference_precision.name}"
+        origin = f"protocol {config.protocol.name}"
+        if config.protocol.window is None and window == self.vocabulary.trained_window:
+            origin = f"as trained, {origin}"
         lines = {
             "model": _named(config.model),
             "reference": reference if config.reference.path else "",
             "precision": f"{self.placement.precision.name} on {self.placement.device.type}{ranks}",
-            "window": f"{window:,} (protocol {config.protocol.name})" if window else "",
+            "window": f"{window:,} ({origin})" if window else "",
             "data": ", ".join(loader.name for loader in self.loaders) if window else "",
             "validation": ", ".join(loader.name for loader in self.valid_loaders),
             "tasks": ", ".join(loader.name for loader in self.task_loaders),
