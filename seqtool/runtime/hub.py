@@ -23,7 +23,7 @@ from seqtool.runtime.gguf_file import check_gguf, file_stamp, gguf_commit, gguf_
 from seqtool.runtime.hub_access import explained, hub_commit
 from seqtool.runtime.model_record import (
     check_trained_base,
-    knows_base,
+    is_on_trained_base,
     record_file,
     run_record,
     with_trained_base,
@@ -358,7 +358,7 @@ def check_bases(model: ModelConfig) -> None:
                     f"{path} is not the model that {place} was trained from: its weights or "
                     f"config have the fingerprint {found}, and the run's had {stored}. {advice}"
                 )
-    if knows_base(model):
+    if is_on_trained_base(model):
         check_trained_base(model, _fingerprint(str(model.path), model.revision, _CONFIG))
 
 

@@ -18,9 +18,8 @@ from typing import Any
 
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, DataError
-from seqtool.runtime.checkpoint_folder import ADAPTER, commit_in, locate_base
+from seqtool.runtime.checkpoint_folder import commit_in, locate_base
 from seqtool.runtime.files import checksums, read_json
-from seqtool.runtime.gguf_file import is_gguf
 from seqtool.runtime.outputs import is_record
 
 MODEL_RECORD, EXPORT_RECORD = "seqtool.json", "export.json"
@@ -67,16 +66,17 @@ def with_trained_base(model: ModelConfig) -> ModelConfig:
     return replace(model, path=path, revision=model.revision or commit_in(base["fingerprint"]))
 
 
-def knows_base(model: ModelConfig) -> bool:
-    """Whether the adapter's folder has a fingerprint that its base can be held to.
+def is_on_trained_base(model: ModelConfig) -> bool:
+    """Whether the base is at a place that the adapter's record names, and so must be unchanged.
 
-    A commit says nothing of a folder that the user names in its place, nor a hash of a GGUF file.
+    A user who names another base, such as a quantised copy, means that one.
     """
     base = _described_base(model.adapter)
-    if base is None or is_gguf(model.path) != is_gguf(base["path"]):
+    if base is None:
         return False
-    was_local = commit_in(base["fingerprint"]) is None
-    return is_gguf(model.path) or was_local == os.path.exists(str(model.path))
+    places = [base["path"], base.get("original"), locate_base(Path(str(model.adapter)), base)]
+    named = os.path.realpath(str(model.path))
+    return any(place and os.path.realpath(place) == named for place in places)
 
 
 def check_trained_base(model: ModelConfig, fingerprint: str) -> None:
@@ -84,15 +84,10 @@ def check_trained_base(model: ModelConfig, fingerprint: str) -> None:
     base, folder = _described_base(model.adapter), Path(str(model.adapter))
     if base is None or base["fingerprint"] == fingerprint:
         return
-    anyway = f"use a copy of {folder} without {(record_file(folder) or Path(MODEL_RECORD)).name}"
-    unchecked = sorted(folder.parent.glob(f"checkpoints/step-*[0-9]/{ADAPTER}"))
-    if folder.name == "model" and unchecked:
-        anyway = f"write model={model.path} model.adapter={unchecked[-1]}"
     raise ConfigError(
         f"{model.path} is not the model that {folder} was trained from: its weights or config "
         f"have the fingerprint {fingerprint}, and the run's had {base['fingerprint']}. Put that "
-        f"model back, or write model=<where it is now> model.adapter={folder}\n"
-        f"To apply the adapter there anyway, {anyway}"
+        f"model back, or write model=<where it is now> model.adapter={folder}"
     )
 
 

@@ -81,7 +81,7 @@ def test_pruning_spares_the_best(whole, tmp_path):
     checkpoints.spared = {2}
     checkpoints.prune(2)
     assert kept(tmp_path) == {2: False, 4: False, 5: True}
-    checkpoints.prune(0)
+    checkpoints.clear()
     assert kept(tmp_path) == {}
 
 

@@ -92,6 +92,8 @@ def test_the_model_folder_refuses_a_base_that_has_changed(llama, pairs, tmp_path
     plain.save_model(base, seed=1, tie_word_embeddings=True)
     with pytest.raises(api.ConfigError, match="is not the model that"):
         loss(run / "model")
+    with pytest.raises(api.ConfigError, match="is not the model that"):
+        loss(base, adapter=run / "model")
     assert loss(llama, adapter=run / "model") == before
 
 
