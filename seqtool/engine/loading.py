@@ -35,7 +35,7 @@ from seqtool.runtime.hub import (
     without_adapter,
 )
 from seqtool.runtime.hub_access import explained
-from seqtool.runtime.model_record import knows_base, record_file, run_record
+from seqtool.runtime.model_record import is_on_trained_base, record_file, run_record
 from seqtool.runtime.world import World
 
 
@@ -60,7 +60,7 @@ def load_model(
             "folder that `seqtool export` makes of this file."
         )
     checkpoint, trained = read_checkpoint(source.path), read_checkpoint(source.adapter)
-    proven = trained is not None or knows_base(source)
+    proven = trained is not None or is_on_trained_base(source)
     if source.init != "random" and (checkpoint or proven):
         world.on_main(lambda: check_bases(source))
         for each in filter(None, (checkpoint, trained)):

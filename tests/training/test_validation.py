@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.cli import write_jsonl
+from tests.cli import read_jsonl, write_jsonl
 from tests.scale.launch import succeeds
 from tests.training import losses, plain
 from tests.training.plain import metrics, record, train
@@ -116,11 +116,14 @@ def test_figures_on_other_data_are_not_compared(llama, pairs, held, tmp_path):
     more = ["train.lr=0.01", "train.valid_every=1", "train.keep_best=true"]
     train(llama, pairs, tmp_path, *more, "train.steps=2", f"train.valid.dev={pairs}")
     old = record(tmp_path)["result"]["best"]
-    outcome = train(llama, pairs, tmp_path, *more, "train.steps=4", f"train.valid.dev={held}")
+    valid = [f"train.valid.dev.path={held}", "train.valid.dev.append_eos=true"]
+    outcome = train(llama, pairs, tmp_path, *more, "train.steps=4", *valid)
     new = record(tmp_path)["result"]["best"]
-    assert "valid/dev has other data than before" in outcome.stderr
+    assert "its validation data has changed" in outcome.stderr
     assert new["step"] > 2 and new["value"] > old["value"]
-    assert record(tmp_path)["initial"] == {"step": 0}
+    with torch.no_grad():
+        at_start = plain.sft_loss(plain.load(llama), None, read_jsonl(held)).item()
+    assert record(tmp_path)["initial"]["valid/dev/loss"] == pytest.approx(at_start, abs=1e-5)
 
 
 def test_the_best_checkpoint_is_kept_through_a_resume(
