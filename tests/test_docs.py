@@ -42,7 +42,7 @@ def validate(monkeypatch, tmp_path):
         raise Validated
 
     for name in ("open_source", "check_model", "pin_source"):
-        monkeypatch.setattr(checks, name, lambda *_: None)
+        monkeypatch.setattr(checks, name, lambda *_, **options: None)
     monkeypatch.setattr(checks, "read_rows", lambda *_: [])
     monkeypatch.setattr(checks, "ItemReader", stop)
     monkeypatch.setattr(checks, "check_writable", stop)
