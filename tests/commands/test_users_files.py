@@ -45,8 +45,9 @@ def test_an_undesirable_row_is_scored_but_never_learnt_or_evaluated(run, tmp_pat
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_reports_an_unread_mask(run, name):
-    outcome = run(name, [{"input_ids": [4, 5, 6, 2], "keep": [0, 0, 1, 1], "lang": "en"}])
+def test_every_command_reports_an_unread_mask_and_training_stops(run, name):
+    rows = [{"input_ids": [4, 5, 6, 2], "keep": [0, 0, 1, 1], "lang": "en"}]
+    outcome = run(name, rows, code={"collate_check": 1, "train": 2}.get(name, 0))
     assert "unread-column" in outcome.stdout + outcome.stderr
 
 

@@ -1,7 +1,7 @@
 """`data.turns=each`, held to transformers' render of each prefix of a chat."""
 
 from datetime import date
-from pathlib import Path
+from importlib.metadata import distribution
 
 import numpy as np
 import pytest
@@ -14,7 +14,6 @@ from tests.chat_templates import call, reply, result, stock, tokenizer_with, use
 from tests.data.tools import encode, encoder, rows, windows
 from tests.vision_models import noise, save_tiny_qwen2_vl
 
-PEERS = Path(__file__).parents[3] / ".venv-peers"
 SCHEMA = {"type": "object", "properties": {}}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "parameters": SCHEMA}}]
 
@@ -37,9 +36,7 @@ def tokenizer_of(name):
     """One of the tests' styles, or trl's copy of a model's real template."""
     if not name.endswith(".jinja"):
         return tokenizer_with(name)
-    for path in PEERS.glob(f"lib/*/site-packages/trl/chat_templates/{name}"):
-        return tokenizer_with(path.read_text())
-    pytest.skip("trl is not installed. Run `make peers`.")
+    return tokenizer_with(distribution("trl").locate_file(f"trl/chat_templates/{name}").read_text())
 
 
 def each(record, name="qwen3", purpose="train", turns="each", **data):
