@@ -55,8 +55,13 @@ def main_rank_asks(world: World, check: Callable[[], object]) -> None:
     _failures.update(failures)
 
     def check_on_others() -> None:
-        if not world.is_main:  # its node may lack a folder that rank 0 has
+        if world.is_main:
+            return
+        try:
             check()
+        except SeqtoolError as error:
+            # All ranks will raise it, so it must say whose node lacks what rank 0 has.
+            raise type(error)(f"Rank {world.rank} cannot use the model. {error}") from error
 
     world.on_each(check_on_others)
 

@@ -131,7 +131,8 @@ def test_a_failure_on_the_second_rank_alone_fails_the_job(saved, tmp_path):
     model = "model.path='./model-${oc.env:SLURM_PROCID,0}'"
     with submitted(tmp_path, "eval-ppl", "data=rows.jsonl", model, "output.dir=out") as process:
         _, stderr = ended(process, 2)
-    assert "Job #0 failed on rank 1: model.path: there is no folder ./model-1" in stderr
+    assert "Job #0 failed" in stderr
+    assert "Rank 1 cannot use the model. model.path: there is no folder ./model-1" in stderr
     assert [final_state(job) for job in job_ids(tmp_path / "out")] == ["FAILED"]
 
 
