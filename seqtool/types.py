@@ -9,7 +9,6 @@ before it. The one shift happens where a Batch is built.
 from __future__ import annotations
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -415,7 +414,7 @@ class Timing:
 
 
 class Progress:
-    """A listener that is told how reading, scoring or training goes. This one only logs notes."""
+    """A listener that is told how reading, scoring or training goes. This one shows nothing."""
 
     def __enter__(self) -> Self:
         return self
@@ -425,7 +424,3 @@ class Progress:
 
     def advance(self, done: Mapping[str, Any]) -> None:
         """Take the figures of the work done since the last call, such as "records" or "tokens"."""
-
-    def note(self, message: str) -> None:
-        """Tell the user something that they should know."""
-        logging.getLogger("seqtool").warning(message)

@@ -11,8 +11,9 @@ import seqtool as package
 from seqtool.cli import job
 from seqtool.cli.help import overview
 from seqtool.cli.overrides import KEYS
-from seqtool.commands import checks, collate_check
-from seqtool.commands import run as shared_run
+from seqtool.commands import collate_check
+from seqtool.prepare import checks
+from seqtool.prepare import run as shared_run
 from seqtool.runtime.world import World
 from tests import models
 from tests.cli import seqtool

@@ -68,8 +68,8 @@ def _stand_in(seconds_a_target: float) -> Callable[..., dict[str, Any]]:
 
 def _run(arguments: list[str], seconds_a_target: float = 0.0) -> Seconds:
     from seqtool.cli.main import run
-    from seqtool.commands import provenance
     from seqtool.engine.engine import Engine
+    from seqtool.prepare import provenance
     from seqtool.scoring.pipeline import Pipeline
 
     seconds = Seconds()

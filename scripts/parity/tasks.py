@@ -168,9 +168,9 @@ def _settings(names: list[str], shots: int, chat: bool) -> list[str]:
 
 def _sequences(model: str, name: str, file: Path, shots: int, chat: bool) -> list[Any]:
     """Each choice's ids, and how many of them are scored."""
-    from seqtool.commands.checks import checked_tasks
     from seqtool.config import Config, DataConfig, ModelConfig, TaskConfig
     from seqtool.data.tokenize.vocabulary import load_vocabulary
+    from seqtool.prepare.checks import checked_tasks
     from seqtool.runtime.world import World
     from seqtool.tasks.definitions import tasks_of
 

@@ -27,8 +27,8 @@ from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.reading import read_originals
 from seqtool.data.readers.streams import too_large
 from seqtool.errors import BadRecord, ConfigError, DataError, RunError
+from seqtool.runs.folder import in_the_way_of_check
 from seqtool.runtime.files import atomic_write, json_line
-from seqtool.runtime.folder import in_the_way_of_check
 from seqtool.types import Progress, Row
 
 _FIRST_ROWS = 100

@@ -39,7 +39,7 @@ def reported(work: Callable[[], int]) -> int:
 
 
 def report(error: SeqtoolError) -> int:
-    from seqtool.report.figures import printable
+    from seqtool.messages import printable
 
     rank = f" on rank {launched_rank()}" if launched_size() > 1 else ""
     label = "" if isinstance(error, Stopped) else f"Error{rank}: "

@@ -14,7 +14,7 @@ from seqtool.cli.hydra_adapter import is_dated
 from seqtool.cli.overrides import as_typed, quoted
 from seqtool.config import Config
 from seqtool.errors import ConfigError
-from seqtool.runtime.lock import in_use
+from seqtool.runs.lock import in_use
 from seqtool.runtime.world import launched_rank
 
 

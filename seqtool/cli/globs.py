@@ -13,9 +13,9 @@ from hydra.core.config_loader import ConfigLoader
 from seqtool.cli.overrides import filled_items, quoted, rewrite, unquoted
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, counted
-from seqtool.runtime.gguf_file import is_gguf
-from seqtool.runtime.outputs import is_set_aside
-from seqtool.runtime.training_place import CHECKPOINT_NAME, training_place
+from seqtool.models.gguf_file import is_gguf
+from seqtool.models.training_place import CHECKPOINT_NAME, training_place
+from seqtool.runs.outputs import is_set_aside
 
 MODEL_KEYS = [
     f"{whose}{key}" for whose in ("model", "reference") for key in ("", ".path", ".adapter")

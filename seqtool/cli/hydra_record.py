@@ -20,8 +20,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from seqtool.cli.folders import is_unused, typed_overrides
 from seqtool.cli.hydra_adapter import diverting_save, to_yaml
+from seqtool.runs.outputs import set_aside
 from seqtool.runtime.files import atomic_write
-from seqtool.runtime.outputs import set_aside
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import World
 

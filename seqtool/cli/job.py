@@ -20,12 +20,12 @@ from seqtool.cli.hydra_record import recorded
 from seqtool.cli.process import reuse_freed_memory
 from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.unused import refuse_misleading, unused_settings
-from seqtool.commands.piped import refuse_pipes
-from seqtool.commands.sweep_job import SweepJob, running
 from seqtool.config.fields import Command
 from seqtool.data.readers.pipes import Pipe, holding
-from seqtool.report.console import say
-from seqtool.report.figures import printable
+from seqtool.messages import printable, warn
+from seqtool.prepare.piped import refuse_pipes
+from seqtool.prepare.sweep_job import SweepJob, running
+from seqtool.report.console import messages_on_stderr
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import join_world, launched_size, watching_ranks
 
@@ -65,6 +65,7 @@ class Job:
             raise SystemExit(code)
         return code
 
+    @messages_on_stderr()  # A launcher may call the job in a process of its own.
     def _run(self, composed: DictConfig) -> int:
         config = typed_config(composed)
         world = join_world(config.parallel.timeout)
@@ -91,7 +92,7 @@ class Job:
         refuse_misleading(typed_overrides(), config, Command[name.upper()], sweeping)
         warnings = list(unused_settings(typed_overrides(), config, Command[name.upper()]))
         for warning in warnings if world.is_main else ():
-            say(f"Warning: {warning}", "yellow")
+            warn(f"Warning: {warning}")
         try:
             record = recorded(folder, self.record, composed, world)
             # Any other launcher runs each job in a process of its own.

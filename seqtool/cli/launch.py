@@ -37,7 +37,7 @@ from seqtool.cli.search_path import search_path
 from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.sweep_folders import by_key, subdir_override
 from seqtool.errors import ConfigError
-from seqtool.report.console import say
+from seqtool.messages import warn
 from seqtool.runtime.world import launched_rank
 
 _NO_RECORD = "hydra.output_subdir=null"  # the job writes it: see hydra_record.py
@@ -91,7 +91,7 @@ def _compose(hydra: Hydra, name: str, typed: list[str], sweeping: bool) -> _Comp
         overrides.append("hydra.sweeper.params=null")
         config = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
     elif from_file and not launched_rank():
-        say("Warning: hydra.sweeper.params has no effect without -m.", "yellow")
+        warn("Warning: hydra.sweeper.params has no effect without -m.")
     return _Composed(name, overrides, config, sweeping, has_glob)
 
 

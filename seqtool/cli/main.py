@@ -48,13 +48,17 @@ def _dispatch(argv: list[str]) -> int:
     if command not in COMMANDS:
         hint = did_you_mean(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
         raise ConfigError(f"There is no command '{command}'.{hint}")
+    from seqtool.report.console import messages_on_stderr
+
     if command == "compare":
         from seqtool.commands import compare
 
-        return compare.main(arguments)
+        with messages_on_stderr():
+            return compare.main(arguments)
     if {"-h", "--help"} & set(arguments):
         print(command_help(command))
         return 0
     from seqtool.cli.launch import launch
 
-    return launch(command, arguments)
+    with messages_on_stderr():
+        return launch(command, arguments)

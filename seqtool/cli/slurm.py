@@ -62,7 +62,7 @@ def submit(sweep: Callable[[], list[Outcome]], number_of: Callable[[int], int]) 
     """
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
-    from seqtool.report.figures import printable
+    from seqtool.messages import printable
 
     try:
         outcomes = sweep()

@@ -23,17 +23,17 @@ from seqtool.cli.sweep_folders import (
 )
 from seqtool.cli.sweep_tokens import TokenForecast
 from seqtool.cli.unused import refuse_equal_jobs
-from seqtool.commands.sweep_job import SweepJob
 from seqtool.config import Config
 from seqtool.config.fields import Command
 from seqtool.data.token_store import TokenStore
 from seqtool.errors import DataError, counted
-from seqtool.report.console import results_console, say
+from seqtool.messages import printable, warn
+from seqtool.models.training_place import training_place
+from seqtool.prepare.sweep_job import SweepJob
+from seqtool.report.console import results_console
 from seqtool.report.console.sweep_table import JobResult, print_sweep
-from seqtool.report.figures import printable
 from seqtool.report.trackers import is_tracked, track_evaluation
 from seqtool.runtime.files import read_json
-from seqtool.runtime.training_place import training_place
 
 _RECORDS = {
     "eval-ppl": "results.json",
@@ -94,7 +94,7 @@ class Sweep:
         names = list(map(str, self.numbers))
         jobs = names, self.configs, self._places, self._curves
         for warning in shared_steps(self.command, *jobs) if self.command in _TRACKED else ():
-            say(f"Warning: {warning}", "yellow")
+            warn(f"Warning: {warning}")
 
     def _is_planned(self, at: int, overrides: Sequence[str]) -> bool:
         """Whether job `at` is the expected one. A sweeper plugin may choose jobs of its own."""
@@ -145,7 +145,7 @@ class Sweep:
         try:
             return read_json(job.folder / _RECORDS[self.command]), ""
         except DataError as error:
-            say(f"Warning: {error}", "yellow")
+            warn(f"Warning: {error}")
             return None, "unread"
 
     def _track(self, results: list[JobResult]) -> None:

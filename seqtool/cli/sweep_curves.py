@@ -10,9 +10,9 @@ from pathlib import Path
 from seqtool.config import Config
 from seqtool.data.readers import data_sets
 from seqtool.errors import SeqtoolError
+from seqtool.models.source import named_adapter
+from seqtool.models.training_place import TrainingPlace
 from seqtool.report.trackers import Curve, curve_step, is_tracked
-from seqtool.runtime.hub import named_adapter
-from seqtool.runtime.training_place import TrainingPlace
 from seqtool.tasks.definitions import tasks_of
 
 # A run's checkpoints differ in these, and still lie on one curve.

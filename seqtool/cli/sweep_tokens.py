@@ -15,7 +15,7 @@ import xxhash
 
 from seqtool.config import Config, ModelConfig
 from seqtool.errors import SeqtoolError
-from seqtool.runtime.hub import split_adapter
+from seqtool.models.source import split_adapter
 from seqtool.training.objective_config import load_objective
 
 

@@ -14,7 +14,14 @@ from pathlib import Path
 from seqtool.audit import clean
 from seqtool.audit.rules import RULES, RuleSet
 from seqtool.audit.tally import OVERALL, Summary, Tally, merge_tallies, statistics, summarise
-from seqtool.commands.checks import (
+from seqtool.config import Config, DataConfig, ReferenceConfig
+from seqtool.data.loader import Loader, RowEncoder
+from seqtool.data.readers import CheckedRows, read_rows, read_whole_rows
+from seqtool.data.readers.cleaned import CleanFiles, is_cleaned
+from seqtool.data.tokenize.vocabulary import load_vocabulary
+from seqtool.drafts import feature_rows, features_folder
+from seqtool.messages import warn
+from seqtool.prepare.checks import (
     Sets,
     check_cleanable,
     check_setup,
@@ -22,21 +29,15 @@ from seqtool.commands.checks import (
     clean_outputs,
     collate_check_sets,
 )
-from seqtool.commands.provenance import input_provenance
-from seqtool.config import Config, DataConfig, ReferenceConfig
-from seqtool.data.loader import Loader, RowEncoder
-from seqtool.data.readers import CheckedRows, read_rows, read_whole_rows
-from seqtool.data.readers.cleaned import CleanFiles, is_cleaned
-from seqtool.data.tokenize.vocabulary import load_vocabulary
-from seqtool.drafts import feature_rows, features_folder
-from seqtool.report.console import print_opening, say
+from seqtool.prepare.provenance import input_provenance
+from seqtool.report.console import print_opening
 from seqtool.report.console.check_view import print_check, print_cleaned
 from seqtool.report.console.progress import reading
 from seqtool.report.pages.check_page import write_check_page
+from seqtool.runs.folder import check_files, in_the_way_of_check
+from seqtool.runs.lock import lock_run_dir
+from seqtool.runs.outputs import is_unchanged, release_name, stored_checksums
 from seqtool.runtime.files import checksums, read_json, write_json
-from seqtool.runtime.folder import check_files, in_the_way_of_check
-from seqtool.runtime.lock import lock_run_dir
-from seqtool.runtime.outputs import is_unchanged, release_name, stored_checksums
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import is_named, tasks_of
 from seqtool.tasks.encoder import OpenTask
@@ -82,7 +83,7 @@ def run(config: Config, world: World, path: Path) -> int:
                     audit = BatchAudit(config, vocabulary, tallies)
                     note = rehearse(config, world, audit, loaders, storage, partial(reading, world))
                 if note and world.is_main:
-                    say(note, "yellow")
+                    warn(note)
             else:
                 world.on_each(lambda: _audit_blocks(audits, world))
         *by_set, overall = merge_tallies(world.gather(list(tallies.values())))
@@ -143,7 +144,7 @@ def _warn_of_earlier_files(path: Path, written: list[Path], sets: Sets) -> None:
     own = {file.resolve() for file in (*written, *(Path(data.source) for data in sets.values()))}
     for file in sorted(path.glob("clean*.jsonl")):
         if is_cleaned(file) and file.resolve() not in own:
-            say(f"{file} is from an earlier run, and is left as it was.", "yellow")
+            warn(f"{file} is from an earlier run, and is left as it was.")
 
 
 def _for_tasks(config: Config) -> Config:
@@ -242,4 +243,4 @@ def _opening(config: Config, loaders: list[Loader]) -> dict[str, str]:
 def _warn_of_absent_rows(rows: list[int], summaries: list[Summary]) -> None:
     shown = {view.order[0] for summary in summaries for view in summary.shown if view.whole}
     for row in sorted(set(rows) - shown):
-        say(f"check.rows: there is no row {row} to show.", "yellow")
+        warn(f"check.rows: there is no row {row} to show.")

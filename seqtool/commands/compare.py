@@ -10,20 +10,20 @@ from typing import Any, NoReturn
 
 from rich.console import Console
 
+from seqtool.compare.comparison import compare
+from seqtool.compare.curves import curves, families
+from seqtool.compare.item_comparison import compare_items
+from seqtool.compare.item_runs import ItemRun
+from seqtool.compare.runs import EvalResult, Finished, find_runs, holds_only_training, refusal
+from seqtool.compare.train_comparison import compare_training
+from seqtool.compare.train_runs import TrainRun
 from seqtool.errors import ConfigError
-from seqtool.metrics.comparison import compare
-from seqtool.metrics.curves import curves, families
-from seqtool.metrics.item_comparison import compare_items
-from seqtool.metrics.item_runs import ItemRun
-from seqtool.metrics.runs import EvalResult, Finished, find_runs, holds_only_training, refusal
-from seqtool.metrics.train_comparison import compare_training
-from seqtool.metrics.train_runs import TrainRun
+from seqtool.messages import printable, say, warn
 from seqtool.report.compared import Paired, Trained, letter
-from seqtool.report.console import results_console, say
+from seqtool.report.console import results_console
 from seqtool.report.console.compare_table import print_comparison, print_item_comparison
 from seqtool.report.console.curve_table import print_curves
 from seqtool.report.console.train_comparison import print_training
-from seqtool.report.figures import printable
 from seqtool.report.pages.compare_page import NAME, default_place, is_free, write_comparison
 from seqtool.runtime.files import FORMAT_VERSION
 
@@ -147,7 +147,7 @@ def _page(
         problem = f"{path} cannot be written: {error.strerror or error}."
     if asked:
         raise ConfigError(f"--page: {problem} Choose another place.")
-    say(f"Warning: there is no page. {problem} Choose another place with --page.", "yellow")
+    warn(f"Warning: there is no page. {problem} Choose another place with --page.")
     return None
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from seqtool.commands.checks import check_columns, checked_sets
-from seqtool.commands.run import Run
 from seqtool.config import Config
 from seqtool.config.fields import Command
 from seqtool.data.tokenize.vocabulary import with_original_tokenizer
+from seqtool.messages import printable
 from seqtool.metrics.evaluation import Evaluation, speed
+from seqtool.models.source import named_adapter
+from seqtool.prepare.checks import check_columns, checked_sets
+from seqtool.prepare.run import Run
 from seqtool.report.console import results_console
 from seqtool.report.console.eval_table import print_results
-from seqtool.report.figures import printable
 from seqtool.report.pages.eval_page import write_report
 from seqtool.report.trackers import trained_tokens
+from seqtool.runs.folder import RunFolder
 from seqtool.runtime.files import atomic_write
-from seqtool.runtime.folder import RunFolder
-from seqtool.runtime.hub import named_adapter
 from seqtool.runtime.world import World
 from seqtool.types import Timing
 

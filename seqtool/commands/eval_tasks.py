@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from seqtool.commands.checks import check_setup, checked_tasks, warn_of_absent_columns
-from seqtool.commands.run import Run
 from seqtool.config import Config, ReferenceConfig
 from seqtool.config.fields import Command
+from seqtool.messages import printable
 from seqtool.metrics.accuracy import TaskTotals, task_results
 from seqtool.metrics.evaluation import speed
+from seqtool.prepare.checks import check_setup, checked_tasks, warn_of_absent_columns
+from seqtool.prepare.run import Run
 from seqtool.report.console import results_console
 from seqtool.report.console.task_table import print_tasks
-from seqtool.report.figures import printable
 from seqtool.report.pages.task_page import write_report
+from seqtool.runs.folder import RunFolder
 from seqtool.runtime.files import atomic_write
-from seqtool.runtime.folder import RunFolder
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import tasks_of
 from seqtool.tasks.evaluate import evaluate_tasks

@@ -15,19 +15,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqtool.commands.checks import model_inputs
 from seqtool.config import Config, ModelConfig
 from seqtool.errors import ConfigError, DataError, SeqtoolError
-from seqtool.report.console import print_opening, results_console, say
-from seqtool.report.figures import printable
-from seqtool.runtime.checkpoint_folder import METADATA, PROGRESS, describe_base, is_checkpoint
+from seqtool.messages import printable, say, warn
+from seqtool.models.checkpoint_folder import METADATA, PROGRESS, describe_base, is_checkpoint
+from seqtool.models.model_folder import carry_over
+from seqtool.models.model_record import EXPORT_RECORD, STARTING_MODELS, folder_checksums
+from seqtool.models.source import check_model, split_adapter, weights_fingerprint
+from seqtool.models.training_place import training_place
+from seqtool.prepare.checks import model_inputs
+from seqtool.report.console import print_opening, results_console
+from seqtool.runs.lock import in_use, lock_run_dir
+from seqtool.runs.outputs import is_output
 from seqtool.runtime.files import atomic_folder, damaged_files, read_json, write_json
-from seqtool.runtime.hub import check_model, split_adapter, weights_fingerprint
-from seqtool.runtime.lock import in_use, lock_run_dir
-from seqtool.runtime.model_folder import carry_over
-from seqtool.runtime.model_record import EXPORT_RECORD, STARTING_MODELS, folder_checksums
-from seqtool.runtime.outputs import is_output
-from seqtool.runtime.training_place import training_place
 from seqtool.runtime.world import World
 from seqtool.training.adapter_base import AdapterBase
 from seqtool.training.starting_models import (
@@ -79,7 +79,7 @@ def _export(config: Config, path: Path) -> None:
         config = replace(config, output=replace(config.output, overwrite=True))
         _check_target(config, path)
     if config.export.merge and not source.adapter:
-        say(f"Warning: export.merge has no effect, as {source.path} has no adapter.", "yellow")
+        warn(f"Warning: export.merge has no effect, as {source.path} has no adapter.")
     print_opening(
         {"model": str(source.path)} | ({"adapter": source.adapter} if source.adapter else {})
     )
@@ -104,7 +104,7 @@ def _export(config: Config, path: Path) -> None:
             carry_over(target, folder)
 
     if vocabulary.tokenizer is None:
-        say("The model has no tokenizer to export. model.tokenizer names one.", "yellow")
+        warn("The model has no tokenizer to export. model.tokenizer names one.")
     kind = "adapter" if as_adapter else "merged model" if source.adapter else "model"
     loader = "peft" if as_adapter else "transformers"
     summary = f"{config.export.dtype}, {size / 1e6:,.1f} MB"

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqtool.commands.checks import check_columns, checked_sets
-from seqtool.commands.run import Run
-from seqtool.commands.score_folder import ScoresFolder
 from seqtool.config import Config
 from seqtool.data.tokenize.vocabulary import with_original_tokenizer
 from seqtool.errors import ConfigError
-from seqtool.report.console import results_console, say
+from seqtool.messages import printable, warn
+from seqtool.prepare.checks import check_columns, checked_sets
+from seqtool.prepare.run import Run
+from seqtool.prepare.score_folder import ScoresFolder
+from seqtool.report.console import results_console
 from seqtool.report.console.score_table import group_tables, score_table
 from seqtool.report.console.token_view import print_passages
-from seqtool.report.figures import printable
 from seqtool.report.pages.score_page import write_report
 from seqtool.runtime.files import atomic_write
 from seqtool.runtime.world import World
@@ -42,7 +42,7 @@ def run(config: Config, world: World, path: Path) -> int:
     config = with_original_tokenizer(config)
     if world.is_main and (config.logger.wandb or config.logger.tensorboard):
         warning = "logger: score-logprobs sends nothing to trackers. Its summary is in run.json."
-        say(warning, "yellow")
+        warn(warning)
     folder = ScoresFolder(path, config)
     with Run.open(config, world, folder, sets) as run:
         # Words need more of the model, so progress that was saved without them is of no use.
@@ -76,7 +76,7 @@ def _score(
             pipeline.write(loader, partial(outputs.write, loader.name))
     if table and table_path and table_path.suffix == ".csv" and table.rows > _SPREADSHEET_ROWS:
         limit = f"A spreadsheet opens only the first {_SPREADSHEET_ROWS:,}."
-        say(f"{table_path} has {table.rows:,} rows. {limit}", "yellow")
+        warn(f"{table_path} has {table.rows:,} rows. {limit}")
     return outputs
 
 

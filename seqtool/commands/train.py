@@ -13,22 +13,20 @@ from uuid import uuid4
 
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
-from seqtool.commands import checks
-from seqtool.commands.run import BEYOND_THE_TOKENS, Run
-from seqtool.commands.train_reference import References
-from seqtool.commands.train_validation import Validation
 from seqtool.config import Config
 from seqtool.data.tokenize.vocabulary import with_original_tokenizer
 from seqtool.errors import ConfigError, counted
+from seqtool.messages import say, warn
 from seqtool.metrics.step_lines import comparable_lines
+from seqtool.prepare import checks
+from seqtool.prepare.run import BEYOND_THE_TOKENS, Run
 from seqtool.report.check_words import weights_phrase
-from seqtool.report.console import say
-from seqtool.report.console.progress import NotesOnly, TrainingProgress, reading
+from seqtool.report.console.progress import TrainingProgress, reading
 from seqtool.report.console.train_table import print_findings, print_result
 from seqtool.report.pages.train_page import write_report
 from seqtool.report.trackers import Trackers
 from seqtool.report.train_results import summarise_steps
-from seqtool.runtime.outputs import release_name
+from seqtool.runs.outputs import release_name
 from seqtool.runtime.world import World
 from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
@@ -44,6 +42,8 @@ from seqtool.training.objectives import BuiltIn, Objective
 from seqtool.training.reference import scores_fingerprint
 from seqtool.training.schedule import Schedule, peak_lr
 from seqtool.training.starting_models import keep_starting_models, with_starting_models
+from seqtool.training.train_reference import References
+from seqtool.training.validation import Validation
 from seqtool.types import Progress
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ def _read_data(run: Run) -> tuple[TrainingSet, dict[str, Any]]:
     if isinstance(data.objective, BuiltIn):
         data.counts, warning = data.objective.complete(data)
         if warning and world.is_main:
-            say(warning, "yellow")
+            warn(warning)
     run.provenance["tokens_fingerprint"] = data.fingerprint()
     return data, datasets
 
@@ -178,11 +178,10 @@ def _follow_corrections(run: Run, folder: TrainFolder, datasets: dict[str, Any])
     run.world.on_main(lambda: release_name(folder.reference, run.provenance["checksums"]))
     if run.world.is_main:
         what = "tokens" if has_other_tokens else run.corrected[0]
-        say(
+        warn(
             f"This run began on another release of seqtool or its libraries, which gave it other "
             f"{what}. Training goes on with today's {what}. To start over instead, add "
-            "output.overwrite=true.",
-            "yellow",
+            "output.overwrite=true."
         )
 
 
@@ -245,9 +244,9 @@ def _train(
         # The model has its starting weights only until the checkpoint is loaded.
         with run.scoring(Runner(engine), label=None) as pipeline:
             validate = partial(validation.figures, pipeline, trainer)
-            content["initial"] = loop.validate_start(validate, NotesOnly())
+            content["initial"] = loop.validate_start(validate, Progress())
             write_record(engine)
-    checkpoint = loop.resume(lambda note: say(note, "yellow") if world.is_main else None)
+    checkpoint = loop.resume(lambda note: warn(note) if world.is_main else None)
     state = trainer.state
     keeps_model = has_finished and state.step == schedule.steps
     if world.is_main and not keeps_model:
@@ -258,10 +257,9 @@ def _train(
             f"at a learning rate of {schedule.peak:g}."
         )
         if (warmup := config.train.warmup_steps) >= schedule.steps:
-            say(
+            warn(
                 f"Warning: the run ends within train.warmup_steps={warmup}, so the learning rate "
-                f"only reaches {schedule.lr(schedule.steps):.3g}.",
-                "yellow",
+                f"only reaches {schedule.lr(schedule.steps):.3g}."
             )
         if checkpoint:
             say(f"Resumed after step {state.step:,}, from {checkpoint}.")
@@ -269,7 +267,7 @@ def _train(
             say(describe_extension(earlier, schedule, state.step, config.train.schedule))
 
     with run.scoring(Runner(engine), label=None) as pipeline:
-        quiet: Progress = NotesOnly()
+        quiet: Progress = Progress()
         pairs = validation.pair_sets
         validate = partial(validation.figures, pipeline, trainer)
         with world.held_by_main(

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile, ZipFile
 
 from seqtool.errors import BadRecord, DataError
+from seqtool.runs.outputs import set_aside
 from seqtool.runtime.files import atomic_write
-from seqtool.runtime.outputs import set_aside
 from seqtool.types import Row
 
 if TYPE_CHECKING:

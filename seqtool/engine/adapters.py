@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,9 +14,10 @@ from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import adapted_size
 from seqtool.engine.accounting import account_for_adapter, some_tensors
 from seqtool.errors import ConfigError, counted
-from seqtool.runtime.adapter_checks import check_has_effect, check_repeatable_start
-from seqtool.runtime.checkpoint_adapter import ADAPTER_NAME, as_stored
-from seqtool.runtime.hub_access import explained
+from seqtool.messages import warn
+from seqtool.models.adapter_checks import check_has_effect, check_repeatable_start
+from seqtool.models.checkpoint_adapter import ADAPTER_NAME, as_stored
+from seqtool.models.hub import explained
 from seqtool.runtime.world import World
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|token_adapter)(?=\.)")
@@ -91,15 +91,11 @@ def with_adapter(
             from transformers import GenerationConfig
 
             model.get_base_model().generation_config = GenerationConfig.from_pretrained(adapter)
-    log = logging.getLogger("seqtool")
     if world.is_main and unused:
-        log.warning("%s holds %s that scores do not depend on.", adapter, some_tensors(unused))
+        warn(f"{adapter} holds {some_tensors(unused)} that scores do not depend on.")
     named = settings.base_model_name_or_path
     if world.is_main and not proven and _is_another(named, str(source.path)):
-        log.warning(
-            "The adapter %s names %s as its base, and is applied to %s.",
-            *(adapter, named, source.path),
-        )
+        warn(f"The adapter {adapter} names {named} as its base, and is applied to {source.path}.")
     return model
 
 

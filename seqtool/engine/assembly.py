@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from seqtool.config import ModelConfig
 from seqtool.engine.accounting import account_for_checkpoint
-from seqtool.runtime.checkpoint_tensors import StoredTensors
+from seqtool.models.checkpoint_tensors import StoredTensors
 
 Fetch = Callable[[str, Tensor], Tensor]  # from a name and what is there now, to its new value
 

@@ -6,7 +6,6 @@ empty slice, so that whatever an architecture does before its head is kept.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -30,6 +29,7 @@ from seqtool.engine.matmul import DEFAULT_KERNELS, choose_kernels
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import Carry
+from seqtool.messages import warn
 from seqtool.types import Batch
 
 # The last layer is trimmed only if less than this share of the positions is scored.
@@ -118,7 +118,7 @@ class Backbone:
         if self.proven:
             self.paths = replace(self.paths, **{path: False})
             self.switched_off[path] = why
-            logging.getLogger("seqtool").warning("%s is off from here on: %s.", path, why)
+            warn(f"{path} is off from here on: {why}.")
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return to_device(tensor, self.device)

@@ -13,6 +13,7 @@ from seqtool.batching.plan import CPU_BUDGET, Batching
 from seqtool.config import Config
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.errors import RunError, either
+from seqtool.messages import warn
 from seqtool.types import Progress
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ class MemoryGuard:
                 f"Out of memory on {what}. Set collator.max_tokens={budget} and run again."
             )
         self.batching = self.batching.with_budget(budget)
-        progress.note(f"Out of memory. Going on with batches of {budget:,}, as {what} did not fit.")
+        warn(f"Out of memory. Going on with batches of {budget:,}, as {what} did not fit.")
         if torch.cuda.is_available():
             torch.cuda.empty_cache()
         return None

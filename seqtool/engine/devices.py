@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import subprocess
 
 import torch
 
 from seqtool.errors import ConfigError
+from seqtool.messages import warn
 
 
 def choose_device(name: str, ranks: int = 1) -> torch.device:
@@ -27,7 +27,7 @@ def find_device(name: str, ranks: int = 1) -> torch.device:
     if name == "auto":
         name, why = _best_device(ranks)
         if why:
-            logging.getLogger("seqtool").warning("device=auto uses the CPU, not the GPU: %s.", why)
+            warn(f"device=auto uses the CPU, not the GPU: {why}.")
     try:
         device = torch.device(name)
         _try_out(device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -26,6 +25,7 @@ from seqtool.engine.prefixes import Carry
 from seqtool.engine.probes import restricted
 from seqtool.engine.selfcheck import SelfCheck
 from seqtool.errors import ConfigError
+from seqtool.messages import warn
 from seqtool.runtime.world import World
 from seqtool.types import Batch, Example
 
@@ -56,9 +56,7 @@ class Engine:
         self.sharded = parallel.shard_weights and self._world.size > 1
         self.backbone = Backbone(model, precision, device, chunk_size)
         if precision.compute == torch.bfloat16 and lacks_bf16(device):
-            logging.getLogger("seqtool").warning(
-                "This card only emulates bf16, which is slow. Try precision=fp16."
-            )
+            warn("This card only emulates bf16, which is slow. Try precision=fp16.")
         if self.sharded:
             from seqtool.engine.sharding import shard_weights
 

@@ -7,8 +7,8 @@ from typing import Any
 from seqtool.config import ModelConfig
 from seqtool.engine.accounting import some_tensors
 from seqtool.errors import ConfigError
-from seqtool.runtime.gguf_config import CHECKED
-from seqtool.runtime.gguf_file import ROPE_TENSORS, read_header
+from seqtool.models.gguf_config import CHECKED
+from seqtool.models.gguf_file import ROPE_TENSORS, read_header
 
 
 def gguf_options(name: str) -> dict[str, Any]:

@@ -6,7 +6,6 @@ names, and the kernels of a quantisation. Only the last can be asked for, by `mo
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any, NoReturn
 
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError
+from seqtool.messages import warn
 
 _CAN_DEQUANTISE = ("mxfp4", "fp8", "metal")
 _NEED_KERNELS = (*_CAN_DEQUANTISE, "nvfp4", "eetq")
@@ -41,11 +41,9 @@ def use_installed_code(config: Any, source: ModelConfig) -> None:
     if method not in _CAN_DEQUANTISE:
         _refuse(source)
     settings["dequantize"] = True
-    logging.getLogger("seqtool").warning(
-        "%s is dequantised from %s, which takes more memory. To keep it quantised, "
-        "model.hub_kernels=true lets transformers download its kernels.",
-        source.path,
-        method,
+    warn(
+        f"{source.path} is dequantised from {method}, which takes more memory. To keep it "
+        "quantised, model.hub_kernels=true lets transformers download its kernels."
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,20 +21,21 @@ from seqtool.engine.gguf_weights import check_tensors_fit, gguf_options
 from seqtool.engine.hub_kernels import downloads_refused, stays_quantised, use_installed_code
 from seqtool.engine.precision import narrower_precision
 from seqtool.errors import ConfigError, either
-from seqtool.runtime.checkpoint_adapter import in_peft_format
-from seqtool.runtime.checkpoint_folder import Checkpoint, is_checkpoint, read_checkpoint
-from seqtool.runtime.checkpoint_tensors import StoredTensors
-from seqtool.runtime.gguf_config import gguf_doubt
-from seqtool.runtime.gguf_file import gguf_alone, is_gguf
-from seqtool.runtime.hub import (
+from seqtool.messages import warn
+from seqtool.models.checkpoint_adapter import in_peft_format
+from seqtool.models.checkpoint_folder import Checkpoint, is_checkpoint, read_checkpoint
+from seqtool.models.checkpoint_tensors import StoredTensors
+from seqtool.models.gguf_config import gguf_doubt
+from seqtool.models.gguf_file import gguf_alone, is_gguf
+from seqtool.models.hub import explained
+from seqtool.models.model_record import is_on_trained_base, record_file, run_record
+from seqtool.models.source import (
     check_bases,
     described_by,
     hub_options,
     split_adapter,
     without_adapter,
 )
-from seqtool.runtime.hub_access import explained
-from seqtool.runtime.model_record import is_on_trained_base, record_file, run_record
 from seqtool.runtime.world import World
 
 
@@ -117,7 +117,7 @@ class _Base:
         return torch.device("cpu") if self.sharded else self.device
 
     def pretrained(self) -> Any:
-        path, log = str(described_by(self.source).path), logging.getLogger("seqtool")
+        path = str(described_by(self.source).path)
         with self._loading() as config, self._files() as (folder, options), self._cutting(config):
             model, report = assembly.auto_class(config).from_pretrained(
                 folder,
@@ -133,7 +133,7 @@ class _Base:
         with self.world.at_own_pace(), explained(path, self.advice):
             decompress(model)
         if unused and self.world.is_main:
-            log.warning("%s holds %s that scores do not depend on.", path, some_tensors(unused))
+            warn(f"{path} holds {some_tensors(unused)} that scores do not depend on.")
         if self.sharded:
             from seqtool.engine.sharding import tie_equal_weights
 
@@ -187,7 +187,7 @@ class _Base:
             return
         check_tensors_fit(empty_model(files), files)
         if (doubt := gguf_doubt(files)) and self.world.is_main:
-            logging.getLogger("seqtool").warning(doubt)
+            warn(doubt)
         with gguf_alone(files) as (folder, name):
             yield folder, gguf_options(name)
 

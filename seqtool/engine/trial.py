@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -18,12 +17,12 @@ from seqtool.engine.engine import Engine
 from seqtool.engine.precision import Precision, TooNoisy, keeps_scores
 from seqtool.engine.probes import Probes
 from seqtool.errors import ConfigError, RunError
+from seqtool.messages import warn
 
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
 _LEAST_DEVICE_TOLERANCE = 1e-3  # two devices differ in their exp and their order of sums too
-_log = logging.getLogger("seqtool")
 
 
 class PrecisionTrial:
@@ -62,7 +61,7 @@ class PrecisionTrial:
         else:
             outcome = f"so its scores are likely wrong. Use {self.setting}=fp32."
         if self._must_tell:
-            _log.warning("%s, %s", describe_noise(self._model_name, name, noise), outcome)
+            warn(f"{describe_noise(self._model_name, name, noise)}, {outcome}")
             self._must_tell = False
 
     def load(self, load_in: Callable[[Precision], T]) -> T:
@@ -130,7 +129,7 @@ def load_on_sound_device(
         raise ConfigError(f"This model cannot run on {device.type}: {fault}. Use device=cpu.")
     release_memory()
     loaded = load_on(_CPU)
-    _log.warning("device=auto runs this model on the CPU, not on %s: %s.", device.type, fault)
+    warn(f"device=auto runs this model on the CPU, not on {device.type}: {fault}.")
     return loaded
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from seqtool.audit.tally import Summary
 from seqtool.audit.view import SequenceView
 from seqtool.errors import counted
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 
 _MOST_COLUMNS = 20
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from seqtool.metrics.runs import Finished
-from seqtool.metrics.train_runs import TrainRun
+from seqtool.compare.runs import Finished
+from seqtool.compare.train_runs import TrainRun
 
 
 @dataclass

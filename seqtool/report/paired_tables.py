@@ -7,11 +7,11 @@ from typing import Any
 
 from rich.text import Text
 
-from seqtool.metrics.item_comparison import figures_of
-from seqtool.metrics.runs import EvalResult, Finished
+from seqtool.compare.item_comparison import figures_of
+from seqtool.compare.runs import EvalResult, Finished
 from seqtool.report.charts import capitalised
 from seqtool.report.compared import Paired
-from seqtool.report.figures import (
+from seqtool.report.formats import (
     MISSING,
     figure,
     formatted,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from seqtool.report.figures import MISSING, figure, formatted
+from seqtool.report.formats import MISSING, figure, formatted
 
 Style = Callable[[float | None], str]
 

@@ -18,9 +18,9 @@ from typing import Any, Self
 
 from seqtool.config import Config, LoggerConfig
 from seqtool.errors import SeqtoolError
-from seqtool.report.console import say
+from seqtool.messages import say, warn
+from seqtool.models.training_place import TrainingPlace
 from seqtool.report.console.eval_table import SHOWN_GROUPS
-from seqtool.runtime.training_place import TrainingPlace
 
 Values = Mapping[str, float | str]
 
@@ -86,7 +86,7 @@ class Trackers:
             action(*arguments)
         except Exception as error:  # whatever a tracker raises, the results matter more
             cause = f"{type(error).__name__}: {error}"
-            say(f"Warning: {name} failed, and the run goes on without it. {cause}", "yellow")
+            warn(f"Warning: {name} failed, and the run goes on without it. {cause}")
             return False
         return True
 
@@ -227,7 +227,7 @@ class _Wandb:
             self._run.finish(exit_code=exit_code)
         except TimeoutError:
             folder = shlex.quote(self._run.settings.sync_dir)
-            say(f"Warning: wandb's upload timed out. To finish it: wandb sync {folder}", "yellow")
+            warn(f"Warning: wandb's upload timed out. To finish it: wandb sync {folder}")
 
 
 def _named_run(start: Callable[..., Any], name: str, project: str) -> Any:

@@ -18,7 +18,7 @@ from seqtool.metrics.validation import (
     task_estimates,
 )
 from seqtool.report.charts import Chart, capitalised
-from seqtool.report.figures import figure, formatted, formatted_interval, label
+from seqtool.report.formats import figure, formatted, formatted_interval, label
 from seqtool.types import Figure
 
 Figures = Mapping[str, Figure]  # by their keys in metrics.jsonl

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from seqtool.metrics.train_runs import TrainRun
-from seqtool.report.figures import MISSING, formatted, formatted_interval, label
+from seqtool.compare.train_runs import TrainRun
+from seqtool.report.formats import MISSING, formatted, formatted_interval, label
 from seqtool.report.train_results import TASK_SHOWN, best_since, held_out_figures
 from seqtool.types import Figure
 

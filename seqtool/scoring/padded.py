@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,11 +21,11 @@ from seqtool.engine.head import LossInputs
 from seqtool.engine.late_backward import prepared_for_late_backward
 from seqtool.engine.precision import Precision
 from seqtool.errors import ConfigError, DataError
+from seqtool.messages import warn
 from seqtool.types import Bools, Example, Ints, TokenizerInfo
 
 # Backward needs every batch's activations anyway, so sharing a prefix is worth a large batch.
 _GROWTH = 16.0
-_log = logging.getLogger("seqtool")
 
 
 class PaddedRows:
@@ -156,9 +155,9 @@ class PaddedScorer:
             engine.prove_gradients()
         for name in engine.switched_off.keys() - already_off:
             why = engine.switched_off[name]
-            _log.warning("The fast path %s is off for this model: %s.", name, why)
+            warn(f"The fast path {name} is off for this model: {why}.")
         if self._ddp is None and dist.is_initialized() and dist.get_world_size() > 1:
-            _log.warning(
+            warn(
                 "log_probs leaves each rank with its own gradients. For DDP to average them, "
                 "make the Scorer from the DistributedDataParallel wrapper."
             )

@@ -33,8 +33,8 @@ from seqtool.data.loader import Loader, PendingBlock
 from seqtool.drafts.writer import why_no_features
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
+from seqtool.runs.journal import Journal, Key
 from seqtool.runtime.background import Worker, with_lookahead, with_short_switch_interval
-from seqtool.runtime.journal import Journal, Key
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
 from seqtool.scoring.pools import Block, Pool, Work

@@ -10,7 +10,7 @@ from typing import Any
 
 from seqtool.batching.plan import Plan, in_pools
 from seqtool.batching.ranks import Wave
-from seqtool.runtime.journal import Key
+from seqtool.runs.journal import Key
 from seqtool.types import Batch, EncodedRecord, Example, Part, ScoredRecord, TokenScores
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -40,16 +39,15 @@ from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, choose_precision, keeps_scores
 from seqtool.engine.trial import PrecisionTrial, describe_noise, load_on_sound_device
 from seqtool.errors import ConfigError, DataError, did_you_mean
-from seqtool.runtime.hub import check_model, expand_home
-from seqtool.runtime.hub_access import forget_answers
+from seqtool.messages import warn
+from seqtool.models.hub import forget_answers
+from seqtool.models.source import check_model, expand_home
 from seqtool.scoring.evaluate import evaluate
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.padded import PaddedRows, PaddedScorer
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner
 from seqtool.types import Purpose, Row
-
-_log = logging.getLogger("seqtool")
 
 # The `data.*` keys that are not about reading files.
 _RECORD_KEYS = ["columns", "on_error", *bound_settings(DataConfig(), Binds.TOKENS)]
@@ -286,12 +284,12 @@ def _checked_engine(
 ) -> Engine:
     engine = Engine(model, precision, model.device, collator, chunk_size)
     if not keeps_scores(engine.noise, precision):
-        _log.warning(
-            "%s, so its scores are likely wrong. Use precision=fp32: fp32 weights and no autocast.",
-            describe_noise("this model", precision.name, engine.noise),
+        warn(
+            f"{describe_noise('this model', precision.name, engine.noise)}, so its scores are likely "
+            "wrong. Use precision=fp32: fp32 weights and no autocast."
         )
     for name, why in engine.switched_off.items():
-        _log.warning("The fast path %s is off for this model: %s.", name, why)
+        warn(f"The fast path {name} is off for this model: {why}.")
     return engine
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.config import DataConfig, OutputConfig
 from seqtool.data.tokenize.spelling import Speller
+from seqtool.messages import warn
 from seqtool.metrics.perplexity import LN2, perplexity
 from seqtool.scoring.lines import kept_columns, strict_json
 from seqtool.scoring.words import Words
@@ -131,7 +131,7 @@ class RowWriter:
         if self._warned_of_long_cells:
             return
         self._warned_of_long_cells = True
-        logging.getLogger("seqtool").warning(
+        warn(
             f"In the table, a cell of over {_LONGEST_REPEATED:,} characters stands only in its "
             f"record's first row. The first such cell is in the column {column!r}."
         )

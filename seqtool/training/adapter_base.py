@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.config import ModelConfig
-from seqtool.runtime.checkpoint_folder import commit_in, describe_base
-from seqtool.runtime.model_record import STARTING_MODELS
+from seqtool.models.checkpoint_folder import commit_in, describe_base
+from seqtool.models.model_record import STARTING_MODELS
 
 
 @dataclass(frozen=True)

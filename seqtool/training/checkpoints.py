@@ -2,12 +2,11 @@
 
 All ranks write into a hidden folder, which is then renamed. So a folder named `step-N` is always
 complete, and a kill at any moment leaves the earlier ones as they were.
-runtime/checkpoint_folder.py shows what such a folder holds, and reads it as a model.
+models/checkpoint_folder.py shows what such a folder holds, and reads it as a model.
 """
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections import ChainMap
@@ -18,7 +17,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqtool.errors import ConfigError, Damaged, DataError
-from seqtool.runtime.checkpoint_folder import METADATA, OPTIMIZER, PROGRESS
+from seqtool.messages import warn
+from seqtool.models.checkpoint_folder import METADATA, OPTIMIZER, PROGRESS
+from seqtool.runs.outputs import is_record, release_name, set_aside
 from seqtool.runtime.files import (
     atomic_folder,
     checksums,
@@ -29,7 +30,6 @@ from seqtool.runtime.files import (
     unwritable,
     write_json,
 )
-from seqtool.runtime.outputs import is_record, release_name, set_aside
 from seqtool.runtime.world import LostRanks, World, watching_ranks
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class Checkpoints:
         from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.state_dict_saver import save
 
-        from seqtool.runtime.checkpoint_tensors import first_cause
+        from seqtool.models.checkpoint_tensors import first_cause
 
         try:
             self._on_all_ranks(partial(save, tensors, checkpoint_id=place))
@@ -169,7 +169,7 @@ class Checkpoints:
         from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.state_dict_loader import load
 
-        from seqtool.runtime.checkpoint_tensors import SafeReader, first_cause
+        from seqtool.models.checkpoint_tensors import SafeReader, first_cause
 
         progress = read_json(path / PROGRESS)
         parts = self._parts(path, tensors) if "model" in progress else {path: tensors}
@@ -205,9 +205,7 @@ class Checkpoints:
                 remove_folder(path)
             elif path not in self._told:
                 self._told.add(path)
-                logging.getLogger("seqtool").warning(
-                    "%s is not pruned, since train did not write %s as it is.", path, foreign[0]
-                )
+                warn(f"{path} is not pruned, since train did not write {foreign[0]} as it is.")
         if self._resumable:
             for path in self.saved()[: -self._resumable]:
                 with suppress(Damaged):  # it is left as it is, and says so when it is used
@@ -233,7 +231,7 @@ class Checkpoints:
 
 def _refuse_surplus_weights(checkpoint: Path, wanted: Set[str]) -> None:
     """torch passes over the stored tensors that nobody asks for."""
-    from seqtool.runtime.checkpoint_tensors import StoredTensors
+    from seqtool.models.checkpoint_tensors import StoredTensors
 
     surplus = sorted(set(StoredTensors(checkpoint).weights) - wanted)
     if surplus:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -16,10 +15,10 @@ from typing import Any
 from seqtool.config import USUAL_KEPT, USUAL_SAVE_EVERY, Config
 from seqtool.config.fields import Command
 from seqtool.errors import Damaged, DataError
-from seqtool.runtime.files import atomic_write, file_checksum, read_json
-from seqtool.runtime.folder import RunFolder
-from seqtool.runtime.model_folder import clear_model, is_saved_model
-from seqtool.runtime.outputs import (
+from seqtool.messages import warn
+from seqtool.models.model_folder import clear_model, is_saved_model
+from seqtool.runs.folder import RunFolder
+from seqtool.runs.outputs import (
     OUTPUTS,
     copy_aside,
     could_be_output,
@@ -27,6 +26,7 @@ from seqtool.runtime.outputs import (
     release_name,
     stored_checksums,
 )
+from seqtool.runtime.files import atomic_write, file_checksum, read_json
 from seqtool.runtime.world import World, was_restarted
 from seqtool.training.checkpoints import Checkpoints, step_of
 from seqtool.training.objective_config import with_stored_beta
@@ -211,9 +211,7 @@ class TrainFolder(RunFolder):
             are_steps = all(line.startswith(b'{"step":') for line in islice(file, count, None))
         if not are_steps:
             aside = copy_aside(self.metrics, "damaged", self.path)
-            logging.getLogger("seqtool").warning(
-                "%s has lines that train did not write. A copy is in %s.", self.metrics, aside
-            )
+            warn(f"{self.metrics} has lines that train did not write. A copy is in {aside}.")
 
     def logged_tokens(self) -> int:
         return sum(line["tokens"] for line in self.lines()) if self.metrics.exists() else 0

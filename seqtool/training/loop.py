@@ -10,6 +10,7 @@ from typing import Any
 
 from seqtool.config import USUAL_SAVE_EVERY, TrainConfig
 from seqtool.errors import RunError, SeqtoolError
+from seqtool.messages import warn
 from seqtool.runtime.files import file_checksum
 from seqtool.runtime.jsonl import append_jsonl
 from seqtool.runtime.stop import StopFlag, Stopped
@@ -101,7 +102,7 @@ class Loop:
         # The model is a third of a checkpoint's size, so it may still fit on the disk
         except RunError as error:
             if self.world.is_main:
-                progress.note(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
+                warn(f"The last step has no checkpoint. {str(error).splitlines()[0]}")
 
     def _note_if_best(self, line: StepLine, progress: Progress) -> bool:
         setting, state, world = self.train.keep_best, self.trainer.state, self.world
@@ -110,7 +111,7 @@ class Loop:
             new = world.on_main(lambda: candidate(setting, line, self.fingerprints))
         if state.best and not (new and are_comparable(state.best, new)):
             if world.is_main:
-                progress.note(
+                warn(
                     "train.keep_best or its validation data has changed. Step "
                     f"{state.best['step']:,} was the best until now, and its checkpoint stays."
                 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 import os
 import re
 from functools import partial
@@ -20,7 +19,8 @@ from seqtool.engine.hub_kernels import downloads_refused
 from seqtool.engine.loading import empty_model, load_model
 from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, counted
-from seqtool.runtime.hub import split_adapter
+from seqtool.messages import warn
+from seqtool.models.source import split_adapter
 from seqtool.runtime.world import World
 from seqtool.training.lora import with_lora
 from seqtool.training.objective_config import load_objective
@@ -126,9 +126,9 @@ def check_learning(engine: Engine, has_images: bool) -> set[str]:
             "See train.lora.modules and train.freeze."
         )
     if unused:
-        logging.getLogger("seqtool").warning(
-            "The loss does not depend on %s. train.freeze leaves them out, and saves memory.",
-            _some(unused),
+        warn(
+            f"The loss does not depend on {_some(unused)}. train.freeze leaves them out, "
+            "and saves memory."
         )
     if engine.sharded:
         from seqtool.engine.sharding import reduce_unused_gradients

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqtool.errors import BadRecord, Damaged, DataError
+from seqtool.runs.tokenizer_identity import same_tokenizer, same_vocabulary
 from seqtool.runtime.files import file_checksum, read_json
-from seqtool.runtime.tokenizer_identity import same_tokenizer, same_vocabulary
 from seqtool.training.examples import StoredPart, TrainingSet
 from seqtool.types import Ints, TokenScores, total
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.engine import Engine
 from seqtool.errors import RunError
-from seqtool.runtime.checkpoint_folder import ADAPTER, CONFIG, is_checkpoint
+from seqtool.messages import warn
+from seqtool.models.checkpoint_folder import ADAPTER, CONFIG, is_checkpoint
+from seqtool.models.model_folder import carry_over
+from seqtool.models.model_record import MODEL_RECORD, STARTING_MODELS, folder_checksums
+from seqtool.models.source import split_adapter, weights_fingerprint
 from seqtool.runtime.files import atomic_folder, unwritable, write_json
-from seqtool.runtime.hub import split_adapter, weights_fingerprint
-from seqtool.runtime.model_folder import carry_over
-from seqtool.runtime.model_record import MODEL_RECORD, STARTING_MODELS, folder_checksums
 from seqtool.runtime.world import World
 from seqtool.training.adapter_base import AdapterBase
 from seqtool.training.examples import TrainingSet
@@ -75,12 +75,11 @@ class SavedModel:
 
     def write_folder(self, folder: Path) -> None:
         """Every rank calls this. `folder` appears atomically, for transformers or peft to load."""
-        log = logging.getLogger("seqtool")
         state = whole_state(self._engine, folder.parent, self._world)
 
         def write() -> None:
             model = self._model
-            generation = learnt_generation(model, self._vocabulary, self._stop_ids, log.warning)
+            generation = learnt_generation(model, self._vocabulary, self._stop_ids, warn)
             with atomic_folder(folder, World()) as hidden:
                 write_weights(model, hidden, state)
                 if self._base is None:
@@ -90,7 +89,7 @@ class SavedModel:
                 write_json(hidden / MODEL_RECORD, record)
                 carry_over(folder, hidden)
             if self._base and is_checkpoint(self._base.path):
-                log.warning(
+                warn(
                     "The adapter's base is a checkpoint, which peft cannot read. To use the "
                     "result in other tools, run `seqtool export` on it with export.merge=true."
                 )

@@ -17,9 +17,9 @@ import xxhash
 
 from seqtool.config import ModelConfig
 from seqtool.data.tokenizer_loading import with_present_rules
-from seqtool.runtime.checkpoint_folder import read_checkpoint
-from seqtool.runtime.gguf_file import is_gguf
-from seqtool.runtime.hub import described_by, hub_options
+from seqtool.models.checkpoint_folder import read_checkpoint
+from seqtool.models.gguf_file import is_gguf
+from seqtool.models.source import described_by, hub_options
 from seqtool.types import TokenizerInfo
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"

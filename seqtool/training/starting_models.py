@@ -8,7 +8,6 @@ while the originals last.
 from __future__ import annotations
 
 import filecmp
-import logging
 import os
 import shutil
 from dataclasses import replace
@@ -17,7 +16,8 @@ from typing import Any
 
 from seqtool.config import Config, ModelConfig
 from seqtool.errors import ConfigError, DataError, RunError, SeqtoolError
-from seqtool.runtime.checkpoint_folder import (
+from seqtool.messages import warn
+from seqtool.models.checkpoint_folder import (
     commit_in,
     first_found,
     is_checkpoint,
@@ -25,18 +25,18 @@ from seqtool.runtime.checkpoint_folder import (
     read_checkpoint,
     working_folders,
 )
-from seqtool.runtime.files import atomic_folder, file_checksum, read_json, remove_folder, write_json
-from seqtool.runtime.hub import check_model, split_adapter, weights_fingerprint
-from seqtool.runtime.model_folder import link_or_copy
-from seqtool.runtime.model_record import (
+from seqtool.models.model_folder import link_or_copy
+from seqtool.models.model_record import (
     EXPORT_RECORD,
     KEPT_RECORD,
     STARTING_MODELS,
     read_record,
     run_record,
 )
-from seqtool.runtime.outputs import is_record, set_aside
-from seqtool.runtime.trained_window import trained_window
+from seqtool.models.source import check_model, split_adapter, weights_fingerprint
+from seqtool.models.trained_window import trained_window
+from seqtool.runs.outputs import is_record, set_aside
+from seqtool.runtime.files import atomic_folder, file_checksum, read_json, remove_folder, write_json
 from seqtool.runtime.world import World, was_restarted
 
 # The name of each part's folder, by the key that gives the part.
@@ -69,10 +69,9 @@ def with_starting_models(config: Config, run: Path) -> Config:
         model = getattr(config, key)
         changed = _changed_originals(folder, entry)
         if changed and _names_originals(model, entry):
-            logging.getLogger("seqtool").warning(
-                "%s has changed or is gone since this run began, so the run uses its copy in %s. "
-                "To train on what is there now, choose another output.dir.",
-                *(changed[0], folder),
+            warn(
+                f"{changed[0]} has changed or is gone since this run began, so the run uses its "
+                f"copy in {folder}. To train on what is there now, choose another output.dir."
             )
             config = replace(config, **{key: replace(model, **_kept_settings(folder, entry))})
     return config
@@ -314,6 +313,4 @@ def _remove(folder: Path) -> None:
     if is_record(record) and read_json(record)["files"] == _contents(folder):
         remove_folder(folder)
     elif os.path.lexists(folder):
-        logging.getLogger("seqtool").warning(
-            "%s may hold work of your own, so it is kept as %s.", folder, set_aside(folder)
-        )
+        warn(f"{folder} may hold work of your own, so it is kept as {set_aside(folder)}.")

@@ -14,9 +14,9 @@ import pytest
 from seqtool.config import ModelConfig
 from seqtool.data import token_store
 from seqtool.data.tokenize.encoder import Encoder
+from seqtool.models.training_place import training_place
 from seqtool.report.console import results_console
 from seqtool.report.console.sweep_table import JobResult, print_sweep
-from seqtool.runtime.training_place import training_place
 from seqtool.tasks.encoder import TaskEncoder
 from seqtool.types import TokenizerInfo
 from tests.cli import Outcome, seqtool, write_jsonl
@@ -285,7 +285,7 @@ def test_a_tokenizer_with_the_same_vocabulary_and_other_rules_shares_nothing(tok
 
 
 def test_a_row_that_changes_between_jobs_is_tokenised_anew(tokenised, monkeypatch):
-    from seqtool.commands.run import Run
+    from seqtool.prepare.run import Run
 
     lines = Path("held.jsonl").read_text().splitlines(keepends=True)
     edited = "".join([lines[0].replace("w3", "w9"), *lines[1:]])

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from seqtool.runtime.journal import Journal
+from seqtool.runs.journal import Journal
 from tests.cli import read_jsonl, write_jsonl
 from tests.training import plain
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from seqtool.commands import early_refusal
-from seqtool.commands import run as shared_run
+from seqtool.prepare import early_refusal
+from seqtool.prepare import run as shared_run
 from tests.cli import seqtool, write_jsonl
 from tests.training import plain
 

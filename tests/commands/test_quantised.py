@@ -19,7 +19,8 @@ from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.loading import load_model
 from seqtool.errors import ConfigError
-from seqtool.runtime import gguf_file, hub_access
+from seqtool.models import gguf_file
+from seqtool.models import hub as hub_access
 from tests import mock_hub, models, reference
 from tests.cli import seqtool, write_jsonl
 from tests.report.pages.browser import MARKUP, in_chromium

@@ -96,7 +96,7 @@ def test_skipping_is_suggested_only_where_some_rows_are_good(run, name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_rows_that_are_added_during_a_run_stop_it(run, tmp_path, monkeypatch, name):
     from seqtool.commands import collate_check
-    from seqtool.commands import run as shared
+    from seqtool.prepare import run as shared
 
     def appending(module):
         usual = module.input_provenance

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.data.tokenizer import TextTokenizer
-from seqtool.runtime.tokenizer_identity import same_tokenizer, same_vocabulary
+from seqtool.runs.tokenizer_identity import same_tokenizer, same_vocabulary
 from tests import field, models
 from tests.cli import read_jsonl, seqtool
 

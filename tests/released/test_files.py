@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 import seqtool as api
 from seqtool.config import ModelConfig
+from seqtool.models.source import weights_fingerprint
 from seqtool.runtime.files import read_json, write_json
-from seqtool.runtime.hub import weights_fingerprint
 from tests.cli import seqtool
 from tests.released.surface import RELEASES, read, results, succeed
 from tests.scale.launch import succeeds

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from seqtool import ConfigError, Scorer
 from seqtool.config import ModelConfig
-from seqtool.runtime.hub import check_model, weights_fingerprint
+from seqtool.models.source import check_model, weights_fingerprint
 from tests import field
 from tests.cli import read_jsonl, seqtool
 from tests.engine.test_accounting import rewrite

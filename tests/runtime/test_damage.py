@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import seqtool as api
-from seqtool.runtime.journal import Journal
+from seqtool.runs.journal import Journal
 from seqtool.runtime.stop import Stopped
 from seqtool.training.schedule import Schedule
 from tests.cli import read_jsonl, seqtool, write_jsonl

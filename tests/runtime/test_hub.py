@@ -12,8 +12,8 @@ from huggingface_hub.utils import _http
 
 from seqtool import Scorer
 from seqtool.errors import ConfigError, RunError
-from seqtool.runtime import hub_access
-from seqtool.runtime.hub_access import explained
+from seqtool.models import hub as hub_access
+from seqtool.models.hub import explained
 from tests import mock_hub, models
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale.launch import forked

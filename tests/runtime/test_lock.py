@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from seqtool.errors import ConfigError
-from seqtool.runtime import lock
+from seqtool.runs import lock
 from seqtool.runtime.world import World
 
 LEASE = 1.0
@@ -21,7 +21,8 @@ def no_flock(*given):
     raise OSError(errno.ENOSYS, "Function not implemented")
 if sys.argv[2] == "lease":
     fcntl.flock = no_flock
-from seqtool.runtime import lock, world
+from seqtool.runs import lock
+from seqtool.runtime import world
 lock._LEASE_SECONDS = {LEASE}
 with lock.lock_run_dir(pathlib.Path(sys.argv[1]), world.World()):
     print("holding", flush=True)

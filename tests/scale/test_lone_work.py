@@ -48,7 +48,7 @@ def slow(*names):
 
 def test_a_slow_hash_download_checkpoint_and_export(inputs, train, tmp_path):
     faults = {
-        0: partial(slow, "seqtool.commands.provenance.fingerprint", EXPORT),
+        0: partial(slow, "seqtool.prepare.provenance.fingerprint", EXPORT),
         1: partial(
             slow,
             "transformers.modeling_utils._get_resolved_checkpoint_files",

@@ -125,7 +125,7 @@ def test_a_signal_to_one_rank_stops_all(saved, score, out, name, ranks, parallel
 
 
 def _signal_while_reporting():
-    from seqtool.commands import run
+    from seqtool.prepare import run
 
     write = run.write_json
 

@@ -16,7 +16,7 @@ from seqtool.data import loader as loading
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.engine.engine import Engine
 from seqtool.errors import DataError
-from seqtool.runtime.journal import Journal
+from seqtool.runs.journal import Journal
 from seqtool.runtime.stop import Stopped
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner

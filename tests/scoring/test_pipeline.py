@@ -10,7 +10,7 @@ import torch
 from seqtool import Scorer
 from seqtool.batching import plan
 from seqtool.errors import DataError, RunError
-from seqtool.runtime.journal import Journal
+from seqtool.runs.journal import Journal
 from tests import models, reference
 from tests.audit.direct import collate_check
 from tests.cli import read_jsonl, seqtool, write_jsonl

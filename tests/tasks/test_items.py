@@ -8,9 +8,9 @@ import pytest
 
 from scripts.parity.lm_eval_tasks import FILES
 from scripts.parity.sample_items import sample_rows
-from seqtool.commands.checks import checked_tasks
 from seqtool.config import Config, DataConfig, TaskConfig
 from seqtool.errors import ConfigError, DataError
+from seqtool.prepare.checks import checked_tasks
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import tasks_of
 from tests.cli import write_jsonl

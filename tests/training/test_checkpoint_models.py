@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import seqtool as api
 from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
-from seqtool.runtime.hub import weights_fingerprint
+from seqtool.models.source import weights_fingerprint
 from tests.cli import seqtool, write_jsonl
 from tests.scale.launch import succeeds
 from tests.training import plain

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
-from seqtool.runtime.hub import weights_fingerprint
+from seqtool.models.source import weights_fingerprint
 from seqtool.runtime.world import World
 from seqtool.training.model import load_trainable, training_precision
 from seqtool.training.saved_model import SavedModel

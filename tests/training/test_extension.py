@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from seqtool.config import ModelConfig
-from seqtool.runtime.training_place import training_place
+from seqtool.models.training_place import training_place
 from tests.cli import seqtool
 from tests.training import plain
 from tests.training.plain import metrics, record, train

@@ -8,7 +8,7 @@ import torch
 from seqtool.config import ModelConfig
 from seqtool.engine.loading import load_model
 from seqtool.errors import ConfigError
-from seqtool.runtime.hub import weights_fingerprint
+from seqtool.models.source import weights_fingerprint
 from seqtool.runtime.world import World
 from seqtool.training.checkpoints import Checkpoints
 from tests.training import plain

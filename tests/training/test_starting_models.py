@@ -98,7 +98,7 @@ def test_the_model_folder_refuses_a_base_that_has_changed(llama, pairs, tmp_path
 
 
 def test_a_base_that_is_replaced_while_the_run_starts_stops_it(first, pairs, tmp_path, monkeypatch):
-    from seqtool.commands.placement import Placement
+    from seqtool.prepare.placement import Placement
 
     later = shutil.copytree(first(2) / "model", tmp_path / "later")
     base, load = first(3) / "model", Placement.load_trainable

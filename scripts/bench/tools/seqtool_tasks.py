@@ -7,11 +7,11 @@ import json
 
 import torch
 
-from seqtool.commands.checks import checked_tasks
 from seqtool.config import Config, DataConfig, ModelConfig, TaskConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.engine import Engine
 from seqtool.engine.precision import choose_precision
+from seqtool.prepare.checks import checked_tasks
 from seqtool.runtime.world import World
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner

@@ -10,7 +10,7 @@ from scripts.bench.inputs import read_jsonl, write_jsonl
 from scripts.bench.stopwatch import time_calls
 from scripts.bench.trainers import Recipe
 from seqtool.cli.main import run
-from seqtool.commands.train_reference import References
+from seqtool.training.train_reference import References
 
 
 class Tool:

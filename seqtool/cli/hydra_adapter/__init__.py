@@ -30,7 +30,7 @@ from seqtool.cli.user_yaml import DECIDING_KEYS, settings_in
 from seqtool.config import Config, with_samples
 from seqtool.config.fields import validate
 from seqtool.errors import ConfigError
-from seqtool.runtime.hub import expand_home
+from seqtool.models.source import expand_home
 
 
 @contextmanager

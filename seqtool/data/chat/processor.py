@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL.Image import Image
 
 from seqtool.data.chat.placeholders import ImageMismatch
 from seqtool.errors import BadRecord
+from seqtool.messages import warn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,11 +47,8 @@ def load_processor(
                 path, tokenizer=tokenizer, **options
             )
     except (ImportError, KeyError, OSError, TypeError, ValueError) as error:
-        logging.getLogger(__name__).warning(
-            "The image processor of %s cannot be loaded, so it takes only text: %s",
-            path,
-            str(error).strip().partition("\n")[0],
-        )
+        cause = str(error).strip().partition("\n")[0]
+        warn(f"The image processor of {path} cannot be loaded, so it takes only text: {cause}")
         return None
     if not hasattr(processor, "image_processor"):  # AutoProcessor falls back on a tokenizer
         return None

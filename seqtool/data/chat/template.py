@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from seqtool.config import DataConfig
 from seqtool.data.chat.messages import REASONING_KEYS, Message
 from seqtool.data.columns import misspelt
 from seqtool.errors import BadRecord, ConfigError
+from seqtool.messages import warn
 
 Tools = list[dict[str, Any]] | None
 
@@ -326,7 +326,7 @@ def _check_unread_args(source: str, environment: Any, names: tuple[str, ...]) ->
                 hint = f" Did you mean '{variable}'?"
         if hint:
             raise ConfigError(problem + hint)
-        logging.getLogger("seqtool").warning(problem)
+        warn(problem)
 
 
 def _tool_use(arguments: Any, ids: bool, content: str | None = "") -> list[Message]:

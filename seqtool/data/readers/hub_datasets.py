@@ -23,7 +23,7 @@ from seqtool.data.readers.paths import HUB, choose_split, hub_id
 from seqtool.data.readers.selection import Selection
 from seqtool.data.readers.streams import RawRow
 from seqtool.errors import DataError, RunError, SeqtoolError
-from seqtool.runtime.hub_access import ask_commit, is_busy, patiently
+from seqtool.models.hub import ask_commit, is_busy, patiently
 from seqtool.runtime.world import World
 
 _ROWS_AT_A_TIME = 64

@@ -5,13 +5,13 @@ Any one record may lack a system prompt or a verdict, so reading records never n
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable
 from itertools import islice
 
 from seqtool.config import DataConfig
 from seqtool.data.columns import MAY_BE_ABSENT, fold, lookup
 from seqtool.errors import ConfigError, DataError
+from seqtool.messages import warn
 from seqtool.types import Row
 
 _MOST_ROWS = 100_000  # Each data set is searched this far, which takes a few seconds.
@@ -39,7 +39,7 @@ def check_named_columns(
         sources = " or ".join(data.source for data in group)
         if None not in answers:
             raise ConfigError(f"{cause} no record of {sources} has. Correct it, or remove it.")
-        logging.getLogger("seqtool").warning("%s the first records of %s lack.", cause, sources)
+        warn(f"{cause} the first records of {sources} lack.")
 
 
 def _has_column(rows: Iterable[Row], name: str, limit: int | None) -> bool | None:

@@ -6,14 +6,14 @@ no normaliser. So a rebuilt tokenizer may give other ids than the one that the m
 
 from __future__ import annotations
 
-import logging
 import re
 from typing import Any
 
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, counted
-from seqtool.runtime.gguf_file import GgufHeader, gguf_alone, read_header
-from seqtool.runtime.hub_access import explained
+from seqtool.messages import warn
+from seqtool.models.gguf_file import GgufHeader, gguf_alone, read_header
+from seqtool.models.hub import explained
 
 # Rules for splitting text, by llama.cpp's names. `make parity` holds each to llama.cpp's own ids.
 _DIGIT_SPLITS = ("smollm", "starcoder")  # transformers lacks these, which set each digit apart
@@ -32,8 +32,6 @@ _UNUSED = 5  # the type of a token that only fills a row of the embedding
 _FILLER = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # older files give these another type
 _PROBE = "It's 1,234.5 or  2019!\n\n1. DON'T camelCase foo_bar(x):\n    return  42"
 
-_log = logging.getLogger(__name__)
-
 
 def rebuilt_tokenizer(model: ModelConfig) -> Any:
     tokenizer = _rebuilt(model)
@@ -43,10 +41,9 @@ def rebuilt_tokenizer(model: ModelConfig) -> Any:
             f"The tokenizer of {model.path} cannot be rebuilt: it is of the kind '{kind}', and "
             f"splits text by the rule '{split}'. Name the original's with model.tokenizer."
         )
-    _log.warning(
-        "The tokenizer of %s is rebuilt from the file, and may split some texts differently from "
-        "the original's. To use that one, name it with model.tokenizer.",
-        model.path,
+    warn(
+        f"The tokenizer of {model.path} is rebuilt from the file, and may split some texts "
+        "differently from the original's. To use that one, name it with model.tokenizer."
     )
     return tokenizer
 
@@ -74,11 +71,9 @@ def fit_to_file(tokenizer: Any, model: ModelConfig) -> None:
         tokenizer.chat_template = header.metadata.get("tokenizer.chat_template")
     difference = _difference(tokenizer, model) if tokens else None
     if difference:
-        _log.warning(
-            "The tokenizer of %s is used for %s. It %s, so llama.cpp may score other tokens.",
-            model.tokenizer,
-            model.path,
-            difference,
+        warn(
+            f"The tokenizer of {model.tokenizer} is used for {model.path}. It {difference}, "
+            "so llama.cpp may score other tokens."
         )
 
 

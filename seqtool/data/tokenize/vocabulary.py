@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,10 +17,13 @@ from seqtool.data.tokenize.gguf_tokenizer import fit_to_file, rebuilt_tokenizer
 from seqtool.data.tokenizer_loading import imposed_class, load_tokenizer, split_as_base
 from seqtool.data.tokenizer_rules import rules_digest
 from seqtool.errors import ConfigError, SeqtoolError, counted
-from seqtool.runtime.checkpoint_adapter import in_peft_format
-from seqtool.runtime.checkpoint_folder import Checkpoint, read_checkpoint
-from seqtool.runtime.gguf_file import is_gguf
-from seqtool.runtime.hub import (
+from seqtool.messages import warn
+from seqtool.models.checkpoint_adapter import in_peft_format
+from seqtool.models.checkpoint_folder import Checkpoint, read_checkpoint
+from seqtool.models.gguf_file import is_gguf
+from seqtool.models.hub import explained
+from seqtool.models.model_config import read_config
+from seqtool.models.source import (
     Model,
     described_by,
     has_adapter_config,
@@ -29,10 +31,8 @@ from seqtool.runtime.hub import (
     hub_options,
     split_adapter,
 )
-from seqtool.runtime.hub_access import explained
-from seqtool.runtime.model_config import read_config
-from seqtool.runtime.tokenizer_identity import same_tokenizer
-from seqtool.runtime.trained_window import trained_window
+from seqtool.models.trained_window import trained_window
+from seqtool.runs.tokenizer_identity import same_tokenizer
 from seqtool.types import TokenizerInfo
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
@@ -43,8 +43,6 @@ _BY_TOKEN = re.compile(
     r"\.(embed_tokens|embed_in|wte|(word_|tok_)?embeddings|tokens_embed|lm_head|embed_out)"
     r"(\.(base_layer|original_module|token_adapter))*\.(weight|lora_B\.weight|lora_embedding_A)$"
 )
-
-_log = logging.getLogger(__name__)
 
 
 def load_vocabulary(model: ModelConfig) -> TokenizerInfo:
@@ -274,10 +272,10 @@ def _check_added_tokens(
             "(for a reference, reference.tokenizer)."
         )
     if base_tokenizer is not None and len(tokenizer) > max(size, len(base_tokenizer)):
-        _log.warning(
-            "Neither %s nor its base holds weights for the tokens from id %d on, so a record "
-            "with one is refused. peft stores them under save_embedding_layers=True.",
-            *(model.adapter, size),
+        warn(
+            f"Neither {model.adapter} nor its base holds weights for the tokens from id {size} on, "
+            "so a record with one is refused. peft stores them under "
+            "save_embedding_layers=True."
         )
 
 

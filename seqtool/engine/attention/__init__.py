@@ -7,7 +7,6 @@ the mask is also where a model states a layer's sliding window.
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +32,7 @@ from seqtool.engine.attention.ulysses import attend_across
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.prefixes import Carry
+from seqtool.messages import warn
 
 NAME = "seqtool_packed"
 _HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "token_type_ids"}
@@ -79,8 +79,7 @@ class Fusion:
 
     def succeeded(self) -> None:
         if self._unreported:
-            log = logging.getLogger("seqtool")
-            log.warning("fused_attention uses smaller blocks: %s.", self._unreported)
+            warn(f"fused_attention uses smaller blocks: {self._unreported}.")
             self._unreported = None
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from rich.console import Console
 
-from seqtool.report.figures import printable
+from seqtool.messages import LOGGER, say
 
 
 def results_console() -> Console:
@@ -17,9 +20,30 @@ def progress_console() -> Console:
     return _console(stderr=True)
 
 
-def say(message: str, style: str | None = None) -> None:
-    """One line on stderr, which is never folded."""
-    progress_console().print(printable(message), soft_wrap=True, style=style)
+class _MessageHandler(logging.Handler):
+    """Writes each message to stderr without folding it, and a warning in yellow."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        console = progress_console()
+        style = "yellow" if record.levelno >= logging.WARNING else None
+        with console.capture() as capture:
+            console.print(record.getMessage(), soft_wrap=True, style=style)
+        # A progress bar stands in for sys.stderr, and puts what is written there above itself.
+        print(capture.get(), end="", file=sys.stderr, flush=True)
+        return True
+
+
+@contextmanager
+def messages_on_stderr() -> Iterator[None]:
+    """Show seqtool's messages as the command line does, whatever Hydra makes of the root logger."""
+    before = LOGGER.handlers, LOGGER.level, LOGGER.propagate
+    LOGGER.handlers, LOGGER.propagate = [_MessageHandler()], False
+    LOGGER.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        LOGGER.handlers, level, LOGGER.propagate = before
+        LOGGER.setLevel(level)
 
 
 def _console(stderr: bool) -> Console:

@@ -16,9 +16,9 @@ from seqtool.audit.clean import Cleaned
 from seqtool.audit.tally import Summary
 from seqtool.audit.view import Segment, View
 from seqtool.errors import counted
+from seqtool.messages import printable
 from seqtool.report import check_words as words
 from seqtool.report.console import results_console
-from seqtool.report.figures import printable
 
 _STYLES = {
     "context": "",

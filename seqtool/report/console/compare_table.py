@@ -8,10 +8,10 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from seqtool.compare.item_comparison import figures_of
 from seqtool.errors import counted
-from seqtool.metrics.item_comparison import figures_of
 from seqtool.report.console.eval_table import SHOWN_GROUPS, plain_table, rows_by_set, small_groups
-from seqtool.report.figures import figure, label
+from seqtool.report.formats import figure, label
 from seqtool.report.paired_tables import loss_cells, share_cells
 
 

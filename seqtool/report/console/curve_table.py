@@ -7,7 +7,7 @@ from rich.console import Console
 from seqtool.report.compared import Paired
 from seqtool.report.console.compare_table import paired_notes
 from seqtool.report.console.eval_table import plain_table
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 from seqtool.report.paired_tables import overall_tables, set_tables
 
 

@@ -13,7 +13,7 @@ from seqtool.metrics.intervals import MIN_UNITS
 from seqtool.report.console.reference_table import breakdown_table, reference_table
 from seqtool.report.console.tables import TableRow as TableRow
 from seqtool.report.console.tables import plain_table as plain_table
-from seqtool.report.figures import figure, interval, label
+from seqtool.report.formats import figure, interval, label
 
 SHOWN_GROUPS = 20
 

@@ -16,22 +16,16 @@ from rich.live import Live
 from seqtool.data.loader import Loader
 from seqtool.data.readers.paths import needs_datasets
 from seqtool.errors import SeqtoolError, counted
+from seqtool.messages import printable, say
 from seqtool.metrics.validation import set_estimates, task_estimates
-from seqtool.report.console import progress_console, say
+from seqtool.report.console import progress_console
 from seqtool.report.console.bar import Bar, Status, packed
-from seqtool.report.figures import figure, formatted, label, printable
+from seqtool.report.formats import figure, formatted, label
 from seqtool.report.train_results import TASK_SHOWN, Pairs, held_out_figures, is_pairs
 from seqtool.runtime.world import World
 from seqtool.types import Figure, Progress, Row
 
 _SECONDS_BETWEEN_LINES = 10
-
-
-class NotesOnly(Progress):
-    """For the ranks after the first, and for a pass that shows no progress."""
-
-    def note(self, message: str) -> None:
-        say(message)
 
 
 class ProgressLine(Progress):
@@ -77,9 +71,6 @@ class ProgressLine(Progress):
         ):
             self._print_line()
 
-    def note(self, message: str) -> None:
-        self._console.print(printable(message), soft_wrap=True)
-
     def _print_line(self) -> None:
         if self._unprinted is not None:
             first, *others = self._unprinted.pieces() or [""]
@@ -100,7 +91,7 @@ class _ReadingProgress(ProgressLine):
 
 
 def reading(world: World, label: str) -> Progress:
-    return _ReadingProgress(label) if world.is_main else NotesOnly()
+    return _ReadingProgress(label) if world.is_main else Progress()
 
 
 class ScoringProgress(ProgressLine):
@@ -127,7 +118,7 @@ class ScoringProgress(ProgressLine):
             self._show(1.0)
         super().__exit__(*error)
         if restored := self._tokens - self._fresh_tokens:
-            self.note(f"Resumed: {restored:,} tokens were already scored.")
+            say(f"Resumed: {restored:,} tokens were already scored.")
 
     def _measure(self, reread: Callable[[], Iterable[Row]]) -> None:
         total = 0
@@ -227,4 +218,4 @@ class TrainingProgress(ProgressLine):
         ]
         start, end = f"step {step:,}: ", f" on {label(name)}"
         for some in packed(figures, self._console.width - cell_len(start + end), ", "):
-            self.note(start + some + end)
+            say(start + some + end)

@@ -8,7 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from seqtool.report.console.tables import TableRow, plain_table
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 from seqtool.report.reference_figures import breakdown_cells, shown_figures
 
 

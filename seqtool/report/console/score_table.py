@@ -8,8 +8,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from seqtool.messages import printable
 from seqtool.report.console.eval_table import SHOWN_GROUPS, plain_table
-from seqtool.report.figures import label, printable
+from seqtool.report.formats import label
 from seqtool.types import SCORE_COLUMNS
 
 Summaries = dict[str, dict[str, Any]]  # by data set

@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from seqtool.report.figures import figure, interval, label, percent, percent_interval
+from seqtool.report.formats import figure, interval, label, percent, percent_interval
 
 _INTERVAL = "95% interval"
 _LOG_WIDTH = 80

@@ -15,7 +15,7 @@ from seqtool.report.console.eval_table import (
     plain_table,
     rows_by_set,
 )
-from seqtool.report.figures import figure, interval, label, percent, percent_interval
+from seqtool.report.formats import figure, interval, label, percent, percent_interval
 
 
 def print_tasks(console: Console, results: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from seqtool.errors import counted
-from seqtool.report.figures import DARKEST, label, probability, quoted
+from seqtool.report.formats import DARKEST, label, probability, quoted
 from seqtool.scoring.passages import Passage
 
 

@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from seqtool.errors import counted
-from seqtool.report.console import results_console, say
+from seqtool.messages import printable, warn
+from seqtool.report.console import results_console
 from seqtool.report.console.eval_table import plain_table
-from seqtool.report.figures import MISSING, printable
+from seqtool.report.formats import MISSING
 from seqtool.report.train_results import (
     NOTHING_HELD_OUT,
     Figures,
@@ -28,11 +29,11 @@ _NAMED_ROWS = 10
 
 def print_findings(name: str, findings: list[dict[str, Any]], skipped: list[int]) -> None:
     for finding in findings:
-        say(f"Warning: {describe_finding(finding)}", "yellow")
+        warn(f"Warning: {describe_finding(finding)}")
     if skipped:
         rows = ", ".join(map(str, skipped[:_NAMED_ROWS]))
         more = " and more, which train.json lists" if len(skipped) > _NAMED_ROWS else ""
-        say(f"Left out {counted(len(skipped), 'row')} of {name}: {rows}{more}.", "yellow")
+        warn(f"Left out {counted(len(skipped), 'row')} of {name}: {rows}{more}.")
 
 
 def print_result(result: Mapping[str, Any], own: Figures, model: Path, report: Path) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from seqtool.errors import counted
-from seqtool.report.figures import printable
+from seqtool.messages import printable
+from seqtool.runs.outputs import is_unchanged, release_name, sealed, set_aside
 from seqtool.runtime.files import atomic_write, file_start
-from seqtool.runtime.outputs import is_unchanged, release_name, sealed, set_aside
 
 _SCORES_MARK = b'<meta name="generator" content="seqtool score-logprobs">'
 _SCORES_BESIDE = "scores.html"

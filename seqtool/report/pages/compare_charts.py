@@ -7,11 +7,11 @@ from typing import Any
 
 from markupsafe import Markup
 
-from seqtool.metrics.runs import Finished
+from seqtool.compare.runs import Finished
 from seqtool.report.charts import Chart, capitalised
 from seqtool.report.compared import Paired, Trained
 from seqtool.report.console.eval_table import SHOWN_GROUPS
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 from seqtool.report.pages.plots import interval_plot
 from seqtool.report.paired_tables import (
     SHOWN,

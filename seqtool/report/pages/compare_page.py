@@ -11,7 +11,7 @@ from seqtool.errors import counted
 from seqtool.report.compared import Paired, Trained
 from seqtool.report.console.compare_table import paired_notes
 from seqtool.report.console.eval_table import SHOWN_GROUPS
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 from seqtool.report.pages import compare_charts as charts
 from seqtool.report.pages import write_page
 from seqtool.report.pages.plots import chart_plot

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.extremes import Excerpt, Extremes
-from seqtool.report import figures
+from seqtool.report import formats as figures
 from seqtool.report.console.eval_table import notes, result_rows
 from seqtool.report.pages import write_page
 from seqtool.report.pages.plots import interval_plot, line_plot

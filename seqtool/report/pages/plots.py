@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from seqtool.errors import counted
 from seqtool.report.charts import MOST_BANDS, Chart, Point
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 from seqtool.report.pages.axes import (
     LARGEST,
     Axis,

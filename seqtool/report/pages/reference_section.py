@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from seqtool.metrics.percentiles import LEVELS
 from seqtool.report.console.tables import TableRow
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 from seqtool.report.pages.plots import line_plot
 from seqtool.report.reference_figures import (
     ShownFigure,

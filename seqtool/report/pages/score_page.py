@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from seqtool.report import figures
+from seqtool.report import formats as figures
 from seqtool.report.console.score_table import group_rows, summary_rows
 from seqtool.report.pages import write_page
 from seqtool.report.pages.reference_section import reference_section

@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from seqtool.metrics.accuracy import ACCURACIES, Mistake
-from seqtool.report import figures
+from seqtool.report import formats as figures
 from seqtool.report.console.eval_table import TableRow
 from seqtool.report.console.task_table import task_notes
 from seqtool.report.pages import write_page

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from seqtool.report.figures import label
+from seqtool.report.formats import label
 from seqtool.report.pages import write_page
 from seqtool.report.pages.plots import chart_plot
 from seqtool.report.train_results import (

@@ -1,0 +1,1 @@
+"""Finished runs side by side: paired differences, and curves over training steps."""

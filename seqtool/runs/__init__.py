@@ -1,0 +1,1 @@
+"""A run on disk: its identity, its outputs, its record, its journal and its lock."""

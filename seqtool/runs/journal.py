@@ -1,0 +1,231 @@
+"""Finished work, saved as it is done.
+
+The journal holds each example's scores under its place in the data. A resumed run reads and
+tokenises everything again and looks the scores up, so nothing downstream knows of the break, and
+the rank count is free to change.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import sqlite3
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from seqtool.errors import Damaged, DataError, RunError
+from seqtool.messages import warn
+from seqtool.runtime.files import FORMAT_VERSION
+from seqtool.types import SCORE_COLUMNS, Example, TokenScores
+
+Key = tuple[int, int]  # a record's index, and the example's number within the record
+
+# `value` is the score columns that are filled, in their table's order; `fields` has a bit for each.
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS run (format_version INTEGER, settings TEXT);
+CREATE TABLE IF NOT EXISTS scores (
+    data_set TEXT, record INTEGER, example INTEGER,
+    checksum INTEGER, fields INTEGER, top_k INTEGER, value BLOB,
+    PRIMARY KEY (data_set, record, example)
+);
+"""
+_COLUMNS = {"run": "?, ?", "scores": "?, ?, ?, ?, ?, ?, ?"}
+# Rows are inserted in groups, since each statement releases the GIL and must wait to get it back.
+# Old versions of SQLite take at most 999 values in a statement.
+_ROWS_A_STATEMENT = 128
+_DAMAGE = (sqlite3.Error, ValueError, TypeError, MemoryError)  # what a damaged file can raise
+
+
+class Journal:
+    """An SQLite file of scores. To write to it, give the `settings` that the scores depend on."""
+
+    def __init__(self, path: Path, settings: dict[str, Any] | None = None) -> None:
+        self.path = path
+        self._has_told = False
+        self._lock = threading.Lock()  # one thread saves while another restores
+        with self._explained():
+            self._database = _connect(path)
+            if settings is not None:
+                self._salvage_if_damaged()
+                self._database.executescript(_SCHEMA)
+                with self._database:
+                    self._database.execute("DELETE FROM run")
+                    row = (FORMAT_VERSION, json.dumps(settings))
+                    self._database.execute("INSERT INTO run VALUES (?, ?)", row)
+
+    def settings(self) -> dict[str, Any] | None:
+        """What the saved scores depend on; None while none are saved."""
+        with self._explained():
+            if not self._database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                return None
+            row = self._database.execute("SELECT * FROM run").fetchone()
+            with suppress(sqlite3.DatabaseError):  # damaged scores still have their settings
+                row = self._database.execute("SELECT 1 FROM scores").fetchone() and row
+            if row is not None and row[0] > FORMAT_VERSION:
+                raise DataError(f"{self.path} has format version {row[0]}. Upgrade seqtool.")
+            return None if row is None else dict(json.loads(row[1]))
+
+    def _salvage_if_damaged(self) -> None:
+        """Move the rows that can be read into a sound file. `restore` checks each of them."""
+        with suppress(*_DAMAGE):
+            if self._database.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",):
+                return
+        mended = self.path.with_name(f".{self.path.name}.partial")
+        discard_journal(mended)
+        with closing(_connect(mended)) as target:
+            target.executescript(_SCHEMA)
+            with target:
+                for table, columns in _COLUMNS.items():
+                    insert = f"REPLACE INTO {table} VALUES ({columns})"
+                    with suppress(*_DAMAGE):  # the rows before the damage are kept
+                        target.executemany(insert, self._database.execute(f"SELECT * FROM {table}"))
+        self._database.close()
+        discard_journal(self.path)
+        self._database = _connect(mended.rename(self.path))
+        warn(f"{self.path} is damaged: some rows are scored again.")
+
+    def save(self, data_set: str, done: Iterable[tuple[Key, Example, TokenScores]]) -> None:
+        rows = [
+            (data_set, *key, _checksum(example, *(packed := _pack(scores))), *packed)
+            for key, example, scores in done
+        ]
+        with self._explained(), self._database:
+            for start in range(0, len(rows), _ROWS_A_STATEMENT):
+                some = rows[start : start + _ROWS_A_STATEMENT]
+                places = ", ".join([f"({_COLUMNS['scores']})"] * len(some))
+                self._database.execute(f"REPLACE INTO scores VALUES {places}", [*chain(*some)])
+
+    def last_record(self, data_set: str) -> int:
+        """The highest index that has saved scores, or -1."""
+        with self._explained():
+            (last,) = self._database.execute(
+                "SELECT max(record) FROM scores WHERE data_set = ? AND typeof(record) = 'integer'",
+                (data_set,),
+            ).fetchone()
+        return -1 if last is None else int(last)
+
+    def restore(self, data_set: str, examples: dict[Key, Example]) -> dict[Key, TokenScores]:
+        """The saved scores of `examples`, leaving out any that are absent or damaged."""
+        if not examples:
+            return {}
+        numbers = [number for _, number in examples]
+        # A reference pass takes its records in shuffled order, so their range may hold all others.
+        records = ", ".join(map(str, {int(record) for record, _ in examples}))
+        with self._explained():
+            rows = self._database.execute(
+                "SELECT record, example, checksum, fields, top_k, value FROM scores"
+                f" WHERE data_set = ? AND record IN ({records}) AND example BETWEEN ? AND ?",
+                (data_set, min(numbers), max(numbers)),
+            ).fetchall()
+        restored = {}
+        for record, number, *stored in rows:
+            example = examples.get((record, number))
+            if example is None:
+                continue
+            scores = _sound(example, *stored)
+            if scores is None:
+                self._tell_of_unsound_scores()
+            else:
+                restored[record, number] = scores
+        return restored
+
+    def _tell_of_unsound_scores(self) -> None:
+        if not self._has_told:
+            warn(
+                f"Some scores in {self.path} are of other tokens than today's, or are damaged. "
+                "The run goes on with today's tokens, and scores those records again."
+            )
+        self._has_told = True
+
+    def close(self) -> None:
+        self._database.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except DataError:
+            raise
+        except _DAMAGE as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without SQLite's finer codes
+            if code == sqlite3.SQLITE_FULL:
+                raise OSError(errno.ENOSPC, "No space left on device", str(self.path)) from error
+            if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
+                raise RunError(
+                    f"{self.path} cannot be written: {error}. Check the disk's space and quota. "
+                    "What was saved before is kept, and the same command resumes."
+                ) from error
+            raise Damaged(
+                f"{self.path} is damaged: {error}. Add output.overwrite=true to start over."
+            ) from error
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # The folder's lock keeps others out, and SQLite's own fails on some network disks.
+    address = f"{path.absolute().as_uri()}?nolock=1"
+    database = sqlite3.connect(address, uri=True, check_same_thread=False)
+    database.execute("PRAGMA writable_schema = ON")  # so that a file that was cut short still opens
+    return database
+
+
+def discard_journal(path: Path) -> None:
+    for file in (path, path.with_name(f"{path.name}-journal")):
+        file.unlink(missing_ok=True)
+
+
+def _checksum(example: Example, fields: int, top_k: int, value: bytes) -> int:
+    """A checksum of an example's tokens and scores. It is negative, unlike the first release's."""
+    header = b"%d %d %d " % (_tokens_checksum(example), fields, top_k)
+    return ~(xxhash.xxh3_64_intdigest(header + value) >> 1)
+
+
+def _tokens_checksum(example: Example) -> int:
+    return zlib.crc32(example.targets.tobytes(), zlib.crc32(example.tokens.tobytes()))
+
+
+def _sound(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
+    """None if the scores are damaged, or are of other tokens, as after a tokenizer's upgrade."""
+    with suppress(TypeError, ValueError):  # a damaged row may hold any type in any column
+        scores = _unpack(example.num_targets, *packed)
+        if checksum == _checksum(example, *packed):
+            return scores
+        # The first release's checksum covered only the tokens, so its log-probs can only be checked
+        # for being plausible.
+        likely = ((scores.logprobs > -1e4) & (scores.logprobs < 1e-3)).all()
+        return scores if checksum == _tokens_checksum(example) and likely else None
+    return None
+
+
+def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
+    arrays = scores.arrays()
+    fields, dtypes, with_top_k = _layout(tuple(arrays))
+    value = b"".join([*map(np.ndarray.tobytes, map(np.asarray, arrays.values(), dtypes))])
+    return fields, arrays[with_top_k].shape[1] if with_top_k else 0, value
+
+
+@cache
+def _layout(names: tuple[str, ...]) -> tuple[int, list[np.dtype[Any]], str | None]:
+    """The bits and the dtypes of these columns, and the name of one that is [k, top_k], if any."""
+    fields = sum(1 << bit for bit, name in enumerate(SCORE_COLUMNS) if name in names)
+    with_top_k = next((name for name in names if SCORE_COLUMNS[name].top_k), None)
+    return fields, [np.dtype(SCORE_COLUMNS[name].dtype) for name in names], with_top_k
+
+
+def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:
+    arrays, offset = {}, 0
+    for bit, (name, column) in enumerate(SCORE_COLUMNS.items()):
+        if fields >> bit & 1:
+            shape = (count, top_k) if column.top_k else (count,)
+            arrays[name] = np.ndarray(shape, column.dtype, value, offset)
+            offset += arrays[name].nbytes
+    return TokenScores(**arrays)

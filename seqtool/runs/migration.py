@@ -1,0 +1,58 @@
+"""Read the settings of a run that an earlier release stored as those of today.
+
+Some settings are worked out by seqtool, and today's code works them out differently. The user has
+changed nothing then, so the stored run is this same run, although its numbers may be out of date.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from seqtool.runs.tokenizer_identity import same_tokenizer
+
+# These follow from the tokenizer, whose `add_bos_token` the earlier releases ignored.
+_FROM_THE_TOKENIZER = ("start_token", "tokenizer_adds_bos")
+
+
+def is_from_earlier_release(stored: Mapping[str, Any]) -> bool:
+    """Their fingerprint of a tokenizer has one part, and today's has two."""
+    return "-" not in (stored.get("model.tokenizer") or "")
+
+
+def corrected_keys(
+    stored: Mapping[str, Any], current: Mapping[str, Any], left_to_seqtool: Collection[str]
+) -> list[str]:
+    """The settings that only a corrected default has changed, and that may change the numbers."""
+    if not is_from_earlier_release(stored):
+        return []
+    corrected = []
+    for key in stored:
+        if key == "model.tokenizer" and same_tokenizer(stored[key], current.get(key)):
+            continue
+        is_derived = setting_name(key) in (*_FROM_THE_TOKENIZER, *left_to_seqtool)
+        if is_derived and key in current and stored[key] != current[key]:
+            corrected.append(key)
+    return corrected
+
+
+def migrated(
+    stored: Mapping[str, Any], current: Mapping[str, Any], left_to_seqtool: Collection[str] = ()
+) -> dict[str, Any]:
+    """`stored`, with the current value of each setting that the user has not changed."""
+    settings = dict(stored)
+    if not is_from_earlier_release(stored):
+        return settings
+    for key in corrected_keys(stored, current, left_to_seqtool):
+        settings[key] = current[key]
+    for key, value in stored.items():
+        if key == "model.tokenizer" and same_tokenizer(value, current.get(key)):
+            settings[key] = current.get(key)
+        if setting_name(key) == "data.turns" and (value, current.get(key)) == ("all", "auto"):
+            settings[key] = "auto"
+    return settings
+
+
+def setting_name(key: str) -> str:
+    """Among several data sets, a key has the form `<setting> of <data set>`."""
+    return key.partition(" of ")[0]
