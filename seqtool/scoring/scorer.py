@@ -285,8 +285,8 @@ def _checked_engine(
     engine = Engine(model, precision, model.device, collator, chunk_size)
     if not keeps_scores(engine.noise, precision):
         warn(
-            f"{describe_noise('this model', precision.name, engine.noise)}, so its scores are likely "
-            "wrong. Use precision=fp32: fp32 weights and no autocast."
+            f"{describe_noise('this model', precision.name, engine.noise)}, so its scores are "
+            "likely wrong. Use precision=fp32: fp32 weights and no autocast."
         )
     for name, why in engine.switched_off.items():
         warn(f"The fast path {name} is off for this model: {why}.")
