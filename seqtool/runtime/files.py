@@ -126,14 +126,19 @@ def compact_line(value: dict[str, Any]) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")) + "\n"
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Write a result file, with its format version first, and a checksum of all that it holds."""
+def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Write a result file, with its format version first, and a checksum of all that it holds.
+
+    Returns what `read_json` will give for it.
+    """
     # The checksum must be of what a reader will get, such as text in place of a numeric key.
     stored = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}, allow_nan=False))
     holder = stored.get("provenance", stored)
     holder["checksum"] = _content_checksum(stored)
     with atomic_write(path) as file:
         file.write(json.dumps(stored, ensure_ascii=False, indent=2) + "\n")
+    del holder["checksum"]
+    return dict(stored)
 
 
 def read_json(path: Path) -> dict[str, Any]:
