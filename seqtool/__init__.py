@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from seqtool.errors import DataError as DataError
     from seqtool.errors import RunError as RunError
     from seqtool.errors import SeqtoolError as SeqtoolError
+    from seqtool.figures import Figure as Figure
     from seqtool.regions.collator import RegionCollator as RegionCollator
     from seqtool.runtime.jsonl import append_jsonl as append_jsonl
     from seqtool.scoring.scorer import Scorer as Scorer
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from seqtool.training.objectives import PartInfo as PartInfo
     from seqtool.training.objectives import Step as Step
     from seqtool.training.objectives import Targets as Targets
-    from seqtool.types import Figure as Figure
 
 _MODULES = {
     "collate.collators": "Collator PackedCollator PaddedCollator PreferenceCollator "
@@ -52,11 +52,11 @@ _MODULES = {
     "drafts": "load_features",
     "engine.head.tiled": "token_log_probs",
     "errors": "ConfigError DataError RunError SeqtoolError",
+    "figures": "Figure",
     "regions.collator": "RegionCollator",
     "runtime.jsonl": "append_jsonl",
     "scoring.scorer": "Scorer",
     "training.objectives": "Objective PartInfo Step Targets",
-    "types": "Figure",
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from seqtool.figures import Figure as Figure
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -283,13 +285,6 @@ class GlobalBatch:
     @property
     def num_targets(self) -> int:
         return sum(example.num_targets for example in self.examples)
-
-
-class Figure(NamedTuple):
-    """How a number in a result file is shown to people."""
-
-    label: str
-    format: str  # as for Python's `format`
 
 
 def total(values: NDArray[Any]) -> float:

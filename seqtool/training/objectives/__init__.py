@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqtool.config import ObjectiveConfig
-from seqtool.types import EncodedRecord, Figure, Floats, GlobalBatch, Ints, Shape, total
+from seqtool.figures import Figure
+from seqtool.types import EncodedRecord, Floats, GlobalBatch, Ints, Shape, total
 
 if TYPE_CHECKING:
     from torch import Tensor

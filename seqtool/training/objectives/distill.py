@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from seqtool.config import ObjectiveConfig
 from seqtool.errors import ConfigError
+from seqtool.figures import OBJECTIVE_FIGURES
 from seqtool.training.objectives import Targets
 from seqtool.training.objectives.sft import SFT, weighted_sum
-from seqtool.types import Figure
 
 if TYPE_CHECKING:
     from seqtool.training.objectives import Sums
@@ -38,7 +38,7 @@ class Distill(SFT):
         # gives both the KL and the log-probs.
         self.temperature = 1.0 if config.sft_weight else config.temperature
         if config.sft_weight:
-            self.figures = {"kl": Figure("KL", ".4f"), "sft_loss": Figure("SFT loss", ".4f")}
+            self.figures = OBJECTIVE_FIGURES["distill"]
 
     def loss(self, targets: Targets) -> Sums:
         divergence = targets.kl

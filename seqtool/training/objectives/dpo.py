@@ -6,16 +6,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from seqtool.config import ObjectiveConfig
 from seqtool.errors import BadRecord, ConfigError
+from seqtool.figures import OBJECTIVE_FIGURES
 from seqtool.metrics.proportions import is_win
 from seqtool.training.objectives import BuiltIn, PartInfo, Targets
-from seqtool.types import Figure
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,12 +32,7 @@ class Preference(BuiltIn):
     default_lr = 1e-6
     by_length = False  # whether a side counts by its mean log-prob rather than its sum
     dropout = False  # Dropout would add noise to every reward.
-    figures = MappingProxyType(
-        {
-            "reward_margin": Figure("reward margin", "+.4f"),
-            "reward_accuracy": Figure("reward accuracy", ".0%"),
-        }
-    )
+    figures = OBJECTIVE_FIGURES["dpo"]
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)

@@ -19,8 +19,9 @@ from numpy.typing import ArrayLike, NDArray
 from seqtool.config import ObjectiveConfig
 from seqtool.data.columns import lookup, opened
 from seqtool.errors import BadRecord, DataError, counted
+from seqtool.figures import OBJECTIVE_FIGURES
 from seqtool.training.objectives import BuiltIn, PartInfo, Step, StoredItems, Targets
-from seqtool.types import EncodedRecord, Figure, Ints
+from seqtool.types import EncodedRecord, Ints
 
 if TYPE_CHECKING:
     from seqtool.training.objectives import Sums
@@ -61,15 +62,7 @@ class GRPO(BuiltIn):
     column_defaults = MappingProxyType(dict.fromkeys(("reward", "group", "sampler"), np.nan))
     default_lr = 1e-6
     dropout = False  # The sampler ran without it, so it would be noise in every ratio.
-    figures = MappingProxyType(
-        {
-            "reward": Figure("reward", ".4g"),
-            "clip_share": Figure("clip share", ".1%"),
-            "ratio": Figure("ratio", ".4f"),
-            "kl": Figure("KL", ".4g"),
-            "weighted_logprob": Figure("advantage times log-prob", "+.4f"),
-        }
-    )
+    figures = OBJECTIVE_FIGURES["grpo"]
 
     def __init__(self, config: ObjectiveConfig) -> None:
         super().__init__(config)

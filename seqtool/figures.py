@@ -1,0 +1,344 @@
+"""The registry of figures: what each number in a result is called, how it reads, and what is good.
+
+A figure's key is the one that result files use, and its 95% interval is stored under `<key>_ci`.
+Tables, pages, sweeps, `compare` and `train.keep_best` all ask this module, so a new metric needs
+only the code that computes it and a line in `FIGURES`. An objective adds figures of its own through
+`Objective.figures`, and `TrainingFigures` joins those with the registry's for one run.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from types import MappingProxyType
+from typing import Any, Literal, get_args
+
+Better = Literal["higher", "lower", "neither"]
+
+MISSING = "–"  # what stands in place of a value that does not exist
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A Figure says how a number is shown to people, and whether it should be high or low."""
+
+    label: str
+    format: str = ""  # as for Python's `format`. If it is empty, `format_number` is used
+    better: Better | None = None  # None leaves it to the key's ending, as `direction` says
+    _: KW_ONLY
+    chance: float | None = None  # what guessing scores, where the data does not decide that
+    decimals: int = 4  # for `format_number`
+    signed: bool = False  # for `format_number`
+    short_label: str | None = None  # for the head of a narrow column
+    is_detail: bool = False  # a page shows it, and the terminal has no room for it
+    margin: str | None = None  # for a share of wins, the key of the mean margin that decides them
+
+    def __post_init__(self) -> None:
+        if self.better not in (None, *get_args(Better)):
+            raise ValueError(
+                f"a Figure's better is 'higher', 'lower' or 'neither', not {self.better!r}"
+            )
+
+    def __iter__(self) -> Iterator[str]:  # TEMPORARY, for `title, style = figure`
+        return iter((self.label, self.format))
+
+    @property
+    def heading(self) -> str:
+        return self.short_label or self.label
+
+    @property
+    def is_share(self) -> bool:
+        return self.format.endswith("%")
+
+    @property
+    def is_count(self) -> bool:
+        return self.format == ","
+
+    def text(self, value: float | None) -> str:
+        """Return a value as people read it."""
+        if value is None or not self.format:
+            return format_number(value, self.decimals, self.signed)
+        text = format(value, self.format)
+        if not re.search("[1-9]", text):
+            # A tiny negative value would otherwise read "-0.0000".
+            return format(abs(value), self.format)
+        return text
+
+    def interval(self, ends: Sequence[float] | None) -> str:
+        """Return an interval as in "48.1 to 52.0%"."""
+        if not ends:
+            return MISSING
+        return f"{self.text(ends[0]).removesuffix('%')} to {self.text(ends[1])}"
+
+
+def format_number(value: float | None, decimals: int = 4, signed: bool = False) -> str:
+    """Write a number with `decimals` decimals, unless it is too large or too small for them."""
+    if value is None:
+        return MISSING
+    sign = "+" if signed and value else ""
+    if abs(value) >= 1e6 or 0 < abs(value) < 10**-decimals:
+        return f"{value:{sign}.2e}"
+    if abs(value) >= 1000:
+        decimals = 0
+    return f"{value:{sign},.{decimals}f}"
+
+
+# A table shows the figures that its result has, in this order. A key with slashes is a path into
+# the result: "reference/kl" is `result["reference"]["kl"]`.
+FIGURES: Mapping[str, Figure] = MappingProxyType(
+    {
+        # How much was scored.
+        "records": Figure("records", ",", "neither"),
+        "skipped": Figure("skipped", ",", "neither"),
+        "items": Figure("items", ",", "neither"),
+        "tokens": Figure("tokens scored", ",", "neither", short_label="tokens"),
+        # Benchmarks.
+        "acc": Figure("acc", ".1%", "higher"),
+        "acc_norm": Figure("acc_norm", ".1%", "higher"),
+        "acc_bytes": Figure("acc_bytes", ".1%", "higher"),
+        "acc_mutual_info": Figure("acc_mutual_info", ".1%", "higher"),
+        "gold_bits_per_byte": Figure(
+            "gold bits per byte", "", "lower", decimals=3, short_label="gold bits/byte"
+        ),
+        # How likely the text is.
+        "mean_logprob": Figure("mean log-prob", ".4f", "higher"),
+        "score_perplexity": Figure("exp(-mean log-prob)", ".6g", "lower"),
+        "mean_token_logprob": Figure(
+            "mean log-prob a token", ".4f", "higher", short_label="log-prob a token"
+        ),
+        "perplexity": Figure("perplexity", "", "lower", decimals=3),
+        "loss": Figure("loss", "", "lower"),
+        "bits_per_byte": Figure("bits per byte", "", "lower", short_label="bits/byte"),
+        "word_perplexity": Figure("word perplexity", "", "lower", decimals=3, is_detail=True),
+        "greedy_rate": Figure("greedy rate", ".2%", "higher"),
+        # How completions are ranked.
+        "chosen_win_rate": Figure("chosen wins", ".2%", "higher", chance=0.5),
+        "accuracy": Figure("accuracy", ".2%", "higher"),
+        "accuracy_normalised": Figure("accuracy, length-normalised", ".2%", "higher"),
+        "unranked": Figure("not ranked: a side is empty", ",", "neither"),
+        # The means of score-logprobs' columns, and its figures against a reference or a sampler.
+        "mean_entropy": Figure("mean entropy", ".4f", "neither"),
+        "kl": Figure("KL(reference || model)", ".4g", "lower", short_label="KL"),
+        "top1_agreement": Figure("top-1 agreement", ".2%", "higher"),
+        "loss_difference": Figure("loss minus the reference's", "+.4g", "lower"),
+        "dpo_margin": Figure("mean DPO margin", "+.4f", "higher"),
+        "dpo_accuracy": Figure(
+            "DPO margin above 0", ".2%", "higher", chance=0.5, margin="dpo_margin"
+        ),
+        "sampler_mean_gap": Figure("mean gap to the sampler", ".3g", "lower"),
+        "sampler_max_gap": Figure("largest gap to the sampler", ".3g", "lower"),
+        "sampler_kl": Figure("KL(sampler || model)", ".3g", "lower"),
+        "importance_ratio_range": Figure("importance ratio", ".5g", "neither"),
+        # A copy against its original. A good copy's KL is near 0.001, so it needs more decimals.
+        "reference/perplexity": Figure("reference's perplexity", "", "lower", decimals=3),
+        "reference/perplexity_ratio": Figure("perplexity ratio", "", "lower"),
+        "reference/perplexity_difference": Figure(
+            "perplexity change", "", "lower", decimals=3, signed=True, is_detail=True
+        ),
+        "reference/loss_difference": Figure("loss change", "", "lower", signed=True),
+        "reference/loss_correlation": Figure(
+            "correlation of token losses", "", "higher", is_detail=True
+        ),
+        "reference/kl": Figure("KL, mean", "", "lower", decimals=6, short_label="KL"),
+        "reference/kl_percentiles/50": Figure("KL, median", "", "lower", decimals=6),
+        "reference/kl_percentiles/99": Figure("KL, 99th percentile", "", "lower", decimals=6),
+        "reference/kl_percentiles/max": Figure("KL, maximum", "", "lower", decimals=6),
+        "reference/probability_change": Figure("probability change, mean", "+.3%", "neither"),
+        "reference/probability_change_rms": Figure("probability change, RMS", ".3%", "lower"),
+        "reference/top1_agreement": Figure("same top token", ".2%", "higher"),
+        # Training.
+        "objective_loss": Figure("objective's loss", "", "lower"),
+        "grad_norm": Figure("gradient norm", "", "neither"),
+        "lr": Figure("learning rate", "", "neither"),
+    }
+)
+
+_PREFERENCE_FIGURES = {
+    "reward_margin": Figure("reward margin", "+.4f", "higher"),
+    "reward_accuracy": Figure(
+        "reward accuracy", ".0%", "higher", chance=0.5, margin="reward_margin"
+    ),
+}
+
+# These are the built-in objectives' `figures`. They stand here so that a stored run can be shown by
+# its objective's name alone.
+OBJECTIVE_FIGURES: Mapping[str, Mapping[str, Figure]] = MappingProxyType(
+    {
+        "dpo": _PREFERENCE_FIGURES,
+        "simpo": _PREFERENCE_FIGURES,
+        "grpo": {
+            "reward": Figure("reward", ".4g", "neither"),  # The data fixes it.
+            "clip_share": Figure("clip share", ".1%", "neither"),
+            "ratio": Figure("ratio", ".4f", "neither"),
+            "kl": Figure("KL", ".4g", "lower"),
+            "weighted_logprob": Figure("advantage times log-prob", "+.4f", "higher"),
+        },
+        "distill": {
+            "kl": Figure("KL", ".4f", "lower"),
+            "sft_loss": Figure("SFT loss", ".4f", "lower"),
+        },
+    }
+)
+
+# These endings of a key give the direction of a figure that declares none.
+_LOWER_ENDINGS = ("loss", "perplexity", "bits_per_byte", "kl")
+_HIGHER_ENDINGS = (
+    "logprob",
+    "acc",
+    "acc_norm",
+    "acc_bytes",
+    "acc_mutual_info",
+    "accuracy",
+    "margin",
+)
+
+# A mean margin this small, with no pair won, is the rounding between a model and its own copy.
+_LARGEST_TIED_MARGIN = 0.01
+
+
+def figure_of(key: str, declared: Mapping[str, Figure] = FIGURES) -> Figure:
+    """Return the figure of `key`, with its direction settled.
+
+    An objective may log a figure without declaring it, and that one is named after its key.
+    """
+    figure = declared.get(key)
+    if figure is None:
+        style = ""
+        if key.endswith(("accuracy", "share")):
+            style = ".1%"
+        elif key.endswith("margin"):
+            style = "+.4f"
+        figure = Figure(key.replace("_", " "), style)
+    if figure.better is not None:
+        return figure
+    if key.endswith(_LOWER_ENDINGS):
+        return replace(figure, better="lower")
+    if key.endswith(_HIGHER_ENDINGS):
+        return replace(figure, better="higher")
+    return replace(figure, better="neither")
+
+
+def figures_in(result: Mapping[str, Any], section: str = "") -> dict[str, Figure]:
+    """Return the declared figures that `result` has, counts included, in the registry's order.
+
+    With `section="reference"`, `result` is the object that a result has under that key. The keys
+    that come back are then relative to it, as `value_of` takes them.
+    """
+    present = {}
+    for path, figure in FIGURES.items():
+        key = path
+        if section:
+            if not path.startswith(f"{section}/"):
+                continue
+            key = path.removeprefix(f"{section}/")
+        elif "/" in path:
+            continue
+        if key.partition("/")[0] in result:
+            present[key] = figure
+    return present
+
+
+def value_of(result: Mapping[str, Any], path: str) -> Any:
+    """Return what `result` has at a key such as "loss_ci" or "reference/kl", or else None."""
+    value: Any = result
+    for key in path.split("/"):
+        if value is None:
+            return None
+        value = value.get(key)
+    return value
+
+
+def is_all_ties(figure: Figure, value: float | None, result: Mapping[str, Any]) -> bool:
+    """Say whether a share of wins is 0 only because every pair is tied, as it is before DPO.
+
+    Such a value would make a later 50% look like learning, so it is not shown. `result` holds the
+    other figures of the same data.
+    """
+    if figure.margin is None or value != 0 or result.get(figure.margin) is None:
+        return False
+    return bool(abs(result[figure.margin]) < _LARGEST_TIED_MARGIN)
+
+
+def by_importance(keys: Iterable[str]) -> list[str]:
+    """Sort a validation set's figures from the most telling to an objective's diagnostics."""
+
+    def rank(key: str) -> int:
+        if key.endswith("accuracy"):
+            return 0
+        if key.endswith("margin"):
+            return 1
+        if key.endswith("objective_loss"):
+            return 2
+        if key in ("loss", "bits_per_byte"):
+            return 3
+        return 4
+
+    return sorted(keys, key=rank)
+
+
+@dataclass(frozen=True)
+class TrainingFigures:
+    """TrainingFigures is the registry as one training run sees it, with its objective's figures."""
+
+    objective: Mapping[str, Figure] = field(default_factory=dict)  # `Objective.figures`
+    pair_sets: Collection[str] = ()  # the validation sets whose `loss` is the chosen sides'
+
+    @classmethod
+    def from_stored(
+        cls, objective: str, declarations: Mapping[str, Any] | None, pair_sets: Collection[str] = ()
+    ) -> TrainingFigures:
+        """Return a stored run's figures, from its objective's name and train.json's `figures`.
+
+        Malformed declarations raise AttributeError, KeyError, TypeError or ValueError.
+        """
+        if declarations is None:
+            return cls(OBJECTIVE_FIGURES.get(objective, {}), pair_sets)
+        figures = {}
+        for key, fields in declarations.items():
+            figures[key] = Figure(str(fields["label"]), fields["format"], fields["better"])
+            check_format(figures[key])
+        return cls(figures, pair_sets)
+
+    def declarations(self) -> dict[str, Any]:
+        """Return train.json's `figures`, which lets a run be shown without its objective's code."""
+        declarations = {}
+        for key in self.objective:
+            figure = figure_of(key, self.objective)
+            declarations[key] = {
+                "label": figure.label,
+                "format": figure.format,
+                "better": figure.better,
+            }
+        return declarations
+
+    def of_batch(self) -> dict[str, Figure]:
+        """Return the figures of a training batch: its loss, and then the objective's."""
+        figures = {"loss": FIGURES["loss"]}
+        for key in self.objective:
+            figures[key] = figure_of(key, self.objective)
+        return figures
+
+    def of_set(self, name: str) -> dict[str, Figure]:
+        """Return the figures to show for the validation set `name`, from the most telling."""
+        keys = dict.fromkeys([*self.objective, "objective_loss", "loss"])
+        return {key: self.held_out(name, key) for key in by_importance(keys)}
+
+    def held_out(self, name: str, key: str) -> Figure:
+        """Return any figure of the validation set `name`. A task's figures are in `FIGURES`."""
+        if key == "loss":  # This is the language model's loss, whatever the objective's is called.
+            if name in self.pair_sets:
+                return replace(FIGURES["loss"], label="chosen side's loss")
+            return FIGURES["loss"]
+        figure = figure_of(key, {**FIGURES, **self.objective})
+        if figure.format == ".0%":  # Whole percents suit a batch, and a set is larger.
+            return replace(figure, format=".1%")
+        return figure
+
+
+def check_format(figure: Figure) -> None:
+    """Raise ValueError unless the figure's format can write a float in a table's cell."""
+    # The bound comes first, because a width in the billions would fill the memory.
+    if re.search(r"\d{3}", figure.format) or not figure.format.isprintable():
+        raise ValueError(f"the format {figure.format!r} does not fit a table")
+    format(0.5, figure.format)
