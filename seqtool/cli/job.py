@@ -21,10 +21,12 @@ from seqtool.cli.process import reuse_freed_memory
 from seqtool.cli.sweep import Ended, Sweep
 from seqtool.cli.unused import refuse_misleading, unused_settings
 from seqtool.config.fields import Command
-from seqtool.data.readers.pipes import Pipe, holding
+from seqtool.data.readers.pipes import holding
+from seqtool.data.readers.sources import Sources
 from seqtool.messages import printable, warn
+from seqtool.prepare.job import Job as CommandJob
 from seqtool.prepare.piped import refuse_pipes
-from seqtool.prepare.sweep_job import SweepJob, running
+from seqtool.prepare.sweep_job import running
 from seqtool.report.console import messages_on_stderr
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import join_world, launched_size, watching_ranks
@@ -38,7 +40,7 @@ class Job:
     record: str | None  # the subfolder for Hydra's record of the job
     submitted: bool = False  # it runs as a task of a submitit job
     sweep: Sweep | None = None
-    pipes: dict[str, Pipe] = field(default_factory=dict)  # a sweep's jobs all get the same bytes
+    sources: Sources = field(default_factory=Sources)
 
     def __post_init__(self) -> None:
         for config in self.sweep.configs if self.sweep and self.submitted else ():
@@ -77,9 +79,7 @@ class Job:
         sweeping = hydra.mode == RunMode.MULTIRUN
         if sweeping:  # the last job's model and optimiser are held in reference cycles
             gc.collect()
-        job = SweepJob()
         if self.sweep is not None:
-            job = self.sweep.job(hydra.job.num, job_overrides())
             if world.is_main:
                 _print_heading(self.sweep.number(hydra.job.num), is_first=not hydra.job.num)
         folder = _folder(composed)
@@ -97,9 +97,13 @@ class Job:
             record = recorded(folder, self.record, composed, world)
             # Any other launcher runs each job in a process of its own.
             is_here = not sweeping or hydra.launcher._target_.endswith(".BasicLauncher")
-            pipes = holding(self.pipes if is_here else None)
-            with watching_ranks(world.timeout), record, running(job), pipes:
-                code: int = command.run(config, world, folder)
+            job = CommandJob(world, folder, self.sources if is_here else Sources(pipes=None))
+            if self.sweep is not None:
+                job = self.sweep.job(job, hydra.job.num, job_overrides())
+            with watching_ranks(world.timeout), record, running(job), holding(job.sources.pipes):
+                takes_job = command.run.__code__.co_argcount == 2
+                arguments = (job,) if takes_job else (world, folder)
+                code: int = command.run(config, *arguments)
         except Stopped as stop:
             stop.folder = resume_in
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,11 @@ from seqtool.cli.sweep_tokens import TokenForecast
 from seqtool.cli.unused import refuse_equal_jobs
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.data.token_store import TokenStore
+from seqtool.data.token_store import SweepTokens, TokenStore
 from seqtool.errors import DataError, counted
 from seqtool.messages import printable, warn
 from seqtool.models.training_place import training_place
-from seqtool.prepare.sweep_job import SweepJob
+from seqtool.prepare.job import Job
 from seqtool.report.console import results_console
 from seqtool.report.console.sweep_table import JobResult, print_sweep
 from seqtool.report.trackers import is_tracked, track_evaluation
@@ -103,16 +103,17 @@ class Sweep:
     def number(self, at: int) -> int:
         return self.numbers[at] if at < len(self.numbers) else at
 
-    def job(self, at: int, overrides: Sequence[str]) -> SweepJob:
+    def job(self, job: Job, at: int, overrides: Sequence[str]) -> Job:
         if not self._is_planned(at, overrides):
-            return SweepJob()
+            return job
         if self.submitted:  # each job is a process of its own
-            return SweepJob(self._curves[at])
+            return replace(job, curve=self._curves[at])
         later = self._forecast.shares(at, range(at + 1, len(self._typed)))
         if later and self._tokens is None:
             self._tokens = TokenStore(self.folder)
         shares = later or (self._tokens is not None and self._forecast.shares(at, range(at)))
-        return SweepJob(self._curves[at], self._tokens if shares else None, later)
+        tokens = SweepTokens(self._tokens, later) if shares and self._tokens else None
+        return replace(job, curve=self._curves[at], tokens=tokens)
 
     def close(self) -> None:
         if self._tokens is not None:

@@ -95,6 +95,22 @@ class TokenStore:
                 self._file.close()
 
 
+class SweepTokens:
+    """SweepTokens is one job's access to the store of its sweep."""
+
+    def __init__(self, store: TokenStore, adds: bool) -> None:
+        self._store = store
+        self._adds = adds
+        self._vocabulary_key = ""  # It is slow to make, and a job has only one tokenizer.
+
+    def stored(self, vocabulary: TokenizerInfo, *settings: object) -> StoredTokens:
+        """Return the tokens that `vocabulary` makes under `settings`."""
+        if not self._vocabulary_key:
+            self._vocabulary_key = vocabulary_key(vocabulary)
+        key = repr((self._vocabulary_key, settings))
+        return StoredTokens(self._store, key, self._adds, vocabulary.processor is not None)
+
+
 @dataclass(frozen=True)
 class StoredTokens:
     """One loader's use of a store."""

@@ -20,6 +20,7 @@ from seqtool.data.cells import TableCells
 from seqtool.data.readers.arrow import parquet_batches, read_batches, selected
 from seqtool.data.readers.arrow_sizes import row_sizes, slices
 from seqtool.data.readers.paths import HUB, choose_split, hub_id
+from seqtool.data.readers.resolved import source_commit
 from seqtool.data.readers.selection import Selection
 from seqtool.data.readers.streams import RawRow
 from seqtool.errors import DataError, RunError, SeqtoolError
@@ -44,9 +45,15 @@ def pin_commit(data: DataConfig, world: World, commit: str | None) -> None:
 
     A run opens its data several times, and a push in between must not change what it reads.
     """
-    commit = commit or pinned_commit(data) or world.on_main(lambda: _current_commit(data))
+    commit = commit or pinned_commit(data) or world.on_main(lambda: current_commit(data))
     _commits[hub_id(data), data.revision] = commit
-    with world.at_own_pace(), _explained(data):  # each node may have a cache of its own
+    with world.at_own_pace():
+        fetch(data)
+
+
+def fetch(data: DataConfig) -> None:
+    """Put the rows of a pinned data set into the cache, unless they are too many to keep."""
+    with _explained(data):
         if not data.streaming:
             _split(_configured(data), data)
             return
@@ -56,10 +63,10 @@ def pin_commit(data: DataConfig, world: World, commit: str | None) -> None:
 
 
 def pinned_commit(data: DataConfig) -> str | None:
-    return _commits.get((hub_id(data), data.revision))
+    return source_commit(data) or _commits.get((hub_id(data), data.revision))
 
 
-def _current_commit(data: DataConfig) -> str:
+def current_commit(data: DataConfig) -> str:
     """The Hub's, or the cached one if the Hub does not answer."""
     cached = hub_cache.cached_commit(data)
     with _explained(data):

@@ -149,13 +149,38 @@ class _Reader(io.RawIOBase):
 
 DataFile = Path | Pipe
 
-# This is no context variable, since the reading threads would lack that.
-_held: dict[str, Pipe] | None = None
+
+class Pipes:
+    """Pipes holds each pipe that a command line has opened, so that all read the one copy."""
+
+    def __init__(self) -> None:
+        self._opened: dict[str, Pipe] = {}
+
+    def find(self, name: str) -> Pipe | None:
+        """Return the one Pipe for `name`, or None if it names no pipe."""
+        if is_unnamed(name) and "TORCHELASTIC_RUN_ID" in os.environ:
+            raise DataError(
+                f"{name} is a pipe of your shell, which torchrun does not pass on to its ranks. "
+                "Pipe the data to torchrun's standard input, with +data=-, or save it to a file."
+            )
+        key = "-" if name in STANDARD_INPUT else os.path.abspath(name)
+        if key in self._opened:  # Its writer may have removed it by now.
+            return self._opened[key]
+        if not is_pipe(name):
+            return None
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            raise DataError(
+                "torchrun has restarted its ranks, and what they read from the pipe is gone. "
+                "Run the command again with the same output.dir."
+            )
+        return self._opened.setdefault(key, Pipe(name))
+
+
+_held: Pipes | None = None
 
 
 @contextmanager
-def holding(pipes: dict[str, Pipe] | None) -> Iterator[None]:
-    """Inside the block, pipes are read and kept in `pipes`. With None they are refused."""
+def holding(pipes: Pipes | None) -> Iterator[None]:
     global _held
     outer = _held
     _held = pipes
@@ -166,25 +191,11 @@ def holding(pipes: dict[str, Pipe] | None) -> Iterator[None]:
 
 
 def pipe_at(name: str) -> Pipe | None:
-    """Return the one Pipe for `name`, or None if it names no pipe."""
-    if is_unnamed(name) and "TORCHELASTIC_RUN_ID" in os.environ:
-        raise DataError(
-            f"{name} is a pipe of your shell, which torchrun does not pass on to its ranks. "
-            "Pipe the data to torchrun's standard input, with +data=-, or save it to a file."
-        )
-    key = "-" if name in STANDARD_INPUT else os.path.abspath(name)
-    if _held is not None and key in _held:  # Its writer may have removed it by now.
-        return _held[key]
-    if not is_pipe(name):
-        return None
-    if _held is None:
+    if _held is not None:
+        return _held.find(name)
+    if is_pipe(name):
         raise refusal(name)
-    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
-        raise DataError(
-            "torchrun has restarted its ranks, and what they read from the pipe is gone. "
-            "Run the command again with the same output.dir."
-        )
-    return _held.setdefault(key, Pipe(name))
+    return None
 
 
 def refusal(name: str) -> DataError:
