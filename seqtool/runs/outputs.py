@@ -1,4 +1,4 @@
-"""The files that each command writes, and how seqtool tells its own from a user's.
+"""The names of all that seqtool writes, and how it tells those files from a user's.
 
 seqtool deletes or replaces a file only if it can show that it wrote that file, as it now is. The
 proof is a checksum: a record and a page hold their own, and a record lists those of the others.
@@ -12,115 +12,146 @@ import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
 
 import xxhash
 
 from seqtool.config.fields import Command
 from seqtool.errors import DataError
 from seqtool.messages import warn
-from seqtool.runtime.files import file_checksum, file_start, read_json
+from seqtool.runtime.files import atomic_write, file_checksum, file_start, read_json, remove_folder
+
+# A record is the JSON file that describes the folder that it lies in.
+CHECK_RECORD = "check.json"
+EVAL_RECORD = "results.json"
+SCORE_RECORD = "run.json"
+TRAIN_RECORD = "train.json"
+EXPORT_RECORD = "export.json"
+CHECKPOINT_RECORD = "progress.json"  # in each checkpoint
+MODEL_RECORD = "seqtool.json"  # in MODEL
+KEPT_RECORD = "kept.json"  # in STARTING_MODELS
+
+DOCUMENTS = "documents.jsonl"
+ITEMS = "items.jsonl"
+SCORES = "scores.jsonl"
+METRICS = "metrics.jsonl"
+TABLES = {"csv": "scores.csv", "parquet": "scores.parquet"}  # by `output.table`
+REFERENCE_SCORES = "reference.npy"
+
+FEATURES = "features"
+MODEL = "model"
+CHECKPOINTS = "checkpoints"
+BEST = "best"  # a link to one of the checkpoints
+STARTING_MODELS = "starting-models"
+
+REPORT_PAGE = "report.html"
+COMPARE_PAGE = "compare.html"
+# score-logprobs' page has this in its head, so that a later command knows to move it.
+SCORE_PAGE_MARK = '<meta name="generator" content="seqtool score-logprobs">'
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """The names that one command writes in its folder."""
+    """Outputs lists the names that one command writes in its folder."""
 
-    record: str  # JSON with the provenance and, once the run has finished, its result
-    journal: str | None = None  # the scores so far of a pass that is under way
-    others: tuple[str, ...] = ()  # all that the data walker could take for data
+    record: str  # has the provenance and, once the run has finished, its result
+    journal: str | None = None  # has the scores so far of a pass that is under way
+    lines: str | None = None  # a JSONL file with a line for each record, item or step
+    line_starts: tuple[bytes, ...] = ()  # each of those lines begins with one of these
+    others: tuple[str, ...] = ()  # the rest that the data walker could take for data
+    second_page: str | None = None  # the page's name where REPORT_PAGE is another command's
+    yields_page_to: tuple[str, ...] = ()  # any of these files shows that it is another's
 
 
 OUTPUTS = {
-    Command.COLLATE_CHECK: Outputs("check.json"),
-    Command.EVAL_PPL: Outputs("results.json", "progress-eval.sqlite", ("documents.jsonl",)),
-    Command.EVAL_TASKS: Outputs("results.json", "progress-tasks.sqlite", ("items.jsonl",)),
+    Command.COLLATE_CHECK: Outputs(
+        record=CHECK_RECORD,
+        second_page="check.html",
+        yields_page_to=(EVAL_RECORD, METRICS),
+    ),
+    Command.EVAL_PPL: Outputs(
+        record=EVAL_RECORD,
+        journal="progress-eval.sqlite",
+        lines=DOCUMENTS,
+        line_starts=(b'{"dataset":',),
+        second_page="eval.html",
+        yields_page_to=(METRICS,),
+    ),
+    Command.EVAL_TASKS: Outputs(
+        record=EVAL_RECORD,
+        journal="progress-tasks.sqlite",
+        lines=ITEMS,
+        line_starts=(b'{"task":',),
+        second_page="tasks.html",
+        yields_page_to=(METRICS,),
+    ),
     Command.SCORE_LOGPROBS: Outputs(
-        "run.json", "progress-score.sqlite", ("scores.jsonl", "features")
+        record=SCORE_RECORD,
+        journal="progress-score.sqlite",
+        lines=SCORES,
+        line_starts=(b'{"index":', b'{"dataset":'),
+        others=(FEATURES,),
+        second_page="scores.html",
     ),
     Command.TRAIN: Outputs(
-        "train.json",
-        "progress-reference.sqlite",
-        (
-            "metrics.jsonl",
-            "metrics.jsonl.lock",
-            "reference.npy",
-            "model",
-            "checkpoints",
-            "best",
-            "starting-models",
-        ),
+        record=TRAIN_RECORD,
+        journal="progress-reference.sqlite",
+        lines=METRICS,
+        line_starts=(b'{"step":',),
+        others=(f"{METRICS}.lock", REFERENCE_SCORES, MODEL, CHECKPOINTS, BEST, STARTING_MODELS),
     ),
-    Command.EXPORT: Outputs("export.json"),
+    Command.EXPORT: Outputs(record=EXPORT_RECORD),
 }
-TABLES = ("scores.csv", "scores.parquet")  # users have such files too, so only a checksum counts
 
-_RECORD_OPENING = b'{\n  "format_version": '
+# What a record says of the files that were written with it, by their paths from its folder. A
+# number is a file's size, which stands in for the checksum of weights that take long to read.
+Checksums = Mapping[str, str | int | None]
+
+_RECORD_START = b'{\n  "format_version": '
+_STARTS_BY_SUFFIX = {".json": _RECORD_START, ".sqlite": b"SQLite format 3", ".npy": b"\x93NUMPY"}
+_LEFT_OUT_START = b'{"row": '
 _PAGE_TITLE = " · seqtool</title>".encode()
-# How seqtool's files begin, by their suffix or name. This proves nothing, but a file that begins
-# otherwise is certainly a user's.
-_OPENINGS = {
-    ".json": (_RECORD_OPENING,),
-    ".sqlite": (b"SQLite format 3",),
-    ".npy": (b"\x93NUMPY",),
-    "documents.jsonl": (b'{"dataset":',),
-    "items.jsonl": (b'{"task":',),
-    "scores.jsonl": (b'{"index":', b'{"dataset":'),
-    "metrics.jsonl": (b'{"step":',),
-}
-_ASIDE = re.compile(r"(.+?)(\.\d+)?\.(old|damaged|weights)")
+_ASIDE_NAME = re.compile(r"(.+?)(\.\d+)?\.(old|damaged|weights)")
+_CLEAN_NAME = re.compile(r"(?:clean|left-out)(-.+)?\.jsonl(?:\.images)?")
+
+
+# Which files are seqtool's
 
 
 def is_record(path: Path) -> bool:
-    """Whether seqtool wrote this JSON file, which may have been changed since."""
-    return file_start(path, len(_RECORD_OPENING)) == _RECORD_OPENING
+    """Tell whether seqtool wrote this JSON file, which may have been changed since."""
+    return file_start(path, len(_RECORD_START)) == _RECORD_START
 
 
 def is_page(path: Path) -> bool:
-    """Whether seqtool wrote this page, which may have been changed since."""
+    """Tell whether seqtool wrote this page, which may have been changed since."""
     return _PAGE_TITLE in file_start(path, 2**16)
 
 
 def could_be_output(path: Path) -> bool:
-    """Whether the file is empty, or begins as seqtool's file of that name does."""
+    """Tell whether the file is empty, or begins as seqtool's file of that name does.
+
+    This proves nothing, but a file that begins otherwise is certainly a user's.
+    """
     if path.suffix == ".html":
         return is_page(path)
-    openings = _OPENINGS.get(path.name, _OPENINGS.get(path.suffix, ()))
-    start = file_start(path, 64)
-    return path.is_file() and (not start or start.startswith(openings))
-
-
-def sealed(page: str) -> bytes:
-    """The page as it is stored, with a checksum of itself in a last comment."""
-    content = page.encode("utf-8", "backslashreplace")
-    return content + _seal(content)
-
-
-def _seal(content: bytes) -> bytes:
-    return f"<!-- {xxhash.xxh3_64_hexdigest(content)} -->\n".encode()
-
-
-def is_unchanged(path: Path, checksums: Mapping[str, str | None] | None = None) -> bool:
-    """Whether the file is as seqtool wrote it. `checksums` are from the record beside it."""
     if not path.is_file():
         return False
-    if checksums and path.name in checksums:
-        return checksums[path.name] == file_checksum(path)
-    if is_page(path):
-        stored, length = path.read_bytes(), len(_seal(b""))
-        return stored[-length:] == _seal(stored[:-length])
-    if not is_record(path):
-        return False
-    try:
-        read_json(path)
-    except DataError:
-        return False
-    return True
+    start = file_start(path, 64)
+    if not start:
+        return True
+    if path.suffix in _STARTS_BY_SUFFIX:
+        return start.startswith(_STARTS_BY_SUFFIX[path.suffix])
+    for outputs in OUTPUTS.values():
+        if path.name == outputs.lines:
+            return start.startswith(outputs.line_starts)
+    return False
 
 
 def stored_checksums(record: Path) -> dict[str, str | None]:
-    """The checksums that a record lists, by path. There are none if it is absent or damaged."""
+    """Return the checksums that a record lists. There are none if it is absent or damaged."""
     if not is_record(record):
         return {}
     try:
@@ -130,54 +161,64 @@ def stored_checksums(record: Path) -> dict[str, str | None]:
     return dict(content.get("provenance", content).get("checksums", {}))
 
 
-def release_name(path: Path, checksums: Mapping[str, str | None] | None = None) -> None:
-    """Make `path` free: delete it if it is as seqtool wrote it, and otherwise rename it."""
-    if is_unchanged(path, checksums):
-        path.unlink()
-    elif os.path.lexists(path):
-        aside = set_aside(path)
-        warn(f"{path} may hold work of your own, so it is kept as {aside}.")
-
-
-def set_aside(path: Path, label: str = "old") -> Path:
-    """Rename a file or folder to `<name>.<label>`, with a number if that is taken. Returns it."""
-    return path.rename(free_name(path, label))
-
-
-def copy_aside(path: Path, label: str, folder: Path) -> Path:
-    """Copy a file into `folder`, named as by `set_aside`. An equal earlier copy serves again."""
-    checksum = file_checksum(path)
-    for earlier in folder.glob(f"{path.name}*.{label}"):
-        if file_checksum(earlier) == checksum:
-            return earlier
-    return Path(shutil.copyfile(path, free_name(folder / path.name, label)))
-
-
-def is_set_aside(path: Path) -> bool:
-    """Whether the name is one that `set_aside` gives."""
-    return _ASIDE.fullmatch(path.name) is not None
-
-
-def free_name(path: Path, label: str) -> Path:
-    numbers = count(2)
-    aside = path.with_name(f"{path.name}.{label}")
-    while os.path.lexists(aside):
-        aside = path.with_name(f"{path.name}.{next(numbers)}.{label}")
-    return aside
-
-
 def stored_tables(folder: Path) -> list[Path]:
-    """The tables that score-logprobs wrote in this folder."""
-    written = stored_checksums(folder / OUTPUTS[Command.SCORE_LOGPROBS].record)
-    return [folder / name for name in TABLES if name in written]
+    """Return the tables that score-logprobs wrote. Users have files of these names too."""
+    checksums = stored_checksums(folder / SCORE_RECORD)
+    return [folder / name for name in TABLES.values() if name in checksums]
+
+
+def is_unchanged(path: Path, checksums: Checksums | None = None) -> bool:
+    """Tell whether a file or a whole folder is as seqtool wrote it.
+
+    `checksums` are from the record beside `path`. A page or a record needs none.
+    """
+    checksums = checksums or {}
+    if path.is_dir():
+        return is_listed_as_it_is(path, path.parent, checksums)
+    if not path.is_file():
+        return False
+    if path.name in checksums:
+        return _matches(path, checksums[path.name])
+    if is_page(path):
+        content = path.read_bytes()
+        seal_length = len(_seal(b""))
+        return content[-seal_length:] == _seal(content[:-seal_length])
+    if not is_record(path):
+        return False
+    try:
+        read_json(path)  # This verifies the record's own checksum.
+    except DataError:
+        return False
+    return True
+
+
+def is_listed_as_it_is(path: Path, folder: Path, checksums: Checksums) -> bool:
+    """Tell whether `folder`'s record lists this file, or all files in this folder, as they are.
+
+    Nothing else counts here. A link is the user's doing, and so is another run's record.
+    """
+    if path.is_symlink():
+        return False
+    name = path.relative_to(folder).as_posix()
+    if not path.is_dir():
+        return name in checksums and _matches(path, checksums[name])
+    if not any(listed.startswith(f"{name}/") for listed in checksums):
+        return False
+    return all(is_listed_as_it_is(entry, folder, checksums) for entry in path.iterdir())
+
+
+def _matches(file: Path, listed: str | int | None) -> bool:
+    if isinstance(listed, int):
+        return listed == file.stat().st_size
+    return listed == file_checksum(file)
 
 
 def is_output(path: Path) -> bool:
-    """Whether a command wrote this file or folder, as one may have into a folder of data."""
-    aside = _ASIDE.fullmatch(path.name)
+    """Tell whether a command wrote this file or folder, as one may have into a folder of data."""
+    aside = _ASIDE_NAME.fullmatch(path.name)
     if aside and is_output(path.with_name(aside[1])):
         return True
-    if path.name in TABLES:
+    if path.name in TABLES.values():
         return path in stored_tables(path.parent)
     if path.suffix == ".html":
         return is_page(path)
@@ -187,11 +228,13 @@ def is_output(path: Path) -> bool:
         if path.name == outputs.journal:
             return True
         if path.name in outputs.others and _has_begun(path.parent, outputs):
+            return True
+        if path.name == outputs.lines and _has_begun(path.parent, outputs):
             # Two commands write results.json, so a user's items.jsonl may lie beside eval-ppl's.
-            if path.suffix != ".jsonl" or could_be_output(path):
+            if could_be_output(path):
                 return True
             return path.name in stored_checksums(path.parent / outputs.record)
-    return _is_exported(path) or is_record(path / "progress.json")
+    return _is_exported(path) or is_record(path / CHECKPOINT_RECORD)
 
 
 def _has_begun(folder: Path, outputs: Outputs) -> bool:
@@ -201,10 +244,165 @@ def _has_begun(folder: Path, outputs: Outputs) -> bool:
 
 
 def _is_exported(path: Path) -> bool:
-    record = path.parent / OUTPUTS[Command.EXPORT].record
+    record = path.parent / EXPORT_RECORD
     if not is_record(record):
         return False
     try:
         return path.name in read_json(record)["files"]
     except (DataError, KeyError):
         return False
+
+
+# Deleting, and setting aside
+
+
+def delete_if_unchanged(path: Path, checksums: Checksums | None = None) -> bool:
+    """Delete a file or folder if it is as seqtool wrote it, and tell whether it was."""
+    if not is_unchanged(path, checksums):
+        return False
+    if path.is_dir():
+        remove_folder(path)
+    else:
+        path.unlink()
+    return True
+
+
+def delete_or_rename(path: Path, checksums: Checksums | None = None) -> None:
+    """Free the name `path` for a new output. What may be the user's gets another name."""
+    if not delete_if_unchanged(path, checksums) and os.path.lexists(path):
+        warn_of_kept(path, set_aside(path))
+
+
+def warn_of_kept(path: Path, aside: Path) -> None:
+    """Tell the user the new name of what seqtool could not show to be its own."""
+    warn(f"{path} may hold work of your own, so it is kept as {aside}.")
+
+
+def set_aside(path: Path, label: str = "old") -> Path:
+    """Rename a file or folder to its `free_name`, and return that."""
+    return path.rename(free_name(path, label))
+
+
+def copy_aside(path: Path, label: str, folder: Path) -> Path:
+    """Copy a file to its `free_name` in `folder`, unless an equal copy is there already."""
+    checksum = file_checksum(path)
+    for earlier in folder.glob(f"{path.name}*.{label}"):
+        if file_checksum(earlier) == checksum:
+            return earlier
+    return Path(shutil.copyfile(path, free_name(folder / path.name, label)))
+
+
+def free_name(path: Path, label: str) -> Path:
+    """Return `<path>.<label>`, or `<path>.2.<label>` and so on if that is taken."""
+    aside = path.with_name(f"{path.name}.{label}")
+    number = 1
+    while os.path.lexists(aside):
+        number += 1
+        aside = path.with_name(f"{path.name}.{number}.{label}")
+    return aside
+
+
+def is_set_aside(path: Path) -> bool:
+    """Tell whether the name is one that `set_aside` gives."""
+    return _ASIDE_NAME.fullmatch(path.name) is not None
+
+
+# Pages
+
+
+def page_path(folder: Path, command: Command) -> Path:
+    """Return where a command's page goes, in a folder that other commands may share."""
+    outputs = OUTPUTS[command]
+    report = folder / REPORT_PAGE
+    if outputs.second_page is None:
+        return report
+    second = folder / outputs.second_page
+    if any((folder / name).exists() for name in outputs.yields_page_to):
+        return second
+    # collate-check has no `output.overwrite` with which to get past a user's file.
+    if command == Command.COLLATE_CHECK and os.path.lexists(report) and not is_page(report):
+        return second
+    # score-logprobs yields to any other page, and stays where it has once been moved.
+    if command == Command.SCORE_LOGPROBS:
+        is_taken = report.exists() and not _is_score_page(report)
+        if is_taken or _is_score_page(second):
+            return second
+    return report
+
+
+def save_page(path: Path, html: str) -> None:
+    """Store a page, with a checksum of itself in a last comment. An edited page there is kept."""
+    if _is_score_page(path) and SCORE_PAGE_MARK not in html:
+        second = path.with_name(str(OUTPUTS[Command.SCORE_LOGPROBS].second_page))
+        if os.path.lexists(second):
+            set_aside(path)
+        else:
+            path.rename(second)
+    # An unchanged page stays until the new one replaces it, so that a kill leaves one of them.
+    if not is_unchanged(path):
+        delete_or_rename(path)
+    content = html.encode("utf-8", "backslashreplace")
+    with atomic_write(path, "wb") as file:
+        file.write(content + _seal(content))
+
+
+def _is_score_page(path: Path) -> bool:
+    return SCORE_PAGE_MARK.encode() in file_start(path, 1024)
+
+
+def _seal(content: bytes) -> bytes:
+    return f"<!-- {xxhash.xxh3_64_hexdigest(content)} -->\n".encode()
+
+
+# The files of `check.write_clean`. Unlike other outputs, they are meant to be read as data.
+
+
+class CleanFiles(NamedTuple):
+    """CleanFiles names what `check.write_clean` writes for one data set."""
+
+    clean: Path
+    left_out: Path  # always written, so it also tells a `clean` of seqtool's from a user's own
+    images: Path  # names the folder that relative image paths start from, if that is another
+
+
+def clean_files(folder: Path, data_set: str | None = None) -> CleanFiles:
+    """Return the files to write. Among several data sets, they carry each one's name."""
+    if not data_set:
+        return _clean_files(folder, "")
+    safe_name = re.sub(r"[^\w.-]", lambda match: quote(match[0], safe=""), data_set)
+    return _clean_files(folder, f"-{safe_name}")
+
+
+def _clean_files(folder: Path, suffix: str) -> CleanFiles:
+    return CleanFiles(
+        clean=folder / f"clean{suffix}.jsonl",
+        left_out=folder / f"left-out{suffix}.jsonl",
+        images=folder / f"clean{suffix}.jsonl.images",
+    )
+
+
+def is_cleaned(path: Path) -> bool:
+    """Tell whether `check.write_clean` wrote the file, as it may have into a folder of data."""
+    match = _CLEAN_NAME.fullmatch(path.name)
+    if not match:
+        return False
+    left_out = _clean_files(path.parent, match[1] or "").left_out
+    if not left_out.is_file() or not path.with_name(CHECK_RECORD).is_file():
+        return False
+    return file_start(left_out, len(_LEFT_OUT_START)) in (_LEFT_OUT_START, b"")
+
+
+def image_folder(file: Path) -> Path:
+    """Return where a file's relative image paths start. A clean file's are still its source's."""
+    note = file.with_name(f"{file.name}.images")
+    if _CLEAN_NAME.fullmatch(file.name) and note.is_file():
+        return file.absolute().parent / os.fsdecode(note.read_bytes().rstrip(b"\r\n"))
+    return file.absolute().parent
+
+
+release_name = delete_or_rename  # going
+
+
+def sealed(page: str) -> bytes:  # going
+    content = page.encode("utf-8", "backslashreplace")
+    return content + _seal(content)

@@ -11,11 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seqtool.config import DataConfig
-from seqtool.data.readers.cleaned import is_cleaned
 from seqtool.data.readers.formats import format_by_name, split_name, stated_format
 from seqtool.data.readers.pipes import DataFile, pipe_at
 from seqtool.errors import DataError, did_you_mean
-from seqtool.runs.outputs import is_output
+from seqtool.runs.outputs import is_cleaned, is_output
 
 HUB = "hf:"
 
