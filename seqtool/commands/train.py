@@ -246,7 +246,7 @@ def _train(
             validate = partial(validation.figures, pipeline, trainer)
             content["initial"] = loop.validate_start(validate, Progress())
             write_record(engine)
-    checkpoint = loop.resume(lambda note: warn(note) if world.is_main else None)
+    checkpoint = loop.resume()
     state = trainer.state
     keeps_model = has_finished and state.step == schedule.steps
     if world.is_main and not keeps_model:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import os
 import re
 from collections import ChainMap
-from collections.abc import Callable, Set
-from contextlib import suppress
+from collections.abc import Iterator, Set
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,11 +33,14 @@ from seqtool.runtime.files import (
 from seqtool.runtime.world import LostRanks, World, watching_ranks
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from seqtool.training.saved_model import SavedModel
 
 _NAME = re.compile(r"step-\d+")
 _HALF_DONE = re.compile(r"\.step-\d+\.(partial|replaced|removed)")
-_OWN_KEYS = ("format_version", "checksums", "model", "weights_only")  # in progress.json
+# These keys of progress.json describe the checkpoint's files. All others are the trainer's state.
+_FILE_KEYS = ("format_version", "checksums", "model", "weights_only")
 
 
 def step_of(checkpoint: Path) -> int:
@@ -45,7 +48,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 class Checkpoints:
-    """A run's folder of checkpoints. All ranks save and load.
+    """Checkpoints manages a run's folder of checkpoints. All ranks save and load.
 
     The newest `keep` checkpoints stay, or all of them if `keep` is "all". Only the newest
     `resumable` of those keep the optimiser's state.
@@ -54,108 +57,121 @@ class Checkpoints:
     def __init__(
         self, folder: Path, keep: int | str, world: World, resumable: int | None = None
     ) -> None:
-        self.folder, self._keep, self._world, self._resumable = folder, keep, world, resumable
-        self._told: set[Path] = set()  # those that are kept for a user's files, and said to be
+        self.folder = folder
+        self._keep = keep
+        self._world = world
+        self._resumable = resumable
+        # The user is told only once that a checkpoint stays because it holds a file of theirs.
+        self._warned_about: set[Path] = set()
         self.spared: set[int] = set()  # the steps that are never pruned, such as the best
         self.model: SavedModel | None = None  # adds what makes each checkpoint a model
 
     def saved(self) -> list[Path]:
-        """The checkpoints, oldest first, including those that hold only weights."""
+        """Return the checkpoints, oldest first, including those that hold only weights."""
         return [path for path in self._named_as_steps() if _could_be_checkpoint(path)]
 
     def last_step(self) -> int:
         return max(map(step_of, self.saved()), default=0)
 
     def _named_as_steps(self) -> list[Path]:
-        found = (path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name))
-        return sorted(found, key=step_of)
+        paths = [path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
+        return sorted(paths, key=step_of)
 
     def in_the_way(self) -> list[Path]:
-        """A user's files or folders that stand where the run's next checkpoints may go."""
+        """Return a user's files or folders that stand where the next checkpoints may go."""
         if os.path.lexists(self.folder) and not self.folder.is_dir():
             return [self.folder]
         last = self.last_step()
         return [path for path in self._named_as_steps() if step_of(path) > last]
 
     def save(self, tensors: dict[str, Any], progress: dict[str, Any]) -> None:
-        world, path = self._world, self.folder / f"step-{progress['step']:06d}"
-        if world.on_main(path.exists):  # stopped again before the next step
+        """Write the checkpoint of the step in `progress`, and prune the older ones."""
+        world = self._world
+        path = self.folder / f"step-{progress['step']:06d}"
+        if world.on_main(path.exists):
+            # No step has been taken since this checkpoint, so its tensors are still right.
             world.on_main(
                 lambda: write_json(path / PROGRESS, read_json(path / PROGRESS) | progress)
             )
             return
         with atomic_folder(path, world) as hidden:
-            for place, part in self._parts(hidden, tensors).items():
-                self._write(part, place, path)
+            for subfolder, part in self._parts(hidden, tensors).items():
+                self._write(part, subfolder, path)
             if self.model is not None:
                 progress = progress | {"model": self.model.write(hidden)}
-            files = world.on_main(lambda: sorted(filter(Path.is_file, hidden.rglob("*"))))
-            sums = world.on_each(lambda: checksums(hidden, files[world.rank :: world.size]))
-            progress = progress | {"checksums": dict(ChainMap(*sums))}
+            progress = progress | {"checksums": self._checksums(hidden)}
             world.on_main(lambda: write_json(hidden / PROGRESS, progress))
         world.on_main(lambda: self.prune(self._keep))
+
+    def _checksums(self, folder: Path) -> dict[str, str | None]:
+        """Hash all the files in `folder`. The ranks divide them, as they may be very large."""
+        world = self._world
+        files = world.on_main(lambda: sorted(filter(Path.is_file, folder.rglob("*"))))
+        by_rank = world.on_each(lambda: checksums(folder, files[world.rank :: world.size]))
+        return dict(ChainMap(*by_rank))
 
     def _parts(self, path: Path, tensors: dict[str, Any]) -> dict[Path, dict[str, Any]]:
         """Group the tensors by folder. The optimiser has its own, so that it can be removed."""
         if self.model is None:
             return {path: tensors}
-        own = {key: each for key, each in tensors.items() if key != OPTIMIZER}
-        parts = {path: own | {"weights": own["weights"] | self.model.frozen}}
-        if any(tensors.get(OPTIMIZER, {}).values()):  # SGD has no state
-            parts[path / OPTIMIZER] = {OPTIMIZER: tensors[OPTIMIZER]}
+        model_tensors = dict(tensors)
+        optimizer_state = model_tensors.pop(OPTIMIZER, {})
+        # With the frozen weights too, the checkpoint loads as a whole model.
+        model_tensors["weights"] = tensors["weights"] | self.model.frozen
+        parts = {path: model_tensors}
+        if any(optimizer_state.values()):  # SGD has no state.
+            parts[path / OPTIMIZER] = {OPTIMIZER: optimizer_state}
         return parts
 
-    def _write(self, tensors: dict[str, Any], place: Path, checkpoint: Path) -> None:
+    def _write(self, tensors: dict[str, Any], folder: Path, checkpoint: Path) -> None:
         from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.state_dict_saver import save
 
         from seqtool.models.checkpoint_tensors import first_cause
 
         try:
-            self._on_all_ranks(partial(save, tensors, checkpoint_id=place))
+            with self._without_time_limit() as group:
+                save(tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
         except CheckpointException as error:
             raise unwritable(checkpoint, first_cause(error)) from error
 
-    def last_sound(self, note: Callable[[str], None]) -> Path | None:
-        """The newest checkpoint that can be resumed. Any later ones are renamed, not removed."""
+    def last_sound(self) -> Path | None:
+        """Return the newest checkpoint that can be resumed. Later ones are renamed, not removed."""
         world = self._world
-        later: dict[Path, Damaged | None] = {}  # None: it holds only weights
+        # This maps each later checkpoint to its damage, or to None if it holds only weights.
+        unusable: dict[Path, Damaged | None] = {}
         for path in reversed(world.on_main(self.saved)):
             try:
                 if all(world.on_each(partial(self._can_resume, path))):
-                    self._set_aside(later, path, note)
+                    world.on_main(partial(_rename_unusable, unusable, path))
                     return path
-                later[path] = None
+                unusable[path] = None
             except Damaged as error:
-                later[path] = error
-        if not later:
-            return None
-        advice = f"or move {self.folder} away to train from the first step."
-        if damaged := next((path for path, cause in later.items() if cause), None):
-            others = " Those that hold only weights cannot be resumed." * (None in later.values())
-            raise Damaged(
-                f"{damaged} is damaged, and no intact checkpoint comes before it.{others} "
-                f"{later[damaged]}\nRestore it, {advice}"
-            )
-        raise Damaged(
-            f"The checkpoints in {self.folder} hold only weights, so the run cannot go on from "
-            f"them. Restore a later one, {advice} To train further with a fresh optimiser, write "
-            f"model={next(iter(later))} with another output.dir."
-        )
+                unusable[path] = error
+        if unusable:
+            raise self._none_can_resume(unusable)
+        return None
 
-    def _set_aside(
-        self, later: dict[Path, Damaged | None], resumed: Path, note: Callable[[str], None]
-    ) -> None:
-        """Rename the `later` checkpoints, since the run will save those steps again."""
-        for path, damage in later.items():
-            label = "damaged" if damage else "weights"
-            aside = self._world.on_main(partial(set_aside, path, label))
-            cause = damage or f"{path} holds only weights."
-            note(f"{cause} The checkpoint is now {aside}, and the run goes back to {resumed}.")
+    def _none_can_resume(self, unusable: dict[Path, Damaged | None]) -> Damaged:
+        """Return the error for a run whose checkpoints, from the newest, are all `unusable`."""
+        advice = f"or move {self.folder} away to train from the first step."
+        damaged = [path for path, damage in unusable.items() if damage]
+        if not damaged:
+            newest = next(iter(unusable))
+            return Damaged(
+                f"The checkpoints in {self.folder} hold only weights, so the run cannot go on from "
+                f"them. Restore a later one, {advice} To train further with a fresh optimiser, "
+                f"write model={newest} with another output.dir."
+            )
+        problem = f"{damaged[0]} is damaged, and no intact checkpoint comes before it."
+        if len(damaged) < len(unusable):
+            problem += " Those that hold only weights cannot be resumed."
+        return Damaged(f"{problem} {unusable[damaged[0]]}\nRestore it, {advice}")
 
     def _can_resume(self, path: Path) -> bool:
-        """Each rank checks its share of the files. The first release stored no checksums."""
-        progress, world = read_json(path / PROGRESS), self._world
+        """Check this rank's share of the files. An old checkpoint may list no checksums."""
+        world = self._world
+        progress = read_json(path / PROGRESS)
         if progress.get("weights_only"):
             return False
         stored = progress.get("checksums", {})
@@ -172,11 +188,15 @@ class Checkpoints:
         from seqtool.models.checkpoint_tensors import SafeReader, first_cause
 
         progress = read_json(path / PROGRESS)
-        parts = self._parts(path, tensors) if "model" in progress else {path: tensors}
+        parts = {path: tensors}  # An old checkpoint has all its tensors in one folder.
+        if "model" in progress:
+            parts = self._parts(path, tensors)
         try:
             _refuse_surplus_weights(path, parts[path]["weights"].keys())
-            for place, part in parts.items():
-                self._on_all_ranks(partial(load, part, storage_reader=SafeReader(place)))
+            for folder, part in parts.items():
+                with self._without_time_limit() as group:
+                    reader = SafeReader(folder)
+                    load(part, storage_reader=reader, process_group=group, no_dist=group is None)
         except (ConfigError, LostRanks):
             raise
         except (CheckpointException, Exception) as error:
@@ -185,13 +205,14 @@ class Checkpoints:
             raise Damaged(
                 f"{fault}\nRemove it, and the run goes on from the checkpoint before."
             ) from error
-        return {key: value for key, value in progress.items() if key not in _OWN_KEYS}
+        return {key: value for key, value in progress.items() if key not in _FILE_KEYS}
 
-    def _on_all_ranks(self, move: Callable[..., Any]) -> None:
-        """Save or load with no time limit, as one rank's disk may be far slower than another's."""
+    @contextmanager
+    def _without_time_limit(self) -> Iterator[ProcessGroup | None]:
+        """Yield the group to save or load in. One rank's disk may be far slower than another's."""
         group = self._world.patient_group()
         with self._world.at_own_pace(), watching_ranks(self._world.timeout):
-            move(process_group=group, no_dist=group is None)
+            yield group
 
     def prune(self, keep: int | str) -> None:
         """Remove all but the last `keep`, the spared, and those that hold a file of the user's."""
@@ -203,12 +224,12 @@ class Checkpoints:
             foreign = _foreign_files(path)
             if not foreign:
                 remove_folder(path)
-            elif path not in self._told:
-                self._told.add(path)
+            elif path not in self._warned_about:
+                self._warned_about.add(path)
                 warn(f"{path} is not pruned, since train did not write {foreign[0]} as it is.")
         if self._resumable:
             for path in self.saved()[: -self._resumable]:
-                with suppress(Damaged):  # it is left as it is, and says so when it is used
+                with suppress(Damaged):  # It is left as it is, and is named when it is used.
                     _keep_only_weights(path)
 
     def clear(self) -> None:
@@ -229,8 +250,16 @@ class Checkpoints:
                 discard(path)
 
 
+def _rename_unusable(unusable: dict[Path, Damaged | None], resumed: Path) -> None:
+    """Rename the checkpoints after `resumed`, since the run will save those steps again."""
+    for path, damage in unusable.items():
+        aside = set_aside(path, "damaged" if damage else "weights")
+        cause = damage or f"{path} holds only weights."
+        warn(f"{cause} The checkpoint is now {aside}, and the run goes back to {resumed}.")
+
+
 def _refuse_surplus_weights(checkpoint: Path, wanted: Set[str]) -> None:
-    """torch passes over the stored tensors that nobody asks for."""
+    """Refuse stored weights that are not `wanted`, which torch would pass over in silence."""
     from seqtool.models.checkpoint_tensors import StoredTensors
 
     surplus = sorted(set(StoredTensors(checkpoint).weights) - wanted)
@@ -243,13 +272,13 @@ def _refuse_surplus_weights(checkpoint: Path, wanted: Set[str]) -> None:
 
 
 def _could_be_checkpoint(path: Path) -> bool:
-    """A damaged checkpoint counts too, since a resumed run has to say that it is."""
+    """Say whether train wrote this folder. A damaged one counts, so that a resume can name it."""
     return is_record(path / PROGRESS) or any(path.glob("*.distcp"))
 
 
 def _foreign_files(checkpoint: Path) -> list[Path]:
-    """The files in a checkpoint that train did not write, or that have changed since."""
-    if checkpoint.is_symlink():  # only the link would be removed
+    """Return the files in a checkpoint that train did not write, or that have changed since."""
+    if checkpoint.is_symlink():  # Only the link would be removed.
         return []
     try:
         listed = read_json(checkpoint / PROGRESS).get("checksums", {})
@@ -279,16 +308,18 @@ def _keep_only_weights(path: Path) -> None:
     resumable without that state.
     """
     progress = read_json(path / PROGRESS)
-    if path.is_symlink():  # the user moved it elsewhere, where it is not this run's to change
+    if path.is_symlink():  # The user moved it elsewhere, where it is not this run's to change.
         return
-    if "model" not in progress:  # an old one, whose files mix weights and optimiser
+    if "model" not in progress:  # An old checkpoint's files mix the weights and the optimiser.
         return
     if not progress.get("weights_only"):
-        sums = progress["checksums"].items()
-        kept = {name: each for name, each in sums if not name.startswith(f"{OPTIMIZER}/")}
+        kept = {}
+        for name, checksum in progress["checksums"].items():
+            if not name.startswith(f"{OPTIMIZER}/"):
+                kept[name] = checksum
         write_json(path / PROGRESS, progress | {"checksums": kept, "weights_only": True})
     for file in list((path / OPTIMIZER).glob("*")):
         if _holds_tensors(file):
             file.unlink()
-    with suppress(OSError):  # it is gone already, or holds a file of the user's
+    with suppress(OSError):  # It is gone already, or holds a file of the user's.
         (path / OPTIMIZER).rmdir()

@@ -34,10 +34,10 @@ class Loop:
     on_save: Callable[[], object]  # called on every rank after each checkpoint
     fingerprints: Mapping[str, str]  # of the validation sets
 
-    def resume(self, note: Callable[[str], None]) -> Path | None:
+    def resume(self) -> Path | None:
         """Load and return the last sound checkpoint, if any. metrics.jsonl is cut to match."""
         trainer, checkpoints = self.trainer, self.files.checkpoints
-        if checkpoint := checkpoints.last_sound(note):
+        if checkpoint := checkpoints.last_sound():
             trainer.state = TrainerState(**checkpoints.load(checkpoint, trainer.optimizer.state()))
         logged = trainer.state.step - (trainer.state.unlogged is not None)
         self.world.on_main(lambda: self.files.keep_steps(logged, trainer.state.metrics_checksum))

@@ -28,7 +28,7 @@ from seqtool.training.objective_config import load_objective
 # These modules run, but by design get no gradient from the loss: they pick keys for sparse
 # attention, cut BLT's bytes into patches, and make BERT's summary of a sentence.
 _OUTSIDE_THE_LOSS = ["indexer", "patcher", "pooler"]
-_USUAL_RANK = 256  # up to here, an adapter is small beside its base
+_USUAL_RANK = 256  # Up to here, an adapter is small beside its base.
 
 
 def trains_adapter(config: Config) -> bool:
@@ -48,7 +48,8 @@ def training_precision(config: Config, device: torch.device) -> Precision:
 def load_trainable(
     config: Config, precision: Precision, device: torch.device, world: World
 ) -> Engine:
-    if device.type == "cuda":  # a reference may just have been freed
+    """Load the model with its starting weights, with any adapter, and ready to learn."""
+    if device.type == "cuda":  # A reference may just have been freed.
         torch.cuda.empty_cache()
     sharded = config.parallel.shard_weights and world.size > 1
     model = load_model(config.model, precision.weights, device, True, world, sharded, config.seed)
@@ -66,11 +67,19 @@ def load_trainable(
             model = with_lora(model, config.train.lora, config.train.lora.rank, config.seed)
     if trains_adapter(config):
         for weight in model.parameters():
-            if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits
+            if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits.
                 weight.data = weight.data.float()
     _freeze(model, config.train.freeze or [])
-    settings = (config.collator, config.chunk.size, config.parallel)
-    engine = Engine(model, precision, device, *settings, world, fp32_modules)
+    engine = Engine(
+        model,
+        precision,
+        device,
+        config.collator,
+        config.chunk.size,
+        config.parallel,
+        world,
+        fp32_modules,
+    )
     if config.train.activation_checkpointing:
         _recompute_layers(engine)
     model.train(load_objective(config.objective).dropout)
@@ -87,9 +96,13 @@ def check_lora_rank(config: Config, device: torch.device, world: World) -> None:
         return
     with torch.device("meta"):
         smallest = with_lora(empty_model(config.model), config.train.lora, 1, config.seed)
-    weights = rank * sum(w.numel() for w in smallest.parameters() if w.requires_grad)
-    copies = 2 if config.train.optimizer == "sgd" else 4  # with gradients and Adam's moments
-    needed = 4 * weights * copies // (world.size if config.parallel.shard_weights else 1)
+    # An adapter's size is proportional to its rank.
+    weights = rank * sum(weight.numel() for weight in smallest.parameters() if weight.requires_grad)
+    # Each weight is 4 bytes, as is its gradient and each of Adam's two moments.
+    copies = 2 if config.train.optimizer == "sgd" else 4
+    needed = 4 * weights * copies
+    if config.parallel.shard_weights:
+        needed //= world.size
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
@@ -112,15 +125,18 @@ def check_learning(engine: Engine, has_images: bool) -> set[str]:
         "train.activation_checkpointing=true, or parallel=fsdp on more ranks."
     ):
         check = engine.prove_gradients()
-    if cut_off := [name for name in check.cut_off if not is_named(name, _OUTSIDE_THE_LOSS)]:
+    cut_off = [name for name in check.cut_off if not is_named(name, _OUTSIDE_THE_LOSS)]
+    if cut_off:
         raise ConfigError(
             f"{_some(cut_off)} should learn, but no gradient reaches there, even without the "
             "fast paths. If that is meant, name the weights or their module in train.freeze."
         )
     # Images may use what text does not, and a few tokens do not visit every expert.
-    idle = [] if has_images else [name for name in check.idle if "expert" not in name]
-    unused = [*check.cut_off, *idle]
-    if len(unused) == sum(weight.requires_grad for weight in engine.backbone.model.parameters()):
+    unused = list(check.cut_off)
+    if not has_images:
+        unused += [name for name in check.idle if "expert" not in name]
+    num_trainable = sum(weight.requires_grad for weight in engine.backbone.model.parameters())
+    if len(unused) == num_trainable:
         raise ConfigError(
             f"Nothing would learn, as the loss does not depend on {_some(unused)}. "
             "See train.lora.modules and train.freeze."
@@ -138,58 +154,64 @@ def check_learning(engine: Engine, has_images: bool) -> set[str]:
 
 
 def is_named(weight: str, names: list[str]) -> bool:
-    """Whether one of `names` is a whole part of the weight's dotted name."""
+    """Say whether one of `names` is a whole part of the weight's dotted name."""
     return any(f".{name}." in f".{weight}." for name in names)
 
 
 def _some(weights: list[str]) -> str:
-    others = f" and {counted(len(weights) - 1, 'other weight')}" if len(weights) > 1 else ""
-    return weights[0] + others
+    """Name the first of `weights`, and count the others."""
+    if len(weights) == 1:
+        return weights[0]
+    return f"{weights[0]} and {counted(len(weights) - 1, 'other weight')}"
 
 
 def _check_quantisation(model: Any, config: Config) -> None:
     if not getattr(model, "is_quantized", False):
         return
-    if not trains_adapter(config):  # only its few plain weights would learn
+    if not trains_adapter(config):  # Only its few plain weights would learn.
         raise ConfigError(
             f"{config.model.path} is quantised, so its weights cannot be trained. "
             "Use the model that it was made from, or add train.lora.rank=16."
         )
     if not model.hf_quantizer.is_trainable:
-        advice = " Leave out model.hub_kernels, and it is dequantised." * config.model.hub_kernels
+        advice = "Use the model that it was made from."
+        if config.model.hub_kernels:
+            advice = "Leave out model.hub_kernels, and it is dequantised."
         raise ConfigError(
             f"No gradient passes through the quantised layers of {config.model.path}, so an "
-            f"adapter would learn wrongly.{advice or ' Use the model that it was made from.'}"
+            f"adapter would learn wrongly. {advice}"
         )
 
 
 def _as_designed(
     model: Any, dtype: torch.dtype, source: ModelConfig
 ) -> tuple[list[nn.Parameter], list[nn.Module]]:
-    """The weights that the architecture never trains, and the modules it keeps in fp32 at `dtype`.
+    """Return the weights that the architecture never trains, and the modules it keeps in fp32.
 
-    Loading erases both marks, so they are read from an empty copy.
+    Loading erases both marks, so they are read from an empty copy that is made in `dtype`.
     """
     if hasattr(model, "get_base_model") or getattr(model, "is_quantized", False):
-        return [], []  # all but the adapter is frozen
+        return [], []  # All but the adapter is frozen.
     with torch.device("meta"), downloads_refused(source):
         empty = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
     patterns = [pattern.replace("*", ".*") for pattern in empty._get_dtype_plan(dtype)]
-    designed, loaded = dict(empty.named_parameters()), dict(model.named_parameters())
-    names = [name for name in loaded if name in designed]
-    owners = {
-        name.rpartition(".")[0]
-        for name in names
-        if designed[name].dtype != dtype or any(re.search(each, name) for each in patterns)
-    }
-    frozen = [loaded[name] for name in names if not designed[name].requires_grad]
-    return frozen, [model.get_submodule(name) for name in owners]
+    designed = dict(empty.named_parameters())
+    frozen = []
+    fp32_modules = set()
+    for name, weight in model.named_parameters():
+        if name not in designed:
+            continue
+        if not designed[name].requires_grad:
+            frozen.append(weight)
+        if designed[name].dtype != dtype or any(re.search(pattern, name) for pattern in patterns):
+            fp32_modules.add(name.rpartition(".")[0])
+    return frozen, [model.get_submodule(name) for name in fp32_modules]
 
 
 def _freeze(model: Any, names: list[str]) -> None:
     weights = dict(model.named_parameters(remove_duplicate=False))
     for name in names:
-        matches = [weight for each, weight in weights.items() if is_named(each, [name])]
+        matches = [weight for path, weight in weights.items() if is_named(path, [name])]
         if not matches:
             raise ConfigError(f"train.freeze: the model has no module or weight named '{name}'.")
         for weight in matches:
@@ -205,9 +227,10 @@ def _recompute_layers(engine: Engine) -> None:
     """
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    modules = engine.backbone.model.modules()
-    layers = {m for m in modules if isinstance(m, GradientCheckpointingLayer)}
-    layers.update(engine.backbone.model_info.layers)
+    layers = set(engine.backbone.model_info.layers)
+    for module in engine.backbone.model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            layers.add(module)
     if not layers:
         raise ConfigError("train.activation_checkpointing: this model's layers cannot be found.")
     for layer in layers:
