@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from seqtool.errors import ConfigError, counted
+from seqtool.private_api.torch import child_module
 
 Mismatch = tuple[str, Sequence[int], Sequence[int]]  # a name, its stored shape and the model's
 
@@ -150,7 +151,7 @@ def _without_constants(model: nn.Module, names: Iterable[str]) -> list[str]:
 def _below(module: nn.Module, name: str) -> str:
     """Return the rest of a tensor's dotted name, after the innermost module that `module` has."""
     first, _, rest = name.partition(".")
-    child = module._modules.get(first)
+    child = child_module(module, first)
     if child is None or not rest:
         return name
     return _below(child, rest)

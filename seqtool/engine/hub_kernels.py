@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
+from seqtool.private_api.transformers import fetching_kernels_by, limit_implementations
 
 _CAN_DEQUANTISE = ("mxfp4", "fp8", "metal")
 _NEED_KERNELS = (*_CAN_DEQUANTISE, "nvfp4", "eetq")
@@ -28,12 +29,11 @@ def stays_quantised(config: Any) -> bool:
 
 def use_installed_code(config: Any, source: ModelConfig) -> None:
     """Change a model's config so that it needs no kernel from the Hub."""
-    sub_configs: list[Any] = [getattr(config, name, None) for name in config.sub_configs]
-    for part in (config, *sub_configs):
-        if getattr(part, "_attn_implementation", None) not in _BUILT_IN_ATTENTION:
-            part._attn_implementation = None
-        if getattr(part, "_experts_implementation", None) not in _BUILT_IN_EXPERTS:
-            part._experts_implementation = None
+    limit_implementations(config, _BUILT_IN_ATTENTION, _BUILT_IN_EXPERTS)
+    for name in config.sub_configs:
+        sub_config = getattr(config, name, None)
+        if sub_config is not None:
+            limit_implementations(sub_config, _BUILT_IN_ATTENTION, _BUILT_IN_EXPERTS)
     settings = quantisation_settings(config)
     method = settings.get("quant_method")
     if source.hub_kernels or method not in _NEED_KERNELS or not stays_quantised(config):
@@ -49,22 +49,28 @@ def use_installed_code(config: Any, source: ModelConfig) -> None:
 
 @contextmanager
 def downloads_refused(source: ModelConfig) -> Iterator[None]:
-    """Refuse kernel downloads while a model is built. Some, such as RWKV, fetch one themselves."""
-    from transformers.integrations import hub_kernels
+    """Refuse kernel downloads while a model is built. Some, such as RWKV, fetch one themselves.
 
-    fetch = getattr(hub_kernels, "get_kernel_hub", None)
-    if not source.hub_kernels:
-        hub_kernels.get_kernel_hub = lambda *_, **__: _refuse(source)
-    try:
+    If the guard cannot be put in place, the block does not run.
+    """
+    if source.hub_kernels:
         yield
-    finally:
-        hub_kernels.get_kernel_hub = fetch
+        return
+    loaded_before = loaded_kernels()
+    with fetching_kernels_by(lambda *_, **__: _refuse(source)):
+        yield
+    # A model's own code, or another version of transformers, may go round the guard.
+    if loaded_kernels() != loaded_before:
+        _refuse(source)
 
 
 def loaded_kernels() -> dict[str, str]:
     """Return the commit of each kernel that this process has from the Hub, by its repository."""
+    from transformers.utils import is_kernels_available
+
+    # The name may also belong to a user's own module.
     kernels = sys.modules.get("kernels")
-    if not kernels:
+    if kernels is None or not is_kernels_available():
         return {}
     commits = {}
     for kernel in kernels.get_loaded_kernels():

@@ -16,10 +16,9 @@ from torch import nn
 
 from seqtool.engine.backbone import Backbone, BatchForward
 from seqtool.errors import ConfigError
+from seqtool.private_api.torch import is_forward_grad_enabled, saved_tensor_hooks
+from seqtool.private_api.transformers import checkpoint_function_attribute
 from seqtool.types import Batch
-
-# Where transformers' layers and torch's CheckpointWrapper keep their checkpoint function.
-_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
 @contextmanager
@@ -29,9 +28,11 @@ def prepared_for_late_backward(backbone: Backbone, batch: Batch) -> Iterator[Bat
         reruns = _Reruns(partial(backbone.fast_paths_on, work))
         stack.callback(reruns.end_forward)
         if torch.is_grad_enabled():
+            # transformers' layers and torch's CheckpointWrapper keep their function under these.
+            function_names = (checkpoint_function_attribute(), "checkpoint_fn")
             for module in backbone.model.modules():
                 attributes = vars(module)
-                for name in attributes.keys() & _CHECKPOINT_FUNCTIONS:
+                for name in attributes.keys() & function_names:
                     original = attributes[name]
                     stack.callback(attributes.__setitem__, name, original)
                     attributes[name] = partial(reruns.checkpoint, original)
@@ -89,8 +90,6 @@ class _Reruns:
 def _autograd_state() -> tuple[bool, Any]:
     """Return whether forward-mode gradients are on, and the hooks on saved tensors.
 
-    A reentrant checkpoint turns the former off, and the other kind sets hooks. torch has no public
-    way to ask for either.
+    A reentrant checkpoint turns the former off, and the other kind sets hooks.
     """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return torch._C._is_fwd_grad_enabled(), hooks
+    return is_forward_grad_enabled(), saved_tensor_hooks()

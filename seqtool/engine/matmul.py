@@ -20,6 +20,7 @@ from torch import Tensor
 
 from seqtool.engine.precision import Precision
 from seqtool.errors import ConfigError, either
+from seqtool.private_api.torch import onednn_linear
 
 OVERRIDE = "SEQTOOL_CPU_KERNELS"
 _CHOICES = ("auto", "default", "onednn", "bf16")
@@ -129,9 +130,9 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
     """Multiply fp32 [M, K] by [K, N] and add [N], through oneDNN whatever their size."""
     # With gaps in `right`, oneDNN would take its reference kernel, which is 1,000 times slower.
     weight = right.T if right.T.is_contiguous() else right.contiguous().T
-    bias = None if bias is None else bias.contiguous()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, weight, bias, "none", [], "")
-    return result
+    if bias is not None:
+        bias = bias.contiguous()
+    return onednn_linear(left, weight, bias)
 
 
 def _repays_transposing(rows: int, right: Tensor) -> bool:

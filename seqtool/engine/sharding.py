@@ -22,6 +22,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from seqtool.engine.backbone import Backbone
+from seqtool.private_api.torch import reset_fsdp_pass
+from seqtool.private_api.transformers import is_loaded, mark_loaded
 from seqtool.runtime.world import World
 
 _NO_ASYNC_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"  # without it, transformers' threads read far ahead
@@ -31,7 +33,6 @@ class _Placeholder(nn.Parameter):
     """A weight's shape and dtype in the memory of one number. That is NaN, so any use shows."""
 
     shard: DTensor
-    _is_hf_initialized = True
 
 
 @contextmanager
@@ -40,11 +41,12 @@ def keeping_only_shards(device: torch.device) -> Iterator[None]:
     mesh = _mesh(device)
 
     def cut(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        loaded = getattr(weight, "_is_hf_initialized", False) and not weight.is_meta
+        loaded = is_loaded(weight) and not weight.is_meta
         if not loaded or _has_shard(weight) or not weight.is_floating_point() or not weight.ndim:
             return None
         placeholder = _Placeholder(weight.new_full((), torch.nan).expand(weight.shape))
         placeholder.shard = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
+        mark_loaded(placeholder)
         return placeholder
 
     before = os.environ.get(_NO_ASYNC_LOAD, "0")
@@ -169,11 +171,7 @@ def _zero_gradients_first(unit: nn.Module, arguments: Any, output: Any) -> None:
 
 def abandon_pass(root: nn.Module) -> None:
     """After an exception in forward or backward, make FSDP ready for another pass."""
-    unit: Any = root
-    if hasattr(unit, "reset_iter_state"):
-        unit.reset_iter_state()
-    else:  # torch 2.11
-        unit._get_fsdp_state()._root_post_backward_final_callback()
+    reset_fsdp_pass(root)
     root.zero_grad()
 
 

@@ -22,6 +22,7 @@ from seqtool.engine.late_backward import prepared_for_late_backward
 from seqtool.engine.precision import Precision
 from seqtool.errors import ConfigError, DataError
 from seqtool.messages import warn
+from seqtool.private_api.torch import is_flattened_by_fsdp1, parameter_slots
 from seqtool.types import Bools, Example, Ints, TokenizerInfo
 
 # Backward needs every batch's activations anyway, so sharing a prefix is worth a large batch.
@@ -165,7 +166,7 @@ class PaddedScorer:
 
 def _is_sharded(weight: Tensor) -> bool:
     """FSDP2's weights are DTensors, which have `to_local`. FSDP1 marks those it has flattened."""
-    return hasattr(weight, "to_local") or hasattr(weight, "_fsdp_flattened")
+    return hasattr(weight, "to_local") or is_flattened_by_fsdp1(weight)
 
 
 def _outputs(engine: Engine, rows: PaddedRows, wanted: LossInputs) -> dict[str, Tensor]:
@@ -208,7 +209,7 @@ def _stand_in_weights(model: nn.Module) -> Iterator[None]:
     }
     with ExitStack() as stack:
         for module in model.modules():
-            parameters = module._parameters
+            parameters = parameter_slots(module)
             originals = dict(parameters)
             stack.callback(parameters.update, originals)
             for name, weight in originals.items():

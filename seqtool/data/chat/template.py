@@ -16,6 +16,7 @@ from seqtool.data.chat.messages import REASONING_KEYS, Message
 from seqtool.data.columns import misspelt
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.messages import warn
+from seqtool.private_api.transformers import compile_chat_template
 
 Tools = list[dict[str, Any]] | None
 
@@ -61,11 +62,9 @@ class Template:
     ) -> None:
         from jinja2 import TemplateError
 
-        # apply_chat_template compiles with this too, but gives no way to pin the clock.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         try:
-            self._compiled = _compile_jinja_template(source)
+            # apply_chat_template would compile it too, but gives no way to pin the clock.
+            self._compiled = compile_chat_template(source)
         except TemplateError as error:
             raise ConfigError(f"The chat template is not valid Jinja: {error}") from None
         try:

@@ -33,6 +33,7 @@ from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.prefixes import Carry
 from seqtool.messages import warn
+from seqtool.private_api.transformers import using_attention
 
 NAME = "seqtool_packed"
 _HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "token_type_ids"}
@@ -167,15 +168,12 @@ _current: ContextVar[PackedLayout] = ContextVar("packed_layout")
 @contextmanager
 def packed_attention(text_config: Any, layout: PackedLayout) -> Iterator[None]:
     """Within this block, the model that reads `text_config` attends by `layout`."""
-    # The public setter would also overwrite sub-configs, which could not then be put back.
-    usual = text_config._attn_implementation_internal
-    text_config._attn_implementation_internal = NAME
     token = _current.set(layout)
     try:
-        yield
+        with using_attention(text_config, NAME):
+            yield
     finally:
         _current.reset(token)
-        text_config._attn_implementation_internal = usual
 
 
 def _mask(local_size: int | None = None, use_vmap: bool = False, **unused: Any) -> PackedLayout:

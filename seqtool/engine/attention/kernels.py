@@ -20,6 +20,11 @@ from seqtool.batching.layout import round_up
 from seqtool.engine.attention import onednn
 from seqtool.engine.attention.visibility import Span, Visibility
 from seqtool.engine.devices import to_device
+from seqtool.private_api.torch import (
+    allow_retained_graph,
+    with_autograd_settings,
+    with_dynamo_settings,
+)
 
 _CACHED_MASK_CELLS = 2**23  # beyond this, masks are rebuilt in each layer to keep memory linear
 _FLEX_BLOCK = 128
@@ -215,8 +220,6 @@ class FlexKernel:
 
 @cache
 def _flex_attention(compiled: bool) -> Callable[..., Any]:
-    from torch._dynamo import config as dynamo
-    from torch._functorch import config as autograd
     from torch.nn.attention.flex_attention import flex_attention
 
     if not compiled:
@@ -231,30 +234,20 @@ def _flex_attention(compiled: bool) -> Callable[..., Any]:
 
     kernel: Callable[..., Any] = torch.compile(never_eager, fullgraph=True, dynamic=True)
     # The scale and the cap are constants of the kernel, not inputs that live on the host.
-    kernel = dynamo.patch(specialize_float=True, recompile_limit=64)(kernel)
+    kernel = with_dynamo_settings(kernel, specialize_float=True, recompile_limit=64)
     # Backward is compiled with forward, where a rank can still fall back without the others.
     # It must leave its saved tensors intact, as `retain_graph=True` may run it a second time.
-    kernel = autograd.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)(kernel)
+    kernel = with_autograd_settings(
+        kernel, force_non_lazy_backward_lowering=True, donated_buffer=False
+    )
 
     def attend(*states: Tensor, **options: Any) -> Any:
         output, auxiliary = kernel(*states, **options)
         if output.grad_fn is not None:
-            _allow_retained_graph(output.grad_fn)
+            allow_retained_graph(output.grad_fn)
         return output, auxiliary
 
     return attend
-
-
-def _allow_retained_graph(backward: Any) -> None:
-    """Record on a compiled function's autograd node that it donates none of its buffers.
-
-    torch leaves that list unset when it compiles without `donated_buffer`, and then refuses
-    `retain_graph=True` unless the setting is off in the whole process. That would also lift the
-    refusal from the caller's own compiled functions, which need it.
-    """
-    metadata = backward._forward_cls.metadata
-    if metadata.bw_donated_idxs is None:
-        metadata.bw_donated_idxs = []
 
 
 @cache

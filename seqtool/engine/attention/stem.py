@@ -14,6 +14,7 @@ from torch import Tensor
 from seqtool.engine.attention import onednn
 from seqtool.engine.attention.kernels import Softmax, SpanKernel, take_keys
 from seqtool.engine.attention.visibility import Visibility
+from seqtool.private_api.torch import cpu_flash_attention
 
 
 class StemKernel:
@@ -76,10 +77,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the logsumexp [1, heads, n] that SDPA's public function drops."""
     # The kernel does not check that a row's elements are neighbours in memory.
-    states = [
+    query, key, value = (
         tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value)
-    ]
-    output, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        *states, attn_mask=mask, scale=softmax.scale
     )
-    return output, log_total
+    return cpu_flash_attention(query, key, value, mask, softmax.scale)

@@ -30,6 +30,7 @@ from seqtool.engine.head.gradients import add_product
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
 from seqtool.engine.head.summary import RowSummary, computed_columns, join_bands, to_fp32
 from seqtool.engine.head.tiled import TiledHead
+from seqtool.private_api.torch import mark_dynamic_height, with_dynamo_settings, with_shape_settings
 
 _BLOCK = 1024  # the longest reduction that Inductor can hold in registers, and so read only once
 _USUAL_HEIGHT = 4096  # kernels are laid out for this, not for the few rows that they first see
@@ -105,7 +106,7 @@ class FusedHead:
                 return f"it differs from the tiled head in {name}"
         return self.failure
 
-    def _launch(self, kernel: Callable[..., Any], *by_row: Tensor, **shared: Any) -> Any:
+    def launch(self, kernel: Callable[..., Any], *by_row: Tensor, **shared: Any) -> Any:
         """Run `kernel` compiled. The tensors of `by_row` have a tile's height."""
         try:
             return _compiled(kernel)(*by_row, **shared)
@@ -130,7 +131,7 @@ class _Tiles:
     def __init__(self, head: FusedHead, logits: LinearLogits) -> None:
         if head.failure is not None:
             raise _GivenUp
-        self._launch = head._launch
+        self._head = head
         self._logits = logits
         self._bare = replace(logits, bias=None, transform=LogitTransform())
         tiling = Tiling.of(logits, head.tiled.chunk_size)
@@ -201,7 +202,7 @@ class _Tiles:
         if bias is not None:
             bias = bias[columns].to(tile.dtype, copy=True)
         shared |= {"bias": bias, "inner": self._inner, "outer": self._outer}
-        return self._launch(kernel, tile, targets - columns.start, *by_row, **shared)
+        return self._head.launch(kernel, tile, targets - columns.start, *by_row, **shared)
 
 
 class _BlockSummary(RowSummary):
@@ -346,8 +347,6 @@ def _gradient(
 @cache
 def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `kernel` for any height of its positional arguments. All other sizes are static."""
-    from torch._dynamo import config as dynamo
-    from torch.fx.experimental import _config as shapes
 
     def never_eager(*by_row: Tensor, **shared: Any) -> Any:
         if not torch.compiler.is_compiling():  # it would be slower than the tiled head
@@ -355,14 +354,16 @@ def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
         return kernel(*by_row, **shared)
 
     options: dict[str, Any] = dict(_OPTIONS)
-    compiled = torch.compile(never_eager, fullgraph=True, dynamic=False, options=options)
-    compiled = dynamo.patch(recompile_limit=256)(compiled)
+    compiled: Callable[..., Any] = torch.compile(
+        never_eager, fullgraph=True, dynamic=False, options=options
+    )
+    compiled = with_dynamo_settings(compiled, recompile_limit=256)
     # Without this, a tile of one row would get a kernel of its own.
-    compiled = shapes.patch(backed_size_oblivious=True)(compiled)  # type: ignore[attr-defined]
+    compiled = with_shape_settings(compiled, backed_size_oblivious=True)
 
     def launch(*by_row: Tensor, **shared: Any) -> Any:
         for tensor in by_row:
-            torch._dynamo.mark_dynamic(tensor, 0, hint_override=_USUAL_HEIGHT)
+            mark_dynamic_height(tensor, _USUAL_HEIGHT)
         return compiled(*by_row, **shared)
 
     return launch
