@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+
+from rich.cells import cell_len
 
 from seqtool.messages import printable
 
@@ -62,3 +65,21 @@ def label(text: str, width: int = 60) -> str:
     text = printable(text).replace("\n", "\\n").replace("\t", "\\t") or '""'
     head = width // 3
     return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def capitalised(text: str) -> str:
+    """Start a label with a capital. "KL" stays as it is, and so does a key such as acc_norm."""
+    if re.match(r"acc(_|\b)", text):
+        return text
+    return text[:1].upper() + text[1:]
+
+
+def packed(pieces: Iterable[str], width: int, gap: str) -> list[str]:
+    """Join pieces into lines of at most `width` cells. A wider piece gets a line to itself."""
+    lines: list[str] = []
+    for piece in pieces:
+        if lines and cell_len(lines[-1] + gap + piece) <= width:
+            lines[-1] += gap + piece
+        else:
+            lines.append(piece)
+    return lines

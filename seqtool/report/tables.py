@@ -1,0 +1,161 @@
+"""What the reports of several commands share: results as rows, tiles and notes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seqtool.errors import counted
+from seqtool.figures import Figure, figure_of, figures_in, value_of
+from seqtool.metrics.intervals import MIN_UNITS
+from seqtool.report.formats import capitalised, label
+from seqtool.report.views import Cell, Column, Medium, Note, Row, Table, Tile, View
+
+SHOWN_GROUPS = 20  # of one data set
+MOST_ROWS = 200  # of a table on a page, and of the notes under it
+INTERVAL = "95% interval"
+_NAMED_RECORDS = 5
+
+Result = Mapping[str, Any]  # It has each figure by its key, and any interval under `<key>_ci`.
+
+
+class NamedResult(NamedTuple):
+    """The result of a data set, a task, a group or an average, for one row of a table."""
+
+    name: str
+    nested: bool  # It is a group's.
+    result: Result
+
+
+def rows_by_set(datasets: Mapping[str, Result], size: str) -> list[NamedResult]:
+    """Return each data set's result, followed by those of its groups with the largest `size`."""
+    rows = []
+    for name, result in datasets.items():
+        rows.append(NamedResult(name, False, result))
+        groups = result["groups"]
+        for group in sorted(largest(groups, size, SHOWN_GROUPS)):
+            rows.append(NamedResult(group, True, groups[group]))
+    return rows
+
+
+def largest(results: Mapping[str, Result], size: str, most: int) -> list[str]:
+    """Return the names of the `most` results that have the largest value at the key `size`."""
+    return sorted(results, key=lambda name: -results[name][size])[:most]
+
+
+def measures_in(results: Iterable[Result], section: str = "") -> dict[str, Figure]:
+    """Return the declared figures that any of the results has, without the counts."""
+    keys: dict[str, None] = {}
+    for result in results:
+        keys |= dict.fromkeys(result)
+    measures = {}
+    for key, figure in figures_in(keys, section).items():
+        if not figure.is_count:
+            measures[key] = figure_of(key, {key: figure})
+    return measures
+
+
+def results_table(subject: str, rows: Sequence[NamedResult]) -> Table:
+    """Start a table that has a row for each result. `add_figure` gives it its columns."""
+    table = Table([Column(subject, "name")])
+    for name, nested, _ in rows:
+        table.rows.append(Row([label(name)], "plain" if nested else "strong", nested))
+    return table
+
+
+def add_column(table: Table, column: Column, cells: Iterable[str | Cell]) -> None:
+    table.columns.append(column)
+    for row, cell in zip(table.rows, cells, strict=True):
+        row.cells = [*row.cells, cell]
+
+
+def add_figure(
+    table: Table,
+    rows: Sequence[NamedResult],
+    key: str,
+    figure: Figure,
+    prints_interval: bool = True,
+) -> None:
+    """Add a column with each row's figure at `key`, and one with the intervals if there are any."""
+    only: Medium | None = "page" if figure.is_detail else None
+    cells = []
+    for row in rows:
+        value = value_of(row.result, key)
+        # An average has no counts, and nothing is missing there.
+        cells.append("" if value is None and figure.is_count else figure.text(value))
+    add_column(table, Column(figure.heading, only=only), cells)
+
+    intervals = [value_of(row.result, f"{key}_ci") for row in rows]
+    if any(intervals):
+        column = Column(INTERVAL, "interval", only=only if prints_interval else "page")
+        add_column(table, column, map(figure.interval, intervals))
+
+
+def figure_tile(figure: Figure, result: Result, key: str, remark: str = "") -> Tile:
+    """Return a tile of the result's figure at `key`, with its interval. `remark` ends its label."""
+    captions = []
+    ends = value_of(result, f"{key}_ci")
+    if ends:
+        captions.append(f"95%: {figure.interval(ends)}")
+    elif f"{key}_ci" in result:
+        captions.append("no interval")
+    return Tile(capitalised(figure.label) + remark, figure.text(value_of(result, key)), captions)
+
+
+def directions(figures: Iterable[Figure], only: Medium | None = None) -> list[View]:
+    """Return notes that say which of the figures should be low and which high."""
+    figures = list(figures)
+    if only is None and any(figure.is_detail for figure in figures):
+        printed = [figure for figure in figures if not figure.is_detail]
+        return directions(figures, "page") + directions(printed, "terminal")
+    notes: list[View] = []
+    for better in ("lower", "higher"):
+        labels = dict.fromkeys(label(figure.label) for figure in figures if figure.better == better)
+        if labels:
+            # Labels such as "KL, mean" have commas of their own.
+            separator = "; " if any("," in text for text in labels) else ", "
+            sentence = f"{better.capitalize()} is better: {separator.join(labels)}."
+            notes.append(Note(sentence, only=only))
+    return notes
+
+
+def page_note(page: Path) -> Note:
+    return Note(f"The report is {page}", "plain", has_path=True, only="terminal")
+
+
+def named_notes(sentences: Mapping[str, Sequence[str]]) -> list[View]:
+    """Return the sentences on each data set or task as notes, with its name if it is not alone."""
+    notes: list[View] = []
+    for name, texts in sentences.items():
+        prefix = f"{label(name)}: " if len(sentences) > 1 else ""
+        for text in texts:
+            notes.append(Note(prefix + text))
+    for note in notes[MOST_ROWS:]:
+        note.only = "terminal"
+    return notes
+
+
+def small_groups(groups: Mapping[str, Result]) -> list[str]:
+    """Return sentences on the groups that have too few documents for the usual interval."""
+    units = [group["interval"]["unit"] for group in groups.values()]
+    sentences = []
+    for unit, outcome in (("window", "an interval over windows"), (None, "no interval")):
+        count = units.count(unit)
+        if count:
+            sentences.append(
+                f"Under {MIN_UNITS} documents, so {outcome}: {counted(count, 'group')}."
+            )
+    return sentences
+
+
+def flagged_records(flags: Mapping[str, Any]) -> list[str]:
+    """Return a sentence on each flag, with the first records that have it."""
+    sentences = []
+    for flag, flagged in flags.items():
+        rows = ", ".join(map(str, flagged["rows"][:_NAMED_RECORDS]))
+        if flagged["count"] > _NAMED_RECORDS:
+            rows += ", ..."
+        what = "Skipped as bad" if flag == "bad-record" else f"Flagged {flag}"
+        sentences.append(f"{what}: {counted(flagged['count'], 'record')} (index {rows}).")
+    return sentences
