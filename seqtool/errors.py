@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable
 from typing import NoReturn
 
+DEBUG = "SEQTOOL_DEBUG"  # This environment variable shows tracebacks and the libraries' warnings.
+
 
 class SeqtoolError(Exception):
     """An expected failure. Its message says what happened, where, and how to fix it."""

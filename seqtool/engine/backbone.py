@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from seqtool.engine import shortcuts
-from seqtool.engine.attention import Fusion, PackedLayout, Unsupported, packed_attention
+from seqtool.engine.attention import Fusion, PackedLayout, packed_attention
 from seqtool.engine.attention.ulysses import join_shards
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import to_device
+from seqtool.engine.failures import Unsupported
 from seqtool.engine.head import HeadBackend, LossInputs
 from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits

@@ -14,7 +14,6 @@ from seqtool.config import Config
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.errors import RunError, either
 from seqtool.messages import warn
-from seqtool.types import Progress
 
 if TYPE_CHECKING:
     from seqtool.engine.backbone import Backbone
@@ -91,7 +90,7 @@ class MemoryGuard:
         self._advice = advice
 
     def attempt(
-        self, work: Callable[[], T], positions: int, divisible: bool, progress: Progress
+        self, work: Callable[[], T], positions: int, divisible: bool, progress: object = None
     ) -> T | None:
         """Run `work`. If memory runs out, return None: the caller plans again with `batching`."""
         try:

@@ -92,6 +92,8 @@ class ModelInfo:
 
     def why_not_packed(self) -> str | None:
         """Say what in the config rules packing out, if anything does."""
+        if self.adapter_sets("is_prompt_learning"):
+            return "its adapter puts virtual tokens before each row"
         kinds = set(self.setting("layer_types") or ()) - _PACKABLE_LAYERS
         if kinds:
             return f"it has {', '.join(sorted(kinds))} layers"

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,15 +19,17 @@ from torch import Tensor, nn
 from seqtool.batching.plan import Layout
 from seqtool.engine import shortcuts
 from seqtool.engine.accounting import some_tensors
-from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.devices import is_out_of_memory, local_shard
+from seqtool.engine.failures import Failure
 from seqtool.engine.gradient_check import Comparison, GradientCheck
 from seqtool.engine.precision import noise_limit, wider_precision
 from seqtool.engine.probes import Probes
 from seqtool.errors import ConfigError, RunError, SeqtoolError, either
 from seqtool.runtime.world import World
 from seqtool.types import Example
+
+T = TypeVar("T")
 
 _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
@@ -53,7 +55,7 @@ class SelfCheck:
         self.switched_off = backbone.switched_off
         self._probes = Probes(backbone, context)
         self._gradients: GradientCheck | None = None
-        self._scores_failure: dict[tuple[FastPaths, Any], str | None] = {}  # by paths and group
+        self._scores_failure: dict[tuple[FastPaths, Any], Failure | None] = {}  # by paths and group
         self._measure_plain()
 
     def cover_gradients(self) -> GradientCheck:
@@ -78,7 +80,7 @@ class SelfCheck:
             if failure is None:
                 proven = trial
                 continue
-            self.switched_off[name] = failure
+            self.switched_off[name] = failure.reason(name)
             if name in ("packed", "left_padding"):
                 wanted.insert(0, "right_padding")
         backbone.paths = proven
@@ -91,9 +93,11 @@ class SelfCheck:
         failure = self._failure(paths)
         # With fewer heads on each rank, another kernel is compiled.
         if failure and paths.fused_attention:
-            self.switched_off["fused_attention"] = failure
-            return self._failure(replace(paths, fused_attention=False))
-        return failure
+            self.switched_off["fused_attention"] = failure.reason("fused_attention")
+            failure = self._failure(replace(paths, fused_attention=False))
+        if failure is None:
+            return None
+        return failure.reason("sequence_parallel")
 
     def _candidates(self, layout: Layout) -> list[str]:
         """List the paths that are worth trying, each after any that it builds on."""
@@ -218,7 +222,7 @@ class SelfCheck:
                 return None
         return "it changes its logits in an unknown way"
 
-    def _failure(self, paths: FastPaths) -> str | None:
+    def _failure(self, paths: FastPaths) -> Failure | None:
         """Switch `paths` on, and say why they cannot be used, as agreed between the ranks."""
         self.backbone.paths = paths
         key = (paths, self.backbone.group)
@@ -240,28 +244,30 @@ class SelfCheck:
         failure = self._failure_on_any_rank(measure)
         return failure or self._failure_on_any_rank(lambda: gradients.disagreement(comparisons))
 
-    def _failure_on_any_rank(self, probe: Callable[[], str | None]) -> str | None:
+    def _failure_on_any_rank(self, probe: Callable[[], str | None]) -> Failure | None:
         """Return the first failure that `probe` returns or raises on any rank."""
         backbone = self.backbone
         try:
-            failure = probe()
-        except Exception as error:  # a model may fail in any way on input that it never expected
-            failure = cause_of(error)
+            cause = probe()
+        except Exception as error:  # A model may fail in any way on input that it never expected.
+            failure: Failure | None = Failure.of_exception(error)
             if self._sharded:
                 from seqtool.engine.sharding import abandon_pass
 
                 abandon_pass(backbone.root)
-        # A failed kernel falls back on unfused attention, whose scores would pass.
-        if backbone.paths.fused_attention:
-            failure = failure or backbone.fusion.failure
-        if backbone.paths.fused_head:  # likewise, the fused head falls back on the tiled one
-            failure = failure or backbone.fused_head.failure
+        else:
+            # A failed kernel falls back on unfused attention, whose scores would pass.
+            if backbone.paths.fused_attention:
+                cause = cause or backbone.fusion.failure
+            if backbone.paths.fused_head:  # Likewise, the fused head falls back on the tiled one.
+                cause = cause or backbone.fused_head.failure
+            failure = Failure(cause) if cause else None
         return self._first_on_any_rank(failure)
 
-    def _first_on_any_rank(self, message: str | None) -> str | None:
-        """Every rank calls this, and gets the message of the lowest rank that has one."""
-        messages: list[str | None] = self.world.gather(message)
-        for gathered in messages:
+    def _first_on_any_rank(self, finding: T | None) -> T | None:
+        """Every rank calls this, and gets the finding of the lowest rank that has one."""
+        findings: list[T | None] = self.world.gather(finding)
+        for gathered in findings:
             if gathered:
                 return gathered
         return None

@@ -21,7 +21,7 @@ from seqtool.scoring.words import Words, WordSplitter
 from seqtool.types import ScoredRecord, TokenizerInfo
 
 if TYPE_CHECKING:
-    from seqtool.runtime.table_file import Table
+    from seqtool.scoring.table_file import Table
 
 
 @dataclass

@@ -25,7 +25,7 @@ from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
 from seqtool.engine.prefixes import PrefixCache
-from seqtool.types import Batch, Example, Ints, Progress, TokenScores
+from seqtool.types import Batch, Example, Ints, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
 
@@ -114,7 +114,7 @@ class Runner:
         built: deque[Batch],
         examples: Sequence[Example],
         records: Sequence[int],
-        progress: Progress,
+        progress: object = None,
     ) -> Iterator[list[Launched]]:
         """Yield one item for each plan, which `fetch` turns into scores.
 
@@ -128,17 +128,10 @@ class Runner:
                 yield []
             else:
                 # The batch gets no name here, which would keep it alive past the yield.
-                yield self._launch(
-                    plan, built.popleft() if built else None, examples, records, progress
-                )
+                yield self._launch(plan, built.popleft() if built else None, examples, records)
 
     def _launch(
-        self,
-        plan: Plan,
-        batch: Batch | None,
-        examples: Sequence[Example],
-        records: Sequence[int],
-        progress: Progress,
+        self, plan: Plan, batch: Batch | None, examples: Sequence[Example], records: Sequence[int]
     ) -> list[Launched]:
         """Launch one plan, in smaller pieces if it does not fit in memory."""
         guard = self._guard
@@ -153,14 +146,14 @@ class Runner:
                 and not self.engine.in_lockstep
                 and self._prefixes.takes_memory(plan.keep)
             )
-            launched = guard.attempt(work, plan.positions, divisible or can_drop_prefixes, progress)
+            launched = guard.attempt(work, plan.positions, divisible or can_drop_prefixes)
             if launched is not None:
                 return [launched]
             if can_drop_prefixes:
                 self._prefixes = PrefixCache(0)
         launched_pieces: list[Launched] = []
         for piece in plan_again([plan], examples, guard.batching):
-            launched_pieces += self._launch(piece, None, examples, records, progress)
+            launched_pieces += self._launch(piece, None, examples, records)
         return launched_pieces
 
     def _score(

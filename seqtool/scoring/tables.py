@@ -19,7 +19,7 @@ from seqtool.scoring.words import Words
 from seqtool.types import SCORE_COLUMNS, Part, ScoredRecord, TokenScores, total
 
 if TYPE_CHECKING:
-    from seqtool.runtime.table_file import Table
+    from seqtool.scoring.table_file import Table
 
 _LONGEST_REPEATED = 1000  # characters
 _FIRST_COLUMNS = ("index", "dataset", "id", "part")
@@ -62,7 +62,7 @@ _TOP_COLUMN = re.compile(r"top_\d+_(id|token|logprob)")
 
 def open_table(path: Path, output: OutputConfig) -> AbstractContextManager[Table]:
     """Open the table. Its figures follow what names a row, and precede notes and kept columns."""
-    from seqtool.runtime.table_file import table_file
+    from seqtool.scoring.table_file import table_file
 
     last = [*_NOTES, "group"]
     for kept in output.keep:

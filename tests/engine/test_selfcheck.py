@@ -1,5 +1,8 @@
 """Models that break a fast path in ways that no list of architectures foresees."""
 
+import re
+from dataclasses import fields
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +10,14 @@ import torch
 import seqtool
 from seqtool.engine.attention import kernels
 from seqtool.engine.attention.visibility import Visibility
+from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.head import fused as fused_head
 from tests import fusing, models, reference
 from tests.cli import seqtool as command_line
 from tests.cli import write_jsonl
 
 ROWS = [np.random.default_rng(n).integers(3, 97, n).tolist() for n in (30, 7, 19)]
+NO_COMPILER = "compiling its kernel needs a C compiler, and there is none"
 
 
 def paths_with_right_scores(model):
@@ -128,14 +133,40 @@ def test_fused_attention_that_fails_after_the_self_check(fused, monkeypatch, cap
         line["token_logprobs"], reference.log_probs(model, ROWS[0]), atol=1e-4
     )
     assert "fused_attention" not in scorer.fast_paths
-    assert caplog.text.count("off from here on: RuntimeError: no C compiler") == 1
+    assert caplog.text.count(f"off from here on: {NO_COMPILER}") == 1
 
 
 def test_fused_attention_that_never_compiles(fused, monkeypatch, caplog):
     monkeypatch.setattr(kernels, "_flex_attention", broken_compiler)
     paths = paths_with_right_scores(models.tiny("llama"))
     assert "shared_prefixes" in paths and "fused_attention" not in paths
-    assert "fused_attention is off for this model: RuntimeError: no C compiler" in caplog.text
+    assert f"fused_attention is off for this model: {NO_COMPILER}" in caplog.text
+
+
+@pytest.mark.parametrize("path", [field.name for field in fields(FastPaths)])
+def test_a_path_that_crashes_is_off_for_a_reason_in_words(path, monkeypatch, caplog):
+    usual = Backbone.prepared
+
+    def prepared(backbone, *arguments, **options):
+        if getattr(backbone.paths, path):
+            raise RuntimeError("The size of tensor a (42) must match the size of tensor b (7)")
+        return usual(backbone, *arguments, **options)
+
+    monkeypatch.setattr(Backbone, "prepared", prepared)
+    if path in ("fused_head", "fused_attention", "cpu_kernels"):
+        fusing.offer(monkeypatch, path)
+    collator = {"left_padding": "serving", "right_padding": "training"}.get(path, "auto")
+    scorer = seqtool.Scorer(models.tiny("gpt2"), collator=collator)
+    assert path not in scorer.fast_paths
+    assert re.search(rf"{path} is off for this model: [a-z' ]{{20,}}\.", caplog.text)
+    assert "Error" not in caplog.text and "tensor a" not in caplog.text
+
+
+def test_the_debug_variable_shows_the_exception_behind_a_reason(fused, monkeypatch, caplog):
+    monkeypatch.setenv("SEQTOOL_DEBUG", "1")
+    monkeypatch.setattr(kernels, "_flex_attention", broken_compiler)
+    seqtool.Scorer(models.tiny("llama"))
+    assert "in broken_compiler" in caplog.text and "RuntimeError: no C compiler" in caplog.text
 
 
 def test_fused_attention_that_is_wrong_only_past_its_first_block(fused, monkeypatch, caplog):
@@ -166,7 +197,7 @@ def test_adapters_with_virtual_tokens(kind):
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
-def test_virtual_tokens_leave_less_of_the_context(tmp_path):
+def test_virtual_tokens_leave_less_of_the_context(tmp_path, caplog):
     import peft
 
     models.tiny("gpt2").save_pretrained(tmp_path / "base")
@@ -175,6 +206,7 @@ def test_virtual_tokens_leave_less_of_the_context(tmp_path):
     model.save_pretrained(tmp_path / "prompt")
     record = {"input_ids": ROWS[0] * 10}
     assert seqtool.Scorer(model).perplexity([record])["tokens"] == 299
+    assert "packed is off for this model: its adapter puts virtual tokens" in caplog.text
     rows, out = write_jsonl(tmp_path / "rows.jsonl", [record]), tmp_path / "out"
     given = [f"model={tmp_path / 'base'}", f"model.adapter={tmp_path / 'prompt'}"]
     outcome = command_line("eval-ppl", f"data={rows}", f"output.dir={out}", *given)

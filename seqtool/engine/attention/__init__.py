@@ -7,7 +7,6 @@ the mask is also where a model states a layer's sliding window.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,7 +22,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from seqtool.engine.attention.kernels import (
     FLEX_OPTIONS,
     FlexKernel,
-    NotCompiled,
     Softmax,
     SpanKernel,
 )
@@ -31,6 +29,7 @@ from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.ulysses import attend_across
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.devices import is_out_of_memory
+from seqtool.engine.failures import Failure, Unsupported
 from seqtool.engine.prefixes import Carry
 from seqtool.messages import warn
 from seqtool.private_api.transformers import using_attention
@@ -39,20 +38,7 @@ NAME = "seqtool_packed"
 _HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "token_type_ids"}
 
 
-class Unsupported(Exception):
-    """The model does something that a fast path cannot."""
-
-
 def cause_of(error: Exception) -> str:
-    """Say in one line why a fast path failed."""
-    if isinstance(error, Unsupported | NotCompiled):
-        return str(error)
-    # The model tried to use the PackedLayout as a mask tensor.
-    if PackedLayout.__name__ in str(error):
-        return "it applies the attention mask itself"
-    needs = re.search(r"out of resource.*Required: (\d+),? Hardware limit: ?(\d+)", str(error))
-    if needs:
-        return f"a kernel needs {needs[1]} bytes of shared memory, and the card has {needs[2]}"
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:120]}"
 
@@ -71,12 +57,13 @@ class Fusion:
         self._unreported: str | None = None
 
     def step_down(self, error: Exception) -> None:
+        reason = Failure.of_exception(error).reason("fused_attention")
         if self.level + 1 < len(FLEX_OPTIONS):
             self.level += 1
-            self._unreported = self._unreported or cause_of(error)
+            self._unreported = self._unreported or reason
         else:
-            self.failure = cause_of(error)
-            self._give_up(self.failure)
+            self.failure = reason
+            self._give_up(reason)
 
     def succeeded(self) -> None:
         if self._unreported:

@@ -20,6 +20,7 @@ from seqtool.batching.layout import round_up
 from seqtool.engine.attention import onednn
 from seqtool.engine.attention.visibility import Span, Visibility
 from seqtool.engine.devices import to_device
+from seqtool.engine.failures import NotCompiled
 from seqtool.private_api.torch import (
     allow_retained_graph,
     with_autograd_settings,
@@ -43,13 +44,6 @@ FLEX_OPTIONS: tuple[dict[str, int], ...] = (
     dict.fromkeys(_KERNEL_BLOCKS, 32) | {"num_stages": 2},
     dict.fromkeys(_KERNEL_BLOCKS, 16) | {"num_stages": 1},
 )
-
-
-class NotCompiled(RuntimeError):
-    """torch ran a kernel's Python as it is, as under TORCHDYNAMO_DISABLE=1."""
-
-    def __init__(self) -> None:
-        super().__init__("torch.compile is disabled")
 
 
 @dataclass(frozen=True)

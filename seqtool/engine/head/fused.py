@@ -23,8 +23,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqtool.batching.layout import round_up
-from seqtool.engine.attention import cause_of
-from seqtool.engine.attention.kernels import NotCompiled
+from seqtool.engine.failures import Failure, NotCompiled
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.head.gradients import add_product
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
@@ -116,7 +115,7 @@ class FusedHead:
             cause = getattr(error, "inner_exception", None)
             if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
-            self.failure = cause_of(error)
+            self.failure = Failure.of_exception(error).reason("fused_head")
         self._give_up(self.failure)
         raise _GivenUp
 

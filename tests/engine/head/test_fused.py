@@ -258,7 +258,7 @@ def test_a_failed_kernel_gives_up_once_and_gives_the_tiled_heads_numbers(fails_i
         torch.testing.assert_close(found[0], eager[0])
     assert_same(*(h.score(logits, targets, Request(0.7)) for h in (head, TiledHead(4))))
     assert_same(*(trained(h, logits, targets) for h in (head, TiledHead(4))))
-    assert reasons == [head.failure] == ["RuntimeError: no compiler"]
+    assert reasons == [head.failure] == ["torch cannot compile or run its kernel here"]
     assert head.ran == (fails_in == "backward")
 
 

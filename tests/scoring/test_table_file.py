@@ -8,8 +8,8 @@ import zipfile
 import pyarrow.parquet as pq
 import pytest
 
-from seqtool.runtime import table_file as module
-from seqtool.runtime.table_file import table_file
+from seqtool.scoring import table_file as module
+from seqtool.scoring.table_file import table_file
 
 FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(1)", " =1+1", "\t=1+1", "'=1+1", "=", '=HYPERLINK("x")']
 PLAIN = ["café 日本語 😀", "'s", 'a "b", c;d', "two\nlines", "a=1", ""]
