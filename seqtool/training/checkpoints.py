@@ -18,15 +18,22 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.errors import ConfigError, Damaged, DataError
 from seqtool.messages import warn
-from seqtool.models.checkpoint_folder import METADATA, OPTIMIZER, PROGRESS
-from seqtool.runs.outputs import is_record, release_name, set_aside
+from seqtool.models.checkpoint_folder import METADATA, OPTIMIZER
+from seqtool.runs.outputs import (
+    CHECKPOINT_RECORD,
+    Checksums,
+    delete_if_unchanged,
+    delete_or_rename,
+    is_listed_as_it_is,
+    is_record,
+    set_aside,
+)
 from seqtool.runtime.files import (
     atomic_folder,
     checksums,
     discard,
     file_checksum,
     read_json,
-    remove_folder,
     unwritable,
     write_json,
 )
@@ -91,7 +98,9 @@ class Checkpoints:
         if world.on_main(path.exists):
             # No step has been taken since this checkpoint, so its tensors are still right.
             world.on_main(
-                lambda: write_json(path / PROGRESS, read_json(path / PROGRESS) | progress)
+                lambda: write_json(
+                    path / CHECKPOINT_RECORD, read_json(path / CHECKPOINT_RECORD) | progress
+                )
             )
             return
         with atomic_folder(path, world) as hidden:
@@ -100,7 +109,7 @@ class Checkpoints:
             if self.model is not None:
                 progress = progress | {"model": self.model.write(hidden)}
             progress = progress | {"checksums": self._checksums(hidden)}
-            world.on_main(lambda: write_json(hidden / PROGRESS, progress))
+            world.on_main(lambda: write_json(hidden / CHECKPOINT_RECORD, progress))
         world.on_main(lambda: self.prune(self._keep))
 
     def _checksums(self, folder: Path) -> dict[str, str | None]:
@@ -171,7 +180,7 @@ class Checkpoints:
     def _can_resume(self, path: Path) -> bool:
         """Check this rank's share of the files. An old checkpoint may list no checksums."""
         world = self._world
-        progress = read_json(path / PROGRESS)
+        progress = read_json(path / CHECKPOINT_RECORD)
         if progress.get("weights_only"):
             return False
         stored = progress.get("checksums", {})
@@ -187,7 +196,7 @@ class Checkpoints:
 
         from seqtool.models.checkpoint_tensors import SafeReader, first_cause
 
-        progress = read_json(path / PROGRESS)
+        progress = read_json(path / CHECKPOINT_RECORD)
         parts = {path: tensors}  # An old checkpoint has all its tensors in one folder.
         if "model" in progress:
             parts = self._parts(path, tensors)
@@ -219,14 +228,12 @@ class Checkpoints:
         self._discard_half_done()
         older = self.saved()[:-keep] if isinstance(keep, int) else []
         for path in older:
-            if step_of(path) in self.spared:
+            if step_of(path) in self.spared or _delete(path):
                 continue
-            foreign = _foreign_files(path)
-            if not foreign:
-                remove_folder(path)
-            elif path not in self._warned_about:
+            if path not in self._warned_about:
                 self._warned_about.add(path)
-                warn(f"{path} is not pruned, since train did not write {foreign[0]} as it is.")
+                foreign = _first_foreign_file(path)
+                warn(f"{path} is not pruned, since train did not write {foreign} as it is.")
         if self._resumable:
             for path in self.saved()[: -self._resumable]:
                 with suppress(Damaged):  # It is left as it is, and is named when it is used.
@@ -235,13 +242,11 @@ class Checkpoints:
     def clear(self) -> None:
         """Make way for a new run. A checkpoint that holds a file of the user's is only renamed."""
         if not self.folder.is_dir():
-            release_name(self.folder)
+            delete_or_rename(self.folder)
         self._discard_half_done()
         for path in self._named_as_steps():
-            if _could_be_checkpoint(path) and not _foreign_files(path):
-                remove_folder(path)
-            else:
-                release_name(path)
+            if not (_could_be_checkpoint(path) and _delete(path)):
+                delete_or_rename(path)
         self.folder.mkdir(exist_ok=True)
 
     def _discard_half_done(self) -> None:
@@ -273,28 +278,43 @@ def _refuse_surplus_weights(checkpoint: Path, wanted: Set[str]) -> None:
 
 def _could_be_checkpoint(path: Path) -> bool:
     """Say whether train wrote this folder. A damaged one counts, so that a resume can name it."""
-    return is_record(path / PROGRESS) or any(path.glob("*.distcp"))
+    return is_record(path / CHECKPOINT_RECORD) or any(path.glob("*.distcp"))
 
 
-def _foreign_files(checkpoint: Path) -> list[Path]:
-    """Return the files in a checkpoint that train did not write, or that have changed since."""
-    if checkpoint.is_symlink():  # Only the link would be removed.
-        return []
+def _delete(checkpoint: Path) -> bool:
+    """Delete a checkpoint if all of it is as train wrote it, and say whether it was."""
+    if checkpoint.is_symlink():  # The user has moved it elsewhere, and it stays there.
+        checkpoint.unlink()
+        return True
+    return delete_if_unchanged(checkpoint, _written_files(checkpoint))
+
+
+def _written_files(checkpoint: Path) -> Checksums:
+    """List what train wrote in a checkpoint, by paths from the folder of all checkpoints."""
+    record = checkpoint / CHECKPOINT_RECORD
     try:
-        listed = read_json(checkpoint / PROGRESS).get("checksums", {})
+        listed: dict[str, str | int | None] = dict(read_json(record).get("checksums", {}))
     except DataError:
-        return [checkpoint / PROGRESS]
-    foreign = []
+        return {}
+    # The record has just passed its own checksum. Nobody edits the tensors, and reading them all
+    # again would take minutes. So these files are listed with their present sizes.
+    listed[CHECKPOINT_RECORD] = record.stat().st_size
+    for file in [*checkpoint.glob("*"), *checkpoint.glob(f"{OPTIMIZER}/*")]:
+        if _holds_tensors(file) and file.is_file():
+            listed[file.relative_to(checkpoint).as_posix()] = file.stat().st_size
+    return {f"{checkpoint.name}/{name}": proof for name, proof in listed.items()}
+
+
+def _first_foreign_file(checkpoint: Path) -> Path:
+    """Return a file that keeps `_delete` from deleting a checkpoint."""
+    written = _written_files(checkpoint)
+    if not written:
+        return checkpoint / CHECKPOINT_RECORD
     for file in sorted(checkpoint.rglob("*")):
-        name = file.relative_to(checkpoint).as_posix()
-        if name == PROGRESS or (file.is_dir() and not file.is_symlink()):
-            continue
-        # Nobody edits the tensors, and reading them all again would take minutes.
-        if _holds_tensors(file) and file.parent in (checkpoint, checkpoint / OPTIMIZER):
-            continue
-        if name not in listed or listed[name] != file_checksum(file):
-            foreign.append(file)
-    return foreign
+        has_entries = file.is_dir() and not file.is_symlink() and any(file.iterdir())
+        if not has_entries and not is_listed_as_it_is(file, checkpoint.parent, written):
+            return file
+    return checkpoint
 
 
 def _holds_tensors(file: Path) -> bool:
@@ -307,7 +327,7 @@ def _keep_only_weights(path: Path) -> None:
     progress.json is changed first, so that a kill cannot leave a checkpoint that claims to be
     resumable without that state.
     """
-    progress = read_json(path / PROGRESS)
+    progress = read_json(path / CHECKPOINT_RECORD)
     if path.is_symlink():  # The user moved it elsewhere, where it is not this run's to change.
         return
     if "model" not in progress:  # An old checkpoint's files mix the weights and the optimiser.
@@ -317,7 +337,7 @@ def _keep_only_weights(path: Path) -> None:
         for name, checksum in progress["checksums"].items():
             if not name.startswith(f"{OPTIMIZER}/"):
                 kept[name] = checksum
-        write_json(path / PROGRESS, progress | {"checksums": kept, "weights_only": True})
+        write_json(path / CHECKPOINT_RECORD, progress | {"checksums": kept, "weights_only": True})
     for file in list((path / OPTIMIZER).glob("*")):
         if _holds_tensors(file):
             file.unlink()

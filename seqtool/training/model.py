@@ -21,6 +21,7 @@ from seqtool.engine.precision import Precision, choose_precision
 from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
 from seqtool.models.source import split_adapter
+from seqtool.private_api.transformers import build_like, dtype_plan
 from seqtool.runtime.world import World
 from seqtool.training.lora import with_lora
 from seqtool.training.objective_config import load_objective
@@ -193,8 +194,8 @@ def _as_designed(
     if hasattr(model, "get_base_model") or getattr(model, "is_quantized", False):
         return [], []  # All but the adapter is frozen.
     with torch.device("meta"), downloads_refused(source):
-        empty = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
-    patterns = [pattern.replace("*", ".*") for pattern in empty._get_dtype_plan(dtype)]
+        empty = build_like(model, copy.deepcopy(model.config), dtype)
+    patterns = [pattern.replace("*", ".*") for pattern in dtype_plan(empty, dtype)]
     designed = dict(empty.named_parameters())
     frozen = []
     fp32_modules = set()

@@ -13,6 +13,7 @@ from seqtool.config import TrainConfig
 from seqtool.engine.budget import needing_memory
 from seqtool.engine.devices import local_shard
 from seqtool.engine.engine import Engine
+from seqtool.private_api.torch import multiply_in_place
 from seqtool.runtime.world import World
 from seqtool.training.replicas import GradientSum
 
@@ -68,7 +69,7 @@ class Optimizer:
 
     def update(self, lr: float, gradient_factor: float) -> None:
         if gradient_factor != 1:
-            torch._foreach_mul_(self._local_gradients(), gradient_factor)
+            multiply_in_place(self._local_gradients(), gradient_factor)
         for group in self._inner.param_groups:
             group["lr"] = lr
         with needing_memory(_FOR_STATE):
