@@ -97,11 +97,8 @@ class Checkpoints:
         path = self.folder / f"step-{progress['step']:06d}"
         if world.on_main(path.exists):
             # No step has been taken since this checkpoint, so its tensors are still right.
-            world.on_main(
-                lambda: write_json(
-                    path / CHECKPOINT_RECORD, read_json(path / CHECKPOINT_RECORD) | progress
-                )
-            )
+            record = path / CHECKPOINT_RECORD
+            world.on_main(lambda: write_json(record, read_json(record) | progress))
             return
         with atomic_folder(path, world) as hidden:
             for subfolder, part in self._parts(hidden, tensors).items():

@@ -19,7 +19,7 @@ from seqtool.runtime.world import World
 from seqtool.training.columns import add_columns, learnt_parts
 from seqtool.training.examples import TrainingSet
 from seqtool.training.objectives import BuiltIn, Objective, Step
-from seqtool.types import EncodedRecord, GlobalBatch, Progress
+from seqtool.types import EncodedRecord, GlobalBatch
 
 if TYPE_CHECKING:
     from seqtool.config import ObjectiveConfig
@@ -65,15 +65,13 @@ class HeldOut:
         if not self.first_cause:
             self.first_cause = f"{record.row.place}: {record.error or 'it lacks targets'}"
 
-    def figures(
-        self, trainer: Trainer, world: World, stop: StopFlag, progress: Progress
-    ) -> dict[str, Any]:
+    def figures(self, trainer: Trainer, world: World, stop: StopFlag) -> dict[str, Any]:
         """Every rank calls this. The loss is "objective_loss", and each figure has its `_ci`."""
         data, objective = self.data, self.data.objective
         # All the records are one step, so that the figures do not depend on `train.batch_size`.
         everything = data.batch(np.arange(len(data)))
         step = Step(everything, objective.column_defaults, trainer.is_reference)
-        terms, with_own_count = self._rank_terms(step, trainer, world, stop, progress)
+        terms, with_own_count = self._rank_terms(step, trainer, world, stop)
 
         sums: _ByRecord = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
         for rank_terms in world.gather(terms):
@@ -102,7 +100,7 @@ class HeldOut:
         return result
 
     def _rank_terms(
-        self, step: Step, trainer: Trainer, world: World, stop: StopFlag, progress: Progress
+        self, step: Step, trainer: Trainer, world: World, stop: StopFlag
     ) -> tuple[list[_Term], set[str]]:
         """Run this rank's share of the records, and compute the objective on each bundle.
 
@@ -118,7 +116,7 @@ class HeldOut:
         with_own_count: set[str] = set()
         for start in range(0, len(items), batch_size):
             batch = data.batch(items[start : start + batch_size])
-            outputs = trainer.held_out(data, batch, progress)
+            outputs = trainer.held_out(data, batch)
             for _, bundle in groupby(sorted(outputs), key=batch.bundles.__getitem__):
                 members = list(bundle)
                 _, figures = loss.of(batch, step, members, [outputs[index] for index in members])

@@ -72,7 +72,7 @@ class Loop:
         first, save_every = state.step, self.train.save_every or USUAL_SAVE_EVERY
         try:
             while state.step < last or state.unlogged:
-                line = state.unlogged = state.unlogged or trainer.step(progress)
+                line = state.unlogged = state.unlogged or trainer.step()
                 is_best = False
                 if state.step % self.train.valid_every == 0 or state.step == last:
                     line = line | validate()

@@ -15,10 +15,10 @@ from typing import Any, get_args
 from seqtool.config import ObjectiveConfig
 from seqtool.errors import ConfigError, did_you_mean, either
 from seqtool.figures import Figure, check_format
-from seqtool.runtime.users_code import loading_target
 from seqtool.training import objectives
 from seqtool.training.objectives import BuiltIn, Objective, Reference
 from seqtool.types import Shape
+from seqtool.users_code import loading_target
 
 _EARLIER_BETA = 0.1
 

@@ -33,7 +33,7 @@ from seqtool.training.losses import FigureSums, Loss, Outputs
 from seqtool.training.objectives import Step
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.schedule import Schedule
-from seqtool.types import Batch, GlobalBatch, Progress
+from seqtool.types import Batch, GlobalBatch
 
 _FIRST_FP16_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
@@ -116,14 +116,14 @@ class Trainer:
         """The model equals its reference only until the first update."""
         return self._is_reference and not self.state.step
 
-    def step(self, progress: Progress) -> dict[str, Any]:
+    def step(self) -> dict[str, Any]:
         """Take the next step on every rank, and return its line of metrics.jsonl."""
         started = time.perf_counter()
         state = self.state
         step = state.step + 1
         batch = self._data.batch(self.schedule.items(step))
         counts = Step(batch, self._data.objective.column_defaults, self.is_reference)
-        figures, norm = self._compute_gradients(batch, counts, step, progress)
+        figures, norm = self._compute_gradients(batch, counts, step)
 
         lr = self.schedule.lr(step)
         clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
@@ -146,7 +146,7 @@ class Trainer:
         }
 
     def _compute_gradients(
-        self, batch: GlobalBatch, counts: Step, step: int, progress: Progress
+        self, batch: GlobalBatch, counts: Step, step: int
     ) -> tuple[dict[str, float], float]:
         """Run the batch until its gradients are finite. Return its figures and their norm.
 
@@ -154,7 +154,7 @@ class Trainer:
         """
         state = self.state
         while True:
-            result = self._attempt(batch, _Accumulator(counts), step, progress)
+            result = self._attempt(batch, _Accumulator(counts), step)
             self.optimizer.sum_gradients()
             results = self._world.gather(result)
             if None in results:  # A rank has had to adapt, so all of them start again.
@@ -177,9 +177,7 @@ class Trainer:
             # fp16 overflowed. The same batch runs again at half the scale, so it is not lost.
             state.loss_scale /= 2
 
-    def held_out(
-        self, data: TrainingSet, batch: GlobalBatch, progress: Progress
-    ) -> dict[int, Outputs]:
+    def held_out(self, data: TrainingSet, batch: GlobalBatch) -> dict[int, Outputs]:
         """Run held-out examples without gradients. Return this rank's outputs, on the CPU."""
         engine = self._engine
 
@@ -195,9 +193,9 @@ class Trainer:
             built = self._built(data, batch, members)
             positions = built.input_ids.numel()
             divisible = len(set(batch.bundles[members])) > 1
-            outputs = self._guard.attempt(partial(run, built), positions, divisible, progress)
+            outputs = self._guard.attempt(partial(run, built), positions, divisible)
             if outputs is None:  # Memory ran out, and the guard has lowered the budget.
-                return self.held_out(data, batch, progress)
+                return self.held_out(data, batch)
             if not members:  # It was a filler.
                 continue
             counts = [batch.examples[index].num_targets for index in members]
@@ -215,9 +213,7 @@ class Trainer:
         num_groups = world.size // engine.sp_degree
         return plan_step(batch, self._guard.batching, group, num_groups, lockstep=engine.sharded)
 
-    def _attempt(
-        self, batch: GlobalBatch, so_far: _Accumulator, step: int, progress: Progress
-    ) -> _RankResult | None:
+    def _attempt(self, batch: GlobalBatch, so_far: _Accumulator, step: int) -> _RankResult | None:
         """Run this rank's micro-batches of a step, and return their sums.
 
         None means that the rank ran out of memory or a kernel failed, and that it has adapted. All
@@ -235,7 +231,7 @@ class Trainer:
                 is_last = number == len(work)
                 call = partial(run, batch, members, built, so_far, is_last)
                 divisible = len(set(batch.bundles[members])) > 1
-                if guard.attempt(call, built.input_ids.numel(), divisible, progress) is None:
+                if guard.attempt(call, built.input_ids.numel(), divisible) is None:
                     return None
         except RuntimeError as error:
             # Only the fused attention kernel can be replaced after a failure. Under FSDP or

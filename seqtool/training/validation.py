@@ -24,7 +24,7 @@ from seqtool.training.held_out import HeldOut
 from seqtool.training.objectives import BuiltIn, Objective
 from seqtool.training.reference import scored_sets
 from seqtool.training.train_reference import stored_reference
-from seqtool.types import Progress, Purpose
+from seqtool.types import Purpose
 
 if TYPE_CHECKING:
     from seqtool.scoring.pipeline import Pipeline
@@ -157,7 +157,7 @@ class Validation:
         totals = evaluate(pipeline, run.valid_loaders, run.config.interval, run.config.seed)
         tasks = evaluate_tasks(pipeline, run.task_loaders)
         own = {
-            name: found.figures(trainer, world, pipeline.stop, Progress())
+            name: found.figures(trainer, world, pipeline.stop)
             for name, found in self.held_out.items()
         }
         if not world.is_main:
