@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from seqtool.errors import counted
-from seqtool.figures import Figure, figure_of, figures_in, value_of
+from seqtool.figures import Figure, figure_of, figures_in, is_all_ties, value_of
 from seqtool.metrics.intervals import MIN_UNITS
 from seqtool.report.formats import capitalised, label
-from seqtool.report.views import Cell, Column, Medium, Note, Row, Table, Tile, View
+from seqtool.report.views import (
+    Cell,
+    Column,
+    DotChart,
+    Grid,
+    LineChart,
+    Medium,
+    Note,
+    Report,
+    Row,
+    Table,
+    Tile,
+    View,
+)
 
 SHOWN_GROUPS = 20  # of one data set
 MOST_ROWS = 200  # of a table on a page, and of the notes under it
 INTERVAL = "95% interval"
+TIED = "all tied"  # It stands in place of a share of wins where nothing has won or lost.
 _NAMED_RECORDS = 5
 
 Result = Mapping[str, Any]  # It has each figure by its key, and any interval under `<key>_ci`.
@@ -64,6 +79,18 @@ def results_table(subject: str, rows: Sequence[NamedResult]) -> Table:
     return table
 
 
+def limit_page_rows(table: Table) -> list[View]:
+    """Keep the rows after MOST_ROWS off the page, and return a note on them if there are any."""
+    surplus = table.rows[MOST_ROWS:]
+    del table.rows[MOST_ROWS:]
+    for row in surplus:
+        if row.is_in("terminal"):
+            table.rows.append(replace(row, only="terminal"))
+    if not surplus:
+        return []
+    return [Note(f"results.json has {counted(len(surplus), 'more row')}.", only="page")]
+
+
 def add_column(table: Table, column: Column, cells: Iterable[str | Cell]) -> None:
     table.columns.append(column)
     for row, cell in zip(table.rows, cells, strict=True):
@@ -94,13 +121,17 @@ def add_figure(
 
 def figure_tile(figure: Figure, result: Result, key: str, remark: str = "") -> Tile:
     """Return a tile of the result's figure at `key`, with its interval. `remark` ends its label."""
+    name = capitalised(figure.label) + remark
+    value = value_of(result, key)
+    if is_all_ties(figure, value, result):
+        return Tile(name, TIED)
     captions = []
     ends = value_of(result, f"{key}_ci")
     if ends:
         captions.append(f"95%: {figure.interval(ends)}")
     elif f"{key}_ci" in result:
         captions.append("no interval")
-    return Tile(capitalised(figure.label) + remark, figure.text(value_of(result, key)), captions)
+    return Tile(name, figure.text(value), captions)
 
 
 def directions(figures: Iterable[Figure], only: Medium | None = None) -> list[View]:
@@ -118,6 +149,35 @@ def directions(figures: Iterable[Figure], only: Medium | None = None) -> list[Vi
             sentence = f"{better.capitalize()} is better: {separator.join(labels)}."
             notes.append(Note(sentence, only=only))
     return notes
+
+
+def chart_grid(charts: Iterable[LineChart | DotChart]) -> list[View]:
+    """Return a grid of the charts, or nothing if none is left.
+
+    A chart of a single dot is left out, as it says no more than the number in the table does.
+    """
+    drawn: list[View] = []
+    for chart in charts:
+        if isinstance(chart, DotChart):
+            points = len(chart.dots)
+        else:
+            points = sum(map(len, chart.lines.values()))
+        if points > 1:
+            drawn.append(chart)
+    return [Grid(drawn)] if drawn else []
+
+
+def model_report(
+    command: str, topic: str, setup: Mapping[str, str], data_key: str, views: list[View]
+) -> Report:
+    """Return the report of one model on some data, which `setup` names at `data_key`.
+
+    `setup` says what ran, for people. It has "model" too, and the page lists all the rest.
+    """
+    model = setup["model"]
+    heading = (label(model, 80), "on", label(setup[data_key], 80))
+    rest = {key: text for key, text in setup.items() if key not in ("model", data_key)}
+    return Report(command, f"{topic} of {label(model)}", heading, views, rest)
 
 
 def page_note(page: Path) -> Note:

@@ -296,7 +296,7 @@ class Quote(View):
 
 @dataclass
 class Card(View):
-    """A card keeps views together: in one box on the page, and without gaps in the terminal.
+    """A card keeps views together: in one box on the page, and in one paragraph in the terminal.
 
     The page gives a table, a chart or facts a box of their own if they are in no card.
     """

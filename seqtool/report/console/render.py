@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from rich import box, table
 from rich.cells import cell_len
@@ -67,7 +68,9 @@ def print_views(views: Iterable[View], console: Console | None = None) -> None:
         if previous is not None and not continues_text:
             console.print()
         indent = 0
-        for view in block:
+        for before, view in pairwise([None, *block]):
+            if isinstance(before, Table):
+                console.print()
             _print_view(console, view, indent)
             if isinstance(view, Heading):
                 indent = 2
