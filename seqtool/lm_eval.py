@@ -21,12 +21,15 @@ from seqtool.engine.precision import use_ieee_fp32
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.scoring.scorer import Scorer
 
+# A request is a key for lm-eval's cache, the ids of a context, and those of its continuation.
+_Request = tuple[Any, list[int], list[int]]
+
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 @register_model("seqtool")
 class SeqtoolLM(TemplateLM):  # type: ignore[misc]
-    """Answers likelihood requests. It does not generate."""
+    """This lm-eval model answers likelihood requests. It does not generate."""
 
     def __init__(
         self,
@@ -38,26 +41,26 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         max_batch_size: object = None,
         **options: Any,
     ) -> None:
-        """`options` are those of `Scorer.from_pretrained`. seqtool sizes its own batches."""
+        """Load the model, with the `options` of `Scorer.from_pretrained`.
+
+        The batch sizes that lm-eval passes are ignored, as seqtool sizes its own batches.
+        """
         super().__init__()
         if dtype is not None:
             options["precision"] = _PRECISIONS.get(dtype, dtype)
-        known = list(signature(Scorer.from_pretrained).parameters)[1:]
-        for name in options:
-            if name not in known:
-                advice = did_you_mean(name, known)
-                raise ConfigError(f"The seqtool model takes no '{name}'.{advice}")
-        if not isinstance(pretrained, Scorer):
-            pretrained = Scorer.from_pretrained(pretrained, **options)
-        elif options:
-            raise ConfigError(f"A Scorer is loaded already, and takes no {', '.join(options)}.")
-        self.scorer, self.tokenizer = pretrained, pretrained.tokenizer
-        self._device = pretrained.model.device
+        self.scorer = _scorer(pretrained, options)
+        self.tokenizer = self.scorer.tokenizer
         self._start_ids = _start_ids(self.tokenizer, add_bos_token)
-        context = resolve_max_length(pretrained.model.config, self.tokenizer)
-        self.max_length = max_length or pretrained.trained_window or context
-        # The scorer would otherwise hold a larger `max_length` to the trained window.
-        self._window = min(self.max_length, context) if pretrained.trained_window else None
+        context = resolve_max_length(self.scorer.model.config, self.tokenizer)
+        self.max_length = max_length or self.scorer.trained_window or context
+        self._window: int | None = None
+        if self.scorer.trained_window:
+            # The scorer would otherwise hold a larger `max_length` to the trained window.
+            self._window = min(self.max_length, context)
+
+    @property
+    def device(self) -> Any:
+        return self.scorer.model.device
 
     @property
     def eot_token_id(self) -> int:
@@ -65,19 +68,20 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        start = self.tokenizer.bos_token_id
-        return self.eot_token_id if start is None else int(start)
+        if self.tokenizer.bos_token_id is None:
+            return self.eot_token_id
+        return int(self.tokenizer.bos_token_id)
 
     @property
     def tokenizer_name(self) -> str:
         return str(self.tokenizer.name_or_path).replace("/", "__")
 
     def get_model_info(self) -> dict[str, Any]:
-        """lm-eval stores this with its results, so that they show what `auto` chose."""
+        """Return what lm-eval stores with its results, so that they show what `auto` chose."""
         return {"model_dtype": str(self.scorer.model.dtype)}
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        if add_special_tokens is None:  # a chat template may have written BOS already
+        if add_special_tokens is None:  # A chat template may have written BOS already.
             add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
         ids = list(self.tokenizer.encode(string, add_special_tokens=False))
         if add_special_tokens:
@@ -87,14 +91,19 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        ending = {"continue_final_message": not add_generation_prompt}
-        ending["add_generation_prompt"] = add_generation_prompt
-        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+        text = self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+        return str(text)
 
+    # lm-eval declares this method abstract, so after a rename no instance could be made.
     def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+        self, requests: Sequence[_Request], **_: Any
     ) -> list[tuple[float, bool]]:
-        """Each request is a key for lm-eval's cache, a context and a continuation."""
+        """Return each continuation's log-prob, and whether greedy decoding would give it."""
         for key, context, scored in requests:
             if not (context and 0 < len(scored) <= self.max_length):
                 raise DataError(
@@ -102,30 +111,37 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
                     f"This one has {len(context):,} and {len(scored):,}: {str(key)[-200:]}"
                 )
         # Sorting brings the requests that share a prefix into one block.
-        order = sorted(range(len(requests)), key=lambda at: requests[at][1])
-        records = (
-            {"prompt_ids": context[len(scored) - self.max_length - 1 :], "completion_ids": scored}
-            for _, context, scored in map(requests.__getitem__, order)
-        )
-        answers = [(0.0, False)] * len(requests)
+        contexts = [context for _, context, _ in requests]
+        order = sorted(range(len(requests)), key=lambda index: contexts[index])
+        records = (self._record(requests[index]) for index in order)
         lines = self.scorer.score(records, window=self._window)
-        for at, line in zip(order, lines, strict=True):
-            answers[at] = line["logprob"], line["greedy"]
-            if (key := requests[at][0]) is not None:
-                self.cache_hook.add_partial("loglikelihood", key, answers[at])
+        answers = [(0.0, False)] * len(requests)
+        for index, line in zip(order, lines, strict=True):
+            answers[index] = (line["logprob"], line["greedy"])
+            key = requests[index][0]
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, answers[index])
         return answers
 
+    def _record(self, request: _Request) -> dict[str, list[int]]:
+        """Make a request's record. Its context is cut on the left, to what fits `max_length`."""
+        _, context, scored = request
+        room = self.max_length + 1 - len(scored)  # The last token is only a target, and is not fed.
+        return {"prompt_ids": context[-room:], "completion_ids": scored}
+
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        windows: list[Any] = []
-        owners = []
-        for at, request in enumerate(requests):
+        """Return each text's log-prob, summed over lm-eval's own disjoint windows."""
+        windows: list[_Request] = []
+        owners = []  # the index of each window's request
+        for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for pair in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
-                windows.append((None, *make_disjoint_window(pair)))
-                owners.append(at)
+                context, scored = make_disjoint_window(pair)
+                windows.append((None, context, scored))
+                owners.append(index)
         sums = [0.0] * len(requests)
-        for at, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
-            sums[at] += logprob
+        for index, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
+            sums[index] += logprob
         for request, logprob in zip(requests, sums, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, logprob)
         return sums
@@ -137,8 +153,22 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         )
 
 
+def _scorer(pretrained: str | Scorer, options: dict[str, Any]) -> Scorer:
+    """Load the scorer that lm-eval's `--model_args` describe, or take one that is loaded."""
+    known = list(signature(Scorer.from_pretrained).parameters)
+    known.remove("path")
+    for name in options:
+        if name not in known:
+            raise ConfigError(f"The seqtool model takes no '{name}'.{did_you_mean(name, known)}")
+    if not isinstance(pretrained, Scorer):
+        return Scorer.from_pretrained(pretrained, **options)
+    if options:
+        raise ConfigError(f"A Scorer is loaded already, and takes no {', '.join(options)}.")
+    return pretrained
+
+
 def _start_ids(tokenizer: Any, add_bos_token: bool | None) -> list[int]:
-    """The ids that go before each text. By default they are those that the tokenizer puts there.
+    """Return the ids that go before each text: by default, those that the tokenizer puts there.
 
     What it puts after a text is left out, as an EOS would part a context from its continuation.
     """

@@ -31,7 +31,9 @@ def build_batch(examples: Sequence[Example], batching: Batching) -> Batch:
     width = round_up(max(lengths), batching.multiple)
     ids = pad_rows([torch.tensor(tokens) for tokens in fed], width, batching.pad_id, side)
     real = real_positions(lengths, width, side)
-    paths = [index * width + np.flatnonzero(row) for index, row in enumerate(real.numpy())]
+    paths = []  # the place of each example's tokens in the flattened [B, T]
+    for index, row in enumerate(real.numpy()):
+        paths.append(index * width + np.flatnonzero(row))
     batch = _with_targets(ids, position_ids(real), paths, examples)
     batch.attention_mask = real.long()
     batch.images = join_images([example.images or {} for example in examples], lengths, width, side)
@@ -99,9 +101,8 @@ def join_images(
     - All others are concatenated.
     """
     joined = {}
-    has_batch_axis = any(
-        "pixel_values" in sample and sample["pixel_values"].ndim == 5 for sample in samples
-    )
+    pixels = [sample["pixel_values"] for sample in samples if "pixel_values" in sample]
+    has_batch_axis = any(values.ndim == 5 for values in pixels)
     for name in dict.fromkeys(chain.from_iterable(samples)):
         values = [sample[name] for sample in samples if name in sample]
         if name.endswith("token_type_ids"):
@@ -113,17 +114,18 @@ def join_images(
                     rows.append(values[0].new_zeros(length))
             joined[name] = pad_rows(rows, width, 0, side)
         elif has_batch_axis and values[0].ndim >= 4:
-            joined[name] = _stack_padded(samples, name)
+            joined[name] = _stack_padded(samples, name, values)
         else:
             joined[name] = torch.cat(values)
     return joined
 
 
-def _stack_padded(samples: Sequence[dict[str, Tensor]], name: str) -> Tensor:
-    """Stack a field [1, ...] of the samples into [B, ...], with zeros filling out every axis."""
-    values = [sample[name] for sample in samples if name in sample]
-    shapes = [value.shape[1:] for value in values]
-    largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+def _stack_padded(samples: Sequence[dict[str, Tensor]], name: str, values: list[Tensor]) -> Tensor:
+    """Stack a field [1, ...] of the samples into [B, ...], with zeros filling out every axis.
+
+    `values` are the field's tensors, of the samples that have it.
+    """
+    largest = np.max([value.shape[1:] for value in values], axis=0).tolist()
     stacked = values[0].new_zeros(len(samples), *largest)
     for row, sample in zip(stacked, samples, strict=True):
         if name in sample:

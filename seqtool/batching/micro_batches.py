@@ -48,10 +48,13 @@ def _deal_bundles(batch: GlobalBatch, batching: Batching, ranks: int) -> list[li
     bundles: list[list[int]] = [[] for _ in range(batch.bundles[-1] + 1)]
     for index, bundle_number in enumerate(batch.bundles.tolist()):
         bundles[bundle_number].append(index)
+    if ranks == 1:
+        return [bundles]
     # An item's bundles share a prefix, so they go to one rank, unless that would leave a rank idle.
+    items = []
     if len(batch.items) >= ranks:
-        by_owner = groupby(bundles, lambda bundle: batch.owners[bundle[0]])
-        items = [list(item_bundles) for _, item_bundles in by_owner]
+        for _, item_bundles in groupby(bundles, lambda bundle: batch.owners[bundle[0]]):
+            items.append(list(item_bundles))
     else:
         items = [[bundle] for bundle in bundles]
 
@@ -59,8 +62,10 @@ def _deal_bundles(batch: GlobalBatch, batching: Batching, ranks: int) -> list[li
         members = [batch.examples[index] for index in chain.from_iterable(item)]
         return len(_stand_in(members, batching).tokens)
 
-    dealt = deal(items, positions, ranks) if ranks > 1 else [items]
-    return [list(chain.from_iterable(rank_items)) for rank_items in dealt]
+    shares = []
+    for rank_items in deal(items, positions, ranks):
+        shares.append(list(chain.from_iterable(rank_items)))
+    return shares
 
 
 def _plan_share(
@@ -109,5 +114,9 @@ def _stand_in(members: list[Example], batching: Batching) -> Example:
         tokens = np.append(pack(fed, batching.share_prefixes).tokens, 0)
     else:
         tokens = np.append(max(fed, key=len), 0)
-    images = next((example.images for example in members if example.images), None)
-    return Example(tokens, np.ones(len(tokens), np.bool_), images)
+    stand_in = Example(tokens, np.ones(len(tokens), np.bool_))
+    for example in members:
+        if example.images:  # The planner only asks whether there are any.
+            stand_in.images = example.images
+            break
+    return stand_in

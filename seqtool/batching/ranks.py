@@ -34,13 +34,15 @@ def schedule(
 
     With `lockstep` the ranks meet inside every batch, so each gets the same number of them.
     """
-    plans = plan_batches(examples, batching)
-    chained = [plan for plan in plans if plan.carried or plan.keep]
-    free = [plan for plan in plans if not (plan.carried or plan.keep)]
-    waves = [
-        *_free_waves(free, examples, replace(batching, most_carried=0), ranks, lockstep),
-        *_chained_waves(_cut_chain(chained, examples, batching, ranks), lockstep),
-    ]
+    chained = []
+    free = []
+    for plan in plan_batches(examples, batching):
+        if plan.carried or plan.keep:
+            chained.append(plan)
+        else:
+            free.append(plan)
+    waves = list(_free_waves(free, examples, replace(batching, most_carried=0), ranks, lockstep))
+    waves.extend(_chained_waves(_cut_chain(chained, examples, batching, ranks), lockstep))
     if not lockstep:
         return list(waves)
     return [_with_idle_passes(wave) for wave in waves]
@@ -102,7 +104,10 @@ def _chained_waves(shares: list[list[Plan]], lockstep: bool) -> Iterator[list[li
     """Yield waves of each rank's next plan, and as many more as it can run during the slowest."""
     queues = [deque(share) for share in shares]
     while any(queues):
-        wave = [[queue.popleft()] if queue else [] for queue in queues]
+        wave: list[list[Plan]] = [[] for _ in queues]
+        for share, queue in zip(wave, queues, strict=True):
+            if queue:
+                share.append(queue.popleft())
         if not lockstep:
             makespan = _makespan(wave)
             for share, queue in zip(wave, queues, strict=True):
@@ -113,7 +118,10 @@ def _chained_waves(shares: list[list[Plan]], lockstep: bool) -> Iterator[list[li
 
 def _take_wave(plans: list[Plan], ranks: int, top_up: bool) -> list[list[Plan]]:
     """Take a wave out of the ascending `plans`: the largest, and as much for each other rank."""
-    shares = [[plans.pop()] if plans else [] for _ in range(ranks)]
+    shares: list[list[Plan]] = [[] for _ in range(ranks)]
+    for share in shares:
+        if plans:
+            share.append(plans.pop())
     if not top_up:
         return shares
     for share in shares[1:]:

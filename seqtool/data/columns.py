@@ -190,10 +190,20 @@ def _lookup_inside(cell: Any, name: str) -> Any | None:
         return None
     index, _, rest = name.partition(".")
     if index.isdecimal():
-        entry = cell[int(index)] if int(index) < len(cell) else None
-        return _lookup_inside(entry, rest) if rest else entry
-    values = [lookup(entry, name) if isinstance(entry, Mapping) else None for entry in cell]
-    return values if any(value is not None for value in values) else None
+        if int(index) >= len(cell):
+            return None
+        if rest:
+            return _lookup_inside(cell[int(index)], rest)
+        return cell[int(index)]
+    values: list[Any] = []
+    for entry in cell:
+        if isinstance(entry, Mapping):
+            values.append(lookup(entry, name))
+        else:
+            values.append(None)
+    if all(value is None for value in values):
+        return None
+    return values
 
 
 def opened(cell: Any) -> Any:
@@ -201,7 +211,9 @@ def opened(cell: Any) -> Any:
     if isinstance(cell, str) and cell.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
-    return cell.tolist() if hasattr(cell, "tolist") else cell
+    if hasattr(cell, "tolist"):
+        return cell.tolist()
+    return cell
 
 
 def setting(key: str, name: str) -> str:
@@ -268,7 +280,8 @@ class ColumnMap:
             parent = name.rpartition(".")[0]
             parent_cell = opened(lookup(fields, parent))
             if isinstance(parent_cell, Mapping):
-                flat |= {f"{parent}.{key}": value for key, value in parent_cell.items()}
+                for key, value in parent_cell.items():
+                    flat[f"{parent}.{key}"] = value
                 continue
             value = lookup(fields, name)
             if value is None:
@@ -437,7 +450,7 @@ def _synonym(key: str, keys: tuple[str, ...]) -> str | None:
 
 def _forms(names: dict[str, str], mapped: dict[str, str]) -> list[str]:
     """Return the forms whose keys the row has, less those that the settings rule out."""
-    forms = [form for form, keys in FORMS.items() if all(key in names for key in keys)]
+    forms = [form for form, keys in FORMS.items() if names.keys() >= set(keys)]
     if not forms and "tokens" in names:
         return ["tokens"]  # Alone, the name is too common to count against another shape.
     # Naming a column chooses its shape. A prompt belongs to several, so it chooses none.

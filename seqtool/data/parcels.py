@@ -59,22 +59,21 @@ class Parcel:
         targets = np.concatenate(
             [np.empty(0, np.bool_)] + [example.targets for example in examples]
         )
+        record_rows = [
+            (_SHAPES.index(record.shape), record.label, len(record.parts)) for record in records
+        ]
+        part_rows = [(part.num_bytes, part.num_words, len(part.examples)) for part in parts]
         return cls(
-            _table(
-                [
-                    (_SHAPES.index(record.shape), record.label, len(record.parts))
-                    for record in records
-                ]
-            ),
-            _table([(part.num_bytes, part.num_words, len(part.examples)) for part in parts]),
-            np.array([len(example.tokens) for example in examples], np.int64),
-            np.where(targets, tokens, ~tokens).astype(np.int32),
-            (
+            records=_table(record_rows),
+            parts=_table(part_rows),
+            lengths=np.array([len(example.tokens) for example in examples], np.int64),
+            tokens=np.where(targets, tokens, ~tokens).astype(np.int32),
+            extras=(
                 _extras(records, _RECORD_EXTRAS),
                 _extras(parts, _PART_EXTRAS),
                 _extras(examples, _EXAMPLE_EXTRAS),
             ),
-            lazy,
+            lazy=lazy,
         )
 
     def opened(self, rows: Sequence[Row]) -> list[EncodedRecord]:
@@ -84,15 +83,17 @@ class Parcel:
         bounds = pairwise([0, *np.cumsum(self.lengths).tolist()])
         examples = [Example(tokens[start:end], targets[start:end]) for start, end in bounds]
         next_examples = iter(examples)
-        parts = [
-            Part(list(islice(next_examples, count)), _known(num_bytes), _known(num_words))
-            for num_bytes, num_words, count in self.parts.tolist()
-        ]
-        next_parts = (self.lazy.get(number, part) for number, part in enumerate(parts))
-        records = [
-            EncodedRecord(row, _SHAPES[shape], list(islice(next_parts, count)), _known(label))
-            for row, (shape, label, count) in zip(rows, self.records.tolist(), strict=True)
-        ]
+        parts = []
+        for num_bytes, num_words, count in self.parts.tolist():
+            part_examples = list(islice(next_examples, count))
+            parts.append(Part(part_examples, _known(num_bytes), _known(num_words)))
+        for number, part in self.lazy.items():
+            parts[number] = part
+        next_parts = iter(parts)
+        records = []
+        for row, (shape, label, count) in zip(rows, self.records.tolist(), strict=True):
+            record_parts = list(islice(next_parts, count))
+            records.append(EncodedRecord(row, _SHAPES[shape], record_parts, _known(label)))
         record_extras, part_extras, example_extras = self.extras
         _restore_extras(records, record_extras)
         _restore_extras(parts, part_extras)

@@ -1,4 +1,4 @@
-"""Text to ids in batches, whatever the tokenizer's own padding and truncation say."""
+"""Turn text into ids in batches, whatever the tokenizer's own padding and truncation say."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ class Tokenised:
     front: Tokenised | None = None  # tokens before `ids`, which a group's completions share
 
     def all_ids(self) -> Ints:
-        return self.ids if self.front is None else np.concatenate([self.front.ids, self.ids])
+        if self.front is None:
+            return self.ids
+        return np.concatenate([self.front.ids, self.ids])
 
 
 class TextTokenizer:
@@ -48,15 +50,18 @@ class TextTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._backend = _bare_backend(tokenizer) if getattr(tokenizer, "is_fast", False) else None
+        self._backend: Any = None  # A slow tokenizer has none.
+        if getattr(tokenizer, "is_fast", False):
+            self._backend = _bare_backend(tokenizer)
         self.bos: int | None = tokenizer.bos_token_id
         self.eos: int | None = tokenizer.eos_token_id
         self.start = self.eos if self.bos is None else self.bos
         self.head, self.tail = self._own_additions()
         special = set(tokenizer.all_special_ids)
         if self._backend is not None:
-            added = self._backend.get_added_tokens_decoder()
-            special |= {index for index, token in added.items() if token.special}
+            for index, token in self._backend.get_added_tokens_decoder().items():
+                if token.special:
+                    special.add(index)
         if tokenizer.unk_token_id not in (self.bos, self.eos):
             special.discard(tokenizer.unk_token_id)  # Ordinary text gives it too.
         # The table ends with a spare False, to which `is_special` clips all larger ids.
@@ -124,8 +129,10 @@ class TextTokenizer:
         """Tokenise texts that are each a prompt of `join` characters and then its completion."""
         if self._backend is None:
             return [self._slow_joined(text, join) for text, join in zip(texts, joins, strict=True)]
-        encoded = zip(texts, joins, self._encodings(texts), strict=True)
-        return [self._joined(text, join, encoding, offsets) for text, join, encoding in encoded]
+        results = []
+        for text, join, encoding in zip(texts, joins, self._encodings(texts), strict=True):
+            results.append(self._joined(text, join, encoding, offsets))
+        return results
 
     def encode_group(self, prompt: str, completions: list[str]) -> list[Tokenised]:
         """Tokenise `prompt + completion` for each, with offsets, and with one `front` for all.
@@ -142,8 +149,9 @@ class TextTokenizer:
         if len(alone.ids) <= _TAIL:
             texts = [prompt + completion for completion in completions]
             return self.encode_joined(texts, [len(prompt)] * len(texts), offsets=True)
-        spans = None if alone.offsets is None else alone.offsets[:-_SEAM]
-        front = Tokenised(alone.ids[:-_SEAM], spans)
+        front = Tokenised(alone.ids[:-_SEAM])
+        if alone.offsets is not None:
+            front.offsets = alone.offsets[:-_SEAM]
         results = []
         tails = self._after_tail(prompt, alone, ending, completions)
         for completion, rest in zip_longest(completions, tails):
@@ -259,8 +267,10 @@ class TextTokenizer:
             start, stop = next_start, next_start + _PIECE
             seam = next_seam
         keep = spans[:, 0] >= seam
-        all_offsets = np.concatenate([*kept_offsets, spans[keep]]) if offsets else None
-        return Tokenised(np.concatenate([*kept_ids, ids[keep]]), all_offsets)
+        result = Tokenised(np.concatenate([*kept_ids, ids[keep]]))
+        if offsets:
+            result.offsets = np.concatenate([*kept_offsets, spans[keep]])
+        return result
 
     def _piece(self, text: str, start: int, stop: int) -> tuple[Ints, Ints]:
         assert self._backend is not None
@@ -272,7 +282,7 @@ class TextTokenizer:
         return np.array(ids, np.int64)
 
     def _slow_joined(self, text: str, join: int) -> Tokenised:
-        """Without offsets, the join is where the tokens no longer spell the prompt."""
+        """Tokenise without offsets. The join is where the tokens stop spelling the prompt."""
         ids = self._slow_ids(text)
         alone = self._slow_ids(text[:join])
         first = shared = common_length(ids.tolist(), alone.tolist())
@@ -334,10 +344,10 @@ def _token_rows(
     ids = encoding.ids[first : first + count]
     spans = encoding.offsets[first : first + count]
     words = encoding.word_ids[first : first + count]
-    return [
-        (token, start + shift, end + shift, word - words[0])
-        for token, (start, end), word in zip(ids, spans, words, strict=True)
-    ]
+    rows = []
+    for token, (start, end), word in zip(ids, spans, words, strict=True):
+        rows.append((token, start + shift, end + shift, word - words[0]))
+    return rows
 
 
 def _starts_with(joint: Tokenised, front: Tokenised) -> bool:

@@ -21,7 +21,9 @@ def cpu_kernels(model: nn.Module, kernels: CpuKernels) -> Iterator[None]:
 
     Backward belongs inside too: a layer that it runs again must save the same tensors.
     """
-    layers = _plain_layers(model) if kernels.onednn or kernels.upcast else []
+    layers = []
+    if kernels.onednn or kernels.upcast:
+        layers = _plain_layers(model)
     try:
         for layer in layers:
             vars(layer)["forward"] = partial(_forward, layer, kernels)
@@ -73,7 +75,9 @@ def _dtype_of_product(states: Tensor, weight: Tensor) -> torch.dtype | None:
         return None
     if torch.is_autocast_enabled("cpu"):
         return torch.get_autocast_dtype("cpu")
-    return weight.dtype if len(dtypes) == 1 else None
+    if len(dtypes) > 1:
+        return None
+    return weight.dtype
 
 
 class _Gradients(torch.autograd.Function):
@@ -102,7 +106,9 @@ class _Gradients(torch.autograd.Function):
         rows, matrix = ctx.saved_tensors
         product = ctx.kernels.product
         upstream = upstream.float()
-        grad_rows = None if matrix is None else product(upstream, matrix.T)
+        grad_rows = None
+        if matrix is not None:
+            grad_rows = product(upstream, matrix.T)
         grad_matrix = None
         if rows is not None:
             # This is made in the weight's own layout, or autograd would copy it into that.
@@ -110,7 +116,9 @@ class _Gradients(torch.autograd.Function):
                 grad_matrix = product(rows.T, upstream)
             else:
                 grad_matrix = product(upstream.T, rows).T
-        grad_bias = upstream.sum(0) if ctx.needs_input_grad[3] else None
+        grad_bias = None
+        if ctx.needs_input_grad[3]:
+            grad_bias = upstream.sum(0)
         return None, grad_rows, grad_matrix, grad_bias  # autograd casts them back
 
 

@@ -1,4 +1,4 @@
-"""Region captions on disk, as RegionCollator's samples. SAM's processor scales image and boxes.
+"""Read region captions as RegionCollator's samples. SAM's processor scales image and boxes.
 
 A row is `{"image", "regions": [{"bbox": [x, y, w, h], "caption"}]}`, or an entry of Visual
 Genome's region descriptions: `{"id", "regions": [{"x", "y", "width", "height", "phrase"}]}`.
@@ -129,8 +129,8 @@ def _read_regions(entries: Any, flags: dict[str, str]) -> list[_Region]:
         caption = lookup(entry, "caption") or lookup(entry, "phrase") or ""
         caption = as_text(caption, f"regions[{number}].caption")
         box = lookup(entry, "bbox")
-        if box is None and any(lookup(entry, key) is not None for key in _GENOME_BOX):
-            box = [lookup(entry, key) for key in _GENOME_BOX]
+        if box is None:
+            box = _genome_box(entry)
         if not caption.strip():
             lacking["missing-caption"].append(number)
         elif box is None or box == []:
@@ -145,6 +145,14 @@ def _read_regions(entries: Any, flags: dict[str, str]) -> list[_Region]:
         if numbers:
             flags[rule] = _name_regions(numbers)
     return regions
+
+
+def _genome_box(entry: dict[str, Any]) -> list[Any] | None:
+    """Return the box that Visual Genome writes under four keys, or None if it has none of them."""
+    box = [lookup(entry, key) for key in _GENOME_BOX]
+    if all(value is None for value in box):
+        return None
+    return box
 
 
 def _is_coordinate(value: Any) -> bool:
@@ -188,4 +196,6 @@ def _genome_image(image_id: Any, folder: Path) -> str:
 
 def _integer_id(value: Any, otherwise: int) -> int:
     """Return `value` if it is an id that fits an int64 tensor, and else `otherwise`."""
-    return value if type(value) is int and abs(value) < 2**63 else otherwise
+    if type(value) is int and abs(value) < 2**63:
+        return value
+    return otherwise

@@ -64,13 +64,18 @@ class RegionCollator(PaddingSettings):
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any] | None:
         by_name = loosely_named(samples)
-        kept = {name: sample for name, sample in by_name.items() if _count_captions(name, sample)}
+        kept = {}
+        counts = {}
+        for name, sample in by_name.items():
+            count = _count_captions(name, sample)
+            if count:
+                kept[name] = sample
+                counts[name] = count
         skipped = len(by_name) - len(kept)
         if not kept:
             self.skipped_samples += skipped
             return None
         check_fields(kept)
-        counts = {name: _count_captions(name, sample) for name, sample in kept.items()}
         size = min(counts.values()) if self.regions == "min" else max(counts.values())
 
         batch = self._captions(kept, size)
@@ -111,7 +116,9 @@ class RegionCollator(PaddingSettings):
 def _count_captions(name: str, sample: Sample) -> int:
     if "input_ids" not in sample:
         raise ValueError(f"{name} has no 'input_ids'. Use None for an image without captions.")
-    return 0 if sample["input_ids"] is None else len(sample["input_ids"])
+    if sample["input_ids"] is None:
+        return 0
+    return len(sample["input_ids"])
 
 
 def _read_captions(name: str, sample: Sample) -> list[tuple[Tensor, Tensor]]:
@@ -133,13 +140,12 @@ def _collate_field(values: dict[str, Any], key: str, counts: dict[str, int], siz
     """Make one field of a batch from its value in each sample."""
     if all(value is None for value in values.values()):
         return None
-    if key not in _PER_REGION:
-        if not any(isinstance(value, Tensor | np.ndarray) for value in values.values()):
-            return list(values.values())
-        tensors = {name: as_tensor(value, name, key) for name, value in values.items()}
-        return torch.stack(alike(tensors, key, from_axis=0))
-
-    return _collate_per_region(values, key, counts, size)
+    if key in _PER_REGION:
+        return _collate_per_region(values, key, counts, size)
+    if not any(isinstance(value, Tensor | np.ndarray) for value in values.values()):
+        return list(values.values())
+    tensors = {name: as_tensor(value, name, key) for name, value in values.items()}
+    return torch.stack(alike(tensors, key, from_axis=0))
 
 
 def _collate_per_region(values: dict[str, Any], key: str, counts: dict[str, int], size: int) -> Any:

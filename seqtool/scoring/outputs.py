@@ -1,4 +1,4 @@
-"""All that score-logprobs makes of its scored records: lines, table rows, summaries, passages."""
+"""Make score-logprobs' lines, table rows, summaries and passages of its scored records."""
 
 from __future__ import annotations
 
@@ -63,7 +63,9 @@ class ScoreOutputs:
         self.passages = Passages()
         self._sets: dict[str, _DataSet] = {}
         for loader in loaders:
-            speller = None if tokenizer is None else Speller(tokenizer, loader.tokenizer_lock)
+            speller = None
+            if tokenizer is not None:
+                speller = Speller(tokenizer, loader.tokenizer_lock)
             lines = LineWriter(
                 speller=speller if config.score.offsets else None,
                 data=loader.data,
@@ -71,7 +73,9 @@ class ScoreOutputs:
                 omit_tokens=output.omit_tokens,
                 dataset=loader.name if len(loaders) > 1 else None,
             )
-            rows = RowWriter(table, output, loader.data, speller) if table else None
+            rows = None
+            if table is not None:
+                rows = RowWriter(table, output, loader.data, speller)
             self._sets[loader.name] = _DataSet(speller, lines, rows)
         if len(loaders) > 1:
             self._overall = ScoreSummary(percentiles=True)

@@ -1,4 +1,4 @@
-"""A block of records on its way through the model: into pools of examples, and back from them."""
+"""Divide a block of records into pools of examples for the model, and gather their scores."""
 
 from __future__ import annotations
 
@@ -20,9 +20,13 @@ class Block:
     def __init__(self, records: list[EncodedRecord], skip_bad: bool) -> None:
         self.some_good = any(record.error is None for record in records)
         self.bad: EncodedRecord | None = None  # the record that stops the pass
+        self.records = records
         if not skip_bad:
-            self.bad = next((record for record in records if record.error), None)
-        self.records = records if self.bad is None else records[: records.index(self.bad)]
+            for index, record in enumerate(records):
+                if record.error:
+                    self.bad = record
+                    self.records = records[:index]
+                    break
         self.size = sum(record.row.size for record in self.records)
         self.targets = 0
         for record in self.records:
@@ -35,9 +39,13 @@ class Block:
     def pools(self, scale: int) -> Iterator[Pool]:
         """Yield at least one pool, which may be empty. An ordinary block makes just one."""
         for entries in in_pools(self._with_targets(), itemgetter(1), scale):
-            keys = [key for key, _, _ in entries]
-            examples = [example for _, example, _ in entries]
-            parts = [part for _, _, part in entries]
+            keys = []
+            examples = []
+            parts = []
+            for key, example, part in entries:
+                keys.append(key)
+                examples.append(example)
+                parts.append(part)
             yield Pool(self, keys, examples, parts, [None] * len(keys))
 
     def _with_targets(self) -> Iterator[tuple[Key, Example, Part]]:

@@ -63,7 +63,7 @@ class Table:
     def add(self, shared: Cells, columns: Mapping[str, Sequence[Any]] | None = None) -> None:
         """Add a row for each value of `columns`, all with the `shared` cells, or else one row."""
         columns = columns or {}
-        count = len(next(iter(columns.values()))) if columns else 1
+        count = max(map(len, columns.values()), default=1)  # The columns are equally long.
         shared = {name: _flat(value) for name, value in shared.items()}
         row_bytes = _CELL_BYTES * (len(shared) + len(columns))
         row_bytes += sum(len(value) for value in shared.values() if type(value) is str)
@@ -82,9 +82,10 @@ class Table:
         names: dict[str, None] = {}  # A dict keeps the order in which they first appear.
         for shared, columns, _ in self._pending:
             names.update(dict.fromkeys(chain(shared, columns)))
-        chunk = {name: self._pending_column(name) for name in names}
-        for name, values in chunk.items():
-            self._note_types(name, values)
+        chunk = {}
+        for name in names:
+            chunk[name] = self._pending_column(name)
+            self._note_types(name, chunk[name])
         num_rows = sum(size for _, _, size in self._pending)
         pickle.dump((num_rows, chunk), self._spool)
         self._pending = []
@@ -132,7 +133,9 @@ class Table:
                 arrays = []
                 for name, kind in zip(names, schema.types, strict=True):
                     array = _array(chunk.get(name) or [None] * size, kind)
-                    arrays.append(_guarded(array) if is_csv else array)
+                    if is_csv:
+                        array = _guarded(array)
+                    arrays.append(array)
                 writer.write_batch(pa.record_batch(arrays, schema=schema))
 
     def _arrow_type(self, name: str) -> Any:
@@ -149,16 +152,20 @@ class Table:
 
 
 def _flat(value: Any) -> Any:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return value
 
 
 def _array(values: list[Any], kind: Any) -> Any:
     if kind == pa.string():
-        values = [None if value is None else _utf8(value) for value in values]
+        values = [_utf8(value) for value in values]
     return pa.array(values, kind)
 
 
-def _utf8(value: Any) -> bytes:
+def _utf8(value: Any) -> bytes | None:
+    if value is None:
+        return None
     text = value if type(value) is str else json.dumps(value)
     # A lone surrogate has no UTF-8, and is spelled as its escape.
     return text.encode(errors="backslashreplace")

@@ -49,7 +49,9 @@ class Answer(NamedTuple):
         if reading == "letter":
             letter = _LETTER.fullmatch(text)
             if self.letters is not None:
-                return _place([letter[1] if letter else text], self.letters)
+                if letter is not None:
+                    text = letter[1]
+                return _place([text], self.letters)
             if letter is None:
                 return None
             index = ord(letter[1].upper()) - ord("A")
@@ -59,7 +61,9 @@ class Answer(NamedTuple):
             index = int(float(text))  # A table may spell 1 as 1.0.
             if reading == "number":
                 index -= 1
-        return index if 0 <= index < len(self.choices) else None
+        if not 0 <= index < len(self.choices):
+            return None
+        return index
 
     def could_count_from_one(self) -> bool:
         index, number = self.read_as("index"), self.read_as("number")
@@ -67,14 +71,14 @@ class Answer(NamedTuple):
 
     def gold(self, reading: str) -> int:
         index = self.read_as(reading)
-        if index is None:
-            others = [name for name in READINGS if self.read_as(name) is not None]
-            how = f" as {READINGS[reading]}, which is how this task's answers are read"
-            raise BadRecord(
-                f"the answer {repr(self.value)[:60]} matches none of the {len(self.choices)} "
-                f"choices{how if others else ''}."
-            )
-        return index
+        if index is not None:
+            return index
+        message = (
+            f"the answer {repr(self.value)[:60]} matches none of the {len(self.choices)} choices"
+        )
+        if any(self.read_as(other) is not None for other in READINGS):
+            message += f" as {READINGS[reading]}, which is how this task's answers are read"
+        raise BadRecord(f"{message}.")
 
 
 def one_answer(value: Any, choices: list[str]) -> Any:

@@ -1,4 +1,4 @@
-"""A record's choices, from a list, an object, or a column for each."""
+"""Read a record's choices from a list, an object, or a column for each."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ class ChoiceReader:
 
     def __init__(self, setting: Any, first_rows: Callable[[], Iterator[Row]]) -> None:
         self.fields = [Field("task.choices", source) for source in _sources(setting)]
-        self._names = [field.columns[0] if field.columns else "choices" for field in self.fields]
+        self._name = "choices"  # what messages call a cell that holds all the choices
+        if self.fields and self.fields[0].columns:
+            self._name = self.fields[0].columns[0]
         self._first_rows = first_rows
 
     @property
@@ -55,7 +57,9 @@ class ChoiceReader:
         for index, choice in enumerate(choices):
             if not choice.strip():
                 raise BadRecord(f"choice {index} is empty.")
-        return choices, None if letters is None else letters[:count]
+        if letters is None:
+            return choices, None
+        return choices, letters[:count]
 
     def _option(self, field: Field, cells: Mapping[str, Any]) -> Any:
         """Read one choice. It is None if this record lacks a column that the file has."""
@@ -89,7 +93,7 @@ class ChoiceReader:
 
     def _unpacked(self, value: Any) -> tuple[list[Any], list[str] | None]:
         """Return the choices that one list or object holds, and their keys."""
-        name = self._names[0]
+        name = self._name
         if not isinstance(value, Mapping):
             return as_list(value, name), None
         options = _without_nulls(value)
@@ -110,8 +114,10 @@ class ChoiceReader:
         They may instead label choices that are numbers, as {"A": 12, "B": 15} does. One record
         can look like either, so the file decides.
         """
-        only_labels = only_marks = True
-        with_texts = with_numbers = 0
+        only_labels = True
+        only_marks = True
+        with_texts = 0
+        with_numbers = 0
         for row in self._first_rows():
             with suppress(BadRecord):
                 value = self.fields[0](row.fields)
@@ -130,7 +136,7 @@ class ChoiceReader:
             return False
         if only_marks != only_labels:
             return only_marks
-        name = self._names[0]
+        name = self._name
         raise DataError(
             f"task.choices: '{name}' holds objects of numbers, and either their keys or the "
             f"numbers could be the choices. Set task.choices to {{{{ {name}.keys() | list }}}} "
@@ -174,7 +180,7 @@ def _sources(setting: Any) -> list[str]:
 
 
 def _without_nulls(options: Mapping[Any, Any]) -> dict[str, Any]:
-    """Parquet gives each object the keys of all the others, as nulls."""
+    """Drop an object's nulls, as Parquet gives each object the keys of all the others."""
     return {str(key): value for key, value in options.items() if value is not None}
 
 

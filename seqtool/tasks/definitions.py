@@ -1,4 +1,4 @@
-"""Which tasks a run has: presets and YAML files, with the user's `task` and `data` keys on top."""
+"""Find a run's tasks: presets and YAML files, with the user's `task` and `data` keys on top."""
 
 from __future__ import annotations
 
@@ -106,7 +106,10 @@ def _expanded(task: TaskConfig, depth: int) -> Iterator[TaskConfig]:
     if not task.include:
         yield task
     for name in task.include:
-        path = _PRESETS / f"{name}.yaml" if name in presets() else Path(name).expanduser()
+        if name in presets():
+            path = _PRESETS / f"{name}.yaml"
+        else:
+            path = Path(name).expanduser()
         included = list(_expanded(_read(path), depth + 1))
         for base in included:
             if base.name is None:
@@ -121,13 +124,14 @@ class _RepeatedKey(Exception):
 
 
 class _TaskLoader(yaml.SafeLoader):  # type: ignore[misc]
-    """PyYAML would keep the last value of a repeated key, and say nothing."""
+    """This loader refuses a repeated key, of which PyYAML would silently keep the last value."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         mapping = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
         for key, _ in mapping.value:
-            name, line = str(key.value), key.start_mark.line + 1
+            name = str(key.value)
+            line = key.start_mark.line + 1
             if name in lines:
                 raise _RepeatedKey(
                     f"line {line}: '{name}' is set twice, first in line {lines[name]}. Remove one."
@@ -157,16 +161,24 @@ def _read(path: Path) -> TaskConfig:
     task = overlay(TaskConfig(), with_samples(keys), f"{path}: task")
     validate(task, f"{path}: task.")
 
-    def beside(name: str) -> str:
-        is_local = not name.startswith(HUB) and name not in STANDARD_INPUT
-        return str(path.parent / os.path.expanduser(name)) if is_local else name
-
     if isinstance(task.data.get("path"), str):
-        task.data["path"] = beside(task.data["path"])
+        task.data["path"] = _beside(path, task.data["path"])
     if task.shot_data:
-        task.shot_data = beside(task.shot_data)
-    task.include = [name if name in presets() else beside(name) for name in task.include]
+        task.shot_data = _beside(path, task.shot_data)
+    included = []
+    for name in task.include:
+        if name not in presets():
+            name = _beside(path, name)
+        included.append(name)
+    task.include = included
     return task
+
+
+def _beside(yaml_file: Path, name: str) -> str:
+    """Make a local path that a task's file names start from that file's folder."""
+    if name.startswith(HUB) or name in STANDARD_INPUT:
+        return name
+    return str(yaml_file.parent / os.path.expanduser(name))
 
 
 def _changed(section: Section) -> dict[str, Any]:
@@ -207,22 +219,25 @@ def _complete(rules: TaskConfig, user_data: DataConfig) -> Task:
     if (rules.choices is None) != (rules.answer is None):
         raise ConfigError(f"The task {name} needs task.choices and task.answer together.")
     delimiter = " " if rules.delimiter is None else rules.delimiter
+    shot_delimiter = delimiter if rules.shot_delimiter is None else rules.shot_delimiter
     rules = replace(
         rules,
         delimiter=delimiter,
         shots=rules.shots or 0,
         shot_order=rules.shot_order or "fixed",
-        shot_delimiter=delimiter if rules.shot_delimiter is None else rules.shot_delimiter,
+        shot_delimiter=shot_delimiter,
         chat=bool(rules.chat),
         # If all choices share one target, mutual information would subtract the same from each.
         mutual_info=bool(rules.mutual_info) and rules.target is None,
     )
     data = replace(data, name=name)
-    return Task(name, rules, data, _shot_data(rules, data) if rules.shots else None)
+    return Task(name, rules, data, _shot_data(rules, data))
 
 
 def _shot_data(rules: TaskConfig, data: DataConfig) -> DataConfig | None:
     """Find the source of the shots. Returns None if it is the items' own data."""
+    if not rules.shots:
+        return None
     if rules.shot_data:
         keys = _sourced(_changed(replace(data, limit=None)), {"path": rules.shot_data})
         is_saved = Path(rules.shot_data, "dataset_dict.json").exists()

@@ -1,4 +1,4 @@
-"""An item and its shots as one sequence for each choice, tokenised as lm-eval does it."""
+"""Tokenise an item and its shots into one sequence for each choice, as lm-eval does."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from seqtool.data.tokenizer import TextTokenizer, common_length
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.tasks.chats import ChatLayout
 from seqtool.tasks.items import Item, ItemReader
-from seqtool.tasks.shots import Shots
+from seqtool.tasks.shots import Shots, seeded_generators
 from seqtool.types import EncodedRecord, Example, Ints, Part, Row, TokenizerInfo
 
 _BETWEEN_SHOTS = "\n\n"
@@ -103,12 +103,12 @@ class TaskEncoder(RowEncoder):
         return in_blocks(self._with_items(rows), scale, size_of=_spelled_size)
 
     def _with_items(self, rows: Iterable[Row]) -> Iterator[ItemRow]:
-        draw = self._shots.drawing()
+        generators = seeded_generators()
         for row in rows:
             item_row = ItemRow(row.index, row.place, row.fields, None, row.folder, row.size)
             try:
                 item = self._reader.item(row)
-                item_row.shots = draw(row, item)
+                item_row.shots = self._shots.draw(row, item, generators)
                 item_row.item = item  # It stays None if the shots cannot be drawn.
             except BadRecord as error:
                 item_row.error = str(error)
@@ -183,7 +183,10 @@ class TaskEncoder(RowEncoder):
             raise BadRecord("the prompt is empty, and the tokenizer has no BOS or EOS for it.")
         rests = []
         for encoded in self._tokenizer.encode(texts):
-            rests.append(encoded.ids[1:] if encoded.ids[0] == start else encoded.ids)
+            ids = encoded.ids
+            if ids[0] == start:
+                ids = ids[1:]
+            rests.append(ids)
         return np.array([start]), rests
 
     def _ids_after_context(
@@ -273,4 +276,7 @@ def _spelled_size(row: Row) -> int:
     for shot in row.shots:
         question, answer = shot.pairs()[shot.gold]
         header += len(question) + len(answer)
-    return row.size + sum(header + len(question) + len(text) for question, text in row.item.pairs())
+    size = row.size
+    for question, text in row.item.pairs():
+        size += header + len(question) + len(text)
+    return size

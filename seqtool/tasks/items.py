@@ -1,4 +1,4 @@
-"""A task's records as items: a prompt, its choices, and which of them is right."""
+"""Read a task's records as items: a prompt, its choices, and which of them is right."""
 
 from __future__ import annotations
 
@@ -56,8 +56,12 @@ class ItemReader:
             "task.description", rules.description or "", may_be_fixed=True
         )
         self._prompt = text_field("task.prompt", rules.prompt or "")
-        self._target = None if rules.target is None else text_field("task.target", rules.target)
-        self._answer = None if rules.answer is None else Field("task.answer", rules.answer)
+        self._target: Field | None = None
+        if rules.target is not None:
+            self._target = text_field("task.target", rules.target)
+        self._answer: Field | None = None
+        if rules.answer is not None:
+            self._answer = Field("task.answer", rules.answer)
         self.notes: list[str] = []  # what the user should know of how its files are read
         self.answer_is = self._reading(task.data)
 

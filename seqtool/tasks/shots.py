@@ -1,11 +1,11 @@
-"""The solved examples that come before an item. The item itself is never one of them."""
+"""Draw the solved examples that come before an item. The item itself is never one of them."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import astuple, replace
 from random import Random
 
@@ -14,17 +14,21 @@ from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.tasks.items import Item, ItemReader
 from seqtool.types import Row
 
-Draw = Callable[[Row, Item], list[Item]]
-
 _SEED = 1234  # lm-eval's
+
+
+def seeded_generators() -> dict[str, Random]:
+    """Make the random generators for one pass over a task's items, one for each pool of shots."""
+    return defaultdict(lambda: Random(_SEED))
 
 
 class Shots:
     """Shots are drawn from pools of items, one for each value of `task.shots_by`."""
 
     def __init__(self, reader: ItemReader, strict: bool = True) -> None:
-        """collate-check is not `strict`: it lists the bad ones among the items itself."""
-        task, rules = reader.task, reader.task.rules
+        """Read the shots. collate-check is not `strict`, as it lists bad items itself."""
+        task = reader.task
+        rules = task.rules
         self._count = rules.shots or 0
         self._column = rules.shots_by
         self._is_fixed = rules.shot_order == "fixed"
@@ -69,34 +73,32 @@ class Shots:
                 digest.update(json.dumps([group, *astuple(item)]).encode())
         return digest.hexdigest()[:16]
 
-    def drawing(self) -> Draw:
-        """Make a function that gives each item its shots. Call it for every item, in order."""
-        generators: dict[str, Random] = defaultdict(lambda: Random(_SEED))
-
-        def draw(row: Row, item: Item) -> list[Item]:
-            if not self._count:
-                return []
-            group, count = self._group(row), self._count
-            pool = self._pools.get(group, [])
-            if not self._is_fixed:
-                wanted = count + 1 if self._draws_spare else count
-                drawn = generators[group].sample(pool, min(wanted, len(pool)))
-                shots = _others(drawn, item)
-                if len(shots) >= count:
-                    return shots[:count]
-            others = _others(pool, item)
-            if len(others) < count:
-                among = f" whose {self._column} is {group!r}" if self._column else ""
-                raise BadRecord(f"there are only {len(others)} shots{among}, not {count}.")
-            if self._is_fixed:
-                return others[:count]
-            # The first draw held too many copies of the item.
-            return generators[group].sample(others, count)
-
-        return draw
+    def draw(self, row: Row, item: Item, generators: dict[str, Random]) -> list[Item]:
+        """Give an item its shots. Call this for every item in order, with the same generators."""
+        count = self._count
+        if not count:
+            return []
+        group = self._group(row)
+        pool = self._pools.get(group, [])
+        if not self._is_fixed:
+            wanted = count + 1 if self._draws_spare else count
+            drawn = generators[group].sample(pool, min(wanted, len(pool)))
+            shots = _others(drawn, item)
+            if len(shots) >= count:
+                return shots[:count]
+        others = _others(pool, item)
+        if len(others) < count:
+            among = f" whose {self._column} is {group!r}" if self._column else ""
+            raise BadRecord(f"there are only {len(others)} shots{among}, not {count}.")
+        if self._is_fixed:
+            return others[:count]
+        # The first draw held too many copies of the item.
+        return generators[group].sample(others, count)
 
     def _group(self, row: Row) -> str:
-        return "" if self._column is None else group_of(row, self._column)
+        if self._column is None:
+            return ""
+        return group_of(row, self._column)
 
     def _suffices(self, pool: list[Item]) -> bool:
         """Tell whether enough shots are left, whichever of them the item is."""

@@ -126,8 +126,9 @@ class Field:
             return value
         if self._may_be_fixed:
             return self._source
-        is_a_name = not self._is_text or re.fullmatch(r"[\w.-]+", self._source)
-        raise self._missing(self._source, fields, "" if is_a_name else _HOW_TO_TEMPLATE)
+        if self._is_text and not re.fullmatch(r"[\w.-]+", self._source):  # It is no column's name.
+            raise self._missing(self._source, fields, _HOW_TO_TEMPLATE)
+        raise self._missing(self._source, fields)
 
     def _variables(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Collect the cells that the template names. A null stays undefined, unless an option."""
@@ -148,9 +149,15 @@ class Field:
 
     def is_blank(self, fields: Mapping[str, Any]) -> bool:
         """Tell whether the field takes columns from the record, and all hold only white space."""
-        cells = [lookup(fields, name) for name in self.columns]
-        cells = [cell for cell in cells if cell is not None]
-        return bool(cells) and all(isinstance(cell, str) and not cell.strip() for cell in cells)
+        has_cells = False
+        for name in self.columns:
+            cell = lookup(fields, name)
+            if cell is None:
+                continue
+            if not isinstance(cell, str) or cell.strip():
+                return False
+            has_cells = True
+        return has_cells
 
     def _missing(self, name: str, fields: Mapping[str, Any], more: str = "") -> MissingTaskColumn:
         keys = [str(key) for key, value in fields.items() if value is not None]
@@ -183,7 +190,9 @@ def _option(cell: Any) -> Any:
     """Prepare a choice's cell for a template. One that the item leaves out is empty text."""
     if is_empty(cell):
         return ""
-    return str(cell) if isinstance(cell, str | int | float) else cell
+    if isinstance(cell, str | int | float):
+        return str(cell)
+    return cell
 
 
 def _cell(fields: Mapping[str, Any], name: str) -> Any:
@@ -191,5 +200,8 @@ def _cell(fields: Mapping[str, Any], name: str) -> Any:
     in_a_table = isinstance(fields, TableCells)
     # Only the cells that the name could lead into are parsed.
     start = fold(name.partition(".")[0])
-    alike = [key for key in fields if fold(key).startswith(start)]
-    return lookup({key: as_spelled(fields[key], in_a_table) for key in alike}, name)
+    parsed = {}
+    for key, cell in fields.items():
+        if fold(key).startswith(start):
+            parsed[key] = as_spelled(cell, in_a_table)
+    return lookup(parsed, name)

@@ -1,4 +1,4 @@
-"""A template's own text around a reply, learnt from a few trial chats: headers and end tokens."""
+"""Learn a template's headers and end tokens, its own text around a reply, from trial chats."""
 
 from __future__ import annotations
 
@@ -79,7 +79,9 @@ class Delimiters:
     def result_prompt(self) -> str | None:
         """Find the text that follows a tool's result in a generation prompt."""
         text = self._template.attempt(self._template.result_trial, prompt=True)
-        return text.partition(RESULT)[2] if RESULT in text else None
+        if RESULT not in text:
+            return None
+        return text.partition(RESULT)[2]
 
     @cached_property
     def result_endings(self) -> list[str]:
@@ -88,7 +90,9 @@ class Delimiters:
         # Apertus goes on right after a result, though its prompt would add a header there.
         text = self._template.attempt([*self._template.result_trial, REPLY])
         written = text.partition(RESULT)[2].partition(ANSWERED)[0]
-        return [*endings, written] if written else endings
+        if written:
+            endings.append(written)
+        return endings
 
     def _prompted_result_endings(self) -> list[str]:
         prompt = self.result_prompt
@@ -100,7 +104,8 @@ class Delimiters:
         endings = [prompt[markers[-1].start() :]]
         if self._template.attempt(self._template.result_trial).endswith(RESULT + prompt):
             # All of it closes the results, and DeepSeek V3 leaves the last tag out before a call.
-            endings += [marker[0] for marker in markers[-2::-1]]
+            for marker in reversed(markers[:-1]):
+                endings.append(marker[0])
         return endings
 
     @cached_property
@@ -172,7 +177,9 @@ class Delimiters:
             if marker.end() > parting or (marker[0] in openers and marker[0] != self._eos):
                 start = min(marker.start(), parting)
                 break
-        return last[start:] if closed.endswith(last[start:]) else rest
+        if closed.endswith(last[start:]):
+            return last[start:]
+        return rest
 
     def _reply_headers(self) -> list[str]:
         """List the texts that can come just before a reply."""
@@ -181,15 +188,21 @@ class Delimiters:
         opening = gap[common_length(closed, gap) :]
         if asking.strip() and gap.startswith(prompt):
             # A call can follow the bare header, where the prompt adds a tag that opens text.
-            return [asking, self.epilogue] if self.epilogue else [asking]
+            if self.epilogue:
+                return [asking, self.epilogue]
+            return [asking]
         if asking.strip():
             # A prompt may go further than a turn does, such as by opening a <think> block.
-            return [asking, self._without_opener(opening, asking) if opening.strip() else gap]
+            if opening.strip():
+                return [asking, self._without_opener(opening, asking)]
+            return [asking, gap]
         # A template that knows of prompts, and adds none, has the header in the user's turn.
         in_question = "add_generation_prompt" in self._template.words or not opening.strip()
         if in_question and closed.strip() and gap.startswith(closed):
             return [closed]
-        return [opening if opening.strip() else gap]
+        if opening.strip():
+            return [opening]
+        return [gap]
 
     def _without_opener(self, opening: str, asking: str) -> str:
         """Return a turn's `opening`, less the tags at its end that the model must write itself.
@@ -199,12 +212,19 @@ class Delimiters:
         <think> is different: it ends the prompt that switches thinking off.
         """
         end = self._shared_length(opening, asking)
-        prompted = {_tag_name(marker) for marker in self._markers.findall(asking)} - {""}
+        prompted = self._tag_names(asking)
         for marker in self._markers.finditer(opening, end):
             if _tag_name(marker[0]) in prompted:
                 end = marker.end()
+        if not end:
+            return opening
         opener = opening[end:].lstrip()
-        return opening.removesuffix(opener) if end else opening
+        return opening.removesuffix(opener)
+
+    def _tag_names(self, text: str) -> set[str]:
+        """Return the names of the markers in `text`, but for those that are only signs."""
+        names = {_tag_name(marker) for marker in self._markers.findall(text)}
+        return names - {""}
 
     def _reasoning_headers(self) -> list[str]:
         """List the header of a turn with reasoning, unless a known header comes before that."""
@@ -276,9 +296,10 @@ class Delimiters:
         ending = self.call_ending
         if any(stop in after for stop in stops) or not self._markers.fullmatch(ending):
             return []
-        opened = {_tag_name(marker) for marker in self._markers.findall(before)}
-        closes = ending.startswith(("</", "[/")) or _tag_name(ending) in opened - {""}
-        return [] if closes and ending != self._eos else [ending]
+        closes = ending.startswith(("</", "[/")) or _tag_name(ending) in self._tag_names(before)
+        if closes and ending != self._eos:
+            return []
+        return [ending]
 
 
 def _tag_name(marker: str) -> str:

@@ -1,4 +1,4 @@
-"""What a render leaves out of a chat, and what else is worth a flag."""
+"""Find what a render leaves out of a chat, and what else is worth a flag."""
 
 from __future__ import annotations
 
@@ -81,17 +81,20 @@ def _template_reads(
     def changed(fields: dict[str, Any], replacement: dict[str, str]) -> dict[str, Any]:
         if key not in fields:
             return fields
-        rest = {name: value for name, value in fields.items() if name != key}
+        rest = dict(fields)
+        del rest[key]
         return rest | replacement
 
     def changed_message(message: Message, replacement: dict[str, str]) -> Message:
         if what == "a message":
             return changed(message, replacement)
-        calls = [
-            {**changed(call, replacement), "function": changed(call["function"], replacement)}
-            for call in message.get("tool_calls", ())
-        ]
-        return {**message, "tool_calls": calls} if calls else message
+        if not message.get("tool_calls"):
+            return message
+        calls = []
+        for call in message["tool_calls"]:
+            function = changed(call["function"], replacement)
+            calls.append({**changed(call, replacement), "function": function})
+        return {**message, "tool_calls": calls}
 
     replacements: list[dict[str, str]] = [{}, {key: "3917"}]
     for replacement in replacements:
@@ -136,7 +139,7 @@ def account_for_losses(
     flags: dict[str, str],
     new_from: int | None = None,
 ) -> bool:
-    """Text that the template leaves out is an error in a scored turn, and flagged elsewhere.
+    """Refuse a scored turn whose text the template leaves out, and flag such a loss elsewhere.
 
     `new_from` is given for the render of one reply. The messages before it were in an earlier
     reply's render, and the model is meant to run without what the template drops of its history.
@@ -145,8 +148,10 @@ def account_for_losses(
     shown = _shown_fields(slot_map)
     if len(shown) == len(slot_map.fields):
         return False
-    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    last_question = max(questions, default=0)
+    last_question = 0
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            last_question = index
     for number, (index, kind, text) in enumerate(slot_map.fields):
         if number in shown or not text:
             continue

@@ -72,20 +72,30 @@ def fit_tools(template: Template, tools: Tools) -> Tools:
     """Wrap each bare function schema, unless the template takes it as it is."""
     if tools is None or template.takes_bare_tools:
         return tools
-    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+    wrapped = []
+    for tool in tools:
+        if "name" in tool:
+            tool = {"type": "function", "function": tool}
+        wrapped.append(tool)
+    return wrapped
 
 
 def fit_harmony_opening(template: Template, messages: list[Message]) -> list[Message]:
-    """Harmony opens with a system and a developer message. Templates take one system prompt."""
+    """Merge Harmony's system and developer messages into the one system prompt of a template."""
     count = 0
     while count < len(messages) and messages[count]["role"] in ("system", "developer"):
         count += 1
-    texts = [message["content"] for message in messages[:count]]
-    if template.is_harmony:  # It writes its own system message, and the instructions' heading.
-        built_in = [text for text in texts if f"<|message|>{text}<|end|>" in template.plain_text]
-        texts = [text.removeprefix(_INSTRUCTIONS) for text in texts if text not in built_in]
-    opening = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
-    return opening + messages[count:]
+    texts = []
+    for message in messages[:count]:
+        text = message["content"]
+        if not template.is_harmony:
+            texts.append(text)
+        # Harmony's template writes its own system message, and the instructions' heading.
+        elif f"<|message|>{text}<|end|>" not in template.plain_text:
+            texts.append(text.removeprefix(_INSTRUCTIONS))
+    if not texts:
+        return messages[count:]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *messages[count:]]
 
 
 def add_flag(flags: dict[str, str], rule: str, detail: str) -> None:
@@ -108,14 +118,19 @@ def _fit_calls(
         calls_text = as_written or "\n".join(_call_as_text(call) for call in calls)
         if not isinstance(message["content"], str):
             raise BadRecord("the chat template has no place for tool calls")
-        message["content"] = "\n".join(text for text in (message["content"], calls_text) if text)
+        if message["content"]:
+            message["content"] = f"{message['content']}\n{calls_text}"
+        else:
+            message["content"] = calls_text
         add_flag(flags, "dropped-tools", "the template has no tool calls: they are kept as text")
         return []
-    message["tool_calls"] = [
-        _fit_call(style, call, f"c{index:05}{number:03}")
-        for number, call in enumerate(message["tool_calls"])
-    ]
-    return list(message["tool_calls"]) if style.ids else []
+    fitted = []
+    for number, call in enumerate(message["tool_calls"]):
+        fitted.append(_fit_call(style, call, spare_id=f"c{index:05}{number:03}"))
+    message["tool_calls"] = fitted
+    if not style.ids:
+        return []
+    return list(fitted)
 
 
 def _call_as_text(call: _Call) -> str:
@@ -149,7 +164,7 @@ def _fit_call(style: CallStyle, call: _Call, spare_id: str) -> _Call:
 
 
 def _fit_analysis(template: Template, message: Message) -> None:
-    """Harmony's analysis is text to be scored, so it gets a place in any template."""
+    """Give Harmony's analysis a place in any template, as it is text to be scored."""
     analysis, content = message["reasoning_content"], message["content"]
     if not isinstance(content, str):
         return
@@ -166,8 +181,11 @@ def _fit_result(
 ) -> None:
     """Give a tool's result the id and name of the call that it names, or else of the oldest."""
     if waiting:
-        named = [call for call in waiting if call["id"] == message.get("tool_call_id")]
-        call = named[0] if named else waiting[0]
+        call = waiting[0]
+        for candidate in waiting:
+            if candidate["id"] == message.get("tool_call_id"):
+                call = candidate
+                break
         waiting.remove(call)
         message.setdefault("tool_call_id", call["id"])
         message.setdefault("name", call["function"]["name"])
@@ -186,13 +204,17 @@ def _unquoted(result: Any) -> Any:
     value = _parsed(result)
     if value is None:
         return result
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return tuple(value)
+    return value
 
 
 def _parsed(arguments: Any) -> Any:
-    """Arguments that are not JSON, such as code, stay a string."""
+    """Parse arguments that are JSON. Any others, such as code, stay as they are."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
+        return json.loads(arguments)
     except (ValueError, RecursionError):
         return arguments
 

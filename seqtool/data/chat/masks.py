@@ -181,8 +181,11 @@ class ChatEncoder:
             processed = process(self._processor, rendered.text, rendered.images, add_special_tokens)
             _move_to(processed, rendered)
         ((ids, offsets),) = self._tokenizer.encode_spanned([rendered.text])
-        head = self._tokenizer.head if add_special_tokens else []
-        tail = self._tokenizer.tail if add_special_tokens else []
+        head: list[int] = []
+        tail: list[int] = []
+        if add_special_tokens:
+            head = self._tokenizer.head
+            tail = self._tokenizer.tail
         ids = head + ids + tail
         if offsets is None or (processed and ids != processed.ids):
             raise BadRecord("the processor's tokens cannot be matched with the chat's text")

@@ -1,4 +1,4 @@
-"""Messages and tools as people store them, to the one form that chat templates read."""
+"""Bring messages and tools, as people store them, into the one form that chat templates read."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ def read_messages(raw: list[Any]) -> list[Message]:
             messages.append(item)
             continue
         try:
-            messages += [_read_message(fields, raw) for fields in _split_results(item)]
+            for fields in _split_results(item):
+                messages.append(_read_message(fields, raw))
         except BadRecord as error:
             raise BadRecord(f"message {index}: {error}") from None
         except RecursionError:
@@ -69,9 +70,12 @@ def _split_results(item: Any) -> list[dict[str, Any]]:
     parts = fields.get("content")
     if not isinstance(parts, list | tuple):
         return [fields]
-    results, rest = [], []
+    results = []
+    rest = []
     for raw_part in parts:
-        part = _present(raw_part, "a content part") if isinstance(raw_part, Mapping) else {}
+        part: dict[str, Any] = {}
+        if isinstance(raw_part, Mapping):
+            part = _present(raw_part, "a content part")
         if part.pop("type", None) != "tool_result":
             rest.append(raw_part)
             continue
@@ -84,8 +88,10 @@ def _split_results(item: Any) -> list[dict[str, Any]]:
         results.append({"content": part.pop("content", ""), **part, "role": "tool"})
     if not results or rest:
         return [*results, {**fields, "content": rest}]
-    shared = {key: value for key, value in fields.items() if key not in ("from", "content")}
-    return [shared | result for result in results]
+    # The message held nothing but results, so they inherit its other keys.
+    del fields["content"]
+    fields.pop("from", None)
+    return [fields | result for result in results]
 
 
 def _read_message(fields: dict[str, Any], chat: Any) -> Message:
@@ -124,13 +130,17 @@ def _read_message(fields: dict[str, Any], chat: Any) -> Message:
         reasoning += thoughts
         # LangChain keeps a call both as a part and under `tool_calls`.
         listed_ids = [call.get("id") for call in calls if isinstance(call, Mapping)]
-        calls += [call for call in part_calls if "id" not in call or call["id"] not in listed_ids]
+        for call in part_calls:
+            if "id" not in call or call["id"] not in listed_ids:
+                calls.append(call)
         if not content:
             content = None if part_calls else ""
     elif not isinstance(content, str | None):
         raise BadRecord(f"content must be text or a list of parts, not {type(content).__name__}")
 
-    message = {"role": role, "content": NO_TEXT if content is None else content, **_plain(fields)}
+    if content is None:
+        content = NO_TEXT
+    message = {"role": role, "content": content, **_plain(fields)}
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:
@@ -149,7 +159,9 @@ def _listed_calls(calls: Any) -> list[Any]:
         calls = _from_json(calls, "the tool calls")
     if isinstance(calls, list | tuple):
         return list(calls)
-    return [calls] if calls else []
+    if not calls:
+        return []
+    return [calls]
 
 
 def _pop_first(fields: dict[str, Any], keys: tuple[str, ...], what: str, notes: list[str]) -> Any:
@@ -158,10 +170,16 @@ def _pop_first(fields: dict[str, Any], keys: tuple[str, ...], what: str, notes: 
     for key in keys:
         if key in fields:
             popped[key] = fields.pop(key)
+    if not popped:
+        return None
     values = list(popped.values())
-    if len(values) < 2:
-        return values[0] if values else None
-    chosen = next((value for value in values if value), values[0])
+    chosen = values[0]
+    if len(values) == 1:
+        return chosen
+    for value in values:
+        if value:  # An empty value gives way to one that says something.
+            chosen = value
+            break
     differing = {key: value for key, value in popped.items() if value != chosen}
     notes += unread_keys(differing, what)
     return chosen
@@ -175,10 +193,11 @@ def _from_a_table(chat: Any) -> bool:
         if _holds_null(message, "tool_calls"):
             return True
         content = message.get("content")
-        if isinstance(content, list | tuple) and any(
-            _holds_null(part, "input") for part in content
-        ):
-            return True
+        if not isinstance(content, list | tuple):
+            continue
+        for part in content:
+            if _holds_null(part, "input"):
+                return True
     return False
 
 
@@ -202,11 +221,10 @@ def _read_parts(
     thoughts = ""
     calls = []
     for raw_part in parts:
-        part = (
-            {"text": raw_part}
-            if isinstance(raw_part, str)
-            else _present(raw_part, "a content part")
-        )
+        if isinstance(raw_part, str):
+            part: dict[str, Any] = {"text": raw_part}
+        else:
+            part = _present(raw_part, "a content part")
         kind = str(part.pop("type", "image" if "image" in part else "text")).lower()
         if kind in _CALL_PARTS:
             value: Any = part.pop("value", {})
@@ -216,9 +234,10 @@ def _read_parts(
             continue
         if kind in _IMAGE_PARTS:
             source = _pop_first(part, (*_IMAGE_SOURCES, "value"), "a content part", notes)
-            content.append(
-                {"type": "image"} if source is None else {"type": "image", "image": source}
-            )
+            image_part: dict[str, Any] = {"type": "image"}
+            if source is not None:
+                image_part["image"] = source
+            content.append(image_part)
         elif kind not in _TEXT_PARTS + REASONING_KEYS:
             raise BadRecord(
                 f"content parts of type '{kind}' cannot be read, only text, images and tool use"
@@ -239,7 +258,7 @@ def _read_parts(
 
 def _read_call(raw: Any, drop_nulls: bool, notes: list[str]) -> dict[str, Any]:
     call = _present(raw, "a tool call")
-    function = _present(call.pop("function"), "a function") if "function" in call else {}
+    function = _present(call.pop("function", {}), "a function")
     # A flat call has these keys beside `function`. One that disagrees with it stays on the call.
     for key in ("name", *_ARGUMENT_KEYS):
         if key in call and function.setdefault(key, call[key]) == call[key]:
@@ -248,8 +267,9 @@ def _read_call(raw: Any, drop_nulls: bool, notes: list[str]) -> dict[str, Any]:
     if not isinstance(name, str) or not name:
         raise BadRecord("a tool call has no name")
     arguments = _pop_first(function, _ARGUMENT_KEYS, "a tool call", notes)
-    arguments = {} if arguments is None else _plain(arguments, drop_nulls)
-    function = {"name": name, "arguments": arguments, **_plain(function)}
+    if arguments is None:
+        arguments = {}
+    function = {"name": name, "arguments": _plain(arguments, drop_nulls), **_plain(function)}
     return {**_plain(call), "type": "function", "function": function}
 
 
@@ -263,14 +283,24 @@ def read_template_args(raw: Any) -> dict[str, Any]:
 def read_tools(raw: Any) -> list[dict[str, Any]] | None:
     """Read a row's tool definitions from a list or a JSON string. Returns None if it has none."""
     if isinstance(raw, str):
-        raw = _from_json(raw, "the tools") if raw.strip() else None
+        if not raw.strip():
+            return None
+        raw = _from_json(raw, "the tools")
     if raw is None:
         return None
-    listed = raw if isinstance(raw, list | tuple) else [raw]
-    tools = [_from_json(tool, "a tool") if isinstance(tool, str) else tool for tool in listed]
+    if not isinstance(raw, list | tuple):
+        raw = [raw]
+    tools = []
+    for tool in raw:
+        if isinstance(tool, str):
+            tool = _from_json(tool, "a tool")
+        tools.append(tool)
+    if not tools:
+        return None
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise BadRecord("each tool must be an object with a name and parameters")
-    return [_plain(tool, drop_nulls=True, keep=("default", "const")) for tool in tools] or None
+    # In a JSON schema, null is a real value of `default` and `const`.
+    return [_plain(tool, drop_nulls=True, keep=("default", "const")) for tool in tools]
 
 
 @lru_cache(maxsize=1024)
@@ -287,8 +317,11 @@ def role_order_fault(roles: tuple[str, ...]) -> str | None:
     for previous, role in zip((None, *roles), roles, strict=False):
         if role not in follows:
             return f"unknown role '{role}'"
-        if previous not in follows[role]:
-            return f"{role} follows {previous}" if previous else f"the chat opens with {role}"
+        if previous in follows[role]:
+            continue
+        if previous is None:
+            return f"the chat opens with {role}"
+        return f"{role} follows {previous}"
     return None
 
 
@@ -296,10 +329,14 @@ def _present(value: Any, what: str) -> dict[str, Any]:
     """Return the keys that have a value, in lower case."""
     if not isinstance(value, Mapping):
         raise BadRecord(f"{what} must be an object, not {type(value).__name__}")
-    pairs = [(str(key).lower(), item) for key, item in value.items() if item is not None]
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise BadRecord(f"{what} has keys that differ only in letter case")
+    fields = {}
+    for key, item in value.items():
+        if item is None:
+            continue
+        name = str(key).lower()
+        if name in fields:
+            raise BadRecord(f"{what} has keys that differ only in letter case")
+        fields[name] = item
     return fields
 
 
@@ -313,7 +350,9 @@ def _plain(value: Any, drop_nulls: bool = False, keep: tuple[str, ...] = ()) -> 
         }
     if isinstance(value, list | tuple):
         return [_plain(item, drop_nulls, keep) for item in value]
-    return value if value is None or type(value) in (str, int, float, bool) else str(value)
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    return str(value)
 
 
 def _from_json(text: str, what: str) -> Any:

@@ -33,7 +33,7 @@ def place_images(
     contents = [_parts(message["content"]) for message in messages]
     image_parts: list[dict[str, Any]] = []
     for parts in contents:
-        image_parts += [part for part in parts if part["type"] == "image"]
+        image_parts += _image_parts(parts)
     if column and not image_parts:  # With no place given, the images open the first question.
         roles = [message["role"] for message in messages]
         first = roles.index("user") if "user" in roles else 0
@@ -43,12 +43,27 @@ def place_images(
 
     placed = []
     for message, parts in zip(messages, contents, strict=True):
-        bare = [{"type": "image"} if part["type"] == "image" else part for part in parts]
-        if {"type": "image"} in bare:
-            placed.append({**message, "content": bare})
+        if _image_parts(parts):
+            placed.append({**message, "content": _without_sources(parts)})
         else:
             placed.append(message)
-    return placed, [load_image(source, conversation.folder, max_pixels) for source in sources]
+    images = [load_image(source, conversation.folder, max_pixels) for source in sources]
+    return placed, images
+
+
+def _image_parts(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [part for part in parts if part["type"] == "image"]
+
+
+def _without_sources(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Empty the image parts, as a template needs to know only where the images are."""
+    bare = []
+    for part in parts:
+        if part["type"] == "image":
+            bare.append({"type": "image"})
+        else:
+            bare.append(part)
+    return bare
 
 
 def _image_sources(image_parts: list[dict[str, Any]], column: list[Any]) -> list[Any]:
@@ -72,7 +87,7 @@ def count_images(placed: list[Message]) -> int:
     count = 0
     for message in placed:
         if isinstance(message["content"], list):
-            count += sum(part["type"] == "image" for part in message["content"])
+            count += len(_image_parts(message["content"]))
     return count
 
 

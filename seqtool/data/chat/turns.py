@@ -1,4 +1,4 @@
-"""The span of each assistant turn: from after its header through its end-of-turn token.
+"""Find the span of each assistant turn, from after its header through its end-of-turn token.
 
 Both are looked for only in the template's own text, between the slots, so nothing that a message
 says can pass for one.
@@ -69,12 +69,18 @@ class TurnFinder:
 
             for first, after in runs:
                 # The turn lies between `floor` and `ceiling`, where other text ends and starts.
-                floor = max(cursor, slots[first - 1][2] if first else 0)
-                ceiling = slots[after][1] if after < len(slots) else len(text)
+                floor = cursor
+                before = None
+                if first:
+                    _, _, previous_end = slots[first - 1]
+                    floor = max(cursor, previous_end)
+                    before = owners[first - 1]
+                ceiling = len(text)
+                if after < len(slots):
+                    _, ceiling, _ = slots[after]
                 if indices:
                     number, text_start, _ = slots[first]
                     _, _, text_end = slots[after - 1]
-                    before = owners[first - 1] if first else None
                     start = self._start(text, floor, text_start, messages, before, index)
                     if fields[number].kind == "content":
                         text_start -= _leading_space(message, text, text_start)
@@ -141,11 +147,13 @@ class TurnFinder:
     def _start_of_empty(self, text: str, floor: int, ceiling: int, index: int) -> int:
         """Find where an empty reply starts: after the first header, and the longest of those."""
         for headers in (self._headers, self.delimiters.result_endings[:1]):
-            present = [header for header in headers if text.find(header, floor, ceiling) >= 0]
-            if present:
-                position = min(text.find(header, floor, ceiling) for header in present)
-                there = [header for header in present if text.startswith(header, position)]
-                return position + max(len(header) for header in there)
+            ends_by_start: dict[int, list[int]] = {}
+            for header in headers:
+                start = text.find(header, floor, ceiling)
+                if start >= 0:
+                    ends_by_start.setdefault(start, []).append(start + len(header))
+            if ends_by_start:
+                return max(ends_by_start[min(ends_by_start)])
         raise _unsure(index, "it is empty, and the template gives it no header")
 
     def _end(
@@ -167,7 +175,9 @@ class TurnFinder:
             if not (content.strip() and text.endswith(content.strip(), 0, written)):
                 raise _unsure(index, "its tool call has no end that can be found")
         trailing = _trailing_space(message)
-        end = written + len(trailing) if text.startswith(trailing, written) else written
+        end = written
+        if text.startswith(trailing, written):
+            end += len(trailing)
         return end, end
 
 
@@ -196,10 +206,15 @@ def _runs(indices: list[int], owners: list[int], messages: list[Message]) -> lis
     if _is_contiguous(indices):
         return [(first, last + 1)]
     reply = owners[first]
-    between = [slot_index for slot_index in range(first, last) if owners[slot_index] != reply]
-    others = [owners[slot_index] for slot_index in between]
-    are_results = all(other > reply and messages[other]["role"] == "tool" for other in others)
-    if not are_results or not _is_contiguous(between):
+    between = []
+    for slot_index in range(first, last):
+        owner = owners[slot_index]
+        if owner == reply:
+            continue
+        if owner < reply or messages[owner]["role"] != "tool":
+            raise _unsure(reply)
+        between.append(slot_index)
+    if not _is_contiguous(between):
         raise _unsure(reply)
     return [(first, between[0]), (between[-1] + 1, last + 1)]
 

@@ -23,7 +23,6 @@ _EXTENSIONS = {
     "arrow": (".arrow", ".feather"),
     "shards": (".tar", ".tgz"),
 }
-_FORMATS = {extension: name for name, known in _EXTENSIONS.items() for extension in known}
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
@@ -42,7 +41,11 @@ def split_name(path: Path) -> tuple[str, str]:
 
 
 def format_by_name(path: Path) -> str | None:
-    return _FORMATS.get(split_name(path)[1])
+    _, extension = split_name(path)
+    for name, extensions in _EXTENSIONS.items():
+        if extension in extensions:
+            return name
+    return None
 
 
 def stated_format(data: DataConfig) -> str | None:
@@ -50,7 +53,9 @@ def stated_format(data: DataConfig) -> str | None:
     # Harmony says what a record's text is, not how the file holds records.
     if data.format in ("auto", "harmony"):
         return None
-    return "json" if data.format == "jsonl" else data.format
+    if data.format == "jsonl":  # One reader takes both lines and a whole document.
+        return "json"
+    return data.format
 
 
 def format_of(path: DataFile, data: DataConfig) -> str:
@@ -119,7 +124,9 @@ def _piped_format(start: bytes, pipe: Pipe, data: DataConfig) -> str:
     is_table = has_rows and not header.spaced and fits_the_rows(header, lines)
     if is_table or (has_rows and has_shape(dict.fromkeys(names, ""), data)):
         return kind
-    return kind if set(names) <= set(KNOWN_KEYS) else "text"
+    if set(names) <= set(KNOWN_KEYS):
+        return kind
+    return "text"
 
 
 def _ambiguous(pipe: Pipe, other: str, why: str) -> DataError:

@@ -102,9 +102,10 @@ def advice(
         if _chosen_repeats_prompt(fields, guess):
             del guess["prompt"]  # The sides have it already, as in minimal pairs.
         # A standard name needs no setting, unless the record is not read without one.
-        needed = {
-            key: name for key, name in guess.items() if key in named or not _is_standard(key, name)
-        }
+        needed = {}
+        for key, name in guess.items():
+            if key in named or not _is_standard(key, name):
+                needed[key] = name
         for changes in (needed, guess):
             if not changes or not would_read(replace(columns, **changes)):
                 continue
@@ -230,8 +231,12 @@ def _kind(cell: Any, value: Any, first: Any) -> str | None:
     if holds_ids(value):
         if all(entry in (0, 1) for entry in value):
             return "mask"
-        return "ids as text" if isinstance(cell, str) else "ids"
-    return "texts" if isinstance(first, str) else None
+        if isinstance(cell, str):
+            return "ids as text"
+        return "ids"
+    if isinstance(first, str):
+        return "texts"
+    return None
 
 
 def _guesses(cells: dict[str, _Cell], kept: dict[str, str]) -> Iterator[dict[str, str]]:
@@ -285,7 +290,10 @@ def _best_column(key: str, cells: dict[str, _Cell]) -> str | None:
         rank = _rank(key, name, cell.kind)
         if rank is not None:
             ranked.append((rank, -cell.size, name))
-    return min(ranked)[-1] if ranked else None
+    if not ranked:
+        return None
+    _, _, best = min(ranked)
+    return best
 
 
 @lru_cache(maxsize=4096)  # A file may have a million such rows, and they share their names.

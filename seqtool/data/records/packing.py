@@ -53,7 +53,9 @@ def find_documents(
         if key in LENGTH_KEYS or key in OFFSET_KEYS:
             segments[key] = _from_lengths(value, key, real)
 
-    starts_by_key = {key: np.flatnonzero(np.diff(ids[real])) + 1 for key, ids in segments.items()}
+    starts_by_key = {}
+    for key, document_ids in segments.items():
+        starts_by_key[key] = np.flatnonzero(np.diff(document_ids[real])) + 1
     if "position_ids" in bounds:
         positions = as_ids(bounds["position_ids"], "position_ids")
         if len(positions) != length:
@@ -95,7 +97,9 @@ def _segment_ids(value: Any, key: str, length: int) -> Ints | None:
         ids = as_ids(value, key)
     except BadRecord:
         return None
-    return ids if 0 < length == len(ids) else None
+    if not length or len(ids) != length:
+        return None
+    return ids
 
 
 def _from_lengths(value: Any, key: str, real: Bools) -> Ints:

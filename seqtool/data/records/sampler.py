@@ -22,15 +22,21 @@ def read_sampler(
     key = sampler_key(cells)
     if key is None or not has_entries(cells, key):
         return
-    parts = [side.rest if isinstance(side, Continuation) else side for side in record.sides]
+    parts = []
+    for side in record.sides:
+        if isinstance(side, Continuation):
+            side = side.rest
+        parts.append(side)
+    aligned = []
     try:
-        lists = as_list(cells[key], key) if record.shape in ("group", "pair") else [cells[key]]
+        if record.shape in ("group", "pair"):
+            lists = as_list(cells[key], key)
+        else:
+            lists = [cells[key]]
         if len(lists) != len(parts):
             raise BadRecord(f"'{key}' needs a list for each of {len(parts)} completions.")
-        aligned = [
-            _aligned(key, values, completion, part)
-            for values, completion, part in zip(lists, completions, parts, strict=True)
-        ]
+        for values, completion, part in zip(lists, completions, parts, strict=True):
+            aligned.append(_aligned(key, values, completion, part))
     except BadRecord as error:
         # A column named just `logprobs` may hold something else, so the user can pass it over.
         if needed and key != "logprobs":

@@ -186,7 +186,10 @@ class RecordReader:
         turns = as_list(cells[key], key)
         if columns.messages and all(isinstance(turn, str) for turn in turns):
             roles = cycle(("user", "assistant"))
-            turns = [{"role": next(roles), "content": as_text(turn, key)} for turn in turns]
+            texts = turns
+            turns = []
+            for role, text in zip(roles, texts, strict=False):
+                turns.append({"role": role, "content": as_text(text, key)})
         messages = chat.read_messages(turns)
         mask = optional(cells, "loss_mask")
         if columns.loss_mask and mask is not None:
@@ -282,7 +285,9 @@ def _parsed(value: Any, row: Row) -> Any:
     if isinstance(value, tuple):
         return list(value)
     if not isinstance(value, str):
-        return value.tolist() if hasattr(value, "tolist") else value
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return value
     if not isinstance(row.fields, TableCells):
         return value
     is_list = _OPENS_MESSAGES.match(value)
@@ -335,7 +340,9 @@ def _prompt(cells: dict[str, Any]) -> Any:
     for key in ("messages", "conversations"):
         if key in cells:
             return as_list(cells[key], key)
-    return _alpaca_prompt(cells) if "instruction" in cells else None
+    if "instruction" in cells:
+        return _alpaca_prompt(cells)
+    return None
 
 
 def _alpaca_prompt(cells: dict[str, Any]) -> str:
@@ -352,11 +359,12 @@ def _message_continuation(
     shape: Shape, prompt: Any, sides: list[Any], cells: dict[str, Any], row: Row
 ) -> ChatRecord:
     """Read a prompt and its sides as conversations, each of which starts with the prompt."""
-    replies = [
-        _messages(side, "assistant", pairs.side_name(shape, index))
-        for index, side in enumerate(sides)
-    ]
-    context = [] if prompt is None or prompt == "" else _messages(prompt, "user", "prompt")
+    replies = []
+    for index, side in enumerate(sides):
+        replies.append(_messages(side, "assistant", pairs.side_name(shape, index)))
+    context: list[Message] = []
+    if prompt is not None and prompt != "":
+        context = _messages(prompt, "user", "prompt")
     if context and all(reply[: len(context)] == context for reply in replies):
         shared = len(context)  # The sides repeat the prompt.
     elif not context or (isinstance(prompt, str) and all(map(_is_whole_chat, replies))):
@@ -394,9 +402,10 @@ def _prompt_turns(shape: Shape, question: list[Message], chats: list[list[Messag
 
 def _messages(value: Any, role: str, key: str) -> list[Message]:
     if isinstance(value, str):
-        value = {"role": role, "content": as_text(value, key)}
-    messages = [value] if isinstance(value, dict) else as_list(value, key)
-    return chat.read_messages(messages) if messages else []
+        return chat.read_messages([{"role": role, "content": as_text(value, key)}])
+    if isinstance(value, dict):
+        return chat.read_messages([value])
+    return chat.read_messages(as_list(value, key))
 
 
 def _conversation(

@@ -111,7 +111,9 @@ def _content(key_map: KeyMap, cells: dict[str, Any], is_table: bool) -> Content:
     """Tell what reading the record would find, from a glance at its cells."""
     form = key_map.form
     if form in ("input_ids", "tokens"):
-        return "ids" if optional(cells, "action_mask") is None else "rollout"
+        if optional(cells, "action_mask") is None:
+            return "ids"
+        return "rollout"
     if form == "text":
         return "text"
     if form in ("chat", "sharegpt"):
@@ -130,7 +132,9 @@ def _content(key_map: KeyMap, cells: dict[str, Any], is_table: bool) -> Content:
             side = sides[0]
     is_plain = isinstance(prompt, str | None) and isinstance(side, str | None)
     is_spelt_out = is_table and (spells_messages(prompt) or spells_messages(side))
-    return "text" if is_plain and not is_spelt_out else "messages"
+    if is_plain and not is_spelt_out:
+        return "text"
+    return "messages"
 
 
 def _prompt_key(key_map: KeyMap) -> str | None:
@@ -147,13 +151,16 @@ def _use(
 ) -> tuple[Names, Names]:
     """Split the row's keys into those that are read and those that are not."""
     keys = _standard_keys_read(key_map, content, names_mask)
-    read = {name for key, name in key_map.names.items() if key in keys}
-    read |= {name for name in key_map.keys if fold(name) == fold(id_name or "id")}
-    read.update(cut_keys(key_map.keys))
-    return (
-        tuple(name for name in key_map.keys if name in read),
-        tuple(name for name in key_map.keys if name not in read),
-    )
+    names_in_use = {name for key, name in key_map.names.items() if key in keys}
+    names_in_use.update(cut_keys(key_map.keys))
+    read = []
+    unread = []
+    for name in key_map.keys:
+        if name in names_in_use or fold(name) == fold(id_name or "id"):
+            read.append(name)
+        else:
+            unread.append(name)
+    return tuple(read), tuple(unread)
 
 
 def _standard_keys_read(key_map: KeyMap, content: Content, names_mask: bool) -> set[str | None]:
@@ -234,11 +241,11 @@ def _outside(names: Names, paths: Names) -> Names:
 @lru_cache(maxsize=256)
 def _steering(unread: Names) -> Names:
     """Pick the columns by which other trainers switch a row off, weigh it or end its prompt."""
-    return tuple(
-        name
-        for name in unread
-        if ROW_SWITCH.fullmatch(fold(name)) or PROMPT_LENGTH.fullmatch(fold(name))
-    )
+    steering = []
+    for name in unread:
+        if ROW_SWITCH.fullmatch(fold(name)) or PROMPT_LENGTH.fullmatch(fold(name)):
+            steering.append(name)
+    return tuple(steering)
 
 
 def _note_value(record: Record, name: str, value: Any) -> None:
@@ -250,8 +257,9 @@ def _note_value(record: Record, name: str, value: Any) -> None:
         return
     key = fold(name)
     if PROMPT_LENGTH.fullmatch(key):
-        sides = record.sides if isinstance(record, TokenRecord) else []
-        steers = number > 1 and any(side.targets[1:].all() for side in sides)
+        if not isinstance(record, TokenRecord):
+            return
+        steers = number > 1 and any(side.targets[1:].all() for side in record.sides)
     else:  # A plain `weight` other than 0 may be unrelated to the loss, such as a weight in kg.
         steers = number == 0 or (number != 1 and key.startswith(("loss", "sample", "train_w")))
     if steers:
@@ -291,7 +299,8 @@ def _is_left_out(value: Any, record: PromptRecord | ChatRecord) -> bool:
     else:
         side = record.sides[0]
         texts = [str(side.system)]
-        texts += [str(message["content"]) for message in side.messages]
+        for message in side.messages:
+            texts.append(str(message["content"]))
     # A prompt may hold the text with its lines wrapped or joined.
     words = " ".join(value.split())
     return value != "[]" and not any(words in " ".join(text.split()) for text in texts)
@@ -407,9 +416,16 @@ def _numbers(value: Any, depth: int = 3) -> Iterator[float]:
     if isinstance(value, int | float):
         yield value
     elif isinstance(value, list | tuple | Mapping) and depth:
-        entries = value.values() if isinstance(value, Mapping) else value
-        for entry in entries:
+        for entry in _entries(value):
             yield from _numbers(entry, depth - 1)
+
+
+def _entries(container: Any) -> Iterable[Any]:
+    """Return a list's entries, or an object's values."""
+    if isinstance(container, Mapping):
+        return container.values()
+    entries: Iterable[Any] = container
+    return entries
 
 
 def flag_token_lists(record: Record, parts: Iterable[TokenizedSequence]) -> None:
@@ -457,11 +473,12 @@ def _is_numeric(value: Any, depth: int = 3) -> bool:
 
     The first entry that is not null speaks for the others.
     """
-    if isinstance(value, list | tuple | Mapping):
-        entries = value.values() if isinstance(value, Mapping) else value
-        first = next((entry for entry in entries if entry is not None), None)
-        return depth > 0 and _is_numeric(first, depth - 1)
-    return isinstance(value, int | float)
+    if not isinstance(value, list | tuple | Mapping):
+        return isinstance(value, int | float)
+    for entry in _entries(value):
+        if entry is not None:
+            return depth > 0 and _is_numeric(entry, depth - 1)
+    return False
 
 
 def _is_annotation(values: list[Any]) -> bool:

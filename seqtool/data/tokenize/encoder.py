@@ -1,4 +1,4 @@
-"""From rows to examples that fit the model.
+"""Turn rows into examples that fit the model.
 
 Row -> Record (shapes) -> TokenizedSequences (texts, chat, token_rows) -> EncodedRecord
 """
@@ -75,9 +75,11 @@ class Encoder(RowEncoder):
         asked = protocol
         protocol = within_trained_window(asked, data, purpose, vocabulary)
         data = within_trained_length(data, asked, purpose, vocabulary)
-        tokenizer = None if vocabulary.tokenizer is None else TextTokenizer(vocabulary.tokenizer)
-        if offsets and tokenizer is not None and not tokenizer.has_offsets:
-            raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")
+        tokenizer = None
+        if vocabulary.tokenizer is not None:
+            tokenizer = TextTokenizer(vocabulary.tokenizer)
+            if offsets and not tokenizer.has_offsets:
+                raise ConfigError("score.offsets needs a fast tokenizer, and this one is slow.")
         self._vocabulary = vocabulary
         self._data = data
         self._protocol = protocol
@@ -89,9 +91,9 @@ class Encoder(RowEncoder):
         self._reader = RecordReader(data, also_read, weighs=purpose == "train")
         self._needs_prompt = purpose == "train" or bool(also_read)  # Only objectives ask for it.
         self._has_rewards = has_rewards(also_read)
-        self._texts = (
-            TextEncoder(tokenizer, protocol, self._settings, offsets) if tokenizer else None
-        )
+        self._texts: TextEncoder | None = None
+        if tokenizer is not None:
+            self._texts = TextEncoder(tokenizer, protocol, self._settings, offsets)
         self._builder = PartBuilder(tokenizer, protocol.words, offsets)
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
@@ -147,6 +149,7 @@ class Encoder(RowEncoder):
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         plain = self._plain_ids(rows)
+        # The other rows are encoded in one batch, and then put back in their places.
         other_rows = [row for index, row in enumerate(rows) if index not in plain]
         others = iter(self._encode_each(other_rows))
         return [plain[index] if index in plain else next(others) for index in range(len(rows))]
@@ -201,12 +204,11 @@ class Encoder(RowEncoder):
         """
         settings, asked = self._settings, self._protocol
         resolved = {**asdict(asked), "window": settings.window, "stride": settings.stride}
-        identity = {
-            **resolved,
-            "name": None,
-            "window": settings.window if asked.window or self._data.max_length else None,
-            "stride": None if asked.stride == settings.window else asked.stride,
-        }
+        identity = {**resolved, "name": None, "window": None, "stride": None}
+        if asked.window or self._data.max_length:
+            identity["window"] = settings.window
+        if asked.stride != settings.window:
+            identity["stride"] = asked.stride
         return {**resolved, "fingerprint": _digest(identity)}
 
     def settings(self) -> dict[str, Any]:
@@ -304,9 +306,10 @@ class Encoder(RowEncoder):
             return [self._shown(record, _without_targets(part), "right") for part in uncut]
         parts = self._parts(record, uncut)
         if not any(part.num_targets for part in parts):
-            had_some = any(sequence.targets.any() for sequence in sequences)
-            cause = "no target is left within the limit" if had_some else "nothing is a target"
-            record.flags["no-targets"] = cause
+            if any(sequence.targets.any() for sequence in sequences):
+                flags["no-targets"] = "no target is left within the limit"
+            else:
+                flags["no-targets"] = "nothing is a target"
         if record.weight is not None and record.weight != 1:
             for part in parts:
                 weigh(part, record.weight)
@@ -395,7 +398,7 @@ class Encoder(RowEncoder):
         return self._builder.cut(uncut, windows, settings.reopening)
 
     def _token_document(self, uncut: TokenizedSequence, flags: dict[str, str]) -> Part:
-        """As with text, `protocol.window` makes windows of what an explicit cut leaves."""
+        """Fit a row of ids. As with text, `protocol.window` makes windows of what a cut leaves."""
         settings = self._settings
         if self._protocol.window is None:
             return self._fitted([uncut], settings.max_ids, settings.truncate, flags)[0]
@@ -433,8 +436,10 @@ class Encoder(RowEncoder):
         firsts = self._cut_alike([side[0] for side in sides], limit, cut, flags)
         parts = []
         for first, side in zip(firsts, sides, strict=True):
-            later = [self._cut_alike([sequence], limit, cut, flags)[0] for sequence in side[1:]]
-            parts.append(joined_replies([first, *later], side))
+            pieces = [first]
+            for sequence in side[1:]:
+                pieces += self._cut_alike([sequence], limit, cut, flags)
+            parts.append(joined_replies(pieces, side))
         if limit is not None:
             over = sum(len(sequence.tokens) > limit for sequence in _sequences(uncut))
             if over > 1:
@@ -444,13 +449,15 @@ class Encoder(RowEncoder):
     def _cut_alike(
         self, uncut: list[TokenizedSequence], limit: int | None, cut: str, flags: dict[str, str]
     ) -> list[Part]:
+        """Fit sequences that share a prompt into `limit`, so that each keeps the same of it."""
         if limit is None or all(len(part.tokens) <= limit for part in uncut):
             return [self._builder.whole(part) for part in uncut]
         windows = fit(uncut, limit, cut, self._protocol.stride, flags)
         head = uncut[0].tokens[: uncut[0].head]
-        return [
-            self._builder.cut(part, kept, head) for part, kept in zip(uncut, windows, strict=True)
-        ]
+        parts = []
+        for sequence, kept in zip(uncut, windows, strict=True):
+            parts.append(self._builder.cut(sequence, kept, head))
+        return parts
 
 
 def _keep_side(record: Record, index: int) -> None:

@@ -40,9 +40,14 @@ def joined_replies(pieces: list[Part], uncut: Sequence[TokenizedSequence]) -> Pa
     part = joined(pieces, uncut)
     if len(pieces) == 1:
         return part
-    part.num_bytes = sum(piece.num_bytes or 0 for piece in pieces)
-    part.num_words = sum(piece.num_words or 0 for piece in pieces)
-    spans = [piece.spans for piece in pieces if piece.spans is not None]
+    part.num_bytes = 0
+    part.num_words = 0
+    spans = []
+    for piece in pieces:
+        part.num_bytes += piece.num_bytes or 0
+        part.num_words += piece.num_words or 0
+        if piece.spans is not None:
+            spans.append(piece.spans)
     if spans:
         part.spans = np.concatenate(spans)
     if any(piece.channels is not None for piece in pieces):
@@ -54,9 +59,17 @@ def joined_replies(pieces: list[Part], uncut: Sequence[TokenizedSequence]) -> Pa
         part.weights = np.concatenate([weights_of(piece) for piece in pieces])
     if len(part.examples) > 1:
         part.by_reply = True
-        replies: list[int] = []
-        for piece, whole in zip(pieces, uncut, strict=True):
-            if isinstance(whole, ChatTokens):
-                replies += [whole.reply for example in piece.examples if example.num_targets]
-        part.replies = replies
+        part.replies = _reply_numbers(pieces, uncut)
     return part
+
+
+def _reply_numbers(pieces: list[Part], uncut: Sequence[TokenizedSequence]) -> list[int]:
+    """Return the number of the reply that each example with targets belongs to."""
+    numbers = []
+    for piece, whole in zip(pieces, uncut, strict=True):
+        if not isinstance(whole, ChatTokens):
+            continue
+        for example in piece.examples:
+            if example.num_targets:
+                numbers.append(whole.reply)
+    return numbers

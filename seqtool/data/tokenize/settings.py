@@ -46,7 +46,7 @@ def within_trained_window(
 def within_trained_length(
     data: DataConfig, protocol: ProtocolConfig, purpose: Purpose, vocabulary: TokenizerInfo
 ) -> DataConfig:
-    """Likewise for chats and completions, which `data.max_length` bounds instead of a window."""
+    """Hold chats and completions to the pretraining window too, by `data.max_length`."""
     trained, context = vocabulary.trained_window, vocabulary.context
     if trained is None or purpose == "train" or protocol.window or data.max_length:
         return data
@@ -73,9 +73,10 @@ def resolve_settings(
     has_eos = tokenizer is not None and tokenizer.eos is not None
     if data.append_eos and tokenizer is not None and not has_eos:
         raise ConfigError("data.append_eos=true, but the tokenizer has no EOS token.")
-    opening, reopening = _openings(protocol, tokenizer) if tokenizer else ([], [])
+    opening, reopening = _openings(protocol, tokenizer)
     window = _window(data, protocol, purpose, context)
     trains = purpose == "train"
+    append_eos = trains if data.append_eos is None else data.append_eos
     default_truncate = "right" if trains and protocol.join is None else "left"
     truncate = data.truncate or default_truncate
     max_ids = data.max_length or context
@@ -86,7 +87,7 @@ def resolve_settings(
         stride=_stride(protocol, window, len(reopening)),
         opening=opening,
         reopening=reopening,
-        append_eos=has_eos and (trains if data.append_eos is None else data.append_eos),
+        append_eos=has_eos and append_eos,
         add_space=data.add_space,
         truncate=truncate,
         cuts_text=truncate != "left" and bool(data.truncate or data.max_length),
@@ -112,8 +113,12 @@ def _check_combinations(data: DataConfig, protocol: ProtocolConfig) -> None:
     )
 
 
-def _openings(protocol: ProtocolConfig, tokenizer: TextTokenizer) -> tuple[list[int], list[int]]:
+def _openings(
+    protocol: ProtocolConfig, tokenizer: TextTokenizer | None
+) -> tuple[list[int], list[int]]:
     """Return the tokens before a document, and those before each of its later windows."""
+    if tokenizer is None:
+        return [], []
     head = tokenizer.head
     start = [] if tokenizer.start is None else [tokenizer.start]
     repeated = head if protocol.layout in ("sliding", "chunks") else []
@@ -140,14 +145,19 @@ def _window(
     if context is not None:
         limits.append(context)
     if data.max_length is not None:
-        # These layouts feed `window` tokens, and hold one more that is only a target.
-        holds_one_more = protocol.layout in ("sliding", "rolling")
-        limits.append(data.max_length - 1 if holds_one_more else data.max_length)
+        if protocol.layout in ("sliding", "rolling"):
+            # These layouts feed `window` tokens, and hold one more that is only a target.
+            limits.append(data.max_length - 1)
+        else:
+            limits.append(data.max_length)
     sets_training_length = purpose == "train" and (data.truncate or data.max_length)
     if protocol.layout == "sliding" and not sets_training_length:
         limits.append(_USUAL_WINDOW)
-    unlimited = _LM_EVAL_WINDOW if protocol.layout == "rolling" else _USUAL_WINDOW
-    return min(limits, default=unlimited)
+    if limits:
+        return min(limits)
+    if protocol.layout == "rolling":
+        return _LM_EVAL_WINDOW
+    return _USUAL_WINDOW
 
 
 def _stride(protocol: ProtocolConfig, window: int, head: int) -> int:

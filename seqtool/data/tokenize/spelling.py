@@ -1,4 +1,4 @@
-"""Token ids back to the text that each of them adds, for people to read."""
+"""Turn token ids back into the text that each of them adds, for people to read."""
 
 from __future__ import annotations
 
@@ -26,13 +26,17 @@ class Speller:
             if not self._anchor:
                 self._anchor = self._tokenizer.encode("a", add_special_tokens=False)
             # The anchor is also decoded alone, to learn the text that must be taken off again.
-            anchored = [[*self._anchor, *ids] for ids in ([], *sequences)]
+            anchored = [list(self._anchor)]
+            for ids in sequences:
+                anchored.append([*self._anchor, *ids])
             anchor, *texts = self._tokenizer.decode(anchored, clean_up_tokenization_spaces=False)
         return [text.removeprefix(anchor) for text in texts]
 
     def text(self, ids: Sequence[int]) -> str:
         joined = "".join(map(self.token, ids))
-        return self.decode([ids])[0] if INCOMPLETE in joined else joined
+        if INCOMPLETE in joined:  # Several tokens share a character, which none spells alone.
+            return self.decode([ids])[0]
+        return joined
 
     def pieces(self, ids: Sequence[int]) -> Iterator[tuple[slice, str]]:
         """Yield each token's place and text. Tokens that share a character make one piece."""

@@ -46,8 +46,10 @@ class TextEncoder:
         texts = [record.text for record in records]
         tokenised = self._tokenizer.encode(texts, self._offsets or leaves_gaps)
         self._flag_special_tokens(records, tokenised)
-        pairs = zip(records, tokenised, strict=True)
-        return [[self._document(record, encoded)] for record, encoded in pairs]
+        results: list[list[TokenizedSequence] | BadRecord] = []
+        for record, encoded in zip(records, tokenised, strict=True):
+            results.append([self._document(record, encoded)])
+        return results
 
     def completions(self, records: list[PromptRecord]) -> list[list[TokenizedSequence] | BadRecord]:
         for record in records:
@@ -86,7 +88,7 @@ class TextEncoder:
         return tokenised
 
     def _ended(self, text: str, is_cut: bool) -> str:
-        """A text that spells out its EOS ends there, or before it if sampling was cut off.
+        """End a text at the EOS that it spells out, or before that if sampling was cut off.
 
         Templates put a line break after EOS, which would else get a second EOS appended to it.
         """
@@ -95,7 +97,9 @@ class TextEncoder:
         stripped = text.rstrip()
         if not stripped.endswith(self._eos_text):
             return text
-        return stripped.removesuffix(self._eos_text) if is_cut else stripped
+        if is_cut:
+            return stripped.removesuffix(self._eos_text)
+        return stripped
 
     def _sides(
         self, record: PromptRecord, sides: list[Tokenised]
@@ -216,7 +220,7 @@ class TextEncoder:
     def _unless_present(
         self, opening: list[int], encoded: Tokenised, flags: dict[str, str]
     ) -> list[int]:
-        """A text that starts with BOS gets no second one."""
+        """Return `opening`, or nothing if the text starts with it, so that no BOS is doubled."""
         if not opening or encoded.ids[: len(opening)].tolist() != opening:
             return opening
         if self._tokenizer.head:
