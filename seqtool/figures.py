@@ -32,6 +32,7 @@ class Figure:
     signed: bool = False  # for `format_number`
     short_label: str | None = None  # for the head of a narrow column
     is_detail: bool = False  # a page shows it, and the terminal has no room for it
+    sweeps: tuple[str, ...] = ()  # the scoring commands whose sweeps end with a column for it
     margin: str | None = None  # for a share of wins, the key of the mean margin that decides them
 
     def __post_init__(self) -> None:
@@ -71,6 +72,19 @@ class Figure:
             return MISSING
         return f"{self.text(ends[0]).removesuffix('%')} to {self.text(ends[1])}"
 
+    def change(self, difference: float | None) -> str:
+        """Return a difference between two values, with its sign."""
+        text = self.text(difference)
+        if difference is not None and difference > 0 and not text.startswith("+"):
+            return f"+{text}"
+        return text
+
+    def change_interval(self, ends: Sequence[float] | None) -> str:
+        """Return the interval of a difference, as in "-1.2 to +3.4%"."""
+        if not ends:
+            return MISSING
+        return f"{self.change(ends[0]).removesuffix('%')} to {self.change(ends[1])}"
+
 
 def format_number(value: float | None, decimals: int = 4, signed: bool = False) -> str:
     """Write a number with `decimals` decimals, unless it is too large or too small for them."""
@@ -84,6 +98,10 @@ def format_number(value: float | None, decimals: int = 4, signed: bool = False) 
     return f"{value:{sign},.{decimals}f}"
 
 
+_PPL = ("eval-ppl",)
+_TASKS = ("eval-tasks",)
+_SCORES = ("score-logprobs",)
+
 # A table shows the figures that its result has, in this order. A key with slashes is a path into
 # the result: "reference/kl" is `result["reference"]["kl"]`.
 FIGURES: Mapping[str, Figure] = MappingProxyType(
@@ -91,40 +109,46 @@ FIGURES: Mapping[str, Figure] = MappingProxyType(
         # How much was scored.
         "records": Figure("records", ",", "neither"),
         "skipped": Figure("skipped", ",", "neither"),
+        "documents": Figure("documents", ",", "neither"),
         "items": Figure("items", ",", "neither"),
         "tokens": Figure("tokens scored", ",", "neither", short_label="tokens"),
         # Benchmarks.
-        "acc": Figure("acc", ".1%", "higher"),
-        "acc_norm": Figure("acc_norm", ".1%", "higher"),
+        "acc": Figure("acc", ".1%", "higher", sweeps=_TASKS),
+        "acc_norm": Figure("acc_norm", ".1%", "higher", sweeps=_TASKS),
         "acc_bytes": Figure("acc_bytes", ".1%", "higher"),
         "acc_mutual_info": Figure("acc_mutual_info", ".1%", "higher"),
         "gold_bits_per_byte": Figure(
-            "gold bits per byte", "", "lower", decimals=3, short_label="gold bits/byte"
+            "gold bits per byte",
+            "",
+            "lower",
+            decimals=3,
+            short_label="gold bits/byte",
+            sweeps=_TASKS,
         ),
         # How likely the text is.
         "mean_logprob": Figure("mean log-prob", ".4f", "higher"),
         "score_perplexity": Figure("exp(-mean log-prob)", ".6g", "lower"),
         "mean_token_logprob": Figure(
-            "mean log-prob a token", ".4f", "higher", short_label="log-prob a token"
+            "mean log-prob a token", ".4f", "higher", short_label="log-prob a token", sweeps=_SCORES
         ),
-        "perplexity": Figure("perplexity", "", "lower", decimals=3),
-        "loss": Figure("loss", "", "lower"),
-        "bits_per_byte": Figure("bits per byte", "", "lower", short_label="bits/byte"),
+        "perplexity": Figure("perplexity", "", "lower", decimals=3, sweeps=_PPL),
+        "loss": Figure("loss", "", "lower", sweeps=_PPL),
+        "bits_per_byte": Figure("bits per byte", "", "lower", short_label="bits/byte", sweeps=_PPL),
         "word_perplexity": Figure("word perplexity", "", "lower", decimals=3, is_detail=True),
         "greedy_rate": Figure("greedy rate", ".2%", "higher"),
         # How completions are ranked.
-        "chosen_win_rate": Figure("chosen wins", ".2%", "higher", chance=0.5),
-        "accuracy": Figure("accuracy", ".2%", "higher"),
+        "chosen_win_rate": Figure("chosen wins", ".2%", "higher", chance=0.5, sweeps=_SCORES),
+        "accuracy": Figure("accuracy", ".2%", "higher", sweeps=_SCORES),
         "accuracy_normalised": Figure("accuracy, length-normalised", ".2%", "higher"),
         "unranked": Figure("not ranked: a side is empty", ",", "neither"),
         # The means of score-logprobs' columns, and its figures against a reference or a sampler.
         "mean_entropy": Figure("mean entropy", ".4f", "neither"),
-        "kl": Figure("KL(reference || model)", ".4g", "lower", short_label="KL"),
+        "kl": Figure("KL(reference || model)", ".4g", "lower", short_label="KL", sweeps=_SCORES),
         "top1_agreement": Figure("top-1 agreement", ".2%", "higher"),
         "loss_difference": Figure("loss minus the reference's", "+.4g", "lower"),
         "dpo_margin": Figure("mean DPO margin", "+.4f", "higher"),
         "dpo_accuracy": Figure(
-            "DPO margin above 0", ".2%", "higher", chance=0.5, margin="dpo_margin"
+            "DPO margin above 0", ".2%", "higher", chance=0.5, margin="dpo_margin", sweeps=_SCORES
         ),
         "sampler_mean_gap": Figure("mean gap to the sampler", ".3g", "lower"),
         "sampler_max_gap": Figure("largest gap to the sampler", ".3g", "lower"),
@@ -140,7 +164,7 @@ FIGURES: Mapping[str, Figure] = MappingProxyType(
         "reference/loss_correlation": Figure(
             "correlation of token losses", "", "higher", is_detail=True
         ),
-        "reference/kl": Figure("KL, mean", "", "lower", decimals=6, short_label="KL"),
+        "reference/kl": Figure("KL, mean", "", "lower", decimals=6, short_label="KL", sweeps=_PPL),
         "reference/kl_percentiles/50": Figure("KL, median", "", "lower", decimals=6),
         "reference/kl_percentiles/99": Figure("KL, 99th percentile", "", "lower", decimals=6),
         "reference/kl_percentiles/max": Figure("KL, maximum", "", "lower", decimals=6),
@@ -237,6 +261,14 @@ def figures_in(result: Mapping[str, Any], section: str = "") -> dict[str, Figure
         if key.partition("/")[0] in result:
             present[key] = figure
     return present
+
+
+def sweep_figures(command: str) -> dict[str, Figure]:
+    """Return the figures for the table that ends a sweep of `command`, from the most telling."""
+    figures = {key: figure for key, figure in FIGURES.items() if command in figure.sweeps}
+    # A run has a reference only to be measured against it, so those figures go first.
+    keys = sorted(figures, key=lambda key: not key.startswith("reference/"))
+    return {key: figure_of(key) for key in keys}
 
 
 def value_of(result: Mapping[str, Any], path: str) -> Any:

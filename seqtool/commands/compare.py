@@ -4,75 +4,63 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rich.console import Console
-
-from seqtool.compare.comparison import compare
-from seqtool.compare.curves import curves, families
-from seqtool.compare.item_comparison import compare_items
-from seqtool.compare.item_runs import ItemRun
-from seqtool.compare.runs import EvalResult, Finished, find_runs, holds_only_training, refusal
-from seqtool.compare.train_comparison import compare_training
-from seqtool.compare.train_runs import TrainRun
+from seqtool.compare.families import Family, compare_family, split_into_families
+from seqtool.compare.runs import ScoringRun, find_runs, holds_only_training, refusal
+from seqtool.compare.training import TrainingComparison, TrainRun, compare_training
+from seqtool.config.fields import Command
 from seqtool.errors import ConfigError
-from seqtool.messages import printable, say, warn
-from seqtool.report.compared import Paired, Trained, letter
-from seqtool.report.console import results_console
-from seqtool.report.console.compare_table import print_comparison, print_item_comparison
-from seqtool.report.console.curve_table import print_curves
-from seqtool.report.console.train_comparison import print_training
-from seqtool.report.pages.compare_page import NAME, default_place, is_free, write_comparison
-from seqtool.runtime.files import FORMAT_VERSION
+from seqtool.messages import say, warn
+from seqtool.report.compare import comparison_report
+from seqtool.report.console.render import print_report
+from seqtool.report.pages.render import write_page
+from seqtool.report.views import Card, Note, Report
+from seqtool.runs.outputs import COMPARE_PAGE, TRAIN_RECORD
+from seqtool.runtime.files import FORMAT_VERSION, file_start
 
 EXAMPLES = """examples:
   seqtool compare runs/base runs/tuned
   seqtool compare runs/sweep --json
   seqtool compare curve/ppl curve/tasks --page curve.html"""
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}\n{self.format_usage().strip()}")
+_PAGE_MARK = b'<meta name="generator" content="seqtool compare">'  # in the head of its page
 
 
 def main(argv: list[str]) -> int:
     try:
         arguments = _parser().parse_intermixed_args(argv)
-    except SystemExit:  # --help
+    except SystemExit:  # argparse has printed --help.
         return 0
-    scored, training, sweeps = _read(arguments.folders, arguments.train)
+    scoring_runs, training_runs = _read_runs(arguments.folders, arguments.train)
 
-    letters = map(letter, range(len(training) + len(scored)))
-    trained = None
-    if training:
-        trained = Trained(training, [next(letters) for _ in training], compare_training(training))
-    paired = []
-    for runs in families(scored):
+    training = compare_training(training_runs) if training_runs else None
+    families = []
+    for runs in split_into_families(scoring_runs):
         if len(runs) < 2:
-            raise _alone(runs[0], [*scored, *training])
-        comparisons = [_compared(runs[0], run) for run in runs[1:]]
-        paired.append(
-            Paired(runs, [next(letters) for _ in runs], comparisons, curves(runs, sweeps))
-        )
-    page = None if arguments.no_page else _page(arguments.page, arguments.folders, paired, trained)
+            raise _lone_run_error(runs[0], [*scoring_runs, *training_runs])
+        families.append(compare_family(runs))
+
+    report = comparison_report(arguments.folders, training, families)
+    page = None
+    if not arguments.no_page:
+        page = _save_page(report, arguments.page, arguments.folders)
 
     if arguments.json:
-        content = {
-            "format_version": FORMAT_VERSION,
-            "comparisons": [each for family in paired for each in family.comparisons],
-            **({"training": trained.comparison} if trained else {}),
-            "page": page and str(page),
-        }
-        print(json.dumps(content, allow_nan=False, indent=2))
+        print(json.dumps(_json_content(training, families, page), allow_nan=False, indent=2))
         return 0
-    console = results_console()
-    _print(console, paired, trained)
     if page:
-        console.print(f"\nThe page is {printable(str(page))}", soft_wrap=True)
+        report.views.append(Card([Note(f"The page is {page}", "plain", has_path=True)]))
+    print_report(report)
     return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}\n{self.format_usage().strip()}")
 
 
 def _parser() -> _Parser:
@@ -88,7 +76,10 @@ def _parser() -> _Parser:
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     page = parser.add_mutually_exclusive_group()
     page.add_argument(
-        "--page", type=Path, metavar="FILE", help=f"instead of {NAME} in or beside the folders"
+        "--page",
+        type=Path,
+        metavar="FILE",
+        help=f"instead of {COMPARE_PAGE} in or beside the folders",
     )
     page.add_argument("--no-page", action="store_true", help="write no page")
     parser.add_argument(
@@ -97,50 +88,47 @@ def _parser() -> _Parser:
     return parser
 
 
-def _read(
-    folders: list[Path], prefer_training: bool
-) -> tuple[list[Finished], list[TrainRun], dict[Path, Path]]:
-    """The scoring runs, the training runs, and a map from each job's folder to its sweep's."""
+def _read_runs(
+    folders: Sequence[Path], prefer_training: bool
+) -> tuple[list[ScoringRun], list[TrainRun]]:
+    # Beside a training run that has no evaluations, the others are meant as training runs too.
     prefer_training = prefer_training or any(map(holds_only_training, folders))
-    runs: list[Finished | TrainRun] = []
-    sweeps: dict[Path, Path] = {}
+    scoring_runs = []
+    training_runs = []
     for folder in folders:
-        finished, unfinished = find_runs(folder, prefer_training)
-        runs += finished
-        sweeps |= {run.folder: folder for run in finished if len(finished) > 1}
+        records, unfinished = find_runs(folder, prefer_training)
+        sweep = folder if len(records) > 1 else None
+        for record in records:
+            if record.command == Command.TRAIN:
+                training_runs.append(TrainRun.from_record(record))
+            else:
+                scoring_runs.append(ScoringRun.from_record(record, sweep))
         for job in unfinished:
             say(f"Warning: {job} has no results, and is left out.")
-        if (folder / "train.json").exists() and not isinstance(finished[0], TrainRun):
+        if (folder / TRAIN_RECORD).exists() and records[0].command != Command.TRAIN:
             say(f"Taking the evaluations in {folder}. For the training run itself, add --train.")
-    scored = [run for run in runs if not isinstance(run, TrainRun)]
-    return scored, [run for run in runs if isinstance(run, TrainRun)], sweeps
+    return scoring_runs, training_runs
 
 
-def _alone(run: Finished, everything: Sequence[Finished | TrainRun]) -> Exception:
-    """Why a run with no other of its kind cannot be compared."""
-    other = next((each for each in everything if each is not run), None)
-    if other is None:
+def _lone_run_error(run: ScoringRun, all_runs: Sequence[ScoringRun | TrainRun]) -> Exception:
+    """Say why a run with no other of its command cannot be compared."""
+    others = [other for other in all_runs if other is not run]
+    if not others:
         return ConfigError(f"compare needs two runs or more, and found only {run.folder}.")
-    problem = f"one is of {run.command}, and one of {other.command}"
-    return refusal(run, other, problem, [f"Give a second run of {run.command}, or leave it out."])
+    command = run.record.command
+    problem = f"one is of {command}, and one of {others[0].record.command}"
+    advice = f"Give a second run of {command}, or leave it out."
+    return refusal(run.folder, others[0].folder, problem, [advice])
 
 
-def _compared(first: Finished, other: Finished) -> dict[str, Any]:
-    if isinstance(first, EvalResult) and isinstance(other, EvalResult):
-        return compare(first, other)
-    assert isinstance(first, ItemRun) and isinstance(other, ItemRun)
-    return compare_items(first, other)
-
-
-def _page(
-    asked: Path | None, folders: list[Path], paired: list[Paired], trained: Trained | None
-) -> Path | None:
+def _save_page(report: Report, asked: Path | None, folders: Sequence[Path]) -> Path | None:
     """Write the page, and return its path. A failure is an error only if `--page` was given."""
-    path = asked.expanduser() if asked else default_place(folders)
+    path = asked.expanduser() if asked else _default_folder(folders) / COMPARE_PAGE
     try:
-        path = path / NAME if asked and path.is_dir() else path
-        if is_free(path):
-            write_comparison(path, folders, paired, trained)
+        if asked and path.is_dir():
+            path = path / COMPARE_PAGE
+        if not os.path.lexists(path) or _is_comparison_page(path):
+            write_page(path, report)
             return path
         problem = f"{path} is not a page of compare's, so it is left as it is."
     except OSError as error:
@@ -151,20 +139,25 @@ def _page(
     return None
 
 
-def _print(console: Console, paired: list[Paired], trained: Trained | None) -> None:
-    parts: list[Paired | Trained] = [*filter(None, [trained]), *paired]
-    for part in parts:
-        if part is not parts[0]:
-            console.print()
-        for name, run in zip(part.letters, part.runs, strict=True):
-            console.print(printable(f"{name}  {run.folder}  ({run.title})"), soft_wrap=True)
-        if isinstance(part, Trained):
-            print_training(console, part)
-            continue
-        if part.curves and len(part.runs) > 2:
-            print_curves(console, part)
-            continue
-        show = print_comparison if isinstance(part.runs[0], EvalResult) else print_item_comparison
-        for name, comparison in zip(part.letters[1:], part.comparisons, strict=True):
-            console.print()
-            show(console, comparison, name, part.letters[0])
+def _default_folder(folders: Sequence[Path]) -> Path:
+    """Return the folders' parent if several share one, and otherwise the first of them."""
+    parents = {os.path.dirname(os.path.abspath(folder)) for folder in folders}
+    if len(set(folders)) > 1 and len(parents) == 1:
+        return Path(os.path.normpath(folders[0] / os.pardir))
+    return folders[0]
+
+
+def _is_comparison_page(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and _PAGE_MARK in file_start(path, 1024)
+
+
+def _json_content(
+    training: TrainingComparison | None, families: Sequence[Family], page: Path | None
+) -> dict[str, Any]:
+    content: dict[str, Any] = {"format_version": FORMAT_VERSION, "comparisons": []}
+    for family in families:
+        content["comparisons"] += family.comparisons.values()
+    if training is not None:
+        content["training"] = training.to_json()
+    content["page"] = str(page) if page else None
+    return content

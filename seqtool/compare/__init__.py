@@ -1,1 +1,1 @@
-"""Finished runs side by side: paired differences, and curves over training steps."""
+"""What `seqtool compare` computes from stored runs: paired differences, curves and best steps."""

@@ -1,304 +1,186 @@
-"""Finished runs on disk, and whether two of them measured the same thing."""
+"""Find the finished runs in a folder, and say what `compare` needs to know of a scoring run."""
 
 from __future__ import annotations
 
-import json
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seqtool.compare.item_runs import ItemRun, ScoreRun, TaskRun
-from seqtool.compare.stored import StoredRun
-from seqtool.compare.train_runs import TrainRun
-from seqtool.config.fields import changed_keys
-from seqtool.errors import Damaged, DataError
-from seqtool.metrics.evaluation import capped
-from seqtool.runs.outputs import is_set_aside
-from seqtool.runtime.files import damaged_files, read_json
+from seqtool.config.fields import Command
+from seqtool.errors import DataError
+from seqtool.runs.outputs import EVAL_RECORD, METRICS, SCORE_RECORD, TRAIN_RECORD, is_set_aside
+from seqtool.runs.record import RunRecord
+from seqtool.runs.record_lines import are_sound_totals
 
-DocumentLine = dict[str, Any]  # of documents.jsonl
-_RECORDS = ("results.json", "run.json")
-_TRAINING = ("train.json",)
-_TOTALS = ("records", "tokens", "nll", "sequences", "documents")
-_CUT_KEYS: tuple[str, ...] = ("data.max_length", "data.truncate")
+_SCORING_RECORDS = (EVAL_RECORD, SCORE_RECORD)
+_TRAINING_RECORDS = (TRAIN_RECORD,)
 
 
-class EvalResult(StoredRun):
-    """A finished eval-ppl run, as its folder holds it."""
+@dataclass(frozen=True, eq=False)
+class ScoringRun:
+    """A finished run of eval-ppl, eval-tasks or score-logprobs, with its place on a curve."""
 
-    command = "eval-ppl"
+    record: RunRecord
+    precision: str
+    settings: dict[str, dict[str, Any]]  # for each data set, those that can change its scores
+    step: int | None
+    curve: str  # what the models of one curve share. It is empty if nothing says so
+    is_checkpoint: bool  # If so, `curve` is the label of its training run.
+    sweep: Path | None  # the folder in which it was found with other runs
 
-    def __init__(self, folder: Path) -> None:
-        results = read_json(folder / "results.json")
+    @classmethod
+    def from_record(cls, record: RunRecord, sweep: Path | None = None) -> ScoringRun:
+        for totals in record.totals.values():
+            if not are_sound_totals(record.command, totals):
+                raise record.malformed()
         try:
-            super().__init__(folder, results)
-            provenance = results["provenance"]
-            self.totals: dict[str, Any] = results["datasets"]
-            self.sources = {name: provenance["data"][name] for name in self.totals}
-            self._temperature = results["config"]["score"]["temperature"]
-            for name, source in self.sources.items():
-                _check_entries(self.totals[name], source)
-            self._checksums = dict(provenance.get("checksums", {}))
-            given = provenance.get("settings", {}).items()
-            self.names_ids = any(key.startswith("data.columns.id") and v for key, v in given)
+            training = record.model.training or {}
+            logger = record.config.get("logger", {})
+            step = logger.get("step")  # The user's own step comes before the checkpoint's.
+            if type(step) is not int:
+                step = training.get("step")
+            return cls(
+                record,
+                precision=record.provenance["precision"],
+                settings={name: _score_settings(record, name) for name in record.totals},
+                step=step if type(step) is int else None,
+                curve=str(training.get("run") or logger.get("name") or ""),
+                is_checkpoint=bool(training.get("run")),
+                sweep=sweep,
+            )
         except (AttributeError, KeyError, TypeError) as error:
-            raise DataError(f"{folder / 'results.json'} is not a result of eval-ppl.") from error
+            raise record.malformed() from error
 
-    def chat_template(self, name: str) -> object:
-        return self.sources[name]["settings"].get("chat_template")
+    @property
+    def folder(self) -> Path:
+        return self.record.folder
 
-    def settings(self, name: str) -> dict[str, Any]:
-        """What a user can set, outside the protocol, that changes a score."""
-        given = self.sources[name]["settings"].items()
-        return {key: value for key, value in given if key.startswith(("data.", "chat_"))} | {
-            "score.temperature": self._temperature
-        }
+    @property
+    def names(self) -> list[str]:
+        """The names of its data sets or tasks."""
+        return list(self.settings)
 
-    def lines(self, name: str) -> Iterator[DocumentLine]:
-        """One data set's lines of documents.jsonl, checked against results.json."""
-        path, names = self.folder / "documents.jsonl", list(self.totals)
-        start = sum(self.totals[earlier]["records"] for earlier in names[: names.index(name)])
-        totals, sums = self.totals[name], _Sums()
-        try:
-            with open(path, "rb") as file:
-                for text in islice(file, start, start + totals["records"]):
-                    line = json.loads(text)
-                    if not _is_valid_line(line) or line["dataset"] != name:
-                        raise ValueError(f"it is not a line for {name}")
-                    sums.add(line)
-                    yield line
-        except OSError as error:
-            raise DataError(f"{path} cannot be read: {error.strerror}.") from error
-        except ValueError as error:
-            raise DataError(
-                f"{path}, line {start + sums.records + 1} is damaged: {error}"
-            ) from error
-        if not sums.equal(totals):
-            raise DataError(f"{path} does not add up to results.json. Run eval-ppl again.")
-        if name == names[-1] and damaged_files(self.folder, self._checksums):
-            raise Damaged(f"{path} does not match its checksum. Run eval-ppl again.")
+    @property
+    def title(self) -> str:
+        return f"{self.record.model.name}, {self.precision}"
+
+    def has_same_names(self, other: ScoringRun) -> bool:
+        """Say whether `name_of` matches the two runs' data sets one to one."""
+        return len(self.names) == len(other.names) == 1 or set(self.names) == set(other.names)
+
+    def name_of(self, name: str) -> str:
+        """Return this run's name for what a comparable run calls `name`.
+
+        A lone data set is known by its content, because its file may have been renamed.
+        """
+        return self.names[0] if len(self.names) == 1 else name
+
+    def totals(self, name: str) -> dict[str, Any]:
+        """Return this run's own figures for the data set that a comparable run calls `name`."""
+        return self.record.totals[self.name_of(name)]
 
 
-class _Sums:
-    """What a data set's lines come to. Damage that leaves them valid JSON shows here."""
-
-    def __init__(self) -> None:
-        self.records = self._tokens = self._bytes = 0
-        self._nll = 0.0
-        self._groups: Counter[str] = Counter()  # tokens
-
-    def add(self, line: DocumentLine) -> None:
-        self.records += 1
-        if tokens := line.get("tokens"):
-            self._tokens += tokens
-            self._bytes += line["bytes"] or 0
-            self._nll += line["nll"]
-            if "group" in line:
-                self._groups[capped(line["group"], self._groups)] += tokens
-
-    def equal(self, totals: Mapping[str, Any]) -> bool:
-        groups = {group: own["tokens"] for group, own in totals["groups"].items()}
-        return (
-            (self.records, self._tokens) == (totals["records"], totals["tokens"])
-            and _close(self._nll, totals["nll"])
-            and totals["bytes"] in (None, self._bytes)
-            and groups in ({}, self._groups)
-        )
+def _score_settings(record: RunRecord, name: str) -> dict[str, Any]:
+    stored = record.data[name].settings
+    if record.command != Command.EVAL_PPL:
+        return stored | {"score.temperature": record.settings.get("score.temperature")}
+    # eval-ppl's protocol is checked apart from these, since a difference in it is refused.
+    settings = {key: value for key, value in stored.items() if key.startswith(("data.", "chat_"))}
+    return settings | {"score.temperature": record.config["score"]["temperature"]}
 
 
-Finished = EvalResult | ItemRun
-
-
-def find_runs(
-    folder: Path, prefer_training: bool = False
-) -> tuple[list[Finished | TrainRun], list[Path]]:
-    """The run in `folder`, or those below it in job order; and a sweep's unfinished jobs.
+def find_runs(folder: Path, prefer_training: bool) -> tuple[list[RunRecord], list[Path]]:
+    """Return the run in `folder`, or those below it in job order, and a sweep's unfinished jobs.
 
     A training run may hold evaluations of its models. Those are taken, unless `prefer_training`.
     """
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder. Give the output.dir of a finished run.")
-    choices = (_TRAINING, _RECORDS) if prefer_training else (_RECORDS, _TRAINING)
-    found = _records(folder, choices[0]) or _records(folder, choices[1])
-    if not found:
+    if prefer_training:
+        paths = _record_paths(folder, _TRAINING_RECORDS) or _record_paths(folder, _SCORING_RECORDS)
+    else:
+        paths = _record_paths(folder, _SCORING_RECORDS) or _record_paths(folder, _TRAINING_RECORDS)
+    if not paths:
         raise DataError(
-            f"{folder} holds no results.json, run.json or train.json, so no finished run of "
-            "eval-ppl, eval-tasks, score-logprobs or train."
+            f"{folder} holds no {EVAL_RECORD}, {SCORE_RECORD} or {TRAIN_RECORD}, so no finished "
+            "run of eval-ppl, eval-tasks, score-logprobs or train."
         )
-    opened = {record.parent: _opened(record) for record in sorted(found, key=_job_order)}
-    runs = [run for run in opened.values() if run]
-    if not runs:
+    records = [RunRecord.read(path) for path in sorted(paths, key=_job_order)]
+    finished = [record for record in records if record.is_finished]
+    if not finished:
         raise DataError(f"The training in {folder} has not finished. Run it again to resume it.")
-    jobs = [job for job in folder.iterdir() if job.is_dir() and job.name.isdigit()]
-    unfinished = [job for job in jobs if not any(run.is_relative_to(job) for run in opened)]
-    unfinished += [job for job, run in opened.items() if not run]
-    return runs, [] if folder in opened else sorted(unfinished, key=_job_order)
+    if records[0].folder == folder:
+        return finished, []
+
+    unfinished = [record.folder for record in records if not record.is_finished]
+    for job in folder.iterdir():
+        is_job = job.is_dir() and job.name.isdigit()
+        if is_job and not any(path.is_relative_to(job) for path in paths):
+            unfinished.append(job)
+    return finished, sorted(unfinished, key=_job_order)
 
 
 def holds_only_training(folder: Path) -> bool:
-    return not _records(folder, _RECORDS) and bool(_records(folder, _TRAINING))
+    if _record_paths(folder, _SCORING_RECORDS):
+        return False
+    return bool(_record_paths(folder, _TRAINING_RECORDS))
 
 
-def _records(folder: Path, names: tuple[str, ...]) -> list[Path]:
-    """The result file in `folder`, or else all files below it that have the first name found."""
+def _record_paths(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Return the record in `folder`, or else all below it that have the first name found."""
     for name in names:
         if _is_record(folder / name):
             return [folder / name]
     for name in names:
-        records = []
+        paths = []
         for path in folder.rglob(name):
             # An earlier result that a rerun moved aside is opened only when it is named.
             is_superseded = any(map(is_set_aside, path.relative_to(folder).parents))
             if _is_record(path) and not is_superseded:
-                records.append(path)
-        if records:
-            return records
+                paths.append(path)
+        if paths:
+            return paths
     return []
 
 
 def _is_record(path: Path) -> bool:
-    """Whether a result file exists. A train.json with no metrics.jsonl beside it is just data."""
-    return path.exists() and (
-        path.name not in _TRAINING or path.with_name("metrics.jsonl").exists()
-    )
-
-
-def _opened(record: Path) -> Finished | TrainRun | None:
-    """None for a training run that has not finished."""
-    content = read_json(record)
-    if record.name in _TRAINING:
-        return TrainRun(record, content) if "result" in content else None
-    if record.name == "run.json":
-        return ScoreRun(record, content)
-    return TaskRun(record, content) if "tasks" in content else EvalResult(record.parent)
-
-
-def matching_names(first: Finished, other: Finished) -> list[tuple[str, str]]:
-    """Each data set's name in both runs."""
-    ours, theirs = list(first.sources), list(other.sources)
-    if len(ours) == len(theirs) == 1:  # a file may have been renamed: its content decides
-        return [(ours[0], theirs[0])]
-    if set(ours) != set(theirs):
-        raise refusal(first, other, "they have other data sets", [f"{ours} and {theirs}"])
-    return [(name, name) for name in ours]
-
-
-def matching_sets(first: EvalResult, other: EvalResult) -> list[tuple[str, str]]:
-    """As `matching_names`. DataError for other data or another protocol."""
-    pairs = matching_names(first, other)
-    for names in pairs:
-        _check_set(first, other, *names)
-    return pairs
-
-
-def other_data(
-    first: Finished, other: Finished, name: str, other_name: str, details: list[str]
-) -> DataError:
-    sources = first.sources[name], other.sources[other_name]
-    data = [f"{own['path']} (fingerprint {own['fingerprint']})" for own in sources]
-    return refusal(first, other, "they ran on other data", [" and ".join(data), *details])
-
-
-def other_settings(first: EvalResult, other: EvalResult, name: str, other_name: str) -> list[str]:
-    """The settings that differ, but for those that cannot have touched a record."""
-    ours, theirs = first.settings(name), other.settings(other_name)
-    idle = () if _was_cut(first.totals[name], other.totals[other_name]) else _CUT_KEYS
-    if None in (ours.get("chat_template"), theirs.get("chat_template")):  # so there were no chats
-        idle += ("chat_template",)
-    # Either run may be the older one, which lacks the newer settings.
-    changed = set(changed_keys(ours, theirs)) & set(changed_keys(theirs, ours))
-    keys = [key for key in ours | theirs if key in changed and key not in idle]
-    return [f"{key}: {ours.get(key)} and {theirs.get(key)}" for key in keys]
-
-
-def refusal(
-    first: Finished, other: Finished | TrainRun, problem: str, details: list[str]
-) -> DataError:
-    opening = f"{first.folder} and {other.folder} cannot be compared: {problem}."
-    return DataError("\n  ".join([opening, *details]))
-
-
-def _check_set(first: EvalResult, other: EvalResult, name: str, other_name: str) -> None:
-    a, b = first.sources[name], other.sources[other_name]
-    totals = (first.totals[name], other.totals[other_name])
-    settings = other_settings(first, other, name, other_name)
-    if not first.fingerprints(name) & other.fingerprints(other_name):
-        settings += [
-            f"An older seqtool made {run.folder}, and hashed its data.columns.id with the data. "
-            "If the data is the same, run the other with that data.columns.id."
-            for run, source in ((first, a), (other, b))
-            if run.names_ids and "fingerprint_without_id" not in source
-        ]
-        raise other_data(first, other, name, other_name, settings)
-
-    ours, theirs = a["protocol"], b["protocol"]
-    shared = [key for key in ours if key in theirs and key not in ("name", "fingerprint")]
-    keys = [key for key in shared if ours[key] != theirs[key]]
-    details = [f"protocol.{key}: {ours[key]} and {theirs[key]}" for key in keys]
-    if keys and ours["fingerprint"] != theirs["fingerprint"]:
-        raise refusal(first, other, "they used different protocols", details)
-    # A window left to each model's context does no harm if every document fitted both.
-    if "window" in keys and any(own["sequences"] > own["documents"] for own in totals):
-        details.append("Give both runs the same protocol.window.")
-        raise refusal(first, other, "their documents were cut into different windows", details)
-
-    binding = ["data.append_eos", *(_CUT_KEYS if _was_cut(*totals) else ())]
-    if any(a["settings"].get(key) != b["settings"].get(key) for key in binding):
-        raise refusal(
-            first, other, f"the records of {name} were truncated or ended differently", settings
-        )
-
-
-def _was_cut(*totals: Mapping[str, Any]) -> bool:
-    return any("truncated" in own["flags"] for own in totals)
-
-
-def _check_entries(totals: dict[str, Any], source: dict[str, Any]) -> None:
-    """KeyError or TypeError, unless results.json has all that compare takes of a data set."""
-    texts = [source["fingerprint"], source["protocol"]["fingerprint"], source["protocol"]["layout"]]
-    if not (
-        all(_is_amount(totals[key]) for key in _TOTALS)
-        and all(isinstance(each, dict) for each in (totals["flags"], source["settings"]))
-        and all(isinstance(text, str) for text in texts)
-        and type(totals["records"]) is int
-        and all(_is_amount(group["tokens"]) for group in totals["groups"].values())
-        and "bytes" in totals
-        and "path" in source
-    ):
-        raise TypeError
-
-
-def _is_valid_line(line: Any) -> bool:
-    if not isinstance(line, dict) or not {"dataset", "index"} <= line.keys():
+    # A train.json with no metrics.jsonl beside it is somebody's training data.
+    if path.name == TRAIN_RECORD and not path.with_name(METRICS).exists():
         return False
-    if "error" in line or line.get("tokens") == 0:
-        return not line.get("tokens")
-    try:
-        nll, tokens = line["nll"], line["tokens"]
-        losses, sizes = zip(*line.get("windows", [(nll, tokens)]), strict=True)
-        return (
-            all(map(_is_amount, (nll, tokens, line["bytes"] or 0, *losses, *sizes)))
-            and all(isinstance(text, str) for text in (line["targets_hash"], line.get("group", "")))
-            and sum(sizes) == tokens
-            and _close(sum(losses), nll)
-        )
-    except (KeyError, TypeError):
-        return False
+    return path.exists()
 
 
-def _is_amount(value: Any) -> bool:
-    return type(value) in (int, float) and -1 < value < 1e100  # a loss may round to below 0
+def _job_order(path: Path) -> list[str]:
+    """Return a key for sorting, by which job 2 comes before job 10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts]
 
 
-def _close(ours: float, theirs: float) -> bool:
-    """Whether two sums of the same numbers differ only as their order would make them."""
-    return math.isclose(ours, theirs, rel_tol=1e-9, abs_tol=1e-9)
+def check_same_names(first: ScoringRun, other: ScoringRun) -> None:
+    """Refuse two runs unless each data set of one has its counterpart in the other."""
+    if not first.has_same_names(other):
+        names = f"{first.names} and {other.names}"
+        raise refusal(first.folder, other.folder, "they have other data sets", [names])
 
 
-def _job_order(folder: Path) -> list[str]:
-    """Job 2 comes before job 10."""
-    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in folder.parts]
+def check_same_rows(first: ScoringRun, other: ScoringRun, name: str, details: list[str]) -> None:
+    """Refuse two runs that read other rows as the data set `name`. `details` may explain it."""
+    first_data = first.record.data[name]
+    other_data = other.record.data[other.name_of(name)]
+    if first_data.has_same_rows(other_data):
+        return
+    sources = [f"{data.path} (fingerprint {data.fingerprint})" for data in (first_data, other_data)]
+    lines = [" and ".join(sources), *details]
+    for run, data in ((first, first_data), (other, other_data)):
+        if data.fingerprint_without_id is None:
+            lines.append(
+                f"An older seqtool made {run.folder}, and hashed its data.columns.id with the "
+                "data. If the data is the same, run the other with that data.columns.id."
+            )
+    raise refusal(first.folder, other.folder, "they ran on other data", lines)
+
+
+def refusal(first: Path, other: Path, problem: str, details: Sequence[str]) -> DataError:
+    """Return the error for the runs in two folders that cannot be compared."""
+    return DataError("\n  ".join([f"{first} and {other} cannot be compared: {problem}.", *details]))
