@@ -16,11 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from seqtool.config import ModelConfig
 from seqtool.engine.accounting import account_for_checkpoint
 from seqtool.models.checkpoint_tensors import StoredTensors
+from seqtool.models.source import ModelSource
+from seqtool.private_api.torch import buffer_slots
+from seqtool.private_api.transformers import dtype_plan, mark_loaded
 
-Fetch = Callable[[str, Tensor], Tensor]  # from a name and what is there now, to its new value
+# Such a function takes a tensor's name and the tensor that is there now, and returns the new one.
+Fetch = Callable[[str, Tensor], Tensor]
 
 
 def auto_class(config: Any) -> Any:
@@ -33,7 +36,7 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def skeleton(config: Any, source: ModelConfig, dtype: torch.dtype) -> Any:
+def skeleton(config: Any, source: ModelSource, dtype: torch.dtype) -> Any:
     """Build the model with its weights on the meta device, in the dtypes that loading would give.
 
     Its buffers are real, as some, such as RoPE's angles, are computed here and never stored.
@@ -46,16 +49,15 @@ def skeleton(config: Any, source: ModelConfig, dtype: torch.dtype) -> Any:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         model = _from_config(config, source, dtype)
-    dtype_plan = model._get_dtype_plan(dtype)
+    wider_dtypes = dtype_plan(model, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
-        for pattern, wider in dtype_plan.items():
+        for pattern, wider in wider_dtypes.items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(wider)
-    model._weight_conversions = None  # so that it is saved in the architecture's usual layout
     return model
 
 
-def _from_config(config: Any, source: ModelConfig, dtype: torch.dtype, seed: int = 0) -> Any:
+def _from_config(config: Any, source: ModelSource, dtype: torch.dtype, seed: int = 0) -> Any:
     """Build a model whose weights are drawn from `seed`, and leave the global generator as is."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**64)
@@ -71,7 +73,7 @@ def fill_from_checkpoint(model: Any, stored: StoredTensors, path: str, home: tor
 
 
 def fill_at_random(
-    model: Any, source: ModelConfig, seed: int, home: torch.device, group: Any
+    model: Any, source: ModelSource, seed: int, home: torch.device, group: Any
 ) -> None:
     """Fill in the fp32 weights that `from_config` draws on a CPU after `torch.manual_seed(seed)`.
 
@@ -79,37 +81,43 @@ def fill_at_random(
     ranks of `group` one by one, and frees each once it is sent.
     """
     draws = group is None or dist.get_rank() == 0
-    drawn = _from_config(model.config, source, torch.float32, seed).state_dict() if draws else {}
+    drawn: dict[str, Tensor] = {}
+    if draws:
+        drawn = _from_config(model.config, source, torch.float32, seed).state_dict()
 
     def fetch(name: str, old: Tensor) -> Tensor:
-        tensor: Tensor = drawn.pop(name) if draws else torch.empty(old.shape, dtype=old.dtype)
+        tensor = drawn.pop(name) if draws else torch.empty(old.shape, dtype=old.dtype)
         tensor = tensor.to(old.dtype).contiguous()
         if group is not None:
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0, group)
         return tensor
 
-    places = model.state_dict(keep_vars=True)
     # A tied tensor is fetched once, under the first of its names.
-    first_names = {id(tensor): name for name, tensor in reversed(places.items())}
-    _fill(model, set(first_names.values()), fetch, home)
+    first_names = {names[0] for names in _names_by_tensor(model.state_dict(keep_vars=True))}
+    _fill(model, first_names, fetch, home)
+
+
+def _names_by_tensor(places: dict[str, Tensor]) -> list[list[str]]:
+    """Group a state dict's names, so that those of tied tensors are in one list."""
+    groups: dict[int, list[str]] = {}
+    for name, tensor in places.items():
+        groups.setdefault(id(tensor), []).append(name)
+    return list(groups.values())
 
 
 def _fill(model: Any, names: Collection[str], fetch: Fetch, home: torch.device) -> None:
     """Replace the named tensors. One that is tied to such a tensor follows it, unless named too."""
     places = model.state_dict(keep_vars=True)
-    names_by_tensor: dict[int, list[str]] = {}
-    for name, tensor in places.items():
-        names_by_tensor.setdefault(id(tensor), []).append(name)
-    for tied in names_by_tensor.values():
+    for tied in _names_by_tensor(places):
         fetched = [name for name in tied if name in names]
         if not fetched:
             continue
         for name in fetched:
-            old = places.pop(name)  # popped, so that the old weight is freed once it is replaced
+            old = places.pop(name)  # Popping lets the old weight be freed once it is replaced.
             new = fetch(name, old).to(home)
             if isinstance(old, nn.Parameter):
                 new = nn.Parameter(new, requires_grad=new.is_floating_point())
-            new._is_hf_initialized = True  # type: ignore[attr-defined]
+            mark_loaded(new)
             _assign(model, name, new)
             if len(fetched) > 1:  # Each now has a tensor of its own, so they are tied no more.
                 getattr(model, "all_tied_weights_keys", {}).pop(name, None)
@@ -124,7 +132,8 @@ def _fill(model: Any, names: Collection[str], fetch: Fetch, home: torch.device) 
 def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
-    if attribute in module._buffers:  # setattr would make a buffer that is never stored persistent
-        module._buffers[attribute] = tensor
+    buffers = buffer_slots(module)
+    if attribute in buffers:  # setattr would make a buffer that is never stored persistent.
+        buffers[attribute] = tensor
     else:
         setattr(module, attribute, tensor)

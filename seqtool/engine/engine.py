@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import batching_for
-from seqtool.config import CollatorConfig, Config, ModelConfig, ParallelConfig
+from seqtool.config import CollatorConfig, Config, ParallelConfig
 from seqtool.data.tokenize.vocabulary import vocabulary_of
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.budget import carry_budget, token_budget
@@ -26,6 +26,7 @@ from seqtool.engine.probes import restricted
 from seqtool.engine.selfcheck import SelfCheck
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
+from seqtool.models.source import ModelSource
 from seqtool.runtime.world import World
 from seqtool.types import Batch, Example
 
@@ -79,7 +80,7 @@ class Engine:
     @classmethod
     def load(
         cls,
-        source: ModelConfig,
+        source: ModelSource,
         precision: Precision,
         device: torch.device,
         config: Config,
@@ -159,9 +160,10 @@ class Engine:
     @property
     def paths_taken(self) -> list[str]:
         """The fast paths that a batch really took on this rank, or on any after `pool_paths`."""
+        ran = set(self.backbone.ran)
         if self.backbone.fused_head.ran:
-            self.backbone.ran.add("fused_head")
-        return FastPaths(**dict.fromkeys(self.backbone.ran, True)).names()
+            ran.add("fused_head")
+        return FastPaths(**dict.fromkeys(ran, True)).names()
 
     def pool_paths(self) -> None:
         """Every rank calls this, and learns which paths the others took or had to give up."""

@@ -10,7 +10,6 @@ from typing import TypeVar
 import torch
 
 from seqtool.data.tokenize.vocabulary import vocabulary_of
-from seqtool.engine.attention import cause_of
 from seqtool.engine.backbone import Backbone
 from seqtool.engine.devices import is_out_of_memory, needs_cpu_check
 from seqtool.engine.engine import Engine
@@ -124,7 +123,8 @@ def load_on_sound_device(
     except Exception as error:  # An error that is not the device's comes again on the CPU.
         if not cpu_may_take_over:
             raise
-        fault = f"it fails there with {cause_of(error).rstrip('.')}"
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
+        fault = f"it fails there with {type(error).__name__}: {first_line[:120]}"
     if not cpu_may_take_over:
         raise ConfigError(f"This model cannot run on {device.type}: {fault}. Use device=cpu.")
     release_memory()

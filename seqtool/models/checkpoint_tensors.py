@@ -25,22 +25,8 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from seqtool.errors import Damaged
-from seqtool.models.checkpoint_folder import METADATA
-
-_ALLOWED = {
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorStorageMetadata",
-        "ChunkStorageMetadata",
-        "TensorProperties",
-        "_MEM_FORMAT_ENCODING",
-    },
-}
+from seqtool.models.checkpoint import METADATA
+from seqtool.private_api.torch import PICKLED_IN_CHECKPOINT_INDEX
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -48,7 +34,7 @@ class _IndexUnpickler(pickle.Unpickler):
         if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
             return PurePath  # It says where the checkpoint was written, which nothing uses.
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and name not in _ALLOWED.get(module, ()):
+        if not is_dtype and name not in PICKLED_IN_CHECKPOINT_INDEX.get(module, ()):
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is never run")
         return super().find_class(module, name)
 

@@ -12,100 +12,155 @@ import json
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from traceback import walk_tb
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from seqtool.errors import ConfigError, RunError, SeqtoolError
 from seqtool.messages import warn
-from seqtool.runtime.world import World
 
 T = TypeVar("T")
 
-_BUSY = (408, 429, 500, 502, 503, 504)  # the statuses at which huggingface_hub tries again
+CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+GENERATION_CONFIG_FILE = "generation_config.json"
+
+_BUSY = (408, 429, 500, 502, 503, 504)  # huggingface_hub tries again at these statuses.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 
 
-class _Failure(NamedTuple):
-    """Why a repository's cached copy is being used."""
+@dataclass(frozen=True)
+class Outage:
+    """An outage is the reason why a repository's cached copy is being used."""
 
     error: SeqtoolError
     lacks_tokenizer: bool
 
 
-_commits: dict[tuple[str, str, str | None], str | None] = {}  # by repository, file and revision
-_failures: dict[str, _Failure] = {}  # by repository
+@dataclass(frozen=True)
+class Location:
+    """A location is a folder, a file, or a Hub repository at one commit."""
 
+    path: str
+    commit: str | None = None  # Passing it spares the libraries their own requests.
+    outage: Outage | None = None
 
-def hub_commit(repo: str, file: str, revision: str | None) -> str | None:
-    """The commit that all loads in this process use. None if it has no such file."""
-    if (repo, file, revision) not in _commits:
-        _commits[repo, file, revision] = _find_commit(repo, file, revision)
-    return _commits[repo, file, revision]
+    @property
+    def is_local(self) -> bool:
+        return Path(self.path).exists()
 
+    def cached_file(self, name: str) -> Path | None:
+        """Return a repository's file from the Hub's cache, or None if it is not there."""
+        from huggingface_hub import try_to_load_from_cache
 
-def main_rank_asks(world: World, check: Callable[[], object]) -> None:
-    """Every rank runs `check`. Rank 0 goes first, and the others take the Hub's answers from it."""
-    world.on_main(check)
-    if world.size == 1:
-        return
-    commits, failures = world.from_main((_commits, _failures))
-    _commits.update(commits)
-    _failures.update(failures)
-
-    def check_on_others() -> None:
-        if world.is_main:
-            return
-        try:
-            check()
-        except SeqtoolError as error:
-            # All ranks will raise it, so it must say whose node lacks what rank 0 has.
-            raise type(error)(f"Rank {world.rank} cannot use the model. {error}") from error
-
-    world.on_each(check_on_others)
-
-
-def _find_commit(repo: str, file: str, revision: str | None) -> str | None:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
-
-    cached = try_to_load_from_cache(repo, file, revision=revision)
-    depth = file.count("/")  # the cache names a snapshot's folder after its commit
-    snapshot = Path(cached).parents[depth] if isinstance(cached, str) else None
-    cached_commit = snapshot.name if snapshot else None
-    # The cache also notes which files a repository lacks.
-    can_do_without = cached is not None and (snapshot is None or _is_whole(snapshot, file))
-    will_wait = not can_do_without and repo not in _failures
-    try:
-        commit = ask_commit(repo, file, revision, wait_if_busy=will_wait)
-    except RemoteEntryNotFoundError:
+        cached = try_to_load_from_cache(self.path, name, revision=self.commit)
+        if isinstance(cached, str):
+            return Path(cached)
         return None
-    except Exception as error:
-        if cached is None or isinstance(error, RevisionNotFoundError):
-            raise
-        lacks_tokenizer = snapshot is not None and not _has_tokenizer(snapshot)
-        _failures.setdefault(repo, _Failure(explain(repo, error, ""), lacks_tokenizer))
-        return cached_commit
-    if commit == cached_commit:
-        return commit
-    # A download by the revision's name also notes its commit, for a later run with no network.
-    return Path(str(hf_hub_download(repo, file, revision=revision))).parents[depth].name
+
+    def read_config(self, trust_remote_code: bool) -> Any:
+        """Return the transformers config that lies here."""
+        from transformers import AutoConfig
+
+        with self.loading():
+            return AutoConfig.from_pretrained(
+                self.path, revision=self.commit, trust_remote_code=trust_remote_code
+            )
+
+    @contextmanager
+    def loading(self, less_memory: str = "parallel=fsdp") -> Iterator[None]:
+        """Wrap a load from here, so that it waits on no dead network and fails with one message.
+
+        `less_memory` is what to advise if the weights do not fit.
+        """
+        with explained(self.path, less_memory), _cache_only(self.outage):
+            yield
+
+
+class Hub:
+    """A Hub object remembers its answers, so all who share one get the same commits."""
+
+    def __init__(self) -> None:
+        # A key is a repository, a file and a revision. None means that there is no such file.
+        self._commits: dict[tuple[str, str, str | None], str | None] = {}
+        self._outages: dict[str, Outage] = {}
+
+    def locate(self, place: str, file: str, revision: str | None = None) -> Location:
+        """Locate a folder or a repository. A repository without `file` gets no commit."""
+        if Path(place).exists():
+            return Location(place)
+        question = (place, file, revision)
+        if question not in self._commits:
+            with explained(place), _cache_only(self._outages.get(place)):
+                self._commits[question] = self._find_commit(place, file, revision)
+        return Location(place, self._commits[question], self._outages.get(place))
+
+    def holds(self, place: str, file: str, revision: str | None = None) -> bool:
+        """Return whether a folder or a repository has `file`. No answer raises an error."""
+        return Path(place, file).is_file() or self.locate(place, file, revision).commit is not None
+
+    def is_known_to_hold(self, place: str, file: str, revision: str | None = None) -> bool:
+        """Return whether a folder or a repository has `file`. No answer counts as no."""
+        try:
+            return self.holds(place, file, revision)
+        except SeqtoolError:
+            return False
+
+    def take_answers(self, other: Hub) -> None:
+        """Remember what `other`, such as rank 0's Hub object, was told."""
+        self._commits.update(other._commits)
+        self._outages.update(other._outages)
+
+    def _find_commit(self, repo: str, file: str, revision: str | None) -> str | None:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
+
+        depth = file.count("/")
+        cached = try_to_load_from_cache(repo, file, revision=revision)
+        snapshot = None
+        cached_commit = None
+        can_do_without = cached is not None  # The cache also notes which files a repository lacks.
+        if isinstance(cached, str):
+            snapshot = Path(cached).parents[depth]
+            cached_commit = snapshot.name  # The cache names a snapshot's folder after its commit.
+            can_do_without = _is_whole(snapshot, file)
+        will_wait = not can_do_without and repo not in self._outages
+        try:
+            commit = ask_commit(repo, file, revision, wait_if_busy=will_wait)
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:
+            if cached is None or isinstance(error, RevisionNotFoundError):
+                raise
+            lacks_tokenizer = snapshot is not None and not _has_tokenizer(snapshot)
+            self._outages.setdefault(repo, Outage(_explain(repo, error, ""), lacks_tokenizer))
+            return cached_commit
+        if commit == cached_commit:
+            return commit
+        # A download by the revision's name also notes its commit, for a later run with no network.
+        return Path(str(hf_hub_download(repo, file, revision=revision))).parents[depth].name
 
 
 def _is_whole(snapshot: Path, file: str) -> bool:
-    """Whether a cached snapshot has the files that are loaded after `file`."""
-    if file == "adapter_config.json":
+    """Return whether a cached snapshot has the files that are loaded after `file`."""
+    if file == ADAPTER_CONFIG_FILE:
         return any(snapshot.glob("adapter_model.*"))
-    if file == "tokenizer_config.json":
+    if file == TOKENIZER_CONFIG_FILE:
         return _has_tokenizer(snapshot)
-    if file == "config.json":
+    if file == CONFIG_FILE:
         return _has_tokenizer(snapshot) and _has_weights(snapshot)
     return True
 
 
 def _has_tokenizer(snapshot: Path) -> bool:
-    return any(any(snapshot.glob(pattern)) for pattern in _TOKENIZER_FILES)
+    return has_any_file(snapshot, _TOKENIZER_FILES)
+
+
+def has_any_file(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def _has_weights(snapshot: Path) -> bool:
@@ -120,7 +175,7 @@ def _has_weights(snapshot: Path) -> bool:
 def ask_commit(
     repo: str, file: str, revision: str | None, wait_if_busy: bool, repo_type: str = "model"
 ) -> str:
-    """The commit at which the Hub serves `file`. A network that is down is never waited for."""
+    """Return the commit at which the Hub serves `file`. A dead network is never waited for."""
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     url = hf_hub_url(repo, file, repo_type=repo_type, revision=revision)
@@ -132,7 +187,7 @@ def ask_commit(
             raise
         warn(f"The Hub is busy. Waiting for {repo}.")
         metadata = get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True)
-    if metadata.commit_hash is None:  # a proxy's or a login page
+    if metadata.commit_hash is None:  # A proxy or a login page has answered.
         raise ConnectionError(f"what answers at {constants.ENDPOINT} is not a Hub")
     return metadata.commit_hash
 
@@ -153,12 +208,12 @@ def patiently(work: Callable[[], T]) -> T:
 
 
 def is_busy(error: BaseException) -> bool:
-    """Whether the Hub's answer behind `error` asks for another try."""
+    """Return whether the Hub's answer behind `error` asks for another try."""
     return _status(error) in _BUSY
 
 
 def _status(error: BaseException) -> int:
-    """The HTTP status behind `error`, or 0 if there is none."""
+    """Return the HTTP status behind `error`, or 0 if there is none."""
     for cause in _causes(error):
         status = getattr(getattr(cause, "response", None), "status_code", 0)
         if status:
@@ -167,52 +222,45 @@ def _status(error: BaseException) -> int:
 
 
 @contextmanager
-def cache_only_if_unserved(repo: str) -> Iterator[None]:
+def _cache_only(outage: Outage | None) -> Iterator[None]:
     """Keep the libraries off the network while they load a repository that the Hub withheld."""
-    failure = _failures.get(repo)
-    if failure is None:
+    if outage is None:
         yield
         return
     from huggingface_hub import constants
 
     # peft and the tokenizers make requests even under `local_files_only`.
-    offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    was_offline = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = True
     try:
         yield
-    except OSError:  # the cache lacks a file, and `failure` says why
-        raise failure.error from None
-    except ValueError as error:  # without a tokenizer's files, transformers blames sentencepiece
-        if failure.lacks_tokenizer and "tokenizer" in str(error):
-            raise failure.error from None
+    except OSError:  # The cache lacks a file, and the outage says why.
+        raise outage.error from None
+    except ValueError as error:  # Without a tokenizer's files, transformers blames sentencepiece.
+        if outage.lacks_tokenizer and "tokenizer" in str(error):
+            raise outage.error from None
         raise
     finally:
-        constants.HF_HUB_OFFLINE = offline
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 @contextmanager
 def explained(path: str, less_memory: str = "parallel=fsdp") -> Iterator[None]:
-    """Wrap each load of `path`: it waits on no dead network, and fails with one helpful message.
-
-    `less_memory` is what to advise if the weights do not fit.
-    """
+    """Turn whatever a library raises while it reads `path` into one helpful message."""
     try:
-        with cache_only_if_unserved(path):
-            yield
+        yield
     except SeqtoolError:
         raise
     except Exception as error:
-        raise explain(path, error, less_memory) from error
+        raise _explain(path, error, less_memory) from error
 
 
-def forget_answers() -> None:
-    _commits.clear()
-    _failures.clear()
-
-
-def explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
+def _explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
     causes = list(_causes(error))
-    # By name, since the classes are spread over libraries that may not be imported yet.
-    kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+    # Errors are told by name, since their classes are in libraries that may not be imported yet.
+    kinds: set[str] = set()
+    for cause in causes:
+        kinds.update(kind.__name__ for kind in type(cause).__mro__)
     status = _status(error)
     detail = " ".join(str(error).split())[:400]
     if "GatedRepoError" in kinds:
@@ -247,7 +295,7 @@ def explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
             f"{path} cannot be loaded: {files} is cut short, damaged or only a Git LFS pointer, "
             "or holds more than tensors. Copy or download it again."
         )
-    if "automatic conversion of the weights" in detail:  # it refers to a report that is not shown
+    if "automatic conversion of the weights" in detail:  # It refers to a report that is not shown.
         return ConfigError(
             f"{path} cannot be loaded: tensors that transformers must join, such as a layer's "
             "experts, are missing or differ in shape. SEQTOOL_DEBUG=1 shows which."
@@ -270,7 +318,9 @@ def _damaged_files(folder: Path) -> Iterator[str]:
             safe_open(file, "numpy")
         except (SafetensorError, OSError):
             yield file.name
-    yield from (file.name for file in folder.glob("*_model*.bin") if not zipfile.is_zipfile(file))
+    for file in folder.glob("*_model*.bin"):
+        if not zipfile.is_zipfile(file):
+            yield file.name
 
 
 def _unreachable(path: str, offline: bool, detail: str) -> RunError:
@@ -285,4 +335,24 @@ def _unreachable(path: str, offline: bool, detail: str) -> RunError:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if error.__cause__ is not None or error.__suppress_context__:
+            error = error.__cause__
+        else:
+            error = error.__context__
+
+
+# LEGACY
+_HUB = Hub()
+
+
+def hub_commit(repo: str, file: str, revision: str | None) -> str | None:
+    return _HUB.locate(repo, file, revision).commit
+
+
+def main_rank_asks(world: Any, check: Callable[[], object]) -> None:
+    world.on_main(check)
+
+
+def forget_answers() -> None:
+    _HUB._commits.clear()
+    _HUB._outages.clear()

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from functools import partial
 from importlib.resources import files
 from itertools import starmap
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any, Literal, overload
 
 import torch
@@ -40,8 +40,7 @@ from seqtool.engine.precision import Precision, choose_precision, keeps_scores
 from seqtool.engine.trial import PrecisionTrial, describe_noise, load_on_sound_device
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.messages import warn
-from seqtool.models.hub import forget_answers
-from seqtool.models.source import check_model, expand_home
+from seqtool.models.resolve import expand_home, resolve_model
 from seqtool.scoring.evaluate import evaluate
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.padded import PaddedRows, PaddedScorer
@@ -122,14 +121,19 @@ class Scorer:
         chunk_size: int | None = None,
     ) -> Scorer:
         """Load a Hub id, a folder or a checkpoint. Arguments mean what the config's keys do."""
-        given: list[Any] = [path, revision, tokenizer, adapter, chat_template]
-        given += [trust_remote_code, hub_kernels]
-        source = expand_home(ModelConfig(*given))  # a Path becomes text
-        forget_answers()  # a long-lived process must see a commit that was pushed meanwhile
-        check_model(source)
+        settings = ModelConfig(
+            path=_as_text(path),
+            revision=revision,
+            tokenizer=_as_text(tokenizer),
+            adapter=_as_text(adapter),
+            chat_template=_as_text(chat_template),
+            trust_remote_code=trust_remote_code,
+            hub_kernels=hub_kernels,
+        )
+        source = resolve_model(expand_home(settings))
         first_device = find_device(str(device))
         proposed = choose_precision(precision, first_device)
-        trial = PrecisionTrial(str(source.path), proposed, is_auto=precision == "auto")
+        trial = PrecisionTrial(str(source.settings.path), proposed, is_auto=precision == "auto")
         vocabulary = load_vocabulary(source)
 
         def load(place: torch.device, chosen: Precision) -> Scorer:
@@ -277,6 +281,10 @@ class Scorer:
             self._collator,
             callers_rows=True,
         )
+
+
+def _as_text(path: str | PathLike[str] | None) -> str | None:
+    return None if path is None else fspath(path)
 
 
 def _checked_engine(

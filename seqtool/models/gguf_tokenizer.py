@@ -9,14 +9,13 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
-from seqtool.models.gguf_file import GgufHeader, gguf_alone, read_header
+from seqtool.models.gguf import GgufFile, GgufHeader
 from seqtool.models.hub import explained
 
-# Rules for splitting text, by llama.cpp's names. `make parity` holds each to llama.cpp's own ids.
-_DIGIT_SPLITS = ("smollm", "starcoder")  # transformers lacks these, which set each digit apart
+# These are llama.cpp's names of rules for splitting text. `make parity` holds each to its ids.
+_DIGIT_SPLITS = ("smollm", "starcoder")  # transformers lacks these, which set each digit apart.
 # Under these, llama.cpp adds BOS unless told not to, and takes a word whole if it is a token.
 _LLAMA3_SPLITS = (
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "pixtral", "midm-2.0"),
@@ -28,29 +27,30 @@ SPLITS = (
     *_DIGIT_SPLITS,
     *_LLAMA3_SPLITS,
 )
-_UNUSED = 5  # the type of a token that only fills a row of the embedding
-_FILLER = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # older files give these another type
+_UNUSED = 5  # A token of this type only fills a row of the embedding.
+_FILLER = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # Older files give these another type.
 _PROBE = "It's 1,234.5 or  2019!\n\n1. DON'T camelCase foo_bar(x):\n    return  42"
 
 
-def rebuilt_tokenizer(model: ModelConfig) -> Any:
-    tokenizer = _rebuilt(model)
+def rebuilt_tokenizer(file: GgufFile) -> Any:
+    """Rebuild the file's tokenizer with a warning, or refuse one whose rules are not known."""
+    tokenizer = _rebuilt(file)
     if tokenizer is None:
-        kind, split = _kind_and_split(read_header(model))
+        kind, split = _kind_and_split(file.header())
         raise ConfigError(
-            f"The tokenizer of {model.path} cannot be rebuilt: it is of the kind '{kind}', and "
+            f"The tokenizer of {file.name} cannot be rebuilt: it is of the kind '{kind}', and "
             f"splits text by the rule '{split}'. Name the original's with model.tokenizer."
         )
     warn(
-        f"The tokenizer of {model.path} is rebuilt from the file, and may split some texts "
+        f"The tokenizer of {file.name} is rebuilt from the file, and may split some texts "
         "differently from the original's. To use that one, name it with model.tokenizer."
     )
     return tokenizer
 
 
-def fit_to_file(tokenizer: Any, model: ModelConfig) -> None:
+def fit_to_file(tokenizer: Any, tokenizer_path: str, file: GgufFile) -> None:
     """Refuse a tokenizer whose ids mean other tokens in the file. Lend it a missing template."""
-    header = read_header(model)
+    header = file.header()
     tokens = header.metadata.get("tokenizer.ggml.tokens", [])
     types = header.metadata.get("tokenizer.ggml.token_type", [None] * len(tokens))
     vocabulary = {index: token for token, index in tokenizer.get_vocab().items()}
@@ -63,44 +63,49 @@ def fit_to_file(tokenizer: Any, model: ModelConfig) -> None:
     if differing:
         first = differing[0]
         raise ConfigError(
-            f"The tokenizer of {model.tokenizer} does not fit {model.path}: they differ in "
+            f"The tokenizer of {tokenizer_path} does not fit {file.name}: they differ in "
             f"{counted(len(differing), 'token')}, such as id {first}, which is {tokens[first]!r} "
             f"in the file and {vocabulary.get(first)!r} there. Was the file made from that model?"
         )
     if not tokenizer.chat_template:
         tokenizer.chat_template = header.metadata.get("tokenizer.chat_template")
-    difference = _difference(tokenizer, model) if tokens else None
+    if not tokens:
+        return
+    difference = _difference(tokenizer, file)
     if difference:
         warn(
-            f"The tokenizer of {model.tokenizer} is used for {model.path}. It {difference}, "
+            f"The tokenizer of {tokenizer_path} is used for {file.name}. It {difference}, "
             "so llama.cpp may score other tokens."
         )
 
 
-def _difference(tokenizer: Any, model: ModelConfig) -> str | None:
+def _difference(tokenizer: Any, file: GgufFile) -> str | None:
     """Say how a tokenizer with the file's tokens departs from the file's rules, if it does."""
     ids = tokenizer.encode(_PROBE, verbose=False)
-    wanted = _adds_bos(read_header(model))
-    if (ids[0] == tokenizer.bos_token_id) != wanted:
-        return "adds no BOS, and the file asks for one" if wanted else "adds a BOS, unlike the file"
-    rebuilt = _rebuilt(model)
+    has_bos = ids[0] == tokenizer.bos_token_id
+    wants_bos = _adds_bos(file.header())
+    if wants_bos and not has_bos:
+        return "adds no BOS, and the file asks for one"
+    if has_bos and not wants_bos:
+        return "adds a BOS, unlike the file"
+    rebuilt = _rebuilt(file)
     if rebuilt is not None and rebuilt.encode(_PROBE) != ids:
         return "splits some texts differently from the file's rule"
     return None
 
 
-def _rebuilt(model: ModelConfig) -> Any:
+def _rebuilt(file: GgufFile) -> Any:
     """Rebuild the file's tokenizer. Returns None where the file's rules are not known."""
     from tokenizers import pre_tokenizers
     from transformers import TokenizersBackend
 
-    header = read_header(model)
+    header = file.header()
     kind, split = _kind_and_split(header)
     if kind not in ("llama", "gemma4") and not (kind == "gpt2" and split in SPLITS):
         return None
-    with explained(str(model.path)), gguf_alone(model) as (folder, name):
+    with explained(file.name), file.alone() as (folder, name):
         tokenizer = TokenizersBackend.from_pretrained(folder, gguf_file=name)
-    tokenizer.name_or_path = str(model.path)
+    tokenizer.name_or_path = file.name
     tokenizer.rebuilt_from_gguf = True
     backend = tokenizer.backend_tokenizer
     if kind == "gpt2" and split in _DIGIT_SPLITS:
