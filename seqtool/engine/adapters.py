@@ -102,7 +102,7 @@ class AdapterLoader:
             return dict(load_peft_weights(self._files.path, device="cpu"))
 
     def _load_into(self, base: Any) -> tuple[Any, list[str]]:
-        """Do as `PeftModel.from_pretrained`, and return the model with the unused tensors' names."""
+        """Do as `PeftModel.from_pretrained`. Return the model, and the unused tensors' names."""
         from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftModel
 
         path = self._files.path

@@ -37,7 +37,7 @@ def load_model(
     sharded: bool = False,
     seed: int = 0,
 ) -> Any:
-    """Load the model in eval mode. Every rank calls this. Without `trainable`, an adapter is frozen.
+    """Every rank calls this, for a model in eval mode. Without `trainable`, an adapter is frozen.
 
     A `sharded` model cannot run until it has been through `shard_weights`. `seed` is for
     `model.init=random`.

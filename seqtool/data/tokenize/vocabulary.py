@@ -91,7 +91,7 @@ def load_config(source: ModelSource) -> Any:
 def vocabulary_of(
     config: Any, tokenizer: Any, processor: Any = None, adapters: Iterable[Any] = ()
 ) -> TokenizerInfo:
-    """Read the limits from `config`, a transformers config, and from the peft configs `adapters`."""
+    """Read the limits from a transformers config, and from the peft configs `adapters`."""
     text_config = config.get_text_config()
     context = None
     for key in _CONTEXT_KEYS:
@@ -204,7 +204,7 @@ def _tokenizer_if_sound(config: Location, source: ModelSource) -> Any:
 
 
 def _replaces_own_tokenizer(source: ModelSource) -> bool:
-    """Return whether the weights learnt with tokenizer files, and others are used in their place."""
+    """Return whether the weights learnt with tokenizer files, and others are used instead."""
     if source.tokenizer is None or source.is_random or source.kind.embeds_tokenizer:
         return False
     return source.tokenizer.path != source.config.path
