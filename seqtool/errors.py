@@ -12,7 +12,7 @@ DEBUG = "SEQTOOL_DEBUG"  # This environment variable shows tracebacks and the li
 
 
 class SeqtoolError(Exception):
-    """An expected failure. Its message says what happened, where, and how to fix it."""
+    """This failure is expected. Its message says what happened, where, and how to fix it."""
 
     exit_code = 1
 
@@ -22,13 +22,13 @@ class RunError(SeqtoolError):
 
 
 class ConfigError(SeqtoolError, ValueError):
-    """Bad usage or a bad setting."""
+    """The command was used wrongly, or a setting is bad."""
 
     exit_code = 2
 
 
 class DataError(SeqtoolError, ValueError):
-    """Input that cannot be used. The message names the file, and the line where there is one."""
+    """The input cannot be used. The message names the file, and the line where there is one."""
 
     exit_code = 2
 

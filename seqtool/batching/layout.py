@@ -54,7 +54,7 @@ _SMALLEST_SHARE = 1 / 64
 
 @dataclass(slots=True)
 class PackedRow:
-    """Sequences laid end to end in one row of T positions."""
+    """A packed row holds sequences end to end, in T positions."""
 
     tokens: Ints  # [T]
     positions: Ints  # [T]

@@ -37,7 +37,7 @@ _STATES = ("hidden_state", "target")
 
 @runtime_checkable
 class Collator(Protocol):
-    """Makes a batch of samples, and so serves as a DataLoader's `collate_fn`."""
+    """A collator makes a batch of samples, and so serves as a DataLoader's `collate_fn`."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any] | None: ...
 
@@ -77,7 +77,7 @@ def _tokens_and_labels(samples: Named) -> tuple[list[Tensor], list[Tensor]]:
 
 
 class TrainingCollator(_TextCollator):
-    """Turns `tokens` and `masks` into right-padded `tokens` and `labels`, both [B, T]."""
+    """This collator turns `tokens` and `masks` into right-padded `tokens` and `labels` [B, T]."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         tokens, labels = _tokens_and_labels(named(samples))
@@ -89,7 +89,7 @@ class TrainingCollator(_TextCollator):
 
 
 class PreferenceCollator(_TextCollator):
-    """Pads `chosen` and `rejected`, each with `tokens` and `masks`, to four [B, T] of one width."""
+    """This collator pads the `tokens` and `masks` of `chosen` and `rejected` to four [B, T]."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         pairs = named(samples)
@@ -110,7 +110,7 @@ class PreferenceCollator(_TextCollator):
 
 
 class ServingCollator(_TextCollator):
-    """Turns `tokens` into left-padded `tokens`, `padding_mask` (True if real), `position_ids`."""
+    """This collator left-pads `tokens`, and adds `padding_mask` (True if real), `position_ids`."""
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         prompts = named(samples)
@@ -127,7 +127,7 @@ class ServingCollator(_TextCollator):
 
 
 class PackedCollator(_TextCollator):
-    """Turns `tokens` and `masks` into one row: `tokens`, `labels` and `position_ids`, all [1, T].
+    """This collator packs `tokens` and `masks` into `tokens`, `labels`, `position_ids` [1, T].
 
     Sample i lies at `cu_seqlens[i]:cu_seqlens[i + 1]`, and any padding after the last. A sample's
     first token is never a label, as it would be predicted from the sample before.
@@ -151,7 +151,7 @@ class PackedCollator(_TextCollator):
 
 
 class PaddedCollator(_TextCollator):
-    """Right-pads `input_ids`, `attention_mask` and `loss_mask` to [B, T].
+    """This collator right-pads `input_ids`, `attention_mask` and `loss_mask` to [B, T].
 
     `hidden_state` and `target` come together or not at all, and become [B, T, H] or None.
     """

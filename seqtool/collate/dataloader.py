@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 @dataclass(eq=False)
 class _RankSampler(Sampler[int]):
-    """One rank's sampler. Unlike DistributedSampler, it repeats no sample to even the ranks out."""
+    """This sampler serves one rank. DistributedSampler would repeat samples to even them out."""
 
     total: int
     used: int  # the rest of an epoch's order is dropped

@@ -90,7 +90,7 @@ def _log_probs(
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """Keeps two numbers a token for the backward pass, where autograd would keep the softmax."""
+    """This function keeps two numbers a token for backward, where autograd keeps the softmax."""
 
     @staticmethod
     def forward(

@@ -17,7 +17,7 @@ _STATES = {"hidden_state": "aux_hidden_state", "target": "hidden_state"}
 
 
 class FeatureReader(RowEncoder):
-    """Reads feature files as records of ids and masks alone, so that a block of them is small."""
+    """The reader makes records of the feature files' ids and masks alone, to keep blocks small."""
 
     def __init__(self, folder: Path, vocabulary_size: int) -> None:
         self.vocabulary_size = vocabulary_size

@@ -81,7 +81,7 @@ def carry_budget(backbone: Backbone) -> int:
 
 
 class MemoryGuard:
-    """Runs batches on one rank. When one does not fit, `batching` shrinks to half its size."""
+    """The guard runs one rank's batches. If one does not fit, it halves `batching`."""
 
     def __init__(self, batching: Batching, in_lockstep: bool, advice: list[str]) -> None:
         """`advice` names the settings that help when a batch cannot be divided."""

@@ -34,7 +34,7 @@ Comparison = tuple[Tensor, Tensor]  # the measured and expected sketches, each [
 
 
 class GradientCheck:
-    """Compares the fast paths' gradients with plain ones. Every rank makes one, in eval mode.
+    """The check compares fast and plain gradients. Every rank makes one, in eval mode.
 
     `idle` names the trainable weights whose module does not run on text, such as a vision tower's.
     `cut_off` names those whose module runs, and which still get no gradient.

@@ -41,7 +41,7 @@ def prepared_for_late_backward(backbone: Backbone, batch: Batch) -> Iterator[Bat
 
 
 class _Reruns:
-    """Switches one batch's fast paths on again for each function that checkpointing reruns."""
+    """This object switches a batch's fast paths on again for each function that is rerun."""
 
     def __init__(self, fast_paths_on: Callable[[], Any]) -> None:
         self._fast_paths_on = fast_paths_on

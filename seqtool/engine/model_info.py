@@ -28,18 +28,18 @@ class ModelInfo:
 
     @cached_property
     def arguments(self) -> set[str]:
-        """The named arguments of the model's forward."""
+        """Return the named arguments of the model's forward."""
         return set(inspect.signature(self.inner.forward).parameters)
 
     @property
     def takes_positions(self) -> bool:
-        """Whether the model's forward may be given `position_ids`."""
+        """Say whether the model's forward may be given `position_ids`."""
         # Reformer names them, but fails on them once it pads a row to its chunks.
         return "position_ids" in self.arguments and self.config.model_type != "reformer"
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        """The decoder's layers, or an empty list where they cannot be told."""
+        """Return the decoder's layers, or an empty list where they cannot be told."""
         count = getattr(self.config, "num_hidden_layers", None)
         for module in self.inner.get_decoder().modules():
             if isinstance(module, nn.ModuleList) and len(module) == count:
@@ -48,7 +48,7 @@ class ModelInfo:
 
     @cached_property
     def layer_configs(self) -> list[Any]:
-        """The config of each layer, or a single one that holds for them all.
+        """Return the config of each layer, or a single one that holds for them all.
 
         Where a setting varies by layer, as Gemma 4's `head_dim` does, reading it from the model's
         config raises an error.
@@ -67,12 +67,12 @@ class ModelInfo:
 
     @property
     def width(self) -> int:
-        """The size of a hidden state. BLT's config has none, as its parts differ in width."""
+        """Return the size of a hidden state. BLT's config has none, as its parts differ."""
         return int(self.setting("hidden_size") or self.inner.get_output_embeddings().in_features)
 
     @property
     def key_value_width(self) -> int:
-        """How many numbers a layer's keys take for one token, in the widest layer."""
+        """Count the numbers that a layer's keys take for one token, in the widest layer."""
         widths = []
         for config in self.layer_configs:
             heads = _largest(getattr(config, "num_attention_heads", None)) or 1

@@ -103,7 +103,7 @@ class _CacheEntry:
 
 
 class PrefixCache:
-    """Holds the latest prefix and any that keep coming back, each up to `longest` positions.
+    """The cache holds the latest prefix and any that recur, each up to `longest` positions.
 
     In all it holds twice `longest`, since a batch may read one prefix while it stores another. It
     serves one pass with one request: its contents are wrong once the weights change.

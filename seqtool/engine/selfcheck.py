@@ -44,7 +44,7 @@ _NEEDS = {
 
 
 class SelfCheck:
-    """Chooses the fast paths. Use it on every rank, under `torch.no_grad` and in eval mode."""
+    """The self-check chooses the fast paths. Every rank runs it, in eval mode under `no_grad`."""
 
     def __init__(
         self, backbone: Backbone, world: World, context: int | None, sharded: bool

@@ -30,7 +30,7 @@ _NO_ASYNC_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"  # without it, transformers' threads
 
 
 class _Placeholder(nn.Parameter):
-    """A weight's shape and dtype in the memory of one number. That is NaN, so any use shows."""
+    """A placeholder has a weight's shape and dtype, and stores one NaN, so that any use shows."""
 
     shard: DTensor
 

@@ -83,7 +83,7 @@ def only_where_needed(mlp: nn.Module, trim: Trim) -> Iterator[None]:
 
 
 class Trim:
-    """Cuts states [..., H] to those at the flat `positions`, [1, n, H], and puts results back."""
+    """A trim cuts states [..., H] to [1, n, H] at the flat `positions`, and puts results back."""
 
     def __init__(self, positions: Tensor) -> None:
         self._positions = positions

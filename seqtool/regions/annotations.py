@@ -32,7 +32,7 @@ class _Region(NamedTuple):
 
 
 class RegionEncoder:
-    """Turns a row of region captions into a record, and into a sample for RegionCollator."""
+    """The encoder turns a row of region captions into a record, and a RegionCollator sample."""
 
     def __init__(self, vocabulary: TokenizerInfo, data: DataConfig, virtual_bos: bool) -> None:
         from transformers.models.sam.image_processing_pil_sam import SamImageProcessorPil

@@ -27,7 +27,7 @@ class _RegionRecord(EncodedRecord):
 
 
 class RegionAudit(RowEncoder):
-    """Encodes and audits region captions. Each block that it makes for the loader is one batch."""
+    """The audit encodes and checks region captions. Each of its blocks of rows is one batch."""
 
     def __init__(
         self, config: Config, data: DataConfig, vocabulary: TokenizerInfo, tallies: dict[str, Tally]

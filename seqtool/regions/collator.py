@@ -39,7 +39,7 @@ _TEXT_FIELDS = ("input_ids", "attention_mask", "labels")
 
 @dataclass(eq=False)
 class RegionCollator(PaddingSettings):
-    """Right-pads ragged captions to `input_ids`, `attention_mask` and `labels`, all [B, R, T].
+    """This collator right-pads captions to `input_ids`, `attention_mask`, `labels` [B, R, T].
 
     `regions="pad"` fills R out and adds `region_mask` [B, R]; `"min"` cuts to the smallest R.
     `virtual_bos` puts one -100 before the labels, which makes them [B, R, T + 1].

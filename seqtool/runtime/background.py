@@ -27,8 +27,10 @@ class Worker:
     def __init__(
         self, name: str, turn: threading.Lock, patience: float | None = None, chained: bool = False
     ) -> None:
-        """Workers that share `turn` mostly run one at a time, so that the model's thread has only
-        one rival for the GIL. With `chained`, the tasks after a failed one get its error, unrun.
+        """Make a worker. With `chained`, the tasks after a failed one get its error, unrun.
+
+        Workers that share `turn` mostly run one at a time, so that the model's thread has only one
+        rival for the GIL.
         """
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=f"seqtool-{name}", daemon=True)

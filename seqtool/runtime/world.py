@@ -1,8 +1,9 @@
-"""The processes of one run. With a single process, nothing here touches torch."""
+"""Coordinate the processes of one run. With a single process, nothing here touches torch."""
 
 from __future__ import annotations
 
 import ipaddress
+import math
 import os
 import socket
 import sys
@@ -38,7 +39,7 @@ class LostRanks(RunError):
 
 @dataclass(frozen=True)
 class World:
-    """This process's place among the ranks, and the ways in which they meet on the host."""
+    """A world is this process's place among the ranks. Its methods let them meet on the host."""
 
     rank: int = 0
     size: int = 1
@@ -49,7 +50,7 @@ class World:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. It waits for as long as any rank is `busy`."""
+        """Give every rank all ranks' values. This waits for as long as any rank is `busy`."""
         if self.size == 1:
             return [value]
         while True:
@@ -75,7 +76,8 @@ class World:
         if self.size == 1:
             yield
             return
-        done, lost = threading.Event(), []
+        done = threading.Event()
+        lost: list[LostRanks] = []
 
         def beat() -> None:
             try:
@@ -104,19 +106,25 @@ class World:
         self.barrier()
 
     def to_main(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and none elsewhere. No rank may be `busy` meanwhile."""
+        """Give rank 0 all ranks' values, and the others none. No rank may be `busy` meanwhile."""
         if self.size == 1:
             return [value]
         import torch.distributed as dist
 
-        values: list[Any] = [None] * self.size if self.is_main else []
+        if not self.is_main:
+            with watching_ranks(self.timeout):
+                dist.gather_object(value, None, dst=0)
+            return []
+        values: list[Any] = [None] * self.size
         with watching_ranks(self.timeout):
-            dist.gather_object(None if self.is_main else value, values or None, dst=0)
-        return [value, *values[1:]] if self.is_main else []
+            dist.gather_object(None, values, dst=0)  # Rank 0 need not pickle its own value.
+        values[0] = value
+        return values
 
     def from_main(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
-        return cast(T, self.gather(value if self.is_main else None)[0])
+        """Give every rank the value of rank 0."""
+        sent = value if self.is_main else None
+        return cast(T, self.gather(sent)[0])
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, with no time limit. All get the results, or raise its error."""
@@ -124,7 +132,7 @@ class World:
         with self.busy():
             try:
                 outcome = work()
-            except SeqtoolError as error:  # held back, or the others would wait for this rank
+            except SeqtoolError as error:  # Raised at once, it would leave the others waiting.
                 outcome = error
         outcomes = self.gather(outcome)
         for outcome in outcomes:
@@ -133,8 +141,10 @@ class World:
         return outcomes
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """As `on_each`, for work that rank 0 does alone."""
-        return cast(T, self.on_each(work if self.is_main else lambda: None)[0])
+        """Do as `on_each` does, for work that rank 0 does alone."""
+        if self.is_main:
+            return self.on_each(work)[0]
+        return cast(T, self.on_each(lambda: None)[0])
 
     @contextmanager
     def held_by_main(
@@ -151,25 +161,25 @@ class World:
         self.gather(None)
 
     def sequence_group(self, degree: int) -> ProcessGroup | None:
-        """The `degree` neighbouring ranks that share this rank's rows; None at degree 1."""
+        """Return the `degree` neighbouring ranks that share this rank's rows, or None for 1."""
         self.check_degree(degree)
         if degree == 1:
             return None
         group = _subgroup(degree, self.timeout)
-        self.barrier()  # see `join_world`
+        self.barrier()  # As in `join_world`, no rank may leave while others are connecting.
         return group
 
     def patient_group(self) -> ProcessGroup | None:
-        """A group of all ranks with no time limit, for a library's collectives in `at_own_pace`."""
+        """Return a group of all ranks with no time limit, for collectives in `at_own_pace`."""
         if self.size == 1:
             return None
         group = _patient_group()
-        self.barrier()  # see `join_world`
+        self.barrier()  # As in `join_world`, no rank may leave while others are connecting.
         return group
 
     def check_degree(self, degree: int) -> None:
         if self.size % degree:
-            ranks = -(-self.size // degree) * degree
+            ranks = math.ceil(self.size / degree) * degree
             raise ConfigError(
                 f"parallel.sp_degree={degree} does not divide the "
                 f"{counted(self.size, 'running rank')}. "
@@ -179,16 +189,20 @@ class World:
 
 
 def launched_size() -> int:
-    """How many ranks torchrun, or a launcher that sets the same variables, has started."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    """Count the ranks that torchrun, or a launcher that sets the same variables, has started."""
+    if "RANK" not in os.environ:
+        return 1
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def launched_rank() -> int:
-    return int(os.environ["RANK"]) if launched_size() > 1 else 0
+    if launched_size() <= 1:
+        return 0
+    return int(os.environ["RANK"])
 
 
 def was_restarted() -> bool:
-    """Whether SLURM has requeued this job, or torchrun has started its ranks again."""
+    """Say whether SLURM has requeued this job, or torchrun has started its ranks again."""
     counts = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
     return any(os.environ.get(name, "0") != "0" for name in counts)
 
@@ -228,13 +242,14 @@ def join_world(timeout: int) -> World:
 
 
 def _check_addresses(store: Store) -> None:
-    """gloo listens at the address of its host's name, so loopback will not do on several hosts."""
+    """Refuse a loopback address among several hosts, as gloo listens at its host name's address."""
     if os.environ.get("LOCAL_WORLD_SIZE") == str(launched_size()):
         return
     name = socket.gethostname()
     is_hidden = "GLOO_SOCKET_IFNAME" not in os.environ and _resolves_to_loopback(name)
     store.set(str(launched_rank()), f"{int(is_hidden)} {name}")
-    hosts, hidden = set(), []
+    hosts = set()
+    hidden = []
     for answer in store.multi_get([str(rank) for rank in range(launched_size())]):
         flag, _, host = answer.decode().partition(" ")
         hosts.add(host)
@@ -254,13 +269,13 @@ def _check_addresses(store: Store) -> None:
 def _resolves_to_loopback(name: str) -> bool:
     try:
         first = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0]
-    except OSError:  # gloo then falls back on loopback
+    except OSError:  # gloo then falls back on loopback.
         return True
     return ipaddress.ip_address(first[4][0]).is_loopback
 
 
 def under_torchrun() -> bool:
-    """Whether torchrun hosts the store at which the ranks meet, so that it outlives them."""
+    """Say whether torchrun hosts the store at which the ranks meet, so that it outlives them."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
@@ -270,17 +285,19 @@ def watching_ranks(timeout: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        dist = sys.modules.get("torch.distributed") if launched_size() > 1 else None
+        dist = sys.modules.get("torch.distributed")
+        if dist is None or launched_size() <= 1:
+            raise
         # gloo raises a plain RuntimeError that names its source file.
-        if dist is None or not (
-            isinstance(error, dist.DistError) or "gloo/transport" in str(error)
-        ):
+        if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
             raise
         if "Duplicate GPU" in str(error):  # NCCL's words
             raise ConfigError(
                 "Two ranks are on one GPU. Start at most one rank for each GPU, with device=auto."
             ) from error
-        cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+        # The cause is the first sentence, after the source file that torch names in brackets.
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line.rpartition("] ")[2].partition(". ")[0]
         if "connectFullMesh" in str(error):  # gloo's first meeting of the ranks
             raise LostRanks(f"The ranks cannot connect: {cause}\n{_NAME_INTERFACE}") from error
         raise LostRanks(
@@ -301,16 +318,20 @@ def leave_world() -> None:
 
 
 def _loopback_store(timeout: timedelta) -> Store | None:
-    """A store that listens on loopback alone, if the ranks meet there. torch's own would not."""
+    """Make a store that listens on loopback alone, if the ranks meet there. torch's would not."""
     if under_torchrun() or os.environ.get("MASTER_ADDR") != LOOPBACK:
         return None
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    port, hosts = int(os.environ["MASTER_PORT"]), launched_rank() == 0
-    listener = socket.create_server((LOOPBACK, port)).detach() if hosts else None
-    return TCPStore(LOOPBACK, port, launched_size(), hosts, timeout, master_listen_fd=listener)
+    port = int(os.environ["MASTER_PORT"])
+    is_host = launched_rank() == 0
+    listener = None
+    if is_host:
+        listener = socket.create_server((LOOPBACK, port)).detach()
+    return TCPStore(LOOPBACK, port, launched_size(), is_host, timeout, master_listen_fd=listener)
 
 
+# torch keeps a group until the process leaves the world, so each job of a sweep reuses these two.
 @cache
 def _subgroup(degree: int, timeout: int) -> ProcessGroup:
     import torch.distributed as dist

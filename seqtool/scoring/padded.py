@@ -165,7 +165,7 @@ class PaddedScorer:
 
 
 def _is_sharded(weight: Tensor) -> bool:
-    """FSDP2's weights are DTensors, which have `to_local`. FSDP1 marks those it has flattened."""
+    """Say whether FSDP holds the weight. FSDP2's weights are DTensors, which have `to_local`."""
     return hasattr(weight, "to_local") or is_flattened_by_fsdp1(weight)
 
 

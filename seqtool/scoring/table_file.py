@@ -48,7 +48,7 @@ def table_file(path: Path, first: Sequence[str], last: Sequence[str]) -> Iterato
 
 
 class Table:
-    """Cells are JSON values. A list, an object or a column of mixed types is written as text."""
+    """A table's cells are JSON values. A list, an object or a mixed column is written as text."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self.rows = 0

@@ -77,7 +77,7 @@ def as_spelled(cell: Any, in_a_table: bool) -> Any:
 
 
 def _with_commas(text: str) -> str:
-    """pandas writes a list as Python spells it, or as NumPy does, which leaves out the commas."""
+    """Add the commas that NumPy leaves out of a list. pandas writes lists in that way too."""
     pieces = _QUOTED.split(text)
     for index in range(0, len(pieces), 2):  # The even pieces are outside the quotes.
         plain = _ARRAY_CALL.sub("", pieces[index])

@@ -1,6 +1,7 @@
 """From users' files to items and shots, without a model."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from seqtool.errors import ConfigError, DataError
 from seqtool.prepare.checks import checked_tasks
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import tasks_of
+from seqtool.tasks.shots import seeded_generators
 from tests.cli import write_jsonl
 from tests.tasks import QUIZ
 
@@ -161,7 +163,7 @@ def test_shots_have_their_own_reading_and_doubts_are_told(saved, capsys):
     lettered = [row | {"answer": "ABC"[row["answer"]]} for row in QUIZ]
     shots = saved([{}, *lettered], "shots")
     task, found = opened(saved(QUIZ[1:2]), on_error="skip", shots=2, shot_data=str(shots))
-    assert [shot.gold for shot in task.shots.drawing()(*found[0])] == [0, 2]
+    assert [shot.gold for shot in task.shots.draw(*found[0], seeded_generators())] == [0, 2]
     said = capsys.readouterr().err
     assert "shots.jsonl, line 1" in said and "quiz.jsonl is 0" in said
     with pytest.raises(DataError, match=r"shots.jsonl, line \d: .* a number from 1"):
@@ -225,7 +227,7 @@ def test_an_item_is_never_its_own_shot_nor_is_a_copy(saved, order, apart):
     rows = [row | {"options": row["options"][:: (-1) ** n]} for n in range(3) for row in QUIZ]
     source = {"shot_data": str(saved(rows, "shots"))} if apart else {}
     task, found = opened(saved(rows), shots=3, shot_order=order, **source)
-    draw = task.shots.drawing()
+    draw = partial(task.shots.draw, generators=seeded_generators())
     for row, item in found:
         shots = draw(row, item)
         assert len(shots) == 3 and item.prompt not in [shot.prompt for shot in shots]
@@ -233,7 +235,10 @@ def test_an_item_is_never_its_own_shot_nor_is_a_copy(saved, order, apart):
 
 def test_fixed_shots_are_the_first_of_the_whole_file(saved):
     task, found = opened(saved(QUIZ), shots=2, limit=1)
-    assert [shot.prompt for shot in task.shots.drawing()(*found[0])] == [CLEAN[1][0], CLEAN[2][0]]
+    assert [shot.prompt for shot in task.shots.draw(*found[0], seeded_generators())] == [
+        CLEAN[1][0],
+        CLEAN[2][0],
+    ]
     with pytest.raises(DataError, match="only 3 shots"):
         opened(saved(QUIZ), shots=4)
 

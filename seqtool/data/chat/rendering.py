@@ -149,7 +149,7 @@ class Renderer:
         return chat, flags
 
     def _remove_end_tokens(self, chat: _Chat, flags: dict[str, str]) -> None:
-        """A reply that was decoded with its end-of-turn token would get a second one."""
+        """Remove the end-of-turn token that a reply was decoded with, or it would get two."""
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant" or not isinstance(message["content"], str):
                 continue
@@ -352,7 +352,7 @@ class Renderer:
         return self._dialects[key]
 
     def _learn_dialect(self, tools: bool, images: bool, row_args: str) -> _Dialect:
-        """A model can have one template for tools, and its processor another for images."""
+        """Choose and examine a template. Tools and images may each have one of their own."""
         variables = json.loads(row_args)
         template = Template(self._source(tools), self._tokenizer, self._data, tools, variables)
         if images and not template.takes_parts:

@@ -193,7 +193,7 @@ class _Marker:
         return value
 
     def _wrap(self, text: str, kind: Kind) -> str:
-        """The whitespace stays outside the marks, where a template can trim it."""
+        """Put marks around a text. Its whitespace stays outside, where a template can trim it."""
         before, core, after = _trim(text)
         number = len(self.fields)
         self.fields.append(TextPiece(self._index, kind, core))

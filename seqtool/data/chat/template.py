@@ -109,7 +109,7 @@ class Template:
 
     @cached_property
     def _needs_reasoning(self) -> bool:
-        """Some templates, such as K2 Horizon's, refuse a reply that has no key for reasoning."""
+        """Tell whether the template refuses a reply with no reasoning, as K2 Horizon's does."""
         if self._accepts(REPLY, self._no_tools):
             return False
         return self._accepts(REPLY | _NO_REASONING, self._no_tools)
@@ -293,7 +293,7 @@ class Template:
 
 
 def check_row_args(names: Iterable[str], tokenizer: Any) -> None:
-    """A row cannot replace its own chat, a special token, or a function that templates call."""
+    """Refuse a row's variables that would replace its chat, a special token or a function."""
     for name in names:
         if name in (*_OWN_ARGUMENTS, *_FUNCTIONS) or name in tokenizer.special_tokens_map:
             raise BadRecord(f"a row's chat_template_kwargs cannot set '{name}'")
@@ -307,7 +307,7 @@ def words_of(source: str) -> frozenset[str]:
 
 @lru_cache(maxsize=16)  # so that it warns once, though a run makes several Templates of a source
 def _check_unread_args(source: str, environment: Any, names: tuple[str, ...]) -> None:
-    """Jinja ignores a variable that it has no use for, so a typo would change the chat unseen.
+    """Refuse a variable that the template never reads, as Jinja would ignore such a typo.
 
     So would another family's name for a switch, such as `enable_thinking` for `thinking`. A name
     that is like none of the template's may be meant for another model of the sweep.

@@ -132,7 +132,7 @@ class PartBuilder:
         return num_bytes, num_words
 
     def _offsets(self, uncut: TokenizedSequence, text: str) -> Ints | None:
-        """Few rows need offsets, so those that turn out to are tokenised again."""
+        """Return the offsets. Few rows need them, so those that do are tokenised again."""
         if uncut.offsets is not None:
             return uncut.offsets
         assert self._tokenizer is not None

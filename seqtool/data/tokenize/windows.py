@@ -46,7 +46,7 @@ def slide(
 
 
 def _strided(length: int, window: int, stride: int, head: int) -> Iterator[Window]:
-    """A window starts every `stride` tokens, and scores what is new but for its first token."""
+    """Start a window every `stride` tokens. Each scores what is new, but for its first token."""
     done = 0
     for start in range(0, length, stride):
         end = min(start + window, length)

@@ -44,7 +44,7 @@ def cause_of(error: Exception) -> str:
 
 
 class Fusion:
-    """Tracks FlexAttention's failures for one model on one GPU. Each makes its blocks smaller.
+    """Fusion tracks FlexAttention's failures for one model. Each makes its blocks smaller.
 
     When the smallest fail too, `failure` says why, and `give_up` is told.
     """
@@ -149,6 +149,7 @@ class PackedLayout:
         return self._spans(query, key, value, softmax)
 
 
+# transformers calls `_mask` itself, and passes on no argument of ours that could hold the layout.
 _current: ContextVar[PackedLayout] = ContextVar("packed_layout")
 
 

@@ -61,7 +61,7 @@ class Softmax:
 
 
 class SpanKernel:
-    """Attends span by span with SDPA. It runs on any device, and is the fast kernel on a CPU."""
+    """This kernel attends span by span with SDPA. It runs anywhere, and is fastest on a CPU."""
 
     def __init__(self, visibility: Visibility) -> None:
         self._visibility = visibility
@@ -143,7 +143,7 @@ def _eager_attention(
 
 
 class FlexKernel:
-    """Attends in one fused call for each layer, on CUDA. It has no dropout."""
+    """This kernel attends in one fused call for each layer, on CUDA. It has no dropout."""
 
     def __init__(self, visibility: Visibility, device: torch.device) -> None:
         from torch.nn.attention.flex_attention import BlockMask

@@ -18,7 +18,7 @@ from seqtool.private_api.torch import cpu_flash_attention
 
 
 class StemKernel:
-    """Takes and returns what SpanKernel does. Every position after `stem` sees all before it."""
+    """This kernel works as SpanKernel does, where each position after `stem` sees all of it."""
 
     def __init__(self, visibility: Visibility, stem: int) -> None:
         until, positions, carried = visibility.until, visibility.positions, visibility.carried

@@ -36,7 +36,7 @@ class LossInputs:
 
 
 class HeadBackend(Protocol):
-    """A head. Its `logits` [U, V] are usually hidden states and a weight, and `targets` are [U]."""
+    """A head scores `targets` [U] by `logits` [U, V], usually hidden states and a weight."""
 
     def score(
         self, logits: Logits, targets: Tensor, request: Request, reference: Logits | None = None

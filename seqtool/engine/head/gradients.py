@@ -70,7 +70,7 @@ def _from_whole_logits(
 
 
 class _Tiled(torch.autograd.Function):
-    """Gives [U, K] log-probs at `ids`, and [U] entropy and KL, or None where they are not asked."""
+    """This function gives log-probs [U, K] at `ids`, and entropy and KL [U] or else None."""
 
     @staticmethod
     def forward(

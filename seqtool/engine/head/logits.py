@@ -100,7 +100,7 @@ class LinearLogits:
 
     @cached_property
     def _shared_part(self) -> tuple[Tensor, Tensor]:
-        """A typical row [H] of the weight, and its logits [U, 1], both in fp32."""
+        """Return a typical row [H] of the weight, and its logits [U, 1], both in fp32."""
         sample = self.weight[:: max(1, len(self.weight) // _SAMPLED_ROWS)]
         centre = sample.float().median(0).values
         return centre, (self.hidden * centre).sum(1, keepdim=True)
@@ -115,7 +115,7 @@ class LinearLogits:
 
 @dataclass(frozen=True)
 class ReadyLogits:
-    """Logits that the model computed itself, where its head cannot be tiled."""
+    """Ready logits are those that the model computed itself, as its head cannot be tiled."""
 
     values: Tensor  # [U, V]
     temperature: float = 1.0

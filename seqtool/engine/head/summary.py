@@ -158,7 +158,7 @@ def to_fp32(scores: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Summariser:
-    """Goes through the tiles of `logits`, and in step with them through those of `reference`."""
+    """A summariser goes through the tiles of `logits`, and in step those of `reference`."""
 
     def __init__(
         self, logits: Logits, reference: Logits | None, entropy: bool, chunk_size: int | None

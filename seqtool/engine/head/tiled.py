@@ -22,7 +22,7 @@ from seqtool.types import IGNORE_INDEX
 
 @dataclass(frozen=True)
 class TiledHead:
-    """The reference HeadBackend. `chunk_size` is a tile's height, by default to suit the device."""
+    """This head runs anywhere. `chunk_size` is a tile's height, by default to suit the device."""
 
     chunk_size: int | None = None
 
@@ -89,7 +89,7 @@ def token_log_probs(
     softcap: float | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """Each target's log-prob under `softmax(hidden @ weight.T + bias)`, without the full logits.
+    """Return the targets' log-probs under `softmax(hidden @ weight.T + bias)`, tile by tile.
 
     `hidden` is [..., H], `weight` [V, H], and `targets` and the fp32 result are [...]. Nothing is
     shifted. A target of -100 costs no work and gives 0. Logits are multiplied by `scale`, capped
