@@ -50,7 +50,9 @@ def end_process(message: str) -> NoReturn:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return a sentence on the nearest of `known`, to end a message, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    if nearest:
+        return f" Did you mean '{nearest[0]}'?"
+    return ""
 
 
 def either(options: list[str]) -> str:

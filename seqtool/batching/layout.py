@@ -40,7 +40,9 @@ def pad_rows(rows: Sequence[Tensor], width: int, value: float, side: Side = "rig
 def real_positions(lengths: Sequence[int], width: int, side: Side = "right") -> Tensor:
     """Mark the real tokens in [B, width]. Lengths decide, since a real token may be the pad."""
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
-    return mask.flip(1) if side == "left" else mask
+    if side == "left":
+        return mask.flip(1)
+    return mask
 
 
 def position_ids(real: Tensor) -> Tensor:
@@ -70,7 +72,9 @@ def shared_length(before: Ints, sequence: Ints) -> int:
     differs = before[:length] != sequence[:length]
     # The first tokens are equal, so an argmax of 0 means that none differs.
     common = int(differs.argmax()) or length
-    return common if common >= len(sequence) * _SMALLEST_SHARE else 0
+    if common >= len(sequence) * _SMALLEST_SHARE:
+        return common
+    return 0
 
 
 def pack(

@@ -204,7 +204,9 @@ def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
 def _carriable(length: int, batching: Batching) -> int:
     """Return how much of a prefix is carried: what memory holds, and nothing of a short one."""
     length = min(length, batching.most_carried)
-    return length if length >= LONG_PREFIX else 0
+    if length >= LONG_PREFIX:
+        return length
+    return 0
 
 
 def _next_cut(
@@ -232,7 +234,10 @@ def _next_cut(
         is_last = end == len(lengths)
         common = shared[end]  # what the examples on the two sides of this cut share
         usable = min(held, stem)
-        kept = _carriable(min(stem, common), batching) if common >= LONG_PREFIX else 0
+        if common >= LONG_PREFIX:
+            kept = _carriable(min(stem, common), batching)
+        else:
+            kept = 0
         repeated = common - kept
         uncounted = usable
         if is_elastic:

@@ -77,7 +77,9 @@ def as_tensor(value: Any, name: str, key: str) -> Tensor:
         raise ValueError(f"{name}: '{key}' is not an array of numbers.") from error
     # numpy reads Python's floats as fp64, where torch would make them fp32.
     python_floats = tensor.is_floating_point() and not isinstance(value, np.ndarray)
-    return tensor.float() if python_floats else tensor
+    if python_floats:
+        return tensor.float()
+    return tensor
 
 
 def as_row(value: Any, name: str, key: str, ndim: int = 1, length: int | None = None) -> Tensor:

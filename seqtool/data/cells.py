@@ -43,7 +43,9 @@ def kind_of(value: Any) -> str:
 def optional(cells: dict[str, Any], key: str) -> Any | None:
     """Return a cell that may be left out, or None. CSV has no null, so "" is None too."""
     value = cells.get(key)
-    return None if isinstance(value, str) and not value else value
+    if isinstance(value, str) and not value:
+        return None
+    return value
 
 
 def has_entries(cells: dict[str, Any], key: str) -> bool:
@@ -85,7 +87,9 @@ def as_list(value: Any, key: str) -> list[Any]:
         value = value.tolist()
     if not isinstance(value, list | tuple):
         raise BadRecord(f"'{key}' must be a list, not {kind_of(value)}.")
-    return value if isinstance(value, list) else list(value)
+    if isinstance(value, list):
+        return value
+    return list(value)
 
 
 def as_object(value: Any, key: str) -> dict[str, Any]:

@@ -432,7 +432,9 @@ def _find(name: str, keys: tuple[str, ...]) -> str | None:
     matches = [key for key in keys if fold(key) == fold(name)]
     if len(matches) > 1:
         raise NoShape(f"the keys {_listed(tuple(matches))} could each be {name!r}. Rename one.")
-    return matches[0] if matches else None
+    if matches:
+        return matches[0]
+    return None
 
 
 def _synonym(key: str, keys: tuple[str, ...]) -> str | None:
@@ -445,7 +447,9 @@ def _synonym(key: str, keys: tuple[str, ...]) -> str | None:
     if len(columns) > 1:
         fixes = " or ".join(setting(key, name) for name in columns)
         raise NoShape(f"{_listed(tuple(columns))} could each be {key!r}. Choose with {fixes}.")
-    return columns[0] if columns else None
+    if columns:
+        return columns[0]
+    return None
 
 
 def _forms(names: dict[str, str], mapped: dict[str, str]) -> list[str]:

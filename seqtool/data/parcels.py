@@ -101,13 +101,15 @@ class Parcel:
         return records
 
 
-def _table(rows: list[tuple[int | None, ...]]) -> Ints:
+def _table(rows: Sequence[tuple[int | None, ...]]) -> Ints:
     """Return the rows as an array, with _UNKNOWN in place of None."""
     return np.array([[_UNKNOWN if n is None else n for n in row] for row in rows], np.int64)
 
 
 def _known(number: int) -> int | None:
-    return None if number == _UNKNOWN else number
+    if number == _UNKNOWN:
+        return None
+    return number
 
 
 def _extras(items: Sequence[Any], names: list[str]) -> Extras:

@@ -141,7 +141,9 @@ class TextTokenizer:
         tail does not prove the front right is tokenised again with the whole prompt.
         """
         # Only an encoding knows the words, and a prompt that goes in pieces has none.
-        ending = self._backend.encode(prompt[-_PIECE:]) if self._backend else None
+        ending = None
+        if self._backend:
+            ending = self._backend.encode(prompt[-_PIECE:])
         if ending is not None and len(prompt) <= _PIECE:
             alone = _from_encoding(ending, offsets=True)
         else:

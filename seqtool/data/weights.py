@@ -44,12 +44,16 @@ def checked_weight(number: float, what: str) -> float:
 def unless_ones(weights: NDArray[Any]) -> Floats | None:
     """Return the weights as float32, or None if all of them are 1."""
     weights = weights.astype(np.float32, copy=False)
-    return None if (weights == 1).all() else weights
+    if (weights == 1).all():
+        return None
+    return weights
 
 
 def weights_of(part: Part) -> Floats:
     """Return the weights [k] of a part's k targets, also where all are 1."""
-    return np.ones(part.num_targets, np.float32) if part.weights is None else part.weights
+    if part.weights is None:
+        return np.ones(part.num_targets, np.float32)
+    return part.weights
 
 
 def weigh(part: Part, factor: float) -> None:

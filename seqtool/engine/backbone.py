@@ -104,7 +104,9 @@ class Backbone:
 
     @property
     def head_backend(self) -> HeadBackend:
-        return self.fused_head if self.paths.fused_head else self.fused_head.tiled
+        if self.paths.fused_head:
+            return self.fused_head
+        return self.fused_head.tiled
 
     def call(self, **inputs: Any) -> Tensor:
         """Run the model's own forward, and return its logits."""
@@ -180,7 +182,11 @@ class BatchForward:
 
         # This rank feeds `size` positions from `_start`: its part of those that are not carried.
         carried = carry.length if carry else 0
-        rank, degree = (self._group.rank(), self._group.size()) if self._group else (0, 1)
+        rank = 0
+        degree = 1
+        if self._group is not None:
+            rank = self._group.rank()
+            degree = self._group.size()
         self.size = (batch.input_ids.numel() - carried) // degree
         self._start = carried + rank * self.size
 

@@ -115,7 +115,9 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a tensor that FSDP has sharded, and any other tensor as it is."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    if hasattr(tensor, "to_local"):
+        return tensor.to_local()
+    return tensor
 
 
 def is_out_of_memory(error: BaseException) -> bool:

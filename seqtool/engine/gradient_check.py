@@ -185,4 +185,6 @@ def _owner(model: nn.Module, weight: str) -> nn.Module:
     """Return the module whose forward uses a weight. A container has no forward."""
     name = weight.rpartition(".")[0]
     module = model.get_submodule(name)
-    return _owner(model, name) if isinstance(module, _CONTAINERS) else module
+    if isinstance(module, _CONTAINERS):
+        return _owner(model, name)
+    return module

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
+from seqtool.models.source import ModelSource
 from seqtool.private_api.transformers import fetching_kernels_by, limit_implementations
 
 _CAN_DEQUANTISE = ("mxfp4", "fp8", "metal")
@@ -27,7 +27,7 @@ def stays_quantised(config: Any) -> bool:
     return bool(settings) and not settings.get("dequantize")
 
 
-def use_installed_code(config: Any, source: ModelConfig) -> None:
+def use_installed_code(config: Any, source: ModelSource) -> None:
     """Change a model's config so that it needs no kernel from the Hub."""
     limit_implementations(config, _BUILT_IN_ATTENTION, _BUILT_IN_EXPERTS)
     for name in config.sub_configs:
@@ -48,7 +48,7 @@ def use_installed_code(config: Any, source: ModelConfig) -> None:
 
 
 @contextmanager
-def downloads_refused(source: ModelConfig) -> Iterator[None]:
+def downloads_refused(source: ModelSource) -> Iterator[None]:
     """Refuse kernel downloads while a model is built. Some, such as RWKV, fetch one themselves.
 
     If the guard cannot be put in place, the block does not run.
@@ -89,7 +89,7 @@ def quantisation_settings(config: Any) -> dict[str, Any]:
     return {}
 
 
-def _refuse(source: ModelConfig) -> NoReturn:
+def _refuse(source: ModelSource) -> NoReturn:
     raise ConfigError(
         f"{source.path} needs native code from the Hub. To let transformers download it, add "
         "model.hub_kernels=true (for a reference, reference.hub_kernels=true)."

@@ -69,7 +69,9 @@ class CpuKernels:
             bias = bias.float()
         if not self.takes_onednn(len(left), *right.shape):
             with torch.autocast("cpu", enabled=False):
-                return left @ right if bias is None else torch.addmm(bias, left, right)
+                if bias is None:
+                    return left @ right
+                return torch.addmm(bias, left, right)
         if _repays_transposing(len(left), right):
             right = _row_major(right.T).T
         return onednn_product(_row_major(left), right, bias)

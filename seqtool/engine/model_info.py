@@ -137,4 +137,6 @@ class ModelInfo:
 
 def _largest(size: int | list[int] | None) -> int | None:
     """Return a size, or its maximum where a config lists one for each layer."""
-    return max(size) if isinstance(size, list) else size
+    if isinstance(size, list):
+        return max(size)
+    return size

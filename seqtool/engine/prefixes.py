@@ -117,7 +117,9 @@ class PrefixCache:
 
     @property
     def latest(self) -> Prefix | None:
-        return self._held[-1].prefix if self._held else None
+        if self._held:
+            return self._held[-1].prefix
+        return None
 
     def takes_memory(self, keep: int) -> bool:
         return bool(self._longest and (keep or self._held))
@@ -159,7 +161,9 @@ class PrefixCache:
         if is_short or not self._longest:
             return None
         stem = _stem(batch)
-        return stem if len(stem) >= LONG_PREFIX else None
+        if len(stem) >= LONG_PREFIX:
+            return stem
+        return None
 
     def _find_source(self, stem: Ints, span: range) -> tuple[_CacheEntry | None, int]:
         """Return the prefix that shares most with `stem`, and how much, and mark it as used."""

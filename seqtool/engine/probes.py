@@ -102,7 +102,9 @@ class Probes:
 
     def _sp_degree(self) -> int:
         group = self._backbone.group
-        return group.size() if group else 1
+        if group:
+            return group.size()
+        return 1
 
     def fast(self, examples: list[Example]) -> Tensor:
         """Return the log-probs [N] of `examples`, on the backbone's paths."""

@@ -281,7 +281,10 @@ class SelfCheck:
         last_example = slice(-examples[2].num_targets, None)
         leak = _rms(scores[last_example] - among_others[last_example])
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.
-        leak_tolerance = self.tolerance if self.backbone.model_info.has_experts else _LEAK_TOLERANCE
+        if self.backbone.model_info.has_experts:
+            leak_tolerance = self.tolerance
+        else:
+            leak_tolerance = _LEAK_TOLERANCE
         if not leak <= leak_tolerance:  # Unlike `>`, this also catches NaN.
             return f"one example moves another's scores by {leak:.1e}"
         error = _rms(scores - self._expected)
@@ -340,4 +343,6 @@ def _describe_broken_weights(backbone: Backbone) -> str | None:
 
 def _rms(values: Tensor) -> float:
     """Return the root mean square, which is steadier than the maximum over so few tokens."""
-    return float(values.double().square().mean().sqrt()) if values.numel() else 0.0
+    if values.numel():
+        return float(values.double().square().mean().sqrt())
+    return 0.0

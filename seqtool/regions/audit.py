@@ -90,7 +90,10 @@ class RegionAudit(RowEncoder):
             if lost and self.collator.regions == "min":
                 detail = f"{lost} of its {len(members)} regions, as its batch is cut to {fewest}"
                 tally.flag("dropped-regions", members[0].record.row, detail)
-        size = fewest if self.collator.regions == "min" else max(map(len, images))
+        if self.collator.regions == "min":
+            size = fewest
+        else:
+            size = max(map(len, images))
         self._audit_batch(batch, [members[:size] for members in images], size, tally)
 
     def _audit_batch(

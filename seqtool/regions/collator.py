@@ -76,7 +76,10 @@ class RegionCollator(PaddingSettings):
             self.skipped_samples += skipped
             return None
         check_fields(kept)
-        size = min(counts.values()) if self.regions == "min" else max(counts.values())
+        if self.regions == "min":
+            size = min(counts.values())
+        else:
+            size = max(counts.values())
 
         batch = self._captions(kept, size)
         if self.regions == "pad":

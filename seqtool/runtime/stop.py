@@ -28,7 +28,10 @@ class Stopped(SeqtoolError):
 
     def __str__(self) -> str:
         name = signal.Signals(self.signal_number).name
-        where = f"output.dir={self.folder}" if self.folder else "the same output.dir"
+        if self.folder:
+            where = f"output.dir={self.folder}"
+        else:
+            where = "the same output.dir"
         return f"Stopped by {name}. Progress is saved: run again with {where} to go on."
 
 

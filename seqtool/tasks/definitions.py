@@ -219,7 +219,10 @@ def _complete(rules: TaskConfig, user_data: DataConfig) -> Task:
     if (rules.choices is None) != (rules.answer is None):
         raise ConfigError(f"The task {name} needs task.choices and task.answer together.")
     delimiter = " " if rules.delimiter is None else rules.delimiter
-    shot_delimiter = delimiter if rules.shot_delimiter is None else rules.shot_delimiter
+    if rules.shot_delimiter is None:
+        shot_delimiter = delimiter
+    else:
+        shot_delimiter = rules.shot_delimiter
     rules = replace(
         rules,
         delimiter=delimiter,
@@ -241,7 +244,9 @@ def _shot_data(rules: TaskConfig, data: DataConfig) -> DataConfig | None:
     if rules.shot_data:
         keys = _sourced(_changed(replace(data, limit=None)), {"path": rules.shot_data})
         is_saved = Path(rules.shot_data, "dataset_dict.json").exists()
-        split = rules.shot_split if is_saved or rules.shot_data.startswith(HUB) else None
+        split = None
+        if is_saved or rules.shot_data.startswith(HUB):
+            split = rules.shot_split
         other = replace(DataConfig(**keys), split=split, encoding=data.encoding)
     elif rules.shot_split and data.split and not os.path.isfile(str(data.path)):
         other = replace(data, limit=None, split=rules.shot_split)

@@ -53,7 +53,9 @@ class _Scalar(str):
         return bool(float(self))
 
     def __eq__(self, other: object) -> bool:
-        return float(self) == other if isinstance(other, int | float) else str(self) == other
+        if isinstance(other, int | float):
+            return float(self) == other
+        return str(self) == other
 
     def __ne__(self, other: object) -> bool:
         return not self == other

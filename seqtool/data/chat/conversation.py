@@ -171,7 +171,10 @@ def _from_channels(parts: Iterable[dict[str, str]]) -> list[Message]:
                 turn["tool_calls"] = [_tool_call(part)]
                 turn = None
                 continue
-            key = "reasoning_content" if part["channel"] == "analysis" else "content"
+            if part["channel"] == "analysis":
+                key = "reasoning_content"
+            else:
+                key = "content"
             turn[key] = f"{turn[key]}\n\n{content}" if turn.get(key) else content
             if part["channel"] == "final":
                 turn = None

@@ -247,7 +247,9 @@ class Delimiters:
         start = self._shared_length(gap, self._closed)
         end = self._shared_length(gap, self._gap)
         header = gap[start:end].strip()
-        return [header] if header else []
+        if header:
+            return [header]
+        return []
 
     def _shared_length(self, text: str, other: str) -> int:
         """Measure how far `text` has the tags and words that `other` has, however spaced."""

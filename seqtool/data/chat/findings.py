@@ -206,5 +206,8 @@ def flag_lost_reasoning(
         else:
             add_flag(flags, "dropped-content", "the template leaves out reasoning")
     if lost:
-        whose = "a scored reply" if len(lost) == 1 else f"{len(lost)} scored replies"
+        if len(lost) == 1:
+            whose = "a scored reply"
+        else:
+            whose = f"{len(lost)} scored replies"
         flags["lost-reasoning"] = f"the template leaves out the reasoning of {whose}"

@@ -84,4 +84,6 @@ def pop_weight(fields: dict[str, Any], role: str, notes: list[str]) -> float:
 
 
 def _says_it_counts(key: str, value: Any) -> bool:
-    return not value if key == "masked" else bool(value)
+    if key == "masked":
+        return not value
+    return bool(value)

@@ -296,7 +296,10 @@ class Renderer:
         The token is added to the render if nothing follows the turn. Returns the render and the
         turn.
         """
-        closer = delimiters.call_closer if "tool_calls" in message else delimiters.reply_closer
+        if "tool_calls" in message:
+            closer = delimiters.call_closer
+        else:
+            closer = delimiters.reply_closer
         token = closer.lstrip()
         if token not in self._added_texts:
             return text, turn

@@ -43,7 +43,9 @@ def resolved_turns(data: DataConfig, vocabulary: TokenizerInfo, trains: bool) ->
 
 def sequences_of(side: TokenizedSequence) -> tuple[TokenizedSequence, ...]:
     """Return all the sequences that make up one part, in order."""
-    return (*side.earlier, side) if isinstance(side, ChatTokens) else (side,)
+    if isinstance(side, ChatTokens):
+        return (*side.earlier, side)
+    return (side,)
 
 
 def followed_by(chat: ChatTokens, later: ChatTokens) -> ChatTokens:

@@ -78,7 +78,9 @@ class SlotFinder:
             slots.append((number, position, position + len(core)))
             pieces += (core, following)
             position += len(core) + len(following)
-        return SlotMap(fields, slots) if "".join(pieces) == text else None
+        if "".join(pieces) == text:
+            return SlotMap(fields, slots)
+        return None
 
     def _learn_frame(self, pattern: _Pattern) -> tuple[str, list[tuple[int, str]]] | None:
         """Return the text before the first slot, then each slot's message and the text after it."""

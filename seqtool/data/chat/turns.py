@@ -165,7 +165,10 @@ class TurnFinder:
         stop = self.delimiters.stop.search(text, written, ceiling)
         if stop:
             return stop.span()
-        content = message["content"] if isinstance(message["content"], str) else ""
+        if isinstance(message["content"], str):
+            content = message["content"]
+        else:
+            content = ""
         if "tool_calls" in message:
             ending = self.delimiters.call_ending
             position = text.rfind(ending, written, ceiling)
@@ -231,7 +234,9 @@ def _leading_space(message: Message, text: str, slot: int) -> int:
     if not content or not content[0].isspace():
         return 0
     space = content[: len(content) - len(content.lstrip())]
-    return len(space) if text.endswith(space, 0, slot) else 0
+    if text.endswith(space, 0, slot):
+        return len(space)
+    return 0
 
 
 def _trailing_space(message: Message) -> str:

@@ -240,7 +240,9 @@ def _same(value: Any) -> Any:
 
 
 def _as_text(value: Any) -> str | None:
-    return None if value is None else str(value)
+    if value is None:
+        return None
+    return str(value)
 
 
 def _parse_json(text: str | None) -> Any:

@@ -140,7 +140,10 @@ def _dictionary(coded: pq.ParquetFile, index: int, leaf: int) -> tuple[int, int]
     for batch in islice(batches, MOST_ROWS):
         array = batch.column(0)
         while pa.types.is_nested(array.type):
-            array = array.field(0) if pa.types.is_struct(array.type) else array.values
+            if pa.types.is_struct(array.type):
+                array = array.field(0)
+            else:
+                array = array.values
         if not pa.types.is_dictionary(array.type):
             return None
         sizes = _sizes(array.dictionary)

@@ -94,7 +94,10 @@ def read_table(
         elif len(names) > 1 and (cells == header.names or not any(map(str.strip, cells))):
             continue  # This is a spreadsheet's empty row, or the header of a second file joined on.
         elif len(cells) < needed or any(cells[len(names) :]):
-            hint = f"; quote a cell that holds {header.delimiter!r}" if len(cells) > needed else ""
+            if len(cells) > needed:
+                hint = f"; quote a cell that holds {header.delimiter!r}"
+            else:
+                hint = ""
             keep(source.text())
             what = "data.header" if data.header else "the header"
             yield place, f"{what} has {len(names)} columns, this row {len(cells)}{hint}", 0
@@ -139,7 +142,9 @@ class _Lines:
         self.size = 0
 
     def pull(self) -> Numbered | None:
-        return self.ahead.popleft() if self.ahead else next(self._source, None)
+        if self.ahead:
+            return self.ahead.popleft()
+        return next(self._source, None)
 
     def text(self) -> bytes:
         """Return the text of the current record, or nothing if it is over the limit."""
@@ -273,4 +278,6 @@ def _skip_open_cell(source: _Lines, delimiter: str) -> bool:
 
 
 def _quotes(line: bytes | Overlong) -> int:
-    return line.quotes if isinstance(line, Overlong) else line.count(b'"')
+    if isinstance(line, Overlong):
+        return line.quotes
+    return line.count(b'"')

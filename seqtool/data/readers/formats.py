@@ -78,7 +78,9 @@ def _format_by_content(path: DataFile, data: DataConfig) -> str:
     """Tell the format of a text file from how it starts, and from the settings for reading it."""
     start = next(as_utf8(path, data.encoding))
     if data.header and not _OPENS_JSON.match(start.decode(errors="replace")):
-        return "tsv" if b"\t" in start.partition(b"\n")[0] else "csv"
+        if b"\t" in start.partition(b"\n")[0]:
+            return "tsv"
+        return "csv"
     if isinstance(path, Pipe):
         return _piped_format(start, path, data)
     if start.lstrip().startswith((b"{", b"[")):

@@ -265,7 +265,9 @@ class _Cursor:
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
     match = pattern.match(text, start)
-    return match.end() if match else start
+    if match:
+        return match.end()
+    return start
 
 
 def _in_buffer(cursor: _Cursor, limit: int) -> tuple[dict[str, Any] | str, bytes] | None:

@@ -62,7 +62,9 @@ class Selection:
         key = fold(name)
         steers = is_list_of_numbers or any(pattern.fullmatch(key) for pattern in _STEERING)
         is_in_use = steers or key in self.names
-        return not is_in_use if self.inverted else is_in_use
+        if self.inverted:
+            return not is_in_use
+        return is_in_use
 
 
 def has_shape(fields: Mapping[str, Any], data: DataConfig) -> bool:

@@ -69,7 +69,10 @@ def _members(path: DataFile, limit: int) -> Iterator[_Member]:
                 except BadRecord as error:
                     yield _Member(match[1], member.name, str(error), 0)
     except tarfile.TarError as error:
-        where = f"at or after member {last_name}" if last_name else "or no tar file"
+        if last_name:
+            where = f"at or after member {last_name}"
+        else:
+            where = "or no tar file"
         raise DataError(f"The shard {path} is torn {where}: {error}.") from error
 
 

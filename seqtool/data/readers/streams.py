@@ -29,7 +29,10 @@ TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 
 
 def too_large(limit: int) -> str:
-    size = f"{limit // 2**20} MiB" if limit % 2**20 == 0 else f"{limit:,} bytes"
+    if limit % 2**20 == 0:
+        size = f"{limit // 2**20} MiB"
+    else:
+        size = f"{limit:,} bytes"
     return f"the record is larger than {size} (data.max_record_bytes raises the limit)"
 
 
@@ -107,7 +110,9 @@ def as_utf8(path: DataFile, stated: str | None) -> Iterator[bytes]:
             "byte-order mark. Name its encoding, such as data.encoding=utf-16-le."
         )
     chunks_again = chain([head], chunks)
-    return chunks_again if encoding == "utf-8" else _transcode(chunks_again, encoding, path)
+    if encoding == "utf-8":
+        return chunks_again
+    return _transcode(chunks_again, encoding, path)
 
 
 def returns_as_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -227,7 +227,9 @@ def _kind(cell: Any, value: Any, first: Any) -> str | None:
     if isinstance(value, int) or (isinstance(value, str) and value.strip().isdecimal()):
         return "number"
     if isinstance(value, str):
-        return "text" if value.strip() else None
+        if value.strip():
+            return "text"
+        return None
     if holds_ids(value):
         if all(entry in (0, 1) for entry in value):
             return "mask"

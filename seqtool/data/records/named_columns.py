@@ -52,4 +52,6 @@ def _has_column(rows: Iterable[Row], name: str, limit: int | None) -> bool | Non
                 return True
     except DataError:  # The run itself reports a file that cannot be read.
         return None
-    return None if count in (0, _MOST_ROWS, limit) else False
+    if count in (0, _MOST_ROWS, limit):
+        return None
+    return False

@@ -56,7 +56,9 @@ def side_flags(shape: Shape, sides: Sequence[Any], blank: Sequence[bool]) -> dic
 def side_name(shape: Shape, index: int) -> str:
     if shape == "pair":
         return ("chosen", "rejected")[index]
-    return f"completions[{index}]" if shape == "group" else "completion"
+    if shape == "group":
+        return f"completions[{index}]"
+    return "completion"
 
 
 def says_nothing(messages: list[Message]) -> bool:

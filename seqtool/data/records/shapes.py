@@ -393,7 +393,9 @@ def _prompt_turns(shape: Shape, question: list[Message], chats: list[list[Messag
     others = chats[1:] or chats
     shared = min(pairs.implicit_prompt_turns(chats[0], other) for other in others)
     if not question:
-        return shared if shape == "pair" else 0
+        if shape == "pair":
+            return shared
+        return 0
     asked = str(question[0]["content"]).strip()
     if not any(str(turn["content"]).strip() == asked for turn in chats[0][:shared]):
         raise BadRecord("'prompt' is not among the messages that its continuations start with.")

@@ -76,7 +76,11 @@ def column_use(
         overlapping = [name for name in unread if _overlaps(name, (path,))]
         if overlapping and lookup(fields, path) is not None:
             # Of a cell that holds the path, only the path itself is read.
-            read += tuple(name if _lies_in(name, path) else path for name in overlapping)
+            for name in overlapping:
+                if _lies_in(name, path):
+                    read += (name,)
+                else:
+                    read += (path,)
             unread = tuple(name for name in unread if name not in overlapping)
     return read, unread
 

@@ -59,7 +59,10 @@ def flag_undesirable(
             )
         elif isinstance(value, list) or (is_verdict and word not in _TRUE + _YES):
             has_verdicts = isinstance(value, list) and all(entry in (0, 1) for entry in value)
-            rule = "unread-column" if is_verdict or has_verdicts else "extra-column"
+            if is_verdict or has_verdicts:
+                rule = "unread-column"
+            else:
+                rule = "extra-column"
             record.flags[rule] = f"{name!r} is {word[:40]}, not true or false"
 
 

@@ -20,7 +20,9 @@ def weight_column(columns: Columns) -> str:
 
     It has one even under `data.columns.weight=none`, so that the column is not flagged as unread.
     """
-    return "weight" if columns.weight in (None, "none") else str(columns.weight)
+    if columns.weight in (None, "none"):
+        return "weight"
+    return str(columns.weight)
 
 
 def read_weight(

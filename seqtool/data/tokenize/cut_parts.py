@@ -90,12 +90,16 @@ class Windows(Sequence[Example]):
         if first != previous_end:
             return None
         around_seam = self._after_prompt(self.scored, first - 1, first + 1)
-        return True if around_seam.tolist() == [True, True] else None
+        if around_seam.tolist() == [True, True]:
+            return True
+        return None
 
     def next_token(self, number: int) -> int | None:
         _, _, end = self.bounds_of(number)
         following = self._after_prompt(self.tokens, end, end + 1)
-        return int(following[0]) if len(following) else None
+        if len(following):
+            return int(following[0])
+        return None
 
     def _after_prompt(self, values: NDArray[Any], start: int, end: int) -> NDArray[Any]:
         """Slice `values` [n] by positions in the whole sequence, less those in the prompt."""

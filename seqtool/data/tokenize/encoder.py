@@ -152,7 +152,13 @@ class Encoder(RowEncoder):
         # The other rows are encoded in one batch, and then put back in their places.
         other_rows = [row for index, row in enumerate(rows) if index not in plain]
         others = iter(self._encode_each(other_rows))
-        return [plain[index] if index in plain else next(others) for index in range(len(rows))]
+        records = []
+        for index in range(len(rows)):
+            if index in plain:
+                records.append(plain[index])
+            else:
+                records.append(next(others))
+        return records
 
     def _plain_ids(self, rows: Sequence[Row]) -> dict[int, EncodedRecord]:
         """Encode the rows that can take the fast path for bare ids, by their index in `rows`."""
@@ -417,7 +423,9 @@ class Encoder(RowEncoder):
 
     def _limit(self, record: Record) -> int | None:
         settings = self._settings
-        return settings.max_ids if isinstance(record, TokenRecord) else settings.max_length
+        if isinstance(record, TokenRecord):
+            return settings.max_ids
+        return settings.max_length
 
     def _shown(self, record: Record, uncut: TokenizedSequence, truncate: str) -> Part:
         """Fit a part that nothing learns from, so that its length is no fault of the record."""

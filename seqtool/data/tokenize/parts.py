@@ -188,7 +188,8 @@ def _images(uncut: TokenizedSequence, window: Window, length: int) -> dict[str, 
 
 def images_at(images: dict[str, Tensor], kept: Sequence[int] | Ints) -> dict[str, Tensor]:
     """Return the processor's tensors for a sequence that holds the tokens at `kept`."""
-    return {
-        name: value[kept] if name.endswith("token_type_ids") else value
-        for name, value in images.items()
-    }
+    fields = dict(images)
+    for name, value in images.items():
+        if name.endswith("token_type_ids"):  # Only these have an entry for each token.
+            fields[name] = value[kept]
+    return fields

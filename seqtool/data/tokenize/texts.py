@@ -252,7 +252,9 @@ class TextEncoder:
 
 
 def _with_space(prompt: str, completion: str) -> str:
-    return " " + completion if lacks_space(prompt, completion) else completion
+    if lacks_space(prompt, completion):
+        return " " + completion
+    return completion
 
 
 def _shares_prompt(record: PromptRecord) -> bool:

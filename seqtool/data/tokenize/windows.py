@@ -188,4 +188,6 @@ def _kept_range(parts: list[TokenizedSequence], limit: int, head: int) -> tuple[
 def _needed_end(part: TokenizedSequence, end: int) -> int:
     """Move an end that falls among the images on to after them."""
     extent = _image_extent(part)
-    return extent[1] if extent and extent[0] < end < extent[1] else end
+    if extent and extent[0] < end < extent[1]:
+        return extent[1]
+    return end

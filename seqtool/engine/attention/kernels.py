@@ -81,7 +81,9 @@ class SpanKernel:
             keys, mask = self.keys_and_mask(span, query)
             output = attend(queries, take_keys(key, keys), take_keys(value, keys), mask, softmax)
             outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()
+        if len(outputs) > 1:
+            return torch.cat(outputs, 1)
+        return outputs[0].contiguous()
 
     def keys_and_mask(self, span: Span, like: Tensor) -> tuple[Tensor | slice, Tensor | None]:
         """Return a span's keys, and its additive mask [queries, keys] or None for a causal one."""
@@ -130,7 +132,10 @@ def _eager_attention(
     """Compute attention step by step, for the soft caps and sinks that SDPA lacks."""
     grouped = query.unflatten(1, (key.shape[1], -1))  # [1, kv heads, group, n, D]
     scores = (grouped @ key[:, :, None].mT).flatten(1, 2).float()
-    scores = scores * (query.shape[-1] ** -0.5 if softmax.scale is None else softmax.scale)
+    scale = softmax.scale
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    scores = scores * scale
     if softmax.cap is not None:
         scores = torch.tanh(scores / softmax.cap) * softmax.cap
     scores = scores + mask

@@ -66,7 +66,10 @@ def attend(
             scale=softmax.scale,
             enable_gqa=group > 1,
         )
-    scale = query.shape[-1] ** -0.5 if softmax.scale is None else softmax.scale
+    if softmax.scale is None:
+        scale = query.shape[-1] ** -0.5
+    else:
+        scale = softmax.scale
     output: Tensor = _Attention.apply(query, key, value, mask, scale)  # type: ignore[no-untyped-call]
     return output
 

@@ -76,8 +76,13 @@ def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, softmax: Softmax
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the logsumexp [1, heads, n] that SDPA's public function drops."""
-    # The kernel does not check that a row's elements are neighbours in memory.
-    query, key, value = (
-        tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value)
+    return cpu_flash_attention(
+        _dense_rows(query), _dense_rows(key), _dense_rows(value), mask, softmax.scale
     )
-    return cpu_flash_attention(query, key, value, mask, softmax.scale)
+
+
+def _dense_rows(tensor: Tensor) -> Tensor:
+    """Make a row's elements neighbours in memory. The kernel needs that, and does not check it."""
+    if tensor.stride(-1) == 1:
+        return tensor
+    return tensor.contiguous()

@@ -53,7 +53,10 @@ class Visibility:
         for start, end, is_one_sequence in self._runs():
             is_whole = is_one_sequence and self.positions[start] == 0 and not always_masked
             length = end - start
-            queries = _FINE_QUERIES if fine and length <= _FINE_UP_TO else _MASKED_QUERIES
+            if fine and length <= _FINE_UP_TO:
+                queries = _FINE_QUERIES
+            else:
+                queries = _MASKED_QUERIES
             count = max(1, length // queries)
             fits_window = length <= (self.window or end)
             if is_whole and fits_window and (count == 1 or length >= _CAUSAL_FROM):

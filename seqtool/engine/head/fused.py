@@ -291,7 +291,9 @@ def _gradients_by(
 def _transformed(bare: Tensor, bias: Tensor | None, inner: Tensor, outer: Tensor | None) -> Tensor:
     """Apply a LogitTransform as `inner * x`, or with a soft cap as `outer * tanh(inner * x)`."""
     scaled = (bare if bias is None else bare + bias) * inner
-    return scaled if outer is None else scaled.tanh() * outer
+    if outer is None:
+        return scaled
+    return scaled.tanh() * outer
 
 
 def _reduce(

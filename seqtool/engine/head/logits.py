@@ -32,7 +32,9 @@ class LogitTransform:
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
         factor = self.scale / self.temperature
-        return logits if factor == 1 else logits.mul_(factor)
+        if factor == 1:
+            return logits
+        return logits.mul_(factor)
 
     def slope(self, logits: Tensor) -> Tensor | float:
         """Return the derivative of the transform, given its output."""

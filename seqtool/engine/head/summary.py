@@ -127,7 +127,9 @@ def _pick(tile: Tensor, columns: slice, ids: Tensor) -> Tensor:
 
 def _stack_fp64(tiles: list[Tensor]) -> Tensor:
     stacked = torch.stack(tiles, 1)
-    return stacked if stacked.is_mps else stacked.double()  # Apple's GPUs have no fp64
+    if stacked.is_mps:  # Apple's GPUs have no fp64
+        return stacked
+    return stacked.double()
 
 
 def computed_columns(summary: RowSummary, request: Request) -> dict[str, Tensor]:
@@ -151,10 +153,11 @@ def join_bands(bands: list[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 def to_fp32(scores: dict[str, Tensor]) -> dict[str, Tensor]:
     """Round the floating-point columns, which were combined in fp64, to fp32."""
-    return {
-        name: values.float() if values.is_floating_point() else values
-        for name, values in scores.items()
-    }
+    rounded = dict(scores)
+    for name, values in scores.items():
+        if values.is_floating_point():
+            rounded[name] = values.float()
+    return rounded
 
 
 class Summariser:
