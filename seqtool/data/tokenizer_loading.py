@@ -21,7 +21,8 @@ import orjson
 
 from seqtool.data.tokenizer_rules import added_ends, apply_end_flags, copy_splitting_rules, is_bpe
 
-_RULES, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_RULES = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
 # seqtool writes this into the settings of a tokenizer that was put in place of a model's own.
 _PIN = "seqtool_follows_tokenizer_json"
 
@@ -29,7 +30,7 @@ _PIN = "seqtool_follows_tokenizer_json"
 def load_tokenizer(
     path: str, revision: str | None, trust_remote_code: bool, config: Any = None
 ) -> Any:
-    """`path` is a folder or a Hub id. `config` is the model's, for a place that has none."""
+    """Load from a folder or a Hub id. `config` is the model's, for a place that has none."""
     from transformers import AutoTokenizer, TokenizersBackend
 
     options = {"revision": revision, "trust_remote_code": trust_remote_code}
@@ -82,7 +83,8 @@ def split_as_base(tokenizer: Any, base: Any) -> None:
         return
     base_settings = _read_json(Path(base.source_folder, _SETTINGS))
     flags = base_settings | _read_json(Path(tokenizer.source_folder, _SETTINGS))
-    backend, base_backend = tokenizer.backend_tokenizer, base.backend_tokenizer
+    backend = tokenizer.backend_tokenizer
+    base_backend = base.backend_tokenizer
     took_rules = copy_splitting_rules(base_backend, backend)
     # Some classes, such as GPT-NeoX's, also drop the tokens that the file puts around a text.
     if not any(added_ends(backend)) and any(added_ends(base_backend)):
@@ -95,7 +97,7 @@ def split_as_base(tokenizer: Any, base: Any) -> None:
 
 
 def with_present_rules(tokenizer: Any, files: dict[str, bytes]) -> dict[str, bytes]:
-    """The tokenizer's `files` by name, changed so that a copy of them loads with its rules."""
+    """Return the tokenizer's `files`, changed so that a copy of them loads with its rules."""
     is_pinned = tokenizer.rules_pinned and tokenizer.is_fast
     if not (is_pinned or tokenizer.rules_from_base):
         return files
@@ -109,7 +111,7 @@ def with_present_rules(tokenizer: Any, files: dict[str, bytes]) -> dict[str, byt
 
 
 def imposed_class(model_type: str | None) -> str | None:
-    """The class with which transformers overrules such a model's files, as many are wrong."""
+    """Return the class with which transformers overrules such a model's files, if it does."""
     from transformers.models.auto.tokenization_auto import (
         MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
         TOKENIZER_MAPPING_NAMES,
@@ -122,7 +124,7 @@ def imposed_class(model_type: str | None) -> str | None:
 
 
 def _is_built_by_class(tokenizer: Any) -> bool:
-    """Whether one of transformers' classes put it together from parts of its tokenizer.json."""
+    """Return whether one of transformers' classes built it from parts of its tokenizer.json."""
     from transformers import TokenizersBackend
 
     is_remote_code = not type(tokenizer).__module__.startswith("transformers.")
@@ -159,7 +161,7 @@ def _follow_file(tokenizer: Any, content: dict[str, Any], model_type: str | None
 
 
 def _local_folder(path: str, revision: str | None, tokenizer: Any) -> Path:
-    """The folder itself, or the Hub cache's folder for the commit that was just loaded."""
+    """Return the folder itself, or the Hub cache's folder for the commit that was just loaded."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(path).is_dir():

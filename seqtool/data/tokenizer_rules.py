@@ -18,7 +18,7 @@ _BPE_SETTINGS = (
 
 
 def rules_digest(tokenizer: Any) -> str:
-    """Equal for tokenizers with the same normaliser, word splitting, merges, BOS and EOS."""
+    """Hash a tokenizer's normaliser, word splitting and merges, and the BOS and EOS it adds."""
     rules: dict[str, Any]
     if tokenizer.is_fast:
         backend = tokenizer.backend_tokenizer
@@ -36,7 +36,7 @@ def is_bpe(backend: Any) -> bool:
 
 
 def splitting_rules(backend: Any) -> dict[str, Any]:
-    """A backend's rules in a form that does not depend on how its file spelt them.
+    """Return a backend's rules in a form that does not depend on how its file spelt them.
 
     A BPE's merges are left out. They go with its vocabulary, and take long to list.
     """
@@ -70,7 +70,7 @@ def copy_splitting_rules(source: Any, target: Any) -> bool:
 
 
 def added_ends(backend: Any) -> tuple[list[int], list[int]]:
-    """The ids that a backend puts before a text, and those that it puts after."""
+    """Return the ids that a backend puts before a text, and those that it puts after."""
     from tokenizers import Tokenizer, models
 
     probe = Tokenizer(models.WordLevel({"text": 0}, unk_token="text"))
@@ -89,8 +89,10 @@ def apply_end_flags(tokenizer: Any, settings: Mapping[str, Any]) -> bool:
 
     backend = tokenizer.backend_tokenizer
     before = added_ends(backend)
-    head, tail = list(before[0]), list(before[1])
-    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+    head = list(before[0])
+    tail = list(before[1])
+    bos = tokenizer.bos_token_id
+    eos = tokenizer.eos_token_id
     if settings.get("add_bos_token") is True and bos is not None and bos not in head:
         head.insert(0, bos)
     if settings.get("add_bos_token") is False and bos in head:
@@ -115,14 +117,14 @@ def apply_end_flags(tokenizer: Any, settings: Mapping[str, Any]) -> bool:
 
 
 def _state(part: Any) -> Any:
-    """A part of a backend as tokenizer.json would hold it. None if the backend lacks that part."""
+    """Return a part of a backend as tokenizer.json would hold it, or None for an absent one."""
     if part is None:
         return None
     return orjson.loads(part.__getstate__())
 
 
 def _steps(rule: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A normaliser or pre-tokenizer as a flat list, since one rule can be nested in many ways."""
+    """Flatten a normaliser or a pre-tokenizer, since one rule can be nested in many ways."""
     if rule is None:
         return []
     if rule["type"] != "Sequence":
@@ -134,5 +136,5 @@ def _steps(rule: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def _settings(rule: dict[str, Any]) -> dict[str, Any]:
-    """The settings that are on and can change an id. Files write "off" as null, false or ""."""
+    """Keep the settings that are on and can change an id. Off is written as null, false or ""."""
     return {key: value for key, value in rule.items() if value and key != "trim_offsets"}

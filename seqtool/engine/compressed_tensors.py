@@ -56,7 +56,8 @@ def check_gradients_pass(config: Any, path: str) -> None:
     """The library rounds activations outside autograd, so earlier layers would not learn."""
     if not _is_compressed(config):
         return
-    for group in (quantisation_settings(config).get("config_groups") or {}).values():
+    groups = quantisation_settings(config).get("config_groups") or {}
+    for group in groups.values():
         if not isinstance(group, dict):
             continue
         if group.get("input_activations") or group.get("output_activations"):
@@ -67,6 +68,7 @@ def check_gradients_pass(config: Any, path: str) -> None:
 
 
 def _is_compressed(config: Any) -> bool:
+    """Return whether the model has this library's weights, and loads them packed."""
     settings = quantisation_settings(config)
     if not isinstance(settings, dict):  # A loaded model's config holds an object.
         settings = vars(settings)

@@ -89,7 +89,7 @@ class Engine:
         """Load `source`, to run as the collator, chunk and parallel groups of `config` say."""
         sharded = config.parallel.shard_weights and world.size > 1
         model = load_model(source, precision.weights, device, False, world, sharded, config.seed)
-        model.requires_grad_(False)  # FSDP takes two dtypes in one layer only if they are frozen
+        model.requires_grad_(False)  # FSDP takes two dtypes in one layer only if they are frozen.
         return cls(
             model, precision, device, config.collator, config.chunk.size, config.parallel, world
         )
@@ -106,21 +106,13 @@ class Engine:
         backbone = self.backbone
         backbone.proven = False
         backbone.group = None
-        head_ran = backbone.fused_head.ran  # the probes do not count
+        head_ran = backbone.fused_head.ran  # Provenance does not count what only the probes ran.
         rope_switch = backbone.model_info.rope_switch()
         with self.evaluating():
             self._check.choose_paths(self._wanted.layout)
             if self.sp_degree > 1:
                 backbone.group = self._world.sequence_group(self.sp_degree)
-                if rope_switch:
-                    why: str | None = "its RoPE depends on the row's length"
-                else:
-                    why = self._check.why_not_sequence_parallel()
-                if why:
-                    raise ConfigError(
-                        f"This model cannot run sequence-parallel here: {why}. "
-                        "Use parallel=data or parallel=fsdp."
-                    )
+                self._check_sequence_parallel(rope_switch)
         backbone.proven = True
         backbone.fused_head.ran = head_ran
         if self._must_pack and not backbone.paths.packed:
@@ -135,6 +127,16 @@ class Engine:
         wanted = replace(self._wanted, alone_above=alone_above, most_carried=most_carried)
         self.batching = restricted(wanted, backbone.paths)
 
+    def _check_sequence_parallel(self, rope_switch: int | None) -> None:
+        why: str | None = "its RoPE depends on the row's length"
+        if not rope_switch:
+            why = self._check.why_not_sequence_parallel()
+        if why:
+            raise ConfigError(
+                f"This model cannot run sequence-parallel here: {why}. "
+                "Use parallel=data or parallel=fsdp."
+            )
+
     def pair_with(self, reference: Engine) -> None:
         """Narrow this engine's batches to those that `reference` can take too."""
         if self.batching.layout != reference.batching.layout:
@@ -142,14 +144,16 @@ class Engine:
                 engine._wanted = replace(engine.batching, layout="right")
                 engine._must_pack = False
                 engine._prove()
-        both = (self.batching, reference.batching)
-        limits = [batching.alone_above for batching in both if batching.alone_above is not None]
+        ours = self.batching
+        references = reference.batching
+        smaller = references if references.max_tokens < ours.max_tokens else ours
+        limits = [ours.alone_above, references.alone_above]
         self.batching = replace(
-            min(both, key=lambda batching: batching.max_tokens),
-            share_prefixes=all(batching.share_prefixes for batching in both),
+            smaller,
+            share_prefixes=ours.share_prefixes and references.share_prefixes,
             # A carried prefix holds both models' keys and values.
-            most_carried=min(batching.most_carried for batching in both) // 2,
-            alone_above=min(limits, default=None),
+            most_carried=min(ours.most_carried, references.most_carried) // 2,
+            alone_above=min((limit for limit in limits if limit is not None), default=None),
         )
 
     @property
@@ -251,13 +255,13 @@ class Engine:
 
         The list is filled with their [B * T, H] when the block ends.
         """
-        seen: dict[nn.Module, Tensor] = {}
+        recorded: dict[nn.Module, Tensor] = {}
 
         def keep_output(module: nn.Module, arguments: Any, output: Any) -> None:
-            seen[module] = output[0] if isinstance(output, tuple) else output
+            recorded[module] = output[0] if isinstance(output, tuple) else output
 
         def keep_input(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            seen[module] = arguments[0]
+            recorded[module] = arguments[0]
 
         modules = [self.backbone.model_info.layers[index] for index in layers]
         states: list[Tensor] = []
@@ -268,4 +272,4 @@ class Engine:
             yield states
         with self.backbone.prepared(batch) as work:
             for module in (*modules, self.backbone.head):
-                states.append(work.by_position(seen[module]).cpu())
+                states.append(work.by_position(recorded[module]).cpu())

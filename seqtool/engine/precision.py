@@ -36,15 +36,19 @@ class Precision:
         return self.autocast or self.weights
 
     def context(self, device: torch.device) -> AbstractContextManager[Any]:
-        # No cache: it would keep a second copy of all the weights until the forward ends.
+        """Return the context in which the forward pass runs."""
         if self.autocast is None:
             return nullcontext()
+        # The cache is off, as it would keep a second copy of all weights until the forward ends.
         return torch.autocast(device.type, self.autocast, cache_enabled=False)
 
     @classmethod
     def of_weights(cls, dtype: torch.dtype) -> Precision:
-        names = {value: name for name, value in _DTYPES.items()}
-        return cls(names.get(dtype, str(dtype)), dtype)
+        """Return the precision that runs weights of `dtype` as they are."""
+        for name, named_dtype in _DTYPES.items():
+            if named_dtype == dtype:
+                return cls(name, dtype)
+        return cls(str(dtype), dtype)
 
 
 class TooNoisy(Exception):
@@ -56,7 +60,7 @@ class TooNoisy(Exception):
 
 
 def choose_precision(name: str, device: torch.device) -> Precision:
-    """For `auto` this is what the device offers, which the model's noise may still rule out."""
+    """Return the named precision. `auto` is what the device offers, which noise may rule out."""
     if name not in PRECISIONS:
         raise ConfigError(f"There is no precision '{name}'.{did_you_mean(name, PRECISIONS)}")
     if name == "auto":
@@ -71,14 +75,14 @@ def offers_bf16(device: torch.device) -> bool:
 
 
 def noise_limit(dtype: torch.dtype) -> float:
-    """The most noise, in nats, at which a model that computes in `dtype` keeps its scores."""
+    """Return the most noise, in nats, at which a model that computes in `dtype` keeps its scores."""
     if dtype == torch.float16:
         return _FP16_NOISE_LIMIT
     return _NOISE_LIMIT
 
 
 def keeps_scores(noise: float, precision: Precision) -> bool:
-    """Whether a model with this much noise may be trusted. fp32 has no wider rival, so it is."""
+    """Return whether a model with this much noise may be trusted. In fp32 it always is."""
     return precision.compute.itemsize > 2 or noise <= noise_limit(precision.compute)
 
 
@@ -99,17 +103,23 @@ def uses_tf32() -> bool:
 
 def lacks_bf16(device: torch.device) -> bool:
     """NVIDIA's cards before Ampere, such as the T4 and V100, only emulate it, and slowly."""
-    nvidia = device.type == "cuda" and not torch.version.hip
-    return nvidia and torch.cuda.get_device_capability(device) < (8, 0)
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def narrower_precision(dtype: torch.dtype, device: torch.device) -> list[str]:
-    """The setting to advise when memory runs out, if any would help."""
-    return [f"precision={'fp16' if lacks_bf16(device) else 'bf16'}"] if dtype.itemsize > 2 else []
+    """Return the setting to advise when memory runs out, if any would help."""
+    if dtype.itemsize <= 2:
+        return []
+    if lacks_bf16(device):
+        return ["precision=fp16"]
+    return ["precision=bf16"]
 
 
 def wider_precision(dtype: torch.dtype, device: torch.device) -> list[str]:
-    """The settings to advise after a NaN or an overflow, if any would help."""
+    """Return the settings to advise after a NaN or an overflow, if any would help."""
+    if dtype.itemsize != 2:
+        return []
     if dtype == torch.float16 and not lacks_bf16(device):
         return ["precision=bf16", "precision=fp32"]
-    return ["precision=fp32"] if dtype.itemsize == 2 else []
+    return ["precision=fp32"]

@@ -21,7 +21,7 @@ from seqtool.messages import warn
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
-_LEAST_DEVICE_TOLERANCE = 1e-3  # two devices differ in their exp and their order of sums too
+_LEAST_DEVICE_TOLERANCE = 1e-3  # Two devices also differ in their exp and their order of sums.
 
 
 class PrecisionTrial:
@@ -41,7 +41,8 @@ class PrecisionTrial:
         self.precision = replace(precision, on_trial=is_auto and precision.compute.itemsize == 2)
         self.noise: dict[str, float] = {}
         self.setting = setting
-        self._model_name, self._must_tell = model_name, is_main
+        self._model_name = model_name
+        self._must_warn = is_main  # Rank 0 warns of the noise, and only once.
         self._proposed = precision
 
     def take_fp32(self) -> None:
@@ -59,9 +60,9 @@ class PrecisionTrial:
             outcome = "so it runs in fp32."
         else:
             outcome = f"so its scores are likely wrong. Use {self.setting}=fp32."
-        if self._must_tell:
+        if self._must_warn:
             warn(f"{describe_noise(self._model_name, name, noise)}, {outcome}")
-            self._must_tell = False
+            self._must_warn = False
 
     def load(self, load_in: Callable[[Precision], T]) -> T:
         """Call `load_in`, which makes an Engine, and again in fp32 if the trial fails."""
@@ -97,7 +98,7 @@ def release_memory() -> None:
 
 
 def _ran_out_of_memory(error: BaseException | None) -> bool:
-    """Loading wraps the allocator's error in one of its own."""
+    """Look through the causes too, since loading wraps the allocator's error in its own."""
     while error is not None:
         if is_out_of_memory(error):
             return True
@@ -138,7 +139,8 @@ def _disagreement_with_cpu(engine: Engine) -> str | None:
 
     The weights visit the CPU and come back, so that they are never in memory twice.
     """
-    backbone, model = engine.backbone, engine.backbone.model
+    backbone = engine.backbone
+    model = backbone.model
     context = vocabulary_of(model.config, None).context
     probes = Probes(backbone, context)
     examples = [*probes.examples(), probes.long_examples()[0]]
@@ -146,7 +148,9 @@ def _disagreement_with_cpu(engine: Engine) -> str | None:
     with engine.evaluating():
         on_device = probes.fast(examples)
         model.to(_CPU)
-        on_cpu = Probes(Backbone(model, backbone.precision, _CPU, None), context).fast(examples)
+        # A new backbone has no fast path on.
+        cpu_backbone = Backbone(model, backbone.precision, _CPU, None)
+        on_cpu = Probes(cpu_backbone, context).fast(examples)
         model.to(backbone.device)
     backbone.ran = paths_run  # Provenance lists the paths that the user's data took.
     distance = float((on_device - on_cpu).double().square().mean().sqrt())

@@ -28,9 +28,9 @@ _FACTOR = re.compile(
 _COMPANION = re.compile(r".*\.((p?vera|randlora)_[AB]|(shira|paca)_indices|delora_(lambda|w_norm))")
 
 
-def check_repeatable_start(settings: Any, adapter: str) -> None:
-    """`settings` is the adapter's peft config."""
-    start = str(getattr(settings, "init_lora_weights", ""))
+def check_repeatable_start(peft_config: Any, adapter: str) -> None:
+    """Refuse an adapter whose start changed its base in a way that loading cannot repeat."""
+    start = str(getattr(peft_config, "init_lora_weights", ""))
     for prefix, source in _UNREPEATABLE_STARTS.items():
         if start.startswith(prefix):
             raise ConfigError(
@@ -44,16 +44,17 @@ def check_repeatable_start(settings: Any, adapter: str) -> None:
 
 
 def check_has_effect(
-    settings: Any, stored: Mapping[str, Tensor], adapter: str, originals: Mapping[str, Tensor]
+    peft_config: Any, stored: Mapping[str, Tensor], adapter: str, originals: Mapping[str, Tensor]
 ) -> None:
     """Refuse an adapter under which the scores would be the base's.
 
     `stored` has the adapter's tensors. `originals` has, for those that stand in for a weight of
     the base, the value that changes nothing. Any other tensor is taken to have an effect.
     """
-    if getattr(settings, "init_lora_weights", None) in ("pissa", "olora", "loftq"):
+    if getattr(peft_config, "init_lora_weights", None) in ("pissa", "olora", "loftq"):
         return  # Loading changes the base itself.
-    layers, cancelled = set(), set()
+    layers = set()
+    cancelled = set()
     for name, tensor in stored.items():
         if _COMPANION.fullmatch(name):
             continue
@@ -66,7 +67,7 @@ def check_has_effect(
         neutral = 1 if name.endswith(".ia3_l") else 0
         if (tensor == neutral).all():
             cancelled.add(factor["layer"])
-    is_unscaled = getattr(settings, "lora_alpha", None) == 0 and not settings.alpha_pattern
+    is_unscaled = getattr(peft_config, "lora_alpha", None) == 0 and not peft_config.alpha_pattern
     if layers and (layers == cancelled or is_unscaled):
         raise ConfigError(
             f"The adapter {adapter} changes nothing: its update to every layer is zero, so the "

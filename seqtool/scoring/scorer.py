@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
 from importlib.resources import files
-from itertools import starmap
 from os import PathLike, fspath
 from typing import Any, Literal, overload
 
@@ -73,29 +72,23 @@ class Scorer:
     ) -> None:
         if isinstance(model, str | PathLike) or isinstance(tokenizer, str | PathLike):
             raise ConfigError("Scorer takes loaded objects. For names, use Scorer.from_pretrained.")
-        ddp = model if isinstance(model, DistributedDataParallel) else None
-        model = model if ddp is None else ddp.module
-        if getattr(model, "get_output_embeddings", lambda: None)() is None:
+        ddp = None
+        if isinstance(model, DistributedDataParallel):
+            ddp = model
+            model = ddp.module
+        if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
             raise ConfigError(
                 f"A {type(model).__name__} has no language-model head. "
                 "Pass a model from AutoModelForCausalLM, then its tokenizer."
             )
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         self._collator = CollatorConfig(collator, max_tokens)
         validate(self._collator, "collator.")
         validate(ChunkConfig(chunk_size), "chunk.")
         if collator == "regions":
             raise ConfigError("Region captions cannot be scored. Use collator='auto'.")
-        chosen = Precision.of_weights(model.dtype)
-        if isinstance(precision, Precision):  # `from_pretrained` has loaded the model for it.
-            chosen = precision
-        elif precision is not None and precision != "auto":
-            chosen = choose_precision(precision, model.device)
-            if chosen.weights != model.dtype:
-                raise ConfigError(
-                    f"precision={chosen.name} needs weights in {chosen.weights}, and the model's "
-                    f"are in {model.dtype}. Convert the model, or leave precision out."
-                )
+        chosen = _precision_for(model, precision)
         adapters = getattr(model, "peft_config", {}).values()
         self._vocabulary = vocabulary_of(model.config, tokenizer, processor, adapters)
         engine_for = partial(_checked_engine, model, self._collator, chunk_size)
@@ -136,9 +129,10 @@ class Scorer:
         trial = PrecisionTrial(str(source.settings.path), proposed, is_auto=precision == "auto")
         vocabulary = load_vocabulary(source)
 
-        def load(place: torch.device, chosen: Precision) -> Scorer:
+        # The model is loaded again if the proposed precision or device does not keep its scores.
+        def load(on_device: torch.device, chosen: Precision) -> Scorer:
             scorer = cls(
-                load_model(source, chosen.weights, place),
+                load_model(source, chosen.weights, on_device),
                 vocabulary.tokenizer,
                 processor=vocabulary.processor,
                 precision=chosen,
@@ -151,7 +145,7 @@ class Scorer:
             return scorer
 
         return load_on_sound_device(
-            lambda place: trial.load(partial(load, place)),
+            lambda on_device: trial.load(partial(load, on_device)),
             lambda scorer: scorer._engine,
             first_device,
             cpu_may_take_over=device == "auto",
@@ -181,19 +175,21 @@ class Scorer:
         stride: int | None = None,
         **data: Any,
     ) -> Iterator[dict[str, Any]]:
-        """The lines of scores.jsonl, lazily and in order.
+        """Yield the lines of scores.jsonl, lazily and in order.
 
         Further keywords are `data.*` settings, such as `max_length=512` or `on_error="skip"`.
         """
         validate(ScoreConfig(temperature, top_k), "score.")
-        settings, rules = _data_config(data), _protocol(protocol, window, stride)
+        data_config = _data_config(data)
+        protocol_config = _protocol_config(protocol, window, stride)
         if offsets and self.tokenizer is None:
             raise ConfigError("offsets=True needs a tokenizer.")
-        keep = [keep] if isinstance(keep, str) else keep
+        if isinstance(keep, str):
+            keep = [keep]
         pipeline = Pipeline(Runner(self._engine, Request(temperature, top_k, entropy)))
-        loader = self._loader(records, "score", settings, rules, offsets)
+        loader = self._loader(records, "score", data_config, protocol_config, offsets)
         speller = Speller(self.tokenizer, loader.tokenizer_lock) if offsets else None
-        return _lines(pipeline, loader, LineWriter(speller, settings, keep))
+        return _lines(pipeline, loader, LineWriter(speller, data_config, keep))
 
     def perplexity(
         self,
@@ -204,9 +200,10 @@ class Scorer:
         stride: int | None = None,
         **data: Any,
     ) -> dict[str, Any]:
-        """The "overall" object of results.json. The keywords are as for `score`."""
-        settings, rules = _data_config(data), _protocol(protocol, window, stride)
-        loader = self._loader(records, "eval", settings, rules)
+        """Return the "overall" object of results.json. The keywords are as for `score`."""
+        data_config = _data_config(data)
+        protocol_config = _protocol_config(protocol, window, stride)
+        loader = self._loader(records, "eval", data_config, protocol_config)
         evaluation = evaluate(Pipeline(Runner(self._engine)), [loader], IntervalConfig())
         return dict(evaluation.result()["overall"])
 
@@ -241,9 +238,9 @@ class Scorer:
         *,
         entropy: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """[B, T] the log-prob of each of `input_ids` [B, T], differentiable and not shifted.
+        """Return the log-probs [B, T] of `input_ids` [B, T], differentiable and not shifted.
 
-        It is 0 where `loss_mask` is 0, and where a token is padding or the first of its row. With
+        One is 0 where `loss_mask` is 0, and where a token is padding or the first of its row. With
         `entropy`, it also returns the entropy of the distribution that each token is drawn from.
         Unlike `score`, this follows the model's training mode and the caller's autocast.
         """
@@ -251,8 +248,10 @@ class Scorer:
             raise ConfigError(f"temperature must be a number above 0, not {temperature}.")
         self._check_model_unchanged()
         rows = PaddedRows(input_ids, attention_mask, loss_mask, self._vocabulary)
-        found = self._padded.outputs(rows, LossInputs(float(temperature), entropy))
-        return (found["logprobs"], found["entropy"]) if entropy else found["logprobs"]
+        outputs = self._padded.outputs(rows, LossInputs(float(temperature), entropy))
+        if entropy:
+            return outputs["logprobs"], outputs["entropy"]
+        return outputs["logprobs"]
 
     def _model_state(self) -> tuple[torch.device, torch.dtype, type]:
         return self.model.device, self.model.dtype, type(self._engine.backbone.head)
@@ -276,7 +275,7 @@ class Scorer:
         encoder = Encoder(self._vocabulary, data, protocol, purpose, offsets)
         return Loader(
             data,
-            lambda: starmap(_row, enumerate(records)),
+            partial(_rows, records),
             encoder,
             self._collator,
             callers_rows=True,
@@ -285,6 +284,21 @@ class Scorer:
 
 def _as_text(path: str | PathLike[str] | None) -> str | None:
     return None if path is None else fspath(path)
+
+
+def _precision_for(model: Any, asked: str | Precision | None) -> Precision:
+    """Return the precision in which a loaded model runs. Its weights are never converted."""
+    if isinstance(asked, Precision):  # `from_pretrained` has loaded the model for it.
+        return asked
+    if asked is None or asked == "auto":
+        return Precision.of_weights(model.dtype)
+    precision = choose_precision(asked, model.device)
+    if precision.weights != model.dtype:
+        raise ConfigError(
+            f"precision={precision.name} needs weights in {precision.weights}, and the model's "
+            f"are in {model.dtype}. Convert the model, or leave precision out."
+        )
+    return precision
 
 
 def _checked_engine(
@@ -302,40 +316,49 @@ def _checked_engine(
 
 
 def _lines(pipeline: Pipeline, loader: Loader, writer: LineWriter) -> Iterator[dict[str, Any]]:
-    with closing(pipeline.blocks(loader, lambda block: list(map(writer.line, block)))) as blocks:
+    blocks = pipeline.blocks(loader, lambda block: [writer.line(scored) for scored in block])
+    with closing(blocks):
         for lines in blocks:
             # The caller may use the model and the tokenizer between two lines.
             with pipeline.runner.lending_model(), loader.tokenizer_lock:
                 yield from lines
 
 
-def _row(index: int, record: Any) -> Row:
-    if not isinstance(record, Mapping):
-        cause = f"a record is a dict, such as {{'text': 'Hello.'}}, not a {type(record).__name__}."
-        return Row(index, f"record {index}", {}, cause)
-    size = sum(len(value) for value in record.values() if isinstance(value, str | list))
-    return Row(index, f"record {index}", dict(record), size=size)
+def _rows(records: Iterable[Any]) -> Iterator[Row]:
+    for index, record in enumerate(records):
+        if isinstance(record, Mapping):
+            size = sum(len(value) for value in record.values() if isinstance(value, str | list))
+            yield Row(index, f"record {index}", dict(record), size=size)
+        else:
+            kind = type(record).__name__
+            cause = f"a record is a dict, such as {{'text': 'Hello.'}}, not a {kind}."
+            yield Row(index, f"record {index}", {}, cause)
 
 
-def _data_config(given: dict[str, Any]) -> DataConfig:
-    columns = given.get("columns") or {}
-    for keys, known in [(given, _RECORD_KEYS), (columns, [f.name for f in fields(Columns)])]:
-        for key in keys:
-            if key not in known:
-                raise ConfigError(f"There is no setting '{key}'.{did_you_mean(key, known)}")
-    data = DataConfig(**{**given, "columns": Columns(**columns)})
+def _data_config(settings: dict[str, Any]) -> DataConfig:
+    columns = settings.get("columns") or {}
+    _check_keys(settings, _RECORD_KEYS)
+    _check_keys(columns, [field.name for field in fields(Columns)])
+    data = DataConfig(**(settings | {"columns": Columns(**columns)}))
     validate(data, "data.")
     return data
 
 
-def _protocol(name: str, window: int | None, stride: int | None) -> ProtocolConfig:
-    presets = {
-        f.name.removesuffix(".yaml"): f for f in (files("seqtool.conf") / "protocol").iterdir()
-    }
+def _check_keys(keys: Iterable[str], known: list[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise ConfigError(f"There is no setting '{key}'.{did_you_mean(key, known)}")
+
+
+def _protocol_config(name: str, window: int | None, stride: int | None) -> ProtocolConfig:
+    folder = files("seqtool.conf") / "protocol"
+    presets = {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
     if name not in presets:
         raise ConfigError(f"There is no protocol '{name}'.{did_you_mean(name, presets)}")
     protocol = ProtocolConfig(**yaml.safe_load(presets[name].read_text(encoding="utf-8")))
-    given: dict[str, Any] = {"window": window, "stride": stride}
-    protocol = replace(protocol, **{key: n for key, n in given.items() if n is not None})
+    if window is not None:
+        protocol.window = window
+    if stride is not None:
+        protocol.stride = stride
     validate(protocol, "protocol.")
     return protocol
