@@ -41,8 +41,8 @@ def architectures(data: Path, scratch: Path) -> list[Check]:
 def tokenizers(data: Path, scratch: Path) -> list[Check]:
     """Each rule for splitting text that is accepted, on GPT-2's first 6,000 tokens."""
     from scripts.parity.gguf_writer import write_gguf
-    from seqtool.config import ModelConfig
-    from seqtool.data.tokenize.gguf_tokenizer import SPLITS, rebuilt_tokenizer
+    from seqtool.models.gguf import GgufFile
+    from seqtool.models.gguf_tokenizer import SPLITS, rebuilt_tokenizer
 
     logging.getLogger("seqtool").setLevel(logging.ERROR)
     text = (
@@ -61,7 +61,7 @@ def tokenizers(data: Path, scratch: Path) -> list[Check]:
     for name, entries in cases.items():
         metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
         file = write_gguf(scratch / f"{len(checks)}.gguf", model, tokenizer, metadata=metadata)
-        ours = rebuilt_tokenizer(ModelConfig(str(file))).encode(text)
+        ours = rebuilt_tokenizer(GgufFile(str(file), file)).encode(text)
         theirs = llama_cpp.token_ids(file, source)
         equal = sum(a == b for a, b in zip(ours, theirs, strict=False))
         checks.append(Check(f"equal ids, {name}", equal, max(len(ours), len(theirs))))

@@ -89,9 +89,7 @@ class MemoryGuard:
         self._in_lockstep = in_lockstep
         self._advice = advice
 
-    def attempt(
-        self, work: Callable[[], T], positions: int, divisible: bool, progress: object = None
-    ) -> T | None:
+    def attempt(self, work: Callable[[], T], positions: int, divisible: bool) -> T | None:
         """Run `work`. If memory runs out, return None: the caller plans again with `batching`."""
         try:
             return work()

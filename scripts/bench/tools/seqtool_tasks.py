@@ -11,6 +11,7 @@ from seqtool.config import Config, DataConfig, ModelConfig, TaskConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.engine import Engine
 from seqtool.engine.precision import choose_precision
+from seqtool.models.resolve import resolve_model
 from seqtool.prepare.checks import checked_tasks
 from seqtool.runtime.world import World
 from seqtool.scoring.pipeline import Pipeline
@@ -21,10 +22,12 @@ from seqtool.tasks.evaluate import evaluate_tasks
 
 class Tool:
     def __init__(self, model: str) -> None:
-        self._config, cpu = Config(ModelConfig(model)), torch.device("cpu")
-        self._vocabulary = load_vocabulary(self._config.model)
+        cpu = torch.device("cpu")
+        self._config = Config(ModelConfig(model))
+        source = resolve_model(self._config.model)
+        self._vocabulary = load_vocabulary(source)
         precision = choose_precision("fp32", cpu)
-        self._engine = Engine.load(self._config.model, precision, cpu, self._config, World())
+        self._engine = Engine.load(source, precision, cpu, self._config, World())
 
     def arc_easy(self, file: str, shot_file: str, items: int, shots: int) -> list[float]:
         rules = TaskConfig(["arc_easy"], shots=shots, shot_data=shot_file)

@@ -38,11 +38,6 @@ NAME = "seqtool_packed"
 _HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "token_type_ids"}
 
 
-def cause_of(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:120]}"
-
-
 class Fusion:
     """Fusion tracks FlexAttention's failures for one model. Each makes its blocks smaller.
 
