@@ -6,36 +6,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from seqtool.config import Config
-from seqtool.config.fields import Command
-from seqtool.errors import ConfigError, DataError
+from seqtool.errors import ConfigError
 from seqtool.messages import say
-from seqtool.runs.folder import RunFolder
-from seqtool.runs.journal import Journal
-from seqtool.runtime.files import read_json
-from seqtool.runtime.world import World, was_restarted
-from seqtool.training.objective_config import load_objective
+from seqtool.models.source import Models
+from seqtool.runs.run_folder import StoredRun
+from seqtool.runtime.world import World
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
 
     from seqtool.engine.engine import Engine
     from seqtool.engine.precision import Precision
 
 
-class Placement:
-    """Chooses the device and the precisions, and loads the models there. Every rank makes one."""
+@dataclass(frozen=True)
+class TrainingNeeds:
+    """What the precisions of a training run depend on."""
 
-    def __init__(self, config: Config, world: World, command: Command) -> None:
+    trains_adapter: bool
+    has_teacher: bool  # The reference stays in memory, and runs at every step.
+
+
+class Placement:
+    """Placement chooses the device and the precisions, and loads the models there.
+
+    Every rank makes one. A model's `role` is "model" or "reference".
+    """
+
+    def __init__(
+        self, config: Config, models: Models, world: World, training: TrainingNeeds | None = None
+    ) -> None:
         from seqtool.engine.devices import card_name, choose_device
         from seqtool.engine.precision import choose_precision, use_ieee_fp32
         from seqtool.engine.trial import PrecisionTrial
 
-        self._config, self._world = config, world
+        self._config = config
+        self._world = world
         use_ieee_fp32()
         self.device = choose_device(config.device, world.size)
         precision = choose_precision(config.precision.name, self.device)
@@ -45,13 +58,10 @@ class Placement:
         # By default the reference rounds as the model does, or rounding alone would part the two.
         asked = config.reference.precision or config.precision.name
         reference_precision = choose_precision(asked, self.device)
-        if command == Command.TRAIN:
-            from seqtool.training.model import training_precision
-
-            precision = training_precision(config, self.device)
+        if training is not None:
+            precision = training_precision(precision, training.trains_adapter)
             # A teacher stays in memory, and needs no fp32 weights.
-            is_teacher = load_objective(config.objective).reference == "live"
-            if config.reference.precision is None and not is_teacher:
+            if config.reference.precision is None and not training.has_teacher:
                 reference_precision = precision
 
         is_auto = config.precision.name == "auto"
@@ -67,10 +77,10 @@ class Placement:
                 world.is_main,
             ),
         }
-        self._roles = ["model", "reference"] if config.reference.path else ["model"]
+        self._sources = {"model": models.model}
+        if models.reference is not None:
+            self._sources["reference"] = models.reference
         self._has_loaded = False
-        # The settings that `auto` got wrong in the stored run, with their right values.
-        self.corrections: dict[str, str] = {}
 
     @property
     def precision(self) -> Precision:
@@ -81,13 +91,13 @@ class Placement:
         return self._trials["reference"].precision
 
     def settings(self) -> dict[str, str]:
-        """The precisions, under their keys among the settings that a rerun must repeat."""
-        trials = [self._trials[role] for role in self._roles]
+        """Return the precisions, under their keys among the settings that a rerun must repeat."""
+        trials = [self._trials[role] for role in self._sources]
         return {trial.setting: trial.precision.name for trial in trials}
 
     def noise(self) -> dict[str, dict[str, float]]:
-        """For the model and any reference, the noise in each precision that it was tried in."""
-        return {role: dict(self._trials[role].noise) for role in self._roles}
+        """Return, for each model, its noise in each precision that it was tried in."""
+        return {role: dict(self._trials[role].noise) for role in self._sources}
 
     def provenance(self) -> dict[str, Any]:
         from seqtool.engine.precision import uses_tf32
@@ -101,46 +111,40 @@ class Placement:
             "ranks": self._world.size,
         }
 
-    def follow_stored_run(self, folder: RunFolder, inputs: dict[str, Any]) -> None:
-        """Settle `auto` as the run in `folder` did. `inputs` is the provenance of today's models.
+    def follow_stored_run(self, stored: StoredRun, models: Models, folder: Path) -> list[str]:
+        """Settle `auto` as the run in `folder` did. `models` have their fingerprints.
 
-        Earlier releases took bf16 without measuring. For their runs the model is measured now, and
-        if it needs fp32, `corrections` says so.
+        If that run took bf16 without measuring, the model is measured now. The result lists the
+        settings that `auto` then turns out to have got wrong.
         """
-        stored = self._world.on_main(partial(_stored_choice, folder))
-        for role in self._roles:
+        corrected = []
+        for role, source in zip(self._sources, models, strict=True):
             trial = self._trials[role]
-            stored_name = stored.get(trial.setting)
-            if stored.get(role) == inputs[role]["revision"]:
-                trial.noise = dict(stored.get("noise", {}).get(role, {}))
+            stored_name = stored.settings.get(trial.setting)
+            if stored.settings.get(role) == source.fingerprint:
+                trial.noise = dict((stored.noise or {}).get(role, {}))
                 if trial.precision.name in trial.noise:
                     trial.judge(trial.noise[trial.precision.name])
                 elif trial.precision.on_trial and stored_name == "fp32":
                     trial.take_fp32()
                     if role == "model" and self._world.is_main:
-                        say(f"The run in {folder.path} began in fp32, so it stays in fp32.")
-            if trial.precision.on_trial and stored_name == "bf16" and "noise" not in stored:
+                        say(f"The run in {folder} began in fp32, so it stays in fp32.")
+            if trial.precision.on_trial and stored_name == "bf16" and stored.noise is None:
                 self._measure(role)
-                if trial.precision.name != stored_name and role not in stored.get("named", []):
-                    self.corrections[trial.setting] = trial.precision.name
+                if trial.precision.name != stored_name and not _chose_precision(stored, role):
+                    corrected.append(trial.setting)
         self._let_reference_follow()
+        return corrected
 
-    def load_engine(self, reference: bool = False) -> Engine:
-        """The model, or the reference, for scoring."""
+    def load_engine(self, role: str = "model") -> Engine:
+        """Load a model for scoring."""
         from seqtool.engine.engine import Engine
 
-        role = "reference" if reference else "model"
-        source = getattr(self._config, role)
-        return self._load(
-            role, partial(Engine.load, source, config=self._config, world=self._world)
-        )
+        load = partial(Engine.load, self._sources[role], config=self._config, world=self._world)
+        return self.load(role, load)
 
-    def load_trainable(self) -> Engine:
-        from seqtool.training.model import load_trainable
-
-        return self._load("model", partial(load_trainable, self._config, world=self._world))
-
-    def _load(self, role: str, load: Callable[[Precision, torch.device], Engine]) -> Engine:
+    def load(self, role: str, load: Callable[[Precision, torch.device], Engine]) -> Engine:
+        """Load a model through `load`, which is called again if a precision or device fails."""
         from seqtool.engine.precision import use_ieee_fp32
         from seqtool.engine.trial import load_on_sound_device
 
@@ -152,7 +156,8 @@ class Placement:
         # A second model must join the first, on whichever device that has settled.
         cpu_may_take_over = self._config.device == "auto" and not self._has_loaded
         engine = load_on_sound_device(load_on, lambda same: same, self.device, cpu_may_take_over)
-        self.device, self._has_loaded = engine.backbone.device, True
+        self.device = engine.backbone.device
+        self._has_loaded = True
         trial.judge(engine.noise)
         self._let_reference_follow()
         use_ieee_fp32()  # A model's own code may have switched TF32 on as it was imported.
@@ -165,7 +170,7 @@ class Placement:
         if role == "reference":
             self._let_reference_follow()
         if self._trials[role].precision.on_trial:
-            self.load_engine(reference=role == "reference")
+            self.load_engine(role)
             release_memory()
 
     def _let_reference_follow(self) -> None:
@@ -176,35 +181,27 @@ class Placement:
             reference.take_fp32()
 
 
-def _stored_choice(folder: RunFolder) -> dict[str, Any]:
-    """On rank 0: the settings of the run in `folder`, with any "noise" that it measured.
+def training_precision(asked: Precision, trains_adapter: bool) -> Precision:
+    """Weights that learn are fp32: in 16 bits, a small update would round to nothing."""
+    import torch
 
-    "named" lists the models whose precision is known to have been the user's own choice.
-    """
-    if folder.overwrite and not was_restarted():
-        return {}
-    try:
-        if folder.record.exists():
-            return _choice_in_record(read_json(folder.record))
-        if folder.journal.exists():
-            with closing(Journal(folder.journal)) as journal:
-                return journal.settings() or {}
-    except DataError:  # The folder says what is wrong when it compares the two runs.
-        pass
-    return {}
+    from seqtool.engine.precision import Precision
+
+    autocast = None if asked.compute == torch.float32 else asked.compute
+    # peft keeps an adapter in fp32 over a narrower base.
+    weights = asked.weights if trains_adapter else torch.float32
+    return Precision(asked.name, weights, autocast)
 
 
-def _choice_in_record(record: dict[str, Any]) -> dict[str, Any]:
-    provenance, config = record.get("provenance", {}), record.get("config", {})
-    choice: dict[str, Any] = dict(provenance.get("settings", {}), named=[])
-    if "noise" in provenance:
-        choice["noise"] = provenance["noise"]
+def _chose_precision(stored: StoredRun, role: str) -> bool:
+    """Return whether the user is known to have named that model's precision in the stored run."""
+    if stored.record is None:
+        return False
+    config = stored.record.config
     asked = config.get("precision", {}).get("name")
-    if asked != "auto":
-        choice["named"].append("model")
-    if (config.get("reference", {}).get("precision") or asked) != "auto":
-        choice["named"].append("reference")
-    return choice
+    if role == "reference":
+        asked = config.get("reference", {}).get("precision") or asked
+    return bool(asked != "auto")
 
 
 def check_ranks_alike(placement: str, world: World) -> None:

@@ -1,125 +1,114 @@
-"""What a result file records of how it was made, and which of that a rerun must repeat."""
+"""What a record says of how its run was made."""
 
 from __future__ import annotations
 
 import json
-import os
 import platform
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from seqtool.config import Config, DataConfig, ModelConfig
-from seqtool.config.fields import Binds, Command, bound_settings
+from seqtool.config import DataConfig
+from seqtool.config.fields import Binds, bound_settings
 from seqtool.data.loader import Loader
-from seqtool.data.readers import fingerprint, refuse_oversized, source_commit
+from seqtool.data.readers.fingerprints import Scan, scan_rows
+from seqtool.data.readers.resolved import source_commit
 from seqtool.data.tokenize.vocabulary import tokenizer_fingerprint
 from seqtool.drafts import features_folder
-from seqtool.models.source import named_adapter, weights_fingerprint
+from seqtool.models.source import ModelSource
+from seqtool.prepare.inputs import Inputs
+from seqtool.prepare.old_provenance import input_provenance  # noqa: F401
 from seqtool.types import TokenizerInfo
 
+if TYPE_CHECKING:
+    from seqtool.engine.engine import Engine
 
-def input_provenance(
-    config: Config, vocabulary: TokenizerInfo, loaders: Sequence[Loader], weights: bool = True
+_LIBRARIES = ("seqtool", "torch", "transformers", "tokenizers", "datasets")
+
+
+def describe_inputs(
+    inputs: Inputs, vocabulary: TokenizerInfo, loaders: Sequence[Loader]
 ) -> dict[str, Any]:
-    """This reads all the data and any local `weights` once, so it is for rank 0 alone."""
-    libraries = ("seqtool", "torch", "transformers", "tokenizers", "datasets")
-    versions = {"python": platform.python_version(), **{name: version(name) for name in libraries}}
-    models: dict[str, Any] = {"model": _model(config.model, vocabulary, weights, config.seed)}
-    if weights:
-        reference = config.reference
-        models["reference"] = (
-            _model(reference, vocabulary, True, config.seed) if reference.path else None
-        )
-    return models | {
-        "data": {each.name: _data(each, weights) for each in loaders},
-        "versions": versions,
-    }
+    """Describe a run's identified models and scanned data sets, and the libraries' versions."""
+    model = _describe_model(inputs.models.model, vocabulary)
+    place = inputs.models.model.training
+    model["training"] = asdict(place) if place else None
+    reference = None
+    if inputs.models.reference is not None:
+        reference = _describe_model(inputs.models.reference, vocabulary)
+    data = {}
+    for data_set, loader in zip(inputs.data_sets, loaders, strict=True):
+        data[loader.name] = _describe_data(loader, data_set.scan)
+    return {"model": model, "reference": reference, "data": data, "versions": _versions()}
 
 
-def _model(
-    model: ModelConfig, vocabulary: TokenizerInfo, weights: bool, seed: int
+def describe_checked_inputs(
+    model: ModelSource, vocabulary: TokenizerInfo, loaders: Sequence[Loader]
 ) -> dict[str, Any]:
-    """`revision` is the Hub's commit, or a hash of a folder's weights."""
-    local = any(os.path.exists(path) for path in (model.path, named_adapter(model)) if path)
+    """Describe the inputs of collate-check. This reads all the data, so it is for rank 0 alone."""
+    data = {}
+    for loader in loaders:
+        scan = None
+        if not features_folder(loader.data.path):
+            scan = scan_rows(loader.data, loader.rows())
+        data[loader.name] = _describe_data(loader, scan)
+    return {"model": _describe_model(model, vocabulary), "data": data, "versions": _versions()}
+
+
+def describe_engine(engine: Engine) -> dict[str, Any]:
+    """Describe the fast paths and kernels that have run so far. Every rank calls this."""
+    from seqtool.engine.hub_kernels import loaded_kernels
+
+    engine.pool_paths()
     return {
-        "path": model.path,
-        "adapter": named_adapter(model),
-        "revision": weights_fingerprint(model, seed) if weights or not local else None,
-        "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
+        "fast_paths": engine.paths_taken,
+        "switched_off": engine.switched_off,
+        "hub_kernels": loaded_kernels(),
+        "cpu_kernels": engine.cpu_kernels(),
     }
-
-
-def _data(loader: Loader, scored: bool) -> dict[str, Any]:
-    data = loader.data
-    given = bound_settings(data, Binds.ROWS | Binds.TOKENS, prefix="data.")
-    settings = {key: value for key, value in given.items() if value is not None}
-    return {
-        "path": data.source,
-        "revision": source_commit(data),
-        **_fingerprints(loader, scored),
-        "protocol": loader.encoder.protocol(),
-        # As they read back from a file, so that they can be compared with stored ones.
-        "settings": json.loads(json.dumps(settings | loader.encoder.settings())),
-    }
-
-
-def _fingerprints(loader: Loader, scored: bool) -> dict[str, str | None]:
-    """`fingerprint` covers `data.columns.id`, which changes no score. compare takes the other."""
-    data = loader.data
-
-    def of(data: DataConfig) -> str | None:
-        if not scored:  # collate-check goes past every bad record, to list them all
-            return None if features_folder(data.path) else fingerprint(data, loader.rows())
-        return fingerprint(data, refuse_oversized(loader.rows(), data))
-
-    own, unnamed = of(data), replace(data, columns=replace(data.columns, id=None))
-    return {"fingerprint": own, "fingerprint_without_id": own if unnamed == data else of(unnamed)}
 
 
 def token_settings(provenance: dict[str, Any], name: str) -> dict[str, Any]:
-    """All that decides one data set's tokens, beside the tokenizer."""
+    """Return all that decides one data set's tokens, beside the tokenizer."""
     data = provenance["data"][name]
     return {"data": data["fingerprint"], **data["settings"]}
 
 
-def work_settings(
-    config: Config, command: Command, loaders: Sequence[Loader], provenance: dict[str, Any]
-) -> dict[str, Any]:
-    """All that the scores or the trained weights depend on, by names that a user knows."""
-    model, reference = provenance["model"], provenance["reference"]
-    settings = {
-        "model": model["revision"],
-        "model.tokenizer": model["tokenizer_fingerprint"],
-        "precision": provenance["precision"],
-    }
-    if "random" in (config.model.init, config.reference.init):
-        settings["seed"] = config.seed  # the fingerprint has it too, but does not say so
-    if reference:
-        settings["reference"] = reference["revision"]
-        settings["reference.precision"] = reference["precision"]
-    settings |= _by_set(loaders, lambda loader: token_settings(provenance, loader.name))
-    if command != Command.TRAIN:  # the journal and the results know a data set by its name
-        settings |= _by_set(loaders, lambda loader: {"data name": loader.name})
-    return settings | bound_settings(config, Binds.WORK, command)
+def given_settings(data: DataConfig, binds: Binds) -> dict[str, Any]:
+    """Return the data set's settings that decide any of `binds`, without those that are unset."""
+    settings = bound_settings(data, binds, prefix="data.")
+    return {key: value for key, value in settings.items() if value is not None}
 
 
-def file_settings(config: Config, command: Command, loaders: Sequence[Loader]) -> dict[str, Any]:
-    """Those that change a scoring run's files, but no score. Training writes no such files."""
-    if command == Command.TRAIN:
-        return {}
-    bound = bound_settings(config, Binds.FILES, command)
-    shared = {key: value for key, value in bound.items() if not key.startswith("data.")}
-    return shared | _by_set(
-        loaders, lambda x: bound_settings(x.data, Binds.FILES, command, "data.")
-    )
+def as_stored(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings as they read back from a file, so that they equal stored ones."""
+    return dict(json.loads(json.dumps(settings)))
 
 
-def _by_set(loaders: Sequence[Loader], own: Callable[[Loader], dict[str, Any]]) -> dict[str, Any]:
-    """Each data set's settings in one mapping. Among several sets, a key names its own."""
+def _describe_model(model: ModelSource, vocabulary: TokenizerInfo) -> dict[str, Any]:
     return {
-        f"{key} of {loader.name}" if len(loaders) > 1 else key: value
-        for loader in loaders
-        for key, value in own(loader).items()
+        "path": model.settings.path,
+        "adapter": model.named_adapter,
+        "revision": model.fingerprint,
+        "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
     }
+
+
+def _describe_data(loader: Loader, scan: Scan | None) -> dict[str, Any]:
+    settings = given_settings(loader.data, Binds.ROWS | Binds.TOKENS) | loader.encoder.settings()
+    return {
+        "path": loader.data.source,
+        "revision": source_commit(loader.data),
+        "fingerprint": scan.fingerprint if scan else None,
+        "fingerprint_without_id": scan.fingerprint_without_id if scan else None,
+        "protocol": loader.encoder.protocol(),
+        "settings": as_stored(settings),
+    }
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        versions[library] = version(library)
+    return versions

@@ -25,8 +25,8 @@ from seqtool.models.source import named_adapter
 from seqtool.models.training_place import TrainingPlace, training_place
 from seqtool.prepare.checks import Sets, check_inputs_survive
 from seqtool.prepare.early_refusal import refuse_early
-from seqtool.prepare.placement import Placement
-from seqtool.prepare.provenance import file_settings, input_provenance, work_settings
+from seqtool.prepare.old_placement import Placement
+from seqtool.prepare.old_provenance import file_settings, input_provenance, work_settings
 from seqtool.prepare.shared_vocabulary import load_vocabularies
 from seqtool.prepare.stored_tokens import has_todays_tokens
 from seqtool.prepare.sweep_job import current_job
@@ -36,7 +36,7 @@ from seqtool.report.trackers import track_evaluation
 from seqtool.runs.folder import RunFolder
 from seqtool.runs.journal import Journal, discard_journal
 from seqtool.runs.lock import lock_run_dir
-from seqtool.runs.migration import corrected_keys, migrated, setting_name
+from seqtool.runs.migration import migrate_settings, setting_name
 from seqtool.runs.outputs import copy_aside
 from seqtool.runtime.files import checksums, file_checksum, read_json, write_json
 from seqtool.runtime.stop import deferred_stops
@@ -245,7 +245,7 @@ class Run:
             settings = record["provenance"]["settings"]
         else:
             settings = self.folder.saved_settings() or {}
-        return record, corrected_keys(settings, self._work, self.folder.left_to_seqtool)
+        return record, migrate_settings(settings, self._work, self.folder.left_to_seqtool)[1]
 
     def _has_outdated_scores(self) -> bool:
         lines = self.folder.products[0]
@@ -278,7 +278,9 @@ class Run:
         if self.stored is None:
             return False
         now = self.provenance["settings"]
-        before = migrated(self.stored["provenance"]["settings"], now, self.folder.left_to_seqtool)
+        before = migrate_settings(
+            self.stored["provenance"]["settings"], now, self.folder.left_to_seqtool
+        )[0]
         if changed_keys(before, now):
             return False
         return self.world.on_main(partial(self.folder.is_finished, self.stored))

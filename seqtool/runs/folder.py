@@ -11,7 +11,7 @@ from typing import Any
 from seqtool.config.fields import Command, changed_keys
 from seqtool.errors import ConfigError, DataError
 from seqtool.runs.journal import Journal, discard_journal
-from seqtool.runs.migration import migrated, setting_name
+from seqtool.runs.migration import migrate_settings, setting_name
 from seqtool.runs.outputs import (
     OUTPUTS,
     copy_aside,
@@ -189,7 +189,7 @@ class RunFolder:
 
     def changes(self, stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
         """The settings that make the current run differ from the stored one."""
-        return changed_keys(migrated(stored, current, self.left_to_seqtool), current)
+        return changed_keys(migrate_settings(stored, current, self.left_to_seqtool)[0], current)
 
     def refuse_changes(self, stored: dict[str, Any], current: dict[str, Any]) -> None:
         if keys := self.changes(stored, current):

@@ -1,20 +1,24 @@
-"""Read the settings of a run that an earlier release stored as those of today.
+"""Read what an earlier release stored as if today's code had stored it.
 
-Some settings are worked out by seqtool, and today's code works them out differently. The user has
-changed nothing then, so the stored run is this same run, although its numbers may be out of date.
+A record is migrated as it loads. Its settings can be migrated only beside today's: seqtool works
+some of them out, and today's code works them out differently. The user has changed nothing then, so
+the stored run is this same run, although its numbers may be out of date.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from copy import deepcopy
+from dataclasses import asdict
 from typing import Any
 
+from seqtool.config import Config
 from seqtool.config.fields import Command
 from seqtool.runs.tokenizer_identity import same_tokenizer
 
-# These follow from the tokenizer, whose `add_bos_token` the earlier releases ignored.
-_FROM_THE_TOKENIZER = ("start_token", "tokenizer_adds_bos")
+# No user can set these. Earlier releases ignored a tokenizer's `add_bos_token`, and split words by
+# other rules.
+_ALWAYS_DERIVED = ("start_token", "tokenizer_adds_bos", "output.unit=word")
 
 
 def migrate_record(command: Command, stored: dict[str, Any]) -> dict[str, Any]:
@@ -24,8 +28,7 @@ def migrate_record(command: Command, stored: dict[str, Any]) -> dict[str, Any]:
     if command == Command.TRAIN:
         _add_validation(content)
     if command == Command.SCORE_LOGPROBS:
-        for summary in content.get("datasets", {}).values():
-            summary.setdefault("shapes", {})  # The first release did not count them.
+        _add_score_layout(content)
     return content
 
 
@@ -35,6 +38,16 @@ def _add_fingerprints_without_id(provenance: dict[str, Any]) -> None:
     names_ids = any(settings[key] for key in settings if setting_name(key) == "data.columns.id")
     for data in provenance.get("data", {}).values():
         data.setdefault("fingerprint_without_id", None if names_ids else data["fingerprint"])
+
+
+def _add_score_layout(content: dict[str, Any]) -> None:
+    """The first release had no tables, always wrote the tokens, and did not count shapes."""
+    settings = content["provenance"].setdefault("settings", {})
+    settings.setdefault("output.table", None)
+    settings.setdefault("output.unit", None)
+    settings.setdefault("output.omit_tokens", False)
+    for summary in content.get("datasets", {}).values():
+        summary.setdefault("shapes", {})
 
 
 def _add_validation(content: dict[str, Any]) -> None:
@@ -57,44 +70,65 @@ def _add_validation(content: dict[str, Any]) -> None:
         result["valid_pairs"] = list(sources)
 
 
-def is_from_earlier_release(stored: Mapping[str, Any]) -> bool:
-    """Their fingerprint of a tokenizer has one part, and today's has two."""
-    return "-" not in (stored.get("model.tokenizer") or "")
-
-
-def corrected_keys(
-    stored: Mapping[str, Any], current: Mapping[str, Any], left_to_seqtool: Collection[str]
+def derived_settings(
+    config: Config, stored_config: Mapping[str, Any], has_trained_window: bool, has_adapter: bool
 ) -> list[str]:
-    """The settings that only a corrected default has changed, and that may change the numbers."""
-    if not is_from_earlier_release(stored):
-        return []
-    corrected = []
-    for key in stored:
-        if key == "model.tokenizer" and same_tokenizer(stored[key], current.get(key)):
-            continue
-        is_derived = setting_name(key) in (*_FROM_THE_TOKENIZER, *left_to_seqtool)
-        if is_derived and key in current and stored[key] != current[key]:
-            corrected.append(key)
-    return corrected
+    """Return the settings that neither run was given, and that an earlier release chose otherwise.
+
+    `has_adapter` says that `model.adapter` names one.
+    """
+    current_config = asdict(config)
+
+    def was_never_given(section: str, key: str) -> bool:
+        stored = stored_config.get(section, {}).get(key)
+        return stored is None and current_config[section][key] is None
+
+    keys = []
+    if has_trained_window and was_never_given("protocol", "window"):
+        keys.append("protocol.window")
+    if has_trained_window and was_never_given("data", "max_length"):
+        keys.append("data.max_length")
+    if was_never_given("protocol", "stride"):  # It follows from the window and from BOS.
+        keys.append("protocol.stride")
+    # The tokenizer and the template in an adapter's folder were passed over.
+    if has_adapter and was_never_given("model", "tokenizer"):
+        keys.append("model.tokenizer")
+        if was_never_given("model", "chat_template"):
+            keys.append("chat_template")
+    # A reference's scores of outdated tokens must be made again before training can go on.
+    had_scores = stored_config.get("objective", {}).get("reference_scores")
+    if had_scores and config.objective.reference_scores:
+        keys.append("objective.reference_scores")
+    return keys
 
 
-def migrated(
-    stored: Mapping[str, Any], current: Mapping[str, Any], left_to_seqtool: Collection[str] = ()
-) -> dict[str, Any]:
-    """`stored`, with the current value of each setting that the user has not changed."""
+def migrate_settings(
+    stored: Mapping[str, Any], current: Mapping[str, Any], derived: Collection[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Return `stored` with today's value for each setting that the user has not changed.
+
+    The second result lists those among them that a corrected default has changed, so that the
+    stored numbers may be out of date. `derived` is what `derived_settings` returned.
+    """
     settings = dict(stored)
-    if not is_from_earlier_release(stored):
-        return settings
-    for key in corrected_keys(stored, current, left_to_seqtool):
-        settings[key] = current[key]
+    corrected: list[str] = []
+    # An earlier release's fingerprint of a tokenizer has one part, and today's has two.
+    if "-" in (stored.get("model.tokenizer") or ""):
+        return settings, corrected
     for key, value in stored.items():
-        if key == "model.tokenizer" and same_tokenizer(value, current.get(key)):
-            settings[key] = current.get(key)
-        if setting_name(key) == "data.turns" and (value, current.get(key)) == ("all", "auto"):
+        if key not in current or value == current[key]:
+            continue
+        name = setting_name(key)
+        if name == "model.tokenizer" and same_tokenizer(value, current[key]):
+            settings[key] = current[key]
+        elif name == "data.turns" and value == "all" and current[key] == "auto":
             settings[key] = "auto"
-    return settings
+        elif name in _ALWAYS_DERIVED or name in derived:
+            settings[key] = current[key]
+            corrected.append(key)
+    return settings, corrected
 
 
 def setting_name(key: str) -> str:
-    """Among several data sets, a key has the form `<setting> of <data set>`."""
+    """Return a key's setting. Among several data sets, a key is `<setting> of <data set>`."""
     return key.partition(" of ")[0]

@@ -7,31 +7,18 @@ it into today's form, so that no caller needs to know which release wrote it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from seqtool.config.fields import Command
 from seqtool.errors import Damaged, DataError
+from seqtool.figures import TrainingFigures
 from seqtool.runs.migration import migrate_record
+from seqtool.runs.outputs import EVAL_RECORD, OUTPUTS
 from seqtool.runs.record_lines import DocumentSums, Line, are_sound_totals, check_line, read_lines
 from seqtool.runtime.files import file_checksum, read_json, write_json
-
-RECORD_NAMES = {
-    Command.COLLATE_CHECK: "check.json",
-    Command.EVAL_PPL: "results.json",
-    Command.EVAL_TASKS: "results.json",
-    Command.SCORE_LOGPROBS: "run.json",
-    Command.TRAIN: "train.json",
-    Command.EXPORT: "export.json",
-}
-LINES_NAMES = {
-    Command.EVAL_PPL: "documents.jsonl",
-    Command.EVAL_TASKS: "items.jsonl",
-    Command.SCORE_LOGPROBS: "scores.jsonl",
-    Command.TRAIN: "metrics.jsonl",
-}
 
 
 @dataclass(frozen=True)
@@ -102,11 +89,13 @@ class RunRecord:
     model: StoredModel
     reference: StoredModel | None
     data: dict[str, StoredData]
+    modified: int | None = field(default=None, compare=False)  # The file's time, if it was read.
 
     @classmethod
     def read(cls, path: Path) -> RunRecord:
         """Read the record at `path`. A missing, damaged or foreign file raises DataError."""
-        return cls.from_content(path, read_json(path))
+        modified = _modification_time(path)
+        return replace(cls.from_content(path, read_json(path)), modified=modified)
 
     @classmethod
     def find(cls, path: Path) -> RunRecord | None:
@@ -168,12 +157,26 @@ class RunRecord:
         return totals
 
     @property
+    def figures(self) -> TrainingFigures:
+        """What the figures of a training run mean, which needs none of its objective's code."""
+        try:
+            pair_sets = list(self.content.get("result", {}).get("valid_pairs", ()))
+            objective = str(self.settings["objective"])
+            return TrainingFigures.from_stored(objective, self.content.get("figures"), pair_sets)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise self.malformed() from error
+
+    @property
     def lines_path(self) -> Path:
-        return self.folder / LINES_NAMES[self.command]
+        return self.folder / str(OUTPUTS[self.command].lines)
 
     def malformed(self) -> DataError:
         """Return the error for a record that lacks something which its reader needs."""
         return DataError(f"{self.path} is not a result of {self.command}.")
+
+    def is_current(self) -> bool:
+        """Return whether the file is still the one that was read."""
+        return self.modified is not None and self.modified == _modification_time(self.path)
 
     def matches_checksum(self, file: Path) -> bool:
         """Return whether a file of the run is as it was stored. An unlisted file is taken to be."""
@@ -232,9 +235,16 @@ class RunRecord:
 
 
 def _command_of(path: Path, content: Mapping[str, Any]) -> Command:
-    if path.name == RECORD_NAMES[Command.EVAL_TASKS] and "tasks" in content:
+    if path.name == EVAL_RECORD and "tasks" in content:
         return Command.EVAL_TASKS
-    for command, name in RECORD_NAMES.items():
-        if name == path.name:
+    for command, outputs in OUTPUTS.items():
+        if outputs.record == path.name:
             return command
     raise DataError(f"{path} is not the record of a run.")
+
+
+def _modification_time(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None

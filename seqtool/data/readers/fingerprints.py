@@ -12,11 +12,12 @@ import threading
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from seqtool.config import DataConfig
+from seqtool.data.columns import lookup
 from seqtool.data.loader import in_blocks
 from seqtool.data.readers.reading import read_rows, with_unread_cells
 from seqtool.errors import DataError
@@ -28,28 +29,71 @@ _NAMES_AN_IMAGE = re.compile(rf"\.(?:{'|'.join(_IMAGE_SUFFIXES)})".encode(), re.
 _END = -1  # This stands after the last block's checksum, and is no CRC.
 
 
-def fingerprint(data: DataConfig, rows: Iterable[Row] | None = None) -> str:
+@dataclass(frozen=True)
+class Scan:
+    """A scan is all that one pass over a data set shows, so that no question needs another."""
+
+    fingerprint: str
+    fingerprint_without_id: str  # `data.columns.id` changes no score, so `compare` takes this one.
+    absent_columns: frozenset[str]  # those asked for that no record has a value in
+    first_keys: list[str]  # the columns of the first readable record
+
+
+def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()) -> Scan:
     """Hash the records with all their columns, their image files, and `data.columns`.
 
     Hashing records, not files, covers every setting that selects rows, stops at the limit, and
     lets data be moved, compressed or converted. Files store the hash, so never change it.
     """
     encode = json.JSONEncoder(sort_keys=True, check_circular=False, default=_hashable).encode
-    columns = {key: name for key, name in asdict(data.columns).items() if name is not None}
-    digest = hashlib.sha256(encode(columns).encode())
+    names = {key: name for key, name in asdict(data.columns).items() if name is not None}
+    digests = [hashlib.sha256(encode(names).encode())]
+    if "id" in names:
+        del names["id"]
+        digests.append(hashlib.sha256(encode(names).encode()))
+    absent = set(columns)
+    first_keys: list[str] = []
     images = 0
-    if rows is None:
-        rows = read_rows(data)
     for block in in_blocks(with_unread_cells(rows, data)):
         # The list is hashed without its brackets, so that it does not matter where blocks end.
         records = encode([None if row.error else row.fields for row in block]).encode()
-        digest.update(b", ")
-        digest.update(memoryview(records)[1:-1])
+        for digest in digests:
+            digest.update(b", ")
+            digest.update(memoryview(records)[1:-1])
         # The images' hashes are summed, so that the order of a record's keys does not matter.
         images += sum(_image_hashes(block, records))
+        absent = absent_columns(block, absent)
+        first_keys = first_keys or _first_keys(block)
     if images:
-        digest.update(str(images).encode())
-    return digest.hexdigest()[:16]
+        for digest in digests:
+            digest.update(str(images).encode())
+    with_id = digests[0].hexdigest()[:16]
+    without_id = digests[-1].hexdigest()[:16]
+    return Scan(with_id, without_id, frozenset(absent), first_keys)
+
+
+def fingerprint(data: DataConfig, rows: Iterable[Row] | None = None) -> str:
+    """Return the hash of `rows`, which are by default all those of `data`."""
+    if rows is None:
+        rows = read_rows(data)
+    return scan_rows(data, rows).fingerprint
+
+
+def absent_columns(rows: Iterable[Row], columns: Iterable[str]) -> set[str]:
+    """Return the columns in which no row has a value. Reading stops once all have been seen."""
+    absent = set(columns)
+    for row in rows:
+        absent = {column for column in absent if lookup(row.fields, column) is None}
+        if not absent:
+            break
+    return absent
+
+
+def _first_keys(block: list[Row]) -> list[str]:
+    for row in block:
+        if row.fields:
+            return [str(key) for key in row.fields]
+    return []
 
 
 class CheckedRows:

@@ -1,0 +1,177 @@
+"""What a command sets up once it has imported torch: the device, the tokenizer and the loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from seqtool.config import Config, ProtocolConfig
+from seqtool.data.loader import Loader
+from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
+from seqtool.errors import ConfigError
+from seqtool.messages import warn
+from seqtool.models.source import Models
+from seqtool.prepare.inputs import DataSet, Inputs
+from seqtool.prepare.job import Job
+from seqtool.prepare.placement import Placement, TrainingNeeds
+from seqtool.runs.tokenizer_identity import same_vocabulary
+from seqtool.runtime.world import World
+from seqtool.types import Purpose, TokenizerInfo
+
+if TYPE_CHECKING:
+    from seqtool.engine.engine import Engine
+
+
+@dataclass(frozen=True)
+class Vocabularies:
+    """A run's vocabularies. Models of one family may pad their embeddings to different sizes."""
+
+    model: TokenizerInfo  # with all the rows of its embedding
+    shared: TokenizerInfo  # what both models can take, and so what the data is tokenised for
+    # Where the sizes differ, the number of ids that the reference's distribution is taken over.
+    shared_ids: int | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Setup has all that it takes to tokenise data and to load the models."""
+
+    config: Config
+    job: Job
+    models: Models
+    placement: Placement
+    vocabularies: Vocabularies
+
+    @property
+    def world(self) -> World:
+        return self.job.world
+
+    @property
+    def vocabulary(self) -> TokenizerInfo:
+        return self.vocabularies.shared
+
+    def record_loader(
+        self,
+        data_set: DataSet,
+        purpose: Purpose,
+        *,
+        protocol: ProtocolConfig | None = None,
+        vocabulary: TokenizerInfo | None = None,
+        chosen_only: bool = False,
+        also_read: Sequence[str] = (),
+    ) -> Loader:
+        """Make the loader of a data set. `protocol` and `vocabulary` are by default the run's."""
+        from seqtool.data.tokenize.encoder import Encoder
+
+        config = self.config
+        data = data_set.data
+        offsets = purpose == "score" and config.score.offsets
+        if offsets and self.vocabulary.tokenizer is None:
+            raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
+        settings = (data, protocol or config.protocol, purpose, offsets, chosen_only)
+        encoder = Encoder(vocabulary or self.vocabulary, *settings, also_read=also_read)
+        loader = Loader(data, data_set.rows, encoder, config.collator, config.parallel.sp_degree)
+        return self.job.with_shared_tokens(loader, self.vocabulary, *settings, list(also_read))
+
+    def task_loader(self, data_set: DataSet) -> Loader:
+        task = data_set.task
+        assert task is not None
+        loader = replace(task.loader(self.vocabulary, self.config), rows=data_set.rows)
+        return self.job.with_shared_tokens(loader, self.vocabulary, task.reader.task)
+
+    def load_reference(self) -> Engine:
+        """Load the reference, without the rows that only pad its vocabulary or the model's."""
+        reference = self.placement.load_engine("reference")
+        reference.backbone.shared_ids = self.vocabularies.shared_ids
+        return reference
+
+    def opening(
+        self,
+        data: Sequence[Loader] = (),
+        validation: Sequence[Loader] = (),
+        tasks: Sequence[Loader] = (),
+    ) -> dict[str, str]:
+        """Return what runs on these loaders, in words for the terminal and the page."""
+        placement = self.placement
+        lines = {"model": self.models.model.name}
+        if self.models.reference is not None:
+            precision = placement.reference_precision.name
+            lines["reference"] = f"{self.models.reference.name} in {precision}"
+        lines["precision"] = f"{placement.precision.name} on {placement.device.type}"
+        if self.world.size > 1:
+            lines["precision"] += f", {self.world.size} ranks"
+        if data:
+            lines["window"] = self._describe_window(data[0])
+        for label, loaders in (("data", data), ("validation", validation), ("tasks", tasks)):
+            if loaders:
+                lines[label] = ", ".join(loader.name for loader in loaders)
+        return lines
+
+    def _describe_window(self, loader: Loader) -> str:
+        protocol = self.config.protocol
+        window = loader.encoder.settings()["protocol.window"]
+        if protocol.window is None and window == self.vocabulary.trained_window:
+            return f"{window:,} (as trained, protocol {protocol.name})"
+        return f"{window:,} (protocol {protocol.name})"
+
+
+def set_up(
+    inputs: Inputs, job: Job, purpose: Purpose, training: TrainingNeeds | None = None
+) -> Setup:
+    """Choose the device and load the tokenizer. Every rank calls this, and it imports torch."""
+    placement = Placement(inputs.config, inputs.models, job.world, training)
+    with job.world.at_own_pace():
+        vocabularies = _load_vocabularies(inputs.config, inputs.models, purpose)
+    return Setup(inputs.config, job, inputs.models, placement, vocabularies)
+
+
+def warn_of_slow_paths(model: Engine | None, reference: Engine | None, world: World) -> None:
+    """Say why each fast path is off that the self-check has switched off."""
+    if not world.is_main:
+        return
+    for role, engine in (("the model", model), ("the reference", reference)):
+        if engine is not None:
+            for path, reason in engine.switched_off.items():
+                warn(f"The fast path {path} is off for {role}: {reason}.")
+
+
+def _load_vocabularies(config: Config, models: Models, purpose: Purpose) -> Vocabularies:
+    model = load_vocabulary(models.model)
+    contexts = [model.context]
+    windows = [model.trained_window]
+    shared_ids = None
+    if models.reference is not None:
+        reference = load_vocabulary(models.reference)
+        if not _have_same_tokens(model, reference):
+            advice = "" if purpose == "train" else " Run eval-ppl on each, then `seqtool compare`."
+            raise ConfigError(
+                f"The reference {config.reference.path} has another vocabulary than "
+                f"{config.model.path}, so it cannot score the same tokens.{advice}"
+            )
+        if reference.size != model.size:
+            last_token = max(model.tokenizer.get_vocab().values())
+            shared_ids = min(last_token + 1, model.size, reference.size)
+        contexts.append(reference.context)
+        if purpose != "train":  # A trained model is saved with its own window, not its teacher's.
+            windows.append(reference.trained_window)
+    context = _shortest(contexts)
+    if context and purpose == "score" and config.score.hidden_states:
+        context -= 1  # The last token is fed too.
+    shared = replace(
+        model, size=shared_ids or model.size, context=context, trained_window=_shortest(windows)
+    )
+    return Vocabularies(replace(model, context=context), shared, shared_ids)
+
+
+def _shortest(limits: Sequence[int | None]) -> int | None:
+    return min((limit for limit in limits if limit), default=None)
+
+
+def _have_same_tokens(model: TokenizerInfo, reference: TokenizerInfo) -> bool:
+    """Without both tokenizers, nothing shows that a difference in size is only padding."""
+    model_fingerprint = tokenizer_fingerprint(model)
+    reference_fingerprint = tokenizer_fingerprint(reference)
+    if model_fingerprint is None or reference_fingerprint is None:
+        return model.size == reference.size
+    return same_vocabulary(model_fingerprint, reference_fingerprint)
