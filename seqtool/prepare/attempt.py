@@ -17,7 +17,7 @@ from seqtool.data.columns import named_columns
 from seqtool.data.loader import Loader
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.pipes import Pipe
-from seqtool.messages import warn
+from seqtool.messages import say, warn
 from seqtool.models.resolve import identify_models
 from seqtool.models.source import Models
 from seqtool.prepare.inputs import DataSet, Inputs, scan_data
@@ -169,6 +169,11 @@ def start_over(attempt: Attempt, corrected: Sequence[str], world: World) -> Atte
     if world.is_main:
         warn(f"The finished run in {attempt.folder.path} had {cause}. It is run again.")
     return replace(attempt, comparison=None, supersedes=True)
+
+
+def say_finished(world: World) -> None:
+    if world.is_main:
+        say("This run had finished. Its stored result follows.")
 
 
 def discard_outdated_journal(attempt: Attempt) -> None:

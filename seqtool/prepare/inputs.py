@@ -76,11 +76,14 @@ class Inputs:
 def resolve_inputs(
     config: Config,
     job: Job,
+    *,
+    has_groups: bool = True,
     also_read: Sequence[str] = (),
     commits: Mapping[tuple[str | None, str | None], str] | None = None,
 ) -> Inputs:
     """Resolve the models and the data sets of `config.data`.
 
+    Unless the command `has_groups` for these data sets, `data.group_by` is dropped from them.
     `also_read` names the columns that an objective reads. `commits` are those that an earlier
     attempt read from the Hub, by path and `data.revision`.
     """
@@ -93,9 +96,11 @@ def resolve_inputs(
         pinned.append(job.sources.pin(data, world, commits.get((data.path, data.revision))))
     check_first_rows(pinned, world)
     world.on_main(partial(check_named_columns, pinned, read_rows))
+    if not has_groups:
+        pinned = [replace(data, group_by=None) for data in pinned]
     columns = [*config.output.keep, *also_read]
     resolved = [DataSet.of_records(data, columns) for data in pinned]
-    return Inputs(models.settings_in(config), models, resolved)
+    return Inputs(models.settings_in(config), models, check_groups(config, resolved, world))
 
 
 def resolve_task_inputs(config: Config, job: Job) -> Inputs:
@@ -103,7 +108,7 @@ def resolve_task_inputs(config: Config, job: Job) -> Inputs:
     definitions = tasks_of(config.task, config.data)
     models = checked_models(config, job)
     resolved = [DataSet.of_task(task) for task in open_tasks(definitions, job)]
-    return Inputs(config, models, resolved)
+    return Inputs(config, models, check_groups(config, resolved, job.world))
 
 
 def checked_models(config: Config, job: Job) -> Models:

@@ -28,7 +28,6 @@ from seqtool.prepare.early_refusal import refuse_early
 from seqtool.prepare.old_placement import Placement
 from seqtool.prepare.old_provenance import file_settings, input_provenance, work_settings
 from seqtool.prepare.shared_vocabulary import load_vocabularies
-from seqtool.prepare.stored_tokens import has_todays_tokens
 from seqtool.prepare.sweep_job import current_job
 from seqtool.report.console import print_opening
 from seqtool.report.console.progress import ScoringProgress
@@ -162,18 +161,6 @@ class Run:
         }
         return {label: text for label, text in lines.items() if text}
 
-    def stored_result(
-        self, work: dict[str, Any] | None = None, files: dict[str, Any] | None = None
-    ) -> dict[str, Any] | None:
-        """For scoring: the record of this same run, if it has finished and still holds."""
-        self.identify(work, files)
-        if self.stored and self.world.on_main(self._has_outdated_scores):
-            self.start_over()
-        elif self.has_finished():
-            return self.finished_record()
-        self.world.on_main(self.folder.refuse_foreign_files)
-        return None
-
     def identify(
         self,
         work: dict[str, Any] | None = None,
@@ -246,20 +233,6 @@ class Run:
         else:
             settings = self.folder.saved_settings() or {}
         return record, migrate_settings(settings, self._work, self.folder.left_to_seqtool)[1]
-
-    def _has_outdated_scores(self) -> bool:
-        lines = self.folder.products[0]
-        if self.corrected:
-            return True
-        if not lines.is_file() or not self._matches_checksum(lines):
-            return False  # Nothing shows what it was made on, and it is computed again anyway.
-        contexts_may_differ = was_corrected(self.vocabulary)
-        for key, value in self._work.items():
-            if setting_name(key) == "task.chat" and value:
-                contexts_may_differ = True
-            if setting_name(key) == "task.bos" and value is not None:
-                contexts_may_differ = True
-        return not has_todays_tokens(lines, self.loaders, self.folder.command, contexts_may_differ)
 
     def start_over(self) -> None:
         """Compute a finished run again. Its files are moved aside once the model has loaded."""

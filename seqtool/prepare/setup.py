@@ -95,6 +95,8 @@ class Setup:
         """Return what runs on these loaders, in words for the terminal and the page."""
         placement = self.placement
         lines = {"model": self.models.model.name}
+        if self.models.model.is_random:
+            lines["model"] += ", at random"
         if self.models.reference is not None:
             precision = placement.reference_precision.name
             lines["reference"] = f"{self.models.reference.name} in {precision}"

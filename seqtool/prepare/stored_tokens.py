@@ -6,40 +6,35 @@ So the data is tokenised again, and compared with the hashes in the run's lines.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from pathlib import Path
-from typing import Any
 
 from seqtool.config.fields import Command
 from seqtool.data.loader import Loader
+from seqtool.errors import Damaged
 from seqtool.metrics.documents import targets_hash
 from seqtool.report.console.progress import reading
+from seqtool.runs.record import RunRecord
+from seqtool.runs.record_lines import Line, read_lines, score_parts
 from seqtool.runtime.world import World
 from seqtool.tasks.evaluate import item_identity
 from seqtool.types import EncodedRecord
 
-Line = dict[str, Any]
 
+def has_todays_tokens(run: RunRecord, loaders: Sequence[Loader], contexts_may_differ: bool) -> bool:
+    """On rank 0: compare the run's lines with today's records, up to the first that differs.
 
-def has_todays_tokens(
-    lines: Path, loaders: Sequence[Loader], command: Command, contexts_may_differ: bool
-) -> bool:
-    """On rank 0. `lines` is the run's file with a line for each record.
-
-    Earlier releases stored no hash of a target's context in documents.jsonl and items.jsonl.
-    `contexts_may_differ` says that a correction since then concerns this run's contexts.
+    A line without a `tokens_hash` says nothing of its targets' context. It is then taken to differ
+    if `contexts_may_differ`, which says that a correction concerns this run's contexts.
     """
-    with lines.open("rb") as file:
-        for text, record in zip_longest(file, _records(loaders)):
-            if text is None or record is None:
+    try:
+        for numbered_line, record in zip_longest(read_lines(run.lines_path), _records(loaders)):
+            if numbered_line is None or record is None:
                 return False
-            try:
-                if not _agrees(json.loads(text), record, command, contexts_may_differ):
-                    return False
-            except (ValueError, KeyError, TypeError):  # The first release kept no checksum.
+            if not _agrees(numbered_line[1], record, run.command, contexts_may_differ):
                 return False
+    except Damaged:  # Where no checksum is listed, damage to the lines shows only here.
+        return False
     return True
 
 
@@ -52,33 +47,36 @@ def _records(loaders: Sequence[Loader]) -> Iterator[EncodedRecord]:
 
 
 def _agrees(line: Line, record: EncodedRecord, command: Command, contexts_may_differ: bool) -> bool:
-    has_targets = record.error is None and any(part.num_targets for part in record.parts)
-    was_scored = "error" not in line and line.get("tokens") != 0
-    if not (has_targets and was_scored):
-        # Draft features leave out some records that have targets, and the line then says so.
-        return has_targets == was_scored or "score.hidden_states" in line.get("error", "")
-    if command == Command.SCORE_LOGPROBS:
-        stored = [score["tokens_hash"] for score in _scores(line)]
-        return stored == [part.tokens_hash() for part in record.parts]
-    if command == Command.EVAL_TASKS:
-        today = item_identity(record)
-        if "tokens_hash" not in line:
-            today["tokens_hash"] = None
-            choices = len(line["logprobs"]) + len(line.get("unconditional_logprobs", []))
-            if contexts_may_differ or choices != len(record.parts):
-                return False
-        return all(line.get(key) == value for key, value in today.items())
+    try:
+        has_targets = record.error is None and any(part.num_targets for part in record.parts)
+        was_scored = "error" not in line and line.get("tokens") != 0
+        if not (has_targets and was_scored):
+            # Draft features leave out some records that have targets, and the line then says so.
+            return has_targets == was_scored or "score.hidden_states" in line.get("error", "")
+        if command == Command.SCORE_LOGPROBS:
+            stored = [score["tokens_hash"] for score in score_parts(line)]
+            return stored == [part.tokens_hash() for part in record.parts]
+        if command == Command.EVAL_TASKS:
+            return _item_agrees(line, record, contexts_may_differ)
+        return _document_agrees(line, record, contexts_may_differ)
+    except (AttributeError, KeyError, TypeError, ValueError):  # The line is damaged.
+        return False
+
+
+def _item_agrees(line: Line, record: EncodedRecord, contexts_may_differ: bool) -> bool:
+    today = item_identity(record)
+    if "tokens_hash" not in line:
+        del today["tokens_hash"]
+        choices = len(line["logprobs"]) + len(line.get("unconditional_logprobs", []))
+        if contexts_may_differ or choices != len(record.parts):
+            return False
+    return all(line.get(key) == value for key, value in today.items())
+
+
+def _document_agrees(line: Line, record: EncodedRecord, contexts_may_differ: bool) -> bool:
     if "tokens_hash" in line:
         return bool(line["tokens_hash"] == record.tokens_hash())
-    if contexts_may_differ and record.shape != "text":  # a text's context is its own targets
+    if contexts_may_differ and record.shape != "text":  # A text's context is its own targets.
         return False
-    return bool(line["targets_hash"] == targets_hash(*(p.target_ids() for p in record.parts)))
-
-
-def _scores(line: Line) -> list[Line]:
-    """The scores in a line of scores.jsonl, one for each part of its record."""
-    if "completions" in line:
-        return list(line["completions"])
-    if "chosen" in line:
-        return [line["chosen"], line["rejected"]]
-    return [line]
+    targets = [part.target_ids() for part in record.parts]
+    return bool(line["targets_hash"] == targets_hash(*targets))

@@ -41,13 +41,15 @@ def _add_fingerprints_without_id(provenance: dict[str, Any]) -> None:
 
 
 def _add_score_layout(content: dict[str, Any]) -> None:
-    """The first release had no tables, always wrote the tokens, and did not count shapes."""
+    """The first release had no tables, always wrote the tokens, and counted fewer things."""
     settings = content["provenance"].setdefault("settings", {})
     settings.setdefault("output.table", None)
     settings.setdefault("output.unit", None)
     settings.setdefault("output.omit_tokens", False)
     for summary in content.get("datasets", {}).values():
         summary.setdefault("shapes", {})
+    if settings.get("score.hidden_states"):
+        content.setdefault("feature_files", 1)  # It wrote at least that many.
 
 
 def _add_validation(content: dict[str, Any]) -> None:

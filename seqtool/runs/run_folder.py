@@ -35,6 +35,10 @@ class StoredRun:
     settings: dict[str, Any]  # A journal has only those that the scores depend on.
     noise: dict[str, dict[str, float]] | None  # None if the run chose its precision unmeasured.
 
+    @property
+    def checksums(self) -> dict[str, str | None]:
+        return self.record.checksums if self.record else {}
+
 
 class RunFolder:
     """One command's files in a folder that other commands may share."""

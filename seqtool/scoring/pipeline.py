@@ -237,9 +237,7 @@ class _Pass:
             self._progress.advance({"tokens": 0, "logprob": 0.0, "size": block.size, "saved": True})
         work = pool.work or self._planned(pool, self._restore(pool))
         timing.data_seconds += time.perf_counter() - self._since
-        launches = self._runner.launch(
-            work.plans, work.built, work.examples, work.records, self._progress
-        )
+        launches = self._runner.launch(work.plans, work.built, work.examples, work.records)
         remaining = work.waves
         while True:
             waves = remaining[: self._waves_per_round]
