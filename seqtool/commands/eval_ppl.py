@@ -2,96 +2,131 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.data.tokenize.vocabulary import with_original_tokenizer
-from seqtool.messages import printable
+from seqtool.data.loader import Loader
 from seqtool.metrics.evaluation import Evaluation, speed
-from seqtool.models.source import named_adapter
-from seqtool.prepare.checks import check_columns, checked_sets
-from seqtool.prepare.run import Run
-from seqtool.report.console import results_console
-from seqtool.report.console.eval_table import print_results
-from seqtool.report.pages.eval_page import write_report
+from seqtool.prepare import scoring
+from seqtool.prepare.attempt import Attempt, identify_early, identify_fully
+from seqtool.prepare.inputs import resolve_inputs, warn_of_absent_columns
+from seqtool.prepare.job import Job
+from seqtool.prepare.pipelines import resumable_pipeline
+from seqtool.prepare.scoring_folder import ScoringFolder
+from seqtool.prepare.setup import Setup, set_up
+from seqtool.report.console import print_opening
+from seqtool.report.console.render import print_report
+from seqtool.report.eval_ppl import eval_ppl_report
+from seqtool.report.pages.render import write_page
 from seqtool.report.trackers import trained_tokens
-from seqtool.runs.folder import RunFolder
+from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import atomic_write
-from seqtool.runtime.world import World
 from seqtool.types import Timing
 
 
-def run(config: Config, world: World, path: Path) -> int:
-    sets = checked_sets(config, world)
-    check_columns(config, sets, world)
-    config = with_original_tokenizer(config)
-    lines = path / "documents.jsonl"
-    # Where train has a report.html of its own, leave it be.
-    page = path / ("eval.html" if (path / "metrics.jsonl").exists() else "report.html")
-    folder = RunFolder(path, Command.EVAL_PPL, config.output.overwrite, [lines], page)
-    bootstraps = config.interval.sequences or config.interval.tokens
-    with Run.open(config, world, folder, sets) as run:
-        results = run.stored_result(files={"seed": config.seed if bootstraps else None})
-        if results is None:
-            from seqtool.scoring.evaluate import evaluate
+def run(config: Config, job: Job) -> int:
+    world = job.world
+    inputs = resolve_inputs(config, job)
+    folder = ScoringFolder(job.folder, Command.EVAL_PPL, config)
+    # The seed changes only the bootstraps' intervals.
+    has_bootstrap = config.interval.sequences or config.interval.tokens
+    files = {"seed": config.seed if has_bootstrap else None}
 
-            with run.scoring(run.load_runner()) as pipeline:
-                with world.held_by_main(lambda: atomic_write(lines), None) as file:
-                    totals = evaluate(
-                        pipeline,
-                        run.loaders,
-                        config.interval,
-                        config.seed,
-                        file,
-                        config.output.keep,
-                    )
-                results = run.write_record(
-                    pipeline.runner.engine, lambda: _report(run, totals, pipeline.timings, page)
-                )
+    with scoring.lock_folder(folder, inputs, world) as stored:
+        attempt = identify_early(inputs, folder, stored, world, files=files)
+        setup = set_up(inputs, job, "eval")
+        loaders = [setup.record_loader(data_set, "eval") for data_set in inputs.data_sets]
+        if world.is_main:
+            print_opening(setup.opening(data=loaders))
+        attempt = identify_fully(attempt, setup, loaders)
+        warn_of_absent_columns(attempt.inputs, world)
+
+        attempt = scoring.supersede_if_outdated(attempt, setup, loaders)
+        record = scoring.reuse_finished_run(attempt, folder, world)
+        if record is None:
+            record = _evaluate(attempt, folder, setup, loaders)
+
     if world.is_main:
-        console = results_console()
-        print_results(console, results)
-        console.print(f"The report is {printable(str(page))}", soft_wrap=True)
-        run.track(results)
+        print_report(eval_ppl_report(record.content, _heading(record, setup), folder.page))
+        scoring.track(record, attempt, setup)
     return 0
 
 
-def _report(run: Run, totals: Evaluation, timings: dict[str, Timing], page: Path) -> dict[str, Any]:
-    """On rank 0: write the page, and return the figures of results.json."""
-    config, results = run.config, totals.result()
+def _evaluate(
+    attempt: Attempt, folder: ScoringFolder, setup: Setup, loaders: list[Loader]
+) -> RunRecord:
+    """Load the models, score the data, and store the result."""
+    from seqtool.engine.head import Request
+    from seqtool.scoring.evaluate import evaluate
+    from seqtool.scoring.runner import Runner
+
+    config = setup.config
+    world = setup.world
+    engine, reference = scoring.load_models(setup)
+    scoring.take_over_folder(attempt, folder, world)
+    runner = Runner(engine, Request(config.score.temperature), reference)
+    with resumable_pipeline(runner, attempt, setup) as pipeline:
+        with world.held_by_main(partial(atomic_write, folder.lines), None) as lines:
+            evaluation = evaluate(
+                pipeline, loaders, config.interval, config.seed, lines, config.output.keep
+            )
+        description = scoring.describe_run(attempt, folder, setup, engine)
+        return world.on_main(
+            partial(_save, evaluation, pipeline.timings, description, attempt, setup)
+        )
+
+
+def _save(
+    evaluation: Evaluation,
+    timings: dict[str, Timing],
+    description: dict[str, Any],
+    attempt: Attempt,
+    setup: Setup,
+) -> RunRecord:
+    """On rank 0: write the page, and then results.json, which marks the run as finished."""
+    folder = attempt.folder
+    model = attempt.inputs.models.model
+    results = evaluation.result()
     for name, result in results["datasets"].items():
-        data = run.provenance["data"][name]
-        result |= speed(timings[name]) | {
-            "model": config.model.path,
-            "checkpoint_path": named_adapter(config.model) or config.model.path,
-            "val_data": data["path"],
-            "train_tokens": trained_tokens(config.logger, run.place),
-            "protocol_fingerprint": data["protocol"]["fingerprint"],
-        }
-    setup = _setup(config, run.provenance)
-    write_report(page, results, totals.extremes, run.vocabulary.tokenizer, setup)
-    return results
+        data = description["provenance"]["data"][name]
+        result |= speed(timings[name])
+        result["model"] = model.settings.path
+        result["checkpoint_path"] = model.named_adapter or model.settings.path
+        result["val_data"] = data["path"]
+        result["train_tokens"] = trained_tokens(setup.config.logger, model.training)
+        result["protocol_fingerprint"] = data["protocol"]["fingerprint"]
+    content = results | description
+
+    heading = _heading(RunRecord.from_content(folder.record, content), setup)
+    tokenizer = setup.vocabulary.tokenizer
+    report = eval_ppl_report(results, heading, folder.page, evaluation.extremes, tokenizer)
+    write_page(folder.page, report)
+    return RunRecord.write(folder.record, content)
 
 
-def _setup(config: Config, provenance: dict[str, Any]) -> dict[str, str]:
-    """What the report says under its title."""
-    protocol = next(iter(provenance["data"].values()))["protocol"]
-    temperature = config.score.temperature
-    setup = {
-        "model": config.model.path,
-        "data": ", ".join(provenance["data"]),
-        "adapter": named_adapter(config.model),
+def _heading(record: RunRecord, setup: Setup) -> dict[str, str]:
+    """Return what the report says under its title."""
+    config = setup.config
+    model = setup.models.model
+    reference = setup.models.reference
+    protocol = next(iter(record.data.values())).protocol
+    heading: dict[str, Any] = {
+        "model": f"{config.model.path}, at random" if model.is_random else config.model.path,
+        "data": ", ".join(record.data),
+        "adapter": model.named_adapter,
         "tokenizer": config.model.tokenizer,
-        "reference": config.reference.path,
-        "reference's adapter": named_adapter(config.reference),
-        "reference's precision": (provenance["reference"] or {}).get("precision"),
-        "precision": provenance["precision"],
-        "temperature": temperature if temperature != 1 else None,
-        "protocol": f"{protocol['name']} ({protocol['fingerprint']})",
-        "window": protocol["window"],
-        "stride": protocol["stride"],
-        "seqtool": provenance["versions"]["seqtool"],
     }
-    return {key: str(value) for key, value in setup.items() if value is not None}
+    if reference is not None:
+        heading["reference"] = config.reference.path
+        heading["reference's adapter"] = reference.named_adapter
+        heading["reference's precision"] = record.settings["reference.precision"]
+    heading["precision"] = record.provenance["precision"]
+    if config.score.temperature != 1:
+        heading["temperature"] = config.score.temperature
+    heading["protocol"] = f"{protocol['name']} ({protocol['fingerprint']})"
+    heading["window"] = protocol["window"]
+    heading["stride"] = protocol["stride"]
+    heading["seqtool"] = record.provenance["versions"]["seqtool"]
+    return {label: str(value) for label, value in heading.items() if value is not None}

@@ -3,68 +3,99 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from seqtool.config import Config, ReferenceConfig
 from seqtool.config.fields import Command
-from seqtool.messages import printable
+from seqtool.data.loader import Loader
 from seqtool.metrics.accuracy import TaskTotals, task_results
 from seqtool.metrics.evaluation import speed
-from seqtool.prepare.checks import check_setup, checked_tasks, warn_of_absent_columns
-from seqtool.prepare.run import Run
-from seqtool.report.console import results_console
-from seqtool.report.console.task_table import print_tasks
-from seqtool.report.pages.task_page import write_report
-from seqtool.runs.folder import RunFolder
+from seqtool.prepare import scoring
+from seqtool.prepare.attempt import Attempt, identify_early, identify_fully
+from seqtool.prepare.inputs import resolve_task_inputs, warn_of_absent_columns
+from seqtool.prepare.job import Job
+from seqtool.prepare.pipelines import resumable_pipeline
+from seqtool.prepare.scoring_folder import ScoringFolder
+from seqtool.prepare.setup import Setup, set_up
+from seqtool.report.console import print_opening
+from seqtool.report.console.render import print_report
+from seqtool.report.eval_tasks import eval_tasks_report
+from seqtool.report.pages.render import write_page
+from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import atomic_write
-from seqtool.runtime.world import World
-from seqtool.tasks.definitions import tasks_of
 from seqtool.tasks.evaluate import evaluate_tasks
 from seqtool.types import Timing
 
 
-def run(config: Config, world: World, path: Path) -> int:
-    config = replace(config, reference=ReferenceConfig())  # a sweep may share one with eval-ppl
-    definitions = tasks_of(config.task, config.data)
-    check_setup(config, world)
-    tasks = checked_tasks(definitions, config, world)
-    with world.at_own_pace():
-        rows = (row for task in tasks for row in task.reader.rows(task.reader.task.data))
-        warn_of_absent_columns(config.output.keep, rows, world)
-    lines = path / "items.jsonl"
-    # In a training run's folder, report.html is train's own page.
-    page = path / ("tasks.html" if (path / "metrics.jsonl").exists() else "report.html")
-    folder = RunFolder(path, Command.EVAL_TASKS, config.output.overwrite, [lines], page)
-    with Run.open(config, world, folder, {}, tasks=tasks) as run:
-        results = run.stored_result()
-        if results is None:
-            from seqtool.scoring.runner import Runner
+def run(config: Config, job: Job) -> int:
+    world = job.world
+    config = replace(config, reference=ReferenceConfig())  # A sweep may share one with eval-ppl.
+    inputs = resolve_task_inputs(config, job)
+    folder = ScoringFolder(job.folder, Command.EVAL_TASKS, config)
 
-            run.begin(engine := run.placement.load_engine())
-            with run.scoring(Runner(engine)) as pipeline:
-                with world.held_by_main(lambda: atomic_write(lines), None) as file:
-                    totals = evaluate_tasks(pipeline, run.loaders, file, config.output.keep)
-                results = run.write_record(
-                    engine, lambda: _report(run, totals, pipeline.timings, page)
-                )
+    with scoring.lock_folder(folder, inputs, world) as stored:
+        attempt = identify_early(inputs, folder, stored, world)
+        setup = set_up(inputs, job, "eval")
+        loaders = [setup.task_loader(data_set) for data_set in inputs.data_sets]
+        opening = setup.opening(tasks=loaders)
+        if world.is_main:
+            print_opening(opening)
+        attempt = identify_fully(attempt, setup, loaders)
+        warn_of_absent_columns(attempt.inputs, world)
+
+        attempt = scoring.supersede_if_outdated(attempt, setup, loaders)
+        record = scoring.reuse_finished_run(attempt, folder, world)
+        if record is None:
+            record = _evaluate(attempt, folder, setup, loaders)
+
     if world.is_main:
-        console = results_console()
-        print_tasks(console, results)
-        console.print(f"The report is {printable(str(page))}", soft_wrap=True)
-        run.track(results)
+        limits = _limits(loaders)
+        print_report(eval_tasks_report(record.content, opening, folder.page, limits=limits))
+        scoring.track(record, attempt, setup)
     return 0
 
 
-def _report(
-    run: Run, totals: dict[str, TaskTotals], timings: dict[str, Timing], page: Path
-) -> dict[str, Any]:
-    """On rank 0: write the page, and return the figures of results.json."""
+def _evaluate(
+    attempt: Attempt, folder: ScoringFolder, setup: Setup, loaders: list[Loader]
+) -> RunRecord:
+    """Load the model, score the tasks, and store the result."""
+    from seqtool.scoring.runner import Runner
+
+    world = setup.world
+    engine, _ = scoring.load_models(setup)
+    scoring.take_over_folder(attempt, folder, world)
+    with resumable_pipeline(Runner(engine), attempt, setup) as pipeline:
+        with world.held_by_main(partial(atomic_write, folder.lines), None) as lines:
+            totals = evaluate_tasks(pipeline, loaders, lines, setup.config.output.keep)
+        description = scoring.describe_run(attempt, folder, setup, engine)
+        return world.on_main(
+            partial(_save, totals, pipeline.timings, description, folder, setup, loaders)
+        )
+
+
+def _save(
+    totals: dict[str, TaskTotals],
+    timings: dict[str, Timing],
+    description: dict[str, Any],
+    folder: ScoringFolder,
+    setup: Setup,
+    loaders: list[Loader],
+) -> RunRecord:
+    """On rank 0: write the page, and then results.json, which marks the run as finished."""
+    provenance = description["provenance"]
     results = task_results(totals)
     for name, result in results["tasks"].items():
-        settings = run.provenance["data"][name]["settings"]
-        result |= {key: settings[f"task.{key}"] for key in ("shots", "shot_order", "chat")}
+        for key in ("shots", "shot_order", "chat"):
+            result[key] = provenance["data"][name]["settings"][f"task.{key}"]
         result |= speed(timings[name])
-    setup = run.opening() | {"seqtool": run.provenance["versions"]["seqtool"]}
-    write_report(page, results, {name: own.mistakes() for name, own in totals.items()}, setup)
-    return results
+
+    heading = setup.opening(tasks=loaders) | {"seqtool": provenance["versions"]["seqtool"]}
+    mistakes = {name: task.mistakes() for name, task in totals.items()}
+    report = eval_tasks_report(results, heading, folder.page, mistakes, _limits(loaders))
+    write_page(folder.page, report)
+    return RunRecord.write(folder.record, results | description)
+
+
+def _limits(loaders: list[Loader]) -> dict[str, int | None]:
+    return {loader.name: loader.data.limit for loader in loaders}

@@ -18,7 +18,6 @@ from seqtool.config.fields import Command, changed_keys
 from seqtool.data.loader import Loader
 from seqtool.data.readers import CheckedRows, read_rows
 from seqtool.data.tokenize.settings import within_trained_window
-from seqtool.data.tokenize.vocabulary import was_corrected
 from seqtool.errors import ConfigError
 from seqtool.messages import say, warn
 from seqtool.models.source import named_adapter
