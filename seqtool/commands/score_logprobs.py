@@ -99,7 +99,7 @@ def _load_runner(
     score = setup.config.score
     engine, reference = scoring.load_models(setup)
     token_sets = None  # [2, V]: the tokens whose probability word surprisal needs
-    if splitter is not None and splitter.token_sets is not None:
+    if splitter is not None:
         token_sets = torch.from_numpy(splitter.token_sets).to(setup.placement.device)
     drafts = None
     if folder.features is not None:

@@ -8,9 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from seqtool.data.loader import Loader
+from seqtool.data.readers import CheckedRows
 from seqtool.prepare.attempt import Attempt
 from seqtool.prepare.setup import Setup
-from seqtool.report.console.progress import ScoringProgress
+from seqtool.report.progress import ScoringProgress
 from seqtool.runs.journal import Journal, discard_journal
 from seqtool.runtime.stop import deferred_stops
 from seqtool.runtime.world import World
@@ -60,4 +61,6 @@ def resumable_pipeline(
 def _progress(label: str, world: World, loader: Loader) -> Progress:
     if not world.is_main:
         return Progress()
-    return ScoringProgress(label + loader.name, loader)
+    # The pass that hashed the rows has added up their size.
+    size = loader.rows.size if isinstance(loader.rows, CheckedRows) else None
+    return ScoringProgress(label + loader.name, size, loader.encoder.has_perplexity)

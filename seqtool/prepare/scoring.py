@@ -71,10 +71,9 @@ def reuse_finished_run(attempt: Attempt, folder: ScoringFolder, world: World) ->
     Otherwise there is work to do, which is refused if a user's file is in its way.
     """
     record = attempt.record
-    if record is not None and attempt.repeats_finished_run:
-        if world.on_main(lambda: folder.has_all_files(record) and folder.verify_files(record)):
-            say_finished(world)
-            return record
+    if record and attempt.repeats_finished_run and world.on_main(partial(folder.verify, record)):
+        say_finished(world)
+        return record
     world.on_main(partial(folder.refuse_foreign_files, attempt.stored))
     return None
 

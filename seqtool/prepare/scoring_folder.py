@@ -74,8 +74,7 @@ class ScoringFolder(RunFolder):
             files += feature_files(shard)
         return files
 
-    def has_all_files(self, record: RunRecord) -> bool:
-        """Return whether every file of the finished run still exists."""
+    def _has_all_files(self, record: RunRecord) -> bool:
         if not all(path.exists() for path in self.results):
             return False
         if self.command != Command.SCORE_LOGPROBS:
@@ -85,8 +84,10 @@ class ScoringFolder(RunFolder):
             return True
         return len(self.list_feature_files()) >= int(record.content["feature_files"])
 
-    def verify_files(self, record: RunRecord) -> bool:
-        """Return whether the finished run's files are sound. The user is told of any that isn't."""
+    def verify(self, record: RunRecord) -> bool:
+        """Return whether the finished run's files are all there and sound, and warn of damage."""
+        if not self._has_all_files(record):
+            return False
         is_sound = record.matches_checksum(self.lines)
         if not is_sound:
             self.keep_damaged_copy(self.lines)

@@ -13,7 +13,7 @@ from seqtool.config.fields import Command
 from seqtool.data.loader import Loader
 from seqtool.errors import Damaged
 from seqtool.metrics.documents import targets_hash
-from seqtool.report.console.progress import reading
+from seqtool.report.progress import reading
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import Line, read_lines, score_parts
 from seqtool.runtime.world import World

@@ -142,7 +142,7 @@ def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read back what `write_json` wrote. Files of the first release have no checksum."""
+    """Read back what `write_json` wrote, and refuse it if it is damaged."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
@@ -166,7 +166,7 @@ def _pop_and_verify_checksum(content: dict[str, Any]) -> bool:
     if "checksum" in holder:
         stored = holder.pop("checksum")
         return stored in (None, _content_checksum(content))
-    # Only first-release files lack the key, so one with "checksums" but no "checksum" is damaged.
+    # A file from before there were checksums has neither key, so "checksums" alone is damage.
     sections = [value for value in content.values() if isinstance(value, dict)]
     return not any("checksums" in section for section in (content, *sections))
 

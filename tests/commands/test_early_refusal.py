@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from seqtool.prepare import early_refusal
-from seqtool.prepare import run as shared_run
+from seqtool.runs.identity import RunIdentity
 from tests.cli import seqtool, write_jsonl
 from tests.training import plain
 
@@ -73,20 +72,29 @@ def test_another_commands_result_is_refused_without_torch():
         ["train", *PAIRS, "objective=dpo", "train.lora.rank=2", "train.epochs=2"],
         ["train", *PAIRS, "train.steps=1", "train.epochs=2", "train.lr=0.1"],
         ["score-logprobs", *PAIRS, "model.init=random", "seed=3"],
+        ["eval-ppl", *PAIRS, "model.init=random", "seed=3"],
     ],
 )
 def test_all_that_is_known_early_is_what_the_run_stores(arguments, monkeypatch):
-    known = []
+    assert seqtool(*arguments, "output.dir=out").code == 0
+    stages = []
+    completed = RunIdentity.completed
 
-    def note(config, folder, *data):
-        known.extend(early_refusal.known_settings(config, folder.command, *data))
+    def noted(first_stage, models, data, *others):
+        stages.append((first_stage, models, data))
+        return completed(first_stage, models, data, *others)
 
-    monkeypatch.setattr(shared_run, "refuse_early", note)
+    monkeypatch.setattr(RunIdentity, "completed", noted)
     outcome = seqtool(*arguments, "output.dir=out")
-    assert outcome.code == 0, outcome.stderr
+    assert outcome.code == 0 and "had finished" in outcome.stderr, outcome.stderr
+    ((first_stage, models, data),) = stages
+    # The tokenizer and the device must agree with all that was taken as certain.
+    assert models.items() >= {k: v for k, v in first_stage.models.items() if k != "seed"}.items()
+    for name, certain in first_stage.data.items():
+        assert certain.items() <= data[name].items()
     (record,) = Path("out").glob("*.json")
     stored = json.loads(record.read_text())["provenance"]["settings"]
-    early = known[0] | known[1]
+    early = first_stage.settings
     assert {"model", "data" if "data" in stored else "data of a"} <= early.keys()
     assert early == {key: stored.get(key) for key in early}
 

@@ -214,7 +214,7 @@ def interrupt_scoring(monkeypatch, model, folder, *settings):
         raise RunError("The disk is gone.")
 
     with monkeypatch.context() as patch:
-        patch.setattr("seqtool.prepare.run.Run.write_record", fail)
+        patch.setattr("seqtool.prepare.scoring.describe_run", fail)
         assert seqtool("eval-ppl", f"model={model}", DOCS, f"output.dir={folder}", *settings).code
     return folder / "progress-eval.sqlite"
 

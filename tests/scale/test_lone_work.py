@@ -48,7 +48,7 @@ def slow(*names):
 
 def test_a_slow_hash_download_checkpoint_and_export(inputs, train, tmp_path):
     faults = {
-        0: partial(slow, "seqtool.prepare.provenance.fingerprint", EXPORT),
+        0: partial(slow, "seqtool.prepare.inputs.scan_rows", EXPORT),
         1: partial(
             slow,
             "transformers.modeling_utils._get_resolved_checkpoint_files",
@@ -61,7 +61,7 @@ def test_a_slow_hash_download_checkpoint_and_export(inputs, train, tmp_path):
 
 def test_a_slow_read_and_report(inputs, tmp_path):
     settings = [f"model={inputs[0]}", f"data={inputs[1]}", f"output.dir={tmp_path}"]
-    faults = {0: partial(slow, "seqtool.commands.eval_ppl.write_report")}
+    faults = {0: partial(slow, "seqtool.commands.eval_ppl.write_page")}
     faults[1] = partial(slow, "seqtool.data.readers.reading._read_file")
     succeeds(2, "eval-ppl", *settings, f"parallel.timeout={TIMEOUT}", faults=faults)
     assert (tmp_path / "results.json").exists()

@@ -8,7 +8,6 @@ import json
 import os
 import pickle
 import re
-import threading
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -106,7 +105,6 @@ class CheckedRows:
         self._read = read
         self._path = data.source
         self._checksums = array("q")  # one for each block
-        self._lock = threading.Lock()  # The progress line reads in a thread of its own.
         self.size: int | None = None  # of all the rows, once a pass has read them
 
     def share(self, world: World) -> None:
@@ -124,9 +122,8 @@ class CheckedRows:
         self.size = size
 
     def _check(self, number: int, checksum: int, where: str) -> None:
-        with self._lock:
-            if number == len(self._checksums):
-                self._checksums.append(checksum)
+        if number == len(self._checksums):
+            self._checksums.append(checksum)
         if self._checksums[number] != checksum:
             raise DataError(
                 f"{self._path} changed during the run, {where}. No changed record was used.\n"
