@@ -41,7 +41,7 @@ CREATE TABLE IF NOT EXISTS scores (
 _COLUMNS = {"run": "?, ?", "scores": "?, ?, ?, ?, ?, ?, ?"}
 # Rows are inserted in groups, since each statement releases the GIL and must wait to get it back.
 # Old versions of SQLite take at most 999 values in a statement.
-_ROWS_A_STATEMENT = 128
+_ROWS_PER_INSERT = 128
 _DAMAGE = (sqlite3.Error, ValueError, TypeError, MemoryError)  # what a damaged file can raise
 
 
@@ -50,8 +50,8 @@ class Journal:
 
     def __init__(self, path: Path, settings: dict[str, Any] | None = None) -> None:
         self.path = path
-        self._has_told = False
-        self._lock = threading.Lock()  # one thread saves while another restores
+        self._has_warned = False
+        self._lock = threading.Lock()  # One thread saves while another restores.
         with self._explained():
             self._database = _connect(path)
             if settings is not None:
@@ -63,16 +63,20 @@ class Journal:
                     self._database.execute("INSERT INTO run VALUES (?, ?)", row)
 
     def settings(self) -> dict[str, Any] | None:
-        """What the saved scores depend on; None while none are saved."""
+        """Return the settings that the saved scores depend on, or None while none are saved."""
         with self._explained():
             if not self._database.execute("SELECT 1 FROM sqlite_master").fetchone():
                 return None
             row = self._database.execute("SELECT * FROM run").fetchone()
-            with suppress(sqlite3.DatabaseError):  # damaged scores still have their settings
-                row = self._database.execute("SELECT 1 FROM scores").fetchone() and row
-            if row is not None and row[0] > FORMAT_VERSION:
-                raise DataError(f"{self.path} has format version {row[0]}. Upgrade seqtool.")
-            return None if row is None else dict(json.loads(row[1]))
+            with suppress(sqlite3.DatabaseError):  # Damaged scores still have their settings.
+                if not self._database.execute("SELECT 1 FROM scores").fetchone():
+                    return None
+            if row is None:
+                return None
+            version, settings = row
+            if version > FORMAT_VERSION:
+                raise DataError(f"{self.path} has format version {version}. Upgrade seqtool.")
+            return dict(json.loads(settings))
 
     def _salvage_if_damaged(self) -> None:
         """Move the rows that can be read into a sound file. `restore` checks each of them."""
@@ -86,7 +90,7 @@ class Journal:
             with target:
                 for table, columns in _COLUMNS.items():
                     insert = f"REPLACE INTO {table} VALUES ({columns})"
-                    with suppress(*_DAMAGE):  # the rows before the damage are kept
+                    with suppress(*_DAMAGE):  # The rows before the damage are kept.
                         target.executemany(insert, self._database.execute(f"SELECT * FROM {table}"))
         self._database.close()
         discard_journal(self.path)
@@ -94,18 +98,19 @@ class Journal:
         warn(f"{self.path} is damaged: some rows are scored again.")
 
     def save(self, data_set: str, done: Iterable[tuple[Key, Example, TokenScores]]) -> None:
-        rows = [
-            (data_set, *key, _checksum(example, *(packed := _pack(scores))), *packed)
-            for key, example, scores in done
-        ]
+        rows = []
+        for key, example, scores in done:
+            packed = _pack(scores)
+            rows.append((data_set, *key, _checksum(example, *packed), *packed))
         with self._explained(), self._database:
-            for start in range(0, len(rows), _ROWS_A_STATEMENT):
-                some = rows[start : start + _ROWS_A_STATEMENT]
-                places = ", ".join([f"({_COLUMNS['scores']})"] * len(some))
-                self._database.execute(f"REPLACE INTO scores VALUES {places}", [*chain(*some)])
+            for start in range(0, len(rows), _ROWS_PER_INSERT):
+                group = rows[start : start + _ROWS_PER_INSERT]
+                placeholders = ", ".join([f"({_COLUMNS['scores']})"] * len(group))
+                values = list(chain.from_iterable(group))
+                self._database.execute(f"REPLACE INTO scores VALUES {placeholders}", values)
 
     def last_record(self, data_set: str) -> int:
-        """The highest index that has saved scores, or -1."""
+        """Return the highest index of a record that has saved scores, or -1."""
         with self._explained():
             (last,) = self._database.execute(
                 "SELECT max(record) FROM scores WHERE data_set = ? AND typeof(record) = 'integer'",
@@ -114,7 +119,7 @@ class Journal:
         return -1 if last is None else int(last)
 
     def restore(self, data_set: str, examples: dict[Key, Example]) -> dict[Key, TokenScores]:
-        """The saved scores of `examples`, leaving out any that are absent or damaged."""
+        """Return the saved scores of `examples`, leaving out any that are absent or damaged."""
         if not examples:
             return {}
         numbers = [number for _, number in examples]
@@ -131,20 +136,20 @@ class Journal:
             example = examples.get((record, number))
             if example is None:
                 continue
-            scores = _sound(example, *stored)
+            scores = _verified(example, *stored)
             if scores is None:
-                self._tell_of_unsound_scores()
+                self._warn_of_unsound_scores()
             else:
                 restored[record, number] = scores
         return restored
 
-    def _tell_of_unsound_scores(self) -> None:
-        if not self._has_told:
+    def _warn_of_unsound_scores(self) -> None:
+        if not self._has_warned:
             warn(
                 f"Some scores in {self.path} are of other tokens than today's, or are damaged. "
                 "The run goes on with today's tokens, and scores those records again."
             )
-        self._has_told = True
+        self._has_warned = True
 
     def close(self) -> None:
         self._database.close()
@@ -157,7 +162,7 @@ class Journal:
         except DataError:
             raise
         except _DAMAGE as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without SQLite's finer codes
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # This drops the finer codes.
             if code == sqlite3.SQLITE_FULL:
                 raise OSError(errno.ENOSPC, "No space left on device", str(self.path)) from error
             if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
@@ -174,7 +179,7 @@ def _connect(path: Path) -> sqlite3.Connection:
     # The folder's lock keeps others out, and SQLite's own fails on some network disks.
     address = f"{path.absolute().as_uri()}?nolock=1"
     database = sqlite3.connect(address, uri=True, check_same_thread=False)
-    database.execute("PRAGMA writable_schema = ON")  # so that a file that was cut short still opens
+    database.execute("PRAGMA writable_schema = ON")  # A file that was cut short then still opens.
     return database
 
 
@@ -184,7 +189,7 @@ def discard_journal(path: Path) -> None:
 
 
 def _checksum(example: Example, fields: int, top_k: int, value: bytes) -> int:
-    """A checksum of an example's tokens and scores. It is negative, unlike the first release's."""
+    """Checksum an example's tokens and scores. It is negative, so it is never a CRC of tokens."""
     header = b"%d %d %d " % (_tokens_checksum(example), fields, top_k)
     return ~(xxhash.xxh3_64_intdigest(header + value) >> 1)
 
@@ -193,36 +198,41 @@ def _tokens_checksum(example: Example) -> int:
     return zlib.crc32(example.targets.tobytes(), zlib.crc32(example.tokens.tobytes()))
 
 
-def _sound(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
-    """None if the scores are damaged, or are of other tokens, as after a tokenizer's upgrade."""
-    with suppress(TypeError, ValueError):  # a damaged row may hold any type in any column
+def _verified(example: Example, checksum: int, *packed: Any) -> TokenScores | None:
+    """Return the scores, unless they are damaged or of other tokens, as after an upgrade."""
+    with suppress(TypeError, ValueError):  # A damaged row may hold any type in any column.
         scores = _unpack(example.num_targets, *packed)
         if checksum == _checksum(example, *packed):
             return scores
-        # The first release's checksum covered only the tokens, so its log-probs can only be checked
+        # An old journal's checksum covers only the tokens, so its log-probs can only be checked
         # for being plausible.
-        likely = ((scores.logprobs > -1e4) & (scores.logprobs < 1e-3)).all()
-        return scores if checksum == _tokens_checksum(example) and likely else None
+        is_plausible = ((scores.logprobs > -1e4) & (scores.logprobs < 1e-3)).all()
+        if checksum == _tokens_checksum(example) and is_plausible:
+            return scores
     return None
 
 
 def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
+    """Return the `fields`, `top_k` and `value` of a row of the table."""
     arrays = scores.arrays()
     fields, dtypes, with_top_k = _layout(tuple(arrays))
-    value = b"".join([*map(np.ndarray.tobytes, map(np.asarray, arrays.values(), dtypes))])
-    return fields, arrays[with_top_k].shape[1] if with_top_k else 0, value
+    columns = zip(arrays.values(), dtypes, strict=True)
+    value = b"".join([np.asarray(array, dtype).tobytes() for array, dtype in columns])
+    top_k = arrays[with_top_k].shape[1] if with_top_k else 0
+    return fields, top_k, value
 
 
 @cache
 def _layout(names: tuple[str, ...]) -> tuple[int, list[np.dtype[Any]], str | None]:
-    """The bits and the dtypes of these columns, and the name of one that is [k, top_k], if any."""
+    """Return these columns' bits and dtypes, and the name of any that is [targets, top_k]."""
     fields = sum(1 << bit for bit, name in enumerate(SCORE_COLUMNS) if name in names)
     with_top_k = next((name for name in names if SCORE_COLUMNS[name].top_k), None)
     return fields, [np.dtype(SCORE_COLUMNS[name].dtype) for name in names], with_top_k
 
 
 def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:
-    arrays, offset = {}, 0
+    arrays = {}
+    offset = 0
     for bit, (name, column) in enumerate(SCORE_COLUMNS.items()):
         if fields >> bit & 1:
             shape = (count, top_k) if column.top_k else (count,)

@@ -14,7 +14,6 @@ from typing import Any
 
 from seqtool.config.fields import Command
 from seqtool.errors import Damaged, DataError
-from seqtool.figures import TrainingFigures
 from seqtool.runs.migration import migrate_record
 from seqtool.runs.outputs import EVAL_RECORD, OUTPUTS
 from seqtool.runs.record_lines import DocumentSums, Line, are_sound_totals, check_line, read_lines
@@ -155,16 +154,6 @@ class RunRecord:
         if not isinstance(totals, dict) or not totals.keys() <= self.data.keys():
             raise self.malformed()
         return totals
-
-    @property
-    def figures(self) -> TrainingFigures:
-        """What the figures of a training run mean, which needs none of its objective's code."""
-        try:
-            pair_sets = list(self.content.get("result", {}).get("valid_pairs", ()))
-            objective = str(self.settings["objective"])
-            return TrainingFigures.from_stored(objective, self.content.get("figures"), pair_sets)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise self.malformed() from error
 
     @property
     def lines_path(self) -> Path:
