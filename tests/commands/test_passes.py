@@ -1,4 +1,4 @@
-"""A scoring run reads its data at most twice: once to identify it, and once to score or check it."""
+"""A scoring run reads its data at most twice: to identify it, and then to score or check it."""
 
 from pathlib import Path
 
