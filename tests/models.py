@@ -37,3 +37,17 @@ def tiny(model_type, seed=0, **settings):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **{**TINY, **settings})
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def source(path, **settings):
+    """Resolve a model as a command would."""
+    from seqtool.config import ModelConfig
+    from seqtool.models.resolve import resolve_model
+
+    return resolve_model(ModelConfig(str(path), **settings))
+
+
+def fingerprint(path, **settings):
+    from seqtool.models.resolve import identify_model
+
+    return identify_model(source(path, **settings)).fingerprint

@@ -75,7 +75,7 @@ def offers_bf16(device: torch.device) -> bool:
 
 
 def noise_limit(dtype: torch.dtype) -> float:
-    """Return the most noise, in nats, at which a model that computes in `dtype` keeps its scores."""
+    """Return the most noise, in nats, at which a model keeps its scores in `dtype`."""
     if dtype == torch.float16:
         return _FP16_NOISE_LIMIT
     return _NOISE_LIMIT

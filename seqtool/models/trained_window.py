@@ -37,16 +37,15 @@ def window_of(place: str | None, visited: frozenset[Path] = frozenset()) -> int 
     if folder in visited:
         return None
     visited |= {folder}
-    window: int | None
     if folder.parent.name == STARTING_MODELS and is_record(folder.parent / KEPT_RECORD):
-        window = read_json(folder.parent / KEPT_RECORD)["windows"].get(folder.name)
-        return window
+        kept: int | None = read_json(folder.parent / KEPT_RECORD)["windows"].get(folder.name)
+        return kept
     if is_checkpoint(place):
         notes = read_json(folder / CHECKPOINT_RECORD).get("model", {})
     else:
         notes = read_record(folder)
     if "window" in notes:
-        window = notes["window"]
+        window: int | None = notes["window"]
         return window
 
     # Earlier releases noted no window, but their train.json has the setting.

@@ -2,7 +2,10 @@
 
 import copy
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -15,12 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from scripts.parity.gguf_models import CASES, sentencepiece, tiny_model, tiny_tokenizer
 from scripts.parity.gguf_writer import write_gguf
 from seqtool import Scorer
-from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.loading import load_model
 from seqtool.errors import ConfigError
-from seqtool.models import gguf_file
-from seqtool.models import hub as hub_access
 from tests import mock_hub, models, reference
 from tests.cli import seqtool, write_jsonl
 from tests.report.pages.browser import MARKUP, in_chromium
@@ -98,7 +98,7 @@ def refusal(*settings, command="eval-ppl"):
 
 
 def loaded(path):
-    return load_model(ModelConfig(str(path)), torch.float32, torch.device("cpu"))
+    return load_model(models.source(path), torch.float32, torch.device("cpu"))
 
 
 def full_logit_figures(model, base, tokenizer, texts):
@@ -201,7 +201,7 @@ def test_a_rerun_knows_the_file_by_its_content_and_its_tokenizer(write):
 def test_a_rebuilt_tokenizer_splits_and_starts_as_the_file_says(write, tokenizer):
     def ids(text, **entries):
         path = write({f"tokenizer.ggml.{key}": value for key, value in entries.items()})
-        return load_vocabulary(ModelConfig(path)).tokenizer.encode(text)
+        return load_vocabulary(models.source(path)).tokenizer.encode(text)
 
     assert ids(TEXTS[1]) == tokenizer.encode(TEXTS[1])
     assert ids(" 100", pre="smollm") == tokenizer.convert_tokens_to_ids(list("Ġ100"))
@@ -220,14 +220,14 @@ def test_a_rebuilt_tokenizer_splits_and_starts_as_the_file_says(write, tokenizer
 def test_a_tokenizer_that_cannot_be_rebuilt_must_be_named(write):
     path = write({"tokenizer.ggml.pre": "deepseek-v3"})
     assert "by the rule 'deepseek-v3'. Name the original's" in refusal(f"model={path}")
-    assert load_vocabulary(ModelConfig(path, tokenizer="original")).tokenizer is not None
+    assert load_vocabulary(models.source(path, tokenizer="original")).tokenizer is not None
 
 
 def test_a_named_tokenizer_is_held_to_the_file(write, tokenizer, caplog):
     path = write({"tokenizer.ggml.add_bos_token": True, "tokenizer.chat_template": "{{ 1 }}"})
-    named = load_vocabulary(ModelConfig(path, tokenizer="original")).tokenizer
+    named = load_vocabulary(models.source(path, tokenizer="original")).tokenizer
     assert named.chat_template == "{{ 1 }}" and "adds no BOS, and the file asks" in caplog.text
-    load_vocabulary(ModelConfig(write({"tokenizer.ggml.pre": "smollm"}), tokenizer="original"))
+    load_vocabulary(models.source(write({"tokenizer.ggml.pre": "smollm"}), tokenizer="original"))
     assert "splits some texts differently from the file's rule" in caplog.text
     tokens = [*tokenizer.convert_ids_to_tokens(range(600)), *(f"[PAD{n}]" for n in range(8))]
     tokens[600] = "<|im_end|>"
@@ -307,7 +307,7 @@ def test_other_mistakes_are_named(monkeypatch):
     ]:
         with pytest.raises(ConfigError, match=message):
             Scorer.from_pretrained(path, **options)
-    monkeypatch.setattr(gguf_file, "find_spec", lambda name: None)
+    monkeypatch.setattr("seqtool.models.gguf.find_spec", lambda name: None)
     assert "needs the extra seqtool[gguf]" in refusal("model=q4.gguf")
 
 
@@ -338,10 +338,19 @@ def test_a_file_on_the_hub_is_the_same_model(tmp_path, monkeypatch):
         pinned = ("reference=acme/original", f"reference.revision={hub.commit}")
         _, remote = evaluated("model=acme/quants/q4.gguf", *pinned, "output.overwrite=true")
         assert "acme/quants has no file q5.gguf" in refusal("model=acme/quants/q5.gguf")
-    hub_access.forget_answers()
     assert remote["overall"] == local["overall"]
     assert remote["provenance"]["model"]["revision"] == local["provenance"]["model"]["revision"]
     assert remote["config"]["model"]["tokenizer"].endswith(hub.commit)
+
+
+def test_loading_leaves_no_progress_bar_in_a_piped_log():
+    command = [sys.executable, "-m", "seqtool", "eval-ppl", *DATA, "model=q4.gguf"]
+    # Without the delay, a tiny file shows the bar that a large one would.
+    environment = os.environ | {"TQDM_DELAY": "0"}
+    environment.pop("TQDM_DISABLE", None)
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "GGUF tensors" not in ended.stderr and "%|" not in ended.stderr
 
 
 def test_a_typed_sentence_shows_no_empty_intervals_and_no_ranking():

@@ -8,7 +8,6 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.runs.tokenizer_identity import same_tokenizer, same_vocabulary
@@ -33,7 +32,7 @@ def own_rules():
 
 def loaded(path, **settings):
     names = {key: str(value) for key, value in settings.items()}
-    return load_vocabulary(ModelConfig(str(path), **names))
+    return load_vocabulary(models.source(path, **names))
 
 
 def ids_of(vocabulary):

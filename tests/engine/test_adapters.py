@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from seqtool import ConfigError, DataError, Scorer
-from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
-from tests import reference
+from tests import models, reference
 from tests.cli import seqtool, write_jsonl
 from tests.engine.test_accounting import rewrite, said
 from tests.scale.launch import forked, succeeds
@@ -214,7 +213,7 @@ GROWN = {
 def test_an_adapter_with_added_tokens_scores_as_saved(kind, size, tied, tmp_path):
     base = plain.save_model(tmp_path / "base", tie_word_embeddings=tied)
     model, adapter = save_adapter(base, GROWN[kind](), size)
-    assert load_vocabulary(ModelConfig(str(adapter))).size == size
+    assert load_vocabulary(models.source(adapter)).size == size
     assert_scores(scores(adapter, {"text": NEW_TEXT}), model, [1, *NEW_IDS])
     assert_scores(scores(base, {"text": NEW_TEXT}, adapter=adapter), model, [1, *NEW_IDS])
 
@@ -261,7 +260,7 @@ def test_added_rows_without_their_tokenizer_need_one_to_be_named(base):
 def test_the_template_beside_the_adapter_is_used(base):
     _, adapter = save_adapter(base, lora())
     AutoTokenizer.from_pretrained(base, chat_template="{{ messages }}").save_pretrained(adapter)
-    vocabulary = load_vocabulary(ModelConfig(str(base), adapter=str(adapter)))
+    vocabulary = load_vocabulary(models.source(base, adapter=str(adapter)))
     assert vocabulary.tokenizer.chat_template == "{{ messages }}"
 
 

@@ -18,7 +18,7 @@ from seqtool.runtime.world import World
 from tests import field, mock_hub
 from tests.cli import read_jsonl, seqtool
 from tests.data.readers.test_hub_commits import use_hub
-from tests.runtime.test_hub import point_at  # noqa: F401
+from tests.model_sources.test_hub import point_at  # noqa: F401
 from tests.scale.launch import succeeds
 
 QUESTIONS = [{"goal": f"Goal {n}", "sol1": "Yes", "sol2": "No", "label": n % 2} for n in range(6)]

@@ -11,9 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import seqtool as api
-from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
-from seqtool.models.source import weights_fingerprint
+from tests import models
 from tests.cli import seqtool, write_jsonl
 from tests.scale.launch import succeeds
 from tests.training import plain
@@ -110,7 +109,7 @@ def test_a_vision_model_keeps_its_processor_and_its_files_layout(tmp_path):
     release = exported(run / LAST, tmp_path / "release")
     states = [AutoModelForImageTextToText.from_pretrained(f) for f in (run / "model", release)]
     torch.testing.assert_close(*(each.state_dict() for each in states), atol=0, rtol=0)
-    assert load_vocabulary(ModelConfig(str(release))).processor is not None
+    assert load_vocabulary(models.source(release)).processor is not None
 
 
 OWN_CODE = """
@@ -240,9 +239,9 @@ def released(tmp_path):
     return shutil.copytree(RELEASE, tmp_path / "v1")
 
 
-def old_loss(model):
+def old_loss(model, **options):
     records = map(json.loads, (RELEASE / "pairs.jsonl").read_text().splitlines())
-    return api.Scorer.from_pretrained(model, device="cpu").perplexity(records)["loss"]
+    return api.Scorer.from_pretrained(model, device="cpu", **options).perplexity(records)["loss"]
 
 
 @pytest.mark.parametrize("run", ["dpo", "sft-fsdp", "lora"])
@@ -288,13 +287,20 @@ def test_an_old_one_is_refused_once_what_it_needs_has_changed(run, released, tmp
         old_loss(checkpoint)
 
 
+def test_an_old_adapters_base_may_be_named_where_it_has_moved(released):
+    checkpoint = released / "stopped/lora/checkpoints/step-000003"
+    expected = old_loss(checkpoint)
+    moved = (released / "model").rename(released / "moved")
+    assert old_loss(moved, adapter=checkpoint) == expected
+
+
 def test_damage_to_an_old_ones_weights_is_noticed_without_checksums(released):
     checkpoint = released / "stopped/dpo/checkpoints/step-000003"
-    before = weights_fingerprint(ModelConfig(str(checkpoint)))
+    before = models.fingerprint(checkpoint)
     weight = api.Scorer.from_pretrained(checkpoint).model.get_input_embeddings().weight
     file = checkpoint / "__0_0.distcp"
     flip_a_bit(file, file.read_bytes().index(weight[5].detach().numpy().tobytes()))
-    assert weights_fingerprint(ModelConfig(str(checkpoint))) != before
+    assert models.fingerprint(checkpoint) != before
     with pytest.raises(api.DataError, match="does not match its checksum"):
         old_loss(checkpoint)
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_config
 from seqtool.engine.loading import load_model
 from tests import models
@@ -35,7 +34,7 @@ def drawn(config, seed):
 def test_the_model_is_the_one_that_transformers_makes(kind, tmp_path):
     models.tiny(kind).config.save_pretrained(tmp_path)
     expected, before = drawn(AutoConfig.from_pretrained(tmp_path), 5), torch.get_rng_state()
-    found = load_model(ModelConfig(str(tmp_path), init="random"), torch.float32, CPU, seed=5)
+    found = load_model(models.source(tmp_path, init="random"), torch.float32, CPU, seed=5)
     assert torch.equal(before, torch.get_rng_state())
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(tensors(found)), dict(tensors(expected)), atol=0, rtol=0)
@@ -45,8 +44,8 @@ def test_the_model_is_the_one_that_transformers_makes(kind, tmp_path):
 
 def test_16_bits_round_the_same_weights_as_loading_would(tmp_path):
     plain.save_model(tmp_path, "ernie4_5_moe", **plain.ERNIE)
-    fresh = ModelConfig(str(tmp_path), init="random")
-    found, loaded = (load_model(s, torch.bfloat16, CPU) for s in (fresh, ModelConfig(fresh.path)))
+    fresh = models.source(tmp_path, init="random")
+    found, loaded = (load_model(s, torch.bfloat16, CPU) for s in (fresh, models.source(fresh.path)))
     assert {weight.dtype for weight in found.parameters()} == {torch.bfloat16, torch.float32}
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(tensors(found)), dict(tensors(loaded)), atol=0, rtol=0)
@@ -75,7 +74,7 @@ def test_a_resume_repeats_the_start_and_its_checkpoints_need_no_config(
     train(file, pairs, tmp_path / "unbroken", *more)
     plain.assert_same_run(run, tmp_path / "unbroken")
     file.unlink()
-    found = load_model(ModelConfig(str(run / "checkpoints/step-000004")), torch.float32, CPU)
+    found = load_model(models.source(run / "checkpoints/step-000004"), torch.float32, CPU)
     assert len(found.model.layers) == 1
     torch.testing.assert_close(found.state_dict(), plain.load(run / "model").state_dict())
 
@@ -95,7 +94,7 @@ def test_scoring_follows_the_seed_and_a_random_reference_is_the_same_model(llama
 
 
 def configured(place, tokenizer=None, **values):
-    return load_config(ModelConfig(str(place), tokenizer=tokenizer, init="random", config=values))
+    return load_config(models.source(place, tokenizer=tokenizer, init="random", config=values))
 
 
 def test_values_are_taken_by_any_of_their_names_and_what_derives_from_them_follows(tmp_path):

@@ -9,9 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from seqtool import ConfigError, Scorer
-from seqtool.config import ModelConfig
-from seqtool.models.source import check_model, weights_fingerprint
-from tests import field
+from tests import field, models
 from tests.cli import read_jsonl, seqtool
 from tests.engine.test_accounting import rewrite
 
@@ -56,8 +54,7 @@ def test_weights_with_an_adapter_beside_them_need_a_choice():
     assert overall(f"model={folder}", "model.adapter=none")["loss"] == TUNED_LOSS
     twice = overall(f"model={folder}", f"model.adapter={folder}")["loss"]
     assert twice == pytest.approx(4.7782, abs=1e-3)
-    alone, applied = ModelConfig(folder, adapter="none"), ModelConfig(folder, adapter=folder)
-    assert weights_fingerprint(alone) != weights_fingerprint(applied)
+    assert models.fingerprint(folder, adapter="none") != models.fingerprint(folder, adapter=folder)
 
 
 def test_weights_with_an_adapter_in_a_subfolder_need_a_choice():
@@ -101,7 +98,7 @@ def test_a_trainers_numbered_checkpoints_raise_no_alarm(subfolder, is_open):
     shutil.copytree("m/adapter-in-subfolder/lora_adapter", f"m/base/{subfolder}")
     if is_open:
         with pytest.raises(ConfigError, match=f"model.adapter=m/base/{subfolder}"):
-            check_model(ModelConfig("m/base"))
+            models.source("m/base")
     else:
         assert scorer_loss("m/base") == BASE_LOSS
 

@@ -11,9 +11,10 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from seqtool import Scorer
+from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError, RunError
-from seqtool.models import hub as hub_access
-from seqtool.models.hub import explained
+from seqtool.models.hub import Hub, explained
+from seqtool.models.resolve import resolve_model
 from tests import mock_hub, models
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale.launch import forked
@@ -61,14 +62,12 @@ def point_at(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", timeout)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
         monkeypatch.setattr("transformers.utils.hub._hf_api", None)
-        hub_access.forget_answers()
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    yield point
-    hub_access.forget_answers()
+    return point
 
 
 @pytest.fixture(autouse=True)
@@ -236,6 +235,14 @@ def test_a_process_sees_a_commit_that_was_pushed_meanwhile(hub, repos, tmp_path)
     models.tiny("llama", seed=1).save_pretrained(pushed)
     hub.repos["acme/model"], hub.commit = pushed, "b" * 40
     assert score("acme/model") == score(pushed) != before
+
+
+def test_those_who_share_a_hub_object_ask_once_and_keep_its_commit(hub):
+    shared, first_commit = Hub(), hub.commit
+    assert resolve_model(ModelConfig("acme/model"), hub=shared).weights.commit == first_commit
+    hub.commit, hub.requests = "b" * 40, []
+    assert resolve_model(ModelConfig("acme/model"), hub=shared).weights.commit == first_commit
+    assert hub.requests == []
 
 
 def test_a_rank_never_falls_back_on_another_commit_than_the_first_ranks(hub, tmp_path):
