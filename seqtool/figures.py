@@ -29,6 +29,7 @@ class Figure:
     _: KW_ONLY
     chance: float | None = None  # what guessing scores, where the data does not decide that
     decimals: int = 4  # for `format_number`
+    interval_decimals: int | None = None  # if an interval has fewer than the value
     signed: bool = False  # for `format_number`
     short_label: str | None = None  # for the head of a narrow column
     is_detail: bool = False  # a page shows it, and the terminal has no room for it
@@ -70,7 +71,8 @@ class Figure:
         """Return an interval as in "48.1 to 52.0%"."""
         if not ends:
             return MISSING
-        return f"{self.text(ends[0]).removesuffix('%')} to {self.text(ends[1])}"
+        figure = replace(self, decimals=self.interval_decimals or self.decimals)
+        return f"{figure.text(ends[0]).removesuffix('%')} to {figure.text(ends[1])}"
 
     def change(self, difference: float | None) -> str:
         """Return a difference between two values, with its sign."""
@@ -131,7 +133,9 @@ FIGURES: Mapping[str, Figure] = MappingProxyType(
         "mean_token_logprob": Figure(
             "mean log-prob a token", ".4f", "higher", short_label="log-prob a token", sweeps=_SCORES
         ),
-        "perplexity": Figure("perplexity", "", "lower", decimals=3, sweeps=_PPL),
+        "perplexity": Figure(
+            "perplexity", "", "lower", decimals=3, interval_decimals=2, sweeps=_PPL
+        ),
         "loss": Figure("loss", "", "lower", sweeps=_PPL),
         "bits_per_byte": Figure("bits per byte", "", "lower", short_label="bits/byte", sweeps=_PPL),
         "word_perplexity": Figure("word perplexity", "", "lower", decimals=3, is_detail=True),

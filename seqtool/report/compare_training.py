@@ -33,6 +33,8 @@ from seqtool.report.views import (
 Letters = Mapping[TrainRun, str]  # the name by which tables and charts know each run
 
 _MOST_SETTINGS_IN_LEGEND = 2
+_MOST_COLUMNS_BESIDE_RUNS = 5  # A wider table of settings needs the whole width of the page.
+_LONGEST_UNFOLDED_SETTING = 12
 # A stored setting has a hash in place of a tokenizer, a chat template or an objective's code.
 _HASH = re.compile(r"[0-9a-f]{16,}(-[0-9a-f]{16,})?")
 _PATH_SETTINGS = ("model", "reference", "data")
@@ -72,20 +74,23 @@ def training_views(comparison: TrainingComparison, letters: Letters) -> list[Vie
     legend = _legend(letters, differences)
 
     views: list[View] = [run_lines(letters), Heading("Training runs", only="page")]
-    views.append(Grid([run_list(letters), _settings_table(letters, differences)]))
+    settings = _settings_table(letters, differences)
+    if len(settings.columns) <= _MOST_COLUMNS_BESIDE_RUNS:
+        views.append(Grid([run_list(letters), settings]))
+    else:
+        views += [run_list(letters), settings]
     views += [Note(sentence) for sentence in sentences]
-    if comparison.held_out:
-        cards = [_held_out_card(held_out, letters, legend) for held_out in comparison.held_out]
-        views += [Heading("Held out", only="page"), Grid(list(cards))]
-        views += directions(held_out.figure for held_out in comparison.held_out)
     unvalidated = [letter for run, letter in letters.items() if not run.validated]
     if unvalidated:
         runs = ", ".join(unvalidated)
         views.append(
             Note(f"Nothing was held out in {runs}. For held-out figures, set train.valid.")
         )
-    if len(unvalidated) < len(letters):
-        views.append(Note(_NOT_PAIRED))
+    if comparison.held_out:
+        views += [Heading("Held out", only="page"), Note(_NOT_PAIRED)]
+        views += directions(held_out.figure for held_out in comparison.held_out)
+        cards = [_held_out_card(held_out, letters, legend) for held_out in comparison.held_out]
+        views.append(Grid([*cards]))
 
     batches = LineChart("Loss of each training batch", FIGURES["loss"].label)
     batches.warning = _unlike_warning(comparison.batch_loss_unlike)
@@ -158,15 +163,14 @@ def _settings_table(letters: Letters, differences: Mapping[str, Sequence[str]]) 
     if any(run.kept for run in letters):
         facts["kept as best"] = [_kept_step(run.kept) for run in letters]
 
-    table = Table([Column("", "name")])
+    lines = [["", *letters.values()]]
+    lines += [[title, *cells] for title, cells in facts.items()]
     if len(letters) > len(facts):
-        table.columns += [Column(title, "name", verbatim=True) for title in facts]
-        for letter, *cells in zip(letters.values(), *facts.values(), strict=True):
-            table.rows.append(Row([letter, *cells]))
-    else:
-        table.columns += [Column(letter, "name") for letter in letters.values()]
-        for title, cells in facts.items():
-            table.rows.append(Row([title, *cells]))
+        lines = [list(line) for line in zip(*lines, strict=True)]
+    table = Table([Column("", "name")], [Row(line) for line in lines[1:]])
+    for heading, *cells in list(zip(*lines, strict=True))[1:]:
+        folds = max(map(len, cells)) > _LONGEST_UNFOLDED_SETTING
+        table.columns.append(Column(heading, "name" if folds else "number", verbatim=True))
     return table
 
 
