@@ -84,7 +84,9 @@ def main():
     print("\n| Interval |", " | ".join(f"{n:,} items" for n in ITEMS), "|")
     print("|---" * (len(ITEMS) + 1) + "|")
     for name, covered in (("accuracy", share_coverage), ("paired difference", difference_coverage)):
-        shares = [100 * np.concatenate([covered(n, each) for each in ACCURACIES]) for n in ITEMS]
+        shares = [
+            100 * np.concatenate([covered(n, accuracy) for accuracy in ACCURACIES]) for n in ITEMS
+        ]
         print(f"| {name} |", " | ".join(f"{s.mean():.1f} ({s.min():.1f})" for s in shares), "|")
 
 

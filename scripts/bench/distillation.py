@@ -41,10 +41,10 @@ def plain_step(rows: list[Ids], batch_size: int) -> Step:
         return Step(loss, norm, seconds, worker.finish().peak_gb)
 
 
-def check_step(name: str, found: Step, expected: Step) -> None:
-    gaps = [found.loss - expected.loss, found.gradient_norm / expected.gradient_norm - 1]
+def check_step(name: str, step: Step, expected: Step) -> None:
+    gaps = [step.loss - expected.loss, step.gradient_norm / expected.gradient_norm - 1]
     if not all(abs(gap) <= TOLERANCE for gap in gaps):
-        raise SystemExit(f"The steps differ: {name} gives {found}, and a plain loop {expected}.")
+        raise SystemExit(f"The steps differ: {name} gives {step}, and a plain loop {expected}.")
 
 
 def compare_distillation(data: Path) -> None:

@@ -75,16 +75,16 @@ def _run(arguments: list[str], seconds_a_target: float = 0.0) -> Seconds:
     seconds = Seconds()
     fingerprint, write = provenance.fingerprint, Pipeline.write
 
-    def timed_fingerprint(*given: Any) -> str:
+    def timed_fingerprint(*call_arguments: Any) -> str:
         started = time.perf_counter()
-        found = fingerprint(*given)
+        digest = fingerprint(*call_arguments)
         seconds.fingerprint += time.perf_counter() - started
-        return found
+        return digest
 
-    def timed_write(*given: Any) -> None:
+    def timed_write(*call_arguments: Any) -> None:
         with patch.object(Engine, "score", _stand_in(seconds_a_target)):
             started = time.perf_counter()
-            write(*given)
+            write(*call_arguments)
             seconds.scoring += time.perf_counter() - started
 
     with ExitStack() as stack:

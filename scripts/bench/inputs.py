@@ -53,7 +53,7 @@ def fetch_model(name: str) -> Path:
 def shared_length(*sequences: Sequence[object]) -> int:
     """Of their common prefix."""
     differing = (
-        at for at, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1
+        index for index, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1
     )
     return next(differing, min(map(len, sequences)))
 

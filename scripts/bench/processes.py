@@ -76,7 +76,8 @@ class Worker(_Child):
         """The method's result, and the seconds that it took inside the worker."""
         assert self._process.stdin and self._process.stdout
         print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
-        if not (line := self._process.stdout.readline()):
+        line = self._process.stdout.readline()
+        if not line:
             self.finish()
             raise SystemExit(f"{self.name} ended without an answer.")
         result, seconds = json.loads(line)

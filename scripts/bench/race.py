@@ -58,14 +58,14 @@ class Result:
 
 
 def check_scores(
-    tool: str, requests: list[Request], found: list[float], expected: list[float], tolerance: float
+    tool: str, requests: list[Request], scores: list[float], expected: list[float], tolerance: float
 ) -> float:
     """The largest difference a target. One above the tolerance ends the benchmark."""
-    gaps = [abs(a - b) / len(r[1]) for r, a, b in zip(requests, found, expected, strict=True)]
+    gaps = [abs(a - b) / len(r[1]) for r, a, b in zip(requests, scores, expected, strict=True)]
     for index, gap in enumerate(gaps):
         if not gap <= tolerance:
             raise SystemExit(
-                f"Scores differ: {tool} gives {found[index]} and seqtool {expected[index]}, over "
+                f"Scores differ: {tool} gives {scores[index]} and seqtool {expected[index]}, over "
                 f"{len(requests[index][1])} targets. At most {tolerance} a target is allowed."
             )
     return max(gaps)

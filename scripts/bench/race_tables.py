@@ -28,7 +28,8 @@ def _headline(result: Result) -> list[str]:
     ours = result.seqtool
     tokens = sum(map(length, result.requests))
     cells = [f"{tokens:,}", spread(ours.seconds), f"{result.floor_share:.0%}"]
-    if peer := result.fastest_peer:
+    peer = result.fastest_peer
+    if peer:
         name = f"{peer.tool}, batch {peer.batch_size}"
         cells += [name, spread(peer.seconds), f"{peer.median / ours.median:.2f}x"]
     return cells

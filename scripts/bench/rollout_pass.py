@@ -24,14 +24,14 @@ class RolloutPass(ABC):
         """The completions' log-probs. It leaves behind a policy gradient, as an RL step would."""
         prompt, completions = group["prompt_ids"], group["completion_ids"]
         advantages = torch.linspace(-1, 1, len(completions)) / sum(map(len, completions))
-        found = []
+        logprobs = []
         for start in range(0, len(completions), batch_size):
             batch = completions[start : start + batch_size]
             ids, mask = _padded([prompt + completion for completion in batch])
             scores = self.log_probs(ids, mask, len(prompt)) * mask[:, len(prompt) :]
             (-scores.sum(1) @ advantages[start : start + batch_size]).backward()
-            found += [row[: len(own)] for row, own in zip(scores.tolist(), batch, strict=True)]
-        return found
+            logprobs += [row[: len(own)] for row, own in zip(scores.tolist(), batch, strict=True)]
+        return logprobs
 
     def take_gradient_norm(self) -> float:
         """A call of its own, so that it is not timed. It clears the gradients."""

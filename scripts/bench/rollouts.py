@@ -38,24 +38,24 @@ class Entry:
 
     @property
     def median(self) -> float:
-        return statistics.median(each.seconds for each in self.passes)
+        return statistics.median(timed.seconds for timed in self.passes)
 
     def run(self, group: Record) -> Pass:
         log_probs, seconds = self.worker.call("step", group=group, batch_size=self.batch_size)
         return Pass(log_probs, self.worker.call("take_gradient_norm")[0], seconds)
 
 
-def check_pass(name: str, found: Pass, ours: Pass) -> tuple[float, float]:
+def check_pass(name: str, checked: Pass, ours: Pass) -> tuple[float, float]:
     """The gaps in log-probs and in the gradient's norm. One above the tolerance ends the run."""
     gaps = [
         statistics.fmean(abs(a - b) for a, b in zip(*rollouts, strict=True))
-        for rollouts in zip(found.log_probs, ours.log_probs, strict=True)
+        for rollouts in zip(checked.log_probs, ours.log_probs, strict=True)
     ]
-    norm = abs(found.gradient_norm / ours.gradient_norm - 1) if ours.gradient_norm else math.inf
+    norm = abs(checked.gradient_norm / ours.gradient_norm - 1) if ours.gradient_norm else math.inf
     if not all(gap <= TOLERANCE for gap in [*gaps, norm]):
         raise SystemExit(
             f"{name} and seqtool differ: by {max(gaps):.1e} a token in log-probs, and with "
-            f"gradient norms of {found.gradient_norm} and {ours.gradient_norm}."
+            f"gradient norms of {checked.gradient_norm} and {ours.gradient_norm}."
         )
     return max(gaps), norm
 
@@ -108,10 +108,10 @@ def compare_rollouts(data: Path, repeats: int, with_trl: bool) -> None:
 
 
 def _cells(entry: Entry, ours: Entry) -> list[str]:
-    gap = max(check_pass(entry.name, each, ours.passes[0])[0] for each in entry.passes)
+    gap = max(check_pass(entry.name, timed, ours.passes[0])[0] for timed in entry.passes)
     return [
         entry.name,
-        spread([each.seconds for each in entry.passes]),
+        spread([timed.seconds for timed in entry.passes]),
         *(["-", "-"] if entry is ours else [f"{entry.median / ours.median:.2f}x", f"{gap:.0e}"]),
         f"{entry.passes[0].gradient_norm:.6f}",
     ]

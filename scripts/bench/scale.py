@@ -85,15 +85,15 @@ def measure_rank(length: int) -> None:
 
 
 def memory(length: int) -> None:
-    found = [
+    measurements = [
         json.loads(torchrun(degree, "scripts.bench.scale", "rank", f"--row={length}"))
         for degree in (1, 2)
     ]
     table(
         [f"A row of {length:,} tokens", "Activations of a rank (MB)", "Share", "Mean log-prob"],
         [
-            [f"sp{degree}", f"{peak:.0f}", f"{peak / found[0][0]:.0%}", f"{mean:.6f}"]
-            for degree, (peak, mean) in enumerate(found, 1)
+            [f"sp{degree}", f"{peak:.0f}", f"{peak / measurements[0][0]:.0%}", f"{mean:.6f}"]
+            for degree, (peak, mean) in enumerate(measurements, 1)
         ],
     )
 

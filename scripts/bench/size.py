@@ -50,7 +50,8 @@ def save_tiny_model(folder: Path) -> None:
     folder.mkdir()
     trained = ByteLevelBPETokenizer()
     trained.train_from_iterator([TEXT] * 2, 512, special_tokens=["<s>"], show_progress=False)
-    trained.save(file := str(folder / "tokenizer.json"))
+    file = str(folder / "tokenizer.json")
+    trained.save(file)
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=file, bos_token="<s>", eos_token="<s>")
     tokenizer.save_pretrained(folder)
     config = AutoConfig.for_model(
@@ -106,7 +107,8 @@ def growth_inputs(folder: Path, times: int) -> dict[str, Input]:
         label = f"a {words:,}-word prompt with {completions:,} completions"
         inputs[label] = write_group(folder, words, completions), []
     rows = 2000 * times
-    apart(write_parquet, path := folder / f"{rows}.parquet", rows)
+    path = folder / f"{rows}.parquet"
+    apart(write_parquet, path, rows)
     return inputs | {f"{rows:,} Parquet rows with an unused 1 MB cell": (path, [])}
 
 

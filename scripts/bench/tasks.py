@@ -46,14 +46,14 @@ def _race(ours: Worker, peer: Worker, job: dict[str, Any], repeats: int) -> list
     heats = {n: peer.call("arc_easy", **heat, batch_size=n)[1] for n in _BATCH_SIZES}
     progress(f"ARC-Easy with {job['shots']} shots, lm-eval's heats: {heats}")
     best = min(heats, key=heats.__getitem__)
-    own, theirs = [], []
+    our_times, peer_times = [], []
     for _ in range(repeats):
-        found, seconds = ours.call("arc_easy", **job)
-        own.append(seconds)
+        scores, seconds = ours.call("arc_easy", **job)
+        our_times.append(seconds)
         expected, seconds = peer.call("arc_easy", **job, batch_size=best)
-        theirs.append(seconds)
-        for a, b in zip(found, expected, strict=True):
+        peer_times.append(seconds)
+        for a, b in zip(scores, expected, strict=True):
             if not abs(a - b) <= _TOLERANCE:
                 raise SystemExit(f"A choice's log-prob is {a}, and lm-eval's is {b}.")
-    gain = statistics.median(theirs) / statistics.median(own)
-    return [spread(own), spread(theirs), str(best), f"{gain:.2f}x"]
+    gain = statistics.median(peer_times) / statistics.median(our_times)
+    return [spread(our_times), spread(peer_times), str(best), f"{gain:.2f}x"]

@@ -29,36 +29,42 @@ RATES = {"sft": 2e-5, "dpo": 1e-6}  # both tools' defaults
 
 def compare(recipe: Recipe, pairs: list[dict[str, str]], arguments: argparse.Namespace) -> None:
     def run(tool: str, **options: int) -> Run:
-        found = train(tool, recipe, pairs, **options)
-        progress(f"{recipe.objective}, {tool} {options or ''}: {found.seconds:.1f} s")
-        return found
+        trained = train(tool, recipe, pairs, **options)
+        progress(f"{recipe.objective}, {tool} {options or ''}: {trained.seconds:.1f} s")
+        return trained
 
     ours = [run("seqtool-train")]
-    theirs: dict[int, list[Run]] = {}
+    peer_runs: dict[int, list[Run]] = {}
     best = None
     for size in sorted(arguments.micro_batches) if "trl" in arguments.tools else []:
-        theirs[size] = [run("trl", micro_batch=size)]
-        if best and theirs[size][0].seconds > theirs[best][0].seconds:
+        peer_runs[size] = [run("trl", micro_batch=size)]
+        if best and peer_runs[size][0].seconds > peer_runs[best][0].seconds:
             break
         best = size
     for _ in range((arguments.repeats or 1) - 1):
         ours.append(run("seqtool-train"))
         if best:
-            theirs[best].append(run("trl", micro_batch=best))
+            peer_runs[best].append(run("trl", micro_batch=best))
 
     paragraph(f"### {recipe.objective.upper()}")
-    named = {"seqtool": ours} | {f"TRL, micro-batch {size}": runs for size, runs in theirs.items()}
+    named = {"seqtool": ours} | {
+        f"TRL, micro-batch {size}": runs for size, runs in peer_runs.items()
+    }
     header = ["Tool", "Time, s", "seqtool's speed-up", "Whole process, s", "Peak RSS, GB", "Losses"]
     table(header, [[name, *_cells(runs, ours)] for name, runs in named.items()])
     for name, runs in named.items():
-        for each in runs:
-            both = zip(each.losses, ours[0].losses, strict=True)
+        for peer_run in runs:
+            both = zip(peer_run.losses, ours[0].losses, strict=True)
             if not all(abs(a - b) <= LOSS_TOLERANCE for a, b in both):
-                raise SystemExit(f"Losses differ: {name} {each.losses}, seqtool {ours[0].losses}.")
+                raise SystemExit(
+                    f"Losses differ: {name} {peer_run.losses}, seqtool {ours[0].losses}."
+                )
 
 
 def _cells(runs: list[Run], ours: list[Run]) -> list[str]:
-    time, our_time = (statistics.median(run.seconds for run in each) for each in (runs, ours))
+    time, our_time = (
+        statistics.median(run.seconds for run in tool_runs) for tool_runs in (runs, ours)
+    )
     return [
         spread([run.seconds for run in runs]),
         "-" if runs is ours else f"{time / our_time:.2f}x",
@@ -103,7 +109,8 @@ def main() -> None:
         parser.error("--tools must include seqtool, and a micro-batch size divide --batch-size")
     set_threads(arguments.threads)
     paragraph(f"{machine(arguments.threads)}; fp32.")
-    if objectives := [part for part in arguments.parts if part in OBJECTIVES]:
+    objectives = [part for part in arguments.parts if part in OBJECTIVES]
+    if objectives:
         compare_trainers(objectives, arguments)
     if "rollouts" in arguments.parts:
         compare_rollouts(arguments.data, arguments.repeats or 3, "trl" in arguments.tools)

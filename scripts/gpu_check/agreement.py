@@ -34,7 +34,9 @@ class Tolerance:
 
     def judge(self, errors: Tensor, figures: Figures) -> None:
         share = self.share(errors)
-        power, weakest = min((self.share(found), name) for name, found in self.controls.items())
+        power, weakest = min(
+            (self.share(measured), name) for name, measured in self.controls.items()
+        )
         figures["bf16 noise"] = f"{self.noise.square().mean().sqrt():.2g}"
         figures["Error"], figures["Weakest control"] = f"{share:.2f}", f"{power:.1f} ({weakest})"
         require(share <= 1, f"The error against plain transformers is {share:.2f} x the tolerance.")
@@ -54,12 +56,12 @@ class PlainScores:
         self._rounded = scores(log_probs)
         self._controls = {name: scores(fault) for name, fault in controls(model).items()}
 
-    def judge_tokens(self, found: Iterable[Sequence[float]], figures: Figures) -> None:
-        rows = [torch.tensor(row, dtype=torch.float64) for row in found]
+    def judge_tokens(self, measured: Iterable[Sequence[float]], figures: Figures) -> None:
+        rows = [torch.tensor(row, dtype=torch.float64) for row in measured]
         require(list(map(len, rows)) == list(map(len, self.exact)), "Other tokens were scored.")
         self._judge(torch.cat(rows), torch.cat, self._controls, figures)
 
-    def judge_sums(self, found: Sequence[float], figures: Figures) -> None:
+    def judge_sums(self, measured: Sequence[float], figures: Figures) -> None:
         """For a result that has only each request's sum, in which the finer faults cancel."""
         # A sum's noise grows with the root of its length.
         roots = torch.tensor([len(row) for row in self.exact]).sqrt()
@@ -68,18 +70,18 @@ class PlainScores:
             return torch.stack([row.sum() for row in rows]) / roots
 
         leak = {"leak": self._controls["leak"]}
-        self._judge(torch.tensor(found, dtype=torch.float64) / roots, sums, leak, figures)
+        self._judge(torch.tensor(measured, dtype=torch.float64) / roots, sums, leak, figures)
 
     def _judge(
         self,
-        found: Tensor,
+        measured: Tensor,
         view: Callable[[list[Tensor]], Tensor],
         faults: dict[str, list[Tensor]],
         figures: Figures,
     ) -> None:
         exact = view(self.exact)
         errors = {name: view(rows) - exact for name, rows in faults.items()}
-        Tolerance(view(self._rounded) - exact, errors).judge(found - exact, figures)
+        Tolerance(view(self._rounded) - exact, errors).judge(measured - exact, figures)
 
 
 class PlainGradients:
@@ -91,19 +93,19 @@ class PlainGradients:
         def gradients(model: Any, forward: Pass) -> Gradients:
             weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
             value = loss([forward(model, request) for request in requests])
-            found = torch.autograd.grad(value, list(weights.values()))
-            return dict(zip(weights, found, strict=True))
+            by_weight = torch.autograd.grad(value, list(weights.values()))
+            return dict(zip(weights, by_weight, strict=True))
 
         self._exact = gradients(deepcopy(model).float(), log_probs)
         noise, leak = (self._errors(gradients(model, forward)) for forward in (log_probs, leaked))
         self._tolerance = Tolerance(noise, {"leak": leak})
 
-    def judge(self, found: Gradients, figures: Figures) -> None:
-        self._tolerance.judge(self._errors(found), figures)
+    def judge(self, measured: Gradients, figures: Figures) -> None:
+        self._tolerance.judge(self._errors(measured), figures)
 
-    def _errors(self, found: Gradients) -> Tensor:
+    def _errors(self, measured: Gradients) -> Tensor:
         """Relative, and for each weight, so that a large gradient hides no small one."""
-        pairs = [(found[name].to(exact), exact) for name, exact in self._exact.items()]
+        pairs = [(measured[name].to(exact), exact) for name, exact in self._exact.items()]
         return torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs])
 
 

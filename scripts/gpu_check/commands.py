@@ -49,11 +49,11 @@ class Commands:
 
         def judge(output: Path, figures: Figures) -> None:
             stats = _read(output / "check.json")["stats"]
-            found = stats["tokens"], stats["target_tokens"]
+            counts = stats["tokens"], stats["target_tokens"]
             expected = sum(len(context) for context, _ in chats.requests) + chats.targets
             require(
-                found == (expected, chats.targets),
-                f"It counts {found} tokens and targets, not {expected, chats.targets}.",
+                counts == (expected, chats.targets),
+                f"It counts {counts} tokens and targets, not {expected, chats.targets}.",
             )
 
         return self._command("collate-check", chats, judge)
@@ -76,9 +76,12 @@ class Commands:
             plain = PlainScores(self._load(model) if model else self.model, texts.requests)
             documents = read_jsonl(output / "documents.jsonl")
             plain.judge_sums([-document["nll"] for document in documents], figures)
-            found = _read(output / "results.json")["overall"]["loss"]
+            measured_loss = _read(output / "results.json")["overall"]["loss"]
             expected = sum(document["nll"] for document in documents) / texts.targets
-            require(math.isclose(found, expected), f"The loss is {found}, not {expected}.")
+            require(
+                math.isclose(measured_loss, expected),
+                f"The loss is {measured_loss}, not {expected}.",
+            )
             self._judge_paths(output / "results.json", figures)
 
         return self._command(name, texts, judge, model=model)
@@ -104,12 +107,12 @@ class Commands:
         def judge(output: Path, figures: Figures) -> None:
             # LoRA's B starts at zero, so the first step leaves A as it was and moves B alone.
             model = PeftModel.from_pretrained(deepcopy(self.model), output / "model")
-            found = {}
+            measured = {}
             for name, weight in model.named_parameters():
                 if weight.requires_grad_("lora_B" in name).requires_grad:
-                    found[name] = -weight.detach()
+                    measured[name] = -weight.detach()
                     torch.nn.init.zeros_(weight)
-            PlainGradients(model, pairs.requests, loss).judge(found, figures)
+            PlainGradients(model, pairs.requests, loss).judge(measured, figures)
             self._judge_paths(output / "train.json", figures)
 
         lora = ("objective=dpo", f"objective.beta={_BETA}", "train.lora.rank=8")

@@ -40,11 +40,11 @@ def run(settings: Settings, findings: Findings) -> None:
                 work = partial(task, logits, targets)
                 fused = FusedHead(None, print)
                 _time(work, {"Eager": fused.tiled, "Fused": fused}, settings.on_gpu, figures)
-                found = work(fused)
+                measured = work(fused)
                 ran = fused.ran and not fused.failure
                 require(ran, f"The fused head did not run: {fused.failure}")
-                _judge(found, work(fused.tiled), figures)
-                del found  # It would count towards the next check's peak memory.
+                _judge(measured, work(fused.tiled), figures)
+                del measured  # It would count towards the next check's peak memory.
 
 
 def _inputs(shape: str, settings: Settings) -> tuple[LinearLogits, Tensor]:
@@ -84,15 +84,20 @@ def _time(work: Work, heads: dict[str, HeadBackend], on_gpu: bool, figures: Figu
     figures["Speed-up"] = f"{medians['Eager'] / medians['Fused']:.2f}x"
 
 
-def _judge(found: Results, expected: Results, figures: Figures) -> None:
+def _judge(measured: Results, expected: Results, figures: Figures) -> None:
     for name, eager in expected.items():
         if name == "greedy":
-            require(found[name].equal(eager), "The two heads differ on which targets are greedy.")
+            require(
+                measured[name].equal(eager), "The two heads differ on which targets are greedy."
+            )
             continue
         if name == "logprobs":
-            error, tolerance = (found[name] - eager).abs().max().item(), _SCORE_TOLERANCE
+            error, tolerance = (measured[name] - eager).abs().max().item(), _SCORE_TOLERANCE
         else:
             norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
-            error, tolerance = (norm(found[name] - eager) / norm(eager)).item(), _GRADIENT_TOLERANCE
+            error, tolerance = (
+                (norm(measured[name] - eager) / norm(eager)).item(),
+                _GRADIENT_TOLERANCE,
+            )
         figures[f"Difference in {name}"] = f"{error:.1e}"
         require(error <= tolerance, f"The heads' {name}: {error:.1e} apart, over {tolerance:.1e}.")

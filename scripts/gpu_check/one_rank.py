@@ -44,10 +44,10 @@ def run(settings: Settings, findings: Findings) -> None:
 
 def _compare(*runs: Path) -> None:
     """Both runs' losses have been held against plain transformers."""
-    (found,) = json.loads(seqtool(["compare", *map(str, runs), "--json"]))["comparisons"]
+    (comparison,) = json.loads(seqtool(["compare", *map(str, runs), "--json"]))["comparisons"]
     before, after = (json.loads((run / "results.json").read_bytes())["overall"] for run in runs)
-    expected, (low, high) = after["loss"] - before["loss"], found["loss_difference_ci"]
+    expected, (low, high) = after["loss"] - before["loss"], comparison["loss_difference_ci"]
     require(
-        math.isclose(found["loss_difference"], expected) and low < expected < high,
-        f"The losses differ by {expected}, not {found['loss_difference']} ({low} to {high}).",
+        math.isclose(comparison["loss_difference"], expected) and low < expected < high,
+        f"The losses differ by {expected}, not {comparison['loss_difference']} ({low} to {high}).",
     )

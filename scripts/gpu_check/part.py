@@ -19,13 +19,13 @@ from scripts.gpu_check.settings import PARTS, Settings
 
 
 def versions() -> dict[str, str]:
-    found = {"Python": platform.python_version(), "torch": torch.__version__}
+    installed = {"Python": platform.python_version(), "torch": torch.__version__}
     for name in ("triton", "transformers", "peft", "seqtool"):
         try:
-            found[name] = version(name)
+            installed[name] = version(name)
         except PackageNotFoundError:
-            found[name] = "not installed"
-    return found
+            installed[name] = "not installed"
+    return installed
 
 
 def card() -> dict[str, str]:

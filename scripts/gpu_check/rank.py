@@ -9,6 +9,7 @@ from seqtool.cli.main import run
 
 if __name__ == "__main__":
     for arguments in json.loads(sys.argv[1]):
-        if code := run(arguments):
+        code = run(arguments)
+        if code:
             sys.exit(code)
     dist.destroy_process_group()

@@ -34,7 +34,8 @@ def write_report(output: Path) -> list[str]:
         _LEGEND,
     ]
     for part, findings in parts.items():
-        if checks := _checks(findings):
+        checks = _checks(findings)
+        if checks:
             blocks += [f"## {part}", _table(checks)]
     if failures:
         blocks.append("## Failures")

@@ -42,8 +42,8 @@ class Samples:
         self._folder = folder
         if tiny:
             passages = [" ".join(passage.split()[:6]) for passage in passages]
-        texts = [" ".join(passages[at : at + 1 + at % 4]) for at in range(_TEXTS)]
-        headers = [" ".join(passages[at % 3 : 2 * (at % 3) + 1]) for at in range(BATCH)]
+        texts = [" ".join(passages[start : start + 1 + start % 4]) for start in range(_TEXTS)]
+        headers = [" ".join(passages[start % 3 : 2 * (start % 3) + 1]) for start in range(BATCH)]
         self.texts, self.pairs = self._texts(texts), self._pairs(headers)
         self.chats = self._chats(headers)
 

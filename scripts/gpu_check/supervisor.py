@@ -36,7 +36,8 @@ def supervise(part: str, command: list[str], clone: Path, output: Path, limit: f
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1)
     finally:
-        if (code := process.poll()) is None:
+        code = process.poll()
+        if code is None:
             _kill_tree(process)
 
     seconds = f"{time.monotonic() - started:.0f}"

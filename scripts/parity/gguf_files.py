@@ -26,15 +26,16 @@ def architectures(data: Path, scratch: Path) -> list[Check]:
 
     logging.getLogger("seqtool").setLevel(logging.ERROR)
     text = public_file(data, "wiki.test.raw").read_text(encoding="utf-8")[:700]
-    (source := scratch / "text.txt").write_text(text, encoding="utf-8")
+    source = scratch / "text.txt"
+    source.write_text(text, encoding="utf-8")
     tokenizer, checks = tiny_tokenizer(), []
     for case in CASES:
         file = write_gguf(scratch / f"{len(checks)}.gguf", tiny_model(case), tokenizer)
         scorer = Scorer.from_pretrained(file, precision="fp32", device="cpu")
         loss = scorer.perplexity([{"text": text}], protocol="llama_cpp", window=WINDOW)["loss"]
-        theirs = math.log(llama_cpp.perplexity(file, source, WINDOW, *llama_cpp.F32_CACHE))
+        peer_loss = math.log(llama_cpp.perplexity(file, source, WINDOW, *llama_cpp.F32_CACHE))
         allowed = 2e-4 if case.startswith(("gemma", "gpt2")) else 1e-5
-        checks.append(Check(f"loss of {case}", loss, theirs, allowed))
+        checks.append(Check(f"loss of {case}", loss, peer_loss, allowed))
     return checks
 
 
@@ -48,7 +49,8 @@ def tokenizers(data: Path, scratch: Path) -> list[Check]:
     text = (
         public_file(data, "wiki.test.raw").read_text(encoding="utf-8")[:20_000].lstrip() + AWKWARD
     )
-    (source := scratch / "text.txt").write_bytes(text.encode())
+    source = scratch / "text.txt"
+    source.write_bytes(text.encode())
     tokenizer = tiny_tokenizer(6000)
     model = tiny_model("llama", vocab_size=len(tokenizer))
     # The last tokens lose their merges, so that only a rule which takes whole words finds them.
@@ -61,8 +63,8 @@ def tokenizers(data: Path, scratch: Path) -> list[Check]:
     for name, entries in cases.items():
         metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
         file = write_gguf(scratch / f"{len(checks)}.gguf", model, tokenizer, metadata=metadata)
-        ours = rebuilt_tokenizer(GgufFile(str(file), file)).encode(text)
-        theirs = llama_cpp.token_ids(file, source)
-        equal = sum(a == b for a, b in zip(ours, theirs, strict=False))
-        checks.append(Check(f"equal ids, {name}", equal, max(len(ours), len(theirs))))
+        our_ids = rebuilt_tokenizer(GgufFile(str(file), file)).encode(text)
+        peer_ids = llama_cpp.token_ids(file, source)
+        equal = sum(a == b for a, b in zip(our_ids, peer_ids, strict=False))
+        checks.append(Check(f"equal ids, {name}", equal, max(len(our_ids), len(peer_ids))))
     return checks

@@ -36,14 +36,14 @@ def write_gguf(
         if isinstance(value, list):
             writer.add_array(key, value)
         elif value is not None:
-            own = _TYPES.UINT32 if type(value) is int else _TYPES.get_type(value)
-            writer.add_key_value(key, value, own)
+            tensor_type = _TYPES.UINT32 if type(value) is int else _TYPES.get_type(value)
+            writer.add_key_value(key, value, tensor_type)
     arrays = dict(_tensors(model, architecture)) | _rope_factors(model) | dict(tensors or {})
     for name, array in arrays.items():
         if array is not None:
-            own = gguf.GGMLQuantizationType[kind if array.ndim > 1 else "F32"]
-            blocks = gguf.quantize(np.ascontiguousarray(array, np.float32), own)
-            writer.add_tensor(name, blocks, raw_dtype=own)
+            tensor_type = gguf.GGMLQuantizationType[kind if array.ndim > 1 else "F32"]
+            blocks = gguf.quantize(np.ascontiguousarray(array, np.float32), tensor_type)
+            writer.add_tensor(name, blocks, raw_dtype=tensor_type)
     _finish(writer)
     return path
 

@@ -79,14 +79,16 @@ def _run(name: str, wanted: str, *arguments: object) -> str:
         )
         if done.returncode:
             break
-        if found := re.search(wanted, done.stdout + done.stderr):
-            return found[0]
+        match = re.search(wanted, done.stdout + done.stderr)
+        if match:
+            return match[0]
     raise SystemExit(f"{name} gave no result (status {done.returncode}):\n{done.stderr[-2000:]}")
 
 
 def _program(name: str) -> str:
-    if found := shutil.which(name) or shutil.which(name, path=_HOME / "bin"):
-        return found
+    program = shutil.which(name) or shutil.which(name, path=_HOME / "bin")
+    if program:
+        return program
     if shutil.which("micromamba") is None:
         raise SystemExit(f"Put llama.cpp's {name} on PATH, or micromamba, which then installs it.")
     create = ["create", "--yes", "--quiet", "--prefix", str(_HOME), "--channel", "conda-forge"]

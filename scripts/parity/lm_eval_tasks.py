@@ -46,14 +46,14 @@ def peer_samples(
     **changes: Any,
 ) -> Rows:
     """lm-eval's sample for each row. Shots come from `pool`, or from the rows themselves."""
-    column, found = _SUBJECT_COLUMNS.get(preset), {}
+    column, samples = _SUBJECT_COLUMNS.get(preset), {}
     for subject in dict.fromkeys(row.get(column) for row in rows):
         config = definition(preset, subject)
         config.pop("tag", None)
-        places = [at for at, row in enumerate(rows) if row.get(column) == subject]
-        own = datasets.Dataset.from_list([rows[at] for at in places])
+        places = [index for index, row in enumerate(rows) if row.get(column) == subject]
+        subset = datasets.Dataset.from_list([rows[index] for index in places])
         others = [row for row in pool or () if row.get(column) == subject]
-        splits = dict.fromkeys(("train", "validation", "test", "dev"), own)
+        splits = dict.fromkeys(("train", "validation", "test", "dev"), subset)
         if others:
             splits["train"] = splits["dev"] = datasets.Dataset.from_list(others)
             config.setdefault("training_split", "train")
@@ -65,8 +65,10 @@ def peer_samples(
         task.set_fewshot_seed(1234)
         chats = {"apply_chat_template": chat, "fewshot_as_multiturn": chat}
         results = evaluate(model, {config["task"]: task}, limit, bootstrap_iters=0, **chats)
-        found |= {places[each["doc_id"]]: each for each in results["samples"][config["task"]]}
-    return [found[at] for at in sorted(found)]
+        samples |= {
+            places[sample["doc_id"]]: sample for sample in results["samples"][config["task"]]
+        }
+    return [samples[index] for index in sorted(samples)]
 
 
 def logprobs_of(sample: dict[str, Any]) -> list[float]:

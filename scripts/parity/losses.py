@@ -19,8 +19,8 @@ def first_losses(data: Path, scratch: Path) -> list[Check]:
     checks = []
     for objective in OBJECTIVES:
         recipe = Recipe(objective, PAIRS, STEPS, RATES[objective], checkpointing=False)
-        ours = train("seqtool-train", recipe, pairs)
-        theirs = train("trl", recipe, pairs, micro_batch=1)
-        for step, losses in enumerate(zip(ours.losses, theirs.losses, strict=True), 1):
+        our_run = train("seqtool-train", recipe, pairs)
+        peer_run = train("trl", recipe, pairs, micro_batch=1)
+        for step, losses in enumerate(zip(our_run.losses, peer_run.losses, strict=True), 1):
             checks.append(Check(f"{objective.upper()}, step {step}", *losses, LOSS_TOLERANCE))
     return checks

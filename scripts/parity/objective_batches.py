@@ -84,9 +84,9 @@ def _sampled(data: Path, model: str, temperature: float) -> list[Row]:
     groups, noise = _rewarded(data, model), random.Random(0)
     with Worker("plain-rollouts", model=model, temperature=temperature) as plain:
         for group, drifts in zip(groups, DRIFTS, strict=True):
-            own, _ = plain.call("step", group=group, batch_size=len(drifts))
+            scored, _ = plain.call("step", group=group, batch_size=len(drifts))
             group["logprobs"] = [
                 [min(0.0, value - noise.gauss(drift, 0.2)) for value in values]
-                for values, drift in zip(own, drifts, strict=True)
+                for values, drift in zip(scored, drifts, strict=True)
             ]
     return groups

@@ -26,22 +26,22 @@ def objectives(data: Path, scratch: Path) -> list[Check]:
             settings = {key: name for key, name in models.items() if name}
             settings["objective"] = case.objective
             settings |= {f"objective.{key}": value for key, value in case.ours.items()}
-            ours, _ = seqtool.call("step", rows=records, settings=settings)
-            theirs, _ = trl.call(case.objective, **models, rows=rows, settings=case.theirs)
-            checks += compare(case, ours, theirs)
+            our_step, _ = seqtool.call("step", rows=records, settings=settings)
+            peer_step, _ = trl.call(case.objective, **models, rows=rows, settings=case.theirs)
+            checks += compare(case, our_step, peer_step)
         # A worker that is killed would leave its temporary folder behind.
         trl.finish()
     return checks
 
 
-def compare(case: Case, ours: dict[str, float], theirs: dict[str, float]) -> list[Check]:
+def compare(case: Case, our_step: dict[str, float], peer_step: dict[str, float]) -> list[Check]:
     def check(name: str, key: str, their_key: str = "", relative: bool = False) -> Check:
-        expected = theirs[their_key or key]
-        return Check(f"{case.name}: {name}", ours[key], expected, TOLERANCE, relative)
+        expected = peer_step[their_key or key]
+        return Check(f"{case.name}: {name}", our_step[key], expected, TOLERANCE, relative)
 
     checks = [check("loss", "loss"), check("gradient norm", "grad_norm", relative=True)]
     if case.off_policy:
-        if not (theirs["clip_ratio/low_mean"] and theirs["clip_ratio/high_mean"]):
+        if not (peer_step["clip_ratio/low_mean"] and peer_step["clip_ratio/high_mean"]):
             raise SystemExit(f"{case.name}: the batch is not clipped on both sides.")
         # With sequence ratios TRL logs a share of rollouts, where seqtool logs one of tokens.
         if case.ours.get("ratio") != "sequence":

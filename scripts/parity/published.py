@@ -53,9 +53,9 @@ def wikitext(data: Path, scratch: Path, *, quick: bool) -> list[Check]:
     return checks if quick else [*checks, _perplexity(overall["perplexity"], 29.940)]
 
 
-def _perplexity(found: float, expected: float) -> Check:
+def _perplexity(measured: float, expected: float) -> Check:
     """The loss's tolerance, carried through the exponential."""
-    return Check("perplexity", found, expected, TOLERANCE * math.log(expected), relative=True)
+    return Check("perplexity", measured, expected, TOLERANCE * math.log(expected), relative=True)
 
 
 def _run(command: str, data: Path, output: Path, *overrides: str) -> None:

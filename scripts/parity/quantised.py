@@ -41,11 +41,12 @@ def quantised_copies(data: Path, scratch: Path) -> list[Check]:
     original = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     whole = public_file(data, "wiki.test.raw").read_text(encoding="utf-8")
     ids = tokenizer.encode(whole[:20_000])[: WINDOW * CHUNKS + 20]  # both tools drop the tail
-    (text := scratch / "wiki.txt").write_text(tokenizer.decode(ids), encoding="utf-8")
+    text = scratch / "wiki.txt"
+    text.write_text(tokenizer.decode(ids), encoding="utf-8")
     chunks = np.reshape(ids[: WINDOW * CHUNKS], (CHUNKS, WINDOW))
     split = {"tokenizer.ggml.pre": "smollm"}
     source = write_gguf(scratch / "F32.gguf", original, tokenizer, metadata=split)
-    base, theirs = scratch / "base.kld", _log_probs(original, chunks)
+    base, base_logprobs = scratch / "base.kld", _log_probs(original, chunks)
     saving = (*llama_cpp.F32_CACHE, "--kl-divergence-base", base)
     own_perplexity = llama_cpp.perplexity(source, text, WINDOW, *saving)
 
@@ -54,14 +55,16 @@ def quantised_copies(data: Path, scratch: Path) -> list[Check]:
         progress(kind)
         file = llama_cpp.quantise(source, scratch / f"{kind}.gguf", kind)
         wide = write_dequantised(file, scratch / "wide.gguf")
-        found = _eval_ppl(file, text, scratch / kind)
+        measured = _eval_ppl(file, text, scratch / kind)
         in_f32 = llama_cpp.kl_report(wide, base, WINDOW, *llama_cpp.F32_CACHE)
         copy = AutoModelForCausalLM.from_pretrained(scratch, gguf_file=wide.name)
-        ours, targets = _log_probs(copy, chunks), chunks[:, WINDOW // 2 + 1 :].ravel()
-        exact, rough = (_figures(ours, theirs, targets, stored) for stored in (False, True))
+        copy_logprobs, targets = _log_probs(copy, chunks), chunks[:, WINDOW // 2 + 1 :].ravel()
+        exact, rough = (
+            _figures(copy_logprobs, base_logprobs, targets, stored) for stored in (False, True)
+        )
         expected = {key: value - (rough[key] - exact[key]) for key, value in in_f32.items()}
         columns = {
-            "seqtool": found,
+            "seqtool": measured,
             "llama.cpp": llama_cpp.kl_report(file, base, WINDOW),
             "with an F32 cache": llama_cpp.kl_report(file, base, WINDOW, *llama_cpp.F32_CACHE),
             "and F32 weights": in_f32,
@@ -70,21 +73,21 @@ def quantised_copies(data: Path, scratch: Path) -> list[Check]:
         paragraph(f"{kind}, on {len(targets):,} tokens:")
         table(["", *columns], ([k, *(f"{c[k]:.6f}" for c in columns.values())] for k in in_f32))
         # The correction must stay small, or it could hide a fault.
-        checks.append(Check(f"{kind}: kl, uncorrected", found["kl"], in_f32["kl"], 0.01, True))
-        checks += _checks(kind, found, expected)
+        checks.append(Check(f"{kind}: kl, uncorrected", measured["kl"], in_f32["kl"], 0.01, True))
+        checks += _checks(kind, measured, expected)
     name = "the original's perplexity, before it is stored"
-    return [*checks, Check(name, found["perplexity"], own_perplexity, 2e-5, relative=True)]
+    return [*checks, Check(name, measured["perplexity"], own_perplexity, 2e-5, relative=True)]
 
 
-def _checks(kind: str, found: Figures, expected: Figures) -> list[Check]:
+def _checks(kind: str, measured: Figures, expected: Figures) -> list[Check]:
     """Of each list of percentiles, the one that differs most."""
     checks: dict[str, Check] = {}
     for key, value in expected.items():
         group, _, level = key.partition("/")
         allowed = ALLOWED.get("percentiles" if level else key, ALLOWED["other"])
         allowed *= expected["perplexity"] if key in PERPLEXITIES else 1
-        check = Check(f"{kind}: {key}", found[key], value, allowed)
-        checks[group] = max(checks.get(group, check), check, key=lambda each: each.gap)
+        check = Check(f"{kind}: {key}", measured[key], value, allowed)
+        checks[group] = max(checks.get(group, check), check, key=lambda candidate: candidate.gap)
     return list(checks.values())
 
 
@@ -95,7 +98,9 @@ def _eval_ppl(file: Path, text: Path, output: Path) -> Figures:
     figures = {"model_perplexity": overall["perplexity"]}
     for key, value in overall["reference"].items():
         is_list = isinstance(value, dict)
-        figures |= {f"{key}/{at}": each for at, each in value.items()} if is_list else {key: value}
+        figures |= (
+            {f"{key}/{index}": entry for index, entry in value.items()} if is_list else {key: value}
+        )
     return figures
 
 
@@ -105,19 +110,25 @@ def _log_probs(model: Any, chunks: np.ndarray) -> np.ndarray:
 
     with torch.no_grad():
         logits = (model(torch.tensor(ids)[None]).logits[0, WINDOW // 2 : -1] for ids in chunks)
-        return np.concatenate([each.double().log_softmax(-1).numpy() for each in logits])
+        return np.concatenate(
+            [chunk_logits.double().log_softmax(-1).numpy() for chunk_logits in logits]
+        )
 
 
-def _figures(ours: np.ndarray, theirs: np.ndarray, targets: np.ndarray, stored: bool) -> Figures:
+def _figures(
+    copy_logprobs: np.ndarray, base_logprobs: np.ndarray, targets: np.ndarray, stored: bool
+) -> Figures:
     """`stored` first rounds the original's log-probs as llama.cpp's file does."""
     if stored:
-        top = theirs.max(1, keepdims=True)
-        floor = np.maximum(theirs.min(1, keepdims=True), top - STORED_RANGE)
+        top = base_logprobs.max(1, keepdims=True)
+        floor = np.maximum(base_logprobs.min(1, keepdims=True), top - STORED_RANGE)
         step = (top - floor) / 65535
-        theirs = floor + step * np.rint((theirs - floor).clip(0) / step)
-    counted = theirs > (-STORED_RANGE if stored else -np.inf)
-    kl = (np.exp(theirs) * (theirs - ours)).sum(1, where=counted)
-    a, b = (-each[np.arange(len(targets)), targets] for each in (ours, theirs))
+        base_logprobs = floor + step * np.rint((base_logprobs - floor).clip(0) / step)
+    counted = base_logprobs > (-STORED_RANGE if stored else -np.inf)
+    kl = (np.exp(base_logprobs) * (base_logprobs - copy_logprobs)).sum(1, where=counted)
+    a, b = (
+        -logprobs[np.arange(len(targets)), targets] for logprobs in (copy_logprobs, base_logprobs)
+    )
     change, ours_is, theirs_is = np.exp(-a) - np.exp(-b), np.exp(a.mean()), np.exp(b.mean())
     figures = {
         "model_perplexity": ours_is,
@@ -129,7 +140,7 @@ def _figures(ours: np.ndarray, theirs: np.ndarray, targets: np.ndarray, stored: 
         "kl": kl.mean(),
         "probability_change": change.mean(),
         "probability_change_rms": np.sqrt((change**2).mean()),
-        "top1_agreement": (ours.argmax(1) == theirs.argmax(1)).mean(),
+        "top1_agreement": (copy_logprobs.argmax(1) == base_logprobs.argmax(1)).mean(),
     }
     for level in (0, 0.1, 1, 5, 10, 25, 50, 75, 90, 95, 99, 99.9, 100):
         name = {0: "min", 100: "max"}.get(level, level)

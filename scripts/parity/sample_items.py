@@ -49,7 +49,7 @@ def _row(preset: str, n: int) -> dict[str, Any]:
             "support": "" if n % 2 else f"  Box {n} is heavy.",
             "question": question,
             "correct_answer": things[0],
-            **{f"distractor{at}": things[at] for at in (1, 2, 3)},
+            **{f"distractor{number}": things[number] for number in (1, 2, 3)},
         },
         "lambada_openai": {"text": f'"Box {n},"  she said.\nIt held {things[0]}'},
         "blimp": {

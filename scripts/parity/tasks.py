@@ -53,9 +53,11 @@ def published_tasks(data: Path, scratch: Path) -> list[Check]:
         run_seqtool(
             "eval-tasks", file, scratch / file.stem, f"model={model}", "precision=fp32", *task
         )
-        (found,) = json.loads((scratch / file.stem / "results.json").read_text())["tasks"].values()
+        (task_result,) = json.loads((scratch / file.stem / "results.json").read_text())[
+            "tasks"
+        ].values()
         for key, right in expected.items():
-            checks.append(Check(f"{file.stem}, right by {key}", found["right"][key], right))
+            checks.append(Check(f"{file.stem}, right by {key}", task_result["right"][key], right))
     return checks
 
 
@@ -82,20 +84,20 @@ def task_scores(data: Path, scratch: Path) -> list[Check]:
         for name, rows in sets.items():
             progress(f"{mode}, {name}")
             ours = [line for line in lines if line["task"] == name]
-            theirs, through = (
-                peer_samples(each, name, rows, None, shots, chat, limit, fewshot_config=None)[
+            peer_lines, through = (
+                peer_samples(tool, name, rows, None, shots, chat, limit, fewshot_config=None)[
                     :limit
                 ]
-                for each in (peer, back_end)
+                for tool in (peer, back_end)
             )
-            for who, found, logprobs in (
+            for who, scored, logprobs in (
                 ("eval-tasks", ours, [line["logprobs"] for line in ours]),
                 ("back end", through, list(map(logprobs_of, through))),
             ):
-                gap = _largest_gap(logprobs, map(logprobs_of, theirs))
+                gap = _largest_gap(logprobs, map(logprobs_of, peer_lines))
                 checks.append(Check(f"{mode}, {name}, {who}: largest gap", gap, 0, 1e-3))
-                for key in (key for key in ("acc", "acc_norm") if key in theirs[0]):
-                    counts = (sum(each[key] for each in side) for side in (found, theirs))
+                for key in (key for key in ("acc", "acc_norm") if key in peer_lines[0]):
+                    counts = (sum(tool[key] for tool in side) for side in (scored, peer_lines))
                     checks.append(Check(f"{mode}, {name}, {who}: right by {key}", *counts))
     return checks
 
@@ -121,8 +123,8 @@ def longest_items(data: Path, scratch: Path) -> list[Check]:
     return checks
 
 
-def _largest_gap(ours: Iterable[list[float]], theirs: Iterable[list[float]]) -> float:
-    items = zip(ours, theirs, strict=True)
+def _largest_gap(our_scores: Iterable[list[float]], peer_scores: Iterable[list[float]]) -> float:
+    items = zip(our_scores, peer_scores, strict=True)
     return max(abs(a - b) for both in items for a, b in zip(*both, strict=True))
 
 
@@ -144,10 +146,14 @@ def task_tokens(data: Path, scratch: Path) -> list[Check]:
             heard: list[tuple[list[int], list[int]]] = []
             peer_samples(peer, name, rows, None, shots, chat, fewshot_config=None)
             longest = peer.max_length + 1
-            theirs = [((context + scored)[-longest:], len(scored)) for context, scored in heard]
-            ours = _sequences(model, name, write_jsonl(scratch / "rows.jsonl", rows), shots, chat)
-            equal = sum(a == b for a, b in zip(ours, theirs, strict=True))
-            checks.append(Check(f"{mode}, {name}: equal requests", equal, len(theirs)))
+            peer_sequences = [
+                ((context + scored)[-longest:], len(scored)) for context, scored in heard
+            ]
+            our_sequences = _sequences(
+                model, name, write_jsonl(scratch / "rows.jsonl", rows), shots, chat
+            )
+            equal = sum(a == b for a, b in zip(our_sequences, peer_sequences, strict=True))
+            checks.append(Check(f"{mode}, {name}: equal requests", equal, len(peer_sequences)))
     return checks
 
 
@@ -162,8 +168,10 @@ def _sets(data: Path) -> Iterator[tuple[str, Rows]]:
 
 
 def _settings(names: list[str], shots: int, chat: bool) -> list[str]:
-    fresh = ["task.shot_order=fresh"] * bool(shots)
-    return [f"task=[{','.join(names)}]", f"task.shots={shots}", f"task.chat={chat}", *fresh]
+    settings = [f"task=[{','.join(names)}]", f"task.shots={shots}", f"task.chat={chat}"]
+    if shots:
+        settings.append("task.shot_order=fresh")
+    return settings
 
 
 def _sequences(model: str, name: str, file: Path, shots: int, chat: bool) -> list[Any]:
@@ -175,8 +183,8 @@ def _sequences(model: str, name: str, file: Path, shots: int, chat: bool) -> lis
     from seqtool.runtime.world import World
     from seqtool.tasks.definitions import tasks_of
 
-    given = TaskConfig([name], shots=shots, shot_order="fresh", chat=chat)
-    (task,) = checked_tasks(tasks_of(given, DataConfig(str(file))), Config(), World())
+    rules = TaskConfig([name], shots=shots, shot_order="fresh", chat=chat)
+    (task,) = checked_tasks(tasks_of(rules, DataConfig(str(file))), Config(), World())
     loader = task.loader(load_vocabulary(resolve_model(ModelConfig(model))), Config())
     examples = (e for block in loader.blocks(World()) for r in block for e in r.examples())
     return [(example.tokens.tolist(), example.num_targets) for example in examples]

@@ -60,11 +60,12 @@ def check_folder(folder: Path) -> list[Check]:
     paragraph(f"{len(sources)} templates, of which {twins} are twins.")
     rows = []
     for chat in CHATS:
-        found = [verdict for (_, name), verdict in verdicts.items() if name == chat]
-        counts = Counter(verdict.outcome for verdict in found)
-        rows.append([chat, *(counts[o] for o in OUTCOMES), sum(v.twin for v in found)])
+        chat_verdicts = [verdict for (_, name), verdict in verdicts.items() if name == chat]
+        counts = Counter(verdict.outcome for verdict in chat_verdicts)
+        rows.append([chat, *(counts[o] for o in OUTCOMES), sum(v.twin for v in chat_verdicts)])
     table(["Chat", *map(str.capitalize, OUTCOMES), "Held to a twin"], rows)
-    if faults := [[*case, *v[:2]] for case, v in verdicts.items() if v.outcome in _FAULTS]:
+    faults = [[*case, *v[:2]] for case, v in verdicts.items() if v.outcome in _FAULTS]
+    if faults:
         table(["Template", "Chat", "Outcome", "Why"], faults)
     return [Check(fault, sum(row[2] == fault for row in faults), 0) for fault in _FAULTS]
 
@@ -86,8 +87,8 @@ def judge_all(sources: dict[str, str], tokenizer: Any) -> dict[tuple[str, str], 
         encoder = ChatEncoder(vocabulary, text_tokenizer, data, offsets=True)
         for label, chat in CHATS.items():
             tools = TOOLS if any("tool_calls" in message for message in chat) else None
-            (found,) = encoder.encode([Conversation(read_messages(chat), tools=tools)])
-            verdicts[name, label] = _Oracle(stock, twin, chat, tools).judge(found)
+            (encoded,) = encoder.encode([Conversation(read_messages(chat), tools=tools)])
+            verdicts[name, label] = _Oracle(stock, twin, chat, tools).judge(encoded)
     return verdicts
 
 
@@ -104,26 +105,28 @@ class _Oracle:
             if self._holds_all(text) and not re.search(r"""type['"]: ['"](text|thinking)""", text):
                 self._whole.setdefault(text, form)
 
-    def judge(self, found: ChatTokens | BadRecord) -> Verdict:
-        if isinstance(found, BadRecord):
-            return Verdict("wrongly refused" if self._whole else "rightly refused", str(found))
-        text, form = found.text or "", self._whole.get(found.text or "")
-        losses = {"dropped-content", "dropped-tools"} & found.flags.keys()
+    def judge(self, encoded: ChatTokens | BadRecord) -> Verdict:
+        if isinstance(encoded, BadRecord):
+            return Verdict("wrongly refused" if self._whole else "rightly refused", str(encoded))
+        text, form = encoded.text or "", self._whole.get(encoded.text or "")
+        losses = {"dropped-content", "dropped-tools"} & encoded.flags.keys()
         if form is None and self._whole:
             return Verdict("wrong", "transformers renders it whole, and differently")
         if form is None and not losses:
             return Verdict("wrong", "transformers cannot render it whole, and nothing is flagged")
-        assert found.offsets is not None
-        runs = _runs(found.offsets, found.targets)
+        assert encoded.offsets is not None
+        runs = _runs(encoded.offsets, encoded.targets)
         expected = self._twin_runs(text)
-        fault = self._role_fault(text, runs) or self._end_fault(found, text, runs)
+        fault = self._role_fault(text, runs) or self._end_fault(encoded, text, runs)
         prompts = self._prompt_ends(text, form) if form else []
         if expected is not None:
             fault = fault or self._twin_fault(text, runs, expected, prompts)
         else:
             # Two replies make one run where no header parts them.
             joins = [
-                int(found.offsets[s, 1]) for s in found.stops if found.targets[s + 1 :][:1].any()
+                int(encoded.offsets[s, 1])
+                for s in encoded.stops
+                if encoded.targets[s + 1 :][:1].any()
             ]
             fault = fault or self._start_fault(text, [a for a, _ in runs] + joins, prompts)
         if fault:
@@ -131,9 +134,10 @@ class _Oracle:
         allowed = {"missing-eos", *(losses if form is None else ())}
         if self._tools and "The weather." not in text:
             allowed.add("dropped-tools")
-        if alarms := found.flags.keys() - allowed:
-            return Verdict("false alarm", str({rule: found.flags[rule] for rule in alarms}))
-        return Verdict("flagged" if found.flags else "right", twin=expected is not None)
+        alarms = encoded.flags.keys() - allowed
+        if alarms:
+            return Verdict("false alarm", str({rule: encoded.flags[rule] for rule in alarms}))
+        return Verdict("flagged" if encoded.flags else "right", twin=expected is not None)
 
     def _role_fault(self, text: str, runs: list[Span]) -> str | None:
         """The replies' texts are targets, and no other message's is."""
@@ -145,11 +149,11 @@ class _Oracle:
                     return f"{covered} characters of {said!r} are targets"
         return None
 
-    def _end_fault(self, found: ChatTokens, text: str, runs: list[Span]) -> str | None:
+    def _end_fault(self, encoded: ChatTokens, text: str, runs: list[Span]) -> str | None:
         """Each run ends in a stop that is a tag and closes no call, or else it is flagged."""
-        assert found.offsets is not None
-        stops = {int(found.offsets[stop, 1]) for stop in found.stops}
-        if ({end for _, end in runs} <= stops) == ("missing-eos" in found.flags):
+        assert encoded.offsets is not None
+        stops = {int(encoded.offsets[stop, 1]) for stop in encoded.stops}
+        if ({end for _, end in runs} <= stops) == ("missing-eos" in encoded.flags):
             return "missing-eos does not agree with the stops"
         for end in stops:
             if text[end - 1] not in ">]" or _CLOSES_A_CALL.search(text[:end]):
@@ -181,22 +185,24 @@ class _Oracle:
     def _twin_fault(
         self, text: str, runs: list[Span], expected: list[Span], prompts: list[int]
     ) -> str | None:
-        def agree(ours: Span, theirs: Span) -> bool:
+        def agree(ours: Span, twin: Span) -> bool:
             # Twins also tag what follows an end-of-turn token, which a model never writes.
-            tail = text[ours[1] : theirs[1]].strip()
-            ends = _meet(text, ours[1], theirs[1]) or (
+            tail = text[ours[1] : twin[1]].strip()
+            ends = _meet(text, ours[1], twin[1]) or (
                 tail == self._stock.eos_token and text[ours[1] - 1] == ">"
             )
             # Some twins tag a part of the generation prompt, and then the prompt decides.
-            prompted = theirs[0] < ours[0] and any(_meet(text, ours[0], end) for end in prompts)
+            prompted = twin[0] < ours[0] and any(_meet(text, ours[0], end) for end in prompts)
             # With thinking switched off, twins leave out reasoning that the chat does have.
-            thought = _THOUGHT.fullmatch(text, ours[0], theirs[0])
-            return ends and bool(_meet(text, ours[0], theirs[0]) or prompted or thought)
+            thought = _THOUGHT.fullmatch(text, ours[0], twin[0])
+            return ends and bool(_meet(text, ours[0], twin[0]) or prompted or thought)
 
         if len(runs) == len(expected) and all(map(agree, runs, expected)):
             return None
-        ours, theirs = ([text[start:end] for start, end in each] for each in (runs, expected))
-        return f"{ours}, but the twin has {theirs}"
+        ours, twin = (
+            [text[start:end] for start, end in stretches] for stretches in (runs, expected)
+        )
+        return f"{ours}, but the twin has {twin}"
 
     def _twin_runs(self, text: str) -> list[Span] | None:
         """The twin's targets, if it gives this very text."""
@@ -205,8 +211,8 @@ class _Oracle:
         for form in forms_of(self._chat):
             if self._render(self._twin, form) == text:
                 spans = self._run(self._twin, form, return_assistant_tokens_mask=True)[1][0]
-                tagged = [any(a <= at < b for a, b in spans) for at in range(len(text))]
-                return _runs([(at, at + 1) for at in range(len(text))], tagged)
+                tagged = [any(a <= position < b for a, b in spans) for position in range(len(text))]
+                return _runs([(position, position + 1) for position in range(len(text))], tagged)
         return None
 
     def _holds_all(self, text: str) -> bool:
@@ -250,10 +256,10 @@ def _tokenizer(sources: dict[str, str]) -> Any:
 
 
 def _installed_trl() -> Path:
-    found = sorted(PEERS_PYTHON.parents[1].glob("lib/*/site-packages/trl"))
-    if not found:
+    folders = sorted(PEERS_PYTHON.parents[1].glob("lib/*/site-packages/trl"))
+    if not folders:
         raise SystemExit("The templates come from the peers' environment. Run `make peers`.")
-    return found[0]
+    return folders[0]
 
 
 def main() -> None:

@@ -24,7 +24,8 @@ class Tool:
                 "train.optimizer": "sgd",  # it has no state to save
                 **settings,
             }
-            if code := run(["train", *(f"{key}={value}" for key, value in settings.items())]):
+            code = run(["train", *(f"{key}={value}" for key, value in settings.items())])
+            if code:
                 raise SystemExit(code)
             (line,) = read_jsonl(Path(folder, "run", "metrics.jsonl"))
         return line

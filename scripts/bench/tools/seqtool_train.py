@@ -38,7 +38,8 @@ class Tool:
                 "train.max_grad_norm": recipe.max_grad_norm,
                 "train.activation_checkpointing": recipe.checkpointing,
             }
-            if code := run(["train", *(f"{key}={value}" for key, value in settings.items())]):
+            code = run(["train", *(f"{key}={value}" for key, value in settings.items())])
+            if code:
                 raise SystemExit(code)
             steps = read_jsonl(Path(folder, "run", "metrics.jsonl"))
         assert reference or recipe.objective != "dpo", "the reference pass was not timed"

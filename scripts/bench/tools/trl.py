@@ -37,7 +37,10 @@ class Tool:
         if recipe.objective == "sft":
             rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in pairs]
         # Sorting within a step changes no update, and spares the micro-batches padding.
-        steps = [rows[at : at + recipe.batch_size] for at in range(0, len(rows), recipe.batch_size)]
+        steps = [
+            rows[start : start + recipe.batch_size]
+            for start in range(0, len(rows), recipe.batch_size)
+        ]
         data = Dataset.from_list([row for step in steps for row in sorted(step, key=_characters)])
         with tempfile.TemporaryDirectory() as folder:
             settings = self._settings(folder, micro_batch)

@@ -78,11 +78,11 @@ class Tool:
 
         def rollouts(prompts: list[str], _: GRPOTrainer) -> Row:
             groups = [rows[int(prompt)] for prompt in prompts[::size]]
-            found: Row = {"logprobs": None}
-            found["prompt_ids"] = [group["prompt_ids"] for group in groups for _ in range(size)]
+            sampled: Row = {"logprobs": None}
+            sampled["prompt_ids"] = [group["prompt_ids"] for group in groups for _ in range(size)]
             for key in groups[0].keys() - {"prompt_ids"}:
-                found[key] = [value for group in groups for value in group[key]]
-            return found
+                sampled[key] = [value for group in groups for value in group[key]]
+            return sampled
 
         trainer = OffPolicyGRPO(
             load(model),
@@ -141,6 +141,7 @@ def step_settings(folder: str, batch_size: int) -> Row:
 
 
 def _step(trainer: Any) -> Row:
-    trainer.add_callback(reader := NormReader())
+    reader = NormReader()
+    trainer.add_callback(reader)
     trainer.train()
     return {**trainer.state.log_history[0], "grad_norm": reader.norm}
