@@ -69,17 +69,18 @@ def _stand_in(seconds_a_target: float) -> Callable[..., dict[str, Any]]:
 def _run(arguments: list[str], seconds_a_target: float = 0.0) -> Seconds:
     from seqtool.cli.main import run
     from seqtool.engine.engine import Engine
-    from seqtool.prepare import provenance
+    from seqtool.prepare import inputs
     from seqtool.scoring.pipeline import Pipeline
 
     seconds = Seconds()
-    fingerprint, write = provenance.fingerprint, Pipeline.write
+    scan_rows = inputs.scan_rows
+    write = Pipeline.write
 
-    def timed_fingerprint(*call_arguments: Any) -> str:
+    def timed_scan(*call_arguments: Any) -> Any:
         started = time.perf_counter()
-        digest = fingerprint(*call_arguments)
+        scan = scan_rows(*call_arguments)
         seconds.fingerprint += time.perf_counter() - started
-        return digest
+        return scan
 
     def timed_write(*call_arguments: Any) -> None:
         with patch.object(Engine, "score", _stand_in(seconds_a_target)):
@@ -88,7 +89,7 @@ def _run(arguments: list[str], seconds_a_target: float = 0.0) -> Seconds:
             seconds.scoring += time.perf_counter() - started
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(provenance, "fingerprint", timed_fingerprint))
+        stack.enter_context(patch.object(inputs, "scan_rows", timed_scan))
         stack.enter_context(patch.object(Pipeline, "write", timed_write))
         stack.enter_context(redirect_stdout(io.StringIO()))
         messages = stack.enter_context(redirect_stderr(io.StringIO()))

@@ -88,9 +88,9 @@ def race(records: list[Record], seqtool: Worker, peers: list[Worker], rules: Rul
     finalists = sorted(peers, key=lambda peer: min(entries[peer].heats.values()))[: rules.finalists]
 
     def run(worker: Worker, entry: Entry, **settings: int) -> None:
-        found, seconds = worker.call("score", records=records, **settings)
+        measured, seconds = worker.call("score", records=records, **settings)
         entry.seconds.append(seconds)
-        gap = check_scores(entry.tool, requests, found, scores, rules.tolerance)
+        gap = check_scores(entry.tool, requests, measured, scores, rules.tolerance)
         entry.gap = max(entry.gap, gap)
         progress(f"{entry.tool}: {seconds:.2f} s")
 
@@ -112,14 +112,17 @@ def _heats(peer: Worker, requests: list[Request], scores: list[float], rules: Ru
     for size in sorted({min(size, len(requests)) for size in rules.batch_sizes}):
         batches = sorted_batches(requests, size)
         sample: list[list[int]] = []
-        for at in sorted(range(len(batches)), key=lambda at: abs(at - (len(batches) - 1) // 2)):
+        middle = (len(batches) - 1) // 2
+        for number in sorted(range(len(batches)), key=lambda number: abs(number - middle)):
             if _padded(requests, sample) < rules.heat_tokens:
-                sample.append(batches[at])
+                sample.append(batches[number])
         indices = [index for batch in sample for index in batch]
         chosen = [requests[index] for index in indices]
         records = [{"prompt_ids": context, "completion_ids": [ids]} for context, ids in chosen]
-        found, seconds = peer.call("score", records=records, batch_size=size)
-        gap = check_scores(peer.name, chosen, found, [scores[i] for i in indices], rules.tolerance)
+        measured, seconds = peer.call("score", records=records, batch_size=size)
+        gap = check_scores(
+            peer.name, chosen, measured, [scores[i] for i in indices], rules.tolerance
+        )
         entry.gap = max(entry.gap, gap)
         entry.heats[size] = seconds * _padded(requests, batches) / _padded(requests, sample)
         progress(f"{peer.name}, heat at batch size {size}: {entry.heats[size]:.2f} s projected")

@@ -30,7 +30,9 @@ class RolloutPass(ABC):
             ids, mask = _padded([prompt + completion for completion in batch])
             scores = self.log_probs(ids, mask, len(prompt)) * mask[:, len(prompt) :]
             (-scores.sum(1) @ advantages[start : start + batch_size]).backward()
-            logprobs += [row[: len(own)] for row, own in zip(scores.tolist(), batch, strict=True)]
+            logprobs += [
+                row[: len(reply)] for row, reply in zip(scores.tolist(), batch, strict=True)
+            ]
         return logprobs
 
     def take_gradient_norm(self) -> float:

@@ -35,10 +35,12 @@ def run(settings: Settings, findings: Findings) -> None:
     config = make_config(settings.part, tiny=settings.tiny)
     weights = random_model(config, "meta").num_parameters()
     needed = 2 * weights + _HEADROOM
-    if settings.on_gpu and (free := torch.cuda.mem_get_info()[0]) < needed:
-        why = f"it needs {needed / 1e9:.0f} GB, and the card has {free / 1e9:.0f} GB free"
-        findings.add(Finding("every workload", "skipped", why))
-        return
+    if settings.on_gpu:
+        free, _ = torch.cuda.mem_get_info()
+        if free < needed:
+            why = f"it needs {needed / 1e9:.0f} GB, and the card has {free / 1e9:.0f} GB free"
+            findings.add(Finding("every workload", "skipped", why))
+            return
     # A Scorer's warnings say which paths it has switched off, and why.
     warnings = BufferingHandler(capacity=10_000)
     logging.getLogger("seqtool").addHandler(warnings)

@@ -65,7 +65,8 @@ def _machines(parts: dict[str, dict[str, Finding]]) -> list[str]:
     """Parts that were run apart may have had different cards or versions."""
     users: dict[str, list[str]] = {}
     for part, findings in parts.items():
-        if MACHINE in findings and (figures := findings[MACHINE].figures):
+        if MACHINE in findings and findings[MACHINE].figures:
+            figures = findings[MACHINE].figures
             users.setdefault(table_text(["Item", "Value"], figures.items()), []).append(part)
     return [f"## Machine\n\nFor {', '.join(names)}.\n\n{table}" for table, names in users.items()]
 

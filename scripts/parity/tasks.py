@@ -179,12 +179,13 @@ def _sequences(model: str, name: str, file: Path, shots: int, chat: bool) -> lis
     from seqtool.config import Config, DataConfig, ModelConfig, TaskConfig
     from seqtool.data.tokenize.vocabulary import load_vocabulary
     from seqtool.models.resolve import resolve_model
-    from seqtool.prepare.checks import checked_tasks
+    from seqtool.prepare.inputs import open_tasks
+    from seqtool.prepare.job import Job
     from seqtool.runtime.world import World
     from seqtool.tasks.definitions import tasks_of
 
     rules = TaskConfig([name], shots=shots, shot_order="fresh", chat=chat)
-    (task,) = checked_tasks(tasks_of(rules, DataConfig(str(file))), Config(), World())
+    (task,) = open_tasks(tasks_of(rules, DataConfig(str(file))), Job(World(), Path()))
     loader = task.loader(load_vocabulary(resolve_model(ModelConfig(model))), Config())
     examples = (e for block in loader.blocks(World()) for r in block for e in r.examples())
     return [(example.tokens.tolist(), example.num_targets) for example in examples]

@@ -114,7 +114,6 @@ class Runner:
         built: deque[Batch],
         examples: Sequence[Example],
         records: Sequence[int],
-        progress: object = None,
     ) -> Iterator[list[Launched]]:
         """Yield one item for each plan, which `fetch` turns into scores.
 

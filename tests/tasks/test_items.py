@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,10 @@ import pytest
 
 from scripts.parity.lm_eval_tasks import FILES
 from scripts.parity.sample_items import sample_rows
-from seqtool.config import Config, DataConfig, TaskConfig
+from seqtool.config import DataConfig, TaskConfig
 from seqtool.errors import ConfigError, DataError
-from seqtool.prepare.checks import checked_tasks
+from seqtool.prepare.inputs import open_tasks
+from seqtool.prepare.job import Job
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import tasks_of
 from seqtool.tasks.shots import seeded_generators
@@ -25,7 +27,7 @@ CLEAN = [(f"Q: {row['question']}", tuple(row["options"]), row["answer"]) for row
 def opened(path, limit=None, on_error="error", **keys):
     data = DataConfig(path and str(path), limit=limit, on_error=on_error)
     given = TaskConfig(**(keys if "include" in keys else USUAL | keys))
-    (task,) = checked_tasks(tasks_of(given, data), Config(), World())
+    (task,) = open_tasks(tasks_of(given, data), Job(World(), Path()))
     data = task.reader.task.data
     return task, list(task.reader.items(data))
 
@@ -159,12 +161,12 @@ def test_a_letter_names_the_column_of_that_letter(saved):
     assert items(saved(rows), choices=["B", "A"]) == [("Q: ?", ("y", "x"), 0)]
 
 
-def test_shots_have_their_own_reading_and_doubts_are_told(saved, capsys):
+def test_shots_have_their_own_reading_and_doubts_are_told(saved, caplog):
     lettered = [row | {"answer": "ABC"[row["answer"]]} for row in QUIZ]
     shots = saved([{}, *lettered], "shots")
     task, found = opened(saved(QUIZ[1:2]), on_error="skip", shots=2, shot_data=str(shots))
     assert [shot.gold for shot in task.shots.draw(*found[0], seeded_generators())] == [0, 2]
-    said = capsys.readouterr().err
+    said = caplog.text
     assert "shots.jsonl, line 1" in said and "quiz.jsonl is 0" in said
     with pytest.raises(DataError, match=r"shots.jsonl, line \d: .* a number from 1"):
         counted = saved([row | {"answer": row["answer"] + 1} for row in QUIZ], "shots")

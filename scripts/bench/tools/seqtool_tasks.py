@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+from pathlib import Path
 
 import torch
 
@@ -12,7 +13,8 @@ from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.engine import Engine
 from seqtool.engine.precision import choose_precision
 from seqtool.models.resolve import resolve_model
-from seqtool.prepare.checks import checked_tasks
+from seqtool.prepare.inputs import open_tasks
+from seqtool.prepare.job import Job
 from seqtool.runtime.world import World
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner
@@ -32,7 +34,7 @@ class Tool:
     def arc_easy(self, file: str, shot_file: str, items: int, shots: int) -> list[float]:
         rules = TaskConfig(["arc_easy"], shots=shots, shot_data=shot_file)
         tasks = tasks_of(rules, DataConfig(file, limit=items))
-        (task,) = checked_tasks(tasks, self._config, World())
+        (task,) = open_tasks(tasks, Job(World(), Path()))
         loader, lines = task.loader(self._vocabulary, self._config), io.StringIO()
         evaluate_tasks(Pipeline(Runner(self._engine)), [loader], lines)
         return [n for line in lines.getvalue().splitlines() for n in json.loads(line)["logprobs"]]
