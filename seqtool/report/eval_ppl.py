@@ -79,7 +79,6 @@ def eval_ppl_report(
     if "reference" in overall:
         # A run with a reference is for the comparison, so that comes first.
         views += reference_views(overall["reference"], datasets, rows)
-        views += directions(measures_in([overall["reference"]], "reference").values(), "page")
         views.append(Heading("The model's own loss", only="page"))
     views.append(_results_card(rows, datasets))
 

@@ -14,13 +14,16 @@ from seqtool.report.tables import (
     INTERVAL,
     NamedResult,
     Result,
+    add_column,
     add_figure,
     figure_tile,
     limit_page_rows,
+    measures_in,
     results_table,
 )
 from seqtool.report.views import (
     Card,
+    Cell,
     Column,
     Grid,
     Heading,
@@ -72,18 +75,20 @@ def reference_views(
 
 def figures_table(reference: Result) -> Table:
     """Return a row for each figure that `reference` has."""
+    figures = measures_in([reference], "reference")
     table = Table([Column(_SUBJECT, "name"), Column("value")], id="reference")
-    figures = figures_in(reference, "reference")
-    has_intervals = any(value_of(reference, f"{key}_ci") for key in figures)
-    if has_intervals:
-        table.columns.append(Column(INTERVAL, "interval"))
+    intervals = []
+    better = []
     for key, figure in figures.items():
-        cells = [label(figure.label), figure.text(value_of(reference, key))]
-        if has_intervals:
-            ends = value_of(reference, f"{key}_ci")
-            cells.append(figure.interval(ends) if ends else "")
         only: Medium | None = "page" if figure.is_detail else None
+        cells = [label(figure.label), figure.text(value_of(reference, key))]
         table.rows.append(Row(cells, only=only))
+        ends = value_of(reference, f"{key}_ci")
+        intervals.append(figure.interval(ends) if ends else "")
+        better.append(Cell("" if figure.better == "neither" else str(figure.better), "muted"))
+    if any(intervals):
+        add_column(table, Column(INTERVAL, "interval"), intervals)
+    add_column(table, Column("better", optional=True), better)
     return table
 
 

@@ -21,7 +21,7 @@ def progress_console() -> Console:
 
 
 class _MessageHandler(logging.Handler):
-    """Writes each message to stderr without folding it, and a warning in yellow."""
+    """This handler writes each message to stderr without folding it, and a warning in yellow."""
 
     def handle(self, record: logging.LogRecord) -> bool:
         console = progress_console()
@@ -36,23 +36,28 @@ class _MessageHandler(logging.Handler):
 @contextmanager
 def messages_on_stderr() -> Iterator[None]:
     """Show seqtool's messages as the command line does, whatever Hydra makes of the root logger."""
-    before = LOGGER.handlers, LOGGER.level, LOGGER.propagate
-    LOGGER.handlers, LOGGER.propagate = [_MessageHandler()], False
+    handlers = LOGGER.handlers
+    level = LOGGER.level
+    propagate = LOGGER.propagate
+    LOGGER.handlers = [_MessageHandler()]
+    LOGGER.propagate = False
     LOGGER.setLevel(logging.INFO)
     try:
         yield
     finally:
-        LOGGER.handlers, level, LOGGER.propagate = before
+        LOGGER.handlers = handlers
+        LOGGER.propagate = propagate
         LOGGER.setLevel(level)
 
 
 def _console(stderr: bool) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 200  # a log has no edge, and rich would cut numbers at 80 columns
+        console.width = 200  # A log has no edge, and a sentence on one line is easier to search.
     return console
 
 
 def print_opening(lines: Mapping[str, str]) -> None:
+    """Say what is about to run, with a line for each label."""
     for label, text in lines.items():
         say(f"{label:<10} {text}")

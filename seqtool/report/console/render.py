@@ -6,8 +6,7 @@ Colour only adds to what the text says, so a log loses nothing.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
 
 from rich import box, table
 from rich.cells import cell_len
@@ -63,38 +62,50 @@ def print_views(views: Iterable[View], console: Console | None = None) -> None:
     """Print views, by default to stdout, with an empty line between all but adjacent notes."""
     console = console or results_console()
     previous: View | None = None
-    for block in _blocks(views):
-        continues_text = isinstance(previous, Note | Verdict) and isinstance(block[0], Note)
+    for view in _printed(views):
+        continues_text = isinstance(previous, Note | Verdict) and isinstance(view, Note)
         if previous is not None and not continues_text:
             console.print()
-        indent = 0
-        for before, view in pairwise([None, *block]):
-            if isinstance(before, Table):
-                console.print()
-            _print_view(console, view, indent)
-            if isinstance(view, Heading):
-                indent = 2
-        previous = block[-1]
+        if isinstance(view, Card):
+            _print_card(console, view)
+            previous = view.views[-1]
+        else:
+            _print_view(console, view)
+            previous = view
 
 
-def _blocks(views: Iterable[View]) -> Iterator[list[View]]:
-    """Yield the views that the terminal prints: those of a card together, and the others alone."""
+def _printed(views: Iterable[View], in_card: bool = False) -> list[View]:
+    """Return the views that the terminal prints. Of the layout, only outermost cards are left."""
+    printed: list[View] = []
     for view in views:
         if not view.is_in("terminal"):
             continue
-        if isinstance(view, Grid | Stack):
-            yield from _blocks(view.views)
-        elif isinstance(view, Card):
-            members = []
-            for block in _blocks(view.views):
-                members += block
+        if isinstance(view, Card) and not in_card:
+            members = _printed(view.views, in_card=True)
             if members:
-                yield members
+                printed.append(Card(members))
+        elif isinstance(view, Card | Grid | Stack):
+            printed += _printed(view.views, in_card)
         elif isinstance(view, _PRINTED_VIEWS):
-            yield [view]
+            printed.append(view)
+    return printed
 
 
-def _print_view(console: Console, view: View, indent: int) -> None:
+def _print_card(console: Console, card: Card) -> None:
+    indent = 0
+    previous: View | None = None
+    for view in card.views:
+        # A warning stays right under the table that it is about.
+        is_warning = isinstance(view, Note) and view.tone == "warning"
+        if isinstance(previous, Table) and not is_warning:
+            console.print()
+        _print_view(console, view, indent)
+        if isinstance(view, Heading):
+            indent = 2
+        previous = view
+
+
+def _print_view(console: Console, view: View, indent: int = 0) -> None:
     """Print one view. `indent` sets facts apart under their card's heading."""
     width = console.width if console.is_terminal else min(console.width, _LOG_WIDTH)
     match view:
