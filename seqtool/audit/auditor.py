@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from operator import attrgetter
@@ -12,6 +12,7 @@ from seqtool.audit.invariants import batch_faults
 from seqtool.audit.tally import OVERALL, Tally
 from seqtool.audit.view import Member, View, show_batch, show_grid
 from seqtool.batching.batches import build_batch
+from seqtool.batching.micro_batches import plan_step
 from seqtool.batching.plan import (
     Batching,
     Layout,
@@ -21,10 +22,9 @@ from seqtool.batching.plan import (
     plan_batches,
 )
 from seqtool.config import Config
-from seqtool.types import EncodedRecord, TokenizerInfo
+from seqtool.types import EncodedRecord, GlobalBatch, TokenizerInfo
 
 _LAYOUTS: dict[str, Layout] = {"packed": "packed", "padded": "right"}
-Planner = Callable[[Batching], list[list[int]]]  # batches, as indices into some members
 
 
 class BatchAudit:
@@ -58,36 +58,35 @@ class BatchAudit:
         if not members:
             return
         for pool in in_pools(members, attrgetter("example")):
-            self.audit(pool, _scoring_planner(pool), records[0].row.index)
+            self.audit(pool, records[0].row.index)
 
     def audit_unused(self, members: list[Member], why: str) -> None:
         """Audit those examples of one data set that are in none of the command's batches."""
         for pool in in_pools(members, attrgetter("example")):
-            planner = _scoring_planner(pool)
-            for batch in planner(self.batching):
+            for batch in _plan(pool, self.batching):
                 # Only the first such batch of a data set is shown.
                 aside = self.tallies[members[0].dataset].aside
                 views = aside if self._wanted_views and not aside else None
                 order = (members[0].record.row.index,)
                 self._audit_batch([pool[index] for index in batch], views, order, f"{why}. ")
 
-    def audit(
-        self, members: list[Member], planner: Planner, order: int, step: bool = False
-    ) -> None:
+    def audit(self, members: list[Member], order: int, step: GlobalBatch | None = None) -> None:
         """Audit the batches of one block, or of the `step` of training whose number is `order`."""
-        planned = planner(self.batching)
+        planned = _plan(members, self.batching, step)
         for number, batch in enumerate(planned, 1):
             batch_members = [members[index] for index in batch]
             tallies = self._tallies_of(batch_members)
             for tally in tallies:
                 tally.counts["batches"] += 1
             views = self._views_with_room(tallies[:-1])  # The last is OVERALL, which shows none.
-            place = f"Step {order}, micro-batch {number} of {len(planned)}. " if step else ""
+            place = ""
+            if step is not None:
+                place = f"Step {order}, micro-batch {number} of {len(planned)}. "
             self._audit_batch(batch_members, views, (order, number), place)
-        self._count_padding(members, planner, planned)
+        self._count_padding(members, step, planned)
 
     def _count_padding(
-        self, members: list[Member], planner: Planner, planned: list[list[int]]
+        self, members: list[Member], step: GlobalBatch | None, planned: list[list[int]]
     ) -> None:
         """Count positions and padding both packed and padded, whichever the command uses."""
         tallies = self._tallies_of(members)
@@ -95,7 +94,7 @@ class BatchAudit:
             batching = replace(self.batching, layout=layout)
             # All layouts that pad share one plan.
             has_same_plan = (self.batching.layout == "packed") == (layout == "packed")
-            batches = planned if has_same_plan else planner(batching)
+            batches = planned if has_same_plan else _plan(members, batching, step)
             for batch, tally in product(batches, tallies):
                 # A data set's own figures leave out the other sets' members of a batch.
                 examples = [
@@ -148,11 +147,11 @@ class BatchAudit:
         views.append(replace(view, title=place + view.title))
 
 
-def _scoring_planner(members: list[Member]) -> Planner:
-    """Return a planner that batches as scoring does, with the batches in input order."""
+def _plan(
+    members: list[Member], batching: Batching, step: GlobalBatch | None = None
+) -> list[list[int]]:
+    """Return batches as indices into `members`: a training step's, or scoring's in input order."""
+    if step is not None:
+        return plan_step(step, batching).batches
     examples = [member.example for member in members]
-
-    def planner(batching: Batching) -> list[list[int]]:
-        return sorted((plan.members for plan in plan_batches(examples, batching)), key=min)
-
-    return planner
+    return sorted((plan.members for plan in plan_batches(examples, batching)), key=min)

@@ -21,13 +21,12 @@ from seqtool.config import DataConfig
 from seqtool.data.cells import TableCells, spells_messages
 from seqtool.data.columns import ColumnMap
 from seqtool.data.loader import Loader
-from seqtool.data.readers.cleaned import CleanFiles, is_cleaned
 from seqtool.data.readers.formats import format_of
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.reading import read_originals
 from seqtool.data.readers.streams import too_large
 from seqtool.errors import BadRecord, ConfigError, DataError, RunError
-from seqtool.runs.folder import in_the_way_of_check
+from seqtool.runs.outputs import Checksums, CleanFiles, delete_or_rename
 from seqtool.runtime.files import atomic_write, json_line
 from seqtool.types import Progress, Row
 
@@ -37,7 +36,7 @@ _MAY_HOLD_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 
 @dataclass
 class Cleaned:
-    """This says what was written of one data set."""
+    """Cleaned says what was written of one data set."""
 
     data: DataConfig
     files: CleanFiles
@@ -47,8 +46,8 @@ class Cleaned:
     image_folders: set[Path] = field(default_factory=set)  # empty for data without images
 
 
-def check_writable(data: DataConfig, files: CleanFiles) -> None:
-    """Refuse before the audit what JSONL cannot hold, and a user's own file of the same name."""
+def check_writable(data: DataConfig) -> None:
+    """Refuse before the audit what JSONL cannot hold."""
     if not needs_datasets(data):
         for file in data_files(data):
             if format_of(file, data) == "shards":
@@ -57,9 +56,6 @@ def check_writable(data: DataConfig, files: CleanFiles) -> None:
                 )
     for row, _ in islice(read_originals(data), _FIRST_ROWS):
         _as_line(row, row.fields)  # This raises for binary data.
-    for path in files:
-        if os.path.lexists(path) and not is_cleaned(path):
-            raise in_the_way_of_check(path)
 
 
 def check_findings(tallies: Iterable[Tally], rules: RuleSet) -> None:
@@ -78,8 +74,13 @@ def check_findings(tallies: Iterable[Tally], rules: RuleSet) -> None:
             )
 
 
-def write_clean(loader: Loader, tally: Tally, files: CleanFiles, progress: Progress) -> Cleaned:
-    """Write one data set's files. `tally` is its whole audit, with the details of its errors."""
+def write_clean(
+    loader: Loader, tally: Tally, files: CleanFiles, earlier: Checksums, progress: Progress
+) -> Cleaned:
+    """Write one data set's files, in place of those that have the `earlier` checksums.
+
+    `tally` is the data set's whole audit, with the details of its errors.
+    """
     data = loader.data
     details_by_rule = tally.details()
     columns = ColumnMap(data.columns)
@@ -110,8 +111,8 @@ def write_clean(loader: Loader, tally: Tally, files: CleanFiles, progress: Progr
             pass
         clean.flush()
         # A kill between the renames must not leave files of two runs side by side.
-        files.clean.unlink(missing_ok=True)
-        files.images.unlink(missing_ok=True)
+        for file in files:
+            delete_or_rename(file, earlier)
         if tally.counts["image_sequences"] or tally.counts["regions"]:
             cleaned.image_folders = {folder.resolve() for folder in folders}
         _write_image_note(files, cleaned.image_folders)

@@ -16,8 +16,8 @@ from seqtool.audit.view import Grid, Member, members_of
 from seqtool.collate import collators
 from seqtool.config import CollatorConfig
 from seqtool.errors import ConfigError
-from seqtool.runtime.users_code import loading_target
 from seqtool.types import IGNORE_INDEX, Batch, Example, Row, TokenizerInfo
+from seqtool.users_code import loading_target
 
 _PUBLIC = {
     "packed": collators.PackedCollator,

@@ -11,43 +11,95 @@ import shutil
 from pathlib import Path
 
 from seqtool.errors import DataError
-from seqtool.messages import warn
-from seqtool.models.model_record import EXPORT_RECORD, MODEL_RECORD, record_file, run_record
-from seqtool.runs.outputs import free_name, is_record, set_aside
+from seqtool.models.checkpoint import METADATA
+from seqtool.models.model_record import record_file, run_of_model
+from seqtool.runs.outputs import (
+    CHECKPOINT_RECORD,
+    CHECKPOINTS,
+    EXPORT_RECORD,
+    MODEL,
+    MODEL_RECORD,
+    STARTING_MODELS,
+    Checksums,
+    delete_if_unchanged,
+    free_name,
+    is_listed_as_it_is,
+    is_output,
+    is_record,
+    set_aside,
+    warn_of_kept,
+)
 from seqtool.runtime.files import file_checksum, read_json
 
+# A library that loads the folder may take a file of any of these names for a part of the model.
 _MODEL_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", MODEL_RECORD, EXPORT_RECORD),
-    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
-    *("adapter_model.safetensors", "adapter_model.bin"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "spiece.model"),
-    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
+    MODEL_RECORD,
+    EXPORT_RECORD,
+    "config.json",
+    "generation_config.json",
     "*processor_config.json",
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model-*-of-*.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "tekken.json",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates",
 )
 _WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
+# peft writes a blank form under this name, which the user may fill in.
+MODEL_CARD = "README.md"
 
 
 def is_saved_model(folder: Path) -> bool:
-    """Whether train wrote this `model/`. An earlier release left no record in it."""
+    """Tell whether train wrote this `model/`. An earlier release left no record in it."""
     if is_record(folder / MODEL_RECORD):
         return True
     has_weights = any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
-    record = run_record(folder)
-    if not has_weights or not record:
+    run = run_of_model(folder)
+    if not has_weights or run is None:
         return False
-    return "result" in record or bool(_weights_checksums(folder))
+    return run.is_finished or bool(_checksums_in_run(folder))
+
+
+def trainers_folder(path: Path) -> Path | None:
+    """Return the checkpoint, or the folder that a run keeps models in, that is or holds `path`."""
+    if (path / "trainer_state.json").is_file():  # transformers' Trainer writes this.
+        return path
+    for folder in (path, *path.parents):
+        if folder.name in (MODEL, CHECKPOINTS, STARTING_MODELS) and is_output(folder):
+            return folder
+        if (folder / CHECKPOINT_RECORD).is_file() and (folder / METADATA).is_file():
+            return folder
+    return None
 
 
 def carry_over(old: Path, new: Path) -> None:
     """Link the user's files in `old`, such as a model card or `.git`, into the folder `new`."""
     if not old.is_dir():
         return
-    written, displaced = _written_entries(old), []
-    for entry in sorted(set(old.iterdir()) - written):
+    written = _written_files(old)
+    displaced = []
+    for entry in sorted(old.iterdir()):
+        if is_listed_as_it_is(entry, old, written):
+            continue
         place = new / entry.name
-        if entry.name == "README.md":  # peft's is a blank form.
+        if entry.name == MODEL_CARD:
             place.unlink(missing_ok=True)
         if _is_same_file(entry, place):
             continue
@@ -59,7 +111,7 @@ def carry_over(old: Path, new: Path) -> None:
     for entry in displaced:
         place = free_name(new / entry.name, "old")
         _link_entry(entry, place)
-        _say_kept(entry, old / place.name)
+        warn_of_kept(entry, old / place.name)
 
 
 def clear_model(folder: Path) -> None:
@@ -67,76 +119,67 @@ def clear_model(folder: Path) -> None:
     if folder.is_symlink():  # The user has moved the model elsewhere, and it stays there.
         folder.unlink()
     elif folder.is_file():
-        _say_kept(folder, set_aside(folder))
+        warn_of_kept(folder, set_aside(folder))
     if not folder.is_dir():
         return
-    written = _written_entries(folder)
+    written = _written_files(folder)
+    written_names = {name.partition("/")[0] for name in written}
     # The record goes last, so that the rest can still be recognised after a kill.
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == MODEL_RECORD):
-        if entry in written and entry.is_dir():
-            shutil.rmtree(entry)
-        elif entry in written:
-            entry.unlink()
-        elif _is_model_file(entry):
-            _say_kept(entry, set_aside(entry))
+        may_be_ours = entry.name in written_names and not entry.is_symlink()
+        if may_be_ours and delete_if_unchanged(entry, written):
+            continue
+        if _is_model_file(entry):
+            warn_of_kept(entry, set_aside(entry))
     if not any(folder.iterdir()):
         folder.rmdir()
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Make a hard link, which takes no space while the source lasts, or else a copy."""
     try:
         os.link(os.path.realpath(source), target)
     except OSError:  # They are on two file systems, or on one without hard links.
         shutil.copy2(source, target)
 
 
-def _written_entries(folder: Path) -> set[Path]:
-    """The files and folders directly in `folder` that are wholly as seqtool wrote them."""
+def _written_files(folder: Path) -> Checksums:
+    """Return what seqtool wrote in a model's folder, with the folder's record if that is intact."""
     file = record_file(folder)
     if file is None:
-        return _matching(folder, _weights_checksums(folder))
+        return _checksums_in_run(folder)
     try:
         record = read_json(file)
     except DataError:
-        return set()
+        return {}
+    written: dict[str, str | int | None] = {file.name: file_checksum(file)}
     if "checksums" in record:
-        return {file, *_matching(folder, record["checksums"])}
+        return {**record["checksums"], **written}
 
     # An earlier release's export has only sizes, so its weights must also be no newer than it.
-    written = {file}
     for name, size in record.get("files", {}).items():
         weights = folder / name
         if weights.suffix != ".safetensors" or not weights.is_file():
             continue
-        if weights.stat().st_size == size and weights.stat().st_mtime <= file.stat().st_mtime:
-            written.add(weights)
+        if weights.stat().st_mtime <= file.stat().st_mtime:
+            written[name] = size
     return written
 
 
-def _weights_checksums(folder: Path) -> dict[str, str | None]:
-    """What the run's train.json has of the files in `model/`."""
-    sums = {}
-    for name, checksum in run_record(folder).get("provenance", {}).get("checksums", {}).items():
-        if name.startswith("model/"):
-            sums[name.removeprefix("model/")] = checksum
-    return sums
-
-
-def _matching(folder: Path, sums: dict[str, str | None]) -> set[Path]:
-    def matches(entry: Path) -> bool:
-        name = entry.relative_to(folder).as_posix()
-        if entry.is_symlink():
-            return False
-        if entry.is_dir():
-            is_listed = any(listed.startswith(f"{name}/") for listed in sums)
-            return is_listed and all(map(matches, entry.iterdir()))
-        return name in sums and sums[name] == file_checksum(entry)
-
-    return set(filter(matches, folder.iterdir()))
+def _checksums_in_run(folder: Path) -> dict[str, str | None]:
+    """Return what the run's train.json lists of the files in its `model/`, which is `folder`."""
+    run = run_of_model(folder)
+    if run is None:
+        return {}
+    checksums = {}
+    for name, checksum in run.checksums.items():
+        if name.startswith(f"{MODEL}/"):
+            checksums[name.removeprefix(f"{MODEL}/")] = checksum
+    return checksums
 
 
 def _is_model_file(entry: Path) -> bool:
-    return any(map(entry.match, _MODEL_FILES))
+    return any(entry.match(pattern) for pattern in _MODEL_FILES)
 
 
 def _is_same_file(first: Path, second: Path) -> bool:
@@ -154,7 +197,3 @@ def _link_entry(entry: Path, place: Path) -> None:
         shutil.copytree(entry, place, symlinks=True, copy_function=link_or_copy)
     else:
         link_or_copy(entry, place)
-
-
-def _say_kept(entry: Path, aside: Path) -> None:
-    warn(f"{entry} may hold work of your own, so it is kept as {aside}.")

@@ -1,176 +1,243 @@
-"""Write the weights of a model or adapter for transformers or peft, and find its stop tokens."""
+"""Write a model or an adapter as a folder for other tools. Only `write_export` imports torch.
+
+The files are written to a hidden folder beside output.dir, which is renamed once it is complete.
+"""
 
 from __future__ import annotations
 
-import copy
-import re
-import tempfile
-from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
-from functools import partial
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
-import torch
-from huggingface_hub.errors import StrictDataclassError
-from safetensors.torch import load, save_file
-from torch import Tensor
-from torch.distributed.tensor import DTensor
-
-from seqtool.engine.adapters import replaced_weights
-from seqtool.engine.engine import Engine
+from seqtool.config import Config, ModelConfig
+from seqtool.errors import ConfigError
+from seqtool.models.hub import Hub
+from seqtool.models.model_folder import MODEL_CARD, carry_over, trainers_folder
+from seqtool.models.model_record import folder_checksums
+from seqtool.models.resolve import resolve_model
+from seqtool.models.source import ModelSource
+from seqtool.models.starting_models import (
+    AdapterBase,
+    describe_start,
+    keep_base,
+    model_before_training,
+)
+from seqtool.runs.lock import in_use, lock_run_dir
+from seqtool.runs.outputs import EXPORT_RECORD
+from seqtool.runs.record import RunRecord
+from seqtool.runtime.files import atomic_folder, damaged_files
 from seqtool.runtime.world import World
-from seqtool.training.model import is_named
 from seqtool.types import TokenizerInfo
 
-Warn = Callable[..., None]  # takes what a logger takes
-
-_MARKER = re.compile(r"<.+>|\[.+\]")  # a token such as <|end|>, which is in no ordinary text
+_LEAST_EFFECT_LEFT = 0.5  # This share of what training changed must survive rounding.
 
 
-def base_of(model: Any) -> Any:
-    """The transformers model inside any peft wrapper."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+@dataclass(frozen=True)
+class Export:
+    """An export is a resolved model, and the folder that it goes to."""
+
+    config: Config
+    source: ModelSource
+    folder: Path  # as the user wrote it
+    overwrite: bool  # whether a model in that folder may be replaced
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether an adapter is written by itself, without its base."""
+        return self.source.adapter is not None and not self.config.export.merge
+
+    @property
+    def is_merged(self) -> bool:
+        return self.source.adapter is not None and self.config.export.merge
+
+    def rounding_in_words(self, effect_left: float) -> str:
+        whose = "the adapter's" if self.source.adapter else "the training's"
+        dtype = self.config.export.dtype
+        return f"Rounding to {dtype} leaves {effect_left:.0%} of {whose} effect on log-probs."
 
 
-def whole_state(engine: Engine, scratch: Path, world: World) -> dict[str, Tensor] | None:
-    """Every rank calls this. Under FSDP, rank 0 gets the gathered tensors. Otherwise it is None."""
-    if not engine.sharded:
-        return None
-    model = engine.backbone.model
-    state = model.state_dict(keep_vars=True)
-    if base_of(model) is not model:
-        # An adapter's weights carry its name, also those that `train.freeze` has stopped.
-        own, replaced = [model.active_adapter], replaced_weights(model)
-        state = {
-            name: weight
-            for name, weight in state.items()
-            if weight.requires_grad or is_named(name, own) or name in replaced
-        }
-    return _gathered(state, scratch, world)
+# Refusals
 
 
-def write_weights(model: Any, folder: Path, state: dict[str, Tensor] | None = None) -> None:
-    """Write the weights and config of a model or adapter. `state` replaces its own tensors."""
-    inner, replaced = base_of(model), replaced_weights(model)
-    options: dict[str, Any] = {} if model is inner else {"save_embedding_layers": False}
-    _save_weights(model, inner, folder, options | ({"state_dict": state} if state else {}))
-    if replaced:
-        state = state or model.state_dict()
-        _add_to_adapter(folder, {name: state[name] for name in replaced})
-
-
-def learnt_generation(
-    model: Any, vocabulary: TokenizerInfo, stop_ids: Collection[int], warn: Warn
-) -> Any:
-    """The model's generation config, with the learnt end tokens. config.json gets them too."""
-    inner = base_of(model)
-    return _stopping_at(
-        _markers(stop_ids, vocabulary.tokenizer, warn), inner, model is not inner, warn
-    )
-
-
-def _markers(stop_ids: Collection[int], tokenizer: Any, warn: Warn) -> list[int]:
-    """The `stop_ids` that can end generation. Stopping at `>` or `###` would cut replies short."""
-    ids = sorted({int(id_) for id_ in stop_ids})
-    if tokenizer is None:
-        return ids
-    added = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
-    words = {id_: tokenizer.decode([id_]) for id_ in ids if id_ not in added}
-    ordinary = {id_: word for id_, word in words.items() if not _MARKER.fullmatch(word.strip())}
-    if ordinary:
-        warn(
-            "Replies end in %s, which ordinary text has too, so the saved model does not stop "
-            "there by itself. Generate with the template's end of turn as a stop string.",
-            " or ".join(map(repr, ordinary.values())),
+def check_base(export: Export) -> None:
+    """Refuse to write an adapter that peft could not load."""
+    source = export.source
+    if source.adapter and export.is_adapter and not source.peft_can_read_base:
+        raise ConfigError(
+            f"The base of {source.adapter.path} is the checkpoint {source.path}, which peft cannot "
+            "read. Add export.merge=true."
         )
-    return [id_ for id_ in ids if id_ not in ordinary]
 
 
-def _stopping_at(stop_ids: list[int], model: Any, is_adapter: bool, warn: Warn) -> Any:
-    """The model's generation config, with `stop_ids` after the end tokens that it had."""
-    generation = copy.deepcopy(getattr(model, "generation_config", None))
-    if generation is None:
-        return None
-    known = end_ids(generation)
-    if not (learnt := [id_ for id_ in stop_ids if id_ not in known]):
-        return generation
-    generation.eos_token_id = ends = known + learnt
-    generation._from_model_config = False
-    if is_adapter:
-        warn(
-            "The adapter learnt to stop at a token that its base does not stop at. peft and "
-            "servers read only the base's settings, so generate with eos_token_id=%s, which vLLM "
-            "calls stop_token_ids. The adapter's generation_config.json lists them.",
-            ends,
+def check_folder(export: Export) -> None:
+    """Refuse a folder that the export may not replace."""
+    folder = export.folder
+    target = folder.resolve()
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+        raise ConfigError(
+            f"output.dir: export replaces its whole folder, and {target} is a mount point or "
+            f"holds the current folder. Name one inside it, such as {folder / 'release'}."
         )
-        return generation
-    name_end_ids(model, ends)
-    return generation
+    if target.exists() and not target.is_dir():
+        raise ConfigError(f"output.dir: {folder} is a file. Name a folder.")
+    _check_source_survives(export.source, target)
+    owner = trainers_folder(target)
+    if owner is not None:
+        raise ConfigError(
+            f"output.dir: {owner} belongs to a training run. An export there could be "
+            "taken for one of its steps, or be deleted with them. Choose a folder outside it."
+        )
+    if not target.is_dir():
+        return
+    names = sorted(entry.name for entry in target.iterdir())
+    if names and not export.overwrite:
+        raise ConfigError(
+            f"{folder} is not empty: it holds {names[-1]}. Choose another output.dir, or add "
+            "output.overwrite=true to replace the model there and keep the other files."
+        )
+    if ".lock" in names and in_use(target):
+        raise ConfigError(f"{folder} is in use by another run. Choose another output.dir.")
 
 
-def end_ids(settings: Any) -> list[int]:
-    known = getattr(settings, "eos_token_id", None)
-    return [known] if isinstance(known, int) else list(known or ())
+def _check_source_survives(source: ModelSource, target: Path) -> None:
+    checkpoints = {checkpoint.path.resolve() for checkpoint in source.checkpoints}
+    for place in source.paths:
+        if not os.path.exists(place):
+            continue
+        read = Path(place).resolve()
+        if read.is_relative_to(target) or (read in checkpoints and target.is_relative_to(read)):
+            raise ConfigError(
+                f"The export would replace {place}, which it needs. Change output.dir."
+            )
 
 
-def name_end_ids(model: Any, ends: list[int]) -> None:
-    for config in (model.config, model.config.get_text_config()):  # some servers read only these
-        if hasattr(config, "eos_token_id"):
-            with suppress(StrictDataclassError):  # a few architectures take only a single id
-                config.eos_token_id = ends
+# An export that is there already, which a repeated sweep passes by
 
 
-def _save_weights(model: Any, inner: Any, folder: Path, options: dict[str, Any]) -> None:
-    """Save without the generation config, which `SourceFiles` writes instead.
+def holds_same_weights(stored: RunRecord, export: Export) -> bool:
+    """Tell whether `stored` is a whole export of these weights, with these settings."""
+    if stored.content.get("export") != asdict(export.config.export):
+        return False
+    if stored.provenance["model"] != _origin(export):
+        return False
+    if stored.checksums:
+        return set(damaged_files(stored.folder, stored.checksums)) <= {stored.folder / MODEL_CARD}
+    for name, size in stored.content["files"].items():  # An earlier release noted only the sizes.
+        file = stored.folder / name
+        if not file.is_file() or file.stat().st_size != size:
+            return False
+    return True
 
-    transformers loads settings that it refuses to save, such as a `top_p` without sampling.
+
+def holds_source_files(stored: RunRecord, export: Export, vocabulary: TokenizerInfo) -> bool:
+    """Tell whether `stored` has the source's config and tokenizer, which an earlier release lost.
+
+    If it had them and the source's have changed since, the export is refused.
     """
-    from transformers import GenerationConfig
+    from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
+    from seqtool.training.source_files import SourceFiles
 
-    generation, inner.generation_config = (
-        getattr(inner, "generation_config", None),
-        GenerationConfig(),
+    source_files = SourceFiles(export.source, vocabulary)
+    if "source_files" in stored.content:
+        if stored.content["source_files"] != source_files.digest():
+            raise ConfigError(
+                f"{export.folder} holds an export of these weights, but their tokenizer, template "
+                "or generation settings have changed since. Choose another output.dir, or add "
+                "output.overwrite=true."
+            )
+        return True
+    settings = ModelConfig(str(export.folder), trust_remote_code=export.source.trust_remote_code)
+    exported = load_vocabulary(resolve_model(settings, weights=False))
+    if tokenizer_fingerprint(exported) != tokenizer_fingerprint(vocabulary):
+        return False
+    return source_files.has_config_keys(export.folder)
+
+
+# Writing
+
+
+def write_export(export: Export, vocabulary: TokenizerInfo, hub: Hub) -> RunRecord:
+    """Convert the model, and replace the one in the folder by it. The user's files there stay."""
+    from seqtool.training.conversion import convert
+    from seqtool.training.model_files import base_of, write_model
+    from seqtool.training.source_files import SourceFiles
+
+    config = export.config
+    source = export.source
+    target = export.folder.resolve()
+    with _locked(target):
+        untrained = None
+        if config.export.dtype != "fp32":
+            untrained = model_before_training(source, hub)
+        model, effect_left = convert(config, source, untrained, vocabulary.size)
+        _check_effect_left(export, effect_left)
+        source_files = SourceFiles(source, vocabulary)
+        libraries = ("seqtool", "torch", "transformers", "peft")
+        content: dict[str, Any] = {
+            "export": asdict(config.export),
+            "provenance": {
+                "model": _origin(export),
+                "versions": {name: version(name) for name in libraries},
+            },
+            "effect_left": effect_left,
+            "window": vocabulary.trained_window,
+            "source_files": source_files.digest(),
+        }
+
+        with atomic_folder(target, World()) as hidden:
+            if export.is_adapter:
+                keep_base(source, hidden)
+                base = AdapterBase.of(source, target, staged_in=hidden)
+                base.name_in(model)
+                content["base"] = base.described(target)
+            else:
+                content["start"] = describe_start(source, target)
+            generation = getattr(base_of(model), "generation_config", None)
+            write_model(model, source_files, generation, hidden)
+            content["files"] = {file.name: file.stat().st_size for file in hidden.iterdir()}
+            content["checksums"] = folder_checksums(hidden)
+            RunRecord.write(hidden / EXPORT_RECORD, content)
+            check_folder(export)  # It is checked again, as loading may have taken minutes.
+            carry_over(target, hidden)
+        return RunRecord.read(target / EXPORT_RECORD)
+
+
+def _origin(export: Export) -> dict[str, Any]:
+    """Return export.json's description of the model that was exported."""
+    source = export.source
+    return {
+        "path": source.settings.path,
+        "adapter": source.settings.adapter,
+        "training": asdict(source.training) if source.training else None,
+        "tokenizer": source.settings.tokenizer,
+        "chat_template": source.settings.chat_template,
+        "revision": source.fingerprint,
+    }
+
+
+def _check_effect_left(export: Export, effect_left: float | None) -> None:
+    if effect_left is None or effect_left >= _LEAST_EFFECT_LEFT:
+        return
+    advice = "Use export.dtype=fp32"
+    if export.is_merged:
+        advice += ", or leave out export.merge to write the adapter alone"
+    raise ConfigError(
+        f"{export.rounding_in_words(effect_left)} Most changes to the weights are smaller than a "
+        f"step of {export.config.export.dtype}, and are rounded away. {advice}."
     )
-    try:
-        model.save_pretrained(folder, **options)
-    finally:
-        inner.generation_config = generation
 
 
-def _add_to_adapter(folder: Path, weights: dict[str, Tensor]) -> None:
-    """Add base weights that the adapter replaced, such as resized embeddings. peft omits them."""
-    file = folder / "adapter_model.safetensors"
-    copies = {name: weight.cpu().clone() for name, weight in weights.items()}  # some are tied
-    save_file(load(file.read_bytes()) | copies, file, {"format": "pt"})
-
-
-@torch.no_grad()
-def _gathered(state: dict[str, Tensor], folder: Path, world: World) -> dict[str, Tensor]:
-    """On rank 0, the whole tensors. They are mapped from a file, so they need not fit in memory."""
-    distinct = dict.fromkeys(state.values())  # by identity, so that tied weights stay tied
-    with ExitStack() as stack:
-        file = stack.enter_context(tempfile.TemporaryFile(dir=folder)) if world.is_main else None
-        starts = []
-        for value in distinct:
-            whole = value.full_tensor() if isinstance(value, DTensor) else value
-            starts.append(world.on_main(partial(_append, file, whole)))
-        if file is None:
-            return {}
-        mapped = np.memmap(file, np.uint8, "c")
-    wholes = {}
-    for value, start in zip(distinct, starts, strict=True):
-        stored = mapped[start : start + value.numel() * value.element_size()]
-        wholes[value] = torch.from_numpy(stored).view(value.dtype).view(value.shape)
-    return {name: wholes[value] for name, value in state.items()}
-
-
-def _append(file: IO[bytes] | None, tensor: Tensor) -> int:
-    """Returns where the tensor starts, which is aligned for any dtype."""
-    assert file is not None
-    file.write(bytes(-file.tell() % 16))
-    start = file.tell()
-    file.write(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    file.flush()
-    return start
+@contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    """Keep a second export out of `target`. The lock lies beside it, so that it is not exported."""
+    holder = target.with_name(f".{target.name}.exporting")
+    with lock_run_dir(holder, World()):
+        try:
+            yield
+        finally:
+            shutil.rmtree(holder, ignore_errors=True)

@@ -6,61 +6,60 @@ of one data-parallel rank on a CPU, unless `collator.max_tokens` names another b
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import tempfile
 from dataclasses import replace
 from functools import partial
-from typing import IO
+from pathlib import Path
 
 from seqtool.audit.auditor import BatchAudit
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
 from seqtool.audit.view import Member
-from seqtool.batching.micro_batches import plan_step
-from seqtool.batching.plan import Batching
 from seqtool.config import Config
 from seqtool.data.loader import Loader
 from seqtool.engine.budget import training_batching
 from seqtool.errors import DataError
+from seqtool.messages import warn
+from seqtool.report.progress import reading
 from seqtool.runtime.world import World
 from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
 from seqtool.training.objectives import BuiltIn
 from seqtool.training.schedule import Schedule
-from seqtool.types import EncodedRecord, GlobalBatch, Part, Progress, Row
+from seqtool.types import EncodedRecord, GlobalBatch, Part, Row, TokenizerInfo
 
 
 def rehearse(
     config: Config,
-    world: World,
-    audit: BatchAudit,
+    vocabulary: TokenizerInfo,
     loaders: list[Loader],
-    storage: IO[bytes],
-    watch: Callable[[str], Progress],
-) -> str:
-    """Every rank adds its share of the findings to the tallies. Returns the objective's warning."""
-    data = TrainingSet(loaders, config.objective, storage)
+    tallies: dict[str, Tally],
+    folder: Path,
+    world: World,
+) -> None:
+    """Every rank calls this, and adds its share of the findings to its `tallies`."""
+    audit = BatchAudit(config, vocabulary, tallies)
     audit.batching = training_batching(audit.batching, config, None)
-    for loader in loaders:
-        _add_data_set(data, loader, RuleSet(config.check), world, audit, watch)
-    schedule = Schedule(replace(config.train, steps=None, epochs=1), len(data), config.seed, lr=0)
-    world.on_each(partial(_audit_steps, data, schedule, world, audit, watch))
-    return _complete(data, world, audit)
+    # The tokens go to disk, so that data of any size is checked in little memory.
+    with tempfile.TemporaryFile(dir=folder if world.is_main else None) as storage:
+        data = TrainingSet(loaders, config.objective, storage)
+        for loader in loaders:
+            _add_data_set(data, loader, RuleSet(config.check), world, audit)
+        one_epoch = replace(config.train, steps=None, epochs=1)
+        schedule = Schedule(one_epoch, len(data), config.seed, lr=0)
+        world.on_each(partial(_audit_steps, data, schedule, world, audit))
+        _check_grouping(data, world, audit)
 
 
 def _add_data_set(
-    data: TrainingSet,
-    loader: Loader,
-    rules: RuleSet,
-    world: World,
-    audit: BatchAudit,
-    watch: Callable[[str], Progress],
+    data: TrainingSet, loader: Loader, rules: RuleSet, world: World, audit: BatchAudit
 ) -> None:
     """Add a loader's records to `data`, and audit the examples that training would leave out."""
     why = f"Not trained on, under objective={data.objective_name}"
     # Every rank sees every record, and rank 0 alone counts them.
     tally = audit.tallies[loader.name] if world.is_main else Tally(loader.name)
     builder = DatasetBuilder(data, rules, tally)
-    with watch(loader.name) as progress:
+    with reading(world, loader.name) as progress:
         for number, block in enumerate(loader.blocks(world)):
             unused = builder.add(block)
             targets = sum(member.example.num_targets for member in unused)
@@ -71,25 +70,19 @@ def _add_data_set(
             progress.advance({"records": len(block)})
 
 
-def _audit_steps(
-    data: TrainingSet,
-    schedule: Schedule,
-    world: World,
-    audit: BatchAudit,
-    watch: Callable[[str], Progress],
-) -> None:
+def _audit_steps(data: TrainingSet, schedule: Schedule, world: World, audit: BatchAudit) -> None:
     """Audit this rank's steps. The ranks take whole steps in turn."""
-    with watch("batches") as progress:
+    with reading(world, "batches") as progress:
         for step in range(1 + world.rank, schedule.steps + 1, world.size):
             batch = data.batch(schedule.items(step))
-            audit.audit(_members(data, batch), partial(_micro_batches, batch), step, step=True)
+            audit.audit(_members(data, batch), step, batch)
             progress.advance({"share": min((step + world.size - 1) / schedule.steps, 1)})
 
 
-def _complete(data: TrainingSet, world: World, audit: BatchAudit) -> str:
-    """Let the objective see the whole data, and return its warning."""
+def _check_grouping(data: TrainingSet, world: World, audit: BatchAudit) -> None:
+    """Let the objective see the whole data, as it does before training, and pass on its verdict."""
     if not len(data) or not isinstance(data.objective, BuiltIn):
-        return ""
+        return
     try:
         _, warning = data.objective.complete(data)
     except DataError as refusal:
@@ -98,12 +91,9 @@ def _complete(data: TrainingSet, world: World, audit: BatchAudit) -> str:
             for item in range(len(data)):
                 dataset, row = data.origin(item)
                 audit.tallies[dataset].flag("bad-grouping", Row(row, "", {}), str(refusal))
-        return ""
-    return warning
-
-
-def _micro_batches(batch: GlobalBatch, batching: Batching) -> list[list[int]]:
-    return plan_step(batch, batching).batches
+        return
+    if warning and world.is_main:
+        warn(warning)
 
 
 def _members(data: TrainingSet, batch: GlobalBatch) -> list[Member]:
@@ -117,7 +107,7 @@ def _members(data: TrainingSet, batch: GlobalBatch) -> list[Member]:
         dataset, row = origins[owner]
         record = records[owner]
         example = data.with_images(number, example)
-        record.parts[min(side, 1)].examples.append(example)  # collator=preference pairs them up
+        record.parts[min(side, 1)].examples.append(example)  # collator=preference pairs them.
         name = f"{dataset} row {row}" if len(data.loaders) > 1 else f"row {row}"
         name += data.part_names[number]
         members.append(Member(example, record, dataset, name, data.windows[number]))

@@ -15,43 +15,49 @@ from typing import Any
 
 import xxhash
 
-from seqtool.config import ModelConfig
 from seqtool.data.tokenizer_loading import with_present_rules
-from seqtool.models.checkpoint_folder import read_checkpoint
-from seqtool.models.gguf_file import is_gguf
-from seqtool.models.source import described_by, hub_options
+from seqtool.models.source import ModelSource
 from seqtool.types import TokenizerInfo
 
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
-_TOKENIZER_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_CONFIG = "config.json"
+_GENERATION = "generation_config.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
 _TOKENIZER_FILES = (
-    *(_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
-    *(_TEMPLATE, "additional_chat_templates/*.jinja"),
+    _TOKENIZER_CONFIG,
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    _TEMPLATE,
+    "additional_chat_templates/*.jinja",
 )
 _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 class SourceFiles:
-    """The files are read at once, since their folder may be gone by the time that a run saves.
+    """SourceFiles holds the small files of the model that a saved model comes from.
 
-    Those of a Hub model come from the cache, so they are complete once the model has loaded.
+    They are read at once, since their folder may be gone by the time that a run saves. Those of a
+    Hub model come from the cache, so they are complete only once the model has loaded.
     """
 
-    def __init__(self, source: ModelConfig, vocabulary: TokenizerInfo) -> None:
-        """`source` has been through `split_adapter`."""
-        config = _config_file(described_by(source))
-        self._config = _read(config)
-        self._generation = _read(_generation_file(source, config))
-        self._is_local = Path(str(source.path)).exists()
-        self._overrides = source.config
+    def __init__(self, source: ModelSource, vocabulary: TokenizerInfo) -> None:
+        config_file = source.config_file()
+        self._config = _read(config_file)
+        self._generation = _read(source.generation_file())
+        self._is_local = source.weights.is_local
+        self._overrides = source.settings.config
         self._tokenizer = vocabulary.tokenizer
-        self._folder = config and config.parent
+        self._folder = config_file.parent if config_file else None
         self._tokenizer_files = _tokenizer_files(vocabulary, self._folder)
 
     def digest(self) -> str:
-        """A hash of what a model's fingerprint leaves out: its tokenizer and generation files."""
+        """Hash what a model's fingerprint leaves out: its tokenizer and generation files."""
         digest = xxhash.xxh3_64()
         if self._is_local:  # A Hub model's commit covers this file, which may not be cached yet.
             digest.update(self._generation or b"")
@@ -60,7 +66,7 @@ class SourceFiles:
         return digest.hexdigest()
 
     def has_config_keys(self, folder: Path) -> bool:
-        """Whether any config.json in `folder` has all the keys that the source's has."""
+        """Tell whether any config.json in `folder` has all the keys that the source's has."""
         saved = _read(folder / _CONFIG)
         if saved is None or self._config is None:
             return True
@@ -88,23 +94,24 @@ class SourceFiles:
             (folder / name).write_bytes(content)
 
     def _is_beside_own_config(self, folder: Path) -> bool:
-        """Whether the tokenizer will find its class from the same model type as it did before."""
+        """Tell whether the tokenizer will get its class from the same model type as before."""
         origin = getattr(self._tokenizer, "source_folder", None)
         if origin is None or self._folder is None or not (folder / _CONFIG).is_file():
             return False
         return Path(origin).resolve() == self._folder.resolve()
 
-    def _updated_config(self, kind: Any, written: dict[str, Any]) -> dict[str, Any] | None:
-        """The source's values with the model's changes. None unless they read back as `written`."""
+    def _updated_config(self, config_class: Any, written: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the source's values with the model's changes, if they read back as `written`."""
         if self._config is None:
             return None
         values = json.loads(self._config)
         if values.get("model_type") != written.get("model_type"):
             return None
         try:
-            _apply_changes(values, _as_written(kind, values), written)
+            _apply_changes(values, _as_written(config_class, values), written)
             _apply_overrides(values, self._overrides)
-            read_back, wanted = _as_written(kind, values), _as_written(kind, written)
+            read_back = _as_written(config_class, values)
+            wanted = _as_written(config_class, written)
         except Exception:  # Each architecture has checks and errors of its own.
             return None
         if _differs(read_back, wanted, values):
@@ -113,6 +120,7 @@ class SourceFiles:
         return dict(values)
 
     def _generation_settings(self, generation: Any) -> bytes:
+        """Return the source's generation_config.json, with the changes that `generation` has."""
         written = json.loads(generation.to_json_string())
         if self._generation is None:
             return _encoded(written, None)
@@ -124,31 +132,6 @@ class SourceFiles:
         return _encoded(values, self._generation)
 
 
-def _config_file(model: ModelConfig) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    path = Path(str(model.path))
-    if is_gguf(model.path):
-        return None
-    if path.is_file():
-        return path
-    if path.is_dir():
-        return path / _CONFIG
-    cached = try_to_load_from_cache(str(model.path), _CONFIG, None, hub_options(model)["revision"])
-    return Path(cached) if isinstance(cached, str) else None
-
-
-def _generation_file(source: ModelConfig, config: Path | None) -> Path | None:
-    """An adapter's own settings come first, as they do in loading."""
-    for place in filter(None, (source.adapter, source.path)):
-        checkpoint = read_checkpoint(place)
-        if checkpoint is not None and checkpoint.generation_config is not None:
-            return checkpoint.generation_config
-        if Path(place, _GENERATION).is_file():
-            return Path(place, _GENERATION)
-    return config and config.with_name(_GENERATION)
-
-
 def _read(file: Path | None) -> bytes | None:
     if file is None or not file.is_file():
         return None
@@ -156,15 +139,15 @@ def _read(file: Path | None) -> bytes | None:
 
 
 def _encoded(values: dict[str, Any], source: bytes | None) -> bytes:
-    """The source's very bytes, if it has these values."""
+    """Encode `values` as JSON. If the `source` file has just these values, its bytes are kept."""
     if source is not None and json.loads(source) == values:
         return source
     return (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode()
 
 
-def _as_written(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """What transformers would write of a config that it had read from `values`."""
-    return dict(json.loads(kind.from_dict(copy.deepcopy(values)).to_json_string()))
+def _as_written(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Return what transformers would write of a config that it had read from `values`."""
+    return dict(json.loads(config_class.from_dict(copy.deepcopy(values)).to_json_string()))
 
 
 def _apply_changes(values: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
@@ -186,7 +169,7 @@ def _apply_changes(values: dict[str, Any], before: dict[str, Any], after: dict[s
 
 
 def _apply_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    """`model.config` may set a key that transformers reads, but writes under another name."""
+    """Apply `model.config`, which may set a key that transformers writes under another name."""
     for key, value in overrides.items():
         if isinstance(value, Mapping) and isinstance(values.get(key), dict):
             _apply_overrides(values[key], value)
@@ -209,7 +192,7 @@ def _spell_rope_as_before(values: dict[str, Any], rope: Any) -> None:
 
 
 def _differs(read_back: Any, wanted: Any, values: dict[str, Any]) -> bool:
-    """Whether two configs differ in more than their dtypes, and the older names in `values`."""
+    """Tell whether two configs differ in more than dtypes and the older names in `values`."""
     if not (isinstance(read_back, dict) and isinstance(wanted, dict)):
         return bool(read_back != wanted)
     for key in read_back.keys() | wanted.keys():
@@ -221,6 +204,7 @@ def _differs(read_back: Any, wanted: Any, values: dict[str, Any]) -> bool:
 
 
 def _set_dtype(values: dict[str, Any], dtype: str, is_outer: bool = True) -> None:
+    """State the dtype under the keys that the config has, also in its nested configs."""
     keys = [key for key in _DTYPE_KEYS if key in values]
     if is_outer and not keys and dtype != "float32":
         keys = list(_DTYPE_KEYS)
@@ -232,7 +216,7 @@ def _set_dtype(values: dict[str, Any], dtype: str, is_outer: bool = True) -> Non
 
 
 def _tokenizer_files(vocabulary: TokenizerInfo, model_folder: Path | None) -> dict[str, bytes]:
-    """The files of the tokenizer and of any processor, with the template that the run uses."""
+    """Return the files of the tokenizer and any processor, with the template that the run uses."""
     tokenizer = vocabulary.tokenizer
     if tokenizer is None:
         return {}
@@ -249,18 +233,19 @@ def _tokenizer_files(vocabulary: TokenizerInfo, model_folder: Path | None) -> di
 
 
 def _files_in(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
-    """The files that match, and the folder's code if one of them names a class in it."""
+    """Read the files that match, and the folder's code if one of them names a class in it."""
     files = {}
     for pattern in patterns:
-        for file in filter(Path.is_file, folder.glob(pattern)):
-            files[file.relative_to(folder).as_posix()] = file.read_bytes()
+        for file in folder.glob(pattern):
+            if file.is_file():
+                files[file.relative_to(folder).as_posix()] = file.read_bytes()
     if any(name.endswith("config.json") and b'"auto_map"' in files[name] for name in files):
         files |= _files_in(folder, ("*.py",))
     return files
 
 
 def _rebuilt_files(tokenizer: Any) -> dict[str, bytes]:
-    """A tokenizer that was rebuilt from a GGUF file has no files to carry, so it is saved."""
+    """Save a tokenizer that has no files to carry, as one that was rebuilt from a GGUF file."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = _files_in(Path(folder), _TOKENIZER_FILES)
@@ -271,20 +256,22 @@ def _rebuilt_files(tokenizer: Any) -> dict[str, bytes]:
 
 def _set_template(files: dict[str, bytes], template: str) -> None:
     """Put `template` in each place that has one, or else in a file of its own."""
-    is_stated = False
+    has_place = "chat_template.json" in files
     for name in (_TOKENIZER_CONFIG, "processor_config.json", "chat_template.json"):
         settings = json.loads(files.get(name, b"{}"))
         if settings.get("chat_template") is not None:
             files[name] = _encoded(settings | {"chat_template": template}, files[name])
-            is_stated |= name == _TOKENIZER_CONFIG
-    if _TEMPLATE in files or not (is_stated or "chat_template.json" in files):
+            if name == _TOKENIZER_CONFIG:
+                has_place = True
+    if _TEMPLATE in files or not has_place:
         files[_TEMPLATE] = template.encode()
-    for name in [name for name in files if name.startswith("additional_chat_templates/")]:
-        del files[name]
+    for name in list(files):
+        if name.startswith("additional_chat_templates/"):
+            del files[name]
 
 
 def _with_class(source: bytes | None, tokenizer: Any) -> bytes:
-    """tokenizer_config.json for a folder whose config.json is absent, or implies another class."""
+    """Name the class in tokenizer_config.json, where config.json is absent or implies another."""
     settings = json.loads(source or b"{}")
     if not settings.get("tokenizer_class") and "auto_map" not in settings:
         settings = tokenizer.special_tokens_map | settings
@@ -293,5 +280,5 @@ def _with_class(source: bytes | None, tokenizer: Any) -> bytes:
 
 
 def _class_name(tokenizer: Any) -> str:
-    """The name under which transformers 4 and 5 both know the tokenizer's class."""
+    """Return the name under which transformers 4 and 5 both know the tokenizer's class."""
     return type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")

@@ -10,6 +10,7 @@ import yaml
 from seqtool.cli.failures import reported
 from seqtool.commands.collate_check import run
 from seqtool.config import Config
+from seqtool.prepare.job import Job
 from seqtool.runtime.world import World
 from tests.cli import Outcome
 
@@ -24,5 +25,5 @@ def collate_check(*settings):
         assert hasattr(section, name), key
         setattr(section, name, yaml.safe_load(value))
     with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
-        code = reported(lambda: run(config, World(), Path(config.output.dir)))
+        code = reported(lambda: run(config, Job(World(), Path(config.output.dir))))
     return Outcome(code, stdout.getvalue(), stderr.getvalue())

@@ -56,6 +56,14 @@ def test_the_sum_is_rounded_and_not_its_parts(base, adapter, tmp_path):
     assert not [name for name in names(tmp_path / "release") if name.startswith((".", "adapter"))]
 
 
+def test_an_adapters_modules_are_listed_in_the_same_order_by_every_process(base, tmp_path):
+    modules = ["down_proj", "gate_proj", "k_proj", "o_proj", "q_proj", "up_proj", "v_proj"]
+    save_adapter(base, tmp_path / "lora", LoraConfig(r=2, target_modules=modules))
+    export(tmp_path / "lora", tmp_path / "release")
+    written = json.loads((tmp_path / "release/adapter_config.json").read_text())
+    assert written["target_modules"] == modules
+
+
 def test_without_merge_it_is_an_adapter_that_names_its_base(base, adapter, tmp_path):
     from peft import AutoPeftModelForCausalLM
 

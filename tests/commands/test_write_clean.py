@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 from seqtool.audit import clean
-from seqtool.commands import collate_check as command
 from seqtool.config import DataConfig
 from seqtool.data.readers import read_rows
 from seqtool.data.readers.reading import read_originals
@@ -28,15 +27,11 @@ LINES = [
 ]
 KEPT = [LINES[0], LINES[2], LINES[6]]
 FATAL = "check.fatal=[duplicate]"
-_VOCABULARIES = {}
 
 
 @pytest.fixture
 def check(tiny_model, tmp_path, monkeypatch):
-    """Runs in `tmp_path`. Loading the tokenizer would be most of each run's time."""
-    if not _VOCABULARIES:
-        _VOCABULARIES["tiny"] = command.load_vocabulary(command.ReferenceConfig(str(tiny_model)))
-    monkeypatch.setattr(command, "load_vocabulary", lambda _: _VOCABULARIES["tiny"])
+    """The command runs in `tmp_path`."""
     monkeypatch.chdir(tmp_path)
 
     def run(*settings, out="out", write=True):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
-from seqtool.models.source import weights_fingerprint
+from seqtool.models.resolve import identify_model, resolve_model
 from seqtool.runtime.world import World
 from seqtool.training.model import load_trainable, training_precision
 from seqtool.training.saved_model import SavedModel
@@ -39,7 +39,8 @@ def base(tmp_path_factory):
 def exported(start, folder, stop_ids, rank=None, steps=0):
     config, cpu = Config(ModelConfig(str(start), chat_template=CHATML)), torch.device("cpu")
     config.train.lora.rank = rank
-    vocabulary = load_vocabulary(config.model)
+    source = identify_model(resolve_model(config.model))
+    vocabulary = load_vocabulary(source)
     engine = load_trainable(config, training_precision(config, cpu), cpu, World())
     model = engine.backbone.model
     ids = vocabulary.tokenizer.apply_chat_template(CHAT, return_tensors="pt")["input_ids"]
@@ -48,8 +49,8 @@ def exported(start, folder, stop_ids, rank=None, steps=0):
         optimizer.zero_grad()
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
-    data, fingerprint = SimpleNamespace(stop_ids=stop_ids), weights_fingerprint(config.model)
-    saved = SavedModel(engine, vocabulary, data, config, fingerprint, folder, World())
+    data = SimpleNamespace(stop_ids=stop_ids)
+    saved = SavedModel(engine, source, vocabulary, data, config, folder, World())
     saved.write_folder(folder)
     return folder
 

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from seqtool.config import ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
+from seqtool.models.resolve import resolve_model
 from tests import field, models
 from tests.cli import seqtool
 from tests.training import plain
@@ -85,7 +86,10 @@ def test_a_splitting_rule_that_the_tokenizers_class_drops_is_saved(tmp_path):
     expected = [rules.encode(text).ids for text in texts]
     assert models.tokenizer(source)(texts).input_ids != expected
     for name, model in saved_in_every_way(source, tmp_path).items():
-        assert load_vocabulary(ModelConfig(str(model))).tokenizer(texts).input_ids == expected, name
+        assert (
+            load_vocabulary(resolve_model(ModelConfig(str(model)))).tokenizer(texts).input_ids
+            == expected
+        ), name
 
 
 def test_a_real_tokenizer_from_the_hub_gives_its_files_ids_once_saved(tmp_path):
@@ -100,7 +104,10 @@ def test_a_real_tokenizer_from_the_hub_gives_its_files_ids_once_saved(tmp_path):
         assert (model / "merges.txt").is_file()
         stored = Tokenizer.from_file(str(model / "tokenizer.json"))
         assert [stored.encode(text).ids for text in LISTS] == expected
-    assert load_vocabulary(ModelConfig(str(release))).tokenizer(LISTS).input_ids == expected
+    assert (
+        load_vocabulary(resolve_model(ModelConfig(str(release)))).tokenizer(LISTS).input_ids
+        == expected
+    )
 
 
 @pytest.mark.parametrize("place", ["tokenizer_config.json", "chat_template.jinja"])

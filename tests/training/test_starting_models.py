@@ -34,7 +34,7 @@ def first(llama, pairs, tmp_path):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_an_adapter_keeps_its_loss_and_goes_on_while_its_bases_run_does(
-    place, first, pairs, tmp_path, caplog
+    place, first, pairs, tmp_path
 ):
     base, run = first(1) / place, tmp_path / "lora"
     train(base, pairs, tmp_path / "unbroken", *LORA, "train.steps=3")
@@ -49,8 +49,8 @@ def test_an_adapter_keeps_its_loss_and_goes_on_while_its_bases_run_does(
     assert not (tmp_path / "first/checkpoints/step-000001").exists()
     assert loss(run / "model") == before
     assert loss(run / "checkpoints/step-000002") == before
-    train(base, pairs, run, *LORA, "train.steps=3")
-    assert "so the run uses its copy" in caplog.text
+    said = train(base, pairs, run, *LORA, "train.steps=3").stderr
+    assert "so the run uses its copy" in " ".join(said.split())
     plain.assert_same_run(run, tmp_path / "unbroken")
 
     after = loss(run / "model")
