@@ -11,7 +11,6 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 Better = Literal["higher", "lower", "neither"]
@@ -106,81 +105,77 @@ _SCORES = ("score-logprobs",)
 
 # A table shows the figures that its result has, in this order. A key with slashes is a path into
 # the result: "reference/kl" is `result["reference"]["kl"]`.
-FIGURES: Mapping[str, Figure] = MappingProxyType(
-    {
-        # How much was scored.
-        "records": Figure("records", ",", "neither"),
-        "skipped": Figure("skipped", ",", "neither"),
-        "documents": Figure("documents", ",", "neither"),
-        "items": Figure("items", ",", "neither"),
-        "tokens": Figure("tokens scored", ",", "neither", short_label="tokens"),
-        # Benchmarks.
-        "acc": Figure("acc", ".1%", "higher", sweeps=_TASKS),
-        "acc_norm": Figure("acc_norm", ".1%", "higher", sweeps=_TASKS),
-        "acc_bytes": Figure("acc_bytes", ".1%", "higher"),
-        "acc_mutual_info": Figure("acc_mutual_info", ".1%", "higher"),
-        "gold_bits_per_byte": Figure(
-            "gold bits per byte",
-            "",
-            "lower",
-            decimals=3,
-            short_label="gold bits/byte",
-            sweeps=_TASKS,
-        ),
-        # How likely the text is.
-        "mean_logprob": Figure("mean log-prob", ".4f", "higher"),
-        "score_perplexity": Figure("exp(-mean log-prob)", ".6g", "lower"),
-        "mean_token_logprob": Figure(
-            "mean log-prob a token", ".4f", "higher", short_label="log-prob a token", sweeps=_SCORES
-        ),
-        "perplexity": Figure(
-            "perplexity", "", "lower", decimals=3, interval_decimals=2, sweeps=_PPL
-        ),
-        "loss": Figure("loss", "", "lower", sweeps=_PPL),
-        "bits_per_byte": Figure("bits per byte", "", "lower", short_label="bits/byte", sweeps=_PPL),
-        "word_perplexity": Figure("word perplexity", "", "lower", decimals=3, is_detail=True),
-        "greedy_rate": Figure("greedy rate", ".2%", "higher"),
-        # How completions are ranked.
-        "chosen_win_rate": Figure("chosen wins", ".2%", "higher", chance=0.5, sweeps=_SCORES),
-        "accuracy": Figure("accuracy", ".2%", "higher", sweeps=_SCORES),
-        "accuracy_normalised": Figure("accuracy, length-normalised", ".2%", "higher"),
-        "unranked": Figure("not ranked: a side is empty", ",", "neither"),
-        # The means of score-logprobs' columns, and its figures against a reference or a sampler.
-        "mean_entropy": Figure("mean entropy", ".4f", "neither"),
-        "kl": Figure("KL(reference || model)", ".4g", "lower", short_label="KL", sweeps=_SCORES),
-        "top1_agreement": Figure("top-1 agreement", ".2%", "higher"),
-        "loss_difference": Figure("loss minus the reference's", "+.4g", "lower"),
-        "dpo_margin": Figure("mean DPO margin", "+.4f", "higher"),
-        "dpo_accuracy": Figure(
-            "DPO margin above 0", ".2%", "higher", chance=0.5, margin="dpo_margin", sweeps=_SCORES
-        ),
-        "sampler_mean_gap": Figure("mean gap to the sampler", ".3g", "lower"),
-        "sampler_max_gap": Figure("largest gap to the sampler", ".3g", "lower"),
-        "sampler_kl": Figure("KL(sampler || model)", ".3g", "lower"),
-        "importance_ratio_range": Figure("importance ratio", ".5g", "neither"),
-        # A copy against its original. A good copy's KL is near 0.001, so it needs more decimals.
-        "reference/perplexity": Figure("reference's perplexity", "", "lower", decimals=3),
-        "reference/perplexity_ratio": Figure("perplexity ratio", "", "lower"),
-        "reference/perplexity_difference": Figure(
-            "perplexity change", "", "lower", decimals=3, signed=True, is_detail=True
-        ),
-        "reference/loss_difference": Figure("loss change", "", "lower", signed=True),
-        "reference/loss_correlation": Figure(
-            "correlation of token losses", "", "higher", is_detail=True
-        ),
-        "reference/kl": Figure("KL, mean", "", "lower", decimals=6, short_label="KL", sweeps=_PPL),
-        "reference/kl_percentiles/50": Figure("KL, median", "", "lower", decimals=6),
-        "reference/kl_percentiles/99": Figure("KL, 99th percentile", "", "lower", decimals=6),
-        "reference/kl_percentiles/max": Figure("KL, maximum", "", "lower", decimals=6),
-        "reference/probability_change": Figure("probability change, mean", "+.3%", "neither"),
-        "reference/probability_change_rms": Figure("probability change, RMS", ".3%", "lower"),
-        "reference/top1_agreement": Figure("same top token", ".2%", "higher"),
-        # Training.
-        "objective_loss": Figure("objective's loss", "", "lower"),
-        "grad_norm": Figure("gradient norm", "", "neither"),
-        "lr": Figure("learning rate", "", "neither"),
-    }
-)
+FIGURES: Mapping[str, Figure] = {
+    # How much was scored.
+    "records": Figure("records", ",", "neither"),
+    "skipped": Figure("skipped", ",", "neither"),
+    "documents": Figure("documents", ",", "neither"),
+    "items": Figure("items", ",", "neither"),
+    "tokens": Figure("tokens scored", ",", "neither", short_label="tokens"),
+    # Benchmarks.
+    "acc": Figure("acc", ".1%", "higher", sweeps=_TASKS),
+    "acc_norm": Figure("acc_norm", ".1%", "higher", sweeps=_TASKS),
+    "acc_bytes": Figure("acc_bytes", ".1%", "higher"),
+    "acc_mutual_info": Figure("acc_mutual_info", ".1%", "higher"),
+    "gold_bits_per_byte": Figure(
+        "gold bits per byte",
+        "",
+        "lower",
+        decimals=3,
+        short_label="gold bits/byte",
+        sweeps=_TASKS,
+    ),
+    # How likely the text is.
+    "mean_logprob": Figure("mean log-prob", ".4f", "higher"),
+    "score_perplexity": Figure("exp(-mean log-prob)", ".6g", "lower"),
+    "mean_token_logprob": Figure(
+        "mean log-prob a token", ".4f", "higher", short_label="log-prob a token", sweeps=_SCORES
+    ),
+    "perplexity": Figure("perplexity", "", "lower", decimals=3, interval_decimals=2, sweeps=_PPL),
+    "loss": Figure("loss", "", "lower", sweeps=_PPL),
+    "bits_per_byte": Figure("bits per byte", "", "lower", short_label="bits/byte", sweeps=_PPL),
+    "word_perplexity": Figure("word perplexity", "", "lower", decimals=3, is_detail=True),
+    "greedy_rate": Figure("greedy rate", ".2%", "higher"),
+    # How completions are ranked.
+    "chosen_win_rate": Figure("chosen wins", ".2%", "higher", chance=0.5, sweeps=_SCORES),
+    "accuracy": Figure("accuracy", ".2%", "higher", sweeps=_SCORES),
+    "accuracy_normalised": Figure("accuracy, length-normalised", ".2%", "higher"),
+    "unranked": Figure("not ranked: a side is empty", ",", "neither"),
+    # The means of score-logprobs' columns, and its figures against a reference or a sampler.
+    "mean_entropy": Figure("mean entropy", ".4f", "neither"),
+    "kl": Figure("KL(reference || model)", ".4g", "lower", short_label="KL", sweeps=_SCORES),
+    "top1_agreement": Figure("top-1 agreement", ".2%", "higher"),
+    "loss_difference": Figure("loss minus the reference's", "+.4g", "lower"),
+    "dpo_margin": Figure("mean DPO margin", "+.4f", "higher"),
+    "dpo_accuracy": Figure(
+        "DPO margin above 0", ".2%", "higher", chance=0.5, margin="dpo_margin", sweeps=_SCORES
+    ),
+    "sampler_mean_gap": Figure("mean gap to the sampler", ".3g", "lower"),
+    "sampler_max_gap": Figure("largest gap to the sampler", ".3g", "lower"),
+    "sampler_kl": Figure("KL(sampler || model)", ".3g", "lower"),
+    "importance_ratio_range": Figure("importance ratio", ".5g", "neither"),
+    # A copy against its original. A good copy's KL is near 0.001, so it needs more decimals.
+    "reference/perplexity": Figure("reference's perplexity", "", "lower", decimals=3),
+    "reference/perplexity_ratio": Figure("perplexity ratio", "", "lower"),
+    "reference/perplexity_difference": Figure(
+        "perplexity change", "", "lower", decimals=3, signed=True, is_detail=True
+    ),
+    "reference/loss_difference": Figure("loss change", "", "lower", signed=True),
+    "reference/loss_correlation": Figure(
+        "correlation of token losses", "", "higher", is_detail=True
+    ),
+    "reference/kl": Figure("KL, mean", "", "lower", decimals=6, short_label="KL", sweeps=_PPL),
+    "reference/kl_percentiles/50": Figure("KL, median", "", "lower", decimals=6),
+    "reference/kl_percentiles/99": Figure("KL, 99th percentile", "", "lower", decimals=6),
+    "reference/kl_percentiles/max": Figure("KL, maximum", "", "lower", decimals=6),
+    "reference/probability_change": Figure("probability change, mean", "+.3%", "neither"),
+    "reference/probability_change_rms": Figure("probability change, RMS", ".3%", "lower"),
+    "reference/top1_agreement": Figure("same top token", ".2%", "higher"),
+    # Training.
+    "objective_loss": Figure("objective's loss", "", "lower"),
+    "grad_norm": Figure("gradient norm", "", "neither"),
+    "lr": Figure("learning rate", "", "neither"),
+}
 
 _PREFERENCE_FIGURES = {
     "reward_margin": Figure("reward margin", "+.4f", "higher"),
@@ -191,23 +186,21 @@ _PREFERENCE_FIGURES = {
 
 # These are the built-in objectives' `figures`. They stand here so that a stored run can be shown by
 # its objective's name alone.
-OBJECTIVE_FIGURES: Mapping[str, Mapping[str, Figure]] = MappingProxyType(
-    {
-        "dpo": _PREFERENCE_FIGURES,
-        "simpo": _PREFERENCE_FIGURES,
-        "grpo": {
-            "reward": Figure("reward", ".4g", "neither"),  # The data fixes it.
-            "clip_share": Figure("clip share", ".1%", "neither"),
-            "ratio": Figure("ratio", ".4f", "neither"),
-            "kl": Figure("KL", ".4g", "lower"),
-            "weighted_logprob": Figure("advantage times log-prob", "+.4f", "higher"),
-        },
-        "distill": {
-            "kl": Figure("KL", ".4f", "lower"),
-            "sft_loss": Figure("SFT loss", ".4f", "lower"),
-        },
-    }
-)
+OBJECTIVE_FIGURES: Mapping[str, Mapping[str, Figure]] = {
+    "dpo": _PREFERENCE_FIGURES,
+    "simpo": _PREFERENCE_FIGURES,
+    "grpo": {
+        "reward": Figure("reward", ".4g", "neither"),  # The data fixes it.
+        "clip_share": Figure("clip share", ".1%", "neither"),
+        "ratio": Figure("ratio", ".4f", "neither"),
+        "kl": Figure("KL", ".4g", "lower"),
+        "weighted_logprob": Figure("advantage times log-prob", "+.4f", "higher"),
+    },
+    "distill": {
+        "kl": Figure("KL", ".4f", "lower"),
+        "sft_loss": Figure("SFT loss", ".4f", "lower"),
+    },
+}
 
 # These endings of a key give the direction of a figure that declares none.
 _LOWER_ENDINGS = ("loss", "perplexity", "bits_per_byte", "kl")

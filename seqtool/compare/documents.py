@@ -44,7 +44,7 @@ def compare_documents(first: ScoringRun, other: ScoringRun, names: Sequence[str]
 
     overall = _Difference()
     movers = _Movers()
-    datasets = {}
+    datasets: dict[str, Any] = {}
     for name in names:
         whole = _Difference()
         groups: defaultdict[str, _Difference] = defaultdict(_Difference)

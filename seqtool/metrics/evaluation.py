@@ -17,11 +17,11 @@ from seqtool.data.columns import lookup
 from seqtool.metrics.documents import Document, measure
 from seqtool.metrics.extremes import Extremes
 from seqtool.metrics.perplexity import LossTotals, PerplexityTotals, perplexity, perplexity_interval
+from seqtool.runs.record_lines import OTHER_GROUPS
 from seqtool.types import Bools, Row, ScoredRecord, Timing
 
 MAX_GROUPS = 1000
 NO_GROUP = "(none)"
-OTHER_GROUPS = "(other groups)"
 
 
 class Evaluation:

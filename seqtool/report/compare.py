@@ -362,12 +362,12 @@ def _overview_charts(family: Family, letters: Letters) -> list[View]:
 def _curve_charts(family: Family, letters: Letters, name: str) -> list[View]:
     """Draw a data set's main figure, that by group, its change from the best step, and the rest."""
     keys = _stored_keys(family, name)
-    chance = family.first.totals(name).get("chance")
     figure_charts = []
     for key in keys:
         chart = _curve_chart(family, letters, name, key)
-        if FIGURES[key].is_share and (FIGURES[key].chance or chance):
-            chart.levels["chance"] = FIGURES[key].chance or chance
+        chance = FIGURES[key].chance or family.first.totals(name).get("chance")
+        if FIGURES[key].is_share and chance:
+            chart.levels["chance"] = chance
         figure_charts.append(chart)
     charts = figure_charts[:1]
     if keys:

@@ -197,15 +197,16 @@ def _held_out_card(
     table.columns += [Column("before"), Column("final"), Column(INTERVAL, "interval")]
     table.columns += [Column("best"), Column("at step")]
     for run, curve in held_out.curves.items():
-        points = [point for point in curve.points if not point.is_all_ties]
-        chart.lines[legend[run]] = [
-            (point.step, point.value, *(point.interval or ())) for point in points
-        ]
+        for point in curve.points:
+            if not point.is_all_ties:
+                drawn = (point.step, point.value, *(point.interval or ()))
+                chart.lines.setdefault(legend[run], []).append(drawn)
         final = _point_text(curve.final, figure)
         if curve.final.step != run.steps:  # A rerun went on without this validation set.
             final += f" (step {curve.final.step:,})"
-        cells = [letters[run], Cell(letters[run], "strong"), _point_text(curve.before, figure)]
-        cells += [final, figure.interval(curve.final.interval), _point_text(curve.best, figure)]
+        cells: list[str | Cell] = [letters[run], Cell(letters[run], "strong")]
+        cells += [_point_text(curve.before, figure), final, figure.interval(curve.final.interval)]
+        cells.append(_point_text(curve.best, figure))
         cells.append(f"{curve.best.step:,}" if curve.best else MISSING)
         table.rows.append(Row(cells))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from seqtool.report import pages
+from seqtool.runs import outputs
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.report.pages.browser import MARKUP, Page, in_chromium
 from tests.training import plain
@@ -123,6 +123,41 @@ def test_each_training_run_is_a_line_and_a_model_without_steps_is_a_level(home, 
     assert "</svg>A: model-0</span>" in (tmp_path / "compare.html").read_text()
 
 
+def test_a_step_that_beats_the_first_is_still_tested_against_the_best(home, tmp_path):
+    runs = [home / "ppl/0", home / "ppl/1", tmp_path / "base"]
+    data = [f"+data={home}/texts.jsonl", "data.group_by=kind"]
+    succeed("eval-ppl", f"model={home}/model", *data, f"output.dir={runs[2]}")
+    best, middle, worst = sorted(runs, key=lambda run: stored(run, "overall", "loss"))
+    for step, run in ((10, worst), (20, best), (30, middle)):
+        record = shutil.copytree(run, tmp_path / f"curve/{step}") / "results.json"
+        edit(record, lambda content, step=step: content["config"]["logger"].update(step=step))
+    (paired,) = json.loads(succeed("compare", best, middle, "--json", "--no-page").stdout)[
+        "comparisons"
+    ]
+    low, high = paired["loss_difference_ci"]
+
+    text = succeed("compare", tmp_path / "curve").stdout
+    assert "texts: the best is step 20 (B)" in text and "better" not in text
+    (row,) = re.findall(r"^C +30 .*", text, re.MULTILINE)
+    assert f"{paired['loss_difference']:+.4f}" in row and f"{low:+.4f} to {high:+.4f}" in row
+    assert row.endswith("worse" if low > 0 else "unclear")
+    (dots,) = charts(tmp_path / "curve/compare.html")[
+        "Paired change in loss from the best step (20)"
+    ].values()
+    assert dots[1:] == ["20: 0 (0 to 0)", dot(30, paired, "loss_difference")]
+
+
+def test_each_curve_has_a_best_step_and_the_base_model_meets_the_best_of_all(home, tmp_path):
+    sweep(home / "ppl", tmp_path, ("r", 1), ("r", 2), ("s", 3), ("s", 4), None)
+    best_job = min((0, 1), key=lambda job: stored(home / f"ppl/{job}", "overall", "loss"))
+    text = succeed("compare", tmp_path).stdout
+    assert f"the best of r is step {1 + best_job}" in text
+    assert f"the best of s is step {3 + best_job}" in text
+    finalists = text.partition(f"the best of all the curves is step {1 + best_job}")[2]
+    steps = re.findall(r"^[A-E] +(\S+) ", finalists, re.MULTILINE)
+    assert steps == ["–", str(1 + best_job), str(3 + best_job)]
+
+
 def test_a_logged_step_comes_before_the_checkpoints_own(home, tmp_path):
     sweep(home / "ppl", tmp_path, (None, 1), None, logged=[7, 0])
     succeed("compare", tmp_path)
@@ -159,7 +194,14 @@ def test_sweeps_on_other_data_share_a_page_only_as_curves(home, tmp_path):
         sweep(home / name, tmp_path / name, ("r", 1), ("r", 2))
     succeed("compare", *(tmp_path / name for name in ("ppl", "other", "scores")))
     page = tmp_path / "compare.html"
-    assert re.findall(r"<h2>(\w+)", page.read_text()) == ["texts", "Overview", "h", "p", "All", "h"]
+    assert re.findall(r"<h2.*?>(\w+)", page.read_text()) == [
+        "texts",
+        "Overview",
+        "h",
+        "p",
+        "All",
+        "h",
+    ]
     second = dot(2, stored(tmp_path / "other/1", "datasets", "p"), "loss")
     assert charts(page)["Loss by data set"]["p"][1] == second
     wins = dot(2, stored(tmp_path / "scores/1", "datasets", "h"), "chosen_win_rate", ".1%")
@@ -183,7 +225,7 @@ def test_only_compares_own_page_is_replaced(home, tmp_path):
     assert not page.exists()
     succeed("compare", folder)
     succeed("compare", folder / "1", folder / "0")
-    assert f"<td>A</td><td>{folder / '1'} " in page.read_text()
+    assert f"A{folder / '1'} " in Page(page.read_text()).text
     page.write_text("mine")
     outcome = succeed("compare", folder)
     assert "not a page of compare's" in outcome.stderr and "B - A" in outcome.stdout
@@ -196,7 +238,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_page(home, monkeypatch):
     def refuse(*_):  # permissions do not bind root, who runs the tests in a container
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(pages, "atomic_write", refuse)
+    monkeypatch.setattr(outputs, "atomic_write", refuse)
     outcome = succeed("compare", home / "ppl", "--json")
     assert "Read-only" in outcome.stderr and json.loads(outcome.stdout)["page"] is None
     assert seqtool("compare", home / "ppl", "--page", home / "asked.html").code == 2
@@ -254,6 +296,41 @@ def test_losses_that_measure_other_things_say_so(home, tmp_path):
     page = in_chromium(tmp_path / "compare.html")
     assert warning in page.text and MARKUP in page.text and "minus D's" in page.text
     assert page.faults == [] and not {"script", "img"} & {tag for tag, _ in page.tags}
+
+
+def test_other_training_data_is_described_in_words(home, tmp_path):
+    for job, digit in enumerate("ab"):
+        record = shutil.copytree(home / "train/0", tmp_path / str(job)) / "train.json"
+
+        def two_sets(content, job=job, digit=digit):
+            (data,) = content["provenance"]["data"].values()
+            settings = data["settings"] | {"data.columns": {"text": "body"} if job else {}}
+            second = {"path": "more.jsonl", "fingerprint": digit * 16, "settings": settings}
+            content["provenance"]["data"] = {"p": data | {"path": "p.jsonl"}, "more": data | second}
+
+        edit(record, two_sets)
+    text = succeed("compare", tmp_path).stdout
+    assert "The content of p.jsonl, more.jsonl changed between the runs." in text
+    assert re.search(r"data.columns +none +none, text=body", text)
+    legend = list(charts(tmp_path / "compare.html")["Loss of each training batch"])
+    assert legend[1] == "B: data=p.jsonl, more.jsonl, version 2, data.columns=none, text=body"
+    assert not re.search(r"[0-9a-f]{16}|[\[{]", text + " ".join(legend))
+
+
+def test_another_tokenizer_is_a_version_and_not_a_hash(home, tmp_path):
+    other = shutil.copytree(home / "train/0", tmp_path / "other")
+    hashes = {"tokenizer_fingerprint": f"{'a' * 16}-{'b' * 16}"}
+    edit(other / "train.json", lambda content: content["provenance"]["model"].update(hashes))
+    text = succeed("compare", home / "train/0", other, "--no-page").stdout
+    assert re.search(r"model.tokenizer +version 1 +version 2", text)
+
+
+def test_dpo_before_training_is_ties_and_has_a_line_at_chance(home, tmp_path):
+    text = succeed("compare", home / "dpo", "--page", tmp_path).stdout
+    assert re.search(r"reward accuracy on held.*\n.*\nA +ties ", text)
+    (dots,) = charts(tmp_path / "compare.html")["Reward accuracy on held"].values()
+    assert [label[0] for label in dots] == ["2", "4"]
+    assert "</svg>chance</span>" in (tmp_path / "compare.html").read_text()
 
 
 def test_the_first_releases_training_runs_compare_without_torch(tmp_path):
