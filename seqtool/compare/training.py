@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from seqtool.errors import DataError
 from seqtool.figures import FIGURES, Figure, TrainingFigures, by_importance, is_all_ties
 from seqtool.metrics.steps import StepLog, ValidationHistory
 from seqtool.metrics.validation import PREFIX, HeldOutResult
@@ -84,6 +85,8 @@ class TrainRun:
                 batch_losses=batch_losses,
                 validated=validated,
             )
+        except DataError:  # It is a ValueError too, and names the damaged file already.
+            raise
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise record.malformed() from error
 

@@ -75,7 +75,8 @@ def sweep(source, folder, *places, logged=None):
 def charts(path):
     """Each chart's title, its lines' names, and what their dots say."""
     found = {}
-    for title, body in re.findall(r"<h3>(.*?)</h3>(.*?)</figure>", path.read_text(), re.DOTALL):
+    chart = r"<h3>([^<]*)</h3>((?:(?!<h3>).)*?)</figure>"
+    for title, body in re.findall(chart, path.read_text(), re.DOTALL):
         lines = re.findall(r'<g class="series".*?</g>', body)
         texts = [[Page(t).text for t in re.findall("<title>(.*?)</title>", g)] for g in lines]
         found.setdefault(Page(title).text, {name: dots for name, *dots in texts})
@@ -130,7 +131,8 @@ def test_a_step_that_beats_the_first_is_still_tested_against_the_best(home, tmp_
     best, middle, worst = sorted(runs, key=lambda run: stored(run, "overall", "loss"))
     for step, run in ((10, worst), (20, best), (30, middle)):
         record = shutil.copytree(run, tmp_path / f"curve/{step}") / "results.json"
-        edit(record, lambda content, step=step: content["config"]["logger"].update(step=step))
+        place = {"training": {"run": "r", "step": step}}
+        edit(record, lambda content, place=place: content["provenance"]["model"].update(place))
     (paired,) = json.loads(succeed("compare", best, middle, "--json", "--no-page").stdout)[
         "comparisons"
     ]
