@@ -8,19 +8,17 @@ import os
 import re
 import shlex
 import textwrap
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from seqtool.config import Config, LoggerConfig
 from seqtool.errors import SeqtoolError
 from seqtool.messages import say, warn
+from seqtool.metrics.validation import PREFIX, Validation, entry_key
 from seqtool.models.training_place import TrainingPlace
-from seqtool.report.console.eval_table import SHOWN_GROUPS
 
 Values = Mapping[str, float | str]
 
@@ -32,7 +30,7 @@ _WANDB_LINKS = ("latest-run", "debug.log", "debug-internal.log")  # wandb replac
 
 @dataclass(frozen=True)
 class Curve:
-    """Where a job of a sweep over checkpoints logs, unless `logger.dir` or `logger.name` is set."""
+    """A curve is where a sweep's job logs, unless `logger.dir` or `logger.name` is set."""
 
     folder: Path  # the sweep's
     name: str
@@ -40,7 +38,7 @@ class Curve:
 
 
 class Trackers:
-    """The chosen trackers of one run, as a context manager. Open it on rank 0 only.
+    """Trackers is a context manager over one run's chosen trackers. Open it on rank 0 only.
 
     Runs of one name and one `scope` are one run in wandb.
     """
@@ -50,26 +48,25 @@ class Trackers:
     ) -> None:
         self._open: dict[str, _Wandb | _TensorBoard] = {}
         root = Path(logger.dir).expanduser() if logger.dir else folder
-
-        def start(name: str, make: Callable[[], _Wandb | _TensorBoard]) -> None:
-            self._attempt(name, lambda: self._open.update({name: make()}))
-
         if logger.wandb:
-            start("wandb", lambda: _Wandb(logger, root, config, scope))
+            with self._surviving_failure("wandb"):
+                self._open["wandb"] = _Wandb(logger, root, config, scope)
         if logger.tensorboard:
-            start("tensorboard", lambda: _TensorBoard(logger, root, config))
+            with self._surviving_failure("tensorboard"):
+                self._open["tensorboard"] = _TensorBoard(logger, root, config)
 
     def log(self, values: Mapping[str, float | str | None], step: int) -> None:
-        """Steps may come in any order. A value of None is left out."""
+        """Send a step's values, except those that are None. Steps may come in any order."""
         known = {key: value for key, value in values.items() if value is not None}
         for name, tracker in list(self._open.items()):
-            if not self._attempt(name, tracker.log, known, step):
-                self._attempt(name, self._open.pop(name).close, 1)
+            with self._surviving_failure(name):
+                tracker.log(known, step)
 
     def close(self, exit_code: int = 0) -> None:
         while self._open:
             name, tracker = self._open.popitem()
-            self._attempt(name, tracker.close, exit_code)
+            with self._surviving_failure(name):
+                tracker.close(exit_code)
 
     def __enter__(self) -> Self:
         return self
@@ -77,18 +74,22 @@ class Trackers:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
+        elif isinstance(error, SeqtoolError):
+            self.close(error.exit_code)
         else:
-            self.close(error.exit_code if isinstance(error, SeqtoolError) else 1)
+            self.close(1)
 
-    @staticmethod
-    def _attempt(name: str, action: Callable[..., None], *arguments: object) -> bool:
+    @contextmanager
+    def _surviving_failure(self, name: str) -> Iterator[None]:
+        """Turn a failure of the tracker `name` into a warning, and close it if it is still open."""
         try:
-            action(*arguments)
-        except Exception as error:  # whatever a tracker raises, the results matter more
+            yield
+        except Exception as error:  # Whatever a tracker raises, the results matter more.
             cause = f"{type(error).__name__}: {error}"
             warn(f"Warning: {name} failed, and the run goes on without it. {cause}")
-            return False
-        return True
+            if name in self._open:
+                with self._surviving_failure(name):
+                    self._open.pop(name).close(1)
 
 
 def is_tracked(logger: LoggerConfig) -> bool:
@@ -96,13 +97,19 @@ def is_tracked(logger: LoggerConfig) -> bool:
 
 
 def curve_step(logger: LoggerConfig, place: TrainingPlace | None) -> int:
-    """The x value of a model's point. What the user says comes before what its files say."""
-    steps = (logger.step, logger.epoch, logger.train_tokens, place.step if place else None, 0)
-    return round(next(step for step in steps if step is not None))
+    """Return the x value of a model's point. What the user says comes before what its files say."""
+    for step in (logger.step, logger.epoch, logger.train_tokens):
+        if step is not None:
+            return round(step)
+    if place and place.step is not None:
+        return place.step
+    return 0
 
 
 def trained_tokens(logger: LoggerConfig, place: TrainingPlace | None) -> int | None:
-    return place.tokens if place and logger.train_tokens is None else logger.train_tokens
+    if place and logger.train_tokens is None:
+        return place.tokens
+    return logger.train_tokens
 
 
 def track_evaluation(
@@ -113,71 +120,37 @@ def track_evaluation(
     curve: Curve | None = None,
 ) -> None:
     """Log the content of one model's results.json, at its place on the curve."""
-    logger, scope = replace(config.logger, step=curve_step(config.logger, place)), ""
+    step = curve_step(config.logger, place)
+    logger = replace(config.logger, step=step)
+    scope = ""
     if curve is not None:
         folder = curve.folder
-        if not logger.name:  # another sweep over these checkpoints may measure something else
-            logger, scope = replace(logger, name=curve.name), str(folder)
-    epoch = place.epoch if place and logger.epoch is None else logger.epoch
+        if not logger.name:
+            logger = replace(logger, name=curve.name)
+            scope = str(folder)  # Another sweep over these checkpoints may measure something else.
+    epoch = logger.epoch
+    if place and epoch is None:
+        epoch = place.epoch
     progress = {"epoch": epoch, "train_tokens": trained_tokens(logger, place)}
     with Trackers(logger, folder, asdict(config), scope) as trackers:
-        trackers.log({**_evaluation_values(results), **progress}, logger.step or 0)
+        trackers.log({**evaluation_entries(results), **progress}, step)
 
 
-def _evaluation_values(results: Mapping[str, Any]) -> dict[str, float | str]:
-    if "tasks" in results:
-        values = task_values(results["tasks"])
-        if len(results["tasks"]) > 1:
-            values["valid/mean_acc"] = results["mean"]["acc"]
-        return values
-    values = validation_values(results["datasets"])
-    if len(results["datasets"]) > 1:
-        values["valid/micro_loss"] = results["overall"]["loss"]
-        values["valid/macro_loss"] = results["macro"]["loss"]
-    return values
-
-
-def validation_values(datasets: Mapping[str, Mapping[str, Any]]) -> dict[str, float | str]:
-    """Data sets' results as `valid/<data set>/<key>`."""
-    values: dict[str, float | str] = {}
-    for name, result in datasets.items():
-        values |= _flat(f"valid/{name}", result)
-        values |= _flat(f"valid/{name}/reference", result.get("reference", {}))
-        for kind in ("groups", "channels"):
-            values |= _largest(f"valid/{name}/{kind}", result.get(kind, {}), "tokens", "loss")
-    return values
-
-
-def task_values(
-    tasks: Mapping[str, Mapping[str, Any]], groups: bool = True
-) -> dict[str, float | str]:
-    """Benchmarks' results as `valid/<task>/<key>`."""
-    values: dict[str, float | str] = {}
-    for name, result in tasks.items():
-        values |= _flat(f"valid/{name}", result)
-        if groups:
-            values |= _largest(f"valid/{name}/groups", result["groups"], "items", "acc")
-    return values
-
-
-def _flat(prefix: str, result: Mapping[str, Any]) -> dict[str, float | str]:
-    """A result's figures as `<prefix>/<key>`, with an interval as its two ends."""
-    values: dict[str, float | str] = {}
-    for key, value in result.items():
-        if isinstance(value, int | float | str):
-            values[f"{prefix}/{key}"] = value
-        elif key.endswith("_ci") and value:
-            stem = f"{prefix}/{key.removesuffix('_ci')}"
-            values[f"{stem}_lower_95"], values[f"{stem}_upper_95"] = value
-    return values
-
-
-def _largest(prefix: str, parts: Mapping[str, Any], size: str, key: str) -> dict[str, float | str]:
-    largest = sorted(parts, key=lambda part: -parts[part][size])[:SHOWN_GROUPS]
-    values: dict[str, float | str] = {}
-    for part in largest:
-        values |= _flat(f"{prefix}/{part}", {k: parts[part].get(k) for k in (key, f"{key}_ci")})
-    return values
+def evaluation_entries(results: Mapping[str, Any]) -> dict[str, float | str]:
+    """Flatten results.json under the keys that train's validation has, so the curves line up."""
+    tasks = results.get("tasks", {})
+    datasets = {} if tasks else results["datasets"]
+    entries: dict[str, float | str] = {**Validation.from_results(datasets, tasks).entries()}
+    for name, result in (tasks | datasets).items():
+        for key, value in result.items():
+            if isinstance(value, str):  # A validation holds only numbers.
+                entries[entry_key(name, key)] = value
+    if len(tasks) > 1:
+        entries[f"{PREFIX}mean_acc"] = results["mean"]["acc"]
+    if len(datasets) > 1:
+        entries[f"{PREFIX}micro_loss"] = results["overall"]["loss"]
+        entries[f"{PREFIX}macro_loss"] = results["macro"]["loss"]
+    return entries
 
 
 def _digest(text: str) -> str:
@@ -202,20 +175,19 @@ class _Wandb:
 
         root.mkdir(parents=True, exist_ok=True)
         project = logger.project or os.environ.get("WANDB_PROJECT") or "seqtool"
-        start = partial(
-            wandb.init,
-            project=project,
-            name=logger.name,
-            dir=root,
-            config=config,
-            allow_val_change=True,
-            reinit="create_new",
-            settings=_wandb_settings(root),
-        )
+        arguments: dict[str, Any] = {
+            "project": project,
+            "name": logger.name,
+            "dir": root,
+            "config": config,
+            "allow_val_change": True,
+            "reinit": "create_new",
+            "settings": _wandb_settings(root),
+        }
         if logger.name:
-            self._run = _named_run(start, scope + logger.name, project)
+            self._run = _named_run(scope + logger.name, arguments)
         else:
-            self._run = start()
+            self._run = wandb.init(**arguments)
         # wandb drops a row whose own step is lower than the last, so ours is a metric.
         self._run.define_metric("*", step_metric="step")
 
@@ -230,26 +202,27 @@ class _Wandb:
             warn(f"Warning: wandb's upload timed out. To finish it: wandb sync {folder}")
 
 
-def _named_run(start: Callable[..., Any], name: str, project: str) -> Any:
-    """Start or resume the wandb run of this name.
+def _named_run(name: str, arguments: dict[str, Any]) -> Any:
+    """Start or resume the wandb run of this name, with these arguments to `wandb.init`.
 
     wandb never takes a deleted run's id again. So a name stands for a series of ids, and every
     command that has the name arrives at the first one that is not deleted.
     """
+    import wandb
     from wandb.env import get_cache_dir
     from wandb.errors import Error
 
-    place = os.environ.get("WANDB_BASE_URL"), os.environ.get("WANDB_ENTITY"), project
+    place = os.environ.get("WANDB_BASE_URL"), os.environ.get("WANDB_ENTITY"), arguments["project"]
     deleted = get_cache_dir() / "seqtool-deleted-runs" / _digest(repr(place))
-    generations = count()
+    generation = 0
     while True:
-        generation = next(generations)
         run_id = _digest(f"{name}#{generation}" if generation else name)
+        generation += 1
         # wandb retries a deleted id until its time limit. A note spares later runs that wait.
         if (deleted / run_id).exists():
             continue
         try:
-            return start(id=run_id, resume="allow")
+            return wandb.init(**arguments, id=run_id, resume="allow")
         except Error as error:
             if "previously created and deleted" not in str(error):
                 raise
@@ -271,7 +244,7 @@ class _TensorBoard:
 
     def log(self, values: Values, step: int) -> None:
         for key, value in values.items():
-            if isinstance(value, str):  # indented, as TensorBoard reads text as Markdown
+            if isinstance(value, str):  # TensorBoard reads text as Markdown, unless it is indented.
                 self._writer.add_text(key, textwrap.indent(value, "    "), step)
             else:
                 self._writer.add_scalar(key, value, step)

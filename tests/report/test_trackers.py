@@ -4,7 +4,7 @@ import struct
 import pytest
 
 from seqtool.config import LoggerConfig
-from seqtool.report.trackers import Trackers, validation_values
+from seqtool.report.trackers import Trackers, evaluation_entries
 
 RESULT = {
     "loss": 2.5,
@@ -20,7 +20,7 @@ def log_checkpoints(tmp_path, **logger):
     for step, loss in ((200, 2.0), (100, 2.5)):
         config = LoggerConfig(name="my run", dir=str(tmp_path / "logs"), **logger)
         with Trackers(config, tmp_path / str(step), {"seed": step}) as trackers:
-            trackers.log(validation_values({"wiki": RESULT | {"loss": loss}}), step)
+            trackers.log(evaluation_entries({"datasets": {"wiki": RESULT | {"loss": loss}}}), step)
 
 
 def wandb_records(path):
