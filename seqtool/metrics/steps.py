@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,10 @@ class StepLog:
     def line(self) -> dict[str, Any]:
         """Return the step as a line of metrics.jsonl."""
         return {"step": self.step, **self.entries()}
+
+    def without(self, names: Collection[str]) -> StepLog:
+        """Return the step without its figures on the data sets and tasks of these names."""
+        return replace(self, validation=self.validation.without(names))
 
     @classmethod
     def from_line(cls, line: Mapping[str, Any]) -> StepLog:
@@ -85,7 +89,7 @@ class ValidationHistory:
         for line in lines:
             log = StepLog.from_line(line)
             outdated = [name for name, first_step in self.since.items() if log.step < first_step]
-            validation = log.validation.without(outdated)
+            log = log.without(outdated)
             if self.final is not None and log.step == self.final.step:
-                validation = validation.updated(self.final.validation)
-            yield replace(log, validation=validation)
+                log = replace(log, validation=log.validation.updated(self.final.validation))
+            yield log

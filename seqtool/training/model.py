@@ -12,15 +12,15 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from seqtool.config import Config, ModelConfig
+from seqtool.config import Config
 from seqtool.engine.budget import needing_memory
 from seqtool.engine.engine import Engine
 from seqtool.engine.hub_kernels import downloads_refused
 from seqtool.engine.loading import empty_model, load_model
-from seqtool.engine.precision import Precision, choose_precision
+from seqtool.engine.precision import Precision
 from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
-from seqtool.models.source import split_adapter
+from seqtool.models.source import ModelSource
 from seqtool.private_api.transformers import build_like, dtype_plan
 from seqtool.runtime.world import World
 from seqtool.training.lora import with_lora
@@ -32,41 +32,28 @@ _OUTSIDE_THE_LOSS = ["indexer", "patcher", "pooler"]
 _USUAL_RANK = 256  # Up to here, an adapter is small beside its base.
 
 
-def trains_adapter(config: Config) -> bool:
-    return config.train.lora.rank is not None or split_adapter(config.model).adapter is not None
-
-
-def training_precision(config: Config, device: torch.device) -> Precision:
-    """Weights that learn are fp32: in 16 bits, a small update would round to nothing."""
-    asked = choose_precision(config.precision.name, device)
-    autocast = None if asked.compute == torch.float32 else asked.compute
-    # peft keeps an adapter in fp32 over a narrower base.
-    return Precision(
-        asked.name, asked.weights if trains_adapter(config) else torch.float32, autocast
-    )
-
-
 def load_trainable(
-    config: Config, precision: Precision, device: torch.device, world: World
+    source: ModelSource, config: Config, precision: Precision, device: torch.device, world: World
 ) -> Engine:
     """Load the model with its starting weights, with any adapter, and ready to learn."""
     if device.type == "cuda":  # A reference may just have been freed.
         torch.cuda.empty_cache()
     sharded = config.parallel.shard_weights and world.size > 1
-    model = load_model(config.model, precision.weights, device, True, world, sharded, config.seed)
-    _check_quantisation(model, config)
+    model = load_model(source, precision.weights, device, True, world, sharded, config.seed)
+    trains_adapter = source.adapter is not None or config.train.lora.rank is not None
+    _check_quantisation(model, source, trains_adapter)
     if model.config.model_type == "reformer":
         raise ConfigError(
-            f"{config.model.path} is a Reformer, which can be scored but not trained: it learns "
+            f"{source.settings.path} is a Reformer, which can be scored but not trained: it learns "
             "only on rows that fill its chunks of attention exactly."
         )
-    frozen, fp32_modules = _as_designed(model, precision.compute, config.model)
+    frozen, fp32_modules = _as_designed(model, precision.compute, source)
     for weight in frozen:
         weight.requires_grad_(False)
     if config.train.lora.rank is not None:
         with needing_memory("while making the adapter. Try a smaller train.lora.rank."):
             model = with_lora(model, config.train.lora, config.train.lora.rank, config.seed)
-    if trains_adapter(config):
+    if trains_adapter:
         for weight in model.parameters():
             if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits.
                 weight.data = weight.data.float()
@@ -87,7 +74,9 @@ def load_trainable(
     return engine
 
 
-def check_lora_rank(config: Config, device: torch.device, world: World) -> None:
+def check_lora_rank(
+    source: ModelSource, config: Config, device: torch.device, world: World
+) -> None:
     """Refuse an adapter that cannot fit, from the model's config alone.
 
     The operating system overcommits memory, so trying it would get the process killed.
@@ -96,7 +85,7 @@ def check_lora_rank(config: Config, device: torch.device, world: World) -> None:
     if rank is None or rank <= _USUAL_RANK:
         return
     with torch.device("meta"):
-        smallest = with_lora(empty_model(config.model), config.train.lora, 1, config.seed)
+        smallest = with_lora(empty_model(source), config.train.lora, 1, config.seed)
     # An adapter's size is proportional to its rank.
     weights = rank * sum(weight.numel() for weight in smallest.parameters() if weight.requires_grad)
     # Each weight is 4 bytes, as is its gradient and each of Adam's two moments.
@@ -166,26 +155,26 @@ def _some(weights: list[str]) -> str:
     return f"{weights[0]} and {counted(len(weights) - 1, 'other weight')}"
 
 
-def _check_quantisation(model: Any, config: Config) -> None:
+def _check_quantisation(model: Any, source: ModelSource, trains_adapter: bool) -> None:
     if not getattr(model, "is_quantized", False):
         return
-    if not trains_adapter(config):  # Only its few plain weights would learn.
+    if not trains_adapter:  # Only its few plain weights would learn.
         raise ConfigError(
-            f"{config.model.path} is quantised, so its weights cannot be trained. "
+            f"{source.settings.path} is quantised, so its weights cannot be trained. "
             "Use the model that it was made from, or add train.lora.rank=16."
         )
     if not model.hf_quantizer.is_trainable:
         advice = "Use the model that it was made from."
-        if config.model.hub_kernels:
+        if source.hub_kernels:
             advice = "Leave out model.hub_kernels, and it is dequantised."
         raise ConfigError(
-            f"No gradient passes through the quantised layers of {config.model.path}, so an "
+            f"No gradient passes through the quantised layers of {source.settings.path}, so an "
             f"adapter would learn wrongly. {advice}"
         )
 
 
 def _as_designed(
-    model: Any, dtype: torch.dtype, source: ModelConfig
+    model: Any, dtype: torch.dtype, source: ModelSource
 ) -> tuple[list[nn.Parameter], list[nn.Module]]:
     """Return the weights that the architecture never trains, and the modules it keeps in fp32.
 

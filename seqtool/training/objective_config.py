@@ -7,7 +7,6 @@ import inspect
 import json
 import pkgutil
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, get_args
@@ -19,8 +18,6 @@ from seqtool.training import objectives
 from seqtool.training.objectives import BuiltIn, Objective, Reference
 from seqtool.types import Shape
 from seqtool.users_code import loading_target
-
-_EARLIER_BETA = 0.1
 
 
 def load_objective(config: ObjectiveConfig) -> Objective:
@@ -69,19 +66,6 @@ def _check_choice(name: str, value: Any, allowed: Sequence[Any]) -> None:
     if value not in allowed:
         choices = either([repr(choice) for choice in allowed])
         raise ValueError(f"its {name} takes {choices}, not {value!r}")
-
-
-def with_stored_beta(config: ObjectiveConfig, stored: dict[str, Any]) -> ObjectiveConfig:
-    """Return `config` for going on with the run whose train.json is `stored`, if unfinished.
-
-    Earlier releases gave a beta of 0.1 to any objective that was chosen by `objective.name`. A run
-    must keep the loss that it began with, so such a run keeps that beta.
-    """
-    before = stored.get("config", {}).get("objective", {})
-    is_unfinished = "result" not in stored and before.get("name") == config.name
-    if config.beta is None and is_unfinished and before.get("beta") == _EARLIER_BETA:
-        return replace(config, beta=_EARLIER_BETA)
-    return config
 
 
 def objective_name(config: ObjectiveConfig) -> str:

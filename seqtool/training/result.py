@@ -8,14 +8,31 @@ from typing import Any
 from seqtool.figures import TrainingFigures
 from seqtool.metrics.steps import StepLog
 from seqtool.metrics.validation import Validation
+from seqtool.training.run import TrainingRun
 
 _TOTALS = ("examples", "tokens", "seconds")
 _TASK_KEYS = ("acc", "acc_norm", "gold_bits_per_byte")
 
 
+def training_result(run: TrainingRun, best: dict[str, Any] | None) -> dict[str, Any]:
+    """On rank 0: return the result of a run that has logged its last step.
+
+    `best` describes the step that `train.keep_best` has chosen.
+    """
+    folder = run.folder
+    result = summarise_steps(run.validator.steps(folder.logged_steps()), run.figures)
+    result["skipped"] = sum(len(data_set["skipped_rows"]) for data_set in run.datasets.values())
+    result |= run.data.counts
+    if best is not None:
+        # If there was no room for the last step's checkpoint, only the model has its weights.
+        checkpoint = folder.best_checkpoint(best) or folder.model
+        result["best"] = best | {"checkpoint": str(checkpoint)}
+    return result
+
+
 def summarise_steps(steps: Iterable[StepLog], figures: TrainingFigures) -> dict[str, Any]:
-    """Return the result of a run. Its `steps` may begin with step 0, and include step 1."""
-    before = Validation()
+    """Return the figures of a run. Its `steps` may begin with step 0, and include step 1."""
+    before: Validation | None = None
     first_loss = None
     totals = dict.fromkeys(_TOTALS, 0)
     last = StepLog(0)
@@ -41,7 +58,7 @@ def summarise_steps(steps: Iterable[StepLog], figures: TrainingFigures) -> dict[
     if tasks:
         result["valid_acc"] = _one_figure(tasks, "acc")
         result["valid_tasks"] = tasks
-    if before:
+    if before is not None:
         result["before"] = {
             "valid": _set_summaries(before, figures),
             "valid_tasks": _task_summaries(before),

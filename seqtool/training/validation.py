@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,20 +12,26 @@ import xxhash
 
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
+from seqtool.config import TrainConfig
 from seqtool.data.loader import Loader
 from seqtool.data.readers import fingerprint
 from seqtool.errors import DataError, counted
 from seqtool.messages import warn
-from seqtool.metrics.step_lines import without_sets
-from seqtool.prepare.run import Run
-from seqtool.report.console.train_table import print_findings
-from seqtool.report.trackers import task_values, validation_values
+from seqtool.metrics.steps import StepLog, ValidationHistory
+from seqtool.metrics.validation import PREFIX, Validation
+from seqtool.prepare.attempt import Attempt
+from seqtool.prepare.inputs import DataSet
+from seqtool.prepare.setup import Setup
+from seqtool.report.train import warn_of_findings
+from seqtool.runs.record import RunRecord
+from seqtool.runs.record_lines import Line
+from seqtool.runtime.world import World
 from seqtool.tasks.evaluate import evaluate_tasks
 from seqtool.training.dataset_builder import check_validation
 from seqtool.training.held_out import HeldOut
+from seqtool.training.loaders import Loaders, objective_loader
 from seqtool.training.objectives import BuiltIn, Objective
-from seqtool.training.reference import scored_sets
-from seqtool.training.train_reference import stored_reference
+from seqtool.training.reference_scores import ReferenceScores
 from seqtool.types import Purpose
 
 if TYPE_CHECKING:
@@ -31,146 +39,223 @@ if TYPE_CHECKING:
     from seqtool.training.trainer import Trainer
 
 
-class Validation:
-    """The validation sets and tasks. The constructor checks them, before any weights are loaded."""
+@dataclass(frozen=True)
+class CheckedSet:
+    """A checked set is what one reading of a validation set or task has shown."""
 
-    def __init__(self, run: Run, objective: Objective, saved_step: int) -> None:
-        """`saved_step` is that of the last checkpoint in the run's folder, or 0."""
-        self._run, self._objective = run, objective
-        self._saved_step = saved_step if run.stored else 0
-        self.datasets: dict[str, Any] = {}  # as train.json lists them
-        # The sets of pairs, whose `loss` is that of the chosen sides
-        self.pair_sets: list[str] = []
-        self.held_out: dict[str, HeldOut] = {}
-        for loader in (*run.valid_loaders, *run.task_loaders):
-            rules, tally = RuleSet(run.config.check), Tally(loader.name)
-            tally.also_read = tuple(objective.reads)
-            summary = check_validation(loader, run.world, rules, tally)
-            self.datasets[f"valid/{loader.name}"] = {
-                "findings": summary.findings,
-                "skipped_rows": [],
-                "fingerprint": xxhash.xxh3_64_hexdigest(np.array(tally.hashes).tobytes()),
-                "inputs": run.world.on_main(partial(_inputs_hash, loader)),
-            }
-            if tally.counts["pairs"]:
-                self.pair_sets.append(loader.name)
-            if run.world.is_main:
-                print_findings(loader.name, summary.findings, [])
-        self.changed = list(filter(self._has_changed, self.datasets))
-        if not (isinstance(objective, BuiltIn) and objective.is_likelihood):
-            for loader in run.valid_loaders:
-                self._hold_out(loader)
+    findings: list[dict[str, Any]]
+    fingerprint: str  # of its tokens
+    # This hashes what decides a figure while the tokens stay, such as answers, rewards and groups.
+    inputs: str
+    has_pairs: bool
+
+
+@dataclass(frozen=True)
+class Validator:
+    """The validator measures the model on the validation sets and tasks. Every rank has one."""
+
+    setup: Setup
+    loaders: Loaders
+    checked: dict[str, CheckedSet]  # by the name of each set and task
+    held_out: dict[str, HeldOut]  # the sets on which the objective's own figures are measured
+    changed: list[str]  # The stored run had other data under these names, or none.
+    history: ValidationHistory
 
     @property
     def is_on(self) -> bool:
-        return bool(self.datasets)
+        return bool(self.checked)
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return {name: own["fingerprint"] for name, own in self.datasets.items()}
+        return {name: checked.fingerprint for name, checked in self.checked.items()}
+
+    @property
+    def pair_sets(self) -> list[str]:
+        """The sets of pairs, whose `loss` is that of the chosen sides."""
+        return [name for name, checked in self.checked.items() if checked.has_pairs]
 
     @property
     def lacks_start(self) -> bool:
-        """Whether a run that is under way has a set that its step 0 was not validated on."""
-        if not self._saved_step:
-            return False
-        initial = self.carried_over().get("initial", {})
-        # A set has figures in the line if leaving the set out changes the line.
-        return any(without_sets(initial, [name]) == initial for name in self.datasets)
+        """Whether there is a set or task that step 0 has not been validated on."""
+        initial = self.history.initial or StepLog(0)
+        return any(name not in initial.validation.results for name in self.checked)
 
     def lacks_end(self, last_step: int) -> bool:
-        """Whether the last step was logged before a set had its present data."""
-        since = self.carried_over().get("valid_since", {})
-        return any(since.get(name, 0) > last_step for name in self.datasets)
+        """Say whether the last step was logged before a set or task had its present data."""
+        return any(self.history.since.get(name, 0) > last_step for name in self.checked)
 
-    def carried_over(self) -> dict[str, Any]:
-        """What train.json keeps of earlier attempts' validation, without the changed sets.
+    def describe(self) -> dict[str, Any]:
+        """Return the sets and tasks as entries of train.json's "datasets"."""
+        datasets = {}
+        for name, checked in self.checked.items():
+            datasets[PREFIX + name] = {
+                "findings": checked.findings,
+                "skipped_rows": [],
+                "fingerprint": checked.fingerprint,
+                "inputs": checked.inputs,
+            }
+        return datasets
 
-        `valid_since` has, for each set that changed, the first step to be logged on its new data.
-        """
-        stored = self._run.stored or {}
-        content: dict[str, Any] = {}
-        for key in ("initial", "final"):
-            if stored.get(key):
-                content[key] = without_sets(stored[key], self.changed)
-        since = stored.get("valid_since", {}) | dict.fromkeys(self.changed, self._saved_step + 1)
-        if self._saved_step and since:
-            content["valid_since"] = since
-        return content
-
-    def _has_changed(self, name: str) -> bool:
-        """Whether the stored run validated on other data under this name, or on none."""
-        stored = self._run.stored
-        if stored is None:
-            return False
-        before, now = stored["datasets"].get(name), self.datasets[name]
-        if before is None or "fingerprint" not in before:
-            # The first release stored no hash of a validation set, so its settings must tell.
-            key, sources = name.removeprefix("valid/"), stored["config"]["train"]["valid"]
-            is_first_release = "checksums" not in stored["provenance"]
-            return not (
-                is_first_release
-                and key in sources
-                and sources[key] == self._run.config.train.valid.get(key)
-            )
-        return any(before.get(key, now[key]) != now[key] for key in ("fingerprint", "inputs"))
-
-    def _hold_out(self, loader: Loader) -> None:
-        run, name, given = self._run, loader.name, self._run.config.objective.reference_scores
-        if given is not None and name not in run.world.on_main(lambda: scored_sets(given)):
-            self._warn(
-                f"{name} gets no figures of the objective, as objective.reference_scores has no "
-                "data set of that name. Score it with the training data, as one of data.sets."
-            )
-            return
-        # Built-in objectives tokenise as the scoring commands do, so that the figures equal theirs.
-        # A user's own objective and stored reference scores expect training's tokens instead.
-        purpose: Purpose = "eval" if self._objective.chosen_only else "score"
-        purpose = purpose if isinstance(self._objective, BuiltIn) and given is None else "train"
-        found = HeldOut.read(run.loader(loader.data, purpose), run.config.objective, run.world)
-        if not len(found.data):
-            self._warn(f"{name} gets no figures of the objective. {found.first_cause}")
-            return
-        if given is not None:
-            read = partial(stored_reference, run, found.data, list(range(len(found.data))))
-            try:
-                found.data.set_reference(run.world.on_main(read))
-            except DataError as error:  # the run can do without these figures
-                self._warn(f"{name} gets no figures of the objective. {str(error).splitlines()[0]}")
-                return
-        self.held_out[name] = found
-        if found.left_out:
-            records = counted(found.left_out, "record")
-            self._warn(
-                f"The objective's figures on {name} leave out {records}. {found.first_cause}"
-            )
-
-    def _warn(self, message: str) -> None:
-        if self._run.world.is_main:
-            warn(f"Warning: {message.rstrip('.')}.")
-
-    def figures(self, pipeline: Pipeline, trainer: Trainer) -> dict[str, Any]:
-        """On rank 0, all the figures as `valid/<name>/<key>`."""
+    def measure(self, pipeline: Pipeline, trainer: Trainer) -> Validation:
+        """Validate the model as it is now. Every rank calls this, and rank 0 gets the figures."""
         from seqtool.scoring.evaluate import evaluate
 
-        run, world = self._run, self._run.world
-        totals = evaluate(pipeline, run.valid_loaders, run.config.interval, run.config.seed)
-        tasks = evaluate_tasks(pipeline, run.task_loaders)
-        own = {
-            name: found.figures(trainer, world, pipeline.stop)
-            for name, found in self.held_out.items()
-        }
+        config = self.setup.config
+        world = self.setup.world
+        evaluation = evaluate(pipeline, self.loaders.validation, config.interval, config.seed)
+        task_totals = evaluate_tasks(pipeline, self.loaders.tasks)
+        of_objective = {}
+        for name, held_out in self.held_out.items():
+            of_objective[name] = held_out.figures(trainer, world, pipeline.stop)
         if not world.is_main:
-            return {}
-        values = task_values({name: each.result() for name, each in tasks.items()}, groups=False)
-        if run.valid_loaders:
-            with world.busy():  # the bootstraps can take long
-                values |= validation_values(totals.result()["datasets"]) | validation_values(own)
-        return {key: value for key, value in values.items() if not isinstance(value, str)}
+            return Validation()
+
+        # A task's groups, such as its subjects, are too many to log at each validation.
+        tasks = {name: totals.result() | {"groups": {}} for name, totals in task_totals.items()}
+        sets = {}
+        if self.loaders.validation:
+            with world.busy():  # The bootstraps can take long.
+                sets = evaluation.result()["datasets"]
+        return Validation.from_results(sets, tasks, of_objective)
+
+    def steps(self, lines: Iterable[Line]) -> Iterator[StepLog]:
+        """Yield step 0 and the logged `lines`, without the data sets that a rerun has dropped."""
+        names = [loader.name for loader in self.loaders.validation]
+        for log in self.history.steps(lines):
+            logged = log.validation.sets
+            sets = {name: logged[name] for name in names if name in logged}
+            yield replace(log, validation=Validation(sets, log.validation.tasks))
+
+
+def prepare_validator(
+    attempt: Attempt,
+    setup: Setup,
+    objective: Objective,
+    valid_sets: Sequence[DataSet],
+    loaders: Loaders,
+    scores: ReferenceScores | None,
+    saved_step: int,
+) -> Validator:
+    """Read and check all the validation data, before any weights load. Every rank calls this.
+
+    `saved_step` is that of the last checkpoint in the run's folder, or 0.
+    """
+    checked = {}
+    for loader in (*loaders.validation, *loaders.tasks):
+        checked[loader.name] = _check(loader, setup, objective)
+
+    held_out = {}
+    # Where the objective's loss is eval-ppl's, validation has it already.
+    if not (isinstance(objective, BuiltIn) and objective.is_likelihood):
+        for data_set in valid_sets:
+            records = _read_held_out(data_set, attempt, setup, objective, scores)
+            if records is not None:
+                held_out[data_set.name] = records
+
+    changed = []
+    history = ValidationHistory()
+    if attempt.record is not None:
+        for name in checked:
+            if _has_changed(name, checked[name], attempt.record, setup.config.train):
+                changed.append(name)
+        history = _history_without(changed, attempt.record, saved_step)
+    return Validator(setup, loaders, checked, held_out, changed, history)
+
+
+def _check(loader: Loader, setup: Setup, objective: Objective) -> CheckedSet:
+    world = setup.world
+    tally = Tally(loader.name)
+    tally.also_read = tuple(objective.reads)
+    summary = check_validation(loader, world, RuleSet(setup.config.check), tally)
+    inputs = world.on_main(partial(_inputs_hash, loader))
+    if world.is_main:
+        warn_of_findings(loader.name, summary.findings, [])
+    tokens = xxhash.xxh3_64_hexdigest(np.array(tally.hashes).tobytes())
+    return CheckedSet(summary.findings, tokens, inputs, has_pairs=bool(tally.counts["pairs"]))
 
 
 def _inputs_hash(loader: Loader) -> str:
-    """Covers what decides a figure while the tokens stay, such as answers, rewards and groups."""
     answer = loader.encoder.settings().get("task.answer")
     inputs = [fingerprint(loader.data, loader.rows()), loader.data.group_by, answer]
     return xxhash.xxh3_64_hexdigest(repr(inputs).encode())
+
+
+def _has_changed(name: str, now: CheckedSet, record: RunRecord, train: TrainConfig) -> bool:
+    """Say whether the stored run validated on other data under this name, or on none."""
+    before = record.content["datasets"].get(PREFIX + name, {})
+    if "fingerprint" not in before:
+        # A run that stored no hashes has only its settings to tell by.
+        sources = record.content.get("valid_sources", {})
+        return name not in sources or sources[name] != train.valid.get(name)
+    if before["fingerprint"] != now.fingerprint:
+        return True
+    return bool(before.get("inputs", now.inputs) != now.inputs)
+
+
+def _history_without(changed: list[str], record: RunRecord, saved_step: int) -> ValidationHistory:
+    """Return the stored run's history, in which the `changed` sets begin after `saved_step`."""
+    history = ValidationHistory.from_record(record.content)
+    if history.initial is not None:
+        history.initial = history.initial.without(changed)
+    if history.final is not None:
+        history.final = history.final.without(changed)
+    if saved_step:
+        history.since |= dict.fromkeys(changed, saved_step + 1)
+    else:  # Without a checkpoint, every step is taken and logged again.
+        history.since = {}
+    return history
+
+
+def _read_held_out(
+    data_set: DataSet,
+    attempt: Attempt,
+    setup: Setup,
+    objective: Objective,
+    scores: ReferenceScores | None,
+) -> HeldOut | None:
+    """Read the records of a validation set that the objective can take, or say why there are none.
+
+    The run goes on either way, as the set still has eval-ppl's figures.
+    """
+    world = setup.world
+    name = data_set.name
+    no_figures = f"{name} gets no figures of the objective"
+    if scores is not None and name not in scores.data_set_names:
+        _warn(
+            f"{no_figures}, as objective.reference_scores has no data set of that name. Score it "
+            "with the training data, as one of data.sets.",
+            world,
+        )
+        return None
+
+    # Built-in objectives tokenise as the scoring commands do, so that the figures equal theirs.
+    # A user's own objective and stored reference scores expect training's tokens instead.
+    purpose: Purpose = "train"
+    if isinstance(objective, BuiltIn) and scores is None:
+        purpose = "eval" if objective.chosen_only else "score"
+    loader = objective_loader(data_set, purpose, setup, objective)
+    held_out = HeldOut.read(loader, setup.config.objective, world)
+    data = held_out.data
+    if not len(data):
+        _warn(f"{no_figures}. {held_out.first_cause}", world)
+        return None
+
+    if scores is not None:
+        tokenizer = attempt.described_inputs["model"]["tokenizer_fingerprint"]
+        settings = {name: {"model.tokenizer": tokenizer}}
+        read = partial(scores.read, data, range(len(data)), settings, setup.vocabulary.size)
+        try:
+            data.set_reference(world.on_main(read))
+        except DataError as error:
+            _warn(f"{no_figures}. {str(error).splitlines()[0]}", world)
+            return None
+    if held_out.left_out:
+        records = counted(held_out.left_out, "record")
+        cause = held_out.first_cause
+        _warn(f"The objective's figures on {name} leave out {records}. {cause}", world)
+    return held_out
+
+
+def _warn(message: str, world: World) -> None:
+    if world.is_main:
+        warn(f"Warning: {message.rstrip('.')}.")

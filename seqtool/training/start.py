@@ -1,0 +1,94 @@
+"""Load a run's models, take its folder over, and make its trainer. Every rank does so."""
+
+from __future__ import annotations
+
+import gc
+from functools import partial
+
+from seqtool.engine.engine import Engine
+from seqtool.models.starting_models import keep_starting_models
+from seqtool.prepare.attempt import discard_outdated_journal
+from seqtool.prepare.setup import warn_of_slow_paths
+from seqtool.training.model import check_learning, load_trainable
+from seqtool.training.optimizer import Optimizer
+from seqtool.training.record import RecordWriter
+from seqtool.training.reference import ReferencePass
+from seqtool.training.run import TrainingRun
+from seqtool.training.trainer import Trainer
+
+
+def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Trainer]:
+    """Load the model with its starting weights, once the data has its reference's log-probs.
+
+    A reference that only supplies log-probs is scored and freed first, so that the two models are
+    never in memory together. Where none is named, the model as it starts is the reference.
+    """
+    setup = run.setup
+    reference_pass = ReferencePass(run, record)
+    reference_pass.load_stored()
+    loads_reference_first = reference_pass.is_needed and setup.models.reference is not None
+    if loads_reference_first:
+        reference = setup.load_reference()
+        warn_of_slow_paths(None, reference, run.world)
+        run.world.on_main(partial(_take_over_folder, run))
+        _write_first_record(reference, run, record)
+        reference_pass.score(reference)
+        del reference
+        gc.collect()  # A model's modules form reference cycles, so `del` alone frees nothing.
+
+    load = partial(load_trainable, setup.models.model, run.config, world=run.world)
+    engine = setup.placement.load("model", load)
+    unused = check_learning(engine, run.data.has_images)
+    teacher = None
+    if run.objective.reference == "live":
+        teacher = setup.load_reference()
+        engine.pair_with(teacher)
+    warn_of_slow_paths(engine, teacher, run.world)
+    if loads_reference_first:
+        # The model's files may have changed while the reference was scored, which this refuses.
+        run.world.on_main(partial(_keep_starting_models, run, resumes=True))
+    else:
+        run.world.on_main(partial(_take_over_folder, run))
+    _write_first_record(engine, run, record)
+    reference_pass.score(engine)
+
+    optimizer = Optimizer(engine, run.config.train, run.world, unused)
+    is_reference = _starts_as_its_reference(run)
+    trainer = Trainer(
+        engine, optimizer, run.data, run.schedule, run.config, run.world, teacher, is_reference
+    )
+    return engine, trainer
+
+
+def _take_over_folder(run: TrainingRun) -> None:
+    """On rank 0: make way for this run. An old run's files may go only once a model has loaded."""
+    attempt = run.attempt
+    if attempt.resumes:
+        discard_outdated_journal(attempt)
+    else:
+        if attempt.supersedes:
+            run.folder.supersede_run()
+        run.folder.clear()
+    _keep_starting_models(run, attempt.resumes)
+
+
+def _keep_starting_models(run: TrainingRun, resumes: bool) -> None:
+    """On rank 0: secure those of the models that another run may delete."""
+    keep_starting_models(run.config, run.setup.models, run.folder.path, resumes)
+
+
+def _write_first_record(engine: Engine, run: TrainingRun, record: RecordWriter) -> None:
+    """Write train.json for a model that has just loaded, with earlier attempts' fast paths."""
+    if run.attempt.record is not None:
+        engine.backbone.ran.update(run.attempt.record.provenance["fast_paths"])
+    record.write(engine)
+
+
+def _starts_as_its_reference(run: TrainingRun) -> bool:
+    """Say whether the reference is known to have the weights that the model starts with."""
+    if not run.objective.reference:
+        return False
+    models = run.attempt.inputs.models
+    if run.reference_scores is not None:
+        return run.reference_scores.model_fingerprint == models.model.fingerprint
+    return models.reference is None or models.reference.fingerprint == models.model.fingerprint
