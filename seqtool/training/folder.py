@@ -63,7 +63,7 @@ class TrainFolder(RunFolder):
         return (self.path / EVAL_RECORD).exists()
 
     def list_results(self) -> list[Path]:
-        """List the metrics and the weights. Users edit the model's other files, so those are not."""
+        """List the files whose checksums are kept. Users may edit the model's other files."""
         return [self.lines, *sorted(self.model.glob("*.safetensors"))]
 
     def refuse_foreign_files(self, stored: StoredRun | None) -> None:

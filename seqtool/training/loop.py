@@ -252,7 +252,7 @@ class Loop:
                 return False
             since = state.best.get("since")
         elif state.former_best or self._world.on_main(partial(self._was_logged, new["figure"])):
-            # A rerun has turned keep_best on or changed it, so an earlier step may have been better.
+            # A rerun has turned keep_best on or changed it, so an earlier step may be better.
             since = state.step
         state.best = new | {"since": since}
         return True

@@ -124,7 +124,7 @@ def test_a_groups_prompt_is_computed_once_and_a_large_group_is_divided(
 
 @pytest.fixture
 def refusal(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(training_model, "load_trainable", lambda *_: pytest.fail("it loads"))
+    monkeypatch.setattr(training_model, "load_model", lambda *_: pytest.fail("it loads"))
 
     def run(rows, *more):
         data = write_jsonl(tmp_path / "rows.jsonl", rows)
