@@ -116,7 +116,8 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a tensor that FSDP has sharded, and any other tensor as it is."""
     if hasattr(tensor, "to_local"):
-        return tensor.to_local()
+        shard: torch.Tensor = tensor.to_local()
+        return shard
     return tensor
 
 
