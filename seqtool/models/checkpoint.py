@@ -23,7 +23,7 @@ from seqtool.config import LoraConfig, ModelConfig
 from seqtool.errors import ConfigError, Damaged
 from seqtool.models.fingerprints import hash_json
 from seqtool.models.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE, GENERATION_CONFIG_FILE
-from seqtool.runs.outputs import CHECKPOINT_RECORD, TRAIN_RECORD
+from seqtool.runs.outputs import CHECKPOINT_RECORD, MODEL, TRAIN_RECORD
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import file_checksum, read_json
 
@@ -67,7 +67,7 @@ class Checkpoint:
         """The file with the learnt stop tokens. An old run wrote it only as it finished."""
         folder = self.files
         if self.old:
-            folder = self.path.resolve().parent.with_name("model")
+            folder = self.path.resolve().parent.with_name(MODEL)
         file = folder / GENERATION_CONFIG_FILE
         return file if file.is_file() else None
 

@@ -31,6 +31,7 @@ from seqtool.models.hub import (
 )
 from seqtool.models.model_record import is_written_by_seqtool
 from seqtool.models.parts import ADAPTER_WEIGHTS, BASE_WEIGHTS, NO_ADAPTER, start_of
+from seqtool.runs.outputs import CHECKPOINTS, MODEL
 
 # Trainers give such names to the folders of their earlier states, beside the final model.
 _TRAINERS_CHECKPOINT = re.compile(
@@ -71,13 +72,15 @@ class ModelKind:
         config, has_adapter_beside = _locate_config(path, explicit.revision, explicit, role, hub)
         return cls(config, config, has_adapter_beside)
 
-    def check_unambiguous(self, explicit: ModelConfig, chose: bool, role: str, hub: Hub) -> None:
+    def check_unambiguous(
+        self, explicit: ModelConfig, is_adapter_settled: bool, role: str, hub: Hub
+    ) -> None:
         """Refuse files that leave open which weights are meant.
 
-        `chose` says that the user has named an adapter, or has said that there is none.
+        `is_adapter_settled` says that the user has named an adapter, or has said that there is none.
         """
         _check_one_set_of_weights(self.weights.path)
-        if not chose:
+        if not is_adapter_settled:
             _check_no_adapter_beside(self, explicit.revision, role, hub)
 
     def with_recorded_parts(self, explicit: ModelConfig) -> ModelConfig:
@@ -184,7 +187,9 @@ class CheckpointKind(ModelKind):
         config, has_adapter_beside = _locate_config(path, revision, explicit, role, hub)
         return cls(Location(str(explicit.path)), config, has_adapter_beside, checkpoint, start)
 
-    def check_unambiguous(self, explicit: ModelConfig, chose: bool, role: str, hub: Hub) -> None:
+    def check_unambiguous(
+        self, explicit: ModelConfig, is_adapter_settled: bool, role: str, hub: Hub
+    ) -> None:
         """A checkpoint's own record says which weights are meant."""
 
     def with_recorded_parts(self, explicit: ModelConfig) -> ModelConfig:
@@ -237,7 +242,9 @@ class GgufKind(ModelKind):
         location = Location(file.name, file.commit)
         return cls(location, location, False, file)
 
-    def check_unambiguous(self, explicit: ModelConfig, chose: bool, role: str, hub: Hub) -> None:
+    def check_unambiguous(
+        self, explicit: ModelConfig, is_adapter_settled: bool, role: str, hub: Hub
+    ) -> None:
         """A file is loaded alone, whatever lies beside it."""
 
     def fingerprint(self) -> str:
@@ -322,8 +329,8 @@ def _what_was_meant(path: str, revision: str | None, role: str, hub: Hub) -> str
     if hub.holds(path, ADAPTER_CONFIG_FILE, revision):
         return f" It is a peft adapter: write {role}=<its base> {role}.adapter={path}"
     folder = Path(path)
-    steps = [*folder.glob("checkpoints/step-*[0-9]"), *folder.glob("step-*[0-9]")]
-    for candidate in [folder / "model", *sorted(steps, reverse=True)]:
+    steps = [*folder.glob(f"{CHECKPOINTS}/step-*[0-9]"), *folder.glob("step-*[0-9]")]
+    for candidate in [folder / MODEL, *sorted(steps, reverse=True)]:
         if candidate.is_dir():
             return f" Did you mean {candidate}?"
     gguf_files = sorted(folder.glob("*.gguf"))

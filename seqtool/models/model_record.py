@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from seqtool.models.hub import ADAPTER_CONFIG_FILE
-from seqtool.runs.outputs import EXPORT_RECORD, MODEL_RECORD, TRAIN_RECORD, is_record
+from seqtool.runs.outputs import EXPORT_RECORD, MODEL, MODEL_RECORD, TRAIN_RECORD, is_record
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import checksums, read_json
 
@@ -47,7 +47,7 @@ def run_of_model(folder: Path) -> RunRecord | None:
     A damaged one counts as none: the weights may be sound, and `training_place` reports the damage.
     """
     folder = folder.resolve()
-    if folder.name != "model" or not is_record(folder.parent / TRAIN_RECORD):
+    if folder.name != MODEL or not is_record(folder.parent / TRAIN_RECORD):
         return None
     return RunRecord.find(folder.parent / TRAIN_RECORD)
 
