@@ -23,7 +23,7 @@ from seqtool.engine.precision import narrower_precision
 from seqtool.errors import ConfigError, either
 from seqtool.messages import warn
 from seqtool.models.checkpoint import Checkpoint
-from seqtool.models.checkpoint_tensors import StoredTensors
+from seqtool.models.checkpoint_tensors import StoredTensors, verify_share
 from seqtool.models.source import ModelSource
 from seqtool.runtime.world import World
 
@@ -87,7 +87,7 @@ def _check_weights(source: ModelSource, trainable: bool, world: World) -> None:
         source.kind.check_trainable()
     world.on_main(source.check_bases)
     for checkpoint in source.checkpoints:
-        world.on_each(partial(checkpoint.verify_share, world.rank, world.size))
+        world.on_each(partial(verify_share, checkpoint, world.rank, world.size))
     if trainable:
         check_gradients_pass(load_config(source), source.path)
 

@@ -81,17 +81,10 @@ class Checkpoint:
 
     def verify_small_files(self) -> None:
         """Verify all files but the large `*.distcp` weights, which are verified when they load."""
-        self._verify(name for name in self.checksums if "/" in name)
+        self.verify(name for name in self.checksums if "/" in name)
 
-    def verify_share(self, rank: int, ranks: int) -> None:
-        """Verify one rank's share of all the files."""
-        self._verify(sorted(self.checksums)[rank::ranks])
-        if not self.checksums and rank == 0:
-            from seqtool.models.checkpoint_tensors import StoredTensors
-
-            StoredTensors(self.path).check_pieces()
-
-    def _verify(self, names: Iterable[str]) -> None:
+    def verify(self, names: Iterable[str]) -> None:
+        """Refuse the checkpoint if one of these files does not match its checksum."""
         for name in names:
             checksum = file_checksum(self.path / name)
             if checksum != self.checksums[name]:

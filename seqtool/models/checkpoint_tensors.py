@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from seqtool.errors import Damaged
-from seqtool.models.checkpoint import METADATA
+from seqtool.models.checkpoint import METADATA, Checkpoint
 from seqtool.private_api.torch import PICKLED_IN_CHECKPOINT_INDEX
 
 
@@ -97,6 +97,13 @@ class StoredTensors:
                     file.seek(place.offset)
                     if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip():
                         raise ValueError(f"{piece.fqn} does not match its checksum")
+
+
+def verify_share(checkpoint: Checkpoint, rank: int, ranks: int) -> None:
+    """Verify one rank's share of a checkpoint's files, so that no file is read twice."""
+    checkpoint.verify(sorted(checkpoint.checksums)[rank::ranks])
+    if not checkpoint.checksums and rank == 0:
+        StoredTensors(checkpoint.path).check_pieces()
 
 
 def first_cause(error: BaseException) -> BaseException:
