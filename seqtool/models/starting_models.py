@@ -115,6 +115,7 @@ def with_starting_models(config: Config, run: Path) -> Config:
     if starts_over or not (run / TRAIN_RECORD).exists():
         return config
     folder = run / STARTING_MODELS
+    copies: dict[str, Any] = {}
     for role, kept in _kept_models(folder).items():
         model = getattr(config, role)
         changed = kept.changed_original(folder)
@@ -123,8 +124,8 @@ def with_starting_models(config: Config, run: Path) -> Config:
                 f"{changed} has changed or is gone since this run began, so the run uses its "
                 f"copy in {folder}. To train on what is there now, choose another output.dir."
             )
-            config = replace(config, **{role: kept.in_place_of(model, folder)})
-    return config
+            copies[role] = kept.in_place_of(model, folder)
+    return replace(config, **copies)
 
 
 def check_starting_models(config: Config, models: Models, run: Path) -> None:

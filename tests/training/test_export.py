@@ -10,9 +10,10 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
+from seqtool.engine.precision import choose_precision
 from seqtool.models.resolve import identify_model, resolve_model
 from seqtool.runtime.world import World
-from seqtool.training.model import load_trainable, training_precision
+from seqtool.training.model import load_trainable
 from seqtool.training.saved_model import SavedModel
 from tests import models
 from tests.cli import write_jsonl
@@ -41,7 +42,7 @@ def exported(start, folder, stop_ids, rank=None, steps=0):
     config.train.lora.rank = rank
     source = identify_model(resolve_model(config.model))
     vocabulary = load_vocabulary(source)
-    engine = load_trainable(config, training_precision(config, cpu), cpu, World())
+    engine = load_trainable(source, config, choose_precision("fp32", cpu), cpu, World())
     model = engine.backbone.model
     ids = vocabulary.tokenizer.apply_chat_template(CHAT, return_tensors="pt")["input_ids"]
     optimizer = torch.optim.Adam([w for w in model.parameters() if w.requires_grad], 0.02)

@@ -98,18 +98,18 @@ def test_the_model_folder_refuses_a_base_that_has_changed(llama, pairs, tmp_path
 
 
 def test_a_base_that_is_replaced_while_the_run_starts_stops_it(first, pairs, tmp_path, monkeypatch):
-    from seqtool.prepare.placement import Placement
+    from seqtool.training import start
 
     later = shutil.copytree(first(2) / "model", tmp_path / "later")
-    base, load = first(3) / "model", Placement.load_trainable
+    base, load = first(3) / "model", start.load_trainable
 
-    def load_while_the_other_run_saves(self):
-        engine = load(self)
+    def load_while_the_other_run_saves(*arguments, **options):
+        engine = load(*arguments, **options)
         shutil.rmtree(base)
         later.rename(base)
         return engine
 
-    monkeypatch.setattr(Placement, "load_trainable", load_while_the_other_run_saves)
+    monkeypatch.setattr(start, "load_trainable", load_while_the_other_run_saves)
     said = train(base, pairs, tmp_path / "lora", *LORA, "train.steps=1", code=1).stderr
     assert "changed while this run was starting" in " ".join(said.split())
 
