@@ -70,7 +70,7 @@ def test_a_new_figure_is_declared_once_and_shown_everywhere(home):
     assert re.search(rf"sureness on held .* {value} ", jobs) and direction in jobs
 
     page = Page(Path("runs/0/report.html").read_text()).text
-    assert "Sureness on held" in page and value in page and direction in page
+    assert "sureness on held" in page and value in page and direction in page
 
     assert "sureness" in table and direction in table
     assert re.search(rf"^ *0 .* {value} ", table, re.MULTILINE)

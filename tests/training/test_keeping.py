@@ -5,12 +5,11 @@ import shutil
 import pytest
 import torch
 
-from seqtool.config import ModelConfig
 from seqtool.engine.loading import load_model
 from seqtool.errors import ConfigError
-from seqtool.models.source import weights_fingerprint
 from seqtool.runtime.world import World
 from seqtool.training.checkpoints import Checkpoints
+from tests import models
 from tests.training import plain
 from tests.training.plain import train
 
@@ -44,10 +43,10 @@ def stopped(llama, pairs, tmp_path, sigterm_in_step):
 def test_all_are_kept_and_those_with_only_weights_are_the_same_models(whole, stopped):
     assert kept(whole) == dict.fromkeys(range(1, 6), True)
     assert kept(stopped) == {1: False, 2: False, 3: True, 4: True}
-    sources = [ModelConfig(str(step(run, 1))) for run in (whole, stopped)]
+    sources = [models.source(step(run, 1)) for run in (whole, stopped)]
     states = [load_model(s, torch.float32, torch.device("cpu")).state_dict() for s in sources]
     torch.testing.assert_close(*states, atol=0, rtol=0)
-    assert weights_fingerprint(sources[0]) == weights_fingerprint(sources[1])
+    assert models.fingerprint(step(whole, 1)) == models.fingerprint(step(stopped, 1))
 
 
 def test_after_damage_the_run_goes_back_only_to_one_with_the_optimiser(
