@@ -47,19 +47,12 @@ def _train(training: TrainingRun) -> RunRecord:
     """Load the model, take the remaining steps, and store the model, the page and the result."""
     from seqtool.scoring.runner import Runner
     from seqtool.training.loop import Loop, open_monitor
-    from seqtool.training.saved_model import SavedModel
-    from seqtool.training.start import load_trainer
+    from seqtool.training.start import load_trainer, prepare_saving
 
     world = training.world
-    folder = training.folder
     record = RecordWriter(training)
     engine, trainer = load_trainer(training, record)
-    source = training.attempt.inputs.models.model
-    vocabulary = training.setup.vocabulary
-    model = SavedModel(
-        engine, source, vocabulary, training.data, training.config, folder.path, world
-    )
-    folder.checkpoints.model = model
+    model = prepare_saving(training, engine)
 
     loop = Loop(training, engine, trainer, record)
     checkpoint = loop.resume()
@@ -74,7 +67,7 @@ def _train(training: TrainingRun) -> RunRecord:
         loop.train(pipeline, monitor)
         # Everything is stored before the trackers close, which may wait for a server.
         if not only_validates:
-            model.write_folder(folder.model)
+            model.write_folder(training.folder.model)
         result = world.on_main(partial(training_result, training, loop.state.best))
         num_weights = sum(weight.numel() for weight in engine.backbone.model.parameters())
         world.on_main(partial(_write_page, training, result, num_weights))

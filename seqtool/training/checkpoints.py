@@ -2,7 +2,7 @@
 
 All ranks write into a hidden folder, which is then renamed. So a folder named `step-N` is always
 complete, and a kill at any moment leaves the earlier ones as they were.
-models/checkpoint_folder.py shows what such a folder holds, and reads it as a model.
+models/checkpoint.py shows what such a folder holds, and reads it as a model.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.errors import ConfigError, Damaged, DataError
 from seqtool.messages import warn
-from seqtool.models.checkpoint_folder import METADATA, OPTIMIZER
+from seqtool.models.checkpoint import METADATA, OPTIMIZER
 from seqtool.runs.outputs import (
     CHECKPOINT_RECORD,
     Checksums,

@@ -87,9 +87,13 @@ class TrainFolder(RunFolder):
                 f"{damaged[0]} is damaged or was changed, and no checkpoint is left to write it "
                 "again. Restore it, or add output.overwrite=true to train from the first step."
             )
+        if self.lines in damaged and not self.lines.exists():
+            raise Damaged(
+                f"{self.lines} is missing, and no checkpoint can write it again. Restore it, or "
+                "add output.overwrite=true to train from the first step."
+            )
         for file in damaged:
-            if file.exists():
-                self.keep_damaged_copy(file)
+            self.keep_damaged_copy(file)
         return not damaged
 
     # Making way for a new run

@@ -251,9 +251,11 @@ class Loop:
             if not is_better(new, state.best):
                 return False
             since = state.best.get("since")
-        elif state.former_best or self._world.on_main(partial(self._was_logged, new["figure"])):
-            # A rerun has turned keep_best on or changed it, so an earlier step may be better.
-            since = state.step
+        else:
+            # If a rerun has turned keep_best on or changed it, an earlier step may be better.
+            was_logged = self._world.on_main(partial(self._was_logged, new["figure"]))
+            if was_logged or state.former_best:
+                since = state.step
         state.best = new | {"since": since}
         return True
 

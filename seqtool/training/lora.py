@@ -10,7 +10,7 @@ from torch import nn
 
 from seqtool.config import LoraConfig
 from seqtool.errors import ConfigError
-from seqtool.models.checkpoint_adapter import lora_settings
+from seqtool.models.adapter import lora_settings
 
 # A Mamba mixer hands these layers' weights straight to its scan, past any adapter. peft knows this
 # of the architectures below, and refuses them a config that includes `out_proj`.

@@ -14,6 +14,7 @@ from seqtool.training.optimizer import Optimizer
 from seqtool.training.record import RecordWriter
 from seqtool.training.reference import ReferencePass
 from seqtool.training.run import TrainingRun
+from seqtool.training.saved_model import SavedModel
 from seqtool.training.trainer import Trainer
 
 
@@ -58,6 +59,16 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
         engine, optimizer, run.data, run.schedule, run.config, run.world, teacher, is_reference
     )
     return engine, trainer
+
+
+def prepare_saving(run: TrainingRun, engine: Engine) -> SavedModel:
+    """Return what writes the trained model, and let it make each checkpoint a model too."""
+    source = run.attempt.inputs.models.model  # This one has its fingerprint.
+    model = SavedModel(
+        engine, source, run.setup.vocabulary, run.data, run.config, run.folder.path, run.world
+    )
+    run.folder.checkpoints.model = model
+    return model
 
 
 def _take_over_folder(run: TrainingRun) -> None:

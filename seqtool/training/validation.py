@@ -110,8 +110,10 @@ class Validator:
         if not world.is_main:
             return Validation()
 
-        # A task's groups, such as its subjects, are too many to log at each validation.
-        tasks = {name: totals.result() | {"groups": {}} for name, totals in task_totals.items()}
+        tasks = {}
+        for name, totals in task_totals.items():
+            tasks[name] = totals.result()
+            del tasks[name]["groups"]  # Training logs no curve for each of a task's subjects.
         sets = {}
         if self.loaders.validation:
             with world.busy():  # The bootstraps can take long.

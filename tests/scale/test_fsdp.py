@@ -62,12 +62,16 @@ def test_layers_with_two_dtypes_score_as_on_one_rank(name, tmp_path):
 
 def _engine(rank, folder, precision="bf16"):
     from seqtool.config import Config, ModelConfig, ParallelConfig, PrecisionConfig
+    from seqtool.engine.precision import choose_precision
+    from seqtool.models.resolve import resolve_model
+    from seqtool.prepare.placement import training_precision
     from seqtool.runtime.world import World
-    from seqtool.training.model import load_trainable, training_precision
+    from seqtool.training.model import load_trainable
 
     config = Config(ModelConfig(str(folder)), precision=PrecisionConfig(precision))
     config.parallel, cpu = ParallelConfig(shard_weights=True), torch.device("cpu")
-    return load_trainable(config, training_precision(config, cpu), cpu, World(rank, 2))
+    trained = training_precision(choose_precision(precision, cpu), trains_adapter=False)
+    return load_trainable(resolve_model(config.model), config, trained, cpu, World(rank, 2))
 
 
 def _gathered_dtypes(rank, folder):

@@ -125,15 +125,15 @@ def test_a_signal_to_one_rank_stops_all(saved, score, out, name, ranks, parallel
 
 
 def _signal_while_reporting():
-    from seqtool.prepare import run
+    from seqtool.runs import record
 
-    write = run.write_json
+    write = record.write_json
 
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGINT)
-        write(*arguments)
+        return write(*arguments)
 
-    run.write_json = interrupted
+    record.write_json = interrupted
 
 
 @pytest.mark.parametrize(

@@ -79,3 +79,12 @@ def test_collate_check_replaces_no_file_of_the_users(llama, pairs, tmp_path):
     (tmp_path / "check.json").unlink()
     assert seqtool(*given).code == seqtool(*given).code == 0
     assert (tmp_path / "report.html").read_text() == "mine" and (tmp_path / "check.html").exists()
+
+
+def test_a_finished_run_whose_metrics_are_gone_says_so_and_keeps_its_result(train, tmp_path):
+    assert train().code == 0
+    stored = (tmp_path / "train.json").read_bytes()
+    (tmp_path / "metrics.jsonl").unlink()
+    outcome = train()
+    assert outcome.code == 2 and "metrics.jsonl is missing" in outcome.stderr
+    assert (tmp_path / "train.json").read_bytes() == stored
