@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from seqtool.types import SCORE_COLUMNS, Figure, ScoreColumn
+from seqtool.figures import FIGURES, Figure
+from seqtool.types import SCORE_COLUMNS, ScoreColumn
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale import cases
 from tests.scale.cases import assert_close, assert_plain_scores, read_json
@@ -292,10 +293,11 @@ def test_a_run_with_a_reference_stops_and_resumes(saved, score, out):
 
 
 def _add_a_column(fault=None):
+    FIGURES["mean_log_partition"] = Figure("mean log-partition", ".4f")
     SCORE_COLUMNS["log_partition"] = ScoreColumn(
         "<f4",
         {"token_log_partition": np.ndarray.tolist},
-        mean=("mean_log_partition", Figure("mean log-partition", ".4f")),
+        mean="mean_log_partition",
         compute=lambda rows, request: rows.log_total,
     )
     if fault:
