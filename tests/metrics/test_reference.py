@@ -9,7 +9,8 @@ from seqtool.metrics import percentiles
 from seqtool.metrics.documents import measure
 from seqtool.metrics.percentiles import LEVELS, Percentiles
 from seqtool.metrics.reference import ReferenceTotals
-from seqtool.report.reference_figures import breakdown_cells, shown_figures
+from seqtool.report.reference import breakdown_table, figures_table
+from seqtool.report.tables import NamedResult
 from tests.metrics.records import jackknife_margin, part, record
 
 T_5 = 2.570582  # Student's 97.5% point at 5 degrees of freedom
@@ -126,17 +127,11 @@ def test_figures_that_do_not_exist_are_none():
 def test_a_stored_result_with_fewer_figures_still_prints():
     stored = {"loss": 2.0, "perplexity": 7.389, "top1_agreement": 0.5, "kl": 0.25, "kl_ci": None}
     stored |= {"loss_difference": 0.5, "loss_difference_ci": [0.25, 0.75]}
-    assert [row.value for row in shown_figures(stored)] == [
+    assert [row.cells[1] for row in figures_table(stored).rows] == [
         "7.389",
         "+0.5000",
         "0.250000",
         "50.00%",
     ]
-    assert breakdown_cells(stored) == [
-        "+0.5000",
-        "+0.2500 to +0.7500",
-        "0.250000",
-        "–",
-        "50.00%",
-        "–",
-    ]
+    (row,) = breakdown_table([NamedResult("a", False, {"reference": stored})]).rows
+    assert row.cells[1:] == ["+0.5000", "+0.2500 to +0.7500", "0.250000", "50.00%"]

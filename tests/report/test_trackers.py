@@ -44,12 +44,12 @@ def as_dict(items):
     return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
-def test_wandb_runs_of_one_name_form_one_curve(tmp_path, capsys):
+def test_wandb_runs_of_one_name_form_one_curve(tmp_path, caplog):
     import wandb
 
     log_checkpoints(tmp_path, wandb=True)
     wandb.teardown()
-    assert "Warning" not in capsys.readouterr().err
+    assert "Warning: " not in caplog.text
     files = tmp_path.glob("logs/wandb/offline-run-*/*.wandb")
     records = [record for path in files for record in wandb_records(path)]
     runs = [record.run for record in records if record.HasField("run")]
@@ -77,18 +77,18 @@ def test_tensorboard_runs_of_one_name_form_one_curve(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["wandb", "tensorboard"])
-def test_a_tracker_that_cannot_start_costs_one_warning(tmp_path, capsys, name):
+def test_a_tracker_that_cannot_start_costs_one_warning(tmp_path, caplog, name):
     (tmp_path / "file").touch()
     with Trackers(LoggerConfig(**{name: True}), tmp_path / "file", {}) as trackers:
         trackers.log({"loss": 1.0}, 1)
-    assert capsys.readouterr().err.count(f"Warning: {name} failed") == 1
+    assert caplog.text.count(f"Warning: {name} failed") == 1
 
 
-def test_a_tracker_that_fails_midway_costs_one_warning(tmp_path, capsys):
+def test_a_tracker_that_fails_midway_costs_one_warning(tmp_path, caplog):
     with Trackers(LoggerConfig(tensorboard=True), tmp_path, {}) as trackers:
         trackers.log({"loss": object()}, 1)
         trackers.log({"loss": object()}, 2)
-    assert capsys.readouterr().err.count("Warning: tensorboard failed") == 1
+    assert caplog.text.count("Warning: tensorboard failed") == 1
 
 
 def test_no_logger_writes_nothing(tmp_path):
