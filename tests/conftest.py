@@ -1,4 +1,3 @@
-import copy
 import gc
 import os
 
@@ -9,12 +8,11 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCK
 import hypothesis
 import pytest
 
-from tests import models, quick_hydra
+from tests import models
 
 QUICK_FOLDERS = {"audit", "batching", "collate", "data", "metrics", "report"}
 
 gc.set_threshold(20_000, 10, 200)  # as the command line does
-quick_hydra.install()
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
@@ -28,23 +26,7 @@ def tiny_model(tmp_path_factory):
     tokenizer = models.tokenizer(models.SMOL_INSTRUCT)
     models.tiny("llama", vocab_size=len(tokenizer), hidden_size=16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    _load_tokenizer_once(folder)
     return folder
-
-
-def _load_tokenizer_once(folder):
-    """Reading its 49,152 tokens would be most of each command. The copies share the Rust part."""
-    from transformers import AutoTokenizer
-
-    load = AutoTokenizer.from_pretrained
-    loaded = load(folder)
-
-    def from_pretrained(path, *arguments, **options):
-        if str(path) != str(folder) or arguments or any(options.values()):
-            return load(path, *arguments, **options)
-        return copy.deepcopy(loaded, {id(loaded.backend_tokenizer): loaded.backend_tokenizer})
-
-    AutoTokenizer.from_pretrained = from_pretrained
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,7 @@ import pytest
 import seqtool as package
 from seqtool.cli import job
 from seqtool.cli.help import overview
-from seqtool.cli.overrides import KEYS
+from seqtool.cli.values import KEYS
 from seqtool.commands import collate_check
 from seqtool.prepare import checks
 from seqtool.prepare import run as shared_run

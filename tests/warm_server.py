@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import seqtool
-from tests import cli, quick_hydra
+from tests import cli
 from tests.training import plain
 
 LIBRARIES = [
@@ -30,13 +30,12 @@ def run_each_command(folder):
     model = plain.save_model(folder / "model")
     data = cli.write_jsonl(folder / "pairs.jsonl", plain.pairs())
     for name in ("score-logprobs", "eval-ppl", "train"):
-        cli.seqtool(name, f"model={model}", f"data={data}", f"output.dir={folder / name}")
+        cli.command_line(name, f"model={model}", f"data={data}", f"output.dir={folder / name}")
 
 
 own = [module.name for module in walk_packages(seqtool.__path__, "seqtool.")]
 for name in [*LIBRARIES, *(name for name in own if name not in PROGRAMS)]:
     import_module(name)
-quick_hydra.install()
 # As the command line would, had it come before the import.
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -1,1 +1,1 @@
-"""From argv to a typed config, and from errors to exit codes."""
+"""The command line turns argv into a typed config, and errors into exit codes."""

@@ -1,7 +1,7 @@
-"""Tab completion for bash, zsh and fish, under Hydra's flag: `seqtool -sc install=bash`.
+"""Complete commands with Tab in bash, zsh and fish, after `seqtool -sc install=<shell>`.
 
-Hydra's own knows no subcommands or choices, and composes the config at each key press. This one
-reads the schema and the folders of options, and imports neither Hydra nor torch.
+Hydra's own completion knows no subcommands or choices, and composes the config at each key press.
+This one reads the schema and the folders of options, and imports neither Hydra nor torch.
 """
 
 from __future__ import annotations
@@ -9,10 +9,8 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import suppress
 from importlib.resources import files
-from itertools import dropwhile, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 from seqtool.cli.flags import FLAGS
@@ -46,8 +44,10 @@ _UNINSTALL = {
 _COMPARE_FLAGS = ["--json", "--page", "--no-page", "--train", "--help"]
 _FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
 _LAUNCHERS = ["basic", "slurm", "submitit_local", "submitit_slurm"]
-# The files that a group takes besides folders, by how their names end.
-_GROUP_FILES = {"data": ("",), "task": (".yaml", ".yml"), "model": (".gguf", ".json")}
+# A path is offered if it is a folder, or a file whose name has one of the wanted endings.
+_ANY_FILE = ("",)
+_NO_FILES = ()
+_GROUP_FILES = {"data": _ANY_FILE, "task": (".yaml", ".yml"), "model": (".gguf", ".json")}
 _PATH_KEY = re.compile(
     r".*\.(path|dir|tokenizer|adapter|chat_template|shot_data|reference_scores)"
     r"|(data\.sets|train\.valid)\.[^.]+"
@@ -55,8 +55,9 @@ _PATH_KEY = re.compile(
 
 
 def shell_completion(arguments: list[str]) -> int:
-    """`arguments` follow the flag."""
-    action, _, shell = (arguments or [""])[0].partition("=")
+    """Print a shell's script, or answer its query. `arguments` are the words after `-sc`."""
+    request, line, replaced = [*arguments, "", "", ""][:3]
+    action, _, shell = request.partition("=")
     if shell not in _INSTALL or action not in ("install", "uninstall", "query"):
         raise ConfigError(
             "To complete commands with Tab, run the line for your shell:\n"
@@ -64,115 +65,173 @@ def shell_completion(arguments: list[str]) -> int:
             '  eval "$(seqtool -sc install=zsh)"\n'
             "  seqtool -sc install=fish | source"
         )
-    if action != "query":
-        print((_INSTALL if action == "install" else _UNINSTALL)[shell])
-        return 0
-    line, replaced, *_ = *arguments[1:], "", ""
-    (*before, word), quote = _words(line)
-    for found in sorted({each for each in _candidates(before, word) if each.startswith(word)}):
-        if found.isprintable():
-            print(replaced + _for_bash(found, len(word), quote) if shell == "bash" else found)
+    if action == "install":
+        print(_INSTALL[shell])
+    elif action == "uninstall":
+        print(_UNINSTALL[shell])
+    else:
+        _print_completions(shell, line, replaced)
     return 0
 
 
-def _words(line: str) -> tuple[list[str], str]:
-    """The arguments, of which the last is being typed, and the quote that is still open."""
+def _print_completions(shell: str, line: str, replaced: str) -> None:
+    words, open_quote = _split(line)
+    word = words[-1]
+    for candidate in sorted(set(_candidates(words[:-1], word))):
+        if not candidate.startswith(word) or not candidate.isprintable():
+            continue
+        if shell == "bash":
+            print(replaced + _rest_for_bash(candidate, word, open_quote))
+        else:
+            print(candidate)
+
+
+def _split(line: str) -> tuple[list[str], str]:
+    """Return the arguments, of which the last is being typed, and the quote that is still open."""
     for quote in ("", "'", '"'):
-        with suppress(ValueError):
-            words = shlex.split(f"{line}_{quote}")  # the mark keeps an empty last word
-            words = list(dropwhile(re.compile(r"\w+=").match, words))[1:] or ["_"]
-            return [*words[:-1], words[-1][:-1]], quote
+        try:
+            words = shlex.split(f"{line}_{quote}")  # The `_` keeps an empty last word.
+        except ValueError:
+            continue
+        while words and re.match(r"\w+=", words[0]):  # This sets an environment variable.
+            del words[0]
+        arguments = words[1:] or ["_"]
+        arguments[-1] = arguments[-1][:-1]
+        return arguments, quote
     return [""], ""
 
 
-def _for_bash(found: str, typed: int, quote: str) -> str:
-    """What bash must add to the `typed` characters. It escapes nothing by itself."""
-    rest = found[typed:]
-    if quote == "'":
+def _rest_for_bash(candidate: str, typed: str, open_quote: str) -> str:
+    """Return what bash must add to the `typed` start of a word. It escapes nothing by itself."""
+    rest = candidate.removeprefix(typed)
+    if open_quote == "'":
         return rest.replace("'", r"'\''")
-    if quote:
+    if open_quote:
         return re.sub(r'["$`\\]', r"\\\g<0>", rest)
-    is_whole = not found.endswith(("=", "/", "."))
-    return re.sub(r"[^\w@%+=:,./-]", r"\\\g<0>", rest) + " " * is_whole
+    rest = re.sub(r"[^\w@%+=:,./-]", r"\\\g<0>", rest)
+    if candidate.endswith(("=", "/", ".")):  # The word goes on.
+        return rest
+    return f"{rest} "
 
 
 def _candidates(before: list[str], word: str) -> list[str]:
+    """Return what may stand in the place of `word`, after the arguments `before`."""
     if not before or before == ["help"]:
         return ["--help", "--version"] if word.startswith("-") else list(COMMANDS)
-    command, last = before[0], before[-1]
+    command = before[0]
     if command == "compare":
-        return _COMPARE_FLAGS if word.startswith("-") else _paths(word, ("",) * (last == "--page"))
+        if word.startswith("-"):
+            return _COMPARE_FLAGS
+        return _paths(word, _ANY_FILE if before[-1] == "--page" else _NO_FILES)
     if word.startswith("-"):
         return ["--help", *(names[0] for names in FLAGS)]
-    own = [Path(os.path.expanduser(b)) for a, b in pairwise(before) if a in _FOLDER_FLAGS]
-    if last in _FOLDER_FLAGS:
-        return _paths(word, ())
-    if last in ("--config-name", "-cn"):
-        return [name for folder in own for name in options_in(folder)] or _paths(word, (".yaml",))
-    if last in ("--package", "-p"):
-        return list(vars(Config()))
-    for names, rule in FLAGS.items():
-        if last in names and "choices" in rule:
-            return list(rule["choices"])
-    spelled, equals, value = word.partition("=")
-    key, groups = spelled.lstrip("+~"), _groups(own)
+    users_folders = []
+    for flag, value in pairwise(before):
+        if flag in _FOLDER_FLAGS:
+            users_folders.append(Path(os.path.expanduser(value)))
+    flag_values = _flag_values(before[-1], word, users_folders)
+    if flag_values is not None:
+        return flag_values
+
+    groups = _groups(users_folders)
+    signed_key, equals, value = word.partition("=")
+    key = signed_key.lstrip("+~")
     if not equals:
-        return [spelled.removesuffix(key) + each for each in _keys(command, key, groups)]
-    item = re.split(r"[,\[]", value)[-1]  # of a sweep or a list
-    return [word.removesuffix(item) + each for each in _values(key, item, groups)]
+        sign = signed_key.removesuffix(key)
+        return [sign + completion for completion in _keys(command, key, groups)]
+    last_item = re.split(r"[,\[]", value)[-1]  # of a sweep or a list
+    start = word.removesuffix(last_item)
+    return [start + completion for completion in _values(key, last_item, groups)]
 
 
-def _groups(own: list[Path]) -> dict[str, list[str]]:
+def _flag_values(flag: str, word: str, users_folders: list[Path]) -> list[str] | None:
+    """Return the values that `flag` takes, or None if it is no flag that takes one."""
+    if flag in _FOLDER_FLAGS:
+        return _paths(word, _NO_FILES)
+    if flag in ("--config-name", "-cn"):
+        names = []
+        for folder in users_folders:
+            names += options_in(folder)
+        return names or _paths(word, (".yaml",))
+    if flag in ("--package", "-p"):
+        return list(vars(Config()))
+    for spellings, rule in FLAGS.items():
+        if flag in spellings and "choices" in rule:
+            return list(rule["choices"])
+    return None
+
+
+def _groups(users_folders: list[Path]) -> dict[str, list[str]]:
+    """Return the options of each group, packaged or the user's."""
     groups = {"hydra/launcher": list(_LAUNCHERS)}
-    for folder in [Path(str(files("seqtool.conf"))), *own]:
+    for folder in [Path(str(files("seqtool.conf"))), *users_folders]:
         for group in [*folder.glob("[!.]*/"), folder / "hydra/launcher"]:
-            if options := options_in(group):
+            options = options_in(group)
+            if options:
                 groups.setdefault(group.relative_to(folder).as_posix(), []).extend(options)
-    return groups | {"reference": groups["model"]}
+    groups["reference"] = groups["model"]
+    return groups
 
 
-def _keys(command: str, typed: str, groups: dict[str, list[str]]) -> Iterator[str]:
-    """The command's, up to the next dot."""
-    settings = all_settings(Config())
-    used = [each for each in settings if command in map(str, each.declared["used_by"])]
-    for key, value, _ in used:
-        whole = key + ("." if isinstance(value, dict) else "=")
-        yield whole[: whole.find(".", len(typed)) + 1 or None]
-    unused = vars(Config()).keys() - {each.key.partition(".")[0] for each in used}
-    yield from (f"{group}=" for group in groups if group not in unused)
+def _keys(command: str, typed: str, groups: dict[str, list[str]]) -> list[str]:
+    """Return the groups and keys that the command uses, each up to the next dot after `typed`."""
+    keys = []
+    unused_sections = set(vars(Config()))
+    for key, value, declared in all_settings(Config()):
+        if command not in map(str, declared["used_by"]):
+            continue
+        unused_sections.discard(key.partition(".")[0])
+        whole = f"{key}." if isinstance(value, dict) else f"{key}="
+        next_dot = whole.find(".", len(typed))
+        keys.append(whole if next_dot < 0 else whole[: next_dot + 1])
+    return keys + [f"{group}=" for group in groups if group not in unused_sections]
 
 
 def _values(key: str, typed: str, groups: dict[str, list[str]]) -> list[str]:
+    """Return the values that a group or a key takes."""
     group = {"reference": "model", "train.valid_tasks": "task"}.get(key, key)
+    if group in _GROUP_FILES:
+        return groups[group] + _paths(typed, _GROUP_FILES[group])
     if group in groups:
-        return groups[group] + (_paths(typed, _GROUP_FILES[group]) if group in _GROUP_FILES else [])
+        return groups[group]
     if _PATH_KEY.fullmatch(key):
-        return _paths(typed, () if key.endswith(".dir") else ("",))
+        return _paths(typed, _NO_FILES if key.endswith(".dir") else _ANY_FILE)
+    # A data set's own keys are those of `data`.
     key = re.sub(r"^(data\.sets\.[^.]+|train\.valid\.[^.]+|task\.data)\.", "data.", key)
-    return next((_choices(each) for each in all_settings(Config()) if each.key == key), [])
+    for setting in all_settings(Config()):
+        if setting.key == key:
+            return _choices(setting)
+    return []
 
 
 def _choices(setting: Setting) -> list[str]:
+    """Return all the values of a setting that has only a few."""
     section = Config()
-    *way, name = setting.key.split(".")
-    for each in way:
-        section = getattr(section, each)
+    *section_names, name = setting.key.split(".")
+    for section_name in section_names:
+        section = getattr(section, section_name)
     if str(section.__dataclass_fields__[name].type).startswith("bool"):
         return ["true", "false"]
-    word = setting.declared.get("or_word")
-    return [word] if word else list(setting.declared.get("choices", ()))
+    if "or_word" in setting.declared:
+        return [setting.declared["or_word"]]
+    return list(setting.declared.get("choices", ()))
 
 
 def _paths(typed: str, endings: tuple[str, ...]) -> list[str]:
-    """Folders, and the files whose names have one of the `endings`."""
+    """Return the folders, and the files with one of the `endings`, that begin with `typed`."""
     folder, slash, start = typed.rpartition("/")
+    parent = folder + slash
     try:
-        entries = list(os.scandir(os.path.expanduser(folder + slash) or "."))
+        entries = list(os.scandir(os.path.expanduser(parent) or "."))
     except OSError:
         return []
-    shown = [each for each in entries if each.name.startswith(start)]
-    return [
-        folder + slash + each.name + "/" * os.path.isdir(each)
-        for each in shown
-        if (start or each.name[0] != ".") and (os.path.isdir(each) or each.name.endswith(endings))
-    ]
+    paths = []
+    for entry in entries:
+        is_hidden = entry.name.startswith(".") and not start
+        if is_hidden or not entry.name.startswith(start):
+            continue
+        if os.path.isdir(entry):
+            paths.append(f"{parent}{entry.name}/")
+        elif entry.name.endswith(endings):
+            paths.append(parent + entry.name)
+    return paths

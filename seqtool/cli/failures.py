@@ -8,46 +8,52 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from seqtool.errors import RunError, SeqtoolError
+from seqtool.errors import DEBUG, RunError, SeqtoolError
+from seqtool.messages import printable
 from seqtool.runtime.stop import Stopped
 from seqtool.runtime.world import launched_rank, launched_size, under_torchrun
 
-DEBUG = "SEQTOOL_DEBUG"  # set it for tracebacks and the libraries' warnings
+# Any other exception is a bug, and keeps its traceback.
+EXPECTED = (SeqtoolError, OSError, KeyboardInterrupt, SystemExit)
 
 
-def reported(work: Callable[[], int]) -> int:
-    """The exit code of `work`. An unexpected error is a bug, and keeps its traceback."""
-    try:
-        return work()
-    except SystemExit as leaving:
-        return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
-    except KeyboardInterrupt:
-        _say_once("Interrupted.")
+def exit_code(error: SeqtoolError | OSError | KeyboardInterrupt | SystemExit) -> int:
+    """Tell the user of an expected failure, and return the code with which to exit."""
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return error.code
+        return 0 if error.code is None else 1
+    if isinstance(error, KeyboardInterrupt):
+        _print_once("Interrupted.")
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # as in `seqtool ... | head`; Python would complain again on exit
+    if isinstance(error, BrokenPipeError):
+        # The reader has left, as in `seqtool ... | head`. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (SeqtoolError, OSError) as error:
-        if os.environ.get(DEBUG):
-            raise
-        return report(explained(error))
+    if os.environ.get(DEBUG):
+        raise error
+    return report(explained(error))
 
 
 def report(error: SeqtoolError) -> int:
-    from seqtool.messages import printable
-
-    rank = f" on rank {launched_rank()}" if launched_size() > 1 else ""
-    label = "" if isinstance(error, Stopped) else f"Error{rank}: "
-    _say_once(label + printable(str(error)))
+    """Print the error's message, and return its exit code."""
+    if isinstance(error, Stopped):
+        label = ""
+    elif launched_size() > 1:
+        label = f"Error on rank {launched_rank()}: "
+    else:
+        label = "Error: "
+    _print_once(label + printable(str(error)))
     return error.exit_code
 
 
 def explained(error: SeqtoolError | OSError) -> SeqtoolError:
+    """Put an error of the operating system into words."""
     if isinstance(error, SeqtoolError):
         return error
     place = f"{error.filename}: " if error.filename else ""
@@ -59,38 +65,45 @@ def explained(error: SeqtoolError | OSError) -> SeqtoolError:
     return RunError(f"{place}{error.strerror or error}")
 
 
-def _say_once(message: str) -> None:
-    """Print from only the first rank of a node, as most failures strike all ranks alike."""
-    with _turn_to_speak() as first:
-        if not first:
-            return
-        print(message, file=sys.stderr, flush=True)
-        # torchrun ends with a long report, whose last lines quote this file.
-        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-            # The earliest whole second marks the root cause, and the other ranks follow within one.
-            details = {"py_callstack": message, "timestamp": str(int(time.time()) - 1)}
-            with suppress(OSError):
-                Path(path).write_text(
-                    json.dumps({"message": {"message": message, "extraInfo": details}})
-                )
+def _print_once(message: str) -> None:
+    """Print from only the first rank of a node to fail, as most failures strike all ranks alike."""
+    with _first_to_fail() as is_first:
+        if is_first:
+            print(message, file=sys.stderr, flush=True)
+            _write_torchrun_error_file(message)
+
+
+def _write_torchrun_error_file(message: str) -> None:
+    """Leave the message for torchrun, which ends with a long report whose last lines quote it."""
+    path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not path:
+        return
+    # The earliest whole second marks the root cause, and the other ranks follow within one.
+    details = {"py_callstack": message, "timestamp": str(int(time.time()) - 1)}
+    with suppress(OSError):
+        Path(path).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
 
 
 @contextmanager
-def _turn_to_speak() -> Iterator[bool]:
-    store, first = None, True
-    key = f"seqtool/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+def _first_to_fail() -> Iterator[bool]:
+    """Yield whether this rank is its node's first to fail. The others wait for its block's end."""
+    store = None
+    is_first = True
+    # Each node has a log of its own.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    key = f"seqtool/failure/{attempt}/{os.environ.get('GROUP_RANK')}"
     if launched_size() > 1 and under_torchrun():
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        with suppress(RuntimeError):  # the store's node may be the one that failed
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store = TCPStore(*address, timeout=timedelta(seconds=5))
-            # Each node has a log of its own.
-            key += f"/{os.environ.get('GROUP_RANK')}"
-            first = store.add(key, 1) == 1
-    yield first
+        with suppress(RuntimeError):  # The store's node may be the one that failed.
+            port = int(os.environ["MASTER_PORT"])
+            store = TCPStore(os.environ["MASTER_ADDR"], port, timeout=timedelta(seconds=5))
+            is_first = store.add(key, 1) == 1
+    yield is_first
+    if store is None:
+        return
     with suppress(RuntimeError):
-        if store is not None and first:
+        if is_first:
             store.set(f"{key}/said", "")
-        elif store is not None:  # torchrun ends all ranks as soon as one leaves
+        else:  # torchrun ends all ranks as soon as one leaves.
             store.wait([f"{key}/said"])

@@ -1,4 +1,4 @@
-"""One job: a run, or one point of a sweep. A launcher may pickle it and call it elsewhere."""
+"""Run one job, which is a lone run or one point of a sweep."""
 
 from __future__ import annotations
 
@@ -8,118 +8,114 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from seqtool.cli import slurm
-from seqtool.cli.failures import reported
-from seqtool.cli.folders import job_overrides, typed_overrides
-from seqtool.cli.hydra_adapter import typed_config
+from seqtool.cli.failures import EXPECTED, exit_code
+from seqtool.cli.hydra_adapter import HydraJob, JobRequest
 from seqtool.cli.hydra_record import recorded
 from seqtool.cli.process import reuse_freed_memory
-from seqtool.cli.sweep import Ended, Sweep
+from seqtool.cli.sweep import EndedJob, Sweep
 from seqtool.cli.unused import refuse_misleading, unused_settings
+from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.data.readers.pipes import holding
 from seqtool.data.readers.sources import Sources
 from seqtool.messages import printable, warn
-from seqtool.prepare.job import Job as CommandJob
-from seqtool.prepare.piped import refuse_pipes
-from seqtool.prepare.sweep_job import running
+from seqtool.models.hub import Hub
+from seqtool.prepare.job import Job
 from seqtool.report.console import messages_on_stderr
 from seqtool.runtime.stop import Stopped
-from seqtool.runtime.world import join_world, launched_size, watching_ranks
+from seqtool.runtime.world import World, join_world, launched_size, watching_ranks
 
-_LONG_ROW = 4096
+_LONG_ROW = 4096  # tokens
 
 
 @dataclass(frozen=True)
-class Job:
-    command: str
-    record: str | None  # the subfolder for Hydra's record of the job
-    submitted: bool = False  # it runs as a task of a submitit job
-    sweep: Sweep | None = None
-    sources: Sources = field(default_factory=Sources)
+class JobRunner:
+    """Hydra calls the runner with each job's config. A launcher may pickle it to do so."""
 
-    def __post_init__(self) -> None:
-        for config in self.sweep.configs if self.sweep and self.submitted else ():
-            refuse_pipes(config)
+    command: Command
+    record_subfolder: str | None  # for Hydra's record of the job
+    sweep: Sweep | None = None
+    # The jobs of a sweep share these, so that all get the same data and the same commits.
+    sources: Sources = field(default_factory=Sources)
+    hub: Hub = field(default_factory=Hub)
 
     def __call__(self, composed: DictConfig) -> int | slurm.Outcome:
-        if self.submitted:
-            return slurm.run_task(lambda: self._run(composed), job_overrides(), _folder(composed))
-        finished, code = False, 1
-
-        def run() -> int:
-            nonlocal finished
-            code = self._run(composed)
-            finished = True
-            return code
-
+        hydra_job = HydraJob(composed)
+        if self.sweep is not None and self.sweep.submitted:
+            return slurm.run_task(
+                lambda: self.run(hydra_job.request()), hydra_job.arguments, hydra_job.folder
+            )
+        code = 1  # This stays if a bug ends the job.
+        finished = False
         try:
-            code = reported(run)
+            code = self.run(hydra_job.request())
+            finished = True
+        except EXPECTED as error:
+            code = exit_code(error)
         finally:
             if self.sweep is not None:
-                self.sweep.ended.append(Ended(job_overrides(), _folder(composed), code, finished))
+                ended = EndedJob(hydra_job.arguments, hydra_job.folder, code, finished)
+                self.sweep.ended.append(ended)
         # Hydra goes on to the next job. After a stop it must not, and a rank cannot go on alone.
         if code > 128 or (not finished and launched_size() > 1):
             raise SystemExit(code)
         return code
 
     @messages_on_stderr()  # A launcher may call the job in a process of its own.
-    def _run(self, composed: DictConfig) -> int:
-        config = typed_config(composed)
+    def run(self, request: JobRequest) -> int:
+        """Run the command on every rank, and return its exit code."""
+        config = request.config
         world = join_world(config.parallel.timeout)
-        # Long rows are short of memory, and beside their attention a page fault costs little.
-        longest = max(config.protocol.window or 0, config.data.max_length or 0)
-        thrifty = config.parallel.sp_degree > 1 or longest > _LONG_ROW
-        reuse_freed_memory(thrifty, sharded=config.parallel.shard_weights and world.size > 1)
-        hydra = HydraConfig.get()
-        sweeping = hydra.mode == RunMode.MULTIRUN
-        if sweeping:  # the last job's model and optimiser are held in reference cycles
-            gc.collect()
+        _tune_memory(config, world)
         if self.sweep is not None:
+            gc.collect()  # The last job's model and optimiser are held in reference cycles.
             if world.is_main:
-                _print_heading(self.sweep.number(hydra.job.num), is_first=not hydra.job.num)
-        folder = _folder(composed)
-        if folder.is_relative_to(Path.cwd()):
-            folder = folder.relative_to(Path.cwd())  # shorter in messages
-        resume_in = config.output.dir or str(hydra.sweep.dir if sweeping else folder)
-        folder, resume_in = world.from_main((folder, resume_in))
-        name = self.command.replace("-", "_")
-        command = import_module(f"seqtool.commands.{name}")
-        refuse_misleading(typed_overrides(), config, Command[name.upper()], sweeping)
-        warnings = list(unused_settings(typed_overrides(), config, Command[name.upper()]))
-        for warning in warnings if world.is_main else ():
-            warn(f"Warning: {warning}")
+                _print_heading(self.sweep, request)
+        # Only rank 0 knows a dated folder.
+        folder, resume_in = world.from_main(_folders(request))
+        job = Job(world, folder, self.sources, self.hub)
+        if self.sweep is not None:
+            job = self.sweep.share_with(job, request.index, request.arguments)
+
+        arguments = request.arguments
+        refuse_misleading(arguments, config, self.command, sweeping=self.sweep is not None)
+        for warning in unused_settings(arguments, config, self.command, request.file_keys):
+            if world.is_main:
+                warn(f"Warning: {warning}")
+
+        module = import_module(f"seqtool.commands.{str(self.command).replace('-', '_')}")
         try:
-            record = recorded(folder, self.record, composed, world)
-            # Any other launcher runs each job in a process of its own.
-            is_here = not sweeping or hydra.launcher._target_.endswith(".BasicLauncher")
-            job = CommandJob(world, folder, self.sources if is_here else Sources(pipes=None))
-            if self.sweep is not None:
-                job = self.sweep.job(job, hydra.job.num, job_overrides())
-            with watching_ranks(world.timeout), record, running(job), holding(job.sources.pipes):
-                takes_job = command.run.__code__.co_argcount == 2
-                arguments = (job,) if takes_job else (world, folder)
-                code: int = command.run(config, *arguments)
+            with (
+                watching_ranks(world.timeout),
+                recorded(request.record, folder, self.record_subfolder, world),
+            ):
+                code: int = module.run(config, job)
         except Stopped as stop:
             stop.folder = resume_in
             raise
-        return max(world.gather(code))  # also, a late failure on one rank fails them all
+        return max(world.gather(code))  # So a late failure on one rank fails them all.
 
 
-def _folder(composed: DictConfig) -> Path:
-    """The running job's. A sweep may vary `output.dir` itself, which Hydra does not follow."""
-    hydra = HydraConfig.get()
-    if composed.output.dir is None:
-        return Path(hydra.runtime.output_dir)
-    own = str(hydra.sweep.subdir) if hydra.mode == RunMode.MULTIRUN else ""
-    return Path(hydra.runtime.cwd, Path(composed.output.dir).expanduser(), own)
+def _folders(request: JobRequest) -> tuple[Path, str]:
+    """Return the job's folder, and the `output.dir` with which a stopped job resumes."""
+    folder = request.folder
+    if folder.is_relative_to(Path.cwd()):
+        folder = folder.relative_to(Path.cwd())  # This is shorter in messages.
+    return folder, request.config.output.dir or request.sweep_folder or str(folder)
 
 
-def _print_heading(number: int, is_first: bool) -> None:
-    """On stdout, where it tells one job's result from the next."""
-    gap = "" if is_first else "\n"
-    print(f"{gap}Job #{number}: {printable(shlex.join(typed_overrides()))}", flush=True)
+def _tune_memory(config: Config, world: World) -> None:
+    # Long rows are short of memory, and beside their attention a page fault costs little.
+    longest_row = max(config.protocol.window or 0, config.data.max_length or 0)
+    thrifty = config.parallel.sp_degree > 1 or longest_row > _LONG_ROW
+    reuse_freed_memory(thrifty, sharded=config.parallel.shard_weights and world.size > 1)
+
+
+def _print_heading(sweep: Sweep, request: JobRequest) -> None:
+    """Print a line on stdout, where it tells one job's result from the next."""
+    if request.index > 0:
+        print()
+    arguments = printable(shlex.join(request.arguments))
+    print(f"Job #{sweep.number(request.index)}: {arguments}", flush=True)

@@ -1,162 +1,194 @@
-"""From a subcommand's arguments to its jobs, through Hydra."""
+"""Take a subcommand's arguments through Hydra to its run, or to the jobs of its sweep."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import closing
+import itertools
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig
 
 from seqtool.cli import slurm
-from seqtool.cli.flags import parse_flags
-from seqtool.cli.folders import folder_overrides, remove_if_unused
-from seqtool.cli.globs import expand_globs
-from seqtool.cli.hydra_adapter import (
-    Hydra,
-    config_errors,
-    has_numbered_jobs,
-    hydra_for,
-    show_config,
-    show_info,
-    sweep_jobs,
-    sweep_parameters,
-    typed_config,
-    with_own_groups,
-)
-from seqtool.cli.hydra_record import recording_sweep
-from seqtool.cli.job import Job
-from seqtool.cli.overrides import quoted, rewrite, with_text_last
-from seqtool.cli.search_path import search_path
-from seqtool.cli.sweep import Ended, Sweep
-from seqtool.cli.sweep_folders import by_key, subdir_override
+from seqtool.cli.flags import parse_flags, search_path
+from seqtool.cli.globs import expand_globs, has_model_glob
+from seqtool.cli.hydra_adapter import Composed, HydraSession, hydra_session, typed_config
+from seqtool.cli.hydra_record import has_sweep_record, is_unused, write_sweep_record
+from seqtool.cli.job import JobRunner
+from seqtool.cli.overrides import by_key, rewrite, with_text_last
+from seqtool.cli.sweep import EndedJob, Sweep
+from seqtool.config import Config
+from seqtool.config.fields import Command
+from seqtool.data.readers.sources import Sources, refuse_pipes
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
 from seqtool.runtime.world import launched_rank
 
-_NO_RECORD = "hydra.output_subdir=null"  # the job writes it: see hydra_record.py
 
+@dataclass(frozen=True)
+class _CommandLine:
+    """A command line is a command with its composed config."""
 
-@dataclass
-class _Composed:
-    """A command line, as Hydra takes it."""
-
-    name: str  # of the primary config
-    overrides: list[str]
-    config: DictConfig
+    command: Command
+    arguments: list[str]  # Those that a user's file lists for a sweep are among them.
+    composed: Composed
     sweeping: bool
-    has_glob: bool  # of models
 
     @property
     def submits(self) -> bool:
-        return "submitit" in self.config.hydra.launcher._target_
+        return "submitit" in self.composed.launcher
+
+    @property
+    def record_subfolder(self) -> str | None:
+        """The subfolder takes Hydra's record of a job. An export's folder holds only the model."""
+        if self.command == Command.EXPORT:
+            return None
+        return self.composed.record_subfolder
 
 
-def launch(command: str, arguments: list[str]) -> int:
-    flags = parse_flags(command, arguments)
-    folders, name = search_path(flags.config_path, flags.config_dir, flags.config_name)
-    typed = flags.overrides or []
-    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in typed
-    with hydra_for(command, folders, name, typed) as hydra, TemporaryDirectory() as scratch:
-        with config_errors():
-            if flags.cfg or flags.info:
-                overrides, _ = _rewritten(hydra, name, typed, sweeping)
-                if flags.cfg:
-                    show_config(hydra, name, overrides, flags.cfg, flags.package, flags.resolve)
-                else:
-                    show_info(hydra, name, overrides, flags.info)
-                return 0
-            composed = _compose(hydra, name, typed, sweeping)
-            if composed.submits:
-                slurm.check_launcher(composed.config.hydra.launcher._target_, composed.sweeping)
-        start = _launch_sweep if composed.sweeping else _launch_run
-        return start(hydra, command, composed, scratch)
+def launch(command: Command, words: list[str]) -> int:
+    """Run a command on the words that follow its name, and return the exit code."""
+    flags = parse_flags(str(command), words)
+    arguments = flags.overrides or []
+    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in arguments
+    with hydra_session(str(command), search_path(flags), arguments) as session:
+        overrides = _overrides(session, arguments, sweeping)
+        if flags.cfg:
+            session.show_config(overrides, flags.cfg, flags.package, flags.resolve)
+            return 0
+        if flags.info:
+            session.show_info(overrides, flags.info)
+            return 0
+        line = _CommandLine(command, arguments, session.compose(overrides, sweeping), sweeping)
+        line = _with_sweep_from_file(session, line)
+        if line.submits:
+            slurm.check_launcher(line.composed.launcher, line.sweeping)
+        if launched_rank():
+            session.silence()
+        with TemporaryDirectory() as scratch:
+            if line.sweeping:
+                return _launch_sweep(session, line, scratch)
+            return _launch_run(session, line, scratch)
 
 
-def _compose(hydra: Hydra, name: str, typed: list[str], sweeping: bool) -> _Composed:
-    """A user's YAML may ask for a sweep, and may list its values."""
-    overrides, has_glob = _rewritten(hydra, name, typed, sweeping)
-    config = hydra.compose_config(name, overrides, RunMode.MULTIRUN if sweeping else RunMode.RUN)
-    sweeping = sweeping or config.hydra.mode == RunMode.MULTIRUN
-    parameters = sweep_parameters(config)
-    from_file = [each for each in parameters if not by_key([each]).keys() & by_key(typed).keys()]
-    if sweeping and parameters:
-        overrides, has_glob = _rewritten(hydra, name, from_file + typed, sweeping)
-        overrides.append("hydra.sweeper.params=null")
-        config = hydra.compose_config(name, overrides, RunMode.MULTIRUN)
-    elif from_file and not launched_rank():
+def _overrides(session: HydraSession, arguments: Sequence[str], sweeping: bool) -> list[str]:
+    overrides = []
+    for argument in arguments:
+        if has_model_glob(argument):
+            overrides.append(expand_globs(argument, session.groups, sweeping))
+        else:
+            overrides.append(rewrite(argument, session.groups, sweeping))
+    return with_text_last(session.with_users_groups(overrides))
+
+
+def _with_sweep_from_file(session: HydraSession, line: _CommandLine) -> _CommandLine:
+    """Follow a user's file that asks for a sweep, or that lists the values of one."""
+    sweeping = line.sweeping or line.composed.asks_for_sweep
+    parameters = line.composed.sweep_parameters()
+    typed_keys = by_key(line.arguments).keys()
+    from_file = [word for word in parameters if typed_keys.isdisjoint(by_key([word]))]
+    if not sweeping and from_file and not launched_rank():
         warn("Warning: hydra.sweeper.params has no effect without -m.")
-    return _Composed(name, overrides, config, sweeping, has_glob)
+    if not sweeping or (line.sweeping and not parameters):
+        return line
+    # Only composing shows what the file asks for, so this config has to be composed again.
+    arguments = [*from_file, *line.arguments]
+    overrides = line.composed.overrides
+    if parameters:
+        overrides = [*_overrides(session, arguments, sweeping), "hydra.sweeper.params=null"]
+    return _CommandLine(line.command, arguments, session.compose(overrides, sweeping), sweeping)
 
 
-def _rewritten(hydra: Hydra, name: str, typed: list[str], sweeping: bool) -> tuple[list[str], bool]:
-    """The overrides for Hydra, and whether any is a glob of models."""
-    globs = {each: expand_globs(each, hydra.config_loader, sweeping) for each in typed}
-    overrides = [globs[each] or rewrite(each, hydra.config_loader, sweeping) for each in typed]
-    return with_text_last(with_own_groups(hydra, name, overrides)), any(globs.values())
+def _launch_run(session: HydraSession, line: _CommandLine, scratch: str) -> int:
+    config = typed_config(line.composed.config)
+    # Placing the run changes Hydra's setting, so this is read first.
+    is_dated = config.output.dir is None and line.composed.has_dated_folder(sweeping=False)
+    folder = _folder_for_hydra(line, config, scratch)
+    if line.command == Command.EXPORT and config.output.dir is not None:
+        folder = scratch  # Hydra would make the folder, which an export does atomically.
+    runner = JobRunner(line.command, line.record_subfolder)
+    code: int = session.run(line.composed, runner, folder)
+    # A refused run must not leave behind a dated folder with nothing but its config.
+    if code and is_dated and folder and folder != scratch and is_unused(Path(folder)):
+        shutil.rmtree(folder)
+    return code
 
 
-def _record_folder(command: str, composed: _Composed) -> str | None:
-    """Where a job writes Hydra's record of it. An export's folder holds only the model."""
-    return None if command == "export" else composed.config.hydra.output_subdir
+def _launch_sweep(session: HydraSession, line: _CommandLine, scratch: str) -> int:
+    composed = line.composed
+    jobs = session.plan_sweep(composed)
+    if not jobs:
+        raise ConfigError("The sweep has no jobs: one of its lists, ranges or globs is empty.")
+    _, first_config = jobs[0]
+    chosen_folder = _folder_for_hydra(line, first_config, scratch)
+    hydra_folder = Path(chosen_folder or composed.hydra_folder(sweeping=True))
+    folder = Path(first_config.output.dir or hydra_folder).expanduser().absolute()
+    sweep = Sweep(line.command, jobs, folder, line.submits)
+    if composed.has_numbered_jobs:
+        has_glob = any(has_model_glob(argument) for argument in line.arguments)
+        sweep.keep_earlier_numbers(line.record_subfolder, has_glob)
+        session.place_sweep(composed, chosen_folder, sweep.numbers)
+    else:
+        session.place_sweep(composed, chosen_folder, numbers=None)
+    if line.submits:
+        for _, config in jobs:
+            refuse_pipes(config)
+
+    record = composed.sweep_record()
+    has_earlier_record = has_sweep_record(hydra_folder)
+    if not has_earlier_record:
+        write_sweep_record(hydra_folder, record)
+    codes = _run_jobs(session, line, sweep)
+    # If all jobs were refused, the folder still holds the earlier sweep, and so keeps its record.
+    if has_earlier_record and 0 in codes:
+        write_sweep_record(hydra_folder, record)
+    return max(codes, default=0)
 
 
-def _launch_run(hydra: Hydra, command: str, composed: _Composed, scratch: str) -> int:
-    with config_errors():
-        config = typed_config(composed.config)
-        overrides = composed.overrides + folder_overrides(composed.config, config, False, scratch)
-    if command == "export" and config.output.dir is not None:  # it makes that folder atomically
-        overrides.append(f"hydra.run.dir={quoted(scratch)}")
-    job = Job(command, _record_folder(command, composed))
-    done = hydra.run(composed.name, job, [*overrides, _NO_RECORD])
-    if done.return_value and config.output.dir is None:
-        assert done.hydra_cfg is not None
-        remove_if_unused(Path(done.hydra_cfg.hydra.runtime.output_dir), composed.config)
-    return int(done.return_value)
-
-
-def _launch_sweep(hydra: Hydra, command: str, composed: _Composed, scratch: str) -> int:
-    name, record = composed.name, _record_folder(command, composed)
-    with config_errors():
-        jobs = sweep_jobs(hydra, composed.config, composed.overrides)
-        if not jobs:
-            raise ConfigError("The sweep has no jobs: one of its lists, ranges or globs is empty.")
-        first = jobs[0][1]
-        overrides = composed.overrides + folder_overrides(composed.config, first, True, scratch)
-        HydraConfig.instance().set_config(hydra.compose_config(name, overrides, RunMode.MULTIRUN))
-        folder = Path(first.output.dir or HydraConfig.get().sweep.dir).expanduser()
-        sweep = Sweep(command, jobs, folder.absolute(), composed.submits)
-        if has_numbered_jobs(composed.config):
-            sweep.keep_earlier_numbers(record, composed.has_glob)
-            overrides.append(subdir_override(sweep.numbers))
-    job = Job(command, record, composed.submits, sweep)
-    multirun = partial(hydra.multirun, name, job, [*overrides, _NO_RECORD, "hydra.mode=MULTIRUN"])
-    run = partial(_run_sweep, sweep, multirun)
-    return max(recording_sweep(run), default=0)
-
-
-def _run_sweep(sweep: Sweep, multirun: Callable[[], Any]) -> list[int]:
-    """The jobs' exit codes. Rank 0 ends with the table, unless the sweep was told to stop."""
-
-    def outcomes() -> list[Any]:
-        returns = [done for batch in multirun() or [] for done in batch]
-        for done in returns if sweep.submitted else ():
-            own = done.return_value
-            sweep.ended.append(Ended(done.overrides, own.folder, own.code, own.failure is None))
-        return [done.return_value for done in returns]
-
+def _run_jobs(session: HydraSession, line: _CommandLine, sweep: Sweep) -> list[int]:
+    """Run a sweep's jobs, end with its table, and return the jobs' exit codes."""
+    # Any other launcher runs each job in a process of its own, which cannot read our pipes.
+    runs_here = line.composed.launcher.endswith(".BasicLauncher")
+    sources = Sources() if runs_here else Sources(pipes=None)
+    runner = JobRunner(line.command, line.record_subfolder, sweep, sources)
     if not launched_rank():
-        sweep.warn()
+        sweep.warn_of_shared_steps()
     try:
-        with closing(sweep):
-            return slurm.submit(outcomes, sweep.number) if sweep.submitted else outcomes()
+        if not line.submits:
+            return session.run_sweep(line.composed, runner)
+        with slurm.explained_failures():
+            outcomes = session.run_sweep(line.composed, runner)
+        for index, outcome in enumerate(outcomes):
+            slurm.show(outcome, sweep.number(index))
+            finished = outcome.failure is None
+            sweep.ended.append(EndedJob(outcome.arguments, outcome.folder, outcome.code, finished))
+        return [outcome.code for outcome in outcomes]
     finally:
-        was_stopped = not sweep.submitted and any(job.code > 128 for job in sweep.ended)
-        if sweep.ended and not was_stopped and not launched_rank():
+        sweep.close()
+        if not launched_rank():
             sweep.conclude()
+
+
+def _folder_for_hydra(line: _CommandLine, config: Config, scratch: str) -> str | None:
+    """Return the folder for the run or the sweep, or None if the user has given Hydra one."""
+    if launched_rank():  # Only rank 0's is kept.
+        return scratch
+    if config.output.dir is not None:
+        folder = Path(config.output.dir).expanduser()
+        if folder.exists() and not folder.is_dir():
+            raise ConfigError(f"output.dir: {folder} is a file, not a folder.")
+        return str(folder)
+    if line.composed.has_dated_folder(line.sweeping):
+        return _make_new_folder(line.composed.hydra_folder(line.sweeping))
+    return None
+
+
+def _make_new_folder(name: str) -> str:
+    """Make a folder of this name, or of a numbered one if another run has started this second."""
+    for attempt in itertools.count(1):
+        candidate = name if attempt == 1 else f"{name}-{attempt}"
+        with suppress(FileExistsError):
+            Path(candidate).mkdir(parents=True)
+            break
+    return candidate

@@ -1,4 +1,4 @@
-"""Sweeps through submitit: what each task of a job does, and what the submitting command shows.
+"""Run a sweep through submitit: what each task of a job does, and what the submitter shows.
 
 Hydra hands back only the result of a job's first task, so that task speaks for all of them.
 """
@@ -24,6 +24,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from seqtool.cli.failures import explained, report
 from seqtool.cli.process import prepare_process
 from seqtool.errors import ConfigError, RunError, SeqtoolError
+from seqtool.messages import printable, warn
 from seqtool.runtime.files import atomic_write
 from seqtool.runtime.stop import Stopped, deferred_stops
 from seqtool.runtime.world import LOOPBACK, LostRanks, launched_size, leave_world
@@ -34,13 +35,17 @@ _GRACE_SECONDS = 5  # for a rank to notice that failure by itself
 
 @dataclass(frozen=True)
 class Outcome:
+    """An outcome is what a submitted job hands back."""
+
+    arguments: list[str]
+    folder: Path
     code: int
     stdout: str
-    failure: str | None
-    folder: Path  # the job's
+    failure: str | None  # the rank, its message and its log
 
 
 def check_launcher(target: str, sweeping: bool) -> None:
+    """Refuse a command line that the launcher of class `target` could not submit."""
     if launched_size() > 1:
         raise ConfigError(
             "Under torchrun each rank would submit the whole sweep. Run it without torchrun, "
@@ -55,19 +60,15 @@ def check_launcher(target: str, sweeping: bool) -> None:
         )
 
 
-def submit(sweep: Callable[[], list[Outcome]], number_of: Callable[[int], int]) -> list[int]:
-    """Wait for the jobs that `sweep` submits, show what they say, and return their exit codes.
-
-    `number_of` gives the number of a job's folder from its place in the sweep.
-    """
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    """Put into words what can go wrong while the block submits jobs and waits for them."""
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
-    from seqtool.messages import printable
-
     try:
-        outcomes = sweep()
+        yield
     except KeyboardInterrupt:
-        print("Jobs that were submitted go on: `scancel` ends them.", file=sys.stderr)
+        warn("Jobs that were submitted go on: `scancel` ends them.")
         raise
     except UncompletedJobError as error:
         if isinstance(error, FailedJobError) and "failed during processing" not in str(error):
@@ -76,83 +77,98 @@ def submit(sweep: Callable[[], list[Outcome]], number_of: Callable[[int], int]) 
             f"A job ended without a result. It was cancelled or killed, or could not start.\n"
             f"{_gist(str(error))}\nOther jobs go on. Run again with the same output.dir to resume."
         ) from error
-    for at, outcome in enumerate(outcomes):
-        print(outcome.stdout, end="", flush=True)
-        if outcome.failure:
-            print(f"Job #{number_of(at)} failed {printable(outcome.failure)}", file=sys.stderr)
-    return [outcome.code for outcome in outcomes]
+
+
+def show(outcome: Outcome, number: int) -> None:
+    """Print what the job of this number would have printed if it had run here."""
+    print(outcome.stdout, end="", flush=True)
+    if outcome.failure:
+        print(f"Job #{number} failed {printable(outcome.failure)}", file=sys.stderr)
 
 
 def _gist(message: str) -> str:
-    """submitit's message names the job and its state, then quotes a whole log."""
+    """Shorten submitit's message, which names the job and its state and then quotes a whole log."""
     lines = message.strip().splitlines()
-    return " ".join(lines[:2]) if "has not produced" in message else "\n".join(lines[-7:])
+    if "has not produced" in message:
+        return " ".join(lines[:2])
+    return "\n".join(lines[-7:])
 
 
-def run_task(work: Callable[[], int], overrides: list[str], folder: Path) -> Outcome:
-    """Do `work` as one rank of the job that has these overrides and this folder."""
+def run_task(work: Callable[[], int], arguments: list[str], folder: Path) -> Outcome:
+    """Do `work` as one rank of the job that has these arguments and this folder."""
     import submitit
 
     job = submitit.JobEnvironment()
     _export_ranks(job)
     prepare_process()
-    warning = job._usr_sig()
-    requeue = signal.getsignal(warning)
+    warning = signal.Signals[f"SIG{job.USR_SIG}"]  # SLURM sends it before the time limit.
+    submitits_handler = signal.getsignal(warning)
     stdout = io.StringIO()
-    # From the start: submitit's own handler would requeue at once, and save nothing.
+    failure = None
+    # Signals are deferred from the start, as submitit's handler would requeue and save nothing.
     with deferred_stops(impatient=False) as stop:
         try:
-            with redirect_stdout(stdout), _ending_with_others(job, overrides, folder):
-                code, failure = work(), None
+            with redirect_stdout(stdout), _ending_with_others(job, arguments, folder):
+                code = work()
             leave_world()
         except Exception as error:
-            stopped_by = error.signal_number if isinstance(error, Stopped) else 0
-            warned = stopped_by and warning in (stopped_by, stop.signal_number)
-            code, failure = _requeue(job, requeue, warning) if warned else _fail(job, error)
+            if isinstance(error, Stopped) and warning in (error.signal_number, stop.signal_number):
+                code, failure = _requeue(job, submitits_handler, warning)
+            else:
+                code, failure = _fail(job, error)
     print(stdout.getvalue(), end="", flush=True)
-    if code:  # submitit stores the outcome and then exits with 0, which SLURM would call success
+    if code:  # submitit stores the outcome and then exits with 0, which SLURM would call success.
         atexit.register(os._exit, code)
-    return Outcome(code, stdout.getvalue(), failure, folder)
+    return Outcome(arguments, folder, code, stdout.getvalue(), failure)
 
 
 @contextmanager
-def _ending_with_others(job: Any, overrides: list[str], folder: Path) -> Iterator[None]:
+def _ending_with_others(job: Any, arguments: list[str], folder: Path) -> Iterator[None]:
     """End this task soon after another has failed, and with that one's message.
 
     A rank that waits in NCCL does not notice that another has gone, and no signal interrupts it.
     """
     done = threading.Event()
-
-    def watch() -> None:
-        from submitit.core.utils import cloudpickle_dump, temporary_save_path
-
-        first = None
-        while first is None:
-            if done.wait(_WATCH_SECONDS):
-                return
-            first = _first_failure(job)
-        code, failure = first
-        if code > 128 or done.wait(_GRACE_SECONDS):  # after a stop signal, each rank saves first
-            return
-        try:
-            print(f"The job failed {failure}", file=sys.stderr, flush=True)
-            # This is what submitit would store if the task returned.
-            returned = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
-            returned.return_value = Outcome(code, "", failure, folder)
-            with temporary_save_path(job.paths.result_pickle) as path:
-                cloudpickle_dump(("success", returned), path)
-        finally:
-            os._exit(code)
-
     if job.num_tasks > 1:
-        threading.Thread(target=watch, name="seqtool-failures", daemon=True).start()
+        watcher = threading.Thread(
+            target=_watch_for_failures,
+            args=(job, done, arguments, folder),
+            name="seqtool-failures",
+            daemon=True,
+        )
+        watcher.start()
     try:
         yield
     finally:
         done.set()
 
 
+def _watch_for_failures(
+    job: Any, done: threading.Event, arguments: list[str], folder: Path
+) -> None:
+    from submitit.core.utils import cloudpickle_dump, temporary_save_path
+
+    first = None
+    while first is None:
+        if done.wait(_WATCH_SECONDS):
+            return
+        first = _first_failure(job)
+    code, failure = first
+    if code > 128 or done.wait(_GRACE_SECONDS):  # After a stop signal, each rank saves first.
+        return
+    try:
+        print(f"The job failed {failure}", file=sys.stderr, flush=True)
+        # This is what submitit would store if the task returned.
+        returned = JobReturn(overrides=arguments, status=JobStatus.COMPLETED)
+        returned.return_value = Outcome(arguments, folder, code, "", failure)
+        with temporary_save_path(job.paths.result_pickle) as path:
+            cloudpickle_dump(("success", returned), path)
+    finally:
+        os._exit(code)
+
+
 def _export_ranks(job: Any) -> None:
+    """Set the environment variables by which the job's tasks find each other as ranks."""
     from submitit.helpers import TorchDistributedEnvironment
 
     TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
@@ -171,24 +187,26 @@ def _requeue(job: Any, submitits_handler: Any, warning: int) -> tuple[int, str |
 
     print("Warned by SLURM. Progress is saved.", file=sys.stderr, flush=True)
     try:
-        submitits_handler(warning, None)  # on the first task it requeues the job, and exits
+        submitits_handler(warning, None)  # On the first task this requeues the job, and exits.
     except UncompletedJobError:
         message = (
             "Out of time, with no requeue left (hydra.launcher.max_num_timeout). "
             "Progress is saved: run again with the same output.dir to go on."
         )
         return _fail(job, RunError(message))
-    return 0, None  # a cluster may kill a job's other tasks when one exits with more
+    return 0, None  # A cluster may kill a job's other tasks when one exits with an error.
 
 
 def _fail(job: Any, error: Exception) -> tuple[int, str]:
-    """Log the error. The exit code and message are those of the rank that failed first."""
+    """Log the error, and return the exit code and the message of the rank that failed first."""
     if isinstance(error, SeqtoolError | OSError):
         error = explained(error)
-        code, message = report(error), str(error)
-    else:  # a bug, whose traceback belongs in the log
+        code = report(error)
+        message = str(error)
+    else:  # This is a bug, whose traceback belongs in the log.
         traceback.print_exception(error)
-        code, message = 1, f"{type(error).__name__}: {error}"
+        code = 1
+        message = f"{type(error).__name__}: {error}"
     failure = f"on rank {job.global_rank}: {message}\nIts log is {job.paths.stderr}"
     if isinstance(error, LostRanks):
         return _first_failure(job) or (code, failure)
@@ -199,7 +217,7 @@ def _fail(job: Any, error: Exception) -> tuple[int, str]:
 
 
 def _first_failure(job: Any) -> tuple[int, str] | None:
-    """The exit code and message that a failed rank has left."""
+    """Return the exit code and the message that a failed rank has left, if there is one."""
     with suppress(OSError):
         for path in sorted(Path(job.paths.folder).glob(_failure_name(job, "*"))):
             code, _, text = path.read_text("utf-8").partition(" ")
@@ -209,6 +227,6 @@ def _first_failure(job: Any) -> tuple[int, str] | None:
 
 
 def _failure_name(job: Any, rank: str) -> str:
-    """A requeued job has the same id, and must not meet its last attempt's failures."""
+    """Name a rank's failure file. A requeued job has the same id, so the attempt is in the name."""
     attempt = os.environ.get("SLURM_RESTART_COUNT", "0")
     return f"{job.job_id}_{rank}_failure_{attempt}.txt"

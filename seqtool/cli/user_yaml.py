@@ -1,4 +1,4 @@
-"""What a user's YAML file means: the same as its keys would on the command line.
+"""A user's YAML file means the same as its keys would on the command line.
 
 `model: gpt2` chooses an option, `train.lr: 1e-5` is a nested key, and a value is read as its
 setting needs. These rules work on plain dicts, and hydra_adapter/ applies them as Hydra composes.
@@ -6,33 +6,23 @@ setting needs. These rules work on plain dicts, and hydra_adapter/ applies them 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from seqtool.cli.globs import is_glob
-from seqtool.cli.overrides import (
-    PATH_GROUPS,
-    Groups,
-    escaped,
-    holds_texts,
-    register,
-    rewrite,
-    type_of,
-)
-from seqtool.config import Config, DataConfig
+from seqtool.cli.overrides import PATH_GROUPS, register, rewrite
+from seqtool.cli.values import Groups, Names, Written, YamlValue, coerce, dotted, setting_type
+from seqtool.config import Config
 from seqtool.errors import ConfigError
 
-Names = tuple[Any, ...]  # the way to a value through nested mappings
-
-# The sections that a group fills, with the keys by which a file makes the group's choice itself.
+DEFAULTS = asdict(Config())
+# These are the sections that a group fills, with the keys by which a file makes its choice itself.
 DECIDING_KEYS = {
     "model": ["path"],
     "reference": ["path"],
@@ -46,8 +36,7 @@ DECIDING_KEYS = {
     "objective": ["name", "_target_"],
     "logger": ["wandb", "tensorboard"],
 }
-DEFAULTS = asdict(Config())
-# Keys that describe such a choice, and would be wrong for another one.
+# These keys describe such a choice, and would be wrong for another one.
 _DESCRIBING_KEYS = {
     "model": {"revision"},
     "reference": {"revision"},
@@ -55,13 +44,22 @@ _DESCRIBING_KEYS = {
     "task": DEFAULTS["task"].keys() - {"shots", "shot_order", "chat", "mutual_info"},
     "objective": {"args"},
 }
-# Their keys can be combined, as FSDP with sp2, so only one that the option contradicts gives way.
-_COMBINING = ("parallel", "logger")
-_HEADER_HINT = "To set keys of several sections, make `# @package _global_` its first line."
+# The keys of these sections can be combined, as FSDP is with sp2.
+_COMBINING_SECTIONS = ("parallel", "logger")
+_HEADER_ADVICE = "To set keys of several sections, make `# @package _global_` its first line."
+
+
+@dataclass(frozen=True)
+class FileKeys:
+    """FileKeys tells, for each of the user's files, what became of its keys in one job's config."""
+
+    changed: dict[str, list[str]] = field(default_factory=dict)  # They differ from the defaults.
+    replaced: dict[str, list[str]] = field(default_factory=dict)  # A later option has undone them.
 
 
 @contextmanager
 def naming(file: str) -> Iterator[None]:
+    """Put the file's name before the message of a ConfigError in the block."""
     try:
         yield
     except ConfigError as error:
@@ -69,22 +67,29 @@ def naming(file: str) -> Iterator[None]:
 
 
 def group_of(section: str) -> str:
-    """The folder of its options."""
+    """Return the folder that holds a section's options."""
     return PATH_GROUPS.get(section, section)
 
 
 def override_key(section: str) -> str:
-    return section if group_of(section) == section else f"{group_of(section)}@{section}"
+    """Return the key under which Hydra's defaults list has a section's option."""
+    group = group_of(section)
+    if group == section:
+        return section
+    return f"{group}@{section}"
 
 
 def is_choice(key: Any, value: Any) -> bool:
+    """Tell whether a file's entry chooses an option, as `model: gpt2` does."""
     return key in DECIDING_KEYS and not isinstance(value, dict)
 
 
 def option_for(section: str, value: Any, groups: Groups) -> str | list[str] | None:
-    """The option that `section=value` would choose on the command line."""
-    if value is None or value == MISSING:
-        return None if value is None else MISSING
+    """Return the option that `section=value` would choose on the command line."""
+    if value is None:
+        return None
+    if value == MISSING:
+        return str(MISSING)
     if isinstance(value, list) and section in ("task", "logger"):
         value = f"[{','.join(map(str, value))}]"
     elif isinstance(value, list) or (group_of(section) == "model" and is_glob(str(value))):
@@ -93,136 +98,111 @@ def option_for(section: str, value: Any, groups: Groups) -> str | list[str] | No
             "on the command line or under hydra.sweeper.params."
         )
     try:
-        text = str(OmegaConf.create({"given": value}).given)  # which fills in `${oc.env:HOME}`
+        text = str(OmegaConf.create({"value": value}).value)  # This fills in `${oc.env:HOME}`.
     except OmegaConfBaseException as error:
         if section not in PATH_GROUPS:
             raise ConfigError(f"{section}: {str(error).splitlines()[0]}") from error
-        return register(section, value, {"path": value})  # it refers to other settings
+        # The path refers to other settings, and is resolved with them.
+        return register(section, value, {"path": value})
     option = rewrite(f"{section}={text}", groups, sweeping=False).partition("=")[2]
-    return option[1:-1].split(",") if option.startswith("[") else option
+    if option.startswith("["):
+        return option[1:-1].split(",")
+    return option
 
 
-def checked(content: dict[Any, Any], spelled: Any, package: str) -> dict[Any, Any]:
-    """A file's content, at its place in the config.
-
-    `spelled` is the same content with each value as text, before YAML guessed its type.
-    """
-    top = tuple(filter(None, package.split(".")))
+def checked(content: YamlValue, package: str) -> dict[Any, Any]:
+    """Return a file's content at its place in the config, with its keys and values checked."""
+    top = tuple(name for name in package.split(".") if name)
     if top and top[0] not in (*DEFAULTS, "hydra"):
         raise ConfigError(
-            f"its keys would go under '{package}', which is no section. {_HEADER_HINT}"
+            f"its keys would go under '{package}', which is no section. {_HEADER_ADVICE}"
         )
     placed: dict[Any, Any] = {}
-    for names, value, text in _leaves(top, content, spelled):
+    for names, written in _leaves(top, content):
         try:
-            kind = (Any if names[1:] else dict) if names[0] == "hydra" else _kind(names)
+            wanted = setting_type(names, in_sets_too=True)
         except ConfigError as error:
-            hint = f" {_HEADER_HINT}" if top and names[len(top)] in DEFAULTS else ""
-            raise ConfigError(f"{error}{hint}") from None
-        _place(placed, names, _as_kind(kind, dotted(names), value, text))
+            # An option's file that names a section was most likely meant to be global.
+            if top and len(names) > len(top) and names[len(top)] in DEFAULTS:
+                raise ConfigError(f"{error} {_HEADER_ADVICE}") from None
+            raise
+        _place(placed, names, coerce(names, wanted, written))
     return placed
 
 
-def _leaves(names: Names, value: Any, spelled: Any) -> Iterator[tuple[Names, Any, Any]]:
-    if not isinstance(value, dict) or not value:
-        yield from [(names, value, spelled)] if names else []
+def _leaves(names: Names, written: Written) -> Iterator[tuple[Names, Written]]:
+    """Yield each value that has no entries of its own, with the names that lead to it."""
+    entries = written.entries()
+    if not entries:
+        if names:
+            yield names, written
         return
-    for name, inner in value.items():
-        text = spelled.get(name) if isinstance(spelled, dict) else None
+    for name, entry in entries.items():
         # Deeper down a name may be the user's own, such as a data set's, and hold a dot.
-        parts = name.split(".") if isinstance(name, str) and len(names) < 2 else [name]
-        yield from _leaves((*names, *parts), inner, text)
-
-
-def _kind(names: Names) -> Any:
-    """A data set's own keys are those of `data`, wherever the set is."""
-    in_a_set = names[:2] in (("data", "sets"), ("train", "valid")) and len(names) > 2
-    start = 3 if in_a_set else 2 if names[:2] == ("task", "data") and len(names) > 2 else 0
-    if not start:
-        return type_of(dotted(names))
-    if len(names) == start:
-        return str  # its path
-    try:
-        return type_of(dotted(("data", *names[start:])))
-    except ConfigError as error:
-        raise ConfigError(str(error).replace("'data.", f"'{dotted(names[:start])}.")) from None
-
-
-def _as_kind(kind: Any, key: str, value: Any, text: Any) -> Any:
-    if isinstance(value, dict) or value == MISSING or (isinstance(value, str) and "${" in value):
-        return value
-    if (kind is dict or is_dataclass(kind)) and kind is not DataConfig:
-        given = "nothing" if value is None else f"'{value}'"
-        raise ConfigError(f"{key} holds keys of its own, but it is given {given}.")
-    if value is None:
-        return value
-    if kind is str and isinstance(text, str):
-        return text  # YAML would make 1.1 of the folder `1.10`, and False of the text `no`
-    if kind is list and not isinstance(value, list):
-        return value.split(",") if isinstance(value, str) else [value]
-    if kind is list and isinstance(text, list) and holds_texts(key):
-        return text  # YAML would make 7 of the column `007`
-    if kind is int and isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value
+        if isinstance(name, str) and len(names) < 2:
+            yield from _leaves((*names, *name.split(".")), entry)
+        else:
+            yield from _leaves((*names, name), entry)
 
 
 def _place(content: dict[Any, Any], names: Names, value: Any) -> None:
+    set_twice = ConfigError(f"{dotted(names)} is set twice.")
     for name in names[:-1]:
         content = content.setdefault(name, {})
         if not isinstance(content, dict):
-            break
-    if not isinstance(content, dict) or (names[-1] in content and value != {}):
-        raise ConfigError(f"{dotted(names)} is set twice.")
+            raise set_twice
+    if names[-1] in content and value != {}:
+        raise set_twice
     content.setdefault(names[-1], value)
 
 
-def give_way(content: dict[Any, Any], section: str, option: dict[str, Any]) -> list[str]:
-    """Remove the file's own choice for `section`, since another has been made after it.
+def drop_earlier_choice(content: dict[Any, Any], section: str, option: dict[str, Any]) -> list[str]:
+    """Remove a file's own choice for `section`, since `option` has been chosen after it.
 
     Hydra merges a file over all options, so its `model.path` would silently undo `model=gpt2`. Keys
     that only refine an option, as `objective.beta` does, stay unless the file's choice goes.
     Returns the keys whose values are lost by this.
     """
-    own, usual = content.get(section), DEFAULTS[section]
-    if not isinstance(own, dict):
+    settings = content.get(section)
+    if not isinstance(settings, dict):
         return []
-    chosen = usual | option
-    going = {key for key in DECIDING_KEYS[section] if key in own and own[key] != chosen[key]}
-    if section in _COMBINING:
-        going = {key for key in going if chosen[key] != usual[key] or chosen == usual}
-    elif section == "protocol" and not _is_packaged_protocol(own.get("name")):
-        going = set()  # any other name is only a label
-    elif going:
-        going = {*DECIDING_KEYS[section], *_DESCRIBING_KEYS.get(section, ()), *option}
-    removed = {key: own.pop(key) for key in list(own) if key in going}
-    return [f"{section}.{key}" for key in removed if removed[key] not in (usual[key], chosen[key])]
+    defaults = DEFAULTS[section]
+    chosen = defaults | option
+    dropped = _keys_to_drop(section, settings, option)
+    lost = []
+    for key in list(settings):
+        if key in dropped and settings.pop(key) not in (defaults[key], chosen[key]):
+            lost.append(f"{section}.{key}")
+    return lost
+
+
+def _keys_to_drop(section: str, settings: dict[str, Any], option: dict[str, Any]) -> set[str]:
+    defaults = DEFAULTS[section]
+    chosen = defaults | option
+    differing = set()
+    for key in DECIDING_KEYS[section]:
+        if key in settings and settings[key] != chosen[key]:
+            differing.add(key)
+    if not differing:
+        return set()
+    if section in _COMBINING_SECTIONS:
+        # An option that sets nothing, such as logger=none, contradicts all of the section's keys.
+        if chosen == defaults:
+            return differing
+        return {key for key in differing if chosen[key] != defaults[key]}
+    if section == "protocol" and not _is_packaged_protocol(settings.get("name")):
+        return set()  # Any other name is only a label.
+    return {*DECIDING_KEYS[section], *_DESCRIBING_KEYS.get(section, ()), *option}
 
 
 def _is_packaged_protocol(name: object) -> bool:
     return (files("seqtool.conf") / "protocol" / f"{name}.yaml").is_file()
 
 
-def as_repeat(content: dict[Any, Any], record: Path) -> None:
-    """Make the config that is stored in `record` point at its run, and not replace it.
-
-    It may hold a sweep's folder, or the `output.overwrite` that started the run over.
-    """
-    run = os.path.normpath(record / os.pardir)
-    output = content.get("output")
-    if not isinstance(output, dict):
-        output = {}
-    content["output"] = output | {"dir": escaped(run), "overwrite": False}
-
-
 def settings_in(content: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value under its dotted key."""
+    """Yield each value of nested mappings under its dotted key."""
     for name, value in content.items():
         if isinstance(value, dict):
             yield from settings_in(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
-
-
-def dotted(names: Names) -> str:
-    return ".".join(map(str, names))

@@ -9,6 +9,7 @@ from seqtool.config import DataConfig
 from seqtool.data.loader import Loader
 from seqtool.data.readers.sources import Sources
 from seqtool.data.token_store import SweepTokens
+from seqtool.models.hub import Hub
 from seqtool.report.trackers import Curve
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import Task
@@ -22,6 +23,7 @@ class Job:
     world: World
     folder: Path  # where the command writes
     sources: Sources = field(default_factory=Sources)  # A sweep's jobs share them.
+    hub: Hub = field(default_factory=Hub)  # It has the Hub's answers on models, also for a sweep.
     curve: Curve | None = None  # the trackers' curve on which a sweep puts this job's point
     tokens: SweepTokens | None = None  # None unless another job may tokenise in the same way
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
 
-from seqtool.config import Config, DataConfig
+from seqtool.config import DataConfig
 from seqtool.data.readers import check_source
 from seqtool.data.readers.formats import format_of, is_guessed
 from seqtool.data.readers.paths import data_files, needs_datasets
-from seqtool.data.readers.pipes import Pipe, is_pipe, refusal
+from seqtool.data.readers.pipes import Pipe
 from seqtool.data.readers.reading import is_echoed
 from seqtool.data.readers.streams import CHUNK
 from seqtool.messages import say
@@ -47,18 +46,3 @@ def _say_how_it_is_read(pipe: Pipe, data: DataConfig) -> None:
         say(f"Reading {pipe} as one line, without its newline. data.format=text keeps that.")
     elif is_guessed(pipe, data) and not (kind == "text" and data.split_on):
         say(f"Reading {pipe} as {_READ_AS[kind]}. If it is not, set data.format.")
-
-
-def refuse_pipes(config: Config) -> None:
-    """Before a launcher submits jobs that could only fail."""
-    data, task = config.data, config.task
-    for entry in (
-        data.path,
-        *data.sets.values(),
-        *config.train.valid.values(),
-        task.data,
-        task.shot_data,
-    ):
-        path = entry.get("path") if isinstance(entry, Mapping) else entry
-        for name in filter(is_pipe, path.split("::") if isinstance(path, str) else ()):
-            raise refusal(name)

@@ -3,13 +3,16 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from omegaconf import OmegaConf
 
-from tests import models
-from tests.cli import seqtool, write_jsonl
+from seqtool.cli.help import COMMANDS
+from tests import field, models
+from tests.cli import command_line, config_from_hydra, config_without_hydra, write_jsonl
 
 CONF = Path(__file__).parents[2] / "conf"
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
@@ -21,7 +24,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def composed(*arguments):
-    outcome = seqtool("eval-ppl", *arguments, "--cfg", "job", "--resolve")
+    outcome = command_line("eval-ppl", *arguments, "--cfg", "job", "--resolve")
     assert outcome.code == 0, outcome.stderr
     return yaml.safe_load(outcome.stdout)
 
@@ -35,11 +38,45 @@ def in_a_process(*arguments, **environment):
     return done, any(line.endswith(" torch") for line in lines if line.startswith("import time:"))
 
 
-def test_the_tests_shortcuts_for_hydra_change_no_config():
-    arguments = ["train", "objective=dpo", "reference=gpt2", "data.sets.a=a.txt", "--cfg", "all"]
-    expected = in_a_process(*arguments)[0].stdout
-    assert "name: dpo" in expected
-    assert [seqtool(*arguments).stdout for _ in range(2)] == [expected] * 2
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "",
+        "objective=dpo reference=gpt2 data.sets.b=a.txt data.sets.a.limit=3 train.lr=1",
+        "+data=sample protocol.window=8 protocol=lm_eval logger=wandb output.keep=a,007",
+        "task=sample-quiz task.choices=[a,b] task.prompt=a\\nb task.data.limit=2 model=.",
+        "train.betas=[0,0.5] train.valid={v1.5:2024} train.keep_checkpoints=all seed=1e3",
+    ],
+)
+def test_the_config_that_other_tests_pass_is_hydras(arguments):
+    """The representations also show the order of keys, and whether a number is whole."""
+    words = arguments.split()
+    assert repr(config_without_hydra(*words)) == repr(config_from_hydra(*words))
+
+
+@pytest.mark.parametrize(
+    ("flags", "jobs", "compositions"), [([], 1, 1), (["-m", "protocol.window=8,16"], 2, 3)]
+)
+def test_each_config_is_composed_once(flags, jobs, compositions):
+    """A sweep has a config of its own, beside those of its jobs."""
+    real = ConfigLoaderImpl.load_configuration
+    settings = f"+data={field.DOCS}", f"model={field.models() / 'base'}", "output.dir=out"
+    with patch.object(ConfigLoaderImpl, real.__name__, autospec=True, side_effect=real) as spy:
+        assert command_line("collate-check", *settings, *flags).code == 0
+    assert len(list(Path("out").rglob("check.json"))) == jobs
+    assert spy.call_count == compositions
+
+
+def test_a_hook_that_hydra_has_renamed_fails_loudly(monkeypatch):
+    monkeypatch.delattr(ConfigLoaderImpl, "_compose_config_from_defaults_list")
+    outcome = command_line("eval-ppl", "--cfg", "job")
+    assert outcome.code == 1 and "has no `_compose_config_from_defaults_list`" in outcome.stderr
+
+
+def test_hydra_can_account_for_its_work():
+    assert "protocol/default" in in_a_process("eval-ppl", "--info", "defaults")[0].stdout
+    done, _ = in_a_process("eval-ppl", "hydra.verbose=true")
+    assert done.returncode == 2 and "No data was given" in done.stderr
 
 
 def test_help_lists_every_option_without_importing_torch():
@@ -48,13 +85,18 @@ def test_help_lists_every_option_without_importing_torch():
     assert all(option.split("=")[1] in done.stdout for option in OPTIONS)
 
 
-@pytest.mark.parametrize(
-    "command", ["eval-ppl", "score-logprobs", "collate-check", "train", "compare"]
-)
+@pytest.mark.parametrize("words", [[], *([command] for command in COMMANDS)])
+def test_help_fits_80_columns(words, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = command_line(*words, "--help").stdout.splitlines()
+    assert len(lines) > 10 and [line for line in lines if len(line) > 80] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help(command):
-    outcome = seqtool(command, "--help")
+    outcome = command_line(command, "--help")
     assert outcome.code == 0 and f"seqtool {command}" in outcome.stdout
-    assert seqtool("help", command) == outcome
+    assert command_line("help", command) == outcome
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -105,7 +147,7 @@ def test_every_option_composes(option):
     ],
 )
 def test_bad_usage_gets_a_short_message(arguments, message):
-    outcome = seqtool(*arguments)
+    outcome = command_line(*arguments)
     assert (outcome.code, outcome.stdout) == (2, "")
     assert message in outcome.stderr and len(outcome.stderr.splitlines()) <= 6
 
@@ -119,7 +161,7 @@ def test_a_bad_data_path_is_refused_before_torch_is_imported(command):
 
 def test_a_refused_run_leaves_the_users_own_folder():
     Path("mine").mkdir()
-    assert seqtool("eval-ppl", "hydra.run.dir=mine").code == 2 and Path("mine").is_dir()
+    assert command_line("eval-ppl", "hydra.run.dir=mine").code == 2 and Path("mine").is_dir()
 
 
 @pytest.mark.parametrize(
@@ -166,7 +208,7 @@ def test_values_that_hydras_grammar_would_reject():
     ],
 )
 def test_a_value_is_read_as_its_setting_needs(setting, expected):
-    outcome = seqtool("eval-ppl", setting, "--cfg", "job", "--resolve")
+    outcome = command_line("eval-ppl", setting, "--cfg", "job", "--resolve")
     value = OmegaConf.select(OmegaConf.create(outcome.stdout), setting.partition("=")[0])
     assert value == expected
 
@@ -178,7 +220,7 @@ def test_null_means_no_reference_and_no_logger():
 
 def test_a_sweep_keeps_each_items_spelling(tiny_model, monkeypatch):
     monkeypatch.setenv("HOME", str(tiny_model.parent))
-    outcome = seqtool(
+    outcome = command_line(
         "eval-ppl", "-m", "+data=sample", "data.limit=1", f"model.path=~/{tiny_model.name}",
         "data.name=1.10,1e-4", "output.dir=sweep",
     )  # fmt: skip
@@ -189,13 +231,15 @@ def test_a_sweep_keeps_each_items_spelling(tiny_model, monkeypatch):
 
 def test_progress_ends_whole_when_rows_are_joined(tiny_model):
     write_jsonl(Path("short.jsonl"), [{"text": "Hello there."}] * 9)
-    outcome = seqtool("eval-ppl", "+data=short.jsonl", f"model={tiny_model}", "protocol=hf_guide")
+    outcome = command_line(
+        "eval-ppl", "+data=short.jsonl", f"model={tiny_model}", "protocol=hf_guide"
+    )
     assert "short: 100%" in outcome.stderr
 
 
 def test_score_logprobs_says_that_it_ignores_a_logger(tiny_model):
     settings = ["+data=sample", "data.limit=1", f"model={tiny_model}", "logger=tensorboard"]
-    outcome = seqtool("score-logprobs", *settings)
+    outcome = command_line("score-logprobs", *settings)
     assert outcome.code == 0 and "sends nothing to trackers" in outcome.stderr
 
 
@@ -212,13 +256,13 @@ def test_a_config_dir_adds_options_and_wins_over_the_packaged_ones():
     Path("mine/model/gpt2.yaml").write_text("path: my/gpt2\n")
     Path("mine/model/typo.yaml").write_text("pth: my/gpt2\n")
     assert composed("--config-dir", "mine", "model=gpt2")["model"]["path"] == "my/gpt2"
-    outcome = seqtool("eval-ppl", "--config-dir", "mine", "model=typo")
+    outcome = command_line("eval-ppl", "--config-dir", "mine", "model=typo")
     assert outcome.code == 2 and "Did you mean 'model.path'?" in outcome.stderr
 
 
 def test_a_sweep_mixes_presets_and_paths_and_outlives_a_failed_job(tiny_model):
     write_jsonl(Path("mine.jsonl"), [{"text": "Hello there."}])
-    outcome = seqtool(
+    outcome = command_line(
         "eval-ppl", "+data=sample,missing.jsonl,mine.jsonl", "-m", f"model={tiny_model}",
         "data.limit=2", "output.dir=sweep",
     )  # fmt: skip
@@ -241,7 +285,7 @@ def test_hydras_record_is_of_the_run_in_the_folder(flags, folder):
     common = ["data=ids.jsonl", "output.dir=out"]
 
     def record_after(code, *settings):
-        assert seqtool("score-logprobs", *flags, *common, *settings).code == code
+        assert command_line("score-logprobs", *flags, *common, *settings).code == code
         return {path: path.read_text() for path in Path("out").rglob("*.yaml")}
 
     record_after(2, "model=./missing")
@@ -281,5 +325,5 @@ def test_models_that_cannot_give_right_numbers_are_refused(tiny_model):
         (["model=small", "+data=sample", f"model.tokenizer={tiny_model}"], "knows 97"),
         (["model=headless", "+data=ids.jsonl"], "lm_head.weight"),
     ]:
-        outcome = seqtool("eval-ppl", *settings)
+        outcome = command_line("eval-ppl", *settings)
         assert outcome.code == 2 and message in outcome.stderr

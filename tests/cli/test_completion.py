@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import seqtool
+from tests.cli import command_line
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def in_a_users_folder(tmp_path, monkeypatch):
 
 
 def offered(line):
-    return seqtool("-sc", "query=fish", f"seqtool {line}").stdout.splitlines()
+    return command_line("-sc", "query=fish", f"seqtool {line}").stdout.splitlines()
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_what_is_offered(line, expected):
 
 
 def test_compares_flags_are_those_of_its_help():
-    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", seqtool("compare", "--help").stdout, re.M)
+    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", command_line("compare", "--help").stdout, re.M)
     assert offered("compare --") == sorted(listed)
 
 

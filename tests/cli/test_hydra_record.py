@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests import field
-from tests.cli import seqtool
+from tests.cli import command_line
 
 RECORD = (".hydra/config.yaml", ".hydra/hydra.yaml", ".hydra/overrides.yaml")
 TRAP = "from pathlib import Path\nPath('ran').touch()\nclass Thing: pass\n"
@@ -23,7 +23,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def evaluate(*settings):
-    outcome = seqtool("eval-ppl", f"+data={field.DOCS}", f"model={field.models()}/base", *settings)
+    outcome = command_line(
+        "eval-ppl", f"+data={field.DOCS}", f"model={field.models()}/base", *settings
+    )
     assert outcome.code == 0, outcome.stderr
 
 
@@ -47,7 +49,9 @@ def test_another_programs_record_is_kept():
         ".hydra",
         ".hydra-seqtool",
     ]
-    assert "This run had finished" in seqtool("eval-ppl", "-cp", "theirs/.hydra-seqtool").stderr
+    assert (
+        "This run had finished" in command_line("eval-ppl", "-cp", "theirs/.hydra-seqtool").stderr
+    )
 
 
 def test_another_programs_sweep_is_kept():
@@ -92,7 +96,7 @@ def store(content):
 def test_a_stored_config_runs_no_code(content, again):
     store(content)
     for flags in (["-cp", "theirs/.hydra"], ["-cn", "theirs/.hydra/config.yaml", "-m"]):
-        outcome = seqtool("collate-check", *flags, "data=sample")
+        outcome = command_line("collate-check", *flags, "data=sample")
         assert outcome.code == 2 and again in outcome.stderr, outcome.stderr
     assert not Path("ran").exists()
 
@@ -103,21 +107,23 @@ def test_a_stored_config_brings_in_no_other_file():
     callback = {"hydra": {"callbacks": {"a": {"_target_": "trap.Thing"}}}}
     text = "# @package _global_\n" + yaml.safe_dump(callback)
     Path("theirs/.hydra/precision/auto.yaml").write_text(text)
-    outcome = seqtool("eval-ppl", "-cp", "theirs/.hydra", "data=sample")
+    outcome = command_line("eval-ppl", "-cp", "theirs/.hydra", "data=sample")
     assert outcome.code == 2 and "runs no code" in outcome.stderr and not Path("ran").exists()
 
 
 def test_what_the_message_says_to_type_repeats_the_run():
     evaluate("output.dir=theirs", "model.trust_remote_code=true")
-    refusal = seqtool("eval-ppl", "-cp", "theirs/.hydra")
+    refusal = command_line("eval-ppl", "-cp", "theirs/.hydra")
     again = shlex.split(refusal.stderr.splitlines()[-1])
     assert refusal.code == 2 and again == ["model.trust_remote_code=true"]
-    assert "This run had finished" in seqtool("eval-ppl", "-cp", "theirs/.hydra", *again).stderr
+    assert (
+        "This run had finished" in command_line("eval-ppl", "-cp", "theirs/.hydra", *again).stderr
+    )
 
 
 def test_exports_keep_their_numbers_after_a_prune():
     def export():
-        outcome = seqtool("export", "-m", "model=run/checkpoints/*", "output.dir=exports")
+        outcome = command_line("export", "-m", "model=run/checkpoints/*", "output.dir=exports")
         assert outcome.code == 0, outcome.stderr
         steps = {}
         for path in Path("exports").glob("*/export.json"):
@@ -127,10 +133,10 @@ def test_exports_keep_their_numbers_after_a_prune():
 
     train = "train", f"+data={field.DOCS}", f"model={field.models()}/base", "output.dir=run"
     train += "train.save_every=1", "train.schedule=constant"
-    assert seqtool(*train, "train.steps=2").code == 0
+    assert command_line(*train, "train.steps=2").code == 0
     assert export() == {"0": 1, "1": 2}
     only_copy = {"exports/0/model.safetensors": Path("exports/0/model.safetensors").read_bytes()}
-    assert seqtool(*train, "train.steps=3").code == 0
+    assert command_line(*train, "train.steps=3").code == 0
     assert not Path("run/checkpoints/step-000001").exists()
     for name in ("step-000001.damaged", "step-000001.2.damaged", "step-000001.old"):
         shutil.copytree("run/checkpoints/step-000002", f"run/checkpoints/{name}")
@@ -150,7 +156,7 @@ def test_a_stored_config_cannot_move_itself_into_hydras_section():
     store({"hydra_logging": {"formatters": {"a": {"()": "trap.Thing"}}}})
     config = Path("theirs/.hydra/config.yaml")
     config.write_text("# @package hydra\n" + config.read_text())
-    outcome = seqtool("eval-ppl", "-cp", "theirs/.hydra")
+    outcome = command_line("eval-ppl", "-cp", "theirs/.hydra")
     assert outcome.code == 2 and "runs no code" in outcome.stderr and not Path("ran").exists()
 
 
@@ -161,13 +167,13 @@ def test_a_record_gives_no_options_to_a_config_of_another_name():
     text = "# @package _global_\n" + yaml.safe_dump(callback)
     Path("theirs/.hydra/precision/auto.yaml").write_text(text)
     Path("mine.yaml").write_text("seed: 2\n")
-    outcome = seqtool("eval-ppl", "-cn", "mine", "-cd", "theirs/.hydra")
+    outcome = command_line("eval-ppl", "-cn", "mine", "-cd", "theirs/.hydra")
     assert outcome.code == 2 and "runs no code" in outcome.stderr and not Path("ran").exists()
 
 
 def test_an_earlier_releases_defaults_in_a_stored_config_get_no_warning():
     store({"objective": {"beta": 0.1}, "train": {"save_every": 500, "keep_checkpoints": 2}})
     settings = f"+data={field.DOCS}", f"model={field.models()}/base", "train.steps=3"
-    said = seqtool("eval-ppl", "-cp", "theirs/.hydra", *settings).stderr
+    said = command_line("eval-ppl", "-cp", "theirs/.hydra", *settings).stderr
     warnings = [line for line in said.splitlines() if line.startswith("Warning")]
     assert warnings == ["Warning: eval-ppl does not use train.steps."]

@@ -4,14 +4,16 @@ import pytest
 from omegaconf import OmegaConf
 
 from tests import field
-from tests.cli import read_jsonl, seqtool
+from tests.cli import command_line, read_jsonl
 
 
 @pytest.mark.parametrize("flags", [[], ["-m"]])
 def test_odd_columns_are_kept(tmp_path, flags):
     data = f"+data={field.INPUTS / 'odd-columns.csv'}", "data.columns.text=Sentence"
     settings = f"model={field.models() / 'base'}", f"output.dir={tmp_path}"
-    outcome = seqtool("score-logprobs", *flags, *data, *settings, "output.keep=[item#,Bedingung_ä]")
+    outcome = command_line(
+        "score-logprobs", *flags, *data, *settings, "output.keep=[item#,Bedingung_ä]"
+    )
     assert outcome.code == 0, outcome.stderr
     (scores,) = tmp_path.rglob("scores.jsonl")
     (line,) = read_jsonl(scores)
@@ -37,6 +39,6 @@ def test_odd_columns_are_kept(tmp_path, flags):
     ],
 )
 def test_a_name_stays_as_it_was_typed(setting, expected):
-    outcome = seqtool("score-logprobs", setting, "--cfg", "job", "--resolve")
+    outcome = command_line("score-logprobs", setting, "--cfg", "job", "--resolve")
     assert outcome.code == 0, outcome.stderr
     assert OmegaConf.select(OmegaConf.create(outcome.stdout), setting.partition("=")[0]) == expected

@@ -15,11 +15,12 @@ from seqtool.config import ModelConfig
 from seqtool.data import token_store
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.models.training_place import training_place
-from seqtool.report.console import results_console
-from seqtool.report.console.sweep_table import JobResult, print_sweep
+from seqtool.report.console.render import print_views
+from seqtool.report.sweep import JobResult, sweep_table
+from seqtool.runs.record import RunRecord
 from seqtool.tasks.encoder import TaskEncoder
 from seqtool.types import TokenizerInfo
-from tests.cli import Outcome, seqtool, write_jsonl
+from tests.cli import Outcome, command_line, write_jsonl
 from tests.models import GPT2
 from tests.report.test_trackers import as_dict, wandb_records
 from tests.scale import launch
@@ -56,7 +57,7 @@ def tokenised(monkeypatch):
 
 
 def sweep(*arguments, command="eval-ppl", code=0):
-    outcome = seqtool(command, "-m", *arguments, "output.dir=curve")
+    outcome = command_line(command, "-m", *arguments, "output.dir=curve")
     assert outcome.code == code, outcome.stderr
     return outcome
 
@@ -105,12 +106,12 @@ def test_a_trainers_checkpoints_become_one_curve():
     ends = " to ".join(f"{end:.4f}" for end in own["loss_ci"])
     assert table(outcome)[4][:5] == ["3", "checkpoint-12", "12", f"{own['loss']:.4f}", ends]
     advice = shlex.split(outcome.stdout.splitlines()[-1].partition(": seqtool ")[2])
-    assert advice == ["compare", "curve"] and seqtool(*advice).code == 0
+    assert advice == ["compare", "curve"] and command_line(*advice).code == 0
 
 
 def test_seqtools_own_checkpoints_become_one_curve():
     settings = ["train.steps=3", "train.save_every=1", "train.keep_checkpoints=3"]
-    assert seqtool("train", *HELD, "model=base", *settings, "output.dir=own").code == 0
+    assert command_line("train", *HELD, "model=base", *settings, "output.dir=own").code == 0
     sweep(*HELD, "model=own/checkpoints/*,own/model")
     lines = [json.loads(line) for line in Path("own/metrics.jsonl").read_text().splitlines()]
     places = [results()[job]["provenance"]["model"]["training"] for job in range(4)]
@@ -166,7 +167,7 @@ def test_the_users_step_wins_and_a_shared_one_is_warned_of():
     outcome = sweep(*HELD, "model=run/*-[48]", *tracked, "logger.step=7")
     assert outcome.stderr.count("jobs 0, 1 all land on step 7") == 1
     assert [step for step, _ in scalars("curve/tensorboard/mine")] == [7, 7]
-    lone = seqtool("eval-ppl", *HELD, "model=run/checkpoint-12", *tracked, "output.dir=lone")
+    lone = command_line("eval-ppl", *HELD, "model=run/checkpoint-12", *tracked, "output.dir=lone")
     assert lone.code == 0 and scalars("lone/tensorboard/mine", "epoch") == [(12, 3)]
 
 
@@ -190,7 +191,7 @@ def test_odd_characters_in_a_globs_folder(key, name):
     ],
 )
 def test_a_glob_that_cannot_run_says_why(arguments, message):
-    outcome = seqtool("eval-ppl", *HELD, *arguments, "output.dir=curve")
+    outcome = command_line("eval-ppl", *HELD, *arguments, "output.dir=curve")
     assert outcome.code == 2 and message in outcome.stderr and not Path("curve").exists()
 
 
@@ -221,7 +222,7 @@ def test_a_rerun_keeps_the_finished_jobs_as_checkpoints_come_and_go():
 
 
 def test_jobs_in_several_output_dirs_are_compared_by_name():
-    outcome = seqtool("eval-ppl", "-m", *HELD, "model=base", "output.dir=a,b")
+    outcome = command_line("eval-ppl", "-m", *HELD, "model=base", "output.dir=a,b")
     assert outcome.stdout.endswith("seqtool compare a/0 b/1\n")
 
 
@@ -235,14 +236,15 @@ def test_a_link_that_moves_on_is_not_refused():
 
 
 def test_many_long_settings_fit_80_columns_with_whole_numbers(capsys):
-    content = json.loads((RELEASED / "finished/eval/results.json").read_text())
+    record = RunRecord.read(RELEASED / "finished/eval/results.json")
     keys = ("model.tokenizer", "protocol.window", "score.temperature", "data.template_date")
-    jobs = [JobResult(n, dict.fromkeys(keys, f"x{n}" * 40), 123456, content, "") for n in "12"]
-    print()
-    print_sweep(results_console(), "eval-ppl", jobs)
-    rows = table(Outcome(0, capsys.readouterr().out, ""))
+    jobs = [JobResult(n, dict.fromkeys(keys, f"x{n}" * 40), 123456, record, "") for n in "12"]
+    print_views(sweep_table(jobs))
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 80
+    rows = table(Outcome(0, printed, ""))
     (row,) = (row for row in rows if row[0] == "2" and len(row) > 1)
-    assert row[2:5] == ["123,456", "4.7431", "4.5484 to 4.9378"]
+    assert row[1:4] == ["123,456", "4.7431", "4.5484 to 4.9378"]
 
 
 def test_a_saved_copy_of_a_real_tokenizer_is_the_same_tokenizer(tmp_path):
@@ -263,7 +265,7 @@ def test_data_is_tokenised_once(command, settings, lines, tokenised):
     sweep(*settings, "model=base,run/*", command=command)
     assert tokenised == list(range(12))
     assert {path.name for path in Path("curve").iterdir()} == {*"0123", "multirun.yaml"}
-    assert seqtool(command, *settings, "model=run/checkpoint-12", "output.dir=lone").code == 0
+    assert command_line(command, *settings, "model=run/checkpoint-12", "output.dir=lone").code == 0
     assert Path("lone", lines).read_text() == Path("curve/3", lines).read_text()
 
 
@@ -285,11 +287,11 @@ def test_a_tokenizer_with_the_same_vocabulary_and_other_rules_shares_nothing(tok
 
 
 def test_a_row_that_changes_between_jobs_is_tokenised_anew(tokenised, monkeypatch):
-    from seqtool.prepare.run import Run
+    from seqtool.prepare import scoring
 
     lines = Path("held.jsonl").read_text().splitlines(keepends=True)
     edited = "".join([lines[0].replace("w3", "w9"), *lines[1:]])
-    monkeypatch.setattr(Run, "track", lambda *_: Path("held.jsonl").write_text(edited))
+    monkeypatch.setattr(scoring, "track", lambda *_: Path("held.jsonl").write_text(edited))
     sweep(*HELD, "model=run/*-[48]")
     assert tokenised == [*range(12), 0]
 
@@ -328,7 +330,7 @@ def test_each_rank_keeps_its_share_and_a_failure_ends_with_the_table():
     assert seen == [list(range(0, 12, 2)), list(range(1, 12, 2))]
     assert [row[-1] for row in table(ranks[0])[3:]] == ["failed", "not run"]
     assert not ranks[1].stdout
-    assert seqtool("eval-ppl", *HELD, "model=run/checkpoint-8", "output.dir=lone").code == 0
+    assert command_line("eval-ppl", *HELD, "model=run/checkpoint-8", "output.dir=lone").code == 0
     alone = json.loads(Path("lone/results.json").read_text())["overall"]["loss"]
     assert results()[1]["overall"]["loss"] == pytest.approx(alone, abs=1e-5)
 

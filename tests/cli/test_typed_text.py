@@ -9,9 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from seqtool.cli.hydra_adapter import to_yaml, typed_config
+from seqtool.cli.hydra_adapter import typed_config
+from seqtool.cli.hydra_adapter.composed import to_yaml
 from seqtool.cli.overrides import as_typed, rewrite
-from tests.cli import seqtool
+from tests.cli import command_line
 
 PIECES = [
     *" \t\n\r,'\"=[](){}\\$?#:-~*é字😀\x85\u2028\ufeff\x1b",
@@ -54,7 +55,9 @@ def test_any_text_survives_being_stored(text):
 @pytest.mark.parametrize("text", [AWKWARD, "???"])
 def test_a_sweep_takes_it_whole_and_names_no_folder_for_it(configs, text):
     named = "hydra.sweep.subdir=${hydra.job.override_dirname}"
-    outcome = seqtool("collate-check", "-m", f"data.text={text}", "seed=1,2", "output.dir=s", named)
+    outcome = command_line(
+        "collate-check", "-m", f"data.text={text}", "seed=1,2", "output.dir=s", named
+    )
     assert outcome.code == 0, outcome.stderr
     assert [config.data.text for config in configs] == [text, text]
     records = list(Path("s").glob("*/.hydra"))
@@ -66,16 +69,16 @@ def test_a_sweep_takes_it_whole_and_names_no_folder_for_it(configs, text):
 @pytest.mark.parametrize("text", [AWKWARD, "???", "123"])
 def test_cfg_shows_it(text):
     shown = ["eval-ppl", "data.text=replaced", f"+data.text={text}", "--cfg", "job"]
-    assert OmegaConf.create(seqtool(*shown).stdout).data.text == text
-    assert yaml.safe_load(seqtool(*shown, "--resolve").stdout)["data"]["text"] == text
+    assert OmegaConf.create(command_line(*shown).stdout).data.text == text
+    assert yaml.safe_load(command_line(*shown, "--resolve").stdout)["data"]["text"] == text
 
 
 def test_bytes_that_are_no_text_are_refused():
-    outcome = seqtool("eval-ppl", os.fsdecode(b"data.text=caf\xe9"))
+    outcome = command_line("eval-ppl", os.fsdecode(b"data.text=caf\xe9"))
     assert outcome.code == 2 and "not valid UTF-8" in outcome.stderr
 
 
 @pytest.mark.parametrize("path", ["-", "/dev/fd/63", "/dev/stdin"])
 def test_a_pipe_is_a_path(path):
-    shown = seqtool("eval-ppl", f"+data={path}", "--cfg", "job").stdout
+    shown = command_line("eval-ppl", f"+data={path}", "--cfg", "job").stdout
     assert yaml.safe_load(shown)["data"]["path"] == path

@@ -2,7 +2,7 @@ import pytest
 
 from seqtool.cli.unused import unused_settings
 from seqtool.config.fields import Command
-from tests.cli import seqtool, write_jsonl
+from tests.cli import command_line, write_jsonl
 from tests.training import plain
 
 
@@ -50,7 +50,7 @@ def test_settings_in_use_get_no_warning(warnings, command, settings):
 
 def test_it_is_a_warning_and_no_error(tiny_model, tmp_path):
     own = ["data.sets.a.path=seqtool:sample.jsonl", "data.sets.a.limit=1", "data.sets.a.config=x"]
-    outcome = seqtool(
+    outcome = command_line(
         "eval-ppl", f"model={tiny_model}", f"output.dir={tmp_path}", "train.lr=1", *own
     )
     assert outcome.code == 0 and outcome.stderr.count("Warning: ") == 2
@@ -69,5 +69,5 @@ def test_it_is_a_warning_and_no_error(tiny_model, tmp_path):
     ],
 )
 def test_a_setting_that_promises_another_number_is_refused(tmp_path, command, advice):
-    outcome = seqtool(*command.split(), f"output.dir={tmp_path}")
+    outcome = command_line(*command.split(), f"output.dir={tmp_path}")
     assert outcome.code == 2 and advice in outcome.stderr, outcome.stderr

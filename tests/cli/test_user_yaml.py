@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 from seqtool.cli import job
-from seqtool.cli.hydra_adapter import typed_config
 from seqtool.cli.unused import unused_settings
 from seqtool.config.fields import Command
-from tests.cli import seqtool
+from tests.cli import command_line
 
 GLOBAL = "# @package _global_\n"
 TYPED = ["model=gpt2", "data=my rows.jsonl", "reference=owner/name", "precision=bf16"]
@@ -31,20 +30,21 @@ def jobs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     seen = []
 
-    def note(self, composed):
-        config = typed_config(composed)
-        warnings = unused_settings([], config, Command.EVAL_PPL) if config.data.path else []
-        seen.append((config, list(warnings)))
+    def note(self, request):
+        config, warnings = request.config, []
+        if config.data.path:
+            warnings = unused_settings([], config, Command.EVAL_PPL, request.file_keys)
+        seen.append((config, warnings))
         return 0
 
-    monkeypatch.setattr(job.Job, "_run", note)
+    monkeypatch.setattr(job.JobRunner, "run", note)
     return seen
 
 
 @pytest.fixture
 def config(jobs):
     def of(*arguments):
-        outcome = seqtool("eval-ppl", *arguments)
+        outcome = command_line("eval-ppl", *arguments)
         assert outcome.code == 0, outcome.stderr
         return jobs[-1][0]
 
@@ -118,14 +118,16 @@ def test_groups_of_the_users_own(config):
 
 def test_a_stored_config_repeats_its_run_and_takes_other_options(config):
     typed = ["data.text=${a}, b", "model=gpt2", "task=piqa", "seed=1"]
-    write(".hydra/config.yaml", seqtool("eval-ppl", *typed, "--cfg", "job").stdout)
+    write(".hydra/config.yaml", command_line("eval-ppl", *typed, "--cfg", "job").stdout)
     assert config("-cp", ".hydra") == config(*typed, "output.dir=.")
     others = ["data=sample", "protocol=llama_cpp", "task=copa", "model=distilgpt2"]
     assert config("-cp", ".hydra", *others) == config("seed=1", "output.dir=.", *others)
 
 
 def test_a_repeat_goes_to_its_own_run_and_does_not_start_it_over(config):
-    stored = seqtool("eval-ppl", "output.dir=sweep", "output.overwrite=true", "--cfg", "job").stdout
+    stored = command_line(
+        "eval-ppl", "output.dir=sweep", "output.overwrite=true", "--cfg", "job"
+    ).stdout
     write("sweep/1/.hydra/config.yaml", stored)
     assert config("-cp", "sweep/1/.hydra") == config("output.dir=sweep/1")
     typed = "output.dir=other", "output.overwrite=true"
@@ -188,7 +190,7 @@ def test_a_file_may_hold_a_sweep(config, jobs):
         ("gpt2", "a", 3),
         ("name", "a", 3),
     ]
-    assert "no effect without -m" in seqtool("eval-ppl", "-cn", "a").stderr
+    assert "no effect without -m" in command_line("eval-ppl", "-cn", "a").stderr
 
 
 @pytest.mark.parametrize(
@@ -215,7 +217,7 @@ def test_a_file_may_hold_a_sweep(config, jobs):
 )
 def test_a_mistake_is_named_with_its_file(text, message):
     write("conf/a.yaml", text)
-    outcome = seqtool("eval-ppl", "-cn", "conf/a.yaml")
+    outcome = command_line("eval-ppl", "-cn", "conf/a.yaml")
     assert outcome.code == 2 and message in outcome.stderr
     assert outcome.stderr.startswith("Error: conf/a.yaml: ")
 
@@ -238,7 +240,7 @@ def test_a_mistake_is_named_with_its_file(text, message):
 def test_a_command_line_that_cannot_run_says_why(arguments, message):
     write("conf/experiment/bare.yaml", "model: gpt2")
     write("conf/base.yaml", "seed: 1")
-    outcome = seqtool("eval-ppl", *arguments.split())
+    outcome = command_line("eval-ppl", *arguments.split())
     assert outcome.code == 2 and message in outcome.stderr
 
 

@@ -17,8 +17,9 @@ import pytest
 
 from seqtool.config import DataConfig
 from seqtool.data.readers import read_rows
-from seqtool.data.readers.pipes import holding
+from seqtool.data.readers.sources import Sources
 from seqtool.errors import DataError
+from seqtool.runtime.world import World
 from tests.cli import seqtool
 from tests.scale.launch import succeeds
 
@@ -63,8 +64,7 @@ def run(tiny_model, tmp_path):
 
 
 def read(**settings):
-    with holding({}):
-        return list(read_rows(DataConfig(path="-", **settings)))
+    return list(read_rows(Sources().open(DataConfig(path="-", **settings), World())))
 
 
 def stored(folder, name="results.json"):
@@ -221,8 +221,8 @@ def test_a_launcher_is_refused_before_it_submits(run, tmp_path):
 )
 def test_what_torchrun_cannot_give_is_refused(monkeypatch, variable, path, cause):
     monkeypatch.setenv(variable, "1")
-    with holding({}), pytest.raises(DataError, match=cause):
-        next(read_rows(DataConfig(path=path)))
+    with pytest.raises(DataError, match=cause):
+        Sources().open(DataConfig(path=path), World())
 
 
 def give_stdin(content):

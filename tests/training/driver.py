@@ -16,7 +16,6 @@ from seqtool.cli.process import prepare_process
 from seqtool.runtime.world import launched_rank, launched_size, leave_world
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.schedule import Schedule
-from tests import quick_hydra
 
 
 def sigterm_in_step_2():
@@ -42,7 +41,6 @@ def nan_gradient():
 
 if __name__ == "__main__":
     prepare_process()
-    quick_hydra.install()
     gc.freeze()
     for case in json.loads(sys.argv[1]):
         struck = case.get("fault") and launched_rank() == launched_size() - 1

@@ -1,22 +1,18 @@
 """Tiny models and data, and the plain PyTorch loop that training must equal."""
 
-import io
 import json
 import random
-from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 
 import torch
 import torch.nn.functional as F
-from hydra.types import RunMode
 from safetensors.torch import load_file
 
-from seqtool.cli.failures import reported
-from seqtool.cli.hydra_adapter import config_errors, hydra_for, typed_config
-from seqtool.cli.overrides import rewrite
+from seqtool.prepare.job import Job
+from seqtool.report.console import messages_on_stderr
 from seqtool.runtime.world import World
 from tests import models
-from tests.cli import Outcome, read_jsonl
+from tests.cli import config_of, outcome_of, read_jsonl
 
 EOS = 2
 SGD = ["train.optimizer=sgd", "train.lr=0.05", "train.schedule=constant", "train.shuffle=false"]
@@ -160,18 +156,14 @@ def train(model, data, folder, *more, code=0):
 
 def parsed(name, model, data, *more):
     """The settings as the command line parses them."""
-    with hydra_for(name, None) as hydra, config_errors():
-        settings = [f"model={model}", f"data={data}", *more]
-        overrides = [rewrite(setting, hydra.config_loader, False) for setting in settings]
-        return typed_config(hydra.compose_config("config", overrides, RunMode.RUN))
+    return config_of(f"model={model}", f"data={data}", *more)
 
 
 def outcome(name, config, folder):
-    """Run a command in the test's logging. `config` is a function, as parsing it may fail."""
+    """Call a command's `run` itself. `config` is a function, as parsing it may fail."""
     run = import_module(f"seqtool.commands.{name}").run
-    with redirect_stdout(io.StringIO()) as stdout, redirect_stderr(io.StringIO()) as stderr:
-        code = reported(lambda: run(config(), World(), folder))
-    return Outcome(code, stdout.getvalue(), stderr.getvalue())
+    with messages_on_stderr():
+        return outcome_of(lambda: run(config(), Job(World(), folder)))
 
 
 def command(name, model, data, folder, *more, code=0):

@@ -1,4 +1,4 @@
-"""Hydra's and OmegaConf's exceptions as messages of one or two lines."""
+"""Turn Hydra's and OmegaConf's exceptions into messages of one or two lines."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import yaml
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from seqtool.cli.overrides import KEYS
+from seqtool.cli.values import KEYS
 from seqtool.errors import ConfigError, did_you_mean
 
 
 @contextmanager
 def config_errors(*others: type[Exception]) -> Iterator[None]:
-    """Turn what Hydra and OmegaConf raise for a bad config into a short ConfigError."""
+    """Raise a short ConfigError for what the libraries raise on a bad config, and for `others`."""
     caught: Any = (HydraException, OmegaConfBaseException, yaml.YAMLError, *others)
     try:
         yield
@@ -27,12 +27,13 @@ def config_errors(*others: type[Exception]) -> Iterator[None]:
 
 
 def short_message(error: BaseException) -> str:
+    # Hydra wraps OmegaConf's error, which alone knows the key.
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OmegaConfBaseException):
         cause = cause.__cause__ or cause.__context__
-    key = getattr(cause, "full_key", None)
-    if cause is None or not key:
+    if cause is None or not cause.full_key:
         return str(error).split("Config search path:")[0].strip()
+    key = cause.full_key
     if isinstance(cause, AttributeError | KeyError) and "Interpolation" not in str(cause):
         return f"There is no setting '{key}'.{did_you_mean(key, KEYS)}"
     return f"{key}: {str(cause).splitlines()[0]}"

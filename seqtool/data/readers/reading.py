@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from seqtool.config import DataConfig
-from seqtool.data.readers.cleaned import image_folder
 from seqtool.data.readers.csv_header import stated_delimiter
 from seqtool.data.readers.csv_rows import read_table
 from seqtool.data.readers.formats import format_of, is_guessed
@@ -23,6 +22,7 @@ from seqtool.data.readers.shards import read_shard
 from seqtool.data.readers.streams import CHUNK, KeepText, RawRow, first_bytes, too_large
 from seqtool.data.readers.text import read_text, read_typed
 from seqtool.errors import ConfigError, DataError
+from seqtool.runs.outputs import image_folder
 from seqtool.runtime.world import World
 from seqtool.types import NotRead, Row
 

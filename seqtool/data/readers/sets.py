@@ -11,18 +11,19 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from seqtool.config import STANDARD_INPUT, Columns, DataConfig, TaskConfig
+from seqtool.config import STANDARD_INPUT, Columns, Config, DataConfig, TaskConfig
 from seqtool.config.fields import validate
 from seqtool.data.readers.formats import format_by_name, split_name
 from seqtool.data.readers.paths import HUB
 from seqtool.data.readers.pipes import is_unnamed
 from seqtool.errors import ConfigError, did_you_mean
 
-Section = TypeVar("Section", DataConfig, Columns, TaskConfig)
+Section = TypeVar("Section", DataConfig, Columns, TaskConfig, Config)
 
 _TYPE_NAMES = {
     str: "text",
     int: "a whole number",
+    float: "a number",
     bool: "true or false",
     list: "a list",
     dict: "a mapping",
@@ -106,7 +107,7 @@ def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
     types = get_type_hints(type(section))
     changes: dict[str, Any] = {}
     for key, value in entry.items():
-        name = f"{prefix}.{key}"
+        name = f"{prefix}.{key}" if prefix else str(key)
         if key not in types:
             raise ConfigError(f"{name} is not a setting.{did_you_mean(str(key), types)}")
         current = getattr(section, key)
@@ -126,6 +127,8 @@ def _as_type(value: Any, hint: Any, name: str) -> Any:
     allowed = [get_origin(option) or option for option in options]
     if type(value) is int and str in allowed:  # YAML reads `config: 2020` as a number.
         return str(value)
+    if type(value) is int and float in allowed:
+        return float(value)
     if type(value) not in allowed:
         wanted = " or ".join(_TYPE_NAMES.get(kind, kind.__name__) for kind in allowed)
         raise ConfigError(f"{name} must be {wanted}, not {value!r}.")

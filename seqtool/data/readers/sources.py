@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 
-from seqtool.config import DataConfig
+from seqtool.config import Config, DataConfig
 from seqtool.data.readers.formats import format_of, is_guessed
 from seqtool.data.readers.paths import data_files, hub_id, needs_datasets
-from seqtool.data.readers.pipes import Pipe, Pipes
+from seqtool.data.readers.pipes import Pipe, Pipes, is_pipe, refusal
 from seqtool.data.readers.reading import check_source, is_echoed
 from seqtool.data.readers.resolved import ResolvedData
 from seqtool.data.readers.streams import CHUNK
@@ -67,6 +68,18 @@ class Sources:
     def _resolved(self, data: DataConfig) -> ResolvedData:
         settings = {entry.name: getattr(data, entry.name) for entry in fields(DataConfig)}
         return ResolvedData(**settings, pipes=self.pipes)
+
+
+def refuse_pipes(config: Config) -> None:
+    """Refuse a config that reads a pipe, before a launcher submits a job that could only fail."""
+    entries = [config.data.path, *config.data.sets.values(), *config.train.valid.values()]
+    for entry in [*entries, config.task.data, config.task.shot_data]:
+        path = entry.get("path") if isinstance(entry, Mapping) else entry
+        if not isinstance(path, str):
+            continue
+        for name in path.split("::"):
+            if is_pipe(name):
+                raise refusal(name)
 
 
 def _take_in(pipe: Pipe, data: DataConfig, world: World) -> None:
