@@ -252,7 +252,7 @@ def _weights(models: Models) -> Settings:
 def _certain_token_settings(data_set: DataSet, config: Config) -> Settings:
     """Return those of a data set's token settings that no tokenizer can change."""
     data = data_set.data
-    settings = {}
+    settings: Settings = {}
     if data_set.scan is not None:
         settings["data"] = data_set.scan.fingerprint
     settings |= given_settings(data, Binds.ROWS)

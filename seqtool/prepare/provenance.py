@@ -18,7 +18,6 @@ from seqtool.data.tokenize.vocabulary import tokenizer_fingerprint
 from seqtool.drafts import features_folder
 from seqtool.models.source import ModelSource
 from seqtool.prepare.inputs import Inputs
-from seqtool.prepare.old_provenance import input_provenance  # noqa: F401
 from seqtool.types import TokenizerInfo
 
 if TYPE_CHECKING:

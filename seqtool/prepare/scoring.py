@@ -46,8 +46,10 @@ def supersede_if_outdated(attempt: Attempt, setup: Setup, loaders: Sequence[Load
     """Start over if the stored result has other tokens or defaults than today's code gives."""
     if attempt.record is None:
         return attempt
-    if attempt.corrected or setup.world.on_main(partial(_has_old_tokens, attempt, setup, loaders)):
+    if attempt.corrected:
         return start_over(attempt, attempt.corrected, setup.world)
+    if setup.world.on_main(partial(_has_old_tokens, attempt, setup, loaders)):
+        return start_over(attempt, [], setup.world)
     return attempt
 
 

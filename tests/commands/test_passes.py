@@ -62,3 +62,20 @@ def test_a_fresh_resumed_or_finished_run_reads_its_data_twice(
         assert run("output.dir=stopped").code == 1
     resumed = run("output.dir=stopped")
     assert resumed.code == 0 and "Resumed" in resumed.stderr
+
+
+@pytest.mark.parametrize("command", [["eval-ppl"], ["score-logprobs", "output.table=csv"]])
+def test_a_repeated_run_opens_its_record_once(rows_read, monkeypatch, command):
+    arguments = [*command, "model=base", "+data=rows.jsonl", "data.limit=2", "output.dir=out"]
+    assert seqtool(*arguments).code == 0
+    (record,) = Path("out").glob("*.json")
+    opened = []
+    read_text = Path.read_text
+
+    def noted(path, *arguments, **options):
+        opened.append(path.name)
+        return read_text(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "read_text", noted)
+    assert "had finished" in seqtool(*arguments).stderr
+    assert opened.count(record.name) == 1

@@ -96,10 +96,10 @@ def test_skipping_is_suggested_only_where_some_rows_are_good(run, name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_rows_that_are_added_during_a_run_stop_it(run, tmp_path, monkeypatch, name):
     from seqtool.commands import collate_check
-    from seqtool.prepare import run as shared
+    from seqtool.prepare import attempt
 
-    def appending(module):
-        usual = module.input_provenance
+    def appending(module, function):
+        usual = getattr(module, function)
 
         def hashed(*given, **options):
             before = name == "collate_check"  # it hashes after its audit, and the others before
@@ -108,9 +108,12 @@ def test_rows_that_are_added_during_a_run_stop_it(run, tmp_path, monkeypatch, na
                 file.write('{"text": "w9 w9"}\n')
             return usual(*given, **options) if before else found
 
-        monkeypatch.setattr(module, "input_provenance", hashed)
+        monkeypatch.setattr(module, function, hashed)
 
-    appending(collate_check if name == "collate_check" else shared)
+    if name == "collate_check":
+        appending(collate_check, "describe_checked_inputs")
+    else:
+        appending(attempt, "describe_inputs")
     assert "changed during the run" in run(name, [{"text": "w4 w5"}], code=2).stderr
     assert not list((tmp_path / name).glob("*.json*"))
 

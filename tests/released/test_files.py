@@ -15,10 +15,9 @@ import torch
 from safetensors.torch import load_file
 
 import seqtool as api
-from seqtool.config import ModelConfig
-from seqtool.models.source import weights_fingerprint
 from seqtool.runtime.files import read_json, write_json
 from tests.cli import seqtool
+from tests.models import fingerprint
 from tests.released.surface import RELEASES, read, results, succeed
 from tests.scale.launch import succeeds
 
@@ -275,7 +274,7 @@ def ask_for_bos(*records):
     settings.write_text(json.dumps(read(settings) | {"add_bos_token": True}))
     for record in map(Path, records):
         stored = read_json(record)
-        stored["provenance"]["settings"]["model"] = weights_fingerprint(ModelConfig("model"), 0)
+        stored["provenance"]["settings"]["model"] = fingerprint("model")
         write_json(record, stored)
 
 
