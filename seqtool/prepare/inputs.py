@@ -117,7 +117,7 @@ def checked_models(config: Config, job: Job) -> Models:
         raise ConfigError("collator=regions works only in collate-check. Use collator=auto.")
     if config.collator._target_ is not None:
         raise ConfigError("collator._target_ works only in collate-check, which audits it.")
-    models = resolve_models(config, job.world)
+    models = resolve_models(config, job.world, job.hub)
     job.world.check_degree(config.parallel.sp_degree)
     if config.parallel.sp_degree > 1 and config.collator.name not in ("auto", "packed"):
         raise ConfigError(

@@ -40,6 +40,11 @@ class StoredRun:
         return self.record.checksums if self.record else {}
 
 
+def starts_over(overwrite: bool) -> bool:
+    """A restarted job repeats its `output.overwrite`, but must not discard its own progress."""
+    return overwrite and not was_restarted()
+
+
 class RunFolder:
     """One command's files in a folder that other commands may share."""
 
@@ -53,14 +58,9 @@ class RunFolder:
         self.lines = path / str(outputs.lines)
         self.page = page_path(path, command)
 
-    @property
-    def starts_over(self) -> bool:
-        """A restarted job repeats its `output.overwrite`, but must not discard its own progress."""
-        return self.overwrite and not was_restarted()
-
     def find_record(self) -> RunRecord | None:
         """Read the record that this run may continue, without the lock and without refusing."""
-        if self.starts_over:
+        if starts_over(self.overwrite):
             return None
         return RunRecord.find(self.record)
 
@@ -70,7 +70,7 @@ class RunFolder:
         `known` is what `find_record` returned. It is read again only if another run has written it
         before this one got the lock.
         """
-        if self.starts_over:
+        if starts_over(self.overwrite):
             return None
         try:
             if not self.record.exists():
