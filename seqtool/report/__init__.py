@@ -1,1 +1,4 @@
-"""What people see: the console, HTML pages and trackers."""
+"""What people see: each command's report as views, the renderers, progress and the trackers.
+
+Nothing that a run stores is computed here.
+"""

@@ -96,7 +96,6 @@ def _tiles(overall: Result) -> Tiles:
     tiles = []
     if "reference" in overall:
         tiles += reference_tiles(overall["reference"])
-        tiles.append(figure_tile(FIGURES["perplexity"], overall, "perplexity"))
     else:
         for key, figure in measures_in([overall]).items():
             if not figure.is_detail:

@@ -16,6 +16,7 @@ from seqtool.report.tables import (
     Result,
     add_column,
     add_figure,
+    directions,
     figure_tile,
     limit_page_rows,
     measures_in,
@@ -55,7 +56,9 @@ def reference_views(
     `rows` are data sets and groups for a table of their own, which a single row does not get.
     """
     views: list[View] = [Heading("Against the reference", only="page")]
-    tables: list[View] = [figures_table(overall)]
+    # The table has only half of the page's width, so there a note replaces its last column.
+    notes = directions(measures_in([overall], "reference").values(), only="page")
+    tables: list[View] = [Card([figures_table(overall), *notes])]
     if "kl_percentiles" in overall:  # An older stored result has fewer figures.
         references = {}
         for name, result in datasets.items():
@@ -88,7 +91,7 @@ def figures_table(reference: Result) -> Table:
         better.append(Cell("" if figure.better == "neither" else str(figure.better), "muted"))
     if any(intervals):
         add_column(table, Column(INTERVAL, "interval"), intervals)
-    add_column(table, Column("better", optional=True), better)
+    add_column(table, Column("better", optional=True, only="terminal"), better)
     return table
 
 

@@ -42,6 +42,7 @@ from seqtool.report.views import (
 from seqtool.scoring.passages import Passage, Passages
 
 _MOST_SETS = 12  # on the page
+_MOST_TILES = 4  # in a row, before their labels wrap
 _SHORT_ANSWER = 4  # tokens
 _GROUP_KEYS = (
     "records",
@@ -110,7 +111,8 @@ def _tiles(summary: Result) -> Tiles:
         tiles += reference_tiles(summary["reference"])
     if not tiles:
         tiles.append(_captioned_tile(summary, "perplexity", "of all targets"))
-    tiles.append(_captioned_tile(summary, "mean_token_logprob", "in nats"))
+    if len(tiles) < _MOST_TILES - 1:
+        tiles.append(_captioned_tile(summary, "mean_token_logprob", "in nats"))
     records = counted(summary["records"] - summary["skipped"], "record")
     tiles.append(_captioned_tile(summary, "tokens", f"in {records}"))
     return Tiles(tiles)

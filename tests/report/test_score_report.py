@@ -1,17 +1,16 @@
 """What score-logprobs shows to people: tokens in the terminal, a summary and a page."""
 
-import io
 import json
 import math
 import re
 
 import pytest
-from rich.console import Console
 
-from seqtool.report.console.token_view import print_passages
-from seqtool.scoring.passages import Passage, Piece
+from seqtool.report.views import ShadedText
+from seqtool.scoring.passages import Piece
 from tests.cli import read_jsonl, seqtool, write_jsonl
-from tests.report.pages.browser import MARKUP, in_chromium
+from tests.report.media import printed, tiles
+from tests.report.pages.browser import MARKUP, Page, in_chromium
 
 
 @pytest.fixture
@@ -42,10 +41,33 @@ def test_a_short_record_is_shown_token_by_token(tmp_path, score):
 @pytest.mark.parametrize("width", [40, 60, 80])
 def test_a_narrow_terminal_keeps_the_tokens_whole(width):
     top = [(" alternative", -1.0), (" other", -2.0), (" third", -3.0)]
-    console = Console(width=width, file=io.StringIO())
-    print_passages(console, [Passage("", -11.0, 1, [Piece(" surprising", -11.0, 1, top)])])
+    shown = printed([ShadedText([Piece(" surprising", -11.0, 1, top)])], width)
     for text in (" surprising", *dict(top)):
-        assert f'"{text}"' in console.file.getvalue()
+        assert f'"{text}"' in shown
+    assert max(map(len, shown.splitlines())) <= width
+
+
+def test_five_alternatives_take_one_line_at_80_columns():
+    top = [(text, -5.0) for text in (" first", " U", " New", " United", " most")]
+    shown = printed([ShadedText([Piece(" sketch", -10.5, 1, top)])])
+    token, alternatives = shown.rpartition("─\n")[2].splitlines()
+    assert token.split()[2:] == ["-10.50", "0.0028%", "█" * 10]
+    assert re.findall('"(.*?)" 0.67%', alternatives) == list(dict(top))
+
+
+def test_the_page_leads_with_what_the_run_was_for(tmp_path, score, tiny_model):
+    def leading(records, *settings):
+        shown = score(records, "output.overwrite=true", *settings)
+        return shown, *next(iter(tiles(Page((tmp_path / "out/report.html").read_text())).items()))
+
+    reference = f"reference={tiny_model}"
+    rollout = {"prompt_ids": [5, 6], "completion_ids": [7, 8], "logprobs": [-1.0, -2.0]}
+    assert leading([rollout])[1] == "Mean gap to the sampler"
+    assert leading([{"text": "Hi there"}], reference)[1] == "KL, mean"
+    # A model ties with itself on every pair, and that is not a share of 0%.
+    shown, *tile = leading([{"prompt": "A", "chosen": " cat", "rejected": " dog"}], reference)
+    assert tile == ["DPO margin above 0", "all tied"]
+    assert re.search("DPO margin above 0 +all tied\n(?! +95%)", shown)
 
 
 def test_the_summary_has_the_figures_that_fit_the_data(tmp_path, score):

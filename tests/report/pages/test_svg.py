@@ -4,10 +4,10 @@ import re
 import numpy as np
 import pytest
 
-from seqtool.report.charts import Chart
-from seqtool.report.pages import write_page
 from seqtool.report.pages.axes import count_axis, value_axis
-from seqtool.report.pages.plots import interval_plot, line_plot
+from seqtool.report.pages.render import write_page
+from seqtool.report.pages.svg import line_plot
+from seqtool.report.views import Dot, DotChart, Grid, LineChart, Report
 from tests.report.pages.browser import MARKUP, Page, in_chromium
 
 VALUES = [
@@ -25,6 +25,10 @@ VALUES = [
     [1e-250, 9e299],
     [4.2],
 ]
+
+
+def lines_chart(lines, x_label="step", y_label="y", **options):
+    return LineChart("Title", y_label, lines, x_label=x_label, **options)
 
 
 def shapes(plot, kind):
@@ -66,7 +70,7 @@ def test_steps_are_whole(steps, labels):
 
 def test_a_band_lies_at_its_interval_and_breaks_where_there_is_none():
     line = [(0, 4, 3, 5), (1, 2, 0, 3), (2, 2), (3, 1, 0, 2), (4, 1, 0, 2)]
-    plot = line_plot({"a": line}, "x", "y")
+    plot = line_plot(lines_chart({"a": line}))
     (x, y), second = shapes(plot, "polygon")
     assert (list(x), list(5 * y)) == ([0, 0.25, 0.25, 0], pytest.approx([3, 0, 3, 5]))
     assert min(second[0]) == 0.75
@@ -75,41 +79,38 @@ def test_a_band_lies_at_its_interval_and_breaks_where_there_is_none():
 
 def test_a_long_curve_is_thinned_and_keeps_its_spike():
     curve = [(step, 5 - step / 50_000) for step in range(100_000)] + [(5, math.nan)]
-    ((x, y),) = shapes(line_plot({"loss": curve}, "x", "y"), "polyline")
+    ((x, y),) = shapes(line_plot(lines_chart({"loss": curve})), "polyline")
     assert len(x) == 500 and (np.diff(x) > 0).all() and (np.diff(y) < 0).all()
     curve[777] = (777, 50.0)
-    plot = line_plot({"loss": curve}, "x", "y")
+    plot = line_plot(lines_chart({"loss": curve}))
     assert max(shapes(plot, "polygon")[0][1]) == 1 and "means of up to 200 points" in plot
-    assert line_plot({"loss": []}, "x", "y") == ""
+    assert line_plot(lines_chart({"loss": []})) == ""
 
 
 def test_many_lines_differ_and_what_is_left_out_is_said():
     lines = {f"run {n}": [(0, n, n - 1, n + 1), (1, n, n - 1, n + 1)] for n in range(30)}
-    plot = line_plot(lines, "x", "y")
+    plot = line_plot(lines_chart(lines))
     assert len(set(re.findall(r'series" color="(.*?)".*?dasharray="(.*?)"', plot))) == 24
     assert "Not drawn: 6 more lines" in plot and "<polygon" not in plot
-    parts = Chart("Loss", "loss", lines=dict(list(lines.items())[:13])).split()
+    parts = LineChart("Loss", "loss", lines=dict(list(lines.items())[:13])).split()
     assert [len(part.lines) for part in parts] == [4, 4, 5] and parts[2].title == "Loss (3 of 3)"
 
 
-def page_of(path, plots):
-    drawn = [(Chart("Title", ""), plot) for plot in plots]
-    family = {"command": "", "runs": [], "overview": [], "overall": [], "notes": []}
-    family["sets"] = [{"name": "", "plots": [each], "tables": [], "hidden": ""} for each in drawn]
-    write_page(path, "compare.html", subject="", training=None, has_curves=True, families=[family])
+def page_of(path, charts):
+    write_page(path, Report("compare", "", ("", "", ""), [Grid([chart]) for chart in charts]))
     return path
 
 
 def test_no_label_is_cut_crowded_or_blown_up_in_a_browser(tmp_path):
     names = [MARKUP, "W" * 300, "日本語" * 30, *map(str, range(30))]
-    plots = [line_plot({"a": list(enumerate(values))}, "step", "y") for values in VALUES]
-    plots += [interval_plot([("W" * 50, v, None) for v in values], "x") for values in VALUES]
+    plots = [lines_chart({"a": list(enumerate(values))}) for values in VALUES]
+    plots += [DotChart("Title", "x", [Dot("W" * 50, v) for v in values]) for values in VALUES]
     plots += [
-        line_plot({name: [(1, n), (2, -n)] for n, name in enumerate(names)}, "step", MARKUP),
-        line_plot({name: [(9, n, n - 1, n + 1)] for n, name in enumerate(names[:6])}, "step", "y"),
-        line_plot({"a": [(1_430_000, 1e-7), (1_430_006, 3e-7)]}, "step", "y"),
-        line_plot({"a": [(1, 1), (131_072, 2)]}, "tokens", "y", log_x=True),
-        interval_plot([(name, 0.5, [0.2, 0.9]) for name in names], "x", [0] * 33, percent=True),
+        lines_chart({name: [(1, n), (2, -n)] for n, name in enumerate(names)}, y_label=MARKUP),
+        lines_chart({name: [(9, n, n - 1, n + 1)] for n, name in enumerate(names[:6])}),
+        lines_chart({"a": [(1_430_000, 1e-7), (1_430_006, 3e-7)]}),
+        lines_chart({"a": [(1, 1), (131_072, 2)]}, "tokens", log_x=True),
+        DotChart("Title", "x", [Dot(name, 0.5, [0.2, 0.9], 0) for name in names], percent=True),
     ]
     page = in_chromium(page_of(tmp_path / "plots.html", plots))
     assert page.faults == []
@@ -117,6 +118,6 @@ def test_no_label_is_cut_crowded_or_blown_up_in_a_browser(tmp_path):
 
 
 def test_the_browser_check_sees_a_label_that_is_cut(tmp_path):
-    path = page_of(tmp_path / "cut.html", [line_plot({"a": [(1, 2e-5), (2, 0)]}, "step", "y")])
+    path = page_of(tmp_path / "cut.html", [lines_chart({"a": [(1, 2e-5), (2, 0)]})])
     path.write_text(re.sub(r"(padding: 12px \d+px 0) \d+px", r"\1 30px", path.read_text()))
     assert "at 360px: text 1.5e-5 leaves its plot" in in_chromium(path).faults
