@@ -2,7 +2,8 @@
 
 
 def validation(name="held", **figures):
-    return {
+    """Each figure with its interval. As in a real line, `nll` shows where the set's name ends."""
+    return {f"valid/{name}/nll": 1.0} | {
         f"valid/{name}/{key.replace('__', '/')}{end}": value + shift
         for key, value in figures.items()
         for end, shift in (("", 0), ("_lower_95", -0.125), ("_upper_95", 0.25))
