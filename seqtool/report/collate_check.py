@@ -138,9 +138,7 @@ def _figures_grid(stats: Mapping[str, Any]) -> Grid:
         counts = {}
         for bar in stats["lengths"]["histogram"]:
             counts[_span(f"{bar['from']:,}", f"{bar['to']:,}", "–")] = bar["count"]
-        cards.append(
-            Card([Heading("Sequences by length in tokens", only="page"), Histogram(counts)])
-        )
+        cards.append(Card([Heading("Sequences by length in tokens"), Histogram(counts)]))
     return Grid(cards)
 
 

@@ -139,7 +139,7 @@ def test_with_a_reference_the_comparison_comes_first():
         (scores,) = scored.scores
         scores.reference_logprobs = scores.logprobs + 0.5
         scores.kl = np.full(3, 0.25, np.float32)
-        scores.top1_agreement = np.ones(3, bool)
+        scores.top1_agrees = np.ones(3, bool)
     report = stored_report(evaluate(records).result())
     page = page_of(report)
     assert list(tiles(page).items())[:2] == [

@@ -106,7 +106,7 @@ def _print_card(console: Console, card: Card) -> None:
 
 
 def _print_view(console: Console, view: View, indent: int = 0) -> None:
-    """Print one view. `indent` sets facts apart under their card's heading."""
+    """Print one view. `indent` sets facts and bars apart under their card's heading."""
     width = console.width if console.is_terminal else min(console.width, _LOG_WIDTH)
     match view:
         case Heading():
@@ -127,7 +127,7 @@ def _print_view(console: Console, view: View, indent: int = 0) -> None:
         case Facts():
             console.print(Padding.indent(_facts_grid(view), indent))
         case Histogram():
-            console.print(_histogram_grid(view, console.options.ascii_only))
+            console.print(Padding.indent(_histogram_grid(view, console.options.ascii_only), indent))
         case ShadedText():
             print_shaded_text(console, view, width)
         case Masks():
