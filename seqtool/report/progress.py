@@ -249,7 +249,7 @@ class TrainingProgress(ProgressLine):
             f"step {log.step:,}/{self._steps:,}",
             f"{self._tokens / self._seconds:,.0f} tokens/s",
         ]
-        loss, *others = _phrases(log.batch, self._batch_figures)
+        loss, *others = _phrases(log.batch, self._batch_figures, is_untrained=log.step == 1)
         seconds_a_step = (time.monotonic() - self._started) / self._steps_taken
         seconds_left = (self._steps - log.step) * seconds_a_step
         self.show(log.step / self._steps, figures, seconds_left, [f"batch: {loss}", *others])
@@ -259,15 +259,20 @@ class TrainingProgress(ProgressLine):
     ) -> None:
         start = f"step {step:,}: "
         end = f" on {label(name)}"
-        phrases = _phrases(result.summary(figures), figures)
+        phrases = _phrases(result.summary(figures), figures, is_untrained=step == 0)
         for line in packed(phrases, self._console.width - cell_len(start + end), ", "):
             say(start + line + end)
 
 
-def _phrases(values: Mapping[str, Any], figures: Mapping[str, Figure]) -> list[str]:
-    """Return each of the figures that has a value, after its label."""
+def _phrases(
+    values: Mapping[str, Any], figures: Mapping[str, Figure], is_untrained: bool
+) -> list[str]:
+    """Return each figure that has a value, after its label. An untrained model's ties are none."""
     phrases = []
     for key, figure in figures.items():
-        if key in values and not is_all_ties(figure, values[key], values):
-            phrases.append(f"{label(figure.label)} {figure.text(values[key])}")
+        if key not in values:
+            continue
+        if is_untrained and is_all_ties(figure, values[key], values):
+            continue
+        phrases.append(f"{label(figure.label)} {figure.text(values[key])}")
     return phrases

@@ -112,13 +112,12 @@ def _held_out(result: Result, figures: TrainingFigures) -> list[_HeldOut]:
             keys = [key for key in shown if key in after]
             for rank, key in enumerate(keys):
                 figure = shown[key]
-                after_text = _text(figure, after, key)
-                ends = None if after_text == TIED else after.get(f"{key}_ci")
+                ends = after.get(f"{key}_ci")
                 row = _HeldOut(
                     name=f"{label(figure.label)} on {label(name)}",
                     figure=figure,
-                    before=_text(figure, before, key) if key in before else None,
-                    after=after_text,
+                    before=_untrained_text(figure, before, key) if key in before else None,
+                    after=figure.text(after[key]),
                     interval=figure.interval(ends) if ends else None,
                     rank=rank,
                 )
@@ -126,7 +125,8 @@ def _held_out(result: Result, figures: TrainingFigures) -> list[_HeldOut]:
     return rows
 
 
-def _text(figure: Figure, result: Result, key: str) -> str:
+def _untrained_text(figure: Figure, result: Result, key: str) -> str:
+    """Write a figure of the model before any update. After one, a share of 0 is a real result."""
     return TIED if is_all_ties(figure, result[key], result) else figure.text(result[key])
 
 
@@ -226,8 +226,12 @@ def _training_views(result: Result, figures: TrainingFigures, curves: Curves) ->
     loss = batch_figures["loss"]
     batches = {f"first training batch: {loss.label}": loss.text(result["first_loss"])}
     for key, figure in batch_figures.items():
-        if key in result:
-            batches[f"last training batch: {label(figure.label)}"] = _text(figure, result, key)
+        if key not in result:
+            continue
+        text = figure.text(result[key])
+        if result["steps"] == 1:
+            text = _untrained_text(figure, result, key)
+        batches[f"last training batch: {label(figure.label)}"] = text
 
     rows = [Row(fact) for fact in extent.items()]
     rows += [Row(fact, "muted") for fact in batches.items()]
@@ -282,8 +286,10 @@ class Curves:
 
     def add(self, log: StepLog) -> None:
         for key, figure in self._batch_figures.items():
-            if not is_all_ties(figure, log.batch.get(key), log.batch):
-                self.batches[key].add("training", log.step, log.batch, key)
+            # A batch's figures are from before its update, so the first can be all ties.
+            if log.step == 1 and is_all_ties(figure, log.batch.get(key), log.batch):
+                continue
+            self.batches[key].add("training", log.step, log.batch, key)
         for name, result in log.validation.sets.items():
             self._add_set(log.step, name, result)
         for name, result in log.validation.tasks.items():
@@ -295,8 +301,9 @@ class Curves:
         for key, figure in figures.items():
             # Sets share a chart only where a figure means the same, as its label shows.
             chart = self._sets.setdefault(figure.label, _new_chart(figure.label, figure))
-            if not is_all_ties(figure, summary.get(key), summary):
-                chart.add(PREFIX + name, step, summary, key)
+            if step == 0 and is_all_ties(figure, summary.get(key), summary):
+                continue
+            chart.add(PREFIX + name, step, summary, key)
 
         loss = figures["loss"]
         title = f"{loss.label} on {label(name)}, by group"

@@ -128,6 +128,12 @@ def test_ties_before_training_are_no_figure_and_chance_is_a_line():
     assert "Chance is 50.0% for reward accuracy." in page.text
 
 
+def test_a_trained_model_that_wins_no_pair_scores_0():
+    lost = {"reward_accuracy": 0.0, "reward_margin": -0.001}
+    shown = printed(report_of([step(1, **lost), step(2, **lost, **validation(**lost))]).views)
+    assert re.search("reward accuracy on held +0.0%", shown) and "tied" not in shown
+
+
 def test_a_model_that_started_at_random_says_so_with_its_size():
     def heading(random_weights):
         return " ".join(report_of([step(1)], random_weights=random_weights).heading)
