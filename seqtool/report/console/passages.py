@@ -57,10 +57,12 @@ def _token_lines(pieces: Sequence[Piece], console: Console, width: int) -> list[
     A token's likeliest alternatives end its row if they all fit there. Otherwise they get the
     whole width of the line below, and since a rich table cannot do that, this one is set by hand.
     """
-    has_bars = width >= _WIDTH_FOR_BARS
     headings = "log-prob"
-    if has_bars:
-        headings = _GAP.join(["log-prob", "probability", "surprise".ljust(int(DARKEST))])
+    bar_width = 0
+    if width >= _WIDTH_FOR_BARS:
+        bars = [_bar(-piece.logprob, console) for piece in pieces if piece.logprob is not None]
+        bar_width = max(map(len, ["surprise", *bars]))
+        headings = _GAP.join(["log-prob", "probability", "surprise".ljust(bar_width)])
     tokens = [_token_text(piece) for piece in pieces]
     widest = max(len("token"), *(token.cell_len for token in tokens))
     token_width = max(min(widest, _WIDEST_TOKEN, width - len(_GAP + headings)), 1)
@@ -83,7 +85,7 @@ def _token_lines(pieces: Sequence[Piece], console: Console, width: int) -> list[
     for piece, token, texts in zip(pieces, tokens, alternatives, strict=True):
         first, *folded = token.wrap(console, token_width, overflow="fold")
         padding = " " * (token_width - first.cell_len)
-        row = Text.assemble(first, padding, _GAP, _token_figures(piece, console, has_bars))
+        row = Text.assemble(first, padding, _GAP, _token_figures(piece, console, bar_width))
         if are_beside:
             row.append(_GAP + "  ".join(texts))
         lines += [row, *folded]
@@ -103,14 +105,14 @@ def _token_text(piece: Piece) -> Text:
     return text
 
 
-def _token_figures(piece: Piece, console: Console, has_bars: bool) -> Text:
-    """Return a token's cells, each as wide as its heading."""
+def _token_figures(piece: Piece, console: Console, bar_width: int) -> Text:
+    """Return a token's cells, each as wide as its heading. With no `bar_width`, there is one."""
     if piece.logprob is None:
         return Text(f"{'context':>8}", "dim")
     figures = Text(f"{piece.logprob:>8.2f}")
-    if has_bars:
+    if bar_width:
         figures.append(f"{_GAP}{probability(math.exp(piece.logprob)):>11}{_GAP}")
-        figures.append(_bar(-piece.logprob, console).ljust(int(DARKEST)), "red")
+        figures.append(_bar(-piece.logprob, console).ljust(bar_width), "red")
     return figures
 
 
