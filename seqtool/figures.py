@@ -9,7 +9,7 @@ only the code that computes it and a line in `FIGURES`. An objective adds figure
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -40,9 +40,6 @@ class Figure:
             raise ValueError(
                 f"a Figure's better is 'higher', 'lower' or 'neither', not {self.better!r}"
             )
-
-    def __iter__(self) -> Iterator[str]:  # TEMPORARY, for `title, style = figure`
-        return iter((self.label, self.format))
 
     @property
     def heading(self) -> str:
