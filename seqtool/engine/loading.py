@@ -10,10 +10,7 @@ from typing import Any
 
 import torch
 
-from seqtool.data.tokenize.vocabulary import (
-    _legacy,  # LEGACY
-    load_config,
-)
+from seqtool.data.tokenize.vocabulary import load_config
 from seqtool.engine import assembly
 from seqtool.engine.accounting import account_for_model, some_tensors
 from seqtool.engine.adapters import AdapterLoader
@@ -42,7 +39,6 @@ def load_model(
     A `sharded` model cannot run until it has been through `shard_weights`. `seed` is for
     `model.init=random`.
     """
-    source = _legacy(source)  # LEGACY
     world = world or World()
     if not source.is_random:
         _check_weights(source, trainable, world)
@@ -71,7 +67,6 @@ def load_model(
 
 def empty_model(source: ModelSource) -> Any:
     """Build the base model on the meta device: its layers and shapes, with no weight read."""
-    source = _legacy(source)  # LEGACY
     with source.config.loading(), downloads_refused(source):
         config = load_config(source)
         use_installed_code(config, source)

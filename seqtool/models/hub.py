@@ -339,20 +339,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
             error = error.__cause__
         else:
             error = error.__context__
-
-
-# LEGACY
-_HUB = Hub()
-
-
-def hub_commit(repo: str, file: str, revision: str | None) -> str | None:
-    return _HUB.locate(repo, file, revision).commit
-
-
-def main_rank_asks(world: Any, check: Callable[[], object]) -> None:
-    world.on_main(check)
-
-
-def forget_answers() -> None:
-    _HUB._commits.clear()
-    _HUB._outages.clear()

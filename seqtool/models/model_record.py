@@ -74,12 +74,3 @@ def recorded_base(adapter: str | None) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError):  # Loading the adapter says what is wrong with it.
         return None
     return {"path": path, "relative": None, "fingerprint": run.model.revision.partition("+")[0]}
-
-
-# LEGACY
-from seqtool.runs.outputs import KEPT_RECORD, STARTING_MODELS  # noqa
-
-
-def run_record(folder: Path) -> dict[str, Any]:
-    run = run_of_model(folder)
-    return run.content if run else {}

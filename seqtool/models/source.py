@@ -179,15 +179,3 @@ class Models:
         if self.reference is None:
             return config
         return replace(config, reference=cast(ReferenceConfig, self.reference.settings))
-
-
-from seqtool.models.legacy import (  # noqa: E402, F401
-    check_model,
-    check_reference_named,
-    described_by,
-    expand_home,
-    hub_options,
-    named_adapter,
-    split_adapter,
-    weights_fingerprint,
-)

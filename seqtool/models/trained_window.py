@@ -79,8 +79,3 @@ def _window_of_start(record: RunRecord, path: str, visited: frozenset[Path]) -> 
     if now is not None and before is not None and now.run != before["run"]:
         return None
     return window_of(place, visited)
-
-
-# LEGACY
-def trained_window(model: ModelConfig) -> int | None:
-    return window_of(model.path)

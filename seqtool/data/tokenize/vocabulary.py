@@ -35,7 +35,6 @@ _BY_TOKEN = re.compile(
 
 def load_vocabulary(source: ModelSource) -> TokenizerInfo:
     """Load the model's tokenizer, processor and limits. A tokenizer that misfits is refused."""
-    source = _legacy(source)  # LEGACY
     config = load_config(source)
     text_config = config.get_text_config()
     base_size = text_config.vocab_size
@@ -333,17 +332,3 @@ def _check_as_trained(source: ModelSource, vocabulary: TokenizerInfo) -> None:
         f"The {key.replace('_', ' ')} that {expected.checkpoint} was trained with has changed or "
         f"is gone, and this checkpoint holds no copy. Put it back, or name one with model.{key}."
     )
-
-
-# LEGACY
-def _legacy(source: Any) -> ModelSource:
-    from seqtool.models.resolve import resolve_model
-
-    return source if isinstance(source, ModelSource) else resolve_model(source, weights=False)
-
-
-def with_original_tokenizer(config: Any) -> Any:
-    from seqtool.models.resolve import resolve_models
-    from seqtool.runtime.world import World
-
-    return resolve_models(config, World()).settings_in(config) if config.reference.path else config

@@ -13,7 +13,8 @@ from huggingface_hub import HfFileSystem, constants, hf_hub_download
 
 from seqtool import Scorer
 from seqtool.config import DataConfig
-from seqtool.data.readers import hub_datasets, pin_source, read_rows
+from seqtool.data.readers import hub_datasets, read_rows
+from seqtool.data.readers.sources import Sources
 from seqtool.runtime.world import World
 from tests import field, mock_hub
 from tests.cli import read_jsonl, seqtool
@@ -54,7 +55,6 @@ def new_process(point_at, tmp_path, monkeypatch):  # noqa: F811
     def start(url, cache=None):
         point_at(url)
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", url)
-        monkeypatch.setattr(hub_datasets, "_commits", {})
         HfFileSystem.clear_instance_cache()
         if cache is not None:
             monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / cache / "hub"))
@@ -91,8 +91,7 @@ def model_score():
 
 
 def texts(**settings):
-    data = DataConfig("hf:acme/texts", **settings)
-    pin_source(data, World())
+    data = Sources().pin(DataConfig("hf:acme/texts", **settings), World())
     return [row.fields["text"] for row in read_rows(data)]
 
 

@@ -1,2 +1,0 @@
-# LEGACY
-from seqtool.models.adapter import lora_settings  # noqa
