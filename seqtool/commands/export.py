@@ -8,7 +8,6 @@ from functools import partial
 from seqtool.config import Config
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.messages import say, warn
-from seqtool.models.hub import Hub
 from seqtool.models.resolve import identify_model, resolve_model
 from seqtool.prepare.job import Job
 from seqtool.report.console import print_opening
@@ -32,8 +31,7 @@ def run(config: Config, job: Job) -> int:
 
 
 def _export(config: Config, job: Job) -> None:
-    hub = Hub()
-    source = resolve_model(config.model, hub=hub)
+    source = resolve_model(config.model, hub=job.hub)
     export = Export(config, source, job.folder, config.output.overwrite)
     check_base(export)
     stored = None
@@ -65,7 +63,7 @@ def _export(config: Config, job: Job) -> None:
     elif config.export.merge:
         warn(f"Warning: export.merge has no effect, as {source.path} has no adapter.")
     print_opening(opening)
-    record = write_export(export, vocabulary, hub)
+    record = write_export(export, vocabulary, job.hub)
 
     if vocabulary.tokenizer is None:
         warn("The model has no tokenizer to export. model.tokenizer names one.")

@@ -49,8 +49,9 @@ from seqtool.runs.outputs import (
     is_record,
 )
 from seqtool.runs.record import RunRecord
+from seqtool.runs.run_folder import starts_over
 from seqtool.runtime.files import atomic_folder, file_checksum, read_json, write_json
-from seqtool.runtime.world import World, was_restarted
+from seqtool.runtime.world import World
 
 # The name of each copy's folder, by the model's role and the setting that names the part.
 _FOLDERS = {
@@ -111,8 +112,7 @@ def _kept_models(folder: Path) -> dict[str, _KeptModel]:
 
 def with_starting_models(config: Config, run: Path) -> Config:
     """Return the config, with the run's own copy of each model that has changed or is gone."""
-    starts_over = config.output.overwrite and not was_restarted()
-    if starts_over or not (run / TRAIN_RECORD).exists():
+    if starts_over(config.output.overwrite) or not (run / TRAIN_RECORD).exists():
         return config
     folder = run / STARTING_MODELS
     copies: dict[str, Any] = {}

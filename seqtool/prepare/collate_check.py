@@ -116,7 +116,7 @@ def _resolve_sets(config: Config, job: Job) -> CheckInputs:
             opened.append(data)
         else:
             raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
-    models = resolve_models(config, world, weights=False)
+    models = resolve_models(config, world, job.hub, weights=False)
     sets = [job.sources.pin(data, world) for data in opened]
     if not has_regions and "bad-record" not in config.check.ignore:
         of_records = [data for data in sets if not features_folder(data.path)]

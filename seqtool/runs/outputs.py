@@ -398,11 +398,3 @@ def image_folder(file: Path) -> Path:
     if _CLEAN_NAME.fullmatch(file.name) and note.is_file():
         return file.absolute().parent / os.fsdecode(note.read_bytes().rstrip(b"\r\n"))
     return file.absolute().parent
-
-
-release_name = delete_or_rename  # going
-
-
-def sealed(page: str) -> bytes:  # going
-    content = page.encode("utf-8", "backslashreplace")
-    return content + _seal(content)
