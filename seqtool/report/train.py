@@ -70,11 +70,12 @@ def train_report(
     views.append(page_note(page))
 
     name = label(setup["model"], 100)
-    heading = (name, "trained on", label(setup["data"], 100))
+    phrase = "trained on"
     if random_weights is not None:
-        # The name alone would pass the model off as the pretrained one.
-        name = f"{name}'s architecture ({_rounded_count(random_weights)} weights)"
-        heading = (name, "trained from random weights on", heading[2])
+        # The name alone would pass the model off as the pretrained one, whatever its size here.
+        name += f" ({_rounded_count(random_weights)} weights)"
+        phrase = "trained from scratch on"
+    heading = (name, phrase, label(setup["data"], 100))
     rest = {key: text for key, text in setup.items() if key not in ("model", "data")}
     return Report("train", f"Training of {name}", heading, views, rest)
 

@@ -10,8 +10,9 @@ from seqtool.report.pages.render import write_page
 from seqtool.report.train import Curves, train_report
 from seqtool.training.objectives.dpo import DPO
 from seqtool.training.result import summarise_steps
+from tests.cli import seqtool
 from tests.report.media import chart_titles, page_of, printed
-from tests.report.pages.browser import MARKUP, in_chromium
+from tests.report.pages.browser import MARKUP, Page, in_chromium
 from tests.report.steps import step, validation
 
 SETUP = {"model": "gpt2", "data": "web"}
@@ -134,11 +135,15 @@ def test_a_trained_model_that_wins_no_pair_scores_0():
     assert re.search("reward accuracy on held +0.0%", shown) and "tied" not in shown
 
 
-def test_a_model_that_started_at_random_says_so_with_its_size():
+def test_a_model_that_started_at_random_says_so_with_its_size(tiny_model, tmp_path):
     def heading(random_weights):
         return " ".join(report_of([step(1)], random_weights=random_weights).heading)
 
     assert heading(None) == "gpt2 trained on web"
-    assert heading(124_439_808) == (
-        "gpt2's architecture (124M weights) trained from random weights on web"
-    )
+    assert heading(124_439_808) == "gpt2 (124M weights) trained from scratch on web"
+
+    settings = ["model.init=random", "data.text=Hello there."]
+    outcome = seqtool("train", f"model={tiny_model}", *settings, f"output.dir={tmp_path}")
+    assert outcome.code == 0, outcome.stderr
+    text = Page((tmp_path / "report.html").read_text()).text
+    assert re.search(r"at random \([\d.]+[kM] weights\) trained from scratch on text", text)
