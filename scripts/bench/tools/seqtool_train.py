@@ -10,7 +10,7 @@ from scripts.bench.inputs import read_jsonl, write_jsonl
 from scripts.bench.stopwatch import time_calls
 from scripts.bench.trainers import Recipe
 from seqtool.cli.main import run
-from seqtool.training.train_reference import References
+from seqtool.training.reference import ReferencePass
 
 
 class Tool:
@@ -19,7 +19,7 @@ class Tool:
 
     def train(self, pairs: list[dict[str, str]]) -> tuple[list[float], float]:
         """Each step's loss, and the seconds of the steps and the reference pass."""
-        recipe, reference = self._recipe, time_calls(References, "score")
+        recipe, reference = self._recipe, time_calls(ReferencePass, "score")
         with tempfile.TemporaryDirectory() as folder:
             settings = {
                 "data": write_jsonl(Path(folder, "pairs.jsonl"), pairs),
