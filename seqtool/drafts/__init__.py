@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile, ZipFile
 
 from seqtool.errors import BadRecord, DataError
-from seqtool.runs.outputs import set_aside
+from seqtool.runs.outputs import FEATURES, set_aside
 from seqtool.runtime.files import atomic_write
 from seqtool.types import Row
 
@@ -120,7 +120,7 @@ def features_folder(path: str | None) -> Path | None:
     if not path:
         return None
     root = Path(path).expanduser()
-    for folder in (root, root / "features"):
+    for folder in (root, root / FEATURES):
         if any(folder.glob(_FILES)):
             return folder
     return None

@@ -9,7 +9,7 @@ from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally, merge_tallies, summarise
 from seqtool.config import CheckConfig, Columns
 from seqtool.data.parcels import Parcel
-from seqtool.report.check_words import figures
+from seqtool.report.collate_check import stats_phrases
 from tests.chat_templates import call, reply, result, stock, tokenizer_with, user
 from tests.data.tools import chatml, encode, encoder, protocol, rows
 
@@ -158,5 +158,5 @@ def test_the_audit_says_that_weights_are_in_use():
     own, overall = (summarise(t, RuleSet(CheckConfig()), 0) for t in merge_tallies(by_rank))
     assert overall.stats["weights"] == {"records": 2, "min": 0.1, "max": 1200}
     assert own.stats["columns"] == {"read": ["text", "weight"], "unread": []}
-    assert dict(figures(own.stats))["Weights"].startswith("0.1 to 1,200 in 2 records")
+    assert stats_phrases(own.stats)["Weights"].startswith("0.1 to 1,200 in 2 records")
     assert [finding["rule"] for finding in own.findings] == ["duplicate"]

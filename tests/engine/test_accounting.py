@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from seqtool import ConfigError, RunError, Scorer
-from seqtool.config import ModelConfig
 from seqtool.engine.loading import load_model
 from tests import models, vision_models
 from tests.cli import seqtool, write_jsonl
@@ -18,7 +17,7 @@ from tests.training import plain
 
 
 def load(path):
-    return load_model(ModelConfig(str(path)), torch.float32, torch.device("cpu"))
+    return load_model(models.source(path), torch.float32, torch.device("cpu"))
 
 
 def rewrite(file, change):

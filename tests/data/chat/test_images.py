@@ -5,13 +5,14 @@ import pytest
 import torch
 from PIL import Image
 
-from seqtool.config import Columns, DataConfig, ModelConfig, ProtocolConfig
+from seqtool.config import Columns, DataConfig, ProtocolConfig
 from seqtool.data.chat import Conversation, ImageMismatch
 from seqtool.data.images import load_image
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.errors import BadRecord
 from seqtool.types import Row, TokenizerInfo
+from tests import models
 from tests.chat_templates import as_read, encode, encoder_of, reply, scored, user
 from tests.vision_models import SMOLVLM, noise, save_tiny_qwen2_vl, smolvlm_processor
 
@@ -35,7 +36,7 @@ def qwen_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def qwen(qwen_folder):
-    return load_vocabulary(ModelConfig(str(qwen_folder)))
+    return load_vocabulary(models.source(qwen_folder))
 
 
 def encode_with(vocabulary, conversation):
@@ -79,7 +80,7 @@ def test_a_bad_image_is_a_bad_record(tmp_path, value, cause):
 
 
 def test_smolvlm_gets_its_processors_own_ids_and_tensors():
-    vocabulary = load_vocabulary(ModelConfig(SMOLVLM))
+    vocabulary = load_vocabulary(models.source(SMOLVLM))
     vocabulary.processor.image_processor.size = {"longest_edge": 600}  # two tiles and an overview
     images = [noise(60, 30), noise(50, 20)]
     messages = [user("<image>Who?"), reply("Who?"), user("And<image>"), reply("Me.")]
@@ -153,7 +154,7 @@ def test_image_tokens_are_checked_against_patches():
 def test_a_checkpoint_without_its_processor_still_takes_text(qwen_folder, tmp_path, caplog):
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         (tmp_path / name).symlink_to(qwen_folder / name)
-    vocabulary = load_vocabulary(ModelConfig(str(tmp_path)))
+    vocabulary = load_vocabulary(models.source(tmp_path))
     assert vocabulary.processor is None
     assert "takes only text" in caplog.text
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from seqtool.audit.view import members_of
-from seqtool.config import DataConfig, ModelConfig, ProtocolConfig
+from seqtool.config import DataConfig, ProtocolConfig
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.data.tokenize.vocabulary import load_vocabulary
+from tests import models
 from tests.chat_templates import call, reply, result, stock, tokenizer_with, user
 from tests.data.tools import encode, encoder, rows, windows
 from tests.vision_models import noise, save_tiny_qwen2_vl
@@ -172,7 +173,7 @@ def test_harmony_keeps_the_analysis_of_every_turn():
 
 
 def test_a_reply_sees_only_the_images_before_it(tmp_path):
-    vocabulary = load_vocabulary(ModelConfig(str(save_tiny_qwen2_vl(tmp_path))))
+    vocabulary = load_vocabulary(models.source(save_tiny_qwen2_vl(tmp_path)))
     marks_the_last = "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
     marks_the_last += "{{ 'So: ' if loop.last and m.role == 'assistant' }}"
     marks_the_last += (
