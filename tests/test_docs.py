@@ -8,50 +8,59 @@ from pathlib import Path
 import pytest
 
 import seqtool as package
-from seqtool.cli import job
 from seqtool.cli.help import overview
 from seqtool.cli.values import KEYS
-from seqtool.commands import collate_check
-from seqtool.prepare import checks
-from seqtool.prepare import run as shared_run
+from seqtool.config import ModelConfig
+from seqtool.data.readers.sources import Sources
+from seqtool.errors import ConfigError
+from seqtool.models import resolve
 from seqtool.runtime.world import World
-from tests import models
-from tests.cli import seqtool
+from tests import field, models
+from tests.cli import command_line, seqtool
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 MANUAL = "\n".join(text for page, text in PAGES.items() if page.name != "CHANGELOG.md")
 COMMAND = re.compile(
-    r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train) "
-    r"[^`\n|]*=(?:<\|\w+\|>|[^`\n|])*)"
+    r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train|export) "
+    r"[^`\n|]*=(?:<\|\w+\|>|[^`\n|])*|compare [^`\n|]+)"
 )
+VALIDATED = "The command has passed its checks."
+# At each of these, a command has checked its settings and turns to its files or its folder.
+END_OF_CHECKS = [
+    "seqtool.commands.collate_check.lock_run_dir",
+    "seqtool.commands.compare.find_runs",
+    "seqtool.commands.export.identify_model",
+    "seqtool.prepare.collate_check.check_writable",
+    "seqtool.prepare.inputs.ItemReader",
+    "seqtool.prepare.scoring.lock_run_dir",
+    "seqtool.training.run.lock_run_dir",
+]
 
 
 def block_of(page, language):
     return re.search(rf"```{language}\n(.*?)```", PAGES[ROOT / f"docs/{page}.md"], re.DOTALL)[1]
 
 
-class Validated(Exception):
-    """A command has passed its checks, and is about to take its folder."""
-
-
 @pytest.fixture
 def validate(monkeypatch, tmp_path):
     """Runs a command's checks, but for those that need the manual's made-up files and ranks."""
 
-    def stop(*given):
-        raise Validated
+    def stop(*_):
+        raise ConfigError(VALIDATED)
 
-    for name in ("open_source", "check_model", "pin_source"):
-        monkeypatch.setattr(checks, name, lambda *_, **options: None)
-    monkeypatch.setattr(checks, "read_rows", lambda *_: [])
-    monkeypatch.setattr(checks, "ItemReader", stop)
-    monkeypatch.setattr(checks, "check_writable", stop)
+    for target in END_OF_CHECKS:
+        monkeypatch.setattr(target, stop)
+    # A tiny model stands in for each model, and no data is opened.
+    tiny = resolve.resolve_model(ModelConfig(str(field.models() / "base")))
+    for module in ("seqtool.models.resolve", "seqtool.commands.export"):
+        monkeypatch.setattr(f"{module}.resolve_model", lambda *_, **__: tiny)
+    for step in ("open", "pin"):
+        monkeypatch.setattr(Sources, step, lambda self, data, *_: self._resolved(data))
+    for module in ("seqtool.prepare.inputs", "seqtool.prepare.collate_check"):
+        monkeypatch.setattr(f"{module}.read_rows", lambda *_: iter([]))
+    monkeypatch.setattr("seqtool.prepare.inputs._first_rows_lack", lambda *_: False)
     monkeypatch.setattr(World, "check_degree", lambda *_: None)
-    for module in (collate_check, shared_run):
-        monkeypatch.setattr(module, "lock_run_dir", stop)
-    monkeypatch.setattr(job, "say", lambda warning, style: pytest.fail(warning))
-    monkeypatch.setattr(checks, "say", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "unlikelihood.py").write_text(block_of("custom-objectives", "python"))
     (tmp_path / "conf/experiment").mkdir(parents=True)
@@ -65,12 +74,11 @@ def validate(monkeypatch, tmp_path):
             arguments = [a.replace("*", "step-1") if a[:5] == "model" else a for a in arguments]
         local = [a for a in arguments if not a.startswith("hydra") and a not in ("--cfg", "job")]
         if local != arguments:  # what cannot run here must still compose
-            composed = seqtool(*arguments, *([] if "--cfg" in arguments else ["--cfg", "job"]))
+            composed = command_line(*arguments, *([] if "--cfg" in arguments else ["--cfg", "job"]))
             assert composed.code == 0, composed.stderr
-        try:
-            return seqtool(*local).stderr
-        except Validated:
-            return None
+        said = seqtool(*local).stderr
+        # A warning, as of a setting without effect, counts against the command too.
+        return None if said == f"Error: {VALIDATED}\n" else said
 
     return run
 
@@ -85,6 +93,8 @@ def test_a_command_is_valid(command, validate):
 def test_a_command_that_composes_can_still_be_invalid(validate):
     assert "must be at least 1" in validate("train +data=a.jsonl train.steps=0")
     assert "LoRA is off" in validate("train +data=a.jsonl train.lora.alpha=8")
+    assert "does not use train.lr" in validate("export model=gpt2 train.lr=1")
+    assert "unrecognized arguments: --pages" in validate("compare a b --pages")
 
 
 def test_the_python_examples_run(capsys):

@@ -9,11 +9,9 @@ It and pyarrow are imported only when a source needs them.
 from seqtool.data.readers.fingerprints import CheckedRows, fingerprint
 from seqtool.data.readers.reading import (
     check_source,
-    pin_source,
     read_rows,
     read_whole_rows,
     refuse_oversized,
-    source_commit,
 )
 from seqtool.data.readers.sets import data_sets
 
@@ -22,9 +20,7 @@ __all__ = [
     "check_source",
     "data_sets",
     "fingerprint",
-    "pin_source",
     "read_rows",
     "read_whole_rows",
     "refuse_oversized",
-    "source_commit",
 ]

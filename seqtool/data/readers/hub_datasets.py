@@ -1,4 +1,4 @@
-"""`hf:<id>`: a Hub data set, or a local folder laid out like one, through `datasets`."""
+"""Read `hf:<id>` through `datasets`: a Hub data set, or a local folder that is laid out as one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import pyarrow as pa
@@ -25,30 +25,34 @@ from seqtool.data.readers.selection import Selection
 from seqtool.data.readers.streams import RawRow
 from seqtool.errors import DataError, RunError, SeqtoolError
 from seqtool.models.hub import ask_commit, is_busy, patiently
-from seqtool.runtime.world import World
 
 _ROWS_AT_A_TIME = 64
 _MOST_COLUMNS = 4096
 _TEXT_KEYS = (
-    *("text", "prompt", "completion", "completions", "chosen", "rejected"),
-    *("system", "instruction", "input", "output"),
+    "text",
+    "prompt",
+    "completion",
+    "completions",
+    "chosen",
+    "rejected",
+    "system",
+    "instruction",
+    "input",
+    "output",
 )
 # Rows are copied to the cache if their files are this small, or if `data.limit` keeps this few.
 _CACHED_BYTES = 256 * 2**20
 _CACHED_ROWS = 100_000
-_KIND = b"seqtool.builder"  # in a table's metadata: the format that its rows were read from
-_commits: dict[tuple[str, str | None], str] = {}  # by Hub id and `data.revision`
+# Under this key, a copied table's metadata has the format that its rows were read from.
+_FORMAT_KEY = b"seqtool.builder"
 
 
-def pin_commit(data: DataConfig, world: World, commit: str | None) -> None:
-    """Every rank calls this. All later reads are of `commit`, or of the one that rank 0 finds now.
+class _Batches(NamedTuple):
+    """Batches are a split's rows as Arrow tables. A number stands for so many oversized rows."""
 
-    A run opens its data several times, and a push in between must not change what it reads.
-    """
-    commit = commit or pinned_commit(data) or world.on_main(lambda: current_commit(data))
-    _commits[hub_id(data), data.revision] = commit
-    with world.at_own_pace():
-        fetch(data)
+    format: str  # of the files that the rows came from
+    tables: Iterable[Any]
+    all_columns: list[str] | None = None  # if the tables have only the selected ones
 
 
 def fetch(data: DataConfig) -> None:
@@ -62,12 +66,8 @@ def fetch(data: DataConfig) -> None:
             hub_cache.note_use(copy)
 
 
-def pinned_commit(data: DataConfig) -> str | None:
-    return source_commit(data) or _commits.get((hub_id(data), data.revision))
-
-
 def current_commit(data: DataConfig) -> str:
-    """The Hub's, or the cached one if the Hub does not answer."""
+    """Return the Hub's commit, or the cached one if the Hub does not answer."""
     cached = hub_cache.cached_commit(data)
     with _explained(data):
         if cached is None:
@@ -76,7 +76,7 @@ def current_commit(data: DataConfig) -> str:
             return ask_commit(
                 hub_id(data), "README.md", data.revision, wait_if_busy=False, repo_type="dataset"
             )
-        except RemoteEntryNotFoundError as error:  # a data set needs no card
+        except RemoteEntryNotFoundError as error:  # A data set needs no card.
             return str(error.response.headers.get("X-Repo-Commit", cached))
         except RevisionNotFoundError:
             raise
@@ -85,70 +85,68 @@ def current_commit(data: DataConfig) -> str:
 
 
 def read_hub(data: DataConfig, selection: Selection) -> Iterator[RawRow]:
+    """Yield the rows from their copy in the cache if they have one, and else from `datasets`."""
     with _explained(data):
         copy = _cached_copy(data)
         if copy is None:
-            builder = _configured(data)
-            kind = builder.info.builder_name
-            names, batches = _stream(builder, data, selection)
+            batches = _stream(_configured(data), data, selection)
         else:
-            kind, names, batches = _from_copy(copy, selection)
-        if kind == "json":
-            batches = map(partial(_not_retyped, data), batches)
-        rows = read_batches(batches, data.path or HUB, data.max_record_bytes, names)
+            batches = _from_copy(copy, selection)
+        tables = batches.tables
+        if batches.format == "json":
+            tables = _refusing_dates(tables, data)
+        rows = read_batches(tables, data.path or HUB, data.max_record_bytes, batches.all_columns)
         for place, cells, size in rows:
-            if kind == "csv" and isinstance(cells, dict):
+            if batches.format == "csv" and isinstance(cells, dict):
                 cells = TableCells(cells)
             yield place, cells, size
 
 
-def _stream(
-    builder: Any, data: DataConfig, selection: Selection
-) -> tuple[list[str] | None, Iterable[Any]]:
-    """The names of all columns if the batches have only the selected ones, and the batches."""
-    rows, names = _split(builder, data), None
+def _stream(builder: Any, data: DataConfig, selection: Selection) -> _Batches:
+    rows = _split(builder, data)
+    all_columns = None
     if builder.name == "parquet":
         schema = rows.features.arrow_schema
-        names, columns = schema.names, selected(schema, selection)
+        all_columns = schema.names
+        columns = selected(schema, selection)
         rows = rows.select_columns(columns)
         files = _plain_parquet_files(builder, data)
         if files:
-            wanted = pa.schema(map(schema.field, columns))
-            return names, _stream_parquet(files, wanted, data, selection)
+            wanted = pa.schema([schema.field(name) for name in columns])
+            tables = _stream_parquet(files, wanted, data, selection)
+            return _Batches(builder.info.builder_name, tables, all_columns)
     # As Arrow, nothing is decoded: no image is opened, and no URL in a row is fetched.
-    step = min(_ROWS_AT_A_TIME, data.limit or _ROWS_AT_A_TIME)
-    return names, rows.with_format("arrow").iter(step)
+    batch_size = min(_ROWS_AT_A_TIME, data.limit or _ROWS_AT_A_TIME)
+    tables = rows.with_format("arrow").iter(batch_size)
+    return _Batches(builder.info.builder_name, tables, all_columns)
 
 
 def _cached_copy(data: DataConfig) -> Path | None:
-    """The copy of the rows, made on first use. None if they are read through `datasets`."""
-    commit = pinned_commit(data)
+    """Return the copy of the rows, which is made on first use. None if they get no copy."""
+    commit = source_commit(data)
     if commit is None or not data.streaming:
         return None
     copy = hub_cache.find_copy(data, commit)
     if copy is None:
-        copy = hub_cache.make_copy(data, commit, partial(_rows_to_copy, data))
+        copy = hub_cache.make_copy(data, commit, _tables_to_copy(data))
     return copy
 
 
-def _rows_to_copy(data: DataConfig) -> hub_cache.Batches | None:
-    """All columns of the rows. None if there are too many rows to keep."""
+def _tables_to_copy(data: DataConfig) -> Iterator[pa.Table]:
+    """Yield the rows with all their columns, or raise TooLarge. Only iterating asks the Hub."""
     builder = _configured(data)
     has_few_rows = data.limit is not None and data.limit <= _CACHED_ROWS
     if not has_few_rows and not _has_small_files(builder, data):
-        return None
-
-    def marked(batch: Any) -> Any:
-        if isinstance(batch, int):
-            return batch
-        return batch.replace_schema_metadata({_KIND: builder.info.builder_name})
-
-    _, batches = _stream(builder, data, Selection(frozenset(), whole=True))
-    return map(marked, batches)
+        raise hub_cache.TooLarge
+    batches = _stream(builder, data, Selection(frozenset(), whole=True))
+    for table in batches.tables:
+        if isinstance(table, int):
+            raise hub_cache.TooLarge
+        yield table.replace_schema_metadata({_FORMAT_KEY: batches.format})
 
 
 def _has_small_files(builder: Any, data: DataConfig) -> bool:
-    if not builder.config.data_files:  # `datasets` fell back on its own cache
+    if not builder.config.data_files:  # `datasets` has fallen back on its own cache.
         return True
     size = 0
     for file in _split_files(builder, data):
@@ -158,16 +156,17 @@ def _has_small_files(builder: Any, data: DataConfig) -> bool:
     return True
 
 
-def _from_copy(copy: Path, selection: Selection) -> tuple[str, list[str] | None, Iterable[Any]]:
-    """The format that the rows came in, and what `_stream` would give for them."""
+def _from_copy(copy: Path, selection: Selection) -> _Batches:
+    """Return what `_stream` would give for the copied rows."""
     first = next(hub_cache.read_copy(copy), None)
     if first is None:
-        return "", None, []
-    kind = first.schema.metadata[_KIND].decode()
-    if kind != "parquet":
-        return kind, None, hub_cache.read_copy(copy)
+        return _Batches("", [])
+    file_format = first.schema.metadata[_FORMAT_KEY].decode()
+    if file_format != "parquet":
+        return _Batches(file_format, hub_cache.read_copy(copy))
     columns = selected(first.schema, selection)
-    return kind, first.schema.names, (table.select(columns) for table in hub_cache.read_copy(copy))
+    tables = (table.select(columns) for table in hub_cache.read_copy(copy))
+    return _Batches(file_format, tables, first.schema.names)
 
 
 def _split_files(builder: Any, data: DataConfig) -> list[str]:
@@ -176,38 +175,44 @@ def _split_files(builder: Any, data: DataConfig) -> list[str]:
 
 
 def _plain_parquet_files(builder: Any, data: DataConfig) -> list[str]:
-    """The split's files, if they are streamed and `datasets` would only cast their rows."""
+    """Return the split's files, if they are streamed and `datasets` would only cast their rows."""
     config = builder.config
     if not data.streaming or builder.name != "parquet" or config.columns or config.filters:
         return []
     files = _split_files(builder, data)
-    plain = config.on_bad_files == "error" and all(file.endswith(".parquet") for file in files)
-    return files if plain else []
+    if config.on_bad_files == "error" and all(file.endswith(".parquet") for file in files):
+        return files
+    return []
 
 
 def _stream_parquet(
     files: list[str], schema: pa.Schema, data: DataConfig, selection: Selection
 ) -> Iterator[Any]:
-    """`datasets` would decode a whole row group at once, however large that makes it."""
+    """Read Parquet files directly, as `datasets` decodes a whole row group, however large."""
     for file in files:
         with xopen(file, "rb") as source:
             for batch in parquet_batches(source, file, data, selection):
                 if isinstance(batch, int):
                     yield batch
-                    continue
-                # A cast spells out repeated cells, so it gets only a few rows, and no huge one.
-                for start, end in slices(sizes := row_sizes(batch)):
-                    if sizes[start:end].min() > data.max_record_bytes:
-                        yield end - start
-                    else:
-                        rows = (
-                            batch if end - start == len(batch) else batch.take([*range(start, end)])
-                        )
-                        yield table_cast(pa.table(rows), schema)
+                else:
+                    yield from _cast_in_slices(batch, schema, data.max_record_bytes)
+
+
+def _cast_in_slices(batch: Any, schema: pa.Schema, max_record_bytes: int) -> Iterator[Any]:
+    """Cast a few rows at a time, and no oversized one, since a cast spells out repeated cells."""
+    sizes = row_sizes(batch)
+    for start, end in slices(sizes):
+        if sizes[start:end].min() > max_record_bytes:
+            yield end - start
+        elif end - start == len(batch):
+            yield table_cast(pa.table(batch), schema)
+        else:
+            yield table_cast(pa.table(batch.take(list(range(start, end)))), schema)
 
 
 @contextmanager
 def _explained(data: DataConfig) -> Iterator[None]:
+    """Turn whatever the network or a parser raises through `datasets` into seqtool's errors."""
     source = data.path or HUB
     try:
         yield
@@ -218,19 +223,26 @@ def _explained(data: DataConfig) -> Iterator[None]:
             f"{source} cannot be read: the Hub cannot be reached. "
             "Check the network, or give local files."
         ) from error
-    except Exception as error:  # datasets passes on whatever the network or a parser raises
+    except Exception as error:
         if is_busy(error):
             raise RunError(f"{source} cannot be read: the Hub is busy. Try again later.") from error
-        cause = f" ({error.__cause__})" if error.__cause__ else ""
-        hint = "\nChoose one with data.config." if "Config name is missing" in str(error) else ""
-        raise DataError(f"{source} cannot be read: {error}{cause}{hint}") from error
+        message = f"{source} cannot be read: {error}"
+        if error.__cause__:
+            message += f" ({error.__cause__})"
+        if "Config name is missing" in str(error):
+            message += "\nChoose one with data.config."
+        raise DataError(message) from error
 
 
 def _builder(data: DataConfig, **options: Any) -> Any:
-    commit = pinned_commit(data)
-    load = partial(datasets.load_dataset_builder, hub_id(data), data.config, **options)
-    builder = patiently(lambda: load(revision=commit or data.revision))
-    if commit not in (None, builder.hash):  # `datasets` fell back on whatever its cache holds
+    commit = source_commit(data)
+    revision = commit or data.revision
+    builder = patiently(
+        partial(
+            datasets.load_dataset_builder, hub_id(data), data.config, revision=revision, **options
+        )
+    )
+    if commit not in (None, builder.hash):  # `datasets` has fallen back on what its cache holds.
         raise RunError(
             f"{data.path}: the Hub does not serve commit {commit} now, and the cache holds "
             "another. Check the network, and run the command again."
@@ -239,13 +251,13 @@ def _builder(data: DataConfig, **options: Any) -> Any:
 
 
 def _configured(data: DataConfig) -> Any:
+    """Return a builder that leaves cells as they are. pandas reads `NA` as nothing, `007` as 7."""
     builder = _builder(data)
-    if builder.name == "csv":  # pandas would read `NA` as nothing, and `007` as 7
-        options: dict[str, Any] = {"keep_default_na": False, "na_values": [""]}
-        if builder.info.features is None:  # types that the data set states are kept
-            options = {"na_filter": False, "converters": dict.fromkeys(range(_MOST_COLUMNS), str)}
-        builder = _builder(data, **options)
-    return builder
+    if builder.name != "csv":
+        return builder
+    if builder.info.features is not None:  # Types that the data set states are kept.
+        return _builder(data, keep_default_na=False, na_values=[""])
+    return _builder(data, na_filter=False, converters=dict.fromkeys(range(_MOST_COLUMNS), str))
 
 
 def _split(builder: Any, data: DataConfig) -> Any:
@@ -257,14 +269,15 @@ def _split(builder: Any, data: DataConfig) -> Any:
     return splits[choose_split(list(map(str, splits)), data.split, data.path or HUB)]
 
 
-def _not_retyped(data: DataConfig, batch: Any) -> Any:
-    """`datasets` reads JSON text such as 2020-01-01 as a time, and its spelling is then lost."""
-    scored = {(getattr(data.columns, key, None) or key).casefold() for key in _TEXT_KEYS}
-    for column in batch.schema:
-        kind = getattr(column.type, "value_type", column.type)
-        if column.name.casefold() in scored and str(kind).startswith("timestamp"):
-            raise DataError(
-                f"{data.path}: the datasets library turns the text of {column.name!r} into dates. "
-                f"Name the JSON files themselves, without '{HUB}'."
-            )
-    return batch
+def _refusing_dates(tables: Iterable[Any], data: DataConfig) -> Iterator[Any]:
+    """Refuse JSON text such as 2020-01-01 that `datasets` has read as a time, and so respelled."""
+    text_columns = {(getattr(data.columns, key, None) or key).casefold() for key in _TEXT_KEYS}
+    for table in tables:
+        for column in table.schema:
+            cell_type = getattr(column.type, "value_type", column.type)  # A list has its items'.
+            if column.name.casefold() in text_columns and str(cell_type).startswith("timestamp"):
+                raise DataError(
+                    f"{data.path}: the datasets library turns the text of {column.name!r} into "
+                    f"dates. Name the JSON files themselves, without '{HUB}'."
+                )
+        yield table

@@ -14,7 +14,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -176,29 +175,8 @@ class Pipes:
         return self._opened.setdefault(key, Pipe(name))
 
 
-_held: Pipes | None = None
-
-
-@contextmanager
-def holding(pipes: Pipes | None) -> Iterator[None]:
-    global _held
-    outer = _held
-    _held = pipes
-    try:
-        yield
-    finally:
-        _held = outer
-
-
-def pipe_at(name: str) -> Pipe | None:
-    if _held is not None:
-        return _held.find(name)
-    if is_pipe(name):
-        raise refusal(name)
-    return None
-
-
 def refusal(name: str) -> DataError:
+    """Return the error for a pipe that is named where none can be read."""
     return DataError(
         f"{source_name(name)} is a pipe, which the jobs of a launcher such as submitit cannot "
         "read. Save the data to a file, and name that."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +22,6 @@ from seqtool.data.readers.streams import CHUNK, KeepText, RawRow, first_bytes, t
 from seqtool.data.readers.text import read_text, read_typed
 from seqtool.errors import ConfigError, DataError
 from seqtool.runs.outputs import image_folder
-from seqtool.runtime.world import World
 from seqtool.types import NotRead, Row
 
 _FIRST_ROWS = 100
@@ -39,27 +37,6 @@ def check_source(data: DataConfig) -> None:
             continue
         for file in data_files(data_set):
             format_of(file, data_set)
-
-
-def pin_source(data: DataConfig, world: World, commit: str | None = None) -> None:
-    """Every rank calls this before it reads, so that a Hub data set stays at one commit."""
-    if _is_on_hub(data):
-        from seqtool.data.readers.hub_datasets import pin_commit
-
-        pin_commit(data, world, commit)
-
-
-def source_commit(data: DataConfig) -> str | None:
-    """Return the commit that `pin_source` settled on, or None for local data."""
-    if not _is_on_hub(data):
-        return None
-    from seqtool.data.readers.hub_datasets import pinned_commit
-
-    return pinned_commit(data)
-
-
-def _is_on_hub(data: DataConfig) -> bool:
-    return needs_datasets(data) and not os.path.isdir(hub_id(data))
 
 
 def read_rows(data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:

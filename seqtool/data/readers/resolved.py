@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-import seqtool.data.readers.pipes as pipes
 from seqtool.config import DataConfig
 from seqtool.config.fields import Binds, setting
-from seqtool.data.readers.pipes import Pipe, Pipes
+from seqtool.data.readers.pipes import Pipe, Pipes, is_pipe, refusal
 
 
 @dataclass
@@ -34,4 +33,6 @@ def pipe_at(name: str, data: DataConfig) -> Pipe | None:
     """Return the pipe that `name`, a part of `data.path`, stands for. None if it is no pipe."""
     if isinstance(data, ResolvedData) and data.pipes is not None:
         return data.pipes.find(name)
-    return pipes.pipe_at(name)
+    if is_pipe(name):
+        raise refusal(name)
+    return None
