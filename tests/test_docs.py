@@ -63,6 +63,7 @@ def validate(monkeypatch, tmp_path):
     monkeypatch.setattr(World, "check_degree", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "unlikelihood.py").write_text(block_of("custom-objectives", "python"))
+    (tmp_path / "copy.gguf").touch()
     (tmp_path / "conf/experiment").mkdir(parents=True)
     experiment = re.search("```yaml\n(# @package.*?)```", PAGES[ROOT / "docs/config.md"], re.DOTALL)
     (tmp_path / "conf/experiment/trial.yaml").write_text(experiment[1])
