@@ -77,7 +77,7 @@ class ModelKind:
     ) -> None:
         """Refuse files that leave open which weights are meant.
 
-        `is_adapter_settled` says that the user has named an adapter, or has said that there is none.
+        `is_adapter_settled` says that the user has named an adapter, or has ruled one out.
         """
         _check_one_set_of_weights(self.weights.path)
         if not is_adapter_settled:
