@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from seqtool.audit import clean
 from seqtool.config import DataConfig
 from seqtool.data.readers import read_rows
 from seqtool.data.readers.reading import read_originals
@@ -162,7 +161,7 @@ def test_data_that_changes_meanwhile_leaves_no_clean_file(check, messy, tmp_path
     def change(*_):
         (tmp_path / "messy.jsonl").write_bytes(b"\n".join(LINES[::-1]))
 
-    monkeypatch.setattr(clean, "check_findings", change)
+    monkeypatch.setattr("seqtool.commands.collate_check.check_findings", change)
     assert "changed during the run" in check(messy).stderr
     assert not list((tmp_path / "out").glob("*.jsonl*"))
 
