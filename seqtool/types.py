@@ -18,8 +18,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from seqtool.figures import Figure as Figure
-
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -304,7 +302,7 @@ class ScoreColumn:
     dtype: str  # in the journal
     line: dict[str, Callable[[NDArray[Any]], Any]]  # its keys in scores.jsonl, from a part's values
     top_k: bool = False  # [k, top_k] rather than [k]
-    mean: tuple[str, Figure] | None = None  # the summary's key for its mean over all targets
+    mean: str | None = None  # the key of its mean over all targets, in the summary and in FIGURES
     # Given the head's RowSummary of n targets and its Request: [n], or None if not asked for.
     # A column that needs more than that of each tile is made in the head's own loop.
     compute: Callable[[Any, Any], Tensor | None] | None = None
@@ -319,7 +317,7 @@ SCORE_COLUMNS = {
     "entropy": ScoreColumn(
         "<f4",
         {"token_entropy": _listed},
-        mean=("mean_entropy", Figure("mean entropy", ".4f")),
+        mean="mean_entropy",
         table="entropy",
     ),
     "top_ids": ScoreColumn("<i8", {"top_ids": _listed}, top_k=True),
@@ -332,13 +330,13 @@ SCORE_COLUMNS = {
     "kl": ScoreColumn(
         "<f4",
         {"token_kl": _listed},
-        mean=("kl", Figure("KL(reference || model)", ".4g")),
+        mean="kl",
         table="kl",
     ),
     "top1_agrees": ScoreColumn(
         "?",
         {"top1_agreement": lambda agrees: float(agrees.mean())},
-        mean=("top1_agreement", Figure("top-1 agreement", ".2%")),
+        mean="top1_agreement",
         table="top1_agrees",
     ),
     # For word surprisal: the log of the mass on tokens that end a word, and on those with no space.

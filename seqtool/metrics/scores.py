@@ -83,7 +83,7 @@ class ScoreSummary:
         for name, values in scores.arrays().items():
             mean = SCORE_COLUMNS[name].mean
             if mean:
-                self._add(mean[0], values.sum(dtype=np.float64), tokens)
+                self._add(mean, values.sum(dtype=np.float64), tokens)
         if scores.reference_logprobs is not None:
             reference_logprob = scores.reference_logprobs.sum(dtype=np.float64)
             self._add("loss_difference", reference_logprob - logprob, tokens)

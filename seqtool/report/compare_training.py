@@ -26,6 +26,7 @@ from seqtool.report.views import (
     LineChart,
     Note,
     Row,
+    Stack,
     Table,
     View,
 )
@@ -33,7 +34,6 @@ from seqtool.report.views import (
 Letters = Mapping[TrainRun, str]  # the name by which tables and charts know each run
 
 _MOST_SETTINGS_IN_LEGEND = 2
-_MOST_COLUMNS_BESIDE_RUNS = 5  # A wider table of settings needs the whole width of the page.
 _LONGEST_UNFOLDED_SETTING = 12
 # A stored setting has a hash in place of a tokenizer, a chat template or an objective's code.
 _HASH = re.compile(r"[0-9a-f]{16,}(-[0-9a-f]{16,})?")
@@ -75,7 +75,7 @@ def training_views(comparison: TrainingComparison, letters: Letters) -> list[Vie
 
     views: list[View] = [run_lines(letters), Heading("Training runs", only="page")]
     settings = _settings_table(letters, differences)
-    if len(settings.columns) <= _MOST_COLUMNS_BESIDE_RUNS:
+    if _fits_half_a_page(settings):
         views.append(Grid([run_list(letters), settings]))
     else:
         views += [run_list(letters), settings]
@@ -87,10 +87,12 @@ def training_views(comparison: TrainingComparison, letters: Letters) -> list[Vie
             Note(f"Nothing was held out in {runs}. For held-out figures, set train.valid.")
         )
     if comparison.held_out:
-        views += [Heading("Held out", only="page"), Note(_NOT_PAIRED)]
-        views += directions(held_out.figure for held_out in comparison.held_out)
+        notes = directions(held_out.figure for held_out in comparison.held_out)
+        notes.append(Note(_NOT_PAIRED))
         cards = [_held_out_card(held_out, letters, legend) for held_out in comparison.held_out]
-        views.append(Grid([*cards]))
+        # A page is read from its top, and a terminal from its last lines.
+        views += [Heading("Held out", only="page"), Stack(notes, only="page"), Grid([*cards])]
+        views.append(Stack(notes, only="terminal"))
 
     batches = LineChart("Loss of each training batch", FIGURES["loss"].label)
     batches.warning = _unlike_warning(comparison.batch_loss_unlike)
@@ -172,6 +174,11 @@ def _settings_table(letters: Letters, differences: Mapping[str, Sequence[str]]) 
         folds = max(map(len, cells)) > _LONGEST_UNFOLDED_SETTING
         table.columns.append(Column(heading, "name" if folds else "number", verbatim=True))
     return table
+
+
+def _fits_half_a_page(table: Table) -> bool:
+    names = [column for column in table.columns if column.kind == "name"]
+    return len(table.columns) <= 5 and len(names) <= 3
 
 
 def _kept_step(kept: Mapping[str, Any] | None) -> str:

@@ -28,7 +28,7 @@ _NOTES = ("flags", "error")
 _FROM_LINE: tuple[str, ...] = ("index", "dataset", "id", "group")
 _FROM_SCORE = ("greedy", "reference_logprob")
 # These map a score column to its name in the table: as a mean over tokens, and by token.
-_MEANS = {name: column.mean[0] for name, column in SCORE_COLUMNS.items() if column.mean}
+_MEANS = {name: column.mean for name, column in SCORE_COLUMNS.items() if column.mean}
 _BY_TOKEN = {name: column.table for name, column in SCORE_COLUMNS.items() if column.table}
 # For each `output.unit`, these are the columns that seqtool fills, so no kept column may.
 _RESERVED_COLUMNS = {
