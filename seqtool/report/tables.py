@@ -152,19 +152,23 @@ def directions(figures: Iterable[Figure], only: Medium | None = None) -> list[Vi
 
 
 def chart_grid(charts: Iterable[LineChart | DotChart]) -> list[View]:
-    """Return a grid of the charts, or nothing if none is left.
-
-    A chart of a single dot is left out, as it says no more than the number in the table does.
-    """
-    drawn: list[View] = []
-    for chart in charts:
-        if isinstance(chart, DotChart):
-            points = len(chart.dots)
-        else:
-            points = sum(map(len, chart.lines.values()))
-        if points > 1:
-            drawn.append(chart)
+    """Return a grid of the charts that are worth drawing, or nothing if none is."""
+    drawn: list[View] = [chart for chart in charts if _is_worth_drawing(chart)]
     return [Grid(drawn)] if drawn else []
+
+
+def _is_worth_drawing(chart: LineChart | DotChart) -> bool:
+    """Say whether a chart shows more than one number, which a table or a tile has already."""
+    if isinstance(chart, DotChart):
+        return len(chart.dots) > 1
+    points = []
+    for line in chart.lines.values():
+        points += line
+    if len(points) != 1:
+        return bool(points)
+    # A curve's only point still shows whether its interval is clear of a level such as chance.
+    has_interval = len(points[0]) > 2
+    return has_interval and bool(chart.levels)
 
 
 def model_report(

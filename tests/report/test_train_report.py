@@ -127,6 +127,7 @@ def test_ties_before_training_are_no_figure_and_chance_is_a_line():
     page = page_of(report)
     assert "all tied before training" in page.text and "0.0% before" not in page.text
     assert "Chance is 50.0% for reward accuracy." in page.text
+    assert "Reward accuracy" in chart_titles(page_of(report_of(lines[:3])))  # validated once more
 
 
 def test_a_trained_model_that_wins_no_pair_scores_0():
