@@ -18,10 +18,13 @@ from tests.training.plain import FOUR_STEPS, assert_equals_plain, train
 
 @pytest.fixture
 def trained(llama, pairs, tmp_path):
-    """Trains, checks the steps against the plain loop, and gives the provenance."""
+    """Trains, checks the steps against the plain loop, and gives the provenance.
+
+    Its `stderr` is that of the latest run.
+    """
 
     def run(*more):
-        train(llama, pairs, tmp_path, *FOUR_STEPS, *more)
+        run.stderr = train(llama, pairs, tmp_path, *FOUR_STEPS, *more).stderr
         assert_equals_plain(tmp_path, llama, "sft")
         return provenance(tmp_path)
 
@@ -107,12 +110,12 @@ def test_a_backward_that_never_compiles(fused, trained, monkeypatch):
     assert "packed" in found["fast_paths"] and "fused_attention" not in found["fast_paths"]
 
 
-def test_a_backward_that_fits_in_smaller_blocks(fused, trained, monkeypatch, caplog):
+def test_a_backward_that_fits_in_smaller_blocks(fused, trained, monkeypatch):
     compiled = []
     fusing.compile_with(monkeypatch, lambda: compiled.append(1) or len(compiled) > 1 or too_large())
     found = trained()
     assert "fused_attention" in found["fast_paths"] and found["switched_off"] == {}
-    assert caplog.text.count("fused_attention uses smaller blocks: a kernel needs 114688") == 1
+    assert trained.stderr.count("fused_attention uses smaller blocks: a kernel needs 114688") == 1
 
 
 def test_a_backward_that_fails_as_it_runs(fused, trained, monkeypatch):
@@ -120,12 +123,10 @@ def test_a_backward_that_fails_as_it_runs(fused, trained, monkeypatch):
     assert list(trained()["switched_off"]) == ["fused_attention"]
 
 
-def test_a_backward_that_fails_after_the_self_check(
-    fused, trained, monkeypatch, steps_begun, caplog
-):
+def test_a_backward_that_fails_after_the_self_check(fused, trained, monkeypatch, steps_begun):
     fusing.on_query_gradient(monkeypatch, lambda *_: too_large() if len(steps_begun) > 1 else None)
     found = trained()
-    assert caplog.text.count("fused_attention is off from here on") == 1
+    assert trained.stderr.count("fused_attention is off from here on") == 1
     assert "fused_attention" in found["fast_paths"] and "fused_attention" in found["switched_off"]
 
 
@@ -186,11 +187,11 @@ def changed(start, run):
     return {name for name in after if not torch.equal(before[name], after[name])}
 
 
-def test_a_tower_that_text_does_not_use_is_named_and_does_not_decay(tmp_path, caplog):
+def test_a_tower_that_text_does_not_use_is_named_and_does_not_decay(tmp_path):
     start = vision_models.save_tiny_qwen2_vl(tmp_path / "start")
     data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [5, 6, 7, 8]}])
-    train(start, data, tmp_path / "run", "train.weight_decay=1", "train.lr=0.01")
-    assert "The loss does not depend on model.visual." in caplog.text
+    outcome = train(start, data, tmp_path / "run", "train.weight_decay=1", "train.lr=0.01")
+    assert "The loss does not depend on model.visual." in outcome.stderr
     moved = changed(start, tmp_path / "run")
     assert moved and not any("visual" in name for name in moved)
     only_there = ["train.lora.rank=2", "train.lora.modules=[qkv]"]
