@@ -30,6 +30,8 @@ from seqtool.engine.matmul import DEFAULT_KERNELS, choose_kernels
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import Carry
+from seqtool.engine.recurrent import along_the_tree
+from seqtool.engine.recurrent.layout import LONGEST_TWIG, LONGEST_TWIG_IN_PROBES, RecurrentLayout
 from seqtool.messages import warn
 from seqtool.types import Batch
 
@@ -149,6 +151,8 @@ class Backbone:
             )
             if work.layout is not None:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
+            if work.recurrence is not None:
+                stack.enter_context(along_the_tree(self.model_info, work.recurrence))
             if self.paths.fused_activations:
                 stack.enter_context(shortcuts.fused_activations(self.unfused_activations))
             if work.trim is not None:
@@ -199,6 +203,7 @@ class BatchForward:
         self._taken: list[Tensor] = []
         self.trim = None if whole else self._choose_trim()
         self.layout = self._packed_layout(carried)
+        self.recurrence = self._recurrent_layout()
 
     def _choose_trim(self) -> shortcuts.Trim | None:
         """Return the positions to which the last layer is cut, or None to leave it whole."""
@@ -220,6 +225,14 @@ class BatchForward:
         fusion = backbone.fusion if backbone.paths.fused_attention else None
         return PackedLayout(visibility, backbone.device, fusion, self._group, self._carry)
 
+    def _recurrent_layout(self) -> RecurrentLayout | None:
+        """Return how a packed row passes a hybrid's mixers, or None if there is no need to."""
+        backbone = self._backbone
+        if self.layout is None or not backbone.model_info.mixers:
+            return None
+        longest_twig = LONGEST_TWIG if backbone.proven else LONGEST_TWIG_IN_PROBES
+        return RecurrentLayout(self.layout.visibility, backbone.device, self._carry, longest_twig)
+
     def logits(self) -> Logits:
         """Run the model. The result has a row for each of `targets`."""
         backbone = self._backbone
@@ -235,7 +248,8 @@ class BatchForward:
         else:
             values = backbone.call(**self._inputs()).flatten(0, 1)
             logits = ReadyLogits(values.index_select(0, sources.to(values.device)))
-        if self.layout is not None and not self.layout.levels:
+        has_scanned = self.recurrence is not None and self.recurrence.scans  # as pure Mamba2 has
+        if self.layout is not None and not self.layout.levels and not has_scanned:
             raise Unsupported("it does not use transformers' attention interface")
         if backbone.proven:
             backbone.ran.update(self._paths_taken().names())

@@ -71,13 +71,20 @@ def training_batching(batching: Batching, config: Config, backbone: Backbone | N
 def carry_budget(backbone: Backbone) -> int:
     """Return the longest prefix whose keys and values may stay on the device between batches."""
     width = backbone.model_info.key_value_width
-    device = backbone.device
     layers = len(backbone.model_info.layers) or _USUAL_LAYERS
-    memory = _HOST_CARRY_BYTES
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory // 16
     bytes_per_position = 2 * layers * width * backbone.precision.weights.itemsize
-    return int(memory // bytes_per_position)
+    return int(_carry_bytes(backbone) // bytes_per_position)
+
+
+def snapshot_budget(backbone: Backbone) -> int:
+    """Return the bytes of recurrent states that may stay on the device between batches."""
+    return _carry_bytes(backbone) if backbone.model_info.mixers else 0
+
+
+def _carry_bytes(backbone: Backbone) -> int:
+    if backbone.device.type == "cuda":
+        return int(torch.cuda.get_device_properties(backbone.device).total_memory) // 16
+    return _HOST_CARRY_BYTES
 
 
 class MemoryGuard:

@@ -23,6 +23,7 @@ from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, TooNoisy, keeps_scores, lacks_bf16
 from seqtool.engine.prefixes import Carry
 from seqtool.engine.probes import restricted
+from seqtool.engine.recurrent import missing_kernel_packages
 from seqtool.engine.selfcheck import SelfCheck
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
@@ -58,6 +59,8 @@ class Engine:
         self.backbone = Backbone(model, precision, device, chunk_size)
         if precision.compute == torch.bfloat16 and lacks_bf16(device):
             warn("This card only emulates bf16, which is slow. Try precision=fp16.")
+        if device.type == "cuda" and self._world.is_main:
+            _name_missing_kernels(self.backbone)
         if self.sharded:
             from seqtool.engine.sharding import shard_weights
 
@@ -118,9 +121,7 @@ class Engine:
         if self._must_pack and not backbone.paths.packed:
             why = self.switched_off["packed"]
             raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")
-        # Past this length the Doge architecture keeps only its best keys, and padding would change
-        # which of two equal keys it keeps.
-        alone_above = rope_switch or getattr(backbone.model_info.config, "keep_window_size", None)
+        alone_above = rope_switch or backbone.model_info.most_keys()
         most_carried = 0
         if backbone.paths.carried_prefixes:
             most_carried = carry_budget(backbone) * self.sp_degree
@@ -273,3 +274,12 @@ class Engine:
         with self.backbone.prepared(batch) as work:
             for module in (*modules, self.backbone.head):
                 states.append(work.by_position(recorded[module]).cpu())
+
+
+def _name_missing_kernels(backbone: Backbone) -> None:
+    packages = missing_kernel_packages(backbone.model_info)
+    if packages:
+        warn(
+            "This model's recurrent or convolutional layers run without their GPU kernels, which "
+            f"is slower. For those: pip install {' '.join(packages)}"
+        )

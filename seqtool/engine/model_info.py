@@ -11,8 +11,11 @@ from torch import nn
 from seqtool.engine.head.logits import LogitTransform
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
+# A hybrid also has these, of which the last two have neither attention nor a mixer.
+_HYBRID_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mlp", "moe"}
 # Each makes attention depend on a token's place in the row, but only far into it.
 _LONG_RANGE_KEYS = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
+_KEY_LIMIT_KEYS = ("keep_window_size", "index_topk", "indexer_budget")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _MULTIPLIER_KEYS = ("logit_scale", "lm_head_multiplier", "logits_scaling", "output_multiplier")
 _CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -45,6 +48,16 @@ class ModelInfo:
             if isinstance(module, nn.ModuleList) and len(module) == count:
                 return list(module)
         return []
+
+    @cached_property
+    def mixers(self) -> list[nn.Module]:
+        """The modules that mix tokens by a convolution, which a recurrence may follow."""
+        mixers = []
+        for layer in self.layers:
+            for module in layer.modules():
+                if any(isinstance(child, nn.Conv1d) for child in module.children()):
+                    mixers.append(module)
+        return list(dict.fromkeys(mixers))  # Layers may share one.
 
     @cached_property
     def layer_configs(self) -> list[Any]:
@@ -95,6 +108,8 @@ class ModelInfo:
         if self.adapter_sets("is_prompt_learning"):
             return "its adapter puts virtual tokens before each row"
         kinds = set(self.setting("layer_types") or ()) - _PACKABLE_LAYERS
+        if self.mixers:
+            kinds -= _HYBRID_LAYERS
         if kinds:
             return f"it has {', '.join(sorted(kinds))} layers"
         for key in _LONG_RANGE_KEYS:
@@ -118,6 +133,14 @@ class ModelInfo:
                 original = settings.get("original_max_position_embeddings")
                 lengths.append(original or self.config.max_position_embeddings)
         return min(lengths, default=None)
+
+    def most_keys(self) -> int | None:
+        """Return the length past which attention keeps only its best keys, as an indexer does.
+
+        Which of two equal keys it keeps then depends on the row's width, and so on any padding.
+        """
+        limits = [self.setting(key) for key in _KEY_LIMIT_KEYS]
+        return min(filter(None, limits), default=None)
 
     def possible_transforms(self) -> list[LogitTransform]:
         """List what the config suggests may follow the head. The self-check finds which does."""

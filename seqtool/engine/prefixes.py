@@ -3,6 +3,10 @@
 A batch is always laid out whole. Its *stem* is the run of leading positions that all its examples
 share. Where an earlier batch has left the stem's keys, values and scores here, the model is fed
 only the positions after them.
+
+Keys and values serve any part of a prefix, but a hybrid's recurrent state serves only the length at
+which it was taken. So a prefix has *snapshots* of that state, and a batch resumes at the last one
+that it shares.
 """
 
 from __future__ import annotations
@@ -12,6 +16,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -28,6 +33,11 @@ _LIKELY = 1
 _SURELY = 2
 _MOST_LIKELY = 8  # prefixes that are held though they are only likely to recur
 _MOST_HELD = 256  # prefixes in all
+# Where later batches part from a prefix is not known yet, but mostly near its end. Snapshots lie
+# this far before the end, so that no batch repeats much more than it does not share. The last
+# position is always fed, as it predicts what follows.
+_SNAPSHOT_DISTANCES = (1, 4, 16, *(2**power for power in range(6, 20)))
+_MOST_SNAPSHOTS = 12  # of one prefix
 _MOST_REMEMBERED = 2**16  # checksums of what was computed
 
 
@@ -40,13 +50,32 @@ class Prefix:
     scores: dict[str, Tensor] = field(default_factory=dict)  # each [k, ...]
     # Keys and values [1, kv heads, n, D], for each attention call in turn, a reference's included.
     states: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    # By length, the state of each convolution and scan in turn after that many positions.
+    snapshots: dict[int, list[Tensor]] = field(default_factory=dict)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(state.nbytes for states in self.snapshots.values() for state in states)
+
+    def drop_snapshot(self) -> None:
+        """Drop the snapshot that saves least, beside the tokens that follow it in the prefix."""
+        lengths = sorted(self.snapshots)
+        savings = {}
+        for before, length in pairwise([0, *lengths]):
+            savings[length] = (length - before) / (len(self.tokens) - length)
+        del self.snapshots[min(lengths, key=lambda length: savings[length])]
 
 
 class Carry:
     """One batch takes `length` positions over from `source`, and leaves its first `keep` behind."""
 
     def __init__(
-        self, batch: Batch, source: Prefix | None = None, keep: int = 0, multiple: int = 1
+        self,
+        batch: Batch,
+        source: Prefix | None = None,
+        keep: int = 0,
+        multiple: int = 1,
+        is_recurrent: bool = False,
     ) -> None:
         """`multiple` is the number of ranks between which the rest of the row must divide."""
         stem = _stem(batch)
@@ -54,6 +83,9 @@ class Carry:
         positions = predictions >> 32
         self._source = source
         self._calls = 0  # of attention so far, which is the index into the source's states
+        self._recurrent_calls = 0
+        self._snapshots: dict[int, list[Tensor]] = {}  # those that this batch takes
+        self._missed = 0  # the length at which the source should have had a snapshot
         self.length = 0
         if source is not None:
             length = min(shared_length(source.tokens, stem), len(stem) - 1)
@@ -62,6 +94,10 @@ class Carry:
             if len(unknown):
                 length = min(length, int(unknown[0]))
             self.length = length // multiple * multiple
+            if is_recurrent:
+                self.length = max((held for held in source.snapshots if held <= length), default=0)
+                if length - self.length >= _WORTH_STORING:
+                    self._missed = length
             taken = predictions[positions < self.length]
             self._rows = torch.from_numpy(np.searchsorted(source.predictions, taken))
         # Attention has a faster kernel for the positions after the stem. A lone example has no such
@@ -84,6 +120,41 @@ class Carry:
             prefix = slice(len(self.kept.tokens))
             self.kept.states.append((key[:, :, prefix].clone(), value[:, :, prefix].clone()))
         return key, value
+
+    def snapshot_lengths(self) -> list[int]:
+        """Return the lengths, all within the fed part of the stem, at which states are wanted."""
+        lengths = {self._missed}
+        if self.kept is not None:
+            for distance in _SNAPSHOT_DISTANCES[:_MOST_SNAPSHOTS]:
+                lengths.add(len(self.kept.tokens) - distance)
+        return sorted(length for length in lengths if length > self.length)
+
+    def next_recurrent_state(self) -> Tensor | None:
+        """Return the state that the next convolution or scan starts from, if any is carried."""
+        self._recurrent_calls += 1
+        if self._source is None or not self.length:
+            return None
+        return self._source.snapshots[self.length][self._recurrent_calls - 1]
+
+    def leave_recurrent_states(self, states: list[Tensor]) -> None:
+        """Keep one convolution's or scan's state at each of `snapshot_lengths`."""
+        for length, state in zip(self.snapshot_lengths(), states, strict=True):
+            self._snapshots.setdefault(length, []).append(state.clone())
+
+    def store_snapshots(self) -> None:
+        """Give the snapshots to their prefixes. Call this once the whole batch has succeeded."""
+        known = dict(self._snapshots)
+        if self._source is not None and self._missed:
+            self._source.snapshots[self._missed] = known[self._missed]
+        if self.kept is None:
+            return
+        if self._source is not None:
+            for length, states in self._source.snapshots.items():
+                if length <= self.length:
+                    known[length] = states
+        for length, states in known.items():
+            if length < len(self.kept.tokens):
+                self.kept.snapshots[length] = states
 
     def whole_scores(self, name: str, values: Tensor) -> Tensor:
         """Put the carried scores before `values`, which has a row for each prediction just made."""
@@ -109,7 +180,9 @@ class PrefixCache:
     serves one pass with one request: its contents are wrong once the weights change.
     """
 
-    def __init__(self, longest: int, multiple: int = 1) -> None:
+    def __init__(self, longest: int, multiple: int = 1, snapshot_bytes: int = 0) -> None:
+        """`snapshot_bytes` is the room for recurrent states. It is 0 for a model without any."""
+        self._snapshot_bytes = snapshot_bytes
         self._longest = longest
         self._multiple = multiple
         self._held: list[_CacheEntry] = []  # the least recently used first
@@ -140,10 +213,12 @@ class PrefixCache:
         if recurs or len(span) > len(set(records)):  # other records come between these
             keep = len(stem)
         keep = min(keep, self._longest)
-        carry = Carry(batch, source.prefix if source else None, keep, self._multiple)
+        prefix = source.prefix if source else None
+        carry = Carry(batch, prefix, keep, self._multiple, self._snapshot_bytes > 0)
         if carry.kept is None or keep < max(carry.length + _WORTH_STORING, LONG_PREFIX):
             carry.kept = None
             yield carry
+            self._store_snapshots(carry)
             return
         new = _CacheEntry(carry.kept, span, recurs)
         self._make_room(new, source)
@@ -154,6 +229,22 @@ class PrefixCache:
             new.recurs = max(new.recurs, source.recurs)
             self._held.remove(source)
         self._held.append(new)
+        self._store_snapshots(carry)
+
+    def _store_snapshots(self, carry: Carry) -> None:
+        """Store a batch's snapshots, and drop the oldest prefixes until all of them fit."""
+        if not self._snapshot_bytes or not self._held:
+            return
+        carry.store_snapshots()
+        for held in self._held[-2:]:  # These are the source and the new prefix.
+            while len(held.prefix.snapshots) > _MOST_SNAPSHOTS:
+                held.prefix.drop_snapshot()
+        sizes = [held.prefix.snapshot_bytes for held in self._held]
+        while len(sizes) > 1 and sum(sizes) > self._snapshot_bytes:
+            del self._held[0], sizes[0]
+        latest = self._held[-1].prefix
+        while latest.snapshot_bytes > self._snapshot_bytes:
+            latest.drop_snapshot()
 
     def _long_stem(self, batch: Batch) -> Ints | None:
         """Return the batch's stem, or None if it is not worth carrying."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from seqtool.batching.batches import build_batch
+from seqtool.batching.layout import shared_length
 from seqtool.batching.plan import Batching
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.head import Request
@@ -114,9 +115,14 @@ class Probes:
         """Return the last example's log-probs, with its prefix carried from the one before."""
         first = self.batches([examples[-2]])[0]
         second = self.batches([examples[-1]])[0]
-        first_carry = Carry(first, keep=len(examples[-2].tokens))
+        # More is kept than the two share. With three more, a snapshot lies just where they part.
+        keep = shared_length(examples[-2].tokens, examples[-1].tokens) + 3
+        first_carry = Carry(first, keep=keep)
         self._score(first, first_carry)
-        return self._score(second, Carry(second, first_carry.kept, multiple=self._sp_degree()))
+        first_carry.store_snapshots()
+        is_recurrent = bool(self._backbone.model_info.mixers)
+        carry = Carry(second, first_carry.kept, 0, self._sp_degree(), is_recurrent)
+        return self._score(second, carry)
 
     def _score(self, batch: Batch, carry: Carry | None = None) -> Tensor:
         backbone = self._backbone

@@ -34,6 +34,7 @@ T = TypeVar("T")
 _NOISE_MULTIPLE = 5
 _LEAST_TOLERANCE = 1e-5
 _LEAK_TOLERANCE = 1e-6
+_HAS_MIXERS = "it has recurrent or convolutional layers"
 # Each of these paths builds on another, and is tried only if that one has passed.
 _NEEDS = {
     "fused_head": "tiled_head",
@@ -87,6 +88,8 @@ class SelfCheck:
 
     def why_not_sequence_parallel(self) -> str | None:
         """Say why the model cannot run sequence-parallel, if so. Set the backbone's group first."""
+        if self.backbone.model_info.mixers:
+            return _HAS_MIXERS
         if not self.backbone.paths.packed:
             return self.switched_off.get("packed", "only packed batches can be split")
         paths = self.backbone.paths
@@ -113,6 +116,8 @@ class SelfCheck:
         # Left padding also moves tokens from their places in the row, so it has the same limits.
         if layout != "right":
             failure = backbone.model_info.why_not_packed()
+            if layout == "left" and backbone.model_info.mixers:
+                failure = _HAS_MIXERS
             if failure:
                 self.switched_off["packed" if layout == "packed" else "left_padding"] = failure
                 layout = "right"

@@ -19,7 +19,7 @@ from torch import Tensor
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import Plan, plan_again
 from seqtool.drafts.writer import DraftFeatures
-from seqtool.engine.budget import MemoryGuard
+from seqtool.engine.budget import MemoryGuard, snapshot_budget
 from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
@@ -84,7 +84,10 @@ class Runner:
 
     def forget_prefixes(self) -> None:
         """Drop the cached prefixes after a pass: they take memory, and the weights may change."""
-        self._prefixes = PrefixCache(self.batching.most_carried, self.engine.sp_degree)
+        room = snapshot_budget(self.engine.backbone)
+        if self.reference is not None:
+            room = max(room, snapshot_budget(self.reference.backbone))
+        self._prefixes = PrefixCache(self.batching.most_carried, self.engine.sp_degree, room)
 
     @contextmanager
     def lending_model(self) -> Iterator[None]:

@@ -43,12 +43,12 @@ PACKED = {
     "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 40},
     "olmo2": {},
     "stablelm": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 PADDED = {
     "bloom": {},
     "doge": {"keep_window_size": 24},
     "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama4_text": {"attention_chunk_size": 24, "intermediate_size_mlp": 48, "head_dim": 8},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
 }

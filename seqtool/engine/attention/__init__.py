@@ -95,6 +95,13 @@ class PackedLayout:
         windowed.levels = self.levels
         return windowed
 
+    def __getitem__(self, index: Any) -> PackedLayout:
+        """Allow a slice that takes all, as Gemma 4's before the layers that share their keys."""
+        for part in index if isinstance(index, tuple) else [index]:
+            if not isinstance(part, slice) or part not in (slice(None), slice(0, None)):
+                raise Unsupported("it applies the attention mask itself")
+        return self
+
     @cached_property
     def _spans(self) -> SpanKernel:
         return SpanKernel(self.visibility)
