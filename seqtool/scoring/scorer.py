@@ -339,7 +339,8 @@ def _data_config(settings: dict[str, Any]) -> DataConfig:
     columns = settings.get("columns") or {}
     _check_keys(settings, _RECORD_KEYS)
     _check_keys(columns, [field.name for field in fields(Columns)])
-    data = DataConfig(**(settings | {"columns": Columns(**columns)}))
+    data = DataConfig(**settings)
+    data.columns = Columns(**columns)
     validate(data, "data.")
     return data
 

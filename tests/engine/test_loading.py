@@ -106,12 +106,12 @@ def mxfp4(tmp_path):
     return with_config(folder, quantization_config=settings)
 
 
-def test_mxfp4_is_dequantised_and_an_adapter_learns_through_it(mxfp4, fetched, tmp_path, caplog):
+def test_mxfp4_is_dequantised_and_an_adapter_learns_through_it(mxfp4, fetched, tmp_path):
     from transformers import AutoModelForCausalLM, Mxfp4Config
 
     data = write_jsonl(tmp_path / "pairs.jsonl", plain.pairs())
-    plain.train(mxfp4, data, tmp_path / "run", *plain.FOUR_STEPS, "train.lora.rank=2")
-    assert "is dequantised from mxfp4" in caplog.text and fetched == []
+    outcome = plain.train(mxfp4, data, tmp_path / "run", *plain.FOUR_STEPS, "train.lora.rank=2")
+    assert "is dequantised from mxfp4" in outcome.stderr and fetched == []
     options = {"quantization_config": Mxfp4Config(dequantize=True), "use_kernels": False}
     whole = AutoModelForCausalLM.from_pretrained(mxfp4, dtype=torch.float32, **options)
     shutil.copytree(mxfp4, tmp_path / "whole")
