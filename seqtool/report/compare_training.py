@@ -170,8 +170,8 @@ def _settings_table(letters: Letters, differences: Mapping[str, Sequence[str]]) 
     if len(letters) > len(facts):
         lines = [list(line) for line in zip(*lines, strict=True)]
     table = Table([Column("", "name")], [Row(line) for line in lines[1:]])
-    for heading, *cells in list(zip(*lines, strict=True))[1:]:
-        folds = max(map(len, cells)) > _LONGEST_UNFOLDED_SETTING
+    folds = any(max(map(len, cells)) > _LONGEST_UNFOLDED_SETTING for cells in facts.values())
+    for heading in lines[0][1:]:
         table.columns.append(Column(heading, "name" if folds else "number", verbatim=True))
     return table
 
