@@ -67,6 +67,10 @@ def test_each_config_is_composed_once(flags, jobs, compositions):
     assert spy.call_count == compositions
 
 
+def test_a_number_stays_one_where_a_word_may_stand_too():
+    assert config_from_hydra("train.keep_checkpoints=3").train.keep_checkpoints == 3
+
+
 def test_a_hook_that_hydra_has_renamed_fails_loudly(monkeypatch):
     monkeypatch.delattr(ConfigLoaderImpl, "_compose_config_from_defaults_list")
     outcome = command_line("eval-ppl", "--cfg", "job")

@@ -125,10 +125,11 @@ def _as_type(value: Any, hint: Any, name: str) -> Any:
         return value
     options = get_args(hint) if isinstance(hint, UnionType) else (hint,)
     allowed = [get_origin(option) or option for option in options]
-    if type(value) is int and str in allowed:  # YAML reads `config: 2020` as a number.
-        return str(value)
-    if type(value) is int and float in allowed:
-        return float(value)
+    if type(value) is int and int not in allowed:
+        if float in allowed:
+            return float(value)
+        if str in allowed:  # YAML reads `config: 2020` as a number.
+            return str(value)
     if type(value) not in allowed:
         wanted = " or ".join(_TYPE_NAMES.get(kind, kind.__name__) for kind in allowed)
         raise ConfigError(f"{name} must be {wanted}, not {value!r}.")
