@@ -57,7 +57,7 @@ class _Usage:
         for setting in all_settings(config):
             if setting.declared["used_by"] & command:
                 self._used.append(setting.key)
-        self._idle = {}
+        self._idle: dict[str, str] = {}  # the reason, by key
         for keys, reason in _idle_keys(config, command):
             self._idle |= dict.fromkeys(keys, reason)
         if config.model.init == "random" and command != Command.COLLATE_CHECK:

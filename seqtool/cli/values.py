@@ -129,7 +129,7 @@ def coerce(names: Names, wanted: Any, written: Written) -> Any:
     if isinstance(guess, str) and (guess == MISSING or guess.startswith("${")):
         return guess  # Its value comes later.
     entries = written.entries()
-    if entries is not None and wanted is not str:
+    if entries is not None and wanted not in (str, list[str]):  # A text may look like a mapping.
         mapping = {}
         for name, entry in entries.items():
             entry_names = (*names, name)
@@ -197,9 +197,9 @@ def _type_below(schema: Any, names: Names) -> Any:
     for name in names:
         if get_origin(wanted) is dict:
             return Any
-        if not is_dataclass(wanted) or name not in _field_types(wanted):
+        wanted = _field_types(wanted).get(name)
+        if wanted is None:
             return None
-        wanted = _field_types(wanted)[name]
         if isinstance(wanted, UnionType):
             wanted = get_args(wanted)[0]
     return wanted
@@ -207,7 +207,8 @@ def _type_below(schema: Any, names: Names) -> Any:
 
 @cache
 def _field_types(schema: Any) -> dict[str, Any]:
-    return get_type_hints(schema)
+    """Return the types of a dataclass's fields. Any other type has none."""
+    return get_type_hints(schema) if is_dataclass(schema) else {}
 
 
 def _advice(key: str, groups: Groups | None) -> str:
