@@ -170,9 +170,14 @@ FIGURES: Mapping[str, Figure] = {
     "reference/top1_agreement": Figure("same top token", ".2%", "higher"),
     # Training.
     "objective_loss": Figure("objective's loss", "", "lower"),
+    "router_loss": Figure("router loss", "", "lower"),
+    "busiest_expert_share": Figure("busiest expert's share", ".1%", "lower"),
     "grad_norm": Figure("gradient norm", "", "neither"),
     "lr": Figure("learning rate", "", "neither"),
 }
+
+# Only the training batches of a mixture of experts have these figures.
+ROUTING_KEYS = ("router_loss", "busiest_expert_share")
 
 _PREFERENCE_FIGURES = {
     "reward_margin": Figure("reward margin", "+.4f", "higher"),
@@ -339,10 +344,12 @@ class TrainingFigures:
         return declarations
 
     def of_batch(self) -> dict[str, Figure]:
-        """Return the figures of a training batch: its loss, and then the objective's."""
+        """Return the figures of a training batch: its loss, the objective's, and a mixture's."""
         figures = {"loss": FIGURES["loss"]}
         for key in self.objective:
             figures[key] = figure_of(key, self.objective)
+        for key in ROUTING_KEYS:
+            figures[key] = FIGURES[key]
         return figures
 
     def of_set(self, name: str) -> dict[str, Figure]:

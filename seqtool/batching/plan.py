@@ -44,6 +44,7 @@ class Batching:
     multiple: int = 1  # the width is rounded up to a multiple of this
     pad_id: int = 0
     feed_all: bool = False  # also feed the tokens that predict no target
+    feed_all_but_last: bool = False  # as a mixture of experts' balancing loss needs
 
     def with_budget(self, tokens: int) -> Batching:
         """Return a copy with a hard budget, which batches do not exceed even to share a prefix."""
@@ -57,7 +58,7 @@ class Batching:
         """Return the tokens that go through the model: those before the last target."""
         if self.feed_all or example.images:  # a model counts its image tokens, so none may go
             return example.tokens
-        if self.alone_above:  # the row's length sets this model's RoPE
+        if self.feed_all_but_last or self.alone_above:  # the row's length may set the RoPE
             return example.tokens[:-1]
         after_last_target = int(example.targets[::-1].argmax())
         return example.tokens[: -1 - after_last_target]

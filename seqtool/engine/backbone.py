@@ -27,7 +27,7 @@ from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
 from seqtool.engine.linear_layers import cpu_kernels
 from seqtool.engine.matmul import DEFAULT_KERNELS, choose_kernels
-from seqtool.engine.model_info import ModelInfo
+from seqtool.engine.model_info import ModelInfo, outputs_router_logits
 from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import Carry
 from seqtool.engine.recurrent import along_the_tree
@@ -112,6 +112,9 @@ class Backbone:
 
     def call(self, **inputs: Any) -> Tensor:
         """Run the model's own forward, and return its logits."""
+        if outputs_router_logits(self.model_info.inner.config):
+            # Nothing reads the model's own balancing loss, which fails on a trimmed last layer.
+            inputs["output_router_logits"] = False
         with self.precision.context(self.device):
             logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
         if self.model_info.adapter_sets("is_prompt_learning"):  # its virtual tokens come first

@@ -238,16 +238,19 @@ class Engine:
 
     @contextmanager
     def loss_inputs(
-        self, batch: Batch, wanted: LossInputs, teacher: Engine | None = None
+        self, batch: Batch, wanted: LossInputs, teacher: Engine | None = None, whole: bool = False
     ) -> Iterator[dict[str, Tensor]]:
-        """Yield what a loss wants of the N targets, with gradients. Call `backward` inside."""
+        """Yield what a loss wants of the N targets, with gradients. Call `backward` inside.
+
+        `whole` computes the last layer at all positions, not only where a target needs it.
+        """
         teacher_logits = None
         if teacher is not None:
             # FSDP leaves a frozen model's head gathered, so backward can compute the teacher's
             # logits again.
             with teacher.evaluating(), teacher.backbone.prepared(batch) as work:
                 teacher_logits = teacher.backbone.root(work.logits)
-        with self.backbone.prepared(batch) as work:
+        with self.backbone.prepared(batch, whole) as work:
             yield work.loss_inputs(wanted, teacher_logits)
 
     @contextmanager

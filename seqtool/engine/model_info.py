@@ -158,6 +158,12 @@ class ModelInfo:
         return transforms
 
 
+def outputs_router_logits(config: Any) -> bool:
+    """Say whether a config makes every forward pass compute its experts' balancing loss."""
+    configs = (config, config.get_text_config())
+    return any(getattr(part, "output_router_logits", False) for part in configs)
+
+
 def _largest(size: int | list[int] | None) -> int | None:
     """Return a size, or its maximum where a config lists one for each layer."""
     if isinstance(size, list):
