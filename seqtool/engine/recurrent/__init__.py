@@ -130,7 +130,7 @@ def _diverted(module: ModuleType, name: str) -> Iterator[None]:
 
 def _shared_functions(model_info: ModelInfo) -> list[tuple[ModuleType, str]]:
     """List the shared functions that the modules of the mixers' classes have."""
-    module_names = set()
+    module_names: set[str] = set()
     for mixer in model_info.mixers:
         # FSDP gives a module a subclass of its own, so the bases count too.
         module_names.update(base.__module__ for base in type(mixer).__mro__)

@@ -107,7 +107,7 @@ class DeltaRule(Scan):
         written = torch.linalg.solve_triangular(
             key_key * beta, value * beta, upper=False, unitriangular=True
         )
-        output = query_key @ written
+        output: Tensor = query_key @ written
         if from_state is not None:
             output = output + from_state
         output = output * query.shape[-1] ** -0.5
