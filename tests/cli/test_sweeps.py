@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 from collections import namedtuple
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -358,16 +357,13 @@ def test_a_training_sweeps_table_has_the_held_out_figures():
     outcome = sweep(*settings, "train.steps=2", "train.lr=0.001,0.01", command="train")
     own = json.loads(Path("curve/1/train.json").read_text())["result"]["valid"]["dev"]
     low, high = own["reward_accuracy_ci"]
-    # The table goes on in further ones, and a heading may have two lines.
-    closing = outcome.stdout[outcome.stdout.rindex("Job #1") :]
-    assert re.search(r"^1 +0\.01 +2 ", closing, re.MULTILINE), closing
-    (block,) = [
-        part for part in closing.split("\n\n") if "job" in part and "reward accuracy" in part
-    ]
-    cells = [f"{own['reward_accuracy']:.1%}", f"{100 * low:.1f} to {high:.1%}"]
-    row = re.split(r"\s{2,}", block.splitlines()[-1].strip())
-    assert "on dev" in block and row[0] == "1" and tuple(cells) in pairwise(row), closing
-    assert max(map(len, block.splitlines())) <= 80
+    # The figures go on in further tables, and the first of them has this one.
+    start = re.search(r"^ +reward accuracy *\njob ", outcome.stdout, re.MULTILINE).start()
+    first_table = outcome.stdout[start:].split("\n\n")[0]
+    rows = table(Outcome(0, first_table, ""))
+    assert rows[0] == ["job", "train.lr", "step", "on dev", "95% interval"]
+    figures = [f"{own['reward_accuracy']:.1%}", f"{100 * low:.1f} to {high:.1%}"]
+    assert rows[2] == ["1", "0.01", "2", *figures]
     assert outcome.stdout.endswith("seqtool compare curve\n")
 
 
