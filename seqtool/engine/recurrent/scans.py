@@ -107,11 +107,12 @@ class DeltaRule(Scan):
         written = torch.linalg.solve_triangular(
             key_key * beta, value * beta, upper=False, unitriangular=True
         )
-        output: Tensor = query_key @ written
+        output = query_key @ written
         if from_state is not None:
             output = output + from_state
         output = output * query.shape[-1] ** -0.5
-        return output.transpose(1, 2).to(tensors[0].dtype)
+        result: Tensor = output.transpose(1, 2).to(tensors[0].dtype)
+        return result
 
 
 class Mamba2(Scan):
