@@ -12,8 +12,8 @@ from seqtool.config import ModelConfig
 from seqtool.errors import SeqtoolError
 from seqtool.models.hub import Location
 from seqtool.models.kinds import kind_of
-from seqtool.models.parts import NO_ADAPTER, explicit_settings
-from seqtool.models.training_place import TrainingPlace, training_place
+from seqtool.models.parts import explicit_settings
+from seqtool.models.training_place import TrainingPlace, trained_part, training_place
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,8 @@ class ModelPreview:
 
 
 def preview(settings: ModelConfig) -> ModelPreview:
-    name = settings.adapter
-    if not name or name == NO_ADAPTER:
-        name = settings.path
-    return ModelPreview(name, training_place(settings, quiet=True), _tokenizer_file(settings))
+    place = training_place(settings, quiet=True)
+    return ModelPreview(trained_part(settings), place, _tokenizer_file(settings))
 
 
 def holds_weights_file(path: str) -> bool:

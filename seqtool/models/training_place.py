@@ -15,6 +15,7 @@ import xxhash
 from seqtool.config import ModelConfig
 from seqtool.errors import DataError
 from seqtool.messages import warn
+from seqtool.models.parts import NO_ADAPTER
 from seqtool.runs.outputs import CHECKPOINT_RECORD, CHECKPOINTS, METRICS, MODEL, TRAIN_RECORD
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import read_json
@@ -35,8 +36,8 @@ class TrainingPlace:
 
 
 def training_place(settings: ModelConfig, quiet: bool = False) -> TrainingPlace | None:
-    """Return None for a model that is no checkpoint. A named adapter is what was trained."""
-    path = settings.adapter or settings.path
+    """Return where the model lies in its training run, or None if it is no checkpoint."""
+    path = trained_part(settings)
     if settings.init == "random" or not path or not os.path.isdir(path):
         return None
     folder = Path(path).resolve()  # A link such as `latest` lies where its target does.
@@ -52,6 +53,13 @@ def training_place(settings: ModelConfig, quiet: bool = False) -> TrainingPlace 
             warn(f"The step of {path} is unknown: {error}")
         return TrainingPlace(None, None, None, _run_label(_run_folder(folder)))
     return None
+
+
+def trained_part(settings: ModelConfig) -> str | None:
+    """Return the place of what was trained: the adapter if one is named, or else the weights."""
+    if settings.adapter and settings.adapter != NO_ADAPTER:
+        return settings.adapter
+    return settings.path
 
 
 def _has_seqtools_progress(folder: Path) -> bool:

@@ -123,7 +123,10 @@ def holds_same_weights(stored: RunRecord, export: Export) -> bool:
     """Tell whether `stored` is a whole export of these weights, with these settings."""
     if stored.content.get("export") != asdict(export.config.export):
         return False
-    if stored.provenance["model"] != _origin(export):
+    origin = _origin(export)
+    if stored.model.training is None:  # Under model.adapter=none, an earlier release noted none.
+        origin["training"] = None
+    if stored.provenance["model"] != origin:
         return False
     if stored.checksums:
         return set(damaged_files(stored.folder, stored.checksums)) <= {stored.folder / MODEL_CARD}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from seqtool import ConfigError, Scorer
+from seqtool.models.resolve import identify_model
 from tests import field, models
 from tests.cli import read_jsonl, seqtool
 from tests.engine.test_accounting import rewrite
@@ -73,6 +75,12 @@ def test_a_reference_and_the_scorer_have_the_same_choice():
     with pytest.raises(ConfigError, match="adapter=none"):
         Scorer.from_pretrained(folder)
     assert scorer_loss(folder, adapter="none") == TUNED_LOSS
+
+
+def test_weights_without_their_adapter_keep_their_place_in_training():
+    folder = Path("m/merged-and-adapter").rename("m/checkpoint-500")
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": 500}))
+    assert identify_model(models.source(folder, adapter="none")).training.step == 500
 
 
 @pytest.mark.parametrize("lora", [[], ["train.lora.rank=2"]])
