@@ -120,7 +120,6 @@ class Adapter:
     def _convert(self, checkpoint: Checkpoint, lora: LoraConfig, folder: Path) -> None:
         """Write an old checkpoint as peft's files, with the frozen weights of its start."""
         import torch
-        from peft import PeftConfig, load_peft_weights
         from safetensors.torch import save_file
 
         from seqtool.models.checkpoint_tensors import StoredTensors
@@ -129,10 +128,9 @@ class Adapter:
         if self.continued is None:
             peft_config = lora_settings(lora, lora.rank or 1)
         else:
-            with self.continued.loading():
-                peft_config = PeftConfig.from_pretrained(self.continued.path)
-                for name, tensor in load_peft_weights(self.continued.path, device="cpu").items():
-                    tensors[name] = tensor.clone()
+            peft_config = read_peft_config(self.continued)
+            for name, tensor in read_peft_tensors(self.continued).items():
+                tensors[name] = tensor.clone()
         peft_config.base_model_name_or_path = None  # A checkpoint's base has a check of its own.
         stored = StoredTensors(checkpoint.path)
         for live_name in stored.weights:
@@ -147,6 +145,22 @@ class Adapter:
         if checkpoint.generation_config:
             shutil.copy(checkpoint.generation_config, folder)
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def read_peft_config(files: Location) -> Any:
+    """Read the config of an adapter in peft's format."""
+    from peft import PeftConfig
+
+    with files.loading():
+        return PeftConfig.from_pretrained(files.path, revision=files.commit)
+
+
+def read_peft_tensors(files: Location) -> dict[str, Any]:
+    """Read the tensors of an adapter in peft's format to the host, by their names in its file."""
+    from peft import load_peft_weights
+
+    with files.loading():
+        return dict(load_peft_weights(files.path, device="cpu", revision=files.commit))
 
 
 def other_start(

@@ -30,6 +30,8 @@ from seqtool.private_api.torch import PICKLED_IN_CHECKPOINT_INDEX
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """This unpickler builds only the classes that describe tensors, and refuses any other."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
             return PurePath  # It says where the checkpoint was written, which nothing uses.
@@ -40,7 +42,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class SafeReader(FileSystemReader):
-    """SafeReader is a reader for torch's `load`. Its constructor reads and checks the index."""
+    """This reader gives torch's `load` an index that it has read safely, and checked."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -53,13 +55,16 @@ class SafeReader(FileSystemReader):
 
 
 def _check_index(index: Metadata) -> None:
+    """Refuse an index that would have torch unpickle, leave gaps, or read outside the folder."""
     for name, entry in index.state_dict_metadata.items():
         if not isinstance(entry, TensorStorageMetadata):
             raise ValueError(f"{name} is no tensor, and only tensors are read")
-        if sum(math.prod(chunk.sizes) for chunk in entry.chunks) != math.prod(entry.size):
+        stored_elements = sum(math.prod(chunk.sizes) for chunk in entry.chunks)
+        if stored_elements != math.prod(entry.size):
             raise ValueError(f"the stored pieces of {name} do not add up to it")
     for place in index.storage_data.values():
-        if PurePath(place.relative_path).name != place.relative_path or place.transform_descriptors:
+        is_in_folder = PurePath(place.relative_path).name == place.relative_path
+        if not is_in_folder or place.transform_descriptors:
             raise ValueError(f"its index names {place.relative_path}, which is not a file in it")
 
 
@@ -71,15 +76,20 @@ class StoredTensors:
         self._reader = SafeReader(folder)
         # The reader has checked that every entry describes a tensor.
         entries: Any = self._reader.index.state_dict_metadata
-        self._keys: dict[str, str] = {}  # the model's name -> the checkpoint's key
-        for key in entries:
-            kind, _, name = key.partition(".")
-            if kind in ("weights", "buffers"):
-                self._keys[name] = key
-        self.shapes = {name: entries[key].size for name, key in self._keys.items()}
-        self.weights = [name for name, key in self._keys.items() if key.startswith("weights.")]
+        self._keys: dict[str, str] = {}  # This maps the model's names to the checkpoint's keys.
+        self.shapes: dict[str, torch.Size] = {}
+        self.weights: list[str] = []  # These are the names of the tensors that are no buffers.
+        for key, entry in entries.items():
+            group, _, name = key.partition(".")
+            if group not in ("weights", "buffers"):  # An old one has the optimiser's tensors too.
+                continue
+            self._keys[name] = key
+            self.shapes[name] = entry.size
+            if group == "weights":
+                self.weights.append(name)
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Return a whole tensor on the host, however many ranks stored its pieces."""
         tensor = torch.empty(self.shapes[name], dtype=dtype)
         with _as_damage(self._folder), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -95,14 +105,16 @@ class StoredTensors:
                     continue
                 with (self._folder / place.relative_path).open("rb") as file:
                     file.seek(place.offset)
-                    if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip():
-                        raise ValueError(f"{piece.fqn} does not match its checksum")
+                    archive = io.BytesIO(file.read(place.length))
+                if zipfile.ZipFile(archive).testzip() is not None:
+                    raise ValueError(f"{piece.fqn} does not match its checksum")
 
 
 def verify_share(checkpoint: Checkpoint, rank: int, ranks: int) -> None:
     """Verify one rank's share of a checkpoint's files, so that no file is read twice."""
-    checkpoint.verify(sorted(checkpoint.checksums)[rank::ranks])
-    if not checkpoint.checksums and rank == 0:
+    if checkpoint.checksums:
+        checkpoint.verify(sorted(checkpoint.checksums)[rank::ranks])
+    elif rank == 0:
         StoredTensors(checkpoint.path).check_pieces()
 
 
@@ -111,9 +123,11 @@ def first_cause(error: BaseException) -> BaseException:
     cause = error
     failures = getattr(error, "failures", {})
     if failures:
-        cause = next(iter(failures.values()))[0]  # Each is an error with its traceback.
+        cause, _traceback = next(iter(failures.values()))
     # torch.save meets a full disk as an OSError, then fails again as it closes the file.
-    return cause.__context__ if isinstance(cause.__context__, OSError) else cause
+    if isinstance(cause.__context__, OSError):
+        return cause.__context__
+    return cause
 
 
 @contextmanager
@@ -121,9 +135,9 @@ def _as_damage(folder: Path) -> Iterator[None]:
     """Report an error in the block as damage. A damaged pickle raises almost any kind."""
     try:
         yield
-    except (CheckpointException, Exception) as error:
+    except (CheckpointException, Exception) as error:  # The first is only a BaseException.
         cause = first_cause(error)
-        if isinstance(cause, KeyboardInterrupt | MemoryError | PermissionError):
+        if isinstance(cause, KeyboardInterrupt | MemoryError | PermissionError):  # It is no damage.
             raise cause from None
         detail = str(cause).strip().partition("\n")[0] or type(cause).__name__
         raise Damaged(f"{folder} is damaged: {detail}") from error

@@ -36,8 +36,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 class Outage:
     """An outage is the reason why a repository's cached copy is being used."""
 
-    error: SeqtoolError
-    lacks_tokenizer: bool
+    error: SeqtoolError  # This is raised if the cache turns out to lack a file.
+    lacks_tokenizer: bool  # The cached copy has no tokenizer files.
 
 
 @dataclass(frozen=True)
@@ -115,19 +115,21 @@ class Hub:
         self._outages.update(other._outages)
 
     def _find_commit(self, repo: str, file: str, revision: str | None) -> str | None:
+        """Return the commit at which `repo` has `file`: the Hub's, or else the cached one."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
 
-        depth = file.count("/")
+        # This is a path, or a mark that the repository lacks the file, or None if neither is known.
         cached = try_to_load_from_cache(repo, file, revision=revision)
         snapshot = None
         cached_commit = None
-        can_do_without = cached is not None  # The cache also notes which files a repository lacks.
+        cache_suffices = cached is not None
         if isinstance(cached, str):
-            snapshot = Path(cached).parents[depth]
-            cached_commit = snapshot.name  # The cache names a snapshot's folder after its commit.
-            can_do_without = _is_whole(snapshot, file)
-        will_wait = not can_do_without and repo not in self._outages
+            snapshot = _snapshot_of(cached, file)
+            cached_commit = snapshot.name
+            cache_suffices = _is_whole(snapshot, file)
+
+        will_wait = not cache_suffices and repo not in self._outages
         try:
             commit = ask_commit(repo, file, revision, wait_if_busy=will_wait)
         except RemoteEntryNotFoundError:
@@ -141,7 +143,13 @@ class Hub:
         if commit == cached_commit:
             return commit
         # A download by the revision's name also notes its commit, for a later run with no network.
-        return Path(str(hf_hub_download(repo, file, revision=revision))).parents[depth].name
+        downloaded = hf_hub_download(repo, file, revision=revision)
+        return _snapshot_of(str(downloaded), file).name
+
+
+def _snapshot_of(cached_path: str, file: str) -> Path:
+    """Return the cache's folder that holds a repository's `file`. It is named after the commit."""
+    return Path(cached_path).parents[file.count("/")]
 
 
 def _is_whole(snapshot: Path, file: str) -> bool:
@@ -160,10 +168,12 @@ def _has_tokenizer(snapshot: Path) -> bool:
 
 
 def has_any_file(folder: Path, patterns: tuple[str, ...]) -> bool:
+    """Return whether anything in `folder` matches one of the glob `patterns`."""
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def _has_weights(snapshot: Path) -> bool:
+    """Return whether a cached snapshot has its weights, with every shard that its index lists."""
     for name in _WEIGHTS:
         index = snapshot / f"{name}.index.json"
         if index.is_file():
@@ -256,40 +266,59 @@ def explained(path: str, less_memory: str = "parallel=fsdp") -> Iterator[None]:
 
 
 def _explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
-    causes = list(_causes(error))
-    # Errors are told by name, since their classes are in libraries that may not be imported yet.
-    kinds: set[str] = set()
-    for cause in causes:
-        kinds.update(kind.__name__ for kind in type(cause).__mro__)
+    """Return the error to show for a library's `error`, with what the user can do about it."""
+    explanation = _explain_download(path, error)
+    if explanation is None:
+        return _explain_load(path, error, less_memory)
+    return explanation
+
+
+def _explain_download(path: str, error: BaseException) -> SeqtoolError | None:
+    """Explain why the files did not arrive. Return None if `error` is about something else."""
+    class_names = _class_names(error)
     status = _status(error)
-    detail = " ".join(str(error).split())[:400]
-    if "GatedRepoError" in kinds:
+    if "GatedRepoError" in class_names:
         return ConfigError(
             f"{path} is gated. Accept its terms on its Hub page, then run `hf auth login`."
         )
-    if "RevisionNotFoundError" in kinds:
+    if "RevisionNotFoundError" in class_names:
         return ConfigError(f"{path} has no such revision. Give a branch, tag or commit of it.")
     if status == 429 or status >= 500:
         return RunError(f"{path} cannot be downloaded: the Hub answered {status}. Try again later.")
-    if status or "HFValidationError" in kinds:
+    if status or "HFValidationError" in class_names:
         return ConfigError(
             f"{path} is not a folder here, and the Hub did not serve it. "
             "Check the spelling. For a private model, run `hf auth login`."
         )
-    if kinds & {"OfflineModeIsEnabled", "TransportError", "ConnectionError"}:
-        return _unreachable(path, offline="OfflineModeIsEnabled" in kinds, detail=detail)
-    if any(getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for cause in causes):
+
+    absent = f"{path} is neither a folder here nor whole in the cache"
+    if "OfflineModeIsEnabled" in class_names:
+        return RunError(f"{absent}, and HF_HUB_OFFLINE is set. Unset it to download the files.")
+    if "TransportError" in class_names or "ConnectionError" in class_names:
         return RunError(
-            f"{path} cannot be downloaded: the disk is full. Free some space, or set HF_HOME."
+            f"{absent}, and the Hub cannot be reached ({in_one_line(error)}). "
+            "Check the network, or give a folder."
         )
+    for cause in _causes(error):
+        if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return RunError(
+                f"{path} cannot be downloaded: the disk is full. Free some space, or set HF_HOME."
+            )
+    return None
+
+
+def _explain_load(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
+    """Explain why files that are here cannot be loaded."""
+    class_names = _class_names(error)
+    detail = in_one_line(error)
     if "trust_remote_code" in str(error):
         return ConfigError(
             f"{path} runs code of its own. If you trust it, add model.trust_remote_code=true "
             "(for a reference, reference.trust_remote_code=true)."
         )
-    if kinds & {"MemoryError", "OutOfMemoryError"} or "can't allocate memory" in detail:
+    if class_names & {"MemoryError", "OutOfMemoryError"} or "can't allocate memory" in detail:
         return RunError(f"{path} does not fit in memory. Try {less_memory}.")
-    if "SafetensorError" in kinds or _raised_in_torch_load(error):
+    if "SafetensorError" in class_names or _raised_in_torch_load(error):
         files = ", ".join(_damaged_files(Path(path))) or "a file of its weights"
         return ConfigError(
             f"{path} cannot be loaded: {files} is cut short, damaged or only a Git LFS pointer, "
@@ -303,14 +332,35 @@ def _explain(path: str, error: BaseException, less_memory: str) -> SeqtoolError:
     return ConfigError(f"{path} cannot be loaded: {detail}")
 
 
+def in_one_line(error: BaseException) -> str:
+    """Return a library's message as a part of one of seqtool's. Some run over many lines."""
+    return " ".join(str(error).split())[:400]
+
+
+def _class_names(error: BaseException) -> set[str]:
+    """Return the names of all classes of `error` and its causes.
+
+    Errors are told by name, since their classes are in libraries that may not be imported yet.
+    """
+    names = set()
+    for cause in _causes(error):
+        for error_class in type(cause).__mro__:
+            names.add(error_class.__name__)
+    return names
+
+
 def _raised_in_torch_load(error: BaseException) -> bool:
-    """A damaged .bin file raises almost any kind of error, depending on where the damage is."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
-    unreadable = isinstance(error, FileNotFoundError | PermissionError)
-    return "torch.serialization" in modules and not unreadable
+    """Return whether torch failed on what a .bin file holds. It may raise any kind of error."""
+    if isinstance(error, FileNotFoundError | PermissionError):  # Then the content was never read.
+        return False
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") == "torch.serialization":
+            return True
+    return False
 
 
 def _damaged_files(folder: Path) -> Iterator[str]:
+    """Yield the names of the weights' files that cannot be opened, as the libraries name none."""
     from safetensors import SafetensorError, safe_open
 
     for file in sorted(folder.glob("*.safetensors")):
@@ -323,16 +373,8 @@ def _damaged_files(folder: Path) -> Iterator[str]:
             yield file.name
 
 
-def _unreachable(path: str, offline: bool, detail: str) -> RunError:
-    absent = f"{path} is neither a folder here nor whole in the cache"
-    if offline:
-        return RunError(f"{absent}, and HF_HUB_OFFLINE is set. Unset it to download the files.")
-    return RunError(
-        f"{absent}, and the Hub cannot be reached ({detail}). Check the network, or give a folder."
-    )
-
-
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield `error` and the errors behind it, as its traceback would show them."""
     while error is not None:
         yield error
         if error.__cause__ is not None or error.__suppress_context__:

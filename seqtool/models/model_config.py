@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seqtool.errors import ConfigError, did_you_mean
+from seqtool.models.hub import in_one_line
 from seqtool.models.source import ModelSource
 
 # They say what the model is or how it was stored, and are no part of its design.
@@ -30,8 +31,7 @@ def read_config(source: ModelSource, defaults: Mapping[str, Any] | None = None) 
     try:
         changed = type(config).from_dict(values, name_or_path=path)
     except Exception as error:  # Each architecture has checks of its own.
-        detail = " ".join(str(error).split())[:400]
-        raise ConfigError(f"model.config does not fit {path}: {detail}") from error
+        raise ConfigError(f"model.config does not fit {path}: {in_one_line(error)}") from error
     text_config = changed.get_text_config()
     for part in (changed, text_config):
         vars(part).pop("quantization_config", None)  # It describes weights that are not loaded.

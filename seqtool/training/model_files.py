@@ -12,6 +12,7 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from seqtool.engine.adapters import replaced_weights
+from seqtool.models.hub import ADAPTER_CONFIG_FILE
 from seqtool.training.source_files import SourceFiles
 
 
@@ -38,7 +39,7 @@ def write_model(
     """
     _write_weights(model, folder, state)
     if has_adapter(model):
-        _sort_sets(model.active_peft_config, folder / "adapter_config.json")
+        _sort_sets(model.active_peft_config, folder / ADAPTER_CONFIG_FILE)
     else:
         source_files.restore_config(model.config, folder)
     source_files.write_companions(generation, folder)

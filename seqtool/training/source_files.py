@@ -16,15 +16,13 @@ from typing import Any
 import xxhash
 
 from seqtool.data.tokenizer_loading import with_present_rules
+from seqtool.models.hub import CONFIG_FILE, GENERATION_CONFIG_FILE, TOKENIZER_CONFIG_FILE
 from seqtool.models.source import ModelSource
 from seqtool.types import TokenizerInfo
 
-_CONFIG = "config.json"
-_GENERATION = "generation_config.json"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_FILES = (
-    _TOKENIZER_CONFIG,
+    TOKENIZER_CONFIG_FILE,
     "tokenizer.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -67,14 +65,14 @@ class SourceFiles:
 
     def has_config_keys(self, folder: Path) -> bool:
         """Tell whether any config.json in `folder` has all the keys that the source's has."""
-        saved = _read(folder / _CONFIG)
+        saved = _read(folder / CONFIG_FILE)
         if saved is None or self._config is None:
             return True
         return bool(json.loads(self._config).keys() <= json.loads(saved).keys())
 
     def restore_config(self, config: Any, folder: Path) -> None:
         """Replace the config.json that transformers wrote of `config` by the source's, updated."""
-        file = folder / _CONFIG
+        file = folder / CONFIG_FILE
         written = json.loads(file.read_bytes())
         values = self._updated_config(type(config), written)
         if values is None:
@@ -86,9 +84,11 @@ class SourceFiles:
         """Write the generation settings, the processor, and the tokenizer with its template."""
         files = dict(self._tokenizer_files)
         if generation is not None:
-            files[_GENERATION] = self._generation_settings(generation)
+            files[GENERATION_CONFIG_FILE] = self._generation_settings(generation)
         if self._tokenizer is not None and not self._is_beside_own_config(folder):
-            files[_TOKENIZER_CONFIG] = _with_class(files.get(_TOKENIZER_CONFIG), self._tokenizer)
+            files[TOKENIZER_CONFIG_FILE] = _with_class(
+                files.get(TOKENIZER_CONFIG_FILE), self._tokenizer
+            )
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
@@ -96,7 +96,7 @@ class SourceFiles:
     def _is_beside_own_config(self, folder: Path) -> bool:
         """Tell whether the tokenizer will get its class from the same model type as before."""
         origin = getattr(self._tokenizer, "source_folder", None)
-        if origin is None or self._folder is None or not (folder / _CONFIG).is_file():
+        if origin is None or self._folder is None or not (folder / CONFIG_FILE).is_file():
             return False
         return Path(origin).resolve() == self._folder.resolve()
 
@@ -249,19 +249,19 @@ def _rebuilt_files(tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = _files_in(Path(folder), _TOKENIZER_FILES)
-    settings = json.loads(files[_TOKENIZER_CONFIG])
+    settings = json.loads(files[TOKENIZER_CONFIG_FILE])
     settings["tokenizer_class"] = _class_name(tokenizer)
-    return files | {_TOKENIZER_CONFIG: _encoded(settings, None)}
+    return files | {TOKENIZER_CONFIG_FILE: _encoded(settings, None)}
 
 
 def _set_template(files: dict[str, bytes], template: str) -> None:
     """Put `template` in each place that has one, or else in a file of its own."""
     has_place = "chat_template.json" in files
-    for name in (_TOKENIZER_CONFIG, "processor_config.json", "chat_template.json"):
+    for name in (TOKENIZER_CONFIG_FILE, "processor_config.json", "chat_template.json"):
         settings = json.loads(files.get(name, b"{}"))
         if settings.get("chat_template") is not None:
             files[name] = _encoded(settings | {"chat_template": template}, files[name])
-            if name == _TOKENIZER_CONFIG:
+            if name == TOKENIZER_CONFIG_FILE:
                 has_place = True
     if _TEMPLATE in files or not has_place:
         files[_TEMPLATE] = template.encode()

@@ -16,6 +16,7 @@ from seqtool.data.tokenizer_loading import imposed_class, load_tokenizer, split_
 from seqtool.data.tokenizer_rules import rules_digest
 from seqtool.errors import ConfigError, SeqtoolError, counted
 from seqtool.messages import warn
+from seqtool.models.adapter import read_peft_config, read_peft_tensors
 from seqtool.models.hub import Location
 from seqtool.models.kinds import tokenizer_beside
 from seqtool.models.model_config import read_config
@@ -160,13 +161,10 @@ def was_corrected(vocabulary: TokenizerInfo) -> bool:
 
 def _read_adapter(source: ModelSource, base_size: int) -> tuple[Any, int]:
     """Return the adapter's peft config, and the size of the vocabulary that it learnt with."""
-    from peft import PeftConfig, load_peft_weights
-
     assert source.adapter is not None
-    with source.adapter.peft_files() as files, files.loading():
-        peft_config = PeftConfig.from_pretrained(files.path)
-        tensors = load_peft_weights(files.path, device="cpu")
-        return peft_config, adapted_size(base_size, peft_config, tensors)
+    with source.adapter.peft_files() as files:
+        peft_config = read_peft_config(files)
+        return peft_config, adapted_size(base_size, peft_config, read_peft_tensors(files))
 
 
 def _load_tokenizer(source: ModelSource) -> Any:
