@@ -53,7 +53,7 @@ def test_a_column_reaches_the_loss_through_windows_and_shared_prefixes(
     assert line["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert line["mean_weight"] == pytest.approx(sum(weights) / len(weights))
     assert "batch: mean weight" in outcome.stdout and "unread-column" not in outcome.stderr
-    assert "Mean weight" in (run / "report.html").read_text()
+    assert "last training batch: mean weight" in (run / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
