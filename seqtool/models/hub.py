@@ -10,17 +10,15 @@ from __future__ import annotations
 import errno
 import json
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import walk_tb
-from typing import Any, TypeVar
+from typing import Any
 
 from seqtool.errors import ConfigError, RunError, SeqtoolError
 from seqtool.messages import warn
-
-T = TypeVar("T")
 
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -202,19 +200,21 @@ def ask_commit(
     return metadata.commit_hash
 
 
-def patiently(work: Callable[[], T]) -> T:
-    """Do `work` again once the Hub is less busy. A few of the libraries' requests never retry."""
+def wait_until_served(error: Exception) -> bool:
+    """Repeat the request behind `error` until a busy Hub serves it, and return True then.
+
+    A few of the libraries' requests never retry. Any other error returns False at once.
+    """
     from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils import http_backoff  # type: ignore[attr-defined]
 
-    try:
-        return work()
-    except HfHubHTTPError as error:
-        request = error.response.request
-        if not is_busy(error) or request.method != "GET":
-            raise
-        http_backoff("GET", str(request.url), headers=request.headers)
-    return work()
+    if not isinstance(error, HfHubHTTPError) or not is_busy(error):
+        return False
+    request = error.response.request
+    if request.method != "GET":
+        return False
+    http_backoff("GET", str(request.url), headers=request.headers)
+    return True
 
 
 def is_busy(error: BaseException) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from seqtool.data.readers.resolved import source_commit
 from seqtool.data.readers.selection import Selection
 from seqtool.data.readers.streams import RawRow
 from seqtool.errors import DataError, RunError, SeqtoolError
-from seqtool.models.hub import ask_commit, is_busy, patiently
+from seqtool.models.hub import ask_commit, is_busy, wait_until_served
 
 _ROWS_AT_A_TIME = 64
 _MOST_COLUMNS = 4096
@@ -236,12 +235,13 @@ def _explained(data: DataConfig) -> Iterator[None]:
 
 def _builder(data: DataConfig, **options: Any) -> Any:
     commit = source_commit(data)
-    revision = commit or data.revision
-    builder = patiently(
-        partial(
-            datasets.load_dataset_builder, hub_id(data), data.config, revision=revision, **options
-        )
-    )
+    options["revision"] = commit or data.revision
+    try:
+        builder = datasets.load_dataset_builder(hub_id(data), data.config, **options)
+    except Exception as error:
+        if not wait_until_served(error):
+            raise
+        builder = datasets.load_dataset_builder(hub_id(data), data.config, **options)
     if commit not in (None, builder.hash):  # `datasets` has fallen back on what its cache holds.
         raise RunError(
             f"{data.path}: the Hub does not serve commit {commit} now, and the cache holds "
