@@ -116,11 +116,13 @@ def _heading(record: RunRecord, setup: Setup) -> dict[str, str]:
         "model": f"{config.model.path}, at random" if model.is_random else config.model.path,
         "data": ", ".join(record.data),
         "adapter": model.named_adapter,
+        "quantised to": model.quantize,
         "tokenizer": config.model.tokenizer,
     }
     if reference is not None:
         heading["reference"] = config.reference.path
         heading["reference's adapter"] = reference.named_adapter
+        heading["reference quantised to"] = reference.quantize
         heading["reference's precision"] = record.settings["reference.precision"]
     heading["precision"] = record.provenance["precision"]
     if config.score.temperature != 1:

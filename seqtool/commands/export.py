@@ -60,6 +60,8 @@ def _export(config: Config, job: Job) -> None:
     opening = {"model": source.path}
     if source.adapter:
         opening["adapter"] = source.adapter.path
+        if source.quantize and export.is_merged:
+            opening["model"] += f", unquantised (the adapter learnt on it in {source.quantize})"
     elif config.export.merge:
         warn(f"Warning: export.merge has no effect, as {source.path} has no adapter.")
     print_opening(opening)

@@ -230,7 +230,10 @@ def _group_by_variant(runs: Sequence[ScoringRun]) -> dict[str, list[ScoringRun]]
 
 
 def _all_settings(run: ScoringRun) -> dict[str, Any]:
-    settings = {"precision": run.precision}
+    settings: dict[str, Any] = {
+        "precision": run.precision,
+        "model.quantize": run.record.model.quantize,
+    }
     for name, of_data in run.settings.items():
         for key, value in of_data.items():
             settings[f"{key} of {name}" if len(run.names) > 1 else key] = value

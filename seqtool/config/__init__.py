@@ -28,6 +28,7 @@ _SAMPLE = "seqtool:"  # a path with this prefix names one of the bundled samples
 
 STANDARD_INPUT = ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")  # its names as a data path
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "amp_bf16", "amp_fp16")
+QUANTISATIONS = ("nf4", "int8")
 USUAL_SAVE_EVERY = 500
 USUAL_KEPT = 2  # checkpoints
 
@@ -45,6 +46,10 @@ class ModelConfig:
     hub_kernels: bool = setting(False, used_by=_WITH_WEIGHTS, binds=Binds.WORK)
     init: str | None = one_of(None, "random", binds=Binds.WORK)  # None: the stored weights
     config: dict[str, Any] = setting({}, binds=Binds.WORK)  # values that replace config.json's
+    # How bitsandbytes rounds the weights on loading. None: as the adapter was trained, if it was.
+    quantize: str | None = one_of(
+        None, *QUANTISATIONS, "none", used_by=_WITH_WEIGHTS, binds=Binds.WORK
+    )
 
 
 @section(EVAL | SCORE | TRAIN)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from seqtool.data.tokenize.vocabulary import adapted_size
 from seqtool.engine.accounting import account_for_adapter, some_tensors
+from seqtool.engine.bitsandbytes import import_without_downloads
 from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
 from seqtool.models.adapter import ADAPTER_NAME, stored_name
@@ -35,6 +36,7 @@ class AdapterLoader:
     def __init__(self, source: ModelSource, files: Location, trainable: bool) -> None:
         from peft import PeftConfig
 
+        import_without_downloads()
         assert source.adapter is not None
         self._files = files
         self._base_path = source.path
@@ -207,7 +209,10 @@ def _gather_replaced_weights(
 
 def _originals(model: Any, stored_names: Iterable[str], sharded: bool) -> dict[str, Tensor]:
     """Return the base's values of those tensors in an adapter's file that stand in for its own."""
-    weights = dict(model.named_parameters(remove_duplicate=False))
+    weights = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if weight.is_floating_point():  # A quantised weight's integers are not its values.
+            weights[name] = weight
     originals = {}
     for name in stored_names:
         base_name = _WRAPPERS.sub("", name)

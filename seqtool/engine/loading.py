@@ -11,11 +11,16 @@ from typing import Any
 import torch
 
 from seqtool.data.tokenize.vocabulary import load_config
-from seqtool.engine import assembly
+from seqtool.engine import assembly, bitsandbytes
 from seqtool.engine.accounting import account_for_model, some_tensors
 from seqtool.engine.adapters import AdapterLoader
 from seqtool.engine.compressed_tensors import check_gradients_pass, decompress, on_this_rank_alone
-from seqtool.engine.hub_kernels import downloads_refused, stays_quantised, use_installed_code
+from seqtool.engine.hub_kernels import (
+    downloads_refused,
+    quantisation_settings,
+    stays_quantised,
+    use_installed_code,
+)
 from seqtool.engine.precision import narrower_precision
 from seqtool.errors import ConfigError, either
 from seqtool.messages import warn
@@ -118,6 +123,7 @@ class _BaseLoader:
         source = self.source
         with self._loading() as config:
             self._check_files_fit(config)
+            placing = self._placing_options(config)
             with (
                 source.kind.pretrained_files(source.trust_remote_code) as (folder, options),
                 self._sharding(config),
@@ -126,13 +132,18 @@ class _BaseLoader:
                     folder,
                     config=config,
                     dtype=self.dtype,
-                    device_map=None if self.home.type == "cpu" else self.home,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,  # They are refused below, by name.
                     use_kernels=False,
+                    **placing,
                     **options,
                 )
+        report["mismatched_keys"] = [
+            *report["mismatched_keys"],
+            *bitsandbytes.mismatched_layers(model),
+        ]
         unused = account_for_model(model, report, source.config.path)
+        bitsandbytes.settle_layers(model)
         with self.world.at_own_pace(), source.config.loading(self.less_memory):
             decompress(model)
         if unused and self.world.is_main:
@@ -142,6 +153,24 @@ class _BaseLoader:
 
             tie_equal_weights(model, self.world)
         return model
+
+    def _placing_options(self, config: Any) -> dict[str, Any]:
+        """Return the options of `from_pretrained` that say where and how the weights are kept."""
+        source = self.source
+        if source.quantize or quantisation_settings(config):
+            bitsandbytes.import_without_downloads()
+        if source.quantize is None:
+            return {"device_map": None if self.home.type == "cpu" else self.home}
+        if self.sharded and torch.__version__ < "2.12":  # Its FSDP takes no integer weights.
+            raise ConfigError(
+                f"parallel=fsdp needs torch 2.12 or later for a model in {source.quantize}. "
+                "Upgrade torch, or use parallel=data."
+            )
+        empty = empty_model(source)
+        note = bitsandbytes.check_experts(source, empty)
+        if note and self.world.is_main:
+            warn(note)
+        return bitsandbytes.loading_options(source, empty, self.dtype, self.home)
 
     def _check_files_fit(self, config: Any) -> None:
         source = self.source
@@ -195,7 +224,7 @@ class _BaseLoader:
 
     def _sharding(self, config: Any) -> AbstractContextManager[Any]:
         """Return the context in which weights arrive. Quantised ones cannot be cut that early."""
-        if not self.keeps_only_shards or stays_quantised(config):
+        if not self.keeps_only_shards or self.source.quantize or stays_quantised(config):
             return nullcontext()
         from seqtool.engine.sharding import keeping_only_shards
 

@@ -127,7 +127,8 @@ def read_checkpoint(place: str | None) -> Checkpoint | None:
         base = progress["model"]["base"]
         if base is None:
             return Checkpoint(path, step, checksums)
-        start = ModelConfig(locate_base(path, base), commit_in(base["fingerprint"]))
+        revision = commit_in(base["fingerprint"])
+        start = ModelConfig(locate_base(path, base), revision, quantize=base.get("quantize"))
         return Checkpoint(path, step, checksums, True, start, base["fingerprint"])
     except (KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is damaged: its record of the run lacks {error}.") from error

@@ -96,6 +96,10 @@ class ModelKind:
     def check_trainable(self) -> None:
         """Refuse weights that cannot be trained."""
 
+    def why_not_quantisable(self) -> str | None:
+        """Say why `model.quantize` cannot apply to this kind, and what to name instead."""
+        return None
+
     def config_file(self) -> Path | None:
         """Return the config as a file. A Hub model's is in the cache once it is resolved."""
         path = Path(self.config.path)
@@ -214,6 +218,12 @@ class CheckpointKind(ModelKind):
             advice = self.checkpoint.base_advice()
             raise other_start(self.config.path, self.weights.path, fingerprint, recorded, advice)
 
+    def why_not_quantisable(self) -> str | None:
+        return (
+            "transformers does not load a training checkpoint. Name the run's model/, or the "
+            "folder that `seqtool export` makes of the checkpoint"
+        )
+
     @property
     def has_pretrained_weights(self) -> bool:
         return self.start is not None
@@ -255,6 +265,9 @@ class GgufKind(ModelKind):
             f"{self.file.name} is a GGUF file, which cannot be trained. Train the original, or the "
             "folder that `seqtool export` makes of this file."
         )
+
+    def why_not_quantisable(self) -> str | None:
+        return "a GGUF file has its own quantisation. Name the model that it was made from"
 
     def config_file(self) -> Path | None:
         return None

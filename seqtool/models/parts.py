@@ -11,7 +11,7 @@ from pathlib import Path
 
 from seqtool.config import ModelConfig
 from seqtool.errors import ConfigError
-from seqtool.models.checkpoint import Checkpoint, commit_in, locate_base, read_checkpoint
+from seqtool.models.checkpoint import ADAPTER, Checkpoint, commit_in, locate_base, read_checkpoint
 from seqtool.models.hub import (
     ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
@@ -22,6 +22,7 @@ from seqtool.models.hub import (
 from seqtool.models.model_record import recorded_base
 
 NO_ADAPTER = "none"  # This value of `model.adapter` passes over an adapter beside the weights.
+UNQUANTISED = "none"  # This value of `model.quantize` passes over the one that an adapter records.
 BASE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -50,7 +51,7 @@ def explicit_settings(settings: ModelConfig) -> ModelConfig:
 
     adapter_checkpoint = read_checkpoint(settings.adapter)
     if adapter_checkpoint is None:
-        return _follow_recorded_base(settings)
+        return _follow_recorded_base(_inherit_quantisation(settings))
     return _inherit_from_checkpoint(settings, adapter_checkpoint)
 
 
@@ -105,6 +106,21 @@ def _refuse_second_adapter(settings: ModelConfig) -> None:
         )
 
 
+def _inherit_quantisation(settings: ModelConfig) -> ModelConfig:
+    """Quantise the base of an adapter that seqtool wrote as its run did, wherever that base is."""
+    if settings.quantize or not settings.adapter:
+        return settings
+    base = recorded_base(settings.adapter)
+    if base is not None:
+        return replace(settings, quantize=base.get("quantize"))
+    folder = Path(settings.adapter).resolve()
+    if folder.name == ADAPTER:  # It may be the one in a checkpoint, which has the record.
+        checkpoint = read_checkpoint(str(folder.parent))
+        if checkpoint is not None and checkpoint.start is not None:
+            return replace(settings, quantize=checkpoint.start.quantize)
+    return settings
+
+
 def _follow_recorded_base(settings: ModelConfig) -> ModelConfig:
     """Follow the base of an adapter that seqtool wrote to its present folder, or to its commit."""
     base = recorded_base(settings.adapter)
@@ -116,7 +132,7 @@ def _follow_recorded_base(settings: ModelConfig) -> ModelConfig:
 
 
 def _inherit_from_checkpoint(settings: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """Fill in the revision, tokenizer and template that a checkpoint's adapter was trained with."""
+    """Fill in the settings that a checkpoint's adapter was trained with, and the user left out."""
     if not checkpoint.is_adapter or checkpoint.start is None:
         raise ConfigError(
             f"{settings.adapter} is a checkpoint of a whole model, and no adapter. "
@@ -135,4 +151,5 @@ def _inherit_from_checkpoint(settings: ModelConfig, checkpoint: Checkpoint) -> M
         revision=revision,
         tokenizer=settings.tokenizer or start.tokenizer,
         chat_template=settings.chat_template or start.chat_template,
+        quantize=settings.quantize or start.quantize,
     )

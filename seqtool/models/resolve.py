@@ -24,6 +24,7 @@ from seqtool.models.hub import (
 )
 from seqtool.models.kinds import has_tokenizer_files, kind_of
 from seqtool.models.parts import NO_ADAPTER, explicit_settings
+from seqtool.models.quantisation import check_quantisable
 from seqtool.models.source import Models, ModelSource
 from seqtool.models.trained_window import window_of
 from seqtool.models.training_place import TrainingPlace, training_place
@@ -104,10 +105,12 @@ def _resolve_both(config: Config, hub: Hub, weights: bool) -> Models:
     model = resolve_model(config.model, "model", hub, weights)
     if not weights:
         return Models(model)
+    check_quantisable(model)
     if not config.reference.path:
         _check_no_reference_settings(config.reference)
         return Models(model)
     reference = resolve_model(config.reference, "reference", hub)
+    check_quantisable(reference, "reference")
     return Models(
         _borrow_tokenizer(model, reference, "model", hub),
         _borrow_tokenizer(reference, model, "reference", hub),

@@ -12,7 +12,7 @@ from seqtool.models.adapter import Adapter
 from seqtool.models.checkpoint import Checkpoint
 from seqtool.models.hub import GENERATION_CONFIG_FILE, Location
 from seqtool.models.kinds import ModelKind
-from seqtool.models.parts import NO_ADAPTER
+from seqtool.models.parts import NO_ADAPTER, UNQUANTISED
 from seqtool.models.training_place import TrainingPlace
 
 
@@ -66,10 +66,20 @@ class ModelSource:
 
     @property
     def name(self) -> str:
-        """The model as the user named it."""
+        """The model as the user named it, with any quantisation."""
+        name = str(self.settings.path)
         if self.named_adapter:
-            return f"{self.settings.path} with {self.named_adapter}"
-        return str(self.settings.path)
+            name += f" with {self.named_adapter}"
+        if self.quantize:
+            name += f" ({self.quantize})"
+        return name
+
+    @property
+    def quantize(self) -> str | None:
+        """How loading quantises the base: as the user says, or else as the adapter was trained."""
+        if self.explicit.quantize == UNQUANTISED:
+            return None
+        return self.explicit.quantize
 
     @property
     def is_random(self) -> bool:
@@ -153,6 +163,10 @@ class ModelSource:
         self.kind.check_start()
         if self.adapter is not None and self.adapter.has_proven_base:
             self.adapter.check_base(self.path, self.kind.fingerprint())
+
+    def unquantised(self) -> ModelSource:
+        """Return the same files, to be loaded as they are stored."""
+        return replace(self, explicit=replace(self.explicit, quantize=UNQUANTISED))
 
     def without_adapter(self) -> ModelSource:
         """Return the base alone. It keeps this model's tokenizer."""

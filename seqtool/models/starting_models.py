@@ -209,6 +209,7 @@ class AdapterBase:
     path: str  # a Hub id, or the absolute path of a folder
     fingerprint: str
     original: str | None  # where `path` is a copy that seqtool keeps, the folder that it copied
+    quantize: str | None  # how it was quantised while the adapter learnt
 
     @classmethod
     def of(cls, source: ModelSource, owner: Path, staged_in: Path | None = None) -> AdapterBase:
@@ -220,10 +221,10 @@ class AdapterBase:
         copy = _kept_base(staged_in or owner)
         if copy is not None:
             path = owner.resolve() / STARTING_MODELS / copy["name"]
-            return cls(str(path), fingerprint, copy["original"])
+            return cls(str(path), fingerprint, copy["original"], source.quantize)
         if source.weights.is_local:
-            return cls(str(Path(source.path).resolve()), fingerprint, None)
-        return cls(source.path, fingerprint, None)
+            return cls(str(Path(source.path).resolve()), fingerprint, None, source.quantize)
+        return cls(source.path, fingerprint, None, source.quantize)
 
     def name_in(self, model: Any) -> None:
         """Record the base in the adapter's config, where peft looks for it."""
@@ -233,7 +234,10 @@ class AdapterBase:
 
     def described(self, folder: Path) -> dict[str, Any]:
         """Return the base as the record of the adapter in `folder` has it."""
-        return describe_base(folder, self.path, self.fingerprint, self.original)
+        described = describe_base(folder, self.path, self.fingerprint, self.original)
+        if self.quantize:
+            described["quantize"] = self.quantize
+        return described
 
 
 def keep_base(source: ModelSource, export: Path) -> None:

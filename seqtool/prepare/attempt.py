@@ -231,11 +231,14 @@ def _first_stage(
     data = {}
     for data_set in inputs.data_sets:
         data[data_set.name] = _certain_token_settings(data_set, config)
+    declared = bound_settings(config, Binds.WORK, command)
+    for role, source in zip(("model", "reference"), inputs.models, strict=False):
+        declared[f"{role}.quantize"] = source.quantize  # It may come from an adapter's record.
     return RunIdentity(
         command,
         models,
         data,
-        computation=bound_settings(config, Binds.WORK, command) | computation,
+        computation=declared | computation,
         files=_file_settings(inputs, command) | files,
     )
 

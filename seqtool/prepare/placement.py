@@ -121,7 +121,8 @@ class Placement:
         for role, source in zip(self._sources, models, strict=True):
             trial = self._trials[role]
             stored_name = stored.settings.get(trial.setting)
-            if stored.settings.get(role) == source.fingerprint:
+            stored_model = (stored.settings.get(role), stored.settings.get(f"{role}.quantize"))
+            if stored_model == (source.fingerprint, source.quantize):
                 trial.noise = dict((stored.noise or {}).get(role, {}))
                 if trial.precision.name in trial.noise:
                     trial.judge(trial.noise[trial.precision.name])

@@ -39,7 +39,12 @@ def describe_inputs(
     data = {}
     for data_set, loader in zip(inputs.data_sets, loaders, strict=True):
         data[loader.name] = _describe_data(loader, data_set.scan)
-    return {"model": model, "reference": reference, "data": data, "versions": _versions()}
+    versions = _versions()
+    for described, source in zip((model, reference), inputs.models, strict=False):
+        if described is not None and source.quantize:
+            described["quantize"] = source.quantize
+            versions["bitsandbytes"] = version("bitsandbytes")
+    return {"model": model, "reference": reference, "data": data, "versions": versions}
 
 
 def describe_checked_inputs(

@@ -29,6 +29,7 @@ class StoredModel:
     revision: str | None  # The Hub's commit, or a hash of local weights.
     tokenizer_fingerprint: str | None
     training: dict[str, Any] | None  # Its `step`, `epoch`, `tokens` and `run`, if they are known.
+    quantize: str | None  # How its weights were quantised on loading.
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> StoredModel:
@@ -38,11 +39,17 @@ class StoredModel:
             entry.get("revision"),
             entry.get("tokenizer_fingerprint"),
             entry.get("training"),
+            entry.get("quantize"),
         )
 
     @property
     def name(self) -> str:
-        return f"{self.path} + {self.adapter}" if self.adapter else self.path
+        name = self.path
+        if self.adapter:
+            name += f" + {self.adapter}"
+        if self.quantize:
+            name += f" ({self.quantize})"
+        return name
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ from seqtool.engine.precision import Precision, choose_precision, keeps_scores
 from seqtool.engine.trial import PrecisionTrial, describe_noise, load_on_sound_device
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.messages import warn
+from seqtool.models.quantisation import check_quantisable
 from seqtool.models.resolve import expand_home, resolve_model
 from seqtool.scoring.evaluate import evaluate
 from seqtool.scoring.lines import LineWriter
@@ -107,6 +108,7 @@ class Scorer:
         chat_template: str | PathLike[str] | None = None,
         trust_remote_code: bool = False,
         hub_kernels: bool = False,
+        quantize: str | None = None,
         precision: str = "auto",
         device: str = "auto",
         collator: str = "auto",
@@ -122,8 +124,11 @@ class Scorer:
             chat_template=_as_text(chat_template),
             trust_remote_code=trust_remote_code,
             hub_kernels=hub_kernels,
+            quantize=quantize,
         )
+        validate(settings, "model.")
         source = resolve_model(expand_home(settings))
+        check_quantisable(source)
         first_device = find_device(str(device))
         proposed = choose_precision(precision, first_device)
         trial = PrecisionTrial(str(source.settings.path), proposed, is_auto=precision == "auto")

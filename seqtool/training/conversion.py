@@ -79,7 +79,7 @@ def convert(
 def _load(source: ModelSource, seed: int, is_written: bool) -> Any:
     """Load a model in fp32. `is_written` is false for the base of an adapter that stays one."""
     gc.collect()  # An earlier model's modules form reference cycles, which hold its weights.
-    model = load_model(source, torch.float32, _CPU, seed=seed)
+    model = load_model(source.unquantised(), torch.float32, _CPU, seed=seed)
     if is_written and getattr(model, "is_quantized", False):
         raise ConfigError(
             f"{source.path} is quantised, so it has no fp32 weights to merge into or to convert. "

@@ -124,6 +124,11 @@ def _check_lora(lora: LoraConfig, model: ModelSource) -> None:
     if lora.rank is None:
         if lora != LoraConfig():
             raise ConfigError("LoRA is off until train.lora.rank is set. Add train.lora.rank=16.")
+        if model.quantize and model.adapter is None:
+            raise ConfigError(
+                f"The weights that model.quantize={model.quantize} rounds cannot be trained. "
+                "Add train.lora.rank=16 for QLoRA, or leave model.quantize out."
+            )
         return
     if model.is_random:
         raise ConfigError(

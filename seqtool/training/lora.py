@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from seqtool.config import LoraConfig
+from seqtool.engine.bitsandbytes import import_without_downloads
 from seqtool.errors import ConfigError
 from seqtool.models.adapter import lora_settings
 
@@ -23,6 +24,7 @@ _NOT_LINEAR = ("Llama4Router", "PhimoeTopKRouter", "DeepseekV4GroupedLinear")
 def with_lora(model: Any, lora: LoraConfig, rank: int, seed: int) -> Any:
     from peft import get_peft_model
 
+    import_without_downloads()
     settings = lora_settings(lora, rank)
     unfit = _unfit_layers(model, settings)
     if lora.modules:
