@@ -341,6 +341,9 @@ class TrainConfig:
     warmup_steps: int = at_least(0, 0)
     schedule: str = one_of("linear", "cosine", "constant")
     max_grad_norm: float | None = positive(1.0)  # None: no clipping
+    # The weight of a mixture of experts' balancing loss. None: as the model's config says. A rerun
+    # must repeat the resolved weight, which train adds to the run's identity.
+    router_loss: float | None = at_least(0, None, binds=Binds.NOTHING)
 
     lora: LoraConfig = field(default_factory=LoraConfig)
     activation_checkpointing: bool = setting(False, binds=Binds.NOTHING)

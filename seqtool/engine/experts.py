@@ -71,7 +71,7 @@ def _find_routers(model: nn.Module) -> dict[nn.Module, int]:
 
 
 def _find_experts(model: nn.Module) -> list[Any]:
-    """Return the modules that `use_experts_implementation` has marked. Each is a layer's experts."""
+    """Return the modules that `use_experts_implementation` has marked, one for each layer."""
     experts = []
     for module in model.modules():
         if "has_gate" in vars(module) and hasattr(module, "num_experts"):
@@ -111,7 +111,7 @@ def balancing_loss(chosen: Tensor, probabilities: Tensor, top_k: int) -> Tensor:
 
 
 class RoutingRecorder:
-    """A recorder adds up the routing of one forward pass, in which position i counts `counts[i]`."""
+    """A recorder adds up one forward pass's routing, in which position i counts `counts[i]`."""
 
     def __init__(self, counts: Tensor, top_k: int) -> None:
         self._counts = counts

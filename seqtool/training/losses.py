@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from seqtool.errors import ConfigError
+from seqtool.figures import ROUTING_KEYS
 from seqtool.training.examples import TrainingSet
 from seqtool.training.objectives import BuiltIn, Step, Targets
 from seqtool.types import GlobalBatch
@@ -102,7 +103,7 @@ class Loss:
 
     def _figures(self, returned: Mapping[str, Any]) -> FigureSums:
         """Check the sums that the objective returned, and detach them from the graph."""
-        taken = returned.keys() & _TRAINERS_KEYS
+        taken = returned.keys() & {*_TRAINERS_KEYS, *ROUTING_KEYS}
         if taken:
             name = min(taken)
             raise self._misuse(f"it returns '{name}', which metrics.jsonl has already. Rename it")

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from seqtool.config import Config
 from seqtool.engine.budget import needing_memory
 from seqtool.engine.engine import Engine
+from seqtool.engine.experts import autocast_experts
 from seqtool.engine.hub_kernels import downloads_refused
 from seqtool.engine.loading import empty_model, load_model
 from seqtool.engine.precision import Precision
@@ -57,6 +58,8 @@ def load_trainable(
         for weight in model.parameters():
             if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits.
                 weight.data = weight.data.float()
+    elif precision.autocast is not None:
+        autocast_experts(model, precision.autocast, except_for=fp32_modules)
     _freeze(model, config.train.freeze or [])
     engine = Engine(
         model,

@@ -35,8 +35,13 @@ def with_stored_settings(config: Config, record: RunRecord | None) -> Config:
     keep_best = train.keep_best
     if keep_best is None and (train.valid or train.valid_tasks):
         keep_best = stored.get("keep_best")
+    # A run of an earlier release had no balancing loss, and does not gain one by default.
+    router_loss = train.router_loss
+    if router_loss is None and record is not None and stored.get("router_loss", 0) == 0:
+        router_loss = 0.0
     train = replace(
         train,
+        router_loss=router_loss,
         save_every=train.save_every or stored.get("save_every", USUAL_SAVE_EVERY),
         keep_checkpoints=train.keep_checkpoints or stored.get("keep_checkpoints", USUAL_KEPT),
         keep_best=keep_best,

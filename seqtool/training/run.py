@@ -54,6 +54,7 @@ class TrainingRun:
     reference_scores: ReferenceScores | None
     validator: Validator
     schedule: Schedule
+    router_loss: float  # the weight of a mixture of experts' balancing loss
     earlier_schedule: Schedule | None  # the stored run's, if this attempt makes it longer
     has_finished: bool  # The stored run's result and model are this run's, and are intact.
 
@@ -115,6 +116,7 @@ def identify_training(inputs: TrainInputs, stored: StoredRun | None, world: Worl
 
 def prepare_training(inputs: TrainInputs, attempt: Attempt, job: Job) -> TrainingRun:
     """Choose the device, tokenise and check the data, and compare it with the stored run's."""
+    from seqtool.training.balancing import router_loss_weight
     from seqtool.training.model import check_lora_rank
 
     config = inputs.common.config
@@ -125,13 +127,16 @@ def prepare_training(inputs: TrainInputs, attempt: Attempt, job: Job) -> Trainin
     setup = set_up(attempt.inputs, job, "train", needs)
     loaders = make_loaders(inputs, setup)
     check_lora_rank(setup.models.model, config, setup.placement.device, world)
+    router_loss = router_loss_weight(setup.models.model, config.train.router_loss)
     scores = None
     if config.objective.reference_scores is not None:
         scores = world.on_main(partial(ReferenceScores.open, config.objective.reference_scores))
     if world.is_main:
         print_opening(_opening(inputs, setup, loaders))
 
-    computation = {}
+    computation: dict[str, Any] = {}
+    if router_loss:
+        computation["train.router_loss"] = router_loss
     if objective.reference:
         computation["objective.reference_scores"] = scores.fingerprint if scores else None
     attempt = identify_fully(attempt, setup, loaders.training, computation)
@@ -159,6 +164,7 @@ def prepare_training(inputs: TrainInputs, attempt: Attempt, job: Job) -> Trainin
         scores,
         validator,
         schedule,
+        router_loss,
         earlier_schedule(attempt.record, schedule, config.train, folder, world),
         has_finished,
     )

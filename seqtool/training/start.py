@@ -9,6 +9,7 @@ from seqtool.engine.engine import Engine
 from seqtool.models.starting_models import keep_starting_models
 from seqtool.prepare.attempt import discard_outdated_journal
 from seqtool.prepare.setup import warn_of_slow_paths
+from seqtool.training.balancing import Balancer, check_balancing_loss
 from seqtool.training.model import check_learning, load_trainable
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.record import RecordWriter
@@ -40,6 +41,8 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
     load = partial(load_trainable, setup.models.model, run.config, world=run.world)
     engine = setup.placement.load("model", load)
     unused = check_learning(engine, run.data.has_images)
+    if run.router_loss:
+        check_balancing_loss(engine, run.world)
     teacher = None
     if run.objective.reference == "live":
         teacher = setup.load_reference()
@@ -55,8 +58,17 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
 
     optimizer = Optimizer(engine, run.config.train, run.world, unused)
     is_reference = _starts_as_its_reference(run)
+    balancer = Balancer(engine, run.router_loss, run.world)
     trainer = Trainer(
-        engine, optimizer, run.data, run.schedule, run.config, run.world, teacher, is_reference
+        engine,
+        optimizer,
+        balancer,
+        run.data,
+        run.schedule,
+        run.config,
+        run.world,
+        teacher,
+        is_reference,
     )
     return engine, trainer
 

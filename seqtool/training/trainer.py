@@ -2,7 +2,8 @@
 
 1. Every rank makes the same global batch, and takes its share.
 2. Each micro-batch adds the gradient of the global loss through its own examples.
-   The ranks' gradients are summed while backward runs.
+   The ranks' gradients are summed while backward runs. For a balancing loss, the experts that the
+   whole step chooses are counted first.
 3. The ranks exchange their sums of the loss and the objective's other figures.
 4. Only if the loss and the gradients are finite do the weights move.
 """
@@ -11,7 +12,7 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,10 +25,12 @@ from seqtool.batching.micro_batches import MicroBatches, plan_step
 from seqtool.config import Config
 from seqtool.engine.budget import MemoryGuard, training_batching
 from seqtool.engine.engine import Engine
+from seqtool.engine.experts import RoutingSums
 from seqtool.engine.head import LossInputs
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
+from seqtool.training.balancing import Balancer
 from seqtool.training.examples import TrainingSet
 from seqtool.training.losses import FigureSums, Loss, Outputs
 from seqtool.training.objectives import Step
@@ -76,6 +79,7 @@ class _RankResult(NamedTuple):
 
     figures: FigureSums
     not_finite: list[int]  # the items with a NaN or infinite log-prob
+    routing: RoutingSums
 
 
 class Trainer:
@@ -85,6 +89,7 @@ class Trainer:
         self,
         engine: Engine,
         optimizer: Optimizer,
+        balancer: Balancer,
         data: TrainingSet,
         schedule: Schedule,
         config: Config,
@@ -94,6 +99,7 @@ class Trainer:
     ) -> None:
         """`is_reference` says that the model starts with the weights of its reference."""
         self._engine = engine
+        self._balancer = balancer
         self._data = data
         self._world = world
         self._teacher = teacher
@@ -109,6 +115,7 @@ class Trainer:
         self._scales_loss = engine.backbone.precision.compute == torch.float16
         self.state = TrainerState(loss_scale=_FIRST_FP16_SCALE if self._scales_loss else 1.0)
         batching = training_batching(engine.batching, config, engine.backbone)
+        batching = replace(batching, feed_all_but_last=bool(balancer.weight))
         self._guard = MemoryGuard(batching, engine.in_lockstep, _MEMORY_ADVICE)
 
     @property
@@ -155,6 +162,7 @@ class Trainer:
         state = self.state
         while True:
             result = self._attempt(batch, _Accumulator(counts), step)
+            self._balancer.pool()  # The others wait for a rank that had no work, or gave up.
             self.optimizer.sum_gradients()
             results = self._world.gather(result)
             if None in results:  # A rank has had to adapt, so all of them start again.
@@ -164,6 +172,8 @@ class Trainer:
             figures = FigureSums.means(
                 [share.figures for share in shares], self._loss.normaliser(counts)
             )
+            routing = [share.routing for share in results if share is not None]
+            figures = self._balancer.with_figures(figures, routing)
             if not all(map(math.isfinite, figures.values())):
                 suspects: list[int] = []
                 for share in shares:
@@ -222,11 +232,18 @@ class Trainer:
         engine, world, guard = self._engine, self._world, self._guard
         share = self._share(batch)
         self.optimizer.clear_gradients()
-        torch.manual_seed(self.schedule.dropout_seed(step, world.rank))
+        self._balancer.start_attempt()
+        seed = self.schedule.dropout_seed(step, world.rank)
+        torch.manual_seed(seed)
         work = [(members, self._forward) for members in share.partial]
+        if self._balancer.weight:
+            work += [(members, self._count_choices) for members in share.batches[1:]]
         work += [(members, self._forward_backward) for members in share.batches]
         try:
             for number, (members, run) in enumerate(work, 1):
+                if self._balancer.weight and members:
+                    # Both passes of a micro-batch draw the same dropout, and so choose alike.
+                    torch.manual_seed(seed ^ members[0])
                 built = self._built(self._data, batch, members)
                 is_last = number == len(work)
                 call = partial(run, batch, members, built, so_far, is_last)
@@ -243,7 +260,7 @@ class Trainer:
             return None
         figures = so_far.sums.on_host()
         suspects = [] if figures.is_finite() else _items_not_finite(batch, so_far.seen)
-        return _RankResult(figures, suspects)
+        return _RankResult(figures, suspects, self._balancer.sums.on_host())
 
     def _built(self, data: TrainingSet, batch: GlobalBatch, members: list[int]) -> Batch:
         """Build a micro-batch. With no members it is a filler, so that this rank joins FSDP."""
@@ -274,6 +291,18 @@ class Trainer:
             so_far.known |= dict.fromkeys(members, outputs)
         return so_far
 
+    def _count_choices(
+        self,
+        batch: GlobalBatch,
+        members: list[int],
+        built: Batch,
+        so_far: _Accumulator,
+        is_last: bool,
+    ) -> _Accumulator:
+        """Count the experts that a micro-batch chooses, which the balancing loss needs first."""
+        self._balancer.count_choices(built, [batch.examples[index] for index in members])
+        return so_far
+
     def _forward_backward(
         self,
         batch: GlobalBatch,
@@ -283,7 +312,13 @@ class Trainer:
         is_last: bool,
     ) -> _Accumulator:
         """Add the gradient of the step's loss through one micro-batch."""
-        with self._engine.loss_inputs(built, self._wanted, self._teacher) as outputs:
+        balancer = self._balancer
+        whole = bool(balancer.weight)  # The last layer's router sees every position too.
+        with (
+            balancer.recording(built, [batch.examples[index] for index in members]) as recorder,
+            self._engine.loss_inputs(built, self._wanted, self._teacher, whole) as outputs,
+        ):
+            router_loss = balancer.loss_of(recorder)
             if is_last:
                 self.optimizer.before_last_backward()
             if not members:
@@ -295,7 +330,9 @@ class Trainer:
             others = sorted(set(bundle_members) - set(members))
             all_outputs = [outputs, *(so_far.known[index] for index in others)]
             loss, sums = self._loss.of(batch, so_far.step, [*members, *others], all_outputs)
-            (loss * (self.state.loss_scale / self._loss.normaliser(so_far.step))).backward()
+            scale = self.state.loss_scale
+            scaled_loss = loss * (scale / self._loss.normaliser(so_far.step))
+            (scaled_loss + router_loss * scale).backward()
         so_far.seen.append((members, outputs["logprobs"].detach()))
         if bundle_members[0] in members:  # A bundle that spans micro-batches counts in one of them.
             so_far.sums.add(sums)
