@@ -38,7 +38,7 @@ def run(settings: Settings, findings: Findings) -> None:
                     f"{count:,}" for count in (*logits.hidden.shape, len(logits.weight))
                 )
                 work = partial(task, logits, targets)
-                fused = FusedHead(None, print)
+                fused = FusedHead(None)
                 _time(work, {"Eager": fused.tiled, "Fused": fused}, settings.on_gpu, figures)
                 measured = work(fused)
                 ran = fused.ran and not fused.failure

@@ -89,8 +89,8 @@ class Backbone:
         self.proven = False  # the self-check is over
         self.switched_off: dict[str, str] = {}  # a path's name -> why
         self.ran: set[str] = set()  # the paths that a batch has taken since the self-check
-        self.fusion = Fusion(partial(self._give_up, "fused_attention"))
-        self.fused_head = FusedHead(chunk_size, partial(self._give_up, "fused_head"))
+        self.fusion = Fusion()
+        self.fused_head = FusedHead(chunk_size)
         self.transform = LogitTransform()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
         # A reference's logits stop here, if it pads its vocabulary to another size than the model.
@@ -121,12 +121,16 @@ class Backbone:
             return logits[:, -inputs["input_ids"].shape[1] :]
         return logits
 
-    def _give_up(self, path: str, why: str) -> None:
-        """Switch off a path whose kernel failed. The self-check reports its own failures."""
-        if self.proven:
-            self.paths = replace(self.paths, **{path: False})
-            self.switched_off[path] = why
-            warn(f"{path} is off from here on: {why}.")
+    def switch_off_failed_paths(self) -> None:
+        """Record each path whose kernel has failed, and has handed its work to a slower one."""
+        if not self.proven:  # The self-check reports its own failures.
+            return
+        failures = {"fused_attention": self.fusion.failure, "fused_head": self.fused_head.failure}
+        for path, why in failures.items():
+            if why is not None and getattr(self.paths, path):
+                self.paths = replace(self.paths, **{path: False})
+                self.switched_off[path] = why
+                warn(f"{path} is off from here on: {why}.")
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return to_device(tensor, self.device)
@@ -166,7 +170,10 @@ class Backbone:
                 stack.enter_context(
                     self.head.register_forward_pre_hook(lambda _, inputs: work.take(inputs[0]))
                 )
-            yield
+            try:
+                yield
+            finally:
+                self.switch_off_failed_paths()
 
     @contextmanager
     def log_probs(self, batch: Batch) -> Iterator[Tensor]:

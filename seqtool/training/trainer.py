@@ -257,6 +257,7 @@ class Trainer:
             if not engine.backbone.paths.fused_attention or engine.in_lockstep:
                 raise
             engine.backbone.fusion.step_down(error)
+            engine.backbone.switch_off_failed_paths()
             return None
         figures = so_far.sums.on_host()
         suspects = [] if figures.is_finite() else _items_not_finite(batch, so_far.seen)

@@ -7,7 +7,7 @@ the mask is also where a model states a layer's sliding window.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -41,13 +41,12 @@ _HARMLESS_TENSORS = {"position_ids", "cache_position", "mm_token_type_ids", "tok
 class Fusion:
     """Fusion tracks FlexAttention's failures for one model. Each makes its blocks smaller.
 
-    When the smallest fail too, `failure` says why, and `give_up` is told.
+    When the smallest fail too, `failure` says why, and attention runs span by span.
     """
 
-    def __init__(self, give_up: Callable[[str], None]) -> None:
+    def __init__(self) -> None:
         self.level = 0  # an index into FLEX_OPTIONS
         self.failure: str | None = None
-        self._give_up = give_up
         # Why the blocks shrank is reported only once they work.
         self._unreported: str | None = None
 
@@ -58,7 +57,6 @@ class Fusion:
             self._unreported = self._unreported or reason
         else:
             self.failure = reason
-            self._give_up(reason)
 
     def succeeded(self) -> None:
         if self._unreported:

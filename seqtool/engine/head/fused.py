@@ -47,15 +47,14 @@ class FusedHead:
     """The HeadBackend that runs the fused kernels.
 
     Top-k, a reference, entropy's gradient and a model's own logits go to `tiled`. So does
-    everything once a kernel has failed: `failure` then says why, and `give_up` is told.
+    everything once a kernel has failed: `failure` then says why.
     `ran` is set whenever the fused kernels give a result. Clear it to watch a stretch of work.
     """
 
-    def __init__(self, chunk_size: int | None, give_up: Callable[[str], None]) -> None:
+    def __init__(self, chunk_size: int | None) -> None:
         self.tiled = TiledHead(chunk_size)
         self.failure: str | None = None
         self.ran = False
-        self._give_up = give_up
 
     @torch.no_grad()
     def score(
@@ -116,7 +115,6 @@ class FusedHead:
             if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
             self.failure = Failure.of_exception(error).reason("fused_head")
-        self._give_up(self.failure)
         raise _GivenUp
 
 

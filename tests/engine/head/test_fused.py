@@ -67,8 +67,18 @@ def trained(head, logits, targets):
     return with_gradients(head.log_probs(logits, targets), logits)
 
 
+class SoundHead(FusedHead):
+    """A failed kernel fails the test, where the tiled head would otherwise hide it."""
+
+    def launch(self, *arguments, **options):
+        try:
+            return super().launch(*arguments, **options)
+        finally:
+            assert self.failure is None
+
+
 def sound(chunk_size=None):
-    return FusedHead(chunk_size, pytest.fail)
+    return SoundHead(chunk_size)
 
 
 def assert_same(found, expected):
@@ -244,21 +254,23 @@ def fail_later(monkeypatch, faulty, error):
         return faulty(*by_row, **shared)
 
     monkeypatch.setattr(fused, "_compiled", lambda kernel: failing if kernel is faulty else kernel)
+    return calls
 
 
 @pytest.mark.parametrize("fails_in", ["score", "forward", "backward"])
 def test_a_failed_kernel_gives_up_once_and_gives_the_tiled_heads_numbers(fails_in, monkeypatch):
     faulty = fused._gradient if fails_in == "backward" else fused._reduce
-    fail_later(monkeypatch, faulty, RuntimeError("no compiler\nat all"))
-    reasons, (logits, targets) = [], case("capped")
-    head = FusedHead(4, reasons.append)
+    calls = fail_later(monkeypatch, faulty, RuntimeError("no compiler\nat all"))
+    logits, targets = case("capped")
+    head = FusedHead(4)
     if fails_in != "score":
         found, eager = (trained(h, logits, targets) for h in (head, TiledHead(4)))
         assert_same(found[1:], eager[1:])
         torch.testing.assert_close(found[0], eager[0])
     assert_same(*(h.score(logits, targets, Request(0.7)) for h in (head, TiledHead(4))))
     assert_same(*(trained(h, logits, targets) for h in (head, TiledHead(4))))
-    assert reasons == [head.failure] == ["torch cannot compile or run its kernel here"]
+    assert head.failure == "torch cannot compile or run its kernel here"
+    assert len(calls) == 3  # The third call failed, and none followed.
     assert head.ran == (fails_in == "backward")
 
 
@@ -272,7 +284,7 @@ def test_running_out_of_memory_is_no_reason_to_give_up(faulty, while_compiling, 
 
 
 def test_it_never_runs_uncompiled():
-    reasons = []
+    head = FusedHead(None)
     with torch.compiler.set_stance("force_eager"):
-        FusedHead(None, reasons.append).score(*case("capped"), Request())
-    assert reasons == ["torch.compile is disabled"]
+        head.score(*case("capped"), Request())
+    assert head.failure == "torch.compile is disabled"
