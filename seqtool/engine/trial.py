@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, Protocol
 
 import torch
 
+from seqtool.config import CollatorConfig
 from seqtool.data.tokenize.vocabulary import vocabulary_of
 from seqtool.engine.backbone import Backbone
 from seqtool.engine.devices import is_out_of_memory, needs_cpu_check
@@ -18,10 +18,14 @@ from seqtool.engine.probes import Probes
 from seqtool.errors import ConfigError, RunError
 from seqtool.messages import warn
 
-T = TypeVar("T")
-
 _CPU = torch.device("cpu")
 _LEAST_DEVICE_TOLERANCE = 1e-3  # Two devices also differ in their exp and their order of sums.
+
+
+class Loadable(Protocol):
+    """A model that is yet to be loaded. It is loaded anew for each precision and device tried."""
+
+    def load(self, precision: Precision, device: torch.device) -> Engine: ...
 
 
 class PrecisionTrial:
@@ -61,19 +65,19 @@ class PrecisionTrial:
         else:
             outcome = f"so its scores are likely wrong. Use {self.setting}=fp32."
         if self._must_warn:
-            warn(f"{describe_noise(self._model_name, name, noise)}, {outcome}")
+            warn(f"{_describe_noise(self._model_name, name, noise)}, {outcome}")
             self._must_warn = False
 
-    def load(self, load_in: Callable[[Precision], T]) -> T:
-        """Call `load_in`, which makes an Engine, and again in fp32 if the trial fails."""
+    def load(self, model: Loadable, device: torch.device) -> Engine:
+        """Load `model` in this precision, and again in fp32 if the trial fails."""
         if self.precision.on_trial:
             try:
-                return load_in(self.precision)
+                return model.load(self.precision, device)
             except TooNoisy as verdict:
                 self.judge(verdict.noise)
             release_memory()
         try:
-            return load_in(self.precision)
+            return model.load(self.precision, device)
         except Exception as error:
             if self.precision == self._proposed or not _ran_out_of_memory(error):
                 raise
@@ -84,7 +88,22 @@ class PrecisionTrial:
             ) from error
 
 
-def describe_noise(model_name: str, precision_name: str, noise: float) -> str:
+def engine_as_it_is(
+    model: Any, precision: Precision, collator: CollatorConfig, chunk_size: int | None
+) -> Engine:
+    """Make an engine for a model that stays where and as it is, and warn of what that costs."""
+    engine = Engine(model, precision, model.device, collator, chunk_size)
+    if not keeps_scores(engine.noise, precision):
+        warn(
+            f"{_describe_noise('this model', precision.name, engine.noise)}, so its scores are "
+            "likely wrong. Use precision=fp32: fp32 weights and no autocast."
+        )
+    for name, why in engine.switched_off.items():
+        warn(f"The fast path {name} is off for this model: {why}.")
+    return engine
+
+
+def _describe_noise(model_name: str, precision_name: str, noise: float) -> str:
     return f"In {precision_name}, rounding moves the log-probs of {model_name} by {noise:.2g} nats"
 
 
@@ -107,20 +126,17 @@ def _ran_out_of_memory(error: BaseException | None) -> bool:
 
 
 def load_on_sound_device(
-    load_on: Callable[[torch.device], T],
-    engine_of: Callable[[T], Engine],
-    device: torch.device,
-    cpu_may_take_over: bool,
-) -> T:
-    """Call `load_on`, and again for the CPU if the device needs a check and fails it."""
+    model: Loadable, trial: PrecisionTrial, device: torch.device, cpu_may_take_over: bool
+) -> Engine:
+    """Load `model` on `device`, and again on the CPU if the device needs a check and fails it."""
     if not needs_cpu_check(device):
-        return load_on(device)
+        return trial.load(model, device)
     try:
-        loaded = load_on(device)
-        fault = _disagreement_with_cpu(engine_of(loaded))
+        engine = trial.load(model, device)
+        fault = _disagreement_with_cpu(engine)
         if fault is None:
-            return loaded
-        del loaded
+            return engine
+        del engine
     except Exception as error:  # An error that is not the device's comes again on the CPU.
         if not cpu_may_take_over:
             raise
@@ -129,9 +145,9 @@ def load_on_sound_device(
     if not cpu_may_take_over:
         raise ConfigError(f"This model cannot run on {device.type}: {fault}. Use device=cpu.")
     release_memory()
-    loaded = load_on(_CPU)
+    engine = trial.load(model, _CPU)
     warn(f"device=auto runs this model on the CPU, not on {device.type}: {fault}.")
-    return loaded
+    return engine
 
 
 def _disagreement_with_cpu(engine: Engine) -> str | None:

@@ -5,15 +5,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from seqtool.config import Config
 from seqtool.errors import ConfigError
 from seqtool.messages import say
-from seqtool.models.source import Models
+from seqtool.models.source import Models, ModelSource
 from seqtool.runs.run_folder import StoredRun
 from seqtool.runtime.world import World
 
@@ -24,6 +22,7 @@ if TYPE_CHECKING:
 
     from seqtool.engine.engine import Engine
     from seqtool.engine.precision import Precision
+    from seqtool.engine.trial import Loadable
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,20 @@ class TrainingNeeds:
 
     trains_adapter: bool
     has_teacher: bool  # The reference stays in memory, and runs at every step.
+
+
+@dataclass(frozen=True)
+class _FrozenModel:
+    """A model that is loaded only to score."""
+
+    source: ModelSource
+    config: Config
+    world: World
+
+    def load(self, precision: Precision, device: torch.device) -> Engine:
+        from seqtool.engine.engine import Engine
+
+        return Engine.load(self.source, precision, device, self.config, self.world)
 
 
 class Placement:
@@ -139,24 +152,17 @@ class Placement:
 
     def load_engine(self, role: str = "model") -> Engine:
         """Load a model for scoring."""
-        from seqtool.engine.engine import Engine
+        return self.load(role, _FrozenModel(self._sources[role], self._config, self._world))
 
-        load = partial(Engine.load, self._sources[role], config=self._config, world=self._world)
-        return self.load(role, load)
-
-    def load(self, role: str, load: Callable[[Precision, torch.device], Engine]) -> Engine:
-        """Load a model through `load`, which is called again if a precision or device fails."""
+    def load(self, role: str, model: Loadable) -> Engine:
+        """Load `model`, and settle the precision of its role and the device."""
         from seqtool.engine.precision import use_ieee_fp32
         from seqtool.engine.trial import load_on_sound_device
 
         trial = self._trials[role]
-
-        def load_on(device: torch.device) -> Engine:
-            return trial.load(lambda precision: load(precision, device))
-
         # A second model must join the first, on whichever device that has settled.
         cpu_may_take_over = self._config.device == "auto" and not self._has_loaded
-        engine = load_on_sound_device(load_on, lambda same: same, self.device, cpu_may_take_over)
+        engine = load_on_sound_device(model, trial, self.device, cpu_may_take_over)
         self.device = engine.backbone.device
         self._has_loaded = True
         trial.judge(engine.noise)

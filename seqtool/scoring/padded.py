@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,10 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import plan_batches
+from seqtool.config import CollatorConfig
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import LossInputs
 from seqtool.engine.late_backward import prepared_for_late_backward
 from seqtool.engine.precision import Precision
+from seqtool.engine.trial import engine_as_it_is
 from seqtool.errors import ConfigError, DataError
 from seqtool.messages import warn
 from seqtool.private_api.torch import is_flattened_by_fsdp1, parameter_slots
@@ -99,13 +101,15 @@ class PaddedScorer:
     def __init__(
         self,
         engine: Engine,
-        engine_for: Callable[[Precision], Engine],
+        collator: CollatorConfig,
+        chunk_size: int | None,
         ddp: DistributedDataParallel | None,
     ) -> None:
         self._model = engine.backbone.model
         self._precision = engine.backbone.precision
         self._device = engine.backbone.device
-        self._engine_for = engine_for
+        self._collator = collator
+        self._chunk_size = chunk_size
         self._ddp = ddp
         self._engines = {self._precision: engine}
         self._proved: dict[Precision, set[str]] = {}  # the weights whose gradients were checked
@@ -140,7 +144,9 @@ class PaddedScorer:
                 "`seqtool train parallel=fsdp` with objective._target_."
             )
         if precision not in self._engines:
-            self._engines[precision] = self._engine_for(precision)
+            self._engines[precision] = engine_as_it_is(
+                self._model, precision, self._collator, self._chunk_size
+            )
         engine = self._engines[precision]
         proved = self._proved.setdefault(precision, set())
         trained = {name for name, weight in weights.items() if weight.requires_grad}

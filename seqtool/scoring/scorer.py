@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from importlib.resources import files
 from os import PathLike, fspath
@@ -35,12 +35,12 @@ from seqtool.engine.devices import find_device
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.loading import load_model
-from seqtool.engine.precision import Precision, choose_precision, keeps_scores
-from seqtool.engine.trial import PrecisionTrial, describe_noise, load_on_sound_device
+from seqtool.engine.precision import Precision, choose_precision
+from seqtool.engine.trial import PrecisionTrial, engine_as_it_is, load_on_sound_device
 from seqtool.errors import ConfigError, DataError, did_you_mean
-from seqtool.messages import warn
 from seqtool.models.quantisation import check_quantisable
 from seqtool.models.resolve import expand_home, resolve_model
+from seqtool.models.source import ModelSource
 from seqtool.scoring.evaluate import evaluate
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.padded import PaddedRows, PaddedScorer
@@ -66,13 +66,17 @@ class Scorer:
         tokenizer: Any = None,
         *,
         processor: Any = None,
-        precision: str | Precision | None = None,
+        precision: str | None = None,
         collator: str = "auto",
         max_tokens: int | None = None,
         chunk_size: int | None = None,
     ) -> None:
         if isinstance(model, str | PathLike) or isinstance(tokenizer, str | PathLike):
             raise ConfigError("Scorer takes loaded objects. For names, use Scorer.from_pretrained.")
+        engine = None
+        if isinstance(model, Engine):  # `from_pretrained` has run the self-check as it loaded.
+            engine = model
+            model = engine.backbone.model
         ddp = None
         if isinstance(model, DistributedDataParallel):
             ddp = model
@@ -84,17 +88,14 @@ class Scorer:
             )
         self.model = model
         self.tokenizer = tokenizer
-        self._collator = CollatorConfig(collator, max_tokens)
-        validate(self._collator, "collator.")
-        validate(ChunkConfig(chunk_size), "chunk.")
-        if collator == "regions":
-            raise ConfigError("Region captions cannot be scored. Use collator='auto'.")
-        chosen = _precision_for(model, precision)
+        self._collator = _collator_config(collator, max_tokens, chunk_size)
         adapters = getattr(model, "peft_config", {}).values()
         self._vocabulary = vocabulary_of(model.config, tokenizer, processor, adapters)
-        engine_for = partial(_checked_engine, model, self._collator, chunk_size)
-        self._engine = engine_for(chosen)
-        self._padded = PaddedScorer(self._engine, engine_for, ddp)
+        if engine is None:
+            chosen = _precision_for(model, precision)
+            engine = engine_as_it_is(model, chosen, self._collator, chunk_size)
+        self._engine = engine
+        self._padded = PaddedScorer(engine, self._collator, chunk_size, ddp)
         self._proved_for = self._model_state()
 
     @classmethod
@@ -127,6 +128,7 @@ class Scorer:
             quantize=quantize,
         )
         validate(settings, "model.")
+        collator_config = _collator_config(collator, max_tokens, chunk_size)
         source = resolve_model(expand_home(settings))
         check_quantisable(source)
         first_device = find_device(str(device))
@@ -134,27 +136,18 @@ class Scorer:
         trial = PrecisionTrial(str(source.settings.path), proposed, is_auto=precision == "auto")
         vocabulary = load_vocabulary(source)
 
-        # The model is loaded again if the proposed precision or device does not keep its scores.
-        def load(on_device: torch.device, chosen: Precision) -> Scorer:
-            scorer = cls(
-                load_model(source, chosen.weights, on_device),
-                vocabulary.tokenizer,
-                processor=vocabulary.processor,
-                precision=chosen,
-                collator=collator,
-                max_tokens=max_tokens,
-                chunk_size=chunk_size,
-            )
-            window = vocabulary.trained_window
-            scorer._vocabulary = replace(scorer._vocabulary, trained_window=window)
-            return scorer
-
-        return load_on_sound_device(
-            lambda on_device: trial.load(partial(load, on_device)),
-            lambda scorer: scorer._engine,
-            first_device,
-            cpu_may_take_over=device == "auto",
+        model = _PretrainedModel(source, collator_config, chunk_size)
+        engine = load_on_sound_device(model, trial, first_device, device == "auto")
+        scorer = cls(
+            engine,
+            vocabulary.tokenizer,
+            processor=vocabulary.processor,
+            collator=collator,
+            max_tokens=max_tokens,
+            chunk_size=chunk_size,
         )
+        scorer._vocabulary = replace(scorer._vocabulary, trained_window=vocabulary.trained_window)
+        return scorer
 
     @property
     def fast_paths(self) -> list[str]:
@@ -287,14 +280,25 @@ class Scorer:
         )
 
 
+@dataclass(frozen=True)
+class _PretrainedModel:
+    """The model of `from_pretrained`. Its weights are not frozen, since `log_probs` may train."""
+
+    source: ModelSource
+    collator: CollatorConfig
+    chunk_size: int | None
+
+    def load(self, precision: Precision, device: torch.device) -> Engine:
+        model = load_model(self.source, precision.weights, device)
+        return engine_as_it_is(model, precision, self.collator, self.chunk_size)
+
+
 def _as_text(path: str | PathLike[str] | None) -> str | None:
     return None if path is None else fspath(path)
 
 
-def _precision_for(model: Any, asked: str | Precision | None) -> Precision:
+def _precision_for(model: Any, asked: str | None) -> Precision:
     """Return the precision in which a loaded model runs. Its weights are never converted."""
-    if isinstance(asked, Precision):  # `from_pretrained` has loaded the model for it.
-        return asked
     if asked is None or asked == "auto":
         return Precision.of_weights(model.dtype)
     precision = choose_precision(asked, model.device)
@@ -306,18 +310,14 @@ def _precision_for(model: Any, asked: str | Precision | None) -> Precision:
     return precision
 
 
-def _checked_engine(
-    model: Any, collator: CollatorConfig, chunk_size: int | None, precision: Precision
-) -> Engine:
-    engine = Engine(model, precision, model.device, collator, chunk_size)
-    if not keeps_scores(engine.noise, precision):
-        warn(
-            f"{describe_noise('this model', precision.name, engine.noise)}, so its scores are "
-            "likely wrong. Use precision=fp32: fp32 weights and no autocast."
-        )
-    for name, why in engine.switched_off.items():
-        warn(f"The fast path {name} is off for this model: {why}.")
-    return engine
+def _collator_config(name: str, max_tokens: int | None, chunk_size: int | None) -> CollatorConfig:
+    """Check the settings that size a batch, and return the collator's."""
+    collator = CollatorConfig(name, max_tokens)
+    validate(collator, "collator.")
+    validate(ChunkConfig(chunk_size), "chunk.")
+    if name == "regions":
+        raise ConfigError("Region captions cannot be scored. Use collator='auto'.")
+    return collator
 
 
 def _lines(pipeline: Pipeline, loader: Loader, writer: LineWriter) -> Iterator[dict[str, Any]]:

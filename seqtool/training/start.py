@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import gc
+from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from seqtool.engine.engine import Engine
+from seqtool.engine.precision import Precision
 from seqtool.models.starting_models import keep_starting_models
 from seqtool.prepare.attempt import discard_outdated_journal
 from seqtool.prepare.setup import warn_of_slow_paths
@@ -17,6 +21,17 @@ from seqtool.training.reference import ReferencePass
 from seqtool.training.run import TrainingRun
 from seqtool.training.saved_model import SavedModel
 from seqtool.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class _TrainableModel:
+    """The model that a run trains, as its placement loads it."""
+
+    run: TrainingRun
+
+    def load(self, precision: Precision, device: torch.device) -> Engine:
+        run = self.run
+        return load_trainable(run.setup.models.model, run.config, precision, device, run.world)
 
 
 def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Trainer]:
@@ -38,8 +53,7 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
         del reference
         gc.collect()  # A model's modules form reference cycles, so `del` alone frees nothing.
 
-    load = partial(load_trainable, setup.models.model, run.config, world=run.world)
-    engine = setup.placement.load("model", load)
+    engine = setup.placement.load("model", _TrainableModel(run))
     unused = check_learning(engine, run.data.has_images)
     if run.router_loss:
         check_balancing_loss(engine, run.world)
