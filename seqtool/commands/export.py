@@ -37,17 +37,16 @@ def _export(config: Config, job: Job) -> None:
     stored = None
     if not export.overwrite:
         stored = RunRecord.find(job.folder / EXPORT_RECORD)
-    if stored is None:  # Then the folder can be refused before the weights are hashed.
+    if stored is not None:
+        export = replace(export, source=identify_model(source, config.seed))
+        if not holds_same_weights(stored, export):
+            stored = None
+    if stored is None:
         check_folder(export)
-    source = identify_model(source, config.seed)
-    export = replace(export, source=source)
-    if stored is not None and not holds_same_weights(stored, export):
-        check_folder(export)
-        stored = None
 
     vocabulary = load_vocabulary(source)
     if stored is not None:
-        if holds_source_files(stored, export, vocabulary):
+        if holds_source_files(stored, export, vocabulary, job.hub):
             print_views([_line(f"{job.folder} already holds an export of these weights.")])
             return
         say(
@@ -65,6 +64,8 @@ def _export(config: Config, job: Job) -> None:
     elif config.export.merge:
         warn(f"Warning: export.merge has no effect, as {source.path} has no adapter.")
     print_opening(opening)
+    if export.source.fingerprint is None:  # Hashing may take minutes, so the refusals come first.
+        export = replace(export, source=identify_model(source, config.seed))
     record = write_export(export, vocabulary, job.hub)
 
     if vocabulary.tokenizer is None:

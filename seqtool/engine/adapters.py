@@ -15,7 +15,7 @@ from seqtool.engine.accounting import account_for_adapter, some_tensors
 from seqtool.engine.bitsandbytes import import_without_downloads
 from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
-from seqtool.models.adapter import ADAPTER_NAME, stored_name
+from seqtool.models.adapter import ADAPTER_NAME, read_peft_config, read_peft_tensors, stored_name
 from seqtool.models.adapter_checks import check_has_effect, check_repeatable_start
 from seqtool.models.hub import GENERATION_CONFIG_FILE, Location
 from seqtool.models.source import ModelSource
@@ -34,8 +34,6 @@ class AdapterLoader:
     """
 
     def __init__(self, source: ModelSource, files: Location, trainable: bool) -> None:
-        from peft import PeftConfig
-
         import_without_downloads()
         assert source.adapter is not None
         self._files = files
@@ -44,8 +42,7 @@ class AdapterLoader:
         self._trainable = trainable
         # Training may start from an untrained adapter, and what seqtool trained is as it was left.
         self._must_have_effect = not (trainable or source.adapter.is_from_seqtool)
-        with files.loading():
-            self._peft_config: Any = PeftConfig.from_pretrained(files.path)
+        self._peft_config = read_peft_config(files)
 
     @property
     def rewrites_base(self) -> bool:
@@ -57,14 +54,15 @@ class AdapterLoader:
         """Refuse what can be told before the base's weights load."""
         check_repeatable_start(self._peft_config, self._files.path)
         if self._must_have_effect:
-            check_has_effect(self._peft_config, self._read_tensors(), self._files.path, {})
+            tensors = read_peft_tensors(self._files)
+            check_has_effect(self._peft_config, tensors, self._files.path, {})
 
     def apply_to(self, model: Any, world: World, sharded: bool) -> Any:
         """Return the base `model` with the adapter on it. Every rank calls this."""
         path = self._files.path
         base_size = model.config.get_text_config().vocab_size
         with world.at_own_pace():
-            tensors = self._read_tensors()
+            tensors = read_peft_tensors(self._files)
         size = adapted_size(base_size, self._peft_config, tensors)
         resized = _vocabulary_weights(model) if size != base_size else []
         if sharded:
@@ -96,12 +94,6 @@ class AdapterLoader:
                 f"{self._base_path}."
             )
         return model
-
-    def _read_tensors(self) -> dict[str, Tensor]:
-        from peft import load_peft_weights
-
-        with self._files.loading():
-            return dict(load_peft_weights(self._files.path, device="cpu"))
 
     def _load_into(self, base: Any) -> tuple[Any, list[str]]:
         """Do as `PeftModel.from_pretrained`. Return the model, and the unused tensors' names."""
@@ -139,6 +131,7 @@ class AdapterLoader:
                     torch_device=device,
                     key_mapping=key_mapping,
                     strict_adapter_check="ignore",
+                    revision=self._files.commit,
                 )
         except KeyError as error:  # peft looks up whole modules, token rows and prompts by name.
             account_for_adapter(model, path, self._base_path, missing=[str(error.args[0])])

@@ -129,7 +129,7 @@ def _resolve(
     parts = _with_adapters_tokenizer(kind.with_recorded_parts(explicit), adapter, hub)
     tokenizer = lent_tokenizer
     if tokenizer is None and parts.tokenizer:
-        tokenizer = _locate_tokenizer(parts.tokenizer, hub)
+        tokenizer = _locate_tokenizer(parts.tokenizer, role, hub)
     has_adapters_tokenizer = _is_adapters_tokenizer(tokenizer, kind.config, adapter)
 
     is_random = settings.init == "random"
@@ -245,9 +245,9 @@ def _with_adapters_tokenizer(parts: ModelConfig, adapter: Adapter | None, hub: H
     return parts
 
 
-def _locate_tokenizer(place: str, hub: Hub) -> Location:
+def _locate_tokenizer(place: str, role: str, hub: Hub) -> Location:
     if Path(place).is_dir() and not has_tokenizer_files(Path(place)):
-        raise ConfigError(f"model.tokenizer: {place} holds no tokenizer files.")
+        raise ConfigError(f"{role}.tokenizer: {place} holds no tokenizer files.")
     # Old tokenizers lack this file, and then get no commit. What counts is that the Hub answers.
     return hub.locate(place, TOKENIZER_CONFIG_FILE)
 

@@ -157,13 +157,13 @@ def keep_starting_models(config: Config, models: Models, run: Path, resumes: boo
         _remove(folder)
 
 
-def kept_copy(source: ModelSource, run: Path, seed: int) -> ModelSource | None:
+def kept_copy(source: ModelSource, run: Path, seed: int, hub: Hub) -> ModelSource | None:
     """Return the model as the run's copies make it up, or None if it keeps no part of it."""
     folder = run / STARTING_MODELS
     kept = _kept_models(folder).get("model")
     if kept is None:
         return None
-    copy = resolve_model(kept.in_place_of(source.settings, folder), weights=False)
+    copy = resolve_model(kept.in_place_of(source.settings, folder), hub=hub, weights=False)
     copy = identify_model(copy, seed)
     if copy.fingerprint != source.fingerprint:
         raise RunError(

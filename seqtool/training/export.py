@@ -137,7 +137,9 @@ def holds_same_weights(stored: RunRecord, export: Export) -> bool:
     return True
 
 
-def holds_source_files(stored: RunRecord, export: Export, vocabulary: TokenizerInfo) -> bool:
+def holds_source_files(
+    stored: RunRecord, export: Export, vocabulary: TokenizerInfo, hub: Hub
+) -> bool:
     """Tell whether `stored` has the source's config and tokenizer, which an earlier release lost.
 
     If it had them and the source's have changed since, the export is refused.
@@ -155,7 +157,7 @@ def holds_source_files(stored: RunRecord, export: Export, vocabulary: TokenizerI
             )
         return True
     settings = ModelConfig(str(export.folder), trust_remote_code=export.source.trust_remote_code)
-    exported = load_vocabulary(resolve_model(settings, weights=False))
+    exported = load_vocabulary(resolve_model(settings, hub=hub, weights=False))
     if tokenizer_fingerprint(exported) != tokenizer_fingerprint(vocabulary):
         return False
     return source_files.has_config_keys(export.folder)

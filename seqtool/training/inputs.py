@@ -10,6 +10,7 @@ from seqtool.config import Config, DataConfig, LoraConfig, TaskConfig
 from seqtool.config.fields import Command
 from seqtool.data.readers import data_sets
 from seqtool.errors import ConfigError
+from seqtool.models.hub import Hub
 from seqtool.models.source import ModelSource
 from seqtool.models.starting_models import check_starting_models, with_starting_models
 from seqtool.prepare.inputs import (
@@ -41,6 +42,7 @@ class TrainInputs:
     valid_tasks: list[DataSet]
     folder: TrainFolder
     known_record: RunRecord | None  # the folder's train.json, as it was before the lock
+    hub: Hub  # It has the commits that the models were resolved to.
 
     @property
     def trains_adapter(self) -> bool:
@@ -84,6 +86,7 @@ def resolve_training(config: Config, job: Job) -> TrainInputs:
         valid_tasks=_validation_tasks(config, job),
         folder=TrainFolder(job.folder, config, world),
         known_record=record,
+        hub=job.hub,
     )
 
 

@@ -22,6 +22,7 @@ from seqtool.engine.adapters import replaced_weights
 from seqtool.engine.engine import Engine
 from seqtool.messages import warn
 from seqtool.models.checkpoint import ADAPTER, CONFIG
+from seqtool.models.hub import Hub
 from seqtool.models.model_folder import carry_over
 from seqtool.models.model_record import folder_checksums
 from seqtool.models.source import ModelSource
@@ -51,6 +52,7 @@ class SavedModel:
         config: Config,
         run: Path,
         world: World,
+        hub: Hub,
     ) -> None:
         """Every rank calls this, after `keep_starting_models` has seen to the folder `run`."""
         self._engine = engine
@@ -60,7 +62,7 @@ class SavedModel:
         self._stop_ids = data.stop_ids
         self._window = _window_after(config, vocabulary, data)
 
-        kept = world.on_main(partial(kept_copy, source, run, config.seed))
+        kept = world.on_main(partial(kept_copy, source, run, config.seed, hub))
         if kept is not None:  # The original, with its tokenizer's files, may be gone by now.
             source = kept
             vocabulary = load_vocabulary(kept)

@@ -91,7 +91,14 @@ def prepare_saving(run: TrainingRun, engine: Engine) -> SavedModel:
     """Return what writes the trained model, and let it make each checkpoint a model too."""
     source = run.attempt.inputs.models.model  # This one has its fingerprint.
     model = SavedModel(
-        engine, source, run.setup.vocabulary, run.data, run.config, run.folder.path, run.world
+        engine,
+        source,
+        run.setup.vocabulary,
+        run.data,
+        run.config,
+        run.folder.path,
+        run.world,
+        run.inputs.hub,
     )
     run.folder.checkpoints.model = model
     return model

@@ -7,14 +7,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from seqtool import Scorer
-from seqtool.config import ModelConfig
+from seqtool.config import Config, ModelConfig
+from seqtool.data.tokenize.vocabulary import load_vocabulary
+from seqtool.engine.loading import load_model
 from seqtool.errors import ConfigError, RunError
 from seqtool.models.hub import Hub, explained
-from seqtool.models.resolve import resolve_model
+from seqtool.models.resolve import identify_model, resolve_model
+from seqtool.models.source import Models
+from seqtool.models.starting_models import keep_starting_models, kept_copy
 from tests import mock_hub, models
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale.launch import forked
@@ -243,6 +248,24 @@ def test_those_who_share_a_hub_object_ask_once_and_keep_its_commit(hub):
     hub.commit, hub.requests = "b" * 40, []
     assert resolve_model(ModelConfig("acme/model"), hub=shared).weights.commit == first_commit
     assert hub.requests == []
+
+
+def test_an_adapter_is_read_at_the_commit_that_was_resolved(hub):
+    source = resolve_model(ModelConfig("acme/model", adapter="acme/adapter"))
+    hub.requests.clear()
+    load_vocabulary(source)
+    load_model(source, torch.float32, torch.device("cpu"))
+    of_adapter = [request for request in hub.requests if "acme/adapter" in request]
+    assert of_adapter and all(hub.commit in request for request in of_adapter)
+
+
+def test_a_runs_copy_of_a_tokenizer_stays_with_the_commit_of_its_model(hub, repos):
+    tokenizer = shutil.copytree(repos["acme/model"], Path("earlier/starting-models/tokenizer"))
+    config, shared = Config(model=ModelConfig("acme/model", tokenizer=str(tokenizer))), Hub()
+    source = identify_model(resolve_model(config.model, hub=shared))
+    keep_starting_models(config, Models(source), Path("run"), resumes=False)
+    hub.commit = "b" * 40
+    assert kept_copy(source, Path("run"), 0, shared).weights.commit == "a" * 40
 
 
 def test_a_rank_never_falls_back_on_another_commit_than_the_first_ranks(hub, tmp_path):

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from seqtool.config import Config, ModelConfig
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.engine.precision import choose_precision
+from seqtool.models.hub import Hub
 from seqtool.models.resolve import identify_model, resolve_model
 from seqtool.runtime.world import World
 from seqtool.training.model import load_trainable
@@ -51,7 +52,7 @@ def exported(start, folder, stop_ids, rank=None, steps=0):
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
     data = SimpleNamespace(stop_ids=stop_ids)
-    saved = SavedModel(engine, source, vocabulary, data, config, folder, World())
+    saved = SavedModel(engine, source, vocabulary, data, config, folder, World(), Hub())
     saved.write_folder(folder)
     return folder
 
