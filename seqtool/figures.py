@@ -11,6 +11,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 Better = Literal["higher", "lower", "neither"]
@@ -32,6 +33,7 @@ class Figure:
     signed: bool = False  # for `format_number`
     short_label: str | None = None  # for the head of a narrow column
     is_detail: bool = False  # a page shows it, and the terminal has no room for it
+    is_familiar: bool = False  # everyone knows which way it should go, so no note says it
     sweeps: tuple[str, ...] = ()  # the scoring commands whose sweeps end with a column for it
     margin: str | None = None  # for a share of wins, the key of the mean margin that decides them
 
@@ -96,6 +98,7 @@ def format_number(value: float | None, decimals: int = 4, signed: bool = False) 
     return f"{value:{sign},.{decimals}f}"
 
 
+_familiar = partial(Figure, is_familiar=True)
 _PPL = ("eval-ppl",)
 _TASKS = ("eval-tasks",)
 _SCORES = ("score-logprobs",)
@@ -110,10 +113,10 @@ FIGURES: Mapping[str, Figure] = {
     "items": Figure("items", ",", "neither"),
     "tokens": Figure("tokens scored", ",", "neither", short_label="tokens"),
     # Benchmarks.
-    "acc": Figure("acc", ".1%", "higher", sweeps=_TASKS),
-    "acc_norm": Figure("acc_norm", ".1%", "higher", sweeps=_TASKS),
-    "acc_bytes": Figure("acc_bytes", ".1%", "higher"),
-    "acc_mutual_info": Figure("acc_mutual_info", ".1%", "higher"),
+    "acc": _familiar("acc", ".1%", "higher", sweeps=_TASKS),
+    "acc_norm": _familiar("acc_norm", ".1%", "higher", sweeps=_TASKS),
+    "acc_bytes": _familiar("acc_bytes", ".1%", "higher"),
+    "acc_mutual_info": _familiar("acc_mutual_info", ".1%", "higher"),
     "gold_bits_per_byte": Figure(
         "gold bits per byte",
         "",
@@ -123,54 +126,56 @@ FIGURES: Mapping[str, Figure] = {
         sweeps=_TASKS,
     ),
     # How likely the text is.
-    "mean_logprob": Figure("mean log-prob", ".4f", "higher"),
-    "score_perplexity": Figure("exp(-mean log-prob)", ".6g", "lower"),
-    "mean_token_logprob": Figure(
+    "mean_logprob": _familiar("mean log-prob", ".4f", "higher"),
+    "score_perplexity": _familiar("exp(-mean log-prob)", ".6g", "lower"),
+    "mean_token_logprob": _familiar(
         "mean log-prob a token", ".4f", "higher", short_label="log-prob a token", sweeps=_SCORES
     ),
-    "perplexity": Figure("perplexity", "", "lower", decimals=3, interval_decimals=2, sweeps=_PPL),
-    "loss": Figure("loss", "", "lower", sweeps=_PPL),
-    "bits_per_byte": Figure("bits per byte", "", "lower", short_label="bits/byte", sweeps=_PPL),
-    "word_perplexity": Figure("word perplexity", "", "lower", decimals=3, is_detail=True),
+    "perplexity": _familiar(
+        "perplexity", "", "lower", decimals=3, interval_decimals=2, sweeps=_PPL
+    ),
+    "loss": _familiar("loss", "", "lower", sweeps=_PPL),
+    "bits_per_byte": _familiar("bits per byte", "", "lower", short_label="bits/byte", sweeps=_PPL),
+    "word_perplexity": _familiar("word perplexity", "", "lower", decimals=3, is_detail=True),
     "greedy_rate": Figure("greedy rate", ".2%", "higher"),
     # How completions are ranked.
-    "chosen_win_rate": Figure("chosen wins", ".2%", "higher", chance=0.5, sweeps=_SCORES),
-    "accuracy": Figure("accuracy", ".2%", "higher", sweeps=_SCORES),
-    "accuracy_normalised": Figure("accuracy, length-normalised", ".2%", "higher"),
+    "chosen_win_rate": _familiar("chosen wins", ".2%", "higher", chance=0.5, sweeps=_SCORES),
+    "accuracy": _familiar("accuracy", ".2%", "higher", sweeps=_SCORES),
+    "accuracy_normalised": _familiar("accuracy, length-normalised", ".2%", "higher"),
     "unranked": Figure("not ranked: a side is empty", ",", "neither"),
     # The means of score-logprobs' columns, and its figures against a reference or a sampler.
     "mean_entropy": Figure("mean entropy", ".4f", "neither"),
-    "kl": Figure("KL(reference || model)", ".4g", "lower", short_label="KL", sweeps=_SCORES),
+    "kl": _familiar("KL(reference || model)", ".4g", "lower", short_label="KL", sweeps=_SCORES),
     "top1_agreement": Figure("top-1 agreement", ".2%", "higher"),
-    "loss_difference": Figure("loss minus the reference's", "+.4g", "lower"),
+    "loss_difference": _familiar("loss minus the reference's", "+.4g", "lower"),
     "dpo_margin": Figure("mean DPO margin", "+.4f", "higher"),
     "dpo_accuracy": Figure(
         "DPO margin above 0", ".2%", "higher", chance=0.5, margin="dpo_margin", sweeps=_SCORES
     ),
-    "sampler_mean_gap": Figure("mean gap to the sampler", ".3g", "lower"),
-    "sampler_max_gap": Figure("largest gap to the sampler", ".3g", "lower"),
-    "sampler_kl": Figure("KL(sampler || model)", ".3g", "lower"),
+    "sampler_mean_gap": _familiar("mean gap to the sampler", ".3g", "lower", sweeps=_SCORES),
+    "sampler_max_gap": _familiar("largest gap to the sampler", ".3g", "lower"),
+    "sampler_kl": _familiar("KL(sampler || model)", ".3g", "lower"),
     "importance_ratio_range": Figure("importance ratio", ".5g", "neither"),
     # A copy against its original. A good copy's KL is near 0.001, so it needs more decimals.
-    "reference/perplexity": Figure("reference's perplexity", "", "lower", decimals=3),
-    "reference/perplexity_ratio": Figure("perplexity ratio", "", "lower"),
-    "reference/perplexity_difference": Figure(
+    "reference/perplexity": Figure("reference's perplexity", "", "neither", decimals=3),
+    "reference/perplexity_ratio": _familiar("perplexity ratio", "", "lower"),
+    "reference/perplexity_difference": _familiar(
         "perplexity change", "", "lower", decimals=3, signed=True, is_detail=True
     ),
-    "reference/loss_difference": Figure("loss change", "", "lower", signed=True),
+    "reference/loss_difference": _familiar("loss change", "", "lower", signed=True),
     "reference/loss_correlation": Figure(
         "correlation of token losses", "", "higher", is_detail=True
     ),
-    "reference/kl": Figure("KL, mean", "", "lower", decimals=6, short_label="KL", sweeps=_PPL),
-    "reference/kl_percentiles/50": Figure("KL, median", "", "lower", decimals=6),
-    "reference/kl_percentiles/99": Figure("KL, 99th percentile", "", "lower", decimals=6),
-    "reference/kl_percentiles/max": Figure("KL, maximum", "", "lower", decimals=6),
+    "reference/kl": _familiar("KL, mean", "", "lower", decimals=6, short_label="KL", sweeps=_PPL),
+    "reference/kl_percentiles/50": _familiar("KL, median", "", "lower", decimals=6),
+    "reference/kl_percentiles/99": _familiar("KL, 99th percentile", "", "lower", decimals=6),
+    "reference/kl_percentiles/max": _familiar("KL, maximum", "", "lower", decimals=6),
     "reference/probability_change": Figure("probability change, mean", "+.3%", "neither"),
     "reference/probability_change_rms": Figure("probability change, RMS", ".3%", "lower"),
     "reference/top1_agreement": Figure("same top token", ".2%", "higher"),
     # Training.
-    "objective_loss": Figure("objective's loss", "", "lower"),
-    "router_loss": Figure("router loss", "", "lower"),
+    "objective_loss": _familiar("objective's loss", "", "lower"),
+    "router_loss": _familiar("router loss", "", "lower"),
     "busiest_expert_share": Figure("busiest expert's share", ".1%", "lower"),
     "grad_norm": Figure("gradient norm", "", "neither"),
     "lr": Figure("learning rate", "", "neither"),
@@ -195,12 +200,12 @@ OBJECTIVE_FIGURES: Mapping[str, Mapping[str, Figure]] = {
         "reward": Figure("reward", ".4g", "neither"),  # The data fixes it.
         "clip_share": Figure("clip share", ".1%", "neither"),
         "ratio": Figure("ratio", ".4f", "neither"),
-        "kl": Figure("KL", ".4g", "lower"),
+        "kl": _familiar("KL", ".4g", "lower"),
         "weighted_logprob": Figure("advantage times log-prob", "+.4f", "higher"),
     },
     "distill": {
-        "kl": Figure("KL", ".4f", "lower"),
-        "sft_loss": Figure("SFT loss", ".4f", "lower"),
+        "kl": _familiar("KL", ".4f", "lower"),
+        "sft_loss": _familiar("SFT loss", ".4f", "lower"),
     },
 }
 

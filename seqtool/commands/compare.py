@@ -104,7 +104,7 @@ def _read_runs(
             else:
                 scoring_runs.append(ScoringRun.from_record(record, sweep))
         for job in unfinished:
-            say(f"Warning: {job} has no results, and is left out.")
+            warn(f"Warning: {job} has no results, and is left out.")
         if (folder / TRAIN_RECORD).exists() and records[0].command != Command.TRAIN:
             say(f"Taking the evaluations in {folder}. For the training run itself, add --train.")
     return scoring_runs, training_runs

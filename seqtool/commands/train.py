@@ -76,14 +76,15 @@ def _train(training: TrainingRun) -> RunRecord:
 
 def _write_page(training: TrainingRun, result: dict[str, Any], num_weights: int) -> None:
     folder = training.folder
+    model = training.setup.models.model
     report = train_report(
         result,
         training.figures,
-        training.opening(),
+        training.opening() | {"model": model.name},  # The heading says how the model started.
         folder.model,
         folder.page,
         steps=training.validator.steps(folder.logged_steps()),
         datasets=training.datasets,
-        random_weights=num_weights if training.setup.models.model.is_random else None,
+        random_weights=num_weights if model.is_random else None,
     )
     write_page(folder.page, report)

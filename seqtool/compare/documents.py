@@ -36,10 +36,10 @@ def compare_documents(first: ScoringRun, other: ScoringRun, names: Sequence[str]
     check_same_names(first, other)
     differing: set[str] = set()
     for name in names:
-        of_set = _differing_settings(first, other, name)
-        check_same_rows(first, other, name, of_set)
-        _check_same_protocol(first, other, name, of_set)
-        differing.update(of_set)
+        set_settings = _differing_settings(first, other, name)
+        check_same_rows(first, other, name, set_settings)
+        _check_same_protocol(first, other, name, set_settings)
+        differing.update(set_settings)
     settings = sorted(differing)
 
     overall = _Difference()

@@ -97,11 +97,15 @@ def split_into_families(runs: Sequence[ScoringRun]) -> list[list[ScoringRun]]:
     families = []
     for members in by_command.values():
         groups = _group_by_data(members)
-        if all(len({run.step for run in group} - {None}) > 1 for group in groups):
+        if all(_count_steps(group) > 1 for group in groups):
             families += groups
         else:  # They are one comparison. If their data differs, that is refused with its cause.
             families.append(members)
     return families
+
+
+def _count_steps(runs: Sequence[ScoringRun]) -> int:
+    return len({run.step for run in runs if run.step is not None})
 
 
 def compare_family(runs: list[ScoringRun]) -> Family:
@@ -195,8 +199,11 @@ def _curves(runs: Sequence[ScoringRun]) -> dict[str, list[ScoringRun]]:
             # Without a training run's label, two results at one step may be of other models.
             by_model = not evaluated_alike[0].curve and _has_rival_models(evaluated_alike)
             for run in sorted(evaluated_alike, key=lambda run: run.step or 0):
-                curves[f"{title}: {run.record.model.name}" if by_model else title].append(run)
-    if all(members[0].step == members[-1].step for members in curves.values()):
+                if by_model:
+                    curves[f"{title}: {run.model_name}"].append(run)
+                else:
+                    curves[title].append(run)
+    if all(_count_steps(members) == 1 for members in curves.values()):
         return {}
     return dict(curves)
 
@@ -216,16 +223,18 @@ def _group_by_variant(runs: Sequence[ScoringRun]) -> dict[str, list[ScoringRun]]
     """Group runs by the settings in which they differ, such as shots. Each group is a curve."""
     settings = {run: _all_settings(run) for run in runs}
     keys: dict[str, Any] = {}
-    for of_run in settings.values():
-        keys |= of_run
+    for run_settings in settings.values():
+        keys |= run_settings
     differing = []
     for key in keys:
         # A setting that is off and one that a run lacks are the same.
-        if len({str(of_run.get(key) or None) for of_run in settings.values()}) > 1:
+        values = {str(settings[run].get(key) or None) for run in runs}
+        if len(values) > 1:
             differing.append(key)
     groups = defaultdict(list)
     for run in runs:
-        groups[", ".join(f"{key}={settings[run].get(key)}" for key in differing)].append(run)
+        variant = ", ".join(f"{key}={settings[run].get(key)}" for key in differing)
+        groups[variant].append(run)
     return groups
 
 
@@ -234,13 +243,14 @@ def _all_settings(run: ScoringRun) -> dict[str, Any]:
         "precision": run.precision,
         "model.quantize": run.record.model.quantize,
     }
-    for name, of_data in run.settings.items():
-        for key, value in of_data.items():
-            settings[f"{key} of {name}" if len(run.names) > 1 else key] = value
+    for name, data_settings in run.settings.items():
+        suffix = f" of {name}" if len(run.names) > 1 else ""
+        for key, value in data_settings.items():
+            settings[key + suffix] = value
     return settings
 
 
 def _has_rival_models(runs: Sequence[ScoringRun]) -> bool:
     """Say whether two models were evaluated at one step."""
     steps = {run.step for run in runs}
-    return len({(run.step, run.record.model.name) for run in runs}) > len(steps)
+    return len({(run.step, run.model_name) for run in runs}) > len(steps)

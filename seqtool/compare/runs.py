@@ -23,6 +23,7 @@ class ScoringRun:
     """A finished run of eval-ppl, eval-tasks or score-logprobs, with its place on a curve."""
 
     record: RunRecord
+    model_name: str
     precision: str
     settings: dict[str, dict[str, Any]]  # for each data set, those that can change its scores
     step: int | None
@@ -43,6 +44,7 @@ class ScoringRun:
                 step = training.get("step")
             return cls(
                 record,
+                model_name=model_name(record),
                 precision=record.provenance["precision"],
                 settings={name: _score_settings(record, name) for name in record.totals},
                 step=step if type(step) is int else None,
@@ -64,7 +66,7 @@ class ScoringRun:
 
     @property
     def title(self) -> str:
-        return f"{self.record.model.name}, {self.precision}"
+        return f"{self.model_name}, {self.precision}"
 
     def has_same_names(self, other: ScoringRun) -> bool:
         """Say whether `name_of` matches the two runs' data sets one to one."""
@@ -80,6 +82,13 @@ class ScoringRun:
     def totals(self, name: str) -> dict[str, Any]:
         """Return this run's own figures for the data set that a comparable run calls `name`."""
         return self.record.totals[self.name_of(name)]
+
+
+def model_name(record: RunRecord) -> str:
+    """Return the name of a run's model. Random weights must not pass for the pretrained ones."""
+    if record.config.get("model", {}).get("init") == "random":
+        return f"{record.model.name} at random (seed {record.config.get('seed')})"
+    return record.model.name
 
 
 def _score_settings(record: RunRecord, name: str) -> dict[str, Any]:

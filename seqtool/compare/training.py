@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from seqtool.compare.runs import model_name
 from seqtool.errors import DataError
 from seqtool.figures import FIGURES, Figure, TrainingFigures, by_importance, is_all_ties
 from seqtool.metrics.steps import StepLog, ValidationHistory
@@ -65,14 +66,15 @@ class TrainRun:
             for name, entry in record.content.get("datasets", {}).items():
                 if "fingerprint" in entry:
                     valid_tokens[name.removeprefix(PREFIX)] = entry["fingerprint"]
+            settings = _resolved_settings(record)
             objective = record.settings["objective"]
             return cls(
                 record,
-                title=f"{objective} of {record.model.name}, {record.provenance['precision']}",
+                title=f"{objective} of {settings['model']}, {record.provenance['precision']}",
                 steps=int(result["steps"]),
                 tokens=int(result["tokens"]),
                 kept=result.get("best"),
-                settings=_resolved_settings(record),
+                settings=settings,
                 contents={
                     "model": record.model.revision,
                     "reference": record.reference and record.reference.revision,
@@ -172,12 +174,12 @@ class TrainingComparison:
             contents_by_path: dict[str, set[str]] = {}
             for run in self.runs:
                 contents_by_path.setdefault(run.settings[key], set()).add(str(run.contents[key]))
-            for run, of_run in zip(self.runs, settings, strict=True):
+            for run, run_settings in zip(self.runs, settings, strict=True):
                 if len(contents_by_path[run.settings[key]]) > 1:
-                    of_run[key] = PathContent(run.settings[key], str(run.contents[key]))
+                    run_settings[key] = PathContent(run.settings[key], str(run.contents[key]))
         differing = {}
         for key in _differing_keys(settings):
-            differing[key] = [of_run.get(key) for of_run in settings]
+            differing[key] = [run_settings.get(key) for run_settings in settings]
         return differing
 
     def to_json(self) -> dict[str, Any]:
@@ -242,13 +244,16 @@ def compare_training(runs: Sequence[TrainRun]) -> TrainingComparison:
         objective_keys += [key for key in run.summary_keys if key not in _LANGUAGE_MODEL_KEYS]
     set_keys = by_importance(dict.fromkeys([*objective_keys, *_LANGUAGE_MODEL_KEYS]))
 
-    held_out: list[HeldOutComparison | None] = []
+    held_out = []
     for name in set_names:
-        held_out += [_compare_held_out(aligned, "data set", name, key) for key in set_keys]
+        for key in set_keys:
+            held_out.append(_compare_held_out(aligned, "data set", name, key))
     for name in task_names:
-        held_out += [_compare_held_out(aligned, "task", name, key) for key in _TASK_KEYS]
+        for key in _TASK_KEYS:
+            held_out.append(_compare_held_out(aligned, "task", name, key))
+    comparisons = [comparison for comparison in held_out if comparison is not None]
     batch_loss_unlike = _unlike([_batch_basis(run) for run in aligned])
-    return TrainingComparison(aligned, list(filter(None, held_out)), batch_loss_unlike)
+    return TrainingComparison(aligned, comparisons, batch_loss_unlike)
 
 
 def _with_whole_fingerprint(run: TrainRun, runs: Sequence[TrainRun]) -> TrainRun:
@@ -302,7 +307,9 @@ def _held_out_curve(results: Mapping[int, HeldOutResult], key: str, figure: Figu
     points = []
     for step, result in results.items():
         measurement = result.figures[key]
-        is_tied = is_all_ties(figure, measurement.value, result.summary(result.figures))
+        # After an update, a share of 0 is a real result.
+        summary = result.summary(result.figures)
+        is_tied = step == 0 and is_all_ties(figure, measurement.value, summary)
         points.append(Point(step, measurement.value, measurement.interval, is_tied))
     best = None
     if figure.better == "higher":
@@ -389,7 +396,7 @@ def _differing_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
 def _resolved_settings(record: RunRecord) -> dict[str, Any]:
     """Return a run's settings with paths in place of hashes, and one entry for all its data."""
     settings = {
-        "model": record.model.name,
+        "model": model_name(record),
         "reference": record.reference and record.reference.name,
         "data": ", ".join(data.path for data in record.data.values()),
     }

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from seqtool.compare.families import Comparison, Family, of_set, set_results
 from seqtool.compare.items import paired_keys
@@ -19,7 +19,7 @@ from seqtool.compare.training import TrainingComparison
 from seqtool.config.fields import Command
 from seqtool.errors import counted
 from seqtool.figures import FIGURES, MISSING, Figure, format_number
-from seqtool.report.compare_training import run_lines, run_list, training_views
+from seqtool.report.compare_training import HASH, run_lines, run_list, training_views
 from seqtool.report.formats import capitalised, label
 from seqtool.report.tables import (
     INTERVAL,
@@ -49,6 +49,7 @@ from seqtool.report.views import (
     View,
 )
 
+Run = TypeVar("Run")
 Letters = Mapping[ScoringRun, str]  # the name by which tables and charts know each run
 
 _MOST_SETS = 40  # on the page
@@ -72,20 +73,22 @@ def comparison_report(
         views.append(Note(_ABOUT_BANDS, only="page"))
     lettered = 0
     if training is not None:
-        views += training_views(training, {run: _letter(n) for n, run in enumerate(training.runs)})
+        views += training_views(training, _letters(training.runs, 0))
         lettered = len(training.runs)
     for family in families:
-        letters = {run: _letter(n) for n, run in enumerate(family.runs, lettered)}
-        views += _family_views(family, letters)
+        views += _family_views(family, _letters(family.runs, lettered))
         lettered += len(family.runs)
     subject = label(", ".join(map(str, folders)), 100)
     return Report("compare", f"Comparison of {subject}", ("", "Comparison of", subject), views)
 
 
-def _letter(number: int) -> str:
-    """Count from A to Z, then from A1 to Z1, and so on."""
-    round_number, place = divmod(number, 26)
-    return chr(ord("A") + place) + str(round_number or "")
+def _letters(runs: Sequence[Run], start: int) -> dict[Run, str]:
+    """Name the runs from A to Z, then from A1 to Z1 and so on, after the first `start` names."""
+    letters = {}
+    for number, run in enumerate(runs, start):
+        round_number, place = divmod(number, 26)
+        letters[run] = chr(ord("A") + place) + str(round_number or "")
+    return letters
 
 
 def _family_views(family: Family, letters: Letters) -> list[View]:
@@ -199,13 +202,16 @@ def _ranking_cards(family: Family, letters: Letters, name: str | None) -> list[V
     for ranking in family.rankings[name]:
         best = f"step {ranking.best.step:,} ({letters[ranking.best]})"
         if ranking.curve is None:
-            title = f"{subject}: the best of all the curves is {best}"
+            verdict = f"the best of all the curves is {best}"
         elif len(family.curves) > 1:
-            title = f"{subject}: the best of {label(ranking.curve)} is {best}"
+            verdict = f"the best of {label(ranking.curve)} is {best}"
         else:
-            title = f"{subject}: the best is {best}"
+            verdict = f"the best is {best}"
+        # On the page, the section's heading has named the subject.
+        page_heading = Heading(capitalised(verdict), only="page")
+        printed_heading = Heading(f"{subject}: {verdict}", only="terminal")
         table = _run_table(family, letters, name, ranking.runs, ranking.differences, "best")
-        cards.append(Card([Heading(title), table]))
+        cards.append(Card([page_heading, printed_heading, table]))
     return cards
 
 
@@ -233,7 +239,7 @@ def _run_table(
     table.columns += [Column(f"paired {INTERVAL}", "interval"), Column("it is")]
 
     for run in runs:
-        cells: list[str | Cell] = [letters[run], f"{letters[run]}: {label(run.record.model.name)}"]
+        cells: list[str | Cell] = [letters[run], f"{letters[run]}: {label(run.model_name)}"]
         if has_steps:
             cells.append(MISSING if run.step is None else f"{run.step:,}")
         cells.append(figure.text(family.value(run, name, key)))
@@ -313,6 +319,8 @@ def _paired_notes(comparison: Comparison) -> list[str]:
     """Return what a reader must know about one comparison."""
     settings = []
     for difference in comparison["settings_that_differ"]:
+        if HASH.search(difference):  # The hashes of two chat templates, say, tell nobody anything.
+            difference = f"{difference.partition(':')[0]}: each has its own version"
         settings.append(f"The runs differ in {label(difference, 200)}")
     if "items" in comparison:
         return [*settings, f"Intervals are paired over {counted(comparison['items'], 'item')}."]
@@ -327,14 +335,14 @@ def _paired_notes(comparison: Comparison) -> list[str]:
     for name, result in comparison["datasets"].items():
         basis = result["interval"]
         if basis["unit"]:
-            of_data = [f"the interval is paired over {counted(basis['units'], basis['unit'])}."]
+            caveats = [f"the interval is paired over {counted(basis['units'], basis['unit'])}."]
         else:
-            of_data = [f"no interval, as {basis['reason']}."]
-        of_data += small_groups(result["groups"])
+            caveats = [f"no interval, as {basis['reason']}."]
+        caveats += small_groups(result["groups"])
         hidden = len(result["groups"]) - SHOWN_GROUPS
         if hidden > 0:
-            of_data.append(f"--json has {counted(hidden, 'smaller group')} too.")
-        sentences += [f"{label(name)}: {sentence}" for sentence in of_data]
+            caveats.append(f"--json has {counted(hidden, 'smaller group')} too.")
+        sentences += [f"{label(name)}: {sentence}" for sentence in caveats]
     return sentences
 
 
@@ -391,7 +399,7 @@ def _curve_chart(
             chart.add(curve, run.step or 0, results[run], key)
     for run in family.baselines:
         if results[run].get(key) is not None:
-            chart.levels[f"{letters[run]}: {run.record.model.name}"] = results[run][key]
+            chart.levels[f"{letters[run]}: {run.model_name}"] = results[run][key]
     return chart
 
 
@@ -476,7 +484,7 @@ def _difference_charts(family: Family, letters: Letters, name: str) -> list[View
     keys = _without_repetitive(family.shared_keys(name))
     by_run = {}
     for run, comparison in family.comparisons.items():
-        by_run[f"{letters[run]}: {run.record.model.name}"] = of_set(comparison, name)
+        by_run[f"{letters[run]}: {run.model_name}"] = of_set(comparison, name)
     charts: list[View] = []
     for key in keys:
         title = f"{capitalised(FIGURES[key].label)}, minus {first}'s"

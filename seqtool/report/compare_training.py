@@ -15,7 +15,7 @@ from seqtool.compare.training import (
 )
 from seqtool.figures import FIGURES, MISSING, Figure
 from seqtool.report.formats import capitalised, label
-from seqtool.report.tables import INTERVAL, directions
+from seqtool.report.tables import INTERVAL, TIED, chance_notes, directions
 from seqtool.report.views import (
     Card,
     Cell,
@@ -36,7 +36,7 @@ Letters = Mapping[TrainRun, str]  # the name by which tables and charts know eac
 _MOST_SETTINGS_IN_LEGEND = 2
 _LONGEST_UNFOLDED_SETTING = 12
 # A stored setting has a hash in place of a tokenizer, a chat template or an objective's code.
-_HASH = re.compile(r"[0-9a-f]{16,}(-[0-9a-f]{16,})?")
+HASH = re.compile(r"[0-9a-f]{16,}(-[0-9a-f]{16,})?")
 _PATH_SETTINGS = ("model", "reference", "data")
 
 _NOT_PAIRED = (
@@ -87,8 +87,7 @@ def training_views(comparison: TrainingComparison, letters: Letters) -> list[Vie
             Note(f"Nothing was held out in {runs}. For held-out figures, set train.valid.")
         )
     if comparison.held_out:
-        notes = directions(held_out.figure for held_out in comparison.held_out)
-        notes.append(Note(_NOT_PAIRED))
+        notes = _held_out_notes(comparison.held_out)
         cards = [_held_out_card(held_out, letters, legend) for held_out in comparison.held_out]
         # A page is read from its top, and a terminal from its last lines.
         views += [Heading("Held out", only="page"), Stack(notes, only="page"), Grid([*cards])]
@@ -100,16 +99,30 @@ def training_views(comparison: TrainingComparison, letters: Letters) -> list[Vie
     return [*views, Heading("Training batches", only="page"), Grid([batches])]
 
 
+def _held_out_notes(comparisons: Sequence[HeldOutComparison]) -> list[View]:
+    figures = dict.fromkeys(held_out.figure for held_out in comparisons)
+    started_tied = False
+    for held_out in comparisons:
+        for curve in held_out.curves.values():
+            if curve.points[0].is_all_ties:
+                started_tied = True
+    notes = directions(figures)
+    for figure in figures:
+        notes += chance_notes(figure, started_tied)
+    return [*notes, Note(_NOT_PAIRED)]
+
+
 def _versions(key: str, values: Sequence[Any]) -> dict[Any, int]:
     """Give the hashes among a setting's values numbers, which people can tell apart."""
     versions: dict[Any, int] = {}
     for value in values:
         # A list has a value for each of a run's data sets.
-        for member in value if isinstance(value, list) else [value]:
+        members = value if isinstance(value, list) else [value]
+        for member in members:
             if isinstance(member, PathContent):
                 same_path = [known for known in versions if known.path == member.path]
                 versions.setdefault(member, len(same_path) + 1)
-            elif key not in _PATH_SETTINGS and isinstance(member, str) and _HASH.fullmatch(member):
+            elif key not in _PATH_SETTINGS and isinstance(member, str) and HASH.fullmatch(member):
                 versions.setdefault(member, len(versions) + 1)
     return versions
 
@@ -165,13 +178,20 @@ def _settings_table(letters: Letters, differences: Mapping[str, Sequence[str]]) 
     if any(run.kept for run in letters):
         facts["kept as best"] = [_kept_step(run.kept) for run in letters]
 
-    lines = [["", *letters.values()]]
-    lines += [[title, *cells] for title, cells in facts.items()]
+    table = Table([Column("", "name")])
     if len(letters) > len(facts):
-        lines = [list(line) for line in zip(*lines, strict=True)]
-    table = Table([Column("", "name")], [Row(line) for line in lines[1:]])
-    folds = any(max(map(len, cells)) > _LONGEST_UNFOLDED_SETTING for cells in facts.values())
-    for heading in lines[0][1:]:
+        headings = list(facts)
+        for place, letter in enumerate(letters.values()):
+            table.rows.append(Row([letter, *(cells[place] for cells in facts.values())]))
+    else:
+        headings = list(letters.values())
+        for title, cells in facts.items():
+            table.rows.append(Row([title, *cells]))
+
+    # All columns are aligned alike: as names, which may fold, if any value is long.
+    longest = max(len(cell) for cells in facts.values() for cell in cells)
+    folds = longest > _LONGEST_UNFOLDED_SETTING
+    for heading in headings:
         table.columns.append(Column(heading, "name" if folds else "number", verbatim=True))
     return table
 
@@ -217,11 +237,13 @@ def _held_out_card(
         cells.append(f"{curve.best.step:,}" if curve.best else MISSING)
         table.rows.append(Row(cells))
 
-    warnings = [_unlike_warning(held_out.unlike)]
+    warnings = []
+    if held_out.unlike:
+        warnings.append(_unlike_warning(held_out.unlike))
     with_pairs = [letters[run] for run in held_out.curves if held_out.name in run.figures.pair_sets]
     if figure == FIGURES["loss"] and with_pairs:
         warnings.append(f"In {', '.join(with_pairs)} it is the chosen side's loss.")
-    chart.warning = " ".join(filter(None, warnings))
+    chart.warning = " ".join(warnings)
     card = Card([chart, table])
     if chart.warning:
         card.views.append(Note(chart.warning, "warning", only="terminal"))
@@ -231,7 +253,7 @@ def _held_out_card(
 def _point_text(point: Point | None, figure: Figure) -> str:
     if point is None:
         return MISSING
-    return "ties" if point.is_all_ties else figure.text(point.value)
+    return TIED if point.is_all_ties else figure.text(point.value)
 
 
 def _unlike_warning(unlike: Sequence[str]) -> str:

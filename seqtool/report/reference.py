@@ -24,7 +24,6 @@ from seqtool.report.tables import (
 )
 from seqtool.report.views import (
     Card,
-    Cell,
     Column,
     Grid,
     Heading,
@@ -36,7 +35,6 @@ from seqtool.report.views import (
     View,
 )
 
-_SUBJECT = "against the reference"
 _HEADLINE_KEYS = ("kl", "top1_agreement", "perplexity_ratio")
 _BREAKDOWN_KEYS = ("loss_difference", "kl", "top1_agreement")
 _KL_FLOOR = 1e-7  # Below it, fp32 rounding decides a token's KL.
@@ -56,8 +54,7 @@ def reference_views(
     `rows` are data sets and groups for a table of their own, which a single row does not get.
     """
     views: list[View] = [Heading("Against the reference", only="page")]
-    # The table has only half of the page's width, so there a note replaces its last column.
-    notes = directions(measures_in([overall], "reference").values(), only="page")
+    notes = directions(measures_in([overall], "reference").values())
     tables: list[View] = [Card([figures_table(overall), *notes])]
     if "kl_percentiles" in overall:  # An older stored result has fewer figures.
         references = {}
@@ -79,25 +76,26 @@ def reference_views(
 def figures_table(reference: Result) -> Table:
     """Return a row for each figure that `reference` has."""
     figures = measures_in([reference], "reference")
-    table = Table([Column(_SUBJECT, "name"), Column("value")], id="reference")
+    # The page has a heading above the table, and the terminal has none.
+    subject = Column("against the reference", "name", only="terminal")
+    columns = [subject, Column("over all tokens", "name", only="page"), Column("value")]
+    table = Table(columns, id="reference")
     intervals = []
-    better = []
     for key, figure in figures.items():
         only: Medium | None = "page" if figure.is_detail else None
-        cells = [label(figure.label), figure.text(value_of(reference, key))]
+        name = label(figure.label)
+        cells = [name, name, figure.text(value_of(reference, key))]
         table.rows.append(Row(cells, only=only))
         ends = value_of(reference, f"{key}_ci")
         intervals.append(figure.interval(ends) if ends else "")
-        better.append(Cell("" if figure.better == "neither" else str(figure.better), "muted"))
     if any(intervals):
         add_column(table, Column(INTERVAL, "interval"), intervals)
-    add_column(table, Column("better", optional=True, only="terminal"), better)
     return table
 
 
 def breakdown_table(rows: Sequence[NamedResult]) -> Table:
     """Return the main figures of each data set and group. The terminal has one interval's room."""
-    table = results_table(_SUBJECT, rows)
+    table = results_table("data", rows)
     table.id = "reference-breakdown"
     for key in _BREAKDOWN_KEYS:
         path = f"reference/{key}"

@@ -10,7 +10,7 @@ from seqtool.compare.training import stored_figures
 from seqtool.config.fields import Command
 from seqtool.figures import FIGURES, Figure, is_all_ties, sweep_figures, value_of
 from seqtool.report.formats import label
-from seqtool.report.tables import INTERVAL, Result, directions
+from seqtool.report.tables import INTERVAL, TIED, Result, directions
 from seqtool.report.views import Column, Row, Table, View
 from seqtool.runs.record import RunRecord
 
@@ -90,9 +90,7 @@ def sweep_table(jobs: Sequence[JobResult]) -> list[View]:
             table.rows.append(Row(row, "error" if job.status == "failed" else "plain"))
             leading = [""] * len(leading)
     views.append(table)
-    if subject_heading is None:  # Everyone knows which way a loss or an accuracy goes.
-        views += directions(entry.figure for entry in headings.values() if entry.figure)
-    return views
+    return views + directions(entry.figure for entry in headings.values() if entry.figure)
 
 
 def _are_too_wide(settings: Sequence[tuple[Column, Sequence[str]]]) -> bool:
@@ -194,8 +192,12 @@ def _score_entries(record: RunRecord) -> dict[str, _Entry]:
     for name, summary in record.totals.items():
         where = f"\non {label(name)}" if len(record.totals) > 1 else ""
         for key, figure in sweep_figures(str(record.command)).items():
-            if key in summary:
-                entries[figure.heading + where] = _entry(summary, key, figure)
+            if key not in summary:
+                continue
+            entry = _entry(summary, key, figure)
+            if is_all_ties(figure, summary[key], summary):
+                entry = _Entry(TIED, figure)
+            entries[figure.heading + where] = entry
     return entries
 
 
@@ -216,8 +218,6 @@ def _training_entries(record: RunRecord) -> dict[str, _Entry]:
 
 
 def _entry(result: Result, key: str, figure: Figure) -> _Entry:
-    if is_all_ties(figure, result[key], result):
-        return _Entry("ties", figure)
     ends = result.get(f"{key}_ci")
     return _Entry(figure.text(result[key]), figure, figure.interval(ends) if ends else None)
 

@@ -134,20 +134,37 @@ def figure_tile(figure: Figure, result: Result, key: str, remark: str = "") -> T
     return Tile(name, figure.text(value), captions)
 
 
-def directions(figures: Iterable[Figure], only: Medium | None = None) -> list[View]:
-    """Return notes that say which of the figures should be low and which high."""
-    figures = list(figures)
-    if only is None and any(figure.is_detail for figure in figures):
-        printed = [figure for figure in figures if not figure.is_detail]
-        return directions(figures, "page") + directions(printed, "terminal")
+def directions(figures: Iterable[Figure]) -> list[View]:
+    """Return notes that say which of the less familiar figures should be low and which high."""
+    unfamiliar = [figure for figure in figures if not figure.is_familiar]
+    printed = [figure for figure in unfamiliar if not figure.is_detail]
     notes: list[View] = []
+    sentences = _direction_sentences(unfamiliar)
+    if sentences:
+        notes.append(Note(" ".join(sentences), only="page"))
+    # In the terminal, each sentence has its line.
+    notes += [Note(sentence, only="terminal") for sentence in _direction_sentences(printed)]
+    return notes
+
+
+def _direction_sentences(figures: Sequence[Figure]) -> list[str]:
+    sentences = []
     for better in ("lower", "higher"):
         labels = dict.fromkeys(label(figure.label) for figure in figures if figure.better == better)
         if labels:
-            # Labels such as "KL, mean" have commas of their own.
+            # A label such as "probability change, RMS" has a comma of its own.
             separator = "; " if any("," in text for text in labels) else ", "
-            sentence = f"{better.capitalize()} is better: {separator.join(labels)}."
-            notes.append(Note(sentence, only=only))
+            sentences.append(f"{better.capitalize()} is better: {separator.join(labels)}.")
+    return sentences
+
+
+def chance_notes(figure: Figure, started_tied: bool) -> list[View]:
+    """Say what a share of wins must beat. Its value before training does not tell, if all tied."""
+    if figure.chance is None:
+        return []
+    notes: list[View] = [Note(f"Chance is {figure.text(figure.chance)} for {label(figure.label)}.")]
+    if started_tied:
+        notes.append(Note("At first the model equals its reference, so all pairs tie."))
     return notes
 
 

@@ -15,7 +15,15 @@ from seqtool.messages import warn
 from seqtool.metrics.steps import StepLog
 from seqtool.metrics.validation import PREFIX, HeldOutResult
 from seqtool.report.formats import capitalised, label
-from seqtool.report.tables import INTERVAL, TIED, Result, chart_grid, directions, page_note
+from seqtool.report.tables import (
+    INTERVAL,
+    TIED,
+    Result,
+    chance_notes,
+    chart_grid,
+    directions,
+    page_note,
+)
 from seqtool.report.views import (
     Card,
     Cell,
@@ -74,7 +82,7 @@ def train_report(
     if random_weights is not None:
         # The name alone would pass the model off as the pretrained one, whatever its size here.
         name += f" ({_rounded_count(random_weights)} weights)"
-        phrase = "trained from scratch on"
+        phrase = "trained from a random start on"
     heading = (name, phrase, label(setup["data"], 100))
     rest = {key: text for key, text in setup.items() if key not in ("model", "data")}
     return Report("train", f"Training of {name}", heading, views, rest)
@@ -139,7 +147,10 @@ def _held_out_views(result: Result, figures: TrainingFigures, curves: Curves) ->
 
     leading = sorted(rows, key=lambda row: row.rank)[:_MOST_TILES]
     table = _held_out_table(rows)
-    notes = directions(row.figure for row in rows) + _chance_notes(rows)
+    notes = directions(row.figure for row in rows)
+    started_tied = any(row.before == TIED for row in rows)
+    for figure in dict.fromkeys(row.figure for row in rows):
+        notes += chance_notes(figure, started_tied)
     views: list[View] = [
         Heading("Held out", f"after step {result['steps']:,}", only="page"),
         Tiles([_tile(row) for row in rows if row in leading]),
@@ -181,20 +192,6 @@ def _tile(row: _HeldOut) -> Tile:
     if row.before:
         captions.append(f"{row.before} before training")
     return Tile(row.name, row.after, captions)
-
-
-def _chance_notes(rows: Sequence[_HeldOut]) -> list[View]:
-    """Say what a share of wins must beat. Its value before training does not tell, if all tied."""
-    sentences = {}
-    for row in rows:
-        figure = row.figure
-        if figure.chance is None:
-            continue
-        sentence = f"Chance is {figure.text(figure.chance)} for {label(figure.label)}."
-        if row.before == TIED:
-            sentence += " At first the model equals its reference, so all pairs tie."
-        sentences[figure.label] = sentence
-    return [Note(sentence) for sentence in sentences.values()]
 
 
 def _best_card(best: Result, figures: TrainingFigures) -> Card:

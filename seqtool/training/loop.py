@@ -110,12 +110,13 @@ class Loop:
             f"Training {self._trainer.optimizer.count:,} weights on "
             f"{counted(len(run.data), item_noun(run.objective))}: "
             f"{counted(schedule.steps, 'step')} of {min(train.batch_size, len(run.data))} "
-            f"at a learning rate of {schedule.peak:g}."
+            f"at train.lr={schedule.peak:g}."
         )
         if train.warmup_steps >= schedule.steps:
             warn(
-                f"Warning: the run ends within train.warmup_steps={train.warmup_steps}, so the "
-                f"learning rate only reaches {schedule.lr(schedule.steps):.3g}."
+                "Warning: the learning rate only reaches "
+                f"{schedule.lr(schedule.steps):.3g}. The run ends within "
+                f"train.warmup_steps={train.warmup_steps}."
             )
         if checkpoint is not None:
             say(f"Resumed after step {self.state.step:,}, from {checkpoint}.")

@@ -329,7 +329,7 @@ def test_another_tokenizer_is_a_version_and_not_a_hash(home, tmp_path):
 
 def test_dpo_before_training_is_ties_and_has_a_line_at_chance(home, tmp_path):
     text = succeed("compare", home / "dpo", "--page", tmp_path).stdout
-    assert re.search(r"reward accuracy on held.*\n.*\nA +ties ", text)
+    assert re.search(r"reward accuracy on held.*\n.*\nA +all tied ", text)
     (dots,) = charts(tmp_path / "compare.html")["Reward accuracy on held"].values()
     assert [label[0] for label in dots] == ["2", "4"]
     assert "</svg>chance</span>" in (tmp_path / "compare.html").read_text()

@@ -129,7 +129,7 @@ def test_any_declared_figure_in_the_result_shows_with_its_label_and_direction():
     report = stored_report(results)
     for shown in (printed(report.views), page_of(report).text):
         assert "12.50%" in shown and "Higher is better: greedy rate." in shown
-        assert "Lower is better: perplexity, loss, bits per byte" in shown
+        assert "Lower is better" not in shown  # Everyone knows it of a loss.
     assert tiles(page_of(report))["Greedy rate"] == "12.50%"
 
 
@@ -148,7 +148,10 @@ def test_with_a_reference_the_comparison_comes_first():
     ]
     assert page.source.index('id="reference"') < page.source.index('id="results"')
     assert printed(report.views).startswith("against the reference")
-    assert re.search(r"KL, mean +0\.250000 .* lower", printed(report.views))
+    assert re.search(r"KL, mean +0\.250000 ", printed(report.views))
+    assert page.text.count("Against the reference") == 1
+    for shown in (printed(report.views), page.text):
+        assert "Lower is better: probability change, RMS." in shown
 
 
 def test_a_chart_of_a_single_dot_is_left_out():

@@ -141,10 +141,17 @@ def test_a_model_that_started_at_random_says_so_with_its_size(tiny_model, tmp_pa
         return " ".join(report_of([step(1)], random_weights=random_weights).heading)
 
     assert heading(None) == "gpt2 trained on web"
-    assert heading(124_439_808) == "gpt2 (124M weights) trained from scratch on web"
+    assert heading(124_439_808) == "gpt2 (124M weights) trained from a random start on web"
 
     settings = ["model.init=random", "data.text=Hello there."]
     outcome = seqtool("train", f"model={tiny_model}", *settings, f"output.dir={tmp_path}")
     assert outcome.code == 0, outcome.stderr
     text = Page((tmp_path / "report.html").read_text()).text
-    assert re.search(r"at random \([\d.]+[kM] weights\) trained from scratch on text", text)
+    assert re.search(r" \([\d.]+[kM] weights\) trained from a random start on text", text)
+    assert "at random" in outcome.stderr
+
+    # compare must not take the two starts for one folder whose content has changed.
+    pretrained = tmp_path / "pretrained"
+    seqtool("train", f"model={tiny_model}", settings[1], f"output.dir={pretrained}")
+    compared = seqtool("compare", tmp_path, pretrained, "--no-page").stdout
+    assert "at random (seed 0), fp32" in compared and "version" not in compared

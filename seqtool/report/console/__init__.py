@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from rich.console import Console
 
 from seqtool.messages import LOGGER, say
+from seqtool.report.formats import packed
 
 
 def results_console() -> Console:
@@ -21,16 +23,27 @@ def progress_console() -> Console:
 
 
 class _MessageHandler(logging.Handler):
-    """This handler writes each message to stderr without folding it, and a warning in yellow."""
+    """This handler writes each message to stderr, and a warning in yellow."""
 
     def handle(self, record: logging.LogRecord) -> bool:
         console = progress_console()
         style = "yellow" if record.levelno >= logging.WARNING else None
+        message = record.getMessage()
+        if console.is_terminal:
+            message = _broken_between_sentences(message, console.width)
         with console.capture() as capture:
-            console.print(record.getMessage(), soft_wrap=True, style=style)
+            console.print(message, soft_wrap=True, style=style)
         # A progress bar stands in for sys.stderr, and puts what is written there above itself.
         print(capture.get(), end="", file=sys.stderr, flush=True)
         return True
+
+
+def _broken_between_sentences(message: str, width: int) -> str:
+    """Fit a message to `width` without a break in a sentence, which may hold a path to copy."""
+    lines = []
+    for line in message.split("\n"):
+        lines += packed(re.split(r"(?<=\.) (?=[A-Za-z])", line), width, " ")
+    return "\n".join(lines)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ _MOST_SEGMENTS = 40  # of a sequence
 _MOST_TOKENS = 200  # of a segment
 
 _MOST_NARROW_COLUMNS = 3
-_MOST_ROOMY_COLUMNS = 9  # A table with more columns sets them closer.
+_MOST_ROOMY_COLUMNS = 10  # A table with more columns sets them closer.
 _LONGEST_SHORT_LABEL = 30
 _DARKEST_OPACITY = 0.8
 
