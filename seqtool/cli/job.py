@@ -44,9 +44,9 @@ class JobRunner:
     def __call__(self, composed: DictConfig) -> int | slurm.Outcome:
         hydra_job = HydraJob(composed)
         if self.sweep is not None and self.sweep.submitted:
-            return slurm.run_task(
-                lambda: self.run(hydra_job.request()), hydra_job.arguments, hydra_job.folder
-            )
+            with slurm.as_task(hydra_job.arguments, hydra_job.folder) as outcome:
+                outcome.code = self.run(hydra_job.request())
+            return outcome
         code = 1  # This stays if a bug ends the job.
         finished = False
         try:

@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,15 +33,15 @@ _WATCH_SECONDS = 2  # between two looks for another rank's failure
 _GRACE_SECONDS = 5  # for a rank to notice that failure by itself
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
     """An outcome is what a submitted job hands back."""
 
     arguments: list[str]
     folder: Path
-    code: int
-    stdout: str
-    failure: str | None  # the rank, its message and its log
+    code: int = 1
+    stdout: str = ""
+    failure: str | None = None  # the rank, its message and its log
 
 
 def check_launcher(target: str, sweeping: bool) -> None:
@@ -94,8 +94,12 @@ def _gist(message: str) -> str:
     return "\n".join(lines[-7:])
 
 
-def run_task(work: Callable[[], int], arguments: list[str], folder: Path) -> Outcome:
-    """Do `work` as one rank of the job that has these arguments and this folder."""
+@contextmanager
+def as_task(arguments: list[str], folder: Path) -> Iterator[Outcome]:
+    """Run the block as one rank of the job that has these arguments and this folder.
+
+    The block sets the outcome's `code`. If it raises, the error goes into the outcome instead.
+    """
     import submitit
 
     job = submitit.JobEnvironment()
@@ -104,22 +108,23 @@ def run_task(work: Callable[[], int], arguments: list[str], folder: Path) -> Out
     warning = signal.Signals[f"SIG{job.USR_SIG}"]  # SLURM sends it before the time limit.
     submitits_handler = signal.getsignal(warning)
     stdout = io.StringIO()
-    failure = None
+    outcome = Outcome(arguments, folder)
     # Signals are deferred from the start, as submitit's handler would requeue and save nothing.
     with deferred_stops(impatient=False) as stop:
         try:
             with redirect_stdout(stdout), _ending_with_others(job, arguments, folder):
-                code = work()
+                yield outcome
             leave_world()
         except Exception as error:
             if isinstance(error, Stopped) and warning in (error.signal_number, stop.signal_number):
-                code, failure = _requeue(job, submitits_handler, warning)
+                outcome.code, outcome.failure = _requeue(job, submitits_handler, warning)
             else:
-                code, failure = _fail(job, error)
-    print(stdout.getvalue(), end="", flush=True)
-    if code:  # submitit stores the outcome and then exits with 0, which SLURM would call success.
-        atexit.register(os._exit, code)
-    return Outcome(arguments, folder, code, stdout.getvalue(), failure)
+                outcome.code, outcome.failure = _fail(job, error)
+    outcome.stdout = stdout.getvalue()
+    print(outcome.stdout, end="", flush=True)
+    # submitit stores the outcome and then exits with 0, which SLURM would call success.
+    if outcome.code:
+        atexit.register(os._exit, outcome.code)
 
 
 @contextmanager
@@ -160,7 +165,7 @@ def _watch_for_failures(
         print(f"The job failed {failure}", file=sys.stderr, flush=True)
         # This is what submitit would store if the task returned.
         returned = JobReturn(overrides=arguments, status=JobStatus.COMPLETED)
-        returned.return_value = Outcome(arguments, folder, code, "", failure)
+        returned.return_value = Outcome(arguments, folder, code, failure=failure)
         with temporary_save_path(job.paths.result_pickle) as path:
             cloudpickle_dump(("success", returned), path)
     finally:

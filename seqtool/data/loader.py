@@ -157,7 +157,7 @@ class Loader:
         with self.tokenizer_lock:
             if self.stored is None or not rows:
                 return self.encoder.encode(rows)
-            return self.stored.encode(rows, self.encoder.encode)
+            return self.stored.encode(rows, self.encoder)
 
     def _encode_block(self, rows: list[Row]) -> list[EncodedRecord]:
         return self._validated(self._encode(rows))

@@ -12,19 +12,17 @@ import shutil
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import orjson
 import xxhash
 
 from seqtool.data.parcels import Parcel
 from seqtool.types import EncodedRecord, Row, TokenizerInfo
-
-Encode = Callable[[Sequence[Row]], list[EncodedRecord]]
 
 _ROWS_PER_BUCKET = 1024
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "tekken.json", "*.py")
@@ -42,6 +40,12 @@ _IRRELEVANT_OPTIONS = (
     "pad_to_multiple_of",
     "pad_token_type_id",
 )
+
+
+class Encodes(Protocol):
+    """The store needs only this of a loader's encoder."""
+
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]: ...
 
 
 class TokenStore:
@@ -137,14 +141,15 @@ class StoredTokens:
     adds: bool  # whether a later job may want what this one tokenises
     has_processor: bool
 
-    def encode(self, rows: Sequence[Row], encode: Encode) -> list[EncodedRecord]:
-        """Return what `encode` gives, and call it only for the rows that are not stored."""
+    def encode(self, rows: Sequence[Row], encoder: Encodes) -> list[EncodedRecord]:
+        """Return the rows' records. Only the rows that are not stored go to `encoder`."""
         digests = [_digest(row) for row in rows]
         stored = self.store.find(self.key, rows)
         missing = [index for index, digest in enumerate(digests) if digest not in stored]
         fresh: dict[int, EncodedRecord] = {}
         if missing:
-            fresh = dict(zip(missing, encode([rows[index] for index in missing]), strict=True))
+            encoded = encoder.encode([rows[index] for index in missing])
+            fresh = dict(zip(missing, encoded, strict=True))
         if self.adds:
             kept = [index for index in missing if self._is_worth_keeping(fresh[index])]
             if kept:

@@ -16,17 +16,19 @@ from pathlib import Path
 
 import submitit
 
-from seqtool.cli.slurm import run_task
+from seqtool.cli.slurm import as_task
 from seqtool.errors import DataError
 
-def work():
-    if os.environ["RANK"] == "1":
-        raise DataError("rows.jsonl, line 3 is not JSON")
-    time.sleep(600)
+def work(folder):
+    with as_task([], folder) as outcome:
+        if os.environ["RANK"] == "1":
+            raise DataError("rows.jsonl, line 3 is not JSON")
+        time.sleep(600)
+    return outcome
 
 executor = submitit.LocalExecutor(sys.argv[1])
 executor.update_parameters(tasks_per_node=2, timeout_min=5)
-first = executor.submit(run_task, work, [], Path(sys.argv[1])).task(0).result()
+first = executor.submit(work, Path(sys.argv[1])).task(0).result()
 print(first.return_value.code, first.return_value.failure)
 """
 
