@@ -14,6 +14,7 @@ from seqtool.cli import slurm
 from seqtool.cli.flags import parse_flags, search_path
 from seqtool.cli.globs import expand_globs, has_model_glob
 from seqtool.cli.hydra_adapter import Composed, HydraSession, hydra_session, typed_config
+from seqtool.cli.hydra_adapter.messages import config_errors
 from seqtool.cli.hydra_record import has_sweep_record, is_unused, write_sweep_record
 from seqtool.cli.job import JobRunner
 from seqtool.cli.overrides import by_key, rewrite, with_text_last
@@ -74,11 +75,12 @@ def launch(command: Command, words: list[str]) -> int:
 
 def _overrides(session: HydraSession, arguments: Sequence[str], sweeping: bool) -> list[str]:
     overrides = []
-    for argument in arguments:
-        if has_model_glob(argument):
-            overrides.append(expand_globs(argument, session.groups, sweeping))
-        else:
-            overrides.append(rewrite(argument, session.groups, sweeping))
+    with config_errors():  # OmegaConf checks a value that is registered as an option.
+        for argument in arguments:
+            if has_model_glob(argument):
+                overrides.append(expand_globs(argument, session.groups, sweeping))
+            else:
+                overrides.append(rewrite(argument, session.groups, sweeping))
     return with_text_last(session.with_users_groups(overrides))
 
 

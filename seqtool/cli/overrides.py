@@ -133,14 +133,21 @@ def setting_value(key: str, text: str) -> Any:
     wanted = setting_type(names)
     if key == "task.choices":  # It is a list of columns, or else a text.
         wanted = list[str] if text.startswith("[") else str
-    if key in _TASK_TEXTS:  # A shell has no easy way to type a line break.
-        text = text.replace("\\n", "\n")
-    return coerce(names, wanted, TypedValue(text))
+    return coerce(names, wanted, TypedValue(_with_line_breaks(key, text)))
+
+
+def _with_line_breaks(key: str, text: str) -> str:
+    """Spell out the line breaks in a task's text, as a shell has no easy way to type one."""
+    if key in _TASK_TEXTS:
+        return text.replace("\\n", "\n")
+    return text
 
 
 def _setting_override(key: str, value: str, groups: Groups, sweeping: bool) -> str:
     """Return the override for one setting, with a value for each job if `sweeping`."""
     setting_type(tuple(key.split(".")), groups)  # This refuses an unknown key.
+    # A line break shows that a value is one text, whose commas separate no jobs.
+    value = _with_line_breaks(key, value)
     texts = _values_of_jobs(value) if sweeping else [value]
     if not grammar.is_plain_key(key):
         return _register_setting(key, texts)

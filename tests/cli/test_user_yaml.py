@@ -253,3 +253,15 @@ def test_a_files_unused_settings_get_warnings(config, jobs):
         "a.yaml: eval-ppl does not use objective, train.lr, train.steps.",
         "data/mine.yaml: data.revision has no effect without hf: data.",
     ]
+
+
+def test_a_comma_in_a_typed_text_with_a_line_break_makes_no_further_jobs(jobs):
+    text = r"Read it, then answer.\n"
+    outcome = command_line("eval-tasks", "-m", "task=sample-quiz", f"task.description={text}")
+    assert [config.task.description for config, _ in jobs] == ["Read it, then answer.\n"], outcome
+
+
+def test_a_bad_interpolation_in_a_files_sweep_gets_a_message():
+    write("a.yaml", "hydra: {sweeper: {params: {seed: '${absent}'}}}")
+    outcome = command_line("eval-ppl", "-m", "-cn", "a")
+    assert outcome.code == 2 and "absent" in outcome.stderr

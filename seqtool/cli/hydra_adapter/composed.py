@@ -46,9 +46,10 @@ class Composed:
     def sweep_parameters(self) -> list[str]:
         """Return `hydra.sweeper.params` as arguments. A plugin's are in a language of its own."""
         sweeper = self.config.hydra.sweeper
-        if not sweeper._target_.endswith(".BasicSweeper") or not sweeper.params:
-            return []
-        return [f"{key}={value}" for key, value in sweeper.params.items()]
+        with config_errors():  # Reading the values fills in their interpolations.
+            if not sweeper._target_.endswith(".BasicSweeper") or not sweeper.params:
+                return []
+            return [f"{key}={value}" for key, value in sweeper.params.items()]
 
     def has_dated_folder(self, sweeping: bool) -> bool:
         """Tell whether Hydra's folder is named for the time, as it is by default."""
