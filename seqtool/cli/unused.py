@@ -22,6 +22,7 @@ from seqtool.data.readers.formats import format_by_name
 from seqtool.data.readers.paths import HUB
 from seqtool.data.readers.pipes import is_pipe
 from seqtool.errors import ConfigError, SeqtoolError
+from seqtool.runs.migration import ALWAYS_STORED
 from seqtool.tasks.definitions import Task, is_named, tasks_of
 from seqtool.training.objective_config import load_objective, objective_name, objective_settings
 
@@ -29,8 +30,6 @@ _ON_A_FILE = "on a plain file or a pipe"
 _WITHOUT_CHAT = "without task.chat"
 _WITHOUT_SHOTS = "without task.shots"
 _UNDER_SFT = "under objective=sft as it is set"
-# Earlier releases stored a value for these in every run's config, whether or not it was given.
-_ALWAYS_STORED = ("objective.beta", "train.save_every", "train.keep_checkpoints")
 _SHOT_KEYS = (
     "task.shot_order",
     "task.shot_data",
@@ -109,7 +108,7 @@ def unused_settings(
         return sentences
     for file, keys in file_keys.changed.items():
         if is_stored(Path(file)):
-            keys = [key for key in keys if key not in _ALWAYS_STORED]
+            keys = [key for key in keys if key not in ALWAYS_STORED]
         sentences += [f"{file}: {sentence}" for sentence in usage.sentences(keys)]
     for file, keys in file_keys.replaced.items():
         sentences.append(f"{file}: an option that is chosen later replaces its {', '.join(keys)}.")

@@ -9,16 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from seqtool.config import Config
+from seqtool.config import Config, ObjectiveConfig
 from seqtool.config.fields import Command
 from seqtool.runs.tokenizer_identity import same_tokenizer
 
 # No user can set these. Earlier releases ignored a tokenizer's `add_bos_token`, and split words by
 # other rules.
 _ALWAYS_DERIVED = ("start_token", "tokenizer_adds_bos", "output.unit=word")
+# Earlier releases stored a value for these in every run's config, whether or not it was given.
+ALWAYS_STORED = ("objective.beta", "train.save_every", "train.keep_checkpoints")
+_EARLIER_BETA = 0.1  # Earlier releases gave it to any objective that `objective.name` chose.
 
 
 def migrate_record(command: Command, stored: dict[str, Any]) -> dict[str, Any]:
@@ -70,6 +73,26 @@ def _add_validation(content: dict[str, Any]) -> None:
     # Only DPO read pairs then.
     if sources and content["provenance"]["settings"]["objective"] == "dpo":
         result["valid_pairs"] = list(sources)
+
+
+def with_earlier_beta(
+    objective: ObjectiveConfig, stored_config: Mapping[str, Any]
+) -> ObjectiveConfig:
+    """Give an objective without a beta the one that an earlier release gave the stored run."""
+    stored = stored_config.get("objective", {})
+    had_earlier_beta = stored.get("name") == objective.name and stored.get("beta") == _EARLIER_BETA
+    if objective.beta is None and had_earlier_beta:
+        return replace(objective, beta=_EARLIER_BETA)
+    return objective
+
+
+def has_corrected_task_contexts(settings: Mapping[str, Any]) -> bool:
+    """Tell whether a task has a setting under which an earlier release made other contexts."""
+    for key, value in settings.items():
+        name = setting_name(key)
+        if (name == "task.chat" and value) or (name == "task.bos" and value is not None):
+            return True
+    return False
 
 
 def derived_settings(

@@ -15,13 +15,12 @@ from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
 from seqtool.prepare.attempt import BEYOND_THE_TOKENS, Attempt, start_over
 from seqtool.runs.identity import Change, changed_settings, different_run
+from seqtool.runs.migration import with_earlier_beta
 from seqtool.runs.outputs import delete_or_rename
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.world import World
 from seqtool.training.folder import TrainFolder
 from seqtool.training.schedule import Schedule
-
-_EARLIER_BETA = 0.1  # Earlier releases gave it to any objective that `objective.name` chose.
 
 
 def with_stored_settings(config: Config, record: RunRecord | None) -> Config:
@@ -49,10 +48,8 @@ def with_stored_settings(config: Config, record: RunRecord | None) -> Config:
 
     # An unfinished run must keep the loss that it began with.
     objective = config.objective
-    if record is not None and not record.is_finished and objective.beta is None:
-        before = stored_config.get("objective", {})
-        if before.get("name") == objective.name and before.get("beta") == _EARLIER_BETA:
-            objective = replace(objective, beta=_EARLIER_BETA)
+    if record is not None and not record.is_finished:
+        objective = with_earlier_beta(objective, stored_config)
     return replace(config, train=train, objective=objective)
 
 
