@@ -7,16 +7,13 @@ from typing import Any
 
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.data.loader import Loader
 from seqtool.metrics.evaluation import Evaluation, speed
 from seqtool.prepare import scoring
-from seqtool.prepare.attempt import Attempt, identify_early, identify_fully
-from seqtool.prepare.inputs import resolve_inputs, warn_of_absent_columns
+from seqtool.prepare.attempt import identify_early
+from seqtool.prepare.inputs import resolve_inputs
 from seqtool.prepare.job import Job
-from seqtool.prepare.pipelines import resumable_pipeline
+from seqtool.prepare.scoring import ScoringRun
 from seqtool.prepare.scoring_folder import ScoringFolder
-from seqtool.prepare.setup import Setup, set_up
-from seqtool.report.console import print_opening
 from seqtool.report.console.render import print_report
 from seqtool.report.eval_ppl import eval_ppl_report
 from seqtool.report.pages.render import write_page
@@ -36,58 +33,41 @@ def run(config: Config, job: Job) -> int:
 
     with scoring.lock_folder(folder, inputs, world) as stored:
         attempt = identify_early(inputs, folder, stored, world, files=files)
-        setup = set_up(inputs, job, "eval")
-        loaders = [setup.record_loader(data_set, "eval") for data_set in inputs.data_sets]
-        if world.is_main:
-            print_opening(setup.opening(data=loaders))
-        attempt = identify_fully(attempt, setup, loaders)
-        warn_of_absent_columns(attempt.inputs, world)
-
-        attempt = scoring.supersede_if_outdated(attempt, setup, loaders)
-        record = scoring.reuse_finished_run(attempt, folder, world)
+        scoring_run = scoring.prepare_scoring(attempt, folder, job)
+        record = scoring.reuse_finished_run(scoring_run)
         if record is None:
-            record = _evaluate(attempt, folder, setup, loaders)
+            record = _evaluate(scoring_run)
 
     if world.is_main:
-        print_report(eval_ppl_report(record.content, _heading(record, setup), folder.page))
-        scoring.track(record, attempt, setup)
+        print_report(eval_ppl_report(record.content, _heading(scoring_run, record), folder.page))
+        scoring.track(scoring_run, record)
     return 0
 
 
-def _evaluate(
-    attempt: Attempt, folder: ScoringFolder, setup: Setup, loaders: list[Loader]
-) -> RunRecord:
+def _evaluate(run: ScoringRun) -> RunRecord:
     """Load the models, score the data, and store the result."""
     from seqtool.engine.head import Request
     from seqtool.scoring.evaluate import evaluate
     from seqtool.scoring.runner import Runner
 
-    config = setup.config
-    world = setup.world
-    engine, reference = scoring.load_models(setup)
-    scoring.take_over_folder(attempt, folder, world)
+    config = run.config
+    engine, reference = scoring.load_models(run.setup)
     runner = Runner(engine, Request(config.score.temperature), reference)
-    with resumable_pipeline(runner, attempt, setup) as pipeline:
-        with world.held_by_main(partial(atomic_write, folder.lines), None) as lines:
+    with scoring.open_pipeline(run, runner) as pipeline:
+        with run.world.held_by_main(partial(atomic_write, run.folder.lines), None) as lines:
             evaluation = evaluate(
-                pipeline, loaders, config.interval, config.seed, lines, config.output.keep
+                pipeline, run.loaders, config.interval, config.seed, lines, config.output.keep
             )
-        description = scoring.describe_run(attempt, folder, setup, engine)
-        return world.on_main(
-            partial(_save, evaluation, pipeline.timings, description, attempt, setup)
-        )
+        description = scoring.describe_run(run, engine)
+        return run.world.on_main(partial(_save, run, evaluation, pipeline.timings, description))
 
 
 def _save(
-    evaluation: Evaluation,
-    timings: dict[str, Timing],
-    description: dict[str, Any],
-    attempt: Attempt,
-    setup: Setup,
+    run: ScoringRun, evaluation: Evaluation, timings: dict[str, Timing], description: dict[str, Any]
 ) -> RunRecord:
     """On rank 0: write the page, and then results.json, which marks the run as finished."""
-    folder = attempt.folder
-    model = attempt.inputs.models.model
+    folder = run.folder
+    model = run.attempt.inputs.models.model
     results = evaluation.result()
     for name, result in results["datasets"].items():
         data = description["provenance"]["data"][name]
@@ -95,22 +75,22 @@ def _save(
         result["model"] = model.settings.path
         result["checkpoint_path"] = model.named_adapter or model.settings.path
         result["val_data"] = data["path"]
-        result["train_tokens"] = trained_tokens(setup.config.logger, model.training)
+        result["train_tokens"] = trained_tokens(run.config.logger, model.training)
         result["protocol_fingerprint"] = data["protocol"]["fingerprint"]
     content = results | description
 
-    heading = _heading(RunRecord.from_content(folder.record, content), setup)
-    tokenizer = setup.vocabulary.tokenizer
+    heading = _heading(run, RunRecord.from_content(folder.record, content))
+    tokenizer = run.setup.vocabulary.tokenizer
     report = eval_ppl_report(results, heading, folder.page, evaluation.extremes, tokenizer)
     write_page(folder.page, report)
     return RunRecord.write(folder.record, content)
 
 
-def _heading(record: RunRecord, setup: Setup) -> dict[str, str]:
+def _heading(run: ScoringRun, record: RunRecord) -> dict[str, str]:
     """Return what the report says under its title."""
-    config = setup.config
-    model = setup.models.model
-    reference = setup.models.reference
+    config = run.config
+    model = run.setup.models.model
+    reference = run.setup.models.reference
     protocol = next(iter(record.data.values())).protocol
     heading: dict[str, Any] = {
         "model": f"{config.model.path}, at random" if model.is_random else config.model.path,

@@ -8,17 +8,14 @@ from typing import Any
 
 from seqtool.config import Config, ReferenceConfig
 from seqtool.config.fields import Command
-from seqtool.data.loader import Loader
 from seqtool.metrics.accuracy import TaskTotals, task_results
 from seqtool.metrics.evaluation import speed
 from seqtool.prepare import scoring
-from seqtool.prepare.attempt import Attempt, identify_early, identify_fully
-from seqtool.prepare.inputs import resolve_task_inputs, warn_of_absent_columns
+from seqtool.prepare.attempt import identify_early
+from seqtool.prepare.inputs import resolve_task_inputs
 from seqtool.prepare.job import Job
-from seqtool.prepare.pipelines import resumable_pipeline
+from seqtool.prepare.scoring import ScoringRun
 from seqtool.prepare.scoring_folder import ScoringFolder
-from seqtool.prepare.setup import Setup, set_up
-from seqtool.report.console import print_opening
 from seqtool.report.console.render import print_report
 from seqtool.report.eval_tasks import eval_tasks_report
 from seqtool.report.pages.render import write_page
@@ -36,53 +33,39 @@ def run(config: Config, job: Job) -> int:
 
     with scoring.lock_folder(folder, inputs, world) as stored:
         attempt = identify_early(inputs, folder, stored, world)
-        setup = set_up(inputs, job, "eval")
-        loaders = [setup.task_loader(data_set) for data_set in inputs.data_sets]
-        opening = setup.opening(tasks=loaders)
-        if world.is_main:
-            print_opening(opening)
-        attempt = identify_fully(attempt, setup, loaders)
-        warn_of_absent_columns(attempt.inputs, world)
-
-        attempt = scoring.supersede_if_outdated(attempt, setup, loaders)
-        record = scoring.reuse_finished_run(attempt, folder, world)
+        scoring_run = scoring.prepare_scoring(attempt, folder, job)
+        record = scoring.reuse_finished_run(scoring_run)
         if record is None:
-            record = _evaluate(attempt, folder, setup, loaders)
+            record = _evaluate(scoring_run)
 
     if world.is_main:
-        limits = _limits(loaders)
+        opening = scoring_run.opening()
+        limits = _limits(scoring_run)
         print_report(eval_tasks_report(record.content, opening, folder.page, limits=limits))
-        scoring.track(record, attempt, setup)
+        scoring.track(scoring_run, record)
     return 0
 
 
-def _evaluate(
-    attempt: Attempt, folder: ScoringFolder, setup: Setup, loaders: list[Loader]
-) -> RunRecord:
+def _evaluate(run: ScoringRun) -> RunRecord:
     """Load the model, score the tasks, and store the result."""
     from seqtool.scoring.runner import Runner
 
-    world = setup.world
-    engine, _ = scoring.load_models(setup)
-    scoring.take_over_folder(attempt, folder, world)
-    with resumable_pipeline(Runner(engine), attempt, setup) as pipeline:
-        with world.held_by_main(partial(atomic_write, folder.lines), None) as lines:
-            totals = evaluate_tasks(pipeline, loaders, lines, setup.config.output.keep)
-        description = scoring.describe_run(attempt, folder, setup, engine)
-        return world.on_main(
-            partial(_save, totals, pipeline.timings, description, folder, setup, loaders)
-        )
+    engine, _ = scoring.load_models(run.setup)
+    with scoring.open_pipeline(run, Runner(engine)) as pipeline:
+        with run.world.held_by_main(partial(atomic_write, run.folder.lines), None) as lines:
+            totals = evaluate_tasks(pipeline, run.loaders, lines, run.config.output.keep)
+        description = scoring.describe_run(run, engine)
+        return run.world.on_main(partial(_save, run, totals, pipeline.timings, description))
 
 
 def _save(
+    run: ScoringRun,
     totals: dict[str, TaskTotals],
     timings: dict[str, Timing],
     description: dict[str, Any],
-    folder: ScoringFolder,
-    setup: Setup,
-    loaders: list[Loader],
 ) -> RunRecord:
     """On rank 0: write the page, and then results.json, which marks the run as finished."""
+    folder = run.folder
     provenance = description["provenance"]
     results = task_results(totals)
     for name, result in results["tasks"].items():
@@ -90,12 +73,12 @@ def _save(
             result[key] = provenance["data"][name]["settings"][f"task.{key}"]
         result |= speed(timings[name])
 
-    heading = setup.opening(tasks=loaders) | {"seqtool": provenance["versions"]["seqtool"]}
+    heading = run.opening() | {"seqtool": provenance["versions"]["seqtool"]}
     mistakes = {name: task.mistakes() for name, task in totals.items()}
-    report = eval_tasks_report(results, heading, folder.page, mistakes, _limits(loaders))
+    report = eval_tasks_report(results, heading, folder.page, mistakes, _limits(run))
     write_page(folder.page, report)
     return RunRecord.write(folder.record, results | description)
 
 
-def _limits(loaders: list[Loader]) -> dict[str, int | None]:
-    return {loader.name: loader.data.limit for loader in loaders}
+def _limits(run: ScoringRun) -> dict[str, int | None]:
+    return {loader.name: loader.data.limit for loader in run.loaders}

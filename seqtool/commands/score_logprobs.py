@@ -9,17 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.config import Config
 from seqtool.config.fields import Command
-from seqtool.data.loader import Loader
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
 from seqtool.prepare import scoring
-from seqtool.prepare.attempt import Attempt, identify_early, identify_fully
-from seqtool.prepare.inputs import resolve_inputs, warn_of_absent_columns
+from seqtool.prepare.attempt import identify_early
+from seqtool.prepare.inputs import resolve_inputs
 from seqtool.prepare.job import Job
-from seqtool.prepare.pipelines import resumable_pipeline
+from seqtool.prepare.scoring import ScoringRun
 from seqtool.prepare.scoring_folder import ScoringFolder
-from seqtool.prepare.setup import Setup, set_up
-from seqtool.report.console import print_opening
 from seqtool.report.console.render import print_report
 from seqtool.report.pages.render import write_page
 from seqtool.report.score_logprobs import score_report
@@ -52,43 +49,30 @@ def run(config: Config, job: Job) -> int:
 
     with scoring.lock_folder(folder, inputs, world) as stored:
         attempt = identify_early(inputs, folder, stored, world, computation=computation)
-        setup = set_up(inputs, job, "score")
-        loaders = [setup.record_loader(data_set, "score") for data_set in inputs.data_sets]
-        opening = setup.opening(data=loaders)
-        if world.is_main:
-            print_opening(opening)
-        attempt = identify_fully(attempt, setup, loaders)
-        warn_of_absent_columns(attempt.inputs, world)
-
-        attempt = scoring.supersede_if_outdated(attempt, setup, loaders)
-        record = scoring.reuse_finished_run(attempt, folder, world)
+        scoring_run = scoring.prepare_scoring(attempt, folder, job)
+        record = scoring.reuse_finished_run(scoring_run)
         if record is None:
-            record = _score(attempt, folder, setup, loaders)
+            record = _score(scoring_run)
 
     if world.is_main:
         page = folder.page if folder.page.exists() else None
-        print_report(score_report(record.content, opening, page, folder.results))
+        print_report(score_report(record.content, scoring_run.opening(), page, folder.results))
     return 0
 
 
-def _score(
-    attempt: Attempt, folder: ScoringFolder, setup: Setup, loaders: list[Loader]
-) -> RunRecord:
+def _score(run: ScoringRun) -> RunRecord:
     """Load the models, score the data, and store the result."""
     splitter = None
-    if setup.config.output.unit == "word":
-        splitter = WordSplitter(setup.vocabularies.model)
-    runner = _load_runner(folder, setup, splitter, has_several_sets=len(loaders) > 1)
-    scoring.take_over_folder(attempt, folder, setup.world)
-    with resumable_pipeline(runner, attempt, setup) as pipeline:
-        outputs = _write_scores(pipeline, folder, setup, loaders, splitter)
-        description = scoring.describe_run(attempt, folder, setup, runner.engine)
-        return setup.world.on_main(partial(_save, outputs, description, folder, setup, loaders))
+    if run.config.output.unit == "word":
+        splitter = WordSplitter(run.setup.vocabularies.model)
+    runner = _load_runner(run, splitter)
+    with scoring.open_pipeline(run, runner) as pipeline:
+        outputs = _write_scores(run, pipeline, splitter)
+        description = scoring.describe_run(run, runner.engine)
+        return run.world.on_main(partial(_save, run, outputs, description))
 
 
-def _load_runner(
-    folder: ScoringFolder, setup: Setup, splitter: WordSplitter | None, has_several_sets: bool
-) -> Runner:
+def _load_runner(run: ScoringRun, splitter: WordSplitter | None) -> Runner:
     """Load the models, with a request for all that the `score` settings ask of them."""
     import torch
 
@@ -96,39 +80,37 @@ def _load_runner(
     from seqtool.engine.head import Request
     from seqtool.scoring.runner import Runner
 
-    score = setup.config.score
-    engine, reference = scoring.load_models(setup)
+    score = run.config.score
+    engine, reference = scoring.load_models(run.setup)
     token_sets = None  # [2, V]: the tokens whose probability word surprisal needs
     if splitter is not None:
-        token_sets = torch.from_numpy(splitter.token_sets).to(setup.placement.device)
+        token_sets = torch.from_numpy(splitter.token_sets).to(run.setup.placement.device)
     drafts = None
-    if folder.features is not None:
+    if run.folder.features is not None:
         layers = draft_layers(score.layers, len(engine.backbone.model_info.layers))
         # Sequence-parallel peers have the same features, so only the first of them writes.
-        writes = setup.world.rank % engine.sp_degree == 0
-        drafts = DraftFeatures(folder.features, layers, writes, has_several_sets)
+        writes = run.world.rank % engine.sp_degree == 0
+        has_several_sets = len(run.loaders) > 1
+        drafts = DraftFeatures(run.folder.features, layers, writes, has_several_sets)
     request = Request(score.temperature, score.top_k, score.entropy, token_sets)
     return Runner(engine, request, reference, drafts)
 
 
 def _write_scores(
-    pipeline: Pipeline,
-    folder: ScoringFolder,
-    setup: Setup,
-    loaders: list[Loader],
-    splitter: WordSplitter | None,
+    run: ScoringRun, pipeline: Pipeline, splitter: WordSplitter | None
 ) -> ScoreOutputs:
     """Every rank scores. Rank 0 writes the lines and any table, and gets the summaries."""
-    config = setup.config
-    world = setup.world
+    config = run.config
+    world = run.world
+    folder = run.folder
     with ExitStack() as files:
         table = None
         if folder.table is not None:
             opener = partial(open_table, folder.table, config.output)
             table = files.enter_context(world.held_by_main(opener, None))
         lines = files.enter_context(world.held_by_main(partial(atomic_write, folder.lines), None))
-        outputs = ScoreOutputs(config, setup.vocabulary, loaders, lines, table, splitter)
-        for loader in loaders:
+        outputs = ScoreOutputs(config, run.setup.vocabulary, run.loaders, lines, table, splitter)
+        for loader in run.loaders:
             if splitter is not None:  # The tokens that a sweep shares lack the words' ends.
                 loader = replace(loader, encoder=splitter.with_ends(loader.encoder), stored=None)
             pipeline.write(loader, partial(outputs.write, loader.name))
@@ -139,14 +121,9 @@ def _write_scores(
     return outputs
 
 
-def _save(
-    outputs: ScoreOutputs,
-    description: dict[str, Any],
-    folder: ScoringFolder,
-    setup: Setup,
-    loaders: list[Loader],
-) -> RunRecord:
+def _save(run: ScoringRun, outputs: ScoreOutputs, description: dict[str, Any]) -> RunRecord:
     """On rank 0: write the page, and then run.json, which marks the run as finished."""
+    folder = run.folder
     result = outputs.result()
     passages = outputs.passages.all_if_few()
     if passages:  # They are stored so that a finished run shows them again.
@@ -154,9 +131,9 @@ def _save(
     if folder.features is not None:
         result["feature_files"] = len(folder.list_feature_files())
 
-    heading = setup.opening(data=loaders)
-    if setup.config.score.temperature != 1:
-        heading["temperature"] = str(setup.config.score.temperature)
+    heading = run.opening()
+    if run.config.score.temperature != 1:
+        heading["temperature"] = str(run.config.score.temperature)
     heading["seqtool"] = description["provenance"]["versions"]["seqtool"]
     report = score_report(result, heading, folder.page, folder.results, outputs.passages)
     write_page(folder.page, report)

@@ -4,28 +4,58 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from seqtool.config import Config
+from seqtool.config.fields import Command
 from seqtool.data.loader import Loader
 from seqtool.data.tokenize.vocabulary import was_corrected
-from seqtool.prepare.attempt import Attempt, discard_outdated_journal, say_finished, start_over
-from seqtool.prepare.inputs import Inputs, check_inputs_survive
+from seqtool.prepare.attempt import Attempt, identify_fully, say_finished, start_over
+from seqtool.prepare.inputs import Inputs, check_inputs_survive, warn_of_absent_columns
+from seqtool.prepare.job import Job
+from seqtool.prepare.pipelines import resumable_pipeline
 from seqtool.prepare.provenance import describe_engine
 from seqtool.prepare.scoring_folder import ScoringFolder
-from seqtool.prepare.setup import Setup, warn_of_slow_paths
+from seqtool.prepare.setup import Setup, set_up, warn_of_slow_paths
 from seqtool.prepare.stored_tokens import has_todays_tokens
+from seqtool.report.console import print_opening
 from seqtool.report.trackers import track_evaluation
 from seqtool.runs.lock import lock_run_dir
-from seqtool.runs.migration import setting_name
+from seqtool.runs.migration import has_corrected_task_contexts
 from seqtool.runs.record import RunRecord
 from seqtool.runs.run_folder import StoredRun
 from seqtool.runtime.files import checksums
 from seqtool.runtime.world import World
+from seqtool.types import Purpose
 
 if TYPE_CHECKING:
     from seqtool.engine.engine import Engine
+    from seqtool.scoring.pipeline import Pipeline
+    from seqtool.scoring.runner import Runner
+
+
+@dataclass(frozen=True)
+class ScoringRun:
+    """A scoring run is identified, and has a loader for each of its data sets or tasks."""
+
+    attempt: Attempt
+    folder: ScoringFolder
+    setup: Setup
+    loaders: list[Loader]
+
+    @property
+    def config(self) -> Config:
+        return self.setup.config
+
+    @property
+    def world(self) -> World:
+        return self.setup.world
+
+    def opening(self) -> dict[str, str]:
+        """Return what runs, in words. The precision in it is settled once a model has loaded."""
+        return _opening(self.folder.command, self.setup, self.loaders)
 
 
 @contextmanager
@@ -42,41 +72,58 @@ def lock_folder(folder: ScoringFolder, inputs: Inputs, world: World) -> Iterator
         yield stored
 
 
-def supersede_if_outdated(attempt: Attempt, setup: Setup, loaders: Sequence[Loader]) -> Attempt:
-    """Start over if the stored result has other tokens or defaults than today's code gives."""
-    if attempt.record is None:
-        return attempt
-    if attempt.corrected:
-        return start_over(attempt, attempt.corrected, setup.world)
-    if setup.world.on_main(partial(_has_old_tokens, attempt, setup, loaders)):
-        return start_over(attempt, [], setup.world)
-    return attempt
+def prepare_scoring(attempt: Attempt, folder: ScoringFolder, job: Job) -> ScoringRun:
+    """Choose the device, load the tokenizer, and compare the whole run with the stored one."""
+    purpose: Purpose = "score" if folder.command == Command.SCORE_LOGPROBS else "eval"
+    setup = set_up(attempt.inputs, job, purpose)
+    loaders = []
+    for data_set in attempt.inputs.data_sets:
+        if data_set.task is None:
+            loaders.append(setup.record_loader(data_set, purpose))
+        else:
+            loaders.append(setup.task_loader(data_set))
+    if job.world.is_main:
+        print_opening(_opening(folder.command, setup, loaders))
+
+    attempt = identify_fully(attempt, setup, loaders)
+    warn_of_absent_columns(attempt.inputs, job.world)
+    # A stored result is superseded if today's code gives other defaults or tokens.
+    if attempt.corrected and attempt.record is not None:
+        attempt = start_over(attempt, attempt.corrected, job.world)
+    elif job.world.on_main(partial(_has_old_tokens, attempt, setup, loaders)):
+        attempt = start_over(attempt, [], job.world)
+    return ScoringRun(attempt, folder, setup, loaders)
+
+
+def _opening(command: Command, setup: Setup, loaders: Sequence[Loader]) -> dict[str, str]:
+    if command == Command.EVAL_TASKS:
+        return setup.opening(tasks=loaders)
+    return setup.opening(data=loaders)
 
 
 def _has_old_tokens(attempt: Attempt, setup: Setup, loaders: Sequence[Loader]) -> bool:
     record = attempt.record
-    assert record is not None
+    if record is None:
+        return False
     if not record.lines_path.is_file() or not record.matches_checksum(record.lines_path):
         return False  # Nothing shows what it was made on, and it is computed again anyway.
-    contexts_may_differ = was_corrected(setup.vocabulary)
-    for key, value in attempt.identity.work.items():
-        if setting_name(key) == "task.chat" and value:
-            contexts_may_differ = True
-        if setting_name(key) == "task.bos" and value is not None:
-            contexts_may_differ = True
+    has_corrected_tasks = has_corrected_task_contexts(attempt.identity.work)
+    contexts_may_differ = has_corrected_tasks or was_corrected(setup.vocabulary)
     return not has_todays_tokens(record, loaders, contexts_may_differ)
 
 
-def reuse_finished_run(attempt: Attempt, folder: ScoringFolder, world: World) -> RunRecord | None:
+def reuse_finished_run(run: ScoringRun) -> RunRecord | None:
     """Verify the files of this same run if it has finished, and return its record if they hold.
 
     Otherwise there is work to do, which is refused if a user's file is in its way.
     """
-    record = attempt.record
-    if record and attempt.repeats_finished_run and world.on_main(partial(folder.verify, record)):
-        say_finished(world)
-        return record
-    world.on_main(partial(folder.refuse_foreign_files, attempt.stored))
+    record = run.attempt.record
+    if record is not None and run.attempt.repeats_finished_run:
+        is_intact = run.world.on_main(partial(run.folder.verify, record))
+        if is_intact:
+            say_finished(run.world)
+            return record
+    run.world.on_main(partial(run.folder.refuse_foreign_files, run.attempt.stored))
     return None
 
 
@@ -91,37 +138,31 @@ def load_models(setup: Setup) -> tuple[Engine, Engine | None]:
     return engine, reference
 
 
-def take_over_folder(attempt: Attempt, folder: ScoringFolder, world: World) -> None:
-    """Make room for this run's files. An old run's may go only once the models have loaded."""
-    world.on_main(partial(_take_over_folder, attempt, folder))
+@contextmanager
+def open_pipeline(run: ScoringRun, runner: Runner) -> Iterator[Pipeline]:
+    """Take over the folder, and open a resumable pipeline. The block must also store the result.
+
+    An old run's files go only now, since `runner` shows that the models have loaded.
+    """
+    run.world.on_main(partial(run.folder.take_over, run.attempt))
+    with resumable_pipeline(runner, run.attempt, run.setup) as pipeline:
+        yield pipeline
 
 
-def _take_over_folder(attempt: Attempt, folder: ScoringFolder) -> None:
-    if attempt.resumes:
-        folder.keep_users_files(attempt.checksums)
-        discard_outdated_journal(attempt)
-        return
-    if attempt.supersedes:
-        folder.supersede([path for path in (folder.table, folder.features) if path])
-    folder.clear()
-
-
-def describe_run(
-    attempt: Attempt, folder: ScoringFolder, setup: Setup, engine: Engine
-) -> dict[str, Any]:
+def describe_run(run: ScoringRun, engine: Engine) -> dict[str, Any]:
     """Return the `provenance` and the `config` of the record, once the lines are written."""
-    provenance = attempt.provenance(setup.placement)
-    written = setup.world.on_main(partial(checksums, folder.path, folder.results))
-    provenance["checksums"] = attempt.checksums | written
+    provenance = run.attempt.provenance(run.setup.placement)
+    written = run.world.on_main(partial(checksums, run.folder.path, run.folder.results))
+    provenance["checksums"] = run.attempt.checksums | written
     provenance |= describe_engine(engine)
-    return {"provenance": provenance, "config": asdict(setup.config)}
+    return {"provenance": provenance, "config": asdict(run.config)}
 
 
-def track(record: RunRecord, attempt: Attempt, setup: Setup) -> None:
+def track(run: ScoringRun, record: RunRecord) -> None:
     """On rank 0 alone: send an evaluation's results to the trackers, unless its sweep will."""
-    curve = setup.job.curve
+    curve = run.setup.job.curve
     if curve is not None and curve.later:
         return
-    place = attempt.inputs.models.model.training
-    with setup.world.busy():  # A tracker may upload for long.
-        track_evaluation(setup.config, record.folder, record.content, place, curve)
+    place = run.attempt.inputs.models.model.training
+    with run.world.busy():  # A tracker may upload for long.
+        track_evaluation(run.config, record.folder, record.content, place, curve)

@@ -8,6 +8,7 @@ from seqtool.config import Config
 from seqtool.config.fields import Command
 from seqtool.drafts import feature_files, is_whole, shards
 from seqtool.messages import warn
+from seqtool.prepare.attempt import Attempt, discard_outdated_journal
 from seqtool.runs.outputs import (
     FEATURES,
     TABLES,
@@ -102,7 +103,17 @@ class ScoringFolder(RunFolder):
                 return False
         return True
 
-    def keep_users_files(self, checksums: dict[str, str | None]) -> None:
+    def take_over(self, attempt: Attempt) -> None:
+        """Make room for the attempt's files, which resumes, supersedes or replaces a stored run."""
+        if attempt.resumes:
+            self._keep_users_files(attempt.checksums)
+            discard_outdated_journal(attempt)
+            return
+        if attempt.supersedes:
+            self.supersede([path for path in (self.table, self.features) if path])
+        self._clear()
+
+    def _keep_users_files(self, checksums: dict[str, str | None]) -> None:
         """Before a resumed run writes its results, keep each that is not as its record lists it."""
         for file in self.results:
             if file.name not in checksums:
@@ -110,7 +121,7 @@ class ScoringFolder(RunFolder):
             elif file.is_file() and not is_unchanged(file, checksums):
                 copy_aside(file, "damaged", self.path)
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         """Remove the stored run. Whatever seqtool cannot show that it wrote is only renamed."""
         checksums = stored_checksums(self.record)
         files = self.replaced_files()

@@ -12,7 +12,6 @@ from typing import Any
 from seqtool.config import DataConfig
 from seqtool.data.readers import read_whole_rows, refuse_oversized
 from seqtool.errors import BadRecord, DataError
-from seqtool.metrics.evaluation import NO_GROUP, group_of
 from seqtool.tasks.answers import Answer, one_answer, reading_of
 from seqtool.tasks.choices import ChoiceReader, checked_text
 from seqtool.tasks.definitions import Task
@@ -137,9 +136,6 @@ class ItemReader:
             list(self.items(data))
         else:
             next(self.items(replace(data, on_error="skip")))
-
-    def lacks(self, column: str) -> bool:
-        return all(group_of(row, column) == NO_GROUP for row in self.rows(self.task.data))
 
     def _reading(self, data: DataConfig) -> str:
         """Work out how the answers of `data` name a choice."""
