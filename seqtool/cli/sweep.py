@@ -138,8 +138,8 @@ class Sweep:
         for step, numbers in clashes:
             warn(
                 f"Warning: jobs {', '.join(map(str, numbers))} all land on step {step} of one "
-                "curve in the trackers. Give each its own logger.step or logger.name, or leave "
-                "both out for checkpoints, which know their steps."
+                "curve in the trackers. Give each its own logger.step or logger.name. "
+                "Checkpoints know their steps, so leave both out for them."
             )
 
     def share_with(self, job: Job, index: int, arguments: Sequence[str]) -> Job:

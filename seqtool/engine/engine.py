@@ -283,6 +283,6 @@ def _name_missing_kernels(backbone: Backbone) -> None:
     packages = missing_kernel_packages(backbone.model_info)
     if packages:
         warn(
-            "This model's recurrent or convolutional layers run without their GPU kernels, which "
+            "This model's recurrent or convolutional layers run without their GPU kernels. That "
             f"is slower. For those: pip install {' '.join(packages)}"
         )

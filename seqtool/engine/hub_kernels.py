@@ -42,8 +42,8 @@ def use_installed_code(config: Any, source: ModelSource) -> None:
         _refuse(source)
     settings["dequantize"] = True
     warn(
-        f"{source.path} is dequantised from {method}, which takes more memory. To keep it "
-        "quantised, model.hub_kernels=true lets transformers download its kernels."
+        f"{source.path} is dequantised from {method}, which takes more memory. "
+        "model.hub_kernels=true keeps it quantised, and lets transformers fetch kernels."
     )
 
 

@@ -56,9 +56,11 @@ class _Figures:
         items = self._items
         loss = self._lone_targets.value()
         result: dict[str, Any] = {"items": items, "right": dict(self._right)}
+        # An item without choices cannot be guessed, so a task that has one has no chance level.
         result["chance"] = self._chance / items if loss is None else None
         for name, right in self._right.items():
-            result |= {name: right / items, f"{name}_ci": share_interval(right, items)}
+            result[name] = right / items
+            result[f"{name}_ci"] = share_interval(right, items)
         result["gold_bits_per_byte"] = self._bits.value()
         result["gold_bits_per_byte_ci"] = self._bits.interval(0.0)
         if loss is not None:
@@ -102,6 +104,7 @@ class TaskTotals:
         return sorted(self._mistakes, reverse=True)
 
     def result(self) -> dict[str, Any]:
+        # A task whose items all lack the column has no breakdown.
         groups = {} if list(self._groups) == [NO_GROUP] else self._groups
         return self._all.result() | {
             "records": self._records,

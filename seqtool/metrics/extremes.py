@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import insort
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
@@ -18,6 +18,9 @@ EXCERPT_TOKENS = 200
 CONTEXT_TOKENS = 24
 # The mean of a few tokens is mostly noise, so shorter documents only fill spare places.
 SHORT = 10
+# A loss is multiplied by one of these signs, so that the wanted extreme is the lowest.
+_HARDEST = -1
+_EASIEST = 1
 
 
 class Window(NamedTuple):
@@ -52,19 +55,8 @@ class Extremes:
 
     def add(self, dataset: str, documents: Sequence[Document]) -> None:
         self._seen += len(documents)
-        for kept, sign in ((self._hardest, -1), (self._easiest, 1)):
-            rank = _ranking(sign)
-            # A document must rank below `bar` to be kept. Its rank is written out here, so that
-            # no excerpt is made for the many that do not.
-            bar = rank(kept[-1]) if len(kept) == KEPT else None
-            for document in documents:
-                if (
-                    bar is None
-                    or (document.tokens < SHORT, sign * document.nll / document.tokens) < bar
-                ):
-                    insort(kept, _excerpt(dataset, document, sign), key=rank)
-                    del kept[KEPT:]
-                    bar = rank(kept[-1]) if len(kept) == KEPT else None
+        _keep_extremes(self._hardest, dataset, documents, _HARDEST)
+        _keep_extremes(self._easiest, dataset, documents, _EASIEST)
 
     def hardest(self) -> list[Excerpt]:
         """Return the hardest, but at most half of the documents, so that some are left as easy."""
@@ -81,15 +73,30 @@ class Extremes:
         return [excerpt for excerpt in self._easiest if document_of(excerpt) not in shown_documents]
 
 
-def _ranking(sign: int) -> Callable[[Excerpt], tuple[bool, float]]:
-    """Return a sort key that puts the easiest first (`sign` 1), or the hardest (-1)."""
-    return lambda excerpt: (excerpt.tokens < SHORT, sign * excerpt.loss)
+def _rank(loss: float, tokens: int, sign: int) -> tuple[bool, float]:
+    """Return a key by which the extreme that `sign` names sorts first, and short texts last."""
+    return tokens < SHORT, sign * loss
+
+
+def _keep_extremes(
+    kept: list[Excerpt], dataset: str, documents: Sequence[Document], sign: int
+) -> None:
+    """Update `kept`, which has the KEPT most extreme excerpts in order, with these documents."""
+    ranks = [_rank(excerpt.loss, excerpt.tokens, sign) for excerpt in kept]
+    for document in documents:
+        rank = _rank(document.nll / document.tokens, document.tokens, sign)
+        place = bisect_right(ranks, rank)
+        if place < KEPT:  # Few documents get this far, so few excerpts are made.
+            kept.insert(place, _excerpt(dataset, document, sign))
+            ranks.insert(place, rank)
+            del kept[KEPT:]
+            del ranks[KEPT:]
 
 
 def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
-    """Cut out the start of the document's easiest window (`sign` 1) or of its hardest (-1)."""
+    """Cut out the start of the document's easiest or hardest window, as `sign` says."""
     windows = list(document.windows())
-    ranks = [(size < SHORT, sign * nll / size) for nll, size in windows]
+    ranks = [_rank(nll / size, size, sign) for nll, size in windows]
     chosen = ranks.index(min(ranks))
     nll, size = windows[chosen]
     example = next(islice(document.examples(), chosen, None))
@@ -97,6 +104,9 @@ def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
     shown = slice(start, start + EXCERPT_TOKENS)
     first_target = sum(document.sizes[:chosen])
     losses = iter(document.losses[first_target : first_target + EXCERPT_TOKENS].tolist())
+    window = None
+    if len(windows) > 1:
+        window = Window(chosen + 1, len(windows), nll / size, size)
     return Excerpt(
         dataset=dataset,
         place=document.encoded.row.place,
@@ -104,5 +114,5 @@ def _excerpt(dataset: str, document: Document, sign: int) -> Excerpt:
         tokens=document.tokens,
         ids=example.tokens[shown].tolist(),
         losses=[next(losses) if target else None for target in example.targets[shown]],
-        window=Window(chosen + 1, len(windows), nll / size, size) if len(windows) > 1 else None,
+        window=window,
     )

@@ -46,14 +46,20 @@ class LossTotals:
         sample = self._loss.documents
         loss = self._loss.value()
         interval = self._loss.interval(0.0)
+        bits_per_byte = None
+        if self._bytes:
+            bits_per_byte = sample.amount / self._bytes / LN2
+        word_perplexity = None
+        if self._words:
+            word_perplexity = perplexity(sample.amount / self._words)
         result: dict[str, Any] = {
             "loss": loss,
             "loss_ci": interval,
             "perplexity": perplexity(loss),
             "perplexity_ci": perplexity_interval(interval),
-            "bits_per_byte": sample.amount / self._bytes / LN2 if self._bytes else None,
+            "bits_per_byte": bits_per_byte,
             "bits_per_byte_ci": self._bits_per_byte_interval(),
-            "word_perplexity": perplexity(sample.amount / self._words) if self._words else None,
+            "word_perplexity": word_perplexity,
             "interval": self._loss.basis(),
             "nll": sample.amount,
             "tokens": sample.size,
@@ -146,21 +152,20 @@ class PerplexityTotals:
         result["loss_sequences"] = self._sequence_losses / sequences if sequences else None
         for name, bootstrap in (("sequences", self._by_sequence), ("tokens", self._by_token)):
             lower, upper = bootstrap.interval() if bootstrap else (None, None)
-            result |= {f"loss_{name}_lower_95": lower, f"loss_{name}_upper_95": upper}
+            result[f"loss_{name}_lower_95"] = lower
+            result[f"loss_{name}_upper_95"] = upper
         if self._channels:
             result["channels"] = {
                 name: {"loss": sums.ratio(), "tokens": sums.size}
                 for name, sums in sorted(self._channels.items())
             }
-        return result | {
-            "records": self._records,
-            "skipped": self._skipped,
-            "without_targets": self._without_targets,
-            "flags": {
-                flag: {"count": count, "rows": list(self._flagged_rows[flag])}
-                for flag, count in sorted(self._flags.items())
-            },
-        }
+        result["records"] = self._records
+        result["skipped"] = self._skipped
+        result["without_targets"] = self._without_targets
+        result["flags"] = {}
+        for flag, count in sorted(self._flags.items()):
+            result["flags"][flag] = {"count": count, "rows": list(self._flagged_rows[flag])}
+        return result
 
     def _add_channels(self, document: Document) -> None:
         start = 0

@@ -42,7 +42,7 @@ def rebuilt_tokenizer(file: GgufFile) -> Any:
             f"splits text by the rule '{split}'. Name the original's with model.tokenizer."
         )
     warn(
-        f"The tokenizer of {file.name} is rebuilt from the file, and may split some texts "
+        f"The tokenizer of {file.name} is rebuilt from the file. It may split some texts "
         "differently from the original's. To use that one, name it with model.tokenizer."
     )
     return tokenizer

@@ -103,8 +103,8 @@ class SavedModel:
             carry_over(folder, hidden)
         if self._base and not self._peft_can_read_base:
             warn(
-                "The adapter's base is a checkpoint, which peft cannot read. To use the "
-                "result in other tools, run `seqtool export` on it with export.merge=true."
+                "The adapter's base is a checkpoint, which peft cannot read. For other "
+                "tools, run `seqtool export` on the result with export.merge=true."
             )
 
     def _write_beside_weights(self, checkpoint: Path, state: dict[str, Tensor] | None) -> None:

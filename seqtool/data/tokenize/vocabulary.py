@@ -261,8 +261,8 @@ def _check_added_tokens(
         )
     if base_tokenizer is not None and len(tokenizer) > max(size, len(base_tokenizer)):
         warn(
-            f"Neither {adapter} nor its base holds weights for the tokens from id {size} on, "
-            "so a record with one is refused. peft stores them under "
+            f"Neither {adapter} nor its base holds weights for the tokens from id {size} on. "
+            "A record with one is refused. peft stores them under "
             "save_embedding_layers=True."
         )
 

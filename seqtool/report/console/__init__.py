@@ -55,6 +55,7 @@ def messages_on_stderr() -> Iterator[None]:
     LOGGER.handlers = [_MessageHandler()]
     LOGGER.propagate = False
     LOGGER.setLevel(logging.INFO)
+    LOGGER.disabled = False  # hydra/job_logging=disabled switches off every logger that exists.
     try:
         yield
     finally:

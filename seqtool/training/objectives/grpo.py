@@ -184,12 +184,19 @@ class GRPO(BuiltIn):
         rewards = defaultdict(list)
         longest_first = sorted(self._prompt_lengths, reverse=True)
         for dataset, reward, key, tokens in self._masked:
-            if tokens is not None:  # Its prompt is the longest known one that it starts with.
-                starts = (_hash(tokens[:length].tobytes()) for length in longest_first)
-                key = next((start for start in starts if start in self._groups), None)
+            if tokens is not None:
+                key = self._known_prompt(tokens, longest_first)
             if key is not None and key in self._groups:
                 rewards[dataset, self._groups[key]].append(reward)
         return rewards
+
+    def _known_prompt(self, tokens: Ints, lengths: Sequence[int]) -> int | None:
+        """Return the key of the first group whose prompt is `tokens` cut at one of `lengths`."""
+        for length in lengths:
+            key = _hash(tokens[:length].tobytes())
+            if key in self._groups:
+                return key
+        return None
 
     def _advantages(self, rewards: NDArray[Any]) -> NDArray[Any]:
         """Centre one group's rewards, and scale them under `objective.scale_rewards`."""
@@ -263,7 +270,9 @@ class GRPO(BuiltIn):
         return ["reward", "loss", "ratio", "clip_share"]
 
     def loss(self, targets: Targets) -> Sums:
-        config, columns, logprobs = self.config, targets.columns, targets.logprobs
+        config = self.config
+        columns = targets.columns
+        logprobs = targets.logprobs
         # Every tensor here is [N]. `lengths` has the length of each target's completion.
         lengths = targets.unit_sums(logprobs.new_ones(len(logprobs)))[targets.units]
         # Where the sampler gave no log-prob, the model's own stands in, so the ratio is 1.
