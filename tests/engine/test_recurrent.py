@@ -14,7 +14,7 @@ from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import Batching, plan_batches
 from seqtool.config import CollatorConfig
 from seqtool.engine.engine import Engine
-from seqtool.engine.head import Request
+from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import PrefixCache
 from seqtool.engine.recurrent import missing_kernel_packages
@@ -83,6 +83,16 @@ def test_scores_and_gradients_on_random_trees(name):
         with engine.backbone.log_probs(batch) as logprobs:
             assert_same_gradients(gradients(model, logprobs), expected_gradients)
         torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_the_models_own_convolution_as_a_gpu_runs_it(name):
+    model, examples = hybrids.tiny(name), random_tree(0)
+    engine, expected = engine_of(model), plain_log_probs(model, examples)
+    with engine.backbone.prepared(build_batch(examples, engine.batching)) as work:
+        work.recurrence.sums_shifts = False
+        logprobs = work.loss_inputs(LossInputs())["logprobs"]
+    torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.failures import Unsupported
@@ -42,6 +43,8 @@ class RecurrentLayout:
         self._cuts = [length - carried for length in carry.snapshot_lengths()] if carry else []
         self._scan_plans: dict[int, ScanPlan] = {}  # by their longest twig
         self._convolution_plans: dict[int, ConvolutionPlan] = {}  # by their reach
+        # A GPU runs the model's own convolution, which may be an installed kernel.
+        self.sums_shifts = device.type == "cpu"
         self.scans = 0  # how many have run
         self.convolutions = 0
 
@@ -69,9 +72,17 @@ class RecurrentLayout:
             before = fed.new_zeros(reach, fed.shape[1])
         inputs = torch.cat([before, fed])
         self._leave_states([inputs[cut : cut + reach] for cut in self._cuts])
-        spread = plan.spread(inputs).mT[None]
-        outputs = function(spread, weight, bias, activation=activation, dilation=dilation)
-        return plan.collect(outputs[0].mT).mT[None]
+        spread = plan.spread(inputs)
+        if self.sums_shifts:
+            outputs = plan.collect(_shifted_sum(spread, weight, bias, dilation))
+            if activation is not None:
+                outputs = ACT2FN[activation](outputs)
+        else:
+            whole = function(
+                spread.mT[None], weight, bias, activation=activation, dilation=dilation
+            )
+            outputs = plan.collect(whole[0].mT[reach:])
+        return outputs.to(hidden_states.dtype).mT[None]
 
     def delta_rule(
         self,
@@ -158,6 +169,22 @@ class RecurrentLayout:
         for name, argument in others.items():
             if isinstance(argument, Tensor) and name not in _HARMLESS_TENSORS:
                 raise Unsupported(f"its {kind} takes `{name}`")
+
+
+def _shifted_sum(inputs: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+    """Convolve `inputs` [reach + n, C] to [n, C] in fp32, as a sum of shifted copies.
+
+    On a CPU, conv1d wants the channels first, and with the transposing it is several times as slow.
+    """
+    taps = weight.float().mT.contiguous()
+    length = len(inputs) - (len(taps) - 1) * dilation
+    outputs = inputs[:length] * taps[0]
+    for index in range(1, len(taps)):
+        start = index * dilation
+        outputs.addcmul_(inputs[start : start + length], taps[index])
+    if bias is not None:
+        outputs += bias
+    return outputs
 
 
 def _starting_states(batch: PieceBatch, states: dict[int, Tensor]) -> Tensor | None:

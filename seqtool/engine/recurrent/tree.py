@@ -134,12 +134,11 @@ class ConvolutionPlan:
             path[reach + depth : stop] = np.arange(start, end) + reach
             sources.append(path[depth:stop].copy())
             is_real.append(np.arange(stop - depth) >= reach)
-        self._reach = reach
         self._sources: Tensor | None = None
         self._outputs: Tensor | None = None
         if len(sources) > 1:
             self._sources = _indices(np.concatenate(sources), device)
-            self._outputs = _indices(np.flatnonzero(np.concatenate(is_real)), device)
+            self._outputs = _indices(np.flatnonzero(np.concatenate(is_real)) - reach, device)
 
     def spread(self, inputs: Tensor) -> Tensor:
         """Lay out `inputs` [reach + T, C], which begin with those that precede the row."""
@@ -148,9 +147,9 @@ class ConvolutionPlan:
         return inputs.index_select(0, self._sources)
 
     def collect(self, outputs: Tensor) -> Tensor:
-        """Pick the row's own [T, C] from the outputs of what `spread` laid out."""
+        """Pick the row's own [T, C] from the outputs for all but the first `reach` of `spread`."""
         if self._outputs is None:
-            return outputs[self._reach :]
+            return outputs
         return outputs.index_select(0, self._outputs)
 
 
