@@ -331,3 +331,14 @@ def test_models_that_cannot_give_right_numbers_are_refused(tiny_model):
     ]:
         outcome = command_line("eval-ppl", *settings)
         assert outcome.code == 2 and message in outcome.stderr
+
+
+def test_messages_outlive_hydras_disabled_logging():
+    settings = "+data=missing.jsonl", "train.lr=1"
+    outcome = command_line("eval-ppl", "hydra/job_logging=disabled", *settings)
+    assert "does not use train.lr" in outcome.stderr
+
+
+def test_a_broken_interpolation_under_an_odd_name_gets_a_message():
+    outcome = command_line("eval-ppl", "data.sets.größe='${a'")
+    assert outcome.code == 2 and len(outcome.stderr.splitlines()) <= 6
