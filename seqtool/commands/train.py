@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from seqtool.config import Config
+from seqtool.figures import TrainingFigures
 from seqtool.prepare.job import Job
 from seqtool.prepare.pipelines import quiet_pipeline
 from seqtool.report.console.render import print_report
@@ -38,8 +39,9 @@ def run(config: Config, job: Job) -> int:
 
     if world.is_main:
         result = record.content["result"]
-        opening = training.opening()
-        print_report(train_report(result, training.figures, opening, folder.model, folder.page))
+        # A stored result may have validation sets that this command has left out.
+        figures = TrainingFigures(training.objective.figures, result.get("valid_pairs", ()))
+        print_report(train_report(result, figures, training.opening(), folder.model, folder.page))
     return 0
 
 
@@ -54,7 +56,7 @@ def _train(training: TrainingRun) -> RunRecord:
     engine, trainer = load_trainer(training, record)
     model = prepare_saving(training, engine)
 
-    loop = Loop(training, engine, trainer, record)
+    loop = Loop(training, engine, trainer, model, record)
     checkpoint = loop.resume()
     only_validates = training.has_finished and loop.state.step == training.schedule.steps
     if world.is_main and not only_validates:

@@ -70,8 +70,6 @@ class Checkpoints:
         self._resumable = resumable
         # The user is told only once that a checkpoint stays because it holds a file of theirs.
         self._warned_about: set[Path] = set()
-        self.spared: set[int] = set()  # the steps that are never pruned, such as the best
-        self.model: SavedModel | None = None  # adds what makes each checkpoint a model
 
     def saved(self) -> list[Path]:
         """Return the checkpoints, oldest first, including those that hold only weights."""
@@ -91,8 +89,17 @@ class Checkpoints:
         last = self.last_step()
         return [path for path in self._named_as_steps() if step_of(path) > last]
 
-    def save(self, tensors: dict[str, Any], progress: dict[str, Any]) -> None:
-        """Write the checkpoint of the step in `progress`, and prune the older ones."""
+    def save(
+        self,
+        tensors: dict[str, Any],
+        progress: dict[str, Any],
+        model: SavedModel | None = None,
+        spared: Set[int] = frozenset(),
+    ) -> None:
+        """Write the checkpoint of the step in `progress`, and prune the older ones.
+
+        `model` adds what makes the checkpoint a model. The `spared` steps are not pruned.
+        """
         world = self._world
         path = self.folder / f"step-{progress['step']:06d}"
         if world.on_main(path.exists):
@@ -101,13 +108,13 @@ class Checkpoints:
             world.on_main(lambda: write_json(record, read_json(record) | progress))
             return
         with atomic_folder(path, world) as hidden:
-            for subfolder, part in self._parts(hidden, tensors).items():
+            for subfolder, part in _parts(hidden, tensors, model).items():
                 self._write(part, subfolder, path)
-            if self.model is not None:
-                progress = progress | {"model": self.model.write(hidden)}
+            if model is not None:
+                progress = progress | {"model": model.write(hidden)}
             progress = progress | {"checksums": self._checksums(hidden)}
             world.on_main(lambda: write_json(hidden / CHECKPOINT_RECORD, progress))
-        world.on_main(lambda: self.prune(self._keep))
+        world.on_main(partial(self.prune, spared))
 
     def _checksums(self, folder: Path) -> dict[str, str | None]:
         """Hash all the files in `folder`. The ranks divide them, as they may be very large."""
@@ -115,19 +122,6 @@ class Checkpoints:
         files = world.on_main(lambda: sorted(filter(Path.is_file, folder.rglob("*"))))
         by_rank = world.on_each(lambda: checksums(folder, files[world.rank :: world.size]))
         return dict(ChainMap(*by_rank))
-
-    def _parts(self, path: Path, tensors: dict[str, Any]) -> dict[Path, dict[str, Any]]:
-        """Group the tensors by folder. The optimiser has its own, so that it can be removed."""
-        if self.model is None:
-            return {path: tensors}
-        model_tensors = dict(tensors)
-        optimizer_state = model_tensors.pop(OPTIMIZER, {})
-        # With the frozen weights too, the checkpoint loads as a whole model.
-        model_tensors["weights"] = tensors["weights"] | self.model.frozen
-        parts = {path: model_tensors}
-        if any(optimizer_state.values()):  # SGD has no state.
-            parts[path / OPTIMIZER] = {OPTIMIZER: optimizer_state}
-        return parts
 
     def _write(self, tensors: dict[str, Any], folder: Path, checkpoint: Path) -> None:
         from torch.distributed.checkpoint.api import CheckpointException
@@ -186,7 +180,9 @@ class Checkpoints:
                 raise Damaged(f"{path / name} is damaged: it does not match its checksum.")
         return True
 
-    def load(self, path: Path, tensors: dict[str, Any]) -> dict[str, Any]:
+    def load(
+        self, path: Path, tensors: dict[str, Any], model: SavedModel | None = None
+    ) -> dict[str, Any]:
         """Fill `tensors` in place, and return the progress that was saved with them."""
         from torch.distributed.checkpoint.api import CheckpointException
         from torch.distributed.checkpoint.state_dict_loader import load
@@ -196,7 +192,7 @@ class Checkpoints:
         progress = read_json(path / CHECKPOINT_RECORD)
         parts = {path: tensors}  # An old checkpoint has all its tensors in one folder.
         if "model" in progress:
-            parts = self._parts(path, tensors)
+            parts = _parts(path, tensors, model)
         try:
             _refuse_surplus_weights(path, parts[path]["weights"].keys())
             for folder, part in parts.items():
@@ -220,12 +216,12 @@ class Checkpoints:
         with self._world.at_own_pace(), watching_ranks(self._world.timeout):
             yield group
 
-    def prune(self, keep: int | str) -> None:
-        """Remove all but the last `keep`, the spared, and those that hold a file of the user's."""
+    def prune(self, spared: Set[int]) -> None:
+        """Remove the older checkpoints, except the `spared` steps and any with a user's file."""
         self._discard_half_done()
-        older = self.saved()[:-keep] if isinstance(keep, int) else []
+        older = self.saved()[: -self._keep] if isinstance(self._keep, int) else []
         for path in older:
-            if step_of(path) in self.spared or _delete(path):
+            if step_of(path) in spared or _delete(path):
                 continue
             if path not in self._warned_about:
                 self._warned_about.add(path)
@@ -250,6 +246,22 @@ class Checkpoints:
         for path in list(self.folder.glob(".step-*")):
             if _HALF_DONE.fullmatch(path.name):
                 discard(path)
+
+
+def _parts(
+    path: Path, tensors: dict[str, Any], model: SavedModel | None
+) -> dict[Path, dict[str, Any]]:
+    """Group the tensors by folder. The optimiser has its own, so that it can be removed."""
+    if model is None:
+        return {path: tensors}
+    model_tensors = dict(tensors)
+    optimizer_state = model_tensors.pop(OPTIMIZER, {})
+    # With the frozen weights too, the checkpoint loads as a whole model.
+    model_tensors["weights"] = tensors["weights"] | model.frozen
+    parts = {path: model_tensors}
+    if any(optimizer_state.values()):  # SGD has no state.
+        parts[path / OPTIMIZER] = {OPTIMIZER: optimizer_state}
+    return parts
 
 
 def _rename_unusable(unusable: dict[Path, Damaged | None], resumed: Path) -> None:

@@ -46,8 +46,7 @@ class TrainInputs:
 
     @property
     def trains_adapter(self) -> bool:
-        has_adapter = self.common.models.model.adapter is not None
-        return has_adapter or self.common.config.train.lora.rank is not None
+        return trains_adapter(self.common.models.model, self.common.config)
 
     @property
     def sources(self) -> list[DataConfig]:
@@ -56,6 +55,11 @@ class TrainInputs:
         for data_set in (*self.common.data_sets, *self.valid_sets, *self.valid_tasks):
             sources += data_set.sources
         return sources
+
+
+def trains_adapter(model: ModelSource, config: Config) -> bool:
+    """Say whether only an adapter learns: the model's own, or a new one."""
+    return model.adapter is not None or config.train.lora.rank is not None
 
 
 def resolve_training(config: Config, job: Job) -> TrainInputs:

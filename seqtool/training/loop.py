@@ -28,6 +28,7 @@ from seqtool.training.objective_config import item_noun
 from seqtool.training.record import RecordWriter
 from seqtool.training.rerun import describe_extension
 from seqtool.training.run import TrainingRun
+from seqtool.training.saved_model import SavedModel
 from seqtool.training.trainer import Trainer, TrainerState
 
 
@@ -56,11 +57,17 @@ class Loop:
     """The loop drives a trainer from its last checkpoint to its last step. Every rank has one."""
 
     def __init__(
-        self, run: TrainingRun, engine: Engine, trainer: Trainer, record: RecordWriter
+        self,
+        run: TrainingRun,
+        engine: Engine,
+        trainer: Trainer,
+        model: SavedModel,
+        record: RecordWriter,
     ) -> None:
         self._run = run
         self._engine = engine
         self._trainer = trainer
+        self._model = model
         self._record = record
         self._world = run.world
         self._folder = run.folder
@@ -83,7 +90,7 @@ class Loop:
 
         checkpoint = checkpoints.last_sound()
         if checkpoint is not None:
-            progress = checkpoints.load(checkpoint, self._trainer.optimizer.state())
+            progress = checkpoints.load(checkpoint, self._trainer.optimizer.state(), self._model)
             self._trainer.state = TrainerState(**progress)
         state = self.state
         logged = state.step if state.unlogged is None else state.step - 1
@@ -191,10 +198,10 @@ class Loop:
         state = self.state
         folder = self._folder
         state.metrics_checksum = self._world.on_main(partial(file_checksum, folder.lines))
-        folder.checkpoints.spared = set(state.former_best)
+        spared = set(state.former_best)
         if state.best:
-            folder.checkpoints.spared.add(state.best["step"])
-        folder.checkpoints.save(self._trainer.optimizer.state(), asdict(state))
+            spared.add(state.best["step"])
+        folder.checkpoints.save(self._trainer.optimizer.state(), asdict(state), self._model, spared)
         if self._train.keep_best is not None:  # A rerun without validation leaves the link.
             self._world.on_main(partial(folder.link_best, state.best))
         # A resumed run learns from train.json which fast paths the earlier steps took.

@@ -24,6 +24,7 @@ from seqtool.messages import warn
 from seqtool.models.source import ModelSource
 from seqtool.private_api.transformers import build_like, dtype_plan
 from seqtool.runtime.world import World
+from seqtool.training.inputs import trains_adapter
 from seqtool.training.lora import with_lora
 from seqtool.training.objective_config import load_objective
 
@@ -41,8 +42,7 @@ def load_trainable(
         torch.cuda.empty_cache()
     sharded = config.parallel.shard_weights and world.size > 1
     model = load_model(source, precision.weights, device, True, world, sharded, config.seed)
-    trains_adapter = source.adapter is not None or config.train.lora.rank is not None
-    _check_quantisation(model, source, trains_adapter)
+    _check_quantisation(model, source, config)
     if model.config.model_type == "reformer":
         raise ConfigError(
             f"{source.settings.path} is a Reformer, which can be scored but not trained: it learns "
@@ -54,7 +54,7 @@ def load_trainable(
     if config.train.lora.rank is not None:
         with needing_memory("while making the adapter. Try a smaller train.lora.rank."):
             model = with_lora(model, config.train.lora, config.train.lora.rank, config.seed)
-    if trains_adapter:
+    if trains_adapter(source, config):
         for weight in model.parameters():
             if weight.requires_grad:  # peft leaves an adapter's `modules_to_save` in 16 bits.
                 weight.data = weight.data.float()
@@ -158,10 +158,10 @@ def _some(weights: list[str]) -> str:
     return f"{weights[0]} and {counted(len(weights) - 1, 'other weight')}"
 
 
-def _check_quantisation(model: Any, source: ModelSource, trains_adapter: bool) -> None:
+def _check_quantisation(model: Any, source: ModelSource, config: Config) -> None:
     if not getattr(model, "is_quantized", False):
         return
-    if not trains_adapter:  # Only its few plain weights would learn.
+    if not trains_adapter(source, config):  # Only its few plain weights would learn.
         raise ConfigError(
             f"{source.settings.path} is quantised, so its weights cannot be trained. "
             "Use the model that it was made from, or add train.lora.rank=16."

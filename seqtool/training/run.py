@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -140,6 +140,7 @@ def prepare_training(inputs: TrainInputs, attempt: Attempt, job: Job) -> Trainin
     if objective.reference:
         computation["objective.reference_scores"] = scores.fingerprint if scores else None
     attempt = identify_fully(attempt, setup, loaders.training, computation)
+    setup = replace(setup, models=attempt.inputs.models)  # They have their fingerprints by now.
     data = TrainingSet(loaders.training, config.objective)
     datasets = _fill(data, setup)
     tokens_fingerprint = data.fingerprint()

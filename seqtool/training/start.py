@@ -88,11 +88,10 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
 
 
 def prepare_saving(run: TrainingRun, engine: Engine) -> SavedModel:
-    """Return what writes the trained model, and let it make each checkpoint a model too."""
-    source = run.attempt.inputs.models.model  # This one has its fingerprint.
-    model = SavedModel(
+    """Return what writes the trained model, and makes each checkpoint a model too."""
+    return SavedModel(
         engine,
-        source,
+        run.setup.models.model,
         run.setup.vocabulary,
         run.data,
         run.config,
@@ -100,8 +99,6 @@ def prepare_saving(run: TrainingRun, engine: Engine) -> SavedModel:
         run.world,
         run.inputs.hub,
     )
-    run.folder.checkpoints.model = model
-    return model
 
 
 def _take_over_folder(run: TrainingRun) -> None:
@@ -132,7 +129,12 @@ def _starts_as_its_reference(run: TrainingRun) -> bool:
     """Say whether the reference is known to have the weights that the model starts with."""
     if not run.objective.reference:
         return False
-    models = run.attempt.inputs.models
+    models = run.setup.models
+    # A fingerprint is of the files, so it does not tell how they are quantised on loading.
+    start = (models.model.fingerprint, models.model.quantize)
     if run.reference_scores is not None:
-        return run.reference_scores.model_fingerprint == models.model.fingerprint
-    return models.reference is None or models.reference.fingerprint == models.model.fingerprint
+        record = run.reference_scores.record
+        return record is not None and (record.model.revision, record.model.quantize) == start
+    if models.reference is None:
+        return True
+    return (models.reference.fingerprint, models.reference.quantize) == start

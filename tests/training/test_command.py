@@ -94,7 +94,9 @@ def test_chats_with_validation_a_template_and_a_tracker(tiny_model, tmp_path):
     assert "odd" in AutoTokenizer.from_pretrained(run / "model").chat_template
     page = (run / "report.html").read_text()
     assert "<polyline" in page and "valid/held" in page
-    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    tracked = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.step for event in tracked.Scalars("valid/held/loss")] == [0, 2, 3]
+    events = tracked.Scalars("loss")
     assert [event.step for event in events] == [1, 2, 3]
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in lines])
 

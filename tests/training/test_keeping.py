@@ -77,8 +77,7 @@ def test_weights_alone_neither_resume_nor_start_the_run_over(llama, pairs, whole
 def test_pruning_spares_the_best(whole, tmp_path):
     folder = shutil.copytree(whole / "checkpoints", tmp_path / "checkpoints")
     checkpoints = Checkpoints(folder, 2, World(), resumable=1)
-    checkpoints.spared = {2}
-    checkpoints.prune(2)
+    checkpoints.prune(spared={2})
     assert kept(tmp_path) == {2: False, 4: False, 5: True}
     checkpoints.clear()
     assert kept(tmp_path) == {}

@@ -56,6 +56,14 @@ def test_a_column_reaches_the_loss_through_windows_and_shared_prefixes(
     assert "last training batch: mean weight" in (run / "report.html").read_text()
 
 
+def test_an_objectives_own_figure_gets_a_chart(weighted, llama, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", records())
+    run = tmp_path / "run"
+    outcome = seqtool(*plain.arguments(llama, data, run, "train.steps=2"), *weighted)
+    assert outcome.code == 0, outcome.stderr
+    assert "Mean weight of each batch" in (run / "report.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [({}, "needs 'weights', which the record lacks"), ({"weights": [1]}, "1 values for 2 targets")],

@@ -51,6 +51,12 @@ def test_ties_before_the_first_update_are_no_wins(llama, pairs, held, tmp_path, 
     assert [(line["step"], line["reward_accuracy"]) for line in metrics(tmp_path)] == [(1, 0)]
 
 
+def test_a_quantised_model_does_not_tie_with_its_original(llama, pairs, held, tmp_path):
+    more = ["model.quantize=nf4", "train.lora.rank=2", f"reference={llama}", "train.steps=1"]
+    train(llama, pairs, tmp_path, *DPO, *more, f"train.valid.held={held}")
+    assert 0 < record(tmp_path)["initial"]["valid/held/reward_accuracy"] < 1
+
+
 @pytest.mark.parametrize(
     "name", ["sft", "dpo", "ipo", "simpo", "grpo", "dr_grpo", "reverse", "own"]
 )
@@ -64,6 +70,12 @@ def test_step_0_has_the_objectives_loss_over_the_whole_set(llama, other, tmp_pat
     expected = loss_of(plain.load(llama), plain.load(other), rows).item()
     key = "valid/held/loss" if name == "sft" else "valid/held/objective_loss"
     assert record(tmp_path / "run")["initial"][key] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_stored_result_knows_its_pairs_without_its_validation_data(llama, pairs, held, tmp_path):
+    train(llama, pairs, tmp_path, *DPO, "train.steps=1", f"train.valid.held={held}")
+    repeated = train(llama, pairs, tmp_path, *DPO, "train.steps=1")
+    assert "had finished" in repeated.stderr and "chosen side's loss on held" in repeated.stdout
 
 
 def test_a_set_that_the_objective_cannot_take_keeps_its_perplexity(llama, pairs, tmp_path):
