@@ -53,8 +53,25 @@ SHAPES: dict[str, dict[str, Any]] = {
         "mamba_n_groups": 1,
         "mamba_chunk_size": 256,
     },
+    # Qwen2.5-0.5B's layers.
+    "dense": {
+        "model_type": "qwen2",
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+    },
 }
 _TIME_STEPS = (0.001, 0.1)  # the range in which the papers on Mamba2 and gated DeltaNet start
+
+
+def lengthen_memory(model: Any) -> None:
+    """Give recurrent layers the papers' time steps. With transformers' own, a leak would hide."""
+    for name, weight in model.named_parameters():
+        if name.endswith("dt_bias"):
+            log_steps = weight.detach().float().clone().uniform_(*map(math.log, _TIME_STEPS))
+            weight.data.copy_(log_steps.exp().expm1().log())  # This inverts the layer's softplus.
 
 
 def save_model(name: str, folder: Path) -> None:
@@ -65,14 +82,9 @@ def save_model(name: str, folder: Path) -> None:
     torch.manual_seed(0)
     config = AutoConfig.for_model(**_COMMON, **SHAPES[name])
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # With transformers' own time steps, most heads forget within a token, and a leak would hide.
-    for weight_name, weight in model.named_parameters():
-        if weight_name.endswith("dt_bias"):
-            log_steps = torch.empty(len(weight)).uniform_(*map(math.log, _TIME_STEPS))
-            weight.data.copy_(log_steps.exp().expm1().log())  # This inverts the layer's softplus.
+    lengthen_memory(model)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(fetch_model(MODELS["SmolLM2-135M"])).save_pretrained(folder)
-    print(f"{folder}: {model.num_parameters() / 1e6:.0f}M weights")
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,15 @@ from torch import Tensor
 
 from scripts.bench.records import Request
 from scripts.gpu_check.findings import require
-from scripts.gpu_check.plain import Pass, controls, in_fp32, leaked, log_probs
+from scripts.gpu_check.plain import (
+    Pass,
+    controls,
+    fp32_copy,
+    in_fp32,
+    leaked,
+    log_probs,
+    recurrent_layers,
+)
 
 MARGIN = 3  # times the plain bf16 pass's own error
 
@@ -48,13 +55,16 @@ class PlainScores:
 
     @torch.no_grad()
     def __init__(self, model: Any, requests: Sequence[Request]) -> None:
-        def scores(forward: Pass) -> list[Tensor]:
+        def scores(model: Any, forward: Pass) -> list[Tensor]:
             return [forward(model, request).double().cpu() for request in requests]
 
-        with in_fp32(model):
-            self.exact = scores(log_probs)
-        self._rounded = scores(log_probs)
-        self._controls = {name: scores(fault) for name, fault in controls(model).items()}
+        if recurrent_layers(model):
+            self.exact = scores(fp32_copy(model), log_probs)
+        else:
+            with in_fp32(model):
+                self.exact = scores(model, log_probs)
+        self._rounded = scores(model, log_probs)
+        self._controls = {name: scores(model, fault) for name, fault in controls(model).items()}
 
     def judge_tokens(self, measured: Iterable[Sequence[float]], figures: Figures) -> None:
         rows = [torch.tensor(row, dtype=torch.float64) for row in measured]
@@ -96,7 +106,7 @@ class PlainGradients:
             by_weight = torch.autograd.grad(value, list(weights.values()))
             return dict(zip(weights, by_weight, strict=True))
 
-        self._exact = gradients(deepcopy(model).float(), log_probs)
+        self._exact = gradients(fp32_copy(model), log_probs)
         noise, leak = (self._errors(gradients(model, forward)) for forward in (log_probs, leaked))
         self._tolerance = Tolerance(noise, {"leak": leak})
 

@@ -14,7 +14,7 @@ def stage(folder: Path) -> None:
     """Lay the code out as pip would, with conf/ inside the package and a version to read."""
     copies = {name: name for name in ("seqtool", "scripts", "tests", "conf")}
     for target, source in (copies | {"seqtool/conf": "conf"}).items():
-        shutil.copytree(ROOT / source, folder / target)
+        shutil.copytree(ROOT / source, folder / target, dirs_exist_ok=True)
     shutil.copy(ROOT / "pyproject.toml", folder)
     version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     metadata = folder / f"seqtool-{version}.dist-info" / "METADATA"

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from scripts.bench.random_models import lengthen_memory
+
 _SMALL = {
     "vocab_size": 50257,
     "hidden_size": 1024,
@@ -14,6 +16,7 @@ _SMALL = {
     "num_attention_heads": 8,
 }
 _GATED = _SMALL | {"intermediate_size": 2048, "num_key_value_heads": 2}
+_HYBRID = _GATED | {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 _SHAPES: dict[str, dict[str, Any]] = {
     "llama": _GATED | {"model_type": "llama", "head_dim": 64},
     "qwen3": _GATED | {"model_type": "qwen3", "head_dim": 128},
@@ -34,6 +37,26 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "attn_pdrop": 0.0,
         "embd_pdrop": 0.0,
         "resid_pdrop": 0.0,
+    },
+    "deltanet": _HYBRID
+    | {
+        "model_type": "qwen3_5_text",
+        "head_dim": 128,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "mamba2": _HYBRID
+    | {
+        "model_type": "granitemoehybrid",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 2048,
+        "attention_multiplier": 128**-0.5,
+        "mamba_n_heads": 32,
+        "mamba_d_head": 64,
+        "mamba_d_state": 128,
+        "mamba_chunk_size": 256,
     },
     "bench-0.5b": {  # Qwen2.5-0.5B
         "model_type": "qwen2",
@@ -65,6 +88,16 @@ _TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "shared_intermediate_size": 48,
+    "mamba_n_heads": 4,
+    "mamba_d_head": 16,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 32,
 }
 # The weights' deviation, times the root of the width. Far below this, attention is nearly uniform
 # and faults hide. Far above it, rounding errors grow with depth until they hide faults too.
@@ -89,4 +122,6 @@ def random_model(config: Any, device: str | torch.device) -> Any:
     """In bf16, and made on the device: the host never holds the weights."""
     torch.manual_seed(0)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    lengthen_memory(model)
+    return model

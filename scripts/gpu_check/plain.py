@@ -41,8 +41,27 @@ def leaked(model: Any, request: Request) -> Tensor:
     return log_probs(model, ([*range(100, 132), *request[0]], request[1]))
 
 
+def recurrent_layers(model: Any) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "A_log")]
+
+
+def forgetful(model: Any, request: Request) -> Tensor:
+    """The recurrent layers start afresh in the middle of the row."""
+
+    def in_halves(layer: Any, _: object, keywords: dict[str, Any], output: Tensor) -> Tensor:
+        halves = keywords["hidden_states"].chunk(2, 1)
+        return torch.cat([layer.forward(half) for half in halves], 1)
+
+    with ExitStack() as hooks:
+        for layer in recurrent_layers(model):
+            hooks.enter_context(layer.register_forward_hook(in_halves, with_kwargs=True))
+        return log_probs(model, request)
+
+
 def controls(model: Any) -> dict[str, Pass]:
     """The faults that a fast path could have on this model."""
+    if recurrent_layers(model):
+        return {"leak": leaked, "lost state": forgetful}
     faults: dict[str, Pass] = {"leak": leaked, "shifted positions": partial(log_probs, jump=1)}
     if getattr(model.config, "sliding_window", None):
         faults["no window"] = _altered(model, sliding_window=model.config.max_position_embeddings)
@@ -57,6 +76,12 @@ def _altered(model: Any, **settings: Any) -> Pass:
     other = random_model(config, model.device)
     other.load_state_dict(model.state_dict())
     return lambda _, request: log_probs(other, request)
+
+
+def fp32_copy(model: Any) -> Any:
+    """A hybrid's copy is on the CPU, where the kernel packages under test cannot run."""
+    copy = deepcopy(model).float()
+    return copy.cpu() if recurrent_layers(model) else copy
 
 
 @contextmanager

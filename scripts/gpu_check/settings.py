@@ -13,6 +13,8 @@ PARTS = {
     "qwen3": "one_rank",
     "gemma": "one_rank",
     "gpt2": "one_rank",
+    "deltanet": "hybrid",
+    "mamba2": "hybrid",
     "precision": "precision",
     "ranks": "two_ranks",
     "head": "head",

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from scripts.gpu_check import benchmark, clone, head, marked_tests, models, plain, precision
+from scripts.gpu_check import benchmark, clone, head, hybrid, marked_tests, models, plain, precision
 from scripts.gpu_check.agreement import PlainScores, judge_paths
 from scripts.gpu_check.commands import Commands
 from scripts.gpu_check.findings import Failure, Findings
@@ -90,6 +90,16 @@ def test_a_command_that_ignores_the_window_fails(name, tmp_path):
     seqtool(command.arguments)
     with pytest.raises(Failure, match="x the tolerance"):
         command.judge({})
+
+
+@pytest.mark.parametrize("shape", ["deltanet", "mamba2"])
+def test_a_hybrid_whose_branches_lose_their_state_fails(shape, monkeypatch):
+    checks = hybrid.HybridChecks(Settings(shape, "cpu", ""))
+    checks.shared({})
+    monkeypatch.setattr("seqtool.engine.recurrent.layout._starting_states", lambda *_: None)
+    for check in (checks.shared, checks.carried, checks.gradients):
+        with pytest.raises(Failure, match="x the tolerance"):
+            check({})
 
 
 def test_a_lost_fast_path_fails_with_its_reason():
