@@ -76,8 +76,12 @@ def _run_all(commands):
 
 
 def _rank(env, arguments, fault, log):
+    import torch
+
     from seqtool.cli.main import main
 
+    # After a fork, torch makes its thread pool anew, and fails if two threads ask for it at once.
+    torch.set_num_threads(torch.get_num_threads())
     os.environ.update(env)
     for descriptor, suffix in [(1, ".out"), (2, ".err")]:
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
