@@ -41,6 +41,8 @@ def public_file(folder: Path, name: str) -> Path:
 
 def fetch_model(name: str) -> Path:
     """Put a model in the Hub's cache, since the measured processes run offline."""
+    if Path(name).is_dir():
+        return Path(name)
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

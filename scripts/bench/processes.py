@@ -35,13 +35,15 @@ def set_threads(threads: int) -> None:
 class _Child:
     """Its output is shown only if it fails."""
 
-    def __init__(self, name: str, command: list[str], *, talks: bool = False) -> None:
+    def __init__(
+        self, name: str, command: list[str], *, talks: bool = False, clone: Path = ROOT
+    ) -> None:
         self.name = name
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._started = time.perf_counter()
         self._process = subprocess.Popen(
             command,
-            cwd=ROOT,
+            cwd=clone,
             env={**os.environ, "HF_HUB_OFFLINE": "1"},  # no time goes to the network
             text=True,
             stdin=subprocess.PIPE if talks else subprocess.DEVNULL,
@@ -63,13 +65,17 @@ class _Child:
 
 
 class Worker(_Child):
-    """`Tool(**settings)` of a module in tools/, in a process of its own."""
+    """`Tool(**settings)` of a module in tools/, in a process of its own.
 
-    def __init__(self, tool: str, **settings: Any) -> None:
+    With another `clone`, both the tool and seqtool are that folder's.
+    """
+
+    def __init__(self, tool: str, *, clone: Path = ROOT, **settings: Any) -> None:
         python = PEERS_PYTHON if tool in _PEER_TOOLS else Path(sys.executable)
         if not python.exists():
             raise SystemExit(f"{tool} needs the peers' environment. Run `make peers`.")
-        super().__init__(tool, [str(python), "-m", "scripts.bench.worker", tool], talks=True)
+        command = [str(python), "-m", "scripts.bench.worker", tool]
+        super().__init__(tool, command, talks=True, clone=clone)
         self.call("__init__", **settings)
 
     def call(self, method: str, **arguments: Any) -> tuple[Any, float]:
@@ -90,6 +96,12 @@ class Worker(_Child):
         if self._process.returncode is None:
             self._process.kill()
             self._process.wait()
+
+
+def save_random_models(folder: Path, names: list[str]) -> None:
+    """Save each of these shapes of random_models.py under its name in `folder`."""
+    command = [sys.executable, "-m", "scripts.bench.random_models", str(folder), *names]
+    _Child("Building the random models", command).finish()
 
 
 def run_seqtool(command: str, data: Path | None, output: Path, *overrides: str) -> Usage:

@@ -5,31 +5,37 @@ the model once. Heats on a sample choose each peer's batch size. Then seqtool an
 (or more, with --finalists) take turns on the whole workload. Every run's scores are checked.
 
     python -m scripts.bench.scoring --data DATA --tools seqtool --parts speed   # needs no peer
+
+The hybrids part races two random models with recurrent layers: ARC-Easy against lm-eval, DPO
+against TRL, and text without shared prefixes against the release in the folder --earlier.
 """
 
 from __future__ import annotations
 
 import argparse
 from contextlib import ExitStack
+from pathlib import Path
 
 from scripts.bench.commands import peer_command, seqtool_command
 from scripts.bench.host import host
+from scripts.bench.hybrids import HYBRIDS, RACES, hybrids
 from scripts.bench.inputs import MODELS, count, make_parser
 from scripts.bench.markdown import machine, paragraph, progress, table
 from scripts.bench.processes import Worker, set_threads
 from scripts.bench.race import Result, Rules, check_scores, race, warm_up
 from scripts.bench.race_tables import print_races
 from scripts.bench.records import Record, length, requests_of
-from scripts.bench.tasks import tasks
+from scripts.bench.tasks import ITEMS, race_arc_easy
 from scripts.bench.workloads import WORKLOADS, PublicText, build, describe, window
 
 TOOLS = ("seqtool", "transformers", "lm-eval", "minicons")
-PARTS = ("speed", "commands", "memory", "tasks", "host")
+PARTS = ("speed", "commands", "memory", "tasks", "hybrids", "host")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     choices = {"parts": PARTS, "models": MODELS, "workloads": WORKLOADS, "tools": TOOLS}
+    choices |= {"hybrids": HYBRIDS, "races": RACES}
     for name, known in choices.items():
         parser.add_argument(f"--{name}", nargs="+", choices=list(known), default=list(known))
     parser.add_argument("--repeats", type=count, default=3)
@@ -37,7 +43,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--finalists", type=count, default=1, help="peers timed in full")
     parser.add_argument("--scale", type=float, default=1.0, help="times each workload's records")
     parser.add_argument("--document-tokens", type=count, default=8192, help="of the memory part")
+    parser.add_argument(
+        "--arc-items", type=count, nargs=2, help="of ARC-Easy, without shots and with five"
+    )
+    parser.add_argument("--dpo-batch-size", type=count, default=8, help="pairs in each of 2 steps")
+    parser.add_argument("--dpo-repeats", type=count, default=1)
+    parser.add_argument("--earlier", type=Path, help="a clone of an earlier release")
     arguments = parser.parse_args()
+    if arguments.earlier and not (arguments.earlier / "seqtool" / "__init__.py").is_file():
+        parser.error(f"--earlier must be a clone of seqtool, and {arguments.earlier} is not")
+    items = arguments.arc_items or [max(round(n * arguments.scale), 1) for n in ITEMS.values()]
+    arguments.arc_items = dict(zip(ITEMS, items, strict=True))
     if "seqtool" not in arguments.tools:
         parser.error("--tools must include seqtool: the others are checked against it")
     if "commands" in arguments.parts and "speed" not in arguments.parts:
@@ -114,7 +130,11 @@ def main() -> None:
     if "memory" in arguments.parts:
         memory(arguments, rules)
     if "tasks" in arguments.parts and "lm-eval" in arguments.peers:
-        tasks(arguments.data, arguments.repeats, arguments.scale)
+        paragraph("### ARC-Easy, SmolLM2-135M")
+        model = MODELS["SmolLM2-135M"]
+        race_arc_easy(arguments.data, model, arguments.arc_items, arguments.repeats)
+    if "hybrids" in arguments.parts:
+        hybrids(arguments)
     if "host" in arguments.parts:  # last, since it changes this process's allocator
         host()
 

@@ -1,4 +1,4 @@
-"""The `tasks` part of `make bench`: ARC-Easy with SmolLM2-135M, by eval-tasks' code and by lm-eval.
+"""ARC-Easy in `make bench`, by eval-tasks' code and by lm-eval.
 
 Both start from the rows, so templates and tokenising count. Loading the model does not.
 """
@@ -11,18 +11,19 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from scripts.bench.inputs import MODELS, fetch_model, public_file, read_jsonl, write_jsonl
-from scripts.bench.markdown import paragraph, progress, spread, table
+from scripts.bench.inputs import fetch_model, public_file, read_jsonl, write_jsonl
+from scripts.bench.markdown import progress, spread, table
 from scripts.bench.processes import Worker
 
-_ITEMS = {0: 100, 5: 32}  # by the number of fixed shots
+ITEMS = {0: 100, 5: 32}  # by the number of fixed shots
 _POOL = 10
+_CHOICES = 4  # of nearly every item
 _BATCH_SIZES = (1, 4, 16, 64)
 _TOLERANCE = 1e-3
 
 
-def tasks(data: Path, repeats: int, scale: float = 1.0) -> None:
-    model, lines = MODELS["SmolLM2-135M"], []
+def race_arc_easy(data: Path, model: str, items_by_shots: dict[int, int], repeats: int) -> None:
+    lines = []
     file = public_file(data, "tasks/arc_easy_val.jsonl")
     fetch_model(model)
     with ExitStack() as stack:
@@ -34,19 +35,24 @@ def tasks(data: Path, repeats: int, scale: float = 1.0) -> None:
         peer = stack.enter_context(Worker("lm-eval", model=model))
         ours.call("arc_easy", **files, items=2, shots=0)  # warm-up
         peer.call("arc_easy", **files, items=2, shots=0, batch_size=1)
-        for shots, items in _ITEMS.items():
-            job = {**files, "items": max(round(items * scale), 1), "shots": shots}
-            lines.append([shots, job["items"], *_race(ours, peer, job, repeats)])
-    paragraph("### ARC-Easy, SmolLM2-135M")
-    table(["Fixed shots", "Items", "seqtool, s", "lm-eval, s", "Its batch size", "Speed-up"], lines)
+        for shots, items in items_by_shots.items():
+            job = {**files, "items": items, "shots": shots}
+            lines.append([shots, items, *_race(ours, peer, job, repeats)])
+    header = ["Fixed shots", "Items", "seqtool, s", "lm-eval, s", "Its batch size", "Speed-up"]
+    table([*header, "Largest gap in a choice's log-prob"], lines)
 
 
 def _race(ours: Worker, peer: Worker, job: dict[str, Any], repeats: int) -> list[str]:
     heat = job | {"items": max(job["items"] // 4, 1)}
-    heats = {n: peer.call("arc_easy", **heat, batch_size=n)[1] for n in _BATCH_SIZES}
+    heats = {}
+    for size in _BATCH_SIZES:
+        _, heats[size] = peer.call("arc_easy", **heat, batch_size=size)
+        if size >= _CHOICES * heat["items"]:  # A larger size would run the same single batch.
+            break
     progress(f"ARC-Easy with {job['shots']} shots, lm-eval's heats: {heats}")
     best = min(heats, key=heats.__getitem__)
     our_times, peer_times = [], []
+    gap = 0.0
     for _ in range(repeats):
         scores, seconds = ours.call("arc_easy", **job)
         our_times.append(seconds)
@@ -55,5 +61,6 @@ def _race(ours: Worker, peer: Worker, job: dict[str, Any], repeats: int) -> list
         for a, b in zip(scores, expected, strict=True):
             if not abs(a - b) <= _TOLERANCE:
                 raise SystemExit(f"A choice's log-prob is {a}, and lm-eval's is {b}.")
+            gap = max(gap, abs(a - b))
     gain = statistics.median(peer_times) / statistics.median(our_times)
-    return [spread(our_times), spread(peer_times), str(best), f"{gain:.2f}x"]
+    return [spread(our_times), spread(peer_times), str(best), f"{gain:.2f}x", f"{gap:.0e}"]

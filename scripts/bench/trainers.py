@@ -1,4 +1,4 @@
-"""One training run of SmolLM2-135M by seqtool or by TRL, each in a fresh process."""
+"""One training run by seqtool or by TRL, each in a fresh process."""
 
 from __future__ import annotations
 
@@ -35,10 +35,12 @@ class Run:
     peak_gb: float
 
 
-def train(tool: str, recipe: Recipe, pairs: list[dict[str, str]], **options: Any) -> Run:
+def train(
+    tool: str, recipe: Recipe, pairs: list[dict[str, str]], model: str = MODEL, **options: Any
+) -> Run:
     """`tool` is seqtool-train, or trl with its `micro_batch`."""
-    fetch_model(MODEL)
-    with Worker(tool, model=MODEL, recipe=asdict(recipe)) as worker:
+    fetch_model(model)
+    with Worker(tool, model=model, recipe=asdict(recipe)) as worker:
         (losses, seconds), _ = worker.call("train", pairs=pairs, **options)
         usage = worker.finish()
     return Run(losses, seconds, usage.seconds, usage.peak_gb)

@@ -6,6 +6,7 @@ sft, dpo  Steps on hh pairs with SmolLM2-135M. seqtool and TRL take the same ste
           turns. Every run has a fresh process, for its peak RSS.
 rollouts  The time of forward and backward on 8 rollouts after one prompt, by Scorer.log_probs.
 distill   The peak RSS of a step of distillation on 4,096 tokens.
+qlora     The peak RSS of a step of LoRA on a random model of 400M weights in bf16, int8 and nf4.
 
 --steps, --batch-size, --micro-batches and --checkpointing apply to sft and dpo only.
 """
@@ -19,34 +20,38 @@ from scripts.bench.distillation import compare_distillation
 from scripts.bench.inputs import count, hh_pairs, make_parser
 from scripts.bench.markdown import machine, paragraph, progress, spread, table
 from scripts.bench.processes import set_threads
+from scripts.bench.qlora import compare_qlora
 from scripts.bench.rollouts import compare_rollouts
-from scripts.bench.trainers import LOSS_TOLERANCE, OBJECTIVES, Recipe, Run, train
+from scripts.bench.trainers import LOSS_TOLERANCE, MODEL, OBJECTIVES, Recipe, Run, train
 
-PARTS = (*OBJECTIVES, "rollouts", "distill")
+PARTS = (*OBJECTIVES, "rollouts", "distill", "qlora")
 TOOLS = ("seqtool", "trl")
 RATES = {"sft": 2e-5, "dpo": 1e-6}  # both tools' defaults
 
 
-def compare(recipe: Recipe, pairs: list[dict[str, str]], arguments: argparse.Namespace) -> None:
+def race_trainers(
+    model: str, recipe: Recipe, pairs: list[dict[str, str]], micro_batches: list[int], repeats: int
+) -> None:
+    """Print a table of seqtool's runs and TRL's. Without `micro_batches`, TRL does not run."""
+
     def run(tool: str, **options: int) -> Run:
-        trained = train(tool, recipe, pairs, **options)
+        trained = train(tool, recipe, pairs, model, **options)
         progress(f"{recipe.objective}, {tool} {options or ''}: {trained.seconds:.1f} s")
         return trained
 
     ours = [run("seqtool-train")]
     peer_runs: dict[int, list[Run]] = {}
     best = None
-    for size in sorted(arguments.micro_batches) if "trl" in arguments.tools else []:
+    for size in sorted(micro_batches):
         peer_runs[size] = [run("trl", micro_batch=size)]
         if best and peer_runs[size][0].seconds > peer_runs[best][0].seconds:
             break
         best = size
-    for _ in range((arguments.repeats or 1) - 1):
+    for _ in range(repeats - 1):
         ours.append(run("seqtool-train"))
         if best:
             peer_runs[best].append(run("trl", micro_batch=best))
 
-    paragraph(f"### {recipe.objective.upper()}")
     named = {"seqtool": ours} | {
         f"TRL, micro-batch {size}": runs for size, runs in peer_runs.items()
     }
@@ -83,9 +88,11 @@ def compare_trainers(objectives: list[str], arguments: argparse.Namespace) -> No
         f"{arguments.repeats or 1}. Time covers the steps and DPO's reference pass. The whole "
         "process adds start-up, and for seqtool saving the model."
     )
+    micro_batches = arguments.micro_batches if "trl" in arguments.tools else []
     for objective in objectives:
+        paragraph(f"### {objective.upper()}")
         recipe = Recipe(objective, size, steps, RATES[objective], arguments.checkpointing)
-        compare(recipe, pairs, arguments)
+        race_trainers(MODEL, recipe, pairs, micro_batches, arguments.repeats or 1)
 
 
 def main() -> None:
@@ -116,6 +123,8 @@ def main() -> None:
         compare_rollouts(arguments.data, arguments.repeats or 3, "trl" in arguments.tools)
     if "distill" in arguments.parts:
         compare_distillation(arguments.data)
+    if "qlora" in arguments.parts:
+        compare_qlora(arguments.data)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Tool:
     ) -> list[float]:
         """Its own task of that name, with the first rows of `shot_file` as the shots."""
         self._lm.batch_size_per_gpu = batch_size
-        rows, pool = read_jsonl(Path(file)), read_jsonl(Path(shot_file))
+        rows, pool = read_jsonl(Path(file), items), read_jsonl(Path(shot_file))
         fixed = {"sampler": "first_n"}
         samples = peer_samples(
             self._lm, "arc_easy", rows, pool, shots, limit=items, fewshot_config=fixed
