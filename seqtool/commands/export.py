@@ -31,7 +31,8 @@ def run(config: Config, job: Job) -> int:
 
 
 def _export(config: Config, job: Job) -> None:
-    source = resolve_model(config.model, hub=job.hub)
+    # An exported adapter records how it was trained, so no setting may change that.
+    source = resolve_model(replace(config.model, quantize=None), hub=job.hub)
     export = Export(config, source, job.folder, config.output.overwrite)
     check_base(export)
     stored = None
