@@ -127,7 +127,7 @@ def test_figures_that_do_not_exist_are_none():
 def test_a_stored_result_with_fewer_figures_still_prints():
     stored = {"loss": 2.0, "perplexity": 7.389, "top1_agreement": 0.5, "kl": 0.25, "kl_ci": None}
     stored |= {"loss_difference": 0.5, "loss_difference_ci": [0.25, 0.75]}
-    assert [row.cells[1] for row in figures_table(stored).rows] == [
+    assert [row.cells[1].text for row in figures_table(stored).in_medium("terminal").rows] == [
         "7.389",
         "+0.5000",
         "0.250000",
