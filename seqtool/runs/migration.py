@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from seqtool.config import Config, ObjectiveConfig
+from seqtool.config import Config, ObjectiveConfig, TrainConfig
 from seqtool.config.fields import Command
 from seqtool.runs.tokenizer_identity import same_tokenizer
 
@@ -32,6 +33,9 @@ def migrate_record(command: Command, stored: dict[str, Any]) -> dict[str, Any]:
         _add_validation(content)
     if command == Command.SCORE_LOGPROBS:
         _add_score_layout(content)
+    if command == Command.EXPORT:
+        # Earlier releases took no digest of the source's config and tokenizer, and could lose some.
+        content.setdefault("source_files", None)
     return content
 
 
@@ -84,6 +88,33 @@ def with_earlier_beta(
     if objective.beta is None and had_earlier_beta:
         return replace(objective, beta=_EARLIER_BETA)
     return objective
+
+
+def with_earlier_router_loss(train: TrainConfig, stored_config: Mapping[str, Any]) -> TrainConfig:
+    """Keep a run that an earlier release began from gaining a balancing loss by default.
+
+    Its config lacks the setting until a rerun stores this 0, which later reruns must keep too.
+    """
+    if train.router_loss is None and stored_config.get("train", {}).get("router_loss", 0) == 0:
+        return replace(train, router_loss=0.0)
+    return train
+
+
+def migrate_exported_model(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Return export.json's description of its model, with today's place in training if it has none.
+
+    An earlier release noted no such place under `model.adapter=none`.
+    """
+    return {**stored, "training": stored.get("training") or current["training"]}
+
+
+def is_whole_earlier_export(folder: Path, content: Mapping[str, Any]) -> bool:
+    """Tell whether an export without checksums is whole. Earlier releases noted only the sizes."""
+    for name, size in content["files"].items():
+        file = folder / name
+        if not file.is_file() or file.stat().st_size != size:
+            return False
+    return True
 
 
 def has_corrected_task_contexts(settings: Mapping[str, Any]) -> bool:

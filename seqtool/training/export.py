@@ -28,6 +28,7 @@ from seqtool.models.starting_models import (
     model_before_training,
 )
 from seqtool.runs.lock import in_use, lock_run_dir
+from seqtool.runs.migration import is_whole_earlier_export, migrate_exported_model
 from seqtool.runs.outputs import EXPORT_RECORD
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import atomic_folder, damaged_files
@@ -124,31 +125,26 @@ def holds_same_weights(stored: RunRecord, export: Export) -> bool:
     if stored.content.get("export") != asdict(export.config.export):
         return False
     origin = _origin(export)
-    if stored.model.training is None:  # Under model.adapter=none, an earlier release noted none.
-        origin["training"] = None
-    if stored.provenance["model"] != origin:
+    if migrate_exported_model(stored.provenance["model"], origin) != origin:
         return False
-    if stored.checksums:
-        return set(damaged_files(stored.folder, stored.checksums)) <= {stored.folder / MODEL_CARD}
-    for name, size in stored.content["files"].items():  # An earlier release noted only the sizes.
-        file = stored.folder / name
-        if not file.is_file() or file.stat().st_size != size:
-            return False
-    return True
+    if not stored.checksums:
+        return is_whole_earlier_export(stored.folder, stored.content)
+    return set(damaged_files(stored.folder, stored.checksums)) <= {stored.folder / MODEL_CARD}
 
 
 def holds_source_files(
     stored: RunRecord, export: Export, vocabulary: TokenizerInfo, hub: Hub
 ) -> bool:
-    """Tell whether `stored` has the source's config and tokenizer, which an earlier release lost.
+    """Tell whether `stored` has the source's config and tokenizer.
 
-    If it had them and the source's have changed since, the export is refused.
+    If its digest of them shows that they have changed since, the export is refused. Without a
+    digest, the exported files themselves are compared.
     """
     from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
     from seqtool.training.source_files import SourceFiles
 
     source_files = SourceFiles(export.source, vocabulary)
-    if "source_files" in stored.content:
+    if stored.content["source_files"] is not None:
         if stored.content["source_files"] != source_files.digest():
             raise ConfigError(
                 f"{export.folder} holds an export of these weights, but their tokenizer, template "

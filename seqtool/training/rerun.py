@@ -15,7 +15,7 @@ from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
 from seqtool.prepare.attempt import BEYOND_THE_TOKENS, Attempt, start_over
 from seqtool.runs.identity import Change, changed_settings, different_run
-from seqtool.runs.migration import with_earlier_beta
+from seqtool.runs.migration import with_earlier_beta, with_earlier_router_loss
 from seqtool.runs.outputs import delete_or_rename
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.world import World
@@ -34,13 +34,10 @@ def with_stored_settings(config: Config, record: RunRecord | None) -> Config:
     keep_best = train.keep_best
     if keep_best is None and (train.valid or train.valid_tasks):
         keep_best = stored.get("keep_best")
-    # A run of an earlier release had no balancing loss, and does not gain one by default.
-    router_loss = train.router_loss
-    if router_loss is None and record is not None and stored.get("router_loss", 0) == 0:
-        router_loss = 0.0
+    if record is not None:
+        train = with_earlier_router_loss(train, stored_config)
     train = replace(
         train,
-        router_loss=router_loss,
         save_every=train.save_every or stored.get("save_every", USUAL_SAVE_EVERY),
         keep_checkpoints=train.keep_checkpoints or stored.get("keep_checkpoints", USUAL_KEPT),
         keep_best=keep_best,

@@ -217,6 +217,24 @@ def test_a_repeat_mends_an_earlier_releases_export_that_lost_rules(tmp_path, mon
     assert (release / "tokenizer.json.old").read_text() == damaged
 
 
+def test_an_earlier_export_without_a_place_in_training_is_the_same_export(base, tmp_path):
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", plain.pairs(4))
+    plain.train(base, pairs, tmp_path / "run", "train.steps=1")
+    repeat = [tmp_path / "run/model", tmp_path / "release", "model.adapter=none"]
+    export(*repeat)
+    file = tmp_path / "release/export.json"
+    record = json.loads(file.read_text())
+    record["provenance"]["checksum"] = None
+    model = record["provenance"]["model"]
+
+    model["training"]["step"] += 1
+    file.write_text(json.dumps(record))
+    assert "is not empty" in " ".join(export(*repeat, code=2).stderr.split())
+    model["training"] = None
+    file.write_text(json.dumps(record))
+    assert "already holds" in " ".join(export(*repeat).stdout.split())
+
+
 def test_a_kill_between_the_renames_loses_no_file(base, tmp_path):
     (tmp_path / ".release.replaced").mkdir()
     (tmp_path / ".release.replaced/notes.txt").write_text("mine")
