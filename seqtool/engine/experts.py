@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from seqtool.engine.model_info import ModelInfo
 
 _WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
+_ALIGNMENT = 16  # torch's grouped product takes only rows of a multiple of this many bytes.
 
 
 class Mixture:
@@ -97,6 +98,7 @@ class RoutingSums:
             self.loads[layer] = self.loads.get(layer, 0) + load
 
     def on_host(self) -> RoutingSums:
+        """Return the sums on the CPU, so that they can be sent to other ranks."""
         loads = {layer: load.cpu() for layer, load in self.loads.items()}
         return RoutingSums(self.chosen.cpu(), self.probabilities.cpu().double(), loads)
 
@@ -170,9 +172,18 @@ def autocast_experts(
     torch's grouped product ignores autocast, and transformers runs it in the weights' dtype.
     """
     for experts in _find_experts(model):
-        if experts not in except_for:
+        if experts not in except_for and _has_aligned_rows(experts, dtype):
             experts.register_forward_pre_hook(partial(_cover_weights, dtype))
             experts.register_forward_hook(_uncover_weights, always_call=True)
+
+
+def _has_aligned_rows(experts: nn.Module, dtype: torch.dtype) -> bool:
+    """Say whether the grouped product takes these weights [E, ., .] in `dtype`, either way up."""
+    widths: list[int] = []
+    for weight in experts.parameters(recurse=False):
+        if weight.ndim == 3:
+            widths += weight.shape[1:]
+    return all(width * dtype.itemsize % _ALIGNMENT == 0 for width in widths)
 
 
 def _cover_weights(dtype: torch.dtype, experts: nn.Module, arguments: Any) -> None:

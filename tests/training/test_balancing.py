@@ -284,3 +284,10 @@ def test_experts_compute_in_the_runs_precision(mixtral, rows, tmp_path, precisio
         after = trained.model.layers[0].mlp.get_parameter(name)
         assert after.dtype == torch.float32
         assert (weight - after - weight.grad).norm() < 0.3 * weight.grad.norm()
+
+
+def test_experts_too_narrow_for_16_bits_stay_in_fp32(rows, tmp_path):
+    start = save(tmp_path / "start", intermediate_size=20)
+    with GroupedProducts() as products:
+        train(start, rows, tmp_path / "run", *ONE_STEP, "precision=amp_bf16")
+    assert products.dtypes == {torch.float32}
