@@ -188,7 +188,12 @@ class Placement:
             reference.take_fp32()
 
 
-def training_precision(asked: Precision, trains_adapter: bool) -> Precision:
+def trains_adapter(model: ModelSource, config: Config) -> bool:
+    """Say whether only an adapter learns: the model's own, or a new one."""
+    return model.adapter is not None or config.train.lora.rank is not None
+
+
+def training_precision(asked: Precision, is_adapter: bool) -> Precision:
     """Weights that learn are fp32: in 16 bits, a small update would round to nothing."""
     import torch
 
@@ -196,7 +201,7 @@ def training_precision(asked: Precision, trains_adapter: bool) -> Precision:
 
     autocast = None if asked.compute == torch.float32 else asked.compute
     # peft keeps an adapter in fp32 over a narrower base.
-    weights = asked.weights if trains_adapter else torch.float32
+    weights = asked.weights if is_adapter else torch.float32
     return Precision(asked.name, weights, autocast)
 
 

@@ -22,6 +22,7 @@ from seqtool.prepare.inputs import (
     resolve_inputs,
 )
 from seqtool.prepare.job import Job
+from seqtool.prepare.placement import trains_adapter
 from seqtool.runs.record import RunRecord
 from seqtool.runs.run_folder import RunFolder
 from seqtool.tasks.definitions import tasks_of
@@ -55,11 +56,6 @@ class TrainInputs:
         for data_set in (*self.common.data_sets, *self.valid_sets, *self.valid_tasks):
             sources += data_set.sources
         return sources
-
-
-def trains_adapter(model: ModelSource, config: Config) -> bool:
-    """Say whether only an adapter learns: the model's own, or a new one."""
-    return model.adapter is not None or config.train.lora.rank is not None
 
 
 def resolve_training(config: Config, job: Job) -> TrainInputs:

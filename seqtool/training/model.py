@@ -22,9 +22,9 @@ from seqtool.engine.precision import Precision
 from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
 from seqtool.models.source import ModelSource
+from seqtool.prepare.placement import trains_adapter
 from seqtool.private_api.transformers import build_like, dtype_plan
 from seqtool.runtime.world import World
-from seqtool.training.inputs import trains_adapter
 from seqtool.training.lora import with_lora
 from seqtool.training.objective_config import load_objective
 
