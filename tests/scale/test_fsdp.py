@@ -70,7 +70,7 @@ def _engine(rank, folder, precision="bf16"):
 
     config = Config(ModelConfig(str(folder)), precision=PrecisionConfig(precision))
     config.parallel, cpu = ParallelConfig(shard_weights=True), torch.device("cpu")
-    trained = training_precision(choose_precision(precision, cpu), trains_adapter=False)
+    trained = training_precision(choose_precision(precision, cpu), is_adapter=False)
     return load_trainable(resolve_model(config.model), config, trained, cpu, World(rank, 2))
 
 
