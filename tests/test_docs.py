@@ -30,7 +30,7 @@ VALIDATED = "The command has passed its checks."
 END_OF_CHECKS = [
     "seqtool.commands.collate_check.lock_run_dir",
     "seqtool.commands.compare.find_runs",
-    "seqtool.commands.export.identify_model",
+    "seqtool.commands.export.check_folder",
     "seqtool.prepare.collate_check.check_writable",
     "seqtool.prepare.inputs.ItemReader",
     "seqtool.prepare.scoring.lock_run_dir",

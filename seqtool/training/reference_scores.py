@@ -54,11 +54,6 @@ class ReferenceScores:
         """The data sets that the scores are known to cover."""
         return list(self.record.data) if self.record else []
 
-    @property
-    def model_fingerprint(self) -> str | None:
-        """The fingerprint of the model that gave the scores, if it is known."""
-        return self.record.model.revision if self.record else None
-
     def read(
         self,
         data: TrainingSet,

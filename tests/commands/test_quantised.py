@@ -150,6 +150,10 @@ def test_the_figures_are_those_of_full_logits(batching, rounded, original, token
     assert "tokenizer" not in outcome.stderr
 
 
+def test_a_gguf_file_is_not_quantised_again():
+    assert "its own quantisation" in refusal("model=q4.gguf", "model.quantize=nf4")
+
+
 def test_a_gguf_file_can_be_the_reference(rounded, original, tokenizer):
     _, results = evaluated("model=original", "reference=q4.gguf")
     expected = full_logit_figures(original, rounded, tokenizer, TEXTS)

@@ -1,5 +1,7 @@
 """QLoRA equals a plain peft and bitsandbytes loop, and its adapter remembers its base."""
 
+import math
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -65,6 +67,14 @@ def test_the_losses_are_a_plain_loops(objective, quantize, llama, pairs, tmp_pat
     plain.train(llama, pairs, tmp_path, f"model.quantize={quantize}", *QLORA, *more)
     assert_steps(tmp_path, plain_qlora(llama, quantize, objective))
     assert plain.record(tmp_path)["provenance"]["switched_off"] == {}
+
+
+def test_a_named_reference_is_not_quantised_with_the_model(llama, pairs, tmp_path):
+    more = ["model.quantize=nf4", "objective=dpo", f"reference={llama}", *QLORA]
+    plain.train(llama, pairs, tmp_path, *more)
+    first = plain.dpo_loss(bnb.quantised(llama, "nf4"), plain.load(llama), plain.four_batches()[0])
+    assert plain.metrics(tmp_path)[0]["loss"] == pytest.approx(first.item(), abs=1e-5)
+    assert first.item() != pytest.approx(math.log(2), abs=1e-3)
 
 
 def test_two_ranks_take_the_same_steps(llama, pairs, tmp_path):
