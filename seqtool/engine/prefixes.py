@@ -36,8 +36,9 @@ _MOST_HELD = 256  # prefixes in all
 # Where later batches part from a prefix is not known yet, but mostly near its end. Snapshots lie
 # this far before the end, so that no batch repeats much more than it does not share. The last
 # position is always fed, as it predicts what follows.
-_SNAPSHOT_DISTANCES = (1, 4, 16, *(2**power for power in range(6, 20)))
-_MOST_SNAPSHOTS = 12  # of one prefix
+_SNAPSHOT_DISTANCES = (1, 4, 16, 64, 128, 256, *(int(512 * 1.5**step) for step in range(10)))
+_MOST_SNAPSHOTS = len(_SNAPSHOT_DISTANCES)  # of one prefix
+_FEWEST_SNAPSHOTS = 2  # A prefix is thinned to this many before any prefix is dropped.
 _MOST_REMEMBERED = 2**16  # checksums of what was computed
 
 
@@ -62,7 +63,7 @@ class Prefix:
         lengths = sorted(self.snapshots)
         savings = {}
         for before, length in pairwise([0, *lengths]):
-            savings[length] = (length - before) / (len(self.tokens) - length)
+            savings[length] = (length - before) / max(len(self.tokens) - length, 1)
         del self.snapshots[min(lengths, key=lambda length: savings[length])]
 
 
@@ -85,7 +86,7 @@ class Carry:
         self._calls = 0  # of attention so far, which is the index into the source's states
         self._recurrent_calls = 0
         self._snapshots: dict[int, list[Tensor]] = {}  # those that this batch takes
-        self._missed = 0  # the length at which the source should have had a snapshot
+        self.missed = 0  # the length at which the source should have had a snapshot
         self.length = 0
         if source is not None:
             length = min(shared_length(source.tokens, stem), len(stem) - 1)
@@ -97,7 +98,7 @@ class Carry:
             if is_recurrent:
                 self.length = max((held for held in source.snapshots if held <= length), default=0)
                 if length - self.length >= _WORTH_STORING:
-                    self._missed = length
+                    self.missed = length
             taken = predictions[positions < self.length]
             self._rows = torch.from_numpy(np.searchsorted(source.predictions, taken))
         # Attention has a faster kernel for the positions after the stem. A lone example has no such
@@ -123,9 +124,9 @@ class Carry:
 
     def snapshot_lengths(self) -> list[int]:
         """Return the lengths, all within the fed part of the stem, at which states are wanted."""
-        lengths = {self._missed}
+        lengths = {self.missed}
         if self.kept is not None:
-            for distance in _SNAPSHOT_DISTANCES[:_MOST_SNAPSHOTS]:
+            for distance in _SNAPSHOT_DISTANCES:
                 lengths.add(len(self.kept.tokens) - distance)
         return sorted(length for length in lengths if length > self.length)
 
@@ -144,8 +145,8 @@ class Carry:
     def store_snapshots(self) -> None:
         """Give the snapshots to their prefixes. Call this once the whole batch has succeeded."""
         known = dict(self._snapshots)
-        if self._source is not None and self._missed:
-            self._source.snapshots[self._missed] = known[self._missed]
+        if self._source is not None and self.missed:
+            self._source.snapshots[self.missed] = known[self.missed]
         if self.kept is None:
             return
         if self._source is not None:
@@ -215,7 +216,8 @@ class PrefixCache:
         keep = min(keep, self._longest)
         prefix = source.prefix if source else None
         carry = Carry(batch, prefix, keep, self._multiple, self._snapshot_bytes > 0)
-        if carry.kept is None or keep < max(carry.length + _WORTH_STORING, LONG_PREFIX):
+        held_length = max(carry.length, carry.missed)
+        if carry.kept is None or keep < max(held_length + _WORTH_STORING, LONG_PREFIX):
             carry.kept = None
             yield carry
             self._store_snapshots(carry)
@@ -232,19 +234,29 @@ class PrefixCache:
         self._store_snapshots(carry)
 
     def _store_snapshots(self, carry: Carry) -> None:
-        """Store a batch's snapshots, and drop the oldest prefixes until all of them fit."""
+        """Store a batch's snapshots, and drop snapshots or the oldest prefixes until all fit."""
         if not self._snapshot_bytes or not self._held:
             return
         carry.store_snapshots()
         for held in self._held[-2:]:  # These are the source and the new prefix.
             while len(held.prefix.snapshots) > _MOST_SNAPSHOTS:
                 held.prefix.drop_snapshot()
+        self._thin_snapshots()
         sizes = [held.prefix.snapshot_bytes for held in self._held]
         while len(sizes) > 1 and sum(sizes) > self._snapshot_bytes:
             del self._held[0], sizes[0]
         latest = self._held[-1].prefix
         while latest.snapshot_bytes > self._snapshot_bytes:
             latest.drop_snapshot()
+
+    def _thin_snapshots(self) -> None:
+        """Drop snapshots, from the oldest prefixes first, while they take more than their room."""
+        excess = sum(held.prefix.snapshot_bytes for held in self._held) - self._snapshot_bytes
+        for held in self._held:
+            prefix = held.prefix
+            while excess > 0 and len(prefix.snapshots) > _FEWEST_SNAPSHOTS:
+                excess -= prefix.snapshot_bytes // len(prefix.snapshots)
+                prefix.drop_snapshot()
 
     def _long_stem(self, batch: Batch) -> Ints | None:
         """Return the batch's stem, or None if it is not worth carrying."""
