@@ -220,9 +220,12 @@ class BatchForward:
         if not self._backbone.paths.trimmed_last_layer:
             return None
         needed = self.sources.unique_consecutive()
-        if 0 < len(needed) < self.size * _WORTH_TRIMMING:
-            return shortcuts.Trim(self._backbone.to_device(needed))
-        return None
+        if not 0 < len(needed) < self.size * _WORTH_TRIMMING:
+            return None
+        # In the self-check, NaN at the skipped positions shows a model that reads them, as
+        # Inkling's last convolution does. Backward would spread it to the weights of any model.
+        is_probe = not self._backbone.proven and not torch.is_grad_enabled()
+        return shortcuts.Trim(self._backbone.to_device(needed), torch.nan if is_probe else 0.0)
 
     def _packed_layout(self, carried: int) -> PackedLayout | None:
         """Return how a packed row is attended to, or None for a padded batch."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from seqtool.batching.batches import build_batch
 from seqtool.batching.layout import shared_length
 from seqtool.batching.plan import Batching
 from seqtool.engine.backbone import Backbone, FastPaths
+from seqtool.engine.experts import Mixture
 from seqtool.engine.head import Request
 from seqtool.engine.prefixes import Carry
 from seqtool.errors import ConfigError
@@ -44,13 +45,19 @@ class Probes:
         self.rows[[2, 4], : self.shared] = self.rows[1, : self.shared]
         self._lengths = [length - length // 4, length - length // 8, length]
         self._ids = ids
+        self.experts = Mixture(backbone.model_info).experts
         self._long = min(_LONG_LENGTH, context or _LONG_LENGTH)
 
     def examples(self, rows: tuple[int, int, int] = (0, 1, 2)) -> list[Example]:
-        """Cut three rows to unequal lengths. The first quarter of each is not scored."""
+        """Cut three rows to unequal lengths.
+
+        The first begins with unscored tokens, so that the last layer is trimmed. The others are
+        scored whole: a leak in the last layer reaches only the tokens just after a neighbour.
+        """
+        first_targets = [max(1, self._lengths[0] * 2 // 3), 1, 1]
         examples = []
-        for row, length in zip(rows, self._lengths, strict=True):
-            targets = np.arange(length) >= max(1, length // 4)
+        for row, length, first_target in zip(rows, self._lengths, first_targets, strict=True):
+            targets = np.arange(length) >= first_target
             examples.append(Example(self.rows[row, :length], targets))
         return examples
 
@@ -91,6 +98,18 @@ class Probes:
             return embeddings + embeddings * steps
 
         with self._backbone.model_info.inner.get_input_embeddings().register_forward_hook(nudge):
+            yield
+
+    @contextmanager
+    def without_experts(self) -> Iterator[None]:
+        """Make the experts' outputs 0, so that no rounding depends on a neighbour's routing."""
+
+        def mute(module: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+            return torch.zeros_like(output)
+
+        with ExitStack() as stack:
+            for experts in self.experts:
+                stack.enter_context(experts.register_forward_hook(mute))
             yield
 
     def batches(self, examples: list[Example]) -> list[Batch]:

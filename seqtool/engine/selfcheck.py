@@ -282,13 +282,19 @@ class SelfCheck:
         probes = self._probes
         examples = probes.examples()
         scores = probes.fast(examples)
-        among_others = probes.fast(probes.examples((3, 4, 2)))
-        last_example = slice(-examples[2].num_targets, None)
-        leak = _rms(scores[last_example] - among_others[last_example])
+        leak = self._leak(scores)
+        if self.backbone.paths.trimmed_last_layer and scores.isnan().any():
+            return "it mixes positions after its last MLP"
         # Experts batch their tokens by routing, so there a neighbour does change the rounding.
         if self.backbone.model_info.has_experts:
             leak_tolerance = self.tolerance
         else:
+            leak_tolerance = _LEAK_TOLERANCE
+        # In 16 bits that tolerance would hide a leak, so the rest of the model is probed alone.
+        is_coarse = self.backbone.precision.compute != torch.float32
+        if probes.experts and is_coarse and leak <= leak_tolerance:
+            with probes.without_experts():
+                leak = self._leak(probes.fast(examples))
             leak_tolerance = _LEAK_TOLERANCE
         if not leak <= leak_tolerance:  # Unlike `>`, this also catches NaN.
             return f"one example moves another's scores by {leak:.1e}"
@@ -296,6 +302,12 @@ class SelfCheck:
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
         return self._carried_disagreement(examples, scores) or self._fused_disagreement()
+
+    def _leak(self, scores: Tensor) -> float:
+        """Measure how far the last example's `scores` move when its neighbours are replaced."""
+        examples = self._probes.examples((3, 4, 2))
+        last_example = slice(-examples[-1].num_targets, None)
+        return _rms(scores[last_example] - self._probes.fast(examples)[last_example])
 
     def _head_disagreement(self) -> str | None:
         backbone = self.backbone

@@ -85,13 +85,15 @@ def only_where_needed(mlp: nn.Module, trim: Trim) -> Iterator[None]:
 class Trim:
     """A trim cuts states [..., H] to [1, n, H] at the flat `positions`, and puts results back."""
 
-    def __init__(self, positions: Tensor) -> None:
+    def __init__(self, positions: Tensor, filler: float = 0.0) -> None:
+        """`filler` is the result at all other positions."""
         self._positions = positions
+        self._filler = filler
 
     def select(self, states: Tensor) -> Tensor:
         self._shape = states.shape[:-1]
         return states.flatten(0, -2).index_select(0, self._positions)[None]
 
     def scatter(self, values: Tensor) -> Tensor:
-        whole = values.new_zeros(self._shape.numel(), values.shape[-1])
+        whole = values.new_full((self._shape.numel(), values.shape[-1]), self._filler)
         return whole.index_copy_(0, self._positions, values[0]).view(*self._shape, -1)

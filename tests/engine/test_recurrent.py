@@ -15,6 +15,7 @@ from seqtool.batching.plan import Batching, plan_batches
 from seqtool.config import CollatorConfig
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import LossInputs, Request
+from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import PrefixCache
 from seqtool.engine.recurrent import missing_kernel_packages
@@ -143,15 +144,31 @@ def test_a_hybrid_is_not_padded_on_the_left():
     assert error < 1e-4
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "nemotron_h"])
-def test_a_planted_leak_switches_packing_off(name):
-    model = hybrids.tiny(name)
-
+def plant_leak(model, place):
     def add_previous_position(module, arguments, output):
         return output + 0.01 * torch.nn.functional.pad(output, (0, 0, 1, -1))
 
-    mixer = engine_of(model).backbone.model_info.mixers[0]
-    mixer.register_forward_hook(add_previous_position)
+    ModelInfo(model).mixers[place].register_forward_hook(add_previous_position)
+
+
+def test_a_planted_leak_is_seen_among_experts_in_bf16():
+    model = hybrids.tiny("qwen3_next").bfloat16()
+    assert engine_of(model).switched_off == {}
+    plant_leak(model, 0)
+    assert "packed" in engine_of(model).switched_off
+
+
+def test_a_last_layer_that_a_convolution_follows_stays_whole_in_bf16():
+    model = tiny_model("inkling_text").bfloat16()
+    reason = engine_of(model).switched_off["trimmed_last_layer"]
+    assert reason == "it mixes positions after its last MLP"
+
+
+@pytest.mark.parametrize("place", [0, -1])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "nemotron_h"])
+def test_a_planted_leak_switches_packing_off(name, place):
+    model = hybrids.tiny(name)
+    plant_leak(model, place)
     error, engine = largest_error(model)
     assert "packed" in engine.switched_off
     assert "right_padding" in engine.fast_paths
@@ -233,6 +250,37 @@ def test_a_header_goes_through_the_model_once(name, header, kind):
     assert len(counts) > 2
     assert sum(counts) <= 1.3 * tree_size(records)
     assert_plain(model, records, lines, every=len(records) - 1)
+
+
+def test_little_is_repeated_where_documents_part_just_before_a_snapshot():
+    model = hybrids.tiny("lfm2", num_attention_heads=1, num_key_value_heads=1)
+    records = []
+    for document in (1, 2):
+        prompt = ids(4000, 0) + ids(4110, document)
+        records += [{"prompt_ids": prompt, "completion_ids": ids(5, seed)} for seed in range(3)]
+    scorer = seqtool.Scorer(model, max_tokens=1024)
+    with positions_fed(model) as counts:
+        list(scorer.score(records, window=9000))
+    assert sum(counts) <= 1.2 * tree_size(records)
+
+
+def test_snapshots_are_thinned_before_a_prefix_is_dropped():
+    engine = engine_of(hybrids.tiny("qwen3_5_text"))
+
+    def carried_lengths(cache, headers):
+        lengths = []
+        for number, header in enumerate(headers):
+            tokens = np.array(ids(300, header) + ids(9, [header, number]))
+            batch = build_batch([Example(tokens, np.arange(309) >= 300)], Batching())
+            with cache.carry(batch, 300, [number, number + 50]) as carry:
+                engine.score(batch, Request(), carry=carry)
+            lengths.append(carry.length)
+        return lengths
+
+    ample = PrefixCache(10_000, snapshot_bytes=2**30)
+    carried_lengths(ample, [1])
+    tight = PrefixCache(10_000, snapshot_bytes=2 * ample.latest.snapshot_bytes)
+    assert min(carried_lengths(tight, [1, 2, 3, 4] * 2)[4:]) > 280
 
 
 def test_a_missed_snapshot_is_taken_for_the_next_batch():
