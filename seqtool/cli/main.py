@@ -22,7 +22,10 @@ def main() -> NoReturn:
     code = run(sys.argv[1:])
     if code == 0:  # After a failure the others may never come, and leaving would wait for them.
         leave_world()
-    gc.freeze()  # Otherwise Python spends a second on its way out, collecting what torch imported.
+    # Python would spend a second on its way out, collecting what torch imported. Triton, though,
+    # reports each of its objects that is not collected as a leak.
+    if "triton" not in sys.modules:
+        gc.freeze()
     sys.exit(code)
 
 
