@@ -1,6 +1,6 @@
 """`model.quantize`: bitsandbytes rounds the linear layers' weights as transformers loads them.
 
-Only weights are rounded. Products are taken in the run's precision, so that a token's score depends
+Only weights are rounded. Products are taken in floating point, so that a token's score depends
 neither on the other tokens of its batch, nor on whether the model is training.
 """
 
@@ -80,11 +80,16 @@ def loading_options(
         load_in_4bit=source.quantize == "nf4",
         load_in_8bit=source.quantize == "int8",
         bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_compute_dtype=_product_dtype(dtype, device),
         llm_int8_skip_modules=unquantised,  # Despite its name, this holds for four bits too.
     )
     # Without a device map, transformers would put a quantised model on the first GPU.
     return {"quantization_config": settings, "device_map": device}
+
+
+def _product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Most CPUs only emulate 16 bits, which is many times as slow as multiplying in fp32."""
+    return torch.float32 if device.type == "cpu" else dtype
 
 
 def check_experts(source: ModelSource, empty: Any) -> str | None:
@@ -174,6 +179,10 @@ def settle_layers(model: Any) -> None:
             layer.forward = partial(_int8_forward, layer)
     for mixer in ModelInfo(model).mixers:
         mixer.register_forward_pre_hook(_unfused)
+    # A weight that needed no conversion is a view of the mapped file, and keeps all of it in RSS.
+    for weight in model.parameters():
+        if type(weight) is nn.Parameter and weight.is_cpu:
+            weight.data = weight.data.clone()
 
 
 def _quantised_layers(model: Any) -> Iterator[tuple[str, Any]]:
@@ -203,7 +212,9 @@ def _int8_forward(layer: Any, x: Tensor) -> Tensor:
     dtype = x.dtype
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-    output: Tensor = _Int8Product.apply(x.to(dtype), layer.weight, layer.row_scales)  # type: ignore[no-untyped-call]
+    dtype = _product_dtype(dtype, x.device)
+    with torch.autocast(x.device.type, enabled=False):
+        output: Tensor = _Int8Product.apply(x.to(dtype), layer.weight, layer.row_scales)  # type: ignore[no-untyped-call]
     if layer.bias is not None:
         output = output + layer.bias.to(dtype)
     return output.to(x.dtype)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import seqtool, write_jsonl
+from tests.cli import command_line, write_jsonl
 from tests.training import plain
 
 # A finished run has removed these, or writes them only after damage.
@@ -49,7 +49,7 @@ class Bench:
         quiz = [{"q": f"w{n}", "c": ["w9", "w10"], "a": n % 2} for n in range(3, 7)]
         self.quiz = write_jsonl(folder / "quiz.jsonl", quiz)
         self.source = folder / "source"
-        assert seqtool(*self.line("train", self.source)).code == 0
+        assert command_line(*self.line("train", self.source)).code == 0
 
     def line(self, kind, out):
         model, data = f"model={self.model}", f"+data={self.pairs}"
@@ -86,7 +86,7 @@ def names(bench, tmp_path_factory):
     written = {}
     for kind in KINDS:
         out = tmp_path_factory.mktemp(kind)
-        outcome = seqtool(*bench.line(kind, out))
+        outcome = command_line(*bench.line(kind, out))
         assert outcome.code == (1 if kind == "check" else 0), outcome.stderr
         written[kind] = sorted(path.relative_to(out).as_posix() for path in out.rglob("*"))
     return written
@@ -104,7 +104,7 @@ def plant(file, planted):
 def run_past_refusals(line, top, planted, asked_for):
     """Run a command. Where a refusal names planted files, move them as a user would, and repeat."""
     while True:
-        outcome = seqtool(*line)
+        outcome = command_line(*line)
         assert "Traceback" not in outcome.stderr, outcome.stderr
         for file, content in (planted | asked_for).items():
             assert file.is_file() and file.read_bytes() == content, (file, line, outcome.stderr)
@@ -159,7 +159,7 @@ def test_random_sequences_of_commands_lose_nothing(bench, names, tmp_path, seed)
 @pytest.mark.parametrize("kind", ["check", "eval", "tasks", "score", "dpo", "lora", "sweep"])
 def test_a_users_edit_of_each_output_is_still_somewhere_after_a_rerun(bench, tmp_path, kind):
     first = tmp_path / "first"
-    seqtool(*bench.line(kind, first))
+    command_line(*bench.line(kind, first))
     out, longer = tmp_path / "run", ["train.epochs=2"] * (kind in TRAINING)
     for file in sorted(first.glob("*.*")):
         if not file.is_file() or not file.stat().st_size:
@@ -167,7 +167,7 @@ def test_a_users_edit_of_each_output_is_still_somewhere_after_a_rerun(bench, tmp
         shutil.copytree(first, out, symlinks=True)
         edited = file.read_bytes() + b"\nA note of mine.\n"
         (out / file.name).write_bytes(edited)
-        outcome = seqtool(*bench.line(kind, out), *longer)
+        outcome = command_line(*bench.line(kind, out), *longer)
         assert "Traceback" not in outcome.stderr, outcome.stderr
         kept = [path.read_bytes() for path in filter(Path.is_file, out.rglob(f"{file.name}*"))]
         assert edited in kept, (file.name, outcome.stderr)

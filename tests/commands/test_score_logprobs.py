@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ def test_each_shape_has_its_line_and_the_run_its_provenance(tmp_path, tiny_model
     assert (run["format_version"], run["summary"]["skipped"]) == (1, 1)
     assert run["config"]["score"]["temperature"] == 0.6
     assert "packed" in run["provenance"]["fast_paths"]
-    assert run["provenance"]["versions"]["torch"] == torch.__version__
+    assert run["provenance"]["versions"]["torch"] == version("torch")
 
 
 def test_the_summary_follows_from_the_lines(tmp_path, tiny_model):
