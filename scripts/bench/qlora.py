@@ -1,4 +1,4 @@
-"""The peak memory of `seqtool train` with LoRA, on a base in bf16, int8 and nf4."""
+"""The peak memory of `seqtool train` with LoRA, on a base in fp32, int8 and nf4."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from scripts.bench.processes import Worker, save_random_models
 from scripts.bench.workloads import PublicText
 
 _SHAPE = "dense"
-_TARGETS = 256
+_TARGETS = 128
 _RANK = 16
 _BASES = {"LoRA": "null", "QLoRA, int8": "int8", "QLoRA, nf4": "nf4"}
 
@@ -22,10 +22,10 @@ def compare_qlora(data: Path) -> None:
         folder = Path(name)
         save_random_models(folder, [_SHAPE])
         model = folder / _SHAPE
-        file_gb = (model / "model.safetensors").stat().st_size / 1e9
+        weights = (model / "model.safetensors").stat().st_size / 2  # They are stored in bf16.
         tokens = PublicText(data, str(model)).take(_TARGETS + 1)
         file = write_jsonl(folder / "row.jsonl", [{"input_ids": tokens}])
-        settings = [f"model={model}", f"data={file}", "device=cpu", "precision=bf16"]
+        settings = [f"model={model}", f"data={file}", "device=cpu", "precision=fp32"]
         settings += [f"train.lora.rank={_RANK}", "train.activation_checkpointing=true"]
         for label, quantize in _BASES.items():
             progress(label)
@@ -39,8 +39,8 @@ def compare_qlora(data: Path) -> None:
 
     paragraph("### QLoRA")
     paragraph(
-        f"One AdamW step on {_TARGETS} WikiText targets in bf16, with rank {_RANK} and activation "
-        f"checkpointing, on a random model whose weights take {file_gb:.2f} GB in bf16. Each run "
+        f"One AdamW step on {_TARGETS} WikiText targets in fp32, with rank {_RANK} and activation "
+        f"checkpointing, on a random model of {weights / 1e6:.0f}M weights. Each run "
         "has a fresh process. While the model loads, RSS also counts the mapped weights file."
     )
     header = ["Training", "Peak RSS in the step, GB", "Before it, GB", "Step, s", "Loss"]

@@ -53,12 +53,12 @@ SHAPES: dict[str, dict[str, Any]] = {
         "mamba_n_groups": 1,
         "mamba_chunk_size": 256,
     },
-    # Qwen2.5-0.5B's layers.
+    # Half of Qwen2.5-0.5B's layers.
     "dense": {
         "model_type": "qwen2",
         "hidden_size": 896,
         "intermediate_size": 4864,
-        "num_hidden_layers": 24,
+        "num_hidden_layers": 12,
         "num_attention_heads": 14,
         "num_key_value_heads": 2,
     },

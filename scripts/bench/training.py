@@ -6,7 +6,7 @@ sft, dpo  Steps on hh pairs with SmolLM2-135M. seqtool and TRL take the same ste
           turns. Every run has a fresh process, for its peak RSS.
 rollouts  The time of forward and backward on 8 rollouts after one prompt, by Scorer.log_probs.
 distill   The peak RSS of a step of distillation on 4,096 tokens.
-qlora     The peak RSS of a step of LoRA on a random model of 400M weights in bf16, int8 and nf4.
+qlora     The peak RSS of a step of LoRA on a random model of 220M weights in fp32, int8 and nf4.
 
 --steps, --batch-size, --micro-batches and --checkpointing apply to sft and dpo only.
 """

@@ -44,6 +44,8 @@ class HybridChecks:
         self._model = random_model(config, settings.device)
         self._scorer = Scorer(self._model)
         self._small_batches = Scorer(self._model, max_tokens=_SMALL_BUDGET)
+        # The first call proves the gradients, on rows that must not count among those fed later.
+        self._scorer.log_probs(torch.tensor([[2, 3, 4]], device=settings.device)).sum().backward()
 
         text = RandomText(config.vocab_size)
         self._strangers = [text.take(length) for length in (*_BRANCHES, 300)]
