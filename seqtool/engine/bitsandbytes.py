@@ -174,6 +174,7 @@ def settle_layers(model: Any) -> None:
         if isinstance(layer, bitsandbytes.nn.Linear4bit):
             # A repacked layer computes in bf16 whatever the precision, and passes no gradient.
             forbid_repacking(layer)
+            layer.forward = partial(_four_bit_forward, layer)
         else:
             layer.register_buffer("row_scales", int8_row_scales(layer), persistent=False)
             layer.forward = partial(_int8_forward, layer)
@@ -201,6 +202,13 @@ def _unfused(mixer: nn.Module, arguments: Any) -> None:
     Only its own flag is cleared, so an adapter's dropout within it stays on.
     """
     mixer.training = False
+
+
+def _four_bit_forward(layer: Any, x: Tensor) -> Tensor:
+    """Run the layer without a CPU's autocast, which would narrow its fp32 product again."""
+    with torch.autocast("cpu", enabled=False):
+        output: Tensor = type(layer).forward(layer, x)
+    return output
 
 
 def _int8_forward(layer: Any, x: Tensor) -> Tensor:

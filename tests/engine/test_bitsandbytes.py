@@ -63,6 +63,17 @@ def test_a_cpu_with_bf16_instructions_repacks_nothing(tmp_path, monkeypatch):
     assert_scores_as(Scorer.from_pretrained(tmp_path, quantize="nf4"), expected)
 
 
+@pytest.mark.parametrize("quantize", ["nf4", "int8"])
+def test_a_cpu_multiplies_in_fp32_under_autocast_too(quantize, tmp_path):
+    models.tiny("llama").save_pretrained(tmp_path)
+    model = Scorer.from_pretrained(tmp_path, quantize=quantize, device="cpu").model
+    layer = model.model.layers[0].mlp.up_proj
+    states = torch.randn(5, layer.in_features, generator=torch.Generator().manual_seed(0))
+    expected = layer(states)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layer(states), expected)
+
+
 def test_importing_it_fetches_no_kernel(tmp_path):
     """A stand-in for the `kernels` package notes each call, and the CPU claims bf16."""
     (tmp_path / "kernels.py").write_text("def get_kernel(*_, **__): print('fetched')")
