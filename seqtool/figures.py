@@ -10,23 +10,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 Better = Literal["higher", "lower", "neither"]
 
 MISSING = "–"  # what stands in place of a value that does not exist
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(NamedTuple):
     """A Figure says how a number is shown to people, and whether it should be high or low."""
 
     label: str
     format: str = ""  # as for Python's `format`. If it is empty, `format_number` is used
     better: Better | None = None  # None leaves it to the key's ending, as `direction` says
-    _: KW_ONLY
     chance: float | None = None  # what guessing scores, where the data does not decide that
     decimals: int = 4  # for `format_number`
     interval_decimals: int | None = None  # if an interval has fewer than the value
@@ -36,12 +34,6 @@ class Figure:
     is_familiar: bool = False  # everyone knows which way it should go, so no note says it
     sweeps: tuple[str, ...] = ()  # the scoring commands whose sweeps end with a column for it
     margin: str | None = None  # for a share of wins, the key of the mean margin that decides them
-
-    def __post_init__(self) -> None:
-        if self.better not in (None, *get_args(Better)):
-            raise ValueError(
-                f"a Figure's better is 'higher', 'lower' or 'neither', not {self.better!r}"
-            )
 
     @property
     def heading(self) -> str:
@@ -69,7 +61,7 @@ class Figure:
         """Return an interval as in "48.1 to 52.0%"."""
         if not ends:
             return MISSING
-        figure = replace(self, decimals=self.interval_decimals or self.decimals)
+        figure = self._replace(decimals=self.interval_decimals or self.decimals)
         return f"{figure.text(ends[0]).removesuffix('%')} to {figure.text(ends[1])}"
 
     def change(self, difference: float | None) -> str:
@@ -241,10 +233,10 @@ def figure_of(key: str, declared: Mapping[str, Figure] = FIGURES) -> Figure:
     if figure.better is not None:
         return figure
     if key.endswith(_LOWER_ENDINGS):
-        return replace(figure, better="lower")
+        return figure._replace(better="lower")
     if key.endswith(_HIGHER_ENDINGS):
-        return replace(figure, better="higher")
-    return replace(figure, better="neither")
+        return figure._replace(better="higher")
+    return figure._replace(better="neither")
 
 
 def figures_in(result: Mapping[str, Any], section: str = "") -> dict[str, Figure]:
@@ -333,7 +325,7 @@ class TrainingFigures:
         figures = {}
         for key, fields in declarations.items():
             figures[key] = Figure(str(fields["label"]), fields["format"], fields["better"])
-            check_format(figures[key])
+            check_figure(figures[key])
         return cls(figures, pair_sets)
 
     def declarations(self) -> dict[str, Any]:
@@ -366,16 +358,20 @@ class TrainingFigures:
         """Return any figure of the validation set `name`. A task's figures are in `FIGURES`."""
         if key == "loss":  # This is the language model's loss, whatever the objective's is called.
             if name in self.pair_sets:
-                return replace(FIGURES["loss"], label="chosen side's loss")
+                return FIGURES["loss"]._replace(label="chosen side's loss")
             return FIGURES["loss"]
         figure = figure_of(key, {**FIGURES, **self.objective})
         if figure.format == ".0%":  # Whole percents suit a batch, and a set is larger.
-            return replace(figure, format=".1%")
+            return figure._replace(format=".1%")
         return figure
 
 
-def check_format(figure: Figure) -> None:
-    """Raise ValueError unless the figure's format can write a float in a table's cell."""
+def check_figure(figure: Figure) -> None:
+    """Raise ValueError unless the figure has a valid direction, and its format fits a cell."""
+    if figure.better not in (None, *get_args(Better)):
+        raise ValueError(
+            f"a Figure's better is 'higher', 'lower' or 'neither', not {figure.better!r}"
+        )
     # The bound comes first, because a width in the billions would fill the memory.
     if re.search(r"\d{3}", figure.format) or not figure.format.isprintable():
         raise ValueError(f"the format {figure.format!r} does not fit a table")

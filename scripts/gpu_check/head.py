@@ -42,7 +42,7 @@ def run(settings: Settings, findings: Findings) -> None:
                 _time(work, {"Eager": fused.tiled, "Fused": fused}, settings.on_gpu, figures)
                 measured = work(fused)
                 ran = fused.ran and not fused.failure
-                require(ran, f"The fused head did not run: {fused.failure}")
+                require(ran, f"The fused head did not run: {fused.exception}")
                 _judge(measured, work(fused.tiled), figures)
                 del measured  # It would count towards the next check's peak memory.
 

@@ -160,8 +160,8 @@ def _overall_title(family: Family) -> str:
 def _figure(key: str) -> Figure:
     """Return a figure with the digits that a difference needs and a wide table has room for."""
     if FIGURES[key].is_share:
-        return replace(FIGURES[key], format=".1%")
-    return replace(FIGURES[key], decimals=4)
+        return FIGURES[key]._replace(format=".1%")
+    return FIGURES[key]._replace(decimals=4)
 
 
 def _difference_cells(result: Result, key: str) -> tuple[str, str, Cell]:

@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from seqtool.config import ObjectiveConfig
 from seqtool.errors import ConfigError, did_you_mean, either
-from seqtool.figures import Figure, check_format
+from seqtool.figures import Figure, check_figure
 from seqtool.training import objectives
 from seqtool.training.objectives import BuiltIn, Objective, Reference
 from seqtool.types import Shape
@@ -54,7 +54,7 @@ def _check_attributes(objective: Objective) -> None:
     if not all(isinstance(figure, Figure) for figure in objective.figures.values()):
         raise TypeError("its figures maps each key to a seqtool.Figure")
     for figure in objective.figures.values():
-        check_format(figure)
+        check_figure(figure)
     if not min(objective.temperature, objective.kl_temperature) > 0:
         raise ValueError("its temperatures must be above 0")
     pairs_alone = objective.unit == "record" and set(objective.shapes or ()) == {"pair"}

@@ -54,6 +54,7 @@ class FusedHead:
     def __init__(self, chunk_size: int | None) -> None:
         self.tiled = TiledHead(chunk_size)
         self.failure: str | None = None
+        self.exception: str | None = None  # what torch raised, for a report of the fault
         self.ran = False
 
     @torch.no_grad()
@@ -115,6 +116,7 @@ class FusedHead:
             if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
             self.failure = Failure.of_exception(error).reason("fused_head")
+            self.exception = f"{type(error).__name__}: {str(error).strip()[:300]}"
         raise _GivenUp
 
 
