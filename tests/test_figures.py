@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from seqtool import Figure
-from seqtool.figures import TrainingFigures, figure_of
+from seqtool.figures import TrainingFigures, check_figure, figure_of
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.report.pages.browser import Page
 from tests.training import plain
@@ -130,7 +130,7 @@ def test_a_figure_without_a_direction_takes_it_from_its_key():
     declared = dict.fromkeys(keys, Figure("label", ".2f"))
     assert {key: figure_of(key, declared).better for key in keys} == keys
     with pytest.raises(ValueError, match="'higher', 'lower' or 'neither'"):
-        Figure("label", ".2f", "max")
+        check_figure(Figure("label", ".2f", "max"))
 
 
 @pytest.mark.parametrize("style", ["d", "nonsense", "9999999999f"])
