@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scripts.bench.inputs import MODELS, fetch_model
+
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 _PEER_TOOLS = ("lm-eval", "minicons", "trl", "trl-rollouts", "trl-step")
@@ -100,6 +102,7 @@ class Worker(_Child):
 
 def save_random_models(folder: Path, names: list[str]) -> None:
     """Save each of these shapes of random_models.py under its name in `folder`."""
+    fetch_model(MODELS["SmolLM2-135M"])  # They take its tokenizer, and their process is offline.
     command = [sys.executable, "-m", "scripts.bench.random_models", str(folder), *names]
     _Child("Building the random models", command).finish()
 
