@@ -227,6 +227,8 @@ def _idle_for_training(config: Config) -> Iterator[_Idle]:
     train = config.train
     if train.steps is not None:
         yield _Idle(["train.epochs"], "beside train.steps")
+    if train.tokens is not None:
+        yield _Idle(["train.epochs"], "beside train.tokens")
     kept = train.keep_checkpoints
     if isinstance(kept, int) and kept <= (train.keep_resumable or 0) and not train.keep_best:
         yield _Idle(["train.keep_resumable"], f"beside train.keep_checkpoints={kept}")

@@ -149,6 +149,9 @@ class DataConfig:
     # One document, typed in place of a path. Its fingerprint binds a rerun, as a file's does.
     text: str | None = setting(None, used_by=_WITH_RECORDS, binds=Binds.NOTHING)
 
+    # A folder of tokenised data that runs share. None: tokens/ in the folder of the run or sweep.
+    cache: str | None = setting(None, binds=Binds.NOTHING)
+
     @property
     def source(self) -> str:
         """What messages and provenance call the data."""
@@ -328,8 +331,9 @@ class LoraConfig:
 @section(TRAIN, Binds.WORK)
 @dataclass
 class TrainConfig:
-    epochs: int = at_least(1, 1)
-    steps: int | None = at_least(1, None)  # overrides epochs, cycling the data
+    epochs: int = at_least(1, 1, used_by=CHECK | TRAIN)
+    # This overrides epochs, cycling the data. So does `tokens`.
+    steps: int | None = at_least(1, None, used_by=CHECK | TRAIN)
     # Over all ranks, in the objective's items.
     batch_size: int = at_least(1, 8, used_by=CHECK | TRAIN)
     shuffle: bool = setting(True, used_by=CHECK | TRAIN)
@@ -360,6 +364,11 @@ class TrainConfig:
     keep_best: str | None = setting(None, binds=Binds.NOTHING)  # a validation figure
     # How many of the newest checkpoints keep the optimiser's state. None: all that are kept.
     keep_resumable: int | None = at_least(1, None, binds=Binds.NOTHING)
+
+    tokens: int | None = at_least(1, None, used_by=CHECK | TRAIN)  # the targets to train on
+    # Each data set's share of the targets. A rerun must repeat the shares as fractions of their
+    # sum, which train adds to the run's identity.
+    mix: dict[str, Any] = setting({}, used_by=CHECK | TRAIN, binds=Binds.NOTHING)
 
 
 @section(EXPORT)

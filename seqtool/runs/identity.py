@@ -17,7 +17,7 @@ Settings = dict[str, Any]  # by the names that a user knows them by
 
 # Records and journals store the models' settings in this order, whenever each becomes known.
 _MODEL_KEYS = ("model", "model.tokenizer", "precision", "seed", "reference", "reference.precision")
-_LENGTH_KEYS = ("train.steps", "train.epochs")
+_LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
 # A user cannot set these, so a message says what they are.
 _EXPLAINED = {
     "text_is_cut": "cutting long texts instead of splitting them into windows, which is on once "
@@ -145,7 +145,8 @@ def different_run(folder: Path, changes: Sequence[Change]) -> ConfigError:
 
 
 def _is_shorter(stored: Settings, current: Settings) -> bool:
-    """Steps cannot be compared with epochs until the data is read, so train does that itself."""
-    counts_steps = stored.get("train.steps") is not None or current.get("train.steps") is not None
-    key = "train.steps" if counts_steps else "train.epochs"
-    return bool((current.get(key) or math.inf) < (stored.get(key) or 0))
+    """Lengths in different units cannot be compared until the data is read, so train does that."""
+    for key in _LENGTH_KEYS:
+        if stored.get(key) is not None or current.get(key) is not None:
+            return bool((current.get(key) or math.inf) < (stored.get(key) or 0))
+    return False

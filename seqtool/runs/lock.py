@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, LeaseCompromise, SoftFileLease, Timeout
 
 from seqtool.errors import ConfigError, end_process
-from seqtool.messages import warn
+from seqtool.messages import say, warn
 from seqtool.runtime.world import World, was_restarted
 
 _LEASE_SECONDS = 60  # All releases must agree on it, or filelock refuses.
@@ -41,6 +41,31 @@ def lock_run_dir(folder: Path, world: World) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def take_turn(folder: Path, waiting: str) -> Iterator[None]:
+    """Hold a folder that runs share, once it is free. `waiting` is said if it is not yet."""
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def acquire(lock: BaseFileLock) -> BaseFileLock:
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            say(waiting)
+            lock.acquire(poll_interval=0.25)
+        return lock
+
+    try:
+        lock = acquire(_flock(folder))
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        lock = acquire(_lease(folder))
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def in_use(folder: Path) -> bool:
     """Say whether a run holds the folder. This does not wait, so even an expired lease counts."""
     try:
@@ -62,8 +87,11 @@ def _acquired(folder: Path) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-    lease = SoftFileLease(folder / ".lease", lease_duration=_LEASE_SECONDS, on_compromise=_give_up)
-    return _wait_for(lease, 1.5 * _LEASE_SECONDS)
+    return _wait_for(_lease(folder), 1.5 * _LEASE_SECONDS)
+
+
+def _lease(folder: Path) -> BaseFileLock:
+    return SoftFileLease(folder / ".lease", lease_duration=_LEASE_SECONDS, on_compromise=_give_up)
 
 
 def _flock(folder: Path) -> BaseFileLock:

@@ -46,6 +46,11 @@ CHECKPOINTS = "checkpoints"
 BEST = "best"  # a link to one of the checkpoints
 STARTING_MODELS = "starting-models"
 
+# The token store is these two folders inside `data.cache`, which may hold a user's files too.
+TOKEN_FILES = "seqtool-tokens"
+TOKEN_INDEXES = "seqtool-indexes"
+USUAL_CACHE = "tokens"
+
 REPORT_PAGE = "report.html"
 COMPARE_PAGE = "compare.html"
 # score-logprobs' page has this in its head, so that a later command knows to move it.
@@ -217,6 +222,8 @@ def is_output(path: Path) -> bool:
     """Tell whether a command wrote this file or folder, as one may have into a folder of data."""
     aside = _ASIDE_NAME.fullmatch(path.name)
     if aside and is_output(path.with_name(aside[1])):
+        return True
+    if path.name in (TOKEN_FILES, TOKEN_INDEXES):
         return True
     if path.name in TABLES.values():
         return path in stored_tables(path.parent)
