@@ -30,6 +30,7 @@ _ON_A_FILE = "on a plain file or a pipe"
 _WITHOUT_CHAT = "without task.chat"
 _WITHOUT_SHOTS = "without task.shots"
 _UNDER_SFT = "under objective=sft as it is set"
+_WITHOUT_WSD = "without train.schedule=wsd"
 _SHOT_KEYS = (
     "task.shot_order",
     "task.shot_data",
@@ -129,6 +130,8 @@ def refuse_misleading(
         advice[_WITHOUT_SHOTS] = "Add task.shots=<number>, or task.shots=0 for none."
     if command == Command.TRAIN and typed_keys.isdisjoint(["objective", "objective.name"]):
         advice[_UNDER_SFT] = "Name the objective that it is for, or add objective=sft."
+    if command == Command.TRAIN and "train.schedule" not in typed_keys:
+        advice[_WITHOUT_WSD] = "Add that, or remove train.decay_steps to decay over the whole run."
     for idle_keys, reason in _idle_keys(config, command):
         if reason not in advice:
             continue
@@ -232,6 +235,10 @@ def _idle_for_training(config: Config) -> Iterator[_Idle]:
     kept = train.keep_checkpoints
     if isinstance(kept, int) and kept <= (train.keep_resumable or 0) and not train.keep_best:
         yield _Idle(["train.keep_resumable"], f"beside train.keep_checkpoints={kept}")
+    if train.schedule != "wsd":
+        yield _Idle(["train.decay_steps"], _WITHOUT_WSD)
+    if train.schedule == "constant":
+        yield _Idle(["train.min_lr"], "under train.schedule=constant")
     if train.optimizer == "sgd":
         yield _Idle(["train.betas"], "under train.optimizer=sgd")
     if not train.valid:

@@ -343,7 +343,7 @@ class TrainConfig:
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     weight_decay: float = at_least(0, 0.0)
     warmup_steps: int = at_least(0, 0)
-    schedule: str = one_of("linear", "cosine", "constant")
+    schedule: str = one_of("linear", "cosine", "constant", "wsd")
     max_grad_norm: float | None = positive(1.0)  # None: no clipping
     # The weight of a mixture of experts' balancing loss. None: as the model's config says. A rerun
     # must repeat the resolved weight, which train adds to the run's identity.
@@ -369,6 +369,11 @@ class TrainConfig:
     # Each data set's share of the targets. A rerun must repeat the shares as fractions of their
     # sum, which train adds to the run's identity.
     mix: dict[str, Any] = setting({}, used_by=CHECK | TRAIN, binds=Binds.NOTHING)
+
+    decay_steps: int | None = at_least(1, None)  # of `wsd`; None: a fifth of the steps
+    min_lr: float = at_least(0, 0.0)  # the floor of any decay
+    # How many held-out prompts the model answers before and after training.
+    samples: int = at_least(0, 0, binds=Binds.NOTHING)
 
 
 @section(EXPORT)

@@ -79,6 +79,14 @@ class ValidationHistory:
             content["valid_since"] = {PREFIX + name: step for name, step in self.since.items()}
         return content
 
+    def go_back(self, step: int) -> bool:
+        """Allow for the steps after `step` being taken again, and say whether that changed this."""
+        before = self.record()
+        if self.final is not None and self.final.step > step:
+            self.final = None
+        self.since = {name: min(first, step + 1) for name, first in self.since.items()}
+        return self.record() != before
+
     def steps(self, lines: Iterable[Mapping[str, Any]]) -> Iterator[StepLog]:
         """Yield step 0 if it was validated, and then the steps in the `lines` of metrics.jsonl.
 

@@ -7,7 +7,7 @@ them, and all other code works with a `Validation`.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 PREFIX = "valid/"
@@ -43,6 +43,7 @@ class HeldOutResult:
     channels: dict[str, Measurements] = field(default_factory=dict)
     reference: Measurements = field(default_factory=dict)  # the comparison with a reference model
     objective_keys: list[str] = field(default_factory=list)  # those of `figures` that it added
+    change: Measurements = field(default_factory=dict)  # the paired change from step 0
 
     def value(self, key: str) -> float | None:
         """Return a figure's value, or None if it was not measured."""
@@ -85,6 +86,14 @@ class Validation:
         """Return this validation with the results of `newer`, which replace those of their name."""
         return Validation(self.sets | newer.sets, self.tasks | newer.tasks)
 
+    def with_changes(self, changes: Mapping[str, Result]) -> Validation:
+        """Return this validation with the change from step 0 of each data set and task."""
+        validation = Validation()
+        for name, result in self.results.items():
+            results = validation.tasks if name in self.tasks else validation.sets
+            results[name] = replace(result, change=_measurements(changes.get(name, {})))
+        return validation
+
     @classmethod
     def from_results(
         cls,
@@ -124,6 +133,7 @@ class Validation:
                 else:
                     entries |= flattened
             entries |= _flatten(f"{PREFIX}{name}/reference", result.reference)
+            entries |= _flatten(f"{PREFIX}{name}/change", result.change)
             for group, figures in result.groups.items():
                 entries |= _flatten(f"{PREFIX}{name}/groups/{group}", figures)
             for channel, figures in result.channels.items():
@@ -215,6 +225,8 @@ def _insert(result: HeldOutResult, path: str, measurement: Measurement) -> None:
         result.groups.setdefault(part, {})[key] = measurement
     elif section == "channels" and "/" in rest:
         result.channels.setdefault(part, {})[key] = measurement
+    elif section == "change" and rest:
+        result.change[rest] = measurement
     elif _LAST_OF_EVALUATION in result.figures:
         result.objective_keys.append(path)
         result.figures[path] = measurement

@@ -19,6 +19,7 @@ from seqtool.compare.training import TrainingComparison
 from seqtool.config.fields import Command
 from seqtool.errors import counted
 from seqtool.figures import FIGURES, MISSING, Figure, format_number
+from seqtool.metrics.change import verdict_on
 from seqtool.report.compare_training import HASH, run_lines, run_list, training_views
 from seqtool.report.formats import capitalised, label
 from seqtool.report.tables import (
@@ -29,6 +30,7 @@ from seqtool.report.tables import (
     largest,
     rows_by_set,
     small_groups,
+    verdict_cell,
 )
 from seqtool.report.views import (
     Card,
@@ -168,14 +170,9 @@ def _difference_cells(result: Result, key: str) -> tuple[str, str, Cell]:
     """Return a paired difference, its interval, and whether it is a change for the better."""
     figure = _figure(key)
     ends = result[f"{key}_difference_ci"]
-    verdict = Cell("unclear")
-    # An accuracy's interval has a width even where no item has changed.
-    if ends == [0, 0] or result.get(f"{key}_gained") == result.get(f"{key}_lost") == 0:
-        verdict = Cell("equal")
-    elif ends and (ends[0] > 0 or ends[1] < 0):
-        is_better = (ends[0] > 0) == (figure.better == "higher")
-        verdict = Cell("better", "good") if is_better else Cell("worse", "error")
-    return figure.change(result[f"{key}_difference"]), figure.change_interval(ends), verdict
+    verdict = verdict_on(figure, ends, result.get(f"{key}_gained"), result.get(f"{key}_lost"))
+    change = figure.change(result[f"{key}_difference"])
+    return change, figure.change_interval(ends), verdict_cell(verdict)
 
 
 # Tables with a row for each run

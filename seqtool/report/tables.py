@@ -134,6 +134,15 @@ def figure_tile(figure: Figure, result: Result, key: str, remark: str = "") -> T
     return Tile(name, figure.text(value), captions)
 
 
+def verdict_cell(verdict: str) -> Cell:
+    """Return the verdict on a paired difference, in its colour."""
+    if verdict == "better":
+        return Cell(verdict, "good")
+    if verdict == "worse":
+        return Cell(verdict, "error")
+    return Cell(verdict)
+
+
 def directions(figures: Iterable[Figure]) -> list[View]:
     """Return notes that say which of the less familiar figures should be low and which high."""
     unfamiliar = [figure for figure in figures if not figure.is_familiar]

@@ -104,9 +104,11 @@ class RunIdentity:
             current = before | current
         changes = changed_settings(before, current)
         if self.command == Command.TRAIN:
-            # A longer run continues the stored one.
+            # A longer run continues the stored one. It may have a longer decay, which train checks
+            # once it knows the steps.
             if not _is_shorter(before, current):
-                changes = [change for change in changes if change.key not in _LENGTH_KEYS]
+                free = (*_LENGTH_KEYS, "train.decay_steps")
+                changes = [change for change in changes if change.key not in free]
             changes += self._changed_order(stored)
         asks_for_more = bool(changed_keys(before, current | self.files))
         return Comparison(changes, corrected, asks_for_more)

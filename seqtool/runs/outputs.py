@@ -45,6 +45,7 @@ MODEL = "model"
 CHECKPOINTS = "checkpoints"
 BEST = "best"  # a link to one of the checkpoints
 STARTING_MODELS = "starting-models"
+DECAY = "decay-"  # With a step after it, this holds the end of a `wsd` run that was made longer.
 
 # The token store is these two folders inside `data.cache`, which may hold a user's files too.
 TOKEN_FILES = "seqtool-tokens"
@@ -225,6 +226,8 @@ def is_output(path: Path) -> bool:
         return True
     if path.name in (TOKEN_FILES, TOKEN_INDEXES):
         return True
+    if is_decay(path):
+        return True
     if path.name in TABLES.values():
         return path in stored_tables(path.parent)
     if path.suffix == ".html":
@@ -242,6 +245,12 @@ def is_output(path: Path) -> bool:
                 return True
             return path.name in stored_checksums(path.parent / outputs.record)
     return _is_exported(path) or is_record(path / CHECKPOINT_RECORD)
+
+
+def is_decay(path: Path) -> bool:
+    """Tell whether this is the folder in which a training run keeps a decay that it has left."""
+    is_named = re.fullmatch(rf"{DECAY}\d{{6,}}", path.name) is not None
+    return is_named and _has_begun(path.parent, OUTPUTS[Command.TRAIN])
 
 
 def _has_begun(folder: Path, outputs: Outputs) -> bool:

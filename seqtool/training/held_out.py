@@ -12,6 +12,7 @@ import numpy as np
 
 from seqtool.data.loader import Loader
 from seqtool.errors import DataError
+from seqtool.metrics.change import Terms, TermsByFigure
 from seqtool.metrics.intervals import RatioSample
 from seqtool.metrics.proportions import share_interval
 from seqtool.runtime.stop import StopFlag
@@ -65,8 +66,13 @@ class HeldOut:
         if not self.first_cause:
             self.first_cause = f"{record.row.place}: {record.error or 'it lacks targets'}"
 
-    def figures(self, trainer: Trainer, world: World, stop: StopFlag) -> dict[str, Any]:
-        """Every rank calls this. The loss is "objective_loss", and each figure has its `_ci`."""
+    def figures(
+        self, trainer: Trainer, world: World, stop: StopFlag
+    ) -> tuple[dict[str, Any], TermsByFigure]:
+        """Every rank calls this. The loss is "objective_loss", and each figure has its `_ci`.
+
+        The second result has the figures by record, by which they are paired with step 0's.
+        """
         data, objective = self.data, self.data.objective
         # All the records are one step, so that the figures do not depend on `train.batch_size`.
         everything = data.batch(np.arange(len(data)))
@@ -81,6 +87,7 @@ class HeldOut:
         with_own_count = set().union(*world.gather(with_own_count))
 
         result: dict[str, Any] = {}
+        by_figure: TermsByFigure = {}
         for name, by_record in sums.items():
             if name in fixed:
                 continue
@@ -93,11 +100,12 @@ class HeldOut:
             is_share = figure is not None and figure.format.endswith("%")
             key = "objective_loss" if name == "loss" else name
             result[key] = amount / count
+            result[f"{key}_ci"] = None
             # A normaliser that is no sum over records, such as a constant, gives no interval.
-            result[f"{key}_ci"] = (
-                _interval(records, is_share) if math.isclose(size, count) else None
-            )
-        return result
+            if math.isclose(size, count):
+                result[f"{key}_ci"] = _interval(records, is_share)
+                by_figure[key] = _terms(records, is_share)
+        return result, by_figure
 
     def _rank_terms(
         self, step: Step, trainer: Trainer, world: World, stop: StopFlag
@@ -150,6 +158,19 @@ def _subset(batch: GlobalBatch, members: list[int]) -> GlobalBatch:
     )
 
 
+def _are_hits(records: list[Any], is_share: bool) -> bool:
+    """Say whether each record's [sum, count] is one hit or one miss."""
+    return is_share and all(size == 1 and amount in (0, 1) for amount, size in records)
+
+
+def _terms(records: list[Any], is_share: bool) -> Terms:
+    terms = Terms(are_hits=_are_hits(records, is_share))
+    for record in records:
+        if record.any():
+            terms.add(*record.tolist())
+    return terms
+
+
 def _interval(records: list[Any], is_share: bool) -> list[float] | None:
     """Return a figure's 95% interval from each record's [sum, count], or None if too few."""
     sample = RatioSample()
@@ -157,8 +178,7 @@ def _interval(records: list[Any], is_share: bool) -> list[float] | None:
         if record.any():
             amount, size = record.tolist()
             sample.add(amount, size)
-    # Where each record is one hit or one miss, Wilson's interval applies.
-    if is_share and all(size == 1 and amount in (0, 1) for amount, size in records):
+    if _are_hits(records, is_share):  # Wilson's interval applies.
         return share_interval(round(sample.amount), sample.units)
     margin = sample.margin()
     value = sample.ratio()

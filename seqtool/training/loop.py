@@ -83,7 +83,7 @@ class Loop:
         """Load and return the last sound checkpoint, if any. metrics.jsonl is cut to match."""
         world = self._world
         checkpoints = self._folder.checkpoints
-        if self._run.validator.lacks_start and world.on_main(checkpoints.saved):
+        if self._run.validator.is_on and world.on_main(checkpoints.saved):
             # The model has its starting weights only until the checkpoint is loaded.
             with quiet_pipeline(Runner(self._engine), world) as pipeline:
                 self._validate_start(pipeline, monitor=None)

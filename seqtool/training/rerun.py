@@ -65,6 +65,13 @@ def repeats_finished_run(attempt: Attempt, folder: TrainFolder, world: World) ->
     return attempt.repeats_finished_run and world.on_main(folder.model.exists)
 
 
+def asks_for_samples(record: RunRecord | None, train: TrainConfig) -> bool:
+    """Say whether `train.samples` asks for other replies than the stored run has."""
+    if record is None or not train.samples:
+        return False
+    return bool(record.config["train"].get("samples") != train.samples)
+
+
 def follow_corrections(
     attempt: Attempt,
     folder: TrainFolder,
@@ -135,7 +142,8 @@ def earlier_schedule(
         return None
     steps = record.settings.get("train.steps")
     epochs = record.settings.get("train.epochs") or 1
-    earlier = schedule.with_settings(replace(train, steps=steps, epochs=epochs))
+    tokens = record.settings.get("train.tokens")
+    earlier = schedule.with_settings(replace(train, steps=steps, epochs=epochs, tokens=tokens))
     if schedule.steps < earlier.steps:
         raise ConfigError(
             f"{folder.path} holds a run of {counted(earlier.steps, 'step')}, and this one would "

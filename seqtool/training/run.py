@@ -31,11 +31,17 @@ from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
 from seqtool.training.folder import TrainFolder
 from seqtool.training.inputs import TrainInputs
+from seqtool.training.learning_rate import check_rates
 from seqtool.training.loaders import Loaders, make_loaders
 from seqtool.training.objective_config import objective_name, objective_settings
 from seqtool.training.objectives import BuiltIn, Objective
 from seqtool.training.reference_scores import ReferenceScores
-from seqtool.training.rerun import earlier_schedule, follow_corrections, repeats_finished_run
+from seqtool.training.rerun import (
+    asks_for_samples,
+    earlier_schedule,
+    follow_corrections,
+    repeats_finished_run,
+)
 from seqtool.training.schedule import Schedule, peak_lr
 from seqtool.training.validation import Validator, prepare_validator
 
@@ -154,6 +160,7 @@ def prepare_training(inputs: TrainInputs, attempt: Attempt, job: Job) -> Trainin
     if attempt.record is not None and repeats_finished_run(attempt, folder, world):
         has_finished = world.on_main(partial(folder.verify, attempt.record))
     schedule = Schedule(config.train, len(data), config.seed, attempt.identity.work["train.lr"])
+    check_rates(config.train, schedule.peak, schedule.steps)
     return TrainingRun(
         inputs,
         attempt,
@@ -178,11 +185,20 @@ def reuse_finished_run(run: TrainingRun) -> RunRecord | None:
     """
     world = run.world
     folder = run.folder
-    if run.has_finished and not run.validator.changed:
+    lacks_samples = asks_for_samples(run.attempt.record, run.config.train)
+    if run.has_finished and not run.validator.changed and not lacks_samples:
         say_finished(world)
         return run.attempt.record
     world.on_main(partial(folder.refuse_foreign_files, run.attempt.stored))
-    if run.has_finished:
+    if run.has_finished and not run.validator.changed:
+        if not world.on_main(folder.checkpoints.saved):
+            raise ConfigError(
+                f"The finished run in {folder.path} has no checkpoint left, which train.samples "
+                "needs to answer its prompts. Leave train.samples out to see the stored result."
+            )
+        if world.is_main:
+            say("This run had finished. Its first and last steps now answer the prompts.")
+    elif run.has_finished:
         name = run.validator.changed[0]
         if not world.on_main(folder.checkpoints.saved):
             raise ConfigError(

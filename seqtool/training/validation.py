@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -16,9 +18,11 @@ from seqtool.config import TrainConfig
 from seqtool.data.loader import Loader
 from seqtool.data.readers import fingerprint
 from seqtool.errors import DataError, counted
+from seqtool.figures import Figure, is_all_ties
 from seqtool.messages import warn
+from seqtool.metrics.change import TermsByFigure, document_terms, item_terms, paired_changes
 from seqtool.metrics.steps import StepLog, ValidationHistory
-from seqtool.metrics.validation import PREFIX, Validation
+from seqtool.metrics.validation import PREFIX, HeldOutResult, Validation
 from seqtool.prepare.attempt import Attempt
 from seqtool.prepare.inputs import DataSet
 from seqtool.prepare.setup import Setup
@@ -60,6 +64,9 @@ class Validator:
     held_out: dict[str, HeldOut]  # the sets on which the objective's own figures are measured
     changed: list[str]  # The stored run had other data under these names, or none.
     history: ValidationHistory
+    # On rank 0, this has step 0's figures by record. They are not stored: a run that resumes
+    # validates its starting weights again.
+    baseline: dict[str, TermsByFigure] = field(default_factory=dict)
 
     @property
     def is_on(self) -> bool:
@@ -73,12 +80,6 @@ class Validator:
     def pair_sets(self) -> list[str]:
         """The sets of pairs, whose `loss` is that of the chosen sides."""
         return [name for name, checked in self.checked.items() if checked.has_pairs]
-
-    @property
-    def lacks_start(self) -> bool:
-        """Whether there is a set or task that step 0 has not been validated on."""
-        initial = self.history.initial or StepLog(0)
-        return any(name not in initial.validation.results for name in self.checked)
 
     def lacks_end(self, last_step: int) -> bool:
         """Say whether the last step was logged before a set or task had its present data."""
@@ -97,18 +98,57 @@ class Validator:
         return datasets
 
     def measure(self, pipeline: Pipeline, trainer: Trainer) -> Validation:
-        """Validate the model as it is now. Every rank calls this, and rank 0 gets the figures."""
+        """Validate the model as it is now. Every rank calls this, and rank 0 gets the figures.
+
+        Step 0 must be validated first, since later steps have their change from it.
+        """
+        if not self.is_on:
+            return Validation()
+        validation, terms = self._figures(pipeline, trainer)
+        if trainer.state.step == 0:
+            self.baseline.update(terms)
+            return validation
+        changes = {}
+        with self.setup.world.busy():
+            for name, result in validation.results.items():
+                changes[name] = self._changes(name, result, terms.get(name, {}))
+        return validation.with_changes(changes)
+
+    def _changes(self, name: str, result: HeldOutResult, terms: TermsByFigure) -> dict[str, Any]:
+        """Return the change from step 0 in each figure of one data set or task."""
+        terms = dict(terms)
+        from_chance: dict[str, Any] = {}
+        if name in self.held_out and self.history.initial is not None:
+            initial = self.history.initial.validation.sets[name]
+            # Where every pair began tied, even guessing would seem a gain over step 0's "0%".
+            for key, figure in self.held_out[name].data.objective.figures.items():
+                if _is_tied(figure, key, initial):
+                    terms.pop(key, None)
+                    from_chance |= _change_from_chance(figure, key, result)
+        return paired_changes(self.baseline.get(name, {}), terms) | from_chance
+
+    def _figures(
+        self, pipeline: Pipeline, trainer: Trainer
+    ) -> tuple[Validation, dict[str, TermsByFigure]]:
+        """Return the figures of each data set and task, and the same by record."""
         from seqtool.scoring.evaluate import evaluate
 
         config = self.setup.config
         world = self.setup.world
-        evaluation = evaluate(pipeline, self.loaders.validation, config.interval, config.seed)
-        task_totals = evaluate_tasks(pipeline, self.loaders.tasks)
+        loaders = self.loaders
+        with _scratch_file() as documents, _scratch_file() as items:
+            evaluation = evaluate(
+                pipeline, loaders.validation, config.interval, config.seed, documents
+            )
+            task_totals = evaluate_tasks(pipeline, loaders.tasks, items)
+            with world.at_own_pace():
+                terms = document_terms(_lines_of(documents)) | item_terms(_lines_of(items))
         of_objective = {}
         for name, held_out in self.held_out.items():
-            of_objective[name] = held_out.figures(trainer, world, pipeline.stop)
+            of_objective[name], by_figure = held_out.figures(trainer, world, pipeline.stop)
+            terms.setdefault(name, {}).update(by_figure)
         if not world.is_main:
-            return Validation()
+            return Validation(), {}
 
         tasks = {}
         for name, totals in task_totals.items():
@@ -118,7 +158,7 @@ class Validator:
         if self.loaders.validation:
             with world.busy():  # The bootstraps can take long.
                 sets = evaluation.result()["datasets"]
-        return Validation.from_results(sets, tasks, of_objective)
+        return Validation.from_results(sets, tasks, of_objective), terms
 
     def steps(self, lines: Iterable[Line]) -> Iterator[StepLog]:
         """Yield step 0 and the logged `lines`, without the data sets that a rerun has dropped."""
@@ -127,6 +167,28 @@ class Validator:
             logged = log.validation.sets
             sets = {name: logged[name] for name in names if name in logged}
             yield replace(log, validation=Validation(sets, log.validation.tasks))
+
+
+def _scratch_file() -> IO[str]:
+    return tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def _lines_of(file: IO[str]) -> Iterator[Line]:
+    file.seek(0)
+    return map(json.loads, file)
+
+
+def _is_tied(figure: Figure, key: str, result: HeldOutResult) -> bool:
+    return is_all_ties(figure, result.value(key), result.summary(result.figures))
+
+
+def _change_from_chance(figure: Figure, key: str, result: HeldOutResult) -> dict[str, Any]:
+    """Return how far a share of wins is above chance, unless its pairs are still all tied."""
+    if figure.chance is None or key not in result.figures or _is_tied(figure, key, result):
+        return {}
+    wins = result.figures[key]
+    ends = [end - figure.chance for end in wins.interval or ()]
+    return {key: wins.value - figure.chance, f"{key}_ci": ends}
 
 
 def prepare_validator(

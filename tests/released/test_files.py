@@ -263,6 +263,9 @@ def test_a_stored_run_extends_to_the_longer_run(name):
     succeed(*longer, f"output.dir=finished/{name}")
     succeed(*longer, "output.dir=whole")
     extended, whole = (read(Path(run, "metrics.jsonl")) for run in (f"finished/{name}", "whole"))
+    for line in whole[:4]:  # The release logged these steps, and no change from step 0.
+        for key in [key for key in line if "/change/" in key]:
+            del line[key]
     assert_holds(extended, whole, "metrics")
     steps = sorted(path.name for path in Path("finished", name, "checkpoints").iterdir())
     assert steps == ["step-000002", "step-000004", "step-000006"]
