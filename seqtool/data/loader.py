@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from seqtool.config import CollatorConfig, DataConfig
 from seqtool.data.parcels import Parcel
@@ -24,6 +25,8 @@ from seqtool.errors import ConfigError, DataError, SeqtoolError
 from seqtool.runtime.background import Worker
 from seqtool.runtime.world import World
 from seqtool.types import EncodedRecord, Progress, Row
+
+T = TypeVar("T")
 
 _MOST_ROWS = 1024
 _MOST_BYTES = 2**19
@@ -34,13 +37,13 @@ _Share = tuple[list[Row], list[EncodedRecord], Parcel]  # a block, and what this
 
 
 def in_blocks(
-    rows: Iterable[Row],
+    rows: Iterable[T],
     scale: int = 1,
-    has_images: Callable[[Row], bool] = lambda row: False,
-    size_of: Callable[[Row], int] = attrgetter("size"),
-) -> Iterator[list[Row]]:
+    has_images: Callable[[T], bool] = lambda row: False,
+    size_of: Callable[[T], int] = attrgetter("size"),
+) -> Iterator[list[T]]:
     """Group consecutive rows into blocks. `scale` enlarges them, to fill more or larger devices."""
-    block: list[Row] = []
+    block: list[T] = []
     size = image_rows = 0
     most_rows = scale * _MOST_ROWS
     most_bytes = scale * _MOST_BYTES
@@ -60,6 +63,7 @@ class RowEncoder(ABC):
     """An encoder tokenises one kind of row: records, region captions, a task's items and so on."""
 
     has_perplexity = True  # whether the perplexity of all its targets together means anything
+    has_pieces = False  # whether `blocks` may give a long joined text as several rows
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
@@ -67,6 +71,17 @@ class RowEncoder(ABC):
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
         return in_blocks(rows, scale)
+
+    def has_images(self, row: Row) -> bool:
+        return False
+
+    def rejoined(self, records: Iterable[EncodedRecord]) -> Iterator[EncodedRecord]:
+        """Yield all of a data set's `records`, with one last record in place of any pieces'."""
+        return iter(records)
+
+    def identity(self) -> object:
+        """Return a value whose repr has all that decides the records, but tokenizer and rows."""
+        return self.settings()
 
     def settings(self) -> dict[str, Any]:
         """Return every resolved setting that affects tokens or targets, by its config name."""
@@ -105,6 +120,27 @@ class Loader:
 
         A fault in reading comes as a last block that raises it, so that it keeps its place.
         """
+        pending = self._pending_blocks(world, scale, reader)
+        if not self.encoder.has_pieces:
+            yield from pending
+            return
+        # The model has nothing to do before the last piece, so the caller's thread does this work.
+        try:
+            for records in self._rejoined((block() for block in pending), scale):
+                yield records.copy
+        except Exception as error:
+            yield partial(_fail, error)
+
+    def _rejoined(
+        self, blocks: Iterable[list[EncodedRecord]], scale: int = 1
+    ) -> Iterator[list[EncodedRecord]]:
+        """Yield the blocks that there would be if a joined text were always one row."""
+        records = self.encoder.rejoined(chain.from_iterable(blocks))
+        return in_blocks(records, scale, size_of=attrgetter("row.size"))
+
+    def _pending_blocks(
+        self, world: World, scale: int, reader: Worker | None
+    ) -> Iterator[PendingBlock]:
         ahead = iter if reader is None or self.callers_rows else reader.ahead
         if world.size > 1:
             yield from self._exchanged(ahead(self._shares(world, scale)), world)
@@ -117,9 +153,10 @@ class Loader:
 
     def _row_blocks(self, scale: int) -> Iterator[list[Row]]:
         blocks = self.encoder.blocks(self.rows(), scale)
+        # A user's code may use the tokenizer while it makes rows, and cutting a text does.
+        uses_tokenizer = self.callers_rows or self.encoder.has_pieces
         while True:
-            # A user's code may use the tokenizer while it makes rows.
-            with self.tokenizer_lock if self.callers_rows else nullcontext():
+            with self.tokenizer_lock if uses_tokenizer else nullcontext():
                 rows = next(blocks, None)
             if rows is None:
                 return
@@ -174,6 +211,13 @@ class Loader:
 
     def own_blocks(self, world: World, progress: Progress) -> Iterator[list[EncodedRecord]]:
         """The ranks take whole blocks in turn, for work in which none needs another's records."""
+        if self.encoder.has_pieces:  # A joined text is one record, which rank 0 takes.
+            if world.is_main:
+                encoded = map(self.encoder.encode, self.encoder.blocks(self.rows()))
+                for records in self._rejoined(encoded):
+                    yield self._validated(records)
+                    progress.advance({"records": len(records)})
+            return
         for number, rows in enumerate(self.encoder.blocks(self.rows())):
             if number % world.size == world.rank:
                 yield self._validated(self.encoder.encode(rows))

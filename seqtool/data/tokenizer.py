@@ -44,6 +44,12 @@ class Tokenised:
             return self.ids
         return np.concatenate([self.front.ids, self.ids])
 
+    def after(self, tokens: int, characters: int) -> Tokenised:
+        """Return what follows the first `tokens` tokens, which hold that many `characters`."""
+        if self.offsets is None:
+            return Tokenised(self.ids[tokens:])
+        return Tokenised(self.ids[tokens:], np.maximum(self.offsets[tokens:] - characters, 0))
+
 
 class TextTokenizer:
     """A text tokenizer wraps the user's, which it never changes, and knows its special tokens."""
@@ -99,6 +105,12 @@ class TextTokenizer:
                 backend.enable_padding(**padding)
             if truncation:
                 backend.enable_truncation(**truncation)
+
+    def ids(self, text: str) -> list[int]:
+        """Tokenise a short text on this thread, which starts none of the tokenizer's own."""
+        if self._backend is None:
+            return list(self._slow_ids(text).tolist())
+        return list(self._backend.encode(text).ids)
 
     def encode(self, texts: list[str], offsets: bool = False) -> list[Tokenised]:
         """Tokenise texts in one batch. A slow tokenizer gives no offsets."""

@@ -12,8 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from seqtool.data.tokenize.cut_parts import JoinedPart
 from seqtool.errors import RunError
+from seqtool.runtime.array_file import ArrayFile
 from seqtool.types import EncodedRecord, Example, ScoredRecord, TokenScores
+
+_SLICE = 2**18  # targets
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +57,7 @@ class Document:
         if self.tokens:
             line["bytes"] = self.num_bytes
             line["words"] = self.num_words
-            line["targets_hash"] = targets_hash(*(part.target_ids() for part in self.encoded.parts))
+            line["targets_hash"] = record_targets_hash(self.encoded)
         if len(self.sizes) > 1:
             line["windows"] = [list(window) for window in self.windows()]
         if self.scores.reference_logprobs is not None:
@@ -67,10 +71,25 @@ class Document:
 
 def targets_hash(*parts: ArrayLike) -> str:
     """Hash the targets' ids, whatever their context. Files store this, so never change it."""
+    return _hash_of_ids(parts)
+
+
+def record_targets_hash(record: EncodedRecord) -> str:
+    """Return `targets_hash` of a record's parts, without holding all the ids of a long one."""
+    return _hash_of_ids(example.tokens[example.targets] for example in record.examples())
+
+
+def _hash_of_ids(runs: Iterable[ArrayLike]) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for ids in parts:
+    for ids in runs:
         digest.update(np.asarray(ids, "<i8").tobytes())
     return digest.hexdigest()
+
+
+def in_slices(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield `values` [k] in slices that are short enough to copy."""
+    for start in range(0, len(values), _SLICE):
+        yield values[start : start + _SLICE]
 
 
 def measure(block: Sequence[ScoredRecord]) -> list[Document]:
@@ -82,7 +101,11 @@ def measure(block: Sequence[ScoredRecord]) -> list[Document]:
     for scores in joined:
         pieces += [zero, scores.logprobs]
     # One more zero ends them, because `reduceat` takes no index past the last value.
-    losses = np.negative(np.concatenate([*pieces, zero]), dtype=np.float64)
+    pieces.append(zero)
+    if block and _is_joined(block[-1].encoded):  # A joined text is its data set's last record.
+        losses = _negated_in_file(pieces)
+    else:
+        losses = np.negative(np.concatenate(pieces), dtype=np.float64)
     bounds = [0, *accumulate(len(scores.logprobs) + 1 for scores in joined)]
     sums = np.add.reduceat(losses, bounds).tolist()
     documents = []
@@ -90,6 +113,22 @@ def measure(block: Sequence[ScoredRecord]) -> list[Document]:
         record_losses = losses[start + 1 : end]
         documents.append(_document(block[index], joined[index], record_losses, sums[index]))
     return documents
+
+
+def _is_joined(record: EncodedRecord) -> bool:
+    return any(isinstance(part, JoinedPart) for part in record.parts)
+
+
+def _negated_in_file(pieces: list[NDArray[Any]]) -> NDArray[np.float64]:
+    losses = ArrayFile(np.float64)
+    for piece in pieces:
+        for logprobs in in_slices(piece):
+            losses.append(np.negative(logprobs, dtype=np.float64))
+    return losses.mapped()
+
+
+def _is_finite(values: NDArray[Any] | None) -> bool:
+    return values is None or all(np.isfinite(some).all() for some in in_slices(values))
 
 
 def _joined_scores(scored: ScoredRecord) -> TokenScores:
@@ -105,12 +144,7 @@ def _document(
     tokens = len(losses)
     if not tokens:
         return Document(encoded, scores, losses, 0)
-    reference, kl = scores.reference_logprobs, scores.kl
-    if (
-        not math.isfinite(nll)
-        or (reference is not None and not np.isfinite(reference).all())
-        or (kl is not None and not np.isfinite(kl).all())
-    ):
+    if not (math.isfinite(nll) and _is_finite(scores.reference_logprobs) and _is_finite(scores.kl)):
         raise RunError(
             f"{encoded.row.place}: a score is NaN or infinite, so there is no loss. "
             "Check the model's weights."

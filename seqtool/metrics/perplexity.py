@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from seqtool.config import IntervalConfig
-from seqtool.metrics.documents import Document, known_sum, measure
+from seqtool.metrics.documents import Document, in_slices, known_sum, measure
 from seqtool.metrics.intervals import Bootstrap, Estimate, RatioSample
 from seqtool.metrics.intervals import perplexity as perplexity
 from seqtool.metrics.intervals import perplexity_interval as perplexity_interval
@@ -143,7 +143,8 @@ class PerplexityTotals:
         if self._by_sequence:
             self._by_sequence.add(means)
         if self._by_token:
-            self._by_token.add(document.losses.tolist())
+            for losses in in_slices(document.losses):
+                self._by_token.add(losses.tolist())
 
     def result(self) -> dict[str, Any]:
         """With no targets at all, the figures are None."""

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from seqtool.config.fields import Command
 from seqtool.data.loader import Loader
 from seqtool.errors import Damaged
-from seqtool.metrics.documents import targets_hash
+from seqtool.metrics.documents import record_targets_hash
 from seqtool.report.progress import reading
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import Line, read_lines, score_parts
@@ -78,5 +78,4 @@ def _document_agrees(line: Line, record: EncodedRecord, contexts_may_differ: boo
         return bool(line["tokens_hash"] == record.tokens_hash())
     if contexts_may_differ and record.shape != "text":  # A text's context is its own targets.
         return False
-    targets = [part.target_ids() for part in record.parts]
-    return bool(line["targets_hash"] == targets_hash(*targets))
+    return bool(line["targets_hash"] == record_targets_hash(record))

@@ -10,7 +10,9 @@ from typing import Any
 
 from seqtool.batching.plan import Plan, in_pools
 from seqtool.batching.ranks import Wave
+from seqtool.data.tokenize.cut_parts import JoinedPart
 from seqtool.runs.journal import Key
+from seqtool.runtime.array_file import ArrayFile
 from seqtool.types import Batch, EncodedRecord, Example, Part, ScoredRecord, TokenScores
 
 
@@ -35,6 +37,8 @@ class Block:
                     self.targets += part.num_targets
         # A long part is spread over several pools, and gets a piece of its scores from each.
         self._scores: dict[Part, list[TokenScores]] = defaultdict(list)
+        # Those of a long joined text go to a file for each column instead.
+        self._files: dict[Part, dict[str, ArrayFile]] = defaultdict(dict)
 
     def pools(self, scale: int) -> Iterator[Pool]:
         """Yield at least one pool, which may be empty. An ordinary block makes just one."""
@@ -65,11 +69,18 @@ class Block:
         start = 0
         for part, count in Counter(pool.parts).items():
             pieces = pool.scores[start : start + count]
-            self._scores[part].append(pieces[0] if count == 1 else TokenScores.join(pieces))
+            scores = pieces[0] if count == 1 else TokenScores.join(pieces)
+            if isinstance(part, JoinedPart):
+                _append(self._files[part], scores)
+            else:
+                self._scores[part].append(scores)
             start += count
 
     def scored(self) -> list[ScoredRecord]:
         """Return the records with their scores. Call this once, after every pool is kept."""
+        for part, files in self._files.items():
+            columns = {name: file.mapped() for name, file in files.items()}
+            self._scores[part] = [TokenScores(**columns)]
         scored = []
         for record in self.records:
             scores: list[TokenScores] = []
@@ -77,6 +88,14 @@ class Block:
                 scores = [TokenScores.join(self._scores.pop(part, [])) for part in record.parts]
             scored.append(ScoredRecord(record, scores))
         return scored
+
+
+def _append(files: dict[str, ArrayFile], scores: TokenScores) -> None:
+    """Add each column [k] to its file. A joined text is only evaluated, so it has no top-k."""
+    for name, values in scores.arrays().items():
+        if name not in files:
+            files[name] = ArrayFile(values.dtype)
+        files[name].append(values)
 
 
 @dataclass(slots=True, eq=False)

@@ -177,3 +177,9 @@ class CutPart(Part):
     def target_ids(self) -> Ints:
         windows = cast(Windows, self.examples)
         return windows.tokens[windows.scored]
+
+
+class JoinedPart(CutPart):
+    """A joined part has the tokens of a long joined text in a file. Its scores go to files too."""
+
+    __slots__ = ()

@@ -26,6 +26,8 @@ from seqtool.data.records.shapes import RecordReader
 from seqtool.data.records.unread import flag_token_lists
 from seqtool.data.records.verdicts import has_rewards
 from seqtool.data.records.weight_column import weight_column
+from seqtool.data.tokenize.joined_record import JoinedRecord
+from seqtool.data.tokenize.joined_text import PIECE_LENGTH, Joiner, Piece
 from seqtool.data.tokenize.joining import joined, joined_replies
 from seqtool.data.tokenize.parts import PartBuilder
 from seqtool.data.tokenize.plain_ids import encode_plain_ids
@@ -35,13 +37,14 @@ from seqtool.data.tokenize.settings import (
     within_trained_window,
 )
 from seqtool.data.tokenize.texts import TextEncoder
-from seqtool.data.tokenize.windows import fit, lay_out
+from seqtool.data.tokenize.windows import Window, fit, lay_out
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.data.weights import weigh
 from seqtool.errors import BadRecord, ConfigError, SeqtoolError
 from seqtool.types import (
     Continuation,
     EncodedRecord,
+    Example,
     Part,
     Purpose,
     Row,
@@ -59,6 +62,9 @@ class Encoder(RowEncoder):
     chosen side is cut. `also_read` names the columns that an objective reads itself, which are
     never flagged as unread. If `action_log_probs` is among them, values that do not fit a
     completion make a bad record. Raises ConfigError for settings that cannot work with this model.
+
+    Under `protocol.join`, a long text comes in pieces of about `piece_length` characters, unless
+    `whole_join` keeps it one row.
     """
 
     def __init__(
@@ -71,6 +77,8 @@ class Encoder(RowEncoder):
         chosen_only: bool = False,
         *,
         also_read: Sequence[str] = (),
+        whole_join: bool = False,
+        piece_length: int = PIECE_LENGTH,
     ) -> None:
         asked = protocol
         protocol = within_trained_window(asked, data, purpose, vocabulary)
@@ -95,12 +103,19 @@ class Encoder(RowEncoder):
         if tokenizer is not None:
             self._texts = TextEncoder(tokenizer, protocol, self._settings, offsets)
         self._builder = PartBuilder(tokenizer, protocol.words, offsets)
+        self._also_read = tuple(also_read)
+        self._whole_join = whole_join
+        self._piece_length = piece_length
+        # score-logprobs writes out every token of a row, so pieces would save it nothing.
+        stays_whole = whole_join or offsets or purpose == "score" or tokenizer is None
+        self.has_pieces = protocol.join is not None and not stays_whole
+        self.reopening = self._settings.reopening  # what is put before a text's later windows
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
-        return in_blocks(self.prepare(rows), scale, self._has_images)
+        return in_blocks(self.prepare(rows), scale, self.has_images)
 
-    def _has_images(self, row: Row) -> bool:
-        if self._vocabulary.processor is None:
+    def has_images(self, row: Row) -> bool:
+        if self._vocabulary.processor is None or self._protocol.join is not None:
             return False
         try:
             record = self._read(row)
@@ -109,14 +124,21 @@ class Encoder(RowEncoder):
         return isinstance(record, ChatRecord) and any(side.has_images for side in record.sides)
 
     def prepare(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Yield the rows as they are. If the protocol joins them: each bad one, then the rest."""
+        """Yield the rows as they are. If the protocol joins them: each bad one, and the text.
+
+        A short text is one row, which comes last. A long one is pieces, among the bad rows.
+        """
         if self._protocol.join is None:
             yield from rows
             return
-        texts: list[str] = []
-        whole = None  # the first good row, until the joined one takes its place
-        size = 0
-        weight = None
+        columns = self._data.columns
+        joiner = Joiner(
+            self._protocol.join,
+            columns.text or "text",
+            weight_column(columns) if self._purpose == "train" else None,
+            self._tokenizer if self.has_pieces else None,
+            self._piece_length,
+        )
         for row in rows:
             try:
                 record = self._read(row)
@@ -124,38 +146,50 @@ class Encoder(RowEncoder):
                 yield replace(row, error=str(error))
                 continue
             assert isinstance(record, TextRecord)
-            texts.append(record.text)
-            size += row.size
-            if record.weight not in (None, 1):
-                weight = record.weight
-            if whole is None:
-                whole = row
-            elif self._purpose == "score":
+            if joiner.rows and self._purpose == "score":
                 raise ConfigError(
                     f"protocol={self._protocol.name} joins all rows into one text, so they have "
                     "no scores of their own. Use protocol=default, or eval-ppl."
                 )
-        if whole is None:
-            return
-        if len(texts) > 1:
-            text = self._protocol.join.join(texts)
-            place = f"{whole.place} and the {len(texts) - 1:,} rows joined to it"
-            texts.clear()  # Or the corpus would be held twice while it is tokenised.
-            fields: dict[str, Any] = {self._data.columns.text or "text": text}
-            if self._purpose == "train":  # Any one row's weight gets the text flagged.
-                fields.setdefault(weight_column(self._data.columns), weight)
-            whole = Row(whole.index, place, fields, size=size)
-        yield whole
+            yield from joiner.add(row, record)
+        yield from joiner.finish()
+
+    def joined_windows(self, length: int) -> Iterator[Window]:
+        """Yield the windows that have targets, of a joined text with `length` tokens in all.
+
+        `reopening` goes before each that does not start at 0.
+        """
+        assert self._texts is not None
+        settings, layout = self._settings, self._protocol.layout
+        windows = lay_out(layout, length, settings.window, settings.stride, len(self.reopening))
+        if length <= settings.window and layout != "chunks":
+            windows = iter([Window(0, 1, length)])
+        for window in windows:
+            if max(window.first, self._texts.first_target) < window.end:
+                yield window
+
+    def rejoined(self, records: Iterable[EncodedRecord]) -> Iterator[EncodedRecord]:
+        whole = None
+        for record in records:
+            if not isinstance(record.row, Piece):
+                yield record
+                continue
+            if whole is None:
+                assert self._tokenizer is not None
+                whole = JoinedRecord(self._tokenizer, self._builder, self._protocol.words)
+            whole.add(record.row, record)
+        if whole is not None:
+            yield whole.finish(self.joined_windows, self.reopening, self._with_offsets)
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
-        plain = self._plain_ids(rows)
+        done = self._plain_ids(rows) | self._pieces(rows)
         # The other rows are encoded in one batch, and then put back in their places.
-        other_rows = [row for index, row in enumerate(rows) if index not in plain]
+        other_rows = [row for index, row in enumerate(rows) if index not in done]
         others = iter(self._encode_each(other_rows))
         records = []
         for index in range(len(rows)):
-            if index in plain:
-                records.append(plain[index])
+            if index in done:
+                records.append(done[index])
             else:
                 records.append(next(others))
         return records
@@ -171,6 +205,46 @@ class Encoder(RowEncoder):
             longest = min(longest, settings.window + 1)
         bos = None if self._tokenizer is None else self._tokenizer.bos
         return encode_plain_ids(rows, ColumnMap(data.columns), self._vocabulary.size, longest, bos)
+
+    def _pieces(self, rows: Sequence[Row]) -> dict[int, EncodedRecord]:
+        """Encode the pieces of a joined text, by their index in `rows`."""
+        if not self.has_pieces:
+            return {}
+        assert self._texts is not None
+        pieces = {index: row for index, row in enumerate(rows) if isinstance(row, Piece)}
+        records = [_record_of(piece) for piece in pieces.values()]
+        # Training does not measure its text.
+        offsets = self._texts.leaves_gaps and self._purpose != "train"
+        sequences = self._texts.pieces(list(pieces.values()), records, offsets)
+        results = {}
+        for (index, piece), record, uncut in zip(pieces.items(), records, sequences, strict=True):
+            result = EncodedRecord(piece, "text", flags=record.flags)
+            results[index] = result
+            if isinstance(uncut, BadRecord):
+                _fail(result, uncut)
+                continue
+            try:
+                self._check(record, uncut, is_cut=not piece.is_last, opens=piece.is_first)
+            except BadRecord as error:
+                _fail(result, error)
+                continue
+            if record.weight is not None:
+                self._flag_weight(record)
+            size = uncut.size or piece.size_of(record.text, self._protocol.words)
+            part = Part([Example(uncut.tokens, uncut.targets)], *size)
+            if uncut.offsets is not None:
+                part.spans = uncut.offsets[uncut.targets]
+            result.parts = [part]
+            if self._purpose == "train":
+                result.stop_ids = _stop_ids([uncut])
+        return results
+
+    def _with_offsets(self, piece: Piece) -> TokenizedSequence:
+        """Tokenise again a piece that has no fault."""
+        assert self._texts is not None
+        (uncut,) = self._texts.pieces([piece], [_record_of(piece)], offsets=True)
+        assert not isinstance(uncut, BadRecord)
+        return uncut
 
     def _encode_each(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         results = [EncodedRecord(row) for row in rows]
@@ -237,6 +311,22 @@ class Encoder(RowEncoder):
             "start_token": self._settings.opening[0] if self._settings.opening else None,
             "tokenizer_adds_bos": bool(self._tokenizer and self._tokenizer.head),
             "chat_template": _digest(template) if template else None,
+        }
+
+    def identity(self) -> object:
+        data = bound_settings(self._data, Binds.ROWS | Binds.TOKENS)
+        del data["limit"]
+        return {
+            "tokens": self._settings,  # This has the window and the stride as resolved.
+            "protocol": replace(self._protocol, name=""),
+            "purpose": self._purpose,
+            "offsets": self._offsets,
+            "chosen_only": self._chosen_only,
+            "also_read": self._also_read,
+            "whole_join": self._whole_join,
+            "vocabulary_size": self._vocabulary.size,
+            "data": data,
+            "max_record_bytes": self._data.max_record_bytes,  # It decides which rows are bad.
         }
 
     def _read(self, row: Row) -> Record:
@@ -346,14 +436,17 @@ class Encoder(RowEncoder):
         elif record.weight == 0:
             record.flags.setdefault("undesirable", f"{name!r} is 0")
 
-    def _check(self, record: Record, part: TokenizedSequence, is_cut: bool) -> None:
+    def _check(
+        self, record: Record, part: TokenizedSequence, is_cut: bool, opens: bool = True
+    ) -> None:
+        """Only a later piece of a joined text does not open its sequence."""
         tokens, size = part.tokens, self._vocabulary.size
         # As unsigned numbers, negative ids are too large as well.
         if len(tokens) and tokens.view("u8").max() >= size:
             raise self._out_of_range(record, part)
         if self._tokenizer is None or isinstance(record, ChatRecord):
             return
-        if len(tokens) > 2 and tokens[0] == tokens[1] == self._tokenizer.bos:
+        if opens and len(tokens) > 2 and tokens[0] == tokens[1] == self._tokenizer.bos:
             record.flags["double-bos"] = "the sequence starts with two BOS tokens"
         if self._purpose == "train" and not (part.stops or is_cut) and part.targets.any():
             record.flags["missing-eos"] = "no EOS is a target, so the model never learns to stop"
@@ -466,6 +559,14 @@ class Encoder(RowEncoder):
         for sequence, kept in zip(uncut, windows, strict=True):
             parts.append(self._builder.cut(sequence, kept, head))
         return parts
+
+
+def _record_of(piece: Piece) -> TextRecord:
+    record = TextRecord("text", piece.text, weight=piece.weight)
+    if piece.is_first:  # The reader flags a text by how it opens.
+        row = Row(piece.index, piece.place, {"text": piece.text})
+        record.flags = RecordReader(DataConfig()).read(row).flags
+    return record
 
 
 def _keep_side(record: Record, index: int) -> None:

@@ -50,6 +50,13 @@ def padded_offsets(offsets: Ints, added: int, length: int, text: str) -> Ints:
     return padded
 
 
+def runs_of(mask: Bools) -> list[list[int]]:
+    """Return the start and the end of each run of True in `mask` [n]."""
+    # The mask changes at the start and at the end of each run, so the changes pair up.
+    changes = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return list(changes.reshape(-1, 2).tolist())
+
+
 class PartBuilder:
     """The builder makes the Part of a tokenised sequence, whole or cut into windows."""
 
@@ -114,18 +121,17 @@ class PartBuilder:
         assert self._tokenizer is not None
         scored = scored.copy()
         scored[list(uncut.stops)] = False
-        # The mask changes at the start and at the end of each run, so the changes pair up.
-        runs = np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2)
-        offsets = self._offsets(uncut, text) if len(runs) else None
+        runs = runs_of(scored)
+        offsets = self._offsets(uncut, text) if runs else None
         num_bytes = num_words = 0
-        for start, end in runs.tolist():
+        for start, end in runs:
             if offsets is None:
                 piece = self._tokenizer.decode(uncut.tokens[start:end])
             else:
                 # From the end of the token before, so that a space that no token holds counts.
                 piece = text[offsets[start - 1, 1] : offsets[end - 1, 1]]
-                num_bytes += self._carried(uncut, offsets, start)
-                num_bytes -= self._carried(uncut, offsets, end)
+                num_bytes += self.carried(uncut, offsets, start)
+                num_bytes -= self.carried(uncut, offsets, end)
             piece_bytes, piece_words = size_of(piece, self._words)
             num_bytes += piece_bytes
             num_words += piece_words
@@ -142,7 +148,7 @@ class PartBuilder:
             return None
         return padded_offsets(again.offsets, uncut.added, len(uncut.tokens), text)
 
-    def _carried(self, uncut: TokenizedSequence, offsets: Ints, position: int) -> int:
+    def carried(self, uncut: TokenizedSequence, offsets: Ints, position: int) -> int:
         """Count the bytes from `position` on of a character that an earlier token began."""
         assert self._tokenizer is not None
         if position == len(offsets) or offsets[position, 0] >= offsets[position - 1, 1]:

@@ -6,14 +6,20 @@ import numpy as np
 
 from seqtool.config import ProtocolConfig
 from seqtool.data.records import PromptRecord, TextRecord
+from seqtool.data.tokenize.joined_text import Piece
 from seqtool.data.tokenize.parts import padded_offsets, size_of
 from seqtool.data.tokenize.settings import TokenSettings
 from seqtool.data.tokenize.spaces import lacks_space, words_run_together
 from seqtool.data.tokenizer import TextTokenizer, Tokenised
 from seqtool.errors import BadRecord
-from seqtool.types import Continuation, TokenizedSequence
+from seqtool.types import Continuation, Ints, TokenizedSequence
 
 _NO_START = "the tokenizer has neither BOS nor EOS to start from, so the first token has no score."
+_NO_OPENING = f"{_NO_START} Accept that with protocol.bos=never."
+_FAR_REACHING = (
+    "the tokenizer splits the text here by what lies far from it, so a long joined text cannot be "
+    "tokenised in pieces. Set protocol.join=null, or give the data as token ids."
+)
 # A prompt that would be repeated for fewer characters is quicker to tokenise with each completion.
 _SHARED_FROM = 2**13
 
@@ -35,20 +41,44 @@ class TextEncoder:
         # Another tool's protocol takes the tokenizer's output as it comes, faults and all.
         self._verbatim = protocol.bos in ("tokenizer", "prefix")
         self._eos_text = "" if tokenizer.eos is None else tokenizer.decode([tokenizer.eos])
+        # These layouts leave tokens unscored, so it takes offsets to measure the scored text.
+        self.leaves_gaps = protocol.layout in ("strided", "chunks")
+        self.first_target = 1 if self._verbatim else max(len(settings.opening), 1)  # of a document
+        self._lacks_start = not settings.opening and protocol.bos in ("auto", "always", "prefix")
 
     def documents(self, records: list[TextRecord]) -> list[list[TokenizedSequence] | BadRecord]:
-        if not self._settings.opening and self._protocol.bos in ("auto", "always", "prefix"):
-            return [BadRecord(f"{_NO_START} Accept that with protocol.bos=never.")] * len(records)
+        if self._lacks_start:
+            return [BadRecord(_NO_OPENING)] * len(records)
         for record in records:
             record.text = self._ended(record.text, bool(record.cut))
-        # These layouts leave tokens unscored, so it takes offsets to measure the scored text.
-        leaves_gaps = self._protocol.layout in ("strided", "chunks")
         texts = [record.text for record in records]
-        tokenised = self._tokenizer.encode(texts, self._offsets or leaves_gaps)
+        tokenised = self._tokenizer.encode(texts, self._offsets or self.leaves_gaps)
         self._flag_special_tokens(records, tokenised)
         results: list[list[TokenizedSequence] | BadRecord] = []
         for record, encoded in zip(records, tokenised, strict=True):
             results.append([self._document(record, encoded)])
+        return results
+
+    def pieces(
+        self, pieces: list[Piece], records: list[TextRecord], offsets: bool
+    ) -> list[TokenizedSequence | BadRecord]:
+        """Give each piece its run of the sequence that `documents` makes of the whole text."""
+        if self._lacks_start:
+            return [BadRecord(_NO_OPENING)] * len(records)
+        texts = []
+        for piece, record in zip(pieces, records, strict=True):
+            if piece.is_last:
+                record.text = self._ended(record.text, is_cut=False)
+            texts.append(piece.context + record.text)
+        tokenised = self._tokenizer.encode(texts, offsets)
+        results: list[TokenizedSequence | BadRecord] = []
+        for piece, record, encoded in zip(pieces, records, tokenised, strict=True):
+            dropped = len(piece.context_ids)
+            if tuple(encoded.ids[:dropped].tolist()) == piece.context_ids:
+                own = encoded.after(dropped, len(piece.context))
+                results.append(self._piece(piece, record, own))
+            else:
+                results.append(BadRecord(_FAR_REACHING))
         return results
 
     def completions(self, records: list[PromptRecord]) -> list[list[TokenizedSequence] | BadRecord]:
@@ -148,16 +178,39 @@ class TextEncoder:
                 return
         record.flags["missing-space"] = f"prompt and completion join as {''.join(words)!r}"
 
-    def _document(self, record: TextRecord, encoded: Tokenised) -> TokenizedSequence:
+    def _ends(
+        self, record: TextRecord, encoded: Tokenised, first_ids: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """Return the tokens that open and close a document whose own begin with `first_ids`."""
         opening = self._settings.opening
-        closing: list[int] = []
-        if self._protocol.bos == "prefix" and encoded.ids[:1].tolist() == opening[:1]:
-            opening = opening[:1]  # lm-eval then tells the tokenizer to add nothing
-        elif self._verbatim:
-            closing = self._tokenizer.tail
+        if self._protocol.bos == "prefix" and first_ids == opening[:1]:
+            return opening[:1], []  # lm-eval then tells the tokenizer to add nothing
+        if self._verbatim:
+            return opening, self._tokenizer.tail
+        return self._unless_present(opening, encoded, record.flags), []
+
+    def _piece(self, piece: Piece, record: TextRecord, encoded: Tokenised) -> TokenizedSequence:
+        self._flag_special_token(record, encoded.ids, piece.is_first, piece.is_last)
+        if piece.is_first:
+            opening, _ = self._ends(record, encoded, encoded.ids[:1].tolist())
+            uncut = self._assemble(record.text, encoded, opening, [], self.first_target, False)
+            is_all_scored = self.first_target <= len(opening)
+        elif piece.is_last:
+            _, closing = self._ends(record, Tokenised(encoded.ids[:0]), list(piece.first_ids))
+            uncut = self._assemble(record.text, encoded, [], closing, 0, self._settings.append_eos)
+            is_all_scored = not self._spells_stop(uncut, encoded)
         else:
-            opening = self._unless_present(opening, encoded, record.flags)
-        first = 1 if self._verbatim else max(len(self._settings.opening), 1)
+            uncut = self._assemble(record.text, encoded, [], [], 0, False)
+            is_all_scored = True
+        if not piece.is_last:  # An EOS at its end is only a separator.
+            uncut.stops = ()
+        if is_all_scored:
+            uncut.size = piece.size_of(record.text, self._protocol.words)
+        return uncut
+
+    def _document(self, record: TextRecord, encoded: Tokenised) -> TokenizedSequence:
+        opening, closing = self._ends(record, encoded, encoded.ids[:1].tolist())
+        first = self.first_target
         append_eos = self._settings.append_eos and len(encoded.ids) > 0 and not record.cut
         uncut = self._assemble(record.text, encoded, opening, closing, first, append_eos)
         if first <= len(opening) and not self._spells_stop(uncut, encoded):
@@ -239,16 +292,24 @@ class TextEncoder:
         if not tokenizer.is_special(np.concatenate(batch_ids)).any():
             return
         for record, text in zip(records, texts, strict=True):
-            ids = text.all_ids()
-            special = tokenizer.is_special(ids)
-            # A text may spell out its own start token and EOS.
+            self._flag_special_token(record, text.all_ids())
+
+    def _flag_special_token(
+        self, record: TextRecord | PromptRecord, ids: Ints, opens: bool = True, closes: bool = True
+    ) -> None:
+        """`opens` and `closes` say whether `ids` [n] are at the start and the end of their text."""
+        tokenizer = self._tokenizer
+        special = tokenizer.is_special(ids)
+        # A text may spell out its own start token and EOS.
+        if opens:
             special[:1] &= ids[:1] != tokenizer.start
+        if closes:
             special[-1:] &= ids[-1:] != tokenizer.eos
-            if self._protocol.join:  # the user's own separator
-                special &= ~np.isin(ids, tokenizer.encode([self._protocol.join])[0].ids)
-            if special.any():
-                token = tokenizer.decode(ids[special][:1])
-                record.flags["special-token"] = f"the text holds the special token {token!r}"
+        if self._protocol.join:  # the user's own separator
+            special &= ~np.isin(ids, tokenizer.ids(self._protocol.join))
+        if special.any():
+            token = tokenizer.decode(ids[special][:1])
+            record.flags["special-token"] = f"the text holds the special token {token!r}"
 
 
 def _with_space(prompt: str, completion: str) -> str:
