@@ -120,6 +120,7 @@ _STARTS_BY_SUFFIX = {".json": _RECORD_START, ".sqlite": b"SQLite format 3", ".np
 _LEFT_OUT_START = b'{"row": '
 _PAGE_TITLE = " · seqtool</title>".encode()
 _ASIDE_NAME = re.compile(r"(.+?)(\.\d+)?\.(old|damaged|weights)")
+_DECAY_NAME = re.compile(rf"{DECAY}\d{{6,}}")
 _CLEAN_NAME = re.compile(r"(?:clean|left-out)(-.+)?\.jsonl(?:\.images)?")
 
 
@@ -249,7 +250,7 @@ def is_output(path: Path) -> bool:
 
 def is_decay(path: Path) -> bool:
     """Tell whether this is the folder in which a training run keeps a decay that it has left."""
-    is_named = re.fullmatch(rf"{DECAY}\d{{6,}}", path.name) is not None
+    is_named = _DECAY_NAME.fullmatch(path.name) is not None
     return is_named and _has_begun(path.parent, OUTPUTS[Command.TRAIN])
 
 
@@ -319,8 +320,8 @@ def free_name(path: Path, label: str) -> Path:
 
 
 def is_set_aside(path: Path) -> bool:
-    """Tell whether the name is one that `set_aside` gives."""
-    return _ASIDE_NAME.fullmatch(path.name) is not None
+    """Tell whether the name is one that `set_aside` gives, or that of a decay that a run left."""
+    return any(name.fullmatch(path.name) for name in (_ASIDE_NAME, _DECAY_NAME))
 
 
 # Pages
