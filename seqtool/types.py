@@ -27,7 +27,8 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.float32]
 
-Shape = Literal["text", "completion", "group", "pair", "chat", "tokens", "rollout", "item"]
+# A "batch" is another trainer's, saved as one row. Only collate-check takes it.
+Shape = Literal["text", "completion", "group", "pair", "chat", "tokens", "rollout", "item", "batch"]
 # `eval` reads a pair's chosen side alone; `train` also ends text with EOS and cuts from the right.
 Purpose = Literal["score", "eval", "train"]
 

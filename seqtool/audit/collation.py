@@ -59,7 +59,9 @@ class Collation:
         if config._target_ is None:
             self.collate = _PUBLIC[config.name](sp_degree=sp_degree)
         else:
-            self.collate = _users_function(config._target_, vocabulary.tokenizer, sp_degree)
+            self.collate = _users_function(
+                config._target_, config.args, vocabulary.tokenizer, sp_degree
+            )
 
     def run(
         self, members: Sequence[Member], engine_batch: Batch
@@ -177,13 +179,19 @@ def _image_faults(batch: Any, engine_batch: Batch) -> list[Fault]:
     return faults
 
 
-def _users_function(target: str, tokenizer: Any, sp_degree: int) -> Callable[[list[Any]], Any]:
-    """Load a function as it is, or make a class with those of our settings that it asks for."""
+def _users_function(
+    target: str, args: dict[str, Any], tokenizer: Any, sp_degree: int
+) -> Callable[[list[Any]], Any]:
+    """Load a function as it is, or make a class with `args` and the settings that it asks for."""
     with loading_target("collator._target_", target, "function") as loaded:
-        if inspect.isclass(loaded):
+        is_class = inspect.isclass(loaded)
+        if is_class:
             offered = {"tokenizer": tokenizer, "pad_id": _pad_id(tokenizer), "sp_degree": sp_degree}
             wanted = inspect.signature(loaded).parameters
-            loaded = loaded(**{name: value for name, value in offered.items() if name in wanted})
+            keywords = {name: value for name, value in offered.items() if name in wanted}
+            loaded = loaded(**keywords | args)
+    if args and not is_class:
+        raise ConfigError(f"collator.args are keywords for a class, and {target} is not one.")
     if not callable(loaded):
         raise ConfigError(f"collator._target_={target} is not a function or a class to call.")
     function: Callable[[list[Any]], Any] = loaded

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from seqtool.config import CheckConfig
+from seqtool.data.records.trainer_batches import ONLY_AUDITED
 from seqtool.errors import ConfigError, did_you_mean
 from seqtool.types import EncodedRecord
 
@@ -18,6 +19,8 @@ class Rule(NamedTuple):
     # Training would learn something else than the data means. The fault is seldom one row's, so
     # `data.on_error=skip` does not get past it.
     stops_training: bool = False
+    # The row's own masks ask for this, so train only warns. An audit fails, as it is seldom meant.
+    fails_audit: bool = False
 
 
 class Fault(NamedTuple):
@@ -30,6 +33,16 @@ class Fault(NamedTuple):
 
 _COLLATE = "Fix the collate function. If it is seqtool's own, please report this."
 _EXPORT = "Export these rows again with score-logprobs score.hidden_states=true."
+_PROMPT_TARGET = (
+    "The model learns to write the prompts too. In TRL, set assistant_only_loss=True for messages, "
+    "or completion_only_loss=True for a prompt and its completion. Elsewhere, label the prompts "
+    "-100, and avoid DataCollatorForLanguageModeling, which replaces the labels."
+)
+_CROSS_DOCUMENT = (
+    "Later documents attend to earlier ones. In TRL, use packing_strategy='bfd' in place of "
+    "'wrapped'. Elsewhere, pass position_ids that restart at each document and no attention_mask, "
+    "as DataCollatorWithFlattening does with return_position_ids=True."
+)
 
 RULES = {
     "bad-record": Rule("error", "Fix or remove these rows."),
@@ -41,6 +54,12 @@ RULES = {
     "bad-grouping": Rule("error", "train refuses these rollouts as they are grouped."),
     "id-out-of-range": Rule(
         "error", "The model has no such token. Set model= to the one that these ids are meant for."
+    ),
+    "shifted-labels": Rule(
+        "error",
+        "A transformers model shifts the labels itself, so it would learn the token after next. "
+        "Remove the shift from the collator or the preprocessing: each label is its own token's "
+        "id, or -100.",
     ),
     "image-mismatch": Rule(
         "error", "Give each image one placeholder, and use the processor that the model came with."
@@ -57,6 +76,16 @@ RULES = {
     "batch-mismatch": Rule(
         "error",
         "Make masks from lengths, never by comparing ids with the pad, and shift no labels.",
+    ),
+    "prompt-target": Rule(
+        "warning",
+        f"{_PROMPT_TARGET} If that is meant, add 'check.ignore=[prompt-target]'.",
+        fails_audit=True,
+    ),
+    "cross-document": Rule(
+        "warning",
+        f"{_CROSS_DOCUMENT} If that is meant, add 'check.ignore=[cross-document]'.",
+        fails_audit=True,
     ),
     "truncated": Rule(
         "warning",
@@ -153,10 +182,22 @@ RULES = {
     "missing-caption": Rule("warning", "A box without a caption is left out. Give it one."),
     "dropped-regions": Rule("warning", "Set collator.regions=pad, which loses no region."),
 }
+# For another trainer's batches these replace the hints above, which name seqtool's settings.
+TRAINER_HINTS = {
+    "prompt-target": _PROMPT_TARGET,
+    "cross-document": _CROSS_DOCUMENT,
+    "missing-eos": "A model learns to stop only from a scored end token. If replies are cut, raise "
+    "max_length or leave the long rows out. If the token is masked, give the tokenizer a pad_token "
+    "of its own, since DataCollatorForLanguageModeling masks every token that equals it.",
+    "double-bos": "Tokenise a rendered chat with add_special_tokens=False. Give TRL the messages, "
+    "rather than their render as a text column or from a formatting_func.",
+    "no-targets": "Nothing is learnt from these rows. Raise max_length, or leave out the rows "
+    "whose prompt fills it.",
+}
 # The collate function is at fault, whichever rows its batch holds.
 OF_BATCHES = ("collate-error", "batch-shape", "batch-width", "padding-target", "batch-mismatch")
 # These say why a record is unusable more exactly than `bad-record` does.
-_CAUSES = ("id-out-of-range", "image-mismatch", "feature-length", "feature-width")
+_CAUSES = ("id-out-of-range", "shifted-labels", "image-mismatch", "feature-length", "feature-width")
 _EMPTY_CHOSEN = {"empty-side", "no-targets"}
 # These say nothing about why a record has no targets, or the same as `empty-side` does.
 _OF_THE_ROW = {
@@ -182,9 +223,12 @@ def record_faults(record: EncodedRecord) -> dict[str, str]:
 
 
 class RuleSet:
-    """A rule set holds the rules as `check.ignore` and `check.fatal` leave them."""
+    """A rule set holds the rules as `check.ignore` and `check.fatal` leave them.
 
-    def __init__(self, config: CheckConfig) -> None:
+    A `strict` one gives an audit's verdict. Any other decides which records train leaves out.
+    """
+
+    def __init__(self, config: CheckConfig, strict: bool = False) -> None:
         for key, names in (("check.ignore", config.ignore), ("check.fatal", config.fatal)):
             for name in names:
                 if name not in RULES:
@@ -193,12 +237,15 @@ class RuleSet:
                 if name in config.ignore and name in config.fatal:
                     raise ConfigError(f"'{name}' is in both check.ignore and check.fatal.")
         self._config = config
+        self._strict = strict
 
     def severity(self, rule: str) -> Severity | None:
         """Return the rule's severity, or None where it is switched off."""
         if rule in self._config.ignore:
             return None
         if rule in self._config.fatal or self._stops_training(rule):
+            return "error"
+        if self._strict and RULES[rule].fails_audit:
             return "error"
         return RULES[rule].severity
 
@@ -215,6 +262,8 @@ class RuleSet:
 
     def stops(self, record: EncodedRecord) -> list[str]:
         """Return a message for each error that stops training even if rows may be skipped."""
+        if record.shape == "batch":  # Its rows may be the rejected sides of pairs.
+            return [f"{record.row.place}: {ONLY_AUDITED}"]
         return [
             _message(record, rule, detail)
             for rule, detail in record_faults(record).items()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from seqtool.data.records.trainer_batches import BatchRow
 from seqtool.types import Batch, Bools, EncodedRecord, Example, Ints, example_name
 
 # The order matters: a target's role is 1 more than that of the same position without a target.
@@ -189,6 +190,28 @@ def show_grid(order: tuple[int, ...], members: Sequence[Member], grid: Grid) -> 
     return View(order, _title(packed, rows, width, len(lines)), lines)
 
 
+def show_rows(name: str, first_row: int, rows: Sequence[BatchRow]) -> View:
+    """Show another trainer's batch, with a line for each document and the padding after it."""
+    lines = []
+    for number, row in enumerate(rows, first_row):
+        roles = row.targets + _PADDING
+        for positions in row.documents:
+            roles[positions] -= _PADDING
+        starts = [int(positions[0]) for positions in row.documents[1:]]
+        for document, (start, end) in enumerate(pairwise([0, *starts, len(roles)])):
+            line_name = f"row {number}"
+            if row.side:
+                line_name += f", {row.side}"
+            if starts:
+                line_name += f", document {document}"
+            segments = _segments(row.tokens[start:end], roles[start:end])
+            lines.append(SequenceView(number, line_name, segments))
+    title = f"{name}: {len(rows):,} × {len(rows[0].tokens):,} positions"
+    if len(lines) > len(rows):
+        title += f", packed with {len(lines):,} documents"
+    return View((first_row,), title, lines)
+
+
 def _title(packed: bool, rows: int, width: int, sequences: int) -> str:
     if packed:
         noun = "sequences" if sequences > 1 else "sequence"
@@ -197,6 +220,10 @@ def _title(packed: bool, rows: int, width: int, sequences: int) -> str:
 
 
 def _line(member: Member, tokens: Ints, roles: Ints) -> SequenceView:
+    return SequenceView(member.record.row.index, member.name, _segments(tokens, roles))
+
+
+def _segments(tokens: Ints, roles: Ints) -> list[Segment]:
     """Cut `tokens` [n] wherever their `roles` [n], which index ROLES, change."""
     segments: list[Segment] = []
     if len(tokens):
@@ -204,4 +231,4 @@ def _line(member: Member, tokens: Ints, roles: Ints) -> SequenceView:
         for start, end in pairwise([0, *changes, len(tokens)]):
             before = tokens[:start][-1:].tolist()
             segments.append(Segment(ROLES[roles[start]], tokens[start:end].tolist(), before))
-    return SequenceView(member.record.row.index, member.name, segments)
+    return segments

@@ -178,6 +178,8 @@ def _idle_keys(config: Config, command: Command) -> Iterator[_Idle]:
     if config.collator.name != "regions":
         keys = ["collator.regions", "collator.virtual_bos", "collator.batch_size"]
         yield _Idle(keys, "without collator=regions")
+    if config.collator._target_ is None:
+        yield _Idle(["collator.args"], "without collator._target_")
     if is_check and config.check.purpose == "eval":
         yield _Idle(["train", "objective", "seed"], "under check.purpose=eval")
     if not config.score.hidden_states:

@@ -221,8 +221,9 @@ class CollatorConfig:
         "auto", "packed", "training", "padded", "preference", "serving", "vlm", "regions"
     )
     max_tokens: int | None = at_least(1, None)  # a batch's budget; None: by the device
-    # The user's own collate function or class.
+    # The user's own collate function, or a class and the keywords that it is made with.
     _target_: str | None = setting(None, used_by=CHECK)
+    args: dict[str, Any] = setting({}, used_by=CHECK)
 
     # Region captions
     regions: str = one_of("pad", "min", used_by=CHECK)
