@@ -167,7 +167,6 @@ def _run_jobs(session: HydraSession, line: _CommandLine, sweep: Sweep) -> list[i
             sweep.ended.append(EndedJob(outcome.arguments, outcome.folder, outcome.code, finished))
         return [outcome.code for outcome in outcomes]
     finally:
-        sweep.close()
         if not launched_rank():
             sweep.conclude()
 

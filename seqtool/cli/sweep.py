@@ -20,7 +20,6 @@ from seqtool.cli.values import within
 from seqtool.config import Config
 from seqtool.config.fields import Command
 from seqtool.data.readers import data_sets
-from seqtool.data.token_store import SweepTokens, TokenStore
 from seqtool.errors import DataError, SeqtoolError, counted
 from seqtool.messages import warn
 from seqtool.models.preview import ModelPreview, preview
@@ -95,7 +94,6 @@ class Sweep:
                 curve = Curve(folder, _curve_name(model, varied[index]), later=submitted)
             self._planned.append(PlannedJob(all_settings[index], configs[index], model, curve))
         self._forecast = _TokenForecast(self._planned)
-        self._tokens: TokenStore | None = None
 
     def number(self, index: int) -> int:
         """Return the number of a job's folder. A sweeper plugin may run more jobs than planned."""
@@ -143,25 +141,13 @@ class Sweep:
             )
 
     def share_with(self, job: Job, index: int, arguments: Sequence[str]) -> Job:
-        """Return `job` with its curve, and with the sweep's tokens if it has a use for them."""
+        """Return `job` with the sweep's folder and its curve. Every rank calls this."""
+        folder = Path(_short(self.folder))
+        job = replace(job, sweep_folder=job.world.from_main(folder))  # It may be dated.
         planned = self._planned_as(index, arguments)
         if planned is None:
             return job
-        job = replace(job, curve=planned.curve)
-        if self.submitted:  # Each job is a process of its own.
-            return job
-        serves_later_job = self._forecast.may_share(index, range(index + 1, len(self._planned)))
-        if serves_later_job and self._tokens is None:
-            self._tokens = TokenStore(self.folder)
-        if self._tokens is None:
-            return job
-        if serves_later_job or self._forecast.may_share(index, range(index)):
-            return replace(job, tokens=SweepTokens(self._tokens, adds=serves_later_job))
-        return job
-
-    def close(self) -> None:
-        if self._tokens is not None:
-            self._tokens.close()
+        return replace(job, curve=planned.curve, shares_tokens=self._forecast.may_share(index))
 
     def conclude(self) -> None:
         """Print the table on rank 0, unless no job has run or the sweep was told to stop."""
@@ -418,10 +404,10 @@ class _TokenForecast:
         self._tokenizer_files = [job.model.tokenizer_file for job in jobs]
         self._hashes: dict[Path, str | None] = {}  # A file is read only when it is needed.
 
-    def may_share(self, index: int, others: range) -> bool:
-        """Tell whether any of the `others` may make the same tokens as the job at `index`."""
-        for other in others:
-            if self._settings[other] != self._settings[index]:
+    def may_share(self, index: int) -> bool:
+        """Tell whether any other job may make the same tokens as the job at `index`."""
+        for other, settings in enumerate(self._settings):
+            if other == index or settings != self._settings[index]:
                 continue
             first = self._vocabulary(index)
             second = self._vocabulary(other)

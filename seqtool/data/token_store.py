@@ -1,30 +1,31 @@
-"""One job of a sweep leaves its tokenised rows on disk for the next.
+"""The token store keeps tokenised rows on disk, in `data.cache`, for every rank and later job.
 
-A record is found by a hash of its row and of all that tokenised it, so none can be stale. The file
-has no name: it goes when the process ends, however that happens. Each rank keeps its own share.
+A file is found by a hash of its rows and of all that tokenised them, so none can be stale. One that
+is missing or damaged is made again. Training keeps its index of these files beside them.
 """
 
 from __future__ import annotations
 
 import io
 import pickle
+import platform
 import shutil
-import tempfile
-import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import orjson
 import xxhash
 
-from seqtool.data.parcels import Parcel
+from seqtool.errors import RunError
+from seqtool.runs.outputs import TOKEN_FILES, TOKEN_INDEXES
 from seqtool.types import EncodedRecord, Row, TokenizerInfo
 
-_ROWS_PER_BUCKET = 1024
+_LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "pyarrow", "datasets", "orjson")
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "tekken.json", "*.py")
 # Copies of one tokenizer differ in how they were loaded, and in how their last call cut and padded.
 _IRRELEVANT_OPTIONS = (
@@ -46,141 +47,126 @@ class Encodes(Protocol):
     """The store needs only this of a loader's encoder."""
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]: ...
-
-
-class TokenStore:
-    """The store is a temporary file of tokenised blocks. Only their offsets stay in memory."""
-
-    def __init__(self, folder: Path | None) -> None:
-        """The file goes into `folder` if that exists, as the temporary folder may be in memory."""
-        self._folder = folder
-        self._file: IO[bytes] | None = None
-        self._closed = False
-        # Jobs may cut their blocks differently, so a block is listed in the bucket of each row.
-        self._offsets: dict[tuple[str, int], list[int]] = defaultdict(list)
-        self._lock = threading.Lock()  # A pass that failed may leave its reader running.
-
-    def find(self, key: str, rows: Sequence[Row]) -> dict[bytes, EncodedRecord]:
-        """Return the records near `rows`, by their rows' digests. Their `row` is a placeholder."""
-        records: dict[bytes, EncodedRecord] = {}
-        with self._lock, suppress(OSError):  # What cannot be read is tokenised again.
-            offsets: set[int] = set()
-            for bucket in _buckets(key, rows):
-                offsets.update(self._offsets[bucket])
-            for offset in offsets:
-                assert self._file is not None
-                self._file.seek(offset)
-                # Unpickling is safe, as no other process can reach the file.
-                first_index, last_index = pickle.load(self._file)
-                if first_index <= rows[-1].index and rows[0].index <= last_index:
-                    digests, parcel = pickle.load(self._file)
-                    placeholders = [rows[0]] * len(digests)
-                    records.update(zip(digests, parcel.opened(placeholders), strict=True))
-        return records
-
-    def add(self, key: str, digests: list[bytes], records: list[EncodedRecord]) -> None:
-        rows = [record.row for record in records]
-        # The range of rows is a pickle of its own, so that `find` can pass over the rest.
-        content = pickle.dumps((rows[0].index, rows[-1].index))
-        content += pickle.dumps((digests, Parcel.of(records)))
-        try:
-            with self._lock:
-                offset = self._append(content)
-                if offset is not None:
-                    for bucket in _buckets(key, rows):
-                        self._offsets[bucket].append(offset)
-        except OSError:  # On a full disk, the results need the room more.
-            self.close()
-
-    def _append(self, content: bytes) -> int | None:
-        """Return the content's offset, or None once the file would take half of the free space."""
-        if self._closed:
-            return None
-        folder = self._folder
-        if folder is None or not folder.is_dir():
-            folder = Path(tempfile.gettempdir())
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        offset = self._file.seek(0, io.SEEK_END)
-        if offset + 2 * len(content) > shutil.disk_usage(folder).free:
-            return None
-        self._file.write(content)
-        self._file.flush()
-        return offset
-
-    def close(self) -> None:
-        with self._lock, suppress(OSError):
-            self._closed = True
-            self._offsets.clear()
-            if self._file is not None:
-                self._file.close()
-
-
-class SweepTokens:
-    """SweepTokens is one job's access to the store of its sweep."""
-
-    def __init__(self, store: TokenStore, adds: bool) -> None:
-        self._store = store
-        self._adds = adds
-        self._vocabulary_key = ""  # It is slow to make, and a job has only one tokenizer.
-
-    def stored(self, vocabulary: TokenizerInfo, *settings: object) -> StoredTokens:
-        """Return the tokens that `vocabulary` makes under `settings`."""
-        if not self._vocabulary_key:
-            self._vocabulary_key = vocabulary_key(vocabulary)
-        key = repr((self._vocabulary_key, settings))
-        return StoredTokens(self._store, key, self._adds, vocabulary.processor is not None)
+    def has_images(self, row: Row) -> bool: ...
 
 
 @dataclass(frozen=True)
+class TokenStore:
+    """A token store is the folder `data.cache`. It is made when the first file is written."""
+
+    folder: Path
+
+    @property
+    def files(self) -> Path:
+        return self.folder / TOKEN_FILES
+
+    @property
+    def indexes(self) -> Path:
+        return self.folder / TOKEN_INDEXES
+
+    def unwritable(self, error: OSError) -> RunError:
+        return RunError(
+            f"The tokenised data cannot be written to {self.folder}: {error.strerror or error}.\n"
+            "It takes about 4 bytes a token. Make room there, or name another folder with "
+            "data.cache. What is stored already is kept, and the same command goes on from it."
+        )
+
+
+@dataclass
 class StoredTokens:
     """StoredTokens is the part of a store that one loader uses."""
 
     store: TokenStore
     key: str  # equal only for encoders that make the same records
-    adds: bool  # whether a later job may want what this one tokenises
-    has_processor: bool
+    _written: int = 0  # bytes, by `encode`
+
+    @classmethod
+    def of(cls, store: TokenStore, vocabulary_key: str, *settings: object) -> StoredTokens:
+        """Return the tokens that a vocabulary makes under `settings`."""
+        return cls(store, store_key(vocabulary_key, settings))
+
+    def stem(self, blocks: Sequence[Sequence[Row]]) -> Path:
+        """Return the path, less its checksum and suffix, of the file that holds these blocks."""
+        digest = xxhash.xxh3_128(self.key)
+        for rows in blocks:
+            digest.update(pickled_rows(rows, without=("place", "folder")))
+        name = digest.hexdigest()
+        return self.store.files / name[:2] / name  # Large folders are slow to list.
 
     def encode(self, rows: Sequence[Row], encoder: Encodes) -> list[EncodedRecord]:
-        """Return the rows' records. Only the rows that are not stored go to `encoder`."""
-        digests = [_digest(row) for row in rows]
-        stored = self.store.find(self.key, rows)
-        missing = [index for index, digest in enumerate(digests) if digest not in stored]
-        fresh: dict[int, EncodedRecord] = {}
-        if missing:
-            encoded = encoder.encode([rows[index] for index in missing])
-            fresh = dict(zip(missing, encoded, strict=True))
-        if self.adds:
-            kept = [index for index in missing if self._is_worth_keeping(fresh[index])]
-            if kept:
-                kept_digests = [digests[index] for index in kept]
-                self.store.add(self.key, kept_digests, [fresh[index] for index in kept])
-        records = []
-        for index, row in enumerate(rows):
-            if index in fresh:
-                records.append(fresh[index])
-            else:
-                records.append(replace(stored[digests[index]], row=row))
+        """Return one block's records for scoring. If they are not stored, they are stored now.
+
+        Scoring can do without the store, so it leaves the results half of the disk's free space.
+        """
+        from seqtool.data.token_files import TokenFile, pack, write_token_file
+
+        # Image files may change while the rows that name them stay the same.
+        if any(map(encoder.has_images, rows)):
+            return encoder.encode(rows)
+        stem = self.stem([rows])
+        file = TokenFile.find(stem)
+        if file is not None:
+            return file.records(0, rows)
+        records = encoder.encode(rows)
+        if _are_worth_storing(records):
+            block = pack(records)
+            with suppress(OSError):
+                self.store.folder.mkdir(parents=True, exist_ok=True)
+                size = block["tokens"].nbytes
+                if self._written + 2 * size < shutil.disk_usage(self.store.folder).free:
+                    write_token_file(stem, [block])
+                    self._written += size
         return records
 
-    def _is_worth_keeping(self, record: EncodedRecord) -> bool:
-        """Leave out token rows, which are cheap to read, and images, whose files may change."""
-        if record.error is not None or record.shape == "tokens":
-            return False
-        return not (self.has_processor and any(example.images for example in record.examples()))
+
+def _are_worth_storing(records: Sequence[EncodedRecord]) -> bool:
+    """Token rows are cheap to read, and a group's long prompt would be stored with every part."""
+    from seqtool.data.token_files import lazy_windows
+
+    for record in records:
+        for part in record.parts:
+            windows = lazy_windows(part)
+            if windows is not None and len(windows.prompt):
+                return False
+    return any(record.shape != "tokens" for record in records)
+
+
+# Keys
+
+
+def store_key(*described: object) -> str:
+    """Hash a description of something stored, with the code that makes it."""
+    return xxhash.xxh3_128_hexdigest(ascii((_code_version(), described)).encode())
+
+
+@cache
+def _code_version() -> object:
+    """Describe seqtool by its source, since two commits may have one version number."""
+    digest = xxhash.xxh3_128()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest(), platform.python_version(), [version(name) for name in _LIBRARIES]
+
+
+def pickled_rows(rows: Sequence[Row], without: Sequence[str] = ()) -> bytes:
+    """Return bytes to hash for these rows, which are never loaded. A task's row has more fields."""
+    values = []
+    for row in rows:
+        values.append(
+            [getattr(row, name) for name in row.__dataclass_fields__ if name not in without]
+        )
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer)
+    pickler.fast = True  # Otherwise the bytes would depend on which equal values are one object.
+    pickler.dump(values)
+    return buffer.getvalue()
 
 
 def vocabulary_key(vocabulary: TokenizerInfo) -> str:
-    """Return a hash that is equal only for models that tokenise alike."""
-    description = [
-        vocabulary.size,
-        vocabulary.context,
-        vocabulary.trained_window,
-        _describe(vocabulary.tokenizer),
-        type(vocabulary.processor),
-        getattr(vocabulary.processor, "chat_template", None),
-    ]
-    return xxhash.xxh3_128_hexdigest(ascii(description).encode())
+    """Return a hash that is equal only for tokenizers that give the same ids and chats."""
+    processor = vocabulary.processor
+    template = getattr(processor, "chat_template", None)
+    return store_key(_describe(vocabulary.tokenizer), type(processor), template)
 
 
 def _describe(tokenizer: Any) -> object:
@@ -205,16 +191,3 @@ def _describe(tokenizer: Any) -> object:
     if not files:  # It is from the Hub.
         return settings, tokenizer.name_or_path, sorted(tokenizer.get_vocab().items())
     return settings, [xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in sorted(files)]
-
-
-def _digest(row: Row) -> bytes:
-    """Hash all of a row's fields but its folder. A task's row has its item and shots too."""
-    buffer = io.BytesIO()
-    pickler = pickle.Pickler(buffer)
-    pickler.fast = True  # Otherwise the bytes would depend on which equal values are one object.
-    pickler.dump([getattr(row, name) for name in row.__dataclass_fields__ if name != "folder"])
-    return xxhash.xxh3_128_digest(buffer.getvalue())
-
-
-def _buckets(key: str, rows: Sequence[Row]) -> set[tuple[str, int]]:
-    return {(key, row.index // _ROWS_PER_BUCKET) for row in rows}

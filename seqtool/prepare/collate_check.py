@@ -9,7 +9,7 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -22,6 +22,7 @@ from seqtool.config import Config, DataConfig, ReferenceConfig
 from seqtool.config.fields import Command
 from seqtool.data.loader import Loader
 from seqtool.data.readers import CheckedRows, data_sets, read_rows, read_whole_rows
+from seqtool.data.readers.fingerprints import Scan
 from seqtool.data.records.named_columns import check_named_columns
 from seqtool.drafts import feature_rows, features_folder
 from seqtool.errors import ConfigError
@@ -190,7 +191,12 @@ class CheckFolder:
         return cls(record, page, listed)
 
     def write_record(
-        self, summaries: list[Summary], overall: Tally, provenance: dict[str, Any], config: Config
+        self,
+        summaries: list[Summary],
+        overall: Tally,
+        sets: dict[str, dict[str, float]],
+        provenance: dict[str, Any],
+        config: Config,
     ) -> None:
         findings = []
         for summary in summaries:
@@ -199,6 +205,7 @@ class CheckFolder:
             "findings": findings,
             "stats": statistics(overall),
             "datasets": {summary.name: summary.stats for summary in summaries},
+            "sets": sets,
             "provenance": provenance | {"checksums": self.checksums},
             "config": asdict(config),
         }
@@ -224,6 +231,15 @@ class CheckFolder:
 
 
 # The audit
+
+
+@dataclass
+class Learnt:
+    """Learnt is what a rehearsal of training knows of each data set, beside its findings."""
+
+    scans: dict[str, Scan | None] = field(default_factory=dict)
+    # The targets and epochs that it has in the run which the `train` settings describe.
+    sets: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 class Check:

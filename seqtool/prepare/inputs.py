@@ -6,31 +6,37 @@ Nothing here imports torch, and every rank calls each public function.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from seqtool.config import Config, DataConfig
+from seqtool.data.loader import in_blocks
 from seqtool.data.readers import CheckedRows, data_sets, read_rows, refuse_oversized
 from seqtool.data.readers.fingerprints import Scan, absent_columns, scan_rows
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.selection import has_shape
+from seqtool.data.readers.stored_scans import file_bytes, stored_scan
 from seqtool.data.records.named_columns import check_named_columns
 from seqtool.data.records.shapes import check_shapes
+from seqtool.data.token_store import TokenStore
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.messages import warn
 from seqtool.models.resolve import resolve_models
 from seqtool.models.source import Models
 from seqtool.prepare.job import Job
+from seqtool.report.progress import reading
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import Task, tasks_of
 from seqtool.tasks.encoder import OpenTask
 from seqtool.tasks.items import ItemReader
 from seqtool.tasks.shots import Shots
+from seqtool.types import Row
 
 _FIRST_ROWS = 100  # A column is looked for this far before the whole data set is read.
+_SLOW_SCAN_BYTES = 2**28  # The scan of a larger source shows its progress.
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,15 @@ class DataSet:
     rows: CheckedRows
     task: OpenTask | None = None
     scan: Scan | None = None  # from `scan_data` on
+    also_read: Sequence[str] = ()
+    store: TokenStore | None = None  # It keeps the scan of training data.
+    source_key: str | None = None  # With a store, this hashes the source's bytes, where they tell.
 
     @classmethod
     def of_records(cls, data: DataConfig, also_read: Sequence[str] = ()) -> DataSet:
         """`also_read` names the columns that are needed beside those that make a record."""
-        return cls(data, CheckedRows(partial(read_rows, data, also_read), data))
+        rows = CheckedRows(partial(read_rows, data, also_read), data)
+        return cls(data, rows, also_read=also_read)
 
     @classmethod
     def of_task(cls, task: OpenTask) -> DataSet:
@@ -172,12 +182,30 @@ def scan_data(data_set: DataSet, config: Config, world: World, strict: bool = Tr
     columns = list(config.output.keep)
     if data_set.data.group_by is not None:
         columns.append(data_set.data.group_by)
+    scan, source_key = world.on_main(partial(_scan, data_set, columns, strict))
+    data_set.rows.share(world)  # Every rank is held to the rows that were hashed.
+    return replace(data_set, scan=scan, source_key=source_key)
+
+
+def _scan(data_set: DataSet, columns: list[str], strict: bool) -> tuple[Scan, str | None]:
+    data = data_set.data
     rows = data_set.rows()
     if strict:
-        rows = refuse_oversized(rows, data_set.data)
-    scan = world.on_main(partial(scan_rows, data_set.data, rows, columns))
-    data_set.rows.share(world)  # Every rank is held to the rows that were hashed.
-    return replace(data_set, scan=scan)
+        rows = refuse_oversized(rows, data)
+    if data_set.store is None:
+        return scan_rows(data, rows, columns), None
+    if needs_datasets(data) or file_bytes(data) > _SLOW_SCAN_BYTES:
+        rows = _with_progress(rows, f"reading {data_set.name}")
+    named = [*columns, *data_set.also_read]
+    scan = partial(scan_rows, data, rows, columns)
+    return stored_scan(data_set.store, data, named, data_set.rows, scan)
+
+
+def _with_progress(rows: Iterable[Row], title: str) -> Iterator[Row]:
+    with reading(World(), title) as progress:
+        for block in in_blocks(rows):
+            yield from block
+            progress.advance({"records": len(block)})
 
 
 def check_groups(

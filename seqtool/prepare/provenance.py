@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -48,13 +48,16 @@ def describe_inputs(
 
 
 def describe_checked_inputs(
-    model: ModelSource, vocabulary: TokenizerInfo, loaders: Sequence[Loader]
+    model: ModelSource,
+    vocabulary: TokenizerInfo,
+    loaders: Sequence[Loader],
+    scans: Mapping[str, Scan | None],
 ) -> dict[str, Any]:
-    """Describe the inputs of collate-check. This reads all the data, so it is for rank 0 alone."""
+    """On rank 0: describe the inputs of collate-check. This reads the data that `scans` lack."""
     data = {}
     for loader in loaders:
-        scan = None
-        if not features_folder(loader.data.path):
+        scan = scans.get(loader.name)
+        if scan is None and not features_folder(loader.data.path):
             scan = scan_rows(loader.data, loader.rows())
         data[loader.name] = _describe_data(loader, scan)
     return {"model": _describe_model(model, vocabulary), "data": data, "versions": _versions()}

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from seqtool.config import Config, ProtocolConfig
+from seqtool.config import Config
 from seqtool.data.loader import Loader
+from seqtool.data.token_store import StoredTokens, TokenStore, vocabulary_key
 from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
@@ -42,6 +43,8 @@ class Setup:
     models: Models
     placement: Placement
     vocabularies: Vocabularies
+    store: TokenStore | None
+    vocabulary_key: str  # for the store, if there is one
 
     @property
     def world(self) -> World:
@@ -51,17 +54,8 @@ class Setup:
     def vocabulary(self) -> TokenizerInfo:
         return self.vocabularies.shared
 
-    def record_loader(
-        self,
-        data_set: DataSet,
-        purpose: Purpose,
-        *,
-        protocol: ProtocolConfig | None = None,
-        vocabulary: TokenizerInfo | None = None,
-        chosen_only: bool = False,
-        also_read: Sequence[str] = (),
-    ) -> Loader:
-        """Make the loader of a data set. `protocol` and `vocabulary` are by default the run's."""
+    def record_loader(self, data_set: DataSet, purpose: Purpose) -> Loader:
+        """Make the loader of a data set that is scored."""
         from seqtool.data.tokenize.encoder import Encoder
 
         config = self.config
@@ -69,16 +63,25 @@ class Setup:
         offsets = purpose == "score" and config.score.offsets
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
-        settings = (data, protocol or config.protocol, purpose, offsets, chosen_only)
-        encoder = Encoder(vocabulary or self.vocabulary, *settings, also_read=also_read)
+        encoder = Encoder(self.vocabulary, data, config.protocol, purpose, offsets)
         loader = Loader(data, data_set.rows, encoder, config.collator, config.parallel.sp_degree)
-        return self.job.with_shared_tokens(loader, self.vocabulary, *settings, list(also_read))
+        return self.with_store(loader)
 
     def task_loader(self, data_set: DataSet) -> Loader:
         task = data_set.task
         assert task is not None
         loader = replace(task.loader(self.vocabulary, self.config), rows=data_set.rows)
-        return self.job.with_shared_tokens(loader, self.vocabulary, task.reader.task)
+        vocabulary = self.vocabulary
+        limits = vocabulary.size, vocabulary.context, vocabulary.trained_window
+        return self.with_store(loader, task.reader.task, limits)
+
+    def with_store(self, loader: Loader, *settings: object) -> Loader:
+        """Let `loader` use the token store. `settings` add to what its encoder says of itself."""
+        if self.store is None:
+            return loader
+        identity = loader.encoder.identity()
+        stored = StoredTokens.of(self.store, self.vocabulary_key, identity, *settings)
+        return replace(loader, stored=stored)
 
     def load_reference(self) -> Engine:
         """Load the reference, without the rows that only pad its vocabulary or the model's."""
@@ -122,10 +125,13 @@ def set_up(
     inputs: Inputs, job: Job, purpose: Purpose, training: TrainingNeeds | None = None
 ) -> Setup:
     """Choose the device and load the tokenizer. Every rank calls this, and it imports torch."""
-    placement = Placement(inputs.config, inputs.models, job.world, training)
+    config = inputs.config
+    placement = Placement(config, inputs.models, job.world, training)
+    store = job.token_store(config) if purpose == "train" else job.scoring_store(config)
     with job.world.at_own_pace():
-        vocabularies = _load_vocabularies(inputs.config, inputs.models, purpose)
-    return Setup(inputs.config, job, inputs.models, placement, vocabularies)
+        vocabularies = _load_vocabularies(config, inputs.models, purpose)
+        key = "" if store is None else vocabulary_key(vocabularies.shared)
+    return Setup(config, job, inputs.models, placement, vocabularies, store, key)
 
 
 def warn_of_slow_paths(model: Engine | None, reference: Engine | None, world: World) -> None:

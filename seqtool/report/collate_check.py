@@ -11,6 +11,7 @@ from seqtool.audit.clean import Cleaned
 from seqtool.audit.tally import Summary
 from seqtool.errors import counted
 from seqtool.report.formats import label
+from seqtool.report.set_shares import set_shares_table
 from seqtool.report.views import (
     Card,
     Cell,
@@ -35,9 +36,15 @@ _MOST_ROWS: dict[Medium, int] = {"terminal": 12, "page": 50}  # of a finding
 
 
 def check_report(
-    summaries: Sequence[Summary], tokenizer: Any, setup: Mapping[str, str], files: Sequence[Path]
+    summaries: Sequence[Summary],
+    tokenizer: Any,
+    setup: Mapping[str, str],
+    files: Sequence[Path],
+    sets: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Report:
     """Return the report on the checked data sets. `setup` has "model" and "batches".
+
+    `sets` has what each data set would contribute to a training run.
 
     The verdict and the findings stand where the eye lands: at the top of the page, and at the end
     of the terminal's long output.
@@ -52,6 +59,8 @@ def check_report(
         if len(summaries) > 1:
             views.append(Heading(f"Data set {summary.name}", only="terminal"))
         views.append(Stack([*masks, figures, *findings], only="terminal"))
+    if sets and (len(sets) > 1 or any(entry["epochs"] != 1 for entry in sets.values())):
+        views.append(Stack([Heading("The training run"), set_shares_table(sets)]))
     views.append(Stack([verdict, *_closing_notes(summaries, files)], only="terminal"))
 
     page_setup = {key: setup[key] for key in ("model", "batches")}

@@ -147,12 +147,25 @@ class _ReadingProgress(ProgressLine):
     def __init__(self, title: str) -> None:
         super().__init__(title)
         self._records = 0
+        self._since = time.monotonic()
+        self._share_before = 0.0  # what was done by `_since`
 
     def advance(self, done: Mapping[str, Any]) -> None:
-        """`done` has a count of "records", or the "share" of the work that is done."""
+        """`done` has a count of "records", the "share" of all the work that is done, or both.
+
+        Work that was "saved" earlier takes no time, and so says nothing of the time left.
+        """
         self._records += done.get("records", 0)
         figures = [counted(self._records, "record")] if self._records else []
-        self.show(done.get("share"), figures)
+        share = done.get("share")
+        seconds_left = None
+        if share is not None and done.get("saved"):
+            self._since = time.monotonic()
+            self._share_before = share
+        elif share is not None and share > self._share_before:
+            seconds = time.monotonic() - self._since
+            seconds_left = seconds * (1 - share) / (share - self._share_before)
+        self.show(share, figures, seconds_left)
 
 
 def reading(world: World, title: str) -> Progress:

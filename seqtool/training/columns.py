@@ -23,6 +23,11 @@ def learnt_parts(objective: Objective, record: EncodedRecord) -> list[Part]:
     return record.parts
 
 
+def has_users_columns(objective: Objective) -> bool:
+    """Say whether the objective is a user's own that stores columns."""
+    return not isinstance(objective, BuiltIn) and type(objective).columns is not Objective.columns
+
+
 def add_columns(objective: Objective, name: str, record: EncodedRecord, dataset: str) -> None:
     """Add the columns in place. If the objective cannot use the record, set its `error`."""
     if record.error is not None:

@@ -1,22 +1,18 @@
-"""The tokenised training data, at four bytes a token.
+"""The training data as every rank reads it: an index, and the token files that it points into.
 
-An item is what `train.batch_size` counts: one example, a chat's replies, or a whole record.
-Image tensors are not kept. A record with images goes to a temporary file as it was read, and is
-encoded again by the rank that runs it.
+Image tensors are not stored. A record with images is encoded again by the rank that runs it.
 """
 
 from __future__ import annotations
 
-import io
-import os
 import pickle
-import sys
 import tempfile
-from array import array
+import weakref
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
-from itertools import chain, groupby
-from typing import IO, Any, NamedTuple
+from functools import lru_cache, partial
+from itertools import accumulate, chain, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -24,13 +20,17 @@ from numpy.typing import NDArray
 
 from seqtool.config import DataConfig, ObjectiveConfig
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
+from seqtool.data.token_files import Tokens
 from seqtool.errors import DataError
-from seqtool.training.columns import learnt_parts
-from seqtool.training.objective_config import load_objective, objective_name
+from seqtool.runtime.array_file import slices
+from seqtool.training.index import NO_IMAGES, Index
+from seqtool.training.objective_config import objective_name
+from seqtool.training.objectives import Objective
+from seqtool.training.orders import SetItems
 from seqtool.types import EncodedRecord, Example, GlobalBatch, Ints, Part, Row
 
 _NOT_LOADED: Any = {"not loaded": True}  # tells the planner that an example has images
-_TOKEN = np.dtype(np.int32)  # a token that is no target is stored as ~id
+_TOKEN_BYTES = 4
 
 
 class StoredPart(NamedTuple):
@@ -43,201 +43,102 @@ class StoredPart(NamedTuple):
 
 
 class TrainingSet(RowEncoder):
-    """A training set holds the items of all data sets, numbered in the order of adding.
+    """A training set has the items of all data sets, numbered in the order of their rows.
 
-    The tokens go to `storage`, by default in memory. As a RowEncoder it gives its own items back,
-    so that a reference can score them without a second read of the data.
+    As a RowEncoder it gives its own items back, so that a reference can score them without a second
+    read of the data.
     """
 
     def __init__(
-        self, loaders: Sequence[Loader], config: ObjectiveConfig, storage: IO[bytes] | None = None
+        self,
+        loaders: Sequence[Loader],
+        config: ObjectiveConfig,
+        objective: Objective,
+        index: Index,
+        tokens: Sequence[Tokens],
     ) -> None:
+        """`tokens` are those of each token file, in the order that the index's addresses assume."""
         self.loaders = loaders
-        self.objective = load_objective(config)
+        self.objective = objective
         self.objective_name = objective_name(config)
         self.reference_sums: NDArray[np.float64] | None = None  # [pairs, 2]
         self.counts: dict[str, int] = {}  # what the objective has to say of the data
-        self.stop_ids: set[int] = set()  # the tokens that the model learns to stop with
-        self.part_names: list[str] = []  # by example, such as ", rejected"
-        self.windows = array("i")  # by example: the number that `example_name` puts into words
+        self.stop_ids = index.stop_ids
         self._names = [loader.name for loader in loaders]
-        self._tokens = storage or io.BytesIO()
-        self._digest = xxhash.xxh3_64()
-        # These three are by example. Each array of starts ends with the total, so that entry n
-        # spans starts[n] to starts[n + 1].
-        self._token_starts = array("q", [0])
-        self._target_starts = array("q", [0])
-        self._sides = array("i")
-        # These three are by item.
-        self._example_starts = array("q", [0])
-        self._sets = array("i")
-        self._rows = array("q")
-        # With `objective.reference_scores`, each part's StoredPart as five numbers.
-        self._parts = None if config.reference_scores is None else array("Q")
-        self._columns: dict[str, Any] = {}  # by target
-        # This maps each example with images to its row's offset in the temporary file, and its
-        # number in the record.
-        self._with_images: dict[int, tuple[int, int]] = {}
-        self._encoded_again = lru_cache(maxsize=1)(self._encode_again)
+        self._index = index
+        self._examples = index.examples
+        self._items = index.items
+        self._columns = dict(index.columns)
+        self._heads = [~np.array(head, np.int32) for head in index.heads]
+        self._tokens = tokens
+        self._addresses = [0, *accumulate(map(len, tokens))]  # where each file starts
+        self._image_rows: _ImageRows | None = None
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._items)
 
-    def example_lengths(self) -> Ints:
+    def sets(self) -> list[SetItems]:
+        """Return the items of each data set, for a Schedule."""
+        sets = []
+        for number, name in enumerate(self._names):
+            start = bisect_left(self._items["set"], number)
+            end = bisect_right(self._items["set"], number)
+            sets.append(SetItems(name, start, self._items["targets"][start:end]))
+        return sets
+
+    def example_lengths(self) -> NDArray[np.int32]:
         """Return the number of tokens in each example."""
-        return np.diff(self._token_starts)
+        return self._examples["length"]
 
-    def add(self, name: str, record: EncodedRecord) -> None:
-        """Add a record of the data set `name` that has something to learn from."""
-        self.stop_ids.update(record.stop_ids)
-        image_offset = self._store_row_if_images(name, record)
-        learnt = set(learnt_parts(self.objective, record))
-        first_number = 0  # of the part's first example, among all of the record's
-        for side, part in enumerate(record.parts):
-            if part in learnt:
-                self._add_part(name, record, side, first_number, image_offset)
-            first_number += len(part.examples)
-        if self.objective.unit != "example":
-            self._end_item(name, record)
-
-    def _store_row_if_images(self, name: str, record: EncodedRecord) -> int:
-        """Put a row with images in the temporary file, and return its offset. Others give 0."""
-        if not any(example.images for example in record.examples()):
-            return 0
-        offset = self._image_rows.seek(0, os.SEEK_END)
-        pickle.dump((name, record.row), self._image_rows)
-        return offset
-
-    def _add_part(
-        self, name: str, record: EncodedRecord, side: int, first_number: int, image_offset: int
-    ) -> None:
-        """Store the examples of the record's part `side` that have targets."""
-        part = record.parts[side]
-        by_example = self.objective.unit == "example"  # Otherwise the whole record is one item.
-        item = len(self)
-        first_target = self._target_starts[-1]
-        first_window = 1 if len(part.examples) > 1 else 0  # `example_name` gives 0 no name.
-        for index, example in enumerate(part.examples):
-            if not example.num_targets:
-                continue
-            if example.images:
-                self._with_images[len(self._sides)] = image_offset, first_number + index
-            self._store_columns(example, record.row.place)
-            self._store_tokens(example)
-            self._sides.append(0 if by_example else side)
-            self.part_names.append(sys.intern(record.part_name(side)))
-            window = first_window + index
-            self.windows.append(-part.replies[window - 1] if part.replies else window)
-            if by_example and not part.by_reply:
-                self._end_item(name, record)
-        # A chat's replies make one item, because they share their history.
-        if by_example and part.by_reply and part.num_targets:
-            self._end_item(name, record)
-        if self._parts is not None and part.num_targets:
-            tokens_hash = int(part.tokens_hash(), 16)
-            self._parts.extend([item, side, tokens_hash, first_target, self._target_starts[-1]])
-
-    def _store_tokens(self, example: Example) -> None:
-        stored = np.where(example.targets, example.tokens, ~example.tokens).astype(_TOKEN).tobytes()
-        self._tokens.write(stored)
-        self._digest.update(stored)
-        self._token_starts.append(self._token_starts[-1] + len(example.tokens))
-        self._target_starts.append(self._target_starts[-1] + example.num_targets)
-
-    def _store_columns(self, example: Example, place: str) -> None:
-        """A column is created by the first record that has it, and is filled back with defaults."""
-        columns = example.columns or {}
-        defaults = self.objective.column_defaults
-        # These are the columns that are new with this example, or missing from it.
-        for name in columns.keys() ^ self._columns.keys():
-            if self._sides and name not in defaults:
-                raise DataError(f"{place}: only some records have the column '{name}'.")
-            if name not in self._columns:
-                self._columns[name] = array("f", [defaults.get(name, 0)]) * self._target_starts[-1]
-        for name, stored in self._columns.items():
-            if name in columns:
-                values = columns[name]
-            else:
-                values = np.full(example.num_targets, defaults[name])
-            stored.frombytes(values.astype(np.float32).tobytes())
-
-    def _end_item(self, name: str, record: EncodedRecord) -> None:
-        self._example_starts.append(len(self._sides))
-        self._sets.append(self._names.index(name))
-        self._rows.append(record.row.index)
-
-    def fingerprint(self) -> str:
-        """Hash all that was added. train.json stores this, so its definition must not change."""
-        digest = self._digest.copy()
-        sides = np.array(self._sides).astype(np.int8).tobytes()
-        for values in (self._token_starts, sides, self._example_starts):
-            digest.update(values)
-        for name in sorted(self._columns):
-            digest.update(self._columns[name])
-        return digest.hexdigest()
+    def name_of(self, number: int) -> tuple[str, int]:
+        """Return the name of an example's part, and the number that `example_name` takes."""
+        example = self._examples[number]
+        return self._index.part_names[example["part_name"]], int(example["window"])
 
     def origin(self, item: int) -> tuple[str, int]:
         """Return the name of an item's data set, and its record's index there."""
-        return self._names[self._sets[item]], self._rows[item]
+        entry = self._items[item]
+        return self._names[entry["set"]], int(entry["row"])
 
-    def stored_parts(self, items: Sequence[int]) -> Iterator[StoredPart]:
-        """Yield the parts that have a target in any of `items`."""
-        reached = np.zeros(self._target_starts[-1], np.bool_)
-        for item in items:
-            reached[self.targets_of(item)] = True
-        for row in np.array(self._parts, np.uint64).reshape(-1, 5):
-            item, number, tokens_hash, start, end = row.tolist()
-            if reached[start:end].any():
-                yield StoredPart(item, number, f"{tokens_hash:016x}", slice(start, end))
+    def fingerprint(self) -> str:
+        """Hash the whole data. train.json stores this, so its definition must not change."""
+        digest = xxhash.xxh3_64()
+        for part in slices(len(self._examples)):
+            for tokens in self._tokens_in_runs(part):
+                digest.update(tokens.data)
+        for starts in _starts(self._examples["length"]):
+            digest.update(starts.data)
+        for part in slices(len(self._examples)):
+            digest.update(self._examples["side"][part].astype(np.int8).data)
+        for starts in _starts(self._items["examples"]):
+            digest.update(starts.data)
+        for name in sorted(self._columns):
+            digest.update(self._columns[name].data)
+        return digest.hexdigest()
 
-    def has_column(self, name: str) -> bool:
-        return name in self._columns
+    def _tokens_in_runs(self, part: slice) -> Iterator[Tokens]:
+        """Yield some examples' tokens in order. Those that lie end to end are read together."""
+        examples = self._examples[part]
+        addresses = examples["address"]
+        ends = addresses + examples["length"]
+        head_lengths = np.array([len(head) for head in self._heads])[examples["head"]]
+        if head_lengths.any() or examples["context"].any():
+            yield from map(self._tokens_of, range(part.start, part.stop))
+            return
+        breaks = np.flatnonzero(addresses[1:] != ends[:-1])
+        for start, end in zip(
+            addresses[np.r_[0, breaks + 1]], ends[np.r_[breaks, -1]], strict=True
+        ):
+            yield from self._stored(int(start), int(end))
 
-    def column(self, name: str) -> NDArray[np.float32]:
-        """Return a writable view of a column. No record can be added while the view is alive."""
-        return np.frombuffer(self._columns[name], np.float32)
-
-    def targets_of(self, item: int) -> slice:
-        """Return where an item's values lie in a column."""
-        first, end = self._example_starts[item : item + 2]
-        return slice(self._target_starts[first], self._target_starts[end])
-
-    def _examples_of(self, item: int) -> range:
-        """Return the numbers of an item's examples."""
-        return range(self._example_starts[item], self._example_starts[item + 1])
-
-    def empty_reference(self, top_k: int = 0) -> NDArray[Any]:
-        """Return an array with NaN for each log-prob that the objective needs of its reference."""
-        targets = self._target_starts[-1]
-        if self.objective.reference == "pair sums":
-            return np.full((len(self), 2), np.nan)
-        if self.objective.reference == "top-k":
-            fields = [("top_ids", np.int32, (top_k,)), ("top_logprobs", np.float32, (top_k,))]
-            return np.full(targets, np.array((0, np.nan), fields))
-        return np.full(targets, np.nan, np.float32)
-
-    def is_covered(self, logprobs: NDArray[Any], items: Ints) -> bool:
-        """Say whether a reference pass has reached all of `items`."""
-        if self.objective.reference == "pair sums":
-            return not np.isnan(logprobs[items]).any()
-        first_examples = np.array(self._example_starts)[items]
-        first_targets = np.array(self._target_starts)[first_examples]
-        return not np.isnan(logprobs[first_targets]).any()
-
-    def set_reference(self, logprobs: NDArray[Any]) -> None:
-        if self.objective.reference == "pair sums":
-            self.reference_sums = logprobs
-        elif self.objective.reference == "top-k":
-            self._columns |= {name: logprobs[name] for name in ("top_ids", "top_logprobs")}
-        else:
-            self._columns["reference_logprobs"] = logprobs
+    # Examples
 
     def batch(self, items: Ints) -> GlobalBatch:
         """Return the examples of `items`, without image tensors. `with_images` loads those."""
         ranges = [self._examples_of(item) for item in items.tolist()]
         numbers = list(chain.from_iterable(ranges))
         owners = np.repeat(np.arange(len(items)), [len(examples) for examples in ranges])
-        sides = np.array([self._sides[number] for number in numbers])
+        sides = self._examples["side"][numbers].astype(np.int64)
         # A bundle is the examples of one of the objective's units: a record, a part or an example.
         begins_bundle = np.diff(owners, prepend=-1) > 0
         if self.objective.unit == "example":
@@ -248,16 +149,120 @@ class TrainingSet(RowEncoder):
         examples = [self._example(number) for number in numbers]
         return GlobalBatch(items, examples, np.array(numbers), owners, sides, bundles)
 
+    def _examples_of(self, item: int) -> range:
+        """Return the numbers of an item's examples."""
+        entry = self._items[item]
+        first = int(entry["first_example"])
+        return range(first, first + int(entry["examples"]))
+
     def _example(self, number: int) -> Example:
-        start, end = self._token_starts[number : number + 2]
-        self._tokens.seek(start * _TOKEN.itemsize)
-        content = self._tokens.read((end - start) * _TOKEN.itemsize)
-        stored = np.frombuffer(content, _TOKEN).astype(np.int64)
+        entry = self._examples[number]
+        stored = self._tokens_of(number).astype(np.int64)
         targets = stored >= 0
-        images = _NOT_LOADED if number in self._with_images else None
-        span = slice(self._target_starts[number], self._target_starts[number + 1])
+        images = None if entry["images"] == NO_IMAGES else _NOT_LOADED
+        span = _targets_of(entry)
         columns = {name: np.array(values[span]) for name, values in self._columns.items()}
         return Example(np.where(targets, stored, ~stored), targets, images, columns)
+
+    def _tokens_of(self, number: int) -> Tokens:
+        """Return an example's tokens, with ~id for each that is no target."""
+        address, length, head_number, context, *_ = self._examples[number].item()
+        head = self._heads[head_number]
+        tokens = np.concatenate([head, *self._stored(address, address + length - len(head))])
+        if context:
+            leading = tokens[: len(head) + context]
+            np.minimum(leading, ~leading, out=leading)  # Of an id and ~id, the lower is ~id.
+        return tokens
+
+    def _stored(self, start: int, end: int) -> Iterator[Tokens]:
+        """Yield the tokens between two addresses. A joined text's window may span several files."""
+        number = bisect_right(self._addresses, start) - 1
+        while start < end:
+            first = self._addresses[number]
+            yield self._tokens[number][start - first : end - first]
+            number += 1
+            start = self._addresses[number]
+
+    # Images
+
+    def read_image_rows(self) -> None:
+        """Keep the rows that have images, for `with_images`. This reads all the data."""
+        self._image_rows = _ImageRows(self.loaders)
+
+    @property
+    def has_images(self) -> bool:
+        if self._image_rows is None:
+            return False
+        return bool((self._examples["images"] != NO_IMAGES).any())
+
+    def with_images(self, number: int, example: Example) -> Example:
+        """Return the stored example `number` with its image tensors, by encoding its row again."""
+        if not example.images:
+            return example
+        assert self._image_rows is not None
+        item = self._items[bisect_right(self._items["first_example"], number) - 1]
+        record = self._image_rows.encoded(int(item["set"]), int(item["row"]))
+        place = self._examples[number]["images"]
+        again = list(record.examples())[place : place + 1]
+        if not again or not np.array_equal(again[0].tokens, example.tokens):
+            cause = record.error or "its images have changed since the run began"
+            raise DataError(f"{record.row.place}: {cause}")
+        return again[0]
+
+    # Columns
+
+    def has_column(self, name: str) -> bool:
+        return name in self._columns
+
+    def column(self, name: str) -> NDArray[np.float32]:
+        """Return a column, which is writable only while the index is being built."""
+        return self._columns[name]
+
+    def targets_of(self, item: int) -> slice:
+        """Return where an item's values lie in a column."""
+        return _targets_of(self._items[item])
+
+    # The reference
+
+    def stored_parts(self, items: Sequence[int]) -> Iterator[StoredPart]:
+        """Yield the parts that have a target in any of `items`."""
+        reached = np.zeros(self._index.num_targets, np.bool_)
+        for item in items:
+            reached[self.targets_of(item)] = True
+        for entry in self._index.parts:
+            targets = _targets_of(entry)
+            if reached[targets].any():
+                item, number, tokens_hash, *_ = entry.item()
+                yield StoredPart(item, number, f"{tokens_hash:016x}", targets)
+
+    def empty_reference(self, top_k: int = 0) -> NDArray[Any]:
+        """Return an array with NaN for each log-prob that the objective needs of its reference."""
+        shape = self.reference_shape()
+        if self.objective.reference == "pair sums":
+            return np.full(shape, np.nan)
+        if self.objective.reference == "top-k":
+            fields = [("top_ids", np.int32, (top_k,)), ("top_logprobs", np.float32, (top_k,))]
+            return np.full(shape, np.array((0, np.nan), fields))
+        return np.full(shape, np.nan, np.float32)
+
+    def reference_shape(self) -> tuple[int, ...]:
+        if self.objective.reference == "pair sums":
+            return len(self), 2
+        return (self._index.num_targets,)
+
+    def is_covered(self, logprobs: NDArray[Any], items: Ints) -> bool:
+        """Say whether a reference pass has reached all of `items`."""
+        if self.objective.reference == "pair sums":
+            return not np.isnan(logprobs[items]).any()
+        return not np.isnan(logprobs[self._items["first_target"][items]]).any()
+
+    def set_reference(self, logprobs: NDArray[Any]) -> None:
+        if self.objective.reference == "pair sums":
+            self.reference_sums = logprobs
+        elif self.objective.reference == "top-k":
+            self._columns |= {name: logprobs[name] for name in ("top_ids", "top_logprobs")}
+        else:
+            self._columns["reference_logprobs"] = logprobs
 
     def stored_loaders(self, waves: Sequence[Ints]) -> list[Loader]:
         """Make a loader for each data set over its items in `waves`, from `Schedule.waves`."""
@@ -269,19 +274,19 @@ class TrainingSet(RowEncoder):
     def _stand_ins(self, data_set: int, waves: Sequence[Ints]) -> Iterator[Row]:
         """Yield a row for each item of one data set, which `encode` turns into its examples."""
         for wave, items in enumerate(waves):
-            for item in items.tolist():
-                if self._sets[item] == data_set:
-                    yield self._stand_in(item, wave)
+            for item in items[self._items["set"][items] == data_set].tolist():
+                yield self._stand_in(item, wave)
 
     def _stand_in(self, item: int, wave: int) -> Row:
         numbers = self._examples_of(item)
-        num_tokens = self._token_starts[numbers.stop] - self._token_starts[numbers.start]
-        has_images = any(number in self._with_images for number in numbers)
+        examples = self._examples[numbers.start : numbers.stop]
+        has_images = bool((examples["images"] != NO_IMAGES).any())
         name, row = self.origin(item)
         # The journal needs a unique index, and a row may have made several items.
         index = item if self.objective.unit == "example" else row
         fields = {"item": item, "wave": wave, "images": has_images}
-        return Row(index, f"{name} row {row}", fields, size=num_tokens * _TOKEN.itemsize)
+        size = int(examples["length"].sum()) * _TOKEN_BYTES
+        return Row(index, f"{name} row {row}", fields, size=size)
 
     def blocks(self, rows: Iterable[Row], scale: int = 1) -> Iterator[list[Row]]:
         """No block spans two waves, so a wave's batches do not depend on those after it."""
@@ -293,34 +298,44 @@ class TrainingSet(RowEncoder):
         for record in records:
             item = record.row.fields["item"]
             for number in self._examples_of(item):
-                side = self._sides[number]
+                side = self._examples[number]["side"]
                 example = self._example(number)
                 while len(record.parts) <= side:
                     record.parts.append(Part([]))
                 record.parts[side].examples.append(self.with_images(number, example))
         return records
 
-    @property
-    def has_images(self) -> bool:
-        return bool(self._with_images)
 
-    def with_images(self, number: int, example: Example) -> Example:
-        """Return the stored example `number` with its image tensors, by encoding its row again."""
-        if not example.images:
-            return example
-        offset, place = self._with_images[number]
-        record = self._encoded_again(offset)
-        again = list(record.examples())[place : place + 1]
-        if not again or not np.array_equal(again[0].tokens, example.tokens):
-            cause = record.error or "its images have changed since the run began"
-            raise DataError(f"{record.row.place}: {cause}")
-        return again[0]
+def _targets_of(entry: Any) -> slice:
+    """Return where the values of an example, an item or a part lie in a column."""
+    first = int(entry["first_target"])
+    return slice(first, first + int(entry["targets"]))
 
-    def _encode_again(self, offset: int) -> EncodedRecord:
-        self._image_rows.seek(offset)
-        name, row = pickle.load(self._image_rows)
-        return self.loaders[self._names.index(name)].encoder.encode([row])[0]
 
-    @cached_property
-    def _image_rows(self) -> IO[bytes]:
-        return tempfile.TemporaryFile()
+def _starts(sizes: NDArray[Any]) -> Iterator[Ints]:
+    """Yield in pieces where each of `sizes` starts when they lie end to end, and then their sum."""
+    ends = np.zeros(1, np.int64)
+    yield ends
+    for part in slices(len(sizes)):
+        ends = ends[-1] + np.cumsum(sizes[part], dtype=np.int64)
+        yield ends
+
+
+class _ImageRows:
+    """These rows lie in a temporary file as they were read, since they may hold images' bytes."""
+
+    def __init__(self, loaders: Sequence[Loader]) -> None:
+        self._loaders = loaders
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  # It lives as long as this object.
+        weakref.finalize(self, self._file.close)
+        self._offsets: dict[tuple[int, int], int] = {}  # by data set and row
+        for number, loader in enumerate(loaders):
+            for row in filter(loader.encoder.has_images, loader.rows()):
+                self._offsets[number, row.index] = self._file.tell()
+                pickle.dump(row, self._file)
+        self.encoded = lru_cache(maxsize=1)(self._encode)
+
+    def _encode(self, data_set: int, row: int) -> EncodedRecord:
+        self._file.seek(self._offsets[data_set, row])
+        # Unpickling is safe, as no other process can reach the file.
+        return self._loaders[data_set].encoder.encode([pickle.load(self._file)])[0]

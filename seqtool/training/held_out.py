@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seqtool.data.loader import Loader
+from seqtool.data.token_files import pack
 from seqtool.errors import DataError
 from seqtool.metrics.change import Terms, TermsByFigure
 from seqtool.metrics.intervals import RatioSample
@@ -19,6 +20,8 @@ from seqtool.runtime.stop import StopFlag
 from seqtool.runtime.world import World
 from seqtool.training.columns import add_columns, learnt_parts
 from seqtool.training.examples import TrainingSet
+from seqtool.training.index import NO_IMAGES, IndexBuilder
+from seqtool.training.objective_config import load_objective, objective_name
 from seqtool.training.objectives import BuiltIn, Objective, Step
 from seqtool.types import EncodedRecord, GlobalBatch
 
@@ -43,28 +46,33 @@ class HeldOut:
 
     @classmethod
     def read(cls, loader: Loader, config: ObjectiveConfig, world: World) -> HeldOut:
-        data = TrainingSet([loader], config)
-        held_out = cls(data)
+        """Read a validation set into memory. Every rank calls this, and gets all of it."""
+        objective = load_objective(config)
+        with_parts = config.reference_scores is not None
+        builder = IndexBuilder(objective, 0, with_parts)
+        tokens = []
+        causes = []
         for block in loader.blocks(world, world.size):
+            tokens.append(pack(block)["tokens"])
             for record in block:
-                held_out._add(loader.name, record)
-        if len(data) and isinstance(data.objective, BuiltIn):
+                add_columns(objective, objective_name(config), record, loader.name)
+                if record.error is None and _has_targets(objective, record):
+                    builder.add(record)
+                else:
+                    builder.pass_over(record)
+                    causes.append(f"{record.row.place}: {record.error or 'it lacks targets'}")
+        index = builder.finish()
+        data = TrainingSet([loader], config, objective, index, tokens)
+        if (index.examples["images"] != NO_IMAGES).any():
+            data.read_image_rows()
+        if len(data) and isinstance(objective, BuiltIn):
             try:
-                data.objective.complete(data)
+                objective.complete(data)
             except DataError as error:  # The set still has eval-ppl's figures.
-                return cls(TrainingSet([loader], config), first_cause=str(error))
-        return held_out
-
-    def _add(self, name: str, record: EncodedRecord) -> None:
-        """Store a record of the data set `name`, or count it as left out."""
-        data = self.data
-        add_columns(data.objective, data.objective_name, record, name)
-        if record.error is None and _has_targets(data.objective, record):
-            data.add(name, record)
-            return
-        self.left_out += 1
-        if not self.first_cause:
-            self.first_cause = f"{record.row.place}: {record.error or 'it lacks targets'}"
+                nothing = IndexBuilder(objective, 0, with_parts).finish()
+                empty = TrainingSet([loader], config, objective, nothing, [])
+                return cls(empty, first_cause=str(error))
+        return cls(data, len(causes), causes[0] if causes else "")
 
     def figures(
         self, trainer: Trainer, world: World, stop: StopFlag

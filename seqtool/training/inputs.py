@@ -75,6 +75,9 @@ def resolve_training(config: Config, job: Job) -> TrainInputs:
         config, job, has_groups=False, also_read=objective.reads, commits=stored_commits(record)
     )
     config = common.config
+    store = job.token_store(config)
+    data_sets = [replace(data_set, store=store) for data_set in common.data_sets]
+    common = replace(common, data_sets=data_sets)
     world.on_main(partial(check_starting_models, config, common.models, job.folder))
     _check_reference(config, objective)
     _check_settings(config)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from seqtool.config import Config, DataConfig
 from seqtool.data.loader import Loader
 from seqtool.data.tokenize.settings import within_trained_window
 from seqtool.prepare.inputs import DataSet
 from seqtool.prepare.setup import Setup
+from seqtool.training.columns import has_users_columns
 from seqtool.training.inputs import TrainInputs
-from seqtool.training.objectives import Objective
-from seqtool.types import Purpose
+from seqtool.training.objectives import BuiltIn, Objective
+from seqtool.types import Purpose, TokenizerInfo
+
+if TYPE_CHECKING:
+    from seqtool.data.tokenize.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -37,18 +43,43 @@ def objective_loader(
     data_set: DataSet, purpose: Purpose, setup: Setup, objective: Objective
 ) -> Loader:
     """Make the loader of a set of training data, or of a validation set."""
-    protocol = setup.config.protocol
+    config = setup.config
+    encoder = objective_encoder(data_set.data, purpose, config, setup.vocabulary, objective)
+    loader = Loader(
+        data_set.data, data_set.rows, encoder, config.collator, config.parallel.sp_degree
+    )
+    return setup.with_store(loader)
+
+
+def objective_encoder(
+    data: DataConfig,
+    purpose: Purpose,
+    config: Config,
+    vocabulary: TokenizerInfo,
+    objective: Objective,
+) -> Encoder:
+    """Make the encoder of a data set. collate-check does so too, and so gets train's tokens."""
+    from seqtool.data.tokenize.encoder import Encoder
+
+    protocol = config.protocol
     # Only a validation set has groups, and its rows must stay apart for them.
-    if data_set.data.group_by is not None:
+    if data.group_by is not None:
         protocol = replace(protocol, join=None)
     # Validation keeps text to the trained window, but cuts chats only as training does. So the
     # protocol gets that window, and the vocabulary loses it.
-    protocol = within_trained_window(protocol, data_set.data, purpose, setup.vocabulary)
-    return setup.record_loader(
-        data_set,
+    protocol = within_trained_window(protocol, data, purpose, vocabulary)
+    # A user's columns, a unit above the example and stored scores are all of a whole part.
+    needs_whole_part = (
+        has_users_columns(objective)
+        or (objective.unit != "example" and not isinstance(objective, BuiltIn))
+        or config.objective.reference_scores is not None
+    )
+    return Encoder(
+        replace(vocabulary, trained_window=None),
+        data,
+        protocol,
         purpose,
-        protocol=protocol,
-        vocabulary=replace(setup.vocabulary, trained_window=None),
         chosen_only=objective.chosen_only and purpose == "train",
         also_read=list(objective.reads),
+        whole_join=needs_whole_part and purpose == "train",
     )

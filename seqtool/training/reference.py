@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from seqtool.messages import warn
 from seqtool.prepare.pipelines import quiet_pipeline, resumable_pipeline
 from seqtool.prepare.provenance import token_settings
+from seqtool.runtime.array_file import mapped
 from seqtool.runtime.files import atomic_write
 from seqtool.training.examples import TrainingSet
 from seqtool.training.record import RecordWriter
@@ -48,11 +49,10 @@ class ReferencePass:
             run.data.set_reference(logprobs)
         elif run.objective.reference in ("tokens", "pair sums"):
             self._held_out_sets = [held_out.data for held_out in run.validator.held_out.values()]
-            saved = run.world.on_main(self._read_saved)
-            if saved is None:
-                self._scores_training_set = True
+            if run.world.on_main(self._has_saved):
+                run.data.set_reference(mapped(run.folder.reference))
             else:
-                run.data.set_reference(saved)
+                self._scores_training_set = True
 
     def score(self, engine: Engine) -> None:
         """Score what is left, with `engine` as the reference. Every rank calls this."""
@@ -64,7 +64,8 @@ class ReferencePass:
         if self._scores_training_set:
             with resumable_pipeline(runner, run.attempt, run.setup, "reference on ") as pipeline:
                 logprobs = _score_items(pipeline, run.data, run.schedule.waves())
-                run.data.set_reference(run.world.on_main(partial(self._save, logprobs)))
+                run.world.on_main(partial(self._save, logprobs))
+                run.data.set_reference(mapped(run.folder.reference))
                 self._record.write(engine)
             self._scores_training_set = False
         for data in self._held_out_sets:
@@ -81,37 +82,34 @@ class ReferencePass:
         items = run.schedule.used_items().tolist()
         return scores.read(run.data, items, settings, run.setup.vocabulary.size)
 
-    def _save(self, logprobs: NDArray[Any]) -> NDArray[Any]:
+    def _save(self, logprobs: NDArray[Any]) -> None:
         path = self._run.folder.reference
         with atomic_write(path, "wb") as file:
             np.save(file, logprobs)
         self._record.note_checksums([path])
-        return logprobs
 
-    def _read_saved(self) -> NDArray[Any] | None:
-        """Return the saved log-probs, unless they are absent, damaged or too few for this run."""
+    def _has_saved(self) -> bool:
+        """Say whether there are saved log-probs that are sound, and enough for this run."""
         run = self._run
         path = run.folder.reference
         if not run.attempt.resumes or not path.exists():
-            return None
+            return False
         if run.attempt.record is not None and not run.attempt.record.matches_checksum(path):
             run.folder.keep_damaged_copy(path)
-            return None
+            return False
         try:
-            saved = np.array(np.load(path))
+            saved = mapped(path)
         except (ValueError, EOFError):  # An old record lists no checksum of the file.
             warn(f"{path} is damaged, so it is computed again.")
-            return None
-        if saved.shape != run.data.empty_reference().shape:
-            return None
-        if not run.data.is_covered(saved, run.schedule.used_items()):
-            return None
-        return saved
+            return False
+        if saved.shape != run.data.reference_shape():
+            return False
+        return run.data.is_covered(saved, run.schedule.used_items())
 
 
 def _score_items(pipeline: Pipeline, data: TrainingSet, waves: list[Ints]) -> NDArray[Any]:
     """Score the stored examples in `waves`. Rank 0 gets the log-probs, with NaN for the rest."""
-    logprobs = data.empty_reference()
+    logprobs = data.empty_reference() if pipeline.world.is_main else np.empty(0)
     for loader in data.stored_loaders(waves):
         for scored in pipeline.score(loader):
             item = scored.encoded.row.fields["item"]

@@ -6,68 +6,103 @@ of one data-parallel rank on a CPU, unless `collator.max_tokens` names another b
 
 from __future__ import annotations
 
-import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import cast
 
 from seqtool.audit.auditor import BatchAudit
-from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Tally
 from seqtool.audit.view import Member
-from seqtool.config import Config
 from seqtool.data.loader import Loader
+from seqtool.data.readers import CheckedRows
+from seqtool.data.token_store import StoredTokens, vocabulary_key
 from seqtool.engine.budget import training_batching
-from seqtool.errors import DataError
 from seqtool.messages import warn
+from seqtool.prepare.collate_check import Check, Learnt
+from seqtool.prepare.inputs import DataSet, scan_data
+from seqtool.prepare.job import Job
 from seqtool.report.progress import reading
 from seqtool.runtime.world import World
-from seqtool.training.dataset_builder import DatasetBuilder
 from seqtool.training.examples import TrainingSet
-from seqtool.training.objectives import BuiltIn
-from seqtool.training.schedule import Schedule
-from seqtool.types import EncodedRecord, GlobalBatch, Part, Row, TokenizerInfo
+from seqtool.training.loaders import objective_encoder
+from seqtool.training.objective_config import objective_name
+from seqtool.training.objectives import Objective
+from seqtool.training.schedule import Schedule, check_length_and_mix
+from seqtool.training.store import StoredData, open_training_data
+from seqtool.types import EncodedRecord, GlobalBatch, Part, Row
 
 
-def rehearse(
-    config: Config,
-    vocabulary: TokenizerInfo,
-    loaders: list[Loader],
-    tallies: dict[str, Tally],
-    folder: Path,
-    world: World,
-) -> None:
-    """Every rank calls this, and adds its share of the findings to its `tallies`."""
-    audit = BatchAudit(config, vocabulary, tallies)
+@dataclass(frozen=True)
+class _Observer:
+    """The observer audits the examples that the build of the index leaves out."""
+
+    audit: BatchAudit
+    tallies: dict[str, Tally]
+    why: str
+
+    def note_unused(self, members: list[Member]) -> None:
+        if not members:
+            return
+        targets = sum(member.example.num_targets for member in members)
+        counts = self.tallies[members[0].dataset].counts
+        counts.update(unused_sequences=len(members), unused_target_tokens=targets)
+        self.audit.audit_unused(members, self.why)
+
+
+def rehearse(check: Check, objective: Objective, job: Job) -> Learnt:
+    """Every rank calls this, and adds its share of the findings to the check's tallies.
+
+    The data stays in the token store, where train finds it.
+    """
+    config = check.config
+    world = job.world
+    check_length_and_mix(config.train, [loader.name for loader in check.loaders])
+    audit = BatchAudit(config, check.vocabulary, check.tallies)
     audit.batching = training_batching(audit.batching, config, None)
-    # The tokens go to disk, so that data of any size is checked in little memory.
-    with tempfile.TemporaryFile(dir=folder if world.is_main else None) as storage:
-        data = TrainingSet(loaders, config.objective, storage)
-        for loader in loaders:
-            _add_data_set(data, loader, RuleSet(config.check), world, audit)
-        one_epoch = replace(config.train, steps=None, epochs=1)
-        schedule = Schedule(one_epoch, len(data), config.seed, lr=0)
-        world.on_each(partial(_audit_steps, data, schedule, world, audit))
-        _check_grouping(data, world, audit)
+    data_sets, loaders = _as_train_reads(check, objective, job)
+    why = f"Not trained on, under objective={objective_name(config.objective)}"
+    observer = _Observer(audit, check.tallies, why)
+    stored = open_training_data(
+        config, data_sets, loaders, job.token_store(config), world, observer
+    )
+    data = stored.data
+    learnt = Learnt(scans={data_set.name: data_set.scan for data_set in data_sets})
+    if not len(data):
+        return learnt
+
+    schedule = Schedule(config.train, data.sets(), config.seed, lr=0)
+    one_epoch = schedule.with_settings(replace(config.train, steps=None, tokens=None, epochs=1))
+    world.on_each(partial(_audit_steps, data, one_epoch, world, audit))
+    if world.is_main:
+        _pass_on_verdict(stored, check.tallies)
+    if one_epoch.steps:
+        for share in schedule.set_shares():
+            learnt.sets[share.name] = {"tokens": share.tokens, "epochs": share.epochs}
+    return learnt
 
 
-def _add_data_set(
-    data: TrainingSet, loader: Loader, rules: RuleSet, world: World, audit: BatchAudit
-) -> None:
-    """Add a loader's records to `data`, and audit the examples that training would leave out."""
-    why = f"Not trained on, under objective={data.objective_name}"
-    # Every rank sees every record, and rank 0 alone counts them.
-    tally = audit.tallies[loader.name] if world.is_main else Tally(loader.name)
-    builder = DatasetBuilder(data, rules, tally)
-    with reading(world, loader.name) as progress:
-        for number, block in enumerate(loader.blocks(world)):
-            unused = builder.add(block)
-            targets = sum(member.example.num_targets for member in unused)
-            tally.counts.update(unused_sequences=len(unused), unused_target_tokens=targets)
-            if number % world.size == world.rank:
-                with world.busy():
-                    audit.audit_unused(unused, why)
-            progress.advance({"records": len(block)})
+def _as_train_reads(
+    check: Check, objective: Objective, job: Job
+) -> tuple[list[DataSet], list[Loader]]:
+    """Scan the data sets, and give them train's loaders, so that the store's keys are train's."""
+    config = check.config
+    store = job.token_store(config)
+    with job.world.at_own_pace():
+        key = vocabulary_key(check.vocabulary)
+    data_sets = []
+    loaders = []
+    for loader in check.loaders:
+        data = replace(loader.data, group_by=None)
+        data_set = replace(DataSet.of_records(data, objective.reads), store=store)
+        if config.check.write_clean:  # Its rows have every column, and so are not train's.
+            data_set = DataSet(data, cast(CheckedRows, loader.rows))
+        data_sets.append(scan_data(data_set, config, job.world, strict=False))
+        encoder = objective_encoder(data, "train", config, check.vocabulary, objective)
+        stored = StoredTokens.of(store, key, encoder.identity())
+        loaders.append(
+            replace(loader, data=data, rows=data_set.rows, encoder=encoder, stored=stored)
+        )
+    return data_sets, loaders
 
 
 def _audit_steps(data: TrainingSet, schedule: Schedule, world: World, audit: BatchAudit) -> None:
@@ -79,21 +114,15 @@ def _audit_steps(data: TrainingSet, schedule: Schedule, world: World, audit: Bat
             progress.advance({"share": min((step + world.size - 1) / schedule.steps, 1)})
 
 
-def _check_grouping(data: TrainingSet, world: World, audit: BatchAudit) -> None:
-    """Let the objective see the whole data, as it does before training, and pass on its verdict."""
-    if not len(data) or not isinstance(data.objective, BuiltIn):
-        return
-    try:
-        _, warning = data.objective.complete(data)
-    except DataError as refusal:
+def _pass_on_verdict(stored: StoredData, tallies: dict[str, Tally]) -> None:
+    """Tell what the objective has said of the data as a whole."""
+    if stored.warning:
+        warn(stored.warning)
+    if stored.refusal:
         # It becomes a finding, because the other findings may well be its cause.
-        if world.is_main:
-            for item in range(len(data)):
-                dataset, row = data.origin(item)
-                audit.tallies[dataset].flag("bad-grouping", Row(row, "", {}), str(refusal))
-        return
-    if warning and world.is_main:
-        warn(warning)
+        for item in range(len(stored.data)):
+            dataset, row = stored.data.origin(item)
+            tallies[dataset].flag("bad-grouping", Row(row, "", {}), stored.refusal)
 
 
 def _members(data: TrainingSet, batch: GlobalBatch) -> list[Member]:
@@ -109,6 +138,6 @@ def _members(data: TrainingSet, batch: GlobalBatch) -> list[Member]:
         example = data.with_images(number, example)
         record.parts[min(side, 1)].examples.append(example)  # collator=preference pairs them.
         name = f"{dataset} row {row}" if len(data.loaders) > 1 else f"row {row}"
-        name += data.part_names[number]
-        members.append(Member(example, record, dataset, name, data.windows[number]))
+        part_name, window = data.name_of(number)
+        members.append(Member(example, record, dataset, name + part_name, window))
     return members

@@ -8,10 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from seqtool.audit.rules import RuleSet
-from seqtool.audit.tally import Tally
 from seqtool.config import Config
-from seqtool.errors import ConfigError
+from seqtool.errors import ConfigError, DataError
 from seqtool.figures import TrainingFigures
 from seqtool.messages import say, warn
 from seqtool.prepare.attempt import Attempt, identify_early, identify_fully, say_finished
@@ -21,20 +19,19 @@ from seqtool.prepare.placement import TrainingNeeds
 from seqtool.prepare.setup import Setup, set_up
 from seqtool.report.collate_check import weights_phrase
 from seqtool.report.console import print_opening
-from seqtool.report.progress import reading
 from seqtool.report.train import warn_of_findings
 from seqtool.runs.lock import lock_run_dir
 from seqtool.runs.record import RunRecord
 from seqtool.runs.run_folder import StoredRun
 from seqtool.runtime.world import World
-from seqtool.training.dataset_builder import DatasetBuilder
+from seqtool.training.dataset_builder import refuse_empty, refuse_faults
 from seqtool.training.examples import TrainingSet
 from seqtool.training.folder import TrainFolder
 from seqtool.training.inputs import TrainInputs
 from seqtool.training.learning_rate import check_rates
 from seqtool.training.loaders import Loaders, make_loaders
 from seqtool.training.objective_config import objective_name, objective_settings
-from seqtool.training.objectives import BuiltIn, Objective
+from seqtool.training.objectives import Objective
 from seqtool.training.reference_scores import ReferenceScores
 from seqtool.training.rerun import (
     asks_for_samples,
@@ -42,7 +39,8 @@ from seqtool.training.rerun import (
     follow_corrections,
     repeats_finished_run,
 )
-from seqtool.training.schedule import Schedule, peak_lr
+from seqtool.training.schedule import Schedule, check_length_and_mix, peak_lr
+from seqtool.training.store import StoredData, open_training_data
 from seqtool.training.validation import Validator, prepare_validator
 
 
@@ -110,9 +108,12 @@ def identify_training(inputs: TrainInputs, stored: StoredRun | None, world: Worl
         "seed": config.seed,
         "objective": objective_name(config.objective),
         "train.lr": peak_lr(train, inputs.objective.default_lr, inputs.trains_adapter),
-        "train.epochs": None if train.steps else train.epochs,
+        "train.epochs": None if train.steps or train.tokens else train.epochs,
         **objective_settings(config.objective, inputs.objective),
     }
+    shares = check_length_and_mix(train, [data_set.name for data_set in inputs.common.data_sets])
+    if shares is not None:
+        computation["train.mix"] = shares
     has_only_journal = stored is not None and stored.record is None
     holds_work = has_only_journal or bool(world.on_main(inputs.folder.list_work))
     return identify_early(
@@ -147,10 +148,10 @@ def prepare_training(inputs: TrainInputs, attempt: Attempt, job: Job) -> Trainin
         computation["objective.reference_scores"] = scores.fingerprint if scores else None
     attempt = identify_fully(attempt, setup, loaders.training, computation)
     setup = replace(setup, models=attempt.inputs.models)  # They have their fingerprints by now.
-    data = TrainingSet(loaders.training, config.objective)
-    datasets = _fill(data, setup)
-    tokens_fingerprint = data.fingerprint()
-    attempt = follow_corrections(attempt, folder, tokens_fingerprint, datasets, world)
+    store = job.token_store(config)
+    stored = open_training_data(config, attempt.inputs.data_sets, loaders.training, store, world)
+    datasets = _accept(stored, world)
+    attempt = follow_corrections(attempt, folder, stored.fingerprint, datasets, world)
     saved_step = world.on_main(folder.checkpoints.last_step)
     validator = prepare_validator(
         attempt, setup, objective, inputs.valid_sets, loaders, scores, saved_step
@@ -159,15 +160,17 @@ def prepare_training(inputs: TrainInputs, attempt: Attempt, job: Job) -> Trainin
     has_finished = False
     if attempt.record is not None and repeats_finished_run(attempt, folder, world):
         has_finished = world.on_main(partial(folder.verify, attempt.record))
-    schedule = Schedule(config.train, len(data), config.seed, attempt.identity.work["train.lr"])
+    lr = attempt.identity.work["train.lr"]
+    with world.at_own_pace():  # It may shuffle all the items.
+        schedule = Schedule(config.train, stored.data.sets(), config.seed, lr)
     check_rates(config.train, schedule.peak, schedule.steps)
     return TrainingRun(
         inputs,
         attempt,
         setup,
         loaders,
-        data,
-        tokens_fingerprint,
+        stored.data,
+        stored.fingerprint,
         datasets | validator.describe(),
         scores,
         validator,
@@ -211,25 +214,24 @@ def reuse_finished_run(run: TrainingRun) -> RunRecord | None:
     return None
 
 
-def _fill(data: TrainingSet, setup: Setup) -> dict[str, Any]:
-    """Read the training data into `data`, and return each set's findings and left-out rows."""
-    world = setup.world
+def _accept(stored: StoredData, world: World) -> dict[str, Any]:
+    """Refuse data that cannot be trained on. Return each set's findings and left-out rows."""
+    objective = stored.data.objective
     datasets = {}
-    for loader in data.loaders:
-        builder = DatasetBuilder(data, RuleSet(setup.config.check), Tally(loader.name))
-        with reading(world, f"checking {loader.name}") as progress:
-            summary = builder.fill(loader, world, progress)
-        datasets[loader.name] = {"findings": summary.findings, "skipped_rows": builder.skipped}
+    for loader in stored.data.loaders:
+        audit = stored.audits[loader.name]
+        refuse_faults(audit, loader, objective, some_are_good=bool(audit.items))
+        refuse_empty(audit, loader)
+        datasets[loader.name] = {"findings": audit.findings, "skipped_rows": audit.skipped}
         if world.is_main:
-            warn_of_findings(loader.name, summary.findings, builder.skipped)
-            weights = summary.stats["weights"]
+            warn_of_findings(loader.name, audit.findings, audit.skipped)
             # To an objective that does not weigh, a column of that name may mean something else.
-            if weights and data.objective.weighs:
-                say(f"The weights in {loader.name} are {weights_phrase(weights)}.")
-    if isinstance(data.objective, BuiltIn):
-        data.counts, warning = data.objective.complete(data)
-        if warning and world.is_main:
-            warn(warning)
+            if audit.weights and objective.weighs:
+                say(f"The weights in {loader.name} are {weights_phrase(audit.weights)}.")
+    if stored.refusal:
+        raise DataError(stored.refusal)
+    if stored.warning and world.is_main:
+        warn(stored.warning)
     return datasets
 
 

@@ -144,12 +144,12 @@ def _window_after(config: Config, vocabulary: TokenizerInfo, data: TrainingSet) 
     """Return the longest input that the model has learnt on, if all its training was done here."""
     if config.model.init != "random" and vocabulary.trained_window is None:
         return None
-    lengths = data.example_lengths() - 1  # An example's last token is only a target.
-    longest = int(lengths.max())
+    lengths = data.example_lengths()
+    longest = int(lengths.max()) - 1  # An example's last token is only a target.
     if vocabulary.trained_window is not None:
         return max(vocabulary.trained_window, longest)
     # Token rows are often cut beforehand, and then no setting tells their window.
-    is_precut = np.count_nonzero(lengths == longest) > max(1, len(lengths) / 2)
+    is_precut = np.count_nonzero(lengths > longest) > max(1, len(lengths) / 2)
     if is_precut and config.protocol.window is None:
         return longest
     windows = [longest]
@@ -175,7 +175,7 @@ def _add_stop_tokens(model: Any, tokenizer: Any, stop_ids: Collection[int]) -> _
     """
     warnings = []
     ids = sorted({int(stop_id) for stop_id in stop_ids})
-    ordinary = _ordinary_words(ids, tokenizer)
+    ordinary = ordinary_words(ids, tokenizer)
     if ordinary:
         words = " or ".join(map(repr, ordinary.values()))
         warnings.append(
@@ -204,7 +204,7 @@ def _add_stop_tokens(model: Any, tokenizer: Any, stop_ids: Collection[int]) -> _
     return _Generation(generation, warnings)
 
 
-def _ordinary_words(ids: list[int], tokenizer: Any) -> dict[int, str]:
+def ordinary_words(ids: list[int], tokenizer: Any) -> dict[int, str]:
     """Return those tokens, such as `>` or `###`, at which stopping would cut replies short."""
     if tokenizer is None:
         return {}

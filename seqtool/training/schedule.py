@@ -5,16 +5,28 @@ Nothing here has state or knows the rank count, so a step's number is all that a
 
 from __future__ import annotations
 
-import math
-from functools import lru_cache
+from collections.abc import Sequence
+from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 
 from seqtool.config import TrainConfig
+from seqtool.errors import ConfigError
+from seqtool.training.learning_rate import learning_rate
+from seqtool.training.orders import ByEpochs, Mix, Order, SetItems, in_waves, mix_shares
 from seqtool.types import Ints
 
 _LORA_LR_FACTOR = 10
-_LARGEST_WAVE = 4096  # items
+
+
+class SetShare(NamedTuple):
+    """A set's share is what one data set contributes to a whole run."""
+
+    name: str
+    tokens: int  # targets
+    share: float  # of the run's targets
+    epochs: float  # how often the set is repeated
 
 
 def peak_lr(train: TrainConfig, default: float, adapter: bool) -> float:
@@ -24,68 +36,76 @@ def peak_lr(train: TrainConfig, default: float, adapter: bool) -> float:
     return round(default * (_LORA_LR_FACTOR if adapter else 1), 12)
 
 
-class Schedule:
-    """A schedule divides `size` items into steps, which count from 1."""
+def check_length_and_mix(train: TrainConfig, names: Sequence[str]) -> dict[str, float] | None:
+    """Refuse settings that give no schedule. Return the sets' shares, if there is a mix."""
+    if train.steps is not None and train.tokens is not None:
+        raise ConfigError("Give either train.steps or train.tokens, not both.")
+    if not train.mix:
+        return None
+    return {name: float(share) for name, share in mix_shares(train.mix, names).items()}
 
-    def __init__(self, train: TrainConfig, size: int, seed: int, lr: float) -> None:
+
+class Schedule:
+    """A schedule divides the items of some data sets into steps, which count from 1."""
+
+    def __init__(self, train: TrainConfig, sets: Sequence[SetItems], seed: int, lr: float) -> None:
         self._train = train
-        self._size = size
+        self._sets = sets
         self._seed = seed % 2**64  # numpy takes no negative seed.
         self.peak = lr
-        self._steps_per_epoch = math.ceil(size / train.batch_size)
-        self.steps = train.steps or train.epochs * self._steps_per_epoch
-        self._order = lru_cache(maxsize=1)(self._order_of)
+        kind = Mix if train.mix else ByEpochs
+        self._order: Order = kind(train, sets, self._seed)
+        self.steps = self._count_steps()
 
     def with_settings(self, train: TrainConfig) -> Schedule:
-        return Schedule(train, self._size, self._seed, self.peak)
+        """Return the schedule of the same items under another length or learning rate."""
+        other = copy(self)
+        other._train = train
+        other.steps = other._count_steps()
+        return other
+
+    def _count_steps(self) -> int:
+        train = self._train
+        if train.steps is not None:
+            return train.steps
+        if train.tokens is not None:
+            return self._order.steps_for_targets(train.tokens)
+        return self._order.steps_for_epochs(train.epochs)
 
     def items(self, step: int) -> Ints:
-        """Return a step's items. An epoch's last batch may be short."""
-        epoch, place = divmod(step - 1, self._steps_per_epoch)
-        start = place * self._train.batch_size
-        return self._order(epoch)[start : start + self._train.batch_size]
+        return self._order.items(step)
+
+    def set_shares(self) -> list[SetShare]:
+        targets = self._order.targets_by_set(self.steps)
+        shares = []
+        for items, tokens in zip(self._sets, targets, strict=True):
+            epochs = tokens / max(int(items.targets.sum()), 1)
+            shares.append(SetShare(items.name, tokens, tokens / sum(targets), epochs))
+        return shares
 
     def used_items(self) -> Ints:
         """Return the items that the run will ever train on, in ascending order."""
-        return np.sort(self._order(0)[: self.steps * self._train.batch_size])
+        used = [order[:reached] for order, reached in self._order.first_visits(self.steps)]
+        return np.sort(np.concatenate(used))
 
     def waves(self) -> list[Ints]:
-        """Split the first epoch, as far as the run reaches, into growing groups of whole steps.
+        """Split the items, as far as the run reaches, into growing groups.
 
         The reference is scored one group at a time. Its batches, and so its rounding, then stay the
         same when a rerun makes the run longer.
         """
-        batch_size = self._train.batch_size
-        order = self._order(0)
-        waves = []
-        start = 0
-        while start < min(self.steps * batch_size, self._size):
-            # A wave is as large as all those before it, up to a limit.
-            steps = max(min(start, _LARGEST_WAVE) // batch_size, 1)
-            end = start + steps * batch_size
-            waves.append(np.sort(order[start:end]))
-            start = end
+        waves: list[Ints] = []
+        for order, reached in self._order.first_visits(self.steps):
+            waves += in_waves(order, reached, self._train.batch_size)
         return waves
 
     def epochs(self, step: int) -> float:
         """Return how often the data has been seen after this step."""
-        epoch, place = divmod(step, self._steps_per_epoch)
-        return epoch + place * self._train.batch_size / self._size
+        return self._order.epochs(step)
 
     def lr(self, step: int) -> float:
-        """The rate peaks on the step after the warm-up. It is never 0, which wastes a step."""
-        warmup = self._train.warmup_steps
-        if step <= warmup:
-            return self.peak * step / (warmup + 1)
-        done = (step - 1 - warmup) / (self.steps - warmup)
-        shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
-        return self.peak * shares[self._train.schedule]
+        return learning_rate(self._train, self.peak, self.steps, step)
 
     def dropout_seed(self, step: int, rank: int) -> int:
         sequence = np.random.SeedSequence(self._seed, spawn_key=(step, rank))
         return int(sequence.generate_state(1, np.uint64)[0])
-
-    def _order_of(self, epoch: int) -> Ints:
-        if not self._train.shuffle:
-            return np.arange(self._size)
-        return np.random.default_rng([self._seed, epoch]).permutation(self._size)

@@ -36,6 +36,7 @@ class Scan:
     fingerprint_without_id: str  # `data.columns.id` changes no score, so `compare` takes this one.
     absent_columns: frozenset[str]  # those asked for that no record has a value in
     first_keys: list[str]  # the columns of the first readable record
+    names_images: bool  # The fingerprint then covers those files too.
 
 
 def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()) -> Scan:
@@ -68,7 +69,7 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
             digest.update(str(images).encode())
     with_id = digests[0].hexdigest()[:16]
     without_id = digests[-1].hexdigest()[:16]
-    return Scan(with_id, without_id, frozenset(absent), first_keys)
+    return Scan(with_id, without_id, frozenset(absent), first_keys, names_images=bool(images))
 
 
 def fingerprint(data: DataConfig, rows: Iterable[Row] | None = None) -> str:
@@ -110,6 +111,15 @@ class CheckedRows:
     def share(self, world: World) -> None:
         """Every rank calls this once rank 0 has taken the fingerprint, to be held to its rows."""
         self._checksums = world.from_main(self._checksums)
+
+    def state(self) -> tuple[list[int], int | None]:
+        """Return the checksums and the size that a whole pass has left, for `restore`."""
+        return self._checksums.tolist(), self.size
+
+    def restore(self, checksums: list[int], size: int | None) -> None:
+        """Hold all passes to one that an earlier job has made."""
+        self._checksums = array("q", checksums)
+        self.size = size
 
     def __call__(self) -> Iterator[Row]:
         blocks = size = 0

@@ -67,6 +67,8 @@ def _data_set(data: DataConfig, key: str, entry: Any) -> DataConfig:
         raise ConfigError(f"{prefix} must be a path or a mapping of data keys, not {entry!r}.")
     if "sets" in entry:
         raise ConfigError(f"{prefix} cannot have sets of its own.")
+    if "cache" in entry:
+        raise ConfigError(f"{prefix} cannot have a cache of its own. Set data.cache, for all sets.")
     if "text" in entry:
         raise ConfigError(
             f"{prefix} takes a path, not a text. To name its column of texts, set "

@@ -156,6 +156,7 @@ class BuiltIn(Objective):
     noun = "example"  # what `train.batch_size` counts
     is_likelihood = False  # its loss is eval-ppl's, so validation need not compute it again
     default_beta = 0.0
+    compares_records = False  # It must see all records in one process, for `complete`.
 
     def __init__(self, config: ObjectiveConfig) -> None:
         self.beta = self.default_beta if config.beta is None else config.beta

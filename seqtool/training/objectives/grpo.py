@@ -59,6 +59,7 @@ class GRPO(BuiltIn):
     shapes = ("group", "rollout", "completion", "chat", "tokens")
     unit = "part"
     noun = "record"
+    compares_records = True
     column_defaults = MappingProxyType(dict.fromkeys(("reward", "group", "sampler"), np.nan))
     default_lr = 1e-6
     dropout = False  # The sampler ran without it, so it would be noise in every ratio.
