@@ -98,6 +98,7 @@ class Columns:
     loss_mask: str | None = None
     id: str | None = setting(None, used_by=EVAL | SCORE | TASKS, binds=Binds.FILES)
     weight: str | None = setting(None, used_by=CHECK | TRAIN)
+    action_log_probs: str | None = None
 
 
 @section(binds=Binds.TOKENS)
