@@ -19,7 +19,7 @@ from scripts.bench.inputs import MODELS, fetch_model
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-_PEER_TOOLS = ("lm-eval", "minicons", "trl", "trl-rollouts", "trl-step")
+_PEER_TOOLS = ("lm-eval", "minicons", "trl", "trl-batches", "trl-rollouts", "trl-step")
 
 
 @dataclass(frozen=True)
