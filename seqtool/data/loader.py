@@ -197,7 +197,7 @@ class Loader:
             return self.stored.encode(rows, self.encoder)
 
     def _encode_block(self, rows: list[Row]) -> list[EncodedRecord]:
-        return self._validated(self._encode(rows))
+        return self.validated(self._encode(rows))
 
     def _joined(
         self, rows: list[Row], local_records: list[EncodedRecord], parcels: list[Parcel], rank: int
@@ -207,7 +207,7 @@ class Loader:
         for sender, parcel in enumerate(parcels):
             share = slice(sender, None, len(parcels))
             records[share] = local_records if sender == rank else parcel.opened(rows[share])
-        return self._validated(records)
+        return self.validated(records)
 
     def own_blocks(self, world: World, progress: Progress) -> Iterator[list[EncodedRecord]]:
         """The ranks take whole blocks in turn, for work in which none needs another's records."""
@@ -215,15 +215,15 @@ class Loader:
             if world.is_main:
                 encoded = map(self.encoder.encode, self.encoder.blocks(self.rows()))
                 for records in self._rejoined(encoded):
-                    yield self._validated(records)
+                    yield self.validated(records)
                     progress.advance({"records": len(records)})
             return
         for number, rows in enumerate(self.encoder.blocks(self.rows())):
             if number % world.size == world.rank:
-                yield self._validated(self.encoder.encode(rows))
+                yield self.validated(self.encoder.encode(rows))
             progress.advance({"records": len(rows)})
 
-    def _validated(self, records: list[EncodedRecord]) -> list[EncodedRecord]:
+    def validated(self, records: list[EncodedRecord]) -> list[EncodedRecord]:
         """Refuse a collator, or a way to split batches, that has no place for some record."""
         name = self.collator.name
         if name == "auto" and self.sp_degree == 1:

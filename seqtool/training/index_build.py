@@ -230,7 +230,7 @@ class IndexBuild:
             builder = DatasetBuilder(self._objective, settings, self._rules, done.tally)
         index = IndexBuilder(self._objective, number, settings.reference_scores is not None)
         for records in self._records(loader, portion, done):
-            unused = builder.add(loader._validated(records), index, done.faults)
+            unused = builder.add(loader.validated(records), index, done.faults)
             if self._rehearsal is not None:
                 self._rehearsal.note_unused(unused)
         done.index = index.finish()
