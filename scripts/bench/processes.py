@@ -53,6 +53,13 @@ class _Child:
             stderr=self._log,
         )
 
+    def private_gb(self) -> float | None:
+        """Return the memory that no file backs, on Linux, or None once the process has ended."""
+        for line in Path(f"/proc/{self._process.pid}/status").read_text().splitlines():
+            if line.startswith("RssAnon:"):
+                return int(line.split()[1]) * 1024 / 1e9
+        return None
+
     def finish(self) -> Usage:
         if self._process.stdin:
             self._process.stdin.close()
@@ -108,5 +115,9 @@ def save_random_models(folder: Path, names: list[str]) -> None:
 
 
 def run_seqtool(command: str, data: Path | None, output: Path, *overrides: str) -> Usage:
+    return start_seqtool(command, data, output, *overrides).finish()
+
+
+def start_seqtool(command: str, data: Path | None, output: Path, *overrides: str) -> _Child:
     arguments = [command, *([f"+data={data}"] if data else []), f"output.dir={output}", *overrides]
-    return _Child(f"seqtool {command}", [sys.executable, "-m", "seqtool", *arguments]).finish()
+    return _Child(f"seqtool {command}", [sys.executable, "-m", "seqtool", *arguments])

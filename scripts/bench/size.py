@@ -6,10 +6,13 @@ batching and writing. Start-up is measured on one row and taken off the rates.
 Three further inputs are small files that would fill memory if what they repeat were held each time:
 windows at stride 1, a group's prompt, and a Parquet cell. `--only growth` runs these alone, and
 `--only tables` has score-logprobs write tables of about as many rows as `--rows` says.
+
+Last, train starts and resumes on corpora of `--million-tokens`. `--only store` runs that alone.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import multiprocessing
 import random
@@ -22,6 +25,7 @@ from pathlib import Path
 from scripts.bench.inputs import count, make_parser, write_jsonl
 from scripts.bench.markdown import machine, paragraph, progress, table
 from scripts.bench.processes import Usage, run_seqtool, set_threads
+from scripts.bench.token_store import measure_store
 
 TEXT = (
     "the a of to and in is it that for on with as river market engine winter garden letter number "
@@ -29,6 +33,7 @@ TEXT = (
 )
 WORDS = TEXT.split()
 COMMANDS = ("eval-ppl", "score-logprobs")
+KINDS = ("plain", "growth", "tables", "store")
 WINDOW = 16  # at stride 1, each token costs a forward pass over a whole window
 
 Input = tuple[Path, list[str]]  # a file, and the settings to read it with
@@ -148,10 +153,19 @@ def main() -> None:
     parser.add_argument("--rows", type=count, nargs="*", default=[100_000, 1_000_000])
     parser.add_argument("--megabytes", type=float, nargs="*", default=[1, 10])
     parser.add_argument("--times", type=count, nargs="*", default=[1, 10], help="growth's sizes")
-    parser.add_argument("--only", choices=("plain", "growth", "tables"), help="one kind of input")
+    parser.add_argument("--only", choices=KINDS, help="one kind of input")
+    parser.add_argument("--million-tokens", type=count, nargs="+", default=[20, 200])
     arguments = parser.parse_args()
     set_threads(arguments.threads)
-    paragraph(f"{machine(arguments.threads)}; a random one-layer Llama; one run each.")
+    paragraph(f"{machine(arguments.threads)}; random one-layer models; one run each.")
+    if arguments.only != "store":
+        measure_scoring(arguments)
+    if arguments.only in (None, "store"):
+        with tempfile.TemporaryDirectory() as name:
+            measure_store(Path(name), arguments.million_tokens)
+
+
+def measure_scoring(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), Path(name, "model")
         apart(save_tiny_model, model)

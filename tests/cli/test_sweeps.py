@@ -264,7 +264,7 @@ def test_a_saved_copy_of_a_real_tokenizer_is_the_same_tokenizer(tmp_path):
 def test_data_is_tokenised_once(command, settings, lines, tokenised):
     sweep(*settings, "model=base,run/*", command=command)
     assert tokenised == list(range(12))
-    assert {path.name for path in Path("curve").iterdir()} == {*"0123", "multirun.yaml"}
+    assert {path.name for path in Path("curve").iterdir()} == {*"0123", "multirun.yaml", "tokens"}
     assert command_line(command, *settings, "model=run/checkpoint-12", "output.dir=lone").code == 0
     assert Path("lone", lines).read_text() == Path("curve/3", lines).read_text()
 
@@ -293,7 +293,8 @@ def test_a_row_that_changes_between_jobs_is_tokenised_anew(tokenised, monkeypatc
     edited = "".join([lines[0].replace("w3", "w9"), *lines[1:]])
     monkeypatch.setattr(scoring, "track", lambda *_: Path("held.jsonl").write_text(edited))
     sweep(*HELD, "model=run/*-[48]")
-    assert tokenised == [*range(12), 0]
+    assert tokenised == 2 * list(range(12))
+    assert results()[0]["provenance"]["data"] != results()[1]["provenance"]["data"]
 
 
 def test_nothing_is_stored_where_nothing_is_shared(monkeypatch):

@@ -12,6 +12,7 @@ import torch
 
 from seqtool.config import TrainConfig
 from seqtool.training import model as training_model
+from seqtool.training.orders import SetItems
 from seqtool.training.schedule import Schedule
 from tests import vision_models
 from tests.cli import seqtool, write_jsonl
@@ -39,8 +40,12 @@ def no_weights(monkeypatch):
     )
 
 
+def items(count):
+    return [SetItems("data", 0, np.ones(count, np.int64))]
+
+
 def test_every_epoch_has_every_item_once_in_a_new_order():
-    schedule = Schedule(TrainConfig(epochs=3, batch_size=4), 10, seed=-1, lr=1.0)
+    schedule = Schedule(TrainConfig(epochs=3, batch_size=4), items(10), seed=-1, lr=1.0)
     assert schedule.steps == 9
     epochs = [np.concatenate([schedule.items(at + n) for n in range(3)]) for at in (7, 1, 4)]
     assert all(sorted(epoch) == list(range(10)) for epoch in epochs)
@@ -49,7 +54,7 @@ def test_every_epoch_has_every_item_once_in_a_new_order():
 
 
 def test_the_cosine_schedule():
-    schedule = Schedule(TrainConfig(steps=5, warmup_steps=2, schedule="cosine"), 1, 0, lr=3.0)
+    schedule = Schedule(TrainConfig(steps=5, warmup_steps=2, schedule="cosine"), items(1), 0, lr=3.0)
     assert [schedule.lr(step) for step in range(1, 6)] == pytest.approx([1, 2, 3, 2.25, 0.75])
 
 
