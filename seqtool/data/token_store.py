@@ -87,7 +87,7 @@ class StoredTokens:
 
     def stem(self, blocks: Sequence[Sequence[Row]]) -> Path:
         """Return the path, less its checksum and suffix, of the file that holds these blocks."""
-        digest = xxhash.xxh3_128(self.key)
+        digest = xxhash.xxh3_128(self.key.encode())
         for rows in blocks:
             digest.update(pickled_rows(rows, without=("place", "folder")))
         name = digest.hexdigest()

@@ -54,7 +54,9 @@ def test_every_epoch_has_every_item_once_in_a_new_order():
 
 
 def test_the_cosine_schedule():
-    schedule = Schedule(TrainConfig(steps=5, warmup_steps=2, schedule="cosine"), items(1), 0, lr=3.0)
+    schedule = Schedule(
+        TrainConfig(steps=5, warmup_steps=2, schedule="cosine"), items(1), 0, lr=3.0
+    )
     assert [schedule.lr(step) for step in range(1, 6)] == pytest.approx([1, 2, 3, 2.25, 0.75])
 
 
