@@ -95,11 +95,11 @@ def read_arrow(path: DataFile, data: DataConfig, selection: Selection) -> Iterat
         batches = open_ipc(source, options=pa.ipc.IpcReadOptions(included_fields=fields))
         if is_file:
             batches = map(batches.get_batch, range(batches.num_record_batches))
-        batches = map(validated, batches)
+        batches = map(_validated, batches)
         yield from read_batches(batches, str(path), data.max_record_bytes, schema.names)
 
 
-def validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
     batch.validate(full=True)  # pyarrow trusts a file's offsets, and crashes on damaged ones.
     return batch
 
