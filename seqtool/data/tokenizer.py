@@ -112,6 +112,22 @@ class TextTokenizer:
             return list(self._slow_ids(text).tolist())
         return list(self._backend.encode(text).ids)
 
+    def ids_if_parted(self, text: str, tokens: int, characters: int) -> list[int] | None:
+        """Do as `ids` does, or return None if the text may not be cut after so many tokens.
+
+        Those must end within `characters`, which an unknown token may not. Unigram must also end a
+        word there: it adds up scores along a word, and their rounding decides between equal splits.
+        """
+        if self._backend is None:
+            return self.ids(text)
+        encoding = self._backend.encode(text)
+        if not 0 < tokens < len(encoding) or encoding.offsets[tokens - 1][1] > characters:
+            return None
+        is_unigram = type(self._backend.model).__name__ == "Unigram"
+        if is_unigram and encoding.word_ids[tokens - 1] == encoding.word_ids[tokens]:
+            return None
+        return list(encoding.ids)
+
     def encode(self, texts: list[str], offsets: bool = False) -> list[Tokenised]:
         """Tokenise texts in one batch. A slow tokenizer gives no offsets."""
         if self._backend is None:

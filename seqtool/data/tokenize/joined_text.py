@@ -149,15 +149,20 @@ class Joiner:
         text = "".join(self._texts)
         shift = self._start  # where `text` starts
         while self._can_cut():
-            cut = self._next_try - shift
-            likelier = _END_OF_WORD.search(text, cut, cut + _MARGIN)
-            if likelier is not None:
-                cut = likelier.start()
+            earliest = self._start + self._piece_length - shift
+            tried = self._next_try - shift
+            word_end = _END_OF_WORD.search(text, tried, tried + _MARGIN)
+            if word_end is not None:
+                tried = word_end.start()
+            cut = tried
             context_ids = _proved_context(self._tokenizer, text, cut)
+            if context_ids is None and self._separator in text[earliest:tried]:
+                # A separator that is a special token may be the only place that can be proved.
+                cut = text.rindex(self._separator, earliest, tried) + len(self._separator)
+                context_ids = _proved_context(self._tokenizer, text, cut)
             if context_ids is None:
                 # The steps grow, so that a long run of one character takes few tries.
-                overshoot = shift + cut - self._start - self._piece_length
-                self._next_try = shift + cut + 1 + overshoot // 8
+                self._next_try = shift + tried + 1 + (tried - earliest) // 8
                 continue
             own = text[self._start - shift : cut]
             piece = self._piece(own, self._size * len(own) // (self._length - self._start))
@@ -216,7 +221,7 @@ def _proved_context(tokenizer: TextTokenizer, text: str, cut: int) -> tuple[int,
     if before + after != across:
         return None
     context = tokenizer.ids(text[near:cut])
-    if tokenizer.ids(text[near:end]) != context + after:
+    if tokenizer.ids_if_parted(text[near:end], len(context), _MARGIN) != context + after:
         return None
     # A stretch's edge can split a word, so only the half that is nearer to the cut counts.
     shared = context[len(context) // 2 :]
