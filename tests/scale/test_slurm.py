@@ -124,6 +124,18 @@ def test_training_is_requeued_and_ends_as_an_unbroken_run_does(tmp_path):
 
 
 @pytest.mark.slurm
+def test_the_jobs_of_a_sweep_build_one_token_store(tmp_path):
+    start = plain.save_model(tmp_path / "start")
+    data, out = write_jsonl(tmp_path / "pairs.jsonl", plain.pairs()), tmp_path / "out"
+    with submitted(tmp_path, *plain.arguments(start, data, out, "train.lr=0.01,0.02")) as process:
+        ended(process, 0)
+    logs = [log.read_text() for log in out.glob(".submitit/*/*_0_log.err")]
+    assert sorted("checking pairs: 7 records" in log for log in logs) == [False, True]
+    assert plain.metrics(out / "0")[0]["loss"] == plain.metrics(out / "1")[0]["loss"]
+    assert [path.parent for path in out.rglob("tokens")] == [out]
+
+
+@pytest.mark.slurm
 def test_a_failure_on_the_second_rank_alone_fails_the_job(saved, tmp_path):
     # Only task 1 finds no model, as when one node lacks a disk.
     (tmp_path / "model-0").symlink_to(saved()[1])

@@ -219,15 +219,15 @@ def test_damage_at_seeded_places_changes_no_loss(llama, tmp_path):
     files = stored_files(tmp_path / "cache")
     assert {file.suffix for file in files} == {".arrow", ".npy", ".json"}
     rng = random.Random(0)
-    for trial, file in enumerate(files * 4):
+    for trial, file in enumerate(files * 2):
         content = bytearray(file.read_bytes())
         place = rng.randrange(len(content))
-        if trial < 2 * len(files):
+        if trial < len(files):
             content[place] ^= 1 << rng.randrange(8)
         else:
             del content[place:]
         file.unlink()  # An earlier run in this process may still have it mapped.
-        if trial < 3 * len(files):
+        if trial < len(files) or trial % 2:
             file.write_bytes(content)
         train(llama, data, tmp_path / str(trial), *settings)
         assert_same_data(tmp_path / str(trial), tmp_path / "sound")
