@@ -14,6 +14,7 @@ from seqtool.report.pages.render import write_page
 from seqtool.report.train import train_report
 from seqtool.runs.record import RunRecord
 from seqtool.training.inputs import resolve_training
+from seqtool.training.prompts import check_samples, read_prompts
 from seqtool.training.record import RecordWriter
 from seqtool.training.result import training_result
 from seqtool.training.run import (
@@ -27,6 +28,7 @@ from seqtool.training.run import (
 
 def run(config: Config, job: Job) -> int:
     world = job.world
+    check_samples(config.train)
     inputs = resolve_training(config, job)
     folder = inputs.folder
 
@@ -49,14 +51,18 @@ def _train(training: TrainingRun) -> RunRecord:
     """Load the model, take the remaining steps, and store the model, the page and the result."""
     from seqtool.scoring.runner import Runner
     from seqtool.training.loop import Loop, open_monitor
+    from seqtool.training.samples import Samples
     from seqtool.training.start import load_trainer, prepare_saving
 
     world = training.world
+    prompts = world.on_main(partial(read_prompts, training.inputs.valid_sets, training.setup))
     record = RecordWriter(training)
     engine, trainer = load_trainer(training, record)
     model = prepare_saving(training, engine)
+    tokenizer = training.setup.vocabulary.tokenizer
+    samples = Samples(prompts, engine, tokenizer, training.data.stop_ids, world)
 
-    loop = Loop(training, engine, trainer, model, record)
+    loop = Loop(training, engine, trainer, model, record, samples)
     checkpoint = loop.resume()
     only_validates = training.has_finished and loop.state.step == training.schedule.steps
     if world.is_main and not only_validates:
@@ -70,7 +76,10 @@ def _train(training: TrainingRun) -> RunRecord:
         # Everything is stored before the trackers close, which may wait for a server.
         if not only_validates:
             model.write_folder(training.folder.model)
-        result = world.on_main(partial(training_result, training, loop.state.best))
+        samples.answer("after", pipeline.stop)
+        result = world.on_main(
+            partial(training_result, training, loop.state.best, samples.result())
+        )
         num_weights = sum(weight.numel() for weight in engine.backbone.model.parameters())
         world.on_main(partial(_write_page, training, result, num_weights))
         return record.finish(engine, result)

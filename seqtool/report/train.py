@@ -12,17 +12,22 @@ from typing import Any, NamedTuple
 from seqtool.errors import counted
 from seqtool.figures import FIGURES, MISSING, Figure, TrainingFigures, is_all_ties
 from seqtool.messages import warn
+from seqtool.metrics.intervals import MIN_UNITS
 from seqtool.metrics.steps import StepLog
 from seqtool.metrics.validation import PREFIX, HeldOutResult
 from seqtool.report.formats import capitalised, label
+from seqtool.report.samples import sample_views
+from seqtool.report.set_shares import set_shares_table
 from seqtool.report.tables import (
     INTERVAL,
     TIED,
     Result,
+    add_column,
     chance_notes,
     chart_grid,
     directions,
     page_note,
+    verdict_cell,
 )
 from seqtool.report.views import (
     Card,
@@ -67,6 +72,7 @@ def train_report(
         curves.add(log)
 
     views = _held_out_views(result, figures, curves)
+    views += sample_views(result.get("samples", ()))
     views += _training_views(result, figures, curves)
     findings: list[View] = []
     for data_set in (datasets or {}).values():
@@ -109,6 +115,9 @@ class _HeldOut(NamedTuple):
     after: str
     interval: str | None
     rank: int  # its place among its set's figures, from the most telling
+    change: str | None  # the paired change from step 0
+    change_interval: str
+    verdict: str
 
 
 def _held_out(result: Result, figures: TrainingFigures) -> list[_HeldOut]:
@@ -117,6 +126,7 @@ def _held_out(result: Result, figures: TrainingFigures) -> list[_HeldOut]:
     for section in ("valid", "valid_tasks"):
         for name, after in result.get(section, {}).items():
             before = result.get("before", {}).get(section, {}).get(name, {})
+            change = result.get("change", {}).get(section, {}).get(name, {})
             shown = figures.of_set(name) if section == "valid" else {"acc": FIGURES["acc"]}
             keys = [key for key in shown if key in after]
             for rank, key in enumerate(keys):
@@ -129,6 +139,9 @@ def _held_out(result: Result, figures: TrainingFigures) -> list[_HeldOut]:
                     after=figure.text(after[key]),
                     interval=figure.interval(ends) if ends else None,
                     rank=rank,
+                    change=figure.change(change[key]) if key in change else None,
+                    change_interval=figure.change_interval(change.get(f"{key}_ci")),
+                    verdict=change.get(f"{key}_verdict", ""),
                 )
                 rows.append(row)
     return rows
@@ -147,7 +160,7 @@ def _held_out_views(result: Result, figures: TrainingFigures, curves: Curves) ->
 
     leading = sorted(rows, key=lambda row: row.rank)[:_MOST_TILES]
     table = _held_out_table(rows)
-    notes = directions(row.figure for row in rows)
+    notes = _change_notes(rows) + directions(row.figure for row in rows)
     started_tied = any(row.before == TIED for row in rows)
     for figure in dict.fromkeys(row.figure for row in rows):
         notes += chance_notes(figure, started_tied)
@@ -155,7 +168,7 @@ def _held_out_views(result: Result, figures: TrainingFigures, curves: Curves) ->
         Heading("Held out", f"after step {result['steps']:,}", only="page"),
         Tiles([_tile(row) for row in rows if row in leading]),
     ]
-    if len(rows) > _MOST_TILES:
+    if len(rows) > _MOST_TILES or any(row.change for row in rows):
         views.append(Card([table, *notes]))
     else:
         table.only = "terminal"  # The tiles have all of it.
@@ -184,7 +197,28 @@ def _held_out_table(rows: Sequence[_HeldOut]) -> Table:
             cells.append(row.before or MISSING)
         cells += [Cell(row.after, "strong"), row.interval or MISSING]
         table.rows.append(Row(cells))
+    if any(row.change for row in rows):
+        table.columns[-1].only = "page"  # The terminal has room for one interval.
+        add_column(table, Column("change"), [row.change or MISSING for row in rows])
+        add_column(table, Column(INTERVAL, "interval"), [row.change_interval for row in rows])
+        add_column(table, Column("verdict"), [verdict_cell(row.verdict) for row in rows])
     return table
+
+
+def _change_notes(rows: Sequence[_HeldOut]) -> list[View]:
+    """Say how the changes and their verdicts are to be read."""
+    changed = [row for row in rows if row.change]
+    if not changed:
+        return []
+    notes: list[View] = [Note("The change is paired: each record is set against itself at step 0.")]
+    if any(row.before == TIED for row in changed):
+        notes.append(Note("Where all pairs were tied, it is the change from chance."))
+    unclear = [row for row in changed if row.verdict == "unclear"]
+    if any(row.change_interval != MISSING for row in unclear):
+        notes.append(Note("It is unclear where its interval includes 0."))
+    if any(row.change_interval == MISSING for row in unclear):
+        notes.append(Note(f"An interval takes at least {MIN_UNITS} records or windows."))
+    return notes
 
 
 def _tile(row: _HeldOut) -> Tile:
@@ -238,6 +272,8 @@ def _training_views(result: Result, figures: TrainingFigures, curves: Curves) ->
         Tiles([Tile(name, value) for name, value in extent.items()]),
         Facts(rows, are_numbers=True, only="terminal"),
     ]
+    if len(result.get("sets", ())) > 1:  # A lone set's figures are the run's.
+        views.append(set_shares_table(result["sets"]))
     charts = chart_grid(curves.batches.values())
     if charts:
         explanation = (

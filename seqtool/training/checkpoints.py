@@ -95,13 +95,14 @@ class Checkpoints:
         progress: dict[str, Any],
         model: SavedModel | None = None,
         spared: Set[int] = frozenset(),
+        before_decay: int | None = None,
     ) -> None:
         """Write the checkpoint of the step in `progress`, and prune the older ones.
 
-        `model` adds what makes the checkpoint a model. The `spared` steps are not pruned.
+        `model` adds what makes the checkpoint a model. The other two are as in `prune`.
         """
         world = self._world
-        path = self.folder / f"step-{progress['step']:06d}"
+        path = self._path(progress["step"])
         if world.on_main(path.exists):
             # No step has been taken since this checkpoint, so its tensors are still right.
             record = path / CHECKPOINT_RECORD
@@ -114,7 +115,7 @@ class Checkpoints:
                 progress = progress | {"model": model.write(hidden)}
             progress = progress | {"checksums": self._checksums(hidden)}
             world.on_main(lambda: write_json(hidden / CHECKPOINT_RECORD, progress))
-        world.on_main(partial(self.prune, spared))
+        world.on_main(partial(self.prune, spared, before_decay))
 
     def _checksums(self, folder: Path) -> dict[str, str | None]:
         """Hash all the files in `folder`. The ranks divide them, as they may be very large."""
@@ -151,6 +152,25 @@ class Checkpoints:
         if unusable:
             raise self._none_can_resume(unusable)
         return None
+
+    def can_go_back(self, step: int) -> bool:
+        """Say whether an intact checkpoint up to `step` can be resumed. Every rank calls this."""
+        world = self._world
+        for path in reversed(world.on_main(self.saved)):
+            with suppress(Damaged):
+                if step_of(path) <= step and all(world.on_each(partial(self._can_resume, path))):
+                    return True
+        return False
+
+    def progress_at(self, step: int) -> dict[str, Any]:
+        """Return the progress that was saved with a step, or nothing if it cannot be read."""
+        try:
+            return read_json(self._path(step) / CHECKPOINT_RECORD)
+        except Damaged:
+            return {}
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
 
     def _none_can_resume(self, unusable: dict[Path, Damaged | None]) -> Damaged:
         """Return the error for a run whose checkpoints, from the newest, are all `unusable`."""
@@ -216,12 +236,15 @@ class Checkpoints:
         with self._world.at_own_pace(), watching_ranks(self._world.timeout):
             yield group
 
-    def prune(self, spared: Set[int]) -> None:
-        """Remove the older checkpoints, except the `spared` steps and any with a user's file."""
+    def prune(self, spared: Set[int], before_decay: int | None = None) -> None:
+        """Remove the older checkpoints, except the `spared` steps and any with a user's file.
+
+        A longer run goes on from the step `before_decay`, which also keeps its optimiser's state.
+        """
         self._discard_half_done()
         older = self.saved()[: -self._keep] if isinstance(self._keep, int) else []
         for path in older:
-            if step_of(path) in spared or _delete(path):
+            if step_of(path) in {*spared, before_decay} or _delete(path):
                 continue
             if path not in self._warned_about:
                 self._warned_about.add(path)
@@ -229,6 +252,8 @@ class Checkpoints:
                 warn(f"{path} is not pruned, since train did not write {foreign} as it is.")
         if self._resumable:
             for path in self.saved()[: -self._resumable]:
+                if step_of(path) == before_decay:
+                    continue
                 with suppress(Damaged):  # It is left as it is, and is named when it is used.
                     _keep_only_weights(path)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -12,21 +14,26 @@ from typing import Any
 from seqtool.config import USUAL_KEPT, Config
 from seqtool.config.fields import Command
 from seqtool.errors import Damaged
-from seqtool.messages import warn
+from seqtool.messages import say, warn
 from seqtool.models.model_folder import clear_model, is_saved_model
 from seqtool.runs.outputs import (
     BEST,
     CHECKPOINT_RECORD,
     CHECKPOINTS,
+    DECAY,
     EVAL_RECORD,
     MODEL,
     OUTPUTS,
     REFERENCE_SCORES,
     copy_aside,
     could_be_output,
+    delete_if_unchanged,
     delete_or_rename,
+    is_decay,
     is_record,
+    set_aside,
     stored_checksums,
+    warn_of_kept,
 )
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import Line, read_lines
@@ -34,6 +41,7 @@ from seqtool.runs.run_folder import RunFolder, StoredRun, foreign_among
 from seqtool.runtime.files import atomic_write, file_checksum
 from seqtool.runtime.world import World
 from seqtool.training.checkpoints import Checkpoints, step_of
+from seqtool.training.learning_rate import Decay
 
 
 class TrainFolder(RunFolder):
@@ -100,7 +108,7 @@ class TrainFolder(RunFolder):
 
     def supersede_run(self) -> None:
         """Move the whole stored run into a new folder, where it still opens."""
-        files = [self.model, self.reference, self.checkpoints.folder]
+        files = [self.model, self.reference, self.checkpoints.folder, *self._decays()]
         if self._has_best_link():
             files.append(self.best)
         self.supersede(files)
@@ -108,7 +116,9 @@ class TrainFolder(RunFolder):
     def clear(self) -> None:
         """Remove the stored run. Whatever seqtool cannot show that it wrote is only renamed."""
         has_run = self.record.exists()
-        checksums = self._checksums_of_stored_run()
+        checksums = self._checksums_of_run(self.path)
+        for decay in self._decays():
+            self._clear_decay(decay)
         # The model goes first, as train.json may be needed to tell its files from the user's.
         if has_run and self.model.is_dir():
             clear_model(self.model)
@@ -125,12 +135,57 @@ class TrainFolder(RunFolder):
         self._remove_best_link()
         self.checkpoints.clear()
 
-    def _checksums_of_stored_run(self) -> dict[str, str | None]:
-        checksums = stored_checksums(self.record)
+    def _checksums_of_run(self, folder: Path) -> dict[str, str | None]:
+        record = folder / self.record.name
+        lines = folder / self.lines.name
+        checksums = stored_checksums(record)
         # Until a run has finished, its record lists no checksum of the growing metrics.
-        if is_record(self.record) and could_be_output(self.lines):
-            checksums.setdefault(self.lines.name, file_checksum(self.lines))
+        if is_record(record) and could_be_output(lines):
+            checksums.setdefault(lines.name, file_checksum(lines))
         return checksums
+
+    # The decays that a `wsd` run has left behind, each time that it was made longer
+
+    def leave_decay(self, decay: Decay, is_finished: bool) -> None:
+        """Move the stored run's checkpoints within `decay` aside, with a copy of its results.
+
+        This comes before train.json describes the longer run. So after a kill, the next attempt
+        again finds a shorter run, and moves whatever is left of its decay.
+        """
+        decayed = [path for path in self.checkpoints.saved() if step_of(path) > decay.after]
+        if not decayed and not is_finished:
+            return
+        aside = self.path / f"{DECAY}{decay.end:06d}"
+        if not aside.is_dir():
+            delete_or_rename(aside)
+            aside.mkdir()
+        results = [self.record, self.lines]
+        if is_finished:  # Otherwise any page is that of a still shorter run.
+            results.append(self.page)
+        for file in results:
+            _copy_into(aside, file)
+        for checkpoint in decayed:
+            _move_into(aside, checkpoint)
+        if not self.best.exists():
+            self._remove_best_link()
+        say(f"The shorter run's decay and results are kept in {aside}.")
+
+    def _decays(self) -> list[Path]:
+        folders = sorted(self.path.glob(f"{DECAY}*"))
+        return [path for path in folders if is_decay(path) and is_record(path / self.record.name)]
+
+    def _clear_decay(self, decay: Path) -> None:
+        if decay.is_symlink():  # The user has moved it elsewhere, and it stays there.
+            decay.unlink()
+            return
+        Checkpoints(decay, USUAL_KEPT, World()).clear()
+        delete_if_unchanged(decay / self.lines.name, self._checksums_of_run(decay))
+        delete_if_unchanged(decay / self.page.name)
+        delete_if_unchanged(decay / self.record.name)
+        if any(decay.iterdir()):
+            warn_of_kept(decay, set_aside(decay))
+        else:
+            decay.rmdir()
 
     # The best checkpoint
 
@@ -204,3 +259,26 @@ class TrainFolder(RunFolder):
         if not are_steps:
             aside = copy_aside(self.lines, "damaged", self.path)
             warn(f"{self.lines} has lines that train did not write. A copy is in {aside}.")
+
+
+def _copy_into(folder: Path, file: Path) -> None:
+    copy = folder / file.name
+    if not file.is_file() or file_checksum(copy) == file_checksum(file):
+        return
+    if os.path.lexists(copy):
+        warn_of_kept(copy, set_aside(copy))
+    with atomic_write(copy, "wb") as new, file.open("rb") as old:
+        shutil.copyfileobj(old, new)
+
+
+def _move_into(folder: Path, checkpoint: Path) -> None:
+    place = folder / checkpoint.name
+    if os.path.lexists(place):
+        warn_of_kept(place, set_aside(place))
+    try:
+        checkpoint.rename(place)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # The user keeps the checkpoints on another disk, perhaps for lack of room on this one.
+        say(f"{checkpoint} is on another disk, where it is kept as {set_aside(checkpoint)}.")

@@ -15,7 +15,10 @@ from seqtool.errors import RunError, SeqtoolError, counted
 from seqtool.messages import say, warn
 from seqtool.metrics.steps import StepLog
 from seqtool.prepare.pipelines import quiet_pipeline
+from seqtool.report.console import progress_console
+from seqtool.report.console.render import print_views
 from seqtool.report.progress import TrainingProgress
+from seqtool.report.set_shares import set_shares_table
 from seqtool.report.trackers import Trackers
 from seqtool.runtime.files import file_checksum
 from seqtool.runtime.jsonl import append_jsonl
@@ -24,10 +27,13 @@ from seqtool.runtime.world import LostRanks
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner
 from seqtool.training.best import are_comparable, candidate, is_better, is_on
+from seqtool.training.learning_rate import decay_of
 from seqtool.training.objective_config import item_noun
 from seqtool.training.record import RecordWriter
 from seqtool.training.rerun import describe_extension
+from seqtool.training.result import set_shares
 from seqtool.training.run import TrainingRun
+from seqtool.training.samples import Samples
 from seqtool.training.saved_model import SavedModel
 from seqtool.training.trainer import Trainer, TrainerState
 
@@ -63,15 +69,19 @@ class Loop:
         trainer: Trainer,
         model: SavedModel,
         record: RecordWriter,
+        samples: Samples,
     ) -> None:
         self._run = run
         self._engine = engine
         self._trainer = trainer
         self._model = model
         self._record = record
+        self._samples = samples
         self._world = run.world
         self._folder = run.folder
         self._train = run.config.train
+        decay = decay_of(self._train, run.schedule.steps)
+        self._before_decay = decay.after if decay else None  # A longer run goes on from this step.
 
     @property
     def state(self) -> TrainerState:
@@ -100,6 +110,10 @@ class Loop:
         if state.best and not world.on_main(partial(self._folder.best_checkpoint, state.best)):
             # Its checkpoint was pruned for a better one, which was then found damaged.
             state.best = None
+        if state.best:  # The link may have led to a later step.
+            world.on_main(partial(self._folder.link_best, state.best))
+        if self._run.validator.history.go_back(state.step):
+            self._record.write(self._engine)
         return checkpoint
 
     def _count_tokens(self) -> int:
@@ -119,6 +133,12 @@ class Loop:
             f"{counted(schedule.steps, 'step')} of {min(train.batch_size, len(run.data))} "
             f"at train.lr={schedule.peak:g}."
         )
+        sets = set_shares(schedule)
+        if len(sets) > 1 or any(entry["epochs"] > 1 for entry in sets.values()):
+            console = progress_console()
+            console.print()
+            print_views([set_shares_table(sets)], console)
+            console.print()
         if train.warmup_steps >= schedule.steps:
             warn(
                 "Warning: the learning rate only reaches "
@@ -178,7 +198,7 @@ class Loop:
             monitor.show(log)
         pipeline.stop.raise_if_stopped(self._world)
         is_due = state.step % (self._train.save_every or USUAL_SAVE_EVERY) == 0
-        if (is_best or is_due) and not is_last:
+        if (is_best or is_due or state.step == self._before_decay) and not is_last:
             self._save()
 
     def _save_last_step(self) -> None:
@@ -198,10 +218,14 @@ class Loop:
         state = self.state
         folder = self._folder
         state.metrics_checksum = self._world.on_main(partial(file_checksum, folder.lines))
-        spared = set(state.former_best)
-        if state.best:
-            spared.add(state.best["step"])
-        folder.checkpoints.save(self._trainer.optimizer.state(), asdict(state), self._model, spared)
+        progress = asdict(state)
+        spared = _best_steps(progress)
+        if self._before_decay is not None:
+            # A step of the decay may beat the earlier best, but a longer run has no such step.
+            read = partial(folder.checkpoints.progress_at, self._before_decay)
+            spared |= _best_steps(self._world.on_main(read))
+        tensors = self._trainer.optimizer.state()
+        folder.checkpoints.save(tensors, progress, self._model, spared, self._before_decay)
         if self._train.keep_best is not None:  # A rerun without validation leaves the link.
             self._world.on_main(partial(folder.link_best, state.best))
         # A resumed run learns from train.json which fast paths the earlier steps took.
@@ -218,6 +242,7 @@ class Loop:
         self._candidate(log)  # This refuses a mistyped `train.keep_best` before it costs a step.
         validator.history.initial = log
         self._record.write(self._engine)
+        self._samples.answer("before", pipeline.stop)
 
     def _validate_end(self, pipeline: Pipeline) -> None:
         """Validate the last step again, on data that it was not validated on when it was logged."""
@@ -269,3 +294,11 @@ class Loop:
 
     def _was_logged(self, key: str) -> bool:
         return any(key in line for line in self._folder.logged_steps())
+
+
+def _best_steps(progress: dict[str, Any]) -> set[int]:
+    """Return the steps that are or were the best, by a checkpoint's progress."""
+    steps = set(progress.get("former_best", ()))
+    if progress.get("best"):
+        steps.add(progress["best"]["step"])
+    return steps

@@ -20,6 +20,7 @@ from seqtool.runs.outputs import delete_or_rename
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.world import World
 from seqtool.training.folder import TrainFolder
+from seqtool.training.learning_rate import Decay, decay_of
 from seqtool.training.schedule import Schedule
 
 
@@ -150,6 +151,10 @@ def earlier_schedule(
             f"have {schedule.steps:,}. A run can only be made longer. Choose another output.dir, "
             "or add output.overwrite=true to start over."
         )
+    decay = decay_of(train, schedule.steps)
+    earlier_decay = stored_decay(record, train, earlier)
+    if decay is not None and earlier_decay is not None and world.on_main(folder.list_work):
+        _refuse_other_decay(record, train, earlier_decay, decay)
     if schedule.steps == earlier.steps:
         return None
     if record.is_finished and not world.on_main(folder.checkpoints.saved):
@@ -158,17 +163,57 @@ def earlier_schedule(
             f"cannot be extended. To train its model further, give model={folder.model} and "
             "another output.dir."
         )
+    if earlier_decay is not None:
+        _refuse_without_way_back(earlier_decay, folder, world)
     return earlier
+
+
+def stored_decay(record: RunRecord, train: TrainConfig, earlier: Schedule) -> Decay | None:
+    """Return the decay of the stored run, whose schedule is `earlier`, if it is a `wsd` run."""
+    decay_steps = record.settings.get("train.decay_steps")
+    return decay_of(replace(train, decay_steps=decay_steps), earlier.steps)
+
+
+def _refuse_other_decay(
+    record: RunRecord, train: TrainConfig, earlier: Decay, decay: Decay
+) -> None:
+    """Only a longer run may have another decay, and only one that begins no sooner."""
+    if decay.end == earlier.end and decay != earlier:
+        change = Change(
+            "train.decay_steps", record.settings.get("train.decay_steps"), train.decay_steps
+        )
+        raise different_run(record.folder, [change])
+    if decay.after < earlier.after:
+        raise ConfigError(
+            f"The run in {record.folder} decays after step {earlier.after:,}, and this one would "
+            f"after step {decay.after:,} already, so it cannot go on from there. Set "
+            f"train.decay_steps={decay.end - earlier.after} or less, or choose another output.dir."
+        )
+
+
+def _refuse_without_way_back(decay: Decay, folder: TrainFolder, world: World) -> None:
+    """Refuse to extend a run that has begun its `decay`, if no checkpoint from before is left."""
+    checkpoints = folder.checkpoints
+    if not decay.after or world.on_main(checkpoints.last_step) <= decay.after:
+        return
+    if not checkpoints.can_go_back(decay.after):
+        raise ConfigError(
+            f"A longer run goes on from step {decay.after:,}, before the decay, and that "
+            f"checkpoint in {checkpoints.folder} is missing or damaged. Restore it. Or, to train "
+            "the decayed model further, give its last checkpoint as model= with another output.dir."
+        )
 
 
 def describe_extension(earlier: Schedule, schedule: Schedule, done: int, kind: str) -> str:
     """Say how the schedule changes after `done` steps. `kind` is `train.schedule`."""
     text = f"The run is extended from {earlier.steps:,} to {counted(schedule.steps, 'step')}."
+    if kind == "wsd":
+        return text + " It goes on from before its decay, and equals one run of that length."
     if not done or earlier.lr(done) == schedule.lr(done):
         return text
     return text + (
         f" Its {kind} schedule becomes that of the longer run, so the learning rate goes from "
         f"{earlier.lr(done):.3g} at step {done:,} to {schedule.lr(done + 1):.3g} at the next, and "
         "decays from there. The result differs from one run of that length; under "
-        "train.schedule=constant it would not."
+        "train.schedule=wsd or constant it would not."
     )

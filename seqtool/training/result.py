@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from seqtool.figures import TrainingFigures
+from seqtool.figures import Figure, TrainingFigures, figure_of
+from seqtool.metrics.change import verdict_on
 from seqtool.metrics.steps import StepLog
-from seqtool.metrics.validation import Validation
+from seqtool.metrics.validation import HeldOutResult, Validation
 from seqtool.training.run import TrainingRun
+from seqtool.training.schedule import Schedule
 
 _TOTALS = ("examples", "tokens", "seconds")
 _TASK_KEYS = ("acc", "acc_norm", "gold_bits_per_byte")
 
 
-def training_result(run: TrainingRun, best: dict[str, Any] | None) -> dict[str, Any]:
+def training_result(
+    run: TrainingRun, best: dict[str, Any] | None, samples: list[dict[str, Any]]
+) -> dict[str, Any]:
     """On rank 0: return the result of a run that has logged its last step.
 
-    `best` describes the step that `train.keep_best` has chosen.
+    `best` describes the step that `train.keep_best` has chosen, and `samples` are the replies of
+    `train.samples`.
     """
     folder = run.folder
     result = summarise_steps(run.validator.steps(folder.logged_steps()), run.figures)
     result["skipped"] = sum(len(data_set["skipped_rows"]) for data_set in run.datasets.values())
     result |= run.data.counts
+    result["sets"] = set_shares(run.schedule)
+    if samples:
+        result["samples"] = samples
     if best is not None:
         # If there was no room for the last step's checkpoint, only the model has its weights.
         checkpoint = folder.best_checkpoint(best) or folder.model
         result["best"] = best | {"checkpoint": str(checkpoint)}
     return result
+
+
+def set_shares(schedule: Schedule) -> dict[str, dict[str, float]]:
+    """Return `result.sets`: the targets that the run takes from each set, and its epochs there."""
+    sets: dict[str, dict[str, float]] = {}
+    for share in schedule.set_shares():
+        sets[share.name] = {"tokens": share.tokens, "epochs": share.epochs}
+    return sets
 
 
 def summarise_steps(steps: Iterable[StepLog], figures: TrainingFigures) -> dict[str, Any]:
@@ -63,6 +79,8 @@ def summarise_steps(steps: Iterable[StepLog], figures: TrainingFigures) -> dict[
             "valid": _set_summaries(before, figures),
             "valid_tasks": _task_summaries(before),
         }
+    if any(held_out.change for held_out in last.validation.results.values()):
+        result["change"] = _changes(last.validation, figures)
     pair_sets = [name for name in sets if name in figures.pair_sets]
     if pair_sets:
         result["valid_pairs"] = pair_sets
@@ -71,8 +89,36 @@ def summarise_steps(steps: Iterable[StepLog], figures: TrainingFigures) -> dict[
 
 def _set_summaries(validation: Validation, figures: TrainingFigures) -> dict[str, dict[str, Any]]:
     """Return each data set's main figures. Its "loss" is always the language model's."""
-    keys = ["objective_loss", *figures.objective, "loss", "bits_per_byte"]
-    return {name: result.summary(keys) for name, result in validation.sets.items()}
+    return {name: result.summary(_set_keys(figures)) for name, result in validation.sets.items()}
+
+
+def _set_keys(figures: TrainingFigures) -> list[str]:
+    return ["objective_loss", *figures.objective, "loss", "bits_per_byte"]
+
+
+def _changes(validation: Validation, figures: TrainingFigures) -> dict[str, Any]:
+    """Return the change from step 0 in the main figures of each data set and task."""
+    changes: dict[str, Any] = {"valid": {}, "valid_tasks": {}}
+    for name, result in validation.sets.items():
+        of_set = {key: figures.held_out(name, key) for key in _set_keys(figures)}
+        changes["valid"][name] = _judged_changes(result, of_set)
+    for name, result in validation.tasks.items():
+        of_task = {key: figure_of(key) for key in _TASK_KEYS}
+        changes["valid_tasks"][name] = _judged_changes(result, of_task)
+    return changes
+
+
+def _judged_changes(result: HeldOutResult, figures: Mapping[str, Figure]) -> dict[str, Any]:
+    """Return each figure's change, with `<key>_ci`, and `<key>_verdict` if it has a direction."""
+    change = HeldOutResult(result.change)
+    summary: dict[str, Any] = {}
+    for key, figure in figures.items():
+        summary |= change.summary([key])
+        if key in summary and figure.better != "neither":
+            gained = change.value(f"{key}_gained")
+            lost = change.value(f"{key}_lost")
+            summary[f"{key}_verdict"] = verdict_on(figure, summary[f"{key}_ci"], gained, lost)
+    return summary
 
 
 def _task_summaries(validation: Validation) -> dict[str, dict[str, Any]]:

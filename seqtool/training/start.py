@@ -18,6 +18,7 @@ from seqtool.training.model import check_learning, load_trainable
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.record import RecordWriter
 from seqtool.training.reference import ReferencePass
+from seqtool.training.rerun import stored_decay
 from seqtool.training.run import TrainingRun
 from seqtool.training.saved_model import SavedModel
 from seqtool.training.trainer import Trainer
@@ -106,11 +107,22 @@ def _take_over_folder(run: TrainingRun) -> None:
     attempt = run.attempt
     if attempt.resumes:
         discard_outdated_journal(attempt)
+        _leave_earlier_decay(run)
     else:
         if attempt.supersedes:
             run.folder.supersede_run()
         run.folder.clear()
     _keep_starting_models(run, attempt.resumes)
+
+
+def _leave_earlier_decay(run: TrainingRun) -> None:
+    """On rank 0: if a `wsd` run is made longer, leave it only the checkpoints before its decay."""
+    record = run.attempt.record
+    if record is None or run.earlier_schedule is None:
+        return
+    decay = stored_decay(record, run.config.train, run.earlier_schedule)
+    if decay is not None:
+        run.folder.leave_decay(decay, record.is_finished)
 
 
 def _keep_starting_models(run: TrainingRun, resumes: bool) -> None:
