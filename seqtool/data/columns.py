@@ -14,6 +14,7 @@ from itertools import chain
 from typing import Any
 
 from seqtool.config import Columns
+from seqtool.data.responses import RESPONSE_KEYS, Incomplete, find_rollout
 from seqtool.errors import BadRecord, did_you_mean
 
 # Each way to spell a record, and the keys that it cannot do without.
@@ -92,6 +93,9 @@ _FALLBACKS = {
     "prompt_ids": "prompt_token_ids",
     "completion_ids": "token_ids",
 }
+# A row with all of these is a server's rollout, even if it also has the text that the ids spell.
+_ROLLOUT_KEYS = ("prompt_token_ids", "token_ids", "logprobs")
+_SPELT_OUT = ("text", "prompt", "completion")
 # Every top-level key that can be read without being named in `data.columns`.
 KNOWN_KEYS = (
     *REQUIRED,
@@ -103,7 +107,7 @@ KNOWN_KEYS = (
 )
 _TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS)
 # A row may lack these even where `data.columns` names them.
-MAY_BE_ABSENT = ("label", "system", "tools", "images")
+MAY_BE_ABSENT = ("label", "system", "tools", "images", "action_log_probs")
 # Names of columns by which other trainers switch a row off, weigh it, or mark where its prompt
 # ends. A name such as `in_gsm8k_train` only says where else the row occurs.
 ROW_SWITCH = re.compile(r"(?!in_\w+_train)(\w+_)?(train|weight|mask)|train_\w+|trainable")
@@ -254,6 +258,7 @@ class ColumnMap:
         named.pop("weight", None)
         self._named = tuple(named.items())
         self._nested = tuple(name for _, name in self._named if "." in name)
+        self._chooses_shape = not named.keys().isdisjoint(REQUIRED)
 
     def read(self, fields: Mapping[str, Any]) -> tuple[KeyMap, dict[str, Any], Mapping[str, Any]]:
         """Return the key map, the cells by standard key, and the fields by the map's names.
@@ -261,9 +266,48 @@ class ColumnMap:
         A null cell counts as absent.
         """
         flat = self._flattened(fields) if self._nested or "input" in fields else fields
+        named = self._named
+        if not RESPONSE_KEYS.isdisjoint(fields) and not self._chooses_shape:
+            flat, named = self._with_rollout(flat)
         filled = tuple([key for key, value in flat.items() if value is not None])
-        key_map = _resolve(self._named, tuple(flat), filled)
+        key_map = _resolve(named, tuple(flat), filled)
         return key_map, {key: flat[name] for key, name in key_map.names.items()}, flat
+
+    def _with_rollout(
+        self, fields: Mapping[str, Any]
+    ) -> tuple[Mapping[str, Any], tuple[tuple[str, str], ...]]:
+        """Return the fields and names by which to read a row that may hold a server's response.
+
+        A row that has a shape of its own keeps it, unless that only spells out the response.
+        """
+        try:
+            rollout = find_rollout(fields)
+        except Incomplete as error:
+            form = self._own_form(fields)
+            # SGLang's `text` is a reply, whose score means nothing without its prompt.
+            if form is None or (form == "text" and fields.get("meta_info") is not None):
+                raise NoShape(str(error)) from None
+            return fields, self._named
+        if rollout is None:
+            return fields, self._named
+        form = self._own_form(fields)
+        has_logprobs = "action_log_probs" in rollout.names
+        if form in (None, "text") or (has_logprobs and form in ("completion", "input_ids")):
+            return rollout.fields, tuple((rollout.names | dict(self._named)).items())
+        return fields, self._named
+
+    def _own_form(self, fields: Mapping[str, Any]) -> str | None:
+        """Return the form of a row apart from any response, or None if it has only a request."""
+        filled = tuple([key for key, value in fields.items() if value is not None])
+        try:
+            key_map = _resolve(self._named, tuple(fields), filled)
+        except BadRecord:
+            return None
+        if key_map.form == "chat":
+            match opened(fields[key_map.names["messages"]]):
+                case [*_, {"role": "user" | "tool"}]:
+                    return None
+        return key_map.form
 
     def _flattened(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the fields, plus the nested cells in use and those beside them, by dotted name."""
@@ -326,7 +370,7 @@ def _resolve(
     names = _named_cells(mapped, keys, filled)
     free = _free(names, filled)
     for key in REQUIRED + _OPTIONAL:
-        if key in mapped:
+        if key in mapped or (key in SAMPLER_KEYS and "action_log_probs" in mapped):
             continue
         column = _find(key, free) or _synonym(key, free)
         if column is not None:
@@ -334,6 +378,10 @@ def _resolve(
     _match_completion_to_prompt(names, mapped)
 
     forms = _forms(names, mapped)
+    is_rollout = all(key in filled for key in _ROLLOUT_KEYS) and mapped.keys().isdisjoint(REQUIRED)
+    if is_rollout and set(forms) <= {"text", "completion"}:
+        names = {key: name for key, name in names.items() if key not in _SPELT_OUT}
+        forms = []
     if not forms:
         with_fallbacks = _fallback_names(mapped, free) | names
         forms = _forms(with_fallbacks, mapped)

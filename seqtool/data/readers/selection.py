@@ -18,10 +18,12 @@ from seqtool.data.columns import (
     fold,
 )
 from seqtool.data.cuts import CUT_KEY
+from seqtool.data.responses import RESPONSE_KEYS
 from seqtool.errors import BadRecord
 
-# Region captions are found by the first. The others may hold the prompt that a pair lacks.
-_ALSO_LOOKED_AT = ("image_id", "question", "query", "context")
+# Region captions are found by the first. The next three may hold the prompt that a pair lacks, and
+# the others a server's response.
+_ALSO_LOOKED_AT = ("image_id", "question", "query", "context", "usage", *RESPONSE_KEYS)
 _STEERING = (ROW_SWITCH, PROMPT_LENGTH, CUT_KEY, GRADE, KEEP_SWITCH, DROP_SWITCH)
 
 

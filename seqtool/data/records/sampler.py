@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from seqtool.data.cells import as_ids, as_list, as_numbers, has_entries
 from seqtool.data.columns import SAMPLER_KEYS
 from seqtool.data.records import TokenRecord
+from seqtool.data.responses import sampled_logprobs
 from seqtool.errors import BadRecord, counted
 from seqtool.types import Continuation, Floats, TokenizedSequence
 
@@ -74,8 +75,12 @@ def check_logprobs(values: NDArray[np.float64], key: str) -> None:
 
 def _aligned(key: str, cell: Any, completion: Any, part: TokenizedSequence) -> Floats:
     """Return log-probs [n] for the part's n tokens, from one for each of the completion's ids."""
-    length = len(as_ids(completion, "completion_ids"))
-    values = np.full(length, np.nan) if cell is None else as_numbers(cell, key)
+    ids = as_ids(completion, "completion_ids")
+    length = len(ids)
+    if cell is None:
+        values = np.full(length, np.nan)
+    else:
+        values = as_numbers(sampled_logprobs(as_list(cell, key), ids), key)
     if len(values) != length:
         raise BadRecord(f"'{key}' has {len(values)} entries for {length} tokens.")
     # The values are indexed from the end, since `data.squash` deletes tokens before the first

@@ -31,6 +31,7 @@ from seqtool.data.columns import (
     fold,
     lookup,
     opened,
+    setting,
     token_cells,
 )
 from seqtool.data.cuts import cut_keys
@@ -220,6 +221,12 @@ def flag_unread(
     if isinstance(record, PromptRecord | ChatRecord):
         for name in _contexts(key_map, unread):
             _note_context(record, name, fields[name], trains)
+    if columns.action_log_probs and key_map.names.get("action_log_probs") in unread:
+        detail = (
+            f"{columns.action_log_probs!r} is not read, as it needs the ids that were sampled: "
+            "'input_ids' with an 'action_mask', or 'prompt_ids' with 'completion_ids'"
+        )
+        _flag(record, detail, "unread-column" if has_rewards(also_read) else "extra-column")
     if trains and has_reply(key_map):
         flag_unread_verdicts(record, fields, unread, also_read)
     for name in _steering(unread):
@@ -358,7 +365,8 @@ def _note_list(
     if numeric and (named or _would_steer(record, key, values)):
         rule = "unread-column"
     if numeric and has_rewards(also_read) and _are_lost_logprobs(record, key):
-        _flag(record, f"{name!r} is not read. If it is the sampler's, rename it 'action_log_probs'")
+        fix = setting("action_log_probs", name)
+        _flag(record, f"{name!r} is not read. If it is the sampler's, set {fix}")
 
     lengths: set[int] = set()
     if numeric and is_nested(values):

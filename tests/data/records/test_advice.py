@@ -158,7 +158,7 @@ def test_a_servers_rollout_is_read_with_its_prompt():
         ({"lead": [5, 6], "token_ids": [7, 8]}, "Both 'token_ids' and 'lead' may hold token ids"),
         ({"question": "Q?", "token_ids": [7, 8]}, "it needs the ids of 'question' beside it"),
         ({"prompt": "Q?", "output_ids": [7, 8]}, "it needs the ids of 'prompt' beside it"),
-        ({"prompt_token_ids": [5, 6], "outputs": [{"token_ids": [7]}]}, "only a prompt's ids"),
+        ({"prompt_token_ids": [5, 6], "outputs": [{"ids": [7]}]}, "only a prompt's ids"),
     ],
 )
 def test_no_setting_is_offered_that_would_drop_a_prompt(record, expected):

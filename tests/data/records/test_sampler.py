@@ -73,7 +73,7 @@ def test_log_probs_under_an_unknown_name_stop_an_objective_that_needs_them():
     record = ONE | {"inference_logprobs": [-1, -2, -3]}
     assert list(encode(record).flags) == ["extra-column"]
     assert (
-        "'action_log_probs'"
+        "data.columns.action_log_probs=inference_logprobs"
         in encode(record, also_read=["action_log_probs"]).flags["unread-column"]
     )
 
@@ -85,3 +85,21 @@ def test_a_list_beside_the_ids_of_nested_completions_is_not_passed_over(beside):
     record = {"prompt_token_ids": [4, 5], "outputs": outputs}
     result = encode(record, purpose="train", columns=columns, also_read=["action_log_probs"])
     assert f"'outputs.{next(iter(beside))}'" in result.flags["unread-column"]
+
+
+@pytest.mark.parametrize("record", [ONE, {"input_ids": [4, 5, 6, 7, 8], "action_mask": [1, 1, 1]}])
+def test_another_name_can_be_mapped(record):
+    mapped = {"action_log_probs": "server.logps"}
+    assert logprobs(record | {"server": {"logps": [-1, -2, -3]}}, columns=mapped) == [[-1, -2, -3]]
+
+
+def test_a_mapping_sets_the_usual_names_aside():
+    record = ONE | {"old_per_token_logps": [-9] * 3}
+    found = encode(record, columns={"action_log_probs": "none"})
+    assert found.parts[0].sampler_logprobs is None
+
+
+def test_mapped_log_probs_beside_text_stop_an_objective_that_needs_them():
+    record = {"prompt": "A cat", "completion": " sat.", "logps": [-1, -2]}
+    found = encode(record, columns={"action_log_probs": "logps"}, also_read=["action_log_probs"])
+    assert "'logps' is not read, as it needs the ids" in found.flags["unread-column"]
