@@ -11,6 +11,7 @@ from seqtool.config import Config
 from seqtool.config.fields import Command
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
+from seqtool.metrics.sampler_cause import Diagnosis
 from seqtool.prepare import scoring
 from seqtool.prepare.attempt import identify_early
 from seqtool.prepare.inputs import resolve_inputs
@@ -62,6 +63,8 @@ def run(config: Config, job: Job) -> int:
 
 def _score(run: ScoringRun) -> RunRecord:
     """Load the models, score the data, and store the result."""
+    from seqtool.scoring.diagnosis import diagnose_samplers
+
     splitter = None
     if run.config.output.unit == "word":
         splitter = WordSplitter(run.setup.vocabularies.model)
@@ -69,7 +72,9 @@ def _score(run: ScoringRun) -> RunRecord:
     with scoring.open_pipeline(run, runner) as pipeline:
         outputs = _write_scores(run, pipeline, splitter)
         description = scoring.describe_run(run, runner.engine)
-        return run.world.on_main(partial(_save, run, outputs, description))
+        gaps = outputs.sampler_gaps()
+        diagnoses = diagnose_samplers(gaps, runner.engine, run.config.score.temperature, run.world)
+        return run.world.on_main(partial(_save, run, outputs, diagnoses, description))
 
 
 def _load_runner(run: ScoringRun, splitter: WordSplitter | None) -> Runner:
@@ -121,10 +126,15 @@ def _write_scores(
     return outputs
 
 
-def _save(run: ScoringRun, outputs: ScoreOutputs, description: dict[str, Any]) -> RunRecord:
+def _save(
+    run: ScoringRun,
+    outputs: ScoreOutputs,
+    diagnoses: dict[str, Diagnosis],
+    description: dict[str, Any],
+) -> RunRecord:
     """On rank 0: write the page, and then run.json, which marks the run as finished."""
     folder = run.folder
-    result = outputs.result()
+    result = outputs.result(diagnoses)
     passages = outputs.passages.all_if_few()
     if passages:  # They are stored so that a finished run shows them again.
         result["passages"] = [asdict(passage) for passage in passages]

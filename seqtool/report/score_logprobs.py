@@ -10,6 +10,7 @@ from seqtool.errors import counted
 from seqtool.figures import FIGURES, Figure, figures_in, format_number, is_all_ties
 from seqtool.report.formats import capitalised, label
 from seqtool.report.reference import reference_tiles, reference_views
+from seqtool.report.sampler import sampler_views
 from seqtool.report.tables import (
     INTERVAL,
     SHOWN_GROUPS,
@@ -74,6 +75,8 @@ def score_report(
 
     views: list[View] = [_tiles(summary)]
     views += _printed_passages([Passage.from_json(stored) for stored in result.get("passages", [])])
+    if "sampler_cause" in summary:
+        views += sampler_views(result)
     figures: list[View] = [_summary_card(datasets)]
     for name, data_set in datasets.items():
         if "groups" in data_set:

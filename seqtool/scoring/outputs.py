@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import IO, TYPE_CHECKING, Any
 
 from seqtool.config import Config
@@ -12,8 +12,10 @@ from seqtool.data.loader import Loader
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.documents import measure
 from seqtool.metrics.evaluation import capped
+from seqtool.metrics.sampler_cause import Diagnosis, common_diagnosis
 from seqtool.metrics.scores import ScoreSummary
 from seqtool.runtime.files import compact_line
+from seqtool.scoring.gaps import SamplerGaps, largest_gaps
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.passages import Passages
 from seqtool.scoring.tables import RowWriter
@@ -33,9 +35,12 @@ class _DataSet:
     rows: RowWriter | None
     summary: ScoreSummary = field(default_factory=lambda: ScoreSummary(percentiles=True))
     groups: dict[str, ScoreSummary] = field(default_factory=lambda: defaultdict(ScoreSummary))
+    gaps: SamplerGaps = field(default_factory=SamplerGaps)
 
-    def result(self) -> dict[str, Any]:
+    def result(self, diagnosis: Diagnosis | None) -> dict[str, Any]:
         result = self.summary.result()
+        if diagnosis is not None:
+            result |= diagnosis.result()
         if self.groups:
             result["groups"] = {name: self.groups[name].result() for name in sorted(self.groups)}
         return result
@@ -98,10 +103,27 @@ class ScoreOutputs:
             if self._overall is not data_set.summary:
                 self._overall.add(scored, document)
             self.passages.add(scored, line, data_set.speller, words)
+            data_set.gaps.add(scored, line, data_set.speller)
             if data_set.rows is not None:
                 data_set.rows.add(scored, line, words)
             self._file.write(compact_line(data_set.lines.with_kept(scored, line)))
 
-    def result(self) -> dict[str, Any]:
-        datasets = {name: data_set.result() for name, data_set in self._sets.items()}
-        return {"summary": self._overall.result(), "datasets": datasets}
+    def sampler_gaps(self) -> dict[str, SamplerGaps]:
+        """Return the gaps of the data sets that have a sampler's log-probs, by name."""
+        gaps = {}
+        for name, data_set in self._sets.items():
+            if data_set.gaps.tokens:
+                gaps[name] = data_set.gaps
+        return gaps
+
+    def result(self, diagnoses: Mapping[str, Diagnosis]) -> dict[str, Any]:
+        """`diagnoses` has one for each of `sampler_gaps`."""
+        datasets = {}
+        for name, data_set in self._sets.items():
+            datasets[name] = data_set.result(diagnoses.get(name))
+        result: dict[str, Any] = {"summary": self._overall.result(), "datasets": datasets}
+        if diagnoses:
+            result["summary"] |= common_diagnosis(list(diagnoses.values())).result()
+            largest = largest_gaps(self.sampler_gaps().values())
+            result["largest_gaps"] = [asdict(gap) for gap in largest]
+        return result

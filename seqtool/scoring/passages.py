@@ -147,10 +147,17 @@ def _pieces(part: Part, scores: TokenScores, speller: Speller | None) -> list[Pi
 def _context_piece(ids: list[int], speller: Speller | None) -> Piece:
     """Make one piece of a stretch of context, of which only the end is shown."""
     shown = ids[-CONTEXT_TOKENS:]
-    text = speller.text(shown) if speller else "".join(map(_numbered, shown))
+    text = text_of(shown, speller)
     if len(ids) > len(shown):
         text = "…" + text
     return Piece(text, tokens=len(ids))
+
+
+def text_of(ids: list[int], speller: Speller | None) -> str:
+    """Return the text of tokens. Without a tokenizer, that is their ids."""
+    if speller:
+        return speller.text(ids)
+    return "".join(map(_numbered, ids))
 
 
 def _spelled(ids: list[int], speller: Speller | None) -> Iterable[tuple[slice, str]]:

@@ -46,7 +46,17 @@ _RESERVED_COLUMNS = {
         *_FROM_SCORE,
         *_MEANS.values(),
     },
-    "token": {"position", "token_id", "token", "start", "end", "channel", *_BY_TOKEN.values()},
+    "token": {
+        "position",
+        "token_id",
+        "token",
+        "start",
+        "end",
+        "channel",
+        "sampler_logprob",
+        "sampler_gap",
+        *_BY_TOKEN.values(),
+    },
     "word": {
         "position",
         "word",
@@ -156,6 +166,9 @@ class RowWriter:
         for name, heading in _BY_TOKEN.items():
             if name in arrays:
                 columns[heading] = arrays[name].tolist()
+        if part.sampler_logprobs is not None:
+            columns["sampler_logprob"] = strict_json(part.sampler_logprobs)
+            columns["sampler_gap"] = strict_json(abs(scores.logprobs - part.sampler_logprobs))
         if part.spans is not None:
             columns["start"], columns["end"] = part.spans.T.tolist()
         if part.channels is not None:

@@ -23,6 +23,7 @@ class Request:
     entropy: bool = False
     # [2, V] on the device, with a 1 for each token that ends a word, and for each without a space.
     token_sets: Tensor | None = None
+    outline: bool = False  # With this, the columns are those of `outline.py` and no others.
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,11 @@ class FusedHead:
         self, logits: Logits, targets: Tensor, request: Request, reference: Logits | None = None
     ) -> dict[str, Tensor]:
         needs_tiles = reference or request.top_k or request.token_sets is not None
-        if isinstance(logits, LinearLogits) and len(targets) and not needs_tiles:
+        if (
+            isinstance(logits, LinearLogits)
+            and len(targets)
+            and not (needs_tiles or request.outline)
+        ):
             with suppress(_GivenUp):
                 tiles = _Tiles(self, logits.at_temperature(request.temperature))
                 pieces = [summary.scores(request) for summary in tiles.summaries(targets)]

@@ -10,6 +10,7 @@ from torch import Tensor
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.head.gradients import differentiable
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform
+from seqtool.engine.head.outline import outline_columns
 from seqtool.engine.head.summary import (
     RowSummary,
     Summariser,
@@ -30,6 +31,8 @@ class TiledHead:
     def score(
         self, logits: Logits, targets: Tensor, request: Request, reference: Logits | None = None
     ) -> dict[str, Tensor]:
+        if request.outline:
+            return outline_columns(logits, targets)
         if reference is not None and reference.shape[1] < logits.shape[1]:
             # The two are compared on the ids that they share. The model's other scores stay what
             # they would be without a reference.
