@@ -2,34 +2,52 @@
 
     python -m seqtool.lm_eval --model seqtool --model_args pretrained=gpt2 --tasks piqa
 
-lm-eval builds the requests and the metrics. Requests are tokenised and cut as by its `hf` model.
+lm-eval builds the requests and the metrics. Requests are tokenised and cut as by its `hf` model,
+and those for generation are handed to that model, on the same weights.
+
+Under torchrun, lm-eval is told of one rank, and the requests are divided here. If it divided the
+documents itself, each would get other shots than on one rank, and the figures would move.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from inspect import signature
-from typing import Any
+from typing import Any, TypeVar
 
 import lm_eval.models  # noqa: F401  Else only this model would be in lm-eval's registry.
+import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
+from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import resolve_max_length
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 
 from seqtool.engine.precision import use_ieee_fp32
 from seqtool.errors import ConfigError, DataError, did_you_mean
+from seqtool.messages import warn
+from seqtool.runtime.world import World, join_world, leave_world
 from seqtool.scoring.scorer import Scorer
+
+Answer = TypeVar("Answer")
 
 # A request is a key for lm-eval's cache, the ids of a context, and those of its continuation.
 _Request = tuple[Any, list[int], list[int]]
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# The ranks meet only after each has fetched its tasks' data, and that may take hours.
+_TIMEOUT_SECONDS = 24 * 3600
+_LONGEST_TURN = 32  # the most requests that a rank is dealt in a row
 
 
 @register_model("seqtool")
 class SeqtoolLM(TemplateLM):  # type: ignore[misc]
-    """This lm-eval model answers likelihood requests. It does not generate."""
+    """This lm-eval model scores with seqtool's engine, and generates with lm-eval's `hf` model."""
 
     def __init__(
         self,
@@ -37,13 +55,13 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         max_length: int | None = None,
         dtype: str | None = None,
         add_bos_token: bool | None = None,
-        batch_size: object = None,
-        max_batch_size: object = None,
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
         **options: Any,
     ) -> None:
         """Load the model, with the `options` of `Scorer.from_pretrained`.
 
-        The batch sizes that lm-eval passes are ignored, as seqtool sizes its own batches.
+        The batch sizes are for generation alone, as seqtool sizes its own batches.
         """
         super().__init__()
         if dtype is not None:
@@ -57,6 +75,37 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         if self.scorer.trained_window:
             # The scorer would otherwise hold a larger `max_length` to the trained window.
             self._window = min(self.max_length, context)
+        self._batch_sizes = {"batch_size": batch_size or 1, "max_batch_size": max_batch_size or 64}
+        # A program may make a model on one of its ranks alone, so only lm-eval's own join them.
+        self._world = World()
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> SeqtoolLM:
+        """Make the model that lm-eval was asked for by name, on each rank that torchrun started."""
+        world = join_world(_TIMEOUT_SECONDS)
+        flags = dict(additional_config or {})
+        # This is lm-eval's default, and it would put every rank on the first GPU.
+        if world.size > 1 and flags.get("device") == "cuda:0":
+            flags["device"] = "cuda"
+        model: SeqtoolLM = super().create_from_arg_obj(arg_dict, flags)
+        model._world = world
+        return model
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: dict[str, Any] | None = None
+    ) -> SeqtoolLM:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """Take the cache of `--use_cache`. Each rank has a file, and all must hold the same."""
+        super().set_cache_hook(cache_hook)
+        if self._world.size > 1 and cache_hook.dbdict is not None:
+            stored = dict(cache_hook.dbdict.items())
+            for answers in self._world.gather(stored):
+                cache_hook.dbdict.update({key: answers[key] for key in answers.keys() - stored})
 
     @property
     def device(self) -> Any:
@@ -99,6 +148,11 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         )
         return str(text)
 
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        return _on_all_ranks(self._world, super().loglikelihood, requests)
+
     # lm-eval declares this method abstract, so after a rename no instance could be made.
     def _loglikelihood_tokens(
         self, requests: Sequence[_Request], **_: Any
@@ -131,6 +185,9 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         """Return each text's log-prob, summed over lm-eval's own disjoint windows."""
+        return _on_all_ranks(self._world, self._rolling_sums, requests)
+
+    def _rolling_sums(self, requests: list[Any]) -> list[float]:
         windows: list[_Request] = []
         owners = []  # the index of each window's request
         for index, request in enumerate(requests):
@@ -147,10 +204,114 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         return sums
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        tasks = ", ".join(sorted({str(request.task_name) for request in requests}))
-        raise NotImplementedError(
-            f"seqtool scores text and does not generate it. Run {tasks} with --model hf or vllm."
+        if self._world.size > 1:
+            # lm-eval seeds all ranks alike, so they would sample the same text for a repeat.
+            torch.manual_seed(int(torch.randint(2**31, ())) + self._world.rank)
+        generator = _Generator(self, **self._batch_sizes)
+        generator.set_cache_hook(self.cache_hook)
+        disable_tqdm = disable_tqdm or not self._world.is_main
+        with _without_dropout(self.scorer.model):
+            return _on_all_ranks(
+                self._world, lambda share: generator.generate_until(share, disable_tqdm), requests
+            )
+
+
+class _Generator(HFLM):  # type: ignore[misc]
+    """This is lm-eval's `hf` model on a back end's weights, with the back end's tokens."""
+
+    def __init__(self, back_end: SeqtoolLM, **batch_sizes: Any) -> None:
+        self._encode = back_end.tok_encode
+        # It would warn that a loaded model cannot run on several ranks.
+        logger = logging.getLogger(HFLM.__module__)
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            super().__init__(
+                _LentModel(back_end.scorer.model),
+                backend="causal",
+                tokenizer=deepcopy(back_end.tokenizer),  # It may be given a pad token.
+                max_length=back_end.max_length,
+                mixed_precision_dtype=back_end.scorer._engine.backbone.precision.autocast,
+                **batch_sizes,
+            )
+        finally:
+            logger.setLevel(level)
+
+    def tok_batch_encode(
+        self, strings: Sequence[str], left_truncate_len: int, **_: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the prompts' ids and attention mask, both [B, T] and padded on the left."""
+        rows = []
+        for string in strings:
+            ids = self._encode(string) or [self.prefix_token_id]
+            if len(ids) > left_truncate_len:
+                warn(f"A prompt of {len(ids):,} tokens is cut to its last {left_truncate_len:,}.")
+            rows.append(ids[-left_truncate_len:])
+        padded = self.tokenizer.pad(
+            {"input_ids": rows},
+            padding_side="left",
+            return_attention_mask=True,
+            return_tensors="pt",
         )
+        return padded["input_ids"], padded["attention_mask"]
+
+
+class _LentModel:
+    """This hides a model's class from the `hf` model, which would tie a module's weights.
+
+    That would replace the head of a model whose config says that it is tied when it is not.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.config = model.config
+        self.device = model.device
+        self.generate = model.generate
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._model(*inputs)
+
+
+@contextmanager
+def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
+
+
+def _on_all_ranks(
+    world: World, answer: Callable[[list[Any]], list[Answer]], requests: list[Any]
+) -> list[Answer]:
+    """Let each rank answer its share of the requests, and give every rank all the answers."""
+    if world.size == 1:
+        return answer(requests)
+    digest = hashlib.sha256()
+    for request in requests:
+        digest.update(ascii(request.args).encode())
+    if len(set(world.gather(digest.digest()))) > 1:
+        raise ConfigError("The ranks have built different requests. Give lm-eval a --seed.")
+
+    # In sorted order, neighbours share a prefix, so a rank is dealt several of them at a time.
+    order = sorted(range(len(requests)), key=lambda index: requests[index].args[0])
+    turn = min(_LONGEST_TURN, 1 + len(requests) // (8 * world.size))
+    share = []
+    for place, index in enumerate(order):
+        if place // turn % world.size == world.rank:
+            share.append(index)
+
+    def answer_share() -> dict[int, Answer]:
+        if not share:
+            return {}
+        return dict(zip(share, answer([requests[index] for index in share]), strict=True))
+
+    answers: dict[int, Answer] = {}
+    for of_one_rank in world.on_each(answer_share):
+        answers |= of_one_rank
+    return [answers[index] for index in range(len(requests))]
 
 
 def _scorer(pretrained: str | Scorer, options: dict[str, Any]) -> Scorer:
@@ -183,8 +344,17 @@ def _start_ids(tokenizer: Any, add_bos_token: bool | None) -> list[int]:
     return start_ids
 
 
-if __name__ == "__main__":
+def _main() -> None:
     from lm_eval.__main__ import cli_evaluate
 
     use_ieee_fp32()
+    world = join_world(_TIMEOUT_SECONDS)  # This also chooses the rank's GPU.
+    if world.size > 1:
+        # lm-eval lets LOCAL_RANK 0 write the results, and every node has one of those.
+        os.environ["LOCAL_RANK"] = str(world.rank)
     cli_evaluate()
+    leave_world()
+
+
+if __name__ == "__main__":
+    _main()

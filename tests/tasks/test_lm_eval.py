@@ -1,8 +1,11 @@
 """The presets and the model for lm-eval, against the real lm-eval and its own task files."""
 
+import os
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import lm_eval.tasks
 import numpy as np
@@ -10,17 +13,22 @@ import pytest
 import yaml
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from sqlitedict import SqliteDict
 from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
 from scripts.parity.lm_eval_tasks import FILES, definition, logprobs_of, peer_samples
 from scripts.parity.sample_items import SUBJECTS, sample_rows
+from scripts.parity.sample_tasks import NAMES, write_tasks
 from seqtool import Scorer
 from seqtool.config import DataConfig, TaskConfig
+from seqtool.errors import ConfigError
 from seqtool.lm_eval import SeqtoolLM
 from seqtool.tasks.definitions import presets, tasks_of
 from seqtool.tasks.templates import Field
 from tests import field, models
 from tests.cli import write_jsonl
+from tests.ranks import in_ranks
 from tests.tasks import evaluated
 
 METRICS = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
@@ -134,14 +142,97 @@ def test_the_back_end_gives_lm_evals_own_results(model, name, chat):
     assert_equal([sample | {"logprobs": logprobs_of(sample)} for sample in ours], theirs)
 
 
-def test_the_back_end_rolls_over_documents_and_does_not_generate(model):
+def test_the_back_end_rolls_over_documents(model):
     texts = ["Box", "What lay in the box? " * 20]
     requests = [Instance("loglikelihood_rolling", {}, (text,), 0, ("wiki", 0, 1)) for text in texts]
     ours, theirs = (kind(str(model), max_length=16, device="cpu") for kind in (SeqtoolLM, HFLM))
     found, expected = (each.loglikelihood_rolling(requests) for each in (ours, theirs))
     np.testing.assert_allclose(found, expected, atol=1e-3)
-    with pytest.raises(NotImplementedError, match=r"does not generate it\. Run wiki"):
-        ours.generate_until(requests)
+
+
+PROMPTS = ["Box", "What lay in the box? " * 20, "Ann lent box 3 to", "It held a kettle"]
+
+
+def to_generate(prompts, **settings):
+    settings = {"until": ["\n"], "max_gen_toks": 6, **settings}
+    return [Instance("generate_until", {}, (prompt, settings), 0) for prompt in prompts]
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, "auto"])
+def test_the_back_end_generates_lm_evals_own_text(model, batch_size):
+    options = {"max_length": 40, "device": "cpu", "batch_size": batch_size, "max_batch_size": 2}
+    ours, theirs = (kind(str(model), **options) for kind in (SeqtoolLM, HFLM))
+    choice = [Instance("loglikelihood", {}, ("What lay in the", " box"), 0)]
+    before = ours.loglikelihood(choice)
+    texts = ours.generate_until(to_generate(PROMPTS))
+    assert texts == theirs.generate_until(to_generate(PROMPTS)) and len(set(texts)) > 1
+    assert ours.loglikelihood(choice) == before
+
+
+def test_generation_leaves_a_loaded_model_and_its_tokenizer_as_they_were(model):
+    network = models.tiny(
+        "llama", vocab_size=600, tie_word_embeddings=False, attention_dropout=0.5
+    ).eval()
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    expected = HFLM(network, tokenizer=tokenizer).generate_until(to_generate(PROMPTS[2:]))
+    tokenizer.pad_token = None
+    network.config.tie_word_embeddings = True  # as in checkpoints whose head was trained apart
+    back_end = SeqtoolLM(Scorer(network.train(), tokenizer))
+    assert back_end.generate_until(to_generate(PROMPTS[2:])) == expected
+    assert network.training and tokenizer.pad_token is None
+    assert network.lm_head.weight is not network.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize(("add_bos_token", "start"), [(None, []), (True, [0])])
+def test_a_prompt_for_generation_obeys_add_bos_token(add_bos_token, start):
+    back_end = SeqtoolLM(str(field.models() / "base"), add_bos_token=add_bos_token, device="cpu")
+    fed = []
+    embeddings = back_end.scorer.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].tolist()))
+    back_end.generate_until(to_generate(["What melts ice?"], max_gen_toks=1))
+    assert fed == [[start + back_end.tokenizer.encode("What melts ice?")]]
+
+
+def evaluate_as_a_rank(rank, size, model, folder):
+    """Return lm-eval's figures and samples, and what this rank did with requests of its own."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    with chdir(folder):
+        manager = lm_eval.tasks.TaskManager(include_path=".", include_defaults=False)
+        back_end = SeqtoolLM.create_from_arg_string(f"pretrained={model}", {"device": "cpu"})
+        with patch.object(back_end.scorer, "score", wraps=back_end.scorer.score) as score:
+            back_end.loglikelihood([Instance("loglikelihood", {}, ("A", " box"), 0)])
+        sampled = back_end.generate_until(to_generate(["Box"] * 2, do_sample=True, temperature=2.0))
+        options = {"task_manager": manager, "limit": 5, "bootstrap_iters": 0, "use_cache": "cache"}
+        with patch("lm_eval.evaluator.add_env_info"):  # It takes seconds to list the packages.
+            results = lm_eval.simple_evaluate(back_end, tasks=NAMES, **options)
+    refusal = None
+    try:
+        back_end.generate_until(to_generate([f"Box {rank}"]))
+    except ConfigError as error:
+        refusal = str(error)
+    return results and (results["results"], results["samples"]), score.call_count, sampled, refusal
+
+
+def test_two_ranks_give_one_ranks_shots_texts_and_figures(model, tmp_path, monkeypatch):
+    write_tasks(tmp_path)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        monkeypatch.setenv(name, "")
+    (figures, samples), *_ = evaluate_as_a_rank(0, 1, model, tmp_path)
+    # Rank 1's cache is empty, and rank 0's keeps every other answer, so the ranks start unlike.
+    with SqliteDict(tmp_path / "cache_rank0.db", autocommit=True) as cache:
+        for key in list(cache)[::2]:
+            del cache[key]
+    main, other = in_ranks(2, evaluate_as_a_rank, 2, model, tmp_path)
+
+    (found_figures, found_samples), scorings, sampled, refusal = main
+    for name, expected in figures.items():
+        expected.pop("sample_count", None)
+        assert {key: found_figures[name][key] for key in expected} == pytest.approx(expected, 1e-4)
+    for key in ("arguments", "resps"):
+        assert [s[key] for s in found_samples["answers"]] == [s[key] for s in samples["answers"]]
+    assert other[0] is None and (scorings, other[1]) == (1, 0)
+    assert sampled == other[2] and sampled[0] != sampled[1]
+    assert "different requests" in refusal
 
 
 @pytest.mark.parametrize(
