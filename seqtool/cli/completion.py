@@ -41,7 +41,7 @@ _UNINSTALL = {
     "zsh": "compdef -d seqtool",
     "fish": "complete -e -c seqtool",
 }
-_COMPARE_FLAGS = ["--json", "--page", "--no-page", "--train", "--help"]
+_COMPARE_FLAGS = ["--json", "--markdown", "--page", "--no-page", "--train", "--help"]
 _FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
 _LAUNCHERS = ["basic", "slurm", "submitit_local", "submitit_slurm"]
 # A path is offered if it is a folder, or a file whose name has one of the wanted endings.

@@ -68,14 +68,16 @@ def _save(
     folder = run.folder
     provenance = description["provenance"]
     results = task_results(totals)
+    limits = _limits(run)
     for name, result in results["tasks"].items():
         for key in ("shots", "shot_order", "chat"):
             result[key] = provenance["data"][name]["settings"][f"task.{key}"]
+        result["limit"] = limits[name]
         result |= speed(timings[name])
 
     heading = run.opening() | {"seqtool": provenance["versions"]["seqtool"]}
     mistakes = {name: task.mistakes() for name, task in totals.items()}
-    report = eval_tasks_report(results, heading, folder.page, mistakes, _limits(run))
+    report = eval_tasks_report(results, heading, folder.page, mistakes, limits)
     write_page(folder.page, report)
     return RunRecord.write(folder.record, results | description)
 

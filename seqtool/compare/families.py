@@ -25,7 +25,7 @@ Comparison = dict[str, Any]
 
 @dataclass(frozen=True)
 class Family:
-    """A family is two or more runs of one command on the same data."""
+    """A family is one or more runs of one command on the same data."""
 
     runs: list[ScoringRun]
     comparisons: dict[ScoringRun, Comparison]  # of each run after the first, against the first
@@ -89,19 +89,32 @@ def set_results(comparison: Comparison) -> dict[str, dict[str, Any]]:
     return dict(comparison.get("tasks") or comparison["datasets"])
 
 
-def split_into_families(runs: Sequence[ScoringRun]) -> list[list[ScoringRun]]:
-    """Group the runs by command, and also by data if that makes a curve of each group."""
+def split_into_families(
+    runs: Sequence[ScoringRun], for_card: bool = False
+) -> list[list[ScoringRun]]:
+    """Group the runs by command, and also by data if that makes a curve of each group.
+
+    A model card may also gather the same models' runs on several benchmarks.
+    """
     by_command = defaultdict(list)
     for run in runs:
         by_command[run.record.command].append(run)
     families = []
     for members in by_command.values():
         groups = _group_by_data(members)
-        if all(_count_steps(group) > 1 for group in groups):
+        are_curves = all(_count_steps(group) > 1 for group in groups)
+        if are_curves or (for_card and _are_other_benchmarks(groups)):
             families += groups
         else:  # They are one comparison. If their data differs, that is refused with its cause.
             families.append(members)
     return families
+
+
+def _are_other_benchmarks(groups: Sequence[Sequence[ScoringRun]]) -> bool:
+    """Say whether the groups have the same models, and no data set's name in common."""
+    models = {frozenset(run.model_name for run in group) for group in groups}
+    names = [name for group in groups for name in group[0].names]
+    return len(models) == 1 and len(set(names)) == len(names)
 
 
 def _count_steps(runs: Sequence[ScoringRun]) -> int:

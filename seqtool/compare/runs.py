@@ -114,9 +114,10 @@ def find_runs(folder: Path, prefer_training: bool) -> tuple[list[RunRecord], lis
     if not paths:
         raise DataError(
             f"{folder} holds no {EVAL_RECORD}, {SCORE_RECORD} or {TRAIN_RECORD}, so no finished "
-            "run of eval-ppl, eval-tasks, score-logprobs or train."
+            "run of eval-ppl, eval-tasks, score-logprobs or train, and no results_<date>.json of "
+            "lm-eval."
         )
-    records = [RunRecord.read(path) for path in sorted(paths, key=_job_order)]
+    records = [RunRecord.read(path) for path in sorted(paths, key=job_order)]
     finished = [record for record in records if record.is_finished]
     if not finished:
         raise DataError(f"The training in {folder} has not finished. Run it again to resume it.")
@@ -128,7 +129,11 @@ def find_runs(folder: Path, prefer_training: bool) -> tuple[list[RunRecord], lis
         is_job = job.is_dir() and job.name.isdigit()
         if is_job and not any(path.is_relative_to(job) for path in paths):
             unfinished.append(job)
-    return finished, sorted(unfinished, key=_job_order)
+    return finished, sorted(unfinished, key=job_order)
+
+
+def holds_runs(folder: Path) -> bool:
+    return folder.is_dir() and bool(_record_paths(folder, _SCORING_RECORDS + _TRAINING_RECORDS))
 
 
 def holds_only_training(folder: Path) -> bool:
@@ -161,7 +166,7 @@ def _is_record(path: Path) -> bool:
     return path.exists()
 
 
-def _job_order(path: Path) -> list[str]:
+def job_order(path: Path) -> list[str]:
     """Return a key for sorting, by which job 2 comes before job 10."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts]
 

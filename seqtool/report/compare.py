@@ -10,35 +10,38 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from seqtool.compare.families import Comparison, Family, of_set, set_results
-from seqtool.compare.items import paired_keys
+from seqtool.compare.families import Family, of_set
+from seqtool.compare.lm_eval_pairs import LmEvalFamily
 from seqtool.compare.runs import ScoringRun
 from seqtool.compare.training import TrainingComparison
 from seqtool.config.fields import Command
 from seqtool.errors import counted
-from seqtool.figures import FIGURES, MISSING, Figure, format_number
-from seqtool.metrics.change import verdict_on
-from seqtool.report.compare_training import HASH, run_lines, run_list, training_views
+from seqtool.figures import FIGURES, MISSING
+from seqtool.report.compare_lm_eval import lm_eval_pair_views, lm_eval_views
+from seqtool.report.compare_pairs import (
+    difference_cells,
+    difference_chart,
+    pair_views,
+    paired_figure,
+    paired_notes,
+    without_repetitive,
+)
+from seqtool.report.compare_summaries import summary_views
+from seqtool.report.compare_training import run_lines, run_list, training_views
 from seqtool.report.formats import capitalised, label
 from seqtool.report.tables import (
     INTERVAL,
     SHOWN_GROUPS,
-    NamedResult,
     Result,
     largest,
-    rows_by_set,
-    small_groups,
-    verdict_cell,
 )
 from seqtool.report.views import (
     Card,
     Cell,
     Column,
     Details,
-    Dot,
-    DotChart,
     Grid,
     Heading,
     LineChart,
@@ -51,12 +54,9 @@ from seqtool.report.views import (
     View,
 )
 
-Run = TypeVar("Run")
 Letters = Mapping[ScoringRun, str]  # the name by which tables and charts know each run
 
 _MOST_SETS = 40  # on the page
-_MOST_DOTS = 60
-_REPETITIVE_KEYS = ("acc_bytes",)  # It nearly always equals acc_norm, so only `--json` has it.
 # score-logprobs' summary has these keys for what a comparison calls `acc` and `loss`.
 _KEYS_IN_SCORES = {"acc": ("chosen_win_rate", "accuracy"), "loss": ("mean_token_logprob",)}
 
@@ -68,23 +68,53 @@ _ABOUT_BEST = "The best step was picked on this same data, so its lead is a litt
 
 
 def comparison_report(
-    folders: Sequence[Path], training: TrainingComparison | None, families: Sequence[Family]
+    folders: Sequence[Path],
+    training: TrainingComparison | None,
+    families: Sequence[Family | LmEvalFamily],
 ) -> Report:
     views: list[View] = []
-    if any(family.curves for family in families):
+    if any(isinstance(family, Family) and family.curves for family in families):
         views.append(Note(_ABOUT_BANDS, only="page"))
     lettered = 0
     if training is not None:
         views += training_views(training, _letters(training.runs, 0))
         lettered = len(training.runs)
     for family in families:
-        views += _family_views(family, _letters(family.runs, lettered))
-        lettered += len(family.runs)
+        letters = _letters(family.runs, lettered)
+        lettered += len(letters)
+        if len(letters) == 1:
+            views += [run_lines(letters), run_list(letters)]
+            views += summary_views(letters, names_models=False)
+        elif isinstance(family, LmEvalFamily):
+            views += lm_eval_views(family, letters)
+        else:
+            views += _family_views(family, letters)
     subject = label(", ".join(map(str, folders)), 100)
     return Report("compare", f"Comparison of {subject}", ("", "Comparison of", subject), views)
 
 
-def _letters(runs: Sequence[Run], start: int) -> dict[Run, str]:
+def model_card_views(
+    training: TrainingComparison | None, families: Sequence[Family | LmEvalFamily]
+) -> list[View]:
+    """Return what `--markdown` shows: each family's own figures, and then its differences."""
+    views: list[View] = []
+    if training is not None:
+        views += training_views(training, _letters(training.runs, 0))
+    for family in families:
+        letters = _letters(family.runs, 0)
+        views += summary_views(letters)
+        if isinstance(family, LmEvalFamily):
+            views += lm_eval_pair_views(family, letters)
+            continue
+        for run, comparison in family.comparisons.items():
+            # The documents that moved most are for finding a cause, and not for a card.
+            views += pair_views(
+                comparison | {"moved_most": []}, letters[family.first], letters[run]
+            )
+    return views
+
+
+def _letters(runs: Sequence[Any], start: int) -> dict[Any, str]:
     """Name the runs from A to Z, then from A1 to Z1 and so on, after the first `start` names."""
     letters = {}
     for number, run in enumerate(runs, start):
@@ -113,7 +143,7 @@ def _family_views(family: Family, letters: Letters) -> list[View]:
 
     sentences: list[str] = []
     for comparison in family.comparisons.values():
-        sentences += _paired_notes(comparison)
+        sentences += paired_notes(comparison)
     if family.curves:
         sentences.append(_ABOUT_BEST)
     views += [Note(sentence, only=only) for sentence in dict.fromkeys(sentences)]
@@ -127,7 +157,7 @@ def _family_views(family: Family, letters: Letters) -> list[View]:
         views.append(Note(pointer, only="terminal"))
     else:
         for run, comparison in family.comparisons.items():
-            pair = _pair_views(comparison, letters[family.first], letters[run])
+            pair = pair_views(comparison, letters[family.first], letters[run])
             views.append(Stack(pair, only="terminal"))
     return views
 
@@ -157,22 +187,6 @@ def _overall_title(family: Family) -> str:
     if family.command == Command.EVAL_PPL:
         return "All data sets, by their tokens"
     return "The mean over all"
-
-
-def _figure(key: str) -> Figure:
-    """Return a figure with the digits that a difference needs and a wide table has room for."""
-    if FIGURES[key].is_share:
-        return FIGURES[key]._replace(format=".1%")
-    return FIGURES[key]._replace(decimals=4)
-
-
-def _difference_cells(result: Result, key: str) -> tuple[str, str, Cell]:
-    """Return a paired difference, its interval, and whether it is a change for the better."""
-    figure = _figure(key)
-    ends = result[f"{key}_difference_ci"]
-    verdict = verdict_on(figure, ends, result.get(f"{key}_gained"), result.get(f"{key}_lost"))
-    change = figure.change(result[f"{key}_difference"])
-    return change, figure.change_interval(ends), verdict_cell(verdict)
 
 
 # Tables with a row for each run
@@ -222,7 +236,7 @@ def _run_table(
 ) -> Table:
     """Give each run's main figure, and its difference from the one run that has none."""
     key = family.shared_keys(name)[0]
-    figure = _figure(key)
+    figure = paired_figure(key)
     has_steps = len(family.baselines) < len(family.runs)
     has_intervals = name is not None and key in _stored_keys(family, name)
 
@@ -243,104 +257,12 @@ def _run_table(
         if has_intervals and name is not None:
             cells.append(figure.interval(run.totals(name).get(f"{key}_ci")))
         if run in differences:
-            table.rows.append(Row([*cells, *_difference_cells(differences[run], key)]))
+            table.rows.append(Row([*cells, *difference_cells(differences[run], key, figure)]))
         elif baseline == "best":
             table.rows.append(Row([*cells, "", "", Cell("best", "good")], "strong"))
         else:
             table.rows.append(Row([*cells, "", "", ""]))
     return table
-
-
-# One run against the first
-
-
-def _pair_views(comparison: Comparison, first: str, other: str) -> list[View]:
-    """Set the run called `other` against the one called `first`, with a table for each figure."""
-    results = set_results(comparison)
-    has_items = "items" in comparison
-    rows = rows_by_set(results, "items" if has_items else "documents")
-    if len(results) > 1:
-        rows.append(NamedResult("mean" if has_items else "micro average", False, comparison))
-    keys = [comparison["metric"]]
-    if has_items:
-        for result in results.values():
-            keys += _without_repetitive(paired_keys(result))
-
-    views: list[View] = []
-    for key in dict.fromkeys(keys):
-        # The groups are listed once, under the main figure.
-        is_main = key == comparison["metric"]
-        listed = [row for row in rows if key in row.result and (is_main or not row.nested)]
-        views.append(_pair_table(listed, key, first, other))
-    if comparison.get("moved_most"):
-        views.append(_movers_table(comparison["moved_most"], first, other))
-    sentences = _paired_notes(comparison)
-    if any(FIGURES[key].is_share for key in keys):
-        sentences[-1] += f" Gained items are those that only {other} gets right."
-    return views + [Note(sentence) for sentence in sentences]
-
-
-def _pair_table(rows: Sequence[NamedResult], key: str, first: str, other: str) -> Table:
-    figure = _figure(key)
-    counts = ("gained", "lost") if figure.is_share else ()
-    table = Table([Column(figure.heading, "name"), Column(first), Column(other)])
-    table.columns += [Column(f"{other} - {first}"), Column(INTERVAL, "interval")]
-    table.columns += [*map(Column, counts), Column(f"{other} is")]
-    for name, nested, result in rows:
-        change, interval, verdict = _difference_cells(result, key)
-        cells = [label(name), figure.text(result[f"{key}_baseline"]), figure.text(result[key])]
-        cells += [change, interval]
-        for count in counts:
-            cells.append(format(result[f"{key}_{count}"], ","))
-        table.rows.append(Row([*cells, verdict], "plain" if nested else "strong", nested))
-    return table
-
-
-def _movers_table(movers: Sequence[Result], first: str, other: str) -> Table:
-    headings = ("tokens", f"{first}, nats", f"{other}, nats", f"{other} - {first}")
-    table = Table([Column("moved most", "name"), *map(Column, headings)])
-    for mover in movers:
-        document = f"id {mover['id']}" if "id" in mover else f"index {mover['index']}"
-        cells = [
-            f"{label(mover['dataset'], 30)}, {label(document, 30)}",
-            f"{mover['tokens']:,}",
-            format_number(mover["nll_baseline"], 2),
-            format_number(mover["nll"], 2),
-            format_number(mover["nll_difference"], 2, signed=True),
-        ]
-        table.rows.append(Row(cells))
-    return table
-
-
-def _paired_notes(comparison: Comparison) -> list[str]:
-    """Return what a reader must know about one comparison."""
-    settings = []
-    for difference in comparison["settings_that_differ"]:
-        if HASH.search(difference):  # The hashes of two chat templates, say, tell nobody anything.
-            difference = f"{difference.partition(':')[0]}: each has its own version"
-        settings.append(f"The runs differ in {label(difference, 200)}")
-    if "items" in comparison:
-        return [*settings, f"Intervals are paired over {counted(comparison['items'], 'item')}."]
-
-    sentences = []
-    if comparison["metric"] != "loss":
-        sentences.append("The runs have different tokens, so they are compared by bits per byte.")
-    if comparison["documents_with_other_bytes"]:
-        documents = counted(comparison["documents_with_other_bytes"], "document")
-        sentences.append(f"In {documents} the scored text has another length.")
-    sentences += settings
-    for name, result in comparison["datasets"].items():
-        basis = result["interval"]
-        if basis["unit"]:
-            caveats = [f"the interval is paired over {counted(basis['units'], basis['unit'])}."]
-        else:
-            caveats = [f"no interval, as {basis['reason']}."]
-        caveats += small_groups(result["groups"])
-        hidden = len(result["groups"]) - SHOWN_GROUPS
-        if hidden > 0:
-            caveats.append(f"--json has {counted(hidden, 'smaller group')} too.")
-        sentences += [f"{label(name)}: {sentence}" for sentence in caveats]
-    return sentences
 
 
 # Charts over the steps
@@ -464,7 +386,7 @@ def _empty_chart(title: str, key: str, color_order: Sequence[str] = ()) -> LineC
 def _stored_keys(family: Family, name: str) -> list[str]:
     """Return the shared figures under the keys that each run's own record has for them."""
     keys: list[str] = []
-    for key in _without_repetitive(family.shared_keys(name)):
+    for key in without_repetitive(family.shared_keys(name)):
         if family.command == Command.SCORE_LOGPROBS:
             keys += _KEYS_IN_SCORES.get(key, [key])
         else:
@@ -478,35 +400,21 @@ def _stored_keys(family: Family, name: str) -> list[str]:
 def _difference_charts(family: Family, letters: Letters, name: str) -> list[View]:
     """Draw each run against the first on one data set or task, and then the same by group."""
     first = letters[family.first]
-    keys = _without_repetitive(family.shared_keys(name))
+    keys = without_repetitive(family.shared_keys(name))
     by_run = {}
     for run, comparison in family.comparisons.items():
         by_run[f"{letters[run]}: {run.model_name}"] = of_set(comparison, name)
     charts: list[View] = []
     for key in keys:
         title = f"{capitalised(FIGURES[key].label)}, minus {first}'s"
-        charts.append(_difference_chart(title, key, by_run))
+        charts.append(difference_chart(title, key, FIGURES[key], by_run))
     for run in family.runs[1 : 1 + SHOWN_GROUPS]:
         result = of_set(family.comparisons[run], name)
         by_group = {group: result["groups"][group] for group in _largest_groups(result)}
         if by_group:
             title = f"{capitalised(FIGURES[keys[0]].label)} by group, {letters[run]} minus {first}"
-            charts.append(_difference_chart(title, keys[0], by_group))
+            charts.append(difference_chart(title, keys[0], FIGURES[keys[0]], by_group))
     return charts
-
-
-def _difference_chart(title: str, key: str, results: Mapping[str, Result]) -> DotChart:
-    dots = []
-    for name, result in results.items():
-        difference = result.get(f"{key}_difference")
-        if difference is not None:
-            dots.append(Dot(name, difference, result[f"{key}_difference_ci"], mark=0))
-    side = "right" if FIGURES[key].better == "higher" else "left"
-    caption = f"paired difference with its 95% interval; {side} of the bar is better"
-    chart = DotChart(title, caption, dots[:_MOST_DOTS], percent=FIGURES[key].is_share)
-    if len(dots) > _MOST_DOTS:
-        chart.note = f"The first {_MOST_DOTS} of {len(dots):,} runs."
-    return chart
 
 
 def _largest_groups(result: Result) -> list[str]:
@@ -516,7 +424,3 @@ def _largest_groups(result: Result) -> list[str]:
         if all(size in group for group in groups.values()):
             return sorted(largest(groups, size, SHOWN_GROUPS))
     return sorted(groups)[:SHOWN_GROUPS]
-
-
-def _without_repetitive(keys: Sequence[str]) -> list[str]:
-    return [key for key in keys if key not in _REPETITIVE_KEYS]

@@ -2,7 +2,8 @@
 
 A command's result becomes one `Report`. `console.render` prints it and `pages.render` writes it as
 a page. The terminal is the summary and the page is the whole story, so a view, a column or a row
-may be marked as `only` for one medium. Tiles and charts are never printed.
+may be marked as `only` for one medium. Tiles and charts are never printed. `markdown` writes the
+headings, notes and tables that are in the terminal.
 
 Views hold plain text, with their numbers formatted already. The renderers escape it.
 """

@@ -270,8 +270,8 @@ def test_a_damaged_run_is_refused(evaluate, tmp_path, cut, message):
     assert message in refused("compare", run, lines.parent)
 
 
-def test_bad_usage_of_compare(evaluate, tmp_path):
-    assert "two runs" in refused("compare", evaluate("a", GROUPED))
+def test_bad_usage_of_compare(tmp_path):
+    assert "not allowed with" in refused("compare", tmp_path, "--json", "--markdown")
     assert "no results.json" in refused("compare", tmp_path)
     assert "not a folder" in refused("compare", tmp_path / "missing")
     assert "--jsno" in refused("compare", tmp_path, "--jsno")

@@ -3,7 +3,7 @@
 from seqtool.compare.training import _held_out_curve
 from seqtool.figures import OBJECTIVE_FIGURES
 from seqtool.metrics.steps import StepLog
-from seqtool.report.compare import _paired_notes
+from seqtool.report.compare_pairs import paired_notes
 from tests.report.steps import validation
 
 
@@ -17,7 +17,7 @@ def test_only_an_untrained_model_is_all_tied():
 
 def test_a_setting_that_is_stored_as_a_hash_differs_in_words():
     differing = ["chat_template: 'ded7f9f6b982a496' and '18eaba2a999a1c7a'", "task.shots: 0 and 5"]
-    assert _paired_notes({"items": 3, "settings_that_differ": differing})[:2] == [
+    assert paired_notes({"items": 3, "settings_that_differ": differing})[:2] == [
         "The runs differ in chat_template: each has its own version",
         "The runs differ in task.shots: 0 and 5",
     ]
