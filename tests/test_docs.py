@@ -102,7 +102,7 @@ def test_the_python_examples_run(capsys):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/python.md"], re.DOTALL)
     for block in blocks:
         exec(block, {})
-    assert len(blocks) == 3 and len(capsys.readouterr().out.splitlines()) == 2
+    assert len(blocks) == 4 and len(capsys.readouterr().out.splitlines()) == 2
 
 
 def test_the_example_of_an_objective_learns_what_it_says(tmp_path, monkeypatch):
