@@ -16,7 +16,9 @@ from scripts.bench.markdown import machine, paragraph
 from scripts.bench.processes import set_threads
 from scripts.parity.architectures import every_architecture
 from scripts.parity.checks import Check, print_checks
+from scripts.parity.dpo_recipe import recipe_losses
 from scripts.parity.gguf_files import architectures, tokenizers
+from scripts.parity.lm_eval_runs import mixed_tasks
 from scripts.parity.losses import first_losses
 from scripts.parity.objectives import objectives
 from scripts.parity.published import lambada, wikitext
@@ -38,6 +40,8 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "task-scores": ("The presets' scores, and the model for lm-eval", "lm-eval", task_scores),
     "task-longest": ("The presets' longest items", "lm-eval, fp64 softmax", longest_items),
     "task-results": ("GPT-2 on ARC-Challenge, PIQA and WinoGrande", "Published", published_tasks),
+    "lm-eval-runs": ("Mixed tasks by the back end, and compare", "Reference", mixed_tasks),
+    "trl-recipe": ("The manual's DPOTrainer, SmolLM2-135M", "TRL", recipe_losses),
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
     "objectives": ("A step of GRPO, IPO, SimPO and distillation", "TRL", objectives),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),

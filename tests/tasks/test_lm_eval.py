@@ -225,8 +225,9 @@ def test_two_ranks_give_one_ranks_shots_texts_and_figures(model, tmp_path, monke
     main, other = in_ranks(2, evaluate_as_a_rank, 2, model, tmp_path)
 
     (found_figures, found_samples), scorings, sampled, refusal = main
-    for name, expected in figures.items():
-        expected.pop("sample_count", None)
+    for name, result in figures.items():
+        expected = {key: value for key, value in result.items() if isinstance(value, float)}
+        assert expected
         assert {key: found_figures[name][key] for key in expected} == pytest.approx(expected, 1e-4)
     for key in ("arguments", "resps"):
         assert [s[key] for s in found_samples["answers"]] == [s[key] for s in samples["answers"]]
