@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from seqtool.collate.tensors import restore_masks as restore_masks
     from seqtool.collate.tensors import unbind_batch as unbind_batch
     from seqtool.collate.tensors import with_defaults as with_defaults
+    from seqtool.commands.check_batches import check_batches as check_batches
     from seqtool.data.chat.harmony import parse_harmony as parse_harmony
     from seqtool.data.chat.harmony import split_harmony as split_harmony
     from seqtool.drafts import load_features as load_features
@@ -48,6 +49,7 @@ _MODULES = {
     "collate.log_probs": "action_log_probs log_probs_from_logits",
     "collate.tensors": "bind_batch compress_masks masked_mean masked_sum restore_masks "
     "unbind_batch with_defaults",
+    "commands.check_batches": "check_batches",
     "data.chat.harmony": "parse_harmony split_harmony",
     "drafts": "load_features",
     "engine.head.tiled": "token_log_probs",

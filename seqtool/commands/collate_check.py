@@ -33,7 +33,7 @@ from seqtool.training.objective_config import load_objective, objective_name
 
 def run(config: Config, job: Job) -> int:
     world = job.world
-    rules = RuleSet(config.check)
+    rules = RuleSet(config.check, strict=True)
     inputs = resolve_check_inputs(config, job)
     config = inputs.config
     if not inputs.models.model.is_local:  # A commit is known already, but a hash would take long.
@@ -78,6 +78,8 @@ def _opening(check: Check) -> dict[str, str]:
     if check.follows_train:
         lines["batches"] += f" objective={objective_name(config.objective)}"
         lines["batches"] += f" train.batch_size={config.train.batch_size}"
+    if config.collator._target_ is not None:
+        lines["masks"] = "seqtool's own, not your trainer's"
     return lines
 
 

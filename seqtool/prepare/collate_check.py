@@ -202,6 +202,7 @@ class CheckFolder:
         for summary in summaries:
             findings += summary.findings
         content = {
+            "passed": not any(summary.count("error") for summary in summaries),
             "findings": findings,
             "stats": statistics(overall),
             "datasets": {summary.name: summary.stats for summary in summaries},
@@ -345,7 +346,7 @@ def _empty_tallies(inputs: CheckInputs) -> dict[str, Tally]:
     settings = inputs.config.check
     detailed = []
     if inputs.clean_files:  # The file of the records left out gives each one's errors in full.
-        rules = RuleSet(settings)
+        rules = RuleSet(settings, strict=True)
         detailed = [rule for rule in RULES if rules.severity(rule) == "error"]
     names = [str(data.name) for data in inputs.sets]
     names += [task.reader.task.name for task in inputs.tasks]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from seqtool.audit.clean import Cleaned
 from seqtool.audit.tally import Summary
 from seqtool.errors import counted
 from seqtool.report.formats import label
@@ -29,10 +28,17 @@ from seqtool.report.views import (
     View,
 )
 
+if TYPE_CHECKING:
+    from seqtool.audit.clean import Cleaned
+
 _MOST_COLUMNS = 20
 _MOST_MASKS = 10  # of a data set, on the page
 _MOST_PRINTED_CASES = 3  # of a finding
 _MOST_ROWS: dict[Medium, int] = {"terminal": 12, "page": 50}  # of a finding
+_OWN_MASKS = (
+    "The tokens and masks that the collate function got were seqtool's own. To audit those that "
+    "your trainer makes, pass its data loader to seqtool.check_batches."
+)
 
 
 def check_report(
@@ -44,13 +50,16 @@ def check_report(
 ) -> Report:
     """Return the report on the checked data sets. `setup` has "model" and "batches".
 
-    `sets` has what each data set would contribute to a training run.
+    It also has "masks" if the user's own collate function was audited. `sets` has what each data
+    set would contribute to a training run.
 
     The verdict and the findings stand where the eye lands: at the top of the page, and at the end
     of the terminal's long output.
     """
-    verdict = _verdict(summaries)
-    views: list[View] = [Stack([verdict], only="page")]
+    verdict: list[View] = [_verdict(summaries)]
+    if "masks" in setup:
+        verdict.append(Note(_OWN_MASKS, "plain"))
+    views: list[View] = [Stack(verdict, only="page")]
     for summary in summaries:
         findings = [_finding_card(finding) for finding in summary.findings]
         figures = _figures_grid(summary.stats)
@@ -61,10 +70,25 @@ def check_report(
         views.append(Stack([*masks, figures, *findings], only="terminal"))
     if sets and (len(sets) > 1 or any(entry["epochs"] != 1 for entry in sets.values())):
         views.append(Stack([Heading("The training run"), set_shares_table(sets)]))
-    views.append(Stack([verdict, *_closing_notes(summaries, files)], only="terminal"))
+    views.append(Stack([*verdict, *_closing_notes(summaries, files)], only="terminal"))
 
     page_setup = {key: setup[key] for key in ("model", "batches")}
     return Report("collate-check", "collate-check", ("collate-check", "", ""), views, page_setup)
+
+
+def batches_views(
+    summary: Summary, tokenizer: Any, limit: int | None, knows_turns: bool
+) -> list[View]:
+    """Return what `check_batches` prints. Its verdict says what was not checked."""
+    views = [*_masks(summary, tokenizer), _figures_grid(summary.stats)]
+    views += [_finding_card(finding) for finding in summary.findings]
+    views.append(_verdict([summary]))
+    if summary.stats["batches"] == limit:
+        views.append(Note(f"Any batches after limit={limit} were not read.", "plain"))
+    if not knows_turns:
+        unchecked = "No chat template marks the turns, so targets in prompts were not looked for."
+        views.append(Note(unchecked, "plain"))
+    return views
 
 
 def _verdict(summaries: Sequence[Summary]) -> Verdict:

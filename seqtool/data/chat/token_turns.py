@@ -150,32 +150,42 @@ class ChatFormat:
         roles = {}
         instructed = template.attempt([_SYSTEM, USER, REPLY])
         if _INSTRUCTED in instructed:
-            before_system = instructed.partition(_INSTRUCTED)[0]
+            # Harmony writes a turn of its own before the one with the instructions.
+            before_system = self._own_stop.split(instructed.partition(_INSTRUCTED)[0])[-1]
             if bos and bos not in self.between_turns:
                 before_system = before_system.removeprefix(bos)
             roles[_header_in(before_system)] = "system"
 
-        # A tool's turn counts only if it is known where it starts, and where the reply goes on.
-        reply_headers = list(delimiters.headers)
-        answered = template.attempt([*template.result_trial, REPLY])
-        before_result, has_result, after_result = answered.partition(RESULT)
-        after_call = re.split(f"{ARGUMENT}|{ANSWERED}", before_result)[-1]
-        if has_result and self._own_stop.search(after_call):
-            has_header = any(header.strip() in after_result for header in reply_headers)
-            endings = self._markers.findall(after_result.partition(ANSWERED)[0])
-            if has_header or endings:
-                roles[_header_in(self._after_stop(after_call))] = "tool"
-            if endings and not has_header:
-                reply_headers.append(endings[-1])
-
+        roles |= self._tool_roles(template, delimiters.headers)
         user_header = _header_in(self._after_stop(after_reply))
         roles[user_header] = "user"
-        for header in reply_headers:
+        for header in delimiters.headers:
             roles[header.strip()] = "assistant"
         roles.pop("", None)
         if roles.get(user_header) != "user" or "assistant" not in roles.values():
             raise BadRecord("the chat template gives its turns no headers")
         return roles
+
+    def _tool_roles(self, template: Template, reply_headers: list[str]) -> dict[str, str]:
+        """Return the headers around a tool's result, or none unless both its ends are known."""
+        answered = template.attempt([*template.result_trial, REPLY])
+        before_result, has_result, after_result = answered.partition(RESULT)
+        after_call = re.split(f"{ARGUMENT}|{ANSWERED}", before_result)[-1]
+        stop = self._own_stop.search(after_call)
+        if not has_result or stop is None:
+            return {}
+        header = _header_in(after_call[stop.end() :])
+        closers = self._markers.findall(after_result.partition(ANSWERED)[0])
+        if not self._markers.search(header) and stop[0] not in self.between_turns:
+            # Gemma 4 stops at the tag that opens a result, and its reply goes on after the result.
+            header = stop[0]
+            closers = closers[:1]
+        elif any(reply_header.strip() in after_result for reply_header in reply_headers):
+            return {header: "tool"}
+        if not closers:
+            return {}
+        # The reply has no header here, so the tags that close the result stand for one.
+        return dict.fromkeys(closers, "assistant") | {header: "tool"}
 
     def _after_stop(self, text: str) -> str:
         stop = self._own_stop.search(text)

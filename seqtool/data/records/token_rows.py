@@ -14,6 +14,7 @@ from seqtool.data.records import TokenRecord
 from seqtool.data.records.packing import find_documents
 from seqtool.data.records.pairs import side_flags
 from seqtool.data.records.sampler import check_logprobs, flag_missing_logprobs, read_sampler
+from seqtool.data.records.trainer_batches import ShiftedLabels, are_shifted, read_batch
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, Bools, Continuation, Ints, Shape, TokenizedSequence
 
@@ -32,9 +33,24 @@ def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
     """Read the ids under `key` with their optional masks, as rollouts if they have actions."""
     if optional(cells, "action_mask") is not None:
         return _read_rollouts({**cells, "input_ids": cells[key]})
+    ids = as_list(cells[key], key)
+    if len(ids) > 1 and is_nested(ids):
+        return _read_dumped_batch(cells)
     flags: dict[str, str] = {}
-    documents = _documents(cells, key, data, flags)
+    documents = _documents({**cells, key: ids}, key, data, flags)
     return TokenRecord("tokens", documents, is_document=True, flags=flags)
+
+
+def _read_dumped_batch(cells: dict[str, Any]) -> TokenRecord:
+    """Read a trainer's batch as one record, which has the documents of all the batch's rows."""
+    record = TokenRecord("batch", [], is_document=True)
+    for index, row in enumerate(read_batch(cells, needs_targets=False)):
+        record.sides += row.sequences()
+        for rule, detail in row.faults.items():
+            record.flags.setdefault(rule, f"in the batch's row {index}, {detail}")
+    if not record.sides:
+        raise BadRecord("the batch holds nothing but padding.")
+    return record
 
 
 def read_prompt_ids(cells: dict[str, Any], data: DataConfig, needs_sampler: bool) -> TokenRecord:
@@ -193,7 +209,8 @@ def _labelled(labels: Ints, tokens: Ints) -> Bools:
     wrong = np.flatnonzero(mask & (labels != tokens))
     if len(wrong):
         index = wrong[0]
-        raise BadRecord(
+        error = ShiftedLabels if are_shifted(labels, tokens) else BadRecord
+        raise error(
             f"'labels' has {labels[index]} at position {index}, "
             f"where the token is {tokens[index]}. "
             f"Labels are not shifted: each is its own token's id, or {IGNORE_INDEX}."

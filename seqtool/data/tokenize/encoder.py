@@ -23,6 +23,8 @@ from seqtool.data.columns import ColumnMap, named_columns
 from seqtool.data.loader import RowEncoder, in_blocks
 from seqtool.data.records import ChatRecord, PromptRecord, Record, TextRecord, TokenRecord
 from seqtool.data.records.shapes import RecordReader
+from seqtool.data.records.token_rules import TokenRules
+from seqtool.data.records.trainer_batches import ONLY_AUDITED, ShiftedLabels
 from seqtool.data.records.unread import flag_token_lists
 from seqtool.data.records.verdicts import has_rewards
 from seqtool.data.records.weight_column import weight_column
@@ -331,6 +333,8 @@ class Encoder(RowEncoder):
 
     def _read(self, row: Row) -> Record:
         record = self._reader.read(row)
+        if record.shape == "batch" and self._purpose != "train":
+            raise BadRecord(ONLY_AUDITED)
         if self._protocol.join is not None and not isinstance(record, TextRecord):
             raise BadRecord(
                 f"protocol={self._protocol.name} joins plain text, and this is a {record.shape} "
@@ -366,6 +370,11 @@ class Encoder(RowEncoder):
             self._vocabulary, self._tokenizer, self._data, self._offsets, trains
         )
 
+    @cached_property
+    def _token_rules(self) -> TokenRules:
+        assert self._tokenizer is not None
+        return TokenRules(self._vocabulary.tokenizer, self._tokenizer)
+
     def _marked(self, record: TokenRecord) -> list[TokenizedSequence]:
         """Note the row's own BOS, which a cut keeps as it does a text's, and its last EOS."""
         if self._tokenizer is None:
@@ -390,6 +399,8 @@ class Encoder(RowEncoder):
         for index, side in enumerate(uncut):
             for sequence in chat.sequences_of(side):
                 self._check(record, sequence, index in record.cut)
+        if isinstance(record, TokenRecord) and self._purpose == "train" and self._tokenizer:
+            self._token_rules.flag(record)
         flags = record.flags
         if record.weight not in (None, 1):
             self._flag_weight(record)
@@ -446,6 +457,8 @@ class Encoder(RowEncoder):
             raise self._out_of_range(record, part)
         if self._tokenizer is None or isinstance(record, ChatRecord):
             return
+        if isinstance(record, TokenRecord) and self._purpose == "train":
+            return  # TokenRules judges these.
         if opens and len(tokens) > 2 and tokens[0] == tokens[1] == self._tokenizer.bos:
             record.flags["double-bos"] = "the sequence starts with two BOS tokens"
         if self._purpose == "train" and not (part.stops or is_cut) and part.targets.any():
@@ -624,6 +637,8 @@ def _fail(result: EncodedRecord, error: BadRecord) -> None:
     result.error = str(error)
     if isinstance(error, IdOutOfRange):
         result.flags["id-out-of-range"] = result.error
+    elif isinstance(error, ShiftedLabels):
+        result.flags["shifted-labels"] = result.error
     elif isinstance(error, chat.ImageMismatch):
         result.flags["image-mismatch"] = result.error
 

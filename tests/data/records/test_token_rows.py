@@ -67,7 +67,7 @@ def test_rollouts_lose_their_padding_and_keep_the_samplers_scores():
     [
         ({"input_ids": [1, 2.5]}, "must hold token ids, not 2.5"),
         ({"input_ids": [1, True]}, "not true or false"),
-        ({"input_ids": [[1], [2]]}, "must hold token ids"),
+        ({"input_ids": [[1, 2], [3, 4]]}, "a whole batch"),
         ({"input_ids": [1, 2], "loss_mask": [1]}, "1 entries for 2 tokens"),
         ({"input_ids": [1, 2], "loss_mask": [0, 0.5]}, "only 0 and 1"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
@@ -124,7 +124,9 @@ def test_a_row_one_longer_than_the_context_fits_and_a_longer_one_is_windowed():
 
 def test_special_token_flags():
     assert "double-bos" in encode({"input_ids": [1, 1, 7]}, llama_style).flags
-    assert list(encode({"input_ids": [5, 6]}, gpt2, "train").flags) == ["missing-eos"]
+    completion = {"input_ids": [4, 5, 6], "loss_mask": [0, 0, 1]}
+    assert list(encode(completion, gpt2, "train").flags) == ["missing-eos"]
+    assert encode({"input_ids": [5, 6]}, gpt2, "train").flags == {}  # It may be a piece of a text.
     assert encode({"input_ids": [5, 6, 50256]}, gpt2, "train").flags == {}
 
 
