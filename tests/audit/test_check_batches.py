@@ -160,6 +160,12 @@ def test_shifted_labels_are_found_unless_their_key_says_so(style):
     shifted = torch.nn.functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
     assert found(batch | {"labels": shifted}, family(style)) == {"shifted-labels": [0, 1, 2]}
     assert found(batch | {"shift_labels": shifted}, family(style)) == {}
+    # This way to shift leaves each row's last token, which may be its end, only among the labels.
+    rows = [{"input_ids": r["input_ids"][:-1], "labels": r["labels"][1:]} for r in samples(style)]
+    batch = dict(padded(rows, style))
+    assert found(batch, family(style)) == {"shifted-labels": [0, 1, 2]}
+    batch["shift_labels"] = batch.pop("labels")
+    assert found(batch, family(style)) == {}
 
 
 @pytest.mark.parametrize("style", ["llama3", "gemma", "mistral", "gpt-oss"])

@@ -80,7 +80,7 @@ def test_every_fault_is_found_at_its_row(check, tmp_path):
         chat("<|im_end|>", "No."),
         {"messages": [CHATS[0]["messages"][0], *CHATS[0]["messages"]]},
         ids(1, 1, 5, 2),
-        {"prompt_ids": [5], "completion_ids": [6]},
+        {"prompt_ids": [50], "completion_ids": [60]},
         ids(*range(3, 103), 2),
     ]
     path = write_jsonl(tmp_path / "faulty.jsonl", records)

@@ -110,7 +110,14 @@ def _read_side(fields: Mapping[str, Any], side: str, needs_targets: bool) -> lis
         row_labels = labels[index]
         if targets_key is None:
             row_labels = np.where(real, row_labels, IGNORE_INDEX)
-        row = _row(side, tokens[index], row_labels, real, starts)
+        row_tokens = tokens[index]
+        # transformers takes `shift_labels` as they are, and shifts `labels` itself.
+        is_shifted_twice = targets_key == "labels" and are_shifted(row_labels, row_tokens)
+        if is_shifted_twice or targets_key == "shift_labels":
+            row_tokens, row_labels, real = _unshifted(row_tokens, row_labels, real, starts)
+        row = _row(side, row_tokens, row_labels, real, starts)
+        if is_shifted_twice:
+            row.faults["shifted-labels"] = "the labels are the next tokens' ids"
         if len(row.documents) > 1 and _ignores_positions(cells, bounds):
             row.faults["cross-document"] = (
                 f"position_ids mark {len(row.documents)} documents, but transformers' SDPA and "
@@ -120,15 +127,29 @@ def _read_side(fields: Mapping[str, Any], side: str, needs_targets: bool) -> lis
     return rows
 
 
+def _unshifted(
+    tokens: Ints, next_labels: Ints, real: Bools, starts: list[int]
+) -> tuple[Ints, Ints, Bools]:
+    """Move each of `next_labels` [T] to its own token. Return the tokens, labels and `real`.
+
+    A row's last token may be only among the labels, and then the row can grow to [T + 1].
+    """
+    labels = np.append(IGNORE_INDEX, next_labels)
+    if labels[-1] == IGNORE_INDEX:
+        labels = labels[:-1]
+    else:
+        tokens = np.append(tokens, labels[-1])
+        real = np.append(real, False)
+    labels[np.flatnonzero(real)[starts]] = IGNORE_INDEX
+    return np.where(labels == IGNORE_INDEX, tokens, labels), labels, real
+
+
 def _row(side: str, tokens: Ints, labels: Ints, real: Bools, starts: list[int]) -> BatchRow:
     """Make a row of `tokens`, `labels` and `real`, each [T]. `starts` count only real tokens."""
     faults = {}
     targets = labels != IGNORE_INDEX
     wrong = np.flatnonzero(targets & (labels != tokens))
-    if len(wrong) and are_shifted(labels, tokens):
-        faults["shifted-labels"] = "the labels are the next tokens' ids"
-        targets = np.append(False, targets[:-1]) & real  # These are the targets that were meant.
-    elif len(wrong):
+    if len(wrong):
         first = wrong[0]
         faults["batch-mismatch"] = (
             f"the label at position {first} is {labels[first]}, and the token is {tokens[first]}"
@@ -157,12 +178,10 @@ def _row(side: str, tokens: Ints, labels: Ints, real: Bools, starts: list[int]) 
 
 
 def _labels(value: Any, key: str, tokens: Ints) -> Ints:
-    """Return labels [B, T] in transformers' convention, from any key that marks the targets."""
+    """Return labels [B, T], from any key that marks the targets."""
     values = _grid(value, key, tokens)
-    if key == "labels":
+    if key in ("labels", "shift_labels"):
         return values.astype(np.int64)
-    if key == "shift_labels":  # transformers takes these as they are, and does not shift them.
-        return np.pad(values[:, :-1], ((0, 0), (1, 0)), constant_values=IGNORE_INDEX)
     return np.where(values != 0, tokens, IGNORE_INDEX)
 
 
