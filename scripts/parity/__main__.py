@@ -15,6 +15,7 @@ from scripts.bench.inputs import make_parser
 from scripts.bench.markdown import machine, paragraph
 from scripts.bench.processes import set_threads
 from scripts.parity.architectures import every_architecture
+from scripts.parity.batches import trainer_batches
 from scripts.parity.checks import Check, print_checks
 from scripts.parity.dpo_recipe import recipe_losses
 from scripts.parity.gguf_files import architectures, tokenizers
@@ -25,7 +26,7 @@ from scripts.parity.published import lambada, wikitext
 from scripts.parity.quantised import quantised_copies
 from scripts.parity.rolling import rolling
 from scripts.parity.tasks import longest_items, published_tasks, task_scores, task_tokens
-from scripts.parity.templates import stock_templates
+from scripts.parity.templates import stock_templates, turns_from_tokens
 
 # For each part: its title, whose figures it is held to, and what runs it.
 PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
@@ -45,6 +46,8 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
     "objectives": ("A step of GRPO, IPO, SimPO and distillation", "TRL", objectives),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),
+    "batches": ("check_batches on TRL's trainers and on Trainer", "Wanted", trainer_batches),
+    "token-turns": ("Turns from tokens alone, on trl's templates", "Wanted", turns_from_tokens),
     "architectures": ("Every causal architecture, tiny", "Wanted", every_architecture),
     "gguf-models": ("A tiny GGUF file of each architecture", "llama.cpp", architectures),
     "gguf-tokenizers": ("Tokenizers that are rebuilt from GGUF files", "llama.cpp", tokenizers),

@@ -23,6 +23,7 @@ from scripts.parity.checks import Check, print_checks
 from scripts.parity.sample_chats import CHATS, THOUGHT, TOOLS, Message, forms_of, texts_of
 from seqtool.config import DataConfig
 from seqtool.data.chat import ChatEncoder, ChatTokens, Conversation, read_messages
+from seqtool.data.records.token_rules import TokenRules
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import BadRecord
 from seqtool.types import TokenizerInfo
@@ -48,6 +49,38 @@ class Verdict(NamedTuple):
 
 def stock_templates(_data: Path, _scratch: Path) -> list[Check]:
     return check_folder(_installed_trl())
+
+
+def turns_from_tokens(_data: Path, _scratch: Path) -> list[Check]:
+    """The rules that see only tokens must pass each chat's mask, and fail one that scores all."""
+    sources = {}
+    for path in sorted((_installed_trl() / "chat_templates").glob("*.jinja")):
+        if not path.stem.endswith("_training"):
+            sources[path.stem] = path.read_text("utf-8")
+    tokenizer = _tokenizer(sources)
+    text_tokenizer = TextTokenizer(tokenizer)
+    chats = passed = found = 0
+    for name, source in sources.items():
+        stock = copy.copy(tokenizer)
+        stock.chat_template = source
+        vocabulary = TokenizerInfo(stock, len(stock), None)
+        encoder = ChatEncoder(vocabulary, text_tokenizer, DataConfig(turns="all"), False, True)
+        rules = TokenRules(stock, text_tokenizer)
+        for label, chat in CHATS.items():
+            tools = TOOLS if any("tool_calls" in message for message in chat) else None
+            (encoded,) = encoder.encode([Conversation(read_messages(chat), tools=tools)])
+            if isinstance(encoded, BadRecord):
+                continue
+            chats += 1
+            # The encoder itself flags a template that ends no reply.
+            alarms = rules.faults(encoded.tokens, encoded.targets).keys() - encoded.flags.keys()
+            if alarms:
+                paragraph(f"{name}, {label}: a false alarm of {', '.join(sorted(alarms))}.")
+            passed += not alarms
+            encoded.targets[1:] = True
+            found += "prompt-target" in rules.faults(encoded.tokens, encoded.targets)
+    paragraph(f"{len(sources)} templates.")
+    return [Check("Right masks pass", passed, chats), Check("Scored prompts fail", found, chats)]
 
 
 def check_folder(folder: Path) -> list[Check]:

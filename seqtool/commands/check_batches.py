@@ -29,7 +29,7 @@ def check_batches(
         dataloader = [dataloader]
 
     audit = TrainerAudit(tokenizer, int(show))
-    if tokenizer.chat_template and not audit.token_rules.knows_turns:
+    if tokenizer.chat_template and not audit.token_rules.knows_turns and not show:
         warn("The chat template gives its turns no headers, so prompt-target cannot be checked.")
     for batch in islice(dataloader, limit):
         audit.add(batch)

@@ -25,6 +25,7 @@ from seqtool.data.chat.template import (
     USER,
     Template,
 )
+from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import Ints
 
@@ -50,11 +51,11 @@ class TokenChat(NamedTuple):
 class TokenTexts(dict[int, str]):
     """This maps an id to its text in the middle of a sequence. Each id is decoded only once."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._size = len(tokenizer)
+    def __init__(self, tokenizer: TextTokenizer, size: int) -> None:
+        self._decode = tokenizer.decode
+        self._size = size
         # Some tokenizers decode a leading space only after another token.
-        self._lead = tokenizer.encode("a", add_special_tokens=False)
+        self._lead = tokenizer.encode(["a"])[0].ids
         self._lead_text = self._decode(self._lead)
 
     def __missing__(self, token: int) -> str:
@@ -63,9 +64,6 @@ class TokenTexts(dict[int, str]):
             text = self._decode([*self._lead, token]).removeprefix(self._lead_text)
         self[token] = text
         return text
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
 class ChatFormat:

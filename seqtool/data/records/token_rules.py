@@ -24,7 +24,7 @@ class TokenRules:
     def __init__(self, tokenizer: Any, text_tokenizer: TextTokenizer) -> None:
         self._tokenizer = text_tokenizer
         self._pad: int | None = tokenizer.pad_token_id
-        self._texts = TokenTexts(tokenizer)
+        self._texts = TokenTexts(text_tokenizer, len(tokenizer))
         self._format = chat_format(tokenizer, self._texts)
         # A separator stands between two documents, and never between two turns of one chat.
         self._separators: list[int] = []
