@@ -17,7 +17,7 @@ from seqtool.cli.hydra_record import recorded
 from seqtool.cli.process import reuse_freed_memory
 from seqtool.cli.sweep import EndedJob, Sweep
 from seqtool.cli.unused import refuse_misleading, unused_settings
-from seqtool.config import Config
+from seqtool.config import QUANTISATIONS, Config
 from seqtool.config.fields import Command
 from seqtool.data.readers.sources import Sources
 from seqtool.messages import printable, warn
@@ -110,6 +110,9 @@ def _tune_memory(config: Config, world: World) -> None:
     # Long rows are short of memory, and beside their attention a page fault costs little.
     longest_row = max(config.protocol.window or 0, config.data.max_length or 0)
     thrifty = config.parallel.sp_degree > 1 or longest_row > _LONG_ROW
+    # Quantising frees each wide weight just after it has made the narrow one, which leaves holes.
+    if config.model.quantize in QUANTISATIONS or config.reference.quantize in QUANTISATIONS:
+        thrifty = True
     reuse_freed_memory(thrifty, sharded=config.parallel.shard_weights and world.size > 1)
 
 
