@@ -19,6 +19,7 @@ _TASK_MARK = "gold_bits_per_byte"
 _SET_MARK = "nll"
 # This is the last of eval-ppl's figures. Any that follow it are the objective's.
 _LAST_OF_EVALUATION = "without_targets"
+_CHANGE = "change"  # as in `valid/<name>/change/<key>`
 
 Result = Mapping[str, Any]  # as in results.json: each figure, with its interval as `<key>_ci`
 
@@ -133,7 +134,7 @@ class Validation:
                 else:
                     entries |= flattened
             entries |= _flatten(f"{PREFIX}{name}/reference", result.reference)
-            entries |= _flatten(f"{PREFIX}{name}/change", result.change)
+            entries |= _flatten(f"{PREFIX}{name}/{_CHANGE}", result.change)
             for group, figures in result.groups.items():
                 entries |= _flatten(f"{PREFIX}{name}/groups/{group}", figures)
             for channel, figures in result.channels.items():
@@ -208,7 +209,9 @@ def _fold_intervals(line: Mapping[str, Any]) -> Measurements:
 
 
 def _names_that_have(paths: Iterable[str], key: str) -> list[str]:
-    return [path.removesuffix(f"/{key}") for path in paths if path.endswith(f"/{key}")]
+    names = [path.removesuffix(f"/{key}") for path in paths if path.endswith(f"/{key}")]
+    changes = {f"{name}/{_CHANGE}" for name in names}  # These repeat the figures' keys.
+    return [name for name in names if name not in changes]
 
 
 def _name_in(path: str, names: list[str]) -> str:
@@ -225,7 +228,7 @@ def _insert(result: HeldOutResult, path: str, measurement: Measurement) -> None:
         result.groups.setdefault(part, {})[key] = measurement
     elif section == "channels" and "/" in rest:
         result.channels.setdefault(part, {})[key] = measurement
-    elif section == "change" and rest:
+    elif section == _CHANGE and rest:
         result.change[rest] = measurement
     elif _LAST_OF_EVALUATION in result.figures:
         result.objective_keys.append(path)

@@ -7,7 +7,19 @@ from collections.abc import Sequence
 from seqtool.errors import counted
 from seqtool.report.formats import capitalised, label
 from seqtool.report.tables import Result
-from seqtool.report.views import Card, Cell, Facts, Grid, Heading, Note, Quote, Row, Stack, View
+from seqtool.report.views import (
+    Card,
+    Cell,
+    Column,
+    Grid,
+    Heading,
+    Note,
+    Quote,
+    Row,
+    Stack,
+    Table,
+    View,
+)
 
 _TIMES = ("before", "after")
 # train.json has the whole texts. These are the most characters that each medium shows of one.
@@ -29,14 +41,14 @@ def sample_views(samples: Sequence[Result]) -> list[View]:
     return [*views, Note(summary, "plain")]
 
 
-def _printed(sample: Result) -> Facts:
-    prompt = _end_of(_question(sample), _MOST_PRINTED)
-    rows = [Row(["prompt", _on_one_line(prompt)])]
+def _printed(sample: Result) -> Table:
+    prompt = _on_one_line(_end_of(_question(sample), _MOST_PRINTED))
+    rows = []
     for when in _TIMES:
         reply = sample[when]
         text = _on_one_line(_start_of(reply["text"], _MOST_PRINTED))
         rows.append(Row([when, Cell(text, aside=f"({_ending(reply)})")]))
-    return Facts(rows, only="terminal")
+    return Table([Column("prompt", "name"), Column(prompt, "quote")], rows, only="terminal")
 
 
 def _on_page(sample: Result) -> list[View]:

@@ -59,8 +59,8 @@ class RecordWriter:
             "run_id": self._run_id,
             **describe_engine(engine),
         }
-        self._content |= run.validator.history.record()
-        return self._content | {"provenance": provenance, "config": asdict(run.config)}
+        content = self._content | run.validator.history.record()
+        return content | {"provenance": provenance, "config": asdict(run.config)}
 
     def _store(self, content: dict[str, Any]) -> RunRecord:
         return self._run.world.on_main(partial(RunRecord.write, self._run.folder.record, content))

@@ -90,18 +90,20 @@ def test_samples_change_no_loss_and_survive_a_resume(
     more += ["train.activation_checkpointing=true"]
     train(dropping, pairs, tmp_path / "without", *more)
     sigterm_in_step(2)
-    train(dropping, pairs, tmp_path / "with", *more, "train.samples=1", code=143)
-    train(dropping, pairs, tmp_path / "with", *more, "train.samples=1")
+    more.append("train.samples=3")
+    train(dropping, pairs, tmp_path / "with", *more, code=143)
+    train(dropping, pairs, tmp_path / "with", *more)
     assert_same_run(tmp_path / "with", tmp_path / "without")
-    (sample,) = samples_of(tmp_path / "with")
-    assert sample["before"] == greedy(plain.load(dropping), sample["prompt"]) != sample["after"]
+    samples = samples_of(tmp_path / "with")
+    assert any(sample["before"] != sample["after"] for sample in samples)
     tuned = PeftModel.from_pretrained(plain.load(dropping), tmp_path / "with/model")
-    assert sample["after"] == greedy(tuned, sample["prompt"])
+    for when, model in (("before", plain.load(dropping)), ("after", tuned)):
+        assert [s[when] for s in samples] == [greedy(model, s["prompt"]) for s in samples]
 
     # A finished run answers the prompts without training again, and then repeats its answers.
-    added = train(dropping, pairs, tmp_path / "without", *more, "train.samples=1")
-    assert "had finished" in added.stderr and samples_of(tmp_path / "without") == [sample]
-    repeated = train(dropping, pairs, tmp_path / "without", *more, "train.samples=1")
+    added = train(dropping, pairs, tmp_path / "without", *more)
+    assert "had finished" in added.stderr and samples_of(tmp_path / "without") == samples
+    repeated = train(dropping, pairs, tmp_path / "without", *more)
     assert "Answering" not in repeated.stderr and repeated.stdout == added.stdout
 
 

@@ -180,7 +180,7 @@ def test_checkpoints_on_another_disk_stay_there(dropping, pairs, settings, run, 
         ("train.epochs=2", "train.epochs=3"),
         ("train.steps=6 train.decay_steps=2", "train.steps=9 train.decay_steps=4"),
         ("train.steps=3 train.decay_steps=3", "train.steps=6"),
-        ("train.steps=2 train.warmup_steps=3", "train.steps=6 train.warmup_steps=3"),
+        ("train.steps=2 train.warmup_steps=3", "train.steps=4 train.warmup_steps=3"),
     ],
 )
 def test_other_extensions_are_exact(dropping, pairs, held, tmp_path, short, long):
