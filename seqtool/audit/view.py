@@ -64,7 +64,8 @@ class Segment:
 
     def text(self, tokenizer: Any, most: int | None = None) -> list[str | int]:
         """Return the text in pieces, between which a number stands for so many tokens left out."""
-        if most is None or len(self.tokens) <= most + most // 2:
+        is_one_repeat = len(set(self.tokens)) == 1  # Padding needs no more than its count.
+        if most is None or len(self.tokens) <= most + most // 2 or is_one_repeat:
             return _pieces(tokenizer, self.before, self.tokens)
         head = self.tokens[: most // 2]
         tail = self.tokens[-(most // 2) :]

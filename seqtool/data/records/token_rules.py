@@ -120,7 +120,7 @@ class TokenRules:
             return self._masked(int(tokens[stops[0]]))
         if self._ends_in_control_token(tokens[: turn.end][targets[: turn.end]]):
             return None  # A call may end with a token that no trial chat shows.
-        return _ends_early("reply")
+        return "the last reply has no end token, usually because it was cut at max_length"
 
     def _joined_chats(self, tokens: Ints, chat: TokenChat) -> str | None:
         """Say what shows that a second chat follows the first, if anything does."""
@@ -167,7 +167,7 @@ class TokenRules:
             return None
         if end < len(tokens) and tokens[end] == self._tokenizer.eos:
             return self._masked(int(tokens[end]))
-        return _ends_early("completion")
+        return "the completion has no end token: it was cut at max_length, or none was added"
 
     def _joined_completions(self, tokens: Ints, targets: Bools, prompts: Ints) -> str | None:
         # A chat in a format of its own has an EOS after each reply, so a BOS is the surer sign.
@@ -200,7 +200,3 @@ class TokenRules:
         if stop == self._pad or (self._pad is None and stop == self._tokenizer.eos):
             return f"{detail}, usually because it is the pad_token too, and was masked as padding"
         return f"{detail}, usually because the mask or the template's generation tag ends before it"
-
-
-def _ends_early(what: str) -> str:
-    return f"the last {what} has no end token, usually because it was cut at max_length"
