@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from seqtool.config import ProtocolConfig
@@ -281,7 +283,7 @@ class TextEncoder:
         return []
 
     def _flag_special_tokens(
-        self, records: list[TextRecord] | list[PromptRecord], texts: list[Tokenised]
+        self, records: Sequence[TextRecord | PromptRecord], texts: list[Tokenised]
     ) -> None:
         tokenizer = self._tokenizer
         if not texts:
