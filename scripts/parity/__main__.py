@@ -28,6 +28,13 @@ from scripts.parity.rolling import rolling
 from scripts.parity.tasks import longest_items, published_tasks, task_scores, task_tokens
 from scripts.parity.templates import stock_templates, turns_from_tokens
 
+
+def samplers(data: Path, scratch: Path) -> list[Check]:
+    from scripts.parity.samplers import sampler_causes  # It imports torch, once threads are set.
+
+    return sampler_causes(data, scratch)
+
+
 # For each part: its title, whose figures it is held to, and what runs it.
 PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "lambada-quick": ("GPT-2 on 100 rows of LAMBADA", "Reference", partial(lambada, quick=True)),
@@ -45,6 +52,7 @@ PARTS: dict[str, tuple[str, str, Callable[[Path, Path], list[Check]]]] = {
     "trl-recipe": ("The manual's DPOTrainer, SmolLM2-135M", "TRL", recipe_losses),
     "trl": ("The first steps' losses, SmolLM2-135M", "TRL", first_losses),
     "objectives": ("A step of GRPO, IPO, SimPO and distillation", "TRL", objectives),
+    "samplers": ("Faults planted in a sampler's log-probs, distilgpt2", "Trials", samplers),
     "templates": ("Chat masks on trl's templates", "Wanted", stock_templates),
     "batches": ("check_batches on TRL's trainers and on Trainer", "Wanted", trainer_batches),
     "token-turns": ("Turns from tokens alone, on trl's templates", "Wanted", turns_from_tokens),

@@ -19,7 +19,7 @@ from scripts.parity.checks import Check
 
 Rollout = dict[str, list[Any]]
 
-_SEED = 0
+_SEED = 1
 _PROMPT_TOKENS = 5
 _NEW_TOKENS = 16
 _FEW_ROLLOUTS = 4

@@ -73,7 +73,7 @@ def _score(run: ScoringRun) -> RunRecord:
         outputs = _write_scores(run, pipeline, splitter)
         description = scoring.describe_run(run, runner.engine)
         gaps = outputs.sampler_gaps()
-        diagnoses = diagnose_samplers(gaps, runner.engine, run.config.score.temperature, run.world)
+        diagnoses = diagnose_samplers(gaps, pipeline, run.config.score.temperature)
         return run.world.on_main(partial(_save, run, outputs, diagnoses, description))
 
 

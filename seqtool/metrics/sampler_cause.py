@@ -152,7 +152,8 @@ class _Sample:
     def rounding_gaps(self, temperature: float) -> Values:
         """Return the absolute gaps that simulated rounding leaves."""
         gaps = self._rounded.logprobs(temperature) - self._exact.logprobs(temperature)
-        return np.abs(gaps[self._known & np.isfinite(gaps)])
+        known_gaps: Values = np.abs(gaps[self._known & np.isfinite(gaps)])
+        return known_gaps
 
     def cost(self, fit: _Fit) -> float:
         """Return a fit's negative log-likelihood under Laplace noise, plus its settings' price."""

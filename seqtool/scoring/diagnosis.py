@@ -17,12 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqtool.batching.plan import Plan
 from seqtool.batching.ranks import schedule
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.metrics.sampler_cause import NEGLIGIBLE, Diagnosis, GapTotals, Outlines, diagnose
 from seqtool.runtime.world import World
 from seqtool.scoring.gaps import SampledRollout, SamplerGaps
+from seqtool.scoring.pipeline import Pipeline
 from seqtool.scoring.runner import Runner, fetch
 from seqtool.types import Example, Floats
 
@@ -32,12 +34,14 @@ _OTHER_GRID = 1.3
 
 
 def diagnose_samplers(
-    gaps: Mapping[str, SamplerGaps], engine: Engine, temperature: float, world: World
+    gaps: Mapping[str, SamplerGaps], pipeline: Pipeline, temperature: float
 ) -> dict[str, Diagnosis]:
     """Every rank calls this, and gets a diagnosis for each data set of rank 0's `gaps`.
 
     All ranks score the whole sample, so its batches do not depend on how many there are.
     """
+    world = pipeline.world
+    engine = pipeline.runner.engine
     evidence = {}
     for name, of_set in gaps.items():
         largest = [gap.sampler_gap for gap in of_set.largest]
@@ -48,11 +52,12 @@ def diagnose_samplers(
         if totals.largest[0] < NEGLIGIBLE:
             diagnoses[name] = Diagnosis("rounding")
         else:
-            diagnoses[name] = diagnose_sample(sample, totals, engine, temperature, world)
+            pipeline.stop.raise_if_stopped(world)  # The scores are saved, so nothing is lost.
+            diagnoses[name] = _diagnose_sample(sample, totals, engine, temperature, world)
     return diagnoses
 
 
-def diagnose_sample(
+def _diagnose_sample(
     sample: Sequence[SampledRollout],
     totals: GapTotals,
     engine: Engine,
@@ -73,7 +78,7 @@ def diagnose_sample(
 def _outlines(engine: Engine, examples: Sequence[Example]) -> Outlines:
     """Outline the distribution at each target of `examples`, in their order."""
     runner = Runner(engine, Request(outline=True))
-    plans = []
+    plans: list[Plan | None] = []
     for (wave,) in schedule(examples, runner.batching, 1):
         plans += wave
     fetched = fetch(runner.launch(plans, deque(), examples, range(len(examples))))
