@@ -131,7 +131,8 @@ def _saved_prompt(holders: list[Mapping[str, Any]]) -> list[Any]:
     for holder in holders:
         for key in _PROMPT_KEYS:
             ids = _list(holder.get(key))
-            if holds_ids(ids):
+            # Only `prompt` may hold something other than ids. Faulty ids get their own error.
+            if holds_ids(ids) or (ids and key != "prompt"):
                 return ids
     return []
 

@@ -202,3 +202,8 @@ def test_a_record_with_a_shape_of_its_own_can_keep_it(beside, columns):
 
 def test_sglangs_text_can_still_be_scored_alone():
     assert encode(sglang([]), columns={"text": "text"}).shape == "text"
+
+
+def test_faulty_ids_are_not_taken_for_missing_ones():
+    record = encode(completion(prompt_token_ids=["464"], token_ids=IDS))
+    assert "must hold token ids, not '464'" in record.error
