@@ -10,7 +10,6 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 from seqtool.figures import Figure
@@ -26,8 +25,8 @@ Line = Mapping[str, Any]
 class Terms:
     """Terms are a figure's parts, one for each record: the figure is sum(amounts) / sum(sizes)."""
 
-    amounts: array[float] = field(default_factory=partial(array, "d"))
-    sizes: array[float] = field(default_factory=partial(array, "d"))
+    amounts: array[float] = field(default_factory=lambda: array("d"))
+    sizes: array[float] = field(default_factory=lambda: array("d"))
     are_hits: bool = False  # Each record is one hit or one miss.
 
     def add(self, amount: float, size: float) -> None:
