@@ -17,7 +17,6 @@ from typing import Any, cast
 from uuid import uuid4
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
@@ -28,28 +27,16 @@ from seqtool.types import EncodedRecord, Example, Part, Row
 Tokens = NDArray[np.int32]
 StoredBlock = dict[str, Any]  # one row of a file, by its columns
 
-_FLAT_COLUMNS = {
-    "tokens": pa.int32(),
-    "lengths": pa.int64(),
-    "records": pa.int64(),
-    "parts": pa.int64(),
-}
+_FLAT_COLUMNS = {"tokens": "int32", "lengths": "int64", "records": "int64", "parts": "int64"}
 # Few records or parts have these arrays. Each is a column that maps their numbers to their values.
 _ARRAY_FIELDS = {
-    "prompt_ids": pa.int64(),
-    "spans": pa.int64(),
-    "sampler_logprobs": pa.float32(),
-    "kept": pa.bool_(),
-    "weights": pa.float32(),
-    "bounds": pa.int64(),
+    "prompt_ids": "int64",
+    "spans": "int64",
+    "sampler_logprobs": "float32",
+    "kept": "bool",
+    "weights": "float32",
+    "bounds": "int64",
 }
-_SCHEMA = pa.schema(
-    [
-        *((name, pa.large_list(kind)) for name, kind in _FLAT_COLUMNS.items()),
-        *((name, pa.map_(pa.int32(), pa.list_(kind))) for name, kind in _ARRAY_FIELDS.items()),
-        ("extras", pa.large_string()),  # all the other fields, as JSON
-    ]
-)
 _PART_FIELDS = [field.name for field in fields(Part) if field.name != "examples"]
 
 
@@ -166,13 +153,15 @@ def _made_lazy(plain: Part, head: list[int], bounds: NDArray[np.int64]) -> Part:
     return _described_as(plain, CutPart(windows))
 
 
-# The files
+# The files. pyarrow is imported late, so that a bad setting is refused at once.
 
 
 class TokenFile:
     """A token file is mapped into memory. It stays readable if it is deleted meanwhile."""
 
     def __init__(self, path: Path) -> None:
+        import pyarrow as pa
+
         self.path = path
         # Unlike Python's own, this map needs no open descriptor, of which a process has few.
         with pa.memory_map(os.fsencode(path)) as file:
@@ -202,6 +191,8 @@ class TokenFile:
         return _unpack(self._table(), number, rows)
 
     def _table(self) -> Any:
+        import pyarrow as pa
+
         return pa.ipc.open_file(self._content).get_batch(0)
 
 
@@ -210,12 +201,7 @@ def write_token_file(stem: Path, blocks: Sequence[StoredBlock]) -> Path:
 
     It is not synced to the disk, since the checksum shows what a crash has lost.
     """
-    table = pa.RecordBatch.from_pylist(blocks, _SCHEMA)
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, _SCHEMA) as writer:
-        writer.write_batch(table)
-    content = sink.getvalue()
-
+    content = _as_arrow(blocks)
     path = stem.with_name(f"{stem.name}.{_checksum(content)}.arrow")
     with suppress(OSError):
         # Over NFS, a job that has mapped this file would lose it if it were replaced.
@@ -229,6 +215,23 @@ def write_token_file(stem: Path, blocks: Sequence[StoredBlock]) -> Path:
     finally:
         partial.unlink(missing_ok=True)
     return path
+
+
+def _as_arrow(blocks: Sequence[StoredBlock]) -> Any:
+    """Return the bytes of the file that holds these blocks."""
+    import pyarrow as pa
+
+    columns = {}
+    for name, kind in _FLAT_COLUMNS.items():
+        columns[name] = pa.large_list(pa.type_for_alias(kind))
+    for name, kind in _ARRAY_FIELDS.items():
+        columns[name] = pa.map_(pa.int32(), pa.list_(pa.type_for_alias(kind)))
+    columns["extras"] = pa.large_string()  # It has all the other fields, as JSON.
+    table = pa.RecordBatch.from_pylist(blocks, pa.schema(columns))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_batch(table)
+    return sink.getvalue()
 
 
 def _checksum(content: Any) -> str:

@@ -21,6 +21,7 @@ from typing import Any, Protocol
 import orjson
 import xxhash
 
+from seqtool.data.token_files import TokenFile, lazy_windows, pack, write_token_file
 from seqtool.errors import RunError
 from seqtool.runs.outputs import TOKEN_FILES, TOKEN_INDEXES
 from seqtool.types import EncodedRecord, Row, TokenizerInfo
@@ -98,8 +99,6 @@ class StoredTokens:
 
         Scoring can do without the store, so it leaves the results half of the disk's free space.
         """
-        from seqtool.data.token_files import TokenFile, pack, write_token_file
-
         # Image files may change while the rows that name them stay the same.
         if any(map(encoder.has_images, rows)):
             return encoder.encode(rows)
@@ -121,8 +120,6 @@ class StoredTokens:
 
 def _are_worth_storing(records: Sequence[EncodedRecord]) -> bool:
     """Token rows are cheap to read, and a group's long prompt would be stored with every part."""
-    from seqtool.data.token_files import lazy_windows
-
     for record in records:
         for part in record.parts:
             windows = lazy_windows(part)

@@ -166,7 +166,7 @@ class SetTally:
     def count_pieces_as_one(self) -> None:
         """Make a joined text one record. Its windows are then noted in its pieces' place."""
         tally = self._tally
-        bad_rows = set()
+        bad_rows: set[int] = set()
         for rule in ("bad-record", "id-out-of-range"):
             if rule in tally.hits:
                 bad_rows.update(tally.hits[rule].rows)

@@ -190,7 +190,7 @@ class TrainingSet(RowEncoder):
         self._image_rows = _ImageRows(self.loaders)
 
     @property
-    def has_images(self) -> bool:
+    def holds_images(self) -> bool:
         if self._image_rows is None:
             return False
         return bool((self._examples["images"] != NO_IMAGES).any())

@@ -59,7 +59,9 @@ Portion = list[list[Row]]  # blocks of rows
 class Rehearsal(Protocol):
     """A rehearsal is collate-check's view of a build, on rank 0."""
 
-    tallies: dict[str, Tally]  # by data set
+    @property
+    def tallies(self) -> dict[str, Tally]:
+        """The tally of each data set."""
 
     def note_unused(self, members: list[Member]) -> None:
         """Take examples of one data set that have targets, and that training leaves out."""

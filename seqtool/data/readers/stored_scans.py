@@ -74,11 +74,12 @@ def _source_key(data: DataConfig, columns: Sequence[str]) -> str | None:
     ):
         return None
     else:
-        content = []
+        hashes = []
         for file in data_files(data):
             with file.open("rb") if isinstance(file, Path) else file.open() as stream:
                 digest = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
-            content.append((str(file), digest))
+            hashes.append((str(file), digest))
+        content = hashes
     settings = bound_settings(data, Binds.ROWS | Binds.TOKENS | Binds.FILES)
     return store_key(data.path, data.text, content, settings, data.max_record_bytes, list(columns))
 
