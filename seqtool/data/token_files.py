@@ -20,8 +20,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from seqtool.data.cut_parts import CutPart, Windows
 from seqtool.data.parcels import Extras, Parcel
-from seqtool.data.tokenize.cut_parts import CutPart, Windows
 from seqtool.types import EncodedRecord, Example, Part, Row
 
 Tokens = NDArray[np.int32]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from seqtool.data.tokenize.cut_parts import JoinedPart
+from seqtool.data.cut_parts import JoinedPart
 from seqtool.errors import RunError
 from seqtool.runtime.array_file import ArrayFile
 from seqtool.types import EncodedRecord, Example, ScoredRecord, TokenScores

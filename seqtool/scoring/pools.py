@@ -10,7 +10,7 @@ from typing import Any
 
 from seqtool.batching.plan import Plan, in_pools
 from seqtool.batching.ranks import Wave
-from seqtool.data.tokenize.cut_parts import JoinedPart
+from seqtool.data.cut_parts import JoinedPart
 from seqtool.runs.journal import Key
 from seqtool.runtime.array_file import ArrayFile
 from seqtool.types import Batch, EncodedRecord, Example, Part, ScoredRecord, TokenScores

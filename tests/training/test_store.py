@@ -16,8 +16,8 @@ import pytest
 
 from seqtool.config import DataConfig, ProtocolConfig
 from seqtool.data import token_files
+from seqtool.data.cut_parts import CutPart
 from seqtool.data.readers import fingerprints
-from seqtool.data.tokenize.cut_parts import CutPart
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.types import EncodedRecord, Example, Part, Row, TokenizerInfo
 from tests.cli import command_line, write_jsonl

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seqtool.data.tokenize.cut_parts import JoinedPart, Windows
+from seqtool.data.cut_parts import JoinedPart, Windows
 from seqtool.data.tokenize.joined_text import Piece
 from seqtool.data.tokenize.parts import PartBuilder, runs_of, size_of
 from seqtool.data.tokenize.windows import Window

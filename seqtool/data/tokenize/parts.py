@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from seqtool.data.tokenize.cut_parts import CutPart, Windows
+from seqtool.data.cut_parts import CutPart, Windows
 from seqtool.data.tokenize.windows import Window, holds_images
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.data.weights import unless_ones
