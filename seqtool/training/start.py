@@ -55,7 +55,7 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
         gc.collect()  # A model's modules form reference cycles, so `del` alone frees nothing.
 
     engine = setup.placement.load("model", _TrainableModel(run))
-    unused = check_learning(engine, run.data.has_images)
+    unused = check_learning(engine, run.data.holds_images)
     if run.router_loss:
         check_balancing_loss(engine, run.world)
     teacher = None
