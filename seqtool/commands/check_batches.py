@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
+
+import numpy as np
+import torch
 
 from seqtool.audit.batches import TrainerAudit
 from seqtool.errors import ConfigError
@@ -31,14 +36,44 @@ def check_batches(
     audit = TrainerAudit(tokenizer, int(show))
     if tokenizer.chat_template and not audit.token_rules.knows_turns and not show:
         warn("The chat template gives its turns no headers, so prompt-target cannot be checked.")
-    for batch in islice(dataloader, limit):
-        audit.add(batch)
+    with _shuffling_kept(dataloader):
+        for batch in islice(dataloader, limit):
+            audit.add(batch)
     summary = audit.summary()
 
     if show:
         print_views(batches_views(summary, tokenizer, limit, audit.token_rules.knows_turns))
     passed = not summary.count("error")
     return {"passed": passed, "findings": summary.findings, "stats": summary.stats}
+
+
+@contextmanager
+def _shuffling_kept(dataloader: Any) -> Iterator[None]:
+    """Put back what a pass over the loader advances, so that training goes as it would have."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    generators = [torch.default_generator, *_generators(dataloader)]
+    states = [generator.get_state() for generator in generators]
+    # accelerate's loaders count their passes, and seed the shuffle with that count.
+    epoch = getattr(dataloader, "iteration", None)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        if isinstance(epoch, int) and hasattr(dataloader, "set_epoch"):
+            dataloader.set_epoch(epoch)
+
+
+def _generators(owner: Any) -> Iterator[torch.Generator]:
+    """Yield the generators of a loader or sampler, and of the samplers inside it."""
+    generator = getattr(owner, "generator", None)
+    if isinstance(generator, torch.Generator):
+        yield generator
+    for name in ("sampler", "batch_sampler"):
+        if getattr(owner, name, None) is not None:
+            yield from _generators(getattr(owner, name))
 
 
 def _text_tokenizer(processor: Any) -> Any:

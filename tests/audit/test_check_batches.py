@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import re
 from functools import cache
 from types import SimpleNamespace
@@ -9,10 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorForSeq2Seq,
     DataCollatorWithFlattening,
+    set_seed,
 )
 
 import seqtool
@@ -326,6 +329,31 @@ def test_what_was_not_checked_is_said(capsys):
     printed = capsys.readouterr().out
     assert report["stats"]["batches"] == 3
     assert "after limit=3 were not read" in printed and "No chat template" in printed
+
+
+@pytest.mark.parametrize("limit", [1, None])
+@pytest.mark.parametrize("shuffler", ["torch", "loader", "sampler", "accelerate"])
+def test_training_goes_as_it_would_have_without_the_check(shuffler, limit):
+    def collate(rows):
+        return all_targets(*rows) | {"noise": [random.random(), np.random.rand()]}
+
+    def training(is_checked):
+        set_seed(0)
+        rows = [[token, token + 1] for token in range(100, 112)]
+        own = torch.Generator().manual_seed(1)
+        settings = {"shuffle": True, "generator": own if shuffler == "loader" else None}
+        if shuffler == "sampler":
+            settings = {"sampler": torch.utils.data.RandomSampler(rows, generator=own)}
+        loader = torch.utils.data.DataLoader(rows, 4, collate_fn=collate, **settings)
+        if shuffler == "accelerate":
+            loader = prepare_data_loader(
+                loader, num_processes=1, process_index=0, use_seedable_sampler=True
+            )
+        if is_checked:
+            seqtool.check_batches(loader, family("chatml"), limit=limit, show=0)
+        return [*loader, *loader, torch.rand(1).item()]
+
+    assert training(is_checked=True) == training(is_checked=False)
 
 
 def test_a_processor_brings_its_own_template():
