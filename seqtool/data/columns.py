@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 from seqtool.config import Columns
@@ -59,6 +59,7 @@ _OPTIONAL = (
     "chat_template_kwargs",
     "loss_mask",
     "labels",
+    "shift_labels",
     "attention_mask",
     "prompt_mask",
     "action_mask",
@@ -106,6 +107,8 @@ KNOWN_KEYS = (
     "id",
 )
 _TOKEN_KEYS = ("input_ids", "tokens", *MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS)
+# A trainer's batch of pairs may have the ids and masks of each side under a prefix.
+SIDE_KEYS = tuple(map("_".join, product(("chosen", "rejected"), _TOKEN_KEYS)))
 # A row may lack these even where `data.columns` names them.
 MAY_BE_ABSENT = ("label", "system", "tools", "images", "action_log_probs")
 # Names of columns by which other trainers switch a row off, weigh it, or mark where its prompt
@@ -145,7 +148,7 @@ class MissingColumn(NoShape):
 class KeyMap:
     """A key map says how all the rows with one set of keys are read."""
 
-    form: str
+    form: str  # one of FORMS, or "batch" for a trainer's batch of pairs
     names: dict[str, str]  # a standard key -> the row's name for it
     keys: tuple[str, ...]  # the row's keys that are not null, with an opened object's in its place
 
@@ -265,6 +268,9 @@ class ColumnMap:
 
         A null cell counts as absent.
         """
+        if "chosen_input_ids" in fields and not self._chooses_shape and _is_batch_of_pairs(fields):
+            names = {key: key for key in SIDE_KEYS if fields.get(key) is not None}
+            return KeyMap("batch", names, tuple(fields)), dict(fields), fields
         flat = self._flattened(fields) if self._nested or "input" in fields else fields
         named = self._named
         if not RESPONSE_KEYS.isdisjoint(fields) and not self._chooses_shape:
@@ -335,6 +341,14 @@ class ColumnMap:
                 for key in _keys_of_first(parent_cell):
                     flat.setdefault(f"{parent}.{key}", lookup(fields, f"{parent}.{key}"))
         return flat
+
+
+def _is_batch_of_pairs(fields: Mapping[str, Any]) -> bool:
+    """A batch may list its pairs' texts too. One pair that keeps its ids beside it is no batch."""
+    match opened(fields.get("chosen")):
+        case None | [str(), *_]:
+            return _is_lists_of_ids(opened(fields["chosen_input_ids"]))
+    return False
 
 
 def _is_lists_of_ids(value: Any) -> bool:

@@ -2,10 +2,12 @@
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from transformers import DataCollatorWithFlattening
 
-from tests.audit.test_check_batches import CHATS, family, padded, sample, samples
+from tests.audit.test_check_batches import CHATS, family, found, padded, sample, samples
 from tests.cli import seqtool, write_jsonl
 from tests.commands.test_collate_check import check, rows_by_rule  # noqa: F401
 from tests.data.tools import encode
@@ -55,6 +57,47 @@ def test_dumped_batches_are_judged_row_by_row(check):  # noqa: F811
         "shifted-labels": [3],
     }
     assert outcome.code == 1 and "in sequence 2, the last reply has no end token" in outcome.stdout
+
+
+def by_side(chosen, rejected):
+    batch = {}
+    for side, rows in (("chosen", chosen), ("rejected", rejected)):
+        batch |= {f"{side}_{key}": ids for key, ids in dumped(padded(rows, "chatml")).items()}
+    return batch
+
+
+def with_shift_labels(batch):
+    labels = batch.pop("labels")
+    return batch | {"shift_labels": [[*row[1:], -100] for row in labels]}
+
+
+def test_a_dumped_batch_has_the_findings_of_a_live_one():
+    flat = dumped(DataCollatorWithFlattening()(SOUND))
+    unpaired = dumped(padded(SOUND, "chatml")) | {"label": [True, False, True]}
+    unpaired["KL_completion_mask"] = unpaired["attention_mask"]
+    cases = [
+        (by_side(SOUND, SOUND[::-1]), []),
+        (by_side(SOUND[:1], [CUT]) | {"chosen": ["Red."], "rejected": ["One"]}, ["missing-eos"]),
+        (unpaired, []),
+        (with_shift_labels(dumped(padded(SOUND, "chatml"))), []),
+        (with_shift_labels(dict(flat)), []),
+        (flat, []),
+        (flat | {"attention_mask": [[1] * len(flat["labels"][0])]}, ["cross-document"]),
+    ]
+    for batch, rules in cases:
+        record = encode(batch, family("chatml"), "train")
+        assert (record.error, list(record.flags)) == (None, rules)
+        assert list(found(batch, family("chatml"))) == rules
+
+
+def test_a_file_may_hold_batches_of_pairs(check, tmp_path):  # noqa: F811
+    batches = [by_side(SOUND, SOUND[::-1]), by_side(SOUND[:1], [CUT])]
+    pq.write_table(pa.Table.from_pylist(batches), tmp_path / "pairs.parquet")
+    _, result = check(tmp_path / "pairs.parquet")
+    assert (rows_by_rule(result), result["stats"]["sequences"]) == ({"missing-eos": [1]}, 8)
+    assert sorted(result["stats"]["columns"]["read"]) == sorted(batches[0])
+    pair = {"prompt": "The sky is", "chosen": " blue", "rejected": " green"}
+    assert encode(pair | batches[1], family("chatml"), "train").shape == "pair"
 
 
 def test_a_clean_file_leaves_out_what_fails_the_audit(check, tmp_path):  # noqa: F811

@@ -14,6 +14,7 @@ from seqtool.data.columns import (
     KNOWN_KEYS,
     PROMPT_LENGTH,
     ROW_SWITCH,
+    SIDE_KEYS,
     ColumnMap,
     fold,
 )
@@ -52,7 +53,8 @@ class Selection:
 
     @classmethod
     def of(cls, data: DataConfig, also: Sequence[str] = (), inverted: bool = False) -> Selection:
-        return cls(frozenset((*KNOWN_KEYS, *_ALSO_LOOKED_AT, *named_by_user(data, also))), inverted)
+        names = (*KNOWN_KEYS, *SIDE_KEYS, *_ALSO_LOOKED_AT, *named_by_user(data, also))
+        return cls(frozenset(names), inverted)
 
     def takes(self, name: str, is_list_of_numbers: bool) -> bool:
         """Tell whether to read a column.

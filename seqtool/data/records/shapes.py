@@ -129,6 +129,8 @@ class RecordReader:
                 fix = f" {_NO_HEADER}{fix}"
             raise NoShape(f"{error}{fix}") from None
         record = self._record(key_map.form, cells, row)
+        if record.shape == "batch":  # Its other keys, such as KTO's verdicts, are the trainer's.
+            return record
         # Most rows have only the keys that their shape needs. A pair's sides may have more inside.
         has_more = len(fields) > len(FORMS[key_map.form]) or key_map.form in ("pair", "tokens")
         if self._weighs and (has_more or columns.weight):
@@ -165,6 +167,8 @@ class RecordReader:
                 return self._chat("messages" if form == "chat" else "conversations", cells, row)
             case "input_ids" | "tokens":
                 return token_rows.read_ids(cells, form, self._data)
+            case "batch":
+                return token_rows.read_dumped_batch(cells)
             case "prompt_ids":
                 return token_rows.read_prompt_ids(cells, self._data, self._needs_sampler)
             case "alpaca":

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqtool.config import DataConfig
 from seqtool.data.cells import as_ids, as_label, as_list, as_mask, as_numbers, is_nested, optional
-from seqtool.data.columns import MASK_KEYS, TOOL_MASK_KEYS, token_cells
+from seqtool.data.columns import BOUND_KEYS, MASK_KEYS, TOOL_MASK_KEYS, opened, token_cells
 from seqtool.data.records import TokenRecord
 from seqtool.data.records.packing import find_documents
 from seqtool.data.records.pairs import side_flags
@@ -26,6 +26,7 @@ ROLLOUT_KEYS = (
     *MASK_KEYS,
     *TOOL_MASK_KEYS,
 )
+_LAYOUT_KEYS = ("attention_mask", *BOUND_KEYS)
 _SHARED_FROM = 2**13  # A group stores its prompt once if that saves this many tokens.
 
 
@@ -33,15 +34,30 @@ def read_ids(cells: dict[str, Any], key: str, data: DataConfig) -> TokenRecord:
     """Read the ids under `key` with their optional masks, as rollouts if they have actions."""
     if optional(cells, "action_mask") is not None:
         return _read_rollouts({**cells, "input_ids": cells[key]})
-    ids = as_list(cells[key], key)
-    if len(ids) > 1 and is_nested(ids):
-        return _read_dumped_batch(cells)
+    cells = {**cells, key: as_list(cells[key], key)}
+    if holds_batch(cells, key):
+        return read_dumped_batch(cells)
     flags: dict[str, str] = {}
-    documents = _documents({**cells, key: ids}, key, data, flags)
+    documents = _documents(cells, key, data, flags)
+    # A padding-free batch has one row, and its attention mask can undo its positions.
+    if len(documents) > 1 and is_nested(cells[key]):
+        bounds = [name for name in _LAYOUT_KEYS if optional(cells, name) is not None]
+        if bounds == ["attention_mask", "position_ids"]:
+            (row,) = read_batch({name: cells[name] for name in (key, *bounds)}, needs_targets=False)
+            if "cross-document" in row.faults:
+                flags["cross-document"] = row.faults["cross-document"]
     return TokenRecord("tokens", documents, is_document=True, flags=flags)
 
 
-def _read_dumped_batch(cells: dict[str, Any]) -> TokenRecord:
+def holds_batch(cells: dict[str, Any], key: str) -> bool:
+    """Tell a trainer's batch from a token row, whose ids may have the shape [1, n] too."""
+    ids = opened(cells[key])
+    if not isinstance(ids, list) or not is_nested(ids):
+        return False
+    return len(ids) > 1 or optional(cells, "shift_labels") is not None
+
+
+def read_dumped_batch(cells: dict[str, Any]) -> TokenRecord:
     """Read a trainer's batch as one record, which has the documents of all the batch's rows."""
     record = TokenRecord("batch", [], is_document=True)
     for index, row in enumerate(read_batch(cells, needs_targets=False)):

@@ -44,14 +44,14 @@ from seqtool.data.records import (
     UnreadList,
 )
 from seqtool.data.records.sampler import sampler_key
-from seqtool.data.records.token_rows import ROLLOUT_KEYS, is_token_side
+from seqtool.data.records.token_rows import ROLLOUT_KEYS, holds_batch, is_token_side
 from seqtool.data.records.verdicts import VERDICT_KEYS, flag_unread_verdicts, has_reply, has_rewards
 from seqtool.data.weights import cell_number
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, NotRead, TokenizedSequence
 
 # What a record's cells turn out to hold, which its keys alone do not tell.
-Content = Literal["text", "messages", "ids", "rollout"]
+Content = Literal["text", "messages", "ids", "rollout", "shifted"]
 Names = tuple[str, ...]
 
 _CHAT_KEYS = ("system", "tools", "images", "chat_template_kwargs")
@@ -103,6 +103,8 @@ def _shapes_use(fields: Mapping[str, Any], columns: Columns) -> tuple[Names, Nam
         key_map, cells, _ = column_map.read(fields)
     except BadRecord:
         return (), tuple(str(key) for key, value in fields.items() if value is not None)
+    if key_map.form == "batch":
+        return tuple(key_map.names), tuple(key for key in key_map.keys if key not in key_map.names)
     content = _content(key_map, cells, isinstance(fields, TableCells))
     return _use(key_map, content, columns.loss_mask is not None, columns.id)
 
@@ -116,9 +118,11 @@ def _content(key_map: KeyMap, cells: dict[str, Any], is_table: bool) -> Content:
     """Tell what reading the record would find, from a glance at its cells."""
     form = key_map.form
     if form in ("input_ids", "tokens"):
-        if optional(cells, "action_mask") is None:
-            return "ids"
-        return "rollout"
+        if optional(cells, "action_mask") is not None:
+            return "rollout"
+        if "shift_labels" in cells and holds_batch(cells, form):
+            return "shifted"
+        return "ids"
     if form == "text":
         return "text"
     if form in ("chat", "sharegpt"):
@@ -191,6 +195,8 @@ def _standard_keys_read(key_map: KeyMap, content: Content, names_mask: bool) -> 
         keys |= {*ROLLOUT_KEYS}
     elif form in ("input_ids", "tokens"):
         keys |= {*MASK_KEYS, *TOOL_MASK_KEYS, *BOUND_KEYS, "action_mask"}
+        if content == "shifted":
+            keys.add("shift_labels")
     elif content == "ids" and keys & {"prompt", "prompt_ids"}:
         keys |= {"loss_mask", "action_mask", "prompt_mask", "attention_mask", *TOOL_MASK_KEYS}
         keys.add(sampler_key(key_map.names))
