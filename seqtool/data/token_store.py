@@ -72,6 +72,13 @@ class TokenStore:
             "data.cache. What is stored already is kept, and the same command goes on from it."
         )
 
+    def unreadable(self) -> RunError:
+        return RunError(
+            f"The tokenised data in {self.folder} cannot be read back as it was just written. "
+            "All nodes must share that folder. If they do not, name one that they do with "
+            "data.cache."
+        )
+
 
 @dataclass
 class StoredTokens:

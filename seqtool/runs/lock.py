@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, LeaseCompromise, SoftFileLease, Timeout
 
 from seqtool.errors import ConfigError, end_process
 from seqtool.messages import say, warn
+from seqtool.runtime.stop import Stopped, deferred_stops
 from seqtool.runtime.world import World, was_restarted
 
 _LEASE_SECONDS = 60  # All releases must agree on it, or filelock refuses.
@@ -43,15 +44,17 @@ def lock_run_dir(folder: Path, world: World) -> Iterator[None]:
 
 @contextmanager
 def take_turn(folder: Path, waiting: str) -> Iterator[None]:
-    """Hold a folder that runs share, once it is free. `waiting` is said if it is not yet."""
+    """Hold a folder that runs share, once it is free. `waiting` is said if it is not yet.
+
+    A stop signal ends the wait, so that a job on SLURM is requeued before its time is up.
+    """
     folder.mkdir(parents=True, exist_ok=True)
 
     def acquire(lock: BaseFileLock) -> BaseFileLock:
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            say(waiting)
-            lock.acquire(poll_interval=0.25)
+            _wait_unless_stopped(lock, waiting)
         return lock
 
     try:
@@ -64,6 +67,15 @@ def take_turn(folder: Path, waiting: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _wait_unless_stopped(lock: BaseFileLock, waiting: str) -> None:
+    with deferred_stops() as stop, suppress(Timeout):  # A cancelled wait raises Timeout.
+        say(waiting)
+        lock.acquire(poll_interval=0.25, cancel_check=lambda: bool(stop.signal_number))
+    if stop.signal_number:
+        lock.release()  # It may have come free just then.
+        raise Stopped(stop.signal_number)
 
 
 def in_use(folder: Path) -> bool:

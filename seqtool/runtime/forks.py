@@ -73,7 +73,7 @@ class _Fork:
         self._process = context.Process(target=_serve, args=(work, task, sender))
         with warnings.catch_warnings():
             # Python warns of the locks that other threads may hold. Here those threads draw the
-            # progress bar and answer other ranks, and a fork does neither.
+            # progress bar and answer other ranks, and a fork keeps clear of both.
             warnings.simplefilter("ignore", DeprecationWarning)
             self._process.start()
         sender.close()
@@ -104,6 +104,8 @@ def _serve(work: Callable[[Any], Any], task: Any, sender: Connection) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    # A progress bar stands in for sys.stderr, and its thread may have held its lock at the fork.
+    sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     gc.disable()  # A collection would touch, and so copy, every object of the parent's.
     # The libraries' thread pools do not survive a fork, and would wait for ever.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -21,7 +21,7 @@ from seqtool.config import Config
 from seqtool.data.loader import Loader
 from seqtool.data.token_files import TokenFile, Tokens
 from seqtool.data.token_store import TokenStore, store_key
-from seqtool.errors import DataError, RunError
+from seqtool.errors import DataError
 from seqtool.prepare.inputs import DataSet
 from seqtool.runs.lock import take_turn
 from seqtool.runtime.files import (
@@ -106,11 +106,7 @@ def open_training_data(
                 discard(unfinished)
         stored = opener.open_if_sound(folder)
     if stored is None:
-        raise RunError(
-            f"The tokenised data in {store.folder} cannot be read back as it was just written. "
-            "All nodes must share that folder. If they do not, name one that they do with "
-            "data.cache."
-        )
+        raise store.unreadable()
     return stored
 
 

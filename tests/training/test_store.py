@@ -1,12 +1,15 @@
 """The token store: what it saves, and that nothing in it can change a run."""
 
 import errno
+import io
 import os
 import random
 import shutil
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -20,6 +23,7 @@ from seqtool.data.cut_parts import CutPart
 from seqtool.data.readers import fingerprints
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.types import EncodedRecord, Example, Part, Row, TokenizerInfo
+from tests import vision_models
 from tests.cli import command_line, write_jsonl
 from tests.scale import launch
 from tests.training import plain
@@ -193,6 +197,48 @@ def test_a_stale_store_is_never_used(llama, pairs, tmp_path, change):
     assert metrics(tmp_path / "after") != metrics(tmp_path / "before")
 
 
+@pytest.mark.parametrize("in_another_folder", [False, True])
+def test_images_that_were_missing_are_found_by_a_later_run(
+    tmp_path, monkeypatch, in_another_folder
+):
+    model = vision_models.save_tiny_qwen2_vl(tmp_path / "model")
+    turns = [{"role": "user", "content": "<image>What?"}, {"role": "assistant", "content": "Snow."}]
+    arguments = model, "chats.jsonl", tmp_path / "run"
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(Path("chats.jsonl"), [{"messages": turns, "images": ["noise.png"]}])
+    assert "noise.png" in train(*arguments, code=2).stderr
+    if in_another_folder:
+        Path("other").mkdir()
+        shutil.copy("chats.jsonl", "other")
+        monkeypatch.chdir("other")
+    vision_models.noise(56, 56).save("noise.png")
+    train(*arguments)
+
+
+def test_text_that_ends_like_an_image_is_still_parsed_once(llama, tmp_path, work):
+    rows = [{"text": "w5 a.png", "url": f"https://example.org/{n}.png"} for n in range(1100)]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    train(llama, data, tmp_path / "run", *SHORT)
+    work()
+    train(llama, data, tmp_path / "run", *SHORT)
+    assert work() == (0, 0)
+
+
+def test_a_pipe_is_not_hashed_beyond_the_limit(llama, tmp_path):
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    all_was_read = threading.Event()
+
+    def write():
+        with suppress(BrokenPipeError), open(tmp_path / "pipe.jsonl", "wb") as pipe:
+            pipe.write(b'{"text": "w5 w6 w7"}\n' * 2**20)
+            pipe.flush()
+            all_was_read.set()
+
+    threading.Thread(target=write, daemon=True).start()
+    train(llama, tmp_path / "pipe.jsonl", tmp_path / "run", "data.limit=3")
+    assert not all_was_read.is_set()
+
+
 def test_a_users_columns_are_computed_by_every_run(llama, pairs, tmp_path, monkeypatch, work):
     (tmp_path / "scaled_by_file.py").write_text(
         "import os, seqtool\n"
@@ -299,6 +345,54 @@ def test_jobs_at_the_same_time_build_the_store_once(llama, pairs, tmp_path):
         said = "".join(outcome.stderr for outcome in pool.map(job, "ab"))
     assert said.count("<7 rows>") == said.count("Waiting for another job") == 1
     assert_same_data(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_stop_signal_ends_the_wait_for_another_job(tmp_path, monkeypatch):
+    """On SLURM, signals are deferred from a job's start."""
+    from seqtool.runs import lock
+    from seqtool.runtime.stop import Stopped, deferred_stops
+
+    def other_job():
+        with lock.take_turn(tmp_path, ""):
+            has_turn.set()
+            is_over.wait(launch.PATIENCE)
+
+    has_turn, is_over = threading.Event(), threading.Event()
+    holder = threading.Thread(target=other_job)
+    holder.start()
+    has_turn.wait()
+    monkeypatch.setattr(lock, "say", lambda _: signal.raise_signal(signal.SIGUSR2))
+    with deferred_stops(), pytest.raises(Stopped, match="SIGUSR2"), lock.take_turn(tmp_path, ""):
+        pass
+    assert lock.in_use(tmp_path)
+    is_over.set()
+    holder.join()
+
+
+def test_nodes_that_do_not_share_the_store_are_told_so(llama, corpus, tmp_path):
+    for node in "01":
+        (tmp_path / node).mkdir()
+    faults = {rank: partial(os.chdir, tmp_path / str(rank)) for rank in range(2)}
+    arguments = plain.arguments(llama, corpus, tmp_path / "run", "data.cache=cache")
+    outcome, _ = launch.forked(2, *arguments, faults=faults)
+    assert outcome.code == 1 and "All nodes must share that folder" in outcome.stderr
+
+
+def test_a_worker_does_not_write_through_the_progress_bar(capfd):
+    """The bar's thread may hold its lock at a fork, and the worker would then wait for ever."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from seqtool.runtime.forks import in_forks
+
+    def uses_the_bar(task):
+        print(f"<{task}>", file=sys.stderr)
+        return sys.stderr is bar
+
+    with Live(console=Console(file=io.StringIO(), force_terminal=True)):
+        bar = sys.stderr
+        assert list(in_forks(uses_the_bar, range(3), workers=2)) == [True, False, False]
+    assert "<2>" in capfd.readouterr().err
 
 
 def limit_file_size(size):

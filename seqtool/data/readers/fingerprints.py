@@ -25,6 +25,9 @@ from seqtool.types import Row
 
 _IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm")
 _NAMES_AN_IMAGE = re.compile(rf"\.(?:{'|'.join(_IMAGE_SUFFIXES)})".encode(), re.IGNORECASE)
+_URL = re.compile(r"https?:[/\\]")
+_LONGEST_PATH = 4096
+_MOST_ABSENT_IMAGES = 1000
 _END = -1  # This stands after the last block's checksum, and is no CRC.
 
 
@@ -36,7 +39,9 @@ class Scan:
     fingerprint_without_id: str  # `data.columns.id` changes no score, so `compare` takes this one.
     absent_columns: frozenset[str]  # those asked for that no record has a value in
     first_keys: list[str]  # the columns of the first readable record
-    names_images: bool  # The fingerprint then covers those files too.
+    # The scan holds for the same records while none of these files appears. None: it rests on
+    # image files that exist, which the fingerprint covers, or on too many that are absent.
+    absent_images: list[str] | None
 
 
 def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()) -> Scan:
@@ -54,6 +59,7 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
     absent = set(columns)
     first_keys: list[str] = []
     images = 0
+    absent_images: set[str] = set()
     for block in in_blocks(with_unread_cells(rows, data)):
         # The list is hashed without its brackets, so that it does not matter where blocks end.
         records = encode([None if row.error else row.fields for row in block]).encode()
@@ -62,6 +68,8 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
             digest.update(memoryview(records)[1:-1])
         # The images' hashes are summed, so that the order of a record's keys does not matter.
         images += sum(_image_hashes(block, records))
+        if not images and len(absent_images) <= _MOST_ABSENT_IMAGES:
+            absent_images.update(_possible_images(block, records))
         absent = absent_columns(block, absent)
         first_keys = first_keys or _first_keys(block)
     if images:
@@ -69,7 +77,10 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
             digest.update(str(images).encode())
     with_id = digests[0].hexdigest()[:16]
     without_id = digests[-1].hexdigest()[:16]
-    return Scan(with_id, without_id, frozenset(absent), first_keys, names_images=bool(images))
+    watched = None
+    if not images and len(absent_images) <= _MOST_ABSENT_IMAGES:
+        watched = sorted(absent_images)
+    return Scan(with_id, without_id, frozenset(absent), first_keys, watched)
 
 
 def fingerprint(data: DataConfig, rows: Iterable[Row] | None = None) -> str:
@@ -153,31 +164,38 @@ def _checksum(block: list[Row]) -> int:
 
 
 def _image_hashes(block: list[Row], records: bytes) -> Iterator[int]:
-    """Yield a hash of each image file that the block names.
-
-    `records` is the block serialised, in which it is quick to see that it names no image.
-    """
-    if not _NAMES_AN_IMAGE.search(records):
-        return
-    for row in block:
-        for file in _image_files(row.fields, row.folder or Path()):
+    """Yield a hash of each image file that the block names."""
+    for file in _named_images(block, records):
+        if os.path.isfile(file):  # Unlike Path's, this is False for a text too long to be a name.
             with file.open("rb") as stream:
                 content = hashlib.file_digest(stream, "sha256").hexdigest()
             yield int(hashlib.sha256(f"{file.name} {content}".encode()).hexdigest(), 16)
 
 
-def _image_files(value: Any, folder: Path) -> Iterator[Path]:
-    """Yield the existing image files that any string inside `value` names."""
+def _possible_images(block: list[Row], records: bytes) -> Iterator[str]:
+    """Yield the paths at which the block would have an image, if a file were put there."""
+    for path in map(str, _named_images(block, records)):
+        if len(path) <= _LONGEST_PATH and not _URL.search(path):
+            yield path
+
+
+def _named_images(block: list[Row], records: bytes) -> Iterator[Path]:
+    """`records` is the block serialised, in which it is quick to see that it names no image."""
+    if _NAMES_AN_IMAGE.search(records):
+        for row in block:
+            yield from _image_paths(row.fields, row.folder or Path())
+
+
+def _image_paths(value: Any, folder: Path) -> Iterator[Path]:
+    """Yield a path for each string inside `value` that ends as an image file's name does."""
     if isinstance(value, list) and set(map(type, value)) <= {int, float}:
         return  # Pickled ids can spell an image's suffix by chance, and walking them is slow.
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         for item in items:
-            yield from _image_files(item, folder)
+            yield from _image_paths(item, folder)
     elif isinstance(value, str) and value.rpartition(".")[2].lower() in _IMAGE_SUFFIXES:
-        file = folder / value.removeprefix("file://")
-        if os.path.isfile(file):  # Unlike Path's, this is False for a text too long to be a name.
-            yield file
+        yield folder / value.removeprefix("file://")
 
 
 def _hashable(value: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.resolved import source_commit
 from seqtool.data.token_store import TokenStore, store_key
 from seqtool.errors import DataError
+from seqtool.runs.outputs import image_folder
 from seqtool.runtime.files import read_json, write_json
 
 # Under `data.limit`, files are hashed only if they are small, or small beside what is read.
@@ -43,12 +45,13 @@ def stored_scan(
     path = store.indexes / f"scan-{key}.json"
     with suppress(DataError):  # It is absent or damaged.
         content = read_json(path)
-        rows.restore(content["checksums_of_blocks"], content["size"])
         stored = content["scan"]
-        return Scan(**stored | {"absent_columns": frozenset(stored["absent_columns"])}), key
+        if not any(map(os.path.isfile, stored["absent_images"])):
+            rows.restore(content["checksums_of_blocks"], content["size"])
+            return Scan(**stored | {"absent_columns": frozenset(stored["absent_columns"])}), key
 
     result = scan()
-    if result.names_images or _stamps(data) != stamps:
+    if result.absent_images is None or _stamps(data) != stamps:
         return result, None
     checksums, size = rows.state()
     stored = asdict(result) | {"absent_columns": sorted(result.absent_columns)}
@@ -69,19 +72,28 @@ def _source_key(data: DataConfig, columns: Sequence[str]) -> str | None:
         content = source_commit(data)
         if content is None:  # It is a local folder, of which `datasets` chooses the files.
             return None
-    elif (
-        data.limit and file_bytes(data) > _ALWAYS_HASHED_BYTES + data.limit * _HASHED_BYTES_PER_ROW
-    ):
+    elif _is_mostly_unread(data):
         return None
     else:
         hashes = []
         for file in data_files(data):
             with file.open("rb") if isinstance(file, Path) else file.open() as stream:
                 digest = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
-            hashes.append((str(file), digest))
+            folder = image_folder(file) if isinstance(file, Path) else Path.cwd()
+            hashes.append((str(file), digest, str(folder)))
         content = hashes
     settings = bound_settings(data, Binds.ROWS | Binds.TOKENS | Binds.FILES)
-    return store_key(data.path, data.text, content, settings, data.max_record_bytes, list(columns))
+    reading = data.max_record_bytes, data.streaming, list(columns)
+    return store_key(data.path, data.text, content, settings, reading)
+
+
+def _is_mostly_unread(data: DataConfig) -> bool:
+    """Say whether `data.limit` may leave far more bytes than it takes. A pipe may have no end."""
+    if not data.limit:
+        return False
+    if not all(isinstance(file, Path) for file in data_files(data)):
+        return True
+    return file_bytes(data) > _ALWAYS_HASHED_BYTES + data.limit * _HASHED_BYTES_PER_ROW
 
 
 def _stamps(data: DataConfig) -> list[tuple[Path, int, int]]:
