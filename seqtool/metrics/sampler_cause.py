@@ -84,6 +84,17 @@ class Outlines:
         truncated: Values = logprobs[:, None] - np.log(kept)
         return truncated
 
+    def highest_logprobs(self, temperature: float, margin: float) -> Values:
+        """Return the targets' log-probs [n] under the narrowest truncation that keeps each.
+
+        It must keep all tokens whose log-prob lies more than `margin` above the target's.
+        """
+        logprobs, masses = self.softmax(temperature)
+        is_likelier = self.levels > self.target_logits[:, None] + margin * temperature
+        likelier = (np.diff(masses, prepend=0) * is_likelier).sum(1)
+        highest: Values = logprobs - np.log(likelier + np.exp(logprobs))
+        return highest
+
 
 class _Fit(NamedTuple):
     cause: Cause
@@ -116,7 +127,7 @@ def diagnose(
         if best.temperature == temperature:
             return Diagnosis(best.cause)
         return Diagnosis(best.cause, best.temperature)
-    if sample.is_never_lower(temperature):
+    if sample.fits_some_truncation(temperature):
         return Diagnosis("truncated")
     return Diagnosis("unknown")
 
@@ -193,17 +204,21 @@ class _Sample:
                 least = min(least, float(gaps.mean()))
         return least
 
-    def is_never_lower(self, temperature: float) -> bool:
-        """Tell whether the sampler's log-probs are often higher, and never lower beyond rounding.
+    def fits_some_truncation(self, temperature: float) -> bool:
+        """Tell whether a truncation that was not tried, such as min-p, could give the log-probs.
 
-        This is the mark of any truncation, also of one that was not tried, such as min-p.
+        They are then often higher than the model's, and never lower. But so are those of a policy
+        that training has sharpened, so none may be higher than a truncation can make it.
         """
         excess = (self._sampler - self._exact.logprobs(temperature))[self._known]
         rounding = self.rounding_gaps(temperature)
         if self.size < _LEAST_TOKENS_FOR_SIGNS or not len(rounding):
             return False
-        is_higher = excess.mean() > _allowed_gap(rounding) and np.median(excess) > 0
-        return bool(is_higher and -excess.min() <= 2 * rounding.max() + NEGLIGIBLE)
+        if excess.mean() <= _allowed_gap(rounding) or np.median(excess) <= 0:
+            return False
+        margin = 2 * float(rounding.max()) + NEGLIGIBLE
+        beyond = (self._sampler - self._exact.highest_logprobs(temperature, margin))[self._known]
+        return bool(excess.min() >= -margin and beyond.max() <= margin)
 
 
 def _best_temperature(gap_at: Callable[[float], float]) -> tuple[float, float]:

@@ -23,9 +23,9 @@ _ADVICE = {
     "truncated": "Top-k, top-p or the like gave all the probability to fewer tokens, so they lie "
     "above the model's. Sample without it, or have the server report raw log-probs.",
     "shifted": "Each one fits a neighbouring token. Check how they were sliced or padded.",
-    "unknown": "Temperature, top-k, top-p, a shift and rounding were tried. Check that the sampler "
-    "had these weights and this prompt, and no penalties. If a few gaps below are far larger "
-    "than the rest, start with those tokens.",
+    "unknown": "Temperature, top-k, top-p, a shift and rounding do not fit, or there are too few "
+    "tokens to tell. Check that the sampler had these weights and this prompt, and no penalties or "
+    "grammar. If a few gaps below are far larger than the rest, start with those tokens.",
 }
 
 

@@ -111,6 +111,20 @@ def test_other_weights_and_mixed_temperatures_fit_nothing(model, folder, tmp_pat
     assert "No known cause fits" in printed
 
 
+def test_log_probs_that_no_truncation_could_raise_so_far_fit_nothing(model, folder, tmp_path):
+    other = models.tiny("llama", seed=3, vocab_size=400)
+    other.lm_head.weight.data *= 2.5
+    honest = rollouts(model, Case("rounding"), count=4)
+    sets = {"other_greedy": rollouts(other, Case("unknown", top_k=1, raw=True), count=4)}
+    for name, factor in {"zeros": 0, "negated": -1, "base_10": 1 / np.log(10)}.items():
+        sets[name] = []
+        for rollout in honest:
+            values = [factor * value for value in rollout["logprobs"]]
+            sets[name].append(rollout | {"logprobs": values})
+    run, _ = score(folder, tmp_path / "out", sets)
+    assert [summary["sampler_cause"] for summary in run["datasets"].values()] == ["unknown"] * 4
+
+
 def test_a_bf16_run_puts_an_honest_sampler_down_to_rounding(model, folder, tmp_path):
     sets = {"honest": rollouts(model, Case("rounding"))}
     run, _ = score(folder, tmp_path / "out", sets, "precision=bf16")
