@@ -14,7 +14,7 @@ from itertools import chain, product
 from typing import Any
 
 from seqtool.config import Columns
-from seqtool.data.responses import RESPONSE_KEYS, Incomplete, find_rollout
+from seqtool.data.responses import RESPONSE_KEYS, Incomplete, find_rollout, is_sglangs
 from seqtool.errors import BadRecord, did_you_mean
 
 # Each way to spell a record, and the keys that it cannot do without.
@@ -94,9 +94,8 @@ _FALLBACKS = {
     "prompt_ids": "prompt_token_ids",
     "completion_ids": "token_ids",
 }
-# A row with all of these is a server's rollout, even if it also has the text that the ids spell.
-_ROLLOUT_KEYS = ("prompt_token_ids", "token_ids", "logprobs")
-_SPELT_OUT = ("text", "prompt", "completion")
+# A row with all of these is a server's rollout, and its `text` is only the reply.
+SERVER_KEYS = ("prompt_token_ids", "token_ids", "logprobs")
 # Every top-level key that can be read without being named in `data.columns`.
 KNOWN_KEYS = (
     *REQUIRED,
@@ -284,21 +283,22 @@ class ColumnMap:
     ) -> tuple[Mapping[str, Any], tuple[tuple[str, str], ...]]:
         """Return the fields and names by which to read a row that may hold a server's response.
 
-        A row that has a shape of its own keeps it, unless that only spells out the response.
+        A row that has a shape of its own keeps it, unless that is only the prompt or the reply. A
+        `prompt` with its `completion` stays text, as the ids may be those of another tokenizer.
         """
         try:
             rollout = find_rollout(fields)
         except Incomplete as error:
             form = self._own_form(fields)
             # SGLang's `text` is a reply, whose score means nothing without its prompt.
-            if form is None or (form == "text" and fields.get("meta_info") is not None):
+            if form is None or (form == "text" and is_sglangs(fields)):
                 raise NoShape(str(error)) from None
             return fields, self._named
         if rollout is None:
             return fields, self._named
         form = self._own_form(fields)
-        has_logprobs = "action_log_probs" in rollout.names
-        if form in (None, "text") or (has_logprobs and form in ("completion", "input_ids")):
+        is_sampled = "action_log_probs" in rollout.names or is_sglangs(fields)
+        if form is None or (is_sampled and form in ("text", "input_ids")):
             return rollout.fields, tuple((rollout.names | dict(self._named)).items())
         return fields, self._named
 
@@ -392,9 +392,9 @@ def _resolve(
     _match_completion_to_prompt(names, mapped)
 
     forms = _forms(names, mapped)
-    is_rollout = all(key in filled for key in _ROLLOUT_KEYS) and mapped.keys().isdisjoint(REQUIRED)
-    if is_rollout and set(forms) <= {"text", "completion"}:
-        names = {key: name for key, name in names.items() if key not in _SPELT_OUT}
+    is_rollout = all(key in filled for key in SERVER_KEYS) and mapped.keys().isdisjoint(REQUIRED)
+    if is_rollout and set(forms) <= {"text"}:
+        names = {key: name for key, name in names.items() if key not in ("text", "prompt")}
         forms = []
     if not forms:
         with_fallbacks = _fallback_names(mapped, free) | names

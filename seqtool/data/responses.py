@@ -19,10 +19,11 @@ from seqtool.types import Ints
 RESPONSE_KEYS = frozenset({"choices", "outputs", "meta_info", "response"})
 
 _PROMPT_KEYS = ("prompt_token_ids", "prompt_ids", "input_ids", "prompt")
+_IDS_KEYS = ("token_ids", "response_token_ids")  # SGLang's chat completions have the second.
 # A benchmark's `choices` and a test case's `outputs` have none of these.
-_MARKS_OF_A_CHOICE = {"token_ids", "logprobs", "finish_reason", "message", "delta"}
+_MARKS_OF_A_CHOICE = {*_IDS_KEYS, "logprobs", "finish_reason", "message", "delta"}
 # These are the servers' own lists. Any other may be a mask, and must not be passed over.
-_SERVERS_KEYS = {*_PROMPT_KEYS, "token_ids", "output_ids", "logprobs", "prompt_logprobs"}
+_SERVERS_KEYS = {*_PROMPT_KEYS, *_IDS_KEYS, "output_ids", "logprobs", "prompt_logprobs"}
 _TOKEN_ID = re.compile(r"token_id:(\d{1,18})")
 _PRINTED_LOGPROB = re.compile(r"Logprob\(logprob=(-?\d+(?:\.\d*)?(?:e[-+]?\d+)?)")
 _NO_VALUE = -9999  # OpenAI's API writes this for a log-prob that it does not have.
@@ -61,7 +62,7 @@ def find_rollout(fields: Mapping[str, Any]) -> Rollout | None:
     response, path = _unwrapped(fields)
     # A prompt may have been saved beside the response, so the row is searched after it.
     holders = [response, fields]
-    if _is_sglangs(response):
+    if is_sglangs(response):
         replies = [_sglang_reply(response, holders)]
         return _flat_row(fields, f"{path}meta_info", replies, [response] if path else [])
     for key, remedy in (("choices", _ASK_SERVER), ("outputs", _ASK_ENGINE)):
@@ -146,7 +147,8 @@ def _check_prompt(prompt: list[Any], length: Any, remedy: str) -> None:
         raise Incomplete(f"the record has {found} for a prompt of {length} tokens. {remedy}")
 
 
-def _is_sglangs(response: Mapping[str, Any]) -> bool:
+def is_sglangs(response: Mapping[str, Any]) -> bool:
+    """Tell whether this is a response of SGLang's own `/generate`."""
     meta_info = _object(response.get("meta_info"))
     if not meta_info:
         return False
@@ -154,7 +156,6 @@ def _is_sglangs(response: Mapping[str, Any]) -> bool:
 
 
 def _sglang_reply(response: Mapping[str, Any], holders: list[Mapping[str, Any]]) -> _Reply:
-    """Read a response of SGLang's own `/generate`."""
     meta_info = _object(response["meta_info"])
     # Some versions begin `output_ids` with the end of the prompt, so the log-probs' ids go first.
     ids, logprobs = _sglang_tokens(meta_info, "output_token_logprobs")
@@ -186,6 +187,7 @@ def _reply(choice: dict[str, Any], holders: list[Mapping[str, Any]], remedy: str
         raise Incomplete('this is one chunk of a streamed response. Request "stream": false.')
     tokens, logprobs = _listed_tokens(choice)
     listed_ids = _ids_of(tokens)
+    ids = choice.get("token_ids", choice.get("response_token_ids"))
     prompt = _saved_prompt([choice, *holders])
     length = None
     if "prompt_token_ids" not in choice:  # Otherwise the count may cover several prompts.
@@ -193,16 +195,14 @@ def _reply(choice: dict[str, Any], holders: list[Mapping[str, Any]], remedy: str
     # With `echo`, the prompt's tokens are listed first, and the very first has no log-prob.
     if tokens and logprobs and logprobs[0] is None:
         echoed = len(prompt) or length
-        if isinstance(echoed, int) and len(tokens) != len(_list(choice.get("token_ids"))):
+        if isinstance(echoed, int) and len(tokens) != len(_list(ids)):
             prompt = prompt or listed_ids[:echoed]
             listed_ids = listed_ids[echoed:]
             logprobs = logprobs[echoed:]
 
-    if "token_ids" in choice:
-        ids = choice["token_ids"]
-    elif listed_ids:
+    if ids is None and listed_ids:
         ids = listed_ids
-    else:
+    if ids is None:
         raise Incomplete(f"the response lacks the ids of the tokens that were sampled. {remedy}")
     _check_prompt(prompt, length, remedy)
     return _Reply(prompt, ids, logprobs, choice.get("finish_reason"))

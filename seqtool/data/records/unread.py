@@ -25,6 +25,7 @@ from seqtool.data.columns import (
     PROMPT_LIKE,
     REQUIRED,
     ROW_SWITCH,
+    SERVER_KEYS,
     TOOL_MASK_KEYS,
     ColumnMap,
     KeyMap,
@@ -232,6 +233,10 @@ def flag_unread(
             f"{columns.action_log_probs!r} is not read, as it needs the ids that were sampled: "
             "'input_ids' with an 'action_mask', or 'prompt_ids' with 'completion_ids'"
         )
+        _flag(record, detail, "unread-column" if has_rewards(also_read) else "extra-column")
+    if key_map.form == "completion" and set(SERVER_KEYS) <= set(unread):
+        fix = f"{setting('prompt', 'prompt_token_ids')} {setting('completion', 'token_ids')}"
+        detail = f"'logprobs' is not read beside text. To read the ids that it is for, set {fix}"
         _flag(record, detail, "unread-column" if has_rewards(also_read) else "extra-column")
     if trains and has_reply(key_map):
         flag_unread_verdicts(record, fields, unread, also_read)

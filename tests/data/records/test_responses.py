@@ -87,7 +87,8 @@ LAYOUTS = {
     "completion, echo of spelt ids": completion(spelt(PROMPT + IDS), ECHOED),
     "chat": VLLM_CHAT,
     "chat, spelt ids": chat(chat_choice(spelt(IDS)), prompt_token_ids=PROMPT),
-    "chat of SGLang": chat(chat_choice(prompt_token_ids=PROMPT, meta_info=sglang()["meta_info"])),
+    "chat of SGLang": chat(chat_choice(prompt_token_ids=PROMPT, response_token_ids=IDS)),
+    "its meta_info": chat(chat_choice(prompt_token_ids=PROMPT, meta_info=sglang()["meta_info"])),
     "chat beside its request": {
         "messages": [{"role": "user", "content": "?"}],
         "response": VLLM_CHAT,
@@ -97,7 +98,6 @@ LAYOUTS = {
     "engine, numbers": request_output(float),
     "engine, reprs": request_output(lambda value: f"Logprob(logprob={value}, rank=2)"),
     "flat, with its text": WITH_IDS | {"logprobs": LOGPROBS, "prompt": "The sky", "text": "abc"},
-    "flat, with a completion": WITH_IDS | {"logprobs": LOGPROBS, "prompt": "A", "completion": "b"},
     "flat, candidates": WITH_IDS | {"logprobs": candidates(float)},
     "SGLang": sglang(),
     "SGLang, prompt ids": sglang(PROMPT[-1:], prompt_token_ids=PROMPT),
@@ -187,17 +187,38 @@ def test_what_a_response_lacks_is_named_before_a_model_loads(record, cause, opti
 
 
 @pytest.mark.parametrize(
-    ("beside", "columns"),
+    "beside",
     [
-        ({"choices": ["a", "b"], "outputs": [{"text": "c"}], "meta_info": {"lang": "en"}}, {}),
-        ({"response": chat(chat_choice())}, {}),
-        ({"response": VLLM_CHAT}, {"completion": "completion"}),
-        (WITH_IDS | {"logprobs": LOGPROBS}, {"completion": "completion"}),
+        {"choices": ["a", "b"], "outputs": [{"text": "c"}], "meta_info": {"lang": "en"}},
+        {"response": chat(chat_choice())},
+        {"response": VLLM_CHAT},
+        WITH_IDS | {"logprobs": LOGPROBS},
     ],
 )
-def test_a_record_with_a_shape_of_its_own_can_keep_it(beside, columns):
-    record = encode({"prompt": "A cat", "completion": " sat."} | beside, columns=columns)
+def test_a_prompt_and_its_completion_stay_text(beside):
+    """The ids beside them may be a teacher's, which mean something else to this tokenizer."""
+    record = encode({"prompt": "A cat", "completion": " sat."} | beside)
     assert spelled(record) == [("A cat", " sat.")]
+
+
+def test_log_probs_that_text_sets_aside_are_named_with_the_settings_that_read_them():
+    row = {"prompt": "A cat", "completion": " sat.", "logprobs": LOGPROBS} | WITH_IDS
+    fix = "data.columns.prompt=prompt_token_ids data.columns.completion=token_ids"
+    assert fix in encode(row).flags["extra-column"]
+    assert fix in encode(row, also_read=["action_log_probs"]).flags["unread-column"]
+    columns = {"prompt": "prompt_token_ids", "completion": "token_ids"}
+    assert_is_the_rollout(encode(row, columns=columns))
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"meta_info": {"lang": "en"}, "response": chat(chat_choice())},
+        {"prompt_token_ids": PROMPT, "outputs": [{"token_ids": IDS}]},
+    ],
+)
+def test_a_text_stays_beside_a_response_that_has_no_ids_or_no_log_probs(beside):
+    assert encode({"text": "A cat sat."} | beside).shape == "text"
 
 
 def test_sglangs_text_can_still_be_scored_alone():
