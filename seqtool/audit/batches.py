@@ -68,7 +68,9 @@ class TrainerAudit:
     def _record(self, row: BatchRow, batch_name: str, has_mask: bool) -> EncodedRecord:
         flags = dict(row.faults)
         for sequence in row.sequences():
-            for rule, detail in self.token_rules.faults(sequence.tokens, sequence.targets).items():
+            faults = self.token_rules.faults(sequence.tokens, sequence.targets)
+            faults |= self.token_rules.unmarked_padding(sequence.tokens, sequence.targets)
+            for rule, detail in faults.items():
                 flags.setdefault(rule, detail)
         # This comes after the rules, since the first of these pads may be a masked EOS.
         if not has_mask and row.documents:

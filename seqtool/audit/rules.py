@@ -191,6 +191,8 @@ TRAINER_HINTS = {
     "of its own, since DataCollatorForLanguageModeling masks every token that equals it.",
     "double-bos": "Tokenise a rendered chat with add_special_tokens=False. Give TRL the messages, "
     "rather than their render as a text column or from a formatting_func.",
+    "padding-target": "Tokenise without padding='max_length' and let the collator pad, or label "
+    "the padding -100.",
     "no-targets": "Nothing is learnt from these rows. Raise max_length, or leave out the rows "
     "whose prompt fills it.",
 }

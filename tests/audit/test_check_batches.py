@@ -21,7 +21,7 @@ from transformers import (
 import seqtool
 from tests import models
 from tests.chat_templates import STYLES, call, reply, result, stock, tokenizer_with, user
-from tests.data.tools import PROSE, llama_style
+from tests.data.tools import PROSE, encode, llama_style
 
 CHATS = [
     [user("Name a colour."), reply("Red, like a rose.")],
@@ -261,6 +261,24 @@ def test_scored_padding_and_foreign_labels_are_found():
     assert found(scored, family("gemma")) == {"padding-target": [0, 2]}
     batch["labels"][1, 2] = 7
     assert "batch-mismatch" in found(batch, family("gemma"))
+
+
+@pytest.mark.parametrize("pad", ["<empty_output>", "</s>"])
+def test_rows_that_came_padded_and_are_scored_whole_are_found(pad):
+    tokenizer = family("mistral", pad)
+    text = [*tokenizer.encode("The end."), tokenizer.eos_token_id]
+    pads = [tokenizer.pad_token_id] * 12
+    batch = all_targets(text + pads, pads + text) | {"attention_mask": np.ones((2, len(text) + 12))}
+    assert found(batch, tokenizer) == {"padding-target": [0, 1]}
+    assert list(encode(batch, tokenizer, "train").flags) == ["padding-target"]
+
+
+def test_an_eos_that_the_attention_mask_hides_is_put_down_to_the_pad_token():
+    tokenizer = family("mistral", pad="</s>")
+    batch = DataCollatorForSeq2Seq(tokenizer)(samples("mistral")[::2])
+    is_pad = batch["input_ids"] == tokenizer.pad_token_id
+    batch = dict(batch, attention_mask=~is_pad, labels=batch["labels"].masked_fill(is_pad, -100))
+    assert "pad_token" in detail(batch, tokenizer, "missing-eos")
 
 
 @pytest.mark.parametrize("name", [models.GPT2, "llama3", "chatml", "mistral"])

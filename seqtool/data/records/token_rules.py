@@ -16,6 +16,7 @@ from seqtool.data.tokenizer import TextTokenizer
 from seqtool.types import Bools, Ints
 
 _QUOTED_TOKENS = 8
+_PADS_IN_A_ROW = 8  # A few may be the separators of empty documents.
 
 
 class TokenRules:
@@ -41,6 +42,8 @@ class TokenRules:
         """Add the faults of a token row's sequences to its flags."""
         for index, side in enumerate(record.sides):
             faults = self.faults(side.tokens, side.targets, record.is_document)
+            if record.shape == "batch":
+                faults |= self.unmarked_padding(side.tokens, side.targets)
             if index in record.cut:  # The row itself says that sampling ended before the reply did.
                 faults.pop("missing-eos", None)
             for rule, detail in faults.items():
@@ -73,6 +76,17 @@ class TokenRules:
             else:
                 details["missing-eos"] = self._masked_eos(tokens, targets)
         return {rule: detail for rule, detail in details.items() if detail is not None}
+
+    def unmarked_padding(self, tokens: Ints, targets: Bools) -> dict[str, str]:
+        """Return padding-target if a trainer scores the pads at either end of `tokens` [n]."""
+        is_scored_pad = targets[1:] & (tokens[1:] == self._pad)
+        count = np.count_nonzero(is_scored_pad)
+        if count < _PADS_IN_A_ROW:
+            return {}
+        if not (is_scored_pad[:_PADS_IN_A_ROW].all() or is_scored_pad[-_PADS_IN_A_ROW:].all()):
+            return {}
+        detail = f"{count:,} pad tokens are targets, usually because the rows came padded already"
+        return {"padding-target": detail}
 
     def _double_bos(self, tokens: Ints, is_chat: bool) -> str | None:
         bos = self._tokenizer.bos
@@ -120,7 +134,10 @@ class TokenRules:
             return self._masked(int(tokens[stops[0]]))
         if self._ends_in_control_token(tokens[: turn.end][targets[: turn.end]]):
             return None  # A call may end with a token that no trial chat shows.
-        return "the last reply has no end token, usually because it was cut at max_length"
+        detail = "the last reply has no end token, usually because it was cut at max_length"
+        if self._pad is not None and self._pad == self._tokenizer.eos:
+            detail += ", or masked as padding, since the pad_token is the EOS"
+        return detail
 
     def _joined_chats(self, tokens: Ints, chat: TokenChat) -> str | None:
         """Say what shows that a second chat follows the first, if anything does."""
