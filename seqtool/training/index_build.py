@@ -321,10 +321,10 @@ class IndexBuild:
         with self._writing():
             description = self._writer.finish()
             index = open_index(self._folder, description, writable_columns=True)
-        try:
-            tokens = [TokenFile(self._store.files / name).tokens() for name in self._files]
-        except OSError as error:  # Other ranks have written some of them.
-            raise self._store.unreadable() from error
+            try:
+                tokens = [TokenFile(self._store.files / name).tokens() for name in self._files]
+            except FileNotFoundError as error:  # Other ranks have written some of them.
+                raise self._store.unreadable() from error
         data = TrainingSet(loaders, self._config.objective, objective, index, tokens)
         counts: dict[str, int] = {}
         warning = refusal = ""
