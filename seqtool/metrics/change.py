@@ -28,6 +28,8 @@ class Terms:
     amounts: array[float] = field(default_factory=lambda: array("d"))
     sizes: array[float] = field(default_factory=lambda: array("d"))
     are_hits: bool = False  # Each record is one hit or one miss.
+    # The records that the terms are of, where the model may decide which of them have one.
+    rows: list[int] = field(default_factory=list)
 
     def add(self, amount: float, size: float) -> None:
         self.amounts.append(amount)
@@ -104,9 +106,9 @@ def paired_changes(before: TermsByFigure, after: TermsByFigure) -> dict[str, Any
     changes: dict[str, Any] = {}
     for key, new in after.items():
         old = before.get(key)
-        # An objective may divide a figure by a count that depends on the model. Then no term has
-        # a partner.
-        if old is None or old.sizes != new.sizes:
+        # An objective may divide a figure by a count that depends on the model, such as that of
+        # the pairs that it wins. Then a term may have no partner.
+        if old is None or old.sizes != new.sizes or old.rows != new.rows:
             continue
         if old.are_hits and new.are_hits:
             changes |= _change_of_hits(key, old, new)

@@ -46,6 +46,7 @@ from seqtool.runs.outputs import (
     STARTING_MODELS,
     TRAIN_RECORD,
     delete_or_rename,
+    is_decay,
     is_record,
 )
 from seqtool.runs.record import RunRecord
@@ -366,7 +367,8 @@ def _may_be_deleted(place: str) -> bool:
         return False
     folder = Path(place).resolve()
     for checkpoint in (folder, folder.parent):  # Its adapter and tokenizer are in subfolders.
-        if checkpoint.parent.name == CHECKPOINTS and is_checkpoint(str(checkpoint)):
+        is_in_run = checkpoint.parent.name == CHECKPOINTS or is_decay(checkpoint.parent)
+        if is_in_run and is_checkpoint(str(checkpoint)):
             return True
     if any(parent.name == STARTING_MODELS for parent in folder.parents):
         return True

@@ -6,6 +6,7 @@ Held-out figures come first. Those of a training batch rest on a few examples, a
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ from seqtool.report.views import (
 
 _MOST_TILES = 4
 _NAMED_ROWS = 10
+_LONGEST_SHORT_NAME = 20  # Beside a longer one, a terminal has no room for a value and its change.
 _TASK_CHART_TITLES = {"acc": "Benchmark accuracy", "gold_bits_per_byte": "Gold bits per byte"}
 _OPTIMIZER_KEYS = ("grad_norm", "lr")
 
@@ -159,7 +161,6 @@ def _held_out_views(result: Result, figures: TrainingFigures, curves: Curves) ->
         return [Note(advice, "warning")]
 
     leading = sorted(rows, key=lambda row: row.rank)[:_MOST_TILES]
-    table = _held_out_table(rows)
     notes = _change_notes(rows) + directions(row.figure for row in rows)
     started_tied = any(row.before == TIED for row in rows)
     for figure in dict.fromkeys(row.figure for row in rows):
@@ -168,11 +169,12 @@ def _held_out_views(result: Result, figures: TrainingFigures, curves: Curves) ->
         Heading("Held out", f"after step {result['steps']:,}", only="page"),
         Tiles([_tile(row) for row in rows if row in leading]),
     ]
-    if len(rows) > _MOST_TILES or any(row.change for row in rows):
-        views.append(Card([table, *notes]))
-    else:
-        table.only = "terminal"  # The tiles have all of it.
-        views += [table, *notes]
+    if any(row.change for row in rows):
+        views.append(Card([*_tables_with_changes(rows), *notes]))
+    elif len(rows) > _MOST_TILES:
+        views.append(Card([_values_table(rows), *notes]))
+    else:  # On the page, the tiles have all of it.
+        views += [replace(_values_table(rows), only="terminal"), *notes]
     if result.get("best"):
         views.append(_best_card(result["best"], figures))
     charts = chart_grid(curves.held_out())
@@ -185,7 +187,7 @@ def _held_out_views(result: Result, figures: TrainingFigures, curves: Curves) ->
     return views
 
 
-def _held_out_table(rows: Sequence[_HeldOut]) -> Table:
+def _values_table(rows: Sequence[_HeldOut]) -> Table:
     has_before = any(row.before for row in rows)
     table = Table([Column("held out", "name")])
     if has_before:
@@ -197,12 +199,25 @@ def _held_out_table(rows: Sequence[_HeldOut]) -> Table:
             cells.append(row.before or MISSING)
         cells += [Cell(row.after, "strong"), row.interval or MISSING]
         table.rows.append(Row(cells))
-    if any(row.change for row in rows):
-        table.columns[-1].only = "page"  # The terminal has room for one interval.
-        add_column(table, Column("change"), [row.change or MISSING for row in rows])
-        add_column(table, Column(INTERVAL, "interval"), [row.change_interval for row in rows])
-        add_column(table, Column("verdict"), [verdict_cell(row.verdict) for row in rows])
     return table
+
+
+def _tables_with_changes(rows: Sequence[_HeldOut]) -> list[Table]:
+    """Return one table, and for the terminal two in its place if the names would fold there."""
+    whole = _values_table(rows)
+    num_values = len(whole.columns)
+    add_column(whole, Column("change"), [row.change or MISSING for row in rows])
+    add_column(whole, Column(INTERVAL, "interval"), [row.change_interval for row in rows])
+    add_column(whole, Column("verdict"), [verdict_cell(row.verdict) for row in rows])
+    if all(len(row.name) <= _LONGEST_SHORT_NAME for row in rows):
+        whole.columns[num_values - 1].only = "page"  # The terminal has room for one interval.
+        return [whole]
+    values = whole.with_columns(range(num_values))
+    changes = whole.with_columns([0, *range(num_values, len(whole.columns))])
+    whole.only = "page"
+    values.only = "terminal"
+    changes.only = "terminal"
+    return [whole, values, changes]
 
 
 def _change_notes(rows: Sequence[_HeldOut]) -> list[View]:

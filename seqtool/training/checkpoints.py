@@ -162,6 +162,11 @@ class Checkpoints:
                     return True
         return False
 
+    def refuse_unusable(self) -> None:
+        """Raise the error that `last_sound` would, but rename nothing. Every rank calls this."""
+        if not self.can_go_back(self._world.on_main(self.last_step)):
+            self.last_sound()
+
     def progress_at(self, step: int) -> dict[str, Any]:
         """Return the progress that was saved with a step, or nothing if it cannot be read."""
         try:

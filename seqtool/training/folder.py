@@ -62,7 +62,7 @@ class TrainFolder(RunFolder):
 
         train.json is not among them, since a run that failed before its first step has one too.
         """
-        files = [self.model, self.lines, *self.checkpoints.saved()]
+        files = [self.model, self.lines, *self.checkpoints.saved(), *self._decays()]
         if self._may_hold_evaluations_page():
             files.append(self.page)
         return [file for file in files if file.exists()]

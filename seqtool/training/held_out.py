@@ -112,7 +112,7 @@ class HeldOut:
             # A normaliser that is no sum over records, such as a constant, gives no interval.
             if math.isclose(size, count):
                 result[f"{key}_ci"] = _interval(records, is_share)
-                by_figure[key] = _terms(records, is_share)
+                by_figure[key] = _terms(by_record, is_share)
         return result, by_figure
 
     def _rank_terms(
@@ -171,11 +171,12 @@ def _are_hits(records: list[Any], is_share: bool) -> bool:
     return is_share and all(size == 1 and amount in (0, 1) for amount, size in records)
 
 
-def _terms(records: list[Any], is_share: bool) -> Terms:
-    terms = Terms(are_hits=_are_hits(records, is_share))
-    for record in records:
+def _terms(by_record: dict[int, Any], is_share: bool) -> Terms:
+    terms = Terms(are_hits=_are_hits(list(by_record.values()), is_share))
+    for row, record in sorted(by_record.items()):
         if record.any():
             terms.add(*record.tolist())
+            terms.rows.append(row)
     return terms
 
 

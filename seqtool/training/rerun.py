@@ -157,6 +157,8 @@ def earlier_schedule(
         _refuse_other_decay(record, train, earlier_decay, decay)
     if schedule.steps == earlier.steps:
         return None
+    if earlier_decay is not None and not earlier_decay.after:
+        return earlier  # The longer run takes every step again, and needs no checkpoint.
     if record.is_finished and not world.on_main(folder.checkpoints.saved):
         raise ConfigError(
             f"{folder.path} has no checkpoint left, so the optimiser's state is lost and the run "
@@ -194,7 +196,7 @@ def _refuse_other_decay(
 def _refuse_without_way_back(decay: Decay, folder: TrainFolder, world: World) -> None:
     """Refuse to extend a run that has begun its `decay`, if no checkpoint from before is left."""
     checkpoints = folder.checkpoints
-    if not decay.after or world.on_main(checkpoints.last_step) <= decay.after:
+    if world.on_main(checkpoints.last_step) <= decay.after:
         return
     if not checkpoints.can_go_back(decay.after):
         raise ConfigError(

@@ -193,6 +193,9 @@ def reuse_finished_run(run: TrainingRun) -> RunRecord | None:
         say_finished(world)
         return run.attempt.record
     world.on_main(partial(folder.refuse_foreign_files, run.attempt.stored))
+    if run.attempt.record is not None and run.attempt.record.is_finished:
+        # train.json loses its result before a checkpoint is loaded, so that must not fail.
+        folder.checkpoints.refuse_unusable()
     if run.has_finished and not run.validator.changed:
         if not world.on_main(folder.checkpoints.saved):
             raise ConfigError(

@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from seqtool.metrics.change import Terms, paired_changes
+from seqtool.metrics.change import paired_changes
+from seqtool.training.held_out import _terms
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.report.pages.browser import Page
 from tests.training import plain
@@ -98,11 +99,20 @@ def test_pairs_that_began_tied_are_held_against_chance(llama, pairs, held, tmp_p
     assert after["reward_accuracy_ci"][0] > 0 and "the change from chance" in shown
     assert change["reward_accuracy_ci"] == [end - 0.5 for end in after["reward_accuracy_ci"]]
     assert change["reward_accuracy_verdict"] == "unclear"
+    # These names leave no room for one table, and each stays on one line in both.
+    assert re.search(r"reward accuracy on held +all tied .*%\n", shown)
+    assert re.search(r"reward accuracy on held .*% +unclear\n", shown)
 
 
-def test_a_figure_whose_counts_depend_on_the_model_is_not_paired():
-    before, after = Terms(), Terms()
-    for number in range(6):
-        before.add(1.0, number)
-        after.add(2.0, number + 1)
+@pytest.mark.parametrize(
+    ("counts", "later_counts"),
+    [([1, 2, 3, 4, 5, 6], [2, 3, 4, 5, 6, 7]), ([1, 1, 1, 1, 1, 0], [0, 1, 1, 1, 1, 1])],
+)
+def test_a_figure_whose_counts_depend_on_the_model_is_not_paired(counts, later_counts):
+    def terms(counts, value):
+        by_record = {row: np.array([value * count, count]) for row, count in enumerate(counts)}
+        return _terms(by_record, is_share=False)
+
+    before, after = terms(counts, 1.0), terms(later_counts, 2.0)
+    assert paired_changes({"share": before}, {"share": terms(counts, 2.0)})["share"] == 1
     assert paired_changes({"share": before}, {"share": after}) == {}

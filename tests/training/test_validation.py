@@ -75,7 +75,7 @@ def test_step_0_has_the_objectives_loss_over_the_whole_set(llama, other, tmp_pat
 def test_a_stored_result_knows_its_pairs_without_its_validation_data(llama, pairs, held, tmp_path):
     train(llama, pairs, tmp_path, *DPO, "train.steps=1", f"train.valid.held={held}")
     repeated = train(llama, pairs, tmp_path, *DPO, "train.steps=1")
-    assert "had finished" in repeated.stderr and "chosen side's loss on" in repeated.stdout
+    assert "had finished" in repeated.stderr and "chosen side's loss on held" in repeated.stdout
 
 
 def test_a_set_that_the_objective_cannot_take_keeps_its_perplexity(llama, pairs, tmp_path):

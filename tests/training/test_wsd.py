@@ -11,9 +11,11 @@ import pytest
 import torch
 from transformers import get_wsd_schedule
 
-from seqtool.config import TrainConfig
+from seqtool.config import Config, TrainConfig
 from seqtool.runs.outputs import is_output
-from seqtool.training.learning_rate import decay_of, learning_rate
+from seqtool.runtime.world import World
+from seqtool.training.folder import TrainFolder
+from seqtool.training.learning_rate import Decay, decay_of, learning_rate
 from tests.cli import seqtool
 from tests.scale.launch import all_succeed, forked
 from tests.training import plain
@@ -67,7 +69,7 @@ def test_by_default_every_longer_run_shares_the_steps_before_the_decay(warmup):
 def settings(held):
     """Only one checkpoint is to stay, and the best step changes within the decay."""
     kept = ["train.keep_checkpoints=1", "train.keep_resumable=1", "train.keep_best=held/loss"]
-    valid = [f"train.valid.held={held}", "train.valid_every=3"]
+    valid = [f"train.valid.held={held}", "train.valid_every=6"]
     return [*WSD, "train.warmup_steps=2", "train.min_lr=1e-4", *kept, *valid]
 
 
@@ -101,6 +103,7 @@ def test_20_steps_extended_to_40_are_the_run_of_40(dropping, pairs, settings, ru
     said = train(dropping, pairs, run, *settings, "train.steps=40").stderr
     assert "Resumed after step 16" in said and "decay-000020" in said
     assert_is_the_long_run(run, whole)
+    assert record(shorter)["result"]["best"]["step"] > 16
     assert metrics(shorter)[-1]["lr"] < metrics(run)[19]["lr"] == 0.003
 
     aside = run / "decay-000020"
@@ -111,10 +114,16 @@ def test_20_steps_extended_to_40_are_the_run_of_40(dropping, pairs, settings, ru
     assert seqtool("compare", aside, run, "--no-page").code == 0
     assert "decay-" not in seqtool("compare", run.parent, whole, "--no-page").stdout
 
-    # Starting over deletes the old run's files there too, and none of the user's.
+    # Starting over deletes the old run's files there too, and none of the user's. So a run that
+    # starts from one of those checkpoints keeps it, and this folder's next run cannot start there.
+    decayed = aside / "step-000020"
+    tuned = run.with_name("tuned")
+    train(decayed, pairs, tuned, "train.lora.rank=2", "train.steps=1")
+    assert "which it needs" in train(decayed, pairs, run, "output.overwrite=true", code=2).stderr
     train(dropping, pairs, run, "output.overwrite=true")
     (left,) = run.glob("decay-*")
     assert [path.name for path in left.iterdir()] == ["step-000020.old"]
+    plain.command("eval_ppl", tuned / "model", pairs, run.with_name("evaluated"))
 
 
 def test_the_best_step_before_the_decay_outlives_a_better_one_within_it(llama, pairs, tmp_path):
@@ -146,8 +155,6 @@ def _sigkill_before_a_checkpoint_moves():
 
 
 def _sigkill_before_the_log_is_cut():
-    from seqtool.training.folder import TrainFolder
-
     TrainFolder.keep_steps = lambda *_: _kill()
 
 
@@ -174,21 +181,19 @@ def test_checkpoints_on_another_disk_stay_there(dropping, pairs, settings, run, 
     assert (run / "checkpoints/step-000020.old/progress.json").exists()
 
 
-@pytest.mark.parametrize(
-    ("short", "long"),
-    [
-        ("train.epochs=2", "train.epochs=3"),
-        ("train.steps=6 train.decay_steps=2", "train.steps=9 train.decay_steps=4"),
-        ("train.steps=3 train.decay_steps=3", "train.steps=6"),
-        ("train.steps=2 train.warmup_steps=3", "train.steps=4 train.warmup_steps=3"),
-    ],
-)
-def test_other_extensions_are_exact(dropping, pairs, held, tmp_path, short, long):
+def test_other_extensions_are_exact(dropping, pairs, held, tmp_path):
+    """A step that any of them took wrongly before its decay would stay in the last."""
     more = [*WSD, "objective=dpo", "train.lora.rank=2", f"train.valid.held={held}"]
-    train(dropping, pairs, tmp_path / "whole", *more, *long.split())
-    for length in (short, long):
-        train(dropping, pairs, tmp_path / "extended", *more, *length.split())
-    assert_same_run(tmp_path / "extended", tmp_path / "whole")
+    more.append("train.warmup_steps=3")
+    run = tmp_path / "extended"
+    # A lone step is all decay. A kill has left it moved aside, and the run without a checkpoint.
+    train(dropping, pairs, run, *more, "train.steps=1")
+    TrainFolder(run, Config(), World()).leave_decay(Decay(0, 1), is_finished=True)
+    train(dropping, pairs, run, *more, "train.steps=2")  # This ends within its warm-up.
+    train(dropping, pairs, run, *more, "train.epochs=2", "train.decay_steps=2")
+    for folder in (run, tmp_path / "whole"):
+        train(dropping, pairs, folder, *more, "train.epochs=3", "train.decay_steps=4")
+    assert_same_run(run, tmp_path / "whole")
 
 
 def test_an_extension_on_two_ranks_is_exact(dropping, pairs, held, tmp_path):
@@ -196,7 +201,7 @@ def test_an_extension_on_two_ranks_is_exact(dropping, pairs, held, tmp_path):
         more = [*WSD, f"train.valid.held={held}", "parallel=fsdp", f"train.steps={steps}"]
         return plain.arguments(dropping, pairs, tmp_path / name, *more)
 
-    all_succeed(2, [command("whole", 8), command("extended", 6), command("extended", 8)])
+    all_succeed(2, [command("whole", 4), command("extended", 3), command("extended", 4)])
     assert_same_run(tmp_path / "extended", tmp_path / "whole")
 
 
@@ -219,6 +224,10 @@ def test_what_cannot_be_exact_is_refused_and_loses_nothing(dropping, pairs, sett
     assert "train.min_lr: was 0.0001" in refusal("train.steps=40", "train.min_lr=0")
     (run / "checkpoints/step-000016/__0_0.distcp").write_bytes(b"torn")
     assert "step 16, before the decay" in refusal("train.steps=40")
+    for tensors in run.glob("checkpoints/*/__0_0.distcp"):
+        tensors.write_bytes(b"torn")
+    for more in ("train.samples=1", f"train.valid.other={pairs}"):
+        assert "no intact checkpoint" in refusal("train.steps=20", more)
     assert record(run) == record(shorter) and not list(run.glob("decay-*"))
 
 
