@@ -15,7 +15,7 @@ from seqtool.report.compare_pairs import difference_chart, pair_table, settings_
 from seqtool.report.compare_summaries import summary_views
 from seqtool.report.compare_training import run_lines, run_list
 from seqtool.report.formats import label
-from seqtool.report.tables import NamedResult, Result, chart_grid
+from seqtool.report.tables import NamedResult, chart_grid
 from seqtool.report.views import Column, Heading, Note, Row, Stack, Table, View
 
 Letters = Mapping[LmEvalRun, str]  # the name by which tables and charts know each run
