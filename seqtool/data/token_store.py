@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,6 +27,7 @@ from seqtool.errors import RunError
 from seqtool.runs.outputs import TOKEN_FILES, TOKEN_INDEXES
 from seqtool.types import EncodedRecord, Row, TokenizerInfo
 
+_ROWS_PER_FILE = 1024  # in scoring
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "pyarrow", "datasets", "orjson")
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "tekken.json", "*.py")
 # Copies of one tokenizer differ in how they were loaded, and in how their last call cut and padded.
@@ -102,10 +104,15 @@ class StoredTokens:
         return self.store.files / name[:2] / name  # Large folders are slow to list.
 
     def encode(self, rows: Sequence[Row], encoder: Encodes) -> list[EncodedRecord]:
-        """Return one block's records for scoring. If they are not stored, they are stored now.
+        """Return one block's records for scoring. Those that are not stored are stored now."""
+        records = []
+        # A job with larger batches has larger blocks, which these cuts divide as the others are.
+        for _, group in groupby(rows, lambda row: row.index // _ROWS_PER_FILE):
+            records += self._encode_file(list(group), encoder)
+        return records
 
-        Scoring can do without the store, so it leaves the results half of the disk's free space.
-        """
+    def _encode_file(self, rows: Sequence[Row], encoder: Encodes) -> list[EncodedRecord]:
+        """Scoring can do without the store, so it leaves the results half of the free space."""
         # Image files may change while the rows that name them stay the same.
         if any(map(encoder.has_images, rows)):
             return encoder.encode(rows)
