@@ -85,11 +85,11 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
     ) -> SeqtoolLM:
         """Make the model that lm-eval was asked for by name, on each rank that torchrun started."""
         world = join_world(_TIMEOUT_SECONDS)
-        flags = dict(additional_config or {})
+        options = dict(additional_config or {})
         # This is lm-eval's default, and it would put every rank on the first GPU.
-        if world.size > 1 and flags.get("device") == "cuda:0":
-            flags["device"] = "cuda"
-        model: SeqtoolLM = super().create_from_arg_obj(arg_dict, flags)
+        if world.size > 1 and options.get("device") == "cuda:0":
+            options["device"] = "cuda"
+        model: SeqtoolLM = super().create_from_arg_obj(arg_dict, options)
         model._world = world
         return model
 
