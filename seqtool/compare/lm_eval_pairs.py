@@ -118,7 +118,8 @@ def _compare(first: LmEvalRun, other: LmEvalRun) -> Result:
     """Return `other` minus `first` on the tasks and groups that both have."""
     tasks = {}
     differences: dict[str, list[str]] = {}  # the tasks that have each
-    reworded = 0
+    other_prompts = 0
+    other_targets = 0
     for name, before in first.tasks.items():
         after = other.tasks.get(name)
         if after is None:
@@ -129,17 +130,23 @@ def _compare(first: LmEvalRun, other: LmEvalRun) -> Result:
         for key in changed:
             difference = f"{key}: {before.settings[key]!r} and {after.settings[key]!r}"
             differences.setdefault(difference, []).append(name)
-        if not changed:  # Other shots or another template are named already, and explain these.
-            for index, document in before.samples.documents.items():
-                reworded += document != after.samples.documents[index]
+        # Other shots or another template are named already, and explain other prompts.
+        explains_prompts = any(key != "generation_kwargs" for key in changed)
+        for index, document in before.samples.documents.items():
+            counterpart = after.samples.documents[index]
+            other_targets += document.target != counterpart.target
+            if not explains_prompts:
+                other_prompts += document.prompt != counterpart.prompt
 
     settings = []
     for difference, names in differences.items():
         if len(names) < len(tasks):
             difference += f", for {', '.join(names)}"
         settings.append(difference)
-    if reworded:
-        settings.append(f"the prompts or targets of {counted(reworded, 'item')}")
+    if other_prompts:
+        settings.append(f"the prompts of {counted(other_prompts, 'item')}")
+    if other_targets:
+        settings.append(f"the targets of {counted(other_targets, 'item')}")
 
     groups = {}
     for name, group in first.groups.items():

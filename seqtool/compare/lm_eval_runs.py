@@ -12,6 +12,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -44,7 +45,8 @@ class Document(NamedTuple):
     """The hashes of a document, and of the prompt and target that were made of it."""
 
     content: str
-    wording: tuple[str, str]
+    prompt: str
+    target: str
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,14 @@ class LmEvalRun:
                 return False
         return True
 
+    def likeness(self, other: LmEvalRun) -> tuple[int, int]:
+        """Count the tasks that both runs have, and then the settings that tasks of both have."""
+        settings: list[set[str]] = [set(), set()]
+        for found, run in zip(settings, (self, other), strict=True):
+            for task in run.tasks.values():
+                found.update(map(repr, task.settings.items()))
+        return len(self.tasks.keys() & other.tasks.keys()), len(settings[0] & settings[1])
+
     def take(self, later: LmEvalRun) -> None:
         repeated = later.tasks.keys() & self.tasks.keys()
         for path in sorted({self.tasks[name].results_path for name in repeated}):
@@ -178,10 +188,10 @@ def read_lm_eval_runs(path: Path) -> list[LmEvalRun]:
             continue
         run = _run_of(file, content)
         runs = by_folder[file.parent]
-        for earlier in reversed(runs):
-            if earlier.can_take(run):
-                earlier.take(run)
-                break
+        takers = [earlier for earlier in runs if earlier.can_take(run)]
+        if takers:
+            # Otherwise one task's shots could end up in one run, and the next task's in the other.
+            max(takers, key=run.likeness).take(run)
         else:
             runs.append(run)
             if file != path:
@@ -308,6 +318,9 @@ def _key(metric: str, filter_name: str) -> str:
 
 
 def _number(value: Any) -> float | None:
+    if isinstance(value, str):  # Earlier releases wrote NumPy's booleans and fp32 values as text.
+        with suppress(ValueError):
+            value = float({"True": 1, "False": 0}.get(value, value))
     if not isinstance(value, int | float) or not abs(value) < 1e150:  # Its square must be finite.
         return None
     return float(value)
@@ -326,6 +339,11 @@ def _groups_of(content: Mapping[str, Any], tasks: Mapping[str, Task]) -> dict[st
             raise ValueError(f"the group {name} holds {(unknown or ['itself'])[0]}, and no task")
         metrics = _metrics_of(content, name, {}) if name in content["results"] else {}
         leaves = [tasks[member] for member in below if member in tasks]
+        for key, metric in metrics.items():
+            # lm-eval stores no direction for a group of groups, such as MMLU.
+            directions = {task.metrics[key].better for task in leaves if key in task.metrics}
+            better = directions.pop() if len(directions) == 1 else "neither"
+            metrics[key] = metric._replace(better=better)
         groups[name] = Group(name, listed, leaves, metrics)
     return groups
 
@@ -391,7 +409,7 @@ def _sample_of(line: Any, filters: Sequence[str], place: str) -> tuple[int, str,
             )
     if line["filter"] not in filters:
         raise Damaged(f"{place} is damaged: the results have no filter '{line['filter']}'.")
-    document = Document(line["doc_hash"], (line["prompt_hash"], line["target_hash"]))
+    document = Document(line["doc_hash"], line["prompt_hash"], line["target_hash"])
     return line["doc_id"], line["filter"], document
 
 

@@ -47,13 +47,13 @@ def keep_tasks(path, *names):
     edit_results(path, change)
 
 
-def copy_later(source, folder, stem="results"):
+def copy_later(source, folder, stem="results", later=LATER):
     """Put a run's files in `folder` under a later date, and return the results file."""
     date = results_path(source).stem.removeprefix("results_")
     for path in list(source.glob(f"*{date}*")):
-        name = path.name.replace(date, LATER).replace("results", stem)
+        name = path.name.replace(date, later).replace("results", stem)
         shutil.copy(path, folder / name)
-    return folder / f"{stem}_{LATER}.json"
+    return folder / f"{stem}_{later}.json"
 
 
 def succeed(*arguments):
@@ -158,6 +158,44 @@ def test_lm_eval_says_which_way_is_better(runs, higher, verdict):
     assert [table[1][-1] for table in tables if table[0][0] == "gold_probability"] == [verdict]
 
 
+def test_a_group_of_groups_has_its_tasks_direction(runs):
+    def nest(content):
+        """As for MMLU, lm-eval then gives the outer group its means, and no direction."""
+        content["group_subtasks"]["all"] = ["quiz"]
+        content["results"]["all"] = content["results"]["quiz"]
+
+    def answer_rightly(lines):
+        for line in lines:
+            line["acc"] = 1.0
+
+    def raise_means(content):
+        for name in ("quiz", "quiz_short", "quiz_long"):
+            content["results"][name]["acc,none"] = 1.0
+
+    for task in ("quiz_short", "quiz_long"):
+        edit_samples(runs[1], task, answer_rightly)
+    edit_results(results_path(runs[1]), raise_means)
+    for run in runs:
+        edit_results(results_path(run), nest)
+    for order, verdict in ((runs, "better"), (runs[::-1], "worse")):
+        row = parsed(succeed(*order, "--markdown").stdout).tables[1][1]
+        assert (row[0], row[-1]) == ("all", verdict)
+
+
+def test_numpy_values_that_an_earlier_lm_eval_wrote_as_text_are_numbers(runs):
+    def as_text(task, key, kind):
+        def change(lines):
+            for line in lines:
+                line[key] = str(kind(line[key]))
+
+        edit_samples(runs[1], task, change)
+
+    expected = compared(*runs)
+    as_text("answers", "exact_match", bool)
+    as_text("belief", "gold_probability", float)
+    assert compared(*runs) == expected
+
+
 def test_other_documents_are_refused(runs):
     edit_samples(runs[1], "belief", lambda lines: lines[3].update(doc_hash="other"))
     assert "belief on other documents" in refusal(*runs)
@@ -169,10 +207,25 @@ def test_other_documents_are_refused(runs):
 def test_other_prompts_and_shots_are_named(runs):
     edit_samples(runs[1], "belief", lambda lines: lines[3].update(prompt_hash="other"))
     edit_results(results_path(runs[1]), lambda content: content["n-shot"].update(answers=5))
-    expected = ["shots: 2 and 5, for answers", "the prompts or targets of 1 item"]
+    expected = ["shots: 2 and 5, for answers", "the prompts of 1 item"]
     assert compared(*runs)["settings_that_differ"] == expected
     rows = parsed(succeed(*runs, "--markdown").stdout).tables[0]
     assert {row[2] for row in rows if row[0] == "answers"} == {"A: 2, B: 5"}
+
+
+def test_a_setting_hides_only_the_differences_that_it_explains(runs):
+    def change(content):
+        content["n-shot"]["belief"] = 5
+        content["configs"]["answers"]["generation_kwargs"]["max_gen_toks"] = 9
+
+    edit_results(results_path(runs[1]), change)
+    for task in ("belief", "answers"):
+        edit_samples(
+            runs[1], task, lambda lines: [line.update(prompt_hash="other") for line in lines]
+        )
+    edit_samples(runs[1], "belief", lambda lines: lines[3].update(target_hash="other"))
+    expected = ["the prompts of 10 items", "the targets of 1 item"]
+    assert compared(*runs)["settings_that_differ"][-2:] == expected
 
 
 def test_tasks_that_one_run_lacks_are_named_and_none_in_common_is_refused(runs):
@@ -207,6 +260,22 @@ def test_one_folder_may_hold_several_runs(runs, other):
         edit_results(later, lambda content: content["n-shot"].update(belief=3))
     comparison = compared(runs[0])
     assert [comparison["baseline"], comparison["run"]] == [str(results_path(runs[0])), str(later)]
+
+
+@pytest.mark.parametrize("order", ["a0 a5 b0 b5", "a0 a5 b5 b0", "a0 b0 a5 b5", "a0 b0 a5 b0 b5"])
+def test_a_loop_over_tasks_and_shots_gives_a_run_for_each_number_of_shots(runs, tmp_path, order):
+    folder = tmp_path / "loop"
+    folder.mkdir()
+    for second, (letter, shots) in enumerate(order.split()):
+        task = {"a": "quiz_long", "b": "belief"}[letter]
+        path = copy_later(runs[0], folder, later=f"{LATER[:-1]}{second}")
+        keep_tasks(path, task)
+        edit_results(path, lambda content, n={task: int(shots)}: content["n-shot"].update(n))
+    rows = parsed(succeed(folder, "--markdown").stdout).tables[0][1:]
+    assert {(row[0], row[2]) for row in rows} == {
+        ("quiz_long", "A: 0, B: 5"),
+        ("belief", "A: 0, B: 5"),
+    }
 
 
 def test_a_run_without_samples_says_so(runs):
