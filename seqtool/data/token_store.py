@@ -7,6 +7,7 @@ is missing or damaged is made again. Training keeps its index of these files bes
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import platform
 import shutil
@@ -23,7 +24,7 @@ import orjson
 import xxhash
 
 from seqtool.data.token_files import TokenFile, lazy_windows, pack, write_token_file
-from seqtool.errors import RunError
+from seqtool.errors import ConfigError, RunError
 from seqtool.runs.outputs import TOKEN_FILES, TOKEN_INDEXES
 from seqtool.types import EncodedRecord, Row, TokenizerInfo
 
@@ -66,6 +67,14 @@ class TokenStore:
     @property
     def indexes(self) -> Path:
         return self.folder / TOKEN_INDEXES
+
+    def refuse_files_in_the_way(self) -> None:
+        for path in (self.folder, self.files, self.indexes):
+            if os.path.lexists(path) and not path.is_dir():
+                raise ConfigError(
+                    f"{path} is in the way of a folder for the tokenised data. Move it, or name "
+                    "another folder with data.cache."
+                )
 
     def unwritable(self, error: OSError) -> RunError:
         return RunError(

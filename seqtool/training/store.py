@@ -81,6 +81,7 @@ def open_training_data(
     A `rehearsal` is collate-check's, which sees every record even if the index is there. Without
     one, a build stops at the first record that train refuses.
     """
+    world.on_main(store.refuse_files_in_the_way)
     objective = load_objective(config.objective)
     tokens_key, key = world.on_main(partial(_keys, config, objective, data_sets, loaders))
     folder = store.indexes / tokens_key / key

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from seqtool.runs.outputs import TOKEN_FILES, TOKEN_INDEXES
 from tests.cli import command_line, write_jsonl
 from tests.training import plain
 
@@ -88,7 +89,10 @@ def names(bench, tmp_path_factory):
         out = tmp_path_factory.mktemp(kind)
         outcome = command_line(*bench.line(kind, out))
         assert outcome.code == (1 if kind == "check" else 0), outcome.stderr
-        written[kind] = sorted(path.relative_to(out).as_posix() for path in out.rglob("*"))
+        paths = [path.relative_to(out) for path in out.rglob("*")]
+        # Inside the token store's two folders, every name is a hash, and a damaged file is rebuilt.
+        paths = [path for path in paths if not {TOKEN_FILES, TOKEN_INDEXES} & {*path.parent.parts}]
+        written[kind] = sorted(path.as_posix() for path in paths)
     return written
 
 

@@ -95,23 +95,22 @@ def test_skipping_is_suggested_only_where_some_rows_are_good(run, name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_rows_that_are_added_during_a_run_stop_it(run, tmp_path, monkeypatch, name):
-    from seqtool.commands import collate_check
     from seqtool.prepare import attempt
+    from seqtool.training import rehearsal
 
     def appending(module, function):
         usual = getattr(module, function)
 
         def hashed(*given, **options):
-            before = name == "collate_check"  # it hashes after its audit, and the others before
-            found = None if before else usual(*given, **options)
+            found = usual(*given, **options)
             with (tmp_path / "rows.jsonl").open("a") as file:
                 file.write('{"text": "w9 w9"}\n')
-            return usual(*given, **options) if before else found
+            return found
 
         monkeypatch.setattr(module, function, hashed)
 
     if name == "collate_check":
-        appending(collate_check, "describe_checked_inputs")
+        appending(rehearsal, "scan_data")
     else:
         appending(attempt, "describe_inputs")
     assert "changed during the run" in run(name, [{"text": "w4 w5"}], code=2).stderr
