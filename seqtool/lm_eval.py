@@ -231,7 +231,7 @@ class _Generator(HFLM):  # type: ignore[misc]
                 backend="causal",
                 tokenizer=deepcopy(back_end.tokenizer),  # It may be given a pad token.
                 max_length=back_end.max_length,
-                mixed_precision_dtype=back_end.scorer._engine.backbone.precision.autocast,
+                mixed_precision_dtype=back_end.scorer.autocast_dtype,
                 **batch_sizes,
             )
         finally:

@@ -155,6 +155,11 @@ class Scorer:
         return self._engine.fast_paths
 
     @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """The dtype under whose autocast the model runs, if any."""
+        return self._engine.backbone.precision.autocast
+
+    @property
     def trained_window(self) -> int | None:
         """The window of a model that `train` pretrained, if `from_pretrained` loaded it."""
         return self._vocabulary.trained_window
