@@ -36,7 +36,9 @@ def prepare(folder: Path, sizes: list[int]) -> None:
     import numpy as np
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
 
+    disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     tokenizer.save_pretrained(folder / "gpt2")
     torch.manual_seed(0)
