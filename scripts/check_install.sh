@@ -38,7 +38,7 @@ for file in package.rglob("*.py"):
         elif isinstance(node, ast.ImportFrom) and not node.level:
             names.add(node.module)
 names = {name if name.startswith("seqtool.") else name.partition(".")[0] for name in names}
-extras = {"compressed_tensors", "gguf", "lm_eval"}
+extras = {"bitsandbytes", "compressed_tensors", "gguf", "lm_eval"}
 if missing := sorted(name for name in names - extras if find_spec(name) is None):
     sys.exit(f"The package imports what the installation lacks: {', '.join(missing)}")
 PYTHON
