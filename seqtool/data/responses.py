@@ -77,6 +77,17 @@ def find_rollout(fields: Mapping[str, Any]) -> Rollout | None:
     return None
 
 
+def logprobs_key(fields: Mapping[str, Any]) -> str | None:
+    """Return the key of a row's response, if that is a whole rollout with its log-probs."""
+    try:
+        rollout = find_rollout(fields)
+    except Incomplete:
+        return None
+    if rollout is None or "action_log_probs" not in rollout.names:
+        return None
+    return rollout.names["action_log_probs"].partition(".")[0]
+
+
 def sampled_logprobs(entries: list[Any], ids: Ints) -> list[Any]:
     """Return a number for each token, also where vLLM's engine gave an object of candidates.
 

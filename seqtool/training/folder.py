@@ -155,7 +155,7 @@ class TrainFolder(RunFolder):
         decayed = [path for path in self.checkpoints.saved() if step_of(path) > decay.after]
         if not decayed and not is_finished:
             return
-        aside = self.path / f"{DECAY}{decay.end:06d}"
+        aside = self._folder_of(decay)
         if not aside.is_dir():
             delete_or_rename(aside)
             aside.mkdir()
@@ -169,6 +169,13 @@ class TrainFolder(RunFolder):
         if not self.best.exists():
             self._remove_best_link()
         say(f"The shorter run's decay and results are kept in {aside}.")
+
+    def has_left(self, decay: Decay) -> bool:
+        """Say whether a checkpoint of `decay` has been moved aside."""
+        return bool(Checkpoints(self._folder_of(decay), USUAL_KEPT, World()).saved())
+
+    def _folder_of(self, decay: Decay) -> Path:
+        return self.path / f"{DECAY}{decay.end:06d}"
 
     def _decays(self) -> list[Path]:
         folders = sorted(self.path.glob(f"{DECAY}*"))

@@ -157,15 +157,17 @@ def earlier_schedule(
         _refuse_other_decay(record, train, earlier_decay, decay)
     if schedule.steps == earlier.steps:
         return None
-    if earlier_decay is not None and not earlier_decay.after:
-        return earlier  # The longer run takes every step again, and needs no checkpoint.
-    if record.is_finished and not world.on_main(folder.checkpoints.saved):
+    has_checkpoint = bool(world.on_main(folder.checkpoints.saved))
+    if earlier_decay is not None and not earlier_decay.after and not has_checkpoint:
+        # The run was all decay, which a killed attempt may have moved aside already.
+        has_checkpoint = world.on_main(partial(folder.has_left, earlier_decay))
+    if record.is_finished and not has_checkpoint:
         raise ConfigError(
             f"{folder.path} has no checkpoint left, so the optimiser's state is lost and the run "
             f"cannot be extended. To train its model further, give model={folder.model} and "
             "another output.dir."
         )
-    if earlier_decay is not None:
+    if earlier_decay is not None and earlier_decay.after:  # Otherwise it takes every step again.
         _refuse_without_way_back(earlier_decay, folder, world)
     return earlier
 

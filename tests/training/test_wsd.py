@@ -196,6 +196,18 @@ def test_other_extensions_are_exact(dropping, pairs, held, tmp_path):
     assert_same_run(run, tmp_path / "whole")
 
 
+def test_a_model_that_no_checkpoint_holds_is_not_replaced(dropping, pairs, tmp_path):
+    train(dropping, pairs, tmp_path, *WSD, "train.steps=1")
+    (tmp_path / "checkpoints").rename(tmp_path / "elsewhere")
+    weights = (tmp_path / "model/model.safetensors").read_bytes()
+    outcome = train(dropping, pairs, tmp_path, *WSD, "train.steps=2", code=2)
+    assert "no checkpoint left" in outcome.stderr
+    assert (tmp_path / "model/model.safetensors").read_bytes() == weights
+    (tmp_path / "elsewhere").rename(tmp_path / "checkpoints")
+    train(dropping, pairs, tmp_path, *WSD, "train.steps=2")
+    assert (tmp_path / "decay-000001/step-000001").is_dir()
+
+
 def test_an_extension_on_two_ranks_is_exact(dropping, pairs, held, tmp_path):
     def command(name, steps):
         more = [*WSD, f"train.valid.held={held}", "parallel=fsdp", f"train.steps={steps}"]

@@ -47,6 +47,7 @@ from seqtool.data.records import (
 from seqtool.data.records.sampler import sampler_key
 from seqtool.data.records.token_rows import ROLLOUT_KEYS, holds_batch, is_token_side
 from seqtool.data.records.verdicts import VERDICT_KEYS, flag_unread_verdicts, has_reply, has_rewards
+from seqtool.data.responses import logprobs_key
 from seqtool.data.weights import cell_number
 from seqtool.errors import BadRecord
 from seqtool.types import IGNORE_INDEX, NotRead, TokenizedSequence
@@ -238,6 +239,14 @@ def flag_unread(
         fix = f"{setting('prompt', 'prompt_token_ids')} {setting('completion', 'token_ids')}"
         detail = f"'logprobs' is not read beside text. To read the ids that it is for, set {fix}"
         _flag(record, detail, "unread-column" if has_rewards(also_read) else "extra-column")
+    elif key_map.form == "completion" and has_rewards(also_read):
+        response = logprobs_key(fields)
+        if response is not None:
+            detail = (
+                f"the log-probs in {response!r} are not read beside text. To train on the ids "
+                "that were sampled, remove the completion's text"
+            )
+            _flag(record, detail, "unread-column")
     if trains and has_reply(key_map):
         flag_unread_verdicts(record, fields, unread, also_read)
     for name in _steering(unread):

@@ -210,6 +210,13 @@ def test_log_probs_that_text_sets_aside_are_named_with_the_settings_that_read_th
     assert_is_the_rollout(encode(row, columns=columns))
 
 
+def test_grpo_does_not_pass_over_a_whole_response_beside_text():
+    row = {"prompt": "A cat", "completion": " sat.", "response": VLLM_CHAT}
+    assert "in 'response'" in encode(row, also_read=["action_log_probs"]).flags["unread-column"]
+    del row["completion"]
+    assert_is_the_rollout(encode(row, also_read=["action_log_probs"]))
+
+
 @pytest.mark.parametrize(
     "beside",
     [
