@@ -142,9 +142,11 @@ def test_random_sequences_of_commands_lose_nothing(bench, names, tmp_path, seed)
     every_name = sorted({name for kind in kinds for name in names[kind]} | {*PASSING_NAMES})
     planted, asked_for, steps = {}, {}, 0
     for _ in range(14):
-        for name in rng.sample(every_name, 5):
+        for name in rng.sample(every_name, 7):
             plant(tmp_path / name, planted)
         kind = rng.choice(kinds)
+        if not steps:  # train would refuse to replace the page of an evaluation that came first.
+            kind = training
         line = bench.line(kind, tmp_path)
         if kind == training:
             wanted = max(2, steps + rng.choice([0, 1, 2]))
