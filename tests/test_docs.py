@@ -99,6 +99,10 @@ def test_a_command_that_composes_can_still_be_invalid(validate):
 
 
 def test_the_python_examples_run(capsys):
+    # TRL imports this module, which prints a line of its own the first time.
+    import transformers.integrations.integration_utils  # noqa: F401
+
+    capsys.readouterr()
     blocks = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/python.md"], re.DOTALL)
     for block in blocks:
         exec(block, {})
