@@ -108,7 +108,7 @@ class StoredTokens:
         """Return the path, less its checksum and suffix, of the file that holds these blocks."""
         digest = xxhash.xxh3_128(self.key.encode())
         for rows in blocks:
-            digest.update(pickled_rows(rows, without=("place", "folder")))
+            digest.update(bytes_to_hash([_content_of(row) for row in rows]))
         name = digest.hexdigest()
         return self.store.files / name[:2] / name  # Large folders are slow to list.
 
@@ -168,18 +168,19 @@ def _code_version() -> object:
     return digest.hexdigest(), platform.python_version(), [version(name) for name in _LIBRARIES]
 
 
-def pickled_rows(rows: Sequence[Row], without: Sequence[str] = ()) -> bytes:
-    """Return bytes to hash for these rows, which are never loaded. A task's row has more fields."""
-    values = []
-    for row in rows:
-        values.append(
-            [getattr(row, name) for name in row.__dataclass_fields__ if name not in without]
-        )
+def bytes_to_hash(value: object) -> bytes:
+    """Pickle is several times faster than JSON here. These bytes are only hashed, never loaded."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer)
     pickler.fast = True  # Otherwise the bytes would depend on which equal values are one object.
-    pickler.dump(values)
+    pickler.dump(value)
     return buffer.getvalue()
+
+
+def _content_of(row: Row) -> list[object]:
+    """Return all of a row but where it was read. A task's row has its item and shots too."""
+    names = [name for name in row.__dataclass_fields__ if name not in ("place", "folder")]
+    return [getattr(row, name) for name in names]
 
 
 def vocabulary_key(vocabulary: TokenizerInfo) -> str:

@@ -31,7 +31,6 @@ from seqtool.training.learning_rate import decay_of
 from seqtool.training.objective_config import item_noun
 from seqtool.training.record import RecordWriter
 from seqtool.training.rerun import describe_extension
-from seqtool.training.result import set_shares
 from seqtool.training.run import TrainingRun
 from seqtool.training.samples import Samples
 from seqtool.training.saved_model import SavedModel
@@ -133,7 +132,7 @@ class Loop:
             f"{counted(schedule.steps, 'step')} of {min(train.batch_size, len(run.data))} "
             f"at train.lr={schedule.peak:g}."
         )
-        sets = set_shares(schedule)
+        sets = schedule.describe_sets()
         if len(sets) > 1 or any(entry["epochs"] > 1 for entry in sets.values()):
             console = progress_console()
             console.print()

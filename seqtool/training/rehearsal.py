@@ -76,8 +76,7 @@ def rehearse(check: Check, objective: Objective, job: Job) -> Learnt:
     if world.is_main:
         _pass_on_verdict(stored, check.tallies)
     if one_epoch.steps:
-        for share in schedule.set_shares():
-            learnt.sets[share.name] = {"tokens": share.tokens, "epochs": share.epochs}
+        learnt.sets = schedule.describe_sets()
     return learnt
 
 

@@ -10,7 +10,6 @@ from seqtool.metrics.change import verdict_on
 from seqtool.metrics.steps import StepLog
 from seqtool.metrics.validation import HeldOutResult, Validation
 from seqtool.training.run import TrainingRun
-from seqtool.training.schedule import Schedule
 
 _TOTALS = ("examples", "tokens", "seconds")
 _TASK_KEYS = ("acc", "acc_norm", "gold_bits_per_byte")
@@ -28,7 +27,7 @@ def training_result(
     result = summarise_steps(run.validator.steps(folder.logged_steps()), run.figures)
     result["skipped"] = sum(len(data_set["skipped_rows"]) for data_set in run.datasets.values())
     result |= run.data.counts
-    result["sets"] = set_shares(run.schedule)
+    result["sets"] = run.schedule.describe_sets()
     if samples:
         result["samples"] = samples
     if best is not None:
@@ -36,14 +35,6 @@ def training_result(
         checkpoint = folder.best_checkpoint(best) or folder.model
         result["best"] = best | {"checkpoint": str(checkpoint)}
     return result
-
-
-def set_shares(schedule: Schedule) -> dict[str, dict[str, float]]:
-    """Return `result.sets`: the targets that the run takes from each set, and its epochs there."""
-    sets: dict[str, dict[str, float]] = {}
-    for share in schedule.set_shares():
-        sets[share.name] = {"tokens": share.tokens, "epochs": share.epochs}
-    return sets
 
 
 def summarise_steps(steps: Iterable[StepLog], figures: TrainingFigures) -> dict[str, Any]:

@@ -83,6 +83,13 @@ class Schedule:
             shares.append(SetShare(items.name, tokens, tokens / sum(targets), epochs))
         return shares
 
+    def describe_sets(self) -> dict[str, dict[str, float]]:
+        """Return each data set's targets and epochs, as train.json and check.json have them."""
+        sets: dict[str, dict[str, float]] = {}
+        for share in self.set_shares():
+            sets[share.name] = {"tokens": share.tokens, "epochs": share.epochs}
+        return sets
+
     def used_items(self) -> Ints:
         """Return the items that the run will ever train on, in ascending order."""
         used = [order[:reached] for order, reached in self._order.first_visits(self.steps)]

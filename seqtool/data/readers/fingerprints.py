@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 import os
-import pickle
 import re
 import zlib
 from array import array
@@ -19,6 +17,7 @@ from seqtool.config import DataConfig
 from seqtool.data.columns import lookup
 from seqtool.data.loader import in_blocks
 from seqtool.data.readers.reading import read_rows, with_unread_cells
+from seqtool.data.token_store import bytes_to_hash
 from seqtool.errors import DataError
 from seqtool.runtime.world import World
 from seqtool.types import Row
@@ -153,12 +152,7 @@ class CheckedRows:
 
 
 def _checksum(block: list[Row]) -> int:
-    # Pickle is several times faster than JSON here. These bytes are only hashed, never loaded.
-    buffer = io.BytesIO()
-    pickler = pickle.Pickler(buffer)
-    pickler.fast = True  # Otherwise the bytes would depend on which equal values are one object.
-    pickler.dump([row.fields for row in block])
-    records = buffer.getvalue()
+    records = bytes_to_hash([row.fields for row in block])
     images = sum(_image_hashes(block, records))
     return zlib.crc32(str(images).encode(), zlib.crc32(records))
 
