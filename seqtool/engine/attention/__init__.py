@@ -22,6 +22,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from seqtool.engine.attention.kernels import (
     FLEX_OPTIONS,
     FlexKernel,
+    GpuSpanKernel,
     Softmax,
     SpanKernel,
 )
@@ -102,7 +103,9 @@ class PackedLayout:
 
     @cached_property
     def _spans(self) -> SpanKernel:
-        return SpanKernel(self.visibility)
+        if self.device.type == "cpu":
+            return SpanKernel(self.visibility)
+        return GpuSpanKernel(self.visibility)
 
     @cached_property
     def _stem(self) -> StemKernel | None:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from seqtool.batching.layout import round_up
 from seqtool.engine.attention import onednn
@@ -105,6 +106,42 @@ class SpanKernel:
         return keys, mask
 
 
+class GpuSpanKernel(SpanKernel):
+    """This kernel serves a GPU where FlexAttention is not compiled. It makes fewer, larger calls.
+
+    Backward computes each masked span again. Otherwise every span would keep its own copy of the
+    keys, or all its scores, and memory would grow with the square of a sequence's length.
+    """
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        if softmax.is_plain not in self._spans:
+            cut = self._visibility.spans(not softmax.is_plain, coarse=True)
+            self._spans[softmax.is_plain] = list(cut)
+        spans = self._spans[softmax.is_plain]
+        outputs = []
+        lengths = [span.end - span.start for span in spans]
+        for span, queries in zip(spans, query.split(lengths, 2), strict=True):
+            arguments = (span, queries, key, value, softmax)
+            if span.keys is not None and torch.is_grad_enabled():
+                output = checkpoint(
+                    self._attend_to_span,
+                    *arguments,
+                    use_reentrant=False,
+                    preserve_rng_state=softmax.dropout > 0,
+                )
+            else:
+                output = self._attend_to_span(*arguments)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, 1)
+
+    def _attend_to_span(
+        self, span: Span, queries: Tensor, key: Tensor, value: Tensor, softmax: Softmax
+    ) -> Tensor:
+        attend = _sdpa if softmax.is_plain else _eager_attention
+        keys, mask = self.keys_and_mask(span, queries)
+        return attend(queries, take_keys(key, keys), take_keys(value, keys), mask, softmax)
+
+
 def take_keys(states: Tensor, keys: Tensor | slice) -> Tensor:
     if isinstance(keys, slice):
         return states[:, :, keys]
@@ -151,8 +188,6 @@ class FlexKernel:
     """This kernel attends in one fused call for each layer, on CUDA. It has no dropout."""
 
     def __init__(self, visibility: Visibility, device: torch.device) -> None:
-        from torch.nn.attention.flex_attention import BlockMask
-
         # Whole blocks, and never just one, keep the compiled kernel the same for every row.
         length = len(visibility.until)
         self._spare = max(round_up(length, _FLEX_BLOCK), 2 * _FLEX_BLOCK) - length
@@ -183,10 +218,27 @@ class FlexKernel:
             for table in (counts, indices):
                 on_host = torch.from_numpy(table.astype(np.int32))[None, None]
                 tables.append(to_device(on_host, device))
-        masked_counts, masked_indices, full_counts, full_indices = tables
-        self.block_mask = BlockMask.from_kv_blocks(
-            masked_counts, masked_indices, full_counts, full_indices, _FLEX_BLOCK, visible
-        )
+        self._tables = tables
+        self._visible = visible
+        self._block_masks: dict[bool, Any] = {}  # by whether gradients are on
+
+    def _block_mask(self) -> Any:
+        """Return the BlockMask. Its lists of query blocks are slow, and only for backward."""
+        from torch.nn.attention.flex_attention import BlockMask
+
+        has_gradients = torch.is_grad_enabled()
+        if has_gradients not in self._block_masks:
+            masked_counts, masked_indices, full_counts, full_indices = self._tables
+            self._block_masks[has_gradients] = BlockMask.from_kv_blocks(
+                masked_counts,
+                masked_indices,
+                full_counts,
+                full_indices,
+                _FLEX_BLOCK,
+                self._visible,
+                compute_q_blocks=has_gradients,
+            )
+        return self._block_masks[has_gradients]
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax, level: int = 0
@@ -203,10 +255,11 @@ class FlexKernel:
         output, auxiliary = _flex_attention(query.is_cuda)(
             *(tensor.contiguous() for tensor in states),  # other strides would compile again
             score_mod=None if softmax.cap is None else _capping(softmax.cap),
-            block_mask=self.block_mask,
+            block_mask=self._block_mask(),
             scale=softmax.scale,
             enable_gqa=query.shape[1] != key.shape[1],
-            kernel_options=FLEX_OPTIONS[level],
+            # With a dynamic length, torch cannot see that every block is whole.
+            kernel_options=FLEX_OPTIONS[level] | {"IS_DIVISIBLE": True},
             return_aux=AuxRequest(lse=softmax.sinks is not None),
         )
         if softmax.sinks is not None:

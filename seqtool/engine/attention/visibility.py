@@ -17,6 +17,8 @@ _CAUSAL_FROM = 1536
 # In a short run, skipping pairs matters more, so its spans have fewer queries.
 _FINE_QUERIES = 64
 _FINE_UP_TO = 512
+# On a GPU each call costs the host more than its pairs cost the device, so runs are longer.
+_COARSE_MERGED_QUERIES = 2 * _MASKED_QUERIES - 1
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,15 @@ class Visibility:
             visible &= self.positions[queries] - self.positions[keys] < self.window
         return visible
 
-    def spans(self, always_masked: bool, fine: bool = False) -> Iterator[Span]:
+    def spans(
+        self, always_masked: bool, fine: bool = False, coarse: bool = False
+    ) -> Iterator[Span]:
         """Cover the row, skipping nearly all pairs that cannot see each other.
 
-        `fine` is for where a span costs little: on CPU, without gradients.
+        `fine` is for where a span costs little: on CPU, without gradients. `coarse` is for a GPU.
         """
-        for start, end, is_one_sequence in self._runs():
+        merged_queries = _COARSE_MERGED_QUERIES if coarse else _MERGED_QUERIES
+        for start, end, is_one_sequence in self._runs(merged_queries):
             is_whole = is_one_sequence and self.positions[start] == 0 and not always_masked
             length = end - start
             if fine and length <= _FINE_UP_TO:
@@ -59,7 +64,7 @@ class Visibility:
                 queries = _MASKED_QUERIES
             count = max(1, length // queries)
             fits_window = length <= (self.window or end)
-            if is_whole and fits_window and (count == 1 or length >= _CAUSAL_FROM):
+            if is_whole and fits_window and (coarse or count == 1 or length >= _CAUSAL_FROM):
                 yield Span(start, end, None)
                 continue
             step = ceil_div(length, count)
@@ -70,7 +75,7 @@ class Visibility:
                     seen &= self.positions[:last] > self.positions[first:last].min() - self.window
                 yield Span(first, last, np.flatnonzero(seen))
 
-    def _runs(self) -> Iterator[tuple[int, int, bool]]:
+    def _runs(self, merged_queries: int) -> Iterator[tuple[int, int, bool]]:
         """Yield each run's start and end, and whether it is one sequence. Short ones are merged."""
         # A sequence ends at a position that no later one sees.
         ends = np.flatnonzero(self.until == np.arange(1, len(self.until) + 1)) + 1
@@ -78,7 +83,7 @@ class Visibility:
         previous_end = 0
         sequences = 0
         for end in ends.tolist():
-            if sequences and end - start > _MERGED_QUERIES:
+            if sequences and end - start > merged_queries:
                 yield start, previous_end, sequences == 1
                 start = previous_end
                 sequences = 0

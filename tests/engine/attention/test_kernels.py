@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from seqtool.batching.layout import pack
-from seqtool.engine.attention.kernels import FlexKernel, Softmax, SpanKernel
+from seqtool.engine.attention.kernels import FlexKernel, GpuSpanKernel, Softmax, SpanKernel
 from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.shortcuts import TanhGELU
@@ -62,6 +62,37 @@ def check(make_kernel, seed, softmax, window, device="cpu"):
 def test_span_kernel(seed, softmax, window, gradients):
     with torch.set_grad_enabled(gradients):  # which decides how the row is cut
         check(SpanKernel, seed, softmax, window)
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 9999), st.sampled_from(SOFTMAXES), windows)
+def test_gpu_span_kernel_and_its_gradients(seed, softmax, window):
+    check(GpuSpanKernel, seed, softmax, window)
+    row = prefix_tree(seed)
+    shapes = [(1, heads, len(row.tokens), WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    states = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    gradients = []
+    for kind in (GpuSpanKernel, SpanKernel):
+        output = kind(Visibility(row.visible_until, row.positions, window))(*states, softmax)
+        gradients.append(torch.autograd.grad(output.square().sum(), states))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("softmax", SOFTMAXES[:2])
+def test_the_gpu_span_kernel_keeps_only_its_inputs_for_backward(softmax):
+    length = 2000
+    shapes = [(1, heads, length, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    states = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    kernel = GpuSpanKernel(Visibility(np.full(length, length), np.arange(length), window=1500))
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        kernel(*states, softmax)
+    assert sum(kept.values()) == sum(tensor.nbytes for tensor in states)
 
 
 @given(st.integers(0, 9999), st.sampled_from([None, 0.5]), st.integers(0, 9))
