@@ -309,12 +309,20 @@ class ScoreColumn:
     compute: Callable[[Any, Any], Tensor | None] | None = None
     table: str | None = None  # its column in a table of tokens
 
+    @property
+    def list_key(self) -> str | None:
+        """The key under which scores.jsonl has the column's value for each target, if it does."""
+        for key, to_json in self.line.items():
+            if to_json is _listed:
+                return key
+        return None
+
 
 _listed = np.ndarray.tolist
 # The journal knows a column by its place here, so a new one goes at the end.
 SCORE_COLUMNS = {
     "logprobs": ScoreColumn("<f4", {"logprob": total, "token_logprobs": _listed}, table="logprob"),
-    "greedy": ScoreColumn("?", {"greedy": all_true}, table="greedy"),
+    "greedy": ScoreColumn("?", {"greedy": all_true, "token_greedy": _listed}, table="greedy"),
     "entropy": ScoreColumn(
         "<f4",
         {"token_entropy": _listed},
@@ -336,7 +344,7 @@ SCORE_COLUMNS = {
     ),
     "top1_agrees": ScoreColumn(
         "?",
-        {"top1_agreement": lambda agrees: float(agrees.mean())},
+        {"top1_agreement": lambda agrees: float(agrees.mean()), "token_top1_agrees": _listed},
         mean="top1_agreement",
         table="top1_agrees",
     ),

@@ -14,7 +14,7 @@ from seqtool.data.columns import lookup
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.documents import targets_hash
 from seqtool.metrics.evaluation import group_of
-from seqtool.types import SCORE_COLUMNS, Part, Row, ScoredRecord, TokenScores
+from seqtool.types import SCORE_COLUMNS, EncodedRecord, Part, Row, ScoredRecord, TokenScores
 
 # A kept column is renamed if it has the name of one of these keys, or of a score column's.
 _RESERVED_KEYS = (
@@ -33,7 +33,12 @@ _RESERVED_KEYS = (
     "offsets",
     "channels",
     "sampler_gap",
+    "num_bytes",
+    "token_means",
+    "word_scores",
 )
+_MEANS_BY_LIST = {column.list_key: column.mean for column in SCORE_COLUMNS.values() if column.mean}
+_HARDEST_ONE_IN = 5  # `min_k_loss` takes the hardest fifth of the targets.
 
 
 @dataclass
@@ -70,6 +75,17 @@ class LineWriter:
         if self.keep:
             line |= kept_columns(scored.encoded.row, self.data, self.keep, line, _is_reserved)
         return line
+
+    def without_kept(self, record: EncodedRecord, line: dict[str, Any]) -> dict[str, Any]:
+        """Return a stored line without the columns that any `output.keep` has added to it."""
+        other_keys = {"id"}
+        if "completions" in line and record.label is not None:
+            other_keys.add("label")
+        if self.data.group_by is not None:
+            other_keys.add("group")
+        if self.omit_tokens and "logprob" in line:
+            other_keys.add("targets_hash")
+        return {key: line[key] for key in line if key in other_keys or _is_reserved(key)}
 
     def _by_shape(self, scored: ScoredRecord) -> dict[str, Any]:
         """Return the keys that depend on whether the record is a pair, a group or one text."""
@@ -109,6 +125,8 @@ class LineWriter:
             for key, to_json in SCORE_COLUMNS[name].line.items():
                 score[key] = to_json(values)
         score["tokens_hash"] = part.tokens_hash()
+        if part.num_bytes is not None:
+            score["num_bytes"] = part.num_bytes
         if self.speller is not None:
             score["tokens"] = list(map(self.speller.token, ids))
             score["offsets"] = None if part.spans is None else part.spans.tolist()
@@ -119,10 +137,28 @@ class LineWriter:
             gaps = np.abs(token_scores.logprobs - part.sampler_logprobs)[known]
             score["sampler_gap"] = strict_json({"mean": gaps.mean(), "max": gaps.max()})
         if self.omit_tokens:
+            means = token_means(score)
             score = {key: value for key, value in score.items() if not _is_per_token(key, value)}
+            score["token_means"] = means  # A table of records and `select` need them.
             # `compare` must still see whether two runs scored the same tokens.
             score["targets_hash"] = targets_hash(ids)
         return score
+
+
+def token_means(score: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of a score's figures in the table of records that are means of its lists."""
+    if "token_logprobs" not in score:
+        return dict(score.get("token_means", {}))
+    tokens = score["num_tokens"]
+    means: dict[str, float] = {}
+    if not tokens:
+        return means
+    hardest = sorted(score["token_logprobs"])[: max(1, tokens // _HARDEST_ONE_IN)]
+    means["min_k_loss"] = -math.fsum(hardest) / len(hardest)
+    for key, name in _MEANS_BY_LIST.items():
+        if key in score:
+            means[name] = math.fsum(score[key]) / tokens
+    return means
 
 
 def _log_ratio(score: dict[str, Any]) -> float:

@@ -18,6 +18,7 @@ from seqtool.runtime.files import compact_line
 from seqtool.scoring.gaps import SamplerGaps, largest_gaps
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.passages import Passages
+from seqtool.scoring.stored_scores import add_words
 from seqtool.scoring.tables import RowWriter
 from seqtool.scoring.words import Words, WordSplitter
 from seqtool.types import ScoredRecord, TokenizerInfo
@@ -64,6 +65,7 @@ class ScoreOutputs:
         output, tokenizer = config.output, vocabulary.tokenizer
         self._file = file
         self._splitter = splitter
+        self._stores_words = splitter is not None and not output.omit_tokens
         self._has_reference = bool(config.reference.path)
         self.passages = Passages()
         self._sets: dict[str, _DataSet] = {}
@@ -96,6 +98,8 @@ class ScoreOutputs:
             if self._splitter is not None and data_set.speller is not None:
                 scored, words = self._splitter.split(scored, data_set.speller)
             line = data_set.lines.scores(scored)
+            if self._stores_words:
+                add_words(line, words)
             document = measure([scored])[0] if self._has_reference else None
             data_set.summary.add(scored, document)
             if "group" in line:

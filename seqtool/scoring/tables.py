@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,9 @@ from seqtool.config import DataConfig, OutputConfig
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.messages import warn
 from seqtool.metrics.perplexity import LN2, perplexity
-from seqtool.scoring.lines import kept_columns, strict_json
+from seqtool.scoring.lines import kept_columns, strict_json, token_means
 from seqtool.scoring.words import Words
-from seqtool.types import SCORE_COLUMNS, Part, ScoredRecord, TokenScores, total
+from seqtool.types import SCORE_COLUMNS, Part, ScoredRecord, TokenScores
 
 if TYPE_CHECKING:
     from seqtool.scoring.table_file import Table
@@ -27,25 +27,28 @@ _NOTES = ("flags", "error")
 # These keys are copied as they are, from a record's line and from each of its scores.
 _FROM_LINE: tuple[str, ...] = ("index", "dataset", "id", "group")
 _FROM_SCORE = ("greedy", "reference_logprob")
-# These map a score column to its name in the table: as a mean over tokens, and by token.
-_MEANS = {name: column.mean for name, column in SCORE_COLUMNS.items() if column.mean}
+# This maps a score column to its name in a table of tokens.
 _BY_TOKEN = {name: column.table for name, column in SCORE_COLUMNS.items() if column.table}
+# These are all the figures that `record_cells` may give.
+RECORD_FIGURES = (
+    "logprob",
+    "num_tokens",
+    "loss",
+    "perplexity",
+    "bytes",
+    "bits_per_byte",
+    *_FROM_SCORE,
+    "loss_difference",
+    "min_k_loss",
+    *(column.mean for column in SCORE_COLUMNS.values() if column.mean),
+    "sampler_mean_gap",
+    "sampler_max_gap",
+    "dpo_margin",
+    "is_label",
+)
 # For each `output.unit`, these are the columns that seqtool fills, so no kept column may.
 _RESERVED_COLUMNS = {
-    "record": {
-        "logprob",
-        "num_tokens",
-        "loss",
-        "perplexity",
-        "bytes",
-        "bits_per_byte",
-        "is_label",
-        "dpo_margin",
-        "sampler_mean_gap",
-        "sampler_max_gap",
-        *_FROM_SCORE,
-        *_MEANS.values(),
-    },
+    "record": set(RECORD_FIGURES),
     "token": {
         "position",
         "token_id",
@@ -87,6 +90,18 @@ def _is_reserved_column(name: str, unit: str) -> bool:
     return is_listed or bool(_TOP_COLUMN.fullmatch(name))
 
 
+def is_taken(name: str, data: DataConfig, unit: str) -> bool:
+    """Say whether a kept column of this name must be renamed in the table.
+
+    An `id` is the record's own either way, and so is a `group` that it is grouped by.
+    """
+    if name == "id":
+        return False
+    if name == "group":
+        return data.group_by not in (None, "group")
+    return _is_reserved_column(name, unit)
+
+
 @dataclass
 class RowWriter:
     """A RowWriter adds the rows of one data set to `table`."""
@@ -99,7 +114,8 @@ class RowWriter:
 
     def __post_init__(self) -> None:
         self.unit = self.output.unit or "record"
-        self._is_reserved = cache(self._is_taken)  # It is asked again for every record.
+        # This is asked again for every record.
+        self._is_reserved = cache(partial(is_taken, data=self.data, unit=self.unit))
 
     def add(self, scored: ScoredRecord, line: dict[str, Any], words: list[Words | None]) -> None:
         """Add a record's rows. `line` is its line of scores.jsonl, with no kept columns yet."""
@@ -112,13 +128,13 @@ class RowWriter:
             if self.unit == "record":
                 self.table.add(shared | {"error": line["error"]})
             return
-        for number, (name, score) in enumerate(_named_scores(line)):
+        for number, (name, score) in enumerate(named_scores(line)):
             part = record.parts[number]
             token_scores = scored.scores[number]
             part_words = words[number]
             cells = shared if name is None else shared | {"part": name}
             if self.unit == "record":
-                self.table.add(cells | _record_cells(part, token_scores, score, line, number))
+                self.table.add(cells | record_cells(score, line, number))
             elif part_words is not None:
                 self._add_rows(cells, _word_columns(part_words))
             elif len(token_scores.logprobs):
@@ -145,17 +161,6 @@ class RowWriter:
             f"In the table, a cell of over {_LONGEST_REPEATED:,} characters stands only in its "
             f"record's first row. The first such cell is in the column {column!r}."
         )
-
-    def _is_taken(self, name: str) -> bool:
-        """Say whether a kept column of this name must be renamed.
-
-        An `id` is the record's own either way, and so is a `group` that it is grouped by.
-        """
-        if name == "id":
-            return False
-        if name == "group":
-            return self.data.group_by not in (None, "group")
-        return _is_reserved_column(name, self.unit)
 
     def _token_columns(self, part: Part, scores: TokenScores) -> dict[str, Sequence[Any]]:
         ids = part.target_ids().tolist()
@@ -196,7 +201,7 @@ def _word_columns(words: Words) -> dict[str, Sequence[Any]]:
     }
 
 
-def _named_scores(line: dict[str, Any]) -> list[tuple[str | int | None, dict[str, Any]]]:
+def named_scores(line: dict[str, Any]) -> list[tuple[str | int | None, dict[str, Any]]]:
     """Return a line's scores, each with its cell in the column "part". A lone one has none."""
     if "chosen" in line:
         return [(side, line[side]) for side in ("chosen", "rejected")]
@@ -205,23 +210,25 @@ def _named_scores(line: dict[str, Any]) -> list[tuple[str | int | None, dict[str
     return [(None, line)]
 
 
-def _record_cells(
-    part: Part, token_scores: TokenScores, score: dict[str, Any], line: dict[str, Any], number: int
-) -> dict[str, Any]:
+def record_cells(score: dict[str, Any], line: dict[str, Any], number: int) -> dict[str, Any]:
     """Return the figures of the record's part `number`, whose object in `line` is `score`."""
     logprob, tokens = score["logprob"], score["num_tokens"]
     cells = {"logprob": logprob, "num_tokens": tokens}
     if tokens:
         cells |= {"loss": -logprob / tokens, "perplexity": perplexity(-logprob / tokens)}
-    if part.num_bytes:
-        cells |= {"bytes": part.num_bytes, "bits_per_byte": -logprob / part.num_bytes / LN2}
+    num_bytes = score.get("num_bytes")
+    if num_bytes:
+        cells |= {"bytes": num_bytes, "bits_per_byte": -logprob / num_bytes / LN2}
     cells |= {key: score[key] for key in _FROM_SCORE if key in score}
-    for name, values in token_scores.arrays().items():
-        if tokens and name in _MEANS:
-            cells[_MEANS[name]] = total(values) / tokens
+    if tokens and "reference_logprob" in score:
+        cells["loss_difference"] = (score["reference_logprob"] - logprob) / tokens
+    cells |= token_means(score)
+    # Earlier releases stored this mean without its list.
+    if tokens and "top1_agreement" in score:
+        cells["top1_agreement"] = score["top1_agreement"]
     cells |= {f"sampler_{key}_gap": gap for key, gap in score.get("sampler_gap", {}).items()}
     if "dpo_margin" in line:
         cells["dpo_margin"] = line["dpo_margin"]
-    if "label" in line:
+    if "label" in line and "completions" in line:
         cells["is_label"] = number == line["label"]
     return cells
