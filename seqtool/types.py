@@ -268,6 +268,7 @@ class Batch:
     visible_until: Ints | None = None  # [T], packed only
     attention_mask: Tensor | None = None  # [B, T], padded only
     images: dict[str, Tensor] = field(default_factory=dict)  # further inputs of the model
+    reference_inputs: Tensor | None = None  # [U, H] what the head of a stored reference takes
 
 
 @dataclass(slots=True, eq=False)

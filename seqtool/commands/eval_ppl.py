@@ -51,7 +51,7 @@ def _evaluate(run: ScoringRun) -> RunRecord:
     from seqtool.scoring.runner import Runner
 
     config = run.config
-    engine, reference = scoring.load_models(run.setup)
+    engine, reference = scoring.load_models(run)
     runner = Runner(engine, Request(config.score.temperature), reference)
     with scoring.open_pipeline(run, runner) as pipeline:
         with run.world.held_by_main(partial(atomic_write, run.folder.lines), None) as lines:
@@ -104,6 +104,10 @@ def _heading(run: ScoringRun, record: RunRecord) -> dict[str, str]:
         heading["reference's adapter"] = reference.named_adapter
         heading["reference quantised to"] = reference.quantize
         heading["reference's precision"] = record.settings["reference.precision"]
+    stored = run.setup.models.stored
+    if stored is not None:
+        heading["reference"] = f"{config.reference.path}, stored from {stored.model.name}"
+        heading["reference's precision"] = stored.precision
     heading["precision"] = record.provenance["precision"]
     if config.score.temperature != 1:
         heading["temperature"] = config.score.temperature

@@ -50,7 +50,7 @@ def _evaluate(run: ScoringRun) -> RunRecord:
     """Load the model, score the tasks, and store the result."""
     from seqtool.scoring.runner import Runner
 
-    engine, _ = scoring.load_models(run.setup)
+    engine, _ = scoring.load_models(run)
     with scoring.open_pipeline(run, Runner(engine)) as pipeline:
         with run.world.held_by_main(partial(atomic_write, run.folder.lines), None) as lines:
             totals = evaluate_tasks(pipeline, run.loaders, lines, run.config.output.keep)

@@ -41,9 +41,16 @@ def run(config: Config, job: Job) -> int:
     if config.output.unit == "word":
         if config.score.hidden_states:
             raise ConfigError("output.unit=word cannot go with score.hidden_states. Make two runs.")
+        if config.output.as_reference:
+            raise ConfigError("output.unit=word cannot go with output.as_reference. Make two runs.")
         # Words need more of the model, so progress that was saved without them is of no use.
         computation["output.unit=word"] = _WORD_RULES
     inputs = resolve_inputs(config, job)
+    if config.output.unit == "word" and inputs.models.stored is not None:
+        raise ConfigError(
+            "output.unit=word also scores what follows a text, which a stored reference lacks. "
+            "Name the model itself with reference=."
+        )
     if world.is_main and (config.logger.wandb or config.logger.tensorboard):
         warn("logger: score-logprobs sends nothing to trackers. Its summary is in run.json.")
     folder = ScoringFolder(job.folder, Command.SCORE_LOGPROBS, config)
@@ -86,7 +93,7 @@ def _load_runner(run: ScoringRun, splitter: WordSplitter | None) -> Runner:
     from seqtool.scoring.runner import Runner
 
     score = run.config.score
-    engine, reference = scoring.load_models(run.setup)
+    engine, reference = scoring.load_models(run)
     token_sets = None  # [2, V]: the tokens whose probability word surprisal needs
     if splitter is not None:
         token_sets = torch.from_numpy(splitter.token_sets).to(run.setup.placement.device)

@@ -266,6 +266,8 @@ class OutputConfig:
     unit: str | None = one_of(None, "record", "token", "word", used_by=SCORE, binds=Binds.FILES)
     # Whether scores.jsonl leaves out the lists that have an entry for each token.
     omit_tokens: bool = setting(False, used_by=SCORE, binds=Binds.FILES)
+    # Whether the model's whole distributions are stored, for a later `reference=<output.dir>`.
+    as_reference: bool = setting(False, used_by=EVAL | SCORE)
 
 
 @section(EVAL | TRAIN, Binds.FILES)

@@ -207,6 +207,7 @@ class BatchForward:
         # The first `_known` predictions are carried, and this rank makes those from `_first`.
         bounds = torch.tensor([carried, self._start, self._start + self.size])
         self._known, self._first, last = torch.searchsorted(batch.sources, bounds).tolist()
+        self.predictions = slice(self._first, last)
         self.sources = batch.sources[self._first : last] - self._start
         self.targets = backbone.to_device(batch.target_ids[self._first : last])
 

@@ -18,13 +18,15 @@ from seqtool.data.tokenize.vocabulary import vocabulary_of
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.budget import carry_budget, token_budget
 from seqtool.engine.gradient_check import GradientCheck
-from seqtool.engine.head import LossInputs, Request
+from seqtool.engine.head import HEAD_INPUTS, LossInputs, Request
+from seqtool.engine.head.logits import LinearLogits, Logits
 from seqtool.engine.loading import load_model
 from seqtool.engine.precision import Precision, TooNoisy, keeps_scores, lacks_bf16
 from seqtool.engine.prefixes import Carry
 from seqtool.engine.probes import restricted
 from seqtool.engine.recurrent import missing_kernel_packages
 from seqtool.engine.selfcheck import SelfCheck
+from seqtool.engine.stored_head import StoredHead
 from seqtool.errors import ConfigError
 from seqtool.messages import warn
 from seqtool.models.source import ModelSource
@@ -138,8 +140,12 @@ class Engine:
                 "Use parallel=data or parallel=fsdp."
             )
 
-    def pair_with(self, reference: Engine) -> None:
+    def pair_with(self, reference: Engine | StoredHead) -> None:
         """Narrow this engine's batches to those that `reference` can take too."""
+        if isinstance(reference, StoredHead):
+            alone_above = _lowest(self.batching.alone_above, reference.alone_above)
+            self.batching = replace(self.batching, alone_above=alone_above)
+            return
         if self.batching.layout != reference.batching.layout:
             for engine in (self, reference):
                 engine._wanted = replace(engine.batching, layout="right")
@@ -148,13 +154,12 @@ class Engine:
         ours = self.batching
         references = reference.batching
         smaller = references if references.max_tokens < ours.max_tokens else ours
-        limits = [ours.alone_above, references.alone_above]
         self.batching = replace(
             smaller,
             share_prefixes=ours.share_prefixes and references.share_prefixes,
             # A carried prefix holds both models' keys and values.
             most_carried=min(ours.most_carried, references.most_carried) // 2,
-            alone_above=min((limit for limit in limits if limit is not None), default=None),
+            alone_above=_lowest(ours.alone_above, references.alone_above),
         )
 
     @property
@@ -193,6 +198,14 @@ class Engine:
         """Make a tiny batch for a rank with no work, so that it can join the collectives."""
         return build_batch([Example(np.zeros(2, np.int64), np.array([False, True]))], self.batching)
 
+    def filler_logits(self) -> LinearLogits:
+        """Return the logits of a tiny batch, which show the tiled head. Every rank calls this."""
+        # FSDP leaves a frozen model's head gathered.
+        with self.evaluating(), self.backbone.prepared(self.filler()) as work:
+            logits = self.backbone.root(work.logits)
+        assert isinstance(logits, LinearLogits)
+        return logits
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch dropout and gradients off. Each module gets its own mode back afterwards."""
@@ -210,7 +223,7 @@ class Engine:
         self,
         batch: Batch,
         request: Request,
-        reference: Engine | None = None,
+        reference: Engine | StoredHead | None = None,
         whole: bool = False,
         carry: Carry | None = None,
     ) -> dict[str, Tensor]:
@@ -218,12 +231,12 @@ class Engine:
         head = self.backbone.head_backend
         with self.evaluating(), self.backbone.prepared(batch, whole, carry) as work:
             # Each model's work runs inside its root's forward, where FSDP has gathered its head.
-            def alone() -> dict[str, Tensor]:
-                return head.score(work.logits(), work.targets, request)
-
-            def paired() -> dict[str, Tensor]:
-                assert reference is not None
-                logits = work.logits()
+            def columns_of(logits: Logits) -> dict[str, Tensor]:
+                if reference is None:
+                    return head.score(logits, work.targets, request)
+                if isinstance(reference, StoredHead):
+                    stored = reference.logits(batch, work.predictions)
+                    return head.score(logits, work.targets, request, stored)
                 with (
                     reference.evaluating(),
                     reference.backbone.prepared(batch, carry=carry) as reference_work,
@@ -233,24 +246,38 @@ class Engine:
                     )
                 return compared
 
-            scores = self.backbone.root(alone if reference is None else paired)
+            def run() -> dict[str, Tensor]:
+                logits = work.logits()
+                columns = columns_of(logits)
+                if request.head_inputs:
+                    assert isinstance(logits, LinearLogits)
+                    columns[HEAD_INPUTS] = logits.hidden.view(torch.uint8)  # NumPy has no bf16.
+                return columns
+
+            scores = self.backbone.root(run)
             return {name: work.by_target(values, name) for name, values in scores.items()}
 
     @contextmanager
     def loss_inputs(
-        self, batch: Batch, wanted: LossInputs, teacher: Engine | None = None, whole: bool = False
+        self,
+        batch: Batch,
+        wanted: LossInputs,
+        teacher: Engine | StoredHead | None = None,
+        whole: bool = False,
     ) -> Iterator[dict[str, Tensor]]:
         """Yield what a loss wants of the N targets, with gradients. Call `backward` inside.
 
         `whole` computes the last layer at all positions, not only where a target needs it.
         """
         teacher_logits = None
-        if teacher is not None:
+        if isinstance(teacher, Engine):
             # FSDP leaves a frozen model's head gathered, so backward can compute the teacher's
             # logits again.
             with teacher.evaluating(), teacher.backbone.prepared(batch) as work:
                 teacher_logits = teacher.backbone.root(work.logits)
         with self.backbone.prepared(batch, whole) as work:
+            if isinstance(teacher, StoredHead):
+                teacher_logits = teacher.logits(batch, work.predictions)
             yield work.loss_inputs(wanted, teacher_logits)
 
     @contextmanager
@@ -277,6 +304,10 @@ class Engine:
         with self.backbone.prepared(batch) as work:
             for module in (*modules, self.backbone.head):
                 states.append(work.by_position(recorded[module]).cpu())
+
+
+def _lowest(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def _name_missing_kernels(backbone: Backbone) -> None:

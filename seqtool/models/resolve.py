@@ -26,6 +26,7 @@ from seqtool.models.kinds import has_tokenizer_files, kind_of
 from seqtool.models.parts import NO_ADAPTER, explicit_settings
 from seqtool.models.quantisation import check_quantisable
 from seqtool.models.source import Models, ModelSource
+from seqtool.models.stored_reference import StoredReference, check_files, find_stored_reference
 from seqtool.models.trained_window import window_of
 from seqtool.models.training_place import TrainingPlace, training_place
 from seqtool.runtime.files import file_checksum
@@ -43,6 +44,8 @@ def resolve_models(
     """
     hub = hub or Hub()
     models = world.on_main(partial(_resolve_both, config, hub, weights))
+    if models.stored is not None:
+        world.on_main(partial(check_files, models.stored))
     if world.size == 1:
         return models
     hub.take_answers(world.from_main(hub))
@@ -83,7 +86,9 @@ def identify_models(models: Models, seed: int, world: World) -> Models:
         quiet = source is not models.model
         fingerprint, training = world.on_main(partial(_identity, source, seed, quiet))
         identified.append(replace(source, fingerprint=fingerprint, training=training))
-    return Models(*identified)
+    if models.reference is None:
+        return replace(models, model=identified[0])
+    return replace(models, model=identified[0], reference=identified[1])
 
 
 def identify_model(source: ModelSource, seed: int = 0) -> ModelSource:
@@ -109,6 +114,9 @@ def _resolve_both(config: Config, hub: Hub, weights: bool) -> Models:
     if not config.reference.path:
         _check_no_reference_settings(config.reference)
         return Models(model)
+    stored = find_stored_reference(config.reference)
+    if stored is not None:
+        return Models(_borrow_stored_tokenizer(model, stored, hub), stored=stored)
     reference = resolve_model(config.reference, "reference", hub)
     check_quantisable(reference, "reference")
     return Models(
@@ -298,6 +306,14 @@ def _borrow_tokenizer(source: ModelSource, lender: ModelSource, role: str, hub: 
     trusted = source.trust_remote_code or lender.trust_remote_code
     settings = replace(source.settings, tokenizer=place, trust_remote_code=trusted)
     return _resolve(settings, role, hub, pinned)
+
+
+def _borrow_stored_tokenizer(source: ModelSource, stored: StoredReference, hub: Hub) -> ModelSource:
+    """Do as `_borrow_tokenizer` does, with the copy that a stored reference keeps."""
+    folder = stored.tokenizer_folder
+    if not source.kind.embeds_tokenizer or source.explicit.tokenizer or folder is None:
+        return source
+    return _resolve(replace(source.settings, tokenizer=str(folder)), "model", hub)
 
 
 def _identity(source: ModelSource, seed: int, quiet: bool) -> tuple[str, TrainingPlace | None]:

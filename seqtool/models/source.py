@@ -13,6 +13,7 @@ from seqtool.models.checkpoint import Checkpoint
 from seqtool.models.hub import GENERATION_CONFIG_FILE, Location
 from seqtool.models.kinds import ModelKind
 from seqtool.models.parts import NO_ADAPTER, UNQUANTISED
+from seqtool.models.stored_reference import StoredReference
 from seqtool.models.training_place import TrainingPlace
 
 
@@ -177,10 +178,11 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class Models:
-    """A command's model, and its reference if it has one."""
+    """A command's model, and any reference: a second model, or else a `stored` one."""
 
     model: ModelSource
     reference: ModelSource | None = None
+    stored: StoredReference | None = None
 
     def __iter__(self) -> Iterator[ModelSource]:
         yield self.model

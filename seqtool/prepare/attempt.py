@@ -101,7 +101,7 @@ class Attempt:
     def provenance(self, placement: Placement) -> dict[str, Any]:
         """Return the start of the record's provenance, with the models placed as they now are."""
         provenance = self.described_inputs | placement.provenance()
-        if provenance["reference"] is not None:
+        if self.inputs.models.reference is not None:
             precision = placement.reference_precision.name
             provenance["reference"] = provenance["reference"] | {"precision": precision}
         provenance["settings"] = self.identity.with_precisions(placement.settings()).settings
@@ -249,6 +249,8 @@ def _weights(models: Models) -> Settings:
     for role, source in zip(("model", "reference"), models, strict=False):
         if source.fingerprint is not None:
             fingerprints[role] = source.fingerprint
+    if models.stored is not None:
+        fingerprints["reference"] = str(models.stored.fingerprint)
     return fingerprints
 
 

@@ -281,6 +281,8 @@ def check_inputs_survive(
             needed += _local_paths(data)
     for model in models:
         needed += model.paths
+    if models.stored is not None:
+        needed.append(str(models.stored.folder))
     for path in needed:
         if os.path.exists(path) and any(map(Path(path).resolve().is_relative_to, replaced)):
             raise ConfigError(f"The run would replace {path}, which it needs. Change output.dir.")

@@ -44,6 +44,8 @@ def describe_inputs(
         if described is not None and source.quantize:
             described["quantize"] = source.quantize
             versions["bitsandbytes"] = version("bitsandbytes")
+    if inputs.models.stored is not None:
+        reference = inputs.models.stored.described(inputs.config.reference.path)
     return {"model": model, "reference": reference, "data": data, "versions": versions}
 
 
@@ -80,6 +82,12 @@ def token_settings(provenance: dict[str, Any], name: str) -> dict[str, Any]:
     """Return all that decides one data set's tokens, beside the tokenizer."""
     data = provenance["data"][name]
     return {"data": data["fingerprint"], **data["settings"]}
+
+
+def settings_with_tokenizer(provenance: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return all that decides one data set's tokens, to compare with a reference's."""
+    tokenizer = {"model.tokenizer": provenance["model"]["tokenizer_fingerprint"]}
+    return tokenizer | token_settings(provenance, name)
 
 
 def given_settings(data: DataConfig, binds: Binds) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,8 @@ from seqtool.prepare.inputs import Inputs, check_inputs_survive, warn_of_absent_
 from seqtool.prepare.job import Job
 from seqtool.prepare.pipelines import resumable_pipeline
 from seqtool.prepare.provenance import describe_engine
+from seqtool.prepare.reference_data import check_data_is_stored
+from seqtool.prepare.reference_output import ReferenceFolder, plan_reference
 from seqtool.prepare.scoring_folder import ScoringFolder
 from seqtool.prepare.setup import Setup, set_up, warn_of_slow_paths
 from seqtool.prepare.stored_tokens import has_todays_tokens
@@ -32,6 +34,7 @@ from seqtool.types import Purpose
 
 if TYPE_CHECKING:
     from seqtool.engine.engine import Engine
+    from seqtool.engine.stored_head import StoredHead
     from seqtool.scoring.pipeline import Pipeline
     from seqtool.scoring.runner import Runner
 
@@ -53,6 +56,10 @@ class ScoringRun:
     def world(self) -> World:
         return self.setup.world
 
+    @property
+    def reference_folder(self) -> ReferenceFolder:
+        return ReferenceFolder(self.folder, self.config)
+
     def opening(self) -> dict[str, str]:
         """Return what runs, in words. The precision in it is settled once a model has loaded."""
         return _opening(self.folder.command, self.setup, self.loaders)
@@ -64,11 +71,14 @@ def lock_folder(folder: ScoringFolder, inputs: Inputs, world: World) -> Iterator
     sources = []
     for data_set in inputs.data_sets:
         sources += data_set.sources
-    check_inputs_survive(inputs.models, sources, [*folder.replaced_files(), folder.page])
+    reference_folder = ReferenceFolder(folder, inputs.config)
+    replaced = [*folder.replaced_files(), *reference_folder.replaced_files(), folder.page]
+    check_inputs_survive(inputs.models, sources, replaced)
     with lock_run_dir(folder.path, world):
         stored = world.on_main(folder.read_stored_run)
         if stored is None:
             world.on_main(partial(folder.refuse_foreign_files, None))
+        world.on_main(partial(reference_folder.refuse_foreign_files, stored is not None))
         yield stored
 
 
@@ -120,6 +130,9 @@ def reuse_finished_run(run: ScoringRun) -> RunRecord | None:
     record = run.attempt.record
     if record is not None and run.attempt.repeats_finished_run:
         is_intact = run.world.on_main(partial(run.folder.verify, record))
+        if is_intact and run.reference_folder.is_wanted:
+            is_complete = partial(run.reference_folder.is_complete, run.attempt, run.setup)
+            is_intact = run.world.on_main(is_complete)
         if is_intact:
             say_finished(run.world)
             return record
@@ -127,13 +140,16 @@ def reuse_finished_run(run: ScoringRun) -> RunRecord | None:
     return None
 
 
-def load_models(setup: Setup) -> tuple[Engine, Engine | None]:
-    """Load the model and any reference."""
+def load_models(run: ScoringRun) -> tuple[Engine, Engine | StoredHead | None]:
+    """Load the model and any reference. Data that a stored one lacks is refused first."""
+    setup = run.setup
+    stored = setup.models.stored
+    if stored is not None:
+        check_data_is_stored(stored, run.loaders, run.attempt.described_inputs, run.world)
     engine = setup.placement.load_engine()
     reference = None
-    if setup.models.reference is not None:
-        reference = setup.load_reference()
-        engine.pair_with(reference)
+    if setup.models.reference is not None or stored is not None:
+        reference = setup.load_reference_beside(engine)
     warn_of_slow_paths(engine, reference, setup.world)
     return engine, reference
 
@@ -144,9 +160,19 @@ def open_pipeline(run: ScoringRun, runner: Runner) -> Iterator[Pipeline]:
 
     An old run's files go only now, since `runner` shows that the models have loaded.
     """
-    run.world.on_main(partial(run.folder.take_over, run.attempt))
+    world = run.world
+    reference_folder = run.reference_folder
+    new = plan_reference(reference_folder, run.attempt, run.setup, run.loaders, runner.engine)
+    world.on_main(partial(reference_folder.take_over, run.attempt))
+    world.on_main(partial(run.folder.take_over, run.attempt))
     with resumable_pipeline(runner, run.attempt, run.setup) as pipeline:
-        yield pipeline
+        if new is None:
+            yield pipeline
+        else:
+            runner.request = replace(runner.request, head_inputs=True)
+            with world.held_by_main(new.writing, None) as writer:
+                pipeline.head_inputs = writer
+                yield pipeline
 
 
 def describe_run(run: ScoringRun, engine: Engine) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from seqtool.types import Purpose, TokenizerInfo
 
 if TYPE_CHECKING:
     from seqtool.engine.engine import Engine
+    from seqtool.engine.stored_head import StoredHead
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,24 @@ class Setup:
         reference.backbone.shared_ids = self.vocabularies.shared_ids
         return reference
 
+    def load_reference_beside(self, engine: Engine) -> Engine | StoredHead:
+        """Load the reference, or the head of a stored one, to score the batches of `engine`."""
+        reference: Engine | StoredHead
+        if self.models.stored is None:
+            reference = self.load_reference()
+        else:
+            reference = self.load_stored_head(engine)
+        engine.pair_with(reference)
+        return reference
+
+    def load_stored_head(self, engine: Engine) -> StoredHead:
+        """Load the stored reference's head on the device of `engine`. Every rank calls this."""
+        from seqtool.engine.stored_head import StoredHead
+
+        assert self.models.stored is not None
+        with self.world.at_own_pace():
+            return StoredHead(self.models.stored, engine.backbone, self.vocabularies.shared_ids)
+
     def opening(
         self,
         data: Sequence[Loader] = (),
@@ -103,6 +122,10 @@ class Setup:
         if self.models.reference is not None:
             precision = placement.reference_precision.name
             lines["reference"] = f"{self.models.reference.name} in {precision}"
+        stored = self.models.stored
+        if stored is not None:
+            origin = f"{stored.model.name} in {stored.precision}"
+            lines["reference"] = f"{self.config.reference.path}, stored from {origin}"
         lines["precision"] = f"{placement.precision.name} on {placement.device.type}"
         if self.world.size > 1:
             lines["precision"] += f", {self.world.size} ranks"
@@ -134,12 +157,16 @@ def set_up(
     return Setup(config, job, inputs.models, placement, vocabularies, store, key)
 
 
-def warn_of_slow_paths(model: Engine | None, reference: Engine | None, world: World) -> None:
+def warn_of_slow_paths(
+    model: Engine | None, reference: Engine | StoredHead | None, world: World
+) -> None:
     """Say why each fast path is off that the self-check has switched off."""
+    from seqtool.engine.engine import Engine
+
     if not world.is_main:
         return
     for role, engine in (("the model", model), ("the reference", reference)):
-        if engine is not None:
+        if isinstance(engine, Engine):
             for path, reason in engine.switched_off.items():
                 warn(f"The fast path {path} is off for {role}: {reason}.")
 
@@ -149,9 +176,19 @@ def _load_vocabularies(config: Config, models: Models, purpose: Purpose) -> Voca
     contexts = [model.context]
     windows = [model.trained_window]
     shared_ids = None
+    reference = None
+    reference_fingerprint = None
     if models.reference is not None:
         reference = load_vocabulary(models.reference)
-        if not _have_same_tokens(model, reference):
+        reference_fingerprint = tokenizer_fingerprint(reference)
+    elif models.stored is not None:
+        head = models.stored.head
+        reference = TokenizerInfo(
+            None, head.vocabulary_size, head.context, None, head.trained_window
+        )
+        reference_fingerprint = models.stored.model.tokenizer_fingerprint
+    if reference is not None:
+        if not _have_same_tokens(model, reference.size, reference_fingerprint):
             advice = "" if purpose == "train" else " Run eval-ppl on each, then `seqtool compare`."
             raise ConfigError(
                 f"The reference {config.reference.path} has another vocabulary than "
@@ -176,10 +213,11 @@ def _shortest(limits: Sequence[int | None]) -> int | None:
     return min((limit for limit in limits if limit), default=None)
 
 
-def _have_same_tokens(model: TokenizerInfo, reference: TokenizerInfo) -> bool:
+def _have_same_tokens(
+    model: TokenizerInfo, reference_size: int, reference_fingerprint: str | None
+) -> bool:
     """Without both tokenizers, nothing shows that a difference in size is only padding."""
     model_fingerprint = tokenizer_fingerprint(model)
-    reference_fingerprint = tokenizer_fingerprint(reference)
     if model_fingerprint is None or reference_fingerprint is None:
-        return model.size == reference.size
+        return model.size == reference_size
     return same_vocabulary(model_fingerprint, reference_fingerprint)

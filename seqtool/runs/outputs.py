@@ -32,6 +32,7 @@ EXPORT_RECORD = "export.json"
 CHECKPOINT_RECORD = "progress.json"  # in each checkpoint
 MODEL_RECORD = "seqtool.json"  # in MODEL
 KEPT_RECORD = "kept.json"  # in STARTING_MODELS
+REFERENCE_RECORD = "reference.json"  # in DISTRIBUTIONS
 
 DOCUMENTS = "documents.jsonl"
 ITEMS = "items.jsonl"
@@ -41,6 +42,7 @@ TABLES = {"csv": "scores.csv", "parquet": "scores.parquet"}  # by `output.table`
 REFERENCE_SCORES = "reference.npy"
 
 FEATURES = "features"
+DISTRIBUTIONS = "distributions"  # of `output.as_reference`. Its own record shows that it is ours.
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
 BEST = "best"  # a link to one of the checkpoints
@@ -227,7 +229,7 @@ def is_output(path: Path) -> bool:
         return True
     if path.name in (TOKEN_FILES, TOKEN_INDEXES):
         return True
-    if is_decay(path):
+    if is_decay(path) or is_record(path / REFERENCE_RECORD):
         return True
     if path.name in TABLES.values():
         return path in stored_tables(path.parent)

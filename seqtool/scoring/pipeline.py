@@ -31,8 +31,11 @@ from seqtool.batching.plan import CPU_BUDGET, Plan
 from seqtool.batching.ranks import schedule
 from seqtool.data.loader import Loader, PendingBlock
 from seqtool.drafts.writer import why_no_features
+from seqtool.engine.engine import Engine
+from seqtool.engine.head import HEAD_INPUTS
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
+from seqtool.runs.head_inputs import HeadInputWriter
 from seqtool.runs.journal import Journal, Key
 from seqtool.runtime.background import Worker, with_lookahead, with_short_switch_interval
 from seqtool.runtime.stop import StopFlag, Stopped
@@ -61,6 +64,7 @@ class Pipeline:
     journal: Journal | None = None  # on rank 0
     watch: Callable[[Loader], Progress] = lambda loader: Progress()
     timings: dict[str, Timing] = field(default_factory=dict)  # of each data set's last pass
+    head_inputs: HeadInputWriter | None = None  # on rank 0, while a reference is being stored
 
     def score(self, loader: Loader) -> Iterator[ScoredRecord]:
         """Yield the scored records in input order on rank 0, and nothing on the other ranks."""
@@ -126,6 +130,7 @@ class _Pass:
         self._world = world
         self._stop = pipeline.stop
         self._journal = pipeline.journal
+        self._head_inputs = pipeline.head_inputs
         self._loader = loader
         self._progress = progress
         self._writer = writer
@@ -263,6 +268,10 @@ class _Pass:
         saved: dict[Key, TokenScores] = {}
         if self._journal is not None:
             wanted = dict(zip(pool.keys, pool.examples, strict=True))
+            if self._head_inputs is not None:  # Scores are of no use without the head's inputs.
+                wanted = {
+                    key: wanted[key] for key in wanted if self._head_inputs.resumes(wanted[key])
+                }
             saved = self._journal.restore(self._loader.name, wanted)
         drafts = self._runner.drafts
         if drafts is not None:  # A record's features may have been removed since.
@@ -319,6 +328,9 @@ class _Pass:
         for share in shares:
             if share is None:
                 continue
+            if self._head_inputs is not None:
+                examples = [work.examples[member] for member in share.members]
+                self._head_inputs.append(examples, share.columns.pop(HEAD_INPUTS))
             for member, scores in share.by_example():
                 place = work.places[member]
                 pool.scores[place] = scores
@@ -328,7 +340,7 @@ class _Pass:
 
     def _not_finite(self, block: Block, index: int, model_is_finite: bool) -> RunError:
         record = next(record for record in block.records if record.row.index == index)
-        if self._runner.reference is not None and model_is_finite:
+        if isinstance(self._runner.reference, Engine) and model_is_finite:
             engine, who, prefix = self._runner.reference, "reference", "reference."
         else:
             engine, who, prefix = self._runner.engine, "model", ""

@@ -25,6 +25,7 @@ from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
 from seqtool.engine.prefixes import PrefixCache
+from seqtool.engine.stored_head import StoredHead
 from seqtool.types import Batch, Example, Ints, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
@@ -39,7 +40,7 @@ class Runner:
         self,
         engine: Engine,
         request: Request | None = None,
-        reference: Engine | None = None,
+        reference: Engine | StoredHead | None = None,
         drafts: DraftFeatures | None = None,
     ) -> None:
         self.engine = engine
@@ -85,7 +86,7 @@ class Runner:
     def forget_prefixes(self) -> None:
         """Drop the cached prefixes after a pass: they take memory, and the weights may change."""
         room = snapshot_budget(self.engine.backbone)
-        if self.reference is not None:
+        if isinstance(self.reference, Engine):
             room = max(room, snapshot_budget(self.reference.backbone))
         self._prefixes = PrefixCache(self.batching.most_carried, self.engine.sp_degree, room)
 
@@ -164,6 +165,8 @@ class Runner:
         members = [examples[index] for index in plan.members]
         member_records = [records[index] for index in plan.members]
         batch = batch or build_batch(members, self.batching)
+        if isinstance(self.reference, StoredHead):
+            batch = self.reference.with_inputs(batch, members)
         if self.drafts is None:
             # Past `alone_above` the same tokens have other keys, so cached ones would be wrong.
             is_alone = max(map(len, batch.paths)) > (self.batching.alone_above or math.inf)

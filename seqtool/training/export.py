@@ -141,7 +141,7 @@ def holds_source_files(
     digest, the exported files themselves are compared.
     """
     from seqtool.data.tokenize.vocabulary import load_vocabulary, tokenizer_fingerprint
-    from seqtool.training.source_files import SourceFiles
+    from seqtool.prepare.source_files import SourceFiles
 
     source_files = SourceFiles(export.source, vocabulary)
     if stored.content["source_files"] is not None:
@@ -164,9 +164,9 @@ def holds_source_files(
 
 def write_export(export: Export, vocabulary: TokenizerInfo, hub: Hub) -> RunRecord:
     """Convert the model, and replace the one in the folder by it. The user's files there stay."""
+    from seqtool.prepare.source_files import SourceFiles
     from seqtool.training.conversion import convert
     from seqtool.training.model_files import base_of, write_model
-    from seqtool.training.source_files import SourceFiles
 
     config = export.config
     source = export.source

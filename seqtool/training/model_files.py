@@ -13,7 +13,7 @@ from torch import Tensor
 
 from seqtool.engine.adapters import replaced_weights
 from seqtool.models.hub import ADAPTER_CONFIG_FILE
-from seqtool.training.source_files import SourceFiles
+from seqtool.prepare.source_files import SourceFiles
 
 
 def base_of(model: Any) -> Any:

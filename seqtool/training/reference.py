@@ -1,4 +1,4 @@
-"""Give the data its reference's log-probs: from the user's file, an earlier attempt, or a pass."""
+"""Give the data its reference's log-probs: from the user's files, an earlier attempt or a pass."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from seqtool.messages import warn
 from seqtool.prepare.pipelines import quiet_pipeline, resumable_pipeline
-from seqtool.prepare.provenance import token_settings
+from seqtool.prepare.provenance import settings_with_tokenizer
 from seqtool.runtime.array_file import mapped
 from seqtool.runtime.files import atomic_write
 from seqtool.training.examples import TrainingSet
 from seqtool.training.record import RecordWriter
 from seqtool.training.reference_scores import ReferenceScores
 from seqtool.training.run import TrainingRun
+from seqtool.training.stored_reference import check_items_are_stored, stored_log_probs
 from seqtool.types import Ints, TokenScores, total
 
 if TYPE_CHECKING:
@@ -44,6 +45,12 @@ class ReferencePass:
     def load_stored(self) -> None:
         """Give the training set any log-probs that are on disk, and note what is left to score."""
         run = self._run
+        stored = run.setup.models.stored
+        if stored is not None:
+            described = run.attempt.described_inputs
+            check_items_are_stored(
+                stored, run.data, run.schedule.used_items(), described, run.world
+            )
         if run.reference_scores is not None:
             logprobs = run.world.on_main(partial(self._read_users_file, run.reference_scores))
             run.data.set_reference(logprobs)
@@ -55,11 +62,13 @@ class ReferencePass:
                 self._scores_training_set = True
 
     def score(self, engine: Engine) -> None:
-        """Score what is left, with `engine` as the reference. Every rank calls this."""
+        """Score what is left, with `engine` or the stored reference. Every rank calls this."""
         from seqtool.engine.head import Request
         from seqtool.scoring.runner import Runner
 
         run = self._run
+        if run.setup.models.stored is not None and self.is_needed:
+            self._score_by_stored_head(engine)
         runner = Runner(engine, Request(run.objective.temperature))
         if self._scores_training_set:
             with resumable_pipeline(runner, run.attempt, run.setup, "reference on ") as pipeline:
@@ -74,11 +83,27 @@ class ReferencePass:
             data.set_reference(run.world.from_main(logprobs))
         self._held_out_sets = []
 
+    def _score_by_stored_head(self, engine: Engine) -> None:
+        """Only the head runs, which is quick enough to need no journal."""
+        run = self._run
+        head = run.setup.load_stored_head(engine)
+        if self._scores_training_set:
+            used = run.schedule.used_items()
+            logprobs = stored_log_probs(head, run.data, run.schedule.waves(), used, run.world)
+            run.world.on_main(partial(self._save, logprobs))
+            run.data.set_reference(mapped(run.folder.reference))
+            self._record.write(engine)
+            self._scores_training_set = False
+        for data in self._held_out_sets:
+            items = np.arange(len(data))
+            logprobs = stored_log_probs(head, data, [items], items, run.world)
+            data.set_reference(run.world.from_main(logprobs))
+        self._held_out_sets = []
+
     def _read_users_file(self, scores: ReferenceScores) -> NDArray[Any]:
         run = self._run
         inputs = run.attempt.described_inputs
-        tokenizer = {"model.tokenizer": inputs["model"]["tokenizer_fingerprint"]}
-        settings = {name: tokenizer | token_settings(inputs, name) for name in inputs["data"]}
+        settings = {name: settings_with_tokenizer(inputs, name) for name in inputs["data"]}
         items = run.schedule.used_items().tolist()
         return scores.read(run.data, items, settings, run.setup.vocabulary.size)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqtool.errors import BadRecord, Damaged, DataError
+from seqtool.runs.matching import differing_settings
 from seqtool.runs.outputs import SCORE_RECORD, SCORES
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import read_lines
-from seqtool.runs.tokenizer_identity import same_tokenizer, same_vocabulary
+from seqtool.runs.tokenizer_identity import same_vocabulary
 from seqtool.training.examples import StoredPart, TrainingSet
 
 _SIDES = ("chosen", "rejected")
 _KEY = "objective.reference_scores"
-# Scoring has other defaults for these, but they change a record's tokens only if it is cut into
-# windows. So they are named only when nothing else differs.
-_SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
 _LEFT_OUT = -1e30  # This log-prob gets no weight, where -inf would make the loss NaN.
 
 
@@ -203,21 +200,5 @@ def _differences(record: RunRecord | None, name: str, training: Mapping[str, Any
             f"There is no {SCORE_RECORD} beside it to say why. Training's defaults are "
             "data.append_eos=true and data.truncate=right: score with these."
         )
-    scoring = {
-        **record.data[name].settings,
-        "model.tokenizer": record.model.tokenizer_fingerprint,
-        "data": record.data[name].fingerprint,
-    }
-    if same_tokenizer(training.get("model.tokenizer"), scoring["model.tokenizer"]):
-        scoring["model.tokenizer"] = training.get("model.tokenizer")
-    keys = [key for key in {**training, **scoring} if training.get(key) != scoring.get(key)]
-    likely_keys = [key for key in keys if key not in _SELDOM_AT_FAULT]
-    lines = [
-        f"  {key}: {json.dumps(scoring.get(key))} there, {json.dumps(training.get(key))} here"
-        for key in likely_keys or keys
-    ]
-    if not keys:
-        lines.append("No setting differs, so an earlier release made these tokens differently.")
-    if training.get("data.turns") == "auto":
-        lines.append("If earlier replies have reasoning, set data.turns=each in both commands.")
+    lines = differing_settings(record.model, record.data[name], training, is_training=True)
     return "\n".join([*lines, f"Score again with training's settings, or leave {_KEY} out."])

@@ -27,6 +27,7 @@ from seqtool.models.model_folder import carry_over
 from seqtool.models.model_record import folder_checksums
 from seqtool.models.source import ModelSource
 from seqtool.models.starting_models import AdapterBase, kept_copy
+from seqtool.prepare.source_files import SourceFiles
 from seqtool.private_api.transformers import mark_customised
 from seqtool.runs.outputs import MODEL_RECORD
 from seqtool.runtime.files import atomic_folder, unwritable, write_json
@@ -34,7 +35,6 @@ from seqtool.runtime.world import World
 from seqtool.training.examples import TrainingSet
 from seqtool.training.model import is_named
 from seqtool.training.model_files import base_of, eos_ids, has_adapter, set_eos_ids, write_model
-from seqtool.training.source_files import SourceFiles
 from seqtool.types import TokenizerInfo
 
 _MARKER = re.compile(r"<.+>|\[.+\]")  # a token such as <|end|>, which is in no ordinary text

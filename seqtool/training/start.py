@@ -39,7 +39,8 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
     """Load the model with its starting weights, once the data has its reference's log-probs.
 
     A reference that only supplies log-probs is scored and freed first, so that the two models are
-    never in memory together. Where none is named, the model as it starts is the reference.
+    never in memory together. Where none is named, the model as it starts is the reference. A stored
+    reference needs only its head.
     """
     setup = run.setup
     reference_pass = ReferencePass(run, record)
@@ -60,8 +61,7 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
         check_balancing_loss(engine, run.world)
     teacher = None
     if run.objective.reference == "live":
-        teacher = setup.load_reference()
-        engine.pair_with(teacher)
+        teacher = setup.load_reference_beside(engine)
     warn_of_slow_paths(engine, teacher, run.world)
     if loads_reference_first:
         # The model's files may have changed while the reference was scored, which this refuses.
@@ -147,6 +147,8 @@ def _starts_as_its_reference(run: TrainingRun) -> bool:
     if run.reference_scores is not None:
         record = run.reference_scores.record
         return record is not None and (record.model.revision, record.model.quantize) == start
+    if models.stored is not None:
+        return (models.stored.model.revision, models.stored.model.quantize) == start
     if models.reference is None:
         return True
     return (models.reference.fingerprint, models.reference.quantize) == start

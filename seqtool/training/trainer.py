@@ -28,6 +28,7 @@ from seqtool.engine.engine import Engine
 from seqtool.engine.experts import RoutingSums
 from seqtool.engine.head import LossInputs
 from seqtool.engine.precision import wider_precision
+from seqtool.engine.stored_head import StoredHead
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.balancing import Balancer
@@ -94,7 +95,7 @@ class Trainer:
         schedule: Schedule,
         config: Config,
         world: World,
-        teacher: Engine | None = None,
+        teacher: Engine | StoredHead | None = None,
         is_reference: bool = False,
     ) -> None:
         """`is_reference` says that the model starts with the weights of its reference."""
@@ -271,6 +272,8 @@ class Trainer:
             data.with_images(batch.numbers[index], batch.examples[index]) for index in members
         ]
         built = build_batch(examples, self._guard.batching)
+        if isinstance(self._teacher, StoredHead):
+            built = self._teacher.with_inputs(built, examples)
         if data.objective.reference == "top-k":
             ids = [(batch.examples[index].columns or {})["top_ids"] for index in members]
             built = with_candidates(built, np.concatenate(ids, dtype=np.int64))

@@ -36,6 +36,7 @@ from seqtool.training.held_out import HeldOut
 from seqtool.training.loaders import Loaders, objective_loader
 from seqtool.training.objectives import BuiltIn, Objective
 from seqtool.training.reference_scores import ReferenceScores
+from seqtool.training.stored_reference import first_missing_item
 from seqtool.types import Purpose
 
 if TYPE_CHECKING:
@@ -299,6 +300,17 @@ def _read_held_out(
         purpose = "eval" if objective.chosen_only else "score"
     loader = objective_loader(data_set, purpose, setup, objective)
     held_out = HeldOut.read(loader, setup.config.objective, world)
+    if _is_not_stored(held_out, setup) and purpose != "train":
+        # A reference that was stored for training has training's tokens.
+        loader = objective_loader(data_set, "train", setup, objective)
+        held_out = HeldOut.read(loader, setup.config.objective, world)
+    if _is_not_stored(held_out, setup):
+        _warn(
+            f"{no_figures}, as the stored reference lacks its tokens. Store it with the training "
+            "data, as one of data.sets.",
+            world,
+        )
+        return None
     data = held_out.data
     if not len(data):
         _warn(f"{no_figures}. {held_out.first_cause}", world)
@@ -318,6 +330,15 @@ def _read_held_out(
         cause = held_out.first_cause
         _warn(f"The objective's figures on {name} leave out {records}. {cause}", world)
     return held_out
+
+
+def _is_not_stored(held_out: HeldOut, setup: Setup) -> bool:
+    """Say whether the run has a stored reference, and that lacks any of these records."""
+    stored = setup.models.stored
+    if stored is None:
+        return False
+    items = np.arange(len(held_out.data))
+    return first_missing_item(stored, held_out.data, items, setup.world) is not None
 
 
 def _warn(message: str, world: World) -> None:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from seqtool.engine.head.logits import Logits
 
+HEAD_INPUTS = "head_inputs"  # the column [U, bytes] that `Request.head_inputs` asks for
+
 
 @dataclass(frozen=True)
 class Request:
@@ -24,6 +26,7 @@ class Request:
     # [2, V] on the device, with a 1 for each token that ends a word, and for each without a space.
     token_sets: Tensor | None = None
     outline: bool = False  # With this, the columns are those of `outline.py` and no others.
+    head_inputs: bool = False  # The engine adds them, for a reference that is being stored.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+"""Read a run's data once before it is scored, to size a stored reference or to check against it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from seqtool.config.fields import Command
+from seqtool.data.loader import Loader
+from seqtool.errors import DataError
+from seqtool.models.stored_reference import StoredReference
+from seqtool.prepare.provenance import settings_with_tokenizer
+from seqtool.report.progress import reading
+from seqtool.runtime.world import World
+from seqtool.types import EncodedRecord, Example
+
+
+def scored_examples(loader: Loader, world: World) -> Iterator[tuple[EncodedRecord, Example]]:
+    """Yield each example with targets in this rank's share of the data, with its record."""
+    with reading(world, f"reading {loader.name}") as progress:
+        for block in loader.own_blocks(world, progress):
+            for record in block:
+                if record.error is not None:
+                    continue
+                for example in record.examples():
+                    if example.num_targets:
+                        yield record, example
+
+
+def check_data_is_stored(
+    stored: StoredReference, loaders: Sequence[Loader], described: dict[str, Any], world: World
+) -> None:
+    """Refuse data of which the reference lacks an example. Every rank calls this.
+
+    `described` is what `describe_inputs` returned.
+    """
+    for loader in loaders:
+        settings = settings_with_tokenizer(described, loader.name)
+        world.on_each(partial(_check_share, stored, loader, settings, world))
+
+
+def _check_share(
+    stored: StoredReference, loader: Loader, settings: dict[str, Any], world: World
+) -> None:
+    inputs = stored.open_inputs()
+    for record, example in scored_examples(loader, world):
+        if inputs.holds(example):
+            continue
+        if record.shape == "pair" and len(record.parts) > 1:
+            check_has_both_sides(stored, record.row.place)
+        raise stored.lacks(record.row.place, loader.name, settings, is_training=False)
+
+
+def check_has_both_sides(stored: StoredReference, place: str) -> None:
+    """Refuse a reference that cannot have both sides of the pair at `place`."""
+    if stored.command == str(Command.EVAL_PPL):
+        raise DataError(
+            f"{place}: eval-ppl wrote the stored reference in {stored.folder}, so it has only a "
+            "pair's chosen side. Write it with score-logprobs."
+        )

@@ -1,0 +1,305 @@
+"""`output.as_reference`, and `reference=` with its folder: all must equal a live reference."""
+
+import json
+import random
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests import models
+from tests.cli import read_jsonl, seqtool, write_jsonl
+from tests.scale.launch import all_succeed, forked, signal_at_batch
+
+DRAW = random.Random(0)
+HEADER = DRAW.choices(range(3, 97), k=140)  # long enough to be carried from batch to batch
+STORE = "output.as_reference=true"
+SMALL_BATCHES = "collator.max_tokens=144"
+TEACHERS = {
+    "capped": ("gemma2", {"final_logit_softcapping": 2.0, "head_dim": 8, "hidden_size": 48}),
+    "biased": ("phi", {"hidden_size": 64}),
+    "scaled": ("granite", {"logits_scaling": 4.0}),
+}
+
+
+def ids(count):
+    return DRAW.choices(range(3, 97), k=count)
+
+
+ROWS = [{"input_ids": ids(length)} for length in (9, 30, 17, 50)]
+ROWS += [{"input_ids": HEADER + ids(length)} for length in (5, 12, 18)]
+ROWS += [ROWS[0], {"prompt": HEADER, "completion": ids(6)}]
+PAIRS = [{"prompt": ids(5), "chosen": ids(4 + n), "rejected": ids(6)} for n in range(4)]
+GROUPS = [{"prompt": ids(5), "completions": [ids(4), ids(7)], "rewards": [n, 5]} for n in range(3)]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("stored-reference")
+    models.tiny("llama").save_pretrained(root / "student")
+    for name, (model_type, settings) in TEACHERS.items():
+        teacher = models.tiny(model_type, seed=1, **settings)
+        if teacher.lm_head.bias is not None:
+            torch.nn.init.normal_(teacher.lm_head.bias)
+        teacher.save_pretrained(root / name)
+    for name, rows in {"rows": ROWS, "pairs": PAIRS, "groups": GROUPS}.items():
+        write_jsonl(root / f"{name}.jsonl", rows)
+    return root
+
+
+@pytest.fixture(autouse=True)
+def home(root, tmp_path, monkeypatch):
+    for path in root.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+
+
+def arguments(command, model, folder, *settings, data="rows.jsonl"):
+    return [command, f"+data={data}", f"model=./{model}", f"output.dir={folder}", *settings]
+
+
+def run(*words, **data):
+    outcome = seqtool(*arguments(*words, **data))
+    assert outcome.code == 0, outcome.stderr
+    return outcome
+
+
+def refusal(*words, **data):
+    outcome = seqtool(*arguments(*words, **data))
+    assert outcome.code != 0
+    return " ".join(outcome.stderr.split())
+
+
+def figures(folder):
+    """All of eval-ppl's figures against the reference, as one flat mapping."""
+    flat = {}
+    reference = json.loads(Path(folder, "results.json").read_text())["overall"]["reference"]
+    for key, value in reference.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{percentile}": number for percentile, number in value.items()}
+        elif not key.startswith("perplexity") and not key.endswith("_ci"):
+            flat[key] = value
+    assert flat["kl"] > 0.01 and "kl_percentiles.99" in flat
+    return flat
+
+
+def assert_judged_as_live(teacher, stored="base"):
+    run("eval-ppl", "student", "live", f"reference=./{teacher}")
+    run("eval-ppl", "student", "judged", f"reference=./{stored}", SMALL_BATCHES)
+    assert figures("judged") == pytest.approx(figures("live"), abs=1e-5)
+
+
+def first_step(folder, *settings, **data):
+    """Return the figures of one step, and its gradients, which Adam's first moment holds."""
+    one_step = ["train.steps=1", "train.batch_size=16", "train.max_grad_norm=1000"]
+    run("train", "student", folder, *one_step, *settings, **data)
+    return read_jsonl(Path(folder, "metrics.jsonl"))[0], gradients(folder)
+
+
+def gradients(folder):
+    moments = {}
+    for file in Path(folder, "checkpoints").rglob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            if "exp_avg" in name and "exp_avg_sq" not in name:
+                moments[name] = tensor.flatten() / (1 - 0.9)
+    return torch.cat([moments[name] for name in sorted(moments)])
+
+
+def assert_trained_as_live(teacher, *settings, **data):
+    live, live_gradients = first_step("live", f"reference=./{teacher}", *settings, **data)
+    step, stored_gradients = first_step("taught", "reference=./base", *settings, **data)
+    assert live_gradients.norm().item() == pytest.approx(live["grad_norm"], rel=1e-4)
+    torch.testing.assert_close(stored_gradients, live_gradients, rtol=0, atol=1e-5)
+    del live["seconds"], step["seconds"]
+    assert step == pytest.approx(live, abs=1e-5)
+
+
+@pytest.mark.parametrize("teacher", TEACHERS)
+def test_kl_and_its_percentiles_equal_a_live_references_whose_model_is_gone(teacher):
+    shutil.copytree(teacher, "original")
+    outcome = run("eval-ppl", "original", "base", STORE, SMALL_BATCHES)
+    shutil.rmtree("original")
+    assert "The stored reference takes 0.2 MB" in outcome.stderr or "takes 0.1 MB" in outcome.stderr
+    assert_judged_as_live(teacher)
+    assert "carried_prefixes" in Path("base/results.json").read_text()
+
+
+def test_the_files_are_plain_safetensors_that_give_the_models_logits():
+    write_jsonl(Path("one.jsonl"), ROWS[:1])
+    run("score-logprobs", "biased", "base", STORE, data="one.jsonl")
+    head = load_file("base/distributions/head.safetensors")
+    inputs = load_file("base/distributions/inputs.safetensors")["inputs"]
+    assert load_file("base/distributions/index.safetensors")["index"].shape == (4, 1)
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained("biased")
+        expected = model(torch.tensor([ROWS[0]["input_ids"][:-1]])).logits[0]
+    torch.testing.assert_close(inputs @ head["weight"].T + head["bias"], expected)
+
+
+@pytest.mark.parametrize(("teacher", "reverse"), [("capped", "false"), ("biased", "true")])
+def test_distillation_has_a_live_teachers_losses_and_gradients(teacher, reverse):
+    run("score-logprobs", teacher, "base", STORE, "data.append_eos=true")
+    settings = ["objective=distill", f"objective.reverse={reverse}", "objective.temperature=2"]
+    assert_trained_as_live(teacher, *settings, "objective.sft_weight=0.5", SMALL_BATCHES)
+
+
+@pytest.mark.parametrize(
+    ("data", "settings"),
+    [
+        ("pairs.jsonl", ["objective=dpo", "+train.valid.held=pairs.jsonl"]),
+        ("groups.jsonl", ["objective=grpo", "objective.beta=0.5", "objective.temperature=0.7"]),
+    ],
+)
+def test_dpo_and_grpo_equal_a_live_references(data, settings):
+    run("score-logprobs", "capped", "base", STORE, data=data)
+    assert_trained_as_live("capped", *settings, data=data)
+
+
+def test_a_write_is_stopped_on_one_rank_resumed_on_two_and_read_on_any_number():
+    store = arguments("eval-ppl", "biased", "base", STORE, "collator.max_tokens=32")
+    (stopped,) = forked(1, *store, faults={0: partial(signal_at_batch, 3, signal.SIGTERM)})
+    assert stopped.code == 128 + signal.SIGTERM, stopped.stderr
+    assert "is not finished" in refusal("eval-ppl", "student", "early", "reference=./base")
+    # Rows that never reached the disk are scored again, although the journal has their scores.
+    inputs = Path("base/distributions/inputs.safetensors")
+    inputs.write_bytes(inputs.read_bytes()[:-5])
+
+    distil = ["objective=distill", "train.steps=1", "train.batch_size=16", "parallel=fsdp"]
+    commands = [
+        store,
+        arguments("eval-ppl", "biased", "sharded", STORE, "parallel=fsdp"),
+        arguments("eval-ppl", "biased", "split", STORE, "parallel=sp2", SMALL_BATCHES),
+        arguments("eval-ppl", "student", "on-two", "reference=./base", "parallel=sp2"),
+        arguments("train", "student", "taught", "reference=./base", *distil),
+    ]
+    all_succeed(2, commands)
+    assert len(load_file(inputs)["inputs"]) <= sum(
+        len(row.get("input_ids", HEADER)) for row in ROWS
+    )
+    assert_judged_as_live("biased")
+    expected = pytest.approx(figures("live"), abs=1e-5)
+    assert figures("on-two") == expected
+    for stored in ("sharded", "split"):
+        run("eval-ppl", "student", f"by-{stored}", f"reference=./{stored}")
+        assert figures(f"by-{stored}") == expected
+    (step,) = read_jsonl(Path("taught/metrics.jsonl"))
+    assert step["loss"] == pytest.approx(figures("live")["kl"], abs=1e-5)
+
+
+def test_a_16_bit_reference_takes_half_the_space_and_equals_a_live_one():
+    run("eval-ppl", "capped", "base", STORE, "precision=bf16")
+    assert load_file("base/distributions/inputs.safetensors")["inputs"].dtype == torch.bfloat16
+    run("eval-ppl", "student", "live", "reference=./capped", "reference.precision=bf16")
+    run("eval-ppl", "student", "judged", "reference=./base")
+    assert figures("judged") == pytest.approx(figures("live"), abs=1e-4)
+
+
+def test_damage_at_seeded_places_gives_the_right_result_or_a_clear_error():
+    run("eval-ppl", "biased", "sound", STORE)
+    run("eval-ppl", "student", "expected", "reference=./sound")
+    draw = random.Random(4)
+    refused = 0
+    for number, name in enumerate(sorted(Path("sound/distributions").iterdir()) * 5):
+        shutil.rmtree("base", ignore_errors=True)
+        shutil.copytree("sound", "base")
+        file = Path("base/distributions", name.name)
+        content = bytearray(file.read_bytes())
+        kind = number // 4
+        if kind == 0:
+            file.unlink()
+        elif kind == 1:
+            file.write_bytes(content[: draw.randrange(len(content))])
+        else:
+            place = draw.randrange(256 if kind == 2 else len(content))
+            content[place] ^= 1 << draw.randrange(8)
+            file.write_bytes(content)
+        outcome = seqtool(*arguments("eval-ppl", "student", f"run-{number}", "reference=./base"))
+        if outcome.code:
+            assert outcome.code == 2 and file.name in outcome.stderr, outcome.stderr
+            refused += 1
+        else:
+            assert figures(f"run-{number}") == figures("expected")
+    assert refused >= 16
+
+
+def test_repeating_the_command_adds_keeps_or_mends_the_reference():
+    run("eval-ppl", "biased", "base")
+    assert "output.as_reference=true" in refusal("eval-ppl", "student", "run", "reference=./base")
+    run("eval-ppl", "biased", "base", STORE)
+    inputs = Path("base/distributions/inputs.safetensors")
+    sound = inputs.read_bytes()
+    assert "had finished" in run("eval-ppl", "biased", "base", STORE).stderr
+    assert "had finished" in run("eval-ppl", "biased", "base").stderr
+    inputs.write_bytes(sound[:999] + bytes([sound[999] ^ 1]) + sound[1000:])
+    assert "is damaged" in run("eval-ppl", "biased", "base", STORE).stderr
+    assert inputs.read_bytes() == sound
+
+
+def test_a_run_is_bound_to_its_stored_reference_and_never_replaces_it():
+    run("eval-ppl", "biased", "base", STORE)
+    run("eval-ppl", "student", "run", "reference=./base")
+    assert "had finished" in run("eval-ppl", "student", "run", "reference=./base").stderr
+    replacing = ["reference=./base", "output.overwrite=true"]
+    assert "which it needs" in refusal("eval-ppl", "student", "base", *replacing)
+    assert "in the way" in refusal("score-logprobs", "capped", "base", STORE)
+    run("score-logprobs", "student", "base", *replacing)
+
+    run("eval-ppl", "capped", "base", STORE, "output.overwrite=true")
+    assert not list(Path("base").glob("*.old"))
+    assert "reference: was stored-" in refusal("eval-ppl", "student", "run", "reference=./base")
+    run("eval-ppl", "biased", "base", "output.overwrite=true")
+    assert not Path("base/distributions").exists()
+
+
+def test_a_users_folder_of_that_name_is_kept_and_the_references_is_no_data():
+    Path("data/distributions").mkdir(parents=True)
+    shutil.copy("rows.jsonl", "data")
+    Path("data/distributions/notes.txt").write_text("mine")
+    assert "in the way" in refusal("eval-ppl", "biased", "data", STORE)
+    run("eval-ppl", "biased", "data", STORE, "output.overwrite=true")
+    shutil.move("data/distributions.old/notes.txt", "notes.txt")
+    run("eval-ppl", "student", "run", "reference=./data", data="data")
+    assert len(read_jsonl(Path("run/documents.jsonl"))) == len(ROWS)
+
+
+def test_other_tokens_are_refused_with_the_setting_that_differs():
+    run("eval-ppl", "biased", "base", STORE)
+    run("eval-ppl", "student", "fewer", "reference=./base", "data.limit=2")
+    message = refusal("eval-ppl", "student", "run", "reference=./base", "data.max_length=20")
+    assert "rows.jsonl, line 2" in message and "data.max_length: 256 there, 20 here" in message
+    distil = ["reference=./base", "objective=distill", "data.max_length=145"]
+    assert "data.max_length: 256 there, 145 here" in refusal("train", "student", "run", *distil)
+    precision = ["reference=./base", "reference.precision=bf16"]
+    assert "reference.precision cannot" in refusal("eval-ppl", "student", "run", *precision)
+
+    run("eval-ppl", "biased", "chosen", STORE, data="pairs.jsonl")
+    dpo = ["reference=./chosen", "objective=dpo"]
+    assert "chosen side" in refusal("train", "student", "run", *dpo, data="pairs.jsonl")
+
+
+def test_a_head_that_cannot_be_separated_is_refused():
+    lora = LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained("student"), lora)
+    adapted.save_pretrained("lora", save_embedding_layers=False)
+    message = refusal("eval-ppl", "student", "base", STORE, "model.adapter=./lora")
+    assert "cannot separate the head" in message and "not a plain linear layer" in message
+
+
+def test_the_size_is_stated_and_a_small_disk_is_refused_before_anything_is_replaced(monkeypatch):
+    write_jsonl(Path("long.jsonl"), [{"input_ids": ids(201)} for _ in range(25)])
+    outcome = run("eval-ppl", "biased", "base", STORE, data="long.jsonl")
+    size = sum(file.stat().st_size for file in Path("base/distributions").glob("*.safetensors"))
+    assert f"takes {size / 1e6:.1f} MB for 5,000 tokens" in outcome.stderr
+
+    before = np.fromfile("base/distributions/inputs.safetensors", np.uint8)
+    full = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
+    assert "MB free" in refusal("eval-ppl", "capped", "base", STORE, "output.overwrite=true")
+    assert np.array_equal(np.fromfile("base/distributions/inputs.safetensors", np.uint8), before)
