@@ -52,10 +52,12 @@ NEED_DATA = $(or $(DATA),$(error Name the folder of public files: make $@ DATA=<
 
 peers: $(PEERS)/.installed
 
+# OpenVINO needs only NumPy. Its other declared dependency is its telemetry, which is left out.
 $(PEERS)/.installed: scripts/peers.txt .ci/constraints.txt
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0 --constraint .ci/constraints.txt
 	$(PEERS)/bin/python -m pip install --quiet --requirement $< --constraint .ci/constraints.txt
+	$(PEERS)/bin/python -m pip install --quiet --no-deps openvino==2026.5.1
 	touch $@
 
 bench: setup peers

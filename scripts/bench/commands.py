@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 
 from scripts.bench.inputs import read_jsonl, write_jsonl
-from scripts.bench.processes import Usage, Worker, run_seqtool
-from scripts.bench.records import Record, logprobs_of
+from scripts.bench.peers import Peers
+from scripts.bench.processes import Usage, run_seqtool
+from scripts.bench.records import Record, logprobs_of, requests_of
 
 
 def seqtool_command(model: str, records: list[Record], *more: str) -> tuple[list[float], Usage]:
@@ -20,9 +21,9 @@ def seqtool_command(model: str, records: list[Record], *more: str) -> tuple[list
 
 
 def peer_command(
-    tool: str, model: str, records: list[Record], batch_size: int
+    peers: Peers, tool: str, model: str, records: list[Record], batch_size: int
 ) -> tuple[list[float], Usage]:
     """The least script that gets the scores from a peer. It writes no file."""
-    with Worker(tool, model=model) as worker:
+    with peers.start(tool, model, one_row=len(requests_of(records)) == 1) as worker:
         scores, _ = worker.call("score", records=records, batch_size=batch_size)
         return scores, worker.finish()

@@ -1,17 +1,17 @@
-"""The matmul floor: a workload's needed multiply-adds at the device's measured matmul rate."""
+"""The matmul floor: a workload's needed multiply-adds at the CPU's measured matmul rate."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import torch
 
 from scripts.bench.records import Request
-from seqtool.engine.matmul import onednn_product
 
+_SIDE = 1536
 _SECONDS_EACH = 0.35  # for one kind of matmul, which runs at least twice
 _SPIN_SECONDS = 0.2  # after which OpenBLAS's idle threads have gone to sleep
 
@@ -38,6 +38,22 @@ def multiply_adds(model: Any, requests: list[Request]) -> int:
     return int(total)
 
 
+def training_multiply_adds(model: Any, steps: list[list[Request]], reference: bool) -> int:
+    """The least that training every weight can do, with one pass of a `reference` model if asked.
+
+    A product's backward pass is two products of its size. A prefix is shared within a step only,
+    as the weights then change. Nothing that is recomputed to save memory counts.
+    """
+    total = 0
+    all_requests = []
+    for requests in steps:
+        total += 3 * multiply_adds(model, requests)
+        all_requests += requests
+    if reference:
+        total += multiply_adds(model, all_requests)
+    return total
+
+
 def _positions(requests: list[Request]) -> list[tuple[int, bool]]:
     """For each distinct prefix that is fed: its length, and whether it predicts a target."""
     nodes: dict[tuple[int, int], int] = {}
@@ -53,25 +69,21 @@ def _positions(requests: list[Request]) -> list[tuple[int, bool]]:
     return [(depth, node in scored) for node, depth in lengths.items()]
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Multiply-adds a second, by the fastest matmul that the machine has."""
-    return max(matmul_rates(device, dtype).values())
-
-
-def matmul_rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """Multiply-adds a second for each kind of matmul, from its best square product."""
-    side = 1536 if device.type == "cpu" else 8192
-    left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
+def matmul_rates(kinds: Collection[str] | None = None) -> dict[str, float]:
+    """Multiply-adds a second in fp32 for these kinds of matmul, or all, on a square product."""
+    left, right, out = torch.randn(3, _SIDE, _SIDE)
     products: dict[str, Callable[[], Any]] = {"torch": lambda: torch.mm(left, right.T, out=out)}
-    if device.type == "cpu" and dtype == torch.float32:
-        if torch.backends.mkldnn.is_available():
-            packed = torch.ops.mkldnn._reorder_linear_weight(right, side)
-            linear = torch.ops.mkldnn._linear_pointwise
-            products["oneDNN"] = lambda: onednn_product(left, right.T)
-            products["oneDNN, prepacked"] = lambda: linear(left, packed, None, "none", [], "")
-        # Last, as its threads spin on for a while, and would slow whichever came next.
-        products["numpy"] = lambda: np.matmul(left.numpy(), right.numpy().T, out=out.numpy())
-    rates = {name: side**3 / _least_seconds(product) for name, product in products.items()}
+    if torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(right, _SIDE)
+        linear = torch.ops.mkldnn._linear_pointwise
+        products["oneDNN"] = lambda: linear(left, right, None, "none", [], "")
+        products["oneDNN, prepacked"] = lambda: linear(left, packed, None, "none", [], "")
+    # Last, as its threads spin on for a while, and would slow whichever came next.
+    products["numpy"] = lambda: np.matmul(left.numpy(), right.numpy().T, out=out.numpy())
+    rates = {}
+    for kind, product in products.items():
+        if kinds is None or kind in kinds:
+            rates[kind] = _SIDE**3 / _least_seconds(product)
     if "numpy" in rates:
         time.sleep(_SPIN_SECONDS)
     return rates
@@ -81,6 +93,6 @@ def _least_seconds(product: Callable[[], Any]) -> float:
     seconds: list[float] = []
     while len(seconds) < 2 or sum(seconds) < _SECONDS_EACH:
         started = time.perf_counter()
-        product()[0, 0].item()  # `item` waits for the device
+        product()
         seconds.append(time.perf_counter() - started)
     return min(seconds)

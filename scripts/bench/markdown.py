@@ -35,9 +35,14 @@ def spread(seconds: Sequence[float]) -> str:
 
 
 def processor() -> str:
+    """A virtual machine may give only the maker's name, so the family and model follow it."""
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()
+    text = info.read_text() if info.exists() else ""
+    named = re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.+)", text)
+    if not named:
+        return platform.machine()
+    family, model, name = named.groups()
+    return f"{name} (family {family}, model {model})"
 
 
 def machine(threads: int) -> str:

@@ -19,7 +19,8 @@ from scripts.bench.inputs import MODELS, fetch_model
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-_PEER_TOOLS = ("lm-eval", "minicons", "trl", "trl-batches", "trl-rollouts", "trl-step")
+_PEER_TOOLS = ("lm-eval", "minicons", "openvino", "ctranslate2")
+_PEER_TOOLS += ("trl", "trl-batches", "trl-rollouts", "trl-step")
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,10 @@ class Worker(_Child):
     With another `clone`, both the tool and seqtool are that folder's.
     """
 
+    streams = 1  # how many batches the tool runs at once
+
     def __init__(self, tool: str, *, clone: Path = ROOT, **settings: Any) -> None:
-        python = PEERS_PYTHON if tool in _PEER_TOOLS else Path(sys.executable)
-        if not python.exists():
-            raise SystemExit(f"{tool} needs the peers' environment. Run `make peers`.")
-        command = [str(python), "-m", "scripts.bench.worker", tool]
+        command = [_python_of(tool), "-m", "scripts.bench.worker", tool]
         super().__init__(tool, command, talks=True, clone=clone)
         self.call("__init__", **settings)
 
@@ -105,6 +105,19 @@ class Worker(_Child):
         if self._process.returncode is None:
             self._process.kill()
             self._process.wait()
+
+
+def _python_of(tool: str) -> str:
+    if tool not in _PEER_TOOLS:
+        return sys.executable
+    if not PEERS_PYTHON.exists():
+        raise SystemExit(f"{tool} needs the peers' environment. Run `make peers`.")
+    return str(PEERS_PYTHON)
+
+
+def convert_model(engine: str, model: str, folder: Path) -> None:
+    command = [_python_of(engine), "-m", "scripts.bench.convert", engine, model, str(folder)]
+    _Child(f"Converting {model} for {engine}", command).finish()
 
 
 def save_random_models(folder: Path, names: list[str]) -> None:

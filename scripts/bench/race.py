@@ -1,21 +1,28 @@
-"""One workload's race: heats choose the peers' batch sizes, then the timed runs alternate."""
+"""One workload's race: heats choose the peers and their batch sizes, then timed runs alternate."""
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from scripts.bench.markdown import progress
+from scripts.bench.peers import ENGINES
 from scripts.bench.processes import Worker
 from scripts.bench.records import Record, Request, length, requests_of, sorted_batches
+
+FAR_BEHIND = 10  # A peer that takes this many times seqtool's time runs only once.
+_HOPELESS = 1.5  # A peer that takes this many times a finalist's time tries no larger batch.
+_TIE = 1.1  # Heats cannot tell apart peers that are this close, so all of those are timed in full.
+_FULL_BATCH = 1000  # With this many tokens in a batch, a CPU gains nothing from more.
 
 
 @dataclass(frozen=True)
 class Rules:
     repeats: int
     batch_sizes: Sequence[int]
-    finalists: int  # how many of the heats' fastest peers run the whole workload
+    finalists: int  # how many of the heats' fastest peers run the whole workload, at least
     heat_tokens: int = 800  # the least that a heat runs
     tolerance: float = 1e-4  # on a request's log-prob, for each of its targets
 
@@ -28,14 +35,30 @@ class Entry:
     heats: dict[int, float] = field(default_factory=dict)  # batch size -> projected seconds
     seconds: list[float] = field(default_factory=list)
     gap: float = 0.0  # the largest difference from seqtool, a target
+    admitted: bool = True
 
     @property
     def batch_size(self) -> int:
         return min(self.heats, key=self.heats.__getitem__)
 
     @property
+    def projected(self) -> float:
+        return min(self.heats.values())
+
+    @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+    def check(
+        self, requests: list[Request], scores: list[float], expected: list[float], tolerance: float
+    ) -> None:
+        """An engine that disagrees leaves the race. Any other tool ends the benchmark."""
+        if self.tool in ENGINES:
+            gap = max(_gaps(requests, scores, expected))
+            self.admitted = self.admitted and gap <= tolerance
+        else:
+            gap = check_scores(self.tool, requests, scores, expected, tolerance)
+        self.gap = max(self.gap, gap)
 
 
 @dataclass
@@ -54,16 +77,17 @@ class Result:
 
     @property
     def fastest_peer(self) -> Entry | None:
-        return min((p for p in self.peers if p.seconds), key=lambda p: p.median, default=None)
+        timed = [peer for peer in self.peers if peer.seconds and peer.admitted]
+        return min(timed, key=lambda peer: peer.median, default=None)
 
 
 def check_scores(
     tool: str, requests: list[Request], scores: list[float], expected: list[float], tolerance: float
 ) -> float:
     """The largest difference a target. One above the tolerance ends the benchmark."""
-    gaps = [abs(a - b) / len(r[1]) for r, a, b in zip(requests, scores, expected, strict=True)]
+    gaps = _gaps(requests, scores, expected)
     for index, gap in enumerate(gaps):
-        if not gap <= tolerance:
+        if gap > tolerance:
             raise SystemExit(
                 f"Scores differ: {tool} gives {scores[index]} and seqtool {expected[index]}, over "
                 f"{len(requests[index][1])} targets. At most {tolerance} a target is allowed."
@@ -71,64 +95,119 @@ def check_scores(
     return max(gaps)
 
 
+def _gaps(requests: list[Request], scores: list[float], expected: list[float]) -> list[float]:
+    gaps = []
+    for (_, targets), score, expected_score in zip(requests, scores, expected, strict=True):
+        gap = abs(score - expected_score) / len(targets)
+        gaps.append(math.inf if math.isnan(gap) else gap)
+    return gaps
+
+
 def warm_up(worker: Worker) -> None:
     record: Record = {"prompt_ids": [1], "completion_ids": [list(range(2, 130))]}
-    worker.call(
-        "score", records=[record], **({} if worker.name == "seqtool" else {"batch_size": 1})
-    )
+    settings = {} if worker.name == "seqtool" else {"batch_size": 1}
+    worker.call("score", records=[record] * worker.streams, **settings)
 
 
-def race(records: list[Record], seqtool: Worker, peers: list[Worker], rules: Rules) -> Result:
+def race(
+    model: str,
+    records: list[Record],
+    seqtool: Worker,
+    peers: list[Worker],
+    floor: Worker,
+    rules: Rules,
+) -> Result:
     requests = requests_of(records)
-    needed, _ = seqtool.call("multiply_adds", records=records)
-    rates = [seqtool.call("matmul_rate")[0]]
+    needed, _ = floor.call("multiply_adds", model=model, records=records)
+    rates = [floor.call("matmul_rate")[0]]
     scores, seconds = seqtool.call("score", records=records)
     ours = Entry("seqtool", seconds=[seconds])
-    entries = {peer: _heats(peer, requests, scores, rules) for peer in peers}
-    finalists = sorted(peers, key=lambda peer: min(entries[peer].heats.values()))[: rules.finalists]
+    entries = _heats(peers, requests, scores, rules)
+    finalists = _finalists(entries, ours, rules)
 
     def run(worker: Worker, entry: Entry, **settings: int) -> None:
         measured, seconds = worker.call("score", records=records, **settings)
         entry.seconds.append(seconds)
-        gap = check_scores(entry.tool, requests, measured, scores, rules.tolerance)
-        entry.gap = max(entry.gap, gap)
+        entry.check(requests, measured, scores, rules.tolerance)
         progress(f"{entry.tool}: {seconds:.2f} s")
 
     for repeat in range(rules.repeats):
         if repeat:
-            rates.append(seqtool.call("matmul_rate")[0])
+            rates.append(floor.call("matmul_rate")[0])
             run(seqtool, ours)
         for peer in finalists:
-            run(peer, entries[peer], batch_size=entries[peer].batch_size)
+            entry = entries[peer]
+            if not entry.seconds or entry.median < FAR_BEHIND * ours.median:
+                run(peer, entry, batch_size=entry.batch_size)
+        if not all(entries[peer].admitted for peer in finalists):
+            finalists = _finalists(entries, ours, rules)
     return Result(requests, scores, ours, list(entries.values()), needed, rates)
 
 
-def _heats(peer: Worker, requests: list[Request], scores: list[float], rules: Rules) -> Entry:
-    """Try each batch size on a sample, until one is slower than the one before.
+def _ranking(entries: dict[Worker, Entry]) -> list[Worker]:
+    """The admitted peers, fastest first."""
+    admitted = [peer for peer, entry in entries.items() if entry.admitted]
+    return sorted(admitted, key=lambda peer: entries[peer].projected)
 
-    The sample's time is scaled to the workload by padded tokens, so padding counts in full.
-    """
-    entry = Entry(peer.name)
+
+def _finalists(entries: dict[Worker, Entry], ours: Entry, rules: Rules) -> list[Worker]:
+    ranking = _ranking(entries)
+    finalists = ranking[: rules.finalists]
+    for peer in ranking[rules.finalists :]:
+        projected = entries[peer].projected
+        is_tied = projected <= _TIE * entries[ranking[0]].projected
+        if is_tied and projected < FAR_BEHIND * ours.median:
+            finalists.append(peer)
+    return finalists
+
+
+def _heats(
+    peers: list[Worker], requests: list[Request], scores: list[float], rules: Rules
+) -> dict[Worker, Entry]:
+    """Try the batch sizes in turn. A peer goes on while it gains, and could still be a finalist."""
+    entries = {peer: Entry(peer.name) for peer in peers}
+    contenders = peers
     for size in sorted({min(size, len(requests)) for size in rules.batch_sizes}):
         batches = sorted_batches(requests, size)
-        sample: list[list[int]] = []
-        middle = (len(batches) - 1) // 2
-        for number in sorted(range(len(batches)), key=lambda number: abs(number - middle)):
-            if _padded(requests, sample) < rules.heat_tokens:
-                sample.append(batches[number])
-        indices = [index for batch in sample for index in batch]
-        chosen = [requests[index] for index in indices]
-        records = [{"prompt_ids": context, "completion_ids": [ids]} for context, ids in chosen]
-        measured, seconds = peer.call("score", records=records, batch_size=size)
-        gap = check_scores(
-            peer.name, chosen, measured, [scores[i] for i in indices], rules.tolerance
-        )
-        entry.gap = max(entry.gap, gap)
-        entry.heats[size] = seconds * _padded(requests, batches) / _padded(requests, sample)
-        progress(f"{peer.name}, heat at batch size {size}: {entry.heats[size]:.2f} s projected")
-        if entry.batch_size != size:
+        for peer in contenders:
+            _heat(peer, entries[peer], requests, scores, size, rules)
+        ranking = _ranking(entries)
+        if not ranking or _padded(requests, batches) >= _FULL_BATCH * len(batches):
             break
-    return entry
+        last_finalist = ranking[: rules.finalists][-1]
+        limit = _HOPELESS * entries[last_finalist].projected
+        contenders = []
+        for peer in ranking:
+            if entries[peer].batch_size == size and entries[peer].projected <= limit:
+                contenders.append(peer)
+    return entries
+
+
+def _heat(
+    peer: Worker,
+    entry: Entry,
+    requests: list[Request],
+    scores: list[float],
+    size: int,
+    rules: Rules,
+) -> None:
+    """Time the middle batches, and scale by padded tokens, so that padding counts in full."""
+    batches = sorted_batches(requests, size)
+    sample: list[list[int]] = []
+    middle = (len(batches) - 1) // 2
+    for number in sorted(range(len(batches)), key=lambda number: abs(number - middle)):
+        leaves_a_stream_idle = len(sample) % peer.streams != 0
+        if _padded(requests, sample) < rules.heat_tokens or leaves_a_stream_idle:
+            sample.append(batches[number])
+    indices = [index for batch in sample for index in batch]
+    chosen = [requests[index] for index in indices]
+    records = [{"prompt_ids": context, "completion_ids": [ids]} for context, ids in chosen]
+    if peer.name.startswith("openvino"):  # It builds kernels and buffers for each new shape.
+        peer.call("score", records=records, batch_size=size)
+    measured, seconds = peer.call("score", records=records, batch_size=size)
+    entry.check(chosen, measured, [scores[index] for index in indices], rules.tolerance)
+    entry.heats[size] = seconds * _padded(requests, batches) / _padded(requests, sample)
+    progress(f"{peer.name}, heat at batch size {size}: {entry.heats[size]:.2f} s projected")
 
 
 def _padded(requests: list[Request], batches: list[list[int]]) -> int:

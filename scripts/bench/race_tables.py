@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scripts.bench.markdown import paragraph, spread, table
+from scripts.bench.markdown import paragraph, progress, spread, table
 from scripts.bench.race import Entry, Result
 from scripts.bench.records import length
 
@@ -24,6 +24,11 @@ def print_races(model: str, results: dict[str, Result]) -> None:
         table([*header, "Largest score gap a token"], rows)
 
 
+def report_progress(workload: str, result: Result) -> None:
+    """Show a workload's row at once, as the model's table waits for the last workload."""
+    progress(" | ".join([workload, *_headline(result)]))
+
+
 def _headline(result: Result) -> list[str]:
     ours = result.seqtool
     tokens = sum(map(length, result.requests))
@@ -37,4 +42,5 @@ def _headline(result: Result) -> list[str]:
 
 def _peer(peer: Entry) -> list[str]:
     heats = ", ".join(f"{size}: {seconds:.2f}" for size, seconds in peer.heats.items())
-    return [peer.tool, heats, spread(peer.seconds) if peer.seconds else "-", f"{peer.gap:.0e}"]
+    measured = spread(peer.seconds) if peer.seconds else "-"
+    return [peer.tool, heats, measured if peer.admitted else "not admitted", f"{peer.gap:.0e}"]

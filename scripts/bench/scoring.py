@@ -1,18 +1,21 @@
-"""`make bench`: seqtool's scoring beside a plain transformers loop, lm-eval and minicons.
+"""`make bench`: seqtool's scoring beside transformers, lm-eval, minicons and inference engines.
 
 Every tool gets the same token ids, fp32 weights and threads, in a process of its own that loads
 the model once. Heats on a sample choose each peer's batch size. Then seqtool and the fastest peer
 (or more, with --finalists) take turns on the whole workload. Every run's scores are checked.
+The engines are OpenVINO and CTranslate2. Each part prints its table as soon as it ends.
 
     python -m scripts.bench.scoring --data DATA --tools seqtool --parts speed   # needs no peer
 
-The hybrids part races two random models with recurrent layers: ARC-Easy against lm-eval, DPO
-against TRL, and text without shared prefixes against the release in the folder --earlier.
+The hybrids part runs only when --parts names it. It races two random models with recurrent layers:
+ARC-Easy against lm-eval, DPO against TRL, and text without shared prefixes against the release in
+the folder --earlier.
 """
 
 from __future__ import annotations
 
 import argparse
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,14 +24,15 @@ from scripts.bench.host import host
 from scripts.bench.hybrids import HYBRIDS, RACES, hybrids
 from scripts.bench.inputs import MODELS, count, make_parser
 from scripts.bench.markdown import machine, paragraph, progress, table
+from scripts.bench.peers import ENGINES, PYTORCH_PEERS, Peers
 from scripts.bench.processes import Worker, set_threads
-from scripts.bench.race import Result, Rules, check_scores, race, warm_up
-from scripts.bench.race_tables import print_races
+from scripts.bench.race import Entry, Result, Rules, check_scores, race, warm_up
+from scripts.bench.race_tables import print_races, report_progress
 from scripts.bench.records import Record, length, requests_of
 from scripts.bench.tasks import ITEMS, race_arc_easy
 from scripts.bench.workloads import WORKLOADS, PublicText, build, describe, window
 
-TOOLS = ("seqtool", "transformers", "lm-eval", "minicons")
+TOOLS = ("seqtool", *PYTORCH_PEERS, *ENGINES)
 PARTS = ("speed", "commands", "memory", "tasks", "hybrids", "host")
 
 
@@ -38,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     choices |= {"hybrids": HYBRIDS, "races": RACES}
     for name, known in choices.items():
         parser.add_argument(f"--{name}", nargs="+", choices=list(known), default=list(known))
+    parser.set_defaults(parts=[part for part in PARTS if part != "hybrids"])
     parser.add_argument("--repeats", type=count, default=3)
     parser.add_argument("--batch-sizes", type=count, nargs="+", default=[1, 4, 8])
     parser.add_argument("--finalists", type=count, default=1, help="peers timed in full")
@@ -62,8 +67,9 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def speed(name: str, arguments: argparse.Namespace, rules: Rules) -> None:
-    source = PublicText(arguments.data, MODELS[name])
+def speed(name: str, arguments: argparse.Namespace, peers: Peers, rules: Rules) -> None:
+    model = MODELS[name]
+    source = PublicText(arguments.data, model)
     workloads, results = {}, {}
     for workload in arguments.workloads:
         source.rewind()
@@ -73,42 +79,49 @@ def speed(name: str, arguments: argparse.Namespace, rules: Rules) -> None:
     if not workloads:
         return
     with ExitStack() as stack:
-        tools = ["seqtool", *arguments.peers]
-        workers = [stack.enter_context(Worker(tool, model=MODELS[name])) for tool in tools]
-        for worker in workers:
+        floor = stack.enter_context(Worker("floor"))
+        seqtool = stack.enter_context(Worker("seqtool", model=model))
+        workers = [stack.enter_context(peers.start(tool, model)) for tool in arguments.peers]
+        for worker in [seqtool, *workers]:
             warm_up(worker)
         for workload, records in workloads.items():
             progress(f"{name}, {workload}")
-            results[workload] = race(records, workers[0], workers[1:], rules)
+            results[workload] = race(model, records, seqtool, workers, floor, rules)
+            report_progress(workload, results[workload])
     print_races(name, results)
     if "commands" in arguments.parts:  # start-up is the same for all, so one workload shows it
         workload = "docs" if "docs" in workloads else next(iter(workloads))
-        commands(MODELS[name], workload, workloads[workload], results[workload], rules)
+        commands(model, workload, workloads[workload], results[workload], peers, rules)
 
 
-def commands(model: str, name: str, records: list[Record], result: Result, rules: Rules) -> None:
+def commands(
+    model: str, name: str, records: list[Record], result: Result, peers: Peers, rules: Rules
+) -> None:
     runs = [(result.seqtool, *seqtool_command(model, records))]
     for peer in result.peers:
-        if peer.seconds:
-            runs.append((peer, *peer_command(peer.tool, model, records, peer.batch_size)))
-    for entry, scores, _ in runs:
+        if peer.seconds and peer.admitted:
+            runs.append((peer, *peer_command(peers, peer.tool, model, records, peer.batch_size)))
+    rows = []
+    for entry, scores, usage in runs:
         check_scores(entry.tool, result.requests, scores, result.scores, rules.tolerance)
-    table(
-        [f"One run of {name}", "Engine, s", "Whole command, s", "Peak RSS, GB"],
-        [[e.tool, f"{e.median:.2f}", f"{u.seconds:.2f}", f"{u.peak_gb:.2f}"] for e, _, u in runs],
-    )
+        figures = (entry.median, usage.seconds, usage.peak_gb)
+        rows.append([entry.tool, *(f"{figure:.2f}" for figure in figures)])
+    table([f"One run of {name}", "Engine, s", "Whole command, s", "Peak RSS, GB"], rows)
 
 
-def memory(arguments: argparse.Namespace, rules: Rules) -> None:
+def memory(arguments: argparse.Namespace, peers: Peers, rules: Rules) -> None:
     model, tokens = MODELS["SmolLM2-135M"], arguments.document_tokens
     records = [window(PublicText(arguments.data, model), tokens)]
     expected, ours = seqtool_command(model, records, f"protocol.window={tokens}")
     rows = [["seqtool", f"{ours.peak_gb:.2f}", "-", f"{ours.seconds:.1f}"]]
     for peer in arguments.peers:
-        progress(f"memory, {peer}")
-        scores, usage = peer_command(peer, model, records, 1)
-        check_scores(peer, requests_of(records), scores, expected, rules.tolerance)
-        share = f"{ours.peak_gb / usage.peak_gb:.0%}"
+        if peer == "openvino-streams":  # One row takes one stream.
+            continue
+        scores, usage = peer_command(peers, peer, model, records, 1)
+        progress(f"memory, {peer}: {usage.peak_gb:.2f} GB, and seqtool {ours.peak_gb:.2f} GB")
+        entry = Entry(peer)
+        entry.check(requests_of(records), scores, expected, rules.tolerance)
+        share = f"{ours.peak_gb / usage.peak_gb:.0%}" if entry.admitted else "not admitted"
         rows.append([peer, f"{usage.peak_gb:.2f}", share, f"{usage.seconds:.1f}"])
     paragraph(f"### One {tokens:,}-token document in one window, SmolLM2-135M")
     table(["Tool", "Peak RSS, GB", "seqtool's share of it", "Whole command, s"], rows)
@@ -118,17 +131,16 @@ def main() -> None:
     arguments = parse_arguments()
     set_threads(arguments.threads)
     rules = Rules(arguments.repeats, arguments.batch_sizes, arguments.finalists)
-    paragraph(
-        f"{machine(arguments.threads)}; fp32; timed runs: {rules.repeats}. seqtool's worker sets "
-        "glibc's allocator as its command line does; the peers keep the default."
-    )
-    if "speed" in arguments.parts:
-        rows = [[name, describe(name, arguments.scale)] for name in arguments.workloads]
-        table(["Workload", "Records"], rows)
-        for name in arguments.models:
-            speed(name, arguments, rules)
-    if "memory" in arguments.parts:
-        memory(arguments, rules)
+    paragraph(f"{machine(arguments.threads)}; fp32; timed runs: {rules.repeats}.")
+    with tempfile.TemporaryDirectory() as folder:
+        peers = Peers(Path(folder), arguments.threads)
+        if "speed" in arguments.parts:
+            rows = [[name, describe(name, arguments.scale)] for name in arguments.workloads]
+            table(["Workload", "Records"], rows)
+            for name in arguments.models:
+                speed(name, arguments, peers, rules)
+        if "memory" in arguments.parts:
+            memory(arguments, peers, rules)
     if "tasks" in arguments.parts and "lm-eval" in arguments.peers:
         paragraph("### ARC-Easy, SmolLM2-135M")
         model = MODELS["SmolLM2-135M"]

@@ -14,6 +14,7 @@ from typing import Any
 from scripts.bench.inputs import fetch_model, public_file, read_jsonl, write_jsonl
 from scripts.bench.markdown import progress, spread, table
 from scripts.bench.processes import Worker
+from scripts.bench.race import FAR_BEHIND
 
 ITEMS = {0: 100, 5: 32}  # by the number of fixed shots
 _POOL = 10
@@ -47,6 +48,8 @@ def _race(ours: Worker, peer: Worker, job: dict[str, Any], repeats: int) -> list
     heats = {}
     for size in _BATCH_SIZES:
         _, heats[size] = peer.call("arc_easy", **heat, batch_size=size)
+        if heats[size] > min(heats.values()):
+            break
         if size >= _CHOICES * heat["items"]:  # A larger size would run the same single batch.
             break
     progress(f"ARC-Easy with {job['shots']} shots, lm-eval's heats: {heats}")
@@ -56,8 +59,9 @@ def _race(ours: Worker, peer: Worker, job: dict[str, Any], repeats: int) -> list
     for _ in range(repeats):
         scores, seconds = ours.call("arc_easy", **job)
         our_times.append(seconds)
-        expected, seconds = peer.call("arc_easy", **job, batch_size=best)
-        peer_times.append(seconds)
+        if not peer_times or min(peer_times) < FAR_BEHIND * statistics.median(our_times):
+            expected, seconds = peer.call("arc_easy", **job, batch_size=best)
+            peer_times.append(seconds)
         for a, b in zip(scores, expected, strict=True):
             if not abs(a - b) <= _TOLERANCE:
                 raise SystemExit(f"A choice's log-prob is {a}, and lm-eval's is {b}.")

@@ -3,7 +3,7 @@
 sft, dpo  Steps on hh pairs with SmolLM2-135M. seqtool and TRL take the same steps on the same
           batches, and their losses are checked equal. TRL tries its micro-batch sizes until one is
           slower than the one before, and its best run counts. With --repeats the two then take
-          turns. Every run has a fresh process, for its peak RSS.
+          turns. Every run has a fresh process, for its peak RSS. The floor counts no recomputation.
 rollouts  The time of forward and backward on 8 rollouts after one prompt, by Scorer.log_probs.
 distill   The peak RSS of a step of distillation on 4,096 tokens.
 qlora     The peak RSS of a step of LoRA on a random model of 220M weights in fp32, int8 and nf4.
@@ -19,10 +19,12 @@ import statistics
 from scripts.bench.distillation import compare_distillation
 from scripts.bench.inputs import count, hh_pairs, make_parser
 from scripts.bench.markdown import machine, paragraph, progress, spread, table
-from scripts.bench.processes import set_threads
+from scripts.bench.processes import Worker, set_threads
 from scripts.bench.qlora import compare_qlora
 from scripts.bench.rollouts import compare_rollouts
 from scripts.bench.trainers import LOSS_TOLERANCE, MODEL, OBJECTIVES, Recipe, Run, train
+from scripts.bench.training_floor import TrainingFloor
+from scripts.bench.workloads import PublicText
 
 PARTS = (*OBJECTIVES, "rollouts", "distill", "qlora")
 TOOLS = ("seqtool", "trl")
@@ -30,11 +32,19 @@ RATES = {"sft": 2e-5, "dpo": 1e-6}  # both tools' defaults
 
 
 def race_trainers(
-    model: str, recipe: Recipe, pairs: list[dict[str, str]], micro_batches: list[int], repeats: int
+    model: str,
+    recipe: Recipe,
+    pairs: list[dict[str, str]],
+    micro_batches: list[int],
+    repeats: int,
+    floor: TrainingFloor | None = None,
 ) -> None:
     """Print a table of seqtool's runs and TRL's. Without `micro_batches`, TRL does not run."""
+    floor_seconds = []
 
     def run(tool: str, **options: int) -> Run:
+        if floor:
+            floor_seconds.append(floor.measure())
         trained = train(tool, recipe, pairs, model, **options)
         progress(f"{recipe.objective}, {tool} {options or ''}: {trained.seconds:.1f} s")
         return trained
@@ -56,7 +66,13 @@ def race_trainers(
         f"TRL, micro-batch {size}": runs for size, runs in peer_runs.items()
     }
     header = ["Tool", "Time, s", "seqtool's speed-up", "Whole process, s", "Peak RSS, GB", "Losses"]
-    table(header, [[name, *_cells(runs, ours)] for name, runs in named.items()])
+    rows = [[name, *_cells(runs, ours)] for name, runs in named.items()]
+    if floor:
+        header.insert(2, "Share of the floor")
+        for row, runs in zip(rows, named.values(), strict=True):
+            seconds = statistics.median(timed.seconds for timed in runs)
+            row.insert(2, f"{statistics.median(floor_seconds) / seconds:.0%}")
+    table(header, rows)
     for name, runs in named.items():
         for peer_run in runs:
             both = zip(peer_run.losses, ours[0].losses, strict=True)
@@ -89,10 +105,18 @@ def compare_trainers(objectives: list[str], arguments: argparse.Namespace) -> No
         "process adds start-up, and for seqtool saving the model."
     )
     micro_batches = arguments.micro_batches if "trl" in arguments.tools else []
-    for objective in objectives:
-        paragraph(f"### {objective.upper()}")
-        recipe = Recipe(objective, size, steps, RATES[objective], arguments.checkpointing)
-        race_trainers(MODEL, recipe, pairs, micro_batches, arguments.repeats or 1)
+    source = PublicText(arguments.data, MODEL)
+    with Worker("floor") as worker:
+        for objective in objectives:
+            paragraph(f"### {objective.upper()}")
+            recipe = Recipe(objective, size, steps, RATES[objective], arguments.checkpointing)
+            floor = TrainingFloor(worker, MODEL, recipe, source)
+            race_trainers(MODEL, recipe, pairs, micro_batches, arguments.repeats or 1, floor)
+            paragraph(
+                f"The floor is {2 * floor.multiply_adds / 1e9:,.0f} GFLOP at "
+                f"{2 * statistics.median(floor.rates) / 1e9:,.0f} GFLOP/s, the median of the "
+                "matmul rates measured before each run."
+            )
 
 
 def main() -> None:
@@ -106,8 +130,8 @@ def main() -> None:
     parser.add_argument(
         "--checkpointing",
         action=argparse.BooleanOptionalAction,
-        default=True,
-        help="of activations, in both tools; on, as in TRL",
+        default=False,
+        help="of activations, in both tools; off, which is faster for both",
     )
     arguments = parser.parse_args()
     size = arguments.batch_size

@@ -12,7 +12,7 @@ from importlib import import_module
 def serve(name: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what libraries print must not mix with the answers
-    if name.startswith("seqtool"):
+    if name.startswith("seqtool-"):  # These stand for commands. "seqtool" is the Python API.
         from seqtool.cli.process import prepare_process
 
         prepare_process()  # as seqtool's command line does, before torch is imported

@@ -73,6 +73,7 @@ class PublicText:
         self._tokenizer = Tokenizer.from_file(str(files / "tokenizer.json"))
         config = json.loads((files / "config.json").read_text())
         self._start = config["bos_token_id"]
+        self.end = config["eos_token_id"]
         self.context = config.get("n_positions") or config["max_position_embeddings"]
         text = public_file(folder, "wiki.test.raw").read_text(encoding="utf-8")
         self._stream = self._ids(text[:200_000])

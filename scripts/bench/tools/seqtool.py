@@ -1,9 +1,8 @@
-"""seqtool's Scorer, with its default settings."""
+"""seqtool's Scorer, with its default settings, in a process that nothing has tuned."""
 
 from __future__ import annotations
 
-from scripts.bench.floor import matmul_rate, multiply_adds
-from scripts.bench.records import Record, logprobs_of, requests_of
+from scripts.bench.records import Record, logprobs_of
 from seqtool import Scorer
 
 
@@ -13,9 +12,3 @@ class Tool:
 
     def score(self, records: list[Record]) -> list[float]:
         return logprobs_of(self._scorer.score(records))
-
-    def multiply_adds(self, records: list[Record]) -> int:
-        return multiply_adds(self._scorer.model, requests_of(records))
-
-    def matmul_rate(self) -> float:
-        return matmul_rate(self._scorer.model.device, self._scorer.model.dtype)
