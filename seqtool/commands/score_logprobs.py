@@ -18,6 +18,7 @@ from seqtool.prepare.inputs import resolve_inputs
 from seqtool.prepare.job import Job
 from seqtool.prepare.scoring import ScoringRun
 from seqtool.prepare.scoring_folder import ScoringFolder
+from seqtool.prepare.stored_tables import refuse_unstored_table, write_from_stored_scores
 from seqtool.report.console.render import print_report
 from seqtool.report.pages.render import write_page
 from seqtool.report.score_logprobs import score_report
@@ -57,7 +58,8 @@ def run(config: Config, job: Job) -> int:
 
     with scoring.lock_folder(folder, inputs, world) as stored:
         attempt = identify_early(inputs, folder, stored, world, computation=computation)
-        scoring_run = scoring.prepare_scoring(attempt, folder, job)
+        refuse_unstored_table(attempt, world)
+        scoring_run = write_from_stored_scores(scoring.prepare_scoring(attempt, folder, job))
         record = scoring.reuse_finished_run(scoring_run)
         if record is None:
             record = _score(scoring_run)

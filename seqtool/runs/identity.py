@@ -18,6 +18,9 @@ Settings = dict[str, Any]  # by the names that a user knows them by
 # Records and journals store the models' settings in this order, whenever each becomes known.
 _MODEL_KEYS = ("model", "model.tokenizer", "precision", "seed", "reference", "reference.precision")
 _LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
+# A finished run of score-logprobs may change these, since its stored scores give the new files.
+TABLE_KEYS = ("output.table", "output.unit", "output.keep")
+WORD_RULE = "output.unit=word"
 # A user cannot set these, so a message says what they are.
 _EXPLAINED = {
     "text_is_cut": "cutting long texts instead of splitting them into windows, which is on once "
@@ -40,6 +43,7 @@ class Comparison:
     changes: list[Change]
     corrected: list[str]  # Only a corrected default has changed these settings.
     asks_for_more: bool  # It trains for longer, or has a file setting that the stored run lacked.
+    asks_for_other_table: bool = False  # All that it asks for beyond that run is in TABLE_KEYS.
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ class RunIdentity:
         before, corrected = migrate_settings(stored.settings, current, self.derived)
         if not self.is_complete:
             current = before | current
+        if self.command == Command.SCORE_LOGPROBS and stored.record is not None:
+            return self._compare_finished_scores(before, current, corrected)
         changes = changed_settings(before, current)
         if self.command == Command.TRAIN:
             # A longer run continues the stored one. It may have a longer decay, which train checks
@@ -112,6 +118,17 @@ class RunIdentity:
             changes += self._changed_order(stored)
         asks_for_more = bool(changed_keys(before, current | self.files))
         return Comparison(changes, corrected, asks_for_more)
+
+    def _compare_finished_scores(
+        self, before: Settings, current: Settings, corrected: list[str]
+    ) -> Comparison:
+        """Compare with a finished run of score-logprobs, in which another table is no change."""
+        free = (*TABLE_KEYS, WORD_RULE)
+        changes = [change for change in changed_settings(before, current) if change.key not in free]
+        more = set(changed_keys(before, current | self.files)) - {WORD_RULE}
+        if self.files["output.table"] is None and self.files["output.unit"] is None:
+            more -= {"output.table", "output.unit"}  # The stored run has all that is asked for.
+        return Comparison(changes, corrected, bool(more), bool(more) and more <= set(TABLE_KEYS))
 
     def _changed_order(self, stored: StoredRun) -> list[Change]:
         """The order of the data sets decides which records a training step gets."""

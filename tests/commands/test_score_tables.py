@@ -128,8 +128,7 @@ def test_a_table_is_guarded_and_goes_with_its_run(tmp_path, score):
     for key in ("output.table", "output.omit_tokens"):
         del record["provenance"]["settings"][key]
     (out / "run.json").write_text(json.dumps(record, indent=2))
-    for setting in ("output.table=csv", "output.omit_tokens=true"):
-        assert setting.partition("=")[0] in score(setting, code=2).stderr
+    assert "output.omit_tokens" in score("output.omit_tokens=true", code=2).stderr
     assert "had finished" in score().stderr
 
 
