@@ -51,12 +51,13 @@ run_every_subcommand() (
   test "$(seqtool -sc query=zsh 'seqtool train model=pyt')" = model=pythia-70m
   seqtool collate-check +data=sample-chat model=smollm2-135m-instruct output.dir=checked
   seqtool score-logprobs model=pythia-70m 'data.text=One, two, three.' output.table=parquet output.dir=scored
+  seqtool select scored --by loss --lowest 1 --output selected.jsonl
   seqtool eval-tasks model=pythia-70m task=sample-quiz data.limit=4 output.dir=quizzed
   seqtool train -cn small train.steps=1 train.lora.rank=2 'logger=[tensorboard,wandb]' output.dir=trained
   seqtool export model=trained/checkpoints/step-000001 export.merge=true export.dtype=bf16 output.dir=release
   seqtool eval-ppl -m -cn small model=pythia-70m,./release output.dir=sweep
   python -m seqtool compare sweep
-  for file in {checked,quizzed,trained,sweep/1}/report.html scored/scores.{jsonl,parquet} release/model.safetensors; do
+  for file in {checked,quizzed,trained,sweep/1}/report.html scored/scores.{jsonl,parquet} selected.jsonl release/model.safetensors; do
     test -s "$file" || { echo "$1: $file is missing or empty." >&2 && exit 1; }
   done
 )

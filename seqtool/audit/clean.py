@@ -5,33 +5,22 @@ Only a whole audit knows which those are, so the data is read once more to write
 
 from __future__ import annotations
 
-import codecs
-import json
-import os
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from seqtool.audit.rules import OF_BATCHES, RuleSet
 from seqtool.audit.tally import Tally
 from seqtool.config import DataConfig
-from seqtool.data.cells import TableCells, spells_messages
-from seqtool.data.columns import ColumnMap
+from seqtool.data.copies import Copier, write_image_note
 from seqtool.data.loader import Loader
-from seqtool.data.readers.formats import format_of
-from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.reading import read_originals
 from seqtool.data.readers.streams import too_large
-from seqtool.errors import BadRecord, ConfigError, DataError, RunError
+from seqtool.errors import RunError
 from seqtool.runs.outputs import Checksums, CleanFiles, delete_or_rename
 from seqtool.runtime.files import atomic_write, json_line
 from seqtool.types import Progress, Row
-
-_FIRST_ROWS = 100
-_MAY_HOLD_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 
 
 @dataclass
@@ -48,14 +37,12 @@ class Cleaned:
 
 def check_writable(data: DataConfig) -> None:
     """Refuse before the audit what JSONL cannot hold."""
-    if not needs_datasets(data):
-        for file in data_files(data):
-            if format_of(file, data) == "shards":
-                raise ConfigError(
-                    f"check.write_clean writes JSONL, and {file} is a WebDataset shard."
-                )
-    for row, _ in islice(read_originals(data), _FIRST_ROWS):
-        _as_line(row, row.fields)  # This raises for binary data.
+    _copier(data).check()
+
+
+def _copier(data: DataConfig) -> Copier:
+    advice = "Filter the source by the `rows` of check.json instead."
+    return Copier(data, "check.write_clean", advice)
 
 
 def check_findings(tallies: Iterable[Tally], rules: RuleSet) -> None:
@@ -83,16 +70,14 @@ def write_clean(
     """
     data = loader.data
     details_by_rule = tally.details()
-    columns = ColumnMap(data.columns)
+    copier = _copier(data)
     cleaned = Cleaned(data, files)
     folders: set[Path] = set()
-    # As ASCII, the file is not misread under the data.encoding that its source needs.
-    in_ascii = codecs.lookup(data.encoding or "utf-8").name not in ("utf-8", "utf-8-sig")
     with atomic_write(files.clean, "wb") as clean, atomic_write(files.left_out) as left_out:
         for row, text in read_originals(data):
             why = _reasons_to_leave_out(row, details_by_rule)
             if not why:
-                line = _clean_line(row, text, columns, in_ascii)
+                line = copier.line(row, text)
                 if len(line) <= data.max_record_bytes:
                     clean.write(line + b"\n")
                     cleaned.kept += 1
@@ -100,7 +85,7 @@ def write_clean(
                 else:
                     why = {"bad-record": f"as JSON, {too_large(data.max_record_bytes)}"}
             if why:
-                _leave_out(left_out, row, text, why)
+                _leave_out(left_out, copier, row, text, why)
                 cleaned.left_out += 1
                 if row.error is not None and text is None:
                     cleaned.not_copied += 1
@@ -115,7 +100,7 @@ def write_clean(
             delete_or_rename(file, earlier)
         if tally.counts["image_sequences"] or tally.counts["regions"]:
             cleaned.image_folders = {folder.resolve() for folder in folders}
-        _write_image_note(files, cleaned.image_folders)
+        write_image_note(files.clean, cleaned.image_folders)
     return cleaned
 
 
@@ -132,69 +117,9 @@ def _reasons_to_leave_out(row: Row, details_by_rule: dict[str, dict[int, str]]) 
     return reasons
 
 
-def _clean_line(row: Row, text: bytes | None, columns: ColumnMap, in_ascii: bool) -> bytes:
-    """Return the row as a line of JSON, which is its original `text` wherever that will do."""
-    if text and b"\n" not in text and not in_ascii:
-        return text
-    return _as_line(row, _with_parsed_messages(row, columns), in_ascii)
-
-
-def _write_image_note(files: CleanFiles, image_folders: set[Path]) -> None:
-    """Note the folder that relative image paths start from, if that is one other folder."""
-    if len(image_folders) != 1:
-        return
-    (folder,) = image_folders
-    if folder != files.clean.parent.resolve():
-        with atomic_write(files.images, "wb") as note:
-            note.write(os.fsencode(folder) + b"\n")
-
-
-def _with_parsed_messages(row: Row, columns: ColumnMap) -> dict[str, Any]:
-    """Return the row's fields, with the messages that a CSV cell spells out as lists.
-
-    In JSONL, such text would be read as text.
-    """
-    if not isinstance(row.fields, TableCells):
-        return row.fields
-    fields = dict(row.fields)
-    try:
-        key_map, _, _ = columns.read(row.fields)
-    except BadRecord:  # Region captions have no shape.
-        return fields
-    if key_map.form not in ("completion", "group", "pair"):
-        return fields
-    for key in _MAY_HOLD_MESSAGES:
-        name = key_map.names.get(key)
-        if name is not None and spells_messages(fields.get(name)):
-            with suppress(ValueError, RecursionError):
-                fields[name] = json.loads(fields[name])
-    return fields
-
-
-def _as_line(row: Row, fields: dict[str, Any], in_ascii: bool = False) -> bytes:
-    """Encode the fields as JSON, or raise DataError for binary data.
-
-    NaN stays NaN, which seqtool and Python read, since null would be another value.
-    """
-    try:
-        return json.dumps(fields, ensure_ascii=in_ascii).encode("utf-8", "backslashreplace")
-    except TypeError:
-        name = next(name for name, cell in fields.items() if not _is_json(cell))
-        raise DataError(
-            f"{row.place}: check.write_clean writes JSONL, which cannot hold the binary data in "
-            f"the column {name!r}. Filter the source by the `rows` of check.json instead."
-        ) from None
-
-
-def _is_json(cell: Any) -> bool:
-    try:
-        json.dumps(cell)
-    except TypeError:
-        return False
-    return True
-
-
-def _leave_out(file: IO[str], row: Row, text: bytes | None, why: dict[str, str]) -> None:
+def _leave_out(
+    file: IO[str], copier: Copier, row: Row, text: bytes | None, why: dict[str, str]
+) -> None:
     """Write a row that is left out, with the reasons.
 
     A byte that is not UTF-8 becomes the escape that Python's `surrogateescape` reads back.
@@ -205,5 +130,6 @@ def _leave_out(file: IO[str], row: Row, text: bytes | None, why: dict[str, str])
     try:
         line = json_line(entry | {"record": None if row.error else row.fields, "raw": raw})
     except (ValueError, TypeError):  # NaN is no strict JSON, so such a record stands as text.
-        line = json_line(entry | {"record": None, "raw": raw or _as_line(row, row.fields).decode()})
+        raw = raw or copier.as_json(row, row.fields).decode()
+        line = json_line(entry | {"record": None, "raw": raw})
     file.write(line)

@@ -42,6 +42,8 @@ _UNINSTALL = {
     "fish": "complete -e -c seqtool",
 }
 _COMPARE_FLAGS = ["--json", "--markdown", "--page", "--no-page", "--train", "--help"]
+_SELECT_FLAGS = ["--by", "--lowest", "--highest", "--below", "--above", "--output"]
+_SELECT_FLAGS += ["--part", "--data", "--help"]
 _FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
 _LAUNCHERS = ["basic", "slurm", "submitit_local", "submitit_slurm"]
 # A path is offered if it is a folder, or a file whose name has one of the wanted endings.
@@ -123,6 +125,8 @@ def _candidates(before: list[str], word: str) -> list[str]:
         if word.startswith("-"):
             return _COMPARE_FLAGS
         return _paths(word, _ANY_FILE if before[-1] == "--page" else _NO_FILES)
+    if command == "select":
+        return _select_candidates(before[-1], word)
     if word.startswith("-"):
         return ["--help", *(names[0] for names in FLAGS)]
     users_folders = []
@@ -142,6 +146,20 @@ def _candidates(before: list[str], word: str) -> list[str]:
     last_item = re.split(r"[,\[]", value)[-1]  # of a sweep or a list
     start = word.removesuffix(last_item)
     return [start + completion for completion in _values(key, last_item, groups)]
+
+
+def _select_candidates(previous: str, word: str) -> list[str]:
+    if word.startswith("-"):
+        return _SELECT_FLAGS
+    if previous == "--by":
+        from seqtool.scoring.tables import RECORD_FIGURES  # This takes a while to import.
+
+        return list(RECORD_FIGURES)
+    if previous == "--part":
+        return ["chosen", "rejected"]
+    if previous in ("--lowest", "--highest", "--below", "--above"):
+        return []
+    return _paths(word, _ANY_FILE if previous == "--data" else _NO_FILES)
 
 
 def _flag_values(flag: str, word: str, users_folders: list[Path]) -> list[str] | None:

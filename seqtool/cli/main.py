@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 from seqtool.cli.failures import EXPECTED, exit_code
@@ -67,11 +68,10 @@ def _dispatch(argv: list[str]) -> int:
 def _run_subcommand(name: str, words: list[str]) -> int:
     from seqtool.report.console import messages_on_stderr
 
-    if name == "compare":  # It takes no config, and has a help of its own.
-        from seqtool.commands import compare
-
+    if name in ("compare", "select"):  # They take no config, and have a help of their own.
+        command = import_module(f"seqtool.commands.{name}")
         with messages_on_stderr():
-            return compare.main(words)
+            return int(command.main(words))
     if "-h" in words or "--help" in words:
         print(command_help(name))
         return 0

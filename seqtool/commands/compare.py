@@ -8,8 +8,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from seqtool.commands.arguments import Parser
 from seqtool.compare.families import Family, compare_family, split_into_families
 from seqtool.compare.lm_eval_pairs import LmEvalFamily, compare_lm_eval_family, split_by_tasks
 from seqtool.compare.lm_eval_runs import LmEvalRun, read_lm_eval_runs, results_files
@@ -69,13 +70,8 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message}\n{self.format_usage().strip()}")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="seqtool compare",
         description="Compare runs of eval-ppl, eval-tasks, score-logprobs or lm-eval with the\n"
         "first, by a paired difference, or training runs by their settings and held-out\n"

@@ -411,9 +411,14 @@ def is_cleaned(path: Path) -> bool:
     return file_start(left_out, len(_LEFT_OUT_START)) in (_LEFT_OUT_START, b"")
 
 
+def image_note(file: Path) -> Path:
+    """Return the note that names the folder of a clean file's images, or of a selection's."""
+    return file.with_name(f"{file.name}.images")
+
+
 def image_folder(file: Path) -> Path:
-    """Return where a file's relative image paths start. A clean file's are still its source's."""
-    note = file.with_name(f"{file.name}.images")
-    if _CLEAN_NAME.fullmatch(file.name) and note.is_file():
+    """Return where a file's relative image paths start. A copy's are still its source's."""
+    note = image_note(file)
+    if file.suffix.lower() == ".jsonl" and note.is_file():
         return file.absolute().parent / os.fsdecode(note.read_bytes().rstrip(b"\r\n"))
     return file.absolute().parent

@@ -51,15 +51,18 @@ def offered(line):
         ("train -cd conf +exp", "+experiment="),
         ("train -cd conf +experiment=", "+experiment=first"),
         ("compare r", "runs/"),
+        ("select r", "runs/"),
+        ("select runs --by loss_", "loss_difference"),
     ],
 )
 def test_what_is_offered(line, expected):
     assert offered(line) == expected.split()
 
 
-def test_compares_flags_are_those_of_its_help():
-    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", command_line("compare", "--help").stdout, re.M)
-    assert offered("compare --") == sorted(listed)
+@pytest.mark.parametrize("command", ["compare", "select"])
+def test_the_flags_are_those_of_the_help(command):
+    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", command_line(command, "--help").stdout, re.M)
+    assert offered(f"{command} --") == sorted(listed)
 
 
 def test_it_imports_neither_torch_nor_hydra():

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 COMMANDS = ("collate_check", "compare", "eval_ppl", "eval_tasks", "score_logprobs", "train")
-COMMANDS += ("export",)
+COMMANDS += ("export", "select")
 HEAVY = {"datasets", "peft", "pyarrow", "seqtool.engine", "torch", "transformers", "wandb"}
 
 

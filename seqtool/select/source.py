@@ -1,0 +1,116 @@
+"""Find the data that a run scored, and copy records from it if it is still the same."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO
+
+from seqtool.config import DataConfig
+from seqtool.data.copies import Copier, write_image_note
+from seqtool.data.readers import data_sets
+from seqtool.data.readers.fingerprints import scan_rows
+from seqtool.data.readers.pipes import is_pipe, is_unnamed
+from seqtool.data.readers.reading import read_originals
+from seqtool.data.readers.sets import overlay
+from seqtool.data.readers.sources import Sources
+from seqtool.errors import ConfigError, DataError
+from seqtool.runs.outputs import image_note
+from seqtool.runs.record import RunRecord
+from seqtool.runtime.files import atomic_write
+from seqtool.runtime.world import World
+from seqtool.types import Bools, Progress, Row
+
+_BINARY_ADVICE = "Filter the source by the `index` of the run's table instead."
+
+
+def open_sources(run: RunRecord, path: str | None) -> dict[str, DataConfig]:
+    """Open the run's data sets as it read them, by name. `path` is where its only one now is."""
+    stored_sets = data_sets(overlay(DataConfig(), run.config["data"], "data")).values()
+    if path is not None and len(run.data) > 1:
+        raise ConfigError(f"--data names one data set, and {run.folder} has {len(run.data)}.")
+    opener = Sources()
+    alone = World()
+    sources: dict[str, DataConfig] = {}
+    for (name, stored), data in zip(run.data.items(), stored_sets, strict=True):
+        if stored.protocol.get("join") is not None:
+            raise ConfigError(
+                f"The run in {run.folder} joined all rows into one text, so they have no scores of "
+                "their own. Score them with protocol=default."
+            )
+        if path is not None:
+            data = replace(data, path=path, text=None)
+        elif data.path and (is_pipe(data.path) or is_unnamed(data.path)):
+            raise DataError(f"The run read {data.source}. Name the same data with --data.")
+        try:
+            opened = opener.open(data, alone)
+        except DataError as error:
+            if path is not None:
+                raise
+            advice = "Run select in the working directory in which you scored"
+            if len(run.data) == 1:
+                advice += ", or name the data with --data"
+            raise DataError(f"{error}\n{advice}.") from error
+        sources[name] = opener.pin(opened, alone, stored.revision)
+        _copier(sources[name]).check()
+    return sources
+
+
+def refuse_existing(output: Path) -> None:
+    for path in (output, image_note(output)):
+        if os.path.lexists(path):
+            raise ConfigError(f"{path} exists. Move it, or choose another --output.")
+
+
+def copy_records(
+    run: RunRecord, sources: Mapping[str, DataConfig], mask: Bools, output: Path, progress: Progress
+) -> set[Path]:
+    """Write the records in `mask` [N], and return the folders that their image paths start from.
+
+    The rows are hashed as they are copied, so the file appears only if it has the scored ones.
+    """
+    image_folders: set[Path] = set()
+    start = 0
+    with atomic_write(output, "wb") as file:
+        for name, data in sources.items():
+            end = start + run.totals[name]["records"]
+            copying = _Copying(data, mask[start:end], file, progress)
+            scan = scan_rows(data, copying.rows())
+            if scan.fingerprint != run.data[name].fingerprint:
+                raise DataError(
+                    f"{data.source} has changed since the run in {run.folder} scored it, so "
+                    "nothing was written. Put it back as it was, or score it again."
+                )
+            if scan.absent_images is None:  # The hash covers image files.
+                image_folders.update(folder.resolve() for folder in copying.folders)
+            start = end
+        refuse_existing(output)  # Copying may have taken hours.
+        write_image_note(output, image_folders)
+    return image_folders
+
+
+@dataclass
+class _Copying:
+    """A pass over one data set, which writes the records in `mask` on its way."""
+
+    data: DataConfig
+    mask: Bools
+    file: IO[bytes]
+    progress: Progress
+    folders: set[Path] = field(default_factory=set)  # of the records that were written
+
+    def rows(self) -> Iterator[Row]:
+        copier = _copier(self.data)
+        for row, text in read_originals(self.data):
+            if row.index < len(self.mask) and self.mask[row.index]:
+                self.file.write(copier.line(row, text) + b"\n")
+                self.folders.add(row.folder or Path.cwd())
+            if (row.index + 1) % 1000 == 0:
+                self.progress.advance({"records": 1000})
+            yield row
+
+
+def _copier(data: DataConfig) -> Copier:
+    return Copier(data, "select", _BINARY_ADVICE)
