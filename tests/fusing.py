@@ -1,11 +1,12 @@
 """Run fused attention on the CPU, with gradients, and plant faults in it."""
 
 import warnings
+from functools import cache
 
 import torch
 from torch.nn.attention import flex_attention as flex
 
-from seqtool.engine import selfcheck
+from seqtool.engine import compiling, fused_layers, row_kernels
 from seqtool.engine.attention import kernels
 
 # As Inductor words it, for head size 256 on an A10.
@@ -21,8 +22,8 @@ def too_large(*unused):
 
 def offer(monkeypatch, path="fused_attention"):
     """FlexAttention's uncompiled form has a backward pass, which torch refuses only by name."""
-    usual = selfcheck.SelfCheck._candidates
-    monkeypatch.setattr(selfcheck.SelfCheck, "_candidates", lambda *given: [*usual(*given), path])
+    monkeypatch.setattr(compiling, "compiles_on", lambda device: True)
+    monkeypatch.setenv(compiling.OVERRIDE, path)
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
 
@@ -57,3 +58,18 @@ def compile_with(monkeypatch, compile_backward):
         patch.setattr(torch, "compile", lambda f, **options: real(f, backend=backend, **options))
         kernel = kernels._flex_attention.__wrapped__(True)
     monkeypatch.setattr(kernels, "_flex_attention", lambda compiled: kernel)
+
+
+def trace_row_kernels(monkeypatch):
+    """The product's own `torch.compile` call for the fused layers, without Inductor's slow part."""
+    real = torch.compile
+
+    @cache
+    def traced(kernel):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                torch, "compile", lambda f, options, **rest: real(f, backend="eager", **rest)
+            )
+            return row_kernels.compiled_by_rows.__wrapped__(kernel)
+
+    monkeypatch.setattr(fused_layers, "compiled_by_rows", traced)

@@ -20,8 +20,10 @@ from seqtool.engine import shortcuts
 from seqtool.engine.attention import Fusion, PackedLayout, packed_attention
 from seqtool.engine.attention.ulysses import join_shards
 from seqtool.engine.attention.visibility import Visibility
+from seqtool.engine.compiling import Workload
 from seqtool.engine.devices import to_device
 from seqtool.engine.failures import Unsupported
+from seqtool.engine.fused_layers import FusedLayers
 from seqtool.engine.head import HeadBackend, LossInputs
 from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
@@ -51,6 +53,7 @@ class FastPaths:
     shared_prefixes: bool = False
     carried_prefixes: bool = False
     fused_attention: bool = False
+    fused_layers: bool = False
     fused_activations: bool = False
     trimmed_last_layer: bool = False
     cpu_kernels: bool = False
@@ -91,6 +94,8 @@ class Backbone:
         self.ran: set[str] = set()  # the paths that a batch has taken since the self-check
         self.fusion = Fusion()
         self.fused_head = FusedHead(chunk_size)
+        self.fused_layers = FusedLayers(self.model_info)
+        self.workload = Workload(self.model_info, device)
         self.transform = LogitTransform()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
         # A reference's logits stop here, if it pads its vocabulary to another size than the model.
@@ -121,16 +126,39 @@ class Backbone:
             return logits[:, -inputs["input_ids"].shape[1] :]
         return logits
 
+    def paths_to_compile(self) -> list[str]:
+        """List the compiled paths that the work repays and the model can take, if not yet tried."""
+        names = []
+        for name in self.workload.paths():
+            if getattr(self.paths, name) or name in self.switched_off:
+                continue
+            if name == "fused_head":
+                is_possible = self.paths.tiled_head
+            elif name == "fused_attention":
+                is_possible = self.paths.packed
+            else:
+                is_possible = self.fused_layers.has_parts()
+            if is_possible:
+                names.append(name)
+        return names
+
+    def failed_kernels(self) -> dict[str, str]:
+        """Say why, for each path that is on although its kernel has failed."""
+        failures = {
+            "fused_attention": self.fusion.failure,
+            "fused_head": self.fused_head.failure,
+            "fused_layers": self.fused_layers.failure,
+        }
+        return {path: why for path, why in failures.items() if why and getattr(self.paths, path)}
+
     def switch_off_failed_paths(self) -> None:
         """Record each path whose kernel has failed, and has handed its work to a slower one."""
         if not self.proven:  # The self-check reports its own failures.
             return
-        failures = {"fused_attention": self.fusion.failure, "fused_head": self.fused_head.failure}
-        for path, why in failures.items():
-            if why is not None and getattr(self.paths, path):
-                self.paths = replace(self.paths, **{path: False})
-                self.switched_off[path] = why
-                warn(f"{path} is off from here on: {why}.")
+        for path, why in self.failed_kernels().items():
+            self.paths = replace(self.paths, **{path: False})
+            self.switched_off[path] = why
+            warn(f"{path} is off from here on: {why}.")
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return to_device(tensor, self.device)
@@ -156,6 +184,8 @@ class Backbone:
             stack.enter_context(
                 cpu_kernels(self.model, replace(kernels, every_size=not self.proven))
             )
+            if work.fuses_layers:
+                stack.enter_context(self.fused_layers.swapped_in())
             if work.layout is not None:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
             if work.recurrence is not None:
@@ -215,6 +245,9 @@ class BatchForward:
         self.trim = None if whole else self._choose_trim()
         self.layout = self._packed_layout(carried)
         self.recurrence = self._recurrent_layout()
+        # This is fixed for the batch, as a layer that runs again must save the same tensors.
+        is_large = not backbone.proven or backbone.workload.suits_fused_layers(self.size)
+        self.fuses_layers = backbone.paths.fused_layers and is_large
 
     def _choose_trim(self) -> shortcuts.Trim | None:
         """Return the positions to which the last layer is cut, or None to leave it whole."""
@@ -319,6 +352,7 @@ class BatchForward:
             shared_prefixes=len(starts) < len(self._batch.paths),
             carried_prefixes=bool(self._carry and self._carry.length),
             fused_attention=any(level is not None for level in levels),
+            fused_layers=self.fuses_layers,
             trimmed_last_layer=self.trim is not None,
         )
 

@@ -25,7 +25,6 @@ _HOST_CARRY_BYTES = 2**31
 # For each token and hidden unit, at a layer's peak without gradients. It is a generous guess.
 _PEAK_BYTES = 128
 _KEPT_BYTES = 32  # what a layer keeps for backward, for each byte of its hidden states
-_USUAL_LAYERS = 32  # assumed where a model's layers cannot be told
 
 
 def token_budget(
@@ -42,7 +41,7 @@ def token_budget(
     memory = torch.cuda.get_device_properties(backbone.device).total_memory
     width = backbone.model_info.width
     if training:
-        layers = len(backbone.model_info.layers) or _USUAL_LAYERS
+        layers = backbone.model_info.num_layers
         kept_layers = 2 + layers / 16 if recomputes else layers
         bytes_per_token = kept_layers * width * backbone.precision.compute.itemsize * _KEPT_BYTES
         tokens = memory // 4 / bytes_per_token
@@ -71,7 +70,7 @@ def training_batching(batching: Batching, config: Config, backbone: Backbone | N
 def carry_budget(backbone: Backbone) -> int:
     """Return the longest prefix whose keys and values may stay on the device between batches."""
     width = backbone.model_info.key_value_width
-    layers = len(backbone.model_info.layers) or _USUAL_LAYERS
+    layers = backbone.model_info.num_layers
     bytes_per_position = 2 * layers * width * backbone.precision.weights.itemsize
     return int(_carry_bytes(backbone) // bytes_per_position)
 

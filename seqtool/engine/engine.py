@@ -28,7 +28,7 @@ from seqtool.engine.recurrent import missing_kernel_packages
 from seqtool.engine.selfcheck import SelfCheck
 from seqtool.engine.stored_head import StoredHead
 from seqtool.errors import ConfigError
-from seqtool.messages import warn
+from seqtool.messages import say, warn
 from seqtool.models.source import ModelSource
 from seqtool.runtime.world import World
 from seqtool.types import Batch, Example
@@ -68,13 +68,12 @@ class Engine:
 
             shard_weights(self.backbone, fp32_modules)
         self.switched_off = self.backbone.switched_off
+        self._earned = self.backbone.workload.paths()  # the compiled paths that the work repays
         self._must_pack = collator.name == "packed"
         self._wanted = batching_for(
             collator, self.sp_degree, token_budget(self.backbone) * self.sp_degree
         )
-        context = vocabulary_of(model.config, None).context
-        with self.evaluating():
-            self._check = SelfCheck(self.backbone, self._world, context, self.sharded)
+        self._check = self._new_check()
         self.noise = self._check.noise
         self.tolerance = self._check.tolerance
         # This comes before the proof, which compiles kernels for the precision.
@@ -99,8 +98,79 @@ class Engine:
             model, precision, device, config.collator, config.chunk.size, config.parallel, world
         )
 
+    def _new_check(self) -> SelfCheck:
+        """Make a self-check for the weights as they are now."""
+        context = vocabulary_of(self.backbone.model.config, None).context
+        with self.evaluating():
+            return SelfCheck(self.backbone, self._world, context, self.sharded)
+
+    def add_work(self, positions: float, still_to_come: float = 0) -> None:
+        """Count positions that the ranks are about to compute, and compile what they repay.
+
+        Every rank calls this with the same figures, between batches. A path that it adds is proved
+        for scores only: `prove_gradients` must follow before any backward pass.
+        """
+        ranks = self._world.size
+        self.backbone.workload.add(positions / ranks, still_to_come / ranks)
+        for name in self._compile_for_the_work():
+            if name in self.switched_off and self._world.is_main:
+                warn(f"The fast path {name} is off for this model: {self.switched_off[name]}.")
+
+    def settle_work(self, positions: float) -> None:
+        """State all the work beforehand, so that no later `add_work` brings in a path."""
+        self.backbone.workload.settle(positions / self._world.size)
+        self._compile_for_the_work()
+
+    def _compile_for_the_work(self) -> list[str]:
+        """Prove the paths that the work has come to repay, and return the names of those tried."""
+        earned = self.backbone.workload.paths()
+        if earned == self._earned:
+            return []
+        names = self._paths_to_compile()
+        if names:
+            if self._world.is_main:
+                say(f"Compiling {', '.join(names)} for this much work.")
+            self._check = self._new_check()  # A Scorer's model may have been trained meanwhile.
+            with self._probing():
+                self._check.add_paths(names)
+        self._earned = earned
+        return names
+
+    def _paths_to_compile(self) -> list[str]:
+        """List the compiled paths to prove. Ranks must run the same probes, on the same paths."""
+        backbone = self.backbone
+        earned = backbone.workload.paths()
+        if not earned:
+            return []
+        # A kernel may have failed on one rank alone since the last proof.
+        for switched_off in self._world.gather(dict(self.switched_off)):
+            self.switched_off.update(switched_off)
+        for name in earned:
+            if name in self.switched_off:
+                backbone.paths = replace(backbone.paths, **{name: False})
+        return backbone.paths_to_compile()
+
+    @contextmanager
+    def _probing(self) -> Iterator[None]:
+        """Run the self-check in this block. Provenance does not count what only its probes ran."""
+        backbone = self.backbone
+        head_ran = backbone.fused_head.ran
+        paths = backbone.paths
+        backbone.proven = False
+        try:
+            with self.evaluating():
+                yield
+        except BaseException:  # After Ctrl-C in a notebook, no path may stay on unproved.
+            backbone.paths = paths
+            raise
+        finally:
+            backbone.proven = True
+            backbone.fused_head.ran = head_ran
+
     def prove_gradients(self) -> GradientCheck:
         """Keep only the fast paths whose gradients are right too. Call this before training."""
+        if self._earned:  # Paths can come in late, and the weights may have changed since.
+            self._check = self._new_check()
         with self.evaluating():
             check = self._check.cover_gradients()
         self._prove()
@@ -109,17 +179,14 @@ class Engine:
     def _prove(self) -> None:
         """Choose the fast paths by the self-check, and set `batching` to suit them."""
         backbone = self.backbone
-        backbone.proven = False
         backbone.group = None
-        head_ran = backbone.fused_head.ran  # Provenance does not count what only the probes ran.
         rope_switch = backbone.model_info.rope_switch()
-        with self.evaluating():
+        with self._probing():
             self._check.choose_paths(self._wanted.layout)
             if self.sp_degree > 1:
                 backbone.group = self._world.sequence_group(self.sp_degree)
                 self._check_sequence_parallel(rope_switch)
-        backbone.proven = True
-        backbone.fused_head.ran = head_ran
+            self._check.add_paths(self._paths_to_compile())
         if self._must_pack and not backbone.paths.packed:
             why = self.switched_off["packed"]
             raise ConfigError(f"This model cannot be packed: {why}. Use collator=auto.")

@@ -41,6 +41,7 @@ _CRASHES = {
     "shared_prefixes": "the model fails on examples that share a prefix",
     "carried_prefixes": "the model fails on a prefix from an earlier batch",
     "fused_attention": _KERNEL_FAILS,
+    "fused_layers": _KERNEL_FAILS,
     "fused_activations": "the model fails when its activation function is replaced",
     "trimmed_last_layer": "the model fails when its last layer skips positions",
     "cpu_kernels": "the faster matmul fails on this model's layers",

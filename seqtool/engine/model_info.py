@@ -19,6 +19,7 @@ _KEY_LIMIT_KEYS = ("keep_window_size", "index_topk", "indexer_budget")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _MULTIPLIER_KEYS = ("logit_scale", "lm_head_multiplier", "logits_scaling", "output_multiplier")
 _CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_USUAL_LAYERS = 32
 
 
 class ModelInfo:
@@ -48,6 +49,11 @@ class ModelInfo:
             if isinstance(module, nn.ModuleList) and len(module) == count:
                 return list(module)
         return []
+
+    @property
+    def num_layers(self) -> int:
+        """Count the layers, or guess their number where they cannot be told."""
+        return len(self.layers) or _USUAL_LAYERS
 
     @cached_property
     def mixers(self) -> list[nn.Module]:

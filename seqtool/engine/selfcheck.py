@@ -37,10 +37,8 @@ _LEAK_TOLERANCE = 1e-6
 _HAS_MIXERS = "it has recurrent or convolutional layers"
 # Each of these paths builds on another, and is tried only if that one has passed.
 _NEEDS = {
-    "fused_head": "tiled_head",
     "shared_prefixes": "packed",
     "carried_prefixes": "shared_prefixes",
-    "fused_attention": "packed",
 }
 
 
@@ -86,31 +84,36 @@ class SelfCheck:
                 wanted.insert(0, "right_padding")
         backbone.paths = proven
 
+    def add_paths(self, names: list[str]) -> None:
+        """Switch on those of `names` that pass beside the paths that are on, which all stay on."""
+        proven = self.backbone.paths
+        for name in names:
+            trial = replace(proven, **{name: True})
+            failure = self._failure(trial)
+            if failure is None:
+                proven = trial
+            else:
+                self.switched_off[name] = failure.reason(name)
+        self.backbone.paths = proven
+
     def why_not_sequence_parallel(self) -> str | None:
         """Say why the model cannot run sequence-parallel, if so. Set the backbone's group first."""
         if self.backbone.model_info.mixers:
             return _HAS_MIXERS
         if not self.backbone.paths.packed:
             return self.switched_off.get("packed", "only packed batches can be split")
-        paths = self.backbone.paths
-        failure = self._failure(paths)
-        # With fewer heads on each rank, another kernel is compiled.
-        if failure and paths.fused_attention:
-            self.switched_off["fused_attention"] = failure.reason("fused_attention")
-            failure = self._failure(replace(paths, fused_attention=False))
+        failure = self._failure(self.backbone.paths)
         if failure is None:
             return None
         return failure.reason("sequence_parallel")
 
     def _candidates(self, layout: Layout) -> list[str]:
-        """List the paths that are worth trying, each after any that it builds on."""
+        """List the paths that compile nothing, each after any that it builds on."""
         backbone = self.backbone
         names = []
         failure = self._find_logit_transform()
         if failure is None:
             names.append("tiled_head")
-            if backbone.device.type == "cuda":
-                names.append("fused_head")
         else:
             self.switched_off["tiled_head"] = failure
         # Left padding also moves tokens from their places in the row, so it has the same limits.
@@ -123,8 +126,6 @@ class SelfCheck:
                 layout = "right"
         if layout == "packed":
             names += ["packed", "shared_prefixes", "carried_prefixes"]
-            if backbone.device.type == "cuda":
-                names.append("fused_attention")
         else:
             names.append(f"{layout}_padding")
         if backbone.unfused_activations:
@@ -261,11 +262,9 @@ class SelfCheck:
 
                 abandon_pass(backbone.root)
         else:
-            # A failed kernel falls back on unfused attention, whose scores would pass.
-            if backbone.paths.fused_attention:
-                cause = cause or backbone.fusion.failure
-            if backbone.paths.fused_head:  # Likewise, the fused head falls back on the tiled one.
-                cause = cause or backbone.fused_head.failure
+            # A failed kernel falls back on slower code, whose scores would pass.
+            for why in backbone.failed_kernels().values():
+                cause = cause or why
             failure = Failure(cause) if cause else None
         return self._first_on_any_rank(failure)
 

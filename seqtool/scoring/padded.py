@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import plan_batches
 from seqtool.config import CollatorConfig
+from seqtool.engine.compiling import TRAINING_FACTOR
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import LossInputs
 from seqtool.engine.late_backward import prepared_for_late_backward
@@ -112,7 +113,9 @@ class PaddedScorer:
         self._chunk_size = chunk_size
         self._ddp = ddp
         self._engines = {self._precision: engine}
-        self._proved: dict[Precision, set[str]] = {}  # the weights whose gradients were checked
+        # For each precision, the weights whose gradients were checked, and on which paths.
+        self._proved_weights: dict[Precision, set[str]] = {}
+        self._proved_paths: dict[Precision, set[str]] = {}
 
     def outputs(self, rows: PaddedRows, wanted: LossInputs) -> dict[str, Tensor]:
         """Return the `wanted` outputs, each [B, T] and 0 wherever there is no target."""
@@ -124,7 +127,7 @@ class PaddedScorer:
             precision = Precision(name, precision.weights, dtype)
         # The engine puts autocast around the model alone, so that logits stay in fp32.
         with torch.autocast(device_type, enabled=False):
-            engine = self._proved_engine(precision)
+            engine = self._proved_engine(precision, rows)
             if self._ddp is None or not torch.is_grad_enabled():
                 return _outputs(engine, rows, wanted)
             # DDP's forward must run exactly once, however many batches this rank makes.
@@ -135,8 +138,8 @@ class PaddedScorer:
                 self._ddp.module = self._model
             return outputs
 
-    def _proved_engine(self, precision: Precision) -> Engine:
-        """Return the engine for `precision`, with every trained weight's gradient checked once."""
+    def _proved_engine(self, precision: Precision, rows: PaddedRows) -> Engine:
+        """Return the engine for `rows`, with every trained weight's gradient checked."""
         weights = dict(self._model.named_parameters())
         if any(_is_sharded(weight) for weight in weights.values()):
             raise ConfigError(
@@ -148,11 +151,17 @@ class PaddedScorer:
                 self._model, precision, self._collator, self._chunk_size
             )
         engine = self._engines[precision]
-        proved = self._proved.setdefault(precision, set())
         trained = {name for name, weight in weights.items() if weight.requires_grad}
-        if torch.is_grad_enabled() and trained - proved:
+        is_training = torch.is_grad_enabled() and bool(trained)
+        positions = sum(len(example.tokens) for example in rows.examples)
+        engine.add_work(positions * TRAINING_FACTOR if is_training else positions)
+
+        proved_weights = self._proved_weights.setdefault(precision, set())
+        new_paths = set(engine.fast_paths) - self._proved_paths.get(precision, set())
+        if is_training and (trained - proved_weights or new_paths):
             self._prove_gradients(engine)
-            proved |= trained
+            proved_weights |= trained
+            self._proved_paths[precision] = set(engine.fast_paths)
         return engine
 
     def _prove_gradients(self, engine: Engine) -> None:

@@ -40,6 +40,7 @@ from seqtool.runs.journal import Journal, Key
 from seqtool.runtime.background import Worker, with_lookahead, with_short_switch_interval
 from seqtool.runtime.stop import StopFlag, Stopped
 from seqtool.runtime.world import World
+from seqtool.scoring.forecast import Forecast
 from seqtool.scoring.pools import Block, Pool, Work
 from seqtool.scoring.runner import Fetched, Runner, fetch
 from seqtool.types import EncodedRecord, Progress, ScoredRecord, Timing, TokenScores, total
@@ -149,6 +150,10 @@ class _Pass:
         self._last_saved = world.from_main(
             self._journal.last_record(loader.name) if self._journal else -1
         )
+        engines = [runner.engine]
+        if isinstance(runner.reference, Engine):
+            engines.append(runner.reference)
+        self._forecast = Forecast(engines, loader, world)
         if runner.drafts is not None:
             runner.drafts.begin(loader.name)
 
@@ -242,6 +247,8 @@ class _Pass:
             self._progress.advance({"tokens": 0, "logprob": 0.0, "size": block.size, "saved": True})
         work = pool.work or self._planned(pool, self._restore(pool))
         timing.data_seconds += time.perf_counter() - self._since
+        if self._forecast.is_needed:
+            self._count_work(pool)
         launches = self._runner.launch(work.plans, work.built, work.examples, work.records)
         remaining = work.waves
         while True:
@@ -262,6 +269,18 @@ class _Pass:
                 timing.batches += sum(plan is not None for plan in group_plans)
         timing.sequences += len(work.examples)
         self._count_time()
+
+    def _count_work(self, pool: Pool) -> None:
+        """Count the whole pool, whatever of it is saved. The engines may compile now."""
+        started = time.perf_counter()
+        runner = self._runner
+        if pool.work is not None:
+            waves = pool.work.waves
+        else:
+            sharded = runner.engine.sharded
+            waves = schedule(pool.examples, runner.batching, self._num_groups, sharded)
+        self._forecast.count(pool, waves)
+        self._since += time.perf_counter() - started  # Like loading, this is no part of the rate.
 
     def _restore(self, pool: Pool) -> list[int]:
         """Rank 0 puts saved scores in the pool. All ranks learn which places lack one."""

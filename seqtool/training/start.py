@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import gc
+import math
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
+from seqtool.engine.compiling import TRAINING_FACTOR
 from seqtool.engine.engine import Engine
 from seqtool.engine.precision import Precision
 from seqtool.models.starting_models import keep_starting_models
@@ -48,6 +51,7 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
     loads_reference_first = reference_pass.is_needed and setup.models.reference is not None
     if loads_reference_first:
         reference = setup.load_reference()
+        reference.settle_work(_positions(run, most_epochs=1))
         warn_of_slow_paths(None, reference, run.world)
         run.world.on_main(partial(_take_over_folder, run))
         _write_first_record(reference, run, record)
@@ -56,12 +60,15 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
         gc.collect()  # A model's modules form reference cycles, so `del` alone frees nothing.
 
     engine = setup.placement.load("model", _TrainableModel(run))
+    engine.settle_work(_positions(run) * TRAINING_FACTOR)
     unused = check_learning(engine, run.data.holds_images)
     if run.router_loss:
         check_balancing_loss(engine, run.world)
     teacher = None
     if run.objective.reference == "live":
         teacher = setup.load_reference_beside(engine)
+    if isinstance(teacher, Engine):
+        teacher.settle_work(_positions(run))
     warn_of_slow_paths(engine, teacher, run.world)
     if loads_reference_first:
         # The model's files may have changed while the reference was scored, which this refuses.
@@ -86,6 +93,12 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
         is_reference,
     )
     return engine, trainer
+
+
+def _positions(run: TrainingRun, most_epochs: float = math.inf) -> float:
+    """Estimate the positions of all the run's steps, those before a resume included."""
+    epochs = min(run.schedule.epochs(run.schedule.steps), most_epochs)
+    return epochs * int(run.data.example_lengths().sum(dtype=np.int64))
 
 
 def prepare_saving(run: TrainingRun, engine: Engine) -> SavedModel:

@@ -7,6 +7,7 @@ import torch
 import seqtool
 from seqtool.batching.batches import build_batch
 from seqtool.engine.attention.kernels import FLEX_OPTIONS
+from seqtool.engine.compiling import COMPILED_PATHS, OVERRIDE
 from seqtool.engine.engine import Engine
 from seqtool.engine.precision import Precision, choose_precision
 from tests import models, reference
@@ -20,7 +21,23 @@ ARCHITECTURES = {
     "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 2.0},
     "gpt_oss": {"sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
-FAST = {"packed", "shared_prefixes", "tiled_head", "fused_head", "fused_attention"}
+FAST = {"packed", "shared_prefixes", "tiled_head", *COMPILED_PATHS}
+
+
+@pytest.fixture(autouse=True)
+def everything_compiled(monkeypatch):
+    monkeypatch.setenv(OVERRIDE, "all")
+
+
+def test_a_short_job_compiles_nothing(monkeypatch):
+    monkeypatch.delenv(OVERRIDE)
+    model = models.tiny("gemma2", **WIDE, **ARCHITECTURES["gemma2"]).cuda()
+    ids = np.random.default_rng(0).integers(3, 97, 900).tolist()
+    scorer = seqtool.Scorer(model)
+    (line,) = scorer.score([{"input_ids": ids}])
+    np.testing.assert_allclose(line["token_logprobs"], reference.log_probs(model, ids), atol=1e-4)
+    scorer.log_probs(torch.tensor([ids])).sum().backward()
+    assert FAST - set(scorer.fast_paths) == set(COMPILED_PATHS)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -97,4 +114,4 @@ def test_a_retained_graph_runs_backward_twice():
 def test_nothing_fused_runs_where_compiling_is_disabled():
     with torch.compiler.set_stance("force_eager"):
         scorer = seqtool.Scorer(models.tiny("llama", **WIDE).cuda())
-    assert FAST - set(scorer.fast_paths) == {"fused_attention", "fused_head"}
+    assert FAST - set(scorer.fast_paths) == set(COMPILED_PATHS)

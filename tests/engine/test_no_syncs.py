@@ -37,7 +37,8 @@ def engine_on(device, name):
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
-def test_scoring_and_backward(device, name):
+def test_scoring_and_backward(device, name, monkeypatch):
+    monkeypatch.setenv("SEQTOOL_COMPILE", "all")
     engine, reference = engine_on(device, name), engine_on(device, "llama")
     batch = build_batch(mixed_examples(), engine.batching)
 

@@ -11,6 +11,7 @@ import seqtool
 from seqtool.engine.attention import kernels
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.backbone import Backbone, FastPaths
+from seqtool.engine.compiling import COMPILED_PATHS
 from seqtool.engine.head import fused as fused_head
 from tests import fusing, models, reference
 from tests.cli import seqtool as command_line
@@ -153,10 +154,13 @@ def test_a_path_that_crashes_is_off_for_a_reason_in_words(path, monkeypatch, cap
         return usual(backbone, *arguments, **options)
 
     monkeypatch.setattr(Backbone, "prepared", prepared)
-    if path in ("fused_head", "fused_attention", "cpu_kernels"):
+    if path in COMPILED_PATHS:
         fusing.offer(monkeypatch, path)
+    elif path == "cpu_kernels":
+        monkeypatch.setenv("SEQTOOL_CPU_KERNELS", "onednn")
     collator = {"left_padding": "serving", "right_padding": "training"}.get(path, "auto")
-    scorer = seqtool.Scorer(models.tiny("gpt2"), collator=collator)
+    model = models.tiny("llama" if path == "fused_layers" else "gpt2")
+    scorer = seqtool.Scorer(model, collator=collator)
     assert path not in scorer.fast_paths
     assert re.search(rf"{path} is off for this model: [a-z' ]{{20,}}\.", caplog.text)
     assert "Error" not in caplog.text and "tensor a" not in caplog.text
@@ -235,7 +239,7 @@ def test_the_fused_head_is_used_only_if_it_is_right(monkeypatch, factor):
         return *others, sums * factor, products
 
     fusing.offer(monkeypatch, "fused_head")
-    monkeypatch.setattr(fused_head, "_compiled", lambda kernel: uncompiled)
+    monkeypatch.setattr(fused_head, "compiled_by_rows", lambda kernel: uncompiled)
     model = models.tiny("llama")
     scorer = seqtool.Scorer(model)
     assert scorer._engine.paths_taken == []

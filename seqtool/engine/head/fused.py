@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -23,24 +22,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from seqtool.batching.layout import round_up
-from seqtool.engine.failures import Failure, NotCompiled
+from seqtool.engine.failures import Failure
 from seqtool.engine.head import LossInputs, Request
 from seqtool.engine.head.gradients import add_product
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
 from seqtool.engine.head.summary import RowSummary, computed_columns, join_bands, to_fp32
 from seqtool.engine.head.tiled import TiledHead
-from seqtool.private_api.torch import mark_dynamic_height, with_dynamo_settings, with_shape_settings
+from seqtool.engine.row_kernels import compiled_by_rows, raise_if_out_of_memory
 
 _BLOCK = 1024  # the longest reduction that Inductor can hold in registers, and so read only once
-_USUAL_HEIGHT = 4096  # kernels are laid out for this, not for the few rows that they first see
 _LOWEST_LOGIT = -1e30  # stands in for -inf, which would turn a block's sums into NaN
 _TOLERANCE = 1e-4  # for any one token, between the two heads
-_OPTIONS = {
-    # A fused multiply-add would round a logit in one way for its maximum, and in another after it.
-    "emulate_precision_casts": True,
-    # A reduction that was tuned by timing would add in another order on the next run.
-    "deterministic": True,
-}
 
 
 class FusedHead:
@@ -112,13 +104,9 @@ class FusedHead:
     def launch(self, kernel: Callable[..., Any], *by_row: Tensor, **shared: Any) -> Any:
         """Run `kernel` compiled. The tensors of `by_row` have a tile's height."""
         try:
-            return _compiled(kernel)(*by_row, **shared)
-        except torch.OutOfMemoryError:
-            raise
+            return compiled_by_rows(kernel)(*by_row, **shared)
         except Exception as error:  # compilers and drivers fail in many ways
-            cause = getattr(error, "inner_exception", None)
-            if isinstance(cause, torch.OutOfMemoryError):
-                raise cause from None
+            raise_if_out_of_memory(error)
             self.failure = Failure.of_exception(error).reason("fused_head")
             self.exception = f"{type(error).__name__}: {str(error).strip()[:300]}"
         raise _GivenUp
@@ -347,28 +335,3 @@ def _gradient(
     if outer is not None:
         slope = inner * outer * (1 - (logits * outer.reciprocal()).square())
     return (gradient * slope).to(to)
-
-
-@cache
-def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `kernel` for any height of its positional arguments. All other sizes are static."""
-
-    def never_eager(*by_row: Tensor, **shared: Any) -> Any:
-        if not torch.compiler.is_compiling():  # it would be slower than the tiled head
-            raise NotCompiled
-        return kernel(*by_row, **shared)
-
-    options: dict[str, Any] = dict(_OPTIONS)
-    compiled: Callable[..., Any] = torch.compile(
-        never_eager, fullgraph=True, dynamic=False, options=options
-    )
-    compiled = with_dynamo_settings(compiled, recompile_limit=256)
-    # Without this, a tile of one row would get a kernel of its own.
-    compiled = with_shape_settings(compiled, backed_size_oblivious=True)
-
-    def launch(*by_row: Tensor, **shared: Any) -> Any:
-        for tensor in by_row:
-            mark_dynamic_height(tensor, _USUAL_HEIGHT)
-        return compiled(*by_row, **shared)
-
-    return launch

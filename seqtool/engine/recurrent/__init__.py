@@ -7,17 +7,17 @@ are diverted: another model of the same class, in any thread, still gets the usu
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from seqtool.engine.diversion import defining_modules, diverted
 from seqtool.engine.failures import Unsupported
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.recurrent.layout import RecurrentLayout
@@ -43,7 +43,6 @@ SHARED_FUNCTIONS = {
 
 # A mixer sets this in whichever thread runs it. On a GPU, backward reruns layers in another thread.
 _running: ContextVar[RecurrentLayout | None] = ContextVar("recurrent_layout", default=None)
-_replacing = threading.Lock()
 
 
 def missing_kernel_packages(model_info: ModelInfo) -> list[str]:
@@ -60,7 +59,7 @@ def along_the_tree(model_info: ModelInfo, layout: RecurrentLayout) -> Iterator[N
     """Within this block, the model's mixers follow `layout`."""
     with ExitStack() as stack:
         for module, name in _shared_functions(model_info):
-            stack.enter_context(_diverted(module, name))
+            stack.enter_context(diverted(module, name, partial(_route, name)))
         for mixer in model_info.mixers:
             watch = _MixerWatch(layout)
             stack.enter_context(mixer.register_forward_pre_hook(watch.enter))
@@ -95,49 +94,19 @@ class _MixerWatch:
         _running.set(self._outer)
 
 
-class _Diversion:
-    """Takes the place of a shared function while any batch needs it."""
-
-    def __init__(self, function: Callable[..., Any], stand_in: Callable[..., Any]) -> None:
-        self.function = function
-        self.users = 0
-        self._stand_in = stand_in
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        layout = _running.get()
-        if layout is None:
-            return self.function(*arguments, **keywords)
-        return self._stand_in(layout, self.function, *arguments, **keywords)
-
-
-@contextmanager
-def _diverted(module: ModuleType, name: str) -> Iterator[None]:
-    """Put a _Diversion under a module's `name`. A model and its reference may share one."""
-    with _replacing:
-        diversion = getattr(module, name)
-        if not isinstance(diversion, _Diversion):
-            diversion = _Diversion(diversion, SHARED_FUNCTIONS[name].stand_in)
-            setattr(module, name, diversion)
-        diversion.users += 1
-    try:
-        yield
-    finally:
-        with _replacing:
-            diversion.users -= 1
-            if not diversion.users:
-                setattr(module, name, diversion.function)
+def _route(name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Send a call of a shared function along the running mixer's layout, if there is one."""
+    layout = _running.get()
+    if layout is None:
+        return function(*arguments, **keywords)
+    return SHARED_FUNCTIONS[name].stand_in(layout, function, *arguments, **keywords)
 
 
 def _shared_functions(model_info: ModelInfo) -> list[tuple[ModuleType, str]]:
     """List the shared functions that the modules of the mixers' classes have."""
-    module_names: set[str] = set()
-    for mixer in model_info.mixers:
-        # FSDP gives a module a subclass of its own, so the bases count too.
-        module_names.update(base.__module__ for base in type(mixer).__mro__)
     functions = []
-    for module_name in sorted(module_names):
-        module = sys.modules.get(module_name)
+    for module in defining_modules(model_info.mixers):
         for name in SHARED_FUNCTIONS:
-            if module is not None and hasattr(module, name):
+            if hasattr(module, name):
                 functions.append((module, name))
     return functions

@@ -94,7 +94,7 @@ def assert_as_close(found, eager, expected):
 
 @pytest.fixture
 def uncompiled(monkeypatch):
-    monkeypatch.setattr(fused, "_compiled", lambda kernel: kernel)
+    monkeypatch.setattr(fused, "compiled_by_rows", lambda kernel: kernel)
 
 
 @on_each_device
@@ -239,7 +239,7 @@ def test_a_fault_in_the_last_tile_alone_is_a_disagreement(output, column, monkey
             found[output] = (found[output] * 1.01).to(found[output].dtype)
         return found
 
-    monkeypatch.setattr(fused, "_compiled", lambda kernel: faulty)
+    monkeypatch.setattr(fused, "compiled_by_rows", lambda kernel: faulty)
     assert sound().disagreement(case("capped", tokens=36)[0]).endswith(column)
 
 
@@ -253,7 +253,9 @@ def fail_later(monkeypatch, faulty, error):
             raise error
         return faulty(*by_row, **shared)
 
-    monkeypatch.setattr(fused, "_compiled", lambda kernel: failing if kernel is faulty else kernel)
+    monkeypatch.setattr(
+        fused, "compiled_by_rows", lambda kernel: failing if kernel is faulty else kernel
+    )
     return calls
 
 
