@@ -120,12 +120,19 @@ class PlainGradients:
 
 
 def judge_paths(
-    used: Sequence[str], off: Sequence[str], on_gpu: bool, figures: Figures, dropout: bool = False
+    used: Sequence[str],
+    off: Sequence[str],
+    on_gpu: bool,
+    figures: Figures,
+    dropout: bool = False,
+    has_layers_to_fuse: bool = True,
 ) -> None:
     """Right numbers from a fallback would say nothing about the paths under test."""
     figures["Fast paths"], figures["Switched off"] = ", ".join(used), "; ".join(off) or "none"
     needed = ["packed", "tiled_head"]
     if on_gpu:
         needed += ["fused_head"] if dropout else ["fused_attention", "fused_head"]
+        if has_layers_to_fuse:
+            needed.append("fused_layers")
     lost = [name for name in needed if name not in used]
     require(not lost, f"Not used: {', '.join(lost)}. Switched off: {figures['Switched off']}")

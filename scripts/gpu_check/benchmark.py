@@ -71,15 +71,19 @@ def best_batch_size(seconds_at: Callable[[int], float], requests: int) -> int:
     return min(seconds, key=seconds.__getitem__)
 
 
+def token_scores(scorer: Scorer, records: list[Record]) -> list[list[float]]:
+    """Return each request's token log-probs."""
+    scores = []
+    for line in scorer.score(records):
+        scores += [score["token_logprobs"] for score in line.get("completions", [line])]
+    return scores
+
+
 def _race(
     scorer: Scorer, records: list[Record], on_gpu: bool, figures: Figures
 ) -> list[list[float]]:
     """Returns each request's token log-probs, from seqtool's last timed run."""
-
-    def ours() -> list[list[float]]:
-        scores = (s for line in scorer.score(records) for s in line.get("completions", [line]))
-        return [score["token_logprobs"] for score in scores]
-
+    ours = partial(token_scores, scorer, records)
     requests, plain = requests_of(records), partial(plain_loop, scorer.model, records)
     size = best_batch_size(lambda n: measure(partial(plain, n), on_gpu).seconds, len(requests))
     figures |= {"Tokens": f"{sum(map(length, requests)):,}", "Loop's batch": str(size)}

@@ -35,5 +35,8 @@ def environment(folder: Path) -> dict[str, str]:
         "WANDB_ERROR_REPORTING": "false",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
         "SEQTOOL_DEBUG": "1",
+        "SEQTOOL_COMPILE": "all",  # The checks are far too short to repay it.
     }

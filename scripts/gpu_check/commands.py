@@ -164,7 +164,9 @@ class Commands:
     def _judge_paths(self, result: Path, figures: Figures, dropout: bool = False) -> None:
         provenance = _read(result)["provenance"]
         off = [f"{name}: {why}" for name, why in provenance["switched_off"].items()]
-        judge_paths(provenance["fast_paths"], off, self._settings.on_gpu, figures, dropout)
+        has_layers_to_fuse = self.model.config.model_type != "gpt2"
+        on_gpu = self._settings.on_gpu
+        judge_paths(provenance["fast_paths"], off, on_gpu, figures, dropout, has_layers_to_fuse)
 
     def _save(self, name: str, **settings: Any) -> Path:
         folder, config = self._folder / name, deepcopy(self.model.config)

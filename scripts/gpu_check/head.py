@@ -1,17 +1,18 @@
-"""The fused head beside the eager one, with no model: their times, and whether they agree."""
+"""The fused head beside the eager one and Liger's, with no model: their times and agreement."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from scripts.bench.markdown import spread
 from scripts.gpu_check.agreement import Figures
-from scripts.gpu_check.findings import Findings, require
+from scripts.gpu_check.findings import Finding, Findings, require
 from scripts.gpu_check.meter import measure
 from scripts.gpu_check.models import make_config
 from scripts.gpu_check.settings import Settings
@@ -45,6 +46,37 @@ def run(settings: Settings, findings: Findings) -> None:
                 require(ran, f"The fused head did not run: {fused.exception}")
                 _judge(measured, work(fused.tiled), figures)
                 del measured  # It would count towards the next check's peak memory.
+    _race_liger(settings, findings)
+
+
+def _race_liger(settings: Settings, findings: Findings) -> None:
+    """Time Liger's head. Its distance from the eager head is reported, and is no fault of ours."""
+    if find_spec("liger_kernel") is None:
+        findings.add(Finding("Liger", "skipped", "liger-kernel is not installed"))
+        return
+    for size, shape in _SHAPES.items():
+        for name, task in {"scoring": _score, "training": _train}.items():
+            with findings.checking(f"{size}, {name}, Liger") as figures:
+                work = partial(task, *_inputs(shape, settings))
+                liger = _LigerHead()
+                fused = FusedHead(None)
+                _time(work, {"Liger": liger, "Fused": fused}, settings.on_gpu, figures)
+                require(not fused.failure, f"The fused head did not run: {fused.exception}")
+                error = work(liger)["logprobs"] - work(fused.tiled)["logprobs"]
+                figures["Difference in logprobs"] = f"{error.abs().max().item():.1e}"
+
+
+class _LigerHead:
+    """Liger's head, with the methods that the two tasks call. It computes no `greedy`."""
+
+    def log_probs(self, logits: LinearLogits, targets: Tensor) -> Tensor:
+        from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction as Loss
+
+        return -Loss.apply(logits.hidden, logits.weight, targets)
+
+    @torch.no_grad()
+    def score(self, logits: LinearLogits, targets: Tensor, request: Request) -> Results:
+        return {"logprobs": self.log_probs(logits, targets)}
 
 
 def _inputs(shape: str, settings: Settings) -> tuple[LinearLogits, Tensor]:
@@ -81,7 +113,8 @@ def _time(work: Work, heads: dict[str, HeadBackend], on_gpu: bool, figures: Figu
         medians[name] = statistics.median(run.seconds for run in runs)
         figures[f"{name}, ms"] = spread([1000 * run.seconds for run in runs])
         figures[f"{name}, peak GB"] = f"{max(run.peak_gb for run in runs):.2f}"
-    figures["Speed-up"] = f"{medians['Eager'] / medians['Fused']:.2f}x"
+    rival, fused = medians.values()
+    figures["Speed-up"] = f"{rival / fused:.2f}x"
 
 
 def _judge(measured: Results, expected: Results, figures: Figures) -> None:

@@ -20,7 +20,7 @@ from scripts.gpu_check.settings import PARTS, Settings
 
 def versions() -> dict[str, str]:
     installed = {"Python": platform.python_version(), "torch": torch.__version__}
-    for name in ("triton", "transformers", "peft", "seqtool"):
+    for name in ("triton", "transformers", "peft", "liger-kernel", "vllm", "seqtool"):
         try:
             installed[name] = version(name)
         except PackageNotFoundError:

@@ -18,8 +18,10 @@ PARTS = {
     "precision": "precision",
     "ranks": "two_ranks",
     "head": "head",
+    "paths": "paths",
     "bench-0.5b": "benchmark",
     "bench-8b": "benchmark",
+    "vllm": "vllm_race",
 }
 
 

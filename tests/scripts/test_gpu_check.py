@@ -14,6 +14,7 @@ from scripts.gpu_check.agreement import PlainScores, judge_paths
 from scripts.gpu_check.commands import Commands
 from scripts.gpu_check.findings import Failure, Findings
 from scripts.gpu_check.one_rank import seqtool
+from scripts.gpu_check.paths import judge_compiled
 from scripts.gpu_check.report import write_report
 from scripts.gpu_check.settings import Settings
 from scripts.gpu_check.supervisor import supervise
@@ -108,9 +109,16 @@ def test_a_lost_fast_path_fails_with_its_reason():
 
 
 def test_dropout_excuses_fused_attention_but_not_the_fused_head():
-    judge_paths(["packed", "tiled_head", "fused_head"], [], True, {}, dropout=True)
+    judge_paths(["packed", "tiled_head", "fused_head", "fused_layers"], [], True, {}, dropout=True)
     with pytest.raises(Failure, match=r"Not used: fused_head\."):
-        judge_paths(["packed", "tiled_head"], [], True, {}, dropout=True)
+        judge_paths(["packed", "tiled_head"], [], True, {}, dropout=True, has_layers_to_fuse=False)
+
+
+@pytest.mark.parametrize("choice", ["auto", "fused_layers", "all"])
+def test_other_compiled_paths_than_those_asked_for_fail(choice):
+    judge_compiled(["fused_head"], "fused_head", on_gpu=True)
+    with pytest.raises(Failure, match=r"It compiled \['fused_head'\], not"):
+        judge_compiled(["fused_head"], choice, on_gpu=True)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +134,9 @@ def test_a_faulty_fused_head_fails(faulty, fault, failed, why, monkeypatch, tmp_
     def uncompiled(kernel):
         return (lambda *a, **k: fault(kernel(*a, **k))) if kernel is faulty else kernel
 
-    monkeypatch.setattr(fused, "_compiled", uncompiled)
+    monkeypatch.setattr(fused, "compiled_by_rows", uncompiled)
     head.run(Settings("head", "cpu", ""), findings := Findings(tmp_path, "head"))
-    failures = [found.why for found in findings.read().values() if found.status != "passed"]
+    failures = [found.why for found in findings.read().values() if found.status == "failed"]
     assert len(failures) == failed and all(why in failure for failure in failures)
 
 
