@@ -150,6 +150,22 @@ def test_the_figures_are_those_of_full_logits(batching, rounded, original, token
     assert "tokenizer" not in outcome.stderr
 
 
+def test_a_sweep_of_files_takes_its_tokenizer_from_a_stored_reference(
+    rounded, original, tokenizer, write
+):
+    stored = ["model=original", "output.as_reference=true", "output.dir=base"]
+    assert seqtool("eval-ppl", DATA[0], *stored).code == 0
+    shutil.rmtree("original")
+    write()
+    outcome = seqtool("eval-ppl", "-m", *DATA, "model=*.gguf", "reference=./base")
+    assert outcome.code == 0 and "tokenizer" not in outcome.stderr, outcome.stderr
+    results = [json.loads(file.read_text()) for file in Path("run").glob("*/results.json")]
+    by_file = {result["config"]["model"]["path"]: result["overall"] for result in results}
+    assert by_file.keys() == {"q4.gguf", "x.gguf"}
+    expected = full_logit_figures(rounded, original, tokenizer, TEXTS)
+    assert_figures(by_file["q4.gguf"]["reference"], expected)
+
+
 def test_a_gguf_file_is_not_quantised_again():
     assert "its own quantisation" in refusal("model=q4.gguf", "model.quantize=nf4")
 

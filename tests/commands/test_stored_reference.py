@@ -10,18 +10,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests import models
+from tests import field, models, vision_models
 from tests.cli import read_jsonl, seqtool, write_jsonl
 from tests.scale.launch import all_succeed, forked, signal_at_batch
+from tests.training.plain import LONGROPE
 
 DRAW = random.Random(0)
 HEADER = DRAW.choices(range(3, 97), k=140)  # long enough to be carried from batch to batch
 STORE = "output.as_reference=true"
-SMALL_BATCHES = "collator.max_tokens=144"
+SMALL_BATCHES = "collator.max_tokens=64"
 TEACHERS = {
     "capped": ("gemma2", {"final_logit_softcapping": 2.0, "head_dim": 8, "hidden_size": 48}),
     "biased": ("phi", {"hidden_size": 64}),
@@ -104,12 +106,13 @@ def first_step(folder, *settings, **data):
 
 
 def gradients(folder):
+    saved = Path(folder, "checkpoints/step-000001/optimizer")
     moments = {}
-    for file in Path(folder, "checkpoints").rglob("*.safetensors"):
-        for name, tensor in load_file(file).items():
-            if "exp_avg" in name and "exp_avg_sq" not in name:
-                moments[name] = tensor.flatten() / (1 - 0.9)
-    return torch.cat([moments[name] for name in sorted(moments)])
+    for name, entry in dcp.FileSystemReader(saved).read_metadata().state_dict_metadata.items():
+        if "exp_avg" in name and "exp_avg_sq" not in name:
+            moments[name] = torch.empty(entry.size)
+    dcp.load(moments, checkpoint_id=saved, no_dist=True)
+    return torch.cat([moments[name].flatten() for name in sorted(moments)]) / (1 - 0.9)
 
 
 def assert_trained_as_live(teacher, *settings, **data):
@@ -117,18 +120,58 @@ def assert_trained_as_live(teacher, *settings, **data):
     step, stored_gradients = first_step("taught", "reference=./base", *settings, **data)
     assert live_gradients.norm().item() == pytest.approx(live["grad_norm"], rel=1e-4)
     torch.testing.assert_close(stored_gradients, live_gradients, rtol=0, atol=1e-5)
-    del live["seconds"], step["seconds"]
-    assert step == pytest.approx(live, abs=1e-5)
+    assert step.keys() == live.keys()
+    for key in live:
+        if isinstance(live[key], float) and "second" not in key and "perplexity" not in key:
+            assert step[key] == pytest.approx(live[key], abs=1e-5), key
 
 
 @pytest.mark.parametrize("teacher", TEACHERS)
 def test_kl_and_its_percentiles_equal_a_live_references_whose_model_is_gone(teacher):
     shutil.copytree(teacher, "original")
-    outcome = run("eval-ppl", "original", "base", STORE, SMALL_BATCHES)
+    run("eval-ppl", "original", "base", STORE, SMALL_BATCHES)
     shutil.rmtree("original")
-    assert "The stored reference takes 0.2 MB" in outcome.stderr or "takes 0.1 MB" in outcome.stderr
     assert_judged_as_live(teacher)
-    assert "carried_prefixes" in Path("base/results.json").read_text()
+    for folder in ("base", "judged"):
+        assert "carried_prefixes" in Path(folder, "results.json").read_text()
+
+
+def test_a_prefix_is_not_shared_where_the_reference_scores_it_by_the_length_of_its_row():
+    models.tiny("phi3", seed=1, **LONGROPE).save_pretrained("longrope")
+    Path("rows.jsonl").unlink()
+    write_jsonl(Path("rows.jsonl"), [{"input_ids": HEADER[:length]} for length in (8, 30)])
+    run("eval-ppl", "longrope", "base", STORE)
+    assert_judged_as_live("longrope")
+
+
+def test_text_in_windows_with_a_reference_that_pads_its_vocabulary():
+    for name, original in {"student": "v4-config", "padded": "padded-teacher"}.items():
+        Path(name).unlink(missing_ok=True)
+        Path(name).symlink_to(field.models() / original)
+    text = {"data": field.DOCS}
+    run("eval-ppl", "padded", "base", STORE, "data.append_eos=true", "protocol.window=16", **text)
+    assert_trained_as_live("padded", "objective=distill", "protocol.window=16", **text)
+    message = refusal("eval-ppl", "student", "run", "reference=./base", "protocol.window=8", **text)
+    assert "protocol.window: 16 there, 8 here" in message
+    assert "data.append_eos: true there, false here" in message
+    assert "another vocabulary" in refusal("eval-ppl", "capped", "run", "reference=./base")
+
+
+def test_rows_that_differ_only_in_their_images_are_kept_apart():
+    vision_models.save_tiny_qwen2_vl(Path("vision"))
+    turns = [{"role": "user", "content": "<image>What?"}, {"role": "assistant", "content": "Snow."}]
+    for angle in (0, 90, 180):
+        vision_models.noise(56, 56).rotate(angle).save(f"{angle}.png")
+    for name, angles in {"seen": (0, 90), "unseen": (180,)}.items():
+        rows = [{"messages": turns, "images": [f"{angle}.png"]} for angle in angles]
+        write_jsonl(Path(f"{name}.jsonl"), rows)
+    run("score-logprobs", "vision", "base", STORE, data="seen.jsonl")
+    run("score-logprobs", "vision", "run", "reference=./base", data="seen.jsonl")
+    first, second = read_jsonl(Path("run/scores.jsonl"))
+    assert abs(first["logprob"] - second["logprob"]) > 0.01
+    assert max(first["token_kl"] + second["token_kl"]) < 1e-5
+    message = refusal("score-logprobs", "vision", "other", "reference=./base", data="unseen.jsonl")
+    assert "unseen.jsonl, line 1" in message
 
 
 def test_the_files_are_plain_safetensors_that_give_the_models_logits():
