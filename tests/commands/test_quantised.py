@@ -161,9 +161,9 @@ def test_a_sweep_of_files_takes_its_tokenizer_from_a_stored_reference(
     assert outcome.code == 0 and "tokenizer" not in outcome.stderr, outcome.stderr
     results = [json.loads(file.read_text()) for file in Path("run").glob("*/results.json")]
     by_file = {result["config"]["model"]["path"]: result["overall"] for result in results}
-    assert by_file.keys() == {"q4.gguf", "x.gguf"}
+    assert by_file.keys() == {"./q4.gguf", "./x.gguf"}
     expected = full_logit_figures(rounded, original, tokenizer, TEXTS)
-    assert_figures(by_file["q4.gguf"]["reference"], expected)
+    assert_figures(by_file["./q4.gguf"]["reference"], expected)
 
 
 def test_a_gguf_file_is_not_quantised_again():

@@ -36,7 +36,7 @@ def ids(count):
 
 
 ROWS = [{"input_ids": ids(length)} for length in (9, 30, 17, 50)]
-ROWS += [{"input_ids": HEADER + ids(length)} for length in (5, 12, 18)]
+ROWS += [{"input_ids": HEADER + ids(length)} for length in (40, 50, 60)]
 ROWS += [ROWS[0], {"prompt": HEADER, "completion": ids(6)}]
 PAIRS = [{"prompt": ids(5), "chosen": ids(4 + n), "rejected": ids(6)} for n in range(4)]
 GROUPS = [{"prompt": ids(5), "completions": [ids(4), ids(7)], "rewards": [n, 5]} for n in range(3)]
