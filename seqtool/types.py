@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,13 @@ class NotRead(Enum):
     CELL = "not read"
 
 
+class WordRow(NamedTuple):
+    """One of the input rows that `data.join_by` has made a text of."""
+
+    word: str  # as it stands in the text; "" for an empty cell
+    cells: dict[str, Any]
+
+
 @dataclass(slots=True)
 class Row:
     """One input record as its file has it, or the reason why it could not be read."""
@@ -49,6 +56,7 @@ class Row:
     error: str | None = None
     folder: Path | None = None  # what relative image paths start from
     size: int = 0  # roughly its bytes, to bound the look-ahead
+    words: list[WordRow] | None = field(default=None, kw_only=True)  # under `data.join_by`
 
 
 @dataclass(slots=True)

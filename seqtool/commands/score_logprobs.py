@@ -26,6 +26,7 @@ from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import atomic_write
 from seqtool.scoring.outputs import ScoreOutputs
 from seqtool.scoring.tables import open_table
+from seqtool.scoring.word_rows import joins_words, with_word_table
 from seqtool.scoring.words import WordSplitter
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ _WORD_RULES = 2  # Raise it when words are split otherwise, so that stored runs 
 
 def run(config: Config, job: Job) -> int:
     world = job.world
+    config = with_word_table(config)
     computation = {}
     if config.output.unit == "word":
         if config.score.hidden_states:
@@ -120,7 +122,7 @@ def _write_scores(
     with ExitStack() as files:
         table = None
         if folder.table is not None:
-            opener = partial(open_table, folder.table, config.output)
+            opener = partial(open_table, folder.table, config.output, joins_words(config))
             table = files.enter_context(world.held_by_main(opener, None))
         lines = files.enter_context(world.held_by_main(partial(atomic_write, folder.lines), None))
         outputs = ScoreOutputs(config, run.setup.vocabulary, run.loaders, lines, table, splitter)

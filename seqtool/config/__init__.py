@@ -153,6 +153,14 @@ class DataConfig:
     # A folder of tokenised data that runs share. None: tokens/ in the folder of the run or sweep.
     cache: str | None = setting(None, binds=Binds.NOTHING)
 
+    # Consecutive rows with the same value in this column are the words of one text. "none" says
+    # that single words are meant to stand alone.
+    join_by: str | None = setting(None, used_by=_WITH_RECORDS, binds=Binds.ROWS)
+
+    @property
+    def joins_words(self) -> bool:
+        return self.join_by not in (None, "none")
+
     @property
     def source(self) -> str:
         """What messages and provenance call the data."""

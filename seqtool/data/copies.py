@@ -51,6 +51,8 @@ class Copier:
 
     def line(self, row: Row, text: bytes | None) -> bytes:
         """Return the row as a line of JSON, which is its original `text` wherever that will do."""
+        if row.words is not None:  # A joined text is copied as its rows, a line for each.
+            return b"\n".join(self.as_json(row, word.cells, self._in_ascii) for word in row.words)
         if text and b"\n" not in text and not self._in_ascii:
             return text
         return self.as_json(row, _with_parsed_messages(row, self._columns), self._in_ascii)

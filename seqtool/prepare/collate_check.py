@@ -336,7 +336,7 @@ class Check:
 
     def _rows(self, data: DataConfig, also_read: Sequence[str] = ()) -> CheckedRows:
         # A clean file holds every column of a Parquet file, so then every column is audited.
-        if self.config.check.write_clean:
+        if self.config.check.write_clean and not data.joins_words:
             return CheckedRows(partial(read_whole_rows, data, ()), data)
         return CheckedRows(partial(read_rows, data, also_read), data)
 

@@ -27,6 +27,7 @@ from seqtool.messages import warn
 from seqtool.models.resolve import resolve_models
 from seqtool.models.source import Models
 from seqtool.prepare.job import Job
+from seqtool.prepare.single_words import check_word_rows
 from seqtool.report.progress import reading
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import Task, tasks_of
@@ -162,6 +163,7 @@ def check_first_rows(sets: Iterable[DataConfig], world: World, strict: bool = Tr
 
 
 def _check_first_rows(data: DataConfig, strict: bool) -> None:
+    check_word_rows(data)
     rows = read_rows(data)
     if strict:
         rows = refuse_oversized(rows, data)

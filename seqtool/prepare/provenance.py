@@ -93,6 +93,8 @@ def settings_with_tokenizer(provenance: dict[str, Any], name: str) -> dict[str, 
 def given_settings(data: DataConfig, binds: Binds) -> dict[str, Any]:
     """Return the data set's settings that decide any of `binds`, without those that are unset."""
     settings = bound_settings(data, binds, prefix="data.")
+    if not data.joins_words:  # `none` reads the same rows as no setting does.
+        settings.pop("data.join_by", None)
     return {key: value for key, value in settings.items() if value is not None}
 
 

@@ -64,6 +64,8 @@ class Setup:
         offsets = purpose == "score" and config.score.offsets
         if offsets and self.vocabulary.tokenizer is None:
             raise ConfigError("score.offsets needs a tokenizer. Name one with model.tokenizer.")
+        if purpose == "score" and data.joins_words and config.output.unit == "word":
+            offsets = True  # They lead from a word's tokens back to its row.
         encoder = Encoder(self.vocabulary, data, config.protocol, purpose, offsets)
         loader = Loader(data, data_set.rows, encoder, config.collator, config.parallel.sp_degree)
         return self.with_store(loader)

@@ -31,6 +31,7 @@ from seqtool.runtime.world import World
 from seqtool.scoring.lines import LineWriter
 from seqtool.scoring.stored_scores import restore, why_no_table
 from seqtool.scoring.tables import RowWriter, open_table
+from seqtool.scoring.word_rows import joins_words
 
 if TYPE_CHECKING:
     from seqtool.scoring.table_file import Table
@@ -140,7 +141,7 @@ def _write_files(run: ScoringRun, record: RunRecord) -> None:
             lines_file = files.enter_context(atomic_write(folder.lines))
         table = None
         if folder.table is not None:
-            table = files.enter_context(open_table(folder.table, output))
+            table = files.enter_context(open_table(folder.table, output, joins_words(run.config)))
         for loader in run.loaders:
             _write_data_set(run, loader, record.lines(loader.name), lines_file, table)
         _keep_earlier_table(run, record)

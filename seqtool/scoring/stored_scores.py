@@ -68,4 +68,5 @@ def _words(score: Line) -> Words | None:
         surprisal=np.array(words.surprisal, np.float64),  # This turns null into NaN again.
         uncorrected=np.array(words.uncorrected, np.float64),
         partial=np.array(words.partial, np.bool_),
+        last_targets=np.array(words.last_targets, np.int64),
     )

@@ -30,6 +30,7 @@ _EXACT_IN_FLOAT = 2**53
 # A spreadsheet would run such a cell. One that already has the guard gets another, so that
 # removing one apostrophe always gives the text back.
 _FORMULA = r"^(['\s]*[=+\-@])"
+_NEGATIVE_NUMBER = r"^-(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?$"
 
 Cells = Mapping[str, Any]
 
@@ -175,4 +176,6 @@ def _guarded(array: Any) -> Any:
     """Put an apostrophe before each text that a spreadsheet would run as a formula."""
     if array.type != pa.string():
         return array
-    return pc.replace_substring_regex(array, _FORMULA, r"'\1")
+    guarded = pc.replace_substring_regex(array, _FORMULA, r"'\1")
+    # Every cell of a CSV input is text, and its negative numbers must stay numbers to R or pandas.
+    return pc.if_else(pc.match_substring_regex(array, _NEGATIVE_NUMBER), array, guarded)

@@ -15,6 +15,7 @@ from seqtool.data.tokenize.spelling import Speller
 from seqtool.messages import warn
 from seqtool.metrics.perplexity import LN2, perplexity
 from seqtool.scoring.lines import kept_columns, strict_json, token_means
+from seqtool.scoring.word_rows import ADDED_COLUMNS, table_rows
 from seqtool.scoring.words import Words
 from seqtool.types import SCORE_COLUMNS, Part, ScoredRecord, TokenScores
 
@@ -73,10 +74,14 @@ _RESERVED_COLUMNS = {
 _TOP_COLUMN = re.compile(r"top_\d+_(id|token|logprob)")
 
 
-def open_table(path: Path, output: OutputConfig) -> AbstractContextManager[Table]:
+def open_table(
+    path: Path, output: OutputConfig, joins_words: bool = False
+) -> AbstractContextManager[Table]:
     """Open the table. Its figures follow what names a row, and precede notes and kept columns."""
     from seqtool.scoring.table_file import table_file
 
+    if joins_words and output.unit == "word":  # The input's own columns come first.
+        return table_file(path, (), ADDED_COLUMNS)
     last = [*_NOTES, "group"]
     for kept in output.keep:
         for name in (kept, f"input_{kept}"):  # `kept_columns` renames one whose name is taken.
@@ -120,6 +125,10 @@ class RowWriter:
     def add(self, scored: ScoredRecord, line: dict[str, Any], words: list[Words | None]) -> None:
         """Add a record's rows. `line` is its line of scores.jsonl, with no kept columns yet."""
         record = scored.encoded
+        if self.unit == "word" and record.row.words is not None:
+            for cells in table_rows(record, line, words[0] if words else None):
+                self.table.add(cells)
+            return
         shared = {key: line[key] for key in _FROM_LINE if key in line}
         if record.flags:
             shared["flags"] = " ".join(record.flags)

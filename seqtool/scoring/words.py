@@ -48,6 +48,7 @@ class Words(NamedTuple):
     surprisal: NDArray[np.float64]  # [W] in nats; NaN for a partial word
     uncorrected: NDArray[np.float64]  # [W]
     partial: Bools  # [W] whether some of the word's tokens are not scored
+    last_targets: Ints  # [W] the place of its last token among the part's targets
 
 
 class WordSplitter:
@@ -144,6 +145,7 @@ class WordSplitter:
             corrected[run_of_word],
             np.where(is_first, uncorrected[run_of_word], 0.0),
             partial[run_of_word],
+            lasts[run_of_word],
         )
 
     def _edges(self, ids: Ints, speller: Speller) -> tuple[Bools, Bools]:

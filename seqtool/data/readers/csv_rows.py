@@ -36,6 +36,7 @@ from seqtool.data.readers.streams import (
     returns_as_newlines,
     too_large,
 )
+from seqtool.data.readers.word_rows import word_column
 from seqtool.errors import BadRecord, DataError
 
 Numbered = tuple[int, bytes | Overlong]
@@ -84,8 +85,17 @@ def read_table(
     fenced = any(line.startswith(FENCE) for line in first_lines[: header.index + 1])
     quoting = _quoting(header, first_lines, data)
 
+    words_at = None
+    if data.joins_words and quoting != "csv":
+        quoting = "tsv"  # No word spans lines, so quotes around whole rows are text.
+        column = word_column(names, data)
+        if column in names:
+            words_at = names.index(column)
+
     for number, cells, size in _records(source, header, path, quoting):
         place = f"line {number}"
+        if words_at is not None and isinstance(cells, list):
+            cells = _with_quoted_word(cells, source, names, words_at, data, f"{path}, {place}")
         if isinstance(cells, str):
             keep(source.text())
             yield place, cells, 0
@@ -117,6 +127,26 @@ def _quoting(header: Header, first_lines: list[str], data: DataConfig) -> str:
     if header.index >= 0 and '"' in first_lines[header.index]:
         return "csv"
     return data.format
+
+
+def _with_quoted_word(
+    cells: list[str], source: _Lines, names: list[str], words_at: int, data: DataConfig, place: str
+) -> list[str]:
+    """Give a tab-separated row back the quotes that are its word's own, as in `"Yes,"`."""
+    written = source.text().decode().removesuffix("\r").split("\t")
+    if len(source.taken) > 1 or len(written) != len(names):
+        return cells
+    if len(cells) < len(names):  # Quotes in two cells have enclosed the tabs between them.
+        return written
+    if cells[words_at] and written[words_at] == f'"{cells[words_at]}"':
+        if data.format != "tsv":
+            raise DataError(
+                f"{place}: the quotes in {written[words_at][:40]} may be part of the word, or only "
+                "enclose its cell. Set data.format=tsv to keep them, or data.format=csv to drop "
+                "them."
+            )
+        cells[words_at] = written[words_at]
+    return cells
 
 
 def _column_names(header: Header, path: DataFile) -> list[str]:

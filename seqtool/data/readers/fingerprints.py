@@ -61,7 +61,8 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
     absent_images: set[str] = set()
     for block in in_blocks(with_unread_cells(rows, data)):
         # The list is hashed without its brackets, so that it does not matter where blocks end.
-        records = encode([None if row.error else row.fields for row in block]).encode()
+        contents = encode([row.words or (None if row.error else row.fields) for row in block])
+        records = contents.encode()
         for digest in digests:
             digest.update(b", ")
             digest.update(memoryview(records)[1:-1])
@@ -152,7 +153,7 @@ class CheckedRows:
 
 
 def _checksum(block: list[Row]) -> int:
-    records = bytes_to_hash([row.fields for row in block])
+    records = bytes_to_hash([row.words or row.fields for row in block])
     images = sum(_image_hashes(block, records))
     return zlib.crc32(str(images).encode(), zlib.crc32(records))
 

@@ -20,6 +20,7 @@ from seqtool.data.readers.sets import data_sets
 from seqtool.data.readers.shards import read_shard
 from seqtool.data.readers.streams import CHUNK, KeepText, RawRow, first_bytes, too_large
 from seqtool.data.readers.text import read_text, read_typed
+from seqtool.data.readers.word_rows import joined_texts
 from seqtool.errors import ConfigError, DataError
 from seqtool.runs.outputs import image_folder
 from seqtool.types import NotRead, Row
@@ -44,6 +45,8 @@ def read_rows(data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
 
     Parquet and Arrow give `NotRead.CELL` for a column that neither `data` nor `also` has a use for.
     """
+    if data.joins_words:
+        return _texts(data, also)
 
     def needs_mapping(row: Row) -> bool:
         # Such a row's error suggests a column by what the cells hold, so it needs them all.
@@ -59,11 +62,20 @@ def read_whole_rows(data: DataConfig, columns: Sequence[str]) -> Iterator[Row]:
 
 def read_originals(data: DataConfig) -> Iterator[tuple[Row, bytes | None]]:
     """Yield whole rows, each with its text in the file if it is JSON, or could not be read."""
+    if data.joins_words:
+        for joined in _texts(data):
+            yield joined, None
+        return
     # A reader hands over a record's text just before the record, so only the latest one is kept.
     latest_text: deque[bytes] = deque(maxlen=1)
     for row in _rows(data, Selection(frozenset(), whole=True), latest_text.append):
         text = latest_text.pop() if latest_text else b""
         yield row, text or None
+
+
+def _texts(data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
+    """Stream the texts of `data.join_by`. `data.limit` counts them, and not their rows."""
+    return joined_texts(read_whole_rows(replace(data, limit=None), ()), data, also)
 
 
 def with_unread_cells(

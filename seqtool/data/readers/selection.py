@@ -34,6 +34,8 @@ def named_by_user(data: DataConfig, also: Sequence[str] = ()) -> set[str]:
     `choices.text` is a column of that name, or lies inside the column `choices`, so both count.
     """
     columns: set[str] = set()
+    if data.joins_words:
+        also = (*also, str(data.join_by), data.columns.text or "word")
     for name in (*astuple(data.columns), data.group_by, *also):
         if not name:
             continue

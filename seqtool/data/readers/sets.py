@@ -94,6 +94,8 @@ def _check_typed(data: DataConfig) -> None:
         raise ConfigError("data.text is empty. Give it a text, as in data.text='A sentence.'")
     keys = ("split_on", "encoding", "delimiter", "header", "split")
     file_settings = [key for key in keys if getattr(data, key)]
+    if data.joins_words:
+        file_settings.append("join_by")
     if data.format not in ("auto", "text", "harmony"):
         file_settings.append("format")
     file_settings += [f"columns.{key}" for key, name in vars(data.columns).items() if name]

@@ -135,7 +135,7 @@ class RecordReader:
         has_more = len(fields) > len(FORMS[key_map.form]) or key_map.form in ("pair", "tokens")
         if self._weighs and (has_more or columns.weight):
             read_weight(record, key_map, row.fields, columns)
-        if has_more:
+        if has_more and row.words is None:  # A joined text has only columns that settings name.
             _mark_cut(record, {**nested_reasons(row.fields, columns), **fields})
             flag_undesirable(record, key_map, cells, columns, self._also_read)
             flag_unread(record, key_map, cells, fields, columns, self._also_read, self._weighs)

@@ -1,0 +1,163 @@
+"""Join rows that hold one word each into texts, as `data.join_by` asks.
+
+A text is one Row, so limits, blocks, ranks and saved progress never divide it. It carries the rows
+that it was made of, which score-logprobs gives back.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from seqtool.config import DataConfig
+from seqtool.data.cells import TableCells, kind_of
+from seqtool.data.columns import fold, lookup
+from seqtool.data.readers.streams import too_large
+from seqtool.errors import BadRecord
+from seqtool.types import Row, WordRow
+
+
+def word_column(names: Iterable[str], data: DataConfig) -> str | None:
+    """Return the column that holds the words, or None if a row with these `names` lacks it."""
+    wanted = data.columns.text
+    if wanted is not None and "." in wanted:  # It may lie inside a cell.
+        return wanted
+    # Many corpora have a column "text" beside "word", for the whole text or for its number.
+    for candidate in [wanted] if wanted else ["word", "text"]:
+        for name in names:
+            if name == candidate:
+                return name
+        for name in names:
+            if fold(name) == fold(candidate):
+                return name
+    return None
+
+
+def text_key(row: Row, data: DataConfig) -> str:
+    """Return the row's value under `data.join_by`, or "" if it has none."""
+    value = lookup(row.fields, str(data.join_by))
+    if _is_null(value):
+        return ""
+    if isinstance(value, float) and value.is_integer():  # pandas may write 1 as 1.0.
+        value = int(value)
+    return str(value).strip()
+
+
+def joined_texts(rows: Iterable[Row], data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
+    """Yield a Row for each run of `rows` with one value. `also` names columns to give each text."""
+    text: _Text | None = None
+    stray_fault = None
+    for row in rows:
+        key = text_key(row, data)
+        if text is None:
+            text = _Text(0, row)
+        elif key and text.key and key != text.key:
+            yield text.as_row(data, also)
+            if text.index + 1 == data.limit:
+                return
+            # A row without a value may be the end of one text or the start of the next, so it
+            # spoils both.
+            text = _Text(text.index + 1, row, fault=stray_fault)
+        text.key = text.key or key
+        fault = text.add(row, key, data)
+        stray_fault = None if key else fault
+    if text is not None:
+        yield text.as_row(data, also)
+
+
+@dataclass
+class _Text:
+    """The rows of one text so far. One bad row spoils it, as later words would lack context."""
+
+    index: int
+    first: Row
+    key: str = ""
+    fault: tuple[str, str] | None = None  # the place and the cause of the first
+    words: list[WordRow] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, row: Row, key: str, data: DataConfig) -> tuple[str, str] | None:
+        """Add a row, and return its fault if it has one."""
+        word = ""
+        fault = None
+        try:
+            word = _read_word(row, key, data)
+        except BadRecord as error:
+            fault = row.place, str(error)
+        self.fault = self.fault or fault
+        self.size += row.size
+        if self.size <= data.max_record_bytes:
+            self.words.append(WordRow(word, row.fields))
+        return fault
+
+    def as_row(self, data: DataConfig, also: Sequence[str]) -> Row:
+        first = self.first
+        text = Row(self.index, first.place, {}, None, first.folder, self.size, words=self.words)
+        if self.fault is not None:
+            text.place, text.error = self.fault
+        elif self.size > data.max_record_bytes:
+            text.error = too_large(data.max_record_bytes)
+        else:
+            try:
+                text.fields = self._fields(data, also)
+            except BadRecord as error:
+                text.error = str(error)
+        return text
+
+    def _fields(self, data: DataConfig, also: Sequence[str]) -> dict[str, Any]:
+        """Return the text, and the columns that settings name. One that varies becomes a list."""
+        text_column = data.columns.text or "text"
+        fields: dict[str, Any] = {text_column: " ".join(row.word for row in self.words if row.word)}
+        weight = data.columns.weight or "weight"
+        for name in (data.join_by, data.group_by, data.columns.id, weight, *also):
+            if name is None or fold(name) in map(fold, fields):
+                continue
+            values = [lookup(row.cells, name) for row in self.words]
+            if name == data.join_by or all(value == values[0] for value in values):
+                if values[0] is not None:
+                    fields[name] = values[0]
+            elif name == data.group_by:
+                raise BadRecord(
+                    f"data.group_by groups whole texts, and {name!r} changes within this one."
+                )
+            else:
+                fields[name] = values
+        return fields
+
+
+def _read_word(row: Row, key: str, data: DataConfig) -> str:
+    """Return the row's word, or "" if its cell is empty. Raises BadRecord."""
+    if row.error is not None:
+        raise BadRecord(row.error)
+    if not key:
+        raise BadRecord(
+            f"the row has no value under {data.join_by!r}, so data.join_by cannot tell which text "
+            "it belongs to. Fill in that column on every row."
+        )
+    column = word_column(row.fields, data)
+    if column is None:
+        raise BadRecord(f"the row has no column {data.columns.text or 'word'!r}.")
+    return _as_word(row.fields, column)
+
+
+def _as_word(fields: Mapping[str, Any], column: str) -> str:
+    value = lookup(fields, column)
+    if _is_null(value):
+        return ""
+    if type(value) is int:  # Unlike 3.50 or TRUE, a year has only one spelling.
+        return str(value)
+    if not isinstance(value, str):
+        raise BadRecord(f"{column!r} must be text, not {kind_of(value)}. Save the words as text.")
+    word = value.strip()
+    if isinstance(fields, TableCells) and ("\n" in word or "\t" in word):
+        raise BadRecord(
+            f"the word {word[:30]!r} holds a line break or a tab, so a quote has most likely "
+            'swallowed other cells. Enclose a word that has a " in quotes, and write it as "".'
+        )
+    return word
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
