@@ -12,15 +12,14 @@ import json
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from seqtool.errors import Damaged, DataError, RunError
 from seqtool.messages import warn
@@ -97,17 +96,26 @@ class Journal:
         self._database = _connect(mended.rename(self.path))
         warn(f"{self.path} is damaged: some rows are scored again.")
 
-    def save(self, data_set: str, done: Iterable[tuple[Key, Example, TokenScores]]) -> None:
-        rows = []
-        for key, example, scores in done:
-            packed = _pack(scores)
-            rows.append((data_set, *key, _checksum(example, *packed), *packed))
+    def save(
+        self,
+        data_set: str,
+        keys: Sequence[Key],
+        examples: Sequence[Example],
+        columns: Mapping[str, NDArray[Any]],
+        spans: Collection[slice],
+    ) -> None:
+        """Save each example under its key. Its scores are its span of `columns`, each [N, ...]."""
+        fields, top_k, packed = _pack(columns, spans)
+        values: list[object] = []  # four for each row
+        for (record, number), example, value in zip(keys, examples, packed, strict=True):
+            values += (record, number, _checksum(example, fields, top_k, value), value)
+        row = f"(?1, ?, ?, ?, {fields}, {top_k}, ?)"  # The name is bound once for all rows.
+        step = 4 * _ROWS_PER_INSERT
         with self._explained(), self._database:
-            for start in range(0, len(rows), _ROWS_PER_INSERT):
-                group = rows[start : start + _ROWS_PER_INSERT]
-                placeholders = ", ".join([f"({_COLUMNS['scores']})"] * len(group))
-                values = list(chain.from_iterable(group))
-                self._database.execute(f"REPLACE INTO scores VALUES {placeholders}", values)
+            for start in range(0, len(values), step):
+                group = values[start : start + step]
+                rows = ", ".join([row] * (len(group) // 4))
+                self._database.execute(f"REPLACE INTO scores VALUES {rows}", [data_set, *group])
 
     def last_record(self, data_set: str) -> int:
         """Return the highest index of a record that has saved scores, or -1."""
@@ -212,22 +220,22 @@ def _verified(example: Example, checksum: int, *packed: Any) -> TokenScores | No
     return None
 
 
-def _pack(scores: TokenScores) -> tuple[int, int, bytes]:
-    """Return the `fields`, `top_k` and `value` of a row of the table."""
-    arrays = scores.arrays()
-    fields, dtypes, with_top_k = _layout(tuple(arrays))
-    columns = zip(arrays.values(), dtypes, strict=True)
-    value = b"".join([np.asarray(array, dtype).tobytes() for array, dtype in columns])
-    top_k = arrays[with_top_k].shape[1] if with_top_k else 0
-    return fields, top_k, value
-
-
-@cache
-def _layout(names: tuple[str, ...]) -> tuple[int, list[np.dtype[Any]], str | None]:
-    """Return these columns' bits and dtypes, and the name of any that is [targets, top_k]."""
-    fields = sum(1 << bit for bit, name in enumerate(SCORE_COLUMNS) if name in names)
-    with_top_k = next((name for name in names if SCORE_COLUMNS[name].top_k), None)
-    return fields, [np.dtype(SCORE_COLUMNS[name].dtype) for name in names], with_top_k
+def _pack(
+    columns: Mapping[str, NDArray[Any]], spans: Collection[slice]
+) -> tuple[int, int, Iterator[bytes]]:
+    """Return the `fields` and `top_k` of the table's rows, and the `value` of each span's row."""
+    fields = top_k = 0
+    pieces = []  # for each column, the bytes of each span
+    for bit, (name, column) in enumerate(SCORE_COLUMNS.items()):
+        if name not in columns:
+            continue
+        fields |= 1 << bit
+        if column.top_k:
+            top_k = columns[name].shape[1]
+        content = np.asarray(columns[name], column.dtype).tobytes()
+        size = len(content) // len(columns[name])  # of one target's values
+        pieces.append([content[span.start * size : span.stop * size] for span in spans])
+    return fields, top_k, map(b"".join, zip(*pieces, strict=True))
 
 
 def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:

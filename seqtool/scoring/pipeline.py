@@ -14,6 +14,7 @@ Blocks and plans never depend on timing, so neither does a score.
 
 from __future__ import annotations
 
+import gc
 import math
 import threading
 import time
@@ -22,6 +23,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -53,6 +55,7 @@ _MAX_WAVES_PER_ROUND = 256
 _MAX_BUILT_POSITIONS = 2**20
 # Once a pass has failed or was stopped, a read that has stalled is awaited for this long.
 _PATIENCE_SECONDS = 10
+_OBJECTS_PER_RECORD = 32  # at most, of a short record, that the garbage collector counts
 
 
 @dataclass
@@ -78,8 +81,15 @@ class Pipeline:
 
         On rank 0, the writer's thread calls `write` with each block.
         """
-        for _ in self.blocks(loader, write, needs_targets=True):
-            pass
+        write_and_count = partial(_write_and_count, write)
+        thresholds = gc.get_threshold()
+        try:
+            for records in self.blocks(loader, write_and_count, needs_targets=True):
+                # A block's objects die together, so collections within one find next to nothing.
+                if 0 < gc.get_threshold()[0] < records * _OBJECTS_PER_RECORD:
+                    gc.set_threshold(records * _OBJECTS_PER_RECORD)
+        finally:
+            gc.set_threshold(*thresholds)
 
     def blocks(
         self, loader: Loader, make: Callable[[list[ScoredRecord]], T], needs_targets: bool = False
@@ -343,19 +353,21 @@ class _Pass:
 
     def _save(self, pool: Pool, work: Work, shares: list[Fetched | None]) -> None:
         """Put the ranks' scores in the pool and the journal. This runs on the writer's thread."""
-        done = []
-        for share in shares:
-            if share is None:
-                continue
-            if self._head_inputs is not None:
-                examples = [work.examples[member] for member in share.members]
-                self._head_inputs.append(examples, share.columns.pop(HEAD_INPUTS))
-            for member, scores in share.by_example():
-                place = work.places[member]
-                pool.scores[place] = scores
-                done.append((pool.keys[place], pool.examples[place], scores))
-        if self._journal is not None and done:
-            self._journal.save(self._loader.name, done)
+        filled = [share for share in shares if share is not None]
+        if not filled:
+            return
+        fetched = Fetched.join(filled)
+        if self._head_inputs is not None:
+            examples = [work.examples[member] for member in fetched.members]
+            self._head_inputs.append(examples, fetched.columns.pop(HEAD_INPUTS))
+        spans = fetched.spans()
+        places = [work.places[member] for member in spans]
+        for place, scores in zip(places, fetched.scores_at(spans.values()), strict=True):
+            pool.scores[place] = scores
+        if self._journal is not None:
+            keys = [pool.keys[place] for place in places]
+            examples = [pool.examples[place] for place in places]
+            self._journal.save(self._loader.name, keys, examples, fetched.columns, spans.values())
 
     def _not_finite(self, block: Block, index: int, model_is_finite: bool) -> RunError:
         record = next(record for record in block.records if record.row.index == index)
@@ -371,6 +383,11 @@ class _Pass:
             f"{record.row.place}: the {who} gives NaN or infinity in {precision.name}, "
             f"on this record or one in its batch. {advice}"
         )
+
+
+def _write_and_count(write: Callable[[list[ScoredRecord]], None], block: list[ScoredRecord]) -> int:
+    write(block)
+    return len(block)
 
 
 def _make_from_scores(make: Callable[[list[ScoredRecord]], T], block: Block) -> T:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -198,17 +198,37 @@ class Fetched:
     counts: Ints  # [E] of their targets
     columns: dict[str, NDArray[Any]]  # each [N, ...]
 
-    def by_example(self) -> Iterator[tuple[int, TokenScores]]:
-        """Pair each example's index with its scores, which are views of the columns."""
-        bounds = [0, *np.cumsum(self.counts).tolist()]
-        spans = [slice(start, end) for start, end in pairwise(bounds)]
+    @classmethod
+    def join(cls, shares: Sequence[Fetched]) -> Fetched:
+        """Concatenate the ranks' shares, of which there is at least one."""
+        if len(shares) == 1:
+            return shares[0]
+        columns = {}
+        for name in shares[0].columns:
+            columns[name] = np.concatenate([share.columns[name] for share in shares])
+        members = np.concatenate([share.members for share in shares])
+        return cls(members, np.concatenate([share.counts for share in shares]), columns)
+
+    def spans(self) -> dict[int, slice]:
+        """Return where each example's targets lie in the columns, by its index, ascending.
+
+        In that order, the examples lie next to each other in memory and in the journal.
+        """
+        order = self.members.argsort()
+        ends = self.counts.cumsum()[order]
+        starts = ends - self.counts[order]
+        spans = map(slice, starts.tolist(), ends.tolist())
+        return dict(zip(self.members[order].tolist(), spans, strict=True))
+
+    def scores_at(self, spans: Collection[slice]) -> list[TokenScores]:
+        """Return the scores of each span, which are views of the columns."""
         others = dict(self.columns)
         logprobs, greedy = others.pop("logprobs"), others.pop("greedy")
         scores = [TokenScores(logprobs[span], greedy[span]) for span in spans]
         for name, values in others.items():
             for example_scores, span in zip(scores, spans, strict=True):
                 setattr(example_scores, name, values[span])
-        return zip(self.members.tolist(), scores, strict=True)
+        return scores
 
 
 def fetch(launches: Iterable[list[Launched]]) -> Fetched | None:

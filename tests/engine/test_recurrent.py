@@ -322,7 +322,8 @@ def test_a_reference_has_states_of_its_own(reference_name):
     plans = plan_batches(examples, runner.batching)
     assert any(plan.carried for plan in plans)
     fetched = fetch(runner.launch(plans, deque(), examples, range(4)))
-    for index, scores in fetched.by_example():
+    spans = fetched.spans()
+    for index, scores in zip(spans, fetched.scores_at(spans.values()), strict=True):
         expected = reference.log_probs(other, sequences[index])
         np.testing.assert_allclose(scores.reference_logprobs, expected, atol=1e-4)
 
