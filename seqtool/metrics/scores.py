@@ -13,7 +13,7 @@ from seqtool.metrics.documents import Document, known_sum
 from seqtool.metrics.perplexity import LN2, perplexity
 from seqtool.metrics.proportions import is_win, share_interval
 from seqtool.metrics.reference import ReferenceTotals
-from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true, total
+from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true
 
 _SHARES = ("chosen_win_rate", "dpo_accuracy", "accuracy", "accuracy_normalised")
 
@@ -32,23 +32,26 @@ class ScoreSummary:
         # These are the lowest and the highest of a token's log-prob minus the sampler's.
         self._log_ratios = [math.inf, -math.inf]
 
-    def add(self, scored: ScoredRecord, document: Document | None = None) -> None:
-        """`document` is the same record, measured. Only the figures against a reference need it."""
+    def add(self, scored: ScoredRecord, totals: list[float], document: Document | None) -> None:
+        """Count a record. `totals` has the summed log-prob of each of its scores.
+
+        `document` is the same record, measured. Only the figures against a reference need it.
+        """
         record = scored.encoded
         self._counts["records"] += 1
         for flag in record.flags:
             self._flags[flag] += 1
         filled = []  # the parts that have targets, each with its scores
-        for part, scores in zip(record.parts, scored.scores, strict=False):
+        for part, scores, logprob in zip(record.parts, scored.scores, totals, strict=False):
             if len(scores.logprobs):
                 filled.append((part, scores))
+                self._add_part(part, scores, logprob)
         if not filled:
             self._counts["skipped"] += 1
             return
         self._shapes[str(record.shape)] += 1
         if document is not None:
             self._reference.add(document)
-        totals = [self._add_part(part, scores) for part, scores in filled]
         if record.shape != "pair" and record.label is None:
             return
         if len(filled) < len(record.parts):  # A side without tokens would win with a log-prob of 0.
@@ -72,9 +75,8 @@ class ScoreSummary:
         self._add("dpo_margin", margin)
         self._add("dpo_accuracy", is_win(margin, len(chosen) + len(rejected)))
 
-    def _add_part(self, part: Part, scores: TokenScores) -> float:
-        """Count a part that has targets, and return its summed log-prob."""
-        logprob = total(scores.logprobs)
+    def _add_part(self, part: Part, scores: TokenScores, logprob: float) -> None:
+        """Count a part that has targets."""
         tokens = len(scores.logprobs)
         self._add("mean_logprob", logprob)
         self._add("mean_token_logprob", logprob, tokens)
@@ -89,7 +91,6 @@ class ScoreSummary:
             self._add("loss_difference", reference_logprob - logprob, tokens)
         if part.sampler_logprobs is not None:
             self._add_sampler(scores.logprobs, part.sampler_logprobs)
-        return logprob
 
     def _add_sampler(self, model: Floats, sampler: Floats) -> None:
         known = ~np.isnan(sampler)  # A sampler may give no log-prob for some tokens.

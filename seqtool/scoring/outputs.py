@@ -14,6 +14,7 @@ from seqtool.metrics.documents import measure
 from seqtool.metrics.evaluation import capped
 from seqtool.metrics.sampler_cause import Diagnosis, common_diagnosis
 from seqtool.metrics.scores import ScoreSummary
+from seqtool.runs.record_lines import score_parts
 from seqtool.runtime.files import compact_line
 from seqtool.scoring.gaps import SamplerGaps, largest_gaps
 from seqtool.scoring.lines import LineWriter
@@ -101,12 +102,14 @@ class ScoreOutputs:
             if self._stores_words:
                 add_words(line, words)
             document = measure([scored])[0] if self._has_reference else None
-            data_set.summary.add(scored, document)
+            logprobs = _part_logprobs(scored, line)
+            data_set.summary.add(scored, logprobs, document)
             if "group" in line:
-                data_set.groups[capped(line["group"], data_set.groups)].add(scored, document)
+                group = capped(line["group"], data_set.groups)
+                data_set.groups[group].add(scored, logprobs, document)
             if self._overall is not data_set.summary:
-                self._overall.add(scored, document)
-            self.passages.add(scored, line, data_set.speller, words)
+                self._overall.add(scored, logprobs, document)
+            self.passages.add(scored, logprobs, line, data_set.speller, words)
             data_set.gaps.add(scored, line, data_set.speller)
             if data_set.rows is not None:
                 data_set.rows.add(scored, line, words)
@@ -131,3 +134,10 @@ class ScoreOutputs:
             largest = largest_gaps(self.sampler_gaps().values())
             result["largest_gaps"] = [asdict(gap) for gap in largest]
         return result
+
+
+def _part_logprobs(scored: ScoredRecord, line: dict[str, Any]) -> list[float]:
+    """Return the summed log-prob of each of the record's scores, which its line has already."""
+    if "error" in line:
+        return [0.0] * len(scored.scores)
+    return [score["logprob"] for score in score_parts(line)]

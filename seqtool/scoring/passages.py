@@ -67,18 +67,18 @@ class Passages:
     def add(
         self,
         scored: ScoredRecord,
+        logprobs: list[float],
         line: dict[str, Any],
         speller: Speller | None,
         words: list[Words | None],
     ) -> None:
-        """Consider each score of a record. Its `line` of scores.jsonl gives its name."""
+        """Consider each score of a record, whose sums are `logprobs`. Its `line` names it."""
         for number, scores in enumerate(scored.scores):
             tokens = len(scores.logprobs)
             if not tokens:
                 continue
             self._scores += 1
             self._tokens += tokens
-            logprob = total(scores.logprobs)
             passage = None  # Spelling is slow, so only a score that is kept gets a passage.
             if self._scores <= FIRST_SCORES:
                 passage = _passage(scored, number, line, speller)
@@ -86,7 +86,7 @@ class Passages:
                 self.first.append(passage)
             for kept, sign in ((self._hardest, -1), (self._easiest, 1)):
                 # The lowest rank comes first. Short scores only fill spare places.
-                rank = (tokens < SHORT, sign * -logprob / tokens)
+                rank = (tokens < SHORT, sign * -logprobs[number] / tokens)
                 if len(kept) < KEPT or rank < kept[-1].rank:
                     if passage is None:
                         passage = _passage(scored, number, line, speller)
