@@ -64,7 +64,8 @@ def _with_targets(
     distinct = sources << 32 | targets
     slots = np.arange(len(sources))
     if not (distinct[1:] > distinct[:-1]).all():  # Strictly ascending ones need no sort.
-        distinct, slots = np.unique(distinct, return_inverse=True)
+        # With `return_index` the sort is a stable one, which is quick where most are in order.
+        distinct, _, slots = np.unique(distinct, return_index=True, return_inverse=True)
     return Batch(
         input_ids=ids,
         position_ids=positions,

@@ -66,9 +66,9 @@ class PackedRow:
 
 def shared_length(before: Ints, sequence: Ints) -> int:
     """Count the leading tokens that `sequence` takes over from the sequence before it."""
-    length = min(len(before), len(sequence))
-    if not length or before[0] != sequence[0]:
+    if not len(before) or not len(sequence) or before[0] != sequence[0]:
         return 0
+    length = min(len(before), len(sequence))
     differs = before[:length] != sequence[:length]
     # The first tokens are equal, so an argmax of 0 means that none differs.
     common = int(differs.argmax()) or length

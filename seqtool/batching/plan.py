@@ -60,8 +60,8 @@ class Batching:
             return example.tokens
         if self.feed_all_but_last or self.alone_above:  # the row's length may set the RoPE
             return example.tokens[:-1]
-        after_last_target = int(example.targets[::-1].argmax())
-        return example.tokens[: -1 - after_last_target]
+        last_target = example.targets.tobytes().rfind(1)
+        return example.tokens[:last_target]
 
 
 @dataclass(frozen=True, slots=True)

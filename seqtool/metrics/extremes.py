@@ -55,8 +55,12 @@ class Extremes:
 
     def add(self, dataset: str, documents: Sequence[Document]) -> None:
         self._seen += len(documents)
-        _keep_extremes(self._hardest, dataset, documents, _HARDEST)
-        _keep_extremes(self._easiest, dataset, documents, _EASIEST)
+        tokens = np.array([document.tokens for document in documents])
+        losses = np.array([document.nll for document in documents]) / tokens
+        for kept, sign in ((self._hardest, _HARDEST), (self._easiest, _EASIEST)):
+            # Only the KEPT that `_rank` puts first can stay. Equal ones keep their order.
+            places = np.lexsort([sign * losses, tokens < SHORT])[:KEPT]
+            _keep_extremes(kept, dataset, [documents[place] for place in places], sign)
 
     def hardest(self) -> list[Excerpt]:
         """Return the hardest, but at most half of the documents, so that some are left as easy."""

@@ -34,13 +34,14 @@ class LossTotals:
         self._reference = ReferenceTotals(percentiles)
 
     def add(self, documents: Sequence[Document]) -> None:
+        self._bytes = known_sum([self._bytes] + [document.num_bytes for document in documents])
+        self._words = known_sum([self._words] + [document.num_words for document in documents])
         for document in documents:
             self._loss.add(document.nll, document.tokens, document.windows())
-            self._per_byte.add(document.nll, document.num_bytes or 0)
+            if self._bytes is not None:
+                self._per_byte.add(document.nll, document.num_bytes or 0)
             self._sequences += len(document.sizes)
             self._reference.add(document)
-        self._bytes = known_sum([self._bytes, *(document.num_bytes for document in documents)])
-        self._words = known_sum([self._words, *(document.num_words for document in documents)])
 
     def result(self) -> dict[str, Any]:
         sample = self._loss.documents

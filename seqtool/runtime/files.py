@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from operator import countOf
 from pathlib import Path
 from typing import IO, Any
 
@@ -120,8 +121,8 @@ def compact_line(value: dict[str, Any]) -> str:
     # orjson refuses a lone surrogate, and an integer beyond 64 bits.
     with suppress(orjson.JSONEncodeError):
         line = orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
-        # It also writes NaN as null, so a line with a null must be shown to read back the same.
-        if b"null" not in line or orjson.loads(line) == value:
+        # It also writes NaN as null, so a line with further nulls must read back the same.
+        if line.count(b"null") == countOf(value.values(), None) or orjson.loads(line) == value:
             return line.decode()
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")) + "\n"
 

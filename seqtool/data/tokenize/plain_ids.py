@@ -6,17 +6,18 @@ left to it, so every rule and message stays in one place.
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, pairwise
+from itertools import pairwise
+from operator import countOf
 
 import numpy as np
 
 from seqtool.data.columns import PROMPT_LENGTH, ROW_SWITCH, ColumnMap, fold
 from seqtool.data.cuts import CUT_KEY
 from seqtool.errors import BadRecord
-from seqtool.types import EncodedRecord, Example, Part, Row
+from seqtool.types import EncodedRecord, Example, Ints, Part, Row
 
 _NUMBERS = (int, float, bool)
 
@@ -29,13 +30,8 @@ def encode_plain_ids(
     `longest` is the most tokens that need no cut and no window.
     """
     id_lists = _id_lists(rows, columns, longest)
-    # The ids of all rows are checked and converted together, with no Python loop over tokens.
-    values = list(chain.from_iterable(id_lists.values()))
-    if set(map(type, values)) != {int}:
-        return {}
-    try:
-        tokens = np.frombuffer(array("q", values), np.int64)
-    except OverflowError:
+    tokens = _joined(id_lists.values())
+    if not len(tokens):
         return {}
     bounds = np.cumsum([0, *map(len, id_lists.values())])
     starts = bounds[:-1]
@@ -53,6 +49,19 @@ def encode_plain_ids(
             example = Example(tokens[start:end], targets[start:end])
             encoded[place] = EncodedRecord(rows[place], "tokens", [Part([example])])
     return encoded
+
+
+def _joined(id_lists: Iterable[list[int]]) -> Ints:
+    """Join the lists into one array, which is empty if some value is no 64-bit integer."""
+    packed = bytearray()
+    for ids in id_lists:
+        if countOf(map(type, ids), int) < len(ids):
+            return np.empty(0, np.int64)
+        try:
+            packed += struct.pack(f"{len(ids)}q", *ids)
+        except struct.error:
+            return np.empty(0, np.int64)
+    return np.frombuffer(packed, np.int64)
 
 
 def _id_lists(rows: Sequence[Row], columns: ColumnMap, longest: int) -> dict[int, list[int]]:
