@@ -59,6 +59,7 @@ def validate(monkeypatch, tmp_path):
         monkeypatch.setattr(Sources, step, lambda self, data, *_: self._resolved(data))
     for module in ("seqtool.prepare.inputs", "seqtool.prepare.collate_check"):
         monkeypatch.setattr(f"{module}.read_rows", lambda *_: iter([]))
+    monkeypatch.setattr("seqtool.prepare.inputs.check_word_rows", lambda *_: None)
     monkeypatch.setattr("seqtool.prepare.inputs._first_rows_lack", lambda *_: False)
     monkeypatch.setattr(World, "check_degree", lambda *_: None)
     monkeypatch.chdir(tmp_path)

@@ -8,7 +8,7 @@ import shlex
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 
 from seqtool.config import DataConfig
 from seqtool.data.columns import ColumnMap, fold, lookup, named_columns, setting
@@ -65,11 +65,12 @@ def _check_for_single_words(data: DataConfig) -> None:
 
 def _column_of_words(data: DataConfig) -> str | None:
     """Return the column that would be scored, if the first rows have single words in it."""
-    first = next(read_rows(data))
+    rows = read_rows(data)
+    first = next(rows)
     if first.size >= data.max_record_bytes:  # Finding the end of such a record is slow.
         return None
     if has_shape(first.fields, data):
-        rows = read_rows(data)
+        rows = chain([first], rows)
     else:  # Under a title, only the column's name may mark the header.
         rows = read_whole_rows(data, ["word"])
     columns = ColumnMap(data.columns)
