@@ -45,9 +45,9 @@ class OfflineDistillation(DistillationTrainer):  # type: ignore[misc]
 
     rows: list[Row]
 
-    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[Ids], None, dict[str, Any]]:
+    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[Ids], None]:
         self._asked = [self.rows[int(prompt)] for prompt in prompts]
-        return [row["prompt_ids"] for row in self._asked], None, {}
+        return [row["prompt_ids"] for row in self._asked], None
 
     def _generate_single_turn(self, *_: Any, **__: Any) -> list[Ids]:
         return [row["completion_ids"] for row in self._asked]
