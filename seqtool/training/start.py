@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import gc
-import math
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 
 from seqtool.engine.compiling import TRAINING_FACTOR
@@ -25,6 +23,8 @@ from seqtool.training.rerun import stored_decay
 from seqtool.training.run import TrainingRun
 from seqtool.training.saved_model import SavedModel
 from seqtool.training.trainer import Trainer
+
+_SAMPLED_EXAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,14 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
     reference needs only its head.
     """
     setup = run.setup
+    # The steps before a resume count too, so that it compiles the same paths.
+    epochs = run.schedule.epochs(run.schedule.steps)
     reference_pass = ReferencePass(run, record)
     reference_pass.load_stored()
     loads_reference_first = reference_pass.is_needed and setup.models.reference is not None
     if loads_reference_first:
         reference = setup.load_reference()
-        reference.settle_work(_positions(run, most_epochs=1))
+        _settle_work(reference, run, min(epochs, 1))
         warn_of_slow_paths(None, reference, run.world)
         run.world.on_main(partial(_take_over_folder, run))
         _write_first_record(reference, run, record)
@@ -60,7 +62,7 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
         gc.collect()  # A model's modules form reference cycles, so `del` alone frees nothing.
 
     engine = setup.placement.load("model", _TrainableModel(run))
-    engine.settle_work(_positions(run) * TRAINING_FACTOR)
+    _settle_work(engine, run, epochs * TRAINING_FACTOR)
     unused = check_learning(engine, run.data.holds_images)
     if run.router_loss:
         check_balancing_loss(engine, run.world)
@@ -68,7 +70,7 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
     if run.objective.reference == "live":
         teacher = setup.load_reference_beside(engine)
     if isinstance(teacher, Engine):
-        teacher.settle_work(_positions(run))
+        _settle_work(teacher, run, epochs)
     warn_of_slow_paths(engine, teacher, run.world)
     if loads_reference_first:
         # The model's files may have changed while the reference was scored, which this refuses.
@@ -95,10 +97,14 @@ def load_trainer(run: TrainingRun, record: RecordWriter) -> tuple[Engine, Traine
     return engine, trainer
 
 
-def _positions(run: TrainingRun, most_epochs: float = math.inf) -> float:
-    """Estimate the positions of all the run's steps, those before a resume included."""
-    epochs = min(run.schedule.epochs(run.schedule.steps), most_epochs)
-    return epochs * int(run.data.example_lengths().sum(dtype=np.int64))
+def _settle_work(engine: Engine, run: TrainingRun, epochs: float) -> None:
+    """Have `engine` compile what so many passes over the data repay, and nothing later."""
+    if not engine.backbone.workload.is_open:
+        return
+    lengths = run.data.example_lengths()
+    # The index is on disk and may be huge, so only a sample of it is read.
+    sample = lengths[:: max(1, len(lengths) // _SAMPLED_EXAMPLES)]
+    engine.settle_work(epochs * len(lengths) * float(sample.mean()))
 
 
 def prepare_saving(run: TrainingRun, engine: Engine) -> SavedModel:
