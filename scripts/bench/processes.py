@@ -131,6 +131,11 @@ def run_seqtool(command: str, data: Path | None, output: Path, *overrides: str) 
     return start_seqtool(command, data, output, *overrides).finish()
 
 
+def run_command(command: str, *flags: str) -> Usage:
+    """Run one of the subcommands that take flags instead of a config."""
+    return _Child(f"seqtool {command}", [sys.executable, "-m", "seqtool", command, *flags]).finish()
+
+
 def start_seqtool(command: str, data: Path | None, output: Path, *overrides: str) -> _Child:
     arguments = [command, *([f"+data={data}"] if data else []), f"output.dir={output}", *overrides]
     return _Child(f"seqtool {command}", [sys.executable, "-m", "seqtool", *arguments])

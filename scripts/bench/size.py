@@ -7,6 +7,8 @@ Three further inputs are small files that would fill memory if what they repeat 
 windows at stride 1, a group's prompt, and a Parquet cell. `--only growth` runs these alone, and
 `--only tables` has score-logprobs write tables of about as many rows as `--rows` says.
 
+`--only select` picks 30% of a thousand records and of `--rows`, whose scores are made up.
+
 Last, train starts and resumes on corpora of `--million-tokens`. `--only store` runs that alone.
 """
 
@@ -24,7 +26,7 @@ from pathlib import Path
 
 from scripts.bench.inputs import count, make_parser, write_jsonl
 from scripts.bench.markdown import machine, paragraph, progress, table
-from scripts.bench.processes import Usage, run_seqtool, set_threads
+from scripts.bench.processes import Usage, run_command, run_seqtool, set_threads
 from scripts.bench.token_store import measure_store
 
 TEXT = (
@@ -33,7 +35,7 @@ TEXT = (
 )
 WORDS = TEXT.split()
 COMMANDS = ("eval-ppl", "score-logprobs")
-KINDS = ("plain", "growth", "tables", "store")
+KINDS = ("plain", "growth", "tables", "select", "store")
 WINDOW = 16  # at stride 1, each token costs a forward pass over a whole window
 
 Input = tuple[Path, list[str]]  # a file, and the settings to read it with
@@ -147,6 +149,45 @@ def measure(command: str, data: Path, model: Path, *settings: str) -> tuple[Usag
     return usage, tokens
 
 
+def write_scored_run(data: Path, run: Path, rows: int) -> None:
+    """Make a run of one record into one of `rows`, with random scores. Scoring would take long."""
+    from seqtool.config import DataConfig
+    from seqtool.data.readers import fingerprint
+    from seqtool.runtime.files import checksums, read_json, write_json
+
+    record = read_json(run / "run.json")
+    line = json.loads((run / "scores.jsonl").read_text().splitlines()[0])
+    rng = random.Random(0)
+    lines = (line | {"index": index, "logprob": -100 * rng.random()} for index in range(rows))
+    scores = write_jsonl(run / "scores.jsonl", lines)
+    provenance = record["provenance"]
+    (name,) = record["datasets"]
+    record["datasets"][name]["records"] = rows
+    record["config"]["data"]["path"] = str(data)
+    provenance["data"][name]["fingerprint"] = fingerprint(DataConfig(path=str(data)))
+    provenance["checksums"] = checksums(run, [scores])
+    write_json(run / "run.json", record)
+
+
+def measure_select(sizes: list[int]) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, model, run = Path(name), Path(name, "model"), Path(name, "run")
+        apart(save_tiny_model, model)
+        run_seqtool("score-logprobs", write_rows(folder, 1), run, f"model={model}", "device=cpu")
+        rows = []
+        for size in sorted({1000, *sizes}):
+            progress(f"select, {size:,} records")
+            apart(write_scored_run, write_rows(folder, size), run, size)
+            output = folder / f"best-{size}.jsonl"
+            rule = ["--by", "loss", "--lowest", "30%", "--output", str(output)]
+            usage = run_command("select", str(run), *rule)
+            with output.open("rb") as file:
+                written = sum(1 for _ in file)
+            figures = [f"{written:,}", f"{usage.seconds:.1f}", f"{1000 * usage.peak_gb:.0f}"]
+            rows.append([f"{size:,} records", *figures])
+        table(["select", "Written", "Whole command, s", "Peak RSS, MB"], rows)
+
+
 def main() -> None:
     parser = make_parser(__doc__, data=False)
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=COMMANDS)
@@ -158,8 +199,10 @@ def main() -> None:
     arguments = parser.parse_args()
     set_threads(arguments.threads)
     paragraph(f"{machine(arguments.threads)}; random one-layer models; one run each.")
-    if arguments.only != "store":
+    if arguments.only not in ("select", "store"):
         measure_scoring(arguments)
+    if arguments.only in (None, "select"):
+        measure_select(arguments.rows)
     if arguments.only in (None, "store"):
         with tempfile.TemporaryDirectory() as name:
             measure_store(Path(name), arguments.million_tokens)

@@ -15,7 +15,7 @@ COMMANDS = {
     "eval-ppl": "How good is this model on this data, and how sure is that?",
     "eval-tasks": "How accurate is it on these benchmarks, and how sure is that?",
     "score-logprobs": "What log-probability does it give each token?",
-    "select": "Write the records that those scores pick, such as the best 30%.",
+    "select": "Keep the records that their scores pick, such as the best 30%.",
     "compare": "Is one run really better than another?",
     "train": "Fine-tune with SFT, DPO, SimPO, GRPO or distillation.",
     "export": "Write a checkpoint or adapter as a folder for transformers.",

@@ -25,7 +25,10 @@ _OF_THE_LINE = ("index", "id", "group")
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "(none)")
 _WITH_A_REFERENCE = "It needs a run with reference=<a second model>."
 _WITH_A_SAMPLER = "It needs rollouts that have their sampler's log-probs."
-_WITH_TEXT = "It needs records of text, and a run that is newer than `seqtool select`."
+_WITH_TEXT = (
+    "It needs records of text. An earlier release did not store their sizes, which its run gains "
+    "when you repeat it with another output.keep."
+)
 _WHAT_IT_NEEDS = {
     "reference_logprob": _WITH_A_REFERENCE,
     "loss_difference": _WITH_A_REFERENCE,
