@@ -29,11 +29,12 @@ from scripts.bench.processes import Worker, set_threads
 from scripts.bench.race import Entry, Result, Rules, check_scores, race, warm_up
 from scripts.bench.race_tables import print_races, report_progress
 from scripts.bench.records import Record, length, requests_of
+from scripts.bench.stored_reference import stored_reference
 from scripts.bench.tasks import ITEMS, race_arc_easy
 from scripts.bench.workloads import WORKLOADS, PublicText, build, describe, window
 
 TOOLS = ("seqtool", *PYTORCH_PEERS, *ENGINES)
-PARTS = ("speed", "commands", "memory", "tasks", "hybrids", "host")
+PARTS = ("speed", "commands", "memory", "reference", "tasks", "hybrids", "host")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -141,6 +142,8 @@ def main() -> None:
                 speed(name, arguments, peers, rules)
         if "memory" in arguments.parts:
             memory(arguments, peers, rules)
+    if "reference" in arguments.parts:
+        stored_reference(arguments.data, arguments.scale)
     if "tasks" in arguments.parts and "lm-eval" in arguments.peers:
         paragraph("### ARC-Easy, SmolLM2-135M")
         model = MODELS["SmolLM2-135M"]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from seqtool.messages import warn
 from seqtool.prepare.pipelines import quiet_pipeline, resumable_pipeline
 from seqtool.prepare.provenance import settings_with_tokenizer
+from seqtool.runs.outputs import delete_or_rename
 from seqtool.runtime.array_file import mapped
 from seqtool.runtime.files import atomic_write
 from seqtool.training.examples import TrainingSet
@@ -37,6 +38,7 @@ class ReferencePass:
         self._record = record
         self._scores_training_set = False
         self._held_out_sets: list[TrainingSet] = []
+        self._users_logprobs: NDArray[Any] | None = None  # on rank 0, until the folder is the run's
 
     @property
     def is_needed(self) -> bool:
@@ -52,8 +54,7 @@ class ReferencePass:
                 stored, run.data, run.schedule.used_items(), described, run.world
             )
         if run.reference_scores is not None:
-            logprobs = run.world.on_main(partial(self._read_users_file, run.reference_scores))
-            run.data.set_reference(logprobs)
+            run.world.on_main(partial(self._read_users_file, run.reference_scores))
         elif run.objective.reference in ("tokens", "pair sums"):
             self._held_out_sets = [held_out.data for held_out in run.validator.held_out.values()]
             if run.world.on_main(self._has_saved):
@@ -67,15 +68,15 @@ class ReferencePass:
         from seqtool.scoring.runner import Runner
 
         run = self._run
+        if run.reference_scores is not None:
+            self._keep(self._users_logprobs, engine)
+            self._users_logprobs = None
         if run.setup.models.stored is not None and self.is_needed:
             self._score_by_stored_head(engine)
         runner = Runner(engine, Request(run.objective.temperature))
         if self._scores_training_set:
             with resumable_pipeline(runner, run.attempt, run.setup, "reference on ") as pipeline:
-                logprobs = _score_items(pipeline, run.data, run.schedule.waves())
-                run.world.on_main(partial(self._save, logprobs))
-                run.data.set_reference(mapped(run.folder.reference))
-                self._record.write(engine)
+                self._keep(_score_items(pipeline, run.data, run.schedule.waves()), engine)
             self._scores_training_set = False
         for data in self._held_out_sets:
             with quiet_pipeline(runner, run.world) as pipeline:
@@ -90,9 +91,7 @@ class ReferencePass:
         if self._scores_training_set:
             used = run.schedule.used_items()
             logprobs = stored_log_probs(head, run.data, run.schedule.waves(), used, run.world)
-            run.world.on_main(partial(self._save, logprobs))
-            run.data.set_reference(mapped(run.folder.reference))
-            self._record.write(engine)
+            self._keep(logprobs, engine)
             self._scores_training_set = False
         for data in self._held_out_sets:
             items = np.arange(len(data))
@@ -100,15 +99,26 @@ class ReferencePass:
             data.set_reference(run.world.from_main(logprobs))
         self._held_out_sets = []
 
-    def _read_users_file(self, scores: ReferenceScores) -> NDArray[Any]:
+    def _read_users_file(self, scores: ReferenceScores) -> None:
         run = self._run
         inputs = run.attempt.described_inputs
         settings = {name: settings_with_tokenizer(inputs, name) for name in inputs["data"]}
         items = run.schedule.used_items().tolist()
-        return scores.read(run.data, items, settings, run.setup.vocabulary.size)
+        self._users_logprobs = scores.read(run.data, items, settings, run.setup.vocabulary.size)
 
-    def _save(self, logprobs: NDArray[Any]) -> None:
-        path = self._run.folder.reference
+    def _keep(self, logprobs: NDArray[Any] | None, engine: Engine) -> None:
+        """Save rank 0's log-probs of the training set, which every rank then maps from the file."""
+        run = self._run
+        run.world.on_main(partial(self._save, logprobs))
+        run.data.set_reference(mapped(run.folder.reference))
+        self._record.write(engine)
+
+    def _save(self, logprobs: NDArray[Any] | None) -> None:
+        assert logprobs is not None
+        run = self._run
+        path = run.folder.reference
+        if run.reference_scores is not None:  # `_has_saved` has not looked at an earlier file.
+            delete_or_rename(path, run.attempt.checksums)
         with atomic_write(path, "wb") as file:
             np.save(file, logprobs)
         self._record.note_checksums([path])
