@@ -82,14 +82,14 @@ class Pipeline:
         On rank 0, the writer's thread calls `write` with each block.
         """
         write_and_count = partial(_write_and_count, write)
-        thresholds = gc.get_threshold()
+        threshold = gc.get_threshold()[0]
         try:
             for records in self.blocks(loader, write_and_count, needs_targets=True):
-                # A block's objects die together, so collections within one find next to nothing.
-                if 0 < gc.get_threshold()[0] < records * _OBJECTS_PER_RECORD:
-                    gc.set_threshold(records * _OBJECTS_PER_RECORD)
+                # A block's objects die together, so collections within one would find little.
+                if threshold:  # At 0 the collector is switched off.
+                    gc.set_threshold(max(threshold, records * _OBJECTS_PER_RECORD))
         finally:
-            gc.set_threshold(*thresholds)
+            gc.set_threshold(threshold)
 
     def blocks(
         self, loader: Loader, make: Callable[[list[ScoredRecord]], T], needs_targets: bool = False

@@ -89,5 +89,6 @@ def test_lines_of_numbers_are_read_as_the_json_module_reads_them(monkeypatch):
 def test_compact_lines_keep_their_values_and_refuse_nan():
     for value in ([-1e-7, 0.1, 1e22, None], 2**70, "\ud800", np.float64(0.1)):
         assert json.loads(compact_line({"a": value})) == {"a": value}
-    with pytest.raises(ValueError, match="not JSON compliant"):
-        compact_line({"a": [math.nan]})
+    for line in ({"a": [math.nan]}, {"a": None, "b": math.inf}, {"a": "null", "b": math.nan}):
+        with pytest.raises(ValueError, match="not JSON compliant"):
+            compact_line(line)

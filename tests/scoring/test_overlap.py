@@ -1,5 +1,6 @@
 """Reading runs ahead of the model and writing behind it, within bounds, and no thread is left."""
 
+import gc
 import json
 import signal
 import sqlite3
@@ -35,10 +36,11 @@ def scorer():
 @pytest.fixture(autouse=True)
 def small_blocks_and_nothing_left(monkeypatch):
     monkeypatch.setattr(loading, "_MOST_ROWS", BLOCK)
-    interval = sys.getswitchinterval()
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
     yield
     assert not [each.name for each in threading.enumerate() if each.name.startswith("seqtool-")]
     assert sys.getswitchinterval() == interval
+    assert gc.get_threshold() == thresholds
 
 
 @pytest.fixture
@@ -132,6 +134,18 @@ def test_a_fault_in_writing_comes_before_a_later_one_of_the_model(scorer, pipeli
     before_each_batch(monkeypatch, run)
     with pytest.raises(OSError, match="disk is full"):
         pipeline.write(loader_of(scorer, 100), write)
+
+
+@pytest.mark.parametrize(("threshold", "is_raised"), [(0, False), (100, True), (10**6, False)])
+def test_garbage_is_collected_at_most_once_a_block(scorer, pipeline, threshold, is_raised):
+    before, seen = gc.get_threshold(), []
+    gc.set_threshold(threshold)
+    try:
+        pipeline.write(loader_of(scorer, 6 * BLOCK), lambda _: seen.append(gc.get_threshold()[0]))
+        assert gc.get_threshold() == (threshold, *before[1:])
+    finally:
+        gc.set_threshold(*before)
+    assert seen[-1] > threshold if is_raised else seen[-1] == threshold
 
 
 def test_a_stop_saves_all_that_was_scored(scorer, pipeline, monkeypatch, tmp_path):
