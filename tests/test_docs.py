@@ -23,7 +23,7 @@ PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.gl
 MANUAL = "\n".join(text for page, text in PAGES.items() if page.name != "CHANGELOG.md")
 COMMAND = re.compile(
     r"\bseqtool ((?:eval-ppl|eval-tasks|score-logprobs|collate-check|train|export) "
-    r"[^`\n|]*=(?:<\|\w+\|>|[^`\n|])*|compare [^`\n|]+)"
+    r"[^`\n|]*=(?:<\|\w+\|>|[^`\n|])*|(?:compare|select) [^`\n|]+)"
 )
 VALIDATED = "The command has passed its checks."
 # At each of these, a command has checked its settings and turns to its files or its folder.
@@ -31,6 +31,7 @@ END_OF_CHECKS = [
     "seqtool.commands.collate_check.lock_run_dir",
     "seqtool.commands.compare.find_runs",
     "seqtool.commands.export.check_folder",
+    "seqtool.commands.select.refuse_existing",
     "seqtool.prepare.collate_check.check_writable",
     "seqtool.prepare.inputs.ItemReader",
     "seqtool.prepare.scoring.lock_run_dir",

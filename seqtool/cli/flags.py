@@ -1,4 +1,4 @@
-"""Every subcommand but compare takes Hydra's flags. Three of them say where a user's files are."""
+"""The subcommands with a config take Hydra's flags. Three of them say where a user's files are."""
 
 from __future__ import annotations
 

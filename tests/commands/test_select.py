@@ -145,6 +145,17 @@ def test_a_table_is_copied_as_the_clean_file_copies_it():
     assert Path("picked.jsonl").read_text() == first + last
 
 
+def test_a_text_of_joined_words_is_copied_as_its_rows():
+    rows = [{"item": n // 3, "word": word, "time": n} for n, word in enumerate(WORDS)]
+    source = write_jsonl(Path("a.jsonl"), rows)
+    score("run", "+data=a.jsonl", "data.join_by=item")
+    select("run", "--by", "index", "--above", "0")
+    assert read_jsonl("picked.jsonl") == rows[3:]
+    write_jsonl(source, [*rows[:-1], rows[-1] | {"time": 0}])
+    refusal = select("run", "--by", "loss", "--above", "0", output="b.jsonl", code=2)
+    assert "has changed" in refusal.stderr
+
+
 def test_a_pair_needs_its_side_unless_both_have_the_same_value():
     rng = random.Random(0)
     pairs = []

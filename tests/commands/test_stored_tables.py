@@ -81,6 +81,15 @@ def test_words_are_stored_and_outlast_another_unit(score, loads):
     assert_as_fresh(score, loads, "output.unit=word", KEEP)
 
 
+def test_joined_words_are_stored_too(score, loads):
+    words = ["A", "café", "", "opened again.", "The", "rain"]
+    rows = [{"item": n // 4, "word": word, "time": n} for n, word in enumerate(words)]
+    write_jsonl(Path("a.jsonl"), rows)
+    write_jsonl(Path("b.jsonl"), rows[:2])
+    score("data.join_by=item")
+    assert_as_fresh(score, loads, "data.join_by=item", "output.table=parquet")
+
+
 def test_records_need_no_tokens(score, loads):
     scored = "output.omit_tokens=true", "score.entropy=true"
     score(*scored, "output.unit=token")
