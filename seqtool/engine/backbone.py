@@ -6,17 +6,18 @@ empty slice, so that whatever an architecture does before its head is kept.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from seqtool.engine import shortcuts
+from seqtool.engine import lanes, shortcuts
 from seqtool.engine.attention import Fusion, PackedLayout, packed_attention
 from seqtool.engine.attention.ulysses import join_shards
 from seqtool.engine.attention.visibility import Visibility
@@ -36,6 +37,8 @@ from seqtool.engine.recurrent import along_the_tree
 from seqtool.engine.recurrent.layout import LONGEST_TWIG, LONGEST_TWIG_IN_PROBES, RecurrentLayout
 from seqtool.messages import warn
 from seqtool.types import Batch
+
+T = TypeVar("T")
 
 # The last layer is trimmed only if less than this share of the positions is scored.
 _WORTH_TRIMMING = 0.9
@@ -57,6 +60,7 @@ class FastPaths:
     fused_activations: bool = False
     trimmed_last_layer: bool = False
     cpu_kernels: bool = False
+    paired_batches: bool = False
 
     def names(self) -> list[str]:
         return [name for name, on in asdict(self).items() if on]
@@ -197,13 +201,31 @@ class Backbone:
                 if mlp is not None:
                     stack.enter_context(shortcuts.only_where_needed(mlp, work.trim))
             if self.paths.tiled_head:
-                stack.enter_context(
-                    self.head.register_forward_pre_hook(lambda _, inputs: work.take(inputs[0]))
-                )
+                take = lanes.in_this_lane(lambda _, inputs: work.take(inputs[0]))
+                stack.enter_context(self.head.register_forward_pre_hook(take))
             try:
                 yield
             finally:
                 self.switch_off_failed_paths()
+
+    def side_by_side(
+        self,
+        batches: Sequence[Batch],
+        carries: Sequence[Carry | None],
+        score: Callable[[BatchForward], T],
+    ) -> list[T]:
+        """Call `score` on two batches at once, each in its lane and on the fast paths."""
+        with ExitStack() as stack:
+            jobs = []
+            for number, (batch, carry) in enumerate(zip(batches, carries, strict=True)):
+                stack.enter_context(lanes.lane(number))
+                work = stack.enter_context(self.prepared(batch, carry=carry))
+                # The copy keeps this batch's lane and layout, which the next batch's will hide.
+                jobs.append(partial(copy_context().run, score, work))
+            results = lanes.run_together(jobs[0], jobs[1])
+        if self.proven:
+            self.ran.add("paired_batches")
+        return results
 
     @contextmanager
     def log_probs(self, batch: Batch) -> Iterator[Tensor]:
@@ -220,8 +242,8 @@ class BatchForward:
 
     def __init__(self, backbone: Backbone, batch: Batch, whole: bool, carry: Carry | None) -> None:
         self._backbone = backbone
-        self._batch = batch
-        self._carry = carry
+        self.batch = batch
+        self.carry = carry
         self._group = backbone.group
 
         # This rank feeds `size` positions from `_start`: its part of those that are not carried.
@@ -263,14 +285,14 @@ class BatchForward:
 
     def _packed_layout(self, carried: int) -> PackedLayout | None:
         """Return how a packed row is attended to, or None for a padded batch."""
-        backbone, batch = self._backbone, self._batch
+        backbone, batch = self._backbone, self.batch
         if batch.visible_until is None:
             if self._group is not None:
                 raise Unsupported("a padded batch cannot be split between ranks")
             return None
         visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy(), carried=carried)
         fusion = backbone.fusion if backbone.paths.fused_attention else None
-        return PackedLayout(visibility, backbone.device, fusion, self._group, self._carry)
+        return PackedLayout(visibility, backbone.device, fusion, self._group, self.carry)
 
     def _recurrent_layout(self) -> RecurrentLayout | None:
         """Return how a packed row passes a hybrid's mixers, or None if there is no need to."""
@@ -278,7 +300,7 @@ class BatchForward:
         if self.layout is None or not backbone.model_info.mixers:
             return None
         longest_twig = LONGEST_TWIG if backbone.proven else LONGEST_TWIG_IN_PROBES
-        return RecurrentLayout(self.layout.visibility, backbone.device, self._carry, longest_twig)
+        return RecurrentLayout(self.layout.visibility, backbone.device, self.carry, longest_twig)
 
     def logits(self) -> Logits:
         """Run the model. The result has a row for each of `targets`."""
@@ -344,34 +366,35 @@ class BatchForward:
         paths = self._backbone.paths
         layout = self.layout
         levels = layout.levels.values() if layout else ()
-        starts = {path[0] for path in self._batch.paths}
+        starts = {path[0] for path in self.batch.paths}
         return replace(
             paths,
             fused_head=False,  # only the head knows whether it served the request
             packed=layout is not None,
-            shared_prefixes=len(starts) < len(self._batch.paths),
-            carried_prefixes=bool(self._carry and self._carry.length),
+            shared_prefixes=len(starts) < len(self.batch.paths),
+            carried_prefixes=bool(self.carry and self.carry.length),
             fused_attention=any(level is not None for level in levels),
             fused_layers=self.fuses_layers,
             trimmed_last_layer=self.trim is not None,
+            paired_batches=False,  # only `side_by_side` knows
         )
 
     def by_target(self, values: Tensor, column: str = "logprobs") -> Tensor:
         """Turn a row for each of `targets` into [N, ...], the examples' targets in order."""
         if self._group is not None:
             first = self._first - self._known
-            count = len(self._batch.sources) - self._known
+            count = len(self.batch.sources) - self._known
             values = join_shards(self._group, values, first, count)
-        if self._carry is not None:
-            values = self._carry.whole_scores(column, values)
-        return values.index_select(0, self._backbone.to_device(self._batch.target_slots))
+        if self.carry is not None:
+            values = self.carry.whole_scores(column, values)
+        return values.index_select(0, self._backbone.to_device(self.batch.target_slots))
 
     def by_position(self, states: Tensor) -> Tensor:
         """Join this rank's states [B, T / N, H] with its peers' into the batch's [B * T, H]."""
         flat = states.flatten(0, 1)
         if self._group is None:
             return flat
-        return join_shards(self._group, flat, self._start, self._batch.input_ids.numel())
+        return join_shards(self._group, flat, self._start, self.batch.input_ids.numel())
 
     def take(self, states: Tensor) -> Tensor:
         """Keep the head's input [B, T, H], and give the head none of it."""
@@ -388,7 +411,7 @@ class BatchForward:
         return taken[0]
 
     def _inputs(self) -> dict[str, Tensor]:
-        batch, backbone = self._batch, self._backbone
+        batch, backbone = self.batch, self._backbone
         columns = slice(self._start, self._start + self.size)
         inputs = {"input_ids": batch.input_ids[:, columns], **batch.images}
         # Without a mask, transformers would look for packed sequences in the positions, and mask by

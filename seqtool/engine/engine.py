@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from seqtool.batching.batches import build_batch
 from seqtool.batching.plan import batching_for
 from seqtool.config import CollatorConfig, Config, ParallelConfig
 from seqtool.data.tokenize.vocabulary import vocabulary_of
-from seqtool.engine.backbone import Backbone, FastPaths
+from seqtool.engine import lanes
+from seqtool.engine.backbone import Backbone, BatchForward, FastPaths
 from seqtool.engine.budget import carry_budget, token_budget
 from seqtool.engine.gradient_check import GradientCheck
 from seqtool.engine.head import HEAD_INPUTS, LossInputs, Request
@@ -70,6 +72,7 @@ class Engine:
         self.switched_off = self.backbone.switched_off
         self._earned = self.backbone.workload.paths()  # the compiled paths that the work repays
         self._must_pack = collator.name == "packed"
+        self._has_fixed_budget = bool(collator.max_tokens)
         self._wanted = batching_for(
             collator, self.sp_degree, token_budget(self.backbone) * self.sp_degree
         )
@@ -295,34 +298,55 @@ class Engine:
         carry: Carry | None = None,
     ) -> dict[str, Tensor]:
         """Return TokenScores' fields for the batch's N targets, on the device."""
-        head = self.backbone.head_backend
         with self.evaluating(), self.backbone.prepared(batch, whole, carry) as work:
-            # Each model's work runs inside its root's forward, where FSDP has gathered its head.
-            def columns_of(logits: Logits) -> dict[str, Tensor]:
-                if reference is None:
-                    return head.score(logits, work.targets, request)
-                if isinstance(reference, StoredHead):
-                    stored = reference.logits(batch, work.predictions)
-                    return head.score(logits, work.targets, request, stored)
-                with (
-                    reference.evaluating(),
-                    reference.backbone.prepared(batch, carry=carry) as reference_work,
-                ):
-                    compared: dict[str, Tensor] = reference.backbone.root(
-                        lambda: head.score(logits, work.targets, request, reference_work.logits())
-                    )
-                return compared
+            return self._score(request, reference, work)
 
-            def run() -> dict[str, Tensor]:
-                logits = work.logits()
-                columns = columns_of(logits)
-                if request.head_inputs:
-                    assert isinstance(logits, LinearLogits)
-                    columns[HEAD_INPUTS] = logits.hidden.view(torch.uint8)  # NumPy has no bf16.
-                return columns
+    def _score(
+        self, request: Request, reference: Engine | StoredHead | None, work: BatchForward
+    ) -> dict[str, Tensor]:
+        head = self.backbone.head_backend
 
-            scores = self.backbone.root(run)
-            return {name: work.by_target(values, name) for name, values in scores.items()}
+        # Each model's work runs inside its root's forward, where FSDP has gathered its head.
+        def columns_of(logits: Logits) -> dict[str, Tensor]:
+            if reference is None:
+                return head.score(logits, work.targets, request)
+            if isinstance(reference, StoredHead):
+                stored = reference.logits(work.batch, work.predictions)
+                return head.score(logits, work.targets, request, stored)
+            with (
+                reference.evaluating(),
+                reference.backbone.prepared(work.batch, carry=work.carry) as reference_work,
+            ):
+                compared: dict[str, Tensor] = reference.backbone.root(
+                    lambda: head.score(logits, work.targets, request, reference_work.logits())
+                )
+            return compared
+
+        def run() -> dict[str, Tensor]:
+            logits = work.logits()
+            columns = columns_of(logits)
+            if request.head_inputs:
+                assert isinstance(logits, LinearLogits)
+                columns[HEAD_INPUTS] = logits.hidden.view(torch.uint8)  # NumPy has no bf16.
+            return columns
+
+        scores = self.backbone.root(run)
+        return {name: work.by_target(values, name) for name, values in scores.items()}
+
+    def can_pair(self, first: int, second: int) -> bool:
+        """Say whether `score_pair` may take two packed batches of so many positions."""
+        paths = self.backbone.paths
+        # Two batches would exceed a budget that the user has set, or hold their full logits.
+        if not paths.paired_batches or self._has_fixed_budget or not paths.tiled_head:
+            return False
+        return lanes.suit_sizes(first, second) and lanes.are_open(self.backbone.model)
+
+    def score_pair(
+        self, batches: Sequence[Batch], carries: Sequence[Carry | None], request: Request
+    ) -> list[dict[str, Tensor]]:
+        """Return what `score` does for each of two batches, which run at the same time."""
+        with self.evaluating():
+            return self.backbone.side_by_side(batches, carries, partial(self._score, request, None))
 
     @contextmanager
     def loss_inputs(

@@ -35,8 +35,8 @@ _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "
 _LEAST_ROWS = 32
 _LEAST_SIDE = 128
 _LEAST_MULTIPLY_ADDS = 2**23
-_TRANSPOSE_FROM = 256  # rows
-_TRANSPOSE_UP_TO = 2**22  # weights; a larger copy would be faulted in page by page each time
+_PAD_FROM = 256  # rows
+_PAD_UP_TO = 2**22  # weights; a larger copy would be faulted in page by page each time
 _PANEL = 16  # columns: one cache line
 
 
@@ -72,9 +72,11 @@ class CpuKernels:
                 if bias is None:
                     return left @ right
                 return torch.addmm(bias, left, right)
-        if _repays_transposing(len(left), right):
-            right = _row_major(right.T).T
-        return onednn_product(_row_major(left), right, bias)
+        if not _repays_padding(len(left), right):
+            return onednn_product(_row_major(left), right, bias)
+        if bias is not None:
+            bias = F.pad(bias, (0, _PANEL))
+        return onednn_product(_row_major(left), F.pad(right, (0, _PANEL)), bias)[:, :-_PANEL]
 
 
 DEFAULT_KERNELS = CpuKernels()
@@ -137,15 +139,15 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
     return onednn_linear(left, weight, bias)
 
 
-def _repays_transposing(rows: int, right: Tensor) -> bool:
-    """Say whether a product is faster with a transposed copy of `right` [K, N], made for it alone.
+def _repays_padding(rows: int, right: Tensor) -> bool:
+    """Say whether a product is faster with a wider copy of `right` [K, N], made for it alone.
 
     oneDNN reads a row-major one in place, unless N is a power of two. Where N is a multiple of
     128, such as GPT-2's 3,072, its rows then evict each other from the cache, at up to half speed.
     """
     width = right.shape[1]
-    collides = width % 128 == 0 and width.bit_count() > 1
-    return collides and rows >= _TRANSPOSE_FROM and right.numel() <= _TRANSPOSE_UP_TO
+    collides = right.is_contiguous() and width % 128 == 0 and width.bit_count() > 1
+    return collides and rows >= _PAD_FROM and right.numel() <= _PAD_UP_TO
 
 
 def _row_major(matrix: Tensor) -> Tensor:

@@ -140,6 +140,12 @@ class ModelInfo:
                 lengths.append(original or self.config.max_position_embeddings)
         return min(lengths, default=None)
 
+    @property
+    def has_changing_rope(self) -> bool:
+        """Say whether a long batch makes RoPE change its angles, which it keeps in its module."""
+        is_dynamic = any("dynamic" in str(rope.get("rope_type")) for rope in self._rope_settings)
+        return is_dynamic or self.rope_switch() is not None
+
     def most_keys(self) -> int | None:
         """Return the length past which attention keeps only its best keys, as an indexer does.
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from seqtool.batching.batches import build_batch
 from seqtool.batching.layout import shared_length
 from seqtool.batching.plan import Batching
-from seqtool.engine.backbone import Backbone, FastPaths
+from seqtool.engine.backbone import Backbone, BatchForward, FastPaths
 from seqtool.engine.experts import Mixture
 from seqtool.engine.head import Request
 from seqtool.engine.prefixes import Carry
@@ -143,12 +143,19 @@ class Probes:
         carry = Carry(second, first_carry.kept, 0, self._sp_degree(), is_recurrent)
         return self._score(second, carry)
 
+    def paired(self, examples: list[Example]) -> Tensor:
+        """Return the log-probs [N] of `examples`, with the first in a batch beside the others'."""
+        batches = [*self.batches(examples[:1]), *self.batches(examples[1:])]
+        return torch.cat(self._backbone.side_by_side(batches, [None, None], self._log_probs))
+
     def _score(self, batch: Batch, carry: Carry | None = None) -> Tensor:
-        backbone = self._backbone
-        head = backbone.head_backend
-        with backbone.prepared(batch, carry=carry) as work:
-            scores = backbone.root(lambda: head.score(work.logits(), work.targets, Request()))
-            return work.by_target(scores["logprobs"]).cpu()
+        with self._backbone.prepared(batch, carry=carry) as work:
+            return self._log_probs(work)
+
+    def _log_probs(self, work: BatchForward) -> Tensor:
+        head = self._backbone.head_backend
+        scores = self._backbone.root(lambda: head.score(work.logits(), work.targets, Request()))
+        return work.by_target(scores["logprobs"]).cpu()
 
     @contextmanager
     def unfused(self) -> Iterator[None]:

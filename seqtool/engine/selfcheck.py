@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from seqtool.batching.plan import Layout
-from seqtool.engine import shortcuts
+from seqtool.engine import lanes, shortcuts
 from seqtool.engine.accounting import some_tensors
 from seqtool.engine.backbone import Backbone, FastPaths
 from seqtool.engine.devices import is_out_of_memory, local_shard
@@ -39,6 +39,7 @@ _HAS_MIXERS = "it has recurrent or convolutional layers"
 _NEEDS = {
     "shared_prefixes": "packed",
     "carried_prefixes": "shared_prefixes",
+    "paired_batches": "packed",
 }
 
 
@@ -135,6 +136,10 @@ class SelfCheck:
         # Ranks on other kinds of CPU must still run the same probes.
         if any(self.world.gather(backbone.kernels.names())):
             names.append("cpu_kernels")
+        # Several ranks share the cores in the same way already, and would wait for each pair.
+        is_alone_on_cpu = backbone.device.type == "cpu" and self.world.size == 1
+        if is_alone_on_cpu and layout == "packed" and lanes.suit_model(backbone.model_info):
+            names.append("paired_batches")
         return names
 
     def _measure_plain(self) -> None:
@@ -300,6 +305,10 @@ class SelfCheck:
         error = _rms(scores - self._expected)
         if not error <= self.tolerance:
             return f"scores are {error:.1e} from the plain forward's, over {self.tolerance:.1e}"
+        if self.backbone.paths.paired_batches:
+            error = _rms(probes.paired(examples) - scores)
+            if not error <= self.tolerance:
+                return f"a batch beside another moves scores by {error:.1e}"
         return self._carried_disagreement(examples, scores) or self._fused_disagreement()
 
     def _leak(self, scores: Tensor) -> float:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
+from seqtool.engine.lanes import in_this_lane
 from seqtool.engine.model_info import ModelInfo
 
 _SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
@@ -78,7 +79,10 @@ def only_where_needed(mlp: nn.Module, trim: Trim) -> Iterator[None]:
             return trim.scatter(output[0]), *output[1:]
         return trim.scatter(output)
 
-    with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(scatter):
+    with (
+        mlp.register_forward_pre_hook(in_this_lane(select)),
+        mlp.register_forward_hook(in_this_lane(scatter)),
+    ):
         yield
 
 

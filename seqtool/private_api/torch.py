@@ -49,6 +49,12 @@ def child_module(module: nn.Module, name: str) -> nn.Module | None:
     return child
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Say whether a hook runs before or after this module's forward."""
+    before = read(_LIBRARY, module, "_forward_pre_hooks")
+    return bool(before or read(_LIBRARY, module, "_forward_hooks"))
+
+
 def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """Return the dictionary that holds a module's own weights. Writing to it runs no hook."""
     slots: dict[str, nn.Parameter | None] = read(_LIBRARY, module, "_parameters")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from seqtool.engine.devices import is_out_of_memory
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
-from seqtool.engine.prefixes import PrefixCache
+from seqtool.engine.prefixes import Carry, PrefixCache
 from seqtool.engine.stored_head import StoredHead
 from seqtool.types import Batch, Example, Ints, TokenScores
 
@@ -124,14 +124,71 @@ class Runner:
         `built` is emptied on the way. `records` are the examples' record indices. A plan of None is
         a step at which this rank has no work.
         """
-        for plan in plans:
-            if plan is None:
+        ahead: list[Launched] = []  # the next plan's scores, if it has run beside the last one
+        for index, plan in enumerate(plans):
+            if not ahead:
+                ahead = self._launch_pair(plans[index : index + 2], built, examples, records)
+            if ahead:
+                if built:
+                    built.popleft()
+                yield [ahead.pop(0)]
+            elif plan is None:
                 if self.engine.sharded:  # The other ranks need this rank's shard of the weights.
                     self.engine.score(self.engine.filler(), self.request, self.reference)
                 yield []
             else:
                 # The batch gets no name here, which would keep it alive past the yield.
                 yield self._launch(plan, built.popleft() if built else None, examples, records)
+
+    def _launch_pair(
+        self,
+        plans: Sequence[Plan | None],
+        built: deque[Batch],
+        examples: Sequence[Example],
+        records: Sequence[int],
+    ) -> list[Launched]:
+        """Launch two plans side by side if they suit that, and return those that have run."""
+        guard = self._guard
+        pair = [plan for plan in plans if plan is not None]
+        is_plain = self.reference is None and self.drafts is None
+        if len(pair) < 2 or not is_plain or guard.batching is not self.batching:
+            return []
+        if not self.engine.can_pair(pair[0].positions, pair[1].positions):
+            return []
+        work = partial(self._score_pair, pair, built, examples, records)
+        return guard.attempt(work, pair[0].positions + pair[1].positions, divisible=True) or []
+
+    def _score_pair(
+        self,
+        plans: list[Plan],
+        built: deque[Batch],
+        examples: Sequence[Example],
+        records: Sequence[int],
+    ) -> list[Launched]:
+        """Score both batches, or only the first if it leaves a prefix that the second may need."""
+        batches = list(islice(built, 2))
+        for plan in plans[len(batches) :]:
+            batches.append(build_batch([examples[index] for index in plan.members], self.batching))
+        if batches[0].images or batches[1].images:  # Models keep their images' positions.
+            return []
+        with self._carrying(plans[0], batches[0], records) as first:
+            if first is not None and first.kept is not None:
+                scores = [self.engine.score(batches[0], self.request, carry=first)]
+            else:
+                with self._carrying(plans[1], batches[1], records) as second:
+                    scores = self.engine.score_pair(batches, [first, second], self.request)
+        launched = []
+        for plan, batch, columns in zip(plans, batches, scores, strict=False):
+            launched.append((plan.members, batch.target_counts, columns))
+        return launched
+
+    def _carrying(
+        self, plan: Plan, batch: Batch, records: Sequence[int]
+    ) -> AbstractContextManager[Carry | None]:
+        # Past `alone_above` the same tokens have other keys, so cached ones would be wrong.
+        if max(map(len, batch.paths)) > (self.batching.alone_above or math.inf):
+            return nullcontext()
+        return self._prefixes.carry(batch, plan.keep, [records[index] for index in plan.members])
 
     def _launch(
         self, plan: Plan, batch: Batch | None, examples: Sequence[Example], records: Sequence[int]
@@ -163,20 +220,16 @@ class Runner:
         self, plan: Plan, batch: Batch | None, examples: Sequence[Example], records: Sequence[int]
     ) -> Launched:
         members = [examples[index] for index in plan.members]
-        member_records = [records[index] for index in plan.members]
         batch = batch or build_batch(members, self.batching)
         if isinstance(self.reference, StoredHead):
             batch = self.reference.with_inputs(batch, members)
         if self.drafts is None:
-            # Past `alone_above` the same tokens have other keys, so cached ones would be wrong.
-            is_alone = max(map(len, batch.paths)) > (self.batching.alone_above or math.inf)
-            carrying = self._prefixes.carry(batch, plan.keep, member_records)
-            with nullcontext() if is_alone else carrying as carry:
+            with self._carrying(plan, batch, records) as carry:
                 scores = self.engine.score(batch, self.request, self.reference, carry=carry)
         else:
             with self.engine.recording(batch, self.drafts.layers) as states:
                 scores = self.engine.score(batch, self.request, self.reference, whole=True)
-            self.drafts.write(member_records, members, batch, states)
+            self.drafts.write([records[index] for index in plan.members], members, batch, states)
         return plan.members, batch.target_counts, scores
 
 

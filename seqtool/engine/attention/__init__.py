@@ -26,6 +26,7 @@ from seqtool.engine.attention.kernels import (
     Softmax,
     SpanKernel,
 )
+from seqtool.engine.attention.stacked import StackedKernel
 from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.ulysses import attend_across
 from seqtool.engine.attention.visibility import Visibility
@@ -108,6 +109,10 @@ class PackedLayout:
         return GpuSpanKernel(self.visibility)
 
     @cached_property
+    def _stacked(self) -> StackedKernel:
+        return StackedKernel(self.visibility)
+
+    @cached_property
     def _stem(self) -> StemKernel | None:
         if self.carry is None or not self.carry.stem or self.visibility.window is not None:
             return None
@@ -147,6 +152,8 @@ class PackedLayout:
             fusion.succeeded()
             return output
         self.levels[module] = None
+        if StackedKernel.serves(query, key, value, softmax):
+            return self._stacked(query, key, value, softmax)
         if StemKernel.serves(query, value, softmax) and self._stem is not None:
             return self._stem(query, key, value, softmax)
         return self._spans(query, key, value, softmax)

@@ -17,6 +17,7 @@ _CAUSAL_FROM = 1536
 # In a short run, skipping pairs matters more, so its spans have fewer queries.
 _FINE_QUERIES = 64
 _FINE_UP_TO = 512
+_TALL_FROM = 256  # A run that ends at a lower position has too few keys for tall spans.
 # On a GPU each call costs the host more than its pairs cost the device, so runs are longer.
 _COARSE_MERGED_QUERIES = 2 * _MASKED_QUERIES - 1
 
@@ -67,13 +68,28 @@ class Visibility:
             if is_whole and fits_window and (coarse or count == 1 or length >= _CAUSAL_FROM):
                 yield Span(start, end, None)
                 continue
-            step = ceil_div(length, count)
-            for first in range(start, end, step):
-                last = min(first + step, end)
-                seen = self.until[:last] > first
-                if self.window is not None:
-                    seen &= self.positions[:last] > self.positions[first:last].min() - self.window
-                yield Span(first, last, np.flatnonzero(seen))
+            for first, last, keys in self._cut(start, end, count):
+                yield Span(first, last, keys)
+
+    def tall_spans(self, tallest: int) -> Iterator[tuple[int, int, Ints]]:
+        """Yield the start, end and keys of spans that grow to about `tallest` queries.
+
+        The more keys come before a span, the less it wastes on the pairs that are masked within it.
+        """
+        usual_depth = int(np.median(self.positions[self.carried :]))
+        for start, end, _ in self._runs(max(_MERGED_QUERIES, min(usual_depth // 2, tallest))):
+            queries = tallest if self.positions[end - 1] >= _TALL_FROM else _FINE_QUERIES
+            yield from self._cut(start, end, max(1, round((end - start) / queries)))
+
+    def _cut(self, start: int, end: int, count: int) -> Iterator[tuple[int, int, Ints]]:
+        """Cut a run into `count` spans, and yield the start, end and keys of each."""
+        step = ceil_div(end - start, count)
+        for first in range(start, end, step):
+            last = min(first + step, end)
+            seen = self.until[:last] > first
+            if self.window is not None:
+                seen &= self.positions[:last] > self.positions[first:last].min() - self.window
+            yield first, last, np.flatnonzero(seen)
 
     def _runs(self, merged_queries: int) -> Iterator[tuple[int, int, bool]]:
         """Yield each run's start and end, and whether it is one sequence. Short ones are merged."""

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from seqtool.batching.layout import pack
 from seqtool.engine.attention.kernels import FlexKernel, GpuSpanKernel, Softmax, SpanKernel
+from seqtool.engine.attention.stacked import StackedKernel
 from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.visibility import Visibility
+from seqtool.engine.matmul import CpuKernels, using_kernels
 from seqtool.engine.shortcuts import TanhGELU
 
 HEADS, KV_HEADS, WIDTH = 4, 2, 16
@@ -62,6 +64,12 @@ def check(make_kernel, seed, softmax, window, device="cpu"):
 def test_span_kernel(seed, softmax, window, gradients):
     with torch.set_grad_enabled(gradients):  # which decides how the row is cut
         check(SpanKernel, seed, softmax, window)
+
+
+@given(st.integers(0, 9999), st.sampled_from([None, 0.5]), windows, st.booleans())
+def test_stacked_kernel(seed, scale, window, every_size):
+    with using_kernels(CpuKernels(onednn=True, every_size=every_size)):
+        check(StackedKernel, seed, Softmax(scale), window)
 
 
 @settings(max_examples=12)

@@ -1,0 +1,103 @@
+"""Score two batches at once on a CPU, each in a lane with half of the threads.
+
+Threads that share one batch wait for each other after every operation, and for Python between
+them. Two lanes never wait for each other, and one computes while the other runs Python.
+
+Both lanes go through the same model. So its forward pass must keep nothing in its modules, and a
+hook that serves one batch must pass over the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from seqtool.engine.model_info import ModelInfo
+from seqtool.private_api.torch import has_forward_hooks
+
+T = TypeVar("T")
+
+# Below these sizes the time goes to Python, which runs in only one lane at a time.
+_LEAST_WIDTH = 512
+_LEAST_POSITIONS = 256
+_MOST_POSITIONS = 2048  # Beyond this, a second batch's memory matters more than the time.
+# With a smaller partner, the larger batch would lose more on half the threads than both gain.
+_LEAST_SHARE = 0.8
+# The code of these packages keeps no state in the modules of a model that can be packed.
+_KNOWN_CODE = ("torch.nn.", "transformers.", "peft.")
+
+_lane: ContextVar[int | None] = ContextVar("lane", default=None)
+
+
+def suit_model(model_info: ModelInfo) -> bool:
+    """Say whether lanes are worth proving for this model."""
+    is_wide = model_info.width >= _LEAST_WIDTH
+    keeps_state = model_info.mixers or model_info.has_changing_rope
+    return is_wide and not keeps_state and are_open(model_info.model)
+
+
+def suit_sizes(first: int, second: int) -> bool:
+    """Say whether batches of so many positions are faster side by side."""
+    smaller, larger = sorted((first, second))
+    return larger <= _MOST_POSITIONS and smaller >= max(_LEAST_POSITIONS, _LEAST_SHARE * larger)
+
+
+def are_open(model: nn.Module) -> bool:
+    """Say whether lanes may run now. The caller can change all this after the self-check.
+
+    A second thread would not inherit the caller's autocast, and others' code may expect one batch
+    at a time.
+    """
+    if torch.get_num_threads() % 2 or torch.is_autocast_enabled("cpu"):
+        return False
+    for module in model.modules():
+        is_known = type(module).__module__.startswith(_KNOWN_CODE)
+        if not is_known or "forward" in vars(module) or has_forward_hooks(module):
+            return False
+    return True
+
+
+@contextmanager
+def lane(number: int) -> Iterator[None]:
+    """Within this block, `in_this_lane` ties hooks to the lane `number`."""
+    token = _lane.set(number)
+    try:
+        yield
+    finally:
+        _lane.reset(token)
+
+
+def in_this_lane(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a module's hook, so that it does nothing in any other lane than the current one."""
+    owner = _lane.get()
+
+    def guarded(*arguments: Any) -> Any:
+        if _lane.get() != owner:
+            return None
+        return hook(*arguments)
+
+    return guarded
+
+
+def run_together(first: Callable[[], T], second: Callable[[], T]) -> list[T]:
+    """Run both at once without gradients, and return their results. Both have ended on return."""
+    threads = torch.get_num_threads()
+
+    def run(work: Callable[[], T]) -> T:
+        # Each thread has its own setting of these two.
+        torch.set_num_threads(max(1, threads // 2))
+        with torch.no_grad():
+            return work()
+
+    try:
+        with ThreadPoolExecutor(1, "lane") as pool:
+            running = pool.submit(run, second)
+            return [run(first), running.result()]
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,93 @@
+"""Two batches at once get the scores of the plain forward, and leave the model as it was."""
+
+import threading
+
+import pytest
+import torch
+
+import seqtool
+from tests import models
+from tests.engine.test_prefixes import assert_plain, ids, positions_fed, rows
+
+WIDE = {"hidden_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.02}
+# Each batch has its own length, its own trimmed positions and its own attention.
+PROMPTED = [{"prompt_ids": ids(200 + n, n), "completion_ids": ids(110, [n, 1])} for n in range(13)]
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(usual)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_pairs_get_the_plain_scores_every_time(name):
+    model = models.tiny(name, **WIDE).train()
+    scorer = seqtool.Scorer(model)
+    lines = list(scorer.score(PROMPTED))
+    assert {"paired_batches", "trimmed_last_layer"} <= {*scorer._engine.paths_taken}
+    assert lines == list(scorer.score(PROMPTED))
+    assert model.training
+    assert torch.get_num_threads() == 2
+    assert_plain(model.eval(), PROMPTED, lines)
+
+
+def test_pairs_take_a_carried_prefix():
+    model, records = models.tiny("llama", **WIDE), rows(700, 100, 60)
+    scorer = seqtool.Scorer(model)
+    lines = list(scorer.score(records))
+    assert {"paired_batches", "carried_prefixes"} <= {*scorer._engine.paths_taken}
+    assert_plain(model, records, lines, every=9)
+
+
+def test_a_hook_of_the_user_sees_one_batch_at_a_time():
+    model = models.tiny("llama", **WIDE)
+    scorer = seqtool.Scorer(model)
+    assert "paired_batches" in scorer._engine.fast_paths
+    with positions_fed(model):
+        list(scorer.score(PROMPTED))
+    assert "paired_batches" not in scorer._engine.paths_taken
+
+
+def test_a_budget_of_the_user_holds_for_all_that_is_in_memory():
+    scorer = seqtool.Scorer(models.tiny("llama", **WIDE), max_tokens=1024)
+    list(scorer.score(PROMPTED))
+    assert "paired_batches" not in scorer._engine.paths_taken
+
+
+def test_rope_that_follows_the_batch_is_never_shared():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    scorer = seqtool.Scorer(models.tiny("llama", **WIDE, rope_parameters=rope))
+    assert "paired_batches" not in scorer._engine.fast_paths
+
+
+def differing_in_another_thread(monkeypatch, change):
+    usual = torch.nn.Embedding.forward
+
+    def forward(module, tokens):
+        if threading.current_thread() is threading.main_thread():
+            return usual(module, tokens)
+        return change(usual(module, tokens))
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", forward)
+
+
+def test_the_self_check_notices_a_model_that_differs_in_the_second_lane(monkeypatch):
+    differing_in_another_thread(monkeypatch, lambda states: states * 1.1)
+    model = models.tiny("llama", **WIDE)
+    scorer = seqtool.Scorer(model)
+    assert [*scorer._engine.switched_off] == ["paired_batches"]
+    assert_plain(model, PROMPTED, scorer.score(PROMPTED), every=4)
+
+
+def test_a_pair_that_runs_out_of_memory_goes_on_one_batch_at_a_time(monkeypatch):
+    def fail(states):
+        raise MemoryError
+
+    model = models.tiny("llama", **WIDE)
+    scorer = seqtool.Scorer(model)
+    differing_in_another_thread(monkeypatch, fail)
+    assert_plain(model, PROMPTED, scorer.score(PROMPTED), every=4)
+    assert torch.get_num_threads() == 2
