@@ -15,7 +15,7 @@ from scripts.bench.workloads import PublicText
 
 ORIGINAL = MODELS["SmolLM2-135M"]
 COPY = f"{ORIGINAL}-Instruct"  # It has the original's shape, and so costs what any copy would.
-ROWS, TARGETS = 12, 512
+ROWS, TARGETS = 16, 512
 TOLERANCE = 1e-5  # on the mean KL
 
 

@@ -215,12 +215,16 @@ def test_a_write_is_stopped_on_one_rank_resumed_on_two_and_read_on_any_number():
     inputs.write_bytes(inputs.read_bytes()[:-5])
 
     distil = ["objective=distill", "train.steps=1", "train.batch_size=16", "parallel=fsdp"]
+    dpo = ["objective=dpo", "train.steps=1", "train.batch_size=16"]
+    pairs = {"data": "pairs.jsonl"}
+    run("score-logprobs", "capped", "scored", STORE, **pairs)
     commands = [
         store,
         arguments("eval-ppl", "biased", "sharded", STORE, "parallel=fsdp"),
         arguments("eval-ppl", "biased", "split", STORE, "parallel=sp2", SMALL_BATCHES),
         arguments("eval-ppl", "student", "on-two", "reference=./base", "parallel=sp2"),
         arguments("train", "student", "taught", "reference=./base", *distil),
+        arguments("train", "student", "preferred", "reference=./scored", *dpo, **pairs),
     ]
     all_succeed(2, commands)
     assert len(load_file(inputs)["inputs"]) <= sum(
@@ -234,6 +238,10 @@ def test_a_write_is_stopped_on_one_rank_resumed_on_two_and_read_on_any_number():
         assert figures(f"by-{stored}") == expected
     (step,) = read_jsonl(Path("taught/metrics.jsonl"))
     assert step["loss"] == pytest.approx(figures("live")["kl"], abs=1e-5)
+    run("train", "student", "live-dpo", "reference=./capped", *dpo, **pairs)
+    (step,) = read_jsonl(Path("preferred/metrics.jsonl"))
+    (live_step,) = read_jsonl(Path("live-dpo/metrics.jsonl"))
+    assert step["loss"] == pytest.approx(live_step["loss"], abs=1e-5)
 
 
 def test_a_16_bit_reference_takes_half_the_space_and_equals_a_live_one():
