@@ -22,6 +22,8 @@ _MIB = 2**20
 def prepare_process() -> None:
     """Set up the process. Call this before importing torch or transformers."""
     reuse_freed_memory()
+    # What is too large to keep, such as an embedding's gradient, is then faulted in 2 MB at a time.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Full collections find nothing among what torch imports, and cost start-up a second.
     # Most of a block's objects live as long as it does, so frequent young ones find nothing either.
     gc.set_threshold(20_000, 10, 200)

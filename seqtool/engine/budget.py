@@ -86,6 +86,15 @@ def _carry_bytes(backbone: Backbone) -> int:
     return _HOST_CARRY_BYTES
 
 
+def prime_allocator() -> None:
+    """Free one large block, after which glibc reuses freed activations instead of unmapping them.
+
+    glibc keeps blocks up to the largest that it has seen freed, if that is under 32 MiB. Unlike the
+    command line's tuning, this changes no setting of the process, and overrides none.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 class MemoryGuard:
     """The guard runs one rank's batches. If one does not fit, it halves `batching`."""
 

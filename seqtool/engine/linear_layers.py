@@ -132,7 +132,8 @@ class _Value(torch.autograd.Function):
         kernels: CpuKernels,
         operands: tuple[Tensor, Tensor, Tensor | None],
     ) -> Tensor:
-        return kernels.product(*operands).to(placeholder.dtype)
+        # The product may be a view, and autograd forbids changing a Function's view in place.
+        return kernels.product(*operands).to(placeholder.dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

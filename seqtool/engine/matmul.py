@@ -62,7 +62,10 @@ class CpuKernels:
         return self.onednn and wide and work >= _LEAST_MULTIPLY_ADDS
 
     def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Multiply [M, K] by [K, N] and add [N], all at most fp32, in fp32 and without gradient."""
+        """Multiply [M, K] by [K, N] and add [N], all at most fp32, in fp32 and without gradient.
+
+        The result's rows may have gaps between them.
+        """
         left = left.float()
         right = right.float()
         if bias is not None:
@@ -72,7 +75,8 @@ class CpuKernels:
                 if bias is None:
                     return left @ right
                 return torch.addmm(bias, left, right)
-        if not _repays_padding(len(left), right):
+        is_tall = self.every_size or len(left) >= _PAD_FROM
+        if not (is_tall and _repays_padding(right)):
             return onednn_product(_row_major(left), right, bias)
         if bias is not None:
             bias = F.pad(bias, (0, _PANEL))
@@ -139,15 +143,15 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> T
     return onednn_linear(left, weight, bias)
 
 
-def _repays_padding(rows: int, right: Tensor) -> bool:
-    """Say whether a product is faster with a wider copy of `right` [K, N], made for it alone.
+def _repays_padding(right: Tensor) -> bool:
+    """Say whether a tall product is faster with a wider copy of `right` [K, N], made for it alone.
 
     oneDNN reads a row-major one in place, unless N is a power of two. Where N is a multiple of
     128, such as GPT-2's 3,072, its rows then evict each other from the cache, at up to half speed.
     """
     width = right.shape[1]
     collides = right.is_contiguous() and width % 128 == 0 and width.bit_count() > 1
-    return collides and rows >= _PAD_FROM and right.numel() <= _PAD_UP_TO
+    return collides and right.numel() <= _PAD_UP_TO
 
 
 def _row_major(matrix: Tensor) -> Tensor:

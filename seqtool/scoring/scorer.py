@@ -31,6 +31,7 @@ from seqtool.data.loader import Loader
 from seqtool.data.tokenize.encoder import Encoder
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.data.tokenize.vocabulary import load_vocabulary, vocabulary_of
+from seqtool.engine.budget import prime_allocator
 from seqtool.engine.devices import find_device
 from seqtool.engine.engine import Engine
 from seqtool.engine.head import LossInputs, Request
@@ -94,6 +95,8 @@ class Scorer:
         if engine is None:
             chosen = _precision_for(model, precision)
             engine = engine_as_it_is(model, chosen, self._collator, chunk_size)
+        if engine.backbone.device.type == "cpu":
+            prime_allocator()
         self._engine = engine
         self._padded = PaddedScorer(engine, self._collator, chunk_size, ddp)
         self._proved_for = self._model_state()
