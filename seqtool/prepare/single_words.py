@@ -6,7 +6,8 @@ import json
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby, islice, pairwise
 
@@ -40,14 +41,11 @@ def check_word_rows(data: DataConfig) -> None:
 
 
 def _check_for_single_words(data: DataConfig) -> None:
-    try:
-        column = _column_of_words(data)
-        if column is None:
-            return
-        rows = list(islice(read_whole_rows(data, [column]), _FIRST_ROWS))
-    except DataError:  # The run itself reports a file that cannot be read.
+    column = _column_of_words(data)
+    if column is None:
         return
-    candidates = _columns_with_runs([row for row in rows if row.error is None], column)
+    rows = list(_first_rows(read_whole_rows(data, [column]), data))
+    candidates = _columns_with_runs(rows, column)
     cause = f"{data.source} has one word to a row, so each would be scored without its context."
     separate = "data.join_by=none"
     if not any(has_shape(row.fields, data) for row in rows):
@@ -67,7 +65,7 @@ def _column_of_words(data: DataConfig) -> str | None:
     """Return the column that would be scored, if the first rows have single words in it."""
     rows = read_rows(data)
     first = next(rows)
-    if first.size >= data.max_record_bytes:  # Finding the end of such a record is slow.
+    if first.size >= data.max_record_bytes:
         return None
     if has_shape(first.fields, data):
         rows = chain([first], rows)
@@ -77,11 +75,7 @@ def _column_of_words(data: DataConfig) -> str | None:
     column = None
     words = []
     num_others = 0
-    for row in islice(rows, _FIRST_ROWS):
-        if row.size >= data.max_record_bytes:
-            break
-        if row.error is not None:
-            continue
+    for row in _first_rows(rows, data):
         column = _text_column(row, columns, data)
         if column is None:
             return None
@@ -99,6 +93,16 @@ def _column_of_words(data: DataConfig) -> str | None:
     if len(spelled) < fewest or 4 * num_others > len(words):
         return None
     return column
+
+
+def _first_rows(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
+    """Yield the readable ones among the first rows. The run itself reports any fault."""
+    with suppress(DataError):
+        for row in islice(rows, _FIRST_ROWS):
+            if row.size >= data.max_record_bytes:  # Finding the end of such a record is slow.
+                return
+            if row.error is None:
+                yield row
 
 
 def _text_column(row: Row, columns: ColumnMap, data: DataConfig) -> str | None:
@@ -164,9 +168,7 @@ def _check_settings(data: DataConfig) -> None:
 def _check_columns(data: DataConfig) -> None:
     """Refuse a table that lacks the words' column, or that of `data.join_by`."""
     join_by = str(data.join_by)
-    # The header is found as it is for joining, since the name may be all that marks it.
-    first_rows = islice(read_whole_rows(replace(data, limit=None), ()), _FIRST_ROWS)
-    rows = [row for row in first_rows if row.error is None]
+    rows = list(_first_rows(read_whole_rows(replace(data, limit=None), ()), data))
     if not rows:
         return
     names = [str(name) for name in rows[0].fields]

@@ -299,10 +299,11 @@ def test_short_texts_raise_no_alarm(tmp_path, caplog, texts):
 
 @pytest.mark.parametrize("title", ["", "Reading times\n\n", "```\n"])
 def test_the_message_names_the_column_to_join_by(tmp_path, title):
-    path = write_words(tmp_path / "words.tsv", FERRY, header=f"{title}Word\tzone\tText ID")
+    texts = [*FERRY, '"Not today" she said.']
+    path = write_words(tmp_path / "words.tsv", texts, header=f"{title}Word\tzone\tText ID")
     with pytest.raises(DataError, match=r'join_by="Text ID".*columns\.text=Word'):
         check_word_rows(DataConfig(path=str(path)))
-    assert texts_of(path, join_by="text id") == FERRY
+    assert texts_of(path, join_by="text id") == texts
 
 
 def test_a_list_of_words_gets_a_warning_that_none_turns_off(tmp_path, caplog):
