@@ -248,7 +248,7 @@ def _is_spelled_out_norm(module: nn.Module) -> bool:
     """Say whether this is an RMS norm in several operations, with one input and one weight."""
     if not type(module).__name__.endswith("RMSNorm") or isinstance(module, nn.RMSNorm):
         return False
-    if list(module.children()) or list(module.buffers()):
+    if [*module.children(), *module.buffers()]:
         return False
     dimensions = {name: weight.ndim for name, weight in module.named_parameters()}
     arguments = inspect.signature(type(module).forward).parameters
