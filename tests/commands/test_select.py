@@ -145,6 +145,13 @@ def test_a_table_is_copied_as_the_clean_file_copies_it():
     assert Path("picked.jsonl").read_text() == first + last
 
 
+def test_parquet_is_copied_with_the_columns_that_the_run_left_unread():
+    rows = [{"text": f"the {word}", "notes": {"word": word}, "page": 1} for word in WORDS]
+    pd.DataFrame(rows).to_parquet("a.parquet")
+    select(score("run", "+data=a.parquet"), "--by", "index", "--highest", "25%")
+    assert read_jsonl("picked.jsonl") == rows[-2:]
+
+
 def test_a_text_of_joined_words_is_copied_as_its_rows():
     rows = [{"item": n // 3, "word": word, "time": n} for n, word in enumerate(WORDS)]
     source = write_jsonl(Path("a.jsonl"), rows)
