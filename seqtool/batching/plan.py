@@ -26,6 +26,7 @@ _MOST_PADDING = 0.25  # of a padded batch's longest row
 _POOL_TOKENS = 2**22
 _POOL_EXAMPLES = 2**15
 _BLOCKS_PER_POOL = 4
+_BIG_ENDIAN = np.dtype(">u4")
 
 T = TypeVar("T")
 
@@ -184,7 +185,7 @@ def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
     shared = [0] * (len(indices) + 1)
     if batching.share_prefixes:
         # Big-endian bytes compare as the ids do, so equal prefixes become neighbours.
-        indices = sorted(indices, key=lambda index: fed[index].astype(">u4").tobytes())
+        indices = sorted(indices, key=lambda index: fed[index].astype(_BIG_ENDIAN).tobytes())
         for place in range(1, len(indices)):
             shared[place] = shared_length(fed[indices[place - 1]], fed[indices[place]])
     lengths = [len(fed[index]) for index in indices]
@@ -241,14 +242,16 @@ def _next_cut(
             kept = 0
         repeated = common - kept
         uncounted = usable
-        if is_elastic:
+        if is_elastic and stem >= LONG_PREFIX:
             # A long prefix may be held already, from the block before, so it fills no batch.
             prefix = _carriable(stem, batching) if end > start + 1 else kept
             uncounted = max(usable, prefix)
         filled = size - uncounted
         # The last batch has nothing more to take, so being small costs it nothing.
         distance = max(filled - budget, 0) if is_last else abs(filled - budget)
-        cost = repeated * budget / max(filled - repeated, 1) + distance / 16
+        cost = distance / 16
+        if repeated:
+            cost += repeated * budget / max(filled - repeated, 1)
         if cost <= lowest_cost:
             best_cut = (end, size)
             lowest_cost = cost

@@ -95,17 +95,19 @@ class _Positions:
 
     def add(self, documents: Sequence[Document]) -> None:
         """Short documents go together. A long one's windows are never all held at once."""
-        short: list[tuple[Bools, NDArray[np.float64]]] = []
+        masks: list[Bools] = []
+        losses: list[NDArray[np.float64]] = []
         for document in documents:
             parts = document.encoded.parts
             if len(parts) == 1 and len(parts[0].examples) == 1:
-                short.append((parts[0].examples[0].targets, document.losses))
+                masks.append(parts[0].examples[0].targets)
+                losses.append(document.losses)
                 continue
             # Those before it go first, so that floats are added in the documents' order.
-            self._add_together(short)
-            short = []
+            self._add_together(masks, losses)
+            masks, losses = [], []
             self._add_by_window(document)
-        self._add_together(short)
+        self._add_together(masks, losses)
 
     def _add_by_window(self, document: Document) -> None:
         start = 0
@@ -117,11 +119,10 @@ class _Positions:
             self._counts[positions] += 1
             start += len(positions)
 
-    def _add_together(self, examples: list[tuple[Bools, NDArray[np.float64]]]) -> None:
+    def _add_together(self, masks: list[Bools], losses: list[NDArray[np.float64]]) -> None:
         """Add examples, each as its mask of targets and their losses, in a few numpy calls."""
-        if not examples:
+        if not masks:
             return
-        masks, losses = zip(*examples, strict=True)
         lengths = np.array(list(map(len, masks)))
         self._grow_to(int(lengths.max()))
         # For each target, this is where its example starts in the joined masks.

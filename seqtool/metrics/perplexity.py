@@ -41,7 +41,8 @@ class LossTotals:
             if self._bytes is not None:
                 self._per_byte.add(document.nll, document.num_bytes or 0)
             self._sequences += len(document.sizes)
-            self._reference.add(document)
+            if document.scores.reference_logprobs is not None:
+                self._reference.add(document)
 
     def result(self) -> dict[str, Any]:
         sample = self._loss.documents

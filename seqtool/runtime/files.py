@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from operator import countOf
 from pathlib import Path
 from typing import IO, Any
@@ -118,9 +118,11 @@ def json_line(value: Any) -> str:
 
 def compact_line(value: dict[str, Any]) -> str:
     """Do as `json_line`, without spaces, and ten times faster on floats."""
-    # orjson refuses a lone surrogate, and an integer beyond 64 bits.
-    with suppress(orjson.JSONEncodeError):
+    try:
         line = orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:  # It refuses a lone surrogate, and an integer beyond 64 bits.
+        pass
+    else:
         # It also writes NaN as null, so a line with further nulls must read back the same.
         if line.count(b"null") == countOf(value.values(), None) or orjson.loads(line) == value:
             return line.decode()

@@ -68,8 +68,10 @@ class Block:
         """Take the scores of a finished pool. The pools must come in their order."""
         start = 0
         for part, count in Counter(pool.parts).items():
-            pieces = pool.scores[start : start + count]
-            scores = pieces[0] if count == 1 else TokenScores.join(pieces)
+            if count == 1:
+                scores = pool.scores[start]
+            else:
+                scores = TokenScores.join(pool.scores[start : start + count])
             if isinstance(part, JoinedPart):
                 _append(self._files[part], scores)
             else:
@@ -85,7 +87,8 @@ class Block:
         for record in self.records:
             scores: list[TokenScores] = []
             if record.error is None:
-                scores = [TokenScores.join(self._scores.pop(part, [])) for part in record.parts]
+                for part in record.parts:
+                    scores.append(TokenScores.join(self._scores.pop(part, [])))
             scored.append(ScoredRecord(record, scores))
         return scored
 

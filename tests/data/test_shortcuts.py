@@ -75,6 +75,7 @@ def test_lines_of_numbers_are_read_as_the_json_module_reads_them(monkeypatch):
     cells = ["1", "-0", "-0.0", "1e400", "1E2", "0.1", "NaN", "01", "1,", "true", str(2**64)]
     cells += [str(-(2**63) - 1), '"\\ud800"', '"a\tb"', '"\\u00e9:"', '{"b": 1, "b": 2}']
     lines = [f'{{"a": [{cell}]}}'.encode() for cell in cells]
+    lines += [b'{"a": ' + b"[" * depth + b"]" * depth + b"}" for depth in (98, 99, 100, 101)]
     lines += [b'{"a": [1], "a": [2]}', b'{"a": [1]},', b'{"a": [1]}\r', b'{"a": ["\xff"]}']
 
     def read():

@@ -39,6 +39,7 @@ from seqtool.data.readers.streams import (
 from seqtool.errors import BadRecord, DataError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_LIST_OR_COLON = bytes(set(range(256)) - set(b"[:"))
 _DEPTH_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _PADDING = " \t\r\ufeff\x1a"  # with the marks that joining Windows files leaves between lines
 _OPENS_RECORDS = re.compile(r'\[\s*([{"]|\[\s*([{\d]|$)|$)')
@@ -151,7 +152,10 @@ def _spans_lines(head: str, in_array: bool) -> bool:
 
 def _flat_object(line: bytes) -> dict[str, Any] | None:
     """Quickly read an object with lists in it and no other object. None leaves it to `json`."""
-    if line[:1] != b"{" or b"[" not in line or line.find(b"{", 1) > 0:
+    if line[:1] != b"{" or line.find(b"[") < 0 or line.find(b"{", 1) > 0:
+        return None
+    marks = line.translate(None, _NOT_LIST_OR_COLON)
+    if len(marks) >= MAX_DEPTH:  # With fewer, it cannot nest too deeply.
         return None
     if _LONG_NUMBER in line.translate(_DIGITS_AS_ZEROS):
         return None
@@ -159,7 +163,7 @@ def _flat_object(line: bytes) -> dict[str, Any] | None:
         fields: dict[str, Any] = orjson.loads(line)
     except orjson.JSONDecodeError:
         return None
-    if line.count(b":") != len(fields):  # A key may be there twice, which orjson lets pass.
+    if marks.count(b":") != len(fields):  # A key may be there twice, which orjson lets pass.
         return None
     return fields
 
@@ -173,12 +177,12 @@ def _read_lines(chunks: Iterable[bytes], limit: int, keep: KeepText) -> Iterator
             yield place, too_large(limit), 0
             continue
         keep(line)
-        if too_deep(line):
-            yield place, TOO_DEEP, 0
-            continue
         fields = _flat_object(line)
         if fields is not None:
             yield place, fields, len(line)
+            continue
+        if too_deep(line):
+            yield place, TOO_DEEP, 0
             continue
         try:
             text = line.decode().strip(_PADDING)
