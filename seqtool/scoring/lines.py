@@ -156,7 +156,7 @@ def token_means(score: Mapping[str, Any]) -> dict[str, float]:
     hardest = sorted(score["token_logprobs"])[: max(1, tokens // _HARDEST_ONE_IN)]
     means["min_k_loss"] = -math.fsum(hardest) / len(hardest)
     for key, name in _MEANS_BY_LIST.items():
-        if key in score:
+        if key is not None and key in score:
             means[name] = math.fsum(score[key]) / tokens
     return means
 

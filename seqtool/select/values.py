@@ -68,6 +68,7 @@ def read_column(
     values = array("d")
     for name, data in sources.items():
         lines = run.lines(name)
+        of_data_set: Iterator[float]
         if column in RECORD_FIGURES:
             of_data_set = map(partial(_figure, column, part), lines)
         else:
