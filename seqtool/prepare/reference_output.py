@@ -161,6 +161,8 @@ class NewReference:
                 "provenance": provenance,
             }
             write_json(hidden / REFERENCE_RECORD, content)
+            # safetensors lets only the owner read its files, whatever the umask.
+            shutil.copymode(hidden / REFERENCE_RECORD, hidden / HEAD)
 
     def _finish(self, inputs_hash: str) -> None:
         path = self.folder.path

@@ -80,7 +80,7 @@ def stored_log_probs(
 
 def _size(data: TrainingSet, item: int) -> int:
     targets = data.targets_of(item)
-    return (targets.stop - targets.start) * _TARGET_BYTES
+    return int(targets.stop - targets.start) * _TARGET_BYTES
 
 
 def _score_block(head: StoredHead, data: TrainingSet, items: list[int]) -> dict[int, Any]:

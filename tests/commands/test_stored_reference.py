@@ -180,6 +180,7 @@ def test_the_files_are_plain_safetensors_that_give_the_models_logits():
     head = load_file("base/distributions/head.safetensors")
     inputs = load_file("base/distributions/inputs.safetensors")["inputs"]
     assert load_file("base/distributions/index.safetensors")["index"].shape == (4, 1)
+    assert len({file.stat().st_mode for file in Path("base/distributions").iterdir()}) == 1
     with torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained("biased")
         expected = model(torch.tensor([ROWS[0]["input_ids"][:-1]])).logits[0]
@@ -227,9 +228,8 @@ def test_a_write_is_stopped_on_one_rank_resumed_on_two_and_read_on_any_number():
         arguments("train", "student", "preferred", "reference=./scored", *dpo, **pairs),
     ]
     all_succeed(2, commands)
-    assert len(load_file(inputs)["inputs"]) <= sum(
-        len(row.get("input_ids", HEADER)) for row in ROWS
-    )
+    tokens = json.loads(Path("base/results.json").read_text())["overall"]["tokens"]
+    assert len(load_file(inputs)["inputs"]) <= tokens  # Nothing is stored twice.
     assert_judged_as_live("biased")
     expected = pytest.approx(figures("live"), abs=1e-5)
     assert figures("on-two") == expected
