@@ -53,6 +53,11 @@ class CpuKernels:
     def names(self) -> list[str]:
         return [name for name in ("onednn", "upcast", "bf16_head") if getattr(self, name)]
 
+    @property
+    def unrounds_logits(self) -> bool:
+        """Say whether logits take two bf16 products. On AMD, one in fp32 by oneDNN is faster."""
+        return self.bf16_head and not self.onednn
+
     def takes_onednn(self, rows: int, inner: int, columns: int) -> bool:
         """Say whether oneDNN gets the product of [rows, inner] and [inner, columns]."""
         work = rows * inner * columns

@@ -3,35 +3,17 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from seqtool.engine.lanes import in_this_lane
 from seqtool.engine.model_info import ModelInfo
 
-_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
-
-
-class TanhGELU(nn.Module):
-    """The tanh approximation of GELU, in fewer passes than transformers' own modules take."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
-            return F.gelu(x, approximate="tanh")
-        # torch's CPU tanh is slow. This is the same function, x * sigmoid(2u), in one new tensor.
-        u = x * x
-        torch.add(x.new_tensor(_SLOPE), u, alpha=0.044715 * _SLOPE, out=u)
-        return torch.div(x, u.mul_(x).exp2_().add_(1), out=u)
-
-
-_FUSED_GELU = TanhGELU()
+_FUSED_GELU = nn.GELU(approximate="tanh")
 
 
 def unfused_activations(model_info: ModelInfo) -> list[tuple[nn.Module, str]]:

@@ -160,6 +160,9 @@ def test_a_path_that_crashes_is_off_for_a_reason_in_words(path, monkeypatch, cap
         monkeypatch.setenv("SEQTOOL_CPU_KERNELS", "onednn")
     collator = {"left_padding": "serving", "right_padding": "training"}.get(path, "auto")
     model = models.tiny("llama" if path == "fused_layers" else "gpt2")
+    if path == "paired_batches":
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+        model = models.tiny("gpt2", hidden_size=512)
     scorer = seqtool.Scorer(model, collator=collator)
     assert path not in scorer.fast_paths
     assert re.search(rf"{path} is off for this model: [a-z' ]{{20,}}\.", caplog.text)

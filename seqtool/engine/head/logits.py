@@ -87,7 +87,7 @@ class LinearLogits:
         # Logits are never rounded to 16 bits: at GPT-2's -100, bf16 steps by a half.
         if hidden.is_cuda and hidden.element_size() == 2:
             torch.mm(hidden, weight.to(hidden.dtype).T, out_dtype=tile.dtype, out=tile)
-        elif self.kernels.bf16_head and can_unround(hidden.shape[1]):
+        elif self.kernels.unrounds_logits and can_unround(hidden.shape[1]):
             unrounded_product(hidden.bfloat16(), weight.bfloat16().T, tile)
         elif self.kernels.takes_onednn(len(hidden), *weight.T.shape):
             # oneDNN adds a logit's terms in one chain, which rounds at each step. Near GPT-2's

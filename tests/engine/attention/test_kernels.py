@@ -12,7 +12,6 @@ from seqtool.engine.attention.stacked import StackedKernel
 from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.matmul import CpuKernels, using_kernels
-from seqtool.engine.shortcuts import TanhGELU
 
 HEADS, KV_HEADS, WIDTH = 4, 2, 16
 SOFTMAXES = [Softmax(), Softmax(scale=0.5, cap=2.0), Softmax(sinks=torch.arange(4.0))]
@@ -144,9 +143,3 @@ def test_block_lists_agree_with_the_mask(seed, window):
     assert (whole <= by_block.all((1, 3))).all()
     if window is None:
         assert np.array_equal(masked | whole, by_block.any((1, 3)))
-
-
-def test_the_faster_gelu_is_the_same_function():
-    x = torch.cat([torch.linspace(-12, 12, 9999), torch.tensor([-1e20, -1e4, 0, 1e4, 1e20])])
-    expected = torch.nn.functional.gelu(x.double(), approximate="tanh")
-    torch.testing.assert_close(TanhGELU()(x).double(), expected, atol=1e-7, rtol=1e-6)
