@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import PreTrainedTokenizerFast, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from scripts.bench.stopwatch import time_calls
@@ -42,6 +42,9 @@ class Tool:
             for start in range(0, len(rows), recipe.batch_size)
         ]
         data = Dataset.from_list([row for step in steps for row in sorted(step, key=_characters)])
+        # This follows tokenizer.json, as seqtool does. AutoTokenizer gives SmolLM2 the class of
+        # GPT-2, which drops its rule for digits, and so splits the blank line before one.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self._model)
         with tempfile.TemporaryDirectory() as folder:
             settings = self._settings(folder, micro_batch)
             if recipe.objective == "sft":
@@ -49,7 +52,13 @@ class Tool:
             else:
                 kind = DPOTrainer
                 config = DPOConfig(beta=recipe.beta, precompute_ref_log_probs=True, **settings)
-            trainer = kind(self._model, args=config, train_dataset=data, callbacks=[clock])
+            trainer = kind(
+                self._model,
+                args=config,
+                train_dataset=data,
+                processing_class=tokenizer,
+                callbacks=[clock],
+            )
             trainer.train()
         losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
         return losses, sum(reference) + clock.seconds
