@@ -342,11 +342,17 @@ class Engine:
         return lanes.suit_sizes(first, second) and lanes.are_open(self.backbone.model)
 
     def score_pair(
-        self, batches: Sequence[Batch], carries: Sequence[Carry | None], request: Request
+        self,
+        batches: Sequence[Batch],
+        carries: Sequence[Carry | None],
+        request: Request,
+        stored: StoredHead | None = None,
     ) -> list[dict[str, Tensor]]:
         """Return what `score` does for each of two batches, which run at the same time."""
         with self.evaluating():
-            return self.backbone.side_by_side(batches, carries, partial(self._score, request, None))
+            return self.backbone.side_by_side(
+                batches, carries, partial(self._score, request, stored)
+            )
 
     @contextmanager
     def loss_inputs(

@@ -150,7 +150,7 @@ class Runner:
         """Launch two plans side by side if they suit that, and return those that have run."""
         guard = self._guard
         pair = [plan for plan in plans if plan is not None]
-        is_plain = self.reference is None and self.drafts is None
+        is_plain = not isinstance(self.reference, Engine) and self.drafts is None
         if len(pair) < 2 or not is_plain or guard.batching is not self.batching:
             return []
         if not self.engine.can_pair(pair[0].positions, pair[1].positions):
@@ -171,12 +171,18 @@ class Runner:
             batches.append(build_batch([examples[index] for index in plan.members], self.batching))
         if batches[0].images or batches[1].images:  # Models keep their images' positions.
             return []
+        stored = None
+        if isinstance(self.reference, StoredHead):
+            stored = self.reference
+            for place, plan in enumerate(plans):
+                members = [examples[index] for index in plan.members]
+                batches[place] = stored.with_inputs(batches[place], members)
         with self._carrying(plans[0], batches[0], records) as first:
             if first is not None and first.kept is not None:
-                scores = [self.engine.score(batches[0], self.request, carry=first)]
+                scores = [self.engine.score(batches[0], self.request, stored, carry=first)]
             else:
                 with self._carrying(plans[1], batches[1], records) as second:
-                    scores = self.engine.score_pair(batches, [first, second], self.request)
+                    scores = self.engine.score_pair(batches, [first, second], self.request, stored)
         launched = []
         for plan, batch, columns in zip(plans, batches, scores, strict=False):
             launched.append((plan.members, batch.target_counts, columns))

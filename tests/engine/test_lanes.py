@@ -1,12 +1,13 @@
 """Two batches at once get the scores of the plain forward, and leave the model as it was."""
 
+import json
 import threading
 
 import pytest
 import torch
 
 import seqtool
-from tests import models
+from tests import cli, models
 from tests.engine.test_prefixes import assert_plain, ids, positions_fed, rows
 
 WIDE = {"hidden_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.02}
@@ -40,6 +41,19 @@ def test_pairs_take_a_carried_prefix():
     lines = list(scorer.score(records))
     assert {"paired_batches", "carried_prefixes"} <= {*scorer._engine.paths_taken}
     assert_plain(model, records, lines, every=9)
+
+
+def test_pairs_write_and_read_a_stored_reference(tmp_path):
+    models.tiny("llama", **WIDE).save_pretrained(tmp_path / "model")
+    data = cli.write_jsonl(tmp_path / "rows.jsonl", PROMPTED)
+    runs = {"base": "output.as_reference=true", "judged": f"reference={tmp_path / 'base'}"}
+    for name, setting in runs.items():
+        places = [f"+data={data}", f"model={tmp_path / 'model'}", f"output.dir={tmp_path / name}"]
+        outcome = cli.seqtool("eval-ppl", *places, setting)
+        assert outcome.code == 0, outcome.stderr
+        results = json.loads((tmp_path / name / "results.json").read_text())
+        assert "paired_batches" in results["provenance"]["fast_paths"]
+    assert results["overall"]["reference"]["kl_percentiles"]["max"] < 1e-5
 
 
 def test_a_hook_of_the_user_sees_one_batch_at_a_time():
