@@ -75,6 +75,7 @@ def lock_folder(folder: ScoringFolder, inputs: Inputs, world: World) -> Iterator
     replaced = [*folder.replaced_files(), *reference_folder.replaced_files(), folder.page]
     check_inputs_survive(inputs.models, sources, replaced)
     with lock_run_dir(folder.path, world):
+        world.on_main(folder.settle_rewrite)
         stored = world.on_main(folder.read_stored_run)
         if stored is None:
             world.on_main(partial(folder.refuse_foreign_files, None))

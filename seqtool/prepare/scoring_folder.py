@@ -11,6 +11,7 @@ from seqtool.messages import warn
 from seqtool.prepare.attempt import Attempt, discard_outdated_journal
 from seqtool.runs.outputs import (
     FEATURES,
+    REWRITTEN,
     TABLES,
     copy_aside,
     delete_or_rename,
@@ -20,6 +21,7 @@ from seqtool.runs.outputs import (
 )
 from seqtool.runs.record import RunRecord
 from seqtool.runs.run_folder import RunFolder, StoredRun, foreign_among
+from seqtool.runtime.files import discard
 
 
 class ScoringFolder(RunFolder):
@@ -28,6 +30,7 @@ class ScoringFolder(RunFolder):
     def __init__(self, path: Path, command: Command, config: Config) -> None:
         output = config.output
         super().__init__(path, command, output.overwrite)
+        self.rewritten = path / REWRITTEN
         self.table: Path | None = None
         self.features: Path | None = None
         if command == Command.SCORE_LOGPROBS:
@@ -66,6 +69,26 @@ class ScoringFolder(RunFolder):
         if self.features and not self.features.is_dir():
             foreign.append(self.features)
         self.refuse_files_in_the_way(foreign)
+
+    def settle_rewrite(self) -> None:
+        """Put the files in `rewritten` in place if all of them are there, and else discard them.
+
+        Their record is written last and moved last. So a rewrite that fails leaves the finished
+        run as it was, and the next command completes one that was killed while its files moved.
+        """
+        if self.command != Command.SCORE_LOGPROBS:
+            return
+        new_record = self.rewritten / self.record.name
+        if new_record.exists() and self.record.exists():
+            checksums = stored_checksums(self.record)
+            for name in (*TABLES.values(), self.lines.name):
+                if not (self.rewritten / name).exists():
+                    continue
+                if not is_unchanged(self.path / name, checksums):
+                    delete_or_rename(self.path / name)
+                (self.rewritten / name).replace(self.path / name)
+            new_record.replace(self.record)
+        discard(self.rewritten)
 
     def list_feature_files(self) -> list[Path]:
         if self.features is None:

@@ -12,7 +12,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from seqtool.data.loader import Loader
 from seqtool.data.tokenize.spelling import Speller
@@ -23,7 +23,7 @@ from seqtool.prepare.scoring import ScoringRun
 from seqtool.report.progress import reading
 from seqtool.runs.identity import TABLE_KEYS, WORD_RULE
 from seqtool.runs.journal import Journal, discard_journal
-from seqtool.runs.outputs import TABLES, delete_or_rename, is_unchanged, set_aside
+from seqtool.runs.outputs import TABLES, is_unchanged, set_aside
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import Line, score_parts
 from seqtool.runtime.files import atomic_write, checksums, compact_line
@@ -119,32 +119,44 @@ def _rewrite(run: ScoringRun, record: RunRecord) -> RunRecord | None:
         return None
     folder.refuse_foreign_files(run.attempt.stored)
     say("The stored scores give what is asked for, so the model is not loaded.")
-    _write_files(run, record)
+    try:
+        folder.rewritten.mkdir()
+        _write_files(run, record)
+        content = _new_content(run, record)
+        _keep_earlier_table(run, record)
+        RunRecord.write(folder.rewritten / folder.record.name, content)
+    finally:
+        folder.settle_rewrite()
+    return RunRecord.read(folder.record)
 
+
+def _new_content(run: ScoringRun, record: RunRecord) -> dict[str, Any]:
+    """Return what run.json holds once the rewritten files have taken their places."""
+    rewritten = run.folder.rewritten
+    settings = run.attempt.identity.settings
     content = deepcopy(record.content)
     provenance = content["provenance"]
-    provenance["checksums"] = record.checksums | checksums(folder.path, folder.results)
+    provenance["checksums"] = record.checksums | checksums(rewritten, rewritten.iterdir())
     for key in TABLE_KEYS:
         provenance["settings"][key] = settings[key]
         name = key.removeprefix("output.")
         content["config"]["output"][name] = getattr(run.config.output, name)
-    return RunRecord.write(folder.record, content)
+    return content
 
 
 def _write_files(run: ScoringRun, record: RunRecord) -> None:
     folder = run.folder
     output = run.config.output
     with ExitStack() as files:
-        # The lines are replaced last, just before the record that has their checksum.
         lines_file = None
         if output.keep != record.settings["output.keep"]:
-            lines_file = files.enter_context(atomic_write(folder.lines))
+            lines_file = files.enter_context(atomic_write(folder.rewritten / folder.lines.name))
         table = None
         if folder.table is not None:
-            table = files.enter_context(open_table(folder.table, output, joins_words(run.config)))
+            path = folder.rewritten / folder.table.name
+            table = files.enter_context(open_table(path, output, joins_words(run.config)))
         for loader in run.loaders:
             _write_data_set(run, loader, record.lines(loader.name), lines_file, table)
-        _keep_earlier_table(run, record)
 
 
 def _write_data_set(
@@ -178,11 +190,8 @@ def _write_data_set(
 def _keep_earlier_table(run: ScoringRun, record: RunRecord) -> None:
     """Rename the table that is about to be replaced, unless the stored scores can give it again."""
     table = run.folder.table
-    if table is None or not table.exists():
-        return
-    if not is_unchanged(table, record.checksums):
-        delete_or_rename(table)
-        return
+    if table is None or not is_unchanged(table, record.checksums):
+        return  # `settle_rewrite` keeps one that the user has edited.
     # run.json has the unit of the latest table only, so it tells nothing of one in another format.
     unit = _unit(record.settings)
     is_latest = table.name == TABLES[record.settings["output.table"] or "csv"]

@@ -43,6 +43,7 @@ REFERENCE_SCORES = "reference.npy"
 
 FEATURES = "features"
 DISTRIBUTIONS = "distributions"  # of `output.as_reference`. Its own record shows that it is ours.
+REWRITTEN = ".rewritten"  # holds a finished run's new table, lines and record until all are whole
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
 BEST = "best"  # a link to one of the checkpoints

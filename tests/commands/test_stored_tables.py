@@ -1,5 +1,7 @@
 """A finished run gives another table from its stored scores, with a fresh run's bytes."""
 
+import errno
+import os
 import shutil
 from pathlib import Path
 
@@ -130,6 +132,37 @@ def test_nothing_is_lost(score, loads):
     assert table.read_bytes() == written and len(loads) == 2
 
 
+def test_a_rewrite_that_stops_anywhere_costs_no_scores(score, loads, monkeypatch):
+    score("output.table=csv")
+    before = contents("out")
+    other = "output.unit=token", KEEP
+    replace = os.replace
+    killed = []
+
+    def copy_as_a_kill_leaves_it(source, target):
+        if Path(target).name in before:
+            killed.append(shutil.copytree("out", f"killed-{len(killed)}"))
+        replace(source, target)
+
+    def fill_the_disk(source, target):
+        if Path(target).name == "run.json":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", fill_the_disk)
+        assert "No space" in score(*other, code=1).stderr
+        assert contents("out") == before and not Path("out/.rewritten").exists()
+        patch.setattr(os, "replace", copy_as_a_kill_leaves_it)
+        score(*other)
+
+    assert len(killed) >= 3
+    for folder in killed:
+        score(*other, out=folder)
+        assert contents(folder, "scores.*") == contents("out", "scores.*")
+    assert len(loads) == 1
+
+
 @pytest.mark.parametrize("release", ["v1", "v2"])
 def test_a_released_run_gives_a_table_of_its_own_scores(release, tmp_path, monkeypatch, loads):
     stored = ROOT / "tests/released" / release
@@ -157,3 +190,5 @@ def test_a_released_run_gives_a_table_of_its_own_scores(release, tmp_path, monke
     old_lines = read_jsonl(stored / "finished/score/scores.jsonl")
     assert ours["logprob"][0].as_py() == old_lines[0]["logprob"]
     assert read_jsonl("finished/score/scores.jsonl")[0].items() > old_lines[0].items()
+    # The first release stored no checksums, so nothing shows that its lines are unedited.
+    assert Path("finished/score/scores.jsonl.old").exists() == (release == "v1")
