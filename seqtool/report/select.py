@@ -43,7 +43,8 @@ def _cut_off(column: str, rule: Ranking | Bounds, picked: Picked) -> str:
     if picked.cut_off is None:
         return "That share is less than one record."
     side = "at least" if rule.highest else "at most"
-    return f"Cut-off: {column} {side} {picked.cut_off:.6g}."
+    digits = 16 if picked.cut_off.is_integer() else 6  # A count or an id is never rounded.
+    return f"Cut-off: {column} {side} {picked.cut_off:.{digits}g}."
 
 
 def _image_caveat(output: Path, image_folders: set[Path]) -> str | None:
