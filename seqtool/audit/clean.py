@@ -73,14 +73,16 @@ def write_clean(
     copier = _copier(data)
     cleaned = Cleaned(data, files)
     folders: set[Path] = set()
+    last_kept = None
     with atomic_write(files.clean, "wb") as clean, atomic_write(files.left_out) as left_out:
         for row, text in read_originals(data):
             why = _reasons_to_leave_out(row, details_by_rule)
             if not why:
-                line = copier.line(row, text)
+                line = copier.line(row, text, last_kept)
                 if len(line) <= data.max_record_bytes:
                     clean.write(line + b"\n")
                     cleaned.kept += 1
+                    last_kept = row
                     folders.add(row.folder or Path.cwd())
                 else:
                     why = {"bad-record": f"as JSON, {too_large(data.max_record_bytes)}"}

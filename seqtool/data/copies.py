@@ -16,6 +16,7 @@ from seqtool.data.columns import ColumnMap
 from seqtool.data.readers.formats import format_of
 from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.data.readers.reading import read_originals
+from seqtool.data.readers.word_rows import copied_cells
 from seqtool.errors import BadRecord, ConfigError, DataError
 from seqtool.runs.outputs import image_note
 from seqtool.runtime.files import atomic_write
@@ -49,10 +50,14 @@ class Copier:
         for row, _ in islice(read_originals(data), _FIRST_ROWS):
             self.as_json(row, row.fields)  # This raises for binary data.
 
-    def line(self, row: Row, text: bytes | None) -> bytes:
-        """Return the row as a line of JSON, which is its original `text` wherever that will do."""
+    def line(self, row: Row, text: bytes | None, previous: Row | None) -> bytes:
+        """Return the row as a line of JSON, which is its original `text` wherever that will do.
+
+        `previous` is the row that stands before it in the copy.
+        """
         if row.words is not None:  # A joined text is copied as its rows, a line for each.
-            return b"\n".join(self.as_json(row, word.cells, self._in_ascii) for word in row.words)
+            rows = copied_cells(row, previous, self._data)
+            return b"\n".join(self.as_json(row, cells, self._in_ascii) for cells in rows)
         if text and b"\n" not in text and not self._in_ascii:
             return text
         return self.as_json(row, _with_parsed_messages(row, self._columns), self._in_ascii)

@@ -15,7 +15,7 @@ from seqtool.config import DataConfig
 from seqtool.data.columns import ColumnMap, fold, lookup, named_columns, setting
 from seqtool.data.readers import read_rows, read_whole_rows
 from seqtool.data.readers.selection import has_shape
-from seqtool.data.readers.word_rows import text_key, word_column
+from seqtool.data.readers.word_rows import NEW_TEXT, text_key, word_column
 from seqtool.errors import BadRecord, ConfigError, DataError, counted, did_you_mean
 from seqtool.messages import warn
 from seqtool.types import Row
@@ -173,7 +173,7 @@ def _check_columns(data: DataConfig) -> None:
         return
     names = [str(name) for name in rows[0].fields]
     listed = f" Its columns are {', '.join(map(repr, names[:12]))}."
-    if not any(text_key(row, data) for row in rows):
+    if not any(text_key(row.fields, data) for row in rows):
         hint = did_you_mean(join_by, set(names) - {join_by}) or listed
         raise ConfigError(f"data.join_by: {data.source} has no values under {join_by!r}.{hint}")
     column = word_column(names, data)
@@ -216,7 +216,7 @@ def _doubts(text: Row, data: DataConfig, hashes: dict[str, int]) -> Iterator[tup
     """Yield the kind and the words of each doubt about a text, and add its hash to `hashes`."""
     assert text.words is not None
     words = [row.word for row in text.words if row.word]
-    key = text_key(Row(0, "", text.words[0].cells), data)
+    key = text_key(text.words[0].cells, data)
     if len(words) < len(text.words):
         empty = counted(len(text.words) - len(words), "row")
         yield (
@@ -225,11 +225,13 @@ def _doubts(text: Row, data: DataConfig, hashes: dict[str, int]) -> Iterator[tup
             "Check that no word such as NA or null was lost when the file was saved.",
         )
     digest = hash(tuple(words))
-    if hashes.get(key, digest) != digest:  # The same text again is only another reader's.
+    # The same text again is only another reader's.
+    if hashes.get(key, digest) != digest and text.words[0].cells.get(NEW_TEXT) is not True:
         yield (
             "returns",
-            f"{data.join_by} {key[:40]!r} comes back after other values, and starts a new text "
-            "here. If it continues the earlier one, put the rows in reading order.",
+            f"{data.join_by} {key[:40]!r} comes back after other values or in another file, and "
+            "starts a new text here. If it continues the earlier one, put the rows in one file, "
+            "in reading order.",
         )
     hashes[key] = digest
     if _repeats_itself(words):

@@ -73,10 +73,11 @@ def copy_records(
     """
     image_folders: set[Path] = set()
     start = 0
+    last_written = None
     with atomic_write(output, "wb") as file:
         for name, data in sources.items():
             end = start + run.totals[name]["records"]
-            copying = _Copying(data, mask[start:end], file, progress)
+            copying = _Copying(data, mask[start:end], file, progress, last_written)
             scan = scan_rows(data, copying.rows())
             if scan.fingerprint != run.data[name].fingerprint:
                 raise DataError(
@@ -86,6 +87,7 @@ def copy_records(
             if scan.absent_images is None:  # The hash covers image files.
                 image_folders.update(folder.resolve() for folder in copying.folders)
             start = end
+            last_written = copying.last_written
         refuse_existing(output)  # Copying may have taken hours.
         write_image_note(output, image_folders)
     return image_folders
@@ -99,13 +101,15 @@ class _Copying:
     mask: Bools
     file: IO[bytes]
     progress: Progress
+    last_written: Row | None  # At first, it is that of an earlier data set.
     folders: set[Path] = field(default_factory=set)  # of the records that were written
 
     def rows(self) -> Iterator[Row]:
         copier = _copier(self.data)
         for row, text in read_originals(self.data):
             if row.index < len(self.mask) and self.mask[row.index]:
-                self.file.write(copier.line(row, text) + b"\n")
+                self.file.write(copier.line(row, text, self.last_written) + b"\n")
+                self.last_written = row
                 self.folders.add(row.folder or Path.cwd())
             if (row.index + 1) % 1000 == 0:
                 self.progress.advance({"records": 1000})

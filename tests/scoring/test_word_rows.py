@@ -12,6 +12,7 @@ from seqtool.config import Columns, DataConfig
 from seqtool.data.readers import fingerprint, read_rows
 from seqtool.errors import ConfigError, DataError, RunError
 from seqtool.prepare.single_words import check_word_rows
+from seqtool.scoring.table_file import table_file
 from seqtool.scoring.word_rows import _row_of_each_word
 from seqtool.scoring.words import Words
 from seqtool.types import WordRow
@@ -235,17 +236,50 @@ def test_the_other_commands_take_the_joined_texts(plain, tmp_path):
     assert texts_of(clean) == FERRY
 
 
-def test_a_text_spans_files_and_the_limit_counts_texts(tmp_path):
+def test_a_file_ends_its_text_and_the_limit_counts_texts(tmp_path):
     first = {"word": ["It", "was"], "item": [1.0, 1.0], "rt": [301, 280]}
     pq.write_table(pa.table(first), tmp_path / "a.parquet")
     later = [(1990, 1), (None, 1), ("Bees", 2), ("hum", 2), ("Again", 1), (3.5, 3)]
     write_jsonl(tmp_path / "b.jsonl", [{"word": word, "item": item} for word, item in later])
     path = f"{tmp_path}/a.parquet::{tmp_path}/b.jsonl"
     *texts, fault = texts_of(path)
-    assert texts == ["It was 1990", "Bees hum", "Again"] and "must be text" in fault
+    assert texts == ["It was", "1990", "Bees hum", "Again"] and "must be text" in fault
     assert texts_of(path, limit=2) == texts[:2]
     text = next(read_rows(DataConfig(path=path, join_by="item")))
     assert text.words[1].cells == {"word": "was", "item": 1.0, "rt": 280}
+
+
+def test_texts_with_one_value_stay_apart_in_a_clean_file_and_a_selection(plain, tmp_path, caplog):
+    texts = [*FERRY, "It rained."]
+    (tmp_path / "stories").mkdir()
+    for number, text in enumerate(texts):
+        write_words(tmp_path / f"stories/{number}.tsv", [text])
+    rows = scored(plain, tmp_path / "stories")
+    expected = [surprisal for text in texts for surprisal in plain.of_text(text)]
+    np.testing.assert_allclose(column(rows, "surprisal"), expected, **CLOSE)
+
+    picked = tmp_path / "picked.jsonl"
+    command_line("select", tmp_path / "out", "--by=index", "--highest=2", "--output", picked)
+    assert texts_of(picked) == texts[1:]
+
+    given = f"+data={tmp_path}/stories", f"model={plain.folder}", f"output.dir={tmp_path}/check"
+    seqtool("collate-check", *given, "data.join_by=item", "check.write_clean=true")
+    clean = tmp_path / "check/clean.jsonl"
+    assert texts_of(clean) == texts
+    caplog.clear()
+    check_word_rows(DataConfig(path=str(clean), join_by="item"))
+    assert not caplog.messages
+
+
+def test_only_a_plain_negative_number_goes_without_the_formula_guard(tmp_path):
+    numbers = ["-1", "-0.35", "-0,35", "-.5", "-1e-05"]
+    formulas = ["-", "--1", "-1+1", "-1-A1", "-E1", "-1\n=A1", "=A1\n-1", "-1\n", "-1,=A1", "'-1"]
+    with table_file(tmp_path / "table.csv", (), ()) as table:
+        for cell in numbers + formulas:
+            table.add({"cell": cell})
+    with open(tmp_path / "table.csv", encoding="utf-8-sig", newline="") as file:
+        cells = column(list(csv.DictReader(file)), "cell")
+    assert cells == numbers + [f"'{formula}" for formula in formulas]
 
 
 def test_a_text_over_the_size_limit_is_a_bad_record(tmp_path):

@@ -6,6 +6,7 @@ import codecs
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from seqtool.config import DataConfig
@@ -75,7 +76,10 @@ def read_originals(data: DataConfig) -> Iterator[tuple[Row, bytes | None]]:
 
 def _texts(data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
     """Stream the texts of `data.join_by`. `data.limit` counts them, and not their rows."""
-    return joined_texts(read_whole_rows(replace(data, limit=None), ()), data, also)
+    selection = Selection(frozenset(named_by_user(data)), whole=True)
+    sources = _sources(replace(data, limit=None), selection, lambda _: None)
+    files = (_file_rows(name, folder, records, data) for name, folder, records in sources)
+    return islice(joined_texts(files, data, also), data.limit)
 
 
 def with_unread_cells(
@@ -107,21 +111,30 @@ def refuse_oversized(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
 def _rows(data: DataConfig, selection: Selection, keep: KeepText = lambda _: None) -> Iterator[Row]:
     index = 0
     for name, folder, records in _sources(data, selection, keep):
-        first = index
         keep(b"")  # The last file may have ended in a blank line.
-        for where, content, size in records:
-            place = f"{name}, {where}" if where else name
-            if isinstance(content, str):
-                if content.startswith(too_large(data.max_record_bytes)):
-                    size = data.max_record_bytes  # This ends its block, which is then handed on.
-                yield Row(index, place, {}, content, folder, size)
-            else:
-                yield Row(index, place, content, None, folder, size)
+        for row in _file_rows(name, folder, records, data, index):
+            yield row
             index += 1
             if index == data.limit:
                 return
-        if index == first:
-            raise DataError(f"{name} is empty: it holds no records.")
+
+
+def _file_rows(
+    name: str, folder: Path | None, records: Iterator[RawRow], data: DataConfig, first: int = 0
+) -> Iterator[Row]:
+    """Yield the Rows of one file, numbered from `first`."""
+    index = first
+    for where, content, size in records:
+        place = f"{name}, {where}" if where else name
+        if isinstance(content, str):
+            if content.startswith(too_large(data.max_record_bytes)):
+                size = data.max_record_bytes  # This ends its block, which is then handed on.
+            yield Row(index, place, {}, content, folder, size)
+        else:
+            yield Row(index, place, content, None, folder, size)
+        index += 1
+    if index == first:
+        raise DataError(f"{name} is empty: it holds no records.")
 
 
 def _sources(

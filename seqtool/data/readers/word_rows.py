@@ -18,6 +18,9 @@ from seqtool.data.readers.streams import too_large
 from seqtool.errors import BadRecord
 from seqtool.types import Row, WordRow
 
+# A copy sets this key on a text's first row if the text before it has the same value.
+NEW_TEXT = "seqtool_new_text"
+
 
 def word_column(names: Iterable[str], data: DataConfig) -> str | None:
     """Return the column that holds the words, or None if a row with these `names` lacks it."""
@@ -35,9 +38,9 @@ def word_column(names: Iterable[str], data: DataConfig) -> str | None:
     return None
 
 
-def text_key(row: Row, data: DataConfig) -> str:
-    """Return the row's value under `data.join_by`, or "" if it has none."""
-    value = lookup(row.fields, str(data.join_by))
+def text_key(cells: Mapping[str, Any], data: DataConfig) -> str:
+    """Return a row's value under `data.join_by`, or "" if it has none."""
+    value = lookup(cells, str(data.join_by))
     if _is_null(value):
         return ""
     if isinstance(value, float) and value.is_integer():  # pandas may write 1 as 1.0.
@@ -45,33 +48,54 @@ def text_key(row: Row, data: DataConfig) -> str:
     return str(value).strip()
 
 
-def joined_texts(rows: Iterable[Row], data: DataConfig, also: Sequence[str] = ()) -> Iterator[Row]:
-    """Yield a Row for each run of `rows` with one value. `also` names columns to give each text."""
+def joined_texts(
+    files: Iterable[Iterable[Row]], data: DataConfig, also: Sequence[str] = ()
+) -> Iterator[Row]:
+    """Yield a Row for each run of rows with one value. `also` names columns to give each text.
+
+    A file's end ends a text, since files of one story each may all use the same value.
+    """
+    index = 0
+    for rows in files:
+        for text in _texts_of_file(rows, data):
+            yield text.as_row(index, data, also)
+            index += 1
+
+
+def _texts_of_file(rows: Iterable[Row], data: DataConfig) -> Iterator[_Text]:
     text: _Text | None = None
     stray_fault = None
     for row in rows:
-        key = text_key(row, data)
+        key = text_key(row.fields, data)
         if text is None:
-            text = _Text(0, row)
-        elif key and text.key and key != text.key:
-            yield text.as_row(data, also)
-            if text.index + 1 == data.limit:
-                return
+            text = _Text(row)
+        elif (key and text.key and key != text.key) or row.fields.get(NEW_TEXT) is True:
+            yield text
             # A row without a value may be the end of one text or the start of the next, so it
             # spoils both.
-            text = _Text(text.index + 1, row, fault=stray_fault)
+            text = _Text(row, fault=stray_fault)
         text.key = text.key or key
         fault = text.add(row, key, data)
         stray_fault = None if key else fault
     if text is not None:
-        yield text.as_row(data, also)
+        yield text
+
+
+def copied_cells(text: Row, previous: Row | None, data: DataConfig) -> list[dict[str, Any]]:
+    """Return a text's rows for a copy, in which they must not run on from the `previous` text."""
+    assert text.words is not None
+    rows = [word.cells for word in text.words]
+    if previous is None or not previous.words:
+        return rows
+    if text_key(previous.words[-1].cells, data) == text_key(rows[0], data):
+        rows[0] = {**rows[0], NEW_TEXT: True}
+    return rows
 
 
 @dataclass
 class _Text:
     """The rows of one text so far. One bad row spoils it, as later words would lack context."""
 
-    index: int
     first: Row
     key: str = ""
     fault: tuple[str, str] | None = None  # the place and the cause of the first
@@ -92,9 +116,9 @@ class _Text:
             self.words.append(WordRow(word, row.fields))
         return fault
 
-    def as_row(self, data: DataConfig, also: Sequence[str]) -> Row:
+    def as_row(self, index: int, data: DataConfig, also: Sequence[str]) -> Row:
         first = self.first
-        text = Row(self.index, first.place, {}, None, first.folder, self.size, words=self.words)
+        text = Row(index, first.place, {}, None, first.folder, self.size, words=self.words)
         if self.fault is not None:
             text.place, text.error = self.fault
         elif self.size > data.max_record_bytes:
