@@ -278,12 +278,12 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch dropout and gradients off. Each module gets its own mode back afterwards."""
+        """Switch dropout, gradients and the caller's autocast off, for the length of the block."""
         training = [module for module in self.backbone.model.modules() if module.training]
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast(self.backbone.device.type, enabled=False):
                 yield
         finally:
             for module in training:

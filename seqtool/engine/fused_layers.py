@@ -266,7 +266,7 @@ def _is_gated_mlp(module: nn.Module) -> bool:
     usual = LlamaMLP.forward.__code__
     if code is None or (code.co_code, code.co_names) != (usual.co_code, usual.co_names):
         return False
-    activation = module.act_fn
+    activation = getattr(module, "act_fn", None)  # Liger puts a class without one in Llama's place.
     return isinstance(activation, nn.Module) and not activation.state_dict()
 
 

@@ -29,8 +29,17 @@ _LEAST_POSITIONS = 256
 _MOST_POSITIONS = 2048  # Beyond this, a second batch's memory matters more than the time.
 # With a smaller partner, the larger batch would lose more on half the threads than both gain.
 _LEAST_SHARE = 0.8
-# The code of these packages keeps no state in the modules of a model that can be packed.
-_KNOWN_CODE = ("torch.nn.", "transformers.", "peft.")
+# Classes whose full names begin so keep no state in a model that can be packed. Of peft's, only
+# plain LoRA is listed: a LoRA on experts, for one, rewrites their weights during each forward.
+_KNOWN_CODE = (
+    "torch.nn.",
+    "transformers.",
+    "peft.peft_model.",
+    "peft.tuners.lora.model.LoraModel",
+    "peft.tuners.lora.layer.Linear",
+    "peft.tuners.lora.layer.Embedding",
+    "peft.utils.other.ModulesToSaveWrapper",
+)
 
 _lane: ContextVar[int | None] = ContextVar("lane", default=None)
 
@@ -51,13 +60,12 @@ def suit_sizes(first: int, second: int) -> bool:
 def are_open(model: nn.Module) -> bool:
     """Say whether lanes may run now. The caller can change all this after the self-check.
 
-    A second thread would not inherit the caller's autocast, and others' code may expect one batch
-    at a time.
+    Others' code, such as a hook, may expect one batch at a time.
     """
-    if torch.get_num_threads() % 2 or torch.is_autocast_enabled("cpu"):
+    if torch.get_num_threads() % 2:
         return False
     for module in model.modules():
-        is_known = type(module).__module__.startswith(_KNOWN_CODE)
+        is_known = f"{type(module).__module__}.{type(module).__name__}".startswith(_KNOWN_CODE)
         if not is_known or "forward" in vars(module) or has_forward_hooks(module):
             return False
     return True

@@ -132,6 +132,17 @@ def test_an_mlp_with_another_formula_is_left_alone(launches):
     assert set(launches) == {"_norm", "_rotation"}
 
 
+def test_an_mlp_that_another_library_has_put_in_llamas_place_is_left_alone(launches, monkeypatch):
+    class Replacement(torch.nn.Linear):
+        def __init__(self, config):
+            super().__init__(config.hidden_size, config.hidden_size)
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP", Replacement)
+    model = tiny("llama")
+    assert_fused_equals_plain(model, FusedLayers(ModelInfo(model)))
+    assert set(launches) == {"_norm", "_rotation"}
+
+
 def faulty(monkeypatch, faulty_kernel, fault):
     def uncompiled(kernel):
         if kernel is not faulty_kernel:

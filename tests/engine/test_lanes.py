@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import seqtool
 from tests import cli, models
@@ -75,6 +76,31 @@ def test_rope_that_follows_the_batch_is_never_shared():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     scorer = seqtool.Scorer(models.tiny("llama", **WIDE, rope_parameters=rope))
     assert "paired_batches" not in scorer._engine.fast_paths
+
+
+def test_a_plain_lora_is_shared():
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    model = get_peft_model(models.tiny("llama", **WIDE), lora).eval()
+    scorer = seqtool.Scorer(model)
+    assert_plain(model, PROMPTED, scorer.score(PROMPTED), every=4)
+    assert "paired_batches" in scorer._engine.paths_taken
+
+
+def test_a_lora_that_rewrites_the_experts_in_each_forward_is_never_shared():
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    lora = LoraConfig(target_modules=[], target_parameters=experts, init_lora_weights=False)
+    model = get_peft_model(models.tiny("mixtral", **WIDE), lora).eval()
+    scorer = seqtool.Scorer(model)
+    # Even a probe could leave the model with the adapter applied twice.
+    assert "paired_batches" not in [*scorer.fast_paths, *scorer._engine.switched_off]
+    assert_plain(model, PROMPTED, scorer.score(PROMPTED), every=4)
+
+
+def test_the_autocast_of_the_caller_changes_no_score():
+    model = models.tiny("llama", **WIDE)
+    expected = list(seqtool.Scorer(model).score(PROMPTED[:4]))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert list(seqtool.Scorer(model).score(PROMPTED[:4])) == expected
 
 
 def differing_in_another_thread(monkeypatch, change):
