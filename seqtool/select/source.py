@@ -13,7 +13,7 @@ from seqtool.data.copies import Copier, write_image_note
 from seqtool.data.readers import data_sets
 from seqtool.data.readers.fingerprints import scan_rows
 from seqtool.data.readers.pipes import is_pipe, is_unnamed
-from seqtool.data.readers.reading import read_originals
+from seqtool.data.readers.reading import read_originals, read_rows
 from seqtool.data.readers.sets import overlay
 from seqtool.data.readers.sources import Sources
 from seqtool.errors import ConfigError, DataError
@@ -72,12 +72,13 @@ def copy_records(
     The rows are hashed as they are copied, so the file appears only if it has the scored ones.
     """
     image_folders: set[Path] = set()
+    keep = list(run.settings.get("output.keep") or [])
     start = 0
     last_written = None
     with atomic_write(output, "wb") as file:
         for name, data in sources.items():
             end = start + run.totals[name]["records"]
-            copying = _Copying(data, mask[start:end], file, progress, last_written)
+            copying = _Copying(data, keep, mask[start:end], file, progress, last_written)
             scan = scan_rows(data, copying.rows())
             if scan.fingerprint != run.data[name].fingerprint:
                 raise DataError(
@@ -98,6 +99,7 @@ class _Copying:
     """A pass over one data set, which writes the records in `mask` on its way."""
 
     data: DataConfig
+    keep: list[str]  # the run's `output.keep`, whose columns it read too
     mask: Bools
     file: IO[bytes]
     progress: Progress
@@ -106,8 +108,18 @@ class _Copying:
 
     def rows(self) -> Iterator[Row]:
         copier = _copier(self.data)
+        scored_rows = read_rows(self.data, self.keep)
         for row, text in read_originals(self.data):
-            if row.index < len(self.mask) and self.mask[row.index]:
+            is_picked = row.index < len(self.mask) and self.mask[row.index]
+            if row.error is not None and text is None:
+                # The fault may lie in a Parquet column that the run left unread.
+                as_scored = next((other for other in scored_rows if other.index == row.index), row)
+                if is_picked and as_scored.error is None:
+                    raise DataError(
+                        f"{row.place} cannot be copied with all its columns: {row.error}."
+                    )
+                row = as_scored
+            if is_picked:
                 self.file.write(copier.line(row, text, self.last_written) + b"\n")
                 self.last_written = row
                 self.folders.add(row.folder or Path.cwd())

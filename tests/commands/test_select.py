@@ -152,6 +152,28 @@ def test_parquet_is_copied_with_the_columns_that_the_run_left_unread():
     assert read_jsonl("picked.jsonl") == rows[-2:]
 
 
+def test_an_oversized_cell_that_the_run_left_unread_is_no_change():
+    rows = [{"text": "the rain", "html": "x" * size, "n": 1234567} for size in (1, 5000, 2)]
+    pd.DataFrame(rows).to_parquet("a.parquet")
+    score("run", "+data=a.parquet", "data.max_record_bytes=1000", "output.keep=[n]")
+    refusal = select("run", "--by", "index", "--above", "0", code=2).stderr
+    assert "row 1 cannot be copied" in refusal and "data.max_record_bytes" in refusal
+    assert "n at most 1234567." in select("run", "--by", "n", "--lowest", "1").stdout
+    assert read_jsonl("picked.jsonl") == rows[:1]
+
+
+@pytest.mark.parametrize("writer", ["to_parquet", "to_csv"])
+def test_it_reads_hub_data_and_limits_as_the_run_did(writer):
+    rows = [{"text": f"the {word}", "word": word} for word in WORDS]
+    Path("hub").mkdir()
+    getattr(pd.DataFrame(rows), writer)(f"hub/test.{writer.removeprefix('to_')}", index=False)
+    Path("a.txt").write_text("one\ntwo\nthree\nfour\n")
+    hub = "data.sets.z={path:'hf:hub',split:test,limit:4}"
+    score("run", hub, "data.sets.a={path:a.txt,split_on:line,limit:3}")
+    assert "3 of 7 records" in select("run", "--by", "index", "--above", "1").stdout
+    assert read_jsonl("picked.jsonl") == [*rows[2:4], {"text": "three"}]
+
+
 def test_a_text_of_joined_words_is_copied_as_its_rows():
     rows = [{"item": n // 3, "word": word, "time": n} for n, word in enumerate(WORDS)]
     source = write_jsonl(Path("a.jsonl"), rows)
