@@ -283,7 +283,10 @@ class Engine:
         try:
             for module in training:
                 module.training = False
-            with torch.no_grad(), torch.autocast(self.backbone.device.type, enabled=False):
+            with torch.no_grad(), ExitStack() as stack:
+                kind = self.backbone.device.type
+                if torch.amp.is_autocast_available(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
                 yield
         finally:
             for module in training:
