@@ -146,6 +146,8 @@ class Example:
     columns: dict[str, Floats] | None = None  # an objective's, each with a value for every target
     continues: bool | None = None  # its first target directly follows the example before's last
     next_token: int | None = None  # where it is cut from a longer sequence, what follows its end
+    # It only asks the model whether a word has ended, so a stored reference does not hold it.
+    is_word_end: bool | None = None
 
     @property
     def num_targets(self) -> int:

@@ -44,16 +44,9 @@ def run(config: Config, job: Job) -> int:
     if config.output.unit == "word":
         if config.score.hidden_states:
             raise ConfigError("output.unit=word cannot go with score.hidden_states. Make two runs.")
-        if config.output.as_reference:
-            raise ConfigError("output.unit=word cannot go with output.as_reference. Make two runs.")
         # Words need more of the model, so progress that was saved without them is of no use.
         computation["output.unit=word"] = _WORD_RULES
     inputs = resolve_inputs(config, job)
-    if config.output.unit == "word" and inputs.models.stored is not None:
-        raise ConfigError(
-            "output.unit=word also scores what follows a text, which a stored reference lacks. "
-            "Name the model itself with reference=."
-        )
     if world.is_main and (config.logger.wandb or config.logger.tensorboard):
         warn("logger: score-logprobs sends nothing to trackers. Its summary is in run.json.")
     folder = ScoringFolder(job.folder, Command.SCORE_LOGPROBS, config)

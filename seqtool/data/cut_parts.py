@@ -111,6 +111,7 @@ class _WindowExample(Example):
     """A window example stands for one window, and equals every other that stands for it."""
 
     __slots__ = ("_number", "_windows")
+    is_word_end = None
 
     def __init__(self, windows: Windows, number: int) -> None:
         self._windows = windows

@@ -39,12 +39,15 @@ class StoredHead:
             self._bias = tensors["bias"][:shared_ids].to(backbone.device)
 
     def with_inputs(self, batch: Batch, examples: Sequence[Example]) -> Batch:
-        """Return the batch of `examples` with the head's input for each of its U predictions."""
+        """Return the batch of `examples` with the head's input for each of its U predictions.
+
+        A prediction that only ends a word gets zeros, as its comparison is never read.
+        """
         slots = batch.target_slots.numpy()
-        rows = np.empty((len(batch.sources), self._stored.head.row_format.size), np.uint8)
+        rows = np.zeros((len(batch.sources), self._stored.head.row_format.size), np.uint8)
         start = 0
         for example, count in zip(examples, batch.target_counts, strict=True):
-            if count:
+            if count and not example.is_word_end:
                 rows[slots[start : start + count]] = self._rows_of(example)
             start += count
         return replace(batch, reference_inputs=torch.from_numpy(rows).view(self._dtype))

@@ -20,7 +20,7 @@ from seqtool.config import ReferenceConfig
 from seqtool.errors import ConfigError, Damaged, DataError
 from seqtool.models.hub import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from seqtool.runs.head_inputs import INPUTS, HeadInputs, RowFormat
-from seqtool.runs.matching import differing_settings
+from seqtool.runs.matching import why_other_tokens
 from seqtool.runs.outputs import (
     CHECKPOINT_RECORD,
     DISTRIBUTIONS,
@@ -133,22 +133,9 @@ class StoredReference:
         `settings` are all that decides the tokens of its data set, which is `name`.
         """
         lines = [f"{place}: the stored reference in {self.folder} has other tokens or windows."]
-        data = self._data_like(name, settings["data"])
-        if data is None:
-            lines.append(f"It has no data set like {name}, only {', '.join(self.data)}.")
-        else:
-            lines += differing_settings(self.model, data, settings, is_training)
+        lines += why_other_tokens(self.model, self.data, name, settings, is_training)
         lines.append("Use the same settings in both commands, or name the model with reference=.")
         return DataError("\n".join(lines))
-
-    def _data_like(self, name: str, fingerprint: str) -> StoredData | None:
-        """Return the stored data set that the user most likely takes for this one."""
-        for data in self.data.values():
-            if data.fingerprint == fingerprint:
-                return data
-        if len(self.data) == 1:
-            return next(iter(self.data.values()))
-        return self.data.get(name)
 
 
 def find_stored_reference(settings: ReferenceConfig) -> StoredReference | None:

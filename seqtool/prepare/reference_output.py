@@ -28,6 +28,7 @@ from seqtool.prepare.reference_data import scored_examples
 from seqtool.prepare.setup import Setup
 from seqtool.prepare.source_files import SourceFiles
 from seqtool.runs.head_inputs import ENTRY_BYTES, INDEX, INPUTS, LOG, HeadInputWriter
+from seqtool.runs.identity import WORD_RULE
 from seqtool.runs.outputs import (
     DISTRIBUTIONS,
     REFERENCE_RECORD,
@@ -259,8 +260,10 @@ def _in_bytes(size: int) -> str:
 
 
 def _work(attempt: Attempt, setup: Setup) -> dict[str, Any]:
-    """Return all that the run's scores depend on, as a record holds it."""
-    return as_stored(attempt.identity.with_precisions(setup.placement.settings()).work)
+    """Return all that the reference's rows depend on, as a record holds it."""
+    work = attempt.identity.with_precisions(setup.placement.settings()).work
+    work.pop(WORD_RULE, None)  # The rows are the same with words and without.
+    return as_stored(work)
 
 
 def _save_tokenizer(setup: Setup, folder: Path) -> None:

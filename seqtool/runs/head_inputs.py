@@ -115,7 +115,9 @@ class HeadInputWriter:
         return np.fromfile(log, "<u8", count * _ENTRY_FIELDS).reshape(count, _ENTRY_FIELDS)
 
     def resumes(self, example: Example) -> bool:
-        """Say whether an earlier attempt has stored the example."""
+        """Say whether an earlier attempt has stored all that there is to store of the example."""
+        if example.is_word_end:
+            return True
         return _find(self._earlier_keys, example_key(example)) is not None
 
     def append(self, examples: Sequence[Example], rows: Rows) -> None:
@@ -128,7 +130,7 @@ class HeadInputWriter:
                 example_rows = rows[start : start + count]
                 start += count
                 key = example_key(example)
-                if _find(self._earlier_keys, key) is not None:
+                if example.is_word_end or _find(self._earlier_keys, key) is not None:
                     continue
                 file.write(example_rows.data)
                 entries.append([key, self._num_rows, count, _checksum(key, example_rows)])

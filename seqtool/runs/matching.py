@@ -6,19 +6,36 @@ example's tokens and which of them are targets. Settings only serve to explain a
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from seqtool.runs.record import StoredData, StoredModel
+from seqtool.runs.record import RunRecord, StoredData, StoredModel
 from seqtool.runs.tokenizer_identity import same_tokenizer
 from seqtool.types import Example, Part
 
 # Scoring has other defaults for these than training, but they change a record's tokens only if it
 # is cut into windows. So training names them only when nothing else differs.
 _SELDOM_AT_FAULT = ("protocol.window", "protocol.stride")
+# A record's provenance has this key once `output.keep` has changed its lines.
+SCORES_FINGERPRINT = "scores_fingerprint"
+
+
+def scores_fingerprint(path: Path, record: RunRecord | None) -> str:
+    """Hash a file of scores as it was first written. Training runs store this: never change it.
+
+    `record` is the one beside the file. So other kept columns do not make them other scores.
+    """
+    if record is not None and path == record.lines_path:
+        noted = record.provenance.get(SCORES_FINGERPRINT)
+        if noted is not None and record.matches_checksum(path):
+            return str(noted)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def example_key(example: Example) -> int:
@@ -33,13 +50,39 @@ def example_key(example: Example) -> int:
     return digest.intdigest()
 
 
-def differing_settings(
-    model: StoredModel, data: StoredData, current: Mapping[str, Any], is_training: bool
+def why_other_tokens(
+    model: StoredModel,
+    data_sets: Mapping[str, StoredData],
+    name: str,
+    current: Mapping[str, Any],
+    is_training: bool,
 ) -> list[str]:
-    """Return a line for each setting under which `model` scored `data`, and that differs now.
+    """Say in lines why today's data set `name` has other tokens than `model` was scored on.
 
     `current` has all that decides today's tokens, with the tokenizer's fingerprint.
     """
+    data = _data_like(data_sets, name, current["data"])
+    if data is None:
+        return [f"The reference has no data set like {name}, only {', '.join(data_sets)}."]
+    return _differing_settings(model, data, current, is_training)
+
+
+def _data_like(
+    data_sets: Mapping[str, StoredData], name: str, fingerprint: str
+) -> StoredData | None:
+    """Return the stored data set that the user most likely takes for this one."""
+    same_rows = {key: data for key, data in data_sets.items() if data.fingerprint == fingerprint}
+    if name in same_rows:
+        return same_rows[name]
+    if same_rows or len(data_sets) == 1:
+        return next(iter((same_rows or data_sets).values()))
+    return data_sets.get(name)
+
+
+def _differing_settings(
+    model: StoredModel, data: StoredData, current: Mapping[str, Any], is_training: bool
+) -> list[str]:
+    """Return a line for each setting under which `model` scored `data`, and that differs now."""
     stored = {
         **data.settings,
         "model.tokenizer": model.tokenizer_fingerprint,

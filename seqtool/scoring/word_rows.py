@@ -45,7 +45,7 @@ def with_word_table(config: Config) -> Config:
             f"protocol={config.protocol.name} joins all rows into one text, so data.join_by could "
             "not give them back. Use protocol=default."
         )
-    if config.score.hidden_states or config.output.as_reference:  # Neither can go with words.
+    if config.score.hidden_states:  # These cannot go with words.
         return config
     return replace(config, output=replace(config.output, unit=config.output.unit or "word"))
 

@@ -232,7 +232,7 @@ class WordEnds(RowEncoder):
             in_word = targets & ~self._special[tokens]
             after_stretch = np.append(False, in_word[:-1] & ~targets[1:])
             if after_stretch.any():
-                yield Example(tokens, after_stretch, example.images)
+                yield Example(tokens, after_stretch, example.images, is_word_end=True)
             is_continued = following is not None and following.continues
             if in_word[-1:].any() and not is_continued:
                 yield self._one_longer(example)
@@ -248,4 +248,4 @@ class WordEnds(RowEncoder):
             dropped = 1 if self._special[example.tokens[0]] else 0
             kept = np.delete(kept, dropped)
         images = example.images and images_at(example.images, kept)
-        return Example(example.tokens[kept], kept < 0, images)
+        return Example(example.tokens[kept], kept < 0, images, is_word_end=True)

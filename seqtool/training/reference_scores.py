@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqtool.errors import BadRecord, Damaged, DataError
-from seqtool.runs.matching import differing_settings
+from seqtool.runs.matching import scores_fingerprint, why_other_tokens
 from seqtool.runs.outputs import SCORE_RECORD, SCORES
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import read_lines
@@ -40,11 +39,9 @@ class ReferenceScores:
             path = path / SCORES
         if not path.is_file():
             raise DataError(f"{_KEY}: there is no {path}. Give an output.dir of score-logprobs.")
-        with path.open("rb") as file:
-            fingerprint = hashlib.file_digest(file, "sha256").hexdigest()[:16]
         record_path = path.with_name(SCORE_RECORD)
         record = RunRecord.read(record_path) if record_path.is_file() else None
-        return cls(path, fingerprint, record)
+        return cls(path, scores_fingerprint(path, record), record)
 
     @property
     def data_set_names(self) -> list[str]:
@@ -193,12 +190,10 @@ class _Table:
 
 def _differences(record: RunRecord | None, name: str, training: Mapping[str, Any]) -> str:
     """Say why the data set `name` had other tokens in scoring than it has in training."""
-    if record is not None and len(record.data) == 1:
-        (name,) = record.data  # A lone data set may have had another name in scoring.
-    if record is None or name not in record.data:
+    if record is None:
         return (
             f"There is no {SCORE_RECORD} beside it to say why. Training's defaults are "
             "data.append_eos=true and data.truncate=right: score with these."
         )
-    lines = differing_settings(record.model, record.data[name], training, is_training=True)
+    lines = why_other_tokens(record.model, record.data, name, training, is_training=True)
     return "\n".join([*lines, f"Score again with training's settings, or leave {_KEY} out."])

@@ -166,6 +166,17 @@ def test_a_sweep_of_files_takes_its_tokenizer_from_a_stored_reference(
     assert_figures(by_file["./q4.gguf"]["reference"], expected)
 
 
+def test_a_gguf_file_with_a_rebuilt_tokenizer_can_be_stored(rounded, original, tokenizer):
+    write_jsonl(Path("rows.jsonl"), [{"text": text} for text in TEXTS[:2]])
+    stored = ["model=q4.gguf", "output.as_reference=true", "output.dir=base"]
+    assert seqtool("eval-ppl", DATA[0], *stored).code == 0
+    _, results = evaluated("model=original", "reference=./base")
+    expected = full_logit_figures(original, rounded, tokenizer, TEXTS[:2])
+    assert_figures(results["overall"]["reference"], expected)
+    _, results = evaluated("model=q4.gguf", "reference=./base", "output.overwrite=true")
+    assert results["overall"]["reference"]["kl_percentiles"]["max"] < 1e-6
+
+
 def test_a_gguf_file_is_not_quantised_again():
     assert "its own quantisation" in refusal("model=q4.gguf", "model.quantize=nf4")
 

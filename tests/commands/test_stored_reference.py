@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -157,6 +158,41 @@ def test_text_in_windows_with_a_reference_that_pads_its_vocabulary():
     assert "another vocabulary" in refusal("eval-ppl", "capped", "run", "reference=./base")
 
 
+def test_words_go_with_writing_and_with_reading_a_reference():
+    for name, original in {"student": "v4-config", "padded": "padded-teacher"}.items():
+        Path(name).unlink(missing_ok=True)
+        Path(name).symlink_to(field.models() / original)
+    rows = [{"text": "The rain fell"}, {"text": "The rain fell on the harbour all night. " * 3}]
+    write_jsonl(Path("text.jsonl"), [*rows, {"prompt": "The rain", "completion": " fell on"}])
+    score = partial(run, "score-logprobs", data="text.jsonl")
+    words = ["output.unit=word", "protocol.window=16"]
+    score("padded", "plain", STORE, "protocol.window=16")
+    score("padded", "base", STORE, *words)
+    plain, base = (load_file(f"{name}/distributions/index.safetensors") for name in ("plain", "base"))
+    assert plain["index"][0].tolist() == base["index"][0].tolist()
+    assert "had finished" in score("padded", "base", STORE, "protocol.window=16").stderr
+
+    score("student", "live", "reference=./padded", *words)
+    live = pd.read_csv("live/scores.csv")
+    for stored in ("plain", "base"):
+        score("student", f"by-{stored}", f"reference=./{stored}", *words)
+        pd.testing.assert_frame_equal(pd.read_csv(f"by-{stored}/scores.csv"), live, atol=1e-5)
+        lines = read_jsonl(Path(f"by-{stored}/scores.jsonl"))
+        for line, live_line in zip(lines, read_jsonl(Path("live/scores.jsonl")), strict=True):
+            assert line["token_kl"] == pytest.approx(live_line["token_kl"], abs=1e-5)
+
+
+@pytest.mark.parametrize("setting", ["adapter=./lora", "quantize=nf4"])
+def test_an_adapted_or_quantised_model_is_stored_as_it_scores(setting):
+    lora = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained("biased"), lora)
+    adapted.save_pretrained("lora")
+    run("eval-ppl", "biased", "base", STORE, f"model.{setting}")
+    run("eval-ppl", "student", "live", "reference=./biased", f"reference.{setting}")
+    run("eval-ppl", "student", "judged", "reference=./base")
+    assert figures("judged") == pytest.approx(figures("live"), abs=1e-5)
+
+
 def test_rows_that_differ_only_in_their_images_are_kept_apart():
     vision_models.save_tiny_qwen2_vl(Path("vision"))
     turns = [{"role": "user", "content": "<image>What?"}, {"role": "assistant", "content": "Snow."}]
@@ -291,6 +327,18 @@ def test_repeating_the_command_adds_keeps_or_mends_the_reference():
     inputs.write_bytes(sound[:999] + bytes([sound[999] ^ 1]) + sound[1000:])
     assert "is damaged" in run("eval-ppl", "biased", "base", STORE).stderr
     assert inputs.read_bytes() == sound
+
+
+def test_another_table_leaves_the_reference_and_the_runs_that_use_it():
+    run("score-logprobs", "biased", "base", STORE)
+    run("eval-ppl", "student", "run", "reference=./base")
+    files = {file: file.stat().st_mtime_ns for file in Path("base/distributions").iterdir()}
+    for settings in (["output.table=csv"], ["output.unit=token", "output.keep=[prompt]", STORE]):
+        assert "is not loaded" in run("score-logprobs", "biased", "base", *settings).stderr
+    Path("base/scores.jsonl").unlink()
+    run("score-logprobs", "biased", "base")
+    assert {file: file.stat().st_mtime_ns for file in files} == files
+    assert "had finished" in run("eval-ppl", "student", "run", "reference=./base").stderr
 
 
 def test_a_run_is_bound_to_its_stored_reference_and_never_replaces_it():

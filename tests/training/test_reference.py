@@ -100,6 +100,19 @@ def test_changed_scores_are_refused_on_a_rerun(llama, other, pairs, tmp_path, si
     assert "objective.reference_scores: was" in refusal
 
 
+def test_other_kept_columns_do_not_make_them_other_scores(llama, pairs, tmp_path, sigterm_in_step):
+    scoring = llama, pairs, tmp_path / "scores", "data.append_eos=true"
+    given = scored(*scoring)
+    sigterm_in_step(1)
+    train(llama, pairs, tmp_path / "run", *DPO, given, code=143)
+    scored(*scoring, "output.keep=[chosen]")
+    scored(*scoring, "output.keep=[prompt]")
+    scored(*scoring, "output.keep=[prompt]", "output.as_reference=true")  # This scores again.
+    assert "prompt" in read_jsonl(tmp_path / "scores" / "scores.jsonl")[0]
+    train(llama, pairs, tmp_path / "run", *DPO, given)
+    assert_equals_plain(tmp_path / "run", llama, "dpo")
+
+
 def test_only_the_pairs_that_the_run_reaches_are_scored(llama, pairs, tmp_path):
     more = ["objective=dpo", "train.steps=1", "train.batch_size=2", "train.shuffle=false"]
     stderr = train(llama, pairs, tmp_path, *more).stderr
