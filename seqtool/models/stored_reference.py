@@ -149,7 +149,11 @@ def find_stored_reference(settings: ReferenceConfig) -> StoredReference | None:
                 f"reference.{key} cannot change {settings.path}, which is a stored reference. "
                 "Leave it out."
             )
-    stored = StoredReference.read(folder)
+    try:
+        stored = StoredReference.read(folder)
+    except Damaged as error:
+        advice = "Repeat the command that stored the reference, with output.overwrite=true."
+        raise Damaged(f"{error}\n{advice}") from error
     if stored.fingerprint is None:
         raise DataError(f"The stored reference in {folder} is not finished. {stored.advice}")
     return stored

@@ -142,7 +142,8 @@ class NewReference:
         self.tensors.clear()  # For a model on a GPU, they are a copy.
         writer = HeadInputWriter(path, self.head.row_format)
         yield writer
-        self._finish(writer.finish())
+        writer.finish()
+        self._finish()
 
     def _begin(self) -> None:
         """Write all that is known before the first batch."""
@@ -165,13 +166,16 @@ class NewReference:
             # safetensors lets only the owner read its files, whatever the umask.
             shutil.copymode(hidden / REFERENCE_RECORD, hidden / HEAD)
 
-    def _finish(self, inputs_hash: str) -> None:
+    def _finish(self) -> None:
         path = self.folder.path
         content = read_json(path / REFERENCE_RECORD)
         listed = content["provenance"]["checksums"]
         listed[INDEX] = file_checksum(path / INDEX)
         listed[INPUTS] = (path / INPUTS).stat().st_size
-        content["fingerprint"] = "stored-" + hash_json([inputs_hash, listed[HEAD], content["head"]])
+        # Other batches round the rows otherwise. So the fingerprint is of what decides them, and a
+        # run that damage has stopped can go on once the reference is computed again.
+        decisive = [content["provenance"]["settings"], listed[HEAD], content["head"]]
+        content["fingerprint"] = "stored-" + hash_json(decisive)
         write_json(path / REFERENCE_RECORD, content)
         (path / LOG).unlink()
 

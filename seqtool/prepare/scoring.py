@@ -25,6 +25,7 @@ from seqtool.prepare.stored_tokens import has_todays_tokens
 from seqtool.report.console import print_opening
 from seqtool.report.trackers import track_evaluation
 from seqtool.runs.lock import lock_run_dir
+from seqtool.runs.matching import SCORES_FINGERPRINT
 from seqtool.runs.migration import has_corrected_task_contexts
 from seqtool.runs.record import RunRecord
 from seqtool.runs.run_folder import StoredRun
@@ -181,6 +182,11 @@ def describe_run(run: ScoringRun, engine: Engine) -> dict[str, Any]:
     provenance = run.attempt.provenance(run.setup.placement)
     written = run.world.on_main(partial(checksums, run.folder.path, run.folder.results))
     provenance["checksums"] = run.attempt.checksums | written
+    record = run.attempt.record
+    lines = run.folder.lines.name
+    has_same_lines = run.attempt.checksums.get(lines) == written[lines]
+    if record is not None and has_same_lines and SCORES_FINGERPRINT in record.provenance:
+        provenance[SCORES_FINGERPRINT] = record.provenance[SCORES_FINGERPRINT]
     provenance |= describe_engine(engine)
     return {"provenance": provenance, "config": asdict(run.config)}
 

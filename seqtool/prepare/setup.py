@@ -192,6 +192,12 @@ def _load_vocabularies(config: Config, models: Models, purpose: Purpose) -> Voca
     if reference is not None:
         if not _have_same_tokens(model, reference.size, reference_fingerprint):
             advice = "" if purpose == "train" else " Run eval-ppl on each, then `seqtool compare`."
+            stored = models.stored
+            if stored is not None and reference_fingerprint and stored.tokenizer_folder is None:
+                advice = (
+                    " If either is a GGUF file, add model.tokenizer=<the original model> to the "
+                    "command in which it is the model."
+                )
             raise ConfigError(
                 f"The reference {config.reference.path} has another vocabulary than "
                 f"{config.model.path}, so it cannot score the same tokens.{advice}"

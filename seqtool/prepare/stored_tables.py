@@ -23,6 +23,7 @@ from seqtool.prepare.scoring import ScoringRun
 from seqtool.report.progress import reading
 from seqtool.runs.identity import TABLE_KEYS, WORD_RULE
 from seqtool.runs.journal import Journal, discard_journal
+from seqtool.runs.matching import SCORES_FINGERPRINT, scores_fingerprint
 from seqtool.runs.outputs import TABLES, is_unchanged, set_aside
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import Line, score_parts
@@ -137,6 +138,8 @@ def _new_content(run: ScoringRun, record: RunRecord) -> dict[str, Any]:
     content = deepcopy(record.content)
     provenance = content["provenance"]
     provenance["checksums"] = record.checksums | checksums(rewritten, rewritten.iterdir())
+    if (rewritten / run.folder.lines.name).exists():
+        provenance[SCORES_FINGERPRINT] = scores_fingerprint(run.folder.lines, record)
     for key in TABLE_KEYS:
         provenance["settings"][key] = settings[key]
         name = key.removeprefix("output.")

@@ -138,8 +138,8 @@ class HeadInputWriter:
         with (self._folder / LOG).open("ab") as log:
             log.write(np.array(entries, "<u8").tobytes())
 
-    def finish(self) -> str:
-        """Complete both files. Return a hash of all rows that does not depend on their order."""
+    def finish(self) -> None:
+        """Complete both files."""
         dtype, _ = _DTYPES[self._format.dtype]
         size = self._num_rows * self._format.size
         with (self._folder / INPUTS).open("r+b") as file:
@@ -153,7 +153,6 @@ class HeadInputWriter:
         with atomic_write(self._folder / INDEX, "wb") as file:
             file.write(_header("index", "U64", list(index.shape), index.nbytes))
             file.write(index.data)
-        return xxhash.xxh3_64_hexdigest(index[3].data)
 
 
 def _header(name: str, dtype: str, shape: list[int], size: int) -> bytes:

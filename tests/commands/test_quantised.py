@@ -170,11 +170,15 @@ def test_a_gguf_file_with_a_rebuilt_tokenizer_can_be_stored(rounded, original, t
     write_jsonl(Path("rows.jsonl"), [{"text": text} for text in TEXTS[:2]])
     stored = ["model=q4.gguf", "output.as_reference=true", "output.dir=base"]
     assert seqtool("eval-ppl", DATA[0], *stored).code == 0
-    _, results = evaluated("model=original", "reference=./base")
-    expected = full_logit_figures(original, rounded, tokenizer, TEXTS[:2])
-    assert_figures(results["overall"]["reference"], expected)
-    _, results = evaluated("model=q4.gguf", "reference=./base", "output.overwrite=true")
+    _, results = evaluated("model=q4.gguf", "reference=./base")
     assert results["overall"]["reference"]["kl_percentiles"]["max"] < 1e-6
+
+    judging = ["model=original", "reference=./base", "output.overwrite=true"]
+    assert "model.tokenizer=<the original model>" in " ".join(refusal(*judging).split())
+    stored += ["model.tokenizer=original", "output.overwrite=true"]
+    assert seqtool("eval-ppl", DATA[0], *stored).code == 0
+    expected = full_logit_figures(original, rounded, tokenizer, TEXTS[:2])
+    assert_figures(evaluated(*judging)[1]["overall"]["reference"], expected)
 
 
 def test_a_gguf_file_is_not_quantised_again():

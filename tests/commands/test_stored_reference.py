@@ -168,7 +168,9 @@ def test_words_go_with_writing_and_with_reading_a_reference():
     words = ["output.unit=word", "protocol.window=16"]
     score("padded", "plain", STORE, "protocol.window=16")
     score("padded", "base", STORE, *words)
-    plain, base = (load_file(f"{name}/distributions/index.safetensors") for name in ("plain", "base"))
+    plain, base = (
+        load_file(f"{name}/distributions/index.safetensors") for name in ("plain", "base")
+    )
     assert plain["index"][0].tolist() == base["index"][0].tolist()
     assert "had finished" in score("padded", "base", STORE, "protocol.window=16").stderr
 
@@ -327,6 +329,18 @@ def test_repeating_the_command_adds_keeps_or_mends_the_reference():
     inputs.write_bytes(sound[:999] + bytes([sound[999] ^ 1]) + sound[1000:])
     assert "is damaged" in run("eval-ppl", "biased", "base", STORE).stderr
     assert inputs.read_bytes() == sound
+
+
+def test_training_goes_on_with_a_reference_that_other_batches_have_mended():
+    run("eval-ppl", "biased", "base", STORE, "collator.max_tokens=32")
+    distil = ["reference=./base", "objective=distill", "train.batch_size=4"]
+    run("train", "student", "run", *distil, "train.steps=1")
+    index = Path("base/distributions/index.safetensors")
+    checksums = load_file(index)["index"][3].tolist()
+    index.unlink()
+    run("eval-ppl", "biased", "base", STORE, "collator=padded")
+    assert load_file(index)["index"][3].tolist() != checksums
+    run("train", "student", "run", *distil, "train.steps=2")
 
 
 def test_another_table_leaves_the_reference_and_the_runs_that_use_it():
