@@ -50,7 +50,9 @@ def resumable_pipeline(
         world.held_by_main(lambda: closing(Journal(path, settings)), None) as journal,
         deferred_stops(impatient=world.size == 1) as stop,
     ):
-        yield Pipeline(runner, world, stop, journal, partial(_progress, label, world))
+        yield Pipeline(
+            runner, world, stop, journal, partial(_progress, label, world), owns_process=True
+        )
         if journal is not None:
             journal.close()
             discard_journal(path)

@@ -23,7 +23,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -69,6 +68,7 @@ class Pipeline:
     watch: Callable[[Loader], Progress] = lambda loader: Progress()
     timings: dict[str, Timing] = field(default_factory=dict)  # of each data set's last pass
     head_inputs: HeadInputWriter | None = None  # on rank 0, while a reference is being stored
+    owns_process: bool = False  # as a command does, which may therefore tune the garbage collector
 
     def score(self, loader: Loader) -> Iterator[ScoredRecord]:
         """Yield the scored records in input order on rank 0, and nothing on the other ranks."""
@@ -81,15 +81,8 @@ class Pipeline:
 
         On rank 0, the writer's thread calls `write` with each block.
         """
-        write_and_count = partial(_write_and_count, write)
-        threshold = gc.get_threshold()[0]
-        try:
-            for records in self.blocks(loader, write_and_count, needs_targets=True):
-                # A block's objects die together, so collections within one would find little.
-                if threshold:  # At 0 the collector is switched off.
-                    gc.set_threshold(max(threshold, records * _OBJECTS_PER_RECORD))
-        finally:
-            gc.set_threshold(threshold)
+        for _ in self.blocks(loader, write, needs_targets=True):
+            pass
 
     def blocks(
         self, loader: Loader, make: Callable[[list[ScoredRecord]], T], needs_targets: bool = False
@@ -111,6 +104,7 @@ class Pipeline:
             try:
                 yield from with_short_switch_interval(one_pass.run(planned, make))
             finally:
+                one_pass.space_collections(records=0)
                 self.runner.forget_prefixes()
         if needs_targets and not one_pass.has_targets:
             source = loader.data.path or "The input"
@@ -154,6 +148,8 @@ class _Pass:
         scale_per_group = max(1, min(runner.batching.max_tokens // (4 * CPU_BUDGET), 16))
         self.scale = self._num_groups * scale_per_group
         self.has_targets = False
+        # This is 0 if the collector is switched off, or is not ours to tune.
+        self._gc_threshold = gc.get_threshold()[0] if pipeline.owns_process else 0
         self._since = time.perf_counter()  # when the work began that no Timing has counted yet
         self._waves_per_round = 1
         self._saving: Future[None] | None = None
@@ -206,6 +202,7 @@ class _Pass:
         try:
             for pools in with_lookahead(blocks):
                 for pool in pools:
+                    self.space_collections(len(pool.block.records))
                     self._score(pool)
                 block = pool.block  # Every block has at least one pool.
                 some_good = some_good or block.some_good
@@ -233,6 +230,11 @@ class _Pass:
             raise
         for future in made:
             yield future.result()
+
+    def space_collections(self, records: int) -> None:
+        """Collect garbage at most once in a block of `records`, whose objects die together."""
+        if self._gc_threshold:
+            gc.set_threshold(max(self._gc_threshold, records * _OBJECTS_PER_RECORD))
 
     def _wait_for_writer(self) -> None:
         """Wait until the writer has done all its tasks, and raise the error of one that failed."""
@@ -383,11 +385,6 @@ class _Pass:
             f"{record.row.place}: the {who} gives NaN or infinity in {precision.name}, "
             f"on this record or one in its batch. {advice}"
         )
-
-
-def _write_and_count(write: Callable[[list[ScoredRecord]], None], block: list[ScoredRecord]) -> int:
-    write(block)
-    return len(block)
 
 
 def _make_from_scores(make: Callable[[list[ScoredRecord]], T], block: Block) -> T:

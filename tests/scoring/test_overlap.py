@@ -136,8 +136,12 @@ def test_a_fault_in_writing_comes_before_a_later_one_of_the_model(scorer, pipeli
         pipeline.write(loader_of(scorer, 100), write)
 
 
-@pytest.mark.parametrize(("threshold", "is_raised"), [(0, False), (100, True), (10**6, False)])
-def test_garbage_is_collected_at_most_once_a_block(scorer, pipeline, threshold, is_raised):
+@pytest.mark.parametrize(
+    ("owns_process", "threshold", "is_raised"),
+    [(True, 0, False), (True, 100, True), (True, 10**6, False), (False, 100, False)],
+)
+def test_only_a_command_tunes_the_collector(scorer, pipeline, owns_process, threshold, is_raised):
+    pipeline.owns_process = owns_process
     before, seen = gc.get_threshold(), []
     gc.set_threshold(threshold)
     try:
@@ -146,6 +150,20 @@ def test_garbage_is_collected_at_most_once_a_block(scorer, pipeline, threshold, 
     finally:
         gc.set_threshold(*before)
     assert seen[-1] > threshold if is_raised else seen[-1] == threshold
+
+
+def test_a_program_keeps_the_threshold_that_it_sets_during_a_pass(scorer):
+    def rows():
+        for _ in range(3 * BLOCK):
+            gc.set_threshold(123)
+            yield {"input_ids": [4, 5, 6]}
+
+    before = gc.get_threshold()
+    try:
+        scorer.perplexity(rows())
+        assert gc.get_threshold() == (123, *before[1:])
+    finally:
+        gc.set_threshold(*before)
 
 
 def test_a_stop_saves_all_that_was_scored(scorer, pipeline, monkeypatch, tmp_path):
