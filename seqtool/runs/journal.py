@@ -109,13 +109,16 @@ class Journal:
         values: list[object] = []  # four for each row
         for (record, number), example, value in zip(keys, examples, packed, strict=True):
             values += (record, number, _checksum(example, fields, top_k, value), value)
-        row = f"(?1, ?, ?, ?, {fields}, {top_k}, ?)"  # The name is bound once for all rows.
         step = 4 * _ROWS_PER_INSERT
         with self._explained(), self._database:
             for start in range(0, len(values), step):
                 group = values[start : start + step]
-                rows = ", ".join([row] * (len(group) // 4))
-                self._database.execute(f"REPLACE INTO scores VALUES {rows}", [data_set, *group])
+                rows = ", ".join(["(?, ?, ?, ?)"] * (len(group) // 4))
+                self._database.execute(
+                    "REPLACE INTO scores SELECT ?, column1, column2, column3, ?, ?, column4"
+                    f" FROM (VALUES {rows})",
+                    [data_set, fields, top_k, *group],
+                )
 
     def last_record(self, data_set: str) -> int:
         """Return the highest index of a record that has saved scores, or -1."""
@@ -196,7 +199,7 @@ def discard_journal(path: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def _checksum(example: Example, fields: int, top_k: int, value: bytes) -> int:
+def _checksum(example: Example, fields: int, top_k: int, value: bytes | bytearray) -> int:
     """Checksum an example's tokens and scores. It is negative, so it is never a CRC of tokens."""
     header = b"%d %d %d " % (_tokens_checksum(example), fields, top_k)
     return ~(xxhash.xxh3_64_intdigest(header + value) >> 1)
@@ -222,7 +225,7 @@ def _verified(example: Example, checksum: int, *packed: Any) -> TokenScores | No
 
 def _pack(
     columns: Mapping[str, NDArray[Any]], spans: Collection[slice]
-) -> tuple[int, int, Iterator[bytes]]:
+) -> tuple[int, int, Iterator[bytearray]]:
     """Return the `fields` and `top_k` of the table's rows, and the `value` of each span's row."""
     fields = top_k = 0
     pieces = []  # for each column, the bytes of each span
@@ -235,7 +238,8 @@ def _pack(
         content = np.asarray(columns[name], column.dtype).tobytes()
         size = len(content) // len(columns[name])  # of one target's values
         pieces.append([content[span.start * size : span.stop * size] for span in spans])
-    return fields, top_k, map(b"".join, zip(*pieces, strict=True))
+    # sqlite3 binds a bytearray at once, but first looks for an adapter for bytes.
+    return fields, top_k, map(bytearray().join, zip(*pieces, strict=True))
 
 
 def _unpack(count: int, fields: int, top_k: int, value: bytes) -> TokenScores:
