@@ -66,7 +66,7 @@ class PackedRow:
 
 def shared_length(before: Ints, sequence: Ints) -> int:
     """Count the leading tokens that `sequence` takes over from the sequence before it."""
-    if not len(before) or not len(sequence) or before[0] != sequence[0]:
+    if not len(before) or not len(sequence) or before.item(0) != sequence.item(0):
         return 0
     length = min(len(before), len(sequence))
     differs = before[:length] != sequence[:length]
@@ -89,9 +89,9 @@ def pack(
             if shared:
                 shared_lengths[index] = shared
                 pieces[index] = sequences[index][shared:]
-    sizes = np.array([len(piece) for piece in pieces], np.int64)
+    sizes = np.array(list(map(len, pieces)), np.int64)
     ends = sizes.cumsum()
-    real = sum(map(len, pieces))
+    real = int(sizes.sum())
     places = np.arange(round_up(real, multiple))
     tokens = np.concatenate([*pieces, np.full(len(places) - real, pad_id)], dtype=np.int64)
 

@@ -184,10 +184,7 @@ def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
     # This is how many tokens each example shares with the one before it. The last entry stays 0.
     shared = [0] * (len(indices) + 1)
     if batching.share_prefixes:
-        # Big-endian bytes compare as the ids do, so equal prefixes become neighbours.
-        indices = sorted(indices, key=lambda index: fed[index].astype(_BIG_ENDIAN).tobytes())
-        for place in range(1, len(indices)):
-            shared[place] = shared_length(fed[indices[place - 1]], fed[indices[place]])
+        indices, shared = _by_prefix(indices, fed)
     lengths = [len(fed[index]) for index in indices]
     start = 0
     held = 0  # the positions that the batch before leaves for this one
@@ -201,6 +198,19 @@ def _plan_packed(indices: list[int], fed: list[Ints], batching: Batching) -> Ite
             keep = _carriable(stem, batching)
         yield Plan(indices[start:end], round_up(size - carried, batching.multiple), carried, keep)
         start = end
+
+
+def _by_prefix(indices: list[int], fed: list[Ints]) -> tuple[list[int], list[int]]:
+    """Sort `indices` so that equal prefixes are neighbours, and count what neighbours share."""
+    # Big-endian bytes compare as the ids do.
+    keys = {index: fed[index].astype(_BIG_ENDIAN).tobytes() for index in indices}
+    indices = sorted(indices, key=keys.__getitem__)
+    first_ids = [keys[index][: _BIG_ENDIAN.itemsize] for index in indices]
+    shared = [0] * (len(indices) + 1)
+    for place in range(1, len(indices)):
+        if first_ids[place - 1] == first_ids[place]:
+            shared[place] = shared_length(fed[indices[place - 1]], fed[indices[place]])
+    return indices, shared
 
 
 def _carriable(length: int, batching: Batching) -> int:
@@ -235,7 +245,7 @@ def _next_cut(
     for end in range(start + 1, len(lengths) + 1):
         is_last = end == len(lengths)
         common = shared[end]  # what the examples on the two sides of this cut share
-        usable = min(held, stem)
+        usable = min(held, stem) if held else 0
         if common >= LONG_PREFIX:
             kept = _carriable(min(stem, common), batching)
         else:
@@ -262,7 +272,8 @@ def _next_cut(
         if usable - common >= LONG_PREFIX:
             break
         size += lengths[end] - common
-        stem = min(stem, common)
+        if common < stem:
+            stem = common
         computed = size
         if held:
             computed -= _carriable(min(held, stem), batching)

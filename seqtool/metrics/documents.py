@@ -144,7 +144,10 @@ def _document(
     tokens = len(losses)
     if not tokens:
         return Document(encoded, scores, losses, 0)
-    if not (math.isfinite(nll) and _is_finite(scores.reference_logprobs) and _is_finite(scores.kl)):
+    is_finite = math.isfinite(nll)
+    if scores.reference_logprobs is not None or scores.kl is not None:
+        is_finite = is_finite and _is_finite(scores.reference_logprobs) and _is_finite(scores.kl)
+    if not is_finite:
         raise RunError(
             f"{encoded.row.place}: a score is NaN or infinite, so there is no loss. "
             "Check the model's weights."

@@ -131,16 +131,16 @@ class PerplexityTotals:
                         has_channels = True
         self._totals.add(with_targets)
         for document in with_targets:
-            self._add_sequences(document)
+            if len(document.sizes) == 1 and not (self._by_sequence or self._by_token):
+                self._sequence_losses += document.nll / document.tokens
+            else:
+                self._add_sequences(document)
             if has_channels:
                 self._add_channels(document)
 
     def _add_sequences(self, document: Document) -> None:
         """Add each window's mean loss, and feed the bootstraps."""
-        if len(document.sizes) == 1:
-            means = [document.nll / document.tokens]
-        else:
-            means = [nll / size for nll, size in document.windows()]
+        means = [nll / size for nll, size in document.windows()]
         self._sequence_losses += sum(means)
         if self._by_sequence:
             self._by_sequence.add(means)

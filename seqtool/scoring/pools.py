@@ -29,9 +29,10 @@ class Block:
                     self.bad = record
                     self.records = records[:index]
                     break
-        self.size = sum(record.row.size for record in self.records)
+        self.size = 0
         self.targets = 0
         for record in self.records:
+            self.size += record.row.size
             if record.error is None:
                 for part in record.parts:
                     self.targets += part.num_targets
