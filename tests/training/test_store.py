@@ -486,7 +486,7 @@ def test_every_field_of_a_record_comes_back_from_its_file(llama, tmp_path):
     from transformers import AutoTokenizer
 
     example = Example(np.array([5, 0, 7]), np.array([False, True, True]), continues=True)
-    example.next_token = 0
+    example.next_token, example.is_word_end = 0, True
     floats = np.array([np.nan, -0.1], np.float32)
     part = Part([example], 3, 0, np.array([[0, 1], [1, 3]]), ["final", "x"], floats)
     part.kept, part.weights = np.array([True, False, True]), floats[::-1]
