@@ -33,7 +33,8 @@ _INSTRUCTIONS = {
 _CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96", "LRU_CACHE_CAPACITY": "96"}
 # Smaller products are faster without oneDNN.
 _LEAST_ROWS = 32
-_LEAST_SIDE = 128
+_LEAST_INNER = 32  # For a weight's gradient, this is the number of positions.
+_LEAST_COLUMNS = 128
 _LEAST_MULTIPLY_ADDS = 2**23
 _PAD_FROM = 256  # rows
 _PAD_UP_TO = 2**22  # weights; a larger copy would be faulted in page by page each time
@@ -63,7 +64,7 @@ class CpuKernels:
         work = rows * inner * columns
         if self.every_size:
             return self.onednn and work > 0
-        wide = rows >= _LEAST_ROWS and min(inner, columns) >= _LEAST_SIDE
+        wide = rows >= _LEAST_ROWS and inner >= _LEAST_INNER and columns >= _LEAST_COLUMNS
         return self.onednn and wide and work >= _LEAST_MULTIPLY_ADDS
 
     def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

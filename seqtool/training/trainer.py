@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ from seqtool.training.losses import FigureSums, Loss, Outputs
 from seqtool.training.objectives import Step
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.schedule import Schedule
+from seqtool.training.tables import adding_in_place
 from seqtool.types import Batch, GlobalBatch
 
 _FIRST_FP16_SCALE = 2.0**16
@@ -108,7 +110,12 @@ class Trainer:
         self._loss = Loss(data, engine.backbone.to_device)
         objective = data.objective
         self._wanted = LossInputs(
-            objective.temperature, objective.entropy, objective.kl_temperature, objective.reverse_kl
+            objective.temperature,
+            objective.entropy,
+            objective.kl_temperature,
+            objective.reverse_kl,
+            # Several ranks sum their gradients from autograd's hooks.
+            adds_to_grad=world.size == 1 and engine.backbone.device.type == "cpu",
         )
         self.optimizer = optimizer
         self.schedule = schedule
@@ -319,6 +326,7 @@ class Trainer:
         balancer = self._balancer
         whole = bool(balancer.weight)  # The last layer's router sees every position too.
         with (
+            adding_in_place(self._engine.backbone) if self._wanted.adds_to_grad else nullcontext(),
             balancer.recording(built, [batch.examples[index] for index in members]) as recorder,
             self._engine.loss_inputs(built, self._wanted, self._teacher, whole) as outputs,
         ):

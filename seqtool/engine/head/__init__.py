@@ -37,6 +37,8 @@ class LossInputs:
     entropy: bool = False
     kl_temperature: float = 1.0  # of both sides of the KL to a teacher, and of candidates
     reverse_kl: bool = False  # KL(model | teacher) rather than KL(teacher | model)
+    # Backward may add to the weight's `.grad` itself, which no hook and no `autograd.grad` sees.
+    adds_to_grad: bool = False
 
 
 class HeadBackend(Protocol):

@@ -112,6 +112,7 @@ class _Tiled(torch.autograd.Function):
         ctx.tiling = tiles.tiling
         ctx.teacher = teacher
         ctx.reverse_kl = swapped
+        ctx.adds_to_grad = wanted.adds_to_grad
         dtype = logits.buffer(0).dtype
         outputs: list[Tensor | None] = []
         for name in ("logprobs", "entropy", "kl"):
@@ -126,7 +127,10 @@ class _Tiled(torch.autograd.Function):
         logits = LinearLogits(hidden, weight, bias, ctx.transform, ctx.kernels)
         buffer = logits.buffer(ctx.tiling.area)
         grad_hidden = buffer.new_zeros(hidden.shape) if ctx.needs_input_grad[0] else None
-        grad_weight = buffer.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
+        is_in_place = ctx.adds_to_grad and _has_grad(weight, buffer.dtype)
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = weight.grad if is_in_place else buffer.new_zeros(weight.shape)
         grad_bias = buffer.new_zeros(bias.shape) if ctx.needs_input_grad[2] else None
         gradient = _LogitGradient(ctx, buffer, ids, *upstream)
         for rows in ctx.tiling.rows():
@@ -144,8 +148,14 @@ class _Tiled(torch.autograd.Function):
                     )
                 if grad_bias is not None:
                     grad_bias[columns] += tile.sum(0)
+        if is_in_place:
+            grad_weight = None
         # Autograd casts the gradients back to their inputs' dtypes.
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+
+
+def _has_grad(weight: Tensor, dtype: torch.dtype) -> bool:
+    return weight.is_leaf and weight.grad is not None and weight.grad.dtype == dtype
 
 
 class _LogitGradient:
