@@ -116,6 +116,24 @@ def test_a_pair_is_one_micro_batch_with_its_prompt_once(llama, pairs, tmp_path, 
     assert all(len(batch.paths) == 2 for batch in batches)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_micro_batches_make_no_tables_of_their_own(pairs, tmp_path, monkeypatch, tied):
+    start = plain.save_model(tmp_path / "start", tie_word_embeddings=tied)
+    handed_over, usual = [], Optimizer.__init__
+
+    def watching(optimizer, engine, *more):
+        usual(optimizer, engine, *more)
+        model = engine.backbone.model
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.register_hook(handed_over.append)
+
+    monkeypatch.setattr(Optimizer, "__init__", watching)
+    train(start, pairs, tmp_path / "run", *FOUR_STEPS, "objective=sft", "collator.max_tokens=8")
+    layouts = {gradient.layout for gradient in handed_over if gradient is not None}
+    assert layouts == {torch.sparse_coo}
+    assert_equals_plain(tmp_path / "run", start, "sft")
+
+
 def test_activation_checkpointing_runs_layers_again(llama, pairs, tmp_path, monkeypatch, batches):
     from transformers.models.llama.modeling_llama import LlamaAttention
 
