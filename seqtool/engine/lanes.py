@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from seqtool.engine.model_info import ModelInfo
-from seqtool.private_api.torch import has_forward_hooks
+from seqtool.private_api.torch import has_forward_hooks, has_global_forward_hooks
 
 T = TypeVar("T")
 
@@ -63,6 +63,8 @@ def are_open(model: nn.Module) -> bool:
     Others' code, such as a hook, may expect one batch at a time.
     """
     if torch.get_num_threads() % 2:
+        return False
+    if has_global_forward_hooks():
         return False
     for module in model.modules():
         is_known = f"{type(module).__module__}.{type(module).__name__}".startswith(_KNOWN_CODE)

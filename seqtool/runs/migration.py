@@ -23,6 +23,8 @@ _ALWAYS_DERIVED = ("start_token", "tokenizer_adds_bos", "output.unit=word")
 # Earlier releases stored a value for these in every run's config, whether or not it was given.
 ALWAYS_STORED = ("objective.beta", "train.save_every", "train.keep_checkpoints")
 _EARLIER_BETA = 0.1  # Earlier releases gave it to any objective that `objective.name` chose.
+# A score of an earlier release had none of these keys, so a kept column could take their names.
+_NEWER_SCORE_KEYS = ("num_bytes", "token_greedy", "token_top1_agrees", "token_means", "word_scores")
 
 
 def migrate_record(command: Command, stored: dict[str, Any]) -> dict[str, Any]:
@@ -57,6 +59,18 @@ def _add_score_layout(content: dict[str, Any]) -> None:
         summary.setdefault("shapes", {})
     if settings.get("score.hidden_states"):
         content.setdefault("feature_files", 1)  # It wrote at least that many.
+
+
+def rename_kept_columns(line: dict[str, Any], keep: Collection[str]) -> None:
+    """Give a line's kept columns today's names, so that none is taken for a part of its score."""
+    for name in keep:
+        if name not in _NEWER_SCORE_KEYS or name not in line:
+            continue
+        renamed = f"input_{name}"
+        while renamed in keep:
+            renamed = f"input_{renamed}"
+        if renamed not in line:
+            line[renamed] = line.pop(name)
 
 
 def _add_validation(content: dict[str, Any]) -> None:

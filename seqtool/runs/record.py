@@ -14,7 +14,7 @@ from typing import Any
 
 from seqtool.config.fields import Command
 from seqtool.errors import Damaged, DataError
-from seqtool.runs.migration import migrate_record
+from seqtool.runs.migration import migrate_record, rename_kept_columns
 from seqtool.runs.outputs import EVAL_RECORD, OUTPUTS
 from seqtool.runs.record_lines import DocumentSums, Line, are_sound_totals, check_line, read_lines
 from seqtool.runtime.files import file_checksum, read_json, write_json
@@ -188,9 +188,11 @@ class RunRecord:
         names = list(counts)
         start = sum(counts[earlier] for earlier in names[: names.index(name)])
         sums = DocumentSums(self.totals[name]) if self.command == Command.EVAL_PPL else None
+        keep = self.settings.get("output.keep") or ()
         count = 0
         for number, line in islice(read_lines(self.lines_path, start), counts[name]):
             check_line(self.command, line, self.lines_path, number, name)
+            rename_kept_columns(line, keep)
             if sums is not None:
                 sums.add(line)
             count += 1

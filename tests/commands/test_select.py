@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtool.runs.outputs import image_folder
+from seqtool.runs.record import RunRecord
 from seqtool.scoring.tables import RECORD_FIGURES
 from seqtool.select.rules import Ranking
 from tests import field
@@ -270,3 +271,15 @@ def test_it_selects_from_a_released_run_without_torch_or_the_model(release):
     assert not {"torch", "transformers", "hydra"}.intersection(loaded)
     best = max(read_jsonl("run/scores.jsonl"), key=lambda line: line["chosen"]["logprob"])
     assert read_jsonl("a.jsonl") == [pairs[best["index"]]]
+
+
+def test_a_column_that_a_released_run_kept_is_not_taken_for_a_newer_figure():
+    shutil.copytree(ROOT / "tests/released/v1/finished/score", "run")
+    content = json.loads(Path("run/run.json").read_text())
+    content["provenance"]["settings"]["output.keep"] = ["num_bytes"]
+    Path("run/run.json").write_text(json.dumps(content))
+    lines = read_jsonl("run/scores.jsonl")
+    write_jsonl("run/scores.jsonl", [line | {"num_bytes": "12 kB"} for line in lines])
+    record = RunRecord.read(Path("run/run.json"))
+    read = list(record.lines(next(iter(record.totals))))
+    assert read == [line | {"input_num_bytes": "12 kB"} for line in lines]

@@ -66,6 +66,14 @@ def test_a_hook_of_the_user_sees_one_batch_at_a_time():
     assert "paired_batches" not in scorer._engine.paths_taken
 
 
+def test_a_hook_on_every_module_sees_one_batch_at_a_time():
+    scorer = seqtool.Scorer(models.tiny("llama", **WIDE))
+    assert "paired_batches" in scorer._engine.fast_paths
+    with torch.nn.modules.module.register_module_forward_hook(lambda *arguments: None):
+        list(scorer.score(PROMPTED))
+    assert "paired_batches" not in scorer._engine.paths_taken
+
+
 def test_a_budget_of_the_user_holds_for_all_that_is_in_memory():
     scorer = seqtool.Scorer(models.tiny("llama", **WIDE), max_tokens=1024)
     list(scorer.score(PROMPTED))
