@@ -61,14 +61,14 @@ def why_other_tokens(
 
     `current` has all that decides today's tokens, with the tokenizer's fingerprint.
     """
-    data = _data_like(data_sets, name, current["data"])
+    data = _data_like(data_sets, name, current.get("data"))
     if data is None:
         return [f"The reference has no data set like {name}, only {', '.join(data_sets)}."]
     return _differing_settings(model, data, current, is_training)
 
 
 def _data_like(
-    data_sets: Mapping[str, StoredData], name: str, fingerprint: str
+    data_sets: Mapping[str, StoredData], name: str, fingerprint: str | None
 ) -> StoredData | None:
     """Return the stored data set that the user most likely takes for this one."""
     same_rows = {key: data for key, data in data_sets.items() if data.fingerprint == fingerprint}
