@@ -279,7 +279,7 @@ def test_a_column_that_a_released_run_kept_is_not_taken_for_a_newer_figure():
     content["provenance"]["settings"]["output.keep"] = ["num_bytes"]
     Path("run/run.json").write_text(json.dumps(content))
     lines = read_jsonl("run/scores.jsonl")
-    write_jsonl("run/scores.jsonl", [line | {"num_bytes": "12 kB"} for line in lines])
+    write_jsonl(Path("run/scores.jsonl"), [line | {"num_bytes": "12 kB"} for line in lines])
     record = RunRecord.read(Path("run/run.json"))
     read = list(record.lines(next(iter(record.totals))))
     assert read == [line | {"input_num_bytes": "12 kB"} for line in lines]
