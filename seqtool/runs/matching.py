@@ -1,7 +1,8 @@
 """Match today's examples to those that a reference was scored on, and say why they differ.
 
 `objective.reference_scores` and a stored reference both go by `Part.tokens_hash`, which covers an
-example's tokens and which of them are targets. Settings only serve to explain a mismatch.
+example's tokens and which of them are targets, and by any images. Settings only serve to explain a
+mismatch.
 """
 
 from __future__ import annotations
@@ -48,6 +49,14 @@ def example_key(example: Example) -> int:
     for name in sorted(example.images):
         digest.update(example.images[name].float().numpy().tobytes())
     return digest.intdigest()
+
+
+def images_hash(part: Part) -> str | None:
+    """Hash the examples that have images, if there are any. Files store this: never change it."""
+    keys = [example_key(example) for example in part.examples if example.images]
+    if not keys:
+        return None
+    return xxhash.xxh3_64_hexdigest(b"".join(key.to_bytes(8, "little") for key in keys))
 
 
 def why_other_tokens(

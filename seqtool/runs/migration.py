@@ -24,7 +24,14 @@ _ALWAYS_DERIVED = ("start_token", "tokenizer_adds_bos", "output.unit=word")
 ALWAYS_STORED = ("objective.beta", "train.save_every", "train.keep_checkpoints")
 _EARLIER_BETA = 0.1  # Earlier releases gave it to any objective that `objective.name` chose.
 # A score of an earlier release had none of these keys, so a kept column could take their names.
-_NEWER_SCORE_KEYS = ("num_bytes", "token_greedy", "token_top1_agrees", "token_means", "word_scores")
+_NEWER_SCORE_KEYS = (
+    "num_bytes",
+    "token_greedy",
+    "token_top1_agrees",
+    "token_means",
+    "word_scores",
+    "images_hash",
+)
 
 
 def migrate_record(command: Command, stored: dict[str, Any]) -> dict[str, Any]:

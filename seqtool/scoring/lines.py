@@ -14,6 +14,7 @@ from seqtool.data.columns import lookup
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.documents import targets_hash
 from seqtool.metrics.evaluation import group_of
+from seqtool.runs.matching import images_hash
 from seqtool.types import SCORE_COLUMNS, EncodedRecord, Part, Row, ScoredRecord, TokenScores
 
 # A kept column is renamed if it has the name of one of these keys, or of a score column's.
@@ -29,6 +30,7 @@ _RESERVED_KEYS = (
     "num_tokens",
     "token_ids",
     "tokens_hash",
+    "images_hash",
     "tokens",
     "offsets",
     "channels",
@@ -125,6 +127,9 @@ class LineWriter:
             for key, to_json in SCORE_COLUMNS[name].line.items():
                 score[key] = to_json(values)
         score["tokens_hash"] = part.tokens_hash()
+        of_images = images_hash(part)
+        if of_images is not None:
+            score["images_hash"] = of_images
         if part.num_bytes is not None:
             score["num_bytes"] = part.num_bytes
         if self.speller is not None:

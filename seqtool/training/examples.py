@@ -22,6 +22,7 @@ from seqtool.config import DataConfig, ObjectiveConfig
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
 from seqtool.data.token_files import Tokens
 from seqtool.errors import DataError
+from seqtool.runs.matching import images_hash
 from seqtool.runtime.array_file import slices
 from seqtool.training.index import NO_IMAGES, Index
 from seqtool.training.objective_config import objective_name
@@ -209,6 +210,17 @@ class TrainingSet(RowEncoder):
             raise DataError(f"{record.row.place}: {cause}")
         return again[0]
 
+    def images_hash_of(self, part: StoredPart) -> str | None:
+        """Return a part's hash as scores.jsonl has it, by encoding a row with images again."""
+        item = self._items[part.item]
+        place = int(item["set"]), int(item["row"])
+        if self._image_rows is None or not self._image_rows.has(*place):
+            return None
+        record = self._image_rows.encoded(*place)
+        if record.error is not None:
+            raise DataError(f"{record.row.place}: {record.error}")
+        return images_hash(record.parts[part.number])
+
     # Columns
 
     def has_column(self, name: str) -> bool:
@@ -334,6 +346,9 @@ class _ImageRows:
                 self._offsets[number, row.index] = self._file.tell()
                 pickle.dump(row, self._file)
         self.encoded = lru_cache(maxsize=1)(self._encode)
+
+    def has(self, data_set: int, row: int) -> bool:
+        return (data_set, row) in self._offsets
 
     def _encode(self, data_set: int, row: int) -> EncodedRecord:
         self._file.seek(self._offsets[data_set, row])

@@ -55,7 +55,7 @@ class ReferenceScores:
         settings: Mapping[str, Mapping[str, Any]],
         vocabulary_size: int,
     ) -> NDArray[Any]:
-        """Read the scores of `items`, and check each part by its tokens' hash.
+        """Read the scores of `items`, and check each part by its tokens and its images.
 
         `settings` is all that decides each data set's tokens, to say why a hash differs.
         """
@@ -79,6 +79,8 @@ class ReferenceScores:
                             f"row {line['index']} was scored on other tokens than training uses.\n"
                             + _differences(self.record, name, settings[name])
                         )
+                    if not self._has_same_rows(name, settings[name]):
+                        _check_images(data.images_hash_of(part), score, line["index"])
                     table.take(part, score)
             except BadRecord as error:
                 raise DataError(f"{place}: {error}") from None
@@ -113,6 +115,16 @@ class ReferenceScores:
                 f"move it away from {SCORE_RECORD}."
             )
 
+    def _has_same_rows(self, name: str, settings: Mapping[str, Any]) -> bool:
+        """Say whether this very data was scored. Its fingerprint covers the images' files."""
+        fingerprint = settings.get("data")
+        if self.record is None or fingerprint is None:
+            return False
+        scored = self.record.data
+        if len(scored) == 1:  # Its lines then name no data set.
+            name = next(iter(scored))
+        return name in scored and scored[name].fingerprint == fingerprint
+
     def _has_same_vocabulary(self, settings: Mapping[str, Mapping[str, Any]]) -> bool:
         """Say whether scoring and training are known to give each token the same id."""
         in_training = next(iter(settings.values()))["model.tokenizer"]
@@ -120,6 +132,16 @@ class ReferenceScores:
         if not in_training or not in_scoring:
             return False
         return same_vocabulary(in_training, in_scoring)
+
+
+def _check_images(images_hash: str | None, score: Mapping[str, Any], row: int) -> None:
+    """Two images of one size have the same tokens, so the tokens' hash cannot tell them apart."""
+    if images_hash is None or score.get("images_hash") == images_hash:
+        return
+    cause = f"row {row} was scored on other images than training uses"
+    if "images_hash" not in score:
+        cause = f"nothing shows that row {row} was scored on the images that training uses"
+    raise BadRecord(f"{cause}.\nScore the training data itself, or leave {_KEY} out.")
 
 
 def _score_in_line(line: Any, number: int, needs_pair: bool) -> Any:

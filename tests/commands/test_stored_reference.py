@@ -212,6 +212,30 @@ def test_rows_that_differ_only_in_their_images_are_kept_apart():
     assert "unseen.jsonl, line 1" in message
 
 
+def test_reference_scores_of_other_images_are_refused():
+    vision_models.save_tiny_qwen2_vl(Path("vision"))
+    prompt = [{"role": "user", "content": "<image>What?"}]
+    pair = {"prompt": prompt, "chosen": "Snow.", "rejected": "Rain."}
+    for angle in (0, 90):
+        vision_models.noise(56, 56).rotate(angle).save(f"{angle}.png")
+    for name, angles in {"seen": (0, 90), "first": (0,), "other": (0, 0)}.items():
+        rows = [pair | {"images": [f"{angle}.png"]} for angle in angles]
+        write_jsonl(Path(f"{name}.jsonl"), rows)
+    as_training = "data.append_eos=true", "data.truncate=right"
+    run("score-logprobs", "vision", "scored", *as_training, data="seen.jsonl")
+    dpo = (
+        "objective=dpo",
+        "objective.reference_scores=scored",
+        "train.steps=1",
+        "train.batch_size=2",
+    )
+    for name in ("seen", "first"):
+        run("train", "vision", name, *dpo, data=f"{name}.jsonl")
+        assert read_jsonl(Path(name, "metrics.jsonl"))[0]["loss"] == pytest.approx(np.log(2), 1e-4)
+    message = refusal("train", "vision", "other", *dpo, data="other.jsonl")
+    assert "row 1 was scored on other images" in message
+
+
 def test_the_files_are_plain_safetensors_that_give_the_models_logits():
     write_jsonl(Path("one.jsonl"), ROWS[:1])
     run("score-logprobs", "biased", "base", STORE, data="one.jsonl")
