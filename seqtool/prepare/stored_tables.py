@@ -119,6 +119,9 @@ def _rewrite(run: ScoringRun, record: RunRecord) -> RunRecord | None:
     if unit is not None and _why_no_table(record, unit) is not None:
         return None
     folder.refuse_foreign_files(run.attempt.stored)
+    if _lacks_reference(run):  # The data is scored again anyway, which writes the table too.
+        _keep_earlier_table(run, record, keeps_words=unit == "word")
+        return None
     say("The stored scores give what is asked for, so the model is not loaded.")
     try:
         folder.rewritten.mkdir()
@@ -129,6 +132,13 @@ def _rewrite(run: ScoringRun, record: RunRecord) -> RunRecord | None:
     finally:
         folder.settle_rewrite()
     return RunRecord.read(folder.record)
+
+
+def _lacks_reference(run: ScoringRun) -> bool:
+    if not run.reference_folder.is_wanted:
+        return False
+    stored = run.reference_folder.of_run(run.attempt, run.setup)
+    return stored is None or stored.fingerprint is None
 
 
 def _new_content(run: ScoringRun, record: RunRecord) -> dict[str, Any]:
@@ -190,13 +200,17 @@ def _write_data_set(
                 lines_file.write(compact_line(line_writer.with_kept(scored, line)))
 
 
-def _keep_earlier_table(run: ScoringRun, record: RunRecord) -> None:
-    """Rename the table that is about to be replaced, unless the stored scores can give it again."""
+def _keep_earlier_table(run: ScoringRun, record: RunRecord, keeps_words: bool = True) -> None:
+    """Rename the table that is about to be replaced, unless the stored scores can give it again.
+
+    `keeps_words` is False if they are about to be computed again, without words.
+    """
     table = run.folder.table
     if table is None or not is_unchanged(table, record.checksums):
-        return  # `settle_rewrite` keeps one that the user has edited.
+        return  # Whatever replaces it keeps one that the user has edited.
     # run.json has the unit of the latest table only, so it tells nothing of one in another format.
     unit = _unit(record.settings)
     is_latest = table.name == TABLES[record.settings["output.table"] or "csv"]
-    if unit is None or not is_latest or _why_no_table(record, unit) is not None:
+    loses_words = unit == "word" and not keeps_words
+    if unit is None or not is_latest or loses_words or _why_no_table(record, unit) is not None:
         say(f"The earlier table is kept as {set_aside(table)}.")

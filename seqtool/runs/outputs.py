@@ -43,7 +43,9 @@ REFERENCE_SCORES = "reference.npy"
 
 FEATURES = "features"
 DISTRIBUTIONS = "distributions"  # of `output.as_reference`. Its own record shows that it is ours.
-REWRITTEN = ".rewritten"  # holds a finished run's new table, lines and record until all are whole
+# This holds a finished run's new table, lines and record until all are whole. It is deleted
+# unseen, so its name must be none that a user would choose.
+REWRITTEN = ".seqtool-rewrite.partial"
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
 BEST = "best"  # a link to one of the checkpoints

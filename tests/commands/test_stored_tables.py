@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from seqtool.engine.engine import Engine
+from seqtool.runs.outputs import REWRITTEN
 from tests import field
 from tests.cli import ROOT, read_jsonl, seqtool, write_jsonl
 
@@ -132,6 +133,25 @@ def test_nothing_is_lost(score, loads):
     assert table.read_bytes() == written and len(loads) == 2
 
 
+def test_a_users_hidden_folder_stays(score):
+    Path("out/.rewritten").mkdir(parents=True)
+    Path("out/.rewritten/scores.csv").write_text("mine")
+    score()
+    assert UNLOADED in score("output.table=csv").stderr
+    assert contents("out/.rewritten") == {"scores.csv": b"mine"}
+
+
+def test_adding_a_reference_scores_again_and_keeps_a_table_of_words(score, loads):
+    score("output.unit=word")
+    words = Path("out/scores.csv").read_bytes()
+    other = "output.unit=token", "output.as_reference=true"
+    assert UNLOADED not in score(*other).stderr and len(loads) == 2
+    assert Path("out/scores.csv.old").read_bytes() == words
+    assert "had finished" in score(*other).stderr
+    score(*other, out="fresh")
+    assert contents("fresh", "scores.*").items() <= contents("out", "scores.*").items()
+
+
 def test_a_rewrite_that_stops_anywhere_costs_no_scores(score, loads, monkeypatch):
     score("output.table=csv")
     before = contents("out")
@@ -152,7 +172,7 @@ def test_a_rewrite_that_stops_anywhere_costs_no_scores(score, loads, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", fill_the_disk)
         assert "No space" in score(*other, code=1).stderr
-        assert contents("out") == before and not Path("out/.rewritten").exists()
+        assert contents("out") == before and not Path("out", REWRITTEN).exists()
         patch.setattr(os, "replace", copy_as_a_kill_leaves_it)
         score(*other)
 
