@@ -15,7 +15,7 @@ from seqtool.config import DataConfig
 from seqtool.data.columns import ColumnMap, fold, lookup, named_columns, setting
 from seqtool.data.readers import read_rows, read_whole_rows
 from seqtool.data.readers.selection import has_shape
-from seqtool.data.readers.word_rows import NEW_TEXT, text_key, word_column
+from seqtool.data.readers.word_rows import is_marked_new, text_key, word_column
 from seqtool.errors import BadRecord, ConfigError, DataError, counted, did_you_mean
 from seqtool.messages import warn
 from seqtool.types import Row
@@ -226,7 +226,7 @@ def _doubts(text: Row, data: DataConfig, hashes: dict[str, int]) -> Iterator[tup
         )
     digest = hash(tuple(words))
     # The same text again is only another reader's.
-    if hashes.get(key, digest) != digest and text.words[0].cells.get(NEW_TEXT) is not True:
+    if hashes.get(key, digest) != digest and not is_marked_new(text.words[0].cells):
         yield (
             "returns",
             f"{data.join_by} {key[:40]!r} comes back after other values or in another file, and "

@@ -271,6 +271,13 @@ def test_texts_with_one_value_stay_apart_in_a_clean_file_and_a_selection(plain, 
     assert not caplog.messages
 
 
+@pytest.mark.parametrize("mark, other", [("TRUE", "FALSE"), ("True", ""), ("1.0", ""), ("1", "0")])
+def test_the_mark_of_a_new_text_holds_in_a_table(tmp_path, mark, other):
+    rows = ["word,item,seqtool_new_text", f"Bees,1,{other}", f"It,1,{mark}", f"was,1,{other}"]
+    (tmp_path / "words.csv").write_text("\n".join(rows))
+    assert texts_of(tmp_path / "words.csv") == ["Bees", "It was"]
+
+
 def test_only_a_plain_negative_number_goes_without_the_formula_guard(tmp_path):
     numbers = ["-1", "-0.35", "-0,35", "-.5", "-1e-05"]
     formulas = ["-", "--1", "-1+1", "-1-A1", "-E1", "-1\n=A1", "=A1\n-1", "-1\n", "-1,=A1", "'-1"]

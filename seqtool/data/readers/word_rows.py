@@ -48,6 +48,11 @@ def text_key(cells: Mapping[str, Any], data: DataConfig) -> str:
     return str(value).strip()
 
 
+def is_marked_new(cells: Mapping[str, Any]) -> bool:
+    """Say whether a row has the mark NEW_TEXT. A spreadsheet or pandas may have respelt it."""
+    return str(cells.get(NEW_TEXT)).strip().lower() in ("true", "1", "1.0")
+
+
 def joined_texts(
     files: Iterable[Iterable[Row]], data: DataConfig, also: Sequence[str] = ()
 ) -> Iterator[Row]:
@@ -69,7 +74,7 @@ def _texts_of_file(rows: Iterable[Row], data: DataConfig) -> Iterator[_Text]:
         key = text_key(row.fields, data)
         if text is None:
             text = _Text(row)
-        elif (key and text.key and key != text.key) or row.fields.get(NEW_TEXT) is True:
+        elif (key and text.key and key != text.key) or is_marked_new(row.fields):
             yield text
             # A row without a value may be the end of one text or the start of the next, so it
             # spoils both.
