@@ -147,7 +147,7 @@ def test_users_files_are_kept_and_an_earlier_model_goes_whole(base, adapter, tmp
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("seqtool.training.source_files.SourceFiles.write_companions", full_disk)
+        patch.setattr("seqtool.prepare.source_files.SourceFiles.write_companions", full_disk)
         assert "disk is full" in export(base, release, "output.overwrite=true", code=1).stderr
     assert names(release) == before and names(tmp_path) == ["release"]
     export(base, release, "output.overwrite=true")
