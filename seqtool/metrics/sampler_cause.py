@@ -179,9 +179,13 @@ class _Sample:
         fits.append(_Fit("shifted", temperature, 1, self._shifted_gap(temperature)))
         searches: list[tuple[Cause, int, Callable[[float], float]]] = [
             ("temperature", 1, self._plain_gap),
-            ("truncated", 2, self._truncated_gap),
             ("shifted", 2, self._shifted_gap),
         ]
+        # Where a truncation leaves one token, its log-prob is 0 at any temperature. Only the other
+        # tokens can show the temperature, and a greedy sampler has a few of them, from ties.
+        choices = int((self._sampler[self._known] < -NEGLIGIBLE).sum())
+        if choices >= _LEAST_TOKENS:
+            searches.append(("truncated", 2, self._truncated_gap))
         for cause, settings, gap_at in searches:
             best, gap = _best_temperature(gap_at)
             if abs(math.log(best / temperature)) > _SAME_TEMPERATURE:
