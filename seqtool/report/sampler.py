@@ -19,7 +19,7 @@ _CAUSES = {
     "unknown": "No known cause fits the gap to the sampler",
 }
 _ADVICE = {
-    "rounding": "Running this model in bf16 leaves gaps of this size.",
+    "rounding": "The gaps are no larger than running this model in bf16 would leave.",
     "truncated": "Top-k, top-p or the like gave all the probability to fewer tokens, so they lie "
     "above the model's. Sample without it, or have the server report raw log-probs.",
     "shifted": "Each one fits a neighbouring token. Check how they were sliced or padded.",
