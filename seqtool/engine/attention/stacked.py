@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -102,7 +101,8 @@ def _plan_spans(visibility: Visibility, group: int) -> list[_Span]:
             visible = visible[:, None, first_masked:]
         else:
             visible = visible.repeat(group, 0)
-        mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32(-np.inf)))
+        mask = torch.full(visible.shape, -torch.inf, dtype=torch.float32, device="cpu")
+        mask.masked_fill_(torch.from_numpy(visible), 0)
         keys: Tensor | slice = slice(int(indices[0]), end)
         if len(indices) != end - indices[0]:
             keys = torch.from_numpy(indices)
