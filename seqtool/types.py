@@ -330,7 +330,8 @@ class ScoreColumn:
 
 
 _listed = np.ndarray.tolist
-# The journal knows a column by its place here, so a new one goes at the end.
+# The journal knows a column by its place here, so a new one goes at the end. If it needs whole
+# tiles of logits, TiledHead computes it, and `FusedHead.score` must pass such requests on.
 SCORE_COLUMNS = {
     "logprobs": ScoreColumn("<f4", {"logprob": total, "token_logprobs": _listed}, table="logprob"),
     "greedy": ScoreColumn("?", {"greedy": all_true, "token_greedy": _listed}, table="greedy"),

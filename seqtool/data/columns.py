@@ -18,6 +18,7 @@ from seqtool.data.responses import RESPONSE_KEYS, Incomplete, find_rollout, is_s
 from seqtool.errors import BadRecord, did_you_mean
 
 # Each way to spell a record, and the keys that it cannot do without.
+# A new form also needs a case in `RecordReader._record`, in records/shapes.py.
 FORMS = {
     "text": ("text",),
     "completion": ("prompt", "completion"),

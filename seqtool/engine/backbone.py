@@ -2,6 +2,10 @@
 
 The model's own forward is always what runs. A hook takes the head's input and hands the head an
 empty slice, so that whatever an architecture does before its head is kept.
+
+The attention function, hooks and activations that a batch needs are put in for that batch, and
+taken out after it. Only a model that seqtool loads itself is changed for good: by activation
+checkpointing, FSDP, quantised layers, and the hooks that narrow experts' weights in training.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 Each weight's gradient is folded into a short sketch with random signs as soon as it exists, and is
 then freed. A sketch is linear and keeps norms on average, so two of them show how far the gradients
 are apart. Weights are judged by kind, all layers together, which steadies the estimate of noise.
+
+A kind passes within 8 times its own noise. The tolerance is at least 0.1% of its norm or 4 rounding
+steps, and 30% for a mixture of experts in 16 bits.
 """
 
 from __future__ import annotations

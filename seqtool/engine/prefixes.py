@@ -7,6 +7,10 @@ only the positions after them.
 Keys and values serve any part of a prefix, but a hybrid's recurrent state serves only the length at
 which it was taken. So a prefix has *snapshots* of that state, and a batch resumes at the last one
 that it shares.
+
+Prefixes may be nested, as a system prompt and then a document are. They may also alternate, as in a
+shuffled mix of tasks. Up to eight of those are usually computed once each. With more, each may be
+computed three times before it stays. Each rank has its own cache, which budget.py sizes.
 """
 
 from __future__ import annotations

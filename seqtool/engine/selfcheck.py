@@ -5,6 +5,23 @@ a multiple of the model's own noise, which is how far its scores move when the e
 nudged by one rounding step. Leaks are probed apart, since one can hide in bf16's noise: with the
 shapes unchanged, other tokens in a neighbour must not move a score at all. For training, the
 gradients must agree too (gradient_check.py).
+
+The check runs at start-up, and again before a compiled path's first use. Its tests are these:
+
+- Agreement. The RMS difference from the plain forward is within 5 times the noise, or within 1e-5.
+  Noise counts only up to the limit at which a model keeps its scores (precision.py).
+- Leaks. Other tokens in a neighbour move a score by at most 1e-6. A mixture of experts gets the
+  agreement's tolerance instead, and in 16 bits must also meet 1e-6 with its experts muted.
+- Trimmed last layer. NaN at the skipped positions reaches no score.
+- Paired batches, carried prefixes and fused attention. Each leaves the scores within the
+  agreement's tolerance of those without it. Fused attention is tried on rows of 300 tokens.
+- Fused head. On the same hidden states it gives the tiled head's `greedy` exactly, and its other
+  scores within 1e-4.
+- Logit transform. The model scales and caps a ramp of known logits as its config suggests.
+
+training/balancing.py checks a balancing loss in the same spirit. Some properties do not show on so
+few tokens. Sliding windows are therefore read from the mask that each layer asks for, and the rest
+from the config (model_info.py). scripts/parity/architectures.py tries longer rows.
 """
 
 from __future__ import annotations

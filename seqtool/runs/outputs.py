@@ -74,6 +74,8 @@ class Outputs:
     yields_page_to: tuple[str, ...] = ()  # any of these files shows that it is another's
 
 
+# A new output goes into its command's entry, so that it is never read as data. The record must list
+# its checksum, so that a later run may replace it.
 OUTPUTS = {
     Command.COLLATE_CHECK: Outputs(
         record=CHECK_RECORD,

@@ -2,6 +2,9 @@
 
 Each built-in objective is one module of this package, which calls its class OBJECTIVE. Importing
 one must not import torch, so that a bad setting is refused at once.
+
+A new one subclasses `BuiltIn`, and lists the fields of ObjectiveConfig that it uses. It also needs
+a file of its module's name in conf/objective/. sft.py is a short example.
 """
 
 from __future__ import annotations
