@@ -3,6 +3,15 @@
 `python -m scripts.parity.templates [folder]` runs it alone. The oracle shares no code with seqtool:
 it has transformers' render, the mask of the template's twin with generation tags, and the end of
 the generation prompt before each reply.
+
+Each chat is rendered in every message format that some template expects. The check requires:
+
+1. If transformers renders the chat without losing content, seqtool gives the same text. Otherwise
+   seqtool flags or refuses the chat.
+2. If a twin gives the same text, seqtool's targets equal the twin's. Otherwise each reply's targets
+   start where its generation prompt ends.
+3. The text of every reply is a target, and that of no other message is. Each turn ends in a stop
+   token or is flagged `missing-eos`, and no flag is raised without cause.
 """
 
 from __future__ import annotations
