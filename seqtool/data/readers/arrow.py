@@ -1,6 +1,9 @@
 """Read Parquet and Arrow, a few rows of the selected columns at a time.
 
 Images stay as stored: {"bytes", "path"}.
+
+A batch's size is bounded in bytes, but the libraries still unpack some things whole: a Parquet
+page, a record batch of an Arrow file, and a row group that `data.streaming=false` caches.
 """
 
 from __future__ import annotations
