@@ -1,6 +1,10 @@
 """`check.write_clean` writes the records that pass, and beside them the others, with the reasons.
 
 Only a whole audit knows which those are, so the data is read once more to write them.
+
+The clean file passes the same audit, and the two files together hold every record that was checked.
+The first of duplicates stays. Of a GRPO group whose completions are records, only the faulty one
+is left out.
 """
 
 from __future__ import annotations

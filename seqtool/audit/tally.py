@@ -1,4 +1,9 @@
-"""Tally what an audit has seen, and summarise it for check.json. The ranks' tallies add up."""
+"""Tally what an audit has seen, and summarise it for check.json. The ranks' tallies add up.
+
+Memory grows by 8 bytes for each finding, and by 16 for each row whose hash is kept to find
+duplicates. That hash has 64 bits, and ignores weights. The padding is that of batches sorted by
+length, so a plain DataLoader wastes more.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 The batch is a dict of tensors, arrays or lists. It may be padded, packed or padding-free, and may
 hold the two sides of preference pairs.
+
+`position_ids` beside a plain attention mask do not keep documents apart, since transformers' SDPA
+and eager attention then let them see each other.
 """
 
 from __future__ import annotations
