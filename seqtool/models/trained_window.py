@@ -2,6 +2,10 @@
 
 Such a model has never seen the later positions, so its scores there mean nothing. A model that
 was pretrained elsewhere has no such window, however short the data that it was tuned on here.
+
+Scoring keeps within the window, also for a reference, a task and the lm-eval back end. In `train`,
+chats and completions keep their length. Token rows that were cut to one length give that length as
+the window, and further training on longer inputs widens it.
 """
 
 from __future__ import annotations
