@@ -2,6 +2,9 @@
 
 A file is found by a hash of its rows and of all that tokenised them, so none can be stale. One that
 is missing or damaged is made again. Training keeps its index of these files beside them.
+
+Scoring names its files by each rank's share of the rows. So a job with another number of ranks, or
+with long rows and another `collator.max_tokens`, tokenises them again.
 """
 
 from __future__ import annotations
