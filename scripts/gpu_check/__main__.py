@@ -2,6 +2,10 @@
 
 It needs seqtool's dependencies, pytest and hypothesis, but no network and no install step.
 Parts that are run apart with the same --output add up to one report.
+
+Log-probs are compared token by token, and gradients weight by weight. The RMS error and the largest
+error may each be 3 times those of plain transformers in bf16. Every path is compiled, and one that
+gets switched off is a failure. The part `ranks` needs two GPUs.
 """
 
 from __future__ import annotations

@@ -7,6 +7,10 @@ that the next matmuls take. That is 4 bytes a logit and 6 more, beside the matmu
 Only a tile's height differs between batches, and no kernel depends on it. The temperature is an
 input too, and the entropy's sum is always taken. So the self-check's few targets run the very
 kernels that every later batch does.
+
+Those bytes are Inductor's count for its Triton code for sm_90, with bf16 tiles of 4,096 x 16,384.
+The eager head's passes come to 24 bytes a logit in scoring, and 60 in training. A compiled call
+costs the host about 0.2 ms for each tile, which may outweigh the gain on small batches.
 """
 
 from __future__ import annotations
