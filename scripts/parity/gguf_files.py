@@ -1,4 +1,7 @@
-"""Tiny GGUF files, as seqtool and llama.cpp each read them: the model, and the tokenizer."""
+"""Tiny GGUF files, as seqtool and llama.cpp each read them: the model, and the tokenizer.
+
+The check writes these files itself, so it does not cover llama.cpp's converter.
+"""
 
 from __future__ import annotations
 

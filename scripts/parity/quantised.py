@@ -3,6 +3,13 @@
 Two things part the tools, and each is taken out in turn. llama.cpp rounds as it computes, so it
 also scores the same weights in F32, with an F32 cache. And it reads the original's log-probs from
 a file that holds them roughly, so the effect of that file is computed from full logits.
+
+That file has 16 bits for each log-prob, down to 16 nats below the likeliest token's, and the KL
+skips those below -16. So a very surprising token costs the original too little, which for Q8_0 is
+most of the perplexity ratio that llama.cpp reports.
+
+Quantised kernels play no part here, because conda-forge's build multiplies large batches in F32
+through BLAS. Builds without BLAS, and small batches, also quantise the activations.
 """
 
 from __future__ import annotations

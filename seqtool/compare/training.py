@@ -1,6 +1,8 @@
 """Training runs side by side. They keep no score for each document, so nothing here is paired.
 
 Wherever two runs' figures do not measure the same thing, `unlike` names what they differ in.
+Across tokenizers, held-out data is recognised only by its path and its counts of documents and
+bytes, and a benchmark by its number of items and its chance level.
 """
 
 from __future__ import annotations

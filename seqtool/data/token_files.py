@@ -2,6 +2,8 @@
 
 The tokens of all its records lie end to end in one column, which training maps into memory. A
 token that is no target is stored as ~id. A file's name ends in the checksum of its bytes.
+
+Each rank maps every file, and Linux usually allows a process 65,530 maps (`vm.max_map_count`).
 """
 
 from __future__ import annotations

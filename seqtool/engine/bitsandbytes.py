@@ -2,6 +2,8 @@
 
 Only weights are rounded. Products are taken in floating point, so that a token's score depends
 neither on the other tokens of its batch, nor on whether the model is training.
+
+`nf4` has blocks of 64 weights, without double quantisation. `int8` has a scale for each row.
 """
 
 from __future__ import annotations

@@ -8,6 +8,10 @@ boundary before it (Pimentel and Meister, 2024; Oh and Schuler, 2024):
 
 The head gives the mass `m` at every target. After the last target of a stretch there is none, so
 `WordEnds` adds an example that asks for it.
+
+`m` is the probability that the next token begins with a space or is special. If a word's first
+token has no space, as at the start of a line, `m(c)` is that of all tokens without a space. A word
+before a line break gets the value that it would have at the end of the text.
 """
 
 from __future__ import annotations

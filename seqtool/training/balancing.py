@@ -2,6 +2,10 @@
 
 The loss multiplies how often each expert is chosen by its mean probability, and only the latter
 has a gradient. Once the whole step's choices are known, each micro-batch can thus add its own part.
+
+The loss covers each example's tokens but the last, targets or not, and a shared prefix counts once
+for each example. Without the loss, the load that is logged leaves out what training skips: the
+tokens after an example's last target, and usually the last layer.
 """
 
 from __future__ import annotations

@@ -3,6 +3,10 @@
 With `q` the ratio of the model's probability to the sampler's and `A` the completion's advantage,
 a token's loss is `-min(q A, clip(q) A)`, plus `objective.beta` times an estimate of the KL to the
 reference. The formulas and their defaults are TRL's.
+
+That estimate is `q (exp(d) - d - 1)`, where `d` is the reference's log-prob minus the model's, and
+`q` is the token's own ratio even under `objective.ratio=sequence`. A group of equal rewards has
+advantages of 0, but still counts in the loss's divisor.
 """
 
 from __future__ import annotations
