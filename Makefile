@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: setup demo test test-install test-slurm gpu-check lint format
+.PHONY: setup demo test test-install test-slurm gpu-check lint format reference
 
 setup: $(READY)
 
@@ -43,6 +43,9 @@ lint: setup
 format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+reference: setup
+	$(BIN)/python -m scripts.reference
 
 # Benchmarks and parity checks. DATA is the folder of public files; ARGS goes to the script.
 PEERS := .venv-peers

@@ -6,15 +6,19 @@ import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 import seqtool as package
-from seqtool.cli.help import overview
-from seqtool.cli.values import KEYS
-from seqtool.config import ModelConfig
+from scripts import reference
+from seqtool.cli.help import command_help, overview
+from seqtool.config import USUAL_KEPT, USUAL_SAVE_EVERY, Config, ModelConfig, ObjectiveConfig
+from seqtool.config.descriptions import descriptions
+from seqtool.config.fields import Command, all_settings
 from seqtool.data.readers.sources import Sources
 from seqtool.errors import ConfigError
 from seqtool.models import resolve
 from seqtool.runtime.world import World
+from seqtool.training.objective_config import load_objective
 from tests import field, models
 from tests.cli import command_line, seqtool
 
@@ -144,9 +148,73 @@ def test_links_resolve():
             assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
 
 
-def test_every_key_page_and_public_name_is_in_the_manual():
-    keys = [k for k in KEYS if not k.startswith(("reference.", "data.columns."))]
-    keys = [key for key in keys if not key.endswith(".name") or key.startswith(("data", "logger"))]
-    assert [name for name in (*keys, *package.__all__) if name not in MANUAL] == []
-    readme = PAGES[ROOT / "README.md"]
-    assert [p.name for p in PAGES if p.parent != ROOT and f"docs/{p.name}" not in readme] == []
+def test_every_page_is_in_the_index_and_every_public_name_in_the_manual():
+    assert [name for name in package.__all__ if name not in MANUAL] == []
+    index = ROOT / "docs/README.md"
+    pages = [page.name for page in PAGES if page.parent != ROOT and page != index]
+    assert [name for name in pages if f"({name})" not in PAGES[index]] == []
+    assert "(docs/README.md)" in PAGES[ROOT / "README.md"]
+
+
+def test_the_reference_is_what_the_fields_say():
+    assert PAGES[reference.PAGE] == reference.page(), "Run `make reference`."
+
+
+def test_the_reference_has_every_key_with_its_choices():
+    rows = dict(re.findall(r"^`(\S+)` \| (.*)", PAGES[reference.PAGE], re.MULTILINE))
+    for key, _, declared in all_settings(Config()):
+        section, _, name = key.rpartition(".")
+        if section == "reference":  # It has the model's keys and a precision.
+            assert f"model.{name}" in rows or key in rows
+        elif section == "data.columns":
+            assert key in rows or f"`{name}`" in rows["data.columns.*"]
+        else:
+            assert all(f"`{choice}`" in rows[key] for choice in declared.get("choices", [])), key
+            assert rows[key].endswith((".", ".*")), key
+
+
+def test_the_reference_has_the_defaults_that_a_command_starts_from():
+    defaults = {entry.key: entry.default for entry in descriptions()}
+    composed = yaml.safe_load(command_line("train", "--cfg", "job").stdout)
+    for key, default in defaults.items():
+        if key.endswith(".*"):
+            continue
+        value = composed
+        for name in key.split("."):
+            value = value[name]
+        if value not in (None, [], {}):
+            assert yaml.load(default.strip("`"), yaml.BaseLoader) == as_text(value), key
+    assert defaults["train.save_every"].endswith(f" {USUAL_SAVE_EVERY}")
+    assert defaults["train.keep_checkpoints"].endswith(f" {USUAL_KEPT}")
+    for name in ("DPO", "SimPO", "GRPO"):
+        objective = load_objective(ObjectiveConfig(name.lower()))
+        assert f"{name} {objective.beta:g}," in defaults["objective.beta"] + ","
+        assert objective.default_lr == 1e-6
+    assert package.Objective.default_lr == 2e-5
+    assert defaults["train.lr"].startswith("2e-5, or 1e-6 for DPO, SimPO and GRPO")
+
+
+def as_text(value):
+    return yaml.load(yaml.safe_dump(value), yaml.BaseLoader)
+
+
+@pytest.mark.parametrize(
+    "key, note",
+    [
+        ("train.epochs", "*Also collate-check.*"),
+        ("data.truncate", "*Not eval-tasks.*"),
+        ("data.columns.weight", "*Only collate-check and train.*"),
+    ],
+)
+def test_the_reference_notes_a_key_whose_commands_differ_from_its_section(key, note):
+    assert re.search(f"^`{key}` .*", reference.page(), re.MULTILINE)[0].endswith(note)
+
+
+@pytest.mark.parametrize("command", Command)
+def test_help_explains_the_keys_of_its_command_and_no_others(command):
+    shown = " ".join(command_help(str(command)).split())
+    for entry in descriptions():
+        row = f" {entry.key} {entry.meaning}"
+        if entry.default:
+            row += f" [default: {entry.default}]"
+        assert (row.replace("`", "") in shown) == (command in entry.used_by), entry.key

@@ -8,7 +8,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 
 from seqtool.config import Config
-from seqtool.config.fields import all_settings
+from seqtool.config.descriptions import Description, descriptions
 
 COMMANDS = {
     "collate-check": "Are my batches and loss masks right? Loads no weights.",
@@ -21,6 +21,7 @@ COMMANDS = {
     "export": "Write a checkpoint or adapter as a folder for transformers.",
 }
 _WIDTH = 80
+_MEANING_COLUMN = 26
 _EXAMPLES = (
     "seqtool eval-ppl +data=sample",
     "seqtool eval-ppl +data=wiki.test.raw model=gpt2 protocol.window=1024 protocol.stride=512",
@@ -68,24 +69,23 @@ def overview() -> str:
         _examples(_EXAMPLES),
         _groups(vars(Config())),
         _FLAGS,
-        "`seqtool COMMAND --help` lists a command's keys.",
+        "`seqtool COMMAND --help` explains a command's keys.",
     ]
     return "\n\n".join(parts)
 
 
 def command_help(command: str) -> str:
     """Return the text of `seqtool <command> --help`."""
-    names_by_section = _keys_of(command)
-    keys = ["Keys (section.key=value):"]
-    for section, names in names_by_section.items():
-        keys.append(_row(section, names))
+    keys = [entry for entry in descriptions() if command in map(str, entry.used_by)]
+    sections = dict.fromkeys(entry.key.partition(".")[0] for entry in keys)
+    # The keys fill several screens, so what a newcomer needs first comes last and stays in view.
     parts = [
         f"Usage: seqtool {command} [key=value ...]",
         COMMANDS[command],
-        _examples([example for example in _EXAMPLES if f" {command} " in example]),
-        _groups(names_by_section),
-        "\n".join(keys),
+        "\n".join(["Keys (key=value):", *map(_key_row, keys)]),
+        _groups(sections),
         _FLAGS,
+        _examples([example for example in _EXAMPLES if f" {command} " in example]),
     ]
     return "\n\n".join(parts)
 
@@ -98,20 +98,23 @@ def options_in(group: Traversable) -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
-def _keys_of(command: str) -> dict[str, list[str]]:
-    """Return the names that a command uses in each section. A nested section is one name."""
-    names_by_section: dict[str, list[str]] = {}
-    for key, _, declared in all_settings(Config()):
-        if command not in map(str, declared["used_by"]):
-            continue
-        section, _, name = key.rpartition(".")
-        if "." in section:
-            section, _, nested = section.partition(".")
-            name = f"{nested}.*"
-        names = names_by_section.setdefault(section or "(none)", [])
-        if name not in names:
-            names.append(name)
-    return names_by_section
+def _key_row(entry: Description) -> str:
+    """Return a key with its meaning and default beside it, or below it if the key is long."""
+    text = entry.meaning
+    if entry.default:
+        text += f" [default: {entry.default}]"
+    indent = " " * _MEANING_COLUMN
+    wrapped = textwrap.fill(
+        text.replace("`", ""),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_on_hyphens=False,
+    )
+    label = f"  {entry.key} "
+    if len(label) > _MEANING_COLUMN:
+        return f"  {entry.key}\n{wrapped}"
+    return label + wrapped[len(label) :]
 
 
 def _examples(examples: Iterable[str]) -> str:

@@ -269,7 +269,7 @@ def test_a_training_runs_own_folders_are_refused(base, tmp_path):
 
 def test_help_and_unused_settings(base, tmp_path):
     shown = seqtool("export", "--help").stdout
-    assert "merge, dtype" in shown and "max_length" not in shown
+    assert "export.merge" in shown and "max_length" not in shown
     said = export(base, tmp_path, "precision=bf16", "seed=1", "export.merge=true").stderr
     for warning in ("export does not use precision", "seed has no effect", "merge has no effect"):
         assert warning in said
