@@ -180,7 +180,13 @@ class PaddedCollator(_TextCollator):
 
 
 class VisionCollator(PaddedCollator):
-    """A PaddedCollator that adds the processor's image fields. Some samples may be text alone."""
+    """A PaddedCollator that adds the processor's image fields. Some samples may be text alone.
+
+    Every array beyond the text's is an image field. `pixel_values` as patches are concatenated,
+    with `image_grid_thw` as [images, 3], and both are None in a batch without images.
+    `pixel_values` [1, images, C, H, W] and its mask are padded with zeros to the most images.
+    `*token_type_ids` are padded like the tokens, and any other field is concatenated.
+    """
 
     def collate_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         by_name = loosely_named(samples)
