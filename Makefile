@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: setup demo test test-install test-slurm gpu-check lint format reference
+.PHONY: setup demo guides test test-install test-slurm gpu-check lint format reference
 
 setup: $(READY)
 
@@ -15,6 +15,10 @@ $(READY): pyproject.toml .ci/constraints.txt
 
 demo: setup
 	$(BIN)/seqtool eval-ppl +data=sample
+
+# It runs the manual's guides as written. ARGS goes to the script.
+guides: setup
+	$(BIN)/python scripts/run_guides.py $(ARGS)
 
 # Three workers keep two cores busy, as some tests wait out a timeout.
 test: setup
