@@ -110,7 +110,8 @@ def test_the_adapter_needs_no_setting_to_give_its_validations_loss(run, held, tm
 
 
 def test_each_copy_of_the_adapter_remembers_and_merging_does_not(run, llama, tmp_path):
-    quantised = score_of(PeftModel.from_pretrained(bnb.quantised(llama, "nf4"), run / "model"))
+    adapted = PeftModel.from_pretrained(bnb.quantised(llama, "nf4"), run / "model")
+    quantised = score_of(adapted.train())  # peft has undone the mode that `bnb.quantised` set.
     unquantised = score_of(PeftModel.from_pretrained(plain.load(llama), run / "model"))
     assert quantised != unquantised.expected
     (checkpoint,) = run.glob("checkpoints/step-*4")
