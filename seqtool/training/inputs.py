@@ -10,6 +10,7 @@ from seqtool.config import Config, DataConfig, LoraConfig, TaskConfig
 from seqtool.config.fields import Command
 from seqtool.data.readers import data_sets
 from seqtool.errors import ConfigError
+from seqtool.messages import warn
 from seqtool.models.hub import Hub
 from seqtool.models.source import ModelSource
 from seqtool.models.starting_models import check_starting_models, with_starting_models
@@ -82,6 +83,8 @@ def resolve_training(config: Config, job: Job) -> TrainInputs:
     _check_reference(config, objective)
     _check_settings(config)
     _check_lora(config.train.lora, common.models.model)
+    if config.train.lora.dropout and not objective.dropout:
+        warn("train.lora.dropout has no effect, because this objective turns dropout off.")
     return TrainInputs(
         common,
         objective,

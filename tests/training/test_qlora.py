@@ -127,6 +127,13 @@ def test_each_copy_of_the_adapter_remembers_and_merging_does_not(run, llama, tmp
     assert score(tmp_path / "merged") == unquantised
 
 
+def test_dropout_that_the_objective_turns_off_is_not_ignored_in_silence(llama, pairs, tmp_path):
+    lora = ["train.steps=1", "train.lora.rank=2", "train.lora.dropout=0.1"]
+    for objective, is_warned in [("dpo", True), ("sft", False)]:
+        outcome = plain.train(llama, pairs, tmp_path / objective, f"objective={objective}", *lora)
+        assert ("train.lora.dropout has no effect" in outcome.stderr) == is_warned
+
+
 def test_only_an_adapter_learns_on_a_quantised_base(llama, pairs, tmp_path):
     refused = plain.train(llama, pairs, tmp_path, "model.quantize=nf4", code=2)
     assert "Add train.lora.rank=16" in refused.stderr
