@@ -57,7 +57,10 @@ def page() -> str:
     for heading, sections in HEADINGS.items():
         keys = [entry for entry in described if entry.key.partition(".")[0] in sections]
         usual = mode(entry.used_by for entry in keys)
-        parts += [f"## {heading}", f"Used by {_commands(usual)}.", _table(keys, usual)]
+        used_by = f"Used by {_commands(usual)}."
+        if any(entry.used_by != usual for entry in keys):
+            used_by = f"Unless noted, used by {_commands(usual)}."
+        parts += [f"## {heading}", used_by, _table(keys, usual)]
     launcher = yaml.safe_load((ROOT / "conf/hydra/launcher/slurm.yaml").read_text())
     parts.append(LAUNCHER.format(**launcher))
     return "\n\n".join(parts) + "\n"

@@ -77,7 +77,8 @@ class ReferenceConfig(ModelConfig):
 class PrecisionConfig:
     name: str = one_of(*PRECISIONS)
     """`fp32`, `bf16` or `fp16`. `amp_bf16` and `amp_fp16` keep fp32 weights and compute under
-    autocast. `auto` is bf16 on a GPU if that does not spoil the model's scores, else fp32."""
+    autocast. `auto` is bf16 on a CUDA card that has it, if that does not spoil the model's scores,
+    and otherwise fp32."""
 
 
 @section(_WITH_WEIGHTS)
@@ -94,7 +95,7 @@ class ParallelConfig:
     sp_degree: int = at_least(1, 1)
     """How many ranks share each sequence."""
     shard_weights: bool = setting(False, used_by=_WITH_WEIGHTS)
-    """Divides the weights among the ranks, with FSDP."""
+    """Divides the weights among the ranks, with FSDP. `parallel=fsdp` sets it."""
     timeout: int = at_least(1, 600)
     """How many seconds a rank waits for the others' batch or step."""
 
@@ -431,9 +432,9 @@ class LoggerConfig:
     step: int | None = at_least(0, None, used_by=EVAL | TASKS)
     """The step at which the evaluated model lies on the curve. Default: the checkpoint's."""
     epoch: float | None = at_least(0, None, used_by=EVAL | TASKS)
-    """The model's epoch, which is the x axis if there is no step. Default: the checkpoint's."""
+    """The model's epoch. If you set it and no step, it is the x axis. Default: the checkpoint's."""
     train_tokens: int | None = at_least(0, None, used_by=EVAL | TASKS, binds=Binds.FILES)
-    """The tokens that the model was trained on, which is the x axis if there is neither. Default:
+    """The tokens that the model was trained on. If you set only this, it is the x axis. Default:
     the checkpoint's."""
 
 
@@ -493,7 +494,7 @@ class LoraConfig:
     alpha: float | None = positive(None)
     """The adapter's update is scaled by alpha / rank. Default: twice the rank."""
     dropout: float = at_least(0, 0.0)
-    """Dropout on the adapter's input."""
+    """Dropout on the adapter's input. Of the built-in objectives, only SFT uses it."""
     modules: list[str] | None = None
     """The layers to adapt, such as `[q_proj,v_proj]`. It may name experts' stacked weights.
     Default: all linear layers but the head."""
@@ -603,7 +604,8 @@ class Config:
     seed: int = setting(0, used_by=ANY_COMMAND)
     """Seeds training, random weights and the bootstraps."""
     device: str = setting("auto", used_by=_WITH_WEIGHTS)
-    """Where the model runs, such as `cuda:1`. `auto` tries CUDA, then Apple's `mps`, then `cpu`."""
+    """Where the model runs, such as `cuda:1`. `auto` tries CUDA, then Apple's `mps` for a single
+    process, then `cpu`."""
     task: TaskConfig = field(default_factory=TaskConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
 
