@@ -1,8 +1,9 @@
 """Dataclass fields for settings.
 
 Each declares its valid values, the commands that use it, and whether a rerun must repeat it.
-Provenance and the checks on resuming follow from that, so a new setting needs only its field. Make
-it off by default, because a stored run that lacks a setting is taken to have had it off.
+Provenance and the checks on resuming follow from that. A new setting therefore needs only its
+field, a docstring below it, and `make reference`. Make it off by default, because a stored run that
+lacks a setting is taken to have had it off.
 """
 
 from __future__ import annotations
