@@ -71,18 +71,18 @@ class Document:
 
 def targets_hash(*parts: ArrayLike) -> str:
     """Hash the targets' ids, whatever their context. Files store this, so never change it."""
-    digest = hashlib.blake2b(digest_size=8)
-    for ids in parts:
-        digest.update(np.asarray(ids, "<i8").tobytes())
-    return digest.hexdigest()
+    return _hash_of_ids(parts)
 
 
 def record_targets_hash(record: EncodedRecord) -> str:
     """Return `targets_hash` of a record's parts, without holding all the ids of a long one."""
+    return _hash_of_ids(example.tokens[example.targets] for example in record.examples())
+
+
+def _hash_of_ids(runs: Iterable[ArrayLike]) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for part in record.parts:
-        for example in part.examples:
-            digest.update(np.asarray(example.tokens[example.targets], "<i8").tobytes())
+    for ids in runs:
+        digest.update(np.asarray(ids, "<i8").tobytes())
     return digest.hexdigest()
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqtool.audit.tally import Summary
 from seqtool.errors import counted
-from seqtool.report.formats import label
+from seqtool.report.formats import image_note_advice, label
 from seqtool.report.set_shares import set_shares_table
 from seqtool.report.views import (
     Card,
@@ -285,8 +285,5 @@ def _clean_file_caveats(cleaned: Cleaned) -> list[str]:
             f"{files.clean}. If it has any, clean each folder's files as a data set of their own."
         )
     elif files.images.exists():
-        caveats.append(
-            f"Relative image paths in {files.clean} still start from {min(cleaned.image_folders)}. "
-            f"Keep {files.images.name} beside it, or move it into that folder."
-        )
+        caveats.append(image_note_advice(files.clean, min(cleaned.image_folders)))
     return caveats

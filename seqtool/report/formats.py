@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from rich.cells import cell_len
 
 from seqtool.messages import printable
+from seqtool.runs.outputs import image_note
 
 DARKEST = 12.0  # At this surprise, in nats, a token's shading is full.
 
@@ -52,3 +54,11 @@ def packed(pieces: Iterable[str], width: int, gap: str) -> list[str]:
         else:
             lines.append(piece)
     return lines
+
+
+def image_note_advice(copy: Path, folder: Path) -> str:
+    """Say that the image paths in a clean file or a selection still start from `folder`."""
+    return (
+        f"Relative image paths in {copy} still start from {folder}. "
+        f"Keep {image_note(copy).name} beside it, or move it into that folder."
+    )

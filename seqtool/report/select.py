@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from seqtool.errors import counted
+from seqtool.report.formats import image_note_advice
 from seqtool.report.views import Note, View
 from seqtool.runs.outputs import image_note
 from seqtool.select.rules import Bounds, Picked, Ranking
@@ -50,10 +51,6 @@ def _cut_off(column: str, rule: Ranking | Bounds, picked: Picked) -> str:
 def _image_caveat(output: Path, image_folders: set[Path]) -> str | None:
     if len(image_folders) > 1:
         return f"The records come from several folders, so relative image paths fail in {output}."
-    note = image_note(output)
-    if note.exists():
-        return (
-            f"Relative image paths in {output} still start from {min(image_folders)}. "
-            f"Keep {note.name} beside it, or move it into that folder."
-        )
+    if image_note(output).exists():
+        return image_note_advice(output, min(image_folders))
     return None

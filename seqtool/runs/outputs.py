@@ -398,10 +398,9 @@ def clean_files(folder: Path, data_set: str | None = None) -> CleanFiles:
 
 
 def _clean_files(folder: Path, suffix: str) -> CleanFiles:
+    clean = folder / f"clean{suffix}.jsonl"
     return CleanFiles(
-        clean=folder / f"clean{suffix}.jsonl",
-        left_out=folder / f"left-out{suffix}.jsonl",
-        images=folder / f"clean{suffix}.jsonl.images",
+        clean=clean, left_out=folder / f"left-out{suffix}.jsonl", images=image_note(clean)
     )
 
 
