@@ -61,6 +61,7 @@ class Batching:
             return example.tokens
         if self.feed_all_but_last or self.alone_above:  # the row's length may set the RoPE
             return example.tokens[:-1]
+        # A mask has a byte for each token, and searching bytes is quicker than a call of NumPy.
         last_target = example.targets.tobytes().rfind(1)
         return example.tokens[:last_target]
 

@@ -58,7 +58,9 @@ def read_column(
     keep = list(run.settings.get("output.keep") or [])
     known = [*RECORD_FIGURES, *_OF_THE_LINE]
     for data in sources.values():
-        known += _kept_cells(Row(0, "", {}), data, keep)
+        # An empty row gets the names that the table gives the kept columns.
+        is_reserved = partial(is_taken, data=data, unit="record")
+        known += kept_columns(Row(0, "", {}), data, keep, {}, is_reserved)
     if column not in known:
         advice = did_you_mean(column, known) or (
             f" To select by a column of the data, repeat the run with 'output.keep=[{column}]'."
@@ -120,10 +122,6 @@ def _input_values(
             yield math.nan
         else:
             yield _number(cells.get(column), column, row)
-
-
-def _kept_cells(row: Row, data: DataConfig, keep: list[str]) -> dict[str, Any]:
-    return kept_columns(row, data, keep, {}, partial(is_taken, data=data, unit="record"))
 
 
 def _number(cell: Any, column: str, row: Row) -> float:

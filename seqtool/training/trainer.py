@@ -34,11 +34,11 @@ from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.balancing import Balancer
 from seqtool.training.examples import TrainingSet
+from seqtool.training.in_place_gradients import adding_in_place
 from seqtool.training.losses import FigureSums, Loss, Outputs
 from seqtool.training.objectives import Step
 from seqtool.training.optimizer import Optimizer
 from seqtool.training.schedule import Schedule
-from seqtool.training.tables import adding_in_place
 from seqtool.types import Batch, GlobalBatch
 
 _FIRST_FP16_SCALE = 2.0**16
