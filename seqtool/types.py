@@ -247,6 +247,11 @@ class EncodedRecord:
         return f", completion {part}"
 
 
+def lowest_limit(*limits: int | None) -> int | None:
+    """Return the lowest of some limits on a length, among which None stands for no limit."""
+    return min((limit for limit in limits if limit), default=None)
+
+
 def example_name(number: int) -> str:
     """Return what follows a part's name to name one of its examples.
 

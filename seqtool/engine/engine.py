@@ -33,7 +33,7 @@ from seqtool.errors import ConfigError
 from seqtool.messages import say, warn
 from seqtool.models.source import ModelSource
 from seqtool.runtime.world import World
-from seqtool.types import Batch, Example
+from seqtool.types import Batch, Example, lowest_limit
 
 
 class Engine:
@@ -210,10 +210,10 @@ class Engine:
                 "Use parallel=data or parallel=fsdp."
             )
 
-    def pair_with(self, reference: Engine | StoredHead) -> None:
+    def pair_with(self, reference: Reference) -> None:
         """Narrow this engine's batches to those that `reference` can take too."""
         if isinstance(reference, StoredHead):
-            alone_above = _lowest(self.batching.alone_above, reference.alone_above)
+            alone_above = lowest_limit(self.batching.alone_above, reference.alone_above)
             self.batching = replace(self.batching, alone_above=alone_above)
             return
         if self.batching.layout != reference.batching.layout:
@@ -229,8 +229,12 @@ class Engine:
             share_prefixes=ours.share_prefixes and references.share_prefixes,
             # A carried prefix holds both models' keys and values.
             most_carried=min(ours.most_carried, references.most_carried) // 2,
-            alone_above=_lowest(ours.alone_above, references.alone_above),
+            alone_above=lowest_limit(ours.alone_above, references.alone_above),
         )
+
+    def with_inputs(self, batch: Batch, examples: Sequence[Example]) -> Batch:
+        """Return the batch as it is. Unlike a StoredHead, a live reference needs only tokens."""
+        return batch
 
     @property
     def fast_paths(self) -> list[str]:
@@ -296,7 +300,7 @@ class Engine:
         self,
         batch: Batch,
         request: Request,
-        reference: Engine | StoredHead | None = None,
+        reference: Reference | None = None,
         whole: bool = False,
         carry: Carry | None = None,
     ) -> dict[str, Tensor]:
@@ -305,7 +309,7 @@ class Engine:
             return self._score(request, reference, work)
 
     def _score(
-        self, request: Request, reference: Engine | StoredHead | None, work: BatchForward
+        self, request: Request, reference: Reference | None, work: BatchForward
     ) -> dict[str, Tensor]:
         head = self.backbone.head_backend
 
@@ -349,12 +353,15 @@ class Engine:
         batches: Sequence[Batch],
         carries: Sequence[Carry | None],
         request: Request,
-        stored: StoredHead | None = None,
+        reference: Reference | None = None,
     ) -> list[dict[str, Tensor]]:
-        """Return what `score` does for each of two batches, which run at the same time."""
+        """Return what `score` does for each of two batches, which run at the same time.
+
+        Only a stored `reference` can serve both at once.
+        """
         with self.evaluating():
             return self.backbone.side_by_side(
-                batches, carries, partial(self._score, request, stored)
+                batches, carries, partial(self._score, request, reference)
             )
 
     @contextmanager
@@ -362,7 +369,7 @@ class Engine:
         self,
         batch: Batch,
         wanted: LossInputs,
-        teacher: Engine | StoredHead | None = None,
+        teacher: Reference | None = None,
         whole: bool = False,
     ) -> Iterator[dict[str, Tensor]]:
         """Yield what a loss wants of the N targets, with gradients. Call `backward` inside.
@@ -406,8 +413,9 @@ class Engine:
                 states.append(work.by_position(recorded[module]).cpu())
 
 
-def _lowest(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit is not None), default=None)
+# A reference is a live model or a stored head. A batch goes through its `with_inputs` before it is
+# scored, and `switched_off` lists the fast paths that it lacks.
+Reference = Engine | StoredHead
 
 
 def _name_missing_kernels(backbone: Backbone) -> None:

@@ -27,6 +27,7 @@ class StoredHead:
     def __init__(self, stored: StoredReference, backbone: Backbone, shared_ids: int | None) -> None:
         """The logits stop at `shared_ids`, if the two models pad their vocabularies differently."""
         self.alone_above = stored.head.alone_above
+        self.switched_off: dict[str, str] = {}  # It runs no model, so it has no fast paths.
         self._stored = stored
         self._inputs = stored.open_inputs()
         self._backbone = backbone

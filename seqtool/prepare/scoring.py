@@ -34,8 +34,7 @@ from seqtool.runtime.world import World
 from seqtool.types import Purpose
 
 if TYPE_CHECKING:
-    from seqtool.engine.engine import Engine
-    from seqtool.engine.stored_head import StoredHead
+    from seqtool.engine.engine import Engine, Reference
     from seqtool.scoring.pipeline import Pipeline
     from seqtool.scoring.runner import Runner
 
@@ -142,7 +141,7 @@ def reuse_finished_run(run: ScoringRun) -> RunRecord | None:
     return None
 
 
-def load_models(run: ScoringRun) -> tuple[Engine, Engine | StoredHead | None]:
+def load_models(run: ScoringRun) -> tuple[Engine, Reference | None]:
     """Load the model and any reference. Data that a stored one lacks is refused first."""
     setup = run.setup
     stored = setup.models.stored

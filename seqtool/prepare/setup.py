@@ -18,10 +18,10 @@ from seqtool.prepare.job import Job
 from seqtool.prepare.placement import Placement, TrainingNeeds
 from seqtool.runs.tokenizer_identity import same_vocabulary
 from seqtool.runtime.world import World
-from seqtool.types import Purpose, TokenizerInfo
+from seqtool.types import Purpose, TokenizerInfo, lowest_limit
 
 if TYPE_CHECKING:
-    from seqtool.engine.engine import Engine
+    from seqtool.engine.engine import Engine, Reference
     from seqtool.engine.stored_head import StoredHead
 
 
@@ -92,9 +92,9 @@ class Setup:
         reference.backbone.shared_ids = self.vocabularies.shared_ids
         return reference
 
-    def load_reference_beside(self, engine: Engine) -> Engine | StoredHead:
+    def load_reference_beside(self, engine: Engine) -> Reference:
         """Load the reference, or the head of a stored one, to score the batches of `engine`."""
-        reference: Engine | StoredHead
+        reference: Reference
         if self.models.stored is None:
             reference = self.load_reference()
         else:
@@ -159,66 +159,68 @@ def set_up(
     return Setup(config, job, inputs.models, placement, vocabularies, store, key)
 
 
-def warn_of_slow_paths(
-    model: Engine | None, reference: Engine | StoredHead | None, world: World
-) -> None:
+def warn_of_slow_paths(model: Engine | None, reference: Reference | None, world: World) -> None:
     """Say why each fast path is off that the self-check has switched off."""
-    from seqtool.engine.engine import Engine
-
     if not world.is_main:
         return
     for role, engine in (("the model", model), ("the reference", reference)):
-        if isinstance(engine, Engine):
+        if engine is not None:
             for path, reason in engine.switched_off.items():
                 warn(f"The fast path {path} is off for {role}: {reason}.")
 
 
 def _load_vocabularies(config: Config, models: Models, purpose: Purpose) -> Vocabularies:
+    """Load the model's vocabulary, and narrow it to what any reference can take too."""
     model = load_vocabulary(models.model)
-    contexts = [model.context]
-    windows = [model.trained_window]
+    context = model.context
+    trained_window = model.trained_window
     shared_ids = None
-    reference = None
-    reference_fingerprint = None
-    if models.reference is not None:
-        reference = load_vocabulary(models.reference)
-        reference_fingerprint = tokenizer_fingerprint(reference)
-    elif models.stored is not None:
-        head = models.stored.head
-        reference = TokenizerInfo(
-            None, head.vocabulary_size, head.context, None, head.trained_window
-        )
-        reference_fingerprint = models.stored.model.tokenizer_fingerprint
+    reference, reference_fingerprint = _reference_vocabulary(models)
     if reference is not None:
         if not _have_same_tokens(model, reference.size, reference_fingerprint):
-            advice = "" if purpose == "train" else " Run eval-ppl on each, then `seqtool compare`."
-            stored = models.stored
-            if stored is not None and reference_fingerprint and stored.tokenizer_folder is None:
-                advice = (
-                    " If either is a GGUF file, add model.tokenizer=<the original model> to the "
-                    "command in which it is the model."
-                )
-            raise ConfigError(
-                f"The reference {config.reference.path} has another vocabulary than "
-                f"{config.model.path}, so it cannot score the same tokens.{advice}"
-            )
+            raise _other_vocabulary(config, models, purpose)
         if reference.size != model.size:
             last_token = max(model.tokenizer.get_vocab().values())
             shared_ids = min(last_token + 1, model.size, reference.size)
-        contexts.append(reference.context)
+        context = lowest_limit(context, reference.context)
         if purpose != "train":  # A trained model is saved with its own window, not its teacher's.
-            windows.append(reference.trained_window)
-    context = _shortest(contexts)
+            trained_window = lowest_limit(trained_window, reference.trained_window)
     if context and purpose == "score" and config.score.hidden_states:
         context -= 1  # The last token is fed too.
     shared = replace(
-        model, size=shared_ids or model.size, context=context, trained_window=_shortest(windows)
+        model, size=shared_ids or model.size, context=context, trained_window=trained_window
     )
     return Vocabularies(replace(model, context=context), shared, shared_ids)
 
 
-def _shortest(limits: Sequence[int | None]) -> int | None:
-    return min((limit for limit in limits if limit), default=None)
+def _reference_vocabulary(models: Models) -> tuple[TokenizerInfo | None, str | None]:
+    """Return the vocabulary of a live or stored reference, and its tokenizer's fingerprint."""
+    if models.reference is not None:
+        vocabulary = load_vocabulary(models.reference)
+        return vocabulary, tokenizer_fingerprint(vocabulary)
+    if models.stored is None:
+        return None, None
+    head = models.stored.head
+    vocabulary = TokenizerInfo(None, head.vocabulary_size, head.context, None, head.trained_window)
+    return vocabulary, models.stored.model.tokenizer_fingerprint
+
+
+def _other_vocabulary(config: Config, models: Models, purpose: Purpose) -> ConfigError:
+    """Return the refusal of a reference whose tokens are not the model's."""
+    stored = models.stored
+    advice = ""
+    if stored is not None and stored.model.tokenizer_fingerprint and not stored.tokenizer_folder:
+        # The reference has no tokenizer to lend, so a GGUF file's own was rebuilt.
+        advice = (
+            " If either is a GGUF file, add model.tokenizer=<the original model> to the "
+            "command in which it is the model."
+        )
+    elif purpose != "train":
+        advice = " Run eval-ppl on each, then `seqtool compare`."
+    return ConfigError(
+        f"The reference {config.reference.path} has another vocabulary than "
+        f"{config.model.path}, so it cannot score the same tokens.{advice}"
+    )
 
 
 def _have_same_tokens(

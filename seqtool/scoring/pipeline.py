@@ -32,7 +32,6 @@ from seqtool.batching.plan import CPU_BUDGET, Plan
 from seqtool.batching.ranks import schedule
 from seqtool.data.loader import Loader, PendingBlock
 from seqtool.drafts.writer import why_no_features
-from seqtool.engine.engine import Engine
 from seqtool.engine.head import HEAD_INPUTS
 from seqtool.engine.precision import wider_precision
 from seqtool.errors import DataError, RunError, either
@@ -156,10 +155,7 @@ class _Pass:
         self._last_saved = world.from_main(
             self._journal.last_record(loader.name) if self._journal else -1
         )
-        engines = [runner.engine]
-        if isinstance(runner.reference, Engine):
-            engines.append(runner.reference)
-        self._forecast = Forecast(engines, loader, world)
+        self._forecast = Forecast(runner.engines, loader, world)
         if runner.drafts is not None:
             runner.drafts.begin(loader.name)
 
@@ -373,8 +369,8 @@ class _Pass:
 
     def _not_finite(self, block: Block, index: int, model_is_finite: bool) -> RunError:
         record = next(record for record in block.records if record.row.index == index)
-        if isinstance(self._runner.reference, Engine) and model_is_finite:
-            engine, who, prefix = self._runner.reference, "reference", "reference."
+        if self._runner.live_reference is not None and model_is_finite:
+            engine, who, prefix = self._runner.live_reference, "reference", "reference."
         else:
             engine, who, prefix = self._runner.engine, "model", ""
         precision = engine.backbone.precision

@@ -21,11 +21,10 @@ from seqtool.batching.plan import Plan, plan_again
 from seqtool.drafts.writer import DraftFeatures
 from seqtool.engine.budget import MemoryGuard, snapshot_budget
 from seqtool.engine.devices import is_out_of_memory
-from seqtool.engine.engine import Engine
+from seqtool.engine.engine import Engine, Reference
 from seqtool.engine.head import Request
 from seqtool.engine.precision import narrower_precision
 from seqtool.engine.prefixes import Carry, PrefixCache
-from seqtool.engine.stored_head import StoredHead
 from seqtool.types import Batch, Example, Ints, TokenScores
 
 Launched = tuple[list[int], list[int], dict[str, Tensor]]  # members, target counts, scores
@@ -40,11 +39,13 @@ class Runner:
         self,
         engine: Engine,
         request: Request | None = None,
-        reference: Engine | StoredHead | None = None,
+        reference: Reference | None = None,
         drafts: DraftFeatures | None = None,
     ) -> None:
         self.engine = engine
         self.reference = reference
+        # A live reference runs a forward pass of its own, with its own memory and fast paths.
+        self.live_reference = reference if isinstance(reference, Engine) else None
         self.drafts = drafts
         self.request = request or Request()
         # Plans follow `batching` on every rank. Only this rank knows what fits its own memory.
@@ -61,6 +62,13 @@ class Runner:
             "parallel=sp2",
         ]
         self._guard = MemoryGuard(self.batching, engine.in_lockstep, advice)
+
+    @property
+    def engines(self) -> list[Engine]:
+        """The models that every batch runs through."""
+        if self.live_reference is None:
+            return [self.engine]
+        return [self.engine, self.live_reference]
 
     def build(
         self, plans: Sequence[Plan | None], examples: Sequence[Example], positions: int
@@ -85,9 +93,7 @@ class Runner:
 
     def forget_prefixes(self) -> None:
         """Drop the cached prefixes after a pass: they take memory, and the weights may change."""
-        room = snapshot_budget(self.engine.backbone)
-        if isinstance(self.reference, Engine):
-            room = max(room, snapshot_budget(self.reference.backbone))
+        room = max(snapshot_budget(engine.backbone) for engine in self.engines)
         self._prefixes = PrefixCache(self.batching.most_carried, self.engine.sp_degree, room)
 
     @contextmanager
@@ -124,21 +130,22 @@ class Runner:
         `built` is emptied on the way. `records` are the examples' record indices. A plan of None is
         a step at which this rank has no work.
         """
-        ahead: list[Launched] = []  # the next plan's scores, if it has run beside the last one
+        # Two plans may run side by side. The second's scores then wait here for its turn.
+        paired: list[Launched] = []
         for index, plan in enumerate(plans):
-            if not ahead:
-                ahead = self._launch_pair(plans[index : index + 2], built, examples, records)
-            if ahead:
-                if built:
-                    built.popleft()
-                yield [ahead.pop(0)]
-            elif plan is None:
+            if plan is None:
                 if self.engine.sharded:  # The other ranks need this rank's shard of the weights.
                     self.engine.score(self.engine.filler(), self.request, self.reference)
                 yield []
+                continue
+            if not paired:
+                paired = self._launch_pair(plans[index : index + 2], built, examples, records)
+            if paired:
+                _take_first(built)  # This plan has run, so its batch is no longer needed.
+                yield [paired.pop(0)]
             else:
                 # The batch gets no name here, which would keep it alive past the yield.
-                yield self._launch(plan, built.popleft() if built else None, examples, records)
+                yield self._launch(plan, _take_first(built), examples, records)
 
     def _launch_pair(
         self,
@@ -148,15 +155,19 @@ class Runner:
         records: Sequence[int],
     ) -> list[Launched]:
         """Launch two plans side by side if they suit that, and return those that have run."""
-        guard = self._guard
         pair = [plan for plan in plans if plan is not None]
-        is_plain = not isinstance(self.reference, Engine) and self.drafts is None
-        if len(pair) < 2 or not is_plain or guard.batching is not self.batching:
+        is_plain = self.live_reference is None and self.drafts is None
+        if len(pair) < 2 or not is_plain or self._has_shrunk():
             return []
         if not self.engine.can_pair(pair[0].positions, pair[1].positions):
             return []
         work = partial(self._score_pair, pair, built, examples, records)
-        return guard.attempt(work, pair[0].positions + pair[1].positions, divisible=True) or []
+        positions = pair[0].positions + pair[1].positions
+        return self._guard.attempt(work, positions, divisible=True) or []
+
+    def _has_shrunk(self) -> bool:
+        """Tell whether this rank has run out of memory, and now takes less than was planned."""
+        return self._guard.batching is not self.batching
 
     def _score_pair(
         self,
@@ -171,18 +182,17 @@ class Runner:
             batches.append(build_batch([examples[index] for index in plan.members], self.batching))
         if batches[0].images or batches[1].images:  # Models keep their images' positions.
             return []
-        stored = None
-        if isinstance(self.reference, StoredHead):
-            stored = self.reference
+        request, reference = self.request, self.reference
+        if reference is not None:
             for place, plan in enumerate(plans):
                 members = [examples[index] for index in plan.members]
-                batches[place] = stored.with_inputs(batches[place], members)
+                batches[place] = reference.with_inputs(batches[place], members)
         with self._carrying(plans[0], batches[0], records) as first:
             if first is not None and first.kept is not None:
-                scores = [self.engine.score(batches[0], self.request, stored, carry=first)]
+                scores = [self.engine.score(batches[0], request, reference, carry=first)]
             else:
                 with self._carrying(plans[1], batches[1], records) as second:
-                    scores = self.engine.score_pair(batches, [first, second], self.request, stored)
+                    scores = self.engine.score_pair(batches, [first, second], request, reference)
         launched = []
         for plan, batch, columns in zip(plans, batches, scores, strict=False):
             launched.append((plan.members, batch.target_counts, columns))
@@ -202,8 +212,8 @@ class Runner:
         """Launch one plan, in smaller pieces if it does not fit in memory."""
         guard = self._guard
         divisible = len(plan.members) > 1
-        has_shrunk = guard.batching is not self.batching
-        is_too_large = has_shrunk and divisible and plan.positions > guard.batching.max_tokens
+        is_over_budget = plan.positions > guard.batching.max_tokens
+        is_too_large = self._has_shrunk() and divisible and is_over_budget
         if not is_too_large:
             work = partial(self._score, plan, batch, examples, records)
             # One example may still fit once no prefix is held beside it.
@@ -227,7 +237,7 @@ class Runner:
     ) -> Launched:
         members = [examples[index] for index in plan.members]
         batch = batch or build_batch(members, self.batching)
-        if isinstance(self.reference, StoredHead):
+        if self.reference is not None:
             batch = self.reference.with_inputs(batch, members)
         if self.drafts is None:
             with self._carrying(plan, batch, records) as carry:
@@ -237,6 +247,13 @@ class Runner:
                 scores = self.engine.score(batch, self.request, self.reference, whole=True)
             self.drafts.write([records[index] for index in plan.members], members, batch, states)
         return plan.members, batch.target_counts, scores
+
+
+def _take_first(built: deque[Batch]) -> Batch | None:
+    """Remove and return the next plan's batch. Only the first plans have one built."""
+    if built:
+        return built.popleft()
+    return None
 
 
 def _pinned(batch: Batch, device: torch.device) -> Batch:

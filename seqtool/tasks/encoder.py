@@ -19,12 +19,13 @@ from seqtool.data.chat.rendering import template_source
 from seqtool.data.chat.template import Template
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
 from seqtool.data.readers import CheckedRows
+from seqtool.data.tokenize.settings import check_max_length
 from seqtool.data.tokenizer import TextTokenizer, common_length
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.tasks.chats import ChatLayout
 from seqtool.tasks.items import Item, ItemReader
 from seqtool.tasks.shots import Shots, seeded_generators
-from seqtool.types import EncodedRecord, Example, Ints, Part, Row, TokenizerInfo
+from seqtool.types import EncodedRecord, Example, Ints, Part, Row, TokenizerInfo, lowest_limit
 
 _BETWEEN_SHOTS = "\n\n"
 
@@ -80,15 +81,11 @@ class TaskEncoder(RowEncoder):
             source = template_source(tokenizer, "task.chat is on")
             self._chat = ChatLayout(Template(source, tokenizer, data))
             self._template_hash = hashlib.sha256(source.encode()).hexdigest()[:16]
-        context = vocabulary.context
-        if context and (data.max_length or 0) > context + 1:
-            raise ConfigError(
-                f"data.max_length={data.max_length} is beyond the model's context of {context}."
-            )
-        limits = [limit for limit in (context, vocabulary.trained_window) if limit]
+        check_max_length(data, vocabulary.context)
+        window = lowest_limit(vocabulary.context, vocabulary.trained_window)
         self._longest = data.max_length
-        if limits and not data.max_length:
-            self._longest = min(limits) + 1  # The last token is only a target, and is not fed.
+        if window and not data.max_length:
+            self._longest = window + 1  # The last token is only a target, and is not fed.
 
     def settings(self) -> dict[str, Any]:
         return bound_settings(self._rules, Binds.TOKENS, prefix="task.") | {

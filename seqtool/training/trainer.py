@@ -25,11 +25,10 @@ from seqtool.batching.batches import build_batch, with_candidates
 from seqtool.batching.micro_batches import MicroBatches, plan_step
 from seqtool.config import Config
 from seqtool.engine.budget import MemoryGuard, training_batching
-from seqtool.engine.engine import Engine
+from seqtool.engine.engine import Engine, Reference
 from seqtool.engine.experts import RoutingSums
 from seqtool.engine.head import LossInputs
 from seqtool.engine.precision import wider_precision
-from seqtool.engine.stored_head import StoredHead
 from seqtool.errors import RunError, either
 from seqtool.runtime.world import World
 from seqtool.training.balancing import Balancer
@@ -97,7 +96,7 @@ class Trainer:
         schedule: Schedule,
         config: Config,
         world: World,
-        teacher: Engine | StoredHead | None = None,
+        teacher: Reference | None = None,
         is_reference: bool = False,
     ) -> None:
         """`is_reference` says that the model starts with the weights of its reference."""
@@ -279,7 +278,7 @@ class Trainer:
             data.with_images(batch.numbers[index], batch.examples[index]) for index in members
         ]
         built = build_batch(examples, self._guard.batching)
-        if isinstance(self._teacher, StoredHead):
+        if self._teacher is not None:
             built = self._teacher.with_inputs(built, examples)
         if data.objective.reference == "top-k":
             ids = [(batch.examples[index].columns or {})["top_ids"] for index in members]

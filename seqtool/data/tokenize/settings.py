@@ -66,10 +66,7 @@ def resolve_settings(
     validate(data, "data.")
     validate(protocol, "protocol.")
     _check_combinations(data, protocol)
-    if context is not None and data.max_length is not None and data.max_length > context + 1:
-        raise ConfigError(
-            f"data.max_length={data.max_length} is beyond the model's context of {context}."
-        )
+    check_max_length(data, context)
     has_eos = tokenizer is not None and tokenizer.eos is not None
     if data.append_eos and tokenizer is not None and not has_eos:
         raise ConfigError("data.append_eos=true, but the tokenizer has no EOS token.")
@@ -94,6 +91,14 @@ def resolve_settings(
         max_length=data.max_length or context,
         max_ids=max_ids,
     )
+
+
+def check_max_length(data: DataConfig, context: int | None) -> None:
+    """Refuse a limit beyond the model's context, which the last token does not count against."""
+    if context is not None and data.max_length is not None and data.max_length > context + 1:
+        raise ConfigError(
+            f"data.max_length={data.max_length} is beyond the model's context of {context}."
+        )
 
 
 def _check_combinations(data: DataConfig, protocol: ProtocolConfig) -> None:
