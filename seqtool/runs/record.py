@@ -163,6 +163,11 @@ class RunRecord:
         return totals
 
     @property
+    def kept_columns(self) -> list[str]:
+        """The columns of the input that `output.keep` added to a scoring run's lines."""
+        return list(self.settings.get("output.keep") or [])
+
+    @property
     def lines_path(self) -> Path:
         return self.folder / str(OUTPUTS[self.command].lines)
 
@@ -188,7 +193,7 @@ class RunRecord:
         names = list(counts)
         start = sum(counts[earlier] for earlier in names[: names.index(name)])
         sums = DocumentSums(self.totals[name]) if self.command == Command.EVAL_PPL else None
-        keep = self.settings.get("output.keep") or ()
+        keep = self.kept_columns
         count = 0
         for number, line in islice(read_lines(self.lines_path, start), counts[name]):
             check_line(self.command, line, self.lines_path, number, name)

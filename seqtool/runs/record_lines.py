@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,17 @@ def score_parts(line: Line) -> list[Line]:
     if "completions" in line:
         return list(line["completions"])
     return [line]
+
+
+def renamed_column(name: str, *taken: Container[str]) -> str:
+    """Return what a result calls a column of the input whose `name` seqtool uses itself.
+
+    That is `input_<name>`, with as many more prefixes as it takes to be in none of `taken`.
+    """
+    renamed = f"input_{name}"
+    while any(renamed in names for names in taken):
+        renamed = f"input_{renamed}"
+    return renamed
 
 
 def check_line(command: Command, line: Any, path: Path, number: int, name: str = "") -> None:

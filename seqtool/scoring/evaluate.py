@@ -7,11 +7,10 @@ from functools import partial
 from typing import IO
 
 from seqtool.config import IntervalConfig
-from seqtool.data.columns import lookup
 from seqtool.data.loader import Loader
 from seqtool.metrics.evaluation import Evaluation
 from seqtool.runtime.files import compact_line
-from seqtool.scoring.lines import kept_columns, strict_json
+from seqtool.scoring.lines import add_id, kept_columns
 from seqtool.scoring.pipeline import Pipeline
 from seqtool.types import ScoredRecord
 
@@ -57,17 +56,11 @@ def evaluate(
             row = scored.encoded.row
             if line.get("tokens"):
                 line["tokens_hash"] = scored.encoded.tokens_hash()
-            identifier = lookup(row.fields, loader.data.columns.id or "id")
-            if identifier is not None:
-                line["id"] = strict_json(identifier)
+            add_id(line, row, loader.data)
             if keep:
-                line |= kept_columns(row, loader.data, keep, line, _is_reserved)
+                line |= kept_columns(row, loader.data, keep, line, _RESERVED_KEYS)
         documents.write("".join(map(compact_line, lines)))
 
     for loader in loaders:
         pipeline.write(loader, partial(write, loader))
     return evaluation
-
-
-def _is_reserved(key: str) -> bool:
-    return key in _RESERVED_KEYS

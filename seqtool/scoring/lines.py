@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from seqtool.data.tokenize.spelling import Speller
 from seqtool.metrics.documents import targets_hash
 from seqtool.metrics.evaluation import group_of
 from seqtool.runs.matching import images_hash
+from seqtool.runs.record_lines import renamed_column
 from seqtool.types import SCORE_COLUMNS, EncodedRecord, Part, Row, ScoredRecord, TokenScores
 
 # A kept column is renamed if it has the name of one of these keys, or of a score column's.
@@ -53,6 +54,11 @@ class LineWriter:
     omit_tokens: bool = False
     dataset: str | None = None  # its name, where a run has several
 
+    def __post_init__(self) -> None:
+        self._reserved = set(_RESERVED_KEYS)
+        for column in SCORE_COLUMNS.values():
+            self._reserved.update(column.line)
+
     def line(self, scored: ScoredRecord) -> dict[str, Any]:
         return self.with_kept(scored, self.scores(scored))
 
@@ -60,9 +66,7 @@ class LineWriter:
         """Return the record's line without the columns of `output.keep`."""
         record = scored.encoded
         line: dict[str, Any] = {"index": record.row.index}
-        identifier = lookup(record.row.fields, self.data.columns.id or "id")
-        if identifier is not None:
-            line["id"] = strict_json(identifier)
+        add_id(line, record.row, self.data)
         line |= self._by_shape(scored)
         if record.flags:
             line["flags"] = list(record.flags)
@@ -75,7 +79,7 @@ class LineWriter:
     def with_kept(self, scored: ScoredRecord, line: dict[str, Any]) -> dict[str, Any]:
         """Add the columns of `output.keep` to `line` in place, and return it."""
         if self.keep:
-            line |= kept_columns(scored.encoded.row, self.data, self.keep, line, _is_reserved)
+            line |= kept_columns(scored.encoded.row, self.data, self.keep, line, self._reserved)
         return line
 
     def without_kept(self, record: EncodedRecord, line: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class LineWriter:
             other_keys.add("group")
         if self.omit_tokens and "logprob" in line:
             other_keys.add("targets_hash")
-        return {key: line[key] for key in line if key in other_keys or _is_reserved(key)}
+        return {key: line[key] for key in line if key in other_keys or key in self._reserved}
 
     def _by_shape(self, scored: ScoredRecord) -> dict[str, Any]:
         """Return the keys that depend on whether the record is a pair, a group or one text."""
@@ -172,27 +176,31 @@ def _log_ratio(score: dict[str, Any]) -> float:
     return log_ratio
 
 
+def add_id(line: dict[str, Any], row: Row, data: DataConfig) -> None:
+    """Give a record's line its "id", if the row has one."""
+    identifier = lookup(row.fields, data.columns.id or "id")
+    if identifier is not None:
+        line["id"] = strict_json(identifier)
+
+
 def kept_columns(
     row: Row,
     data: DataConfig,
     names: Sequence[str],
     line: Mapping[str, Any],
-    is_reserved: Callable[[str], bool],
+    reserved: Container[str],
 ) -> dict[str, Any]:
-    """Return the columns of `output.keep`. One that would replace a key of `line` is renamed."""
-    kept = {}
+    """Return the columns of `output.keep`.
+
+    One is renamed if its name is `reserved`, or if it would replace a value in `line`.
+    """
+    kept: dict[str, Any] = {}
     for name in names:
         value = strict_json(lookup(row.fields, name))
         # The line's "id" or "label" may come from a column of another name.
-        is_remapped = name in ("id", "label") and getattr(data.columns, name, None) not in (
-            None,
-            name,
-        )
-        if is_remapped or line.get(name, value) != value or is_reserved(name):
-            renamed = f"input_{name}"
-            while renamed in names or renamed in kept:
-                renamed = f"input_{renamed}"
-            kept[renamed] = value
+        is_remapped = name in ("id", "label") and getattr(data.columns, name) not in (None, name)
+        if is_remapped or line.get(name, value) != value or name in reserved:
+            kept[renamed_column(name, names, kept)] = value
         elif name != "id":  # The id is in the line already, if the record has one.
             kept[name] = value
     return kept
@@ -200,10 +208,6 @@ def kept_columns(
 
 def _is_per_token(key: str, value: Any) -> bool:
     return isinstance(value, list) or key == "offsets"
-
-
-def _is_reserved(key: str) -> bool:
-    return key in _RESERVED_KEYS or any(key in column.line for column in SCORE_COLUMNS.values())
 
 
 def strict_json(value: Any) -> Any:

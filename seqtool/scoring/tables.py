@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from seqtool.config import DataConfig, OutputConfig
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.messages import warn
 from seqtool.metrics.perplexity import LN2, perplexity
+from seqtool.runs.record_lines import renamed_column
 from seqtool.scoring.lines import kept_columns, strict_json, token_means
 from seqtool.scoring.word_rows import ADDED_COLUMNS, table_rows
 from seqtool.scoring.words import Words
@@ -84,7 +84,7 @@ def open_table(
         return table_file(path, (), ADDED_COLUMNS)
     last = [*_NOTES, "group"]
     for kept in output.keep:
-        for name in (kept, f"input_{kept}"):  # `kept_columns` renames one whose name is taken.
+        for name in (kept, renamed_column(kept)):  # It is renamed where its name is taken.
             if name not in last and not _is_reserved_column(name, output.unit or "record"):
                 last.append(name)
     return table_file(path, _FIRST_COLUMNS, last)
@@ -95,16 +95,15 @@ def _is_reserved_column(name: str, unit: str) -> bool:
     return is_listed or bool(_TOP_COLUMN.fullmatch(name))
 
 
-def is_taken(name: str, data: DataConfig, unit: str) -> bool:
-    """Say whether a kept column of this name must be renamed in the table.
+def clashing_columns(keep: Sequence[str], data: DataConfig, unit: str) -> set[str]:
+    """Return those of the kept columns that must be renamed in the table.
 
     An `id` is the record's own either way, and so is a `group` that it is grouped by.
     """
-    if name == "id":
-        return False
-    if name == "group":
-        return data.group_by not in (None, "group")
-    return _is_reserved_column(name, unit)
+    clashing = {name for name in keep if name != "id" and _is_reserved_column(name, unit)}
+    if "group" in keep and data.group_by not in (None, "group"):
+        clashing.add("group")
+    return clashing
 
 
 @dataclass
@@ -119,8 +118,7 @@ class RowWriter:
 
     def __post_init__(self) -> None:
         self.unit = self.output.unit or "record"
-        # This is asked again for every record.
-        self._is_reserved = cache(partial(is_taken, data=self.data, unit=self.unit))
+        self._clashing = clashing_columns(self.output.keep, self.data, self.unit)
 
     def add(self, scored: ScoredRecord, line: dict[str, Any], words: list[Words | None]) -> None:
         """Add a record's rows. `line` is its line of scores.jsonl, with no kept columns yet."""
@@ -132,7 +130,7 @@ class RowWriter:
         shared = {key: line[key] for key in _FROM_LINE if key in line}
         if record.flags:
             shared["flags"] = " ".join(record.flags)
-        shared |= kept_columns(record.row, self.data, self.output.keep, {}, self._is_reserved)
+        shared |= kept_columns(record.row, self.data, self.output.keep, {}, self._clashing)
         if "error" in line:
             if self.unit == "record":
                 self.table.add(shared | {"error": line["error"]})

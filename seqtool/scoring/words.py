@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqtool.data.loader import RowEncoder
-from seqtool.data.tokenize.parts import images_at
+from seqtool.data.tokenize.parts import images_at, runs_of
 from seqtool.data.tokenize.spelling import INCOMPLETE, Speller
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import ConfigError
@@ -159,9 +159,7 @@ class WordSplitter:
         that share a character are judged by the text that they make together.
         """
         opens, closes = self._opens[ids], self._closes[ids]
-        # The changes come in pairs: where a run of fragments starts, and where it ends.
-        changes = np.flatnonzero(np.diff(self._is_fragment[ids], prepend=False, append=False))
-        for start, end in changes.reshape(-1, 2).tolist():
+        for start, end in runs_of(self._is_fragment[ids]):
             for place, text in speller.pieces(ids[start:end].tolist()):
                 opens[start + place.start] |= text[:1].isspace()
                 closes[start + place.stop - 1] |= _ends_word(text)

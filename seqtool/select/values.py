@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,11 @@ from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.runs.record import RunRecord
 from seqtool.runs.record_lines import Line
 from seqtool.scoring.lines import kept_columns
-from seqtool.scoring.tables import RECORD_FIGURES, is_taken, named_scores, record_cells
+from seqtool.scoring.tables import RECORD_FIGURES, clashing_columns, named_scores, record_cells
 from seqtool.select.rules import Values
 from seqtool.types import Progress, Row
 
-_OF_THE_LINE = ("index", "id", "group")
+_LINE_KEYS = ("index", "id", "group")
 # These are how CSV files spell a missing number.
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "(none)")
 _WITH_A_REFERENCE = "It needs a run with reference=<a second model>."
@@ -55,12 +55,12 @@ def read_column(
 
     `part` chooses among the several scores of a pair or a group.
     """
-    keep = list(run.settings.get("output.keep") or [])
-    known = [*RECORD_FIGURES, *_OF_THE_LINE]
+    keep = run.kept_columns
+    known = [*RECORD_FIGURES, *_LINE_KEYS]
     for data in sources.values():
         # An empty row gets the names that the table gives the kept columns.
-        is_reserved = partial(is_taken, data=data, unit="record")
-        known += kept_columns(Row(0, "", {}), data, keep, {}, is_reserved)
+        clashing = clashing_columns(keep, data, "record")
+        known += kept_columns(Row(0, "", {}), data, keep, {}, clashing)
     if column not in known:
         advice = did_you_mean(column, known) or (
             f" To select by a column of the data, repeat the run with 'output.keep=[{column}]'."
@@ -70,12 +70,12 @@ def read_column(
     values = array("d")
     for name, data in sources.items():
         lines = run.lines(name)
-        of_data_set: Iterator[float]
+        cells: Iterator[float]
         if column in RECORD_FIGURES:
-            of_data_set = map(partial(_figure, column, part), lines)
+            cells = map(partial(_figure, column, part), lines)
         else:
-            of_data_set = _input_values(column, lines, data, keep)
-        for value in of_data_set:
+            cells = _input_values(column, lines, data, keep)
+        for value in cells:
             values.append(value)
             if len(values) % 1000 == 0:
                 progress.advance({"records": 1000})
@@ -114,10 +114,10 @@ def _input_values(
 
     If the data has changed its length since the run, copying it will refuse it.
     """
-    is_reserved = cache(partial(is_taken, data=data, unit="record"))
+    clashing = clashing_columns(keep, data, "record")
     for line, row in zip(lines, read_rows(data, keep), strict=False):
-        cells = {key: line.get(key) for key in _OF_THE_LINE}
-        cells |= kept_columns(row, data, keep, {}, is_reserved)
+        cells = {key: line.get(key) for key in _LINE_KEYS}
+        cells |= kept_columns(row, data, keep, {}, clashing)
         if row.error is not None:  # What cannot be read cannot be copied either.
             yield math.nan
         else:

@@ -9,13 +9,12 @@ from typing import IO, TYPE_CHECKING, Any, cast
 import numpy as np
 import xxhash
 
-from seqtool.data.columns import lookup
 from seqtool.data.loader import Loader
 from seqtool.metrics.accuracy import ACCURACIES, Mistake, TaskTotals
 from seqtool.metrics.evaluation import group_of
 from seqtool.metrics.perplexity import LN2
 from seqtool.runtime.files import compact_line
-from seqtool.scoring.lines import kept_columns, strict_json
+from seqtool.scoring.lines import add_id, kept_columns
 from seqtool.tasks.encoder import ItemRow
 from seqtool.tasks.items import Item
 from seqtool.types import EncodedRecord, ScoredRecord, all_true, total
@@ -23,7 +22,8 @@ from seqtool.types import EncodedRecord, ScoredRecord, all_true, total
 if TYPE_CHECKING:
     from seqtool.scoring.pipeline import Pipeline
 
-_OWN_KEYS = (
+# A kept column is renamed if it has the name of one of these keys of items.jsonl.
+_RESERVED_KEYS = (
     *("task", "index", "gold", "logprobs", "unconditional_logprobs", *ACCURACIES),
     *("gold_bits_per_byte", "gold_hash", "tokens_hash", "group", "flags", "error"),
 )
@@ -51,7 +51,7 @@ def evaluate_tasks(
                 task_totals.note_mistake(_mistake(row, row.item, line["logprobs"]))
             task_totals.add(line)
             if items is not None:
-                line |= kept_columns(row, loader.data, keep, line, _is_own_key)
+                line |= kept_columns(row, loader.data, keep, line, _RESERVED_KEYS)
                 items.write(compact_line(line))
 
     for loader in loaders:
@@ -59,17 +59,11 @@ def evaluate_tasks(
     return totals
 
 
-def _is_own_key(key: str) -> bool:
-    return key in _OWN_KEYS
-
-
 def _line(loader: Loader, scored: ScoredRecord, row: ItemRow) -> dict[str, Any]:
     """Make an item's line, with its figures or with its error."""
     record, data = scored.encoded, loader.data
     line: dict[str, Any] = {"task": loader.name, "index": row.index}
-    identifier = lookup(row.fields, data.columns.id or "id")
-    if identifier is not None:
-        line["id"] = strict_json(identifier)
+    add_id(line, row, data)
     if record.error is not None or row.item is None:
         line["error"] = record.error
         return line
