@@ -25,8 +25,8 @@ from seqtool.report.console.render import print_report
 from seqtool.report.markdown import render_markdown
 from seqtool.report.pages.render import write_page
 from seqtool.report.views import Card, Note, Report
-from seqtool.runs.outputs import COMPARE_PAGE, TRAIN_RECORD
-from seqtool.runtime.files import FORMAT_VERSION, file_start
+from seqtool.runs.outputs import COMPARE_PAGE, TRAIN_RECORD, is_comparison_page
+from seqtool.runtime.files import FORMAT_VERSION
 
 EXAMPLES = """examples:
   seqtool compare runs/base runs/tuned
@@ -34,11 +34,11 @@ EXAMPLES = """examples:
   seqtool compare curve/ppl curve/tasks --page curve.html
   seqtool compare lm-eval-output --markdown"""
 
-_PAGE_MARK = b'<meta name="generator" content="seqtool compare">'  # in the head of its page
-
 
 @dataclass
 class _Runs:
+    """These are the finished runs in the given folders, by the way in which they are compared."""
+
     scoring: list[ScoringRun] = field(default_factory=list)
     training: list[TrainRun] = field(default_factory=list)
     lm_eval: list[LmEvalRun] = field(default_factory=list)
@@ -165,7 +165,7 @@ def _save_page(report: Report, asked: Path | None, folders: Sequence[Path]) -> P
     try:
         if asked and path.is_dir():
             path = path / COMPARE_PAGE
-        if not os.path.lexists(path) or _is_comparison_page(path):
+        if not os.path.lexists(path) or is_comparison_page(path):
             write_page(path, report)
             return path
         problem = f"{path} is not a page of compare's, so it is left as it is."
@@ -185,10 +185,6 @@ def _default_folder(folders: Sequence[Path]) -> Path:
     if len(set(folders)) > 1 and len(parents) == 1:
         return Path(os.path.normpath(folders[0] / os.pardir))
     return folders[0]
-
-
-def _is_comparison_page(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink() and _PAGE_MARK in file_start(path, 1024)
 
 
 def _json_content(

@@ -61,6 +61,7 @@ REPORT_PAGE = "report.html"
 COMPARE_PAGE = "compare.html"
 # score-logprobs' page has this in its head, so that a later command knows to move it.
 SCORE_PAGE_MARK = '<meta name="generator" content="seqtool score-logprobs">'
+_COMPARE_PAGE_MARK = b'<meta name="generator" content="seqtool compare">'
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,11 @@ def is_record(path: Path) -> bool:
 def is_page(path: Path) -> bool:
     """Tell whether seqtool wrote this page, which may have been changed since."""
     return _PAGE_TITLE in file_start(path, 2**16)
+
+
+def is_comparison_page(path: Path) -> bool:
+    """Tell whether compare wrote this page. A link to one is the user's doing."""
+    return path.is_file() and not path.is_symlink() and _COMPARE_PAGE_MARK in file_start(path, 1024)
 
 
 def could_be_output(path: Path) -> bool:
