@@ -17,7 +17,7 @@ from seqtool.prepare.collate_check import (
     Check,
     CheckFolder,
     CheckInputs,
-    Learnt,
+    RehearsalResult,
     rare_garbage_collection,
     resolve_check_inputs,
 )
@@ -52,14 +52,14 @@ def run(config: Config, job: Job) -> int:
             if check.follows_train:
                 from seqtool.training.rehearsal import rehearse
 
-                learnt = rehearse(check, objective, job)
+                rehearsed = rehearse(check, objective, job)
             else:
-                learnt = Learnt()
+                rehearsed = RehearsalResult()
                 world.on_each(partial(check.audit_blocks, world))
         *tallies, overall = merge_tallies(world.gather(list(check.tallies.values())))
         summaries = [summarise(tally, rules, config.check.batches) for tally in tallies]
 
-        world.on_main(partial(_save_and_show, inputs, check, learnt, summaries, overall, folder))
+        world.on_main(partial(_save_and_show, inputs, check, rehearsed, summaries, overall, folder))
         world.on_main(partial(_write_clean_files, inputs, check, tallies, folder))
     has_errors = any(summary.count("error") for summary in summaries)
     return 1 if has_errors else 0
@@ -86,17 +86,17 @@ def _opening(check: Check) -> dict[str, str]:
 def _save_and_show(
     inputs: CheckInputs,
     check: Check,
-    learnt: Learnt,
+    rehearsed: RehearsalResult,
     summaries: list[Summary],
     overall: Tally,
     folder: CheckFolder,
 ) -> None:
     model = inputs.models.model
-    provenance = describe_checked_inputs(model, check.vocabulary, check.loaders, learnt.scans)
-    folder.write_record(summaries, overall, learnt.sets, provenance, inputs.config)
+    provenance = describe_checked_inputs(model, check.vocabulary, check.loaders, rehearsed.scans)
+    folder.write_record(summaries, overall, rehearsed.sets, provenance, inputs.config)
     files = [folder.record, folder.page]
     report = check_report(
-        summaries, check.vocabulary.tokenizer, _opening(check), files, learnt.sets
+        summaries, check.vocabulary.tokenizer, _opening(check), files, rehearsed.sets
     )
     write_page(folder.page, report)
     print_report(report)

@@ -120,9 +120,9 @@ def _resolve_sets(config: Config, job: Job) -> CheckInputs:
     models = resolve_models(config, world, job.hub, weights=False)
     sets = [job.sources.pin(data, world) for data in opened]
     if not has_regions and "bad-record" not in config.check.ignore:
-        of_records = [data for data in sets if not features_folder(data.path)]
-        check_first_rows(of_records, world, strict=False)
-        world.on_main(partial(check_named_columns, of_records, read_rows))
+        record_sets = [data for data in sets if not features_folder(data.path)]
+        check_first_rows(record_sets, world, strict=False)
+        world.on_main(partial(check_named_columns, record_sets, read_rows))
     return CheckInputs(config, models, sets)
 
 
@@ -235,8 +235,8 @@ class CheckFolder:
 
 
 @dataclass
-class Learnt:
-    """Learnt is what a rehearsal of training knows of each data set, beside its findings."""
+class RehearsalResult:
+    """A rehearsal of training finds this out about each data set, beside its faults."""
 
     scans: dict[str, Scan | None] = field(default_factory=dict)
     # The targets and epochs that it has in the run which the `train` settings describe.

@@ -1,4 +1,8 @@
-"""Read a run's data once before it is scored, to size a stored reference or to check against it."""
+"""Read a run's data once before it is scored, to size a stored reference or to check against it.
+
+Both need the tokens, which the pass that hashes the rows does not make. Both must also be known
+before any scoring, so that a run which cannot finish stops at once.
+"""
 
 from __future__ import annotations
 

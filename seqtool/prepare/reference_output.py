@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from seqtool.engine.engine import Engine
+    from seqtool.engine.head.logits import LinearLogits
 
 _SPARE_BYTES = 2**24  # for the tokenizer and the records
 _SCORE_BYTES = 32  # for each target, in the journal and the lines
@@ -57,8 +58,8 @@ class ReferenceFolder:
         self.is_wanted = config.output.as_reference
         self._run_folder = run_folder
 
-    def own(self) -> StoredReference | None:
-        """Return the reference that this command wrote here. Another may share the folder."""
+    def find(self) -> StoredReference | None:
+        """Read the reference that this command wrote here. Other commands may share the folder."""
         try:
             stored = StoredReference.read(self.path)
         except DataError:
@@ -67,22 +68,23 @@ class ReferenceFolder:
 
     def replaced_files(self) -> list[Path]:
         """List what a fresh run replaces. An earlier run's reference would pass for this one's."""
-        if self.is_wanted or self.own() is not None:
+        if self.is_wanted or self.find() is not None:
             return [self.path]
         return []
 
     def refuse_foreign_files(self, has_stored_run: bool) -> None:
         """Refuse to replace what is neither the stored run's, nor merely begun by this command."""
-        own = self.own()
-        if own is None or (own.fingerprint is not None and not has_stored_run):
-            self._run_folder.refuse_files_in_the_way(self.replaced_files())
+        stored = self.find()
+        if stored is not None and (has_stored_run or stored.fingerprint is None):
+            return
+        self._run_folder.refuse_files_in_the_way(self.replaced_files())
 
     def of_run(self, attempt: Attempt, setup: Setup) -> StoredReference | None:
         """Return the reference that an earlier attempt at this same run began or finished."""
-        own = self.own()
-        if own is None or not attempt.resumes or own.settings != _work(attempt, setup):
+        stored = self.find()
+        if stored is None or not attempt.resumes or stored.settings != _work(attempt, setup):
             return None
-        return own
+        return stored
 
     def is_complete(self, attempt: Attempt, setup: Setup) -> bool:
         """Say whether this run's reference is finished and sound, which reads all of it."""
@@ -93,28 +95,28 @@ class ReferenceFolder:
 
     def take_over(self, attempt: Attempt) -> None:
         """Let the reference of a stored run go with that run, unless the attempt resumes it."""
-        if attempt.supersedes and self.own() is not None:
+        if attempt.supersedes and self.find() is not None:
             warn(f"The earlier reference is kept as {set_aside(self.path)}.")
         elif not attempt.resumes:
             self.clear()
 
     def clear(self) -> None:
         """Free the name. Whatever seqtool cannot show that this command wrote is only renamed."""
-        own = self.own()
-        if own is None:
+        stored = self.find()
+        if stored is None:
             if self.is_wanted and os.path.lexists(self.path):
                 warn_of_kept(self.path, set_aside(self.path))
             return
         (self.path / LOG).unlink(missing_ok=True)
-        if own.fingerprint is None:  # These have no checksums yet.
+        if stored.fingerprint is None:  # These have no checksums yet.
             (self.path / INPUTS).unlink(missing_ok=True)
             (self.path / INDEX).unlink(missing_ok=True)
-        listed = own.checksums | {REFERENCE_RECORD: file_checksum(self.path / REFERENCE_RECORD)}
+        listed = stored.checksums | {REFERENCE_RECORD: file_checksum(self.path / REFERENCE_RECORD)}
         delete_or_rename(self.path, {f"{DISTRIBUTIONS}/{name}": listed[name] for name in listed})
 
     def size(self) -> int:
         """Return the bytes that this command's reference takes now."""
-        if self.own() is None:
+        if self.find() is None:
             return 0
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
 
@@ -134,9 +136,11 @@ class NewReference:
         """On rank 0: yield what takes the head's inputs, and finish the reference after that."""
         path = self.folder.path
         begun = self.folder.of_run(self.attempt, self.setup)
-        if begun is not None and begun.fingerprint is not None:
+        # Only a finished reference has a fingerprint, and a sound one is not written again.
+        was_finished = begun is not None and begun.fingerprint is not None
+        if was_finished:
             warn(f"{path} is damaged, so it is computed again.")
-        if begun is None or begun.fingerprint is not None or begun.damaged_file() is not None:
+        if begun is None or was_finished or begun.damaged_file() is not None:
             self.folder.clear()
             self._begin()
         self.tensors.clear()  # For a model on a GPU, they are a copy.
@@ -198,7 +202,26 @@ def plan_reference(
         return None
     _check_separable(engine, setup)
     logits = engine.filler_logits()
-    head = HeadDescription(
+    head = _describe_head(logits, engine, setup)
+    tensors = head_tensors(logits) if world.is_main else {}
+
+    # The size depends on the tokens, so the data is tokenised once more before it is scored.
+    counts = world.on_each(partial(_count, loaders, world))
+    num_examples = sum(examples for examples, _ in counts)
+    num_targets = sum(targets for _, targets in counts)
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    size += num_targets * head.row_format.size + num_examples * ENTRY_BYTES
+    # The index is there twice while it is sorted.
+    other_bytes = _SPARE_BYTES + num_targets * _SCORE_BYTES + num_examples * ENTRY_BYTES
+    statement = f"The stored reference takes {_in_bytes(size)} for {counted(num_targets, 'token')}"
+    world.on_main(partial(_check_space, folder, size + other_bytes, statement))
+    if world.is_main:
+        say(f"{statement}.")
+    return NewReference(folder, attempt, setup, head, tensors)
+
+
+def _describe_head(logits: LinearLogits, engine: Engine, setup: Setup) -> HeadDescription:
+    return HeadDescription(
         dtype=str(logits.hidden.dtype).removeprefix("torch."),
         width=logits.hidden.shape[1],
         scale=logits.transform.scale,
@@ -208,19 +231,10 @@ def plan_reference(
         context=setup.vocabulary.context,
         trained_window=setup.vocabulary.trained_window,
     )
-    tensors = head_tensors(logits) if world.is_main else {}
-
-    counts = world.on_each(partial(_count, loaders, world))
-    num_examples, num_targets = map(sum, zip(*counts, strict=True))
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    size += num_targets * head.row_format.size + num_examples * ENTRY_BYTES
-    # The index is there twice while it is sorted.
-    beside = _SPARE_BYTES + num_targets * _SCORE_BYTES + num_examples * ENTRY_BYTES
-    world.on_main(partial(_check_space, folder, size, beside, num_targets))
-    return NewReference(folder, attempt, setup, head, tensors)
 
 
 def _check_separable(engine: Engine, setup: Setup) -> None:
+    """Refuse a model whose logits cannot be computed from its head and the head's inputs."""
     if engine.backbone.paths.tiled_head:
         return
     model = setup.models.model
@@ -243,18 +257,16 @@ def _count(loaders: Sequence[Loader], world: World) -> tuple[int, int]:
     return num_examples, num_targets
 
 
-def _check_space(folder: ReferenceFolder, size: int, beside: int, num_targets: int) -> None:
-    """On rank 0: state the reference's `size`. The run needs `beside` for its other files."""
-    statement = f"The stored reference takes {_in_bytes(size)} for {counted(num_targets, 'token')}"
+def _check_space(folder: ReferenceFolder, run_bytes: int, statement: str) -> None:
+    """On rank 0: refuse a run that the disk has no room for. The message opens with `statement`."""
     # What this command has written of a reference is either resumed or deleted.
     free = shutil.disk_usage(folder.path.parent).free + folder.size()
-    if size + beside > free:
+    if run_bytes > free:
         raise RunError(
-            f"{statement}, and the whole run {_in_bytes(size + beside)}, but the disk of "
+            f"{statement}, and the whole run {_in_bytes(run_bytes)}, but the disk of "
             f"{folder.path.parent} has {_in_bytes(free)} free. Choose another output.dir, or "
             "score less with data.limit."
         )
-    say(f"{statement}.")
 
 
 def _in_bytes(size: int) -> str:

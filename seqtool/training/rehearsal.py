@@ -18,7 +18,7 @@ from seqtool.data.readers import CheckedRows
 from seqtool.data.token_store import StoredTokens, vocabulary_key
 from seqtool.engine.budget import training_batching
 from seqtool.messages import warn
-from seqtool.prepare.collate_check import Check, Learnt
+from seqtool.prepare.collate_check import Check, RehearsalResult
 from seqtool.prepare.inputs import DataSet, scan_data
 from seqtool.prepare.job import Job
 from seqtool.report.progress import reading
@@ -49,7 +49,7 @@ class _Observer:
         self.audit.audit_unused(members, self.why)
 
 
-def rehearse(check: Check, objective: Objective, job: Job) -> Learnt:
+def rehearse(check: Check, objective: Objective, job: Job) -> RehearsalResult:
     """Every rank calls this, and adds its share of the findings to the check's tallies.
 
     The data stays in the token store, where train finds it.
@@ -66,9 +66,9 @@ def rehearse(check: Check, objective: Objective, job: Job) -> Learnt:
         config, data_sets, loaders, job.token_store(config), world, observer
     )
     data = stored.data
-    learnt = Learnt(scans={data_set.name: data_set.scan for data_set in data_sets})
+    rehearsed = RehearsalResult(scans={data_set.name: data_set.scan for data_set in data_sets})
     if not len(data):
-        return learnt
+        return rehearsed
 
     schedule = Schedule(config.train, data.sets(), config.seed, lr=0)
     one_epoch = schedule.with_settings(replace(config.train, steps=None, tokens=None, epochs=1))
@@ -76,8 +76,8 @@ def rehearse(check: Check, objective: Objective, job: Job) -> Learnt:
     if world.is_main:
         _pass_on_verdict(stored, check.tallies)
     if one_epoch.steps:
-        learnt.sets = schedule.describe_sets()
-    return learnt
+        rehearsed.sets = schedule.describe_sets()
+    return rehearsed
 
 
 def _as_train_reads(
