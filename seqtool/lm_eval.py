@@ -28,6 +28,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 
+from seqtool.data.tokenizer import TextTokenizer
 from seqtool.engine.precision import use_ieee_fp32
 from seqtool.errors import ConfigError, DataError, did_you_mean
 from seqtool.messages import warn
@@ -204,6 +205,7 @@ class SeqtoolLM(TemplateLM):  # type: ignore[misc]
         return sums
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        """Return the text that lm-eval's `hf` model generates for each request."""
         if self._world.size > 1:
             # lm-eval seeds all ranks alike, so they would sample the same text for a repeat.
             torch.manual_seed(int(torch.randint(2**31, ())) + self._world.rank)
@@ -309,8 +311,8 @@ def _on_all_ranks(
         return dict(zip(share, answer([requests[index] for index in share]), strict=True))
 
     answers: dict[int, Answer] = {}
-    for of_one_rank in world.on_each(answer_share):
-        answers |= of_one_rank
+    for rank_answers in world.on_each(answer_share):
+        answers |= rank_answers
     return [answers[index] for index in range(len(requests))]
 
 
@@ -335,9 +337,7 @@ def _start_ids(tokenizer: Any, add_bos_token: bool | None) -> list[int]:
     """
     if add_bos_token is False:
         return []
-    text_ids = tokenizer.encode("a", add_special_tokens=False)
-    all_ids = list(tokenizer.encode("a"))
-    start_ids = all_ids[: all_ids.index(text_ids[0])]
+    start_ids = TextTokenizer(tokenizer).head
     bos = tokenizer.bos_token_id
     if add_bos_token and bos is not None and bos not in start_ids:
         return [bos, *start_ids]

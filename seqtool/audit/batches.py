@@ -28,7 +28,9 @@ class TrainerAudit:
 
     def __init__(self, tokenizer: Any, wanted_views: int) -> None:
         self.token_rules = TokenRules(tokenizer, TextTokenizer(tokenizer))
-        self._pads = [tokenizer.pad_token_id, tokenizer.eos_token_id]
+        self._pad: int | None = tokenizer.pad_token_id
+        if self._pad is None:  # Trainers then pad with EOS.
+            self._pad = tokenizer.eos_token_id
         self._wanted_views = wanted_views
         self._tally = Tally(_NAME)
         self._positions = 0
@@ -83,7 +85,6 @@ class TrainerAudit:
     def _strip_padding(self, row: BatchRow) -> None:
         """Take the pad tokens off the end of a row whose batch does not mark its padding."""
         positions = row.documents[-1]
-        pad = next((token for token in self._pads if token is not None), None)
-        kept = np.flatnonzero((row.tokens[positions] != pad) | row.targets[positions])
+        kept = np.flatnonzero((row.tokens[positions] != self._pad) | row.targets[positions])
         if len(kept):
             row.documents[-1] = positions[: kept[-1] + 1]

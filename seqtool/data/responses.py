@@ -140,6 +140,7 @@ def _unwrapped(fields: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
 
 
 def _saved_prompt(holders: list[Mapping[str, Any]]) -> list[Any]:
+    """Return the prompt's ids from the first of `holders` that has them, or an empty list."""
     for holder in holders:
         for key in _PROMPT_KEYS:
             ids = _list(holder.get(key))
@@ -154,8 +155,8 @@ def _check_prompt(prompt: list[Any], length: Any, remedy: str) -> None:
     if not prompt:
         raise Incomplete(f"the response lacks its prompt's token ids. {remedy}")
     if isinstance(length, int) and len(prompt) != length:
-        found = counted(len(prompt), "id")
-        raise Incomplete(f"the record has {found} for a prompt of {length} tokens. {remedy}")
+        num_ids = counted(len(prompt), "id")
+        raise Incomplete(f"the record has {num_ids} for a prompt of {length} tokens. {remedy}")
 
 
 def is_sglangs(response: Mapping[str, Any]) -> bool:
@@ -272,6 +273,7 @@ def _flat_row(
     if any(reply.logprobs is not None for reply in replies):
         cells["logprobs"] = [reply.logprobs for reply in replies]
         names["action_log_probs"] = f"{path}.logprobs"
+    # Any other list in a choice may be a mask, so it stays in the row to be read or flagged.
     for choice in choices:
         for key, value in choice.items():
             if isinstance(value, list) and key not in _SERVERS_KEYS and key not in cells:

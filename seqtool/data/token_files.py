@@ -54,6 +54,7 @@ def pack(records: Sequence[EncodedRecord]) -> StoredBlock:
         layout = {"bounds": np.array(windows.bounds), "head": windows.head.tolist()}
         part_extras.setdefault(number, {}).update(layout)
 
+    # An array among the extras moves to a column of its own. The other extras stay as JSON.
     block: StoredBlock = {name: getattr(parcel, name).ravel() for name in _FLAT_COLUMNS}
     block |= {name: [] for name in _ARRAY_FIELDS}
     for extras in parcel.extras:
@@ -95,6 +96,7 @@ def _without_lazy_parts(
 
 
 def _described_as(source: Part, part: Part) -> Part:
+    """Give `part` all the fields of `source` but its examples, and return it."""
     for name in _PART_FIELDS:
         setattr(part, name, getattr(source, name))
     return part
@@ -104,7 +106,7 @@ def _unpack(table: Any, number: int, rows: Sequence[Row]) -> list[EncodedRecord]
     """Return the records of the block `number`, given the rows that they were made from."""
     flat = {name: table[name][number].values.to_numpy() for name in _FLAT_COLUMNS}
     record_extras, part_extras, example_extras = _extras_of(table, number)
-    layouts = {}
+    layouts = {}  # A lazy part has its windows' head and bounds among its extras.
     for part_number, values in part_extras.items():
         if "bounds" in values:
             layouts[part_number] = values.pop("head"), values.pop("bounds")
@@ -137,12 +139,16 @@ def _extras_of(table: Any, number: int) -> list[Extras]:
     for name in _ARRAY_FIELDS:
         owners = record_extras if name == "prompt_ids" else part_extras
         for entry in table[name][number].values:
+            owner = entry[0].as_py()
             values = entry[1].values.to_numpy(zero_copy_only=False, writable=True)
-            owners[entry[0].as_py()][name] = values.reshape(-1, 2) if name == "spans" else values
+            if name == "spans":  # They were flattened.
+                values = values.reshape(-1, 2)
+            owners[owner][name] = values
     return levels
 
 
 def _made_lazy(plain: Part, head: list[int], bounds: NDArray[np.int64]) -> Part:
+    """Undo `_without_lazy_parts`: lay the windows over the one sequence that `plain` holds."""
     (whole,) = plain.examples
     no_prompt = whole.tokens[:0]
     windows = Windows(

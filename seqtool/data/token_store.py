@@ -124,7 +124,7 @@ class StoredTokens:
         return records
 
     def _encode_file(self, rows: Sequence[Row], encoder: Encodes) -> list[EncodedRecord]:
-        """Scoring can do without the store, so it leaves the results half of the free space."""
+        """Read the records of one file's rows, or else encode and store them."""
         # Image files may change while the rows that name them stay the same.
         if any(map(encoder.has_images, rows)):
             return encoder.encode(rows)
@@ -138,6 +138,7 @@ class StoredTokens:
             with suppress(OSError):
                 self.store.folder.mkdir(parents=True, exist_ok=True)
                 size = block["tokens"].nbytes
+                # Scoring can do without the store, so it leaves the results half of the space.
                 if self._written + 2 * size < shutil.disk_usage(self.store.folder).free:
                     write_token_file(stem, [block])
                     self._written += size
@@ -145,7 +146,10 @@ class StoredTokens:
 
 
 def _are_worth_storing(records: Sequence[EncodedRecord]) -> bool:
-    """Token rows are cheap to read, and a group's long prompt would be stored with every part."""
+    """Tell whether a file would repay its space.
+
+    Token rows are cheap to read, and a group's long prompt would be stored with every part.
+    """
     for record in records:
         for part in record.parts:
             windows = lazy_windows(part)
@@ -172,7 +176,7 @@ def _code_version() -> object:
 
 
 def bytes_to_hash(value: object) -> bytes:
-    """Pickle is several times faster than JSON here. These bytes are only hashed, never loaded."""
+    """Serialise `value` by pickle, which is faster than JSON. The bytes are never loaded."""
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer)
     pickler.fast = True  # Otherwise the bytes would depend on which equal values are one object.

@@ -44,6 +44,8 @@ class TokenTurn(NamedTuple):
 
 
 class TokenChat(NamedTuple):
+    """A token chat says where the turns of a sequence lie."""
+
     turns: list[TokenTurn]
     stops: Ints  # the positions of the tokens that can end a reply
 
@@ -219,8 +221,7 @@ def _control_tokens(headers: Iterable[str], added: dict[str, int]) -> Any:
         if not in_header:
             return None
         ids += in_header
-    table = np.zeros(
-        max(ids) + 2, np.bool_
-    )  # Larger ids are clipped to the spare False at its end.
+    # Larger ids are clipped to the spare False at the table's end.
+    table = np.zeros(max(ids) + 2, np.bool_)
     table[ids] = True
     return table

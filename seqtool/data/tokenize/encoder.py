@@ -39,6 +39,7 @@ from seqtool.data.tokenize.settings import (
     within_trained_window,
 )
 from seqtool.data.tokenize.texts import TextEncoder
+from seqtool.data.tokenize.vocabulary import template_digest
 from seqtool.data.tokenize.windows import Window, fit, lay_out
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.data.weights import weigh
@@ -181,7 +182,11 @@ class Encoder(RowEncoder):
                 whole = JoinedRecord(self._tokenizer, self._builder, self._protocol.words)
             whole.add(record.row, record)
         if whole is not None:
-            yield whole.finish(self.joined_windows, self.reopening, self._with_offsets)
+            yield whole.as_bad_record() or self._finish_joined(whole)
+
+    def _finish_joined(self, whole: JoinedRecord) -> EncodedRecord:
+        first, last = map(self._with_offsets, whole.end_pieces)
+        return whole.finish(self.joined_windows(whole.num_tokens), self.reopening, first, last)
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRecord]:
         done = self._plain_ids(rows) | self._pieces(rows)
@@ -312,7 +317,7 @@ class Encoder(RowEncoder):
             "data.format": "harmony" if self._data.format == "harmony" else None,
             "start_token": self._settings.opening[0] if self._settings.opening else None,
             "tokenizer_adds_bos": bool(self._tokenizer and self._tokenizer.head),
-            "chat_template": _digest(template) if template else None,
+            "chat_template": template_digest(template),
         }
 
     def identity(self) -> object:

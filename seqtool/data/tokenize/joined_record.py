@@ -6,7 +6,7 @@ Whatever grows with the text is kept in temporary files, but for the bounds of i
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -47,7 +47,7 @@ class JoinedRecord:
         self._texts = ArrayFile(np.uint8)
         self._spans = ArrayFile(np.uint32)
         self._stored: list[_Stored] = []
-        self._ends: list[Piece] = []  # the first piece and the last
+        self.end_pieces: list[Piece] = []  # the first and the last
         self._flags: dict[str, str] = {}
         self._stop_ids: tuple[int, ...] = ()
         self._failed: EncodedRecord | None = None
@@ -55,14 +55,19 @@ class JoinedRecord:
         self._num_bytes = 0
         self._num_words = 0
 
+    @property
+    def num_tokens(self) -> int:
+        return self._tokens.length
+
     def add(self, piece: Piece, record: EncodedRecord) -> None:
+        """Take the next piece with its record. After a bad one, only the size still counts."""
         self._size += piece.size
         if self._failed is None and record.error is not None:
             self._failed = record
         if self._failed is not None:
             return
         if piece.is_first or piece.is_last:
-            self._ends.append(piece)
+            self.end_pieces.append(piece)
         self._flags = record.flags | self._flags  # The earliest detail of each flag stays.
         self._stop_ids = record.stop_ids
         (part,) = record.parts
@@ -82,23 +87,27 @@ class JoinedRecord:
             _Stored(tokens, text, len(piece.context), len(piece.context_ids), has_spans)
         )
 
+    def as_bad_record(self) -> EncodedRecord | None:
+        """Return the whole text as a bad record, or None if all its pieces are good."""
+        if self._failed is None:
+            return None
+        row = self._failed.row  # The place stays the piece's, which is nearer to the fault.
+        return replace(self._failed, row=Row(row.index, row.place, {}, size=self._size))
+
     def finish(
         self,
-        lay_out: Callable[[int], Iterable[Window]],
+        layout: Iterable[Window],
         reopening: list[int],
-        tokenise: Callable[[Piece], TokenizedSequence],
+        first: TokenizedSequence,
+        last: TokenizedSequence,
     ) -> EncodedRecord:
-        """Return the record. `lay_out` gives the windows with targets, for a number of tokens.
+        """Return the record of a good text, whose windows with targets are `layout`.
 
-        `tokenise` gives a piece's sequence with its offsets. Only the two ends need that.
+        `first` and `last` are the sequences of `end_pieces`, with their offsets.
         """
-        if self._failed is not None:  # The place stays the piece's, which is nearer to the fault.
-            row = self._failed.row
-            return replace(self._failed, row=Row(row.index, row.place, {}, size=self._size))
-        first, last = map(tokenise, self._ends)
         tokens = self._tokens.mapped()
         first_target = int(np.argmax(first.targets))
-        scored, bounds = _scored(lay_out(len(tokens)), first_target, len(tokens))
+        scored, bounds = _scored(layout, first_target, len(tokens))
         windows = Windows(tokens[:0], tokens, scored, np.array(reopening, np.int64), bounds)
         part = JoinedPart(windows)
 
@@ -111,7 +120,7 @@ class JoinedRecord:
         flags = {rule: self._flags[rule] for rule in _FLAGS if rule in self._flags} | self._flags
         if not num_targets:
             flags["no-targets"] = "no target is left within the limit"
-        piece = self._ends[-1]
+        piece = self.end_pieces[-1]
         row = Row(piece.index, piece.whole_place, piece.fields, size=self._size)
         return EncodedRecord(row, "text", [part], flags=flags, stop_ids=self._stop_ids)
 
@@ -128,7 +137,7 @@ class JoinedRecord:
             mask = scored[stored.tokens].copy()
             mask[list(uncut.stops)] = False
             for start, end in runs_of(mask):
-                if start or not len(lead):
+                if start or not len(lead):  # Otherwise the last piece's run goes on.
                     runs.begin()
                     lead = tokens[:0]
                 if not self._tokenizer.has_offsets:
@@ -137,6 +146,8 @@ class JoinedRecord:
                 elif offsets is None:  # The run goes on past the end of this piece.
                     runs.extend(left_over + text)
                 else:
+                    # A run starts where the token before it ends, and a token may hold only some
+                    # of a character's bytes.
                     if start:
                         runs.extend(text[offsets[start - 1, 1] : offsets[end - 1, 1]])
                         runs.num_bytes += self._builder.carried(uncut, offsets, start)
@@ -165,6 +176,7 @@ class JoinedRecord:
                 uncut.offsets = spans[: len(uncut.tokens)].astype(np.int64)
                 spans = spans[len(uncut.tokens) :]
             elif not scored[stored.tokens.start : stored.tokens.stop + 1].all():
+                # A run of targets starts or ends here, and only offsets show where in the text.
                 (again,) = self._tokenizer.encode([with_context], offsets=True)
                 uncut.offsets = again.after(stored.context_tokens, stored.context_length).offsets
             yield stored, uncut
@@ -198,6 +210,7 @@ class _Runs:
     def end(self) -> None:
         edges = self._edges
         if edges is not None and self._words == "regex":
+            # `re.split` also gives an empty piece at each blank end, and one for an empty text.
             self.num_words += edges[:1].isspace() + edges[-1:].isspace() + (not edges)
         self._edges = None
 

@@ -131,6 +131,7 @@ class Joiner:
         yield replace(last, fields=whole.fields, is_last=True, whole_place=whole.place)
 
     def _whole(self, first: Row, text: str) -> Row:
+        """Return the one row that stands for all of them, and that has `text`."""
         if self.rows == 1:
             return first
         fields: dict[str, Any] = {self._text_column: text}
@@ -139,6 +140,7 @@ class Joiner:
         return Row(first.index, _place(first.place, self.rows), fields, size=self._size)
 
     def _can_cut(self) -> bool:
+        """Tell whether the text is long enough to be cut, and goes far enough past the next try."""
         if self._tokenizer is None or self._length <= _WHOLE_UP_TO * self._piece_length:
             return False
         return self._length >= self._next_try + 2 * _MARGIN
@@ -147,13 +149,10 @@ class Joiner:
         """Yield all the pieces that can be cut off the waiting text."""
         assert self._tokenizer is not None
         text = "".join(self._texts)
-        shift = self._start  # where `text` starts
+        shift = self._start  # The places below are in `text`, which starts here in the whole text.
         while self._can_cut():
             earliest = self._start + self._piece_length - shift
-            tried = self._next_try - shift
-            word_end = _END_OF_WORD.search(text, tried, tried + _MARGIN)
-            if word_end is not None:
-                tried = word_end.start()
+            tried = _next_word_end(text, self._next_try - shift)
             cut = tried
             context_ids = _proved_context(self._tokenizer, text, cut)
             if context_ids is None and self._separator in text[earliest:tried]:
@@ -163,19 +162,24 @@ class Joiner:
             if context_ids is None:
                 # The steps grow, so that a long run of one character takes few tries.
                 self._next_try = shift + tried + 1 + (tried - earliest) // 8
-                continue
-            own = text[self._start - shift : cut]
-            piece = self._piece(own, self._size * len(own) // (self._length - self._start))
-            if piece.is_first:
-                self._first_ids = tuple(self._tokenizer.ids(own[: 2 * _MARGIN])[:1])
-            self._start = shift + cut
-            self._next_try = self._start + self._piece_length
-            self._size -= piece.size
-            self._weight = None
-            self._context = own[-_MARGIN:]
-            self._context_ids = context_ids
-            yield piece
+            else:
+                yield self._cut_off(text[self._start - shift : cut], context_ids)
         self._texts = [text[self._start - shift :]]
+
+    def _cut_off(self, text: str, next_context_ids: tuple[int, ...]) -> Piece:
+        """Make a piece of `text`, with which the waiting text starts, and go on after it."""
+        assert self._tokenizer is not None
+        # Rows do not end where pieces do, so a piece takes its share of their size.
+        piece = self._piece(text, self._size * len(text) // (self._length - self._start))
+        if piece.is_first:
+            self._first_ids = tuple(self._tokenizer.ids(text[: 2 * _MARGIN])[:1])
+        self._start += len(text)
+        self._next_try = self._start + self._piece_length
+        self._size -= piece.size
+        self._weight = None
+        self._context = text[-_MARGIN:]
+        self._context_ids = next_context_ids
+        return piece
 
     def _piece(self, text: str, size: int) -> Piece:
         """Make a piece of the start of the waiting text, and forget the rows that end in it."""
@@ -203,6 +207,14 @@ def _place(first: str, rows: int) -> str:
     if rows == 1:
         return first
     return f"{first} and the {rows - 1:,} rows joined to it"
+
+
+def _next_word_end(text: str, start: int) -> int:
+    """Return where a word ends soon after `start`, or else `start`. Tokens often end there."""
+    word_end = _END_OF_WORD.search(text, start, start + _MARGIN)
+    if word_end is None:
+        return start
+    return word_end.start()
 
 
 def _proved_context(tokenizer: TextTokenizer, text: str, cut: int) -> tuple[int, ...] | None:

@@ -77,8 +77,8 @@ class TextEncoder:
         for piece, record, encoded in zip(pieces, records, tokenised, strict=True):
             dropped = len(piece.context_ids)
             if tuple(encoded.ids[:dropped].tolist()) == piece.context_ids:
-                own = encoded.after(dropped, len(piece.context))
-                results.append(self._piece(piece, record, own))
+                without_context = encoded.after(dropped, len(piece.context))
+                results.append(self._piece(piece, record, without_context))
             else:
                 results.append(BadRecord(_FAR_REACHING))
         return results
@@ -192,6 +192,7 @@ class TextEncoder:
         return self._unless_present(opening, encoded, record.flags), []
 
     def _piece(self, piece: Piece, record: TextRecord, encoded: Tokenised) -> TokenizedSequence:
+        """Make a piece's sequence. Only the first gets the opening tokens, and the last the EOS."""
         self._flag_special_token(record, encoded.ids, piece.is_first, piece.is_last)
         if piece.is_first:
             opening, _ = self._ends(record, encoded, encoded.ids[:1].tolist())
