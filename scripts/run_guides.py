@@ -1,8 +1,8 @@
 """Runs the manual's guides as written, and checks the output that they show.
 
 A guide's `sh` and `python` blocks run in order, in a new folder. Each line of a `text` block must
-be among the lines printed so far, apart from spacing; "..." stands for what is left out.
-The figures are from one machine and Python 3.11, so elsewhere some of them may differ.
+be among the lines printed so far; "..." stands for what is left out. Words and whole numbers must
+be the same, and decimals may differ by rounding. The data guide's figures need Python 3.11's texts.
 """
 
 import argparse
@@ -16,12 +16,46 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 INTERPRETERS = {"sh": ["bash", "-e", "-o", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+NUMBER = re.compile(r"([-+]?\d+(?:\.\d+)?)")
+# Another CPU or number of threads adds in another order, which moves a score by less than this.
+SCORING_SHARE = 5e-4
+SCORING_FLOOR = 1e-5
+# Training magnifies that. The data guide's figures differ by 0.003 between one thread and two.
+TRAINING_DRIFT = 0.01
 
 
-def missing_lines(shown: str, printed: str) -> list[str]:
+def same_number(shown: str, printed: str, trained: bool) -> bool:
+    """Says whether rounding on another machine can explain the gap between two numbers."""
+    if "." not in shown + printed:
+        return shown == printed
+    decimals = max(len(number.partition(".")[2]) for number in (shown, printed))
+    drift = max(SCORING_SHARE * abs(float(shown)), SCORING_FLOOR)
+    if trained:
+        drift = max(drift, TRAINING_DRIFT)
+    # The smallest drift can tip the last digit. The half keeps float error out of the comparison.
+    last_digit = 1.5 * 10**-decimals
+    return abs(float(shown) - float(printed)) <= max(drift, last_digit)
+
+
+def same_line(shown: str, printed: str, trained: bool) -> bool:
+    """Says whether two lines differ only by their spacing and the rounding of their numbers."""
+    # Splitting puts the text at the even places, and the numbers at the odd ones.
+    shown_parts = NUMBER.split(" ".join(shown.split()))
+    printed_parts = NUMBER.split(" ".join(printed.split()))
+    if shown_parts[::2] != printed_parts[::2]:
+        return False
+    numbers = zip(shown_parts[1::2], printed_parts[1::2], strict=True)
+    return all(same_number(left, right, trained) for left, right in numbers)
+
+
+def missing_lines(shown: str, printed: str, trained: bool) -> list[str]:
     """Returns the lines of a `text` block that were not printed."""
-    known = {tuple(line.split()) for line in printed.splitlines()} | {(), ("...",)}
-    return [line for line in shown.splitlines() if tuple(line.split()) not in known]
+    known = ["", "...", *printed.splitlines()]
+    missing = []
+    for line in shown.splitlines():
+        if not any(same_line(line, known_line, trained) for known_line in known):
+            missing.append(line)
+    return missing
 
 
 def run_guide(page: Path, folder: Path) -> list[str]:
@@ -32,12 +66,14 @@ def run_guide(page: Path, folder: Path) -> list[str]:
     environment = {**os.environ, "PATH": path}
     log = folder / "printed.txt"
     faults = []
+    trained = False
     with log.open("w") as output:
         for language, block in BLOCK.findall(page.read_text("utf-8")):
             if language == "text":
-                for line in missing_lines(block, log.read_text("utf-8")):
+                for line in missing_lines(block, log.read_text("utf-8"), trained):
                     faults.append(f"not printed: {line}")
             elif language in INTERPRETERS:
+                trained = trained or "seqtool train" in block
                 command = [*INTERPRETERS[language], block]
                 code = subprocess.call(
                     command, cwd=folder, env=environment, stdout=output, stderr=output
