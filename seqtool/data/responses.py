@@ -169,12 +169,27 @@ def is_sglangs(response: Mapping[str, Any]) -> bool:
 
 def _sglang_reply(response: Mapping[str, Any], holders: list[Mapping[str, Any]]) -> _Reply:
     meta_info = _object(response["meta_info"])
-    # Some versions begin `output_ids` with the end of the prompt, so the log-probs' ids go first.
     ids, logprobs = _sglang_tokens(meta_info, "output_token_logprobs")
-    ids = ids or _list(response.get("output_ids"))
     prompt = _saved_prompt(holders) or _sglang_tokens(meta_info, "input_token_logprobs")[0]
     _check_prompt(prompt, meta_info.get("prompt_tokens"), _ASK_SGLANG)
+    if not ids:
+        output_ids = _list(response.get("output_ids"))
+        ids = _without_prompt(output_ids, prompt, meta_info.get("completion_tokens"))
     return _Reply(prompt, ids, logprobs or None, meta_info.get("finish_reason"))
+
+
+def _without_prompt(output_ids: list[Any], prompt: list[Any], length: Any) -> list[Any]:
+    """Return the `length` sampled ids. Some versions of SGLang put the prompt's end before them."""
+    if not isinstance(length, int) or len(output_ids) <= length:
+        return output_ids
+    surplus = len(output_ids) - length
+    if output_ids[:surplus] != prompt[-surplus:]:
+        num_ids = counted(len(output_ids), "id")
+        raise Incomplete(
+            f"'output_ids' has {num_ids} for a reply of {counted(length, 'token')}. "
+            'Request "return_logprob": true of SGLang, which lists the sampled ones.'
+        )
+    return output_ids[surplus:]
 
 
 def _sglang_tokens(meta_info: Mapping[str, Any], key: str) -> tuple[list[Any], list[Any]]:

@@ -78,6 +78,10 @@ def sglang(prompt=PROMPT, **more):
     return {"text": "abc", "output_ids": IDS, "meta_info": meta_info} | more
 
 
+def sglang_without_logprobs(output_ids):
+    return {"text": "abc", "output_ids": output_ids, "meta_info": USAGE, "prompt_ids": PROMPT}
+
+
 VLLM_CHAT = chat(chat_choice(token_ids=IDS), prompt_token_ids=PROMPT)
 ECHOED = [None, -4.0, -5.0, *LOGPROBS]
 LAYOUTS = {
@@ -144,6 +148,12 @@ def test_several_choices_are_a_group_and_one_that_was_cut_off_has_no_end():
     assert [part.sampler_logprobs.tolist() for part in record.parts] == [[-1, -2], [-3]]
 
 
+@pytest.mark.parametrize("repeated", [[], PROMPT[-2:], PROMPT])
+def test_the_end_of_the_prompt_in_sglangs_output_ids_is_not_scored(repeated):
+    (part,) = encode(sglang_without_logprobs(repeated + IDS)).parts
+    assert windows(part) == [(PROMPT + IDS, IDS)]
+
+
 def test_a_placeholder_is_no_log_prob():
     record = encode(completion(logprobs=[-1, -9999.0, -2], **WITH_IDS))
     np.testing.assert_array_equal(record.parts[0].sampler_logprobs, [-1, np.nan, -2])
@@ -174,6 +184,7 @@ TWO_PROMPTS["choices"] += completion(prompt_token_ids=[5], token_ids=IDS)["choic
         ({"outputs": [{"token_ids": IDS}]}, "its prompt's token ids", "RequestOutput"),
         (sglang([]), "its prompt's token ids", '"logprob_start_len": 0'),
         (sglang(PROMPT[-1:]), "1 id for a prompt of 3 tokens", '"logprob_start_len": 0'),
+        (sglang_without_logprobs([7, *IDS]), "4 ids for a reply of 3", '"return_logprob": true'),
         (chat({"delta": {"content": "a"}}), "chunk", '"stream": false'),
         (TWO_PROMPTS, "several prompts", "one prompt in each request"),
         (batch_line(None, 400, {"message": "too long"}), "failed", "too long"),
