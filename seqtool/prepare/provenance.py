@@ -30,22 +30,23 @@ def describe_inputs(
     inputs: Inputs, vocabulary: TokenizerInfo, loaders: Sequence[Loader]
 ) -> dict[str, Any]:
     """Describe a run's identified models and scanned data sets, and the libraries' versions."""
-    model = _describe_model(inputs.models.model, vocabulary)
-    place = inputs.models.model.training
+    models = inputs.models
+    tokenizer = tokenizer_fingerprint(vocabulary)  # A reference is given the model's tokens.
+    model = _describe_model(models.model, tokenizer)
+    place = models.model.training
     model["training"] = asdict(place) if place else None
+    model |= _quantisation(models.model)
     reference = None
-    if inputs.models.reference is not None:
-        reference = _describe_model(inputs.models.reference, vocabulary)
+    if models.reference is not None:
+        reference = _describe_model(models.reference, tokenizer) | _quantisation(models.reference)
+    elif models.stored is not None:
+        reference = models.stored.described(inputs.config.reference.path)
     data = {}
     for data_set, loader in zip(inputs.data_sets, loaders, strict=True):
         data[loader.name] = _describe_data(loader, data_set.scan)
     versions = _versions()
-    for described, source in zip((model, reference), inputs.models, strict=False):
-        if described is not None and source.quantize:
-            described["quantize"] = source.quantize
-            versions["bitsandbytes"] = version("bitsandbytes")
-    if inputs.models.stored is not None:
-        reference = inputs.models.stored.described(inputs.config.reference.path)
+    if any(source.quantize for source in models):
+        versions["bitsandbytes"] = version("bitsandbytes")
     return {"model": model, "reference": reference, "data": data, "versions": versions}
 
 
@@ -62,7 +63,8 @@ def describe_checked_inputs(
         if scan is None and not features_folder(loader.data.path):
             scan = scan_rows(loader.data, loader.rows())
         data[loader.name] = _describe_data(loader, scan)
-    return {"model": _describe_model(model, vocabulary), "data": data, "versions": _versions()}
+    described_model = _describe_model(model, tokenizer_fingerprint(vocabulary))
+    return {"model": described_model, "data": data, "versions": _versions()}
 
 
 def describe_engine(engine: Engine) -> dict[str, Any]:
@@ -103,13 +105,20 @@ def as_stored(settings: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(settings)))
 
 
-def _describe_model(model: ModelSource, vocabulary: TokenizerInfo) -> dict[str, Any]:
+def _describe_model(model: ModelSource, tokenizer: str | None) -> dict[str, Any]:
     return {
         "path": model.settings.path,
         "adapter": model.named_adapter,
         "revision": model.fingerprint,
-        "tokenizer_fingerprint": tokenizer_fingerprint(vocabulary),
+        "tokenizer_fingerprint": tokenizer,
     }
+
+
+def _quantisation(model: ModelSource) -> dict[str, str]:
+    """Return the entry that says how a model is quantised on loading, if it is."""
+    if not model.quantize:
+        return {}
+    return {"quantize": model.quantize}
 
 
 def _describe_data(loader: Loader, scan: Scan | None) -> dict[str, Any]:
