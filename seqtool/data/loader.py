@@ -151,7 +151,7 @@ class Loader:
         except Exception as error:
             yield partial(_fail, error)
 
-    def _row_blocks(self, scale: int) -> Iterator[list[Row]]:
+    def _row_blocks(self, scale: int = 1) -> Iterator[list[Row]]:
         blocks = self.encoder.blocks(self.rows(), scale)
         # A user's code may use the tokenizer while it makes rows, and cutting a text does.
         uses_tokenizer = self.callers_rows or self.encoder.has_pieces
@@ -210,17 +210,17 @@ class Loader:
         return self.validated(records)
 
     def own_blocks(self, world: World, progress: Progress) -> Iterator[list[EncodedRecord]]:
-        """The ranks take whole blocks in turn, for work in which none needs another's records."""
+        """Yield this rank's turns of whole blocks, for work that needs no other rank's records."""
         if self.encoder.has_pieces:  # A joined text is one record, which rank 0 takes.
             if world.is_main:
-                encoded = map(self.encoder.encode, self.encoder.blocks(self.rows()))
+                encoded = map(self._encode, self._row_blocks())
                 for records in self._rejoined(encoded):
                     yield self.validated(records)
                     progress.advance({"records": len(records)})
             return
-        for number, rows in enumerate(self.encoder.blocks(self.rows())):
+        for number, rows in enumerate(self._row_blocks()):
             if number % world.size == world.rank:
-                yield self.validated(self.encoder.encode(rows))
+                yield self._encode_block(rows)
             progress.advance({"records": len(rows)})
 
     def validated(self, records: list[EncodedRecord]) -> list[EncodedRecord]:
