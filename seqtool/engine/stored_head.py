@@ -79,10 +79,10 @@ class StoredHead:
 
     def _rows_of(self, example: Example) -> Rows:
         rows = self._inputs.rows_of(example)
-        if rows is None:  # The data was checked before the run, so an input has changed since.
+        if rows is None:  # Other data and other settings were refused before the run.
             raise DataError(
-                f"The stored reference in {self._stored.folder} lacks an example. It or the data "
-                "has changed since this run began."
+                f"The stored reference in {self._stored.folder} lacks an example, so it or the "
+                f"data's tokens have changed. {self._stored.advice}"
             )
         return rows
 

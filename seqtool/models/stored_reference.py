@@ -68,6 +68,7 @@ class StoredReference:
     model: StoredModel
     precision: str
     data: dict[str, StoredData]
+    versions: dict[str, str]  # of the libraries that wrote it
     checksums: dict[str, str | int | None]  # The inputs have their size here, and their own checks.
     fingerprint: str | None  # None until it is finished
 
@@ -89,6 +90,7 @@ class StoredReference:
                 StoredModel.from_json(provenance["model"]),
                 provenance["precision"],
                 data,
+                provenance["versions"],
                 provenance["checksums"],
                 content["fingerprint"],
             )

@@ -146,7 +146,7 @@ def load_models(run: ScoringRun) -> tuple[Engine, Reference | None]:
     setup = run.setup
     stored = setup.models.stored
     if stored is not None:
-        check_data_is_stored(stored, run.loaders, run.attempt.described_inputs, run.world)
+        check_data_is_stored(stored, run.attempt, setup, run.loaders)
     engine = setup.placement.load_engine()
     reference = None
     if setup.models.reference is not None or stored is not None:

@@ -59,6 +59,12 @@ def images_hash(part: Part) -> str | None:
     return xxhash.xxh3_64_hexdigest(b"".join(key.to_bytes(8, "little") for key in keys))
 
 
+def stored_token_settings(model: StoredModel, data: StoredData) -> dict[str, Any]:
+    """Return all that decided the tokens on which `model` scored `data`."""
+    hashes = {"model.tokenizer": model.tokenizer_fingerprint, "data": data.fingerprint}
+    return data.settings | hashes
+
+
 def why_other_tokens(
     model: StoredModel,
     data_sets: Mapping[str, StoredData],
@@ -92,11 +98,7 @@ def _differing_settings(
     model: StoredModel, data: StoredData, current: Mapping[str, Any], is_training: bool
 ) -> list[str]:
     """Return a line for each setting under which `model` scored `data`, and that differs now."""
-    stored = {
-        **data.settings,
-        "model.tokenizer": model.tokenizer_fingerprint,
-        "data": data.fingerprint,
-    }
+    stored = stored_token_settings(model, data)
     if same_tokenizer(current.get("model.tokenizer"), stored["model.tokenizer"]):
         stored["model.tokenizer"] = current.get("model.tokenizer")
     keys = [key for key in {**current, **stored} if current.get(key) != stored.get(key)]

@@ -1,4 +1,7 @@
-"""A scoring run reads its data at most twice: to identify it, and then to score or check it."""
+"""A scoring run reads its data at most twice: to identify it, and then to score or check it.
+
+Only a run that stores a reference, or tokenises otherwise than its stored one, needs a third pass.
+"""
 
 from pathlib import Path
 
@@ -62,6 +65,14 @@ def test_a_fresh_resumed_or_finished_run_reads_its_data_twice(
         assert run("output.dir=stopped").code == 1
     resumed = run("output.dir=stopped")
     assert resumed.code == 0 and "Resumed" in resumed.stderr
+
+
+def test_a_run_with_the_data_and_settings_of_its_stored_reference_reads_twice(rows_read):
+    command = ["eval-ppl", "model=base", "+data=rows.jsonl"]
+    assert seqtool(*command, "output.as_reference=true", "output.dir=stored").code == 0
+    rows_read.clear()
+    assert seqtool(*command, "reference=./stored", "output.dir=judged").code == 0
+    assert 2 * ROWS <= len(rows_read) <= 2 * ROWS + PEEKS
 
 
 @pytest.mark.parametrize("command", [["eval-ppl"], ["score-logprobs", "output.table=csv"]])
