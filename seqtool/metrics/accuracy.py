@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from seqtool.metrics.evaluation import NO_GROUP, capped
-from seqtool.metrics.intervals import Estimate
-from seqtool.metrics.perplexity import NAMED_ROWS, perplexity, perplexity_interval
+from seqtool.metrics.intervals import Estimate, perplexity, perplexity_interval
+from seqtool.metrics.perplexity import NAMED_ROWS
 from seqtool.metrics.proportions import mean_of, share_interval
 
 ACCURACIES = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")

@@ -16,7 +16,8 @@ from seqtool.config import IntervalConfig
 from seqtool.data.columns import lookup
 from seqtool.metrics.documents import Document, measure
 from seqtool.metrics.extremes import Extremes
-from seqtool.metrics.perplexity import LossTotals, PerplexityTotals, perplexity, perplexity_interval
+from seqtool.metrics.intervals import perplexity, perplexity_interval
+from seqtool.metrics.perplexity import LossTotals, PerplexityTotals
 from seqtool.runs.record_lines import OTHER_GROUPS
 from seqtool.types import Bools, Row, ScoredRecord, Timing
 
@@ -35,12 +36,8 @@ class Evaluation:
         self._pooled = PerplexityTotals(interval, seed) if len(group_by) > 1 else None
         self.extremes = Extremes()
 
-    def add(self, name: str, scored: ScoredRecord) -> dict[str, Any]:
-        """Count one record, and return its line of documents.jsonl."""
-        return self.add_block(name, [scored])[0]
-
     def add_block(self, name: str, block: Sequence[ScoredRecord]) -> list[dict[str, Any]]:
-        """Do as `add` for each record. The figures do not depend on where the blocks end."""
+        """Return the records' lines of documents.jsonl. No figure depends on where blocks end."""
         documents = measure(block)
         data_set = self._sets[name]
         data_set.totals.add_documents(documents)

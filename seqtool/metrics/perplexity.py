@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from seqtool.config import IntervalConfig
-from seqtool.metrics.documents import Document, in_slices, known_sum, measure
-from seqtool.metrics.intervals import Bootstrap, Estimate, RatioSample
-from seqtool.metrics.intervals import perplexity as perplexity
-from seqtool.metrics.intervals import perplexity_interval as perplexity_interval
+from seqtool.metrics.documents import Document, in_slices, known_sum
+from seqtool.metrics.intervals import (
+    Bootstrap,
+    Estimate,
+    RatioSample,
+    perplexity,
+    perplexity_interval,
+)
 from seqtool.metrics.reference import ReferenceTotals
-from seqtool.types import ScoredRecord
 
 LN2 = math.log(2)
 NAMED_ROWS = 20  # of each flag; documents.jsonl names them all
@@ -87,7 +90,7 @@ class LossTotals:
 
 
 class PerplexityTotals:
-    """PerplexityTotals turns scored records into the "overall" object of results.json."""
+    """PerplexityTotals turns documents into the "overall" object of results.json."""
 
     def __init__(self, interval: IntervalConfig | None = None, seed: int = 0) -> None:
         interval = interval or IntervalConfig()
@@ -102,12 +105,6 @@ class PerplexityTotals:
         self._without_targets = 0
         self._flags: Counter[str] = Counter()
         self._flagged_rows: defaultdict[str, list[int]] = defaultdict(list)
-
-    def add(self, scored: ScoredRecord) -> dict[str, Any]:
-        """Count one record, and return its line of documents.jsonl."""
-        (document,) = measure([scored])
-        self.add_documents([document])
-        return document.line()
 
     def add_documents(self, documents: Sequence[Document]) -> None:
         self._records += len(documents)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from seqtool.metrics.documents import Document, known_sum
-from seqtool.metrics.perplexity import LN2, perplexity
+from seqtool.metrics.intervals import perplexity
+from seqtool.metrics.perplexity import LN2
 from seqtool.metrics.proportions import is_win, share_interval
 from seqtool.metrics.reference import ReferenceTotals
 from seqtool.types import SCORE_COLUMNS, Floats, Part, ScoredRecord, TokenScores, all_true

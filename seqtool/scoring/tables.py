@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from seqtool.config import DataConfig, OutputConfig
 from seqtool.data.tokenize.spelling import Speller
 from seqtool.messages import warn
-from seqtool.metrics.perplexity import LN2, perplexity
+from seqtool.metrics.intervals import perplexity
+from seqtool.metrics.perplexity import LN2
 from seqtool.runs.record_lines import renamed_column
 from seqtool.scoring.lines import kept_columns, strict_json, token_means
 from seqtool.scoring.word_rows import ADDED_COLUMNS, table_rows

@@ -12,7 +12,7 @@ def evaluate(sets, group_by=None):
     evaluation = Evaluation(dict.fromkeys(sets, group_by), IntervalConfig(), 0)
     for name, records in sets.items():
         for scored in records:
-            evaluation.add(name, scored)
+            evaluation.add_block(name, [scored])
     return evaluation
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from seqtool.config import IntervalConfig
 from seqtool.errors import RunError
+from seqtool.metrics.documents import measure
 from seqtool.metrics.perplexity import PerplexityTotals
 from tests.metrics.records import bad_record, document, jackknife_margin, part, record
 
@@ -14,8 +15,9 @@ T_4 = 2.776445  # Student's 97.5% point at 4 degrees of freedom
 
 def result_of(records, **interval):
     totals = PerplexityTotals(IntervalConfig(**interval))
-    lines = [totals.add(scored) for scored in records]
-    json.dumps(lines, allow_nan=False)
+    documents = measure(list(records))
+    totals.add_documents(documents)
+    json.dumps([measured.line() for measured in documents], allow_nan=False)
     return json.loads(json.dumps(totals.result(), allow_nan=False))
 
 
@@ -60,7 +62,7 @@ def test_skipped_empty_and_flagged_records_are_counted_and_named():
 
 def test_every_completion_of_a_group_counts_in_one_document():
     group = record(part([[1.0]], num_bytes=2), part([[]]), part([[2.0, 3.0]], num_bytes=5))
-    line = PerplexityTotals().add(group)
+    line = measure([group])[0].line()
     assert (line["nll"], line["tokens"], line["bytes"]) == (6, 3, 7)
     assert line["windows"] == [[1, 1], [5, 2]]
     assert result_of([group])["documents"] == 1
@@ -143,7 +145,7 @@ def test_the_reference_is_paired_with_the_model():
 
 def test_an_undesirable_record_is_counted_though_it_has_no_targets():
     left_out = record(part([[]]), index=1, flags={"undesirable": ""})
-    assert PerplexityTotals().add(left_out)["flags"] == ["undesirable"]
+    assert measure([left_out])[0].line()["flags"] == ["undesirable"]
     result = result_of([document([2.0]), left_out])
     assert (result["loss"], result["without_targets"]) == (2.0, 1)
     assert result["flags"] == {"undesirable": {"count": 1, "rows": [1]}}

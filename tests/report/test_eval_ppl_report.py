@@ -20,7 +20,7 @@ from tests.report.pages.browser import MARKUP, Page, in_chromium
 def evaluate(records, name="data"):
     evaluation = Evaluation({name: "kind"}, IntervalConfig(), 0)
     for scored in records:
-        evaluation.add(name, scored)
+        evaluation.add_block(name, [scored])
     return evaluation
 
 
