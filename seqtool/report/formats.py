@@ -21,12 +21,12 @@ def probability(share: float) -> str:
 
 def quoted(text: str) -> str:
     """Put a token on one line, in quotes so that its spaces can be seen."""
-    return f'"{_one_line(text)}"'
+    return f'"{one_line(text)}"'
 
 
 def label(text: str, width: int = 60) -> str:
     """Put a user's name for something on one line. A long one keeps both of its ends."""
-    text = _one_line(text) or '""'
+    text = one_line(text) or '""'
     if len(text) <= width:
         return text
     head = width // 3
@@ -34,7 +34,8 @@ def label(text: str, width: int = 60) -> str:
     return f"{text[:head]}…{text[-tail:]}"
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
+    """Spell out line breaks, tabs and whatever else could steer a terminal."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 

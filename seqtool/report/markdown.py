@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
-from seqtool.messages import printable
+from seqtool.report.formats import one_line
 from seqtool.report.views import Card, Cell, Grid, Heading, Note, Stack, Table, View, as_cell
 
 # Each of these could start emphasis, code, a link, HTML, an entity, a cell, maths or an emoji.
@@ -46,8 +46,7 @@ def _blocks(views: Iterable[View]) -> Iterator[str]:
 
 def _escaped(text: str) -> str:
     """Return Markdown that reads as `text`, on one line."""
-    text = printable(text).replace("\n", "\\n").replace("\t", "\\t").strip()
-    return _MARKUP.sub(r"\\\g<0>", text)
+    return _MARKUP.sub(r"\\\g<0>", one_line(text).strip())
 
 
 def _table(table: Table) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from seqtool.errors import counted
-from seqtool.report.formats import capitalised, label
+from seqtool.report.formats import capitalised, label, one_line
 from seqtool.report.tables import Result
 from seqtool.report.views import (
     Card,
@@ -42,11 +42,11 @@ def sample_views(samples: Sequence[Result]) -> list[View]:
 
 
 def _printed(sample: Result) -> Table:
-    prompt = _on_one_line(_end_of(_question(sample), _MOST_PRINTED))
+    prompt = one_line(_end_of(_question(sample), _MOST_PRINTED).strip(" "))
     rows = []
     for when in _TIMES:
         reply = sample[when]
-        text = _on_one_line(_start_of(reply["text"], _MOST_PRINTED))
+        text = one_line(_start_of(reply["text"], _MOST_PRINTED).strip(" "))
         rows.append(Row([when, Cell(text, aside=f"({_ending(reply)})")]))
     return Table([Column("prompt", "name"), Column(prompt, "quote")], rows, only="terminal")
 
@@ -70,10 +70,6 @@ def _ending(reply: Result) -> str:
     if reply["stopped"]:
         return f"stopped after {tokens}"
     return f"had not stopped after {tokens}"
-
-
-def _on_one_line(text: str) -> str:
-    return text.strip(" ").replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _start_of(text: str, most: int) -> str:
