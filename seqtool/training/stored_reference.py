@@ -64,9 +64,11 @@ def stored_log_probs(
     The ranks take blocks in turn. No block spans two of the schedule's `waves`.
     """
     logprobs = data.empty_reference() if world.is_main else np.empty(0)
+    is_used = np.zeros(len(data), np.bool_)
+    is_used[used] = True
     with reading(world, "reference") as progress:
         for wave in waves:
-            items = wave[np.isin(wave, used)].tolist()
+            items = wave[is_used[wave]].tolist()
             blocks = list(in_blocks(items, size_of=partial(_size, data)))
             for start in range(0, len(blocks), world.size):
                 in_turn = blocks[start : start + world.size]

@@ -300,11 +300,13 @@ def _read_held_out(
         purpose = "eval" if objective.chosen_only else "score"
     loader = objective_loader(data_set, purpose, setup, objective)
     held_out = HeldOut.read(loader, setup.config.objective, world)
-    if _is_not_stored(held_out, setup) and purpose != "train":
+    is_lacking = _is_not_stored(held_out, setup)
+    if is_lacking and purpose != "train":
         # A reference that was stored for training has training's tokens.
         loader = objective_loader(data_set, "train", setup, objective)
         held_out = HeldOut.read(loader, setup.config.objective, world)
-    if _is_not_stored(held_out, setup):
+        is_lacking = _is_not_stored(held_out, setup)
+    if is_lacking:
         _warn(
             f"{no_figures}, as the stored reference lacks its tokens. Store it with the training "
             "data, as one of data.sets.",
