@@ -130,22 +130,24 @@ class Runner:
         `built` is emptied on the way. `records` are the examples' record indices. A plan of None is
         a step at which this rank has no work.
         """
-        # Two plans may run side by side. The second's scores then wait here for its turn.
-        paired: list[Launched] = []
-        for index, plan in enumerate(plans):
-            if plan is None:
-                if self.engine.sharded:  # The other ranks need this rank's shard of the weights.
-                    self.engine.score(self.engine.filler(), self.request, self.reference)
-                yield []
-                continue
-            if not paired:
-                paired = self._launch_pair(plans[index : index + 2], built, examples, records)
-            if paired:
+        waiting = deque(plans)
+        while waiting:
+            paired = self._launch_pair(list(islice(waiting, 2)), built, examples, records)
+            for launched in paired:
+                waiting.popleft()
                 _take_first(built)  # This plan has run, so its batch is no longer needed.
-                yield [paired.pop(0)]
-            else:
+                yield [launched]
+            if paired:
+                continue
+
+            plan = waiting.popleft()
+            if plan is not None:
                 # The batch gets no name here, which would keep it alive past the yield.
                 yield self._launch(plan, _take_first(built), examples, records)
+                continue
+            if self.engine.sharded:  # The other ranks need this rank's shard of the weights.
+                self.engine.score(self.engine.filler(), self.request, self.reference)
+            yield []
 
     def _launch_pair(
         self,
