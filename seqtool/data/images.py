@@ -5,12 +5,12 @@ from __future__ import annotations
 import base64
 import io
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from seqtool.data.image_paths import image_source
 from seqtool.errors import BadRecord
 
 # Pillow reads some other formats, such as EPS, by running a program on the file.
@@ -23,8 +23,7 @@ def load_image(value: Any, folder: Path | None, max_pixels: int) -> Image.Image:
     `value` is a path (relative to `folder`), a `data:` URL, bytes, a PIL image, or a dict with
     `bytes`, `path` or `url`. The size is checked before any pixel is decoded.
     """
-    if isinstance(value, Mapping):
-        value = value.get("bytes") or value.get("path") or value.get("url") or None
+    value = image_source(value)
     is_path = isinstance(value, str | Path) and not str(value).startswith("data:")
     name = f"the image '{str(value)[:200]}'" if is_path else "an image"
     try:

@@ -32,7 +32,7 @@ from seqtool.runs.run_folder import RunFolder, StoredRun
 from seqtool.runtime.world import World
 
 # A saved score is checked against its tokens. These settings change it while the tokens stay.
-BEYOND_THE_TOKENS = ("precision", "reference.precision", "output.unit=word")
+_BEYOND_THE_TOKENS = ("precision", "reference.precision", "output.unit=word", "data")
 
 _MOST_EARLY_BYTES = 2**23  # Hashing more data would take longer than importing torch.
 # The tokenizer has the last word on these settings, and on the others if they have these values.
@@ -47,6 +47,7 @@ _RESOLVED_LATER_IF = {
 # A user does not know these stored settings by their keys.
 _IN_WORDS = {
     "output.unit=word": "rule for words",
+    "data": "hash of the images",
     "start_token": "rule for BOS",
     "tokenizer_adds_bos": "rule for BOS",
 }
@@ -85,6 +86,11 @@ class Attempt:
     def corrected(self) -> list[str]:
         """The settings of the earlier attempt that a corrected default has changed since."""
         return self.comparison.corrected if self.comparison else []
+
+    @property
+    def corrected_beyond_tokens(self) -> list[str]:
+        """Those of `corrected` that can change a score while its tokens stay."""
+        return [key for key in self.corrected if setting_name(key) in _BEYOND_THE_TOKENS]
 
     @property
     def repeats_finished_run(self) -> bool:
@@ -165,7 +171,7 @@ def start_over(attempt: Attempt, corrected: Sequence[str], world: World) -> Atte
     if corrected:
         # The stride only follows from one of the others, so it is named last.
         key = min(corrected, key=lambda key: setting_name(key) == "protocol.stride")
-        cause = f"another {_in_words(key)} than it gets today"
+        cause = f"another {in_words(key)} than it gets today"
     if world.is_main:
         warn(f"The finished run in {attempt.folder.path} had {cause}. It is run again.")
     return replace(attempt, comparison=None, supersedes=True)
@@ -178,9 +184,9 @@ def say_finished(world: World) -> None:
 
 def discard_outdated_journal(attempt: Attempt) -> None:
     """On rank 0: delete saved scores that are out of date although their tokens are today's."""
-    corrected = [key for key in attempt.corrected if key in BEYOND_THE_TOKENS]
+    corrected = attempt.corrected_beyond_tokens
     if corrected and attempt.folder.journal.exists():
-        warn(f"The saved scores had another {_in_words(corrected[0])}, and are computed again.")
+        warn(f"The saved scores had another {in_words(corrected[0])}, and are computed again.")
         discard_journal(attempt.folder.journal)
 
 
@@ -289,5 +295,6 @@ def _file_settings(inputs: Inputs, command: Command) -> Settings:
     return shared | by_data_set(of_sets)
 
 
-def _in_words(key: str) -> str:
+def in_words(key: str) -> str:
+    """Return what a message calls a stored setting."""
     return _IN_WORDS.get(setting_name(key), key)

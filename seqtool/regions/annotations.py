@@ -14,13 +14,13 @@ import numpy as np
 from seqtool.config import DataConfig
 from seqtool.data.cells import as_text
 from seqtool.data.columns import lookup
+from seqtool.data.image_paths import genome_paths
 from seqtool.data.images import load_image
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import BadRecord, ConfigError
 from seqtool.types import EncodedRecord, Example, Ints, Part, Row, TokenizerInfo
 
 _GENOME_BOX = ("x", "y", "width", "height")
-_GENOME_FOLDERS = ("", "VG_100K", "VG_100K_2", "images", "images/VG_100K", "images2/VG_100K_2")
 _LARGEST_COORDINATE = 1e9
 
 
@@ -185,10 +185,9 @@ def _genome_image(image_id: Any, folder: Path) -> str:
     """Find a Visual Genome image by its id, and return its path from `folder`."""
     if type(image_id) is not int:
         raise BadRecord("it has neither an 'image' nor a Visual Genome image 'id'")
-    for name in _GENOME_FOLDERS:
-        path = Path(name, f"{image_id}.jpg")
+    for path in genome_paths(image_id):
         if (folder / path).is_file():
-            return str(path)
+            return path
     raise BadRecord(
         f"{image_id}.jpg is not beside the data file, nor in VG_100K or VG_100K_2 there"
     )

@@ -200,10 +200,18 @@ def migrate_settings(
             settings[key] = current[key]
         elif name == "data.turns" and value == "all" and current[key] == "auto":
             settings[key] = "auto"
-        elif name in _ALWAYS_DERIVED or name in derived:
+        elif name in _ALWAYS_DERIVED or name in derived or _lacks_images(name, value, current[key]):
             settings[key] = current[key]
             corrected.append(key)
     return settings, corrected
+
+
+def _lacks_images(name: str, stored: Any, current: Any) -> bool:
+    """Tell whether a stored fingerprint of the data is only the first part of today's.
+
+    It then does not show which images the run had.
+    """
+    return name == "data" and str(current).startswith(f"{stored}-")
 
 
 def setting_name(key: str) -> str:

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from seqtool.config import DataConfig, ObjectiveConfig
 from seqtool.data.loader import Loader, RowEncoder, in_blocks
+from seqtool.data.readers.image_hashes import hash_of_row_images
 from seqtool.data.token_files import Tokens
 from seqtool.errors import DataError
 from seqtool.runs.matching import images_hash
@@ -344,13 +345,22 @@ class _ImageRows:
         for number, loader in enumerate(loaders):
             for row in filter(loader.encoder.has_images, loader.rows()):
                 self._offsets[number, row.index] = self._file.tell()
-                pickle.dump(row, self._file)
+                pickle.dump((row, hash_of_row_images(row, loader.data.columns)), self._file)
         self.encoded = lru_cache(maxsize=1)(self._encode)
 
     def has(self, data_set: int, row: int) -> bool:
         return (data_set, row) in self._offsets
 
-    def _encode(self, data_set: int, row: int) -> EncodedRecord:
-        self._file.seek(self._offsets[data_set, row])
+    def _encode(self, data_set: int, index: int) -> EncodedRecord:
+        loader = self._loaders[data_set]
+        self._file.seek(self._offsets[data_set, index])
         # Unpickling is safe, as no other process can reach the file.
-        return self._loaders[data_set].encoder.encode([pickle.load(self._file)])[0]
+        row, first_hash = pickle.load(self._file)
+        record = loader.encoder.encode([row])[0]
+        # Another image of the same size would give the same tokens.
+        if record.error is None and hash_of_row_images(row, loader.data.columns) != first_hash:
+            raise DataError(
+                f"{row.place}: its images have changed since the run began. Put them back to "
+                "resume, or add output.overwrite=true to start over."
+            )
+        return record

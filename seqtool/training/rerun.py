@@ -13,7 +13,7 @@ from typing import Any
 from seqtool.config import USUAL_KEPT, USUAL_SAVE_EVERY, Config, TrainConfig
 from seqtool.errors import ConfigError, counted
 from seqtool.messages import warn
-from seqtool.prepare.attempt import BEYOND_THE_TOKENS, Attempt, start_over
+from seqtool.prepare.attempt import Attempt, in_words, start_over
 from seqtool.runs.identity import Change, changed_settings, different_run
 from seqtool.runs.migration import with_earlier_beta, with_earlier_router_loss
 from seqtool.runs.outputs import delete_or_rename
@@ -90,7 +90,7 @@ def follow_corrections(
         return attempt
     has_other_tokens = record.provenance["tokens_fingerprint"] != tokens_fingerprint
     # Any other correction matters only if it changes the tokens, and training again is dear.
-    corrected = [key for key in attempt.corrected if key in BEYOND_THE_TOKENS]
+    corrected = attempt.corrected_beyond_tokens
     if not has_other_tokens and not corrected:
         _refuse_other_scores(attempt, record)
         return attempt
@@ -100,10 +100,11 @@ def follow_corrections(
     # The file has the reference's log-probs of the old tokens, or in the old precision.
     world.on_main(partial(delete_or_rename, folder.reference, record.checksums))
     if world.is_main:
-        what = "tokens" if has_other_tokens else corrected[0]
+        what = "tokens" if has_other_tokens else in_words(corrected[0])
+        other = "other" if has_other_tokens else "another"
         warn(
-            f"This run began on another release of seqtool or its libraries, which gave it other "
-            f"{what}. Training goes on with today's {what}. To start over instead, add "
+            f"This run began on another release of seqtool or its libraries, which gave it "
+            f"{other} {what}. Training goes on with today's {what}. To start over instead, add "
             "output.overwrite=true."
         )
     return attempt

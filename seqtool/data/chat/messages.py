@@ -10,6 +10,7 @@ from typing import Any
 from seqtool.data.cells import is_too_deep
 from seqtool.data.chat.keys import CALL_TEXT, CUT, UNREAD, pop_weight, unread_keys
 from seqtool.data.cuts import cut_keys, says_cut
+from seqtool.data.image_paths import IMAGE_PARTS, IMAGE_SOURCES
 from seqtool.errors import BadRecord
 
 Message = dict[str, Any]
@@ -23,8 +24,6 @@ _ROLE_NAMES = {
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
-_IMAGE_SOURCES = (*_IMAGE_PARTS, "url", "path")
 _CALL_PARTS = ("tool_use", "tool_call")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
@@ -209,7 +208,7 @@ def _are_parts(content: Any) -> bool:
     """Tell whether a tool's result is a list of content parts, and not a list of its own data."""
     if not isinstance(content, list | tuple) or not content:
         return False
-    kinds = _TEXT_PARTS + _IMAGE_PARTS
+    kinds = _TEXT_PARTS + IMAGE_PARTS
     return all(isinstance(part, Mapping) and part.get("type") in kinds for part in content)
 
 
@@ -232,8 +231,8 @@ def _read_parts(
                 value = _from_json(value, "a tool call")
             calls.append(part | _present(value, "a tool call"))
             continue
-        if kind in _IMAGE_PARTS:
-            source = _pop_first(part, (*_IMAGE_SOURCES, "value"), "a content part", notes)
+        if kind in IMAGE_PARTS:
+            source = _pop_first(part, IMAGE_SOURCES, "a content part", notes)
             image_part: dict[str, Any] = {"type": "image"}
             if source is not None:
                 image_part["image"] = source

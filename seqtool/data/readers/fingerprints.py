@@ -4,29 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import re
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from seqtool.config import DataConfig
+from seqtool.config import Columns, DataConfig
 from seqtool.data.columns import lookup
 from seqtool.data.loader import in_blocks
+from seqtool.data.readers.image_hashes import ImageHashes
 from seqtool.data.readers.reading import read_rows, with_unread_cells
 from seqtool.data.token_store import bytes_to_hash
 from seqtool.errors import DataError
 from seqtool.runtime.world import World
 from seqtool.types import Row
 
-_IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm")
-_NAMES_AN_IMAGE = re.compile(rf"\.(?:{'|'.join(_IMAGE_SUFFIXES)})".encode(), re.IGNORECASE)
-_URL = re.compile(r"https?:[/\\]")
-_LONGEST_PATH = 4096
-_MOST_ABSENT_IMAGES = 1000
 _END = -1  # This stands after the last block's checksum, and is no CRC.
 
 
@@ -47,7 +40,8 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
     """Hash the records with all their columns, their image files, and `data.columns`.
 
     Hashing records, not files, covers every setting that selects rows, stops at the limit, and
-    lets data be moved, compressed or converted. Files store the hash, so never change it.
+    lets data be moved, compressed or converted. Files store the hash, so never change it. Where
+    its first part could miss a change to an image, it has a second one after a hyphen.
     """
     encode = json.JSONEncoder(sort_keys=True, check_circular=False, default=_hashable).encode
     names = {key: name for key, name in asdict(data.columns).items() if name is not None}
@@ -57,8 +51,7 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
         digests.append(hashlib.sha256(encode(names).encode()))
     absent = set(columns)
     first_keys: list[str] = []
-    images = 0
-    absent_images: set[str] = set()
+    images = ImageHashes(data.columns)
     for block in in_blocks(with_unread_cells(rows, data)):
         # The list is hashed without its brackets, so that it does not matter where blocks end.
         contents = encode([row.words or (None if row.error else row.fields) for row in block])
@@ -66,21 +59,18 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
         for digest in digests:
             digest.update(b", ")
             digest.update(memoryview(records)[1:-1])
-        # The images' hashes are summed, so that the order of a record's keys does not matter.
-        images += sum(_image_hashes(block, records))
-        if not images and len(absent_images) <= _MOST_ABSENT_IMAGES:
-            absent_images.update(_possible_images(block, records))
+        images.add(block, records)
         absent = absent_columns(block, absent)
         first_keys = first_keys or _first_keys(block)
-    if images:
+    if images.by_name:
         for digest in digests:
-            digest.update(str(images).encode())
-    with_id = digests[0].hexdigest()[:16]
-    without_id = digests[-1].hexdigest()[:16]
-    watched = None
-    if not images and len(absent_images) <= _MOST_ABSENT_IMAGES:
-        watched = sorted(absent_images)
-    return Scan(with_id, without_id, frozenset(absent), first_keys, watched)
+            digest.update(str(images.by_name).encode())
+    ending = ""
+    if not images.suffice_by_name():
+        ending = "-" + hashlib.sha256(str(images.by_row).encode()).hexdigest()[:16]
+    with_id = digests[0].hexdigest()[:16] + ending
+    without_id = digests[-1].hexdigest()[:16] + ending
+    return Scan(with_id, without_id, frozenset(absent), first_keys, images.absent_files())
 
 
 def fingerprint(data: DataConfig, rows: Iterable[Row] | None = None) -> str:
@@ -116,6 +106,7 @@ class CheckedRows:
     def __init__(self, read: Callable[[], Iterable[Row]], data: DataConfig) -> None:
         self._read = read
         self._path = data.source
+        self._columns = data.columns
         self._checksums = array("q")  # one for each block
         self.size: int | None = None  # of all the rows, once a pass has read them
 
@@ -135,7 +126,7 @@ class CheckedRows:
     def __call__(self) -> Iterator[Row]:
         blocks = size = 0
         for block in in_blocks(self._read()):
-            self._check(blocks, _checksum(block), f"at or after {block[0].place}")
+            self._check(blocks, _checksum(block, self._columns), f"at or after {block[0].place}")
             blocks += 1
             size += sum(row.size for row in block)
             yield from block
@@ -152,45 +143,11 @@ class CheckedRows:
             )
 
 
-def _checksum(block: list[Row]) -> int:
+def _checksum(block: list[Row], columns: Columns) -> int:
     records = bytes_to_hash([row.words or row.fields for row in block])
-    images = sum(_image_hashes(block, records))
-    return zlib.crc32(str(images).encode(), zlib.crc32(records))
-
-
-def _image_hashes(block: list[Row], records: bytes) -> Iterator[int]:
-    """Yield a hash of each image file that the block names."""
-    for file in _named_images(block, records):
-        if os.path.isfile(file):  # Unlike Path's, this is False for a text too long to be a name.
-            with file.open("rb") as stream:
-                content = hashlib.file_digest(stream, "sha256").hexdigest()
-            yield int(hashlib.sha256(f"{file.name} {content}".encode()).hexdigest(), 16)
-
-
-def _possible_images(block: list[Row], records: bytes) -> Iterator[str]:
-    """Yield the paths at which the block would have an image, if a file were put there."""
-    for path in map(str, _named_images(block, records)):
-        if len(path) <= _LONGEST_PATH and not _URL.search(path):
-            yield path
-
-
-def _named_images(block: list[Row], records: bytes) -> Iterator[Path]:
-    """`records` is the block serialised, in which it is quick to see that it names no image."""
-    if _NAMES_AN_IMAGE.search(records):
-        for row in block:
-            yield from _image_paths(row.fields, row.folder or Path())
-
-
-def _image_paths(value: Any, folder: Path) -> Iterator[Path]:
-    """Yield a path for each string inside `value` that ends as an image file's name does."""
-    if isinstance(value, list) and set(map(type, value)) <= {int, float}:
-        return  # Pickled ids can spell an image's suffix by chance, and walking them is slow.
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        for item in items:
-            yield from _image_paths(item, folder)
-    elif isinstance(value, str) and value.rpartition(".")[2].lower() in _IMAGE_SUFFIXES:
-        yield folder / value.removeprefix("file://")
+    images = ImageHashes(columns)
+    images.add(block, records)
+    return zlib.crc32(f"{images.by_name} {images.by_row}".encode(), zlib.crc32(records))
 
 
 def _hashable(value: Any) -> str:

@@ -1,0 +1,101 @@
+"""Find the image files that a row names, without reading it as a record or opening any of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from seqtool.config import Columns
+from seqtool.data.columns import lookup, opened
+
+IMAGE_PARTS = ("image", "image_url", "input_image")  # the types of a message's content part
+IMAGE_SOURCES = (*IMAGE_PARTS, "url", "path", "value")  # the keys that hold such a part's image
+LONGEST_PATH = 4096
+
+_GENOME_FOLDERS = ("", "VG_100K", "VG_100K_2", "images", "images/VG_100K", "images2/VG_100K_2")
+
+
+def image_source(value: Any) -> Any:
+    """Return the image itself, or its name, if `value` is an object around it."""
+    if isinstance(value, Mapping):
+        return value.get("bytes") or value.get("path") or value.get("url") or None
+    return value
+
+
+def genome_paths(image_id: int) -> list[str]:
+    """Return the paths at which a Visual Genome image is looked for, in that order."""
+    return [str(Path(folder, f"{image_id}.jpg")) for folder in _GENOME_FOLDERS]
+
+
+def may_name_images(records: bytes, columns: Columns) -> bool:
+    """Tell quickly whether rows are worth searching. `records` are those rows, serialised."""
+    lowered = records.lower()
+    return columns.images is not None or b"image" in lowered or b"regions" in lowered
+
+
+def image_paths(fields: Mapping[str, Any], columns: Columns, folder: Path) -> list[str]:
+    """Return each path, from `folder`, at which a row's record would look for an image."""
+    sources = _in_column(fields, columns)
+    if not sources and lookup(fields, "regions") is not None:
+        sources = _of_genome(fields, folder)
+    paths = []
+    for value in [*sources, *_in_content_parts(fields)]:
+        source = image_source(value)
+        if not isinstance(source, str) or not 0 < len(source) <= LONGEST_PATH:
+            continue
+        path = source.removeprefix("file://")
+        if not path.startswith("data:") and "://" not in path:
+            paths.append(path)
+    return paths
+
+
+def _in_column(fields: Mapping[str, Any], columns: Columns) -> list[Any]:
+    for name in [columns.images] if columns.images else ["images", "image"]:
+        cell = opened(lookup(fields, name))
+        if isinstance(cell, list | tuple):
+            return list(cell)
+        if cell is not None:
+            return [cell]
+    return []
+
+
+def _of_genome(fields: Mapping[str, Any], folder: Path) -> list[str]:
+    image_id = lookup(fields, "image_id")
+    if image_id is None:
+        image_id = lookup(fields, "id")
+    if type(image_id) is not int:
+        return []
+    paths = genome_paths(image_id)
+    for path in paths:
+        if os.path.isfile(folder / path):
+            return [path]
+    return paths
+
+
+def _in_content_parts(fields: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield the images of content parts at any depth, also where a cell has them as JSON text."""
+    pending = []
+    for cell in fields.values():
+        if isinstance(cell, str):
+            cell = opened(cell.lstrip())
+        if not isinstance(cell, str):
+            pending.append(cell)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping):
+            pending.extend(value.values())
+        elif isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
+            for item in value:
+                if isinstance(item, Mapping):
+                    yield from _of_part(item)
+            pending.extend(value)
+
+
+def _of_part(item: Mapping[str, Any]) -> list[Any]:
+    part = {str(key).lower(): value for key, value in item.items() if value is not None}
+    kind = part.get("type", "image" if "image" in part else "text")
+    if str(kind).lower() not in IMAGE_PARTS:
+        return []
+    return [part[key] for key in IMAGE_SOURCES if key in part]
