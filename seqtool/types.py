@@ -44,6 +44,7 @@ class WordRow(NamedTuple):
 
     word: str  # as it stands in the text; "" for an empty cell
     cells: dict[str, Any]
+    is_repeat: bool = False  # It is another row for the word before it, such as another reader's.
 
 
 @dataclass(slots=True)

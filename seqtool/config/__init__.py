@@ -211,13 +211,13 @@ class DataConfig:
     cache: str | None = setting(None, binds=Binds.NOTHING)
     """A folder of tokenised data that runs share. Default: the run's or sweep's `tokens/`."""
 
-    join_by: str | None = setting(None, used_by=_WITH_RECORDS, binds=Binds.ROWS)
-    """Consecutive rows with one value in this column are the words of one text. `none` keeps words
+    join_by: list[str] | None = setting(None, used_by=_WITH_RECORDS, binds=Binds.ROWS)
+    """Consecutive rows that agree in these columns are the words of one text. `none` keeps words
     apart."""
 
     @property
     def joins_words(self) -> bool:
-        return self.join_by not in (None, "none")
+        return self.join_by not in (None, [], ["none"])
 
     @property
     def source(self) -> str:

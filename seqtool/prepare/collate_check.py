@@ -121,7 +121,7 @@ def _resolve_sets(config: Config, job: Job) -> CheckInputs:
     sets = [job.sources.pin(data, world) for data in opened]
     if not has_regions and "bad-record" not in config.check.ignore:
         record_sets = [data for data in sets if not features_folder(data.path)]
-        check_first_rows(record_sets, world, strict=False)
+        check_first_rows(record_sets, config, world, strict=False)
         world.on_main(partial(check_named_columns, record_sets, read_rows))
     return CheckInputs(config, models, sets)
 

@@ -105,7 +105,7 @@ def resolve_inputs(
     pinned = []
     for data in opened:
         pinned.append(job.sources.pin(data, world, commits.get((data.path, data.revision))))
-    check_first_rows(pinned, world)
+    check_first_rows(pinned, config, world)
     world.on_main(partial(check_named_columns, pinned, read_rows))
     if not has_groups:
         pinned = [replace(data, group_by=None) for data in pinned]
@@ -153,17 +153,19 @@ def open_tasks(tasks: Iterable[Task], job: Job, strict: bool = True) -> list[Ope
     return opened
 
 
-def check_first_rows(sets: Iterable[DataConfig], world: World, strict: bool = True) -> None:
+def check_first_rows(
+    sets: Iterable[DataConfig], config: Config, world: World, strict: bool = True
+) -> None:
     """Refuse data whose first rows fit no shape. If bad rows are skipped, any later one will do.
 
     `strict` also refuses an oversized record among them, which collate-check lists instead.
     """
     for data in sets:
+        world.on_main(partial(check_word_rows, data, config.protocol.join))
         world.on_main(partial(_check_first_rows, data, strict))
 
 
 def _check_first_rows(data: DataConfig, strict: bool) -> None:
-    check_word_rows(data)
     rows = read_rows(data)
     if strict:
         rows = refuse_oversized(rows, data)

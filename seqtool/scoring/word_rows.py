@@ -69,16 +69,20 @@ def table_rows(
     shared = {key: line[key] for key in ("index", "dataset", "error") if key in line}
     if record.flags:
         shared["flags"] = " ".join(record.flags)
-    sums = [_Sums() for _ in rows]
+    in_text = [row for row in rows if not row.is_repeat]
+    sums = [_Sums() for _ in in_text]
     if words is not None:
         spans = record.parts[0].spans
         assert spans is not None
-        for number, position in enumerate(_row_of_each_word(rows, words, spans)):
+        for number, position in enumerate(_row_of_each_word(in_text, words, spans)):
             sums[position].surprisal += float(words.surprisal[number])
             sums[position].uncorrected += float(words.uncorrected[number])
             sums[position].num_tokens += words.sizes[number]
             sums[position].num_words += 1
-    for position, row in enumerate(rows):
+    position = -1
+    for row in rows:
+        if not row.is_repeat:
+            position += 1
         cells = _input_cells(row.cells) | shared | {"position": position}
         yield cells | _figures(row, sums[position], is_skipped="error" in line)
 

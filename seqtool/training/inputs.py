@@ -161,7 +161,7 @@ def _validation_sets(config: Config, objective: Objective, job: Job) -> list[Dat
     except ConfigError as error:
         raise ConfigError(str(error).replace("data.sets", "train.valid")) from error
     pinned = [job.sources.pin(job.sources.open(data, world), world) for data in settings.values()]
-    check_first_rows(pinned, world)
+    check_first_rows(pinned, config, world)
     columns = [*config.output.keep, *objective.reads]
     resolved = [DataSet.of_records(data, columns) for data in pinned]
     # A validation set with groups keeps its rows apart, even where the training data is joined.

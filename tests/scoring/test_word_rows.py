@@ -2,6 +2,8 @@
 
 import csv
 import json
+import shlex
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -41,7 +43,7 @@ def write_words(path, texts, header="word\tzone\titem"):
 
 
 def texts_of(path, **settings):
-    data = DataConfig(path=str(path), **{"join_by": "item"} | settings)
+    data = DataConfig(path=str(path), **{"join_by": ["item"]} | settings)
     return [row.error or row.fields["text"] for row in read_rows(data)]
 
 
@@ -172,7 +174,7 @@ def test_a_rerun_is_held_to_the_setting_and_to_every_column(plain, tmp_path):
     alone = seqtool(*given, "data.join_by=none", named)
     assert alone.code != 0 and "a run that differs" in alone.stderr
 
-    data = DataConfig(path=str(path), join_by="item")
+    data = DataConfig(path=str(path), join_by=["item"])
     before = fingerprint(data)
     path.write_text(path.read_text().replace("old\t2", "old\t9"))
     assert fingerprint(data) != before
@@ -245,7 +247,7 @@ def test_a_file_ends_its_text_and_the_limit_counts_texts(tmp_path):
     *texts, fault = texts_of(path)
     assert texts == ["It was", "1990", "Bees hum", "Again"] and "must be text" in fault
     assert texts_of(path, limit=2) == texts[:2]
-    text = next(read_rows(DataConfig(path=path, join_by="item")))
+    text = next(read_rows(DataConfig(path=path, join_by=["item"])))
     assert text.words[1].cells == {"word": "was", "item": 1.0, "rt": 280}
 
 
@@ -267,7 +269,7 @@ def test_texts_with_one_value_stay_apart_in_a_clean_file_and_a_selection(plain, 
     clean = tmp_path / "check/clean.jsonl"
     assert texts_of(clean) == texts
     caplog.clear()
-    check_word_rows(DataConfig(path=str(clean), join_by="item"))
+    check_word_rows(DataConfig(path=str(clean), join_by=["item"]))
     assert not caplog.messages
 
 
@@ -330,6 +332,8 @@ def test_quotes_in_a_tsv_file_stay_with_their_words(tmp_path):
         [f"doc{number}" for number in range(20)],
         [str(number) for number in range(20)],
         ["one", "two", "three"],
+        ["Yes.", "No!", "Thanks.", "Okay", '"Why?"', "Never.", "Hello!"],
+        ["".join(letters) for letters in product("abcde", repeat=3)],
     ],
 )
 def test_short_texts_raise_no_alarm(tmp_path, caplog, texts):
@@ -344,27 +348,31 @@ def test_the_message_names_the_column_to_join_by(tmp_path, title):
     path = write_words(tmp_path / "words.tsv", texts, header=f"{title}Word\tzone\tText ID")
     with pytest.raises(DataError, match=r'join_by="Text ID".*columns\.text=Word'):
         check_word_rows(DataConfig(path=str(path)))
-    assert texts_of(path, join_by="text id") == texts
+    assert texts_of(path, join_by=["text id"]) == texts
 
 
-def test_a_list_of_words_gets_a_warning_that_none_turns_off(tmp_path, caplog):
+def test_words_that_no_column_joins_need_none_or_a_space_between_them(plain, tmp_path):
     words = ["apple", "don't", "हिन्दी", "river", "well-known", "Über", "stone", "cloud"]
     rows = [{"text": word, "label": number % 2} for number, word in enumerate(words)]
     path = str(write_jsonl(tmp_path / "rows.jsonl", rows))
-    check_word_rows(DataConfig(path=path, join_by="none"))
-    assert not caplog.messages
-    check_word_rows(DataConfig(path=path))
-    assert "data.join_by=none" in caplog.text
+    given = "eval-ppl", f"+data={path}", f"model={plain.folder}"
+    refused = seqtool(*given, f"output.dir={tmp_path}/out")
+    assert refused.code == 2 and "data.join_by=none" in refused.stderr
+    assert not (tmp_path / "out/results.json").exists()
+    assert seqtool(*given, f"output.dir={tmp_path}/out", "data.join_by=none").code == 0
+    joined = *given, f"output.dir={tmp_path}/joined"
+    assert "data.join_by=none" in seqtool(*joined, "protocol=hf_guide").stderr
+    assert seqtool(*joined, "protocol.join=' '").code == 0
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"join_by": "itme"}, "Did you mean 'item'"),
-        ({"join_by": "zone"}, "joins nothing"),
-        ({"join_by": "word"}, "needs another column"),
-        ({"join_by": "item", "columns": Columns(text="token")}, "needs another column"),
-        ({"join_by": "item", "columns": Columns(prompt="zone")}, "does not apply"),
+        ({"join_by": ["itme"]}, "Did you mean 'item'"),
+        ({"join_by": ["zone"]}, "joins nothing"),
+        ({"join_by": ["word"]}, "needs another column"),
+        ({"join_by": ["item"], "columns": Columns(text="token")}, "needs another column"),
+        ({"join_by": ["item"], "columns": Columns(prompt="zone")}, "does not apply"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(tmp_path, settings, message):
@@ -373,18 +381,84 @@ def test_a_setting_that_cannot_work_is_refused(tmp_path, settings, message):
         check_word_rows(DataConfig(path=str(path), **settings))
 
 
+def write_runs(path, runs, column="other"):
+    """Write a CSV file. A run has an item, its words, and a value or one for each in `column`."""
+    lines = [f"word,item,{column}"]
+    for item, text, other in runs:
+        words = text.split(" ")
+        values = [other] * len(words) if isinstance(other, str) else other
+        lines += [f"{word},{item},{value}" for word, value in zip(words, values, strict=True)]
+    path.write_text("\n".join(lines))
+    return path
+
+
+RAIN = (2, "It rained.", [1, 2])
+
+
 @pytest.mark.parametrize(
-    ("runs", "warning"),
+    ("runs", "name", "message"),
     [
-        ([(1, "Bees make honey."), (2, "It rained."), (1, "Bees make honey.")], None),
-        ([(1, "Bees make"), (2, "It rained."), (1, "honey.")], "line 6: item '1' comes back"),
-        ([(1, "Bees Bees make make honey. honey.")], "repeats itself"),
-        ([(1, "Bees make honey. Bees make honey.")], "repeats itself"),
-        ([(1, "A  result")], "1 row without a word"),
+        ([(1, "Bees make", "a"), RAIN, (1, "honey.", "a")], "n", "line 6: item '1' comes back"),
+        ([(1, "Bees make", [1, 2]), RAIN, (1, "honey.", [3])], "zone", "seqtool_new_text"),
+        ([(1, "Bees make honey.", [1, 2, 3]), RAIN, (1, "Bees honey.", [1, 3])], "zone", "back"),
+        ([(1, "Bees hum", "a"), RAIN, (1, "We sang", "b")], "story", r"join_by=\[item,story\]"),
+        ([(1, "Bees Bees make make honey.", range(5)), (2, "Go Go", [5, 6])], "row", "line 7"),
+        ([(1, "Bees Bees hum hum", list("abab"))], "reader", "give each word one row"),
+        ([(1, "Bees make honey.", reader) for reader in "abc"], "reader", r"\[item,reader\]"),
+        ([(1, "Bees hum", [1, 2])] * 2, "position", "repeats itself"),
+        ([(1, "Bees do make honey.", "a"), (1, "Bees do make", "b")], "reader", "item,reader"),
+        (
+            [(1, "So we go up to the old mill", "a"), (1, "So go up to the old mill", "b")],
+            "reader",
+            "one row",
+        ),
     ],
 )
-def test_signs_that_a_text_is_not_whole_get_a_warning(tmp_path, caplog, runs, warning):
-    lines = [f"{word},{item}" for item, text in runs for word in text.split(" ")]
-    (tmp_path / "words.csv").write_text("\n".join(["word,item", *lines]))
-    check_word_rows(DataConfig(path=str(tmp_path / "words.csv"), join_by="item"))
-    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+def test_a_text_in_pieces_or_with_readers_rows_is_refused(tmp_path, runs, name, message):
+    path = write_runs(tmp_path / "words.csv", runs, name)
+    with pytest.raises(DataError, match=message):
+        check_word_rows(DataConfig(path=str(path), join_by=["item"]))
+
+
+@pytest.mark.parametrize(
+    ("runs", "name"),
+    [
+        ([(1, "Bees make honey.", "a"), RAIN, (1, "Bees make honey.", "b")], "reader"),
+        ([(1, "Bees hum", [1, 2]), RAIN, (1, "We sang on", [1, 2, 3])], "Word_Number"),
+        (
+            [(1, "Bees hum", "0"), (2, "It rained.", "0"), (1, "We sang", [1, 0])],
+            "seqtool_new_text",
+        ),
+        ([(1, "Ha ha ha ha ha ha", range(6))], "position"),
+        ([(1, "Bees make honey. Bees make honey.", range(1, 7))], "zone"),
+        ([(1, "He had had enough", "a")], "reader"),
+    ],
+)
+def test_texts_that_the_input_shows_to_be_whole_are_read_as_they_are(tmp_path, caplog, runs, name):
+    path = write_runs(tmp_path / "words.csv", runs, name)
+    check_word_rows(DataConfig(path=str(path), join_by=["item"]))
+    assert texts_of(path) == [text for _, text, _ in runs] and not caplog.messages
+
+
+def test_a_row_without_a_word_gets_a_warning(tmp_path, caplog):
+    path = write_runs(tmp_path / "words.csv", [(1, "A  result", "a")])
+    check_word_rows(DataConfig(path=str(path), join_by=["item"]))
+    assert "1 row without a word" in caplog.text
+
+
+def test_each_readers_row_gets_the_surprisal_of_its_word_in_the_text(plain, tmp_path):
+    text = "He had had rain"
+    expected = plain.of_text(text)
+    positions = [0, 0, 0, 1, 2, 2, 3, 3]
+    by_word = " ".join(text.split()[position] for position in positions)
+    rows = scored(plain, write_runs(tmp_path / "words.csv", [(1, by_word, positions)], "zone"))
+    assert column(rows, "word") == by_word.split() and column(rows, "position") == positions
+    np.testing.assert_allclose(column(rows, "surprisal"), np.take(expected, positions), **CLOSE)
+
+    path = write_runs(tmp_path / "readers.csv", [(1, text, "a"), (1, text, "b")], "Reader ID")
+    given = "score-logprobs", f"+data={path}", f"model={plain.folder}", f"output.dir={tmp_path}/two"
+    refused = " ".join(seqtool(*given, "data.join_by=item").stderr.split())
+    (advice,) = shlex.split(refused.partition("If so, set ")[2].partition(". If")[0])
+    assert seqtool(*given, advice, "output.table=parquet").code == 0
+    surprisals = pq.read_table(tmp_path / "two/scores.parquet")["surprisal"]
+    np.testing.assert_allclose(surprisals, expected * 2, **CLOSE)

@@ -35,7 +35,7 @@ def named_by_user(data: DataConfig, also: Sequence[str] = ()) -> set[str]:
     """
     columns: set[str] = set()
     if data.joins_words:
-        also = (*also, str(data.join_by), data.columns.text or "word")
+        also = (*also, *(data.join_by or ()), data.columns.text or "word")
     for name in (*astuple(data.columns), data.group_by, *also):
         if not name:
             continue

@@ -7,8 +7,10 @@ that it was made of, which score-logprobs gives back.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from seqtool.config import DataConfig
@@ -20,6 +22,13 @@ from seqtool.types import Row, WordRow
 
 # A copy sets this key on a text's first row if the text before it has the same value.
 NEW_TEXT = "seqtool_new_text"
+
+# Reading-time corpora number a text's words under these names. Any other column that counts up may
+# only number the file's rows.
+_NAMES_POSITIONS = re.compile(
+    r"position|zone|wnum|ia[ _.]?(id|num)|word[ _.]?(position|pos|number|num|nr|index|idx)"
+)
+_POSITION = re.compile(r"[0-9]{1,18}")
 
 
 def word_column(names: Iterable[str], data: DataConfig) -> str | None:
@@ -38,14 +47,42 @@ def word_column(names: Iterable[str], data: DataConfig) -> str | None:
     return None
 
 
-def text_key(cells: Mapping[str, Any], data: DataConfig) -> str:
-    """Return a row's value under `data.join_by`, or "" if it has none."""
-    value = lookup(cells, str(data.join_by))
+def text_key(cells: Mapping[str, Any], data: DataConfig) -> tuple[str, ...]:
+    """Return a row's values under `data.join_by`, or () if it lacks one."""
+    key = tuple(cell_text(cells, name) for name in data.join_by or ())
+    return key if all(key) else ()
+
+
+def cell_text(cells: Mapping[str, Any], name: str) -> str:
+    """Return a row's value in one column as text, or "" if it has none."""
+    value = lookup(cells, name)
     if _is_null(value):
         return ""
     if isinstance(value, float) and value.is_integer():  # pandas may write 1 as 1.0.
         value = int(value)
     return str(value).strip()
+
+
+def word_positions(words: Sequence[WordRow], data: DataConfig) -> list[int] | None:
+    """Return the numbers that a column of positions gives a text's rows, or None if none does.
+
+    The numbers must never fall, and rows with one number must have one word.
+    """
+    joined = {fold(name) for name in data.join_by or ()}
+    names = [name for name in words[0].cells if _NAMES_POSITIONS.fullmatch(fold(name))]
+    for name in sorted(names, key=lambda name: fold(name) != "position"):
+        cells = [cell_text(row.cells, name).removesuffix(".0") for row in words]
+        if fold(name) in joined or not all(map(_POSITION.fullmatch, cells)):
+            continue
+        numbered = [(int(cell), row.word) for cell, row in zip(cells, words, strict=True)]
+        if all(first[0] < second[0] or first == second for first, second in pairwise(numbered)):
+            return [position for position, _ in numbered]
+    return None
+
+
+def words_of(rows: Iterable[WordRow]) -> list[str]:
+    """Return the words that a text's rows give it."""
+    return [row.word for row in rows if row.word and not row.is_repeat]
 
 
 def is_marked_new(cells: Mapping[str, Any]) -> bool:
@@ -102,12 +139,12 @@ class _Text:
     """The rows of one text so far. One bad row spoils it, as later words would lack context."""
 
     first: Row
-    key: str = ""
+    key: tuple[str, ...] = ()
     fault: tuple[str, str] | None = None  # the place and the cause of the first
     words: list[WordRow] = field(default_factory=list)
     size: int = 0
 
-    def add(self, row: Row, key: str, data: DataConfig) -> tuple[str, str] | None:
+    def add(self, row: Row, key: tuple[str, ...], data: DataConfig) -> tuple[str, str] | None:
         """Add a row, and return its fault if it has one."""
         word = ""
         fault = None
@@ -129,22 +166,33 @@ class _Text:
         elif self.size > data.max_record_bytes:
             text.error = too_large(data.max_record_bytes)
         else:
+            self._mark_repeats(data)
             try:
                 text.fields = self._fields(data, also)
             except BadRecord as error:
                 text.error = str(error)
         return text
 
+    def _mark_repeats(self, data: DataConfig) -> None:
+        """Mark each row that has the same position as the row before it."""
+        if all(row.word != following.word for row, following in pairwise(self.words)):
+            return
+        positions = word_positions(self.words, data) or []
+        for number in range(1, len(positions)):
+            if positions[number] == positions[number - 1]:
+                self.words[number] = self.words[number]._replace(is_repeat=True)
+
     def _fields(self, data: DataConfig, also: Sequence[str]) -> dict[str, Any]:
         """Return the text, and the columns that settings name. One that varies becomes a list."""
         text_column = data.columns.text or "text"
-        fields: dict[str, Any] = {text_column: " ".join(row.word for row in self.words if row.word)}
+        fields: dict[str, Any] = {text_column: " ".join(words_of(self.words))}
+        join_by = data.join_by or []
         weight = data.columns.weight or "weight"
-        for name in (data.join_by, data.group_by, data.columns.id, weight, *also):
+        for name in (*join_by, data.group_by, data.columns.id, weight, *also):
             if name is None or fold(name) in map(fold, fields):
                 continue
             values = [lookup(row.cells, name) for row in self.words]
-            if name == data.join_by or all(value == values[0] for value in values):
+            if name in join_by or all(value == values[0] for value in values):
                 if values[0] is not None:
                     fields[name] = values[0]
             elif name == data.group_by:
@@ -156,13 +204,14 @@ class _Text:
         return fields
 
 
-def _read_word(row: Row, key: str, data: DataConfig) -> str:
+def _read_word(row: Row, key: tuple[str, ...], data: DataConfig) -> str:
     """Return the row's word, or "" if its cell is empty. Raises BadRecord."""
     if row.error is not None:
         raise BadRecord(row.error)
     if not key:
+        lacking = [name for name in data.join_by or () if not cell_text(row.fields, name)]
         raise BadRecord(
-            f"the row has no value under {data.join_by!r}, so data.join_by cannot tell which text "
+            f"the row has no value under {lacking[0]!r}, so data.join_by cannot tell which text "
             "it belongs to. Fill in that column on every row."
         )
     column = word_column(row.fields, data)
