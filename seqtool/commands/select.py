@@ -5,17 +5,13 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 
 from seqtool.commands.arguments import Parser
-from seqtool.config import DataConfig
-from seqtool.data.readers.paths import data_files, needs_datasets
 from seqtool.errors import ConfigError, DataError
-from seqtool.messages import warn
 from seqtool.report.console.render import print_views
 from seqtool.report.progress import reading
 from seqtool.report.select import selection_views
@@ -23,7 +19,7 @@ from seqtool.runs.outputs import SCORE_RECORD
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.world import World
 from seqtool.select.rules import Bounds, Ranking
-from seqtool.select.source import copy_records, open_sources, refuse_existing
+from seqtool.select.source import copy_records, open_sources, refuse_among_the_data, refuse_existing
 from seqtool.select.values import read_column
 
 EXAMPLES = """examples:
@@ -34,7 +30,7 @@ EXAMPLES = """examples:
 
 def main(argv: list[str]) -> int:
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parser().parse_args(_with_joined_bounds(argv))
     except SystemExit:  # argparse has printed --help.
         return 0
     rule = _rule(arguments)
@@ -44,6 +40,7 @@ def main(argv: list[str]) -> int:
     refuse_existing(output)
     run = _read_run(arguments.folder.expanduser())
     sources = open_sources(run, arguments.data)
+    refuse_among_the_data(output, sources)
 
     with reading(World(), "reading the scores") as progress:
         values = read_column(run, sources, arguments.by, arguments.part, progress)
@@ -51,7 +48,6 @@ def main(argv: list[str]) -> int:
     with reading(World(), "copying") as progress:
         image_folders = copy_records(run, sources, picked.mask, output, progress)
 
-    _warn_if_among_the_data(output, sources)
     missing = int(np.count_nonzero(np.isnan(values)))
     print_views(selection_views(arguments.by, rule, picked, missing, output, image_folders))
     return 0
@@ -77,6 +73,18 @@ def _parser() -> Parser:
     add("--part", help="chosen, rejected, or a completion's number from 0")
     add("--data", metavar="PATH", help="where the data is now, if it was moved or piped")
     return parser
+
+
+def _with_joined_bounds(argv: list[str]) -> list[str]:
+    """Write `--above -1e3` as `--above=-1e3`, since argparse takes such a value for a flag."""
+    joined: list[str] = []
+    for argument in argv:
+        follows_bound = bool(joined) and joined[-1] in ("--above", "--below")
+        if follows_bound and not argument.startswith("--"):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
 
 
 def _amount(text: str) -> int | Fraction:
@@ -127,12 +135,3 @@ def _read_run(folder: Path) -> RunRecord:
             f"{folder} has no {SCORE_RECORD}. Name the output.dir of a finished score-logprobs run."
         )
     return RunRecord.read(folder / SCORE_RECORD)
-
-
-def _warn_if_among_the_data(output: Path, sources: Mapping[str, DataConfig]) -> None:
-    for data in sources.values():
-        if needs_datasets(data):
-            continue
-        for file in data_files(data):
-            if isinstance(file, Path) and file.samefile(output):
-                warn(f"{output} is now one of the files of {data.source}. Move it elsewhere.")

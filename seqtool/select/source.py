@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
@@ -12,6 +13,7 @@ from seqtool.config import DataConfig
 from seqtool.data.copies import Copier, write_image_note
 from seqtool.data.readers import data_sets
 from seqtool.data.readers.fingerprints import scan_rows
+from seqtool.data.readers.paths import data_files, hub_id, needs_datasets
 from seqtool.data.readers.pipes import is_pipe, is_unnamed
 from seqtool.data.readers.reading import read_originals, read_rows
 from seqtool.data.readers.sets import overlay
@@ -64,6 +66,45 @@ def refuse_existing(output: Path) -> None:
             raise ConfigError(f"{path} exists. Move it, or choose another --output.")
 
 
+def refuse_among_the_data(output: Path, sources: Mapping[str, DataConfig]) -> None:
+    """Refuse an output that a source's folder or glob would take for more of its records."""
+    for data in sources.values():
+        if _would_change(data, output):
+            raise ConfigError(
+                f"--output: {output} would be one of the files of {data.source}, and be read as "
+                "data next time. Choose a place outside that data."
+            )
+
+
+def _would_change(data: DataConfig, output: Path) -> bool:
+    """Say whether a file at `output`, which does not exist, would change what `data` reads."""
+    if needs_datasets(data):  # The library chooses among a local folder's files by its own rules.
+        folder = Path(hub_id(data))
+        return folder.is_dir() and output.resolve().is_relative_to(folder.resolve())
+    before = data_files(data)
+    # Globs, links and formats all have a say, so the files are listed with an empty one in place.
+    with _placeholder(output):
+        try:
+            return data_files(data) != before
+        except DataError:  # The folder would mix kinds of files.
+            return True
+
+
+@contextmanager
+def _placeholder(path: Path) -> Iterator[None]:
+    """Keep an empty file at `path` for the length of the block, with the folders that it needs."""
+    new_folders = [folder for folder in path.parents if not folder.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(exist_ok=False)
+    try:
+        yield
+    finally:
+        path.unlink()
+        for folder in new_folders:
+            with suppress(OSError):  # Another select may be writing there.
+                folder.rmdir()
+
+
 def copy_records(
     run: RunRecord, sources: Mapping[str, DataConfig], mask: Bools, output: Path, progress: Progress
 ) -> set[Path]:
@@ -80,6 +121,11 @@ def copy_records(
             end = start + run.totals[name]["records"]
             copying = _Copying(data, keep, mask[start:end], file, progress, last_written)
             scan = scan_rows(data, copying.rows())
+            if scan.fingerprint.startswith(f"{run.data[name].fingerprint}-"):
+                raise DataError(
+                    f"The run in {run.folder} does not show that it scored the images which "
+                    f"{data.source} has now, so nothing was written. Score the data again."
+                )
             if scan.fingerprint != run.data[name].fingerprint:
                 raise DataError(
                     f"{data.source} has changed since the run in {run.folder} scored it, so "

@@ -220,7 +220,13 @@ def test_nothing_is_written_from_other_data_or_over_a_file():
         assert "data has changed" in select(*rule, code=2).stderr
         assert not list(Path().glob("*picked*"))
     write_jsonl(source, records)
-    assert "one of the files of data" in select(*rule, output="data/b.jsonl").stderr
+    for output in ("data/b.jsonl", "data/new/b.jsonl"):
+        assert "one of the files of data" in select(*rule, output=output, code=2).stderr
+    for pattern in ("data/*.jsonl", "data/**"):
+        assert "--output" in select(*rule, "--data", pattern, output="data/b.jsonl", code=2).stderr
+    assert list(Path("data").iterdir()) == [source]
+    select("run", "--by", "logprob", "--above", "-1e3", "--data", "data/a*", output="data/b.jsonl")
+    assert read_jsonl("data/b.jsonl") == records
 
     Path("data").rename("moved")
     assert "--data" in select(*rule, code=2).stderr
