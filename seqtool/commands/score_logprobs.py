@@ -13,7 +13,7 @@ from seqtool.errors import ConfigError
 from seqtool.messages import warn
 from seqtool.metrics.sampler_cause import Diagnosis
 from seqtool.prepare import scoring
-from seqtool.prepare.attempt import identify_early
+from seqtool.prepare.attempt import Attempt, identify_early
 from seqtool.prepare.inputs import resolve_inputs
 from seqtool.prepare.job import Job
 from seqtool.prepare.scoring import ScoringRun
@@ -22,6 +22,7 @@ from seqtool.prepare.stored_tables import refuse_unstored_table, write_from_stor
 from seqtool.report.console.render import print_report
 from seqtool.report.pages.render import write_page
 from seqtool.report.score_logprobs import score_report
+from seqtool.runs.identity import WORD_RULE
 from seqtool.runs.record import RunRecord
 from seqtool.runtime.files import atomic_write
 from seqtool.scoring.outputs import ScoreOutputs
@@ -45,7 +46,7 @@ def run(config: Config, job: Job) -> int:
         if config.score.hidden_states:
             raise ConfigError("output.unit=word cannot go with score.hidden_states. Make two runs.")
         # Words need more of the model, so progress that was saved without them is of no use.
-        computation["output.unit=word"] = _WORD_RULES
+        computation[WORD_RULE] = _WORD_RULES
     inputs = resolve_inputs(config, job)
     if world.is_main and (config.logger.wandb or config.logger.tensorboard):
         warn("logger: score-logprobs sends nothing to trackers. Its summary is in run.json.")
@@ -53,6 +54,7 @@ def run(config: Config, job: Job) -> int:
 
     with scoring.lock_folder(folder, inputs, world) as stored:
         attempt = identify_early(inputs, folder, stored, world, computation=computation)
+        attempt = _with_stored_words(attempt)
         refuse_unstored_table(attempt, world)
         scoring_run = write_from_stored_scores(scoring.prepare_scoring(attempt, folder, job))
         record = scoring.reuse_finished_run(scoring_run)
@@ -65,12 +67,22 @@ def run(config: Config, job: Job) -> int:
     return 0
 
 
+def _with_stored_words(attempt: Attempt) -> Attempt:
+    """Let a finished run keep its words' scores if it is scored again, whatever its next table."""
+    if attempt.may_replace:  # The stored run may yet prove to be of another model or other data.
+        return attempt
+    if attempt.record is None or attempt.record.settings.get(WORD_RULE) != _WORD_RULES:
+        return attempt
+    computation = attempt.identity.computation | {WORD_RULE: _WORD_RULES}
+    return replace(attempt, identity=replace(attempt.identity, computation=computation))
+
+
 def _score(run: ScoringRun) -> RunRecord:
     """Load the models, score the data, and store the result."""
     from seqtool.scoring.diagnosis import diagnose_samplers
 
     splitter = None
-    if run.config.output.unit == "word":
+    if WORD_RULE in run.attempt.identity.computation:
         splitter = WordSplitter(run.setup.vocabularies.model)
     runner = _load_runner(run, splitter)
     with scoring.open_pipeline(run, runner) as pipeline:

@@ -120,7 +120,7 @@ def _rewrite(run: ScoringRun, record: RunRecord) -> RunRecord | None:
         return None
     folder.refuse_foreign_files(run.attempt.stored)
     if _lacks_reference(run):  # The data is scored again anyway, which writes the table too.
-        _keep_earlier_table(run, record, keeps_words=unit == "word")
+        _keep_earlier_table(run, record)
         return None
     say("The stored scores give what is asked for, so the model is not loaded.")
     try:
@@ -200,17 +200,13 @@ def _write_data_set(
                 lines_file.write(compact_line(line_writer.with_kept(scored, line)))
 
 
-def _keep_earlier_table(run: ScoringRun, record: RunRecord, keeps_words: bool = True) -> None:
-    """Rename the table that is about to be replaced, unless the stored scores can give it again.
-
-    `keeps_words` is False if they are about to be computed again, without words.
-    """
+def _keep_earlier_table(run: ScoringRun, record: RunRecord) -> None:
+    """Rename the table that is about to be replaced, unless the stored scores can give it again."""
     table = run.folder.table
     if table is None or not is_unchanged(table, record.checksums):
         return  # Whatever replaces it keeps one that the user has edited.
     # run.json has the unit of the latest table only, so it tells nothing of one in another format.
     unit = _unit(record.settings)
     is_latest = table.name == TABLES[record.settings["output.table"] or "csv"]
-    loses_words = unit == "word" and not keeps_words
-    if unit is None or not is_latest or loses_words or _why_no_table(record, unit) is not None:
+    if unit is None or not is_latest or _why_no_table(record, unit) is not None:
         say(f"The earlier table is kept as {set_aside(table)}.")

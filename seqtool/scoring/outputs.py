@@ -67,6 +67,7 @@ class ScoreOutputs:
         self._file = file
         self._splitter = splitter
         self._stores_words = splitter is not None and not output.omit_tokens
+        self._shows_words = output.unit == "word"
         self._has_reference = bool(config.reference.path)
         self.passages = Passages()
         self._sets: dict[str, _DataSet] = {}
@@ -101,6 +102,8 @@ class ScoreOutputs:
             line = data_set.lines.scores(scored)
             if self._stores_words:
                 add_words(line, words)
+            if not self._shows_words:
+                words = [None] * len(words)
             document = measure([scored])[0] if self._has_reference else None
             logprobs = _part_logprobs(scored, line)
             data_set.summary.add(scored, logprobs, document)

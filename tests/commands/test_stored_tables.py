@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -141,15 +142,26 @@ def test_a_users_hidden_folder_stays(score):
     assert contents("out/.rewritten") == {"scores.csv": b"mine"}
 
 
-def test_adding_a_reference_scores_again_and_keeps_a_table_of_words(score, loads):
+@pytest.mark.parametrize("table", [[], ["output.unit=token"]])
+def test_adding_a_reference_scores_again_and_keeps_the_words(score, loads, table):
     score("output.unit=word")
-    words = Path("out/scores.csv").read_bytes()
-    other = "output.unit=token", "output.as_reference=true"
+    before = contents("out", "scores.*")
+    other = *table, "output.as_reference=true"
     assert UNLOADED not in score(*other).stderr and len(loads) == 2
-    assert Path("out/scores.csv.old").read_bytes() == words
+    assert Path("out/scores.jsonl").read_bytes() == before["scores.jsonl"]
     assert "had finished" in score(*other).stderr
-    score(*other, out="fresh")
-    assert contents("fresh", "scores.*").items() <= contents("out", "scores.*").items()
+    if table:
+        score(*other, out="fresh")
+        tables = pd.read_csv("out/scores.csv"), pd.read_csv("fresh/scores.csv")
+        pd.testing.assert_frame_equal(*tables, atol=1e-4)
+    assert UNLOADED in score("output.unit=word", "output.as_reference=true").stderr
+    assert contents("out", "scores.*").items() >= before.items()
+
+
+def test_another_run_that_overwrites_a_word_run_has_no_words(score):
+    score("output.unit=word")
+    score("output.overwrite=true", "data.append_eos=true")
+    assert "word_scores" not in Path("out/scores.jsonl").read_text()
 
 
 def test_a_rewrite_that_stops_anywhere_costs_no_scores(score, loads, monkeypatch):
