@@ -12,7 +12,14 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from seqtool.compare.runs import ScoringRun, check_same_names, check_same_rows, refusal
+from seqtool.compare.runs import (
+    TRUNCATION_KEYS,
+    ScoringRun,
+    check_same_names,
+    check_same_rows,
+    refusal,
+    was_truncated,
+)
 from seqtool.config.fields import changed_keys
 from seqtool.errors import counted
 from seqtool.metrics.evaluation import NO_GROUP, capped
@@ -25,7 +32,6 @@ MOST_MOVERS = 5
 # Tokenizers may draw the edge of the scored text a little apart, as where a token spans the end
 # of a prompt. Beyond this share of the bytes, the runs did not score the same thing.
 UNSHARED_BYTES = 0.01
-_TRUNCATION_KEYS = ("data.max_length", "data.truncate")
 
 
 def compare_documents(first: ScoringRun, other: ScoringRun, names: Sequence[str]) -> dict[str, Any]:
@@ -256,8 +262,8 @@ def _differing_settings(first: ScoringRun, other: ScoringRun, name: str) -> list
     after = other.settings[other.name_of(name)]
     # Either run may lack a setting that the other has, which then counts as off.
     changed = set(changed_keys(before, after)) & set(changed_keys(after, before))
-    if not _was_truncated(first, other, name):
-        changed -= set(_TRUNCATION_KEYS)
+    if not was_truncated(first, other, name):
+        changed -= set(TRUNCATION_KEYS)
     if before.get("chat_template") is None or after.get("chat_template") is None:
         changed.discard("chat_template")  # The data has no chats.
     keys = [key for key in before | after if key in changed]
@@ -291,15 +297,11 @@ def _check_same_protocol(
         raise refusal(first.folder, other.folder, problem, [*details, advice])
 
     binding = ["data.append_eos"]
-    if _was_truncated(first, other, name):
-        binding += _TRUNCATION_KEYS
+    if was_truncated(first, other, name):
+        binding += TRUNCATION_KEYS
     if any(first_data.settings.get(key) != other_data.settings.get(key) for key in binding):
         problem = f"the records of {name} were truncated or ended differently"
         raise refusal(first.folder, other.folder, problem, settings)
-
-
-def _was_truncated(first: ScoringRun, other: ScoringRun, name: str) -> bool:
-    return "truncated" in first.totals(name)["flags"] or "truncated" in other.totals(name)["flags"]
 
 
 def _may_be_retokenised(first: ScoringRun, other: ScoringRun, name: str) -> bool:

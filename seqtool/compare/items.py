@@ -9,7 +9,14 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from seqtool.compare.runs import ScoringRun, check_same_names, check_same_rows, refusal
+from seqtool.compare.runs import (
+    TRUNCATION_KEYS,
+    ScoringRun,
+    check_same_names,
+    check_same_rows,
+    refusal,
+    was_truncated,
+)
 from seqtool.config.fields import Command, changed_keys
 from seqtool.errors import counted
 from seqtool.metrics.accuracy import ACCURACIES
@@ -19,6 +26,8 @@ from seqtool.metrics.intervals import Estimate
 from seqtool.metrics.proportions import is_win, mean_of, paired_interval
 from seqtool.runs.record_lines import Line, score_parts
 from seqtool.runs.tokenizer_identity import same_tokenizer
+
+_WINDOW_KEYS = ("protocol.window", "protocol.stride")
 
 
 class _Amount(NamedTuple):
@@ -56,7 +65,6 @@ def compare_items(first: ScoringRun, other: ScoringRun, names: Sequence[str]) ->
     retokenised = 0
     for name in names:
         differing = _differing_settings(first, other, name)
-        settings.update(differing)
         check_same_rows(first, other, name, differing)
         whole = _Difference()
         groups: defaultdict[str, _Difference] = defaultdict(_Difference)
@@ -65,6 +73,9 @@ def compare_items(first: ScoringRun, other: ScoringRun, names: Sequence[str]) ->
             group = after.group if before.group is None else before.group
             if group is not None:
                 groups[capped(group, groups)].add(before, after)
+        if not whole.retokenised:  # Each model's own window then divided no record differently.
+            differing = [line for line in differing if not line.startswith(_WINDOW_KEYS)]
+        settings.update(differing)
         # Another prompt or other shots are named already, and explain other tokens.
         if not differing or not has_same_tokenizer:
             retokenised += whole.retokenised
@@ -161,6 +172,8 @@ def _differing_settings(first: ScoringRun, other: ScoringRun, name: str) -> list
     before = first.settings[name]
     after = other.settings[other.name_of(name)]
     keys = changed_keys(before, after)
+    if not was_truncated(first, other, name):
+        keys = [key for key in keys if key not in TRUNCATION_KEYS]
     return [f"{key}: {before.get(key)!r} and {after.get(key)!r}" for key in keys]
 
 

@@ -17,6 +17,9 @@ from seqtool.runs.record_lines import are_sound_totals
 _SCORING_RECORDS = (EVAL_RECORD, SCORE_RECORD)
 _TRAINING_RECORDS = (TRAIN_RECORD,)
 
+# These follow each model's context unless they are given, and matter only to a record that is cut.
+TRUNCATION_KEYS = ("data.max_length", "data.truncate")
+
 
 @dataclass(frozen=True, eq=False)
 class ScoringRun:
@@ -176,6 +179,11 @@ def check_same_names(first: ScoringRun, other: ScoringRun) -> None:
     if not first.has_same_names(other):
         names = f"{first.names} and {other.names}"
         raise refusal(first.folder, other.folder, "they have other data sets", [names])
+
+
+def was_truncated(first: ScoringRun, other: ScoringRun, name: str) -> bool:
+    """Say whether either run cut a record of the data set `name`."""
+    return any("truncated" in run.totals(name).get("flags", ()) for run in (first, other))
 
 
 def check_same_rows(first: ScoringRun, other: ScoringRun, name: str, details: list[str]) -> None:

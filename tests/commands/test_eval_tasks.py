@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import signal
 from functools import partial
 
@@ -240,3 +241,23 @@ def test_training_puts_benchmarks_on_its_curves(tiny_model, tmp_path):
 )
 def test_settings_that_cannot_work_or_do_nothing(tiny_model, tmp_path, settings, message):
     assert message in outcome(tiny_model, tmp_path, *settings).stderr
+
+
+@pytest.mark.parametrize("command", ["eval-tasks", "score-logprobs"])
+def test_a_models_context_is_named_only_if_it_cut_something(tiny_model, quiz, tmp_path, command):
+    short = shutil.copytree(tiny_model, tmp_path / "short")
+    config = json.loads((short / "config.json").read_text())
+    config["max_position_embeddings"] -= 1
+    (short / "config.json").write_text(json.dumps(config))
+    if command == "score-logprobs":
+        rows = [{"prompt": row["question"] * 3, "completion": " Yes."} for row in QUIZ]
+        quiz = [f"+data={write_jsonl(tmp_path / 'rows.jsonl', rows)}"]
+    runs = {"a": [f"model={tiny_model}"], "b": [f"model={short}"]}
+    runs["cut"] = [*runs["a"], "data.max_length=8"]
+    for name, settings in runs.items():
+        assert seqtool(command, *quiz, *settings, f"output.dir={tmp_path / name}").code == 0
+    assert compared(tmp_path / "a", tmp_path / "b")["settings_that_differ"] == []
+    card = seqtool("compare", str(tmp_path / "a"), str(tmp_path / "b"), "--markdown")
+    assert card.code == 0 and "max_length" not in card.stdout
+    differing = compared(tmp_path / "a", tmp_path / "cut")["settings_that_differ"]
+    assert any(setting.startswith("data.max_length") for setting in differing)
