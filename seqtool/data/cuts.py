@@ -54,6 +54,17 @@ def says_cut(key: str, value: Any) -> bool:
     return fold(value) in _REASONS
 
 
+def says_why_it_ended(fields: Mapping[str, Any]) -> bool:
+    """Tell whether a row has any value under its `cut_keys`, for a cut or against one."""
+    for key in cut_keys(tuple(fields)):
+        values = opened(fields[key])
+        if not isinstance(values, list | tuple):
+            values = [values]
+        if any(value not in (None, "") for value in values):
+            return True
+    return False
+
+
 def nested_reasons(fields: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     """Collect the finish reasons beside a reply that has a dotted name, such as `choices.0.text`.
 

@@ -150,3 +150,20 @@ def test_a_collator_class_takes_keywords_and_the_masks_are_said_to_be_ours(check
     outcome, _ = check(SOUND, "collator.args.indent=1")
     assert "no effect without collator._target_" in outcome.stderr
     assert "seqtool's own" not in outcome.stdout
+
+
+def test_a_rollout_without_an_end_token_was_cut_unless_it_says_otherwise():
+    def flags(row):
+        also_read = ("reward", "action_log_probs")
+        return list(
+            encode(row | {"reward": 1}, family("chatml"), "train", also_read=also_read).flags
+        )
+
+    start = CUT["labels"].count(-100)
+    chat = {"prompt_ids": CUT["input_ids"][:start], "completion_ids": CUT["input_ids"][start:]}
+    text = {"prompt_ids": [500, 501], "completion_ids": [502, 503]}
+    for rollout in (chat, text):
+        assert flags(rollout) == []
+        assert flags(rollout | {"finish_reason": "stop"}) == ["missing-eos"]
+    masked = {"completion_ids": [502, family("chatml").eos_token_id], "completion_mask": [1, 0]}
+    assert flags(text | masked) == ["missing-eos"]

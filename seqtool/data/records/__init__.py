@@ -55,6 +55,7 @@ class TokenRecord(_Record):
     # have one. A packed row has several, which get one score and do not attend to each other.
     is_document: bool = False
     prompt_ids: Ints | None = None  # the prompt, if the row has it apart from the completions
+    may_be_cut: bool = False  # It is a rollout to learn from, and does not say why sampling ended.
 
 
 Record = TextRecord | PromptRecord | ChatRecord | TokenRecord

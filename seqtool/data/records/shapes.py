@@ -32,7 +32,7 @@ from seqtool.data.columns import (
     NoShape,
     fold,
 )
-from seqtool.data.cuts import cut_sides, nested_reasons
+from seqtool.data.cuts import cut_sides, nested_reasons, says_why_it_ended
 from seqtool.data.records import (
     ChatRecord,
     PromptRecord,
@@ -135,6 +135,8 @@ class RecordReader:
         has_more = len(fields) > len(FORMS[key_map.form]) or key_map.form in ("pair", "tokens")
         if self._weighs and (has_more or columns.weight):
             read_weight(record, key_map, row.fields, columns)
+        if self._needs_sampler and isinstance(record, TokenRecord):
+            record.may_be_cut = not says_why_it_ended(fields)
         if has_more and row.words is None:  # A joined text has only columns that settings name.
             _mark_cut(record, {**nested_reasons(row.fields, columns), **fields})
             flag_undesirable(record, key_map, cells, columns, self._also_read)

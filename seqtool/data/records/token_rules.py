@@ -17,6 +17,9 @@ from seqtool.types import Bools, Ints
 
 _QUOTED_TOKENS = 8
 _PADS_IN_A_ROW = 8  # A few may be the separators of empty documents.
+_OPEN_REPLY = "the last reply has no end token"
+_OPEN_COMPLETION = "the completion has no end token"
+_NO_END_TOKEN = (_OPEN_REPLY, _OPEN_COMPLETION)  # Any other detail is of one that is masked.
 
 
 class TokenRules:
@@ -46,6 +49,9 @@ class TokenRules:
                 faults |= self.unmarked_padding(side.tokens, side.targets)
             if index in record.cut:  # The row itself says that sampling ended before the reply did.
                 faults.pop("missing-eos", None)
+            # A sampler stops at an end token or at its limit, so a rollout without one was cut.
+            if record.may_be_cut and faults.get("missing-eos", "").startswith(_NO_END_TOKEN):
+                del faults["missing-eos"]
             for rule, detail in faults.items():
                 if record.is_document and len(record.sides) > 1:
                     detail = f"in sequence {index}, {detail}"
@@ -134,7 +140,7 @@ class TokenRules:
             return self._masked(int(tokens[stops[0]]))
         if self._ends_in_control_token(tokens[: turn.end][targets[: turn.end]]):
             return None  # A call may end with a token that no trial chat shows.
-        detail = "the last reply has no end token, usually because it was cut at max_length"
+        detail = f"{_OPEN_REPLY}, usually because it was cut at max_length"
         if self._pad is not None and self._pad == self._tokenizer.eos:
             detail += ", or masked as padding, since the pad_token is the EOS"
         return detail
@@ -184,7 +190,7 @@ class TokenRules:
             return None
         if end < len(tokens) and tokens[end] == self._tokenizer.eos:
             return self._masked(int(tokens[end]))
-        return "the completion has no end token: it was cut at max_length, or none was added"
+        return f"{_OPEN_COMPLETION}: it was cut at max_length, or none was added"
 
     def _joined_completions(self, tokens: Ints, targets: Bools, prompts: Ints) -> str | None:
         # A chat in a format of its own has an EOS after each reply, so a BOS is the surer sign.
