@@ -210,12 +210,13 @@ class Engine:
                 "Use parallel=data or parallel=fsdp."
             )
 
-    def pair_with(self, reference: Reference) -> None:
+    def keep_alone_above(self, length: int | None) -> None:
+        """Give each example that is longer than `length` a batch of its own, for a reference."""
+        alone_above = lowest_limit(self.batching.alone_above, length)
+        self.batching = replace(self.batching, alone_above=alone_above)
+
+    def pair_with(self, reference: Engine) -> None:
         """Narrow this engine's batches to those that `reference` can take too."""
-        if isinstance(reference, StoredHead):
-            alone_above = lowest_limit(self.batching.alone_above, reference.alone_above)
-            self.batching = replace(self.batching, alone_above=alone_above)
-            return
         if self.batching.layout != reference.batching.layout:
             for engine in (self, reference):
                 engine._wanted = replace(engine.batching, layout="right")
@@ -235,6 +236,15 @@ class Engine:
     def with_inputs(self, batch: Batch, examples: Sequence[Example]) -> Batch:
         """Return the batch as it is. Unlike a StoredHead, a live reference needs only tokens."""
         return batch
+
+    def logits_beside(self, work: BatchForward) -> Logits:
+        """As a reference, run the batch of another model's `work`, and return its logits.
+
+        FSDP leaves a frozen model's head gathered, so their tiles can be computed at any time.
+        """
+        with self.evaluating(), self.backbone.prepared(work.batch, carry=work.carry) as own_work:
+            logits: Logits = self.backbone.root(own_work.logits)
+        return logits
 
     @property
     def fast_paths(self) -> list[str]:
@@ -313,25 +323,11 @@ class Engine:
     ) -> dict[str, Tensor]:
         head = self.backbone.head_backend
 
-        # Each model's work runs inside its root's forward, where FSDP has gathered its head.
-        def columns_of(logits: Logits) -> dict[str, Tensor]:
-            if reference is None:
-                return head.score(logits, work.targets, request)
-            if isinstance(reference, StoredHead):
-                stored = reference.logits(work.batch, work.predictions)
-                return head.score(logits, work.targets, request, stored)
-            with (
-                reference.evaluating(),
-                reference.backbone.prepared(work.batch, carry=work.carry) as reference_work,
-            ):
-                compared: dict[str, Tensor] = reference.backbone.root(
-                    lambda: head.score(logits, work.targets, request, reference_work.logits())
-                )
-            return compared
-
+        # The head runs inside the root's forward, where FSDP has gathered it.
         def run() -> dict[str, Tensor]:
             logits = work.logits()
-            columns = columns_of(logits)
+            compared = None if reference is None else reference.logits_beside(work)
+            columns = head.score(logits, work.targets, request, compared)
             if request.head_inputs:
                 assert isinstance(logits, LinearLogits)
                 columns[HEAD_INPUTS] = logits.hidden.view(torch.uint8)  # NumPy has no bf16.
@@ -376,15 +372,8 @@ class Engine:
 
         `whole` computes the last layer at all positions, not only where a target needs it.
         """
-        teacher_logits = None
-        if isinstance(teacher, Engine):
-            # FSDP leaves a frozen model's head gathered, so backward can compute the teacher's
-            # logits again.
-            with teacher.evaluating(), teacher.backbone.prepared(batch) as work:
-                teacher_logits = teacher.backbone.root(work.logits)
         with self.backbone.prepared(batch, whole) as work:
-            if isinstance(teacher, StoredHead):
-                teacher_logits = teacher.logits(batch, work.predictions)
+            teacher_logits = None if teacher is None else teacher.logits_beside(work)
             yield work.loss_inputs(wanted, teacher_logits)
 
     @contextmanager
@@ -413,8 +402,8 @@ class Engine:
                 states.append(work.by_position(recorded[module]).cpu())
 
 
-# A reference is a live model or a stored head. A batch goes through its `with_inputs` before it is
-# scored, and `switched_off` lists the fast paths that it lacks.
+# A reference is a live model or a stored head. A batch goes through its `with_inputs` first, and
+# `logits_beside` then gives its logits. `switched_off` lists the fast paths that it lacks.
 Reference = Engine | StoredHead
 
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from seqtool.engine.backbone import Backbone
+from seqtool.engine.backbone import Backbone, BatchForward
 from seqtool.engine.head import Request
 from seqtool.engine.head.logits import LinearLogits, LogitTransform
 from seqtool.engine.matmul import DEFAULT_KERNELS
@@ -53,11 +53,12 @@ class StoredHead:
             start += count
         return replace(batch, reference_inputs=torch.from_numpy(rows).view(self._dtype))
 
-    def logits(self, batch: Batch, predictions: slice) -> LinearLogits | None:
-        """Return the logits of some of the batch's predictions, or None for a filler batch."""
-        if batch.reference_inputs is None:
+    def logits_beside(self, work: BatchForward) -> LinearLogits | None:
+        """Return the logits of the predictions that `work` makes, or None for a filler batch."""
+        inputs = work.batch.reference_inputs
+        if inputs is None:
             return None
-        return self._logits(batch.reference_inputs[predictions])
+        return self._logits(inputs[work.predictions])
 
     def log_probs(self, examples: Sequence[Example], temperature: float) -> Floats:
         """Return the log-probs [N] of the examples' targets, in order."""

@@ -94,11 +94,11 @@ class Setup:
 
     def load_reference_beside(self, engine: Engine) -> Reference:
         """Load the reference, or the head of a stored one, to score the batches of `engine`."""
-        reference: Reference
-        if self.models.stored is None:
-            reference = self.load_reference()
-        else:
-            reference = self.load_stored_head(engine)
+        if self.models.stored is not None:
+            head = self.load_stored_head(engine)
+            engine.keep_alone_above(head.alone_above)
+            return head
+        reference = self.load_reference()
         engine.pair_with(reference)
         return reference
 
