@@ -12,7 +12,7 @@ from seqtool.models.resolve import identify_model, resolve_model
 from seqtool.prepare.job import Job
 from seqtool.report.console import print_opening
 from seqtool.report.console.render import print_views
-from seqtool.report.views import Note, View
+from seqtool.report.export import already_exported_views, export_views
 from seqtool.runs.outputs import EXPORT_RECORD
 from seqtool.runs.record import RunRecord
 from seqtool.training.export import (
@@ -48,7 +48,7 @@ def _export(config: Config, job: Job) -> None:
     vocabulary = load_vocabulary(source)
     if stored is not None:
         if holds_source_files(stored, export, vocabulary, job.hub):
-            print_views([_line(f"{job.folder} already holds an export of these weights.")])
+            print_views(already_exported_views(job.folder))
             return
         say(
             f"An earlier release changed the config or tokenizer in {job.folder}. "
@@ -57,37 +57,27 @@ def _export(config: Config, job: Job) -> None:
         export = replace(export, overwrite=True)
         check_folder(export)
 
-    opening = {"model": source.path}
-    if source.adapter:
-        opening["adapter"] = source.adapter.path
-        if source.quantize and export.is_merged:
-            opening["model"] += f", unquantised (the adapter learnt on it in {source.quantize})"
-    elif config.export.merge:
+    if config.export.merge and source.adapter is None:
         warn(f"Warning: export.merge has no effect, as {source.path} has no adapter.")
-    print_opening(opening)
+    print_opening(_opening(export))
     if export.source.fingerprint is None:  # Hashing may take minutes, so the refusals come first.
         export = replace(export, source=identify_model(source, config.seed))
     record = write_export(export, vocabulary, job.hub)
 
     if vocabulary.tokenizer is None:
         warn("The model has no tokenizer to export. model.tokenizer names one.")
-    print_views(_summary(export, record))
-
-
-def _summary(export: Export, record: RunRecord) -> list[View]:
-    what = "merged model" if export.is_merged else "model"
-    library = "transformers"
-    if export.is_adapter:
-        what = "adapter"
-        library = "peft"
-    sizes = record.content["files"]
-    megabytes = sum(sizes[name] for name in sizes if name.endswith(".safetensors")) / 1e6
-    details = f"{export.config.export.dtype}, {megabytes:,.1f} MB"
-    views = [_line(f"Wrote the {what} to {export.folder} ({details}), for {library} to load.")]
+    rounding = None
     if record.content["effect_left"] is not None:
-        views.append(_line(export.rounding_in_words(record.content["effect_left"])))
-    return views
+        rounding = export.rounding_in_words(record.content["effect_left"])
+    print_views(export_views(record, job.folder, source.adapter is not None, rounding))
 
 
-def _line(text: str) -> View:
-    return Note(text, "plain", has_path=True)
+def _opening(export: Export) -> dict[str, str]:
+    """Say what is exported, for the terminal's first lines."""
+    source = export.source
+    lines = {"model": source.path}
+    if source.adapter is not None:
+        lines["adapter"] = source.adapter.path
+    if source.quantize and export.is_merged:
+        lines["model"] += f", unquantised (the adapter learnt on it in {source.quantize})"
+    return lines
