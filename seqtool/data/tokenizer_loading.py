@@ -132,7 +132,10 @@ def _is_built_by_class(tokenizer: Any) -> bool:
 
 
 def _lacks_added_tokens(tokenizer: Any, content: dict[str, Any]) -> bool:
-    """A class takes only the added tokens that tokenizer_config.json lists, if it lists any."""
+    """Tell whether the tokenizer has lost added tokens that tokenizer.json's `content` has.
+
+    A class takes only the added tokens that tokenizer_config.json lists, if it lists any.
+    """
     loaded = tokenizer.backend_tokenizer.get_added_tokens_decoder()
     return any(token["id"] not in loaded for token in content.get("added_tokens", []))
 

@@ -194,7 +194,10 @@ def trains_adapter(model: ModelSource, config: Config) -> bool:
 
 
 def training_precision(asked: Precision, is_adapter: bool) -> Precision:
-    """Weights that learn are fp32: in 16 bits, a small update would round to nothing."""
+    """Return the precision in which a model trains.
+
+    Weights that learn are fp32: in 16 bits, a small update would round to nothing.
+    """
     import torch
 
     from seqtool.engine.precision import Precision
@@ -217,7 +220,10 @@ def _chose_precision(stored: StoredRun, role: str) -> bool:
 
 
 def check_ranks_alike(placement: str, world: World) -> None:
-    """`auto` can come out differently on a node with an older card, or a broken one."""
+    """Refuse ranks that would run on other devices or in other precisions than rank 0.
+
+    `auto` can come out differently on a node with an older card, or a broken one.
+    """
     placements = world.gather(placement)
     for rank, other in enumerate(placements):
         if other != placements[0]:

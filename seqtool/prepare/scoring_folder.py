@@ -161,7 +161,10 @@ class ScoringFolder(RunFolder):
 
 
 def _delete_features(shard: Path) -> None:
-    """A feature file holds its own checksums. Other tools write such files too, outside a run."""
+    """Delete the feature files that pass their own checksums, and the shard if that empties it.
+
+    Other tools write such files too, so the caller must know that a run was begun here.
+    """
     for file in feature_files(shard):
         if is_whole(file):
             file.unlink()

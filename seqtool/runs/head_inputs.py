@@ -186,5 +186,5 @@ def _verified(all_rows: Rows, entry: list[int]) -> Rows | None:
 
 
 def _checksum(key: int, rows: Rows) -> int:
-    """The key is the seed, so that no damage to an entry can give an example another's rows."""
+    """Hash the rows with their key, so that no damaged entry can give an example other rows."""
     return xxhash.xxh3_64_intdigest(rows.reshape(-1).data, seed=key)

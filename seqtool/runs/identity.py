@@ -131,7 +131,7 @@ class RunIdentity:
         return Comparison(changes, corrected, bool(more), bool(more) and more <= set(TABLE_KEYS))
 
     def _changed_order(self, stored: StoredRun) -> list[Change]:
-        """The order of the data sets decides which records a training step gets."""
+        """Return any change in the data sets' order, which decides the records of each step."""
         before = list(stored.record.data) if stored.record else []
         now = list(self.data)
         if before == now or sorted(before) != sorted(now):
@@ -164,7 +164,10 @@ def different_run(folder: Path, changes: Sequence[Change]) -> ConfigError:
 
 
 def _is_shorter(stored: Settings, current: Settings) -> bool:
-    """Lengths in different units cannot be compared until the data is read, so train does that."""
+    """Tell whether training is asked to end before the stored run's length.
+
+    Lengths in different units cannot be compared until the data is read, so train does that.
+    """
     for key in _LENGTH_KEYS:
         if stored.get(key) is not None or current.get(key) is not None:
             return bool((current.get(key) or math.inf) < (stored.get(key) or 0))

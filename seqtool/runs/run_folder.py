@@ -41,7 +41,10 @@ class StoredRun:
 
 
 def starts_over(overwrite: bool) -> bool:
-    """A restarted job repeats its `output.overwrite`, but must not discard its own progress."""
+    """Tell whether the run ignores what its folder holds.
+
+    A restarted job repeats its `output.overwrite`, but must not discard its own progress.
+    """
     return overwrite and not was_restarted()
 
 

@@ -388,7 +388,7 @@ def _make_from_scores(make: Callable[[list[ScoredRecord]], T], block: Block) -> 
 
 
 def _bad_record_error(record: EncodedRecord, some_good: bool) -> DataError:
-    """Skipping is advised only if some record is good, as it could otherwise leave nothing."""
+    """Return the refusal of a bad record. It advises skipping only if that leaves some record."""
     skip = ", or add data.on_error=skip to go on without it" if some_good else ""
     return DataError(f"{record.row.place}: {record.error}\nMend the record{skip}.")
 

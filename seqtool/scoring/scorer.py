@@ -263,7 +263,7 @@ class Scorer:
         return self.model.device, self.model.dtype, type(self._engine.backbone.head)
 
     def _check_model_unchanged(self) -> None:
-        """The noise and the fast paths hold only for the model as the self-check saw it."""
+        """Refuse a model that has changed since the self-check proved its fast paths."""
         if self._model_state() != self._proved_for:
             raise ConfigError("The model's device, dtype or head has changed. Make a new Scorer.")
 

@@ -237,7 +237,7 @@ def _load_processor(source: ModelSource, config: Any, tokenizer: Any) -> Any:
 
 
 def _read_template(setting: str) -> str:
-    """`model.chat_template` is either the template itself, or the name of its file."""
+    """Return the template that `model.chat_template` spells out, or whose file it names."""
     if "{{" in setting or "{%" in setting:
         return setting
     try:
@@ -292,7 +292,7 @@ def _check_size(source: ModelSource, tokenizer: Any, config: Any) -> None:
 
 
 def _check_fit(source: ModelSource, tokenizer: Any, base_tokenizer: Any, text_config: Any) -> None:
-    """Another model's tokenizer may give valid ids, and every score would be silently wrong."""
+    """Refuse another model's tokenizer, whose valid ids would make every score silently wrong."""
     assert source.tokenizer is not None
     misfit = f"The tokenizer of {source.tokenizer.path} does not fit {source.config.path}"
     rows = text_config.vocab_size
@@ -315,7 +315,7 @@ def _check_fit(source: ModelSource, tokenizer: Any, base_tokenizer: Any, text_co
 
 
 def _check_as_trained(source: ModelSource, vocabulary: TokenizerInfo) -> None:
-    """A tokenizer or a template that lies outside its checkpoint may have changed since."""
+    """Refuse a tokenizer or a template that lies outside its checkpoint and has changed since."""
     expected = source.expected_tokenizer
     if expected is None or source.settings.tokenizer:
         return
