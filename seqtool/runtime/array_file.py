@@ -28,6 +28,18 @@ def slices(length: int) -> Iterator[slice]:
         yield slice(start, min(start + _AT_A_TIME, length))
 
 
+def running_starts(sizes: Iterable[NDArray[Any]]) -> Iterator[NDArray[np.int64]]:
+    """Yield where each of `sizes` starts when they lie end to end, and last their sum.
+
+    Both come in pieces, none of which may be empty.
+    """
+    ends = np.zeros(1, np.int64)
+    yield ends
+    for piece in sizes:
+        ends = ends[-1] + np.cumsum(piece, dtype=np.int64)
+        yield ends
+
+
 class GrowingArray:
     """A growing array is a .npy file of one dimension, to which values are appended."""
 

@@ -24,7 +24,7 @@ from seqtool.data.readers.image_hashes import hash_of_row_images
 from seqtool.data.token_files import Tokens
 from seqtool.errors import DataError
 from seqtool.runs.matching import images_hash
-from seqtool.runtime.array_file import slices
+from seqtool.runtime.array_file import running_starts, slices
 from seqtool.training.index import NO_IMAGES, Index
 from seqtool.training.objective_config import objective_name
 from seqtool.training.objectives import Objective
@@ -327,11 +327,7 @@ def _targets_of(entry: Any) -> slice:
 
 def _starts(sizes: NDArray[Any]) -> Iterator[Ints]:
     """Yield in pieces where each of `sizes` starts when they lie end to end, and then their sum."""
-    ends = np.zeros(1, np.int64)
-    yield ends
-    for part in slices(len(sizes)):
-        ends = ends[-1] + np.cumsum(sizes[part], dtype=np.int64)
-        yield ends
+    return running_starts(sizes[part] for part in slices(len(sizes)))
 
 
 class _ImageRows:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from seqtool.config import TrainConfig
 from seqtool.errors import ConfigError, did_you_mean
-from seqtool.runtime.array_file import scratch_array, slices
+from seqtool.runtime.array_file import running_starts, scratch_array, slices
 from seqtool.types import Ints
 
 _LARGEST_WAVE = 4096  # items
@@ -86,19 +86,16 @@ class _Epochs:
 
     def _starts(self, epoch: int) -> Ints:
         """Return [size + 1] how many of the epoch's targets come before each item, and in all."""
+        order = self.order(epoch)
+        targets = (self._count_targets(order[part]) for part in slices(self.size))
+        return scratch_array(running_starts(targets), self.size)
 
-        def pieces() -> Iterator[Ints]:
-            ends = np.zeros(1, np.int64)
-            yield ends
-            for part in slices(self.size):
-                items = self.order(epoch)[part]
-                targets = np.empty_like(items)
-                for is_own, of_set in self.targets_of(items):
-                    targets[is_own] = of_set
-                ends = ends[-1] + targets.cumsum()
-                yield ends
-
-        return scratch_array(pieces(), self.size)
+    def _count_targets(self, items: Ints) -> Ints:
+        """Return how many targets each of `items` has."""
+        targets = np.empty_like(items)
+        for is_own, of_set in self.targets_of(items):
+            targets[is_own] = of_set
+        return targets
 
     def targets_of(self, items: Ints) -> Iterator[tuple[NDArray[np.bool_], Ints]]:
         """Yield for each set which of `items` are its own, and how many targets those have."""
