@@ -28,8 +28,9 @@ from seqtool.report.compare_pairs import (
     paired_notes,
     without_repetitive,
 )
+from seqtool.report.compare_runs import run_lines, run_list
 from seqtool.report.compare_summaries import summary_views
-from seqtool.report.compare_training import run_lines, run_list, training_views
+from seqtool.report.compare_training import training_views
 from seqtool.report.formats import capitalised, label
 from seqtool.report.tables import (
     INTERVAL,

@@ -12,8 +12,8 @@ from seqtool.compare.summaries import NO_LIMIT, summary_of
 from seqtool.errors import counted
 from seqtool.figures import Figure, format_number
 from seqtool.report.compare_pairs import difference_chart, pair_table, settings_notes
+from seqtool.report.compare_runs import run_lines, run_list
 from seqtool.report.compare_summaries import summary_views
-from seqtool.report.compare_training import run_lines, run_list
 from seqtool.report.formats import label
 from seqtool.report.tables import NamedResult, chart_grid
 from seqtool.report.views import Column, Heading, Note, Row, Stack, Table, View

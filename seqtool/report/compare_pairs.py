@@ -9,7 +9,7 @@ from seqtool.compare.items import paired_keys
 from seqtool.errors import counted
 from seqtool.figures import FIGURES, Figure, format_number
 from seqtool.metrics.change import verdict_on
-from seqtool.report.compare_training import HASH
+from seqtool.report.compare_runs import HASH
 from seqtool.report.formats import label
 from seqtool.report.tables import (
     INTERVAL,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,13 +13,13 @@ from seqtool.compare.training import (
     TrainRun,
 )
 from seqtool.figures import FIGURES, MISSING, Figure
+from seqtool.report.compare_runs import HASH, run_lines, run_list
 from seqtool.report.formats import capitalised, label
 from seqtool.report.tables import INTERVAL, TIED, chance_notes, directions
 from seqtool.report.views import (
     Card,
     Cell,
     Column,
-    Facts,
     Grid,
     Heading,
     LineChart,
@@ -35,8 +34,6 @@ Letters = Mapping[TrainRun, str]  # the name by which tables and charts know eac
 
 _MOST_SETTINGS_IN_LEGEND = 2
 _LONGEST_UNFOLDED_SETTING = 12
-# A stored setting has a hash in place of a tokenizer, a chat template or an objective's code.
-HASH = re.compile(r"[0-9a-f]{16,}(-[0-9a-f]{16,})?")
 _PATH_SETTINGS = ("model", "reference", "data")
 
 _NOT_PAIRED = (
@@ -44,23 +41,6 @@ _NOT_PAIRED = (
     "eval-tasks on the models, and compare those runs. A best figure was picked on the same data "
     "that it is measured on, so it is optimistic."
 )
-
-
-def run_lines(letters: Mapping[Any, str]) -> Card:
-    """List runs of any command for the terminal, on lines from which a folder can be copied."""
-    lines: list[View] = []
-    for run, letter in letters.items():
-        lines.append(Note(f"{letter}  {run.folder}  ({run.title})", "plain", has_path=True))
-    return Card(lines, only="terminal")
-
-
-def run_list(letters: Mapping[Any, str]) -> Facts:
-    """List runs of any command for the page."""
-    rows = []
-    for run, letter in letters.items():
-        folder = Cell(label(str(run.folder), 100), aside=label(run.title, 120))
-        rows.append(Row([Cell(letter, "strong"), folder]))
-    return Facts(rows, only="page")
 
 
 def training_views(comparison: TrainingComparison, letters: Letters) -> list[View]:
