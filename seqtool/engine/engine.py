@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -115,7 +115,11 @@ class Engine:
         """
         ranks = self._world.size
         self.backbone.workload.add(positions / ranks, still_to_come / ranks)
-        for name in self._compile_for_the_work():
+        self.warn_if_off(self._compile_for_the_work())
+
+    def warn_if_off(self, paths: Iterable[str]) -> None:
+        """On rank 0, say why each of these fast paths is switched off, if it is."""
+        for name in paths:
             if name in self.switched_off and self._world.is_main:
                 warn(f"The fast path {name} is off for this model: {self.switched_off[name]}.")
 

@@ -98,8 +98,7 @@ def engine_as_it_is(
             f"{_describe_noise('this model', precision.name, engine.noise)}, so its scores are "
             "likely wrong. Use precision=fp32: fp32 weights and no autocast."
         )
-    for name, why in engine.switched_off.items():
-        warn(f"The fast path {name} is off for this model: {why}.")
+    engine.warn_if_off(engine.switched_off)
     return engine
 
 

@@ -169,9 +169,7 @@ class PaddedScorer:
         already_off = set(engine.switched_off)
         with _stand_in_weights(self._model):
             engine.prove_gradients()
-        for name in engine.switched_off.keys() - already_off:
-            why = engine.switched_off[name]
-            warn(f"The fast path {name} is off for this model: {why}.")
+        engine.warn_if_off(engine.switched_off.keys() - already_off)
         if self._ddp is None and dist.is_initialized() and dist.get_world_size() > 1:
             warn(
                 "log_probs leaves each rank with its own gradients. For DDP to average them, "

@@ -26,6 +26,7 @@ from seqtool.prepare.placement import trains_adapter
 from seqtool.private_api.transformers import build_like, dtype_plan
 from seqtool.runtime.world import World
 from seqtool.training.lora import with_lora
+from seqtool.training.model_files import has_adapter
 from seqtool.training.objective_config import load_objective
 
 # These modules run, but by design get no gradient from the loss: they pick keys for sparse
@@ -183,7 +184,7 @@ def _as_designed(
 
     Loading erases both marks, so they are read from an empty copy that is made in `dtype`.
     """
-    if hasattr(model, "get_base_model") or getattr(model, "is_quantized", False):
+    if has_adapter(model) or getattr(model, "is_quantized", False):
         return [], []  # All but the adapter is frozen.
     with torch.device("meta"), downloads_refused(source):
         empty = build_like(model, copy.deepcopy(model.config), dtype)
