@@ -33,7 +33,7 @@ from seqtool.engine.head import HeadBackend, LossInputs
 from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
 from seqtool.engine.linear_layers import cpu_kernels
-from seqtool.engine.matmul import DEFAULT_KERNELS, choose_kernels
+from seqtool.engine.matmul import DEFAULT_KERNELS, CpuKernels, choose_kernels
 from seqtool.engine.model_info import ModelInfo, outputs_router_logits
 from seqtool.engine.precision import Precision
 from seqtool.engine.prefixes import Carry
@@ -123,6 +123,11 @@ class Backbone:
             return self.fused_head
         return self.fused_head.tiled
 
+    @property
+    def kernels_in_use(self) -> CpuKernels:
+        kernels = self.kernels if self.paths.cpu_kernels else DEFAULT_KERNELS
+        return replace(kernels, every_size=not self.proven)
+
     def call(self, **inputs: Any) -> Tensor:
         """Run the model's own forward, and return its logits."""
         if outputs_router_logits(self.model_info.inner.config):
@@ -187,11 +192,8 @@ class Backbone:
     @contextmanager
     def fast_paths_on(self, work: BatchForward) -> Iterator[None]:
         """Change the model for one batch, or for a layer that backward runs on it again."""
-        kernels = self.kernels if self.paths.cpu_kernels else DEFAULT_KERNELS
         with ExitStack() as stack:
-            stack.enter_context(
-                cpu_kernels(self.model, replace(kernels, every_size=not self.proven))
-            )
+            stack.enter_context(cpu_kernels(self.model, self.kernels_in_use))
             if work.fuses_layers:
                 stack.enter_context(self.fused_layers.swapped_in())
             if work.layout is not None:
@@ -220,13 +222,14 @@ class Backbone:
     ) -> list[T]:
         """Call `score` on two batches at once, each in its lane and on the fast paths."""
         with ExitStack() as stack:
+            both_lanes = []
             jobs = []
-            for number, (batch, carry) in enumerate(zip(batches, carries, strict=True)):
-                stack.enter_context(lanes.lane(number))
+            for batch, carry in zip(batches, carries, strict=True):
+                both_lanes.append(stack.enter_context(lanes.new_lane()))
                 work = stack.enter_context(self.prepared(batch, carry=carry))
                 # The copy keeps this batch's lane and layout, which the next batch's will hide.
                 jobs.append(partial(copy_context().run, score, work))
-            results = lanes.run_together(jobs[0], jobs[1])
+            results = lanes.run_together(both_lanes, jobs)
         if self.proven:
             self.ran.add("paired_batches")
         return results
@@ -267,6 +270,9 @@ class BatchForward:
         self.sources = batch.sources[self._first : last] - self._start
         self.targets = backbone.to_device(batch.target_ids[self._first : last])
 
+        # The model is also fed this many copies of the row's last token, which nothing reads.
+        self._spare = 0 if whole else self._spare_positions()
+
         self._taken: list[Tensor] = []
         self.trim = None if whole else self._choose_trim()
         self.layout = self._packed_layout(carried)
@@ -274,6 +280,18 @@ class BatchForward:
         # This is fixed for the batch, as a layer that runs again must save the same tensors.
         is_large = not backbone.proven or backbone.workload.suits_fused_layers(self.size)
         self.fuses_layers = backbone.paths.fused_layers and is_large
+
+    def _spare_positions(self) -> int:
+        """Count the positions that bring a packed row to a height that suits the CPU's kernels."""
+        backbone = self._backbone
+        model_info = backbone.model_info
+        is_whole_row = self.batch.visible_until is not None and self._group is None
+        if not is_whole_row or torch.is_grad_enabled():
+            return 0
+        # In these models, further positions could change a state, a routing or a choice of keys.
+        if model_info.mixers or model_info.has_experts or model_info.most_keys():
+            return 0
+        return backbone.kernels_in_use.spare_rows(self.size, model_info.width)
 
     def _choose_trim(self) -> shortcuts.Trim | None:
         """Return the positions to which the last layer is cut, or None to leave it whole."""
@@ -295,6 +313,8 @@ class BatchForward:
                 raise Unsupported("a padded batch cannot be split between ranks")
             return None
         visibility = Visibility(batch.visible_until, batch.position_ids[0].numpy(), carried=carried)
+        if self._spare:
+            visibility = visibility.continued(self._spare)
         fusion = backbone.fusion if backbone.paths.fused_attention else None
         return PackedLayout(visibility, backbone.device, fusion, self._group, self.carry)
 
@@ -410,13 +430,16 @@ class BatchForward:
         self._backbone.call(**self._inputs())
         taken = self._taken
         self._taken = []
-        if len(taken) != 1 or taken[0].shape[:-1].numel() != self.size:
+        if len(taken) != 1 or taken[0].shape[:-1].numel() != self.size + self._spare:
             raise Unsupported("its head does not run once on all positions")
         return taken[0]
 
     def _inputs(self) -> dict[str, Tensor]:
         batch, backbone = self.batch, self._backbone
-        columns = slice(self._start, self._start + self.size)
+        end = self._start + self.size
+        columns: slice | Tensor = slice(self._start, end)
+        if self._spare:
+            columns = torch.arange(self._start, end + self._spare, device="cpu").clamp(max=end - 1)
         inputs = {"input_ids": batch.input_ids[:, columns], **batch.images}
         # Without a mask, transformers would look for packed sequences in the positions, and mask by
         # those.

@@ -1,7 +1,8 @@
 """Score two batches at once on a CPU, each in a lane with half of the threads.
 
 Threads that share one batch wait for each other after every operation, and for Python between
-them. Two lanes never wait for each other, and one computes while the other runs Python.
+them. Of two lanes, one computes while the other runs Python, and the first to finish helps the
+other with its head.
 
 Both lanes go through the same model. So its forward pass must keep nothing in its modules, and a
 hook that serves one batch must pass over the other.
@@ -9,10 +10,11 @@ hook that serves one batch must pass over the other.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +43,7 @@ _KNOWN_CODE = (
     "peft.utils.other.ModulesToSaveWrapper",
 )
 
-_lane: ContextVar[int | None] = ContextVar("lane", default=None)
+_lane: ContextVar[Lane | None] = ContextVar("lane", default=None)
 
 
 def suit_model(model_info: ModelInfo) -> bool:
@@ -73,12 +75,30 @@ def are_open(model: nn.Module) -> bool:
     return True
 
 
+class Lane:
+    """A lane runs one batch. It offers tasks to the other lane, for when that has finished."""
+
+    def __init__(self) -> None:
+        # Each offer is some tasks, and their results so far by index. None ends the offers.
+        self.offers: SimpleQueue[tuple[Sequence[Callable[[], Any]], dict[int, Any]] | None]
+        self.offers = SimpleQueue()
+
+    def take_offers(self) -> None:
+        """Do this lane's tasks from the last back, until it has ended. The other calls this."""
+        for tasks, results in iter(self.offers.get, None):
+            for index in reversed(range(len(tasks))):
+                if index in results:
+                    break
+                results[index] = tasks[index]()
+
+
 @contextmanager
-def lane(number: int) -> Iterator[None]:
-    """Within this block, `in_this_lane` ties hooks to the lane `number`."""
-    token = _lane.set(number)
+def new_lane() -> Iterator[Lane]:
+    """Within this block, `in_this_lane` and `share` belong to a new lane."""
+    lane = Lane()
+    token = _lane.set(lane)
     try:
-        yield
+        yield lane
     finally:
         _lane.reset(token)
 
@@ -88,26 +108,50 @@ def in_this_lane(hook: Callable[..., Any]) -> Callable[..., Any]:
     owner = _lane.get()
 
     def guarded(*arguments: Any) -> Any:
-        if _lane.get() != owner:
+        if _lane.get() is not owner:
             return None
         return hook(*arguments)
 
     return guarded
 
 
-def run_together(first: Callable[[], T], second: Callable[[], T]) -> list[T]:
-    """Run both at once without gradients, and return their results. Both have ended on return."""
+def share(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """Return the tasks' results. The other lane does some of them, if it has finished its batch.
+
+    A task must change nothing, as both lanes may do the one at which they meet. They have equally
+    many threads, so no result depends on which lane gave it.
+    """
+    results: dict[int, T] = {}
+    lane = _lane.get()
+    if lane is not None:
+        lane.offers.put((tasks, results))
+    for index, task in enumerate(tasks):
+        if index not in results:
+            results[index] = task()
+    return [results[index] for index in range(len(tasks))]
+
+
+def run_together(lanes: Sequence[Lane], jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """Run two lanes' jobs at once without gradients. Both have ended on return."""
     threads = torch.get_num_threads()
 
-    def run(work: Callable[[], T]) -> T:
+    def run(index: int) -> T:
         # Each thread has its own setting of these two.
         torch.set_num_threads(max(1, threads // 2))
         with torch.no_grad():
-            return work()
+            try:
+                result = jobs[index]()
+            finally:
+                lanes[index].offers.put(None)
+            lanes[1 - index].take_offers()
+        return result
 
     try:
         with ThreadPoolExecutor(1, "lane") as pool:
-            running = pool.submit(run, second)
-            return [run(first), running.result()]
+            try:
+                running = pool.submit(run, 1)
+                return [run(0), running.result()]
+            finally:  # After Ctrl-C at any point, the second lane must not wait for the first.
+                lanes[0].offers.put(None)
     finally:
         torch.set_num_threads(threads)

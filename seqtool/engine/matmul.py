@@ -27,6 +27,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from seqtool.batching.layout import ceil_div
 from seqtool.engine.precision import Precision
 from seqtool.errors import ConfigError, either
 from seqtool.private_api.torch import onednn_linear
@@ -45,6 +46,8 @@ _LEAST_ROWS = 32
 _LEAST_INNER = 32  # For a weight's gradient, this is the number of positions.
 _LEAST_COLUMNS = 128
 _LEAST_MULTIPLY_ADDS = 2**23
+_TALLEST_BLOCK = 256  # rows
+_LEAST_WIDTH_FOR_SPARE_ROWS = 512
 _PAD_FROM = 256  # rows
 _PAD_UP_TO = 2**22  # weights; a larger copy would be faulted in page by page each time
 _PANEL = 16  # columns: one cache line
@@ -75,6 +78,21 @@ class CpuKernels:
             return self.onednn and work > 0
         wide = rows >= _LEAST_ROWS and inner >= _LEAST_INNER and columns >= _LEAST_COLUMNS
         return self.onednn and wide and work >= _LEAST_MULTIPLY_ADDS
+
+    def spare_rows(self, rows: int, width: int) -> int:
+        """Return how many more rows would make the products of a model of `width` faster.
+
+        oneDNN cuts the rows into the tallest equal blocks that it can, and copies the weight anew
+        for each. So 1,023 rows make eleven blocks, and take longer than the four of 1,024 rows.
+        """
+        if not self.onednn or width < _LEAST_WIDTH_FOR_SPARE_ROWS:
+            return 0
+        if self.every_size:
+            return 1
+        if rows <= _TALLEST_BLOCK:
+            return 0
+        blocks = 2 * ceil_div(rows, 2 * _TALLEST_BLOCK)  # Two threads want an even number.
+        return -rows % blocks
 
     def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         """Multiply [M, K] by [K, N] and add [N], all at most fp32, in fp32 and without gradient.

@@ -91,6 +91,12 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return result
 
 
+def onednn_packed(weight: Tensor) -> Tensor:
+    """Copy a weight [N, K] into oneDNN's own layout, which only `onednn_linear` can read."""
+    packed: Tensor = _function("ops.mkldnn._reorder_linear_weight.default")(weight)
+    return packed
+
+
 def cpu_flash_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 
 import seqtool
 from seqtool.engine import matmul
+from seqtool.engine.head import odds
 from tests import models
 from tests.cli import write_jsonl
 from tests.engine.test_prefixes import assert_plain, rows
@@ -33,9 +34,10 @@ def test_scores_under_a_carried_prefix(onednn, name):
     assert lines == list(scorer.score(records))
 
 
-def test_the_self_check_notices_a_wrong_kernel(onednn, monkeypatch):
-    usual = matmul.onednn_product
-    monkeypatch.setattr(matmul, "onednn_product", lambda *given: usual(*given) * 1.001)
+@pytest.mark.parametrize("module, name", [(matmul, "onednn_product"), (odds, "onednn_linear")])
+def test_the_self_check_notices_a_wrong_kernel(onednn, monkeypatch, module, name):
+    usual = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *given: usual(*given) * 1.001)
     model, records = models.tiny("llama", **WIDE), rows(700, 2)
     scorer = seqtool.Scorer(model)
     assert [*scorer._engine.switched_off] == ["cpu_kernels"]

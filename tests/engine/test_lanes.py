@@ -2,14 +2,17 @@
 
 import json
 import threading
+from contextvars import copy_context
+from functools import partial
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 import seqtool
+from seqtool.engine import lanes, matmul
 from tests import cli, models
-from tests.engine.test_prefixes import assert_plain, ids, positions_fed, rows
+from tests.engine.test_prefixes import assert_plain, ids, positions_fed, rows, tree_size
 
 WIDE = {"hidden_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.02}
 # Each batch has its own length, its own trimmed positions and its own attention.
@@ -34,6 +37,33 @@ def test_pairs_get_the_plain_scores_every_time(name):
     assert model.training
     assert torch.get_num_threads() == 2
     assert_plain(model.eval(), PROMPTED, lines)
+
+
+def test_spare_positions_of_onednn_change_no_score(monkeypatch):
+    monkeypatch.setenv(matmul.OVERRIDE, "onednn")
+    model, records = models.tiny("llama", **WIDE), rows(200, 3, 34)
+    scorer = seqtool.Scorer(model)
+    with positions_fed(model) as counts:
+        lines = list(scorer.score(records))
+    assert (tree_size(records), counts) == (299, [300])
+    assert_plain(model, records, lines)
+
+
+def test_a_lane_that_has_finished_takes_the_last_tasks_of_the_other():
+    last_has_run = threading.Event()
+
+    def wait():
+        assert last_has_run.wait(60)
+        return "first"
+
+    def last():
+        last_has_run.set()
+        return "last"
+
+    with lanes.new_lane() as busy:
+        job = partial(copy_context().run, lanes.share, [wait, lambda: "middle", last])
+    results = lanes.run_together([busy, lanes.Lane()], [job, lambda: "idle"])
+    assert results == [["first", "middle", "last"], "idle"]
 
 
 def test_pairs_take_a_carried_prefix():

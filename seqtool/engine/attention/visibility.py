@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,6 +39,13 @@ class Visibility:
     positions: Ints  # [T]
     window: int | None = None
     carried: int = 0  # leading positions that have keys, but no queries
+
+    def continued(self, count: int) -> Visibility:
+        """Make the row's last sequence `count` positions longer, all at its last place."""
+        length = len(self.until)
+        until = np.pad(self.until, (0, count), "edge")
+        until[until == length] += count
+        return replace(self, until=until, positions=np.pad(self.positions, (0, count), "edge"))
 
     def mask(self, start: int, end: int, keys: Ints) -> Bools:
         """Return a mask [end - start, keys] that is True where a query sees a key."""

@@ -90,10 +90,7 @@ class LinearLogits:
         elif self.kernels.unrounds_logits and can_unround(hidden.shape[1]):
             unrounded_product(hidden.bfloat16(), weight.bfloat16().T, tile)
         elif self.kernels.takes_onednn(len(hidden), *weight.T.shape):
-            # oneDNN adds a logit's terms in one chain, which rounds at each step. Near GPT-2's
-            # -100 that doubles the error, so the part that all logits share is added last.
-            centre, offsets = self._shared_part
-            tile = self.kernels.product(hidden, (weight - centre).T).add_(offsets[rows])
+            tile = self.kernels.product(hidden, (weight - self.centre).T).add_(self._offsets[rows])
         else:
             torch.mm(hidden.to(tile.dtype), weight.to(tile.dtype).T, out=tile)
         if self.bias is not None:
@@ -101,11 +98,19 @@ class LinearLogits:
         return self.transform.apply_(tile)
 
     @cached_property
-    def _shared_part(self) -> tuple[Tensor, Tensor]:
-        """Return a typical row [H] of the weight, and its logits [U, 1], both in fp32."""
+    def centre(self) -> Tensor:
+        """A typical row [H] of the weight in fp32, which oneDNN's products leave out.
+
+        oneDNN adds a logit's terms in one chain, which rounds at each step. Near GPT-2's -100, the
+        part that all logits share would double the error.
+        """
         sample = self.weight[:: max(1, len(self.weight) // _SAMPLED_ROWS)]
-        centre = sample.float().median(0).values
-        return centre, (self.hidden * centre).sum(1, keepdim=True)
+        return sample.float().median(0).values
+
+    @cached_property
+    def _offsets(self) -> Tensor:
+        """The logits [U, 1] of `centre`."""
+        return (self.hidden * self.centre).sum(1, keepdim=True)
 
     def at_temperature(self, temperature: float) -> LinearLogits:
         return replace(self, transform=replace(self.transform, temperature=temperature))

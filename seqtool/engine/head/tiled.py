@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from seqtool.engine.head import LossInputs, Request
+from seqtool.engine.head import LossInputs, Request, odds
 from seqtool.engine.head.gradients import differentiable
-from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform
+from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, Tiling
 from seqtool.engine.head.outline import outline_columns
 from seqtool.engine.head.summary import (
     RowSummary,
@@ -42,6 +42,30 @@ class TiledHead:
         logits = logits.at_temperature(request.temperature)
         if reference is not None:
             reference = reference.at_temperature(request.temperature)
+        elif isinstance(logits, LinearLogits) and odds.serves(logits, request):
+            return self._score_by_odds(logits, targets, request)
+        return self._summarise(logits, targets, request, reference)
+
+    def _score_by_odds(
+        self, logits: LinearLogits, targets: Tensor, request: Request
+    ) -> dict[str, Tensor]:
+        """Score by the targets' odds, and summarise only the rows that those leave unsettled."""
+        bands = []
+        for rows in Tiling.of(logits, self.chunk_size).rows():
+            band, unsettled = odds.score_by_odds(logits, rows, targets[rows])
+            band = to_fp32(band)
+            if logits.kernels.every_size:  # The self-check must prove both ways.
+                unsettled[::2] = True
+            if unsettled.any():
+                few = replace(logits, hidden=logits.hidden[rows][unsettled])
+                for name, values in self._summarise(few, targets[rows][unsettled], request).items():
+                    band[name][unsettled] = values
+            bands.append(band)
+        return join_bands(bands)
+
+    def _summarise(
+        self, logits: Logits, targets: Tensor, request: Request, reference: Logits | None = None
+    ) -> dict[str, Tensor]:
         tiles = Summariser(logits, reference, request.entropy, self.chunk_size)
         pieces = [
             _score_rows(tiles, rows, targets[rows], request, reference is not None)
