@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from seqtool.data.image_paths import image_source
+from seqtool.data.image_sources import image_source
 from seqtool.errors import BadRecord
 
 # Pillow reads some other formats, such as EPS, by running a program on the file.

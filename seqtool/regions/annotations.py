@@ -14,7 +14,7 @@ import numpy as np
 from seqtool.config import DataConfig
 from seqtool.data.cells import as_text
 from seqtool.data.columns import lookup
-from seqtool.data.image_paths import genome_paths
+from seqtool.data.image_sources import genome_paths
 from seqtool.data.images import load_image
 from seqtool.data.tokenizer import TextTokenizer
 from seqtool.errors import BadRecord, ConfigError

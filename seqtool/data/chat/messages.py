@@ -10,7 +10,7 @@ from typing import Any
 from seqtool.data.cells import is_too_deep
 from seqtool.data.chat.keys import CALL_TEXT, CUT, UNREAD, pop_weight, unread_keys
 from seqtool.data.cuts import cut_keys, says_cut
-from seqtool.data.image_paths import IMAGE_PARTS, IMAGE_SOURCES
+from seqtool.data.image_sources import IMAGE_PARTS, IMAGE_SOURCES
 from seqtool.errors import BadRecord
 
 Message = dict[str, Any]

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from seqtool.config import Columns
-from seqtool.data.image_paths import LONGEST_PATH, image_paths, may_name_images
+from seqtool.data.readers.image_paths import LONGEST_PATH, image_paths, may_name_images
 from seqtool.types import Row
 
 _SUFFIXES = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm")
