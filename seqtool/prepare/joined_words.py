@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -209,6 +210,12 @@ def _divided_by(column: str, rows: list[WordRow]) -> list[list[str]]:
 # A value that comes back
 
 
+def _folded_key(rows: list[WordRow], data: DataConfig) -> tuple[str, ...]:
+    """Return a text's values without their spelling, as a slip in typing one divides the text."""
+    values = text_key(rows[0].cells, data)
+    return tuple(unicodedata.normalize("NFKC", value).casefold().rstrip(".") for value in values)
+
+
 class _EarlierTexts:
     """These are the texts so far, as far as is needed to tell a new one from a second piece."""
 
@@ -218,14 +225,14 @@ class _EarlierTexts:
         self._first_positions: dict[tuple[str, ...], int | None] = {}  # by value
 
     def add(self, rows: list[WordRow]) -> None:
-        key = text_key(rows[0].cells, self._data)
+        key = _folded_key(rows, self._data)
         self._hashes.add(hash((key, *words_of(rows))))
         if key not in self._first_positions:
             self._first_positions[key] = self._first_position(rows)
 
     def may_be_continued_by(self, rows: list[WordRow]) -> bool:
         """Say whether the rows have an earlier text's value, and nothing shows them to be whole."""
-        key = text_key(rows[0].cells, self._data)
+        key = _folded_key(rows, self._data)
         if key not in self._first_positions or is_marked_new(rows[0].cells):
             return False
         if hash((key, *words_of(rows))) in self._hashes:  # It is only another reader's.
@@ -249,19 +256,19 @@ def _why_returned(place: str, rows: list[WordRow], data: DataConfig) -> str:
         f"{name} {value[:40]!r}" for name, value in zip(join_by, key, strict=True)
     )
     advice = f"give it a value of its own, or a true {NEW_TEXT} in its first row"
-    column = _column_that_differs(_first_text_with(key, data), rows, data)
+    column = _column_that_differs(_first_text_with(_folded_key(rows, data), data), rows, data)
     if column is not None:
         advice = f"set {join_by_setting([*join_by, column])}"
     return (
-        f"{place}: {values} comes back with other words, after other values or in another file. "
-        "If they belong to the earlier text, put all of its words in one file, in reading order. "
-        f"If they are a whole text of their own, {advice}."
+        f"{place}: {values} comes back with other words, after other values, in another spelling "
+        "or in another file. If they belong to the earlier text, put all of its words in one file, "
+        f"in reading order and under one value. If they are a whole text of their own, {advice}."
     )
 
 
 def _first_text_with(key: tuple[str, ...], data: DataConfig) -> list[WordRow]:
     for text in read_rows(data):
-        if text.error is None and text.words and text_key(text.words[0].cells, data) == key:
+        if text.error is None and text.words and _folded_key(text.words, data) == key:
             return text.words
     raise DataError(f"{data.source} changed while it was read.")
 
@@ -272,10 +279,13 @@ def _column_that_differs(
     """Return a column that has one value throughout each of two texts, and not the same one."""
     if len(earlier) == 1 and len(later) == 1:  # Any column would seem to.
         return None
+    joined = {fold(name) for name in data.join_by or ()}
     for name in later[0].cells:
+        if fold(name) in joined or name == word_column(later[0].cells, data):
+            continue
         before = {cell_text(row.cells, name) for row in earlier}
         after = {cell_text(row.cells, name) for row in later}
         is_constant = len(before) == len(after) == 1 and "" not in before | after
-        if is_constant and before != after and name != word_column(later[0].cells, data):
+        if is_constant and before != after:
             return name
     return None

@@ -388,7 +388,7 @@ def write_runs(path, runs, column="other"):
         words = text.split(" ")
         values = [other] * len(words) if isinstance(other, str) else other
         lines += [f"{word},{item},{value}" for word, value in zip(words, values, strict=True)]
-    path.write_text("\n".join(lines))
+    path.write_text("\n".join(lines), "utf-8")
     return path
 
 
@@ -399,6 +399,7 @@ RAIN = (2, "It rained.", [1, 2])
     ("runs", "name", "message"),
     [
         ([(1, "Bees make", "a"), RAIN, (1, "honey.", "a")], "n", "line 6: item '1' comes back"),
+        ([("Café.", "Bees", [1]), ("cafe\u0301", "hum on", [2, 3])], "zone", "spelling.*new_text"),
         ([(1, "Bees make", [1, 2]), RAIN, (1, "honey.", [3])], "zone", "seqtool_new_text"),
         ([(1, "Bees make honey.", [1, 2, 3]), RAIN, (1, "Bees honey.", [1, 3])], "zone", "back"),
         ([(1, "Bees hum", "a"), RAIN, (1, "We sang", "b")], "story", r"join_by=\[item,story\]"),
@@ -438,6 +439,11 @@ def test_texts_that_the_input_shows_to_be_whole_are_read_as_they_are(tmp_path, c
     path = write_runs(tmp_path / "words.csv", runs, name)
     check_word_rows(DataConfig(path=str(path), join_by=["item"]))
     assert texts_of(path) == [text for _, text, _ in runs] and not caplog.messages
+
+
+def test_an_accent_that_is_stored_apart_divides_no_text(tmp_path):
+    path = write_runs(tmp_path / "words.csv", [("Zoë", "Bees", "a"), ("Zoe\u0308", "hum", "a")])
+    assert texts_of(path) == ["Bees hum"]
 
 
 def test_a_row_without_a_word_gets_a_warning(tmp_path, caplog):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -60,7 +61,7 @@ def cell_text(cells: Mapping[str, Any], name: str) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():  # pandas may write 1 as 1.0.
         value = int(value)
-    return str(value).strip()
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def word_positions(words: Sequence[WordRow], data: DataConfig) -> list[int] | None:
