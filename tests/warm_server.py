@@ -31,6 +31,8 @@ def run_each_command(folder):
     data = cli.write_jsonl(folder / "pairs.jsonl", plain.pairs())
     for name in ("score-logprobs", "eval-ppl", "train"):
         cli.command_line(name, f"model={model}", f"data={data}", f"output.dir={folder / name}")
+    # An adapter makes peft import bitsandbytes, which takes longer than a run.
+    cli.command_line(*plain.arguments(model, data, folder / "lora", "train.lora.rank=2"))
 
 
 own = [module.name for module in walk_packages(seqtool.__path__, "seqtool.")]
