@@ -10,6 +10,7 @@ from seqtool.audit.clean import check_findings
 from seqtool.audit.rules import RuleSet
 from seqtool.audit.tally import Summary, Tally, merge_tallies, summarise
 from seqtool.config import Config
+from seqtool.data.loader import RowEncoder
 from seqtool.data.tokenize.vocabulary import load_vocabulary
 from seqtool.messages import warn
 from seqtool.models.resolve import identify_models
@@ -29,6 +30,8 @@ from seqtool.report.console.render import print_report, print_views
 from seqtool.report.pages.render import write_page
 from seqtool.runs.lock import lock_run_dir
 from seqtool.training.objective_config import load_objective, objective_name
+from seqtool.training.objectives import Objective
+from seqtool.types import TokenizerInfo
 
 
 def run(config: Config, job: Job) -> int:
@@ -44,7 +47,8 @@ def run(config: Config, job: Job) -> int:
         with world.at_own_pace():
             vocabulary = load_vocabulary(inputs.models.model)
         objective = load_objective(config.objective)
-        check = Check(inputs, vocabulary, objective.chosen_only, objective.reads)
+        also_read = objective.reads if config.check.purpose == "train" else ()
+        check = Check(inputs, vocabulary, _encoders(inputs, vocabulary, objective), also_read)
         if world.is_main:
             print_opening(_opening(check))
 
@@ -63,6 +67,25 @@ def run(config: Config, job: Job) -> int:
         world.on_main(partial(_write_clean_files, inputs, check, tallies, folder))
     has_errors = any(summary.count("error") for summary in summaries)
     return 1 if has_errors else 0
+
+
+def _encoders(
+    inputs: CheckInputs, vocabulary: TokenizerInfo, objective: Objective
+) -> dict[str, RowEncoder]:
+    """Make each set of records the encoder that the audited command would give it."""
+    from seqtool.data.tokenize.encoder import Encoder
+    from seqtool.training.loaders import objective_encoder
+
+    config = inputs.config
+    encoders: dict[str, RowEncoder] = {}
+    for data in inputs.record_sets:
+        if config.check.purpose == "train":
+            ungrouped = replace(data, group_by=None)  # train groups only its validation sets.
+            encoder = objective_encoder(ungrouped, "train", config, vocabulary, objective)
+        else:
+            encoder = Encoder(vocabulary, data, config.protocol, "eval")
+        encoders[str(data.name)] = encoder
+    return encoders
 
 
 def _opening(check: Check) -> dict[str, str]:

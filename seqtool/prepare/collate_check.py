@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -20,7 +20,7 @@ from seqtool.audit.rules import RULES, RuleSet
 from seqtool.audit.tally import OVERALL, Summary, Tally, statistics
 from seqtool.config import Config, DataConfig, ReferenceConfig
 from seqtool.config.fields import Command
-from seqtool.data.loader import Loader
+from seqtool.data.loader import Loader, RowEncoder
 from seqtool.data.readers import CheckedRows, data_sets, read_rows, read_whole_rows
 from seqtool.data.readers.fingerprints import Scan
 from seqtool.data.records.named_columns import check_named_columns
@@ -54,7 +54,7 @@ from seqtool.runtime.files import checksums
 from seqtool.runtime.world import World
 from seqtool.tasks.definitions import is_named, tasks_of
 from seqtool.tasks.encoder import OpenTask
-from seqtool.types import Purpose, TokenizerInfo
+from seqtool.types import TokenizerInfo
 
 if TYPE_CHECKING:
     from seqtool.audit.auditor import BatchAudit
@@ -73,6 +73,13 @@ class CheckInputs:
     sets: Sequence[DataConfig] = ()
     tasks: Sequence[OpenTask] = ()
     clean_files: Sequence[CleanFiles] = ()  # for each data set, under `check.write_clean`
+
+    @property
+    def record_sets(self) -> list[DataConfig]:
+        """The data sets of ordinary records, rather than of region captions or draft features."""
+        if self.config.collator.name == "regions":
+            return []
+        return [data for data in self.sets if not features_folder(data.path)]
 
 
 def resolve_check_inputs(config: Config, job: Job) -> CheckInputs:
@@ -106,8 +113,7 @@ def _resolve_tasks(config: Config, job: Job) -> CheckInputs:
 def _resolve_sets(config: Config, job: Job) -> CheckInputs:
     world = job.world
     named = data_sets(config.data)
-    has_regions = config.collator.name == "regions"
-    if has_regions and config.collator._target_ is not None:
+    if config.collator.name == "regions" and config.collator._target_ is not None:
         raise ConfigError("collator._target_ cannot be audited on region captions.")
     opened: list[DataConfig] = []
     for data in named.values():
@@ -118,12 +124,11 @@ def _resolve_sets(config: Config, job: Job) -> CheckInputs:
         else:
             raise ConfigError(f"{data.path} holds draft features, which need collator=padded.")
     models = resolve_models(config, world, job.hub, weights=False)
-    sets = [job.sources.pin(data, world) for data in opened]
-    if not has_regions and "bad-record" not in config.check.ignore:
-        record_sets = [data for data in sets if not features_folder(data.path)]
-        check_first_rows(record_sets, config, world, strict=False)
-        world.on_main(partial(check_named_columns, record_sets, read_rows))
-    return CheckInputs(config, models, sets)
+    inputs = CheckInputs(config, models, [job.sources.pin(data, world) for data in opened])
+    if "bad-record" not in config.check.ignore:
+        check_first_rows(inputs.record_sets, config, world, strict=False)
+        world.on_main(partial(check_named_columns, inputs.record_sets, read_rows))
+    return inputs
 
 
 def _check_cleanable(config: Config) -> None:
@@ -250,10 +255,10 @@ class Check:
         self,
         inputs: CheckInputs,
         vocabulary: TokenizerInfo,
-        chosen_only: bool,
+        encoders: Mapping[str, RowEncoder],
         also_read: Sequence[str],
     ) -> None:
-        """`chosen_only` and `also_read` are the objective's, and count only for training's data."""
+        """Each set of records has one of `encoders`. `also_read` are an objective's columns."""
         from seqtool.audit.auditor import BatchAudit
 
         self.config = inputs.config
@@ -267,10 +272,8 @@ class Check:
                 self._add_regions(data)
             elif features is not None:
                 self._add_features(data, features)
-            elif self.config.check.purpose == "train":
-                self._add_records(data, "train", chosen_only, also_read)
             else:
-                self._add_records(data, "eval")
+                self._add_records(data, encoders[str(data.name)], also_read)
         for task in inputs.tasks:
             self.loaders.append(task.loader(vocabulary, self.config))
             self._audits.append(BatchAudit(self.config, vocabulary, self.tallies))
@@ -289,25 +292,10 @@ class Check:
                 for records in loader.own_blocks(world, progress):
                     audit.audit_block(loader.name, records)
 
-    def _add_records(
-        self,
-        data: DataConfig,
-        purpose: Purpose,
-        chosen_only: bool = False,
-        also_read: Sequence[str] = (),
-    ) -> None:
+    def _add_records(self, data: DataConfig, encoder: RowEncoder, also_read: Sequence[str]) -> None:
         from seqtool.audit.auditor import BatchAudit
-        from seqtool.data.tokenize.encoder import Encoder
 
         config = self.config
-        encoder = Encoder(
-            self.vocabulary,
-            data,
-            config.protocol,
-            purpose,
-            chosen_only=chosen_only,
-            also_read=also_read,
-        )
         tally = self.tallies[str(data.name)]
         tally.columns = data.columns
         tally.also_read = tuple(also_read)

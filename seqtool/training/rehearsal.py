@@ -24,7 +24,6 @@ from seqtool.prepare.job import Job
 from seqtool.report.progress import reading
 from seqtool.runtime.world import World
 from seqtool.training.examples import TrainingSet
-from seqtool.training.loaders import objective_encoder
 from seqtool.training.objective_config import objective_name
 from seqtool.training.objectives import Objective
 from seqtool.training.schedule import Schedule, check_length_and_mix
@@ -96,11 +95,8 @@ def _as_train_reads(
         if config.check.write_clean:  # Its rows have every column, and so are not train's.
             data_set = DataSet(data, cast(CheckedRows, loader.rows))
         data_sets.append(scan_data(data_set, config, job.world, strict=False))
-        encoder = objective_encoder(data, "train", config, check.vocabulary, objective)
-        stored = StoredTokens.of(store, key, encoder.identity())
-        loaders.append(
-            replace(loader, data=data, rows=data_set.rows, encoder=encoder, stored=stored)
-        )
+        stored = StoredTokens.of(store, key, loader.encoder.identity())
+        loaders.append(replace(loader, data=data, rows=data_set.rows, stored=stored))
     return data_sets, loaders
 
 
