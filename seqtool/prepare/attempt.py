@@ -24,7 +24,14 @@ from seqtool.prepare.inputs import DataSet, Inputs, scan_data
 from seqtool.prepare.placement import Placement
 from seqtool.prepare.provenance import as_stored, describe_inputs, given_settings, token_settings
 from seqtool.prepare.setup import Setup
-from seqtool.runs.identity import Comparison, RunIdentity, Settings, by_data_set, different_run
+from seqtool.runs.identity import (
+    WORD_RULE,
+    Comparison,
+    RunIdentity,
+    Settings,
+    by_data_set,
+    different_run,
+)
 from seqtool.runs.journal import discard_journal
 from seqtool.runs.migration import derived_settings, setting_name
 from seqtool.runs.record import RunRecord
@@ -32,7 +39,7 @@ from seqtool.runs.run_folder import RunFolder, StoredRun
 from seqtool.runtime.world import World
 
 # A saved score is checked against its tokens. These settings change it while the tokens stay.
-_BEYOND_THE_TOKENS = ("precision", "reference.precision", "output.unit=word", "data")
+_BEYOND_THE_TOKENS = ("precision", "reference.precision", WORD_RULE, "data")
 
 _MOST_EARLY_BYTES = 2**23  # Hashing more data would take longer than importing torch.
 # The tokenizer has the last word on these settings, and on the others if they have these values.
@@ -46,7 +53,7 @@ _RESOLVED_LATER_IF = {
 }
 # A user does not know these stored settings by their keys.
 _IN_WORDS = {
-    "output.unit=word": "rule for words",
+    WORD_RULE: "rule for words",
     "data": "hash of the images",
     "start_token": "rule for BOS",
     "tokenizer_adds_bos": "rule for BOS",

@@ -15,6 +15,7 @@ from typing import Any
 
 from seqtool.config import Config, ObjectiveConfig, TrainConfig
 from seqtool.config.fields import Command
+from seqtool.runs.record_lines import renamed_column
 from seqtool.runs.tokenizer_identity import same_tokenizer
 
 # No user can set these. Earlier releases ignored a tokenizer's `add_bos_token`, and split words by
@@ -73,9 +74,7 @@ def rename_kept_columns(line: dict[str, Any], keep: Collection[str]) -> None:
     for name in keep:
         if name not in _NEWER_SCORE_KEYS or name not in line:
             continue
-        renamed = f"input_{name}"
-        while renamed in keep:
-            renamed = f"input_{renamed}"
+        renamed = renamed_column(name, keep)
         if renamed not in line:
             line[renamed] = line.pop(name)
 

@@ -13,6 +13,7 @@ from seqtool.config import Config
 from seqtool.data.readers import data_sets
 from seqtool.errors import ConfigError
 from seqtool.metrics.perplexity import LN2
+from seqtool.runs.record_lines import renamed_column
 from seqtool.scoring.lines import strict_json
 from seqtool.scoring.words import Words
 from seqtool.types import EncodedRecord, Ints, WordRow
@@ -135,7 +136,6 @@ def _input_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in cells.items():
         heading = str(name)
         if heading in ADDED_COLUMNS:
-            while heading in ADDED_COLUMNS or heading in cells:
-                heading = f"input_{heading}"
+            heading = renamed_column(heading, cells)
         renamed[heading] = strict_json(value)
     return renamed

@@ -113,7 +113,7 @@ def copy_records(
     The rows are hashed as they are copied, so the file appears only if it has the scored ones.
     """
     image_folders: set[Path] = set()
-    keep = list(run.settings.get("output.keep") or [])
+    keep = run.kept_columns
     start = 0
     last_written = None
     with atomic_write(output, "wb") as file:
