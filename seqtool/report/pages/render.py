@@ -6,10 +6,11 @@ templates/page.html has a macro for each kind of view, and this module has what 
 from __future__ import annotations
 
 import math
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from seqtool.errors import counted
 from seqtool.messages import printable
@@ -52,15 +53,7 @@ def write_page(path: Path, report: Report) -> None:
 
 def render_page(report: Report) -> str:
     """Return the report as HTML, in which every text is escaped."""
-    environment = Environment(
-        loader=PackageLoader("seqtool.report.pages"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_visible,
-    )
-    return environment.get_template("page.html").render(
+    return _template().render(
         report=report,
         BOXED_KINDS=_BOXED_KINDS,
         DARKEST=DARKEST,
@@ -80,6 +73,20 @@ def render_page(report: Report) -> str:
         opacity=_opacity,
         token_hint=_token_hint,
     )
+
+
+@cache
+def _template() -> Template:
+    """Compile the template, which takes longer than filling it in. A sweep fills it many times."""
+    environment = Environment(
+        loader=PackageLoader("seqtool.report.pages"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_visible,
+    )
+    return environment.get_template("page.html")
 
 
 def _visible(value: object) -> object:
