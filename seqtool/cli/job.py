@@ -70,7 +70,8 @@ class JobRunner:
         world = join_world(config.parallel.timeout)
         _tune_memory(config, world)
         if self.sweep is not None:
-            gc.collect()  # The last job's model and optimiser are held in reference cycles.
+            if request.index > 0:
+                gc.collect()  # The last job's model and optimiser are held in reference cycles.
             if world.is_main:
                 _print_heading(self.sweep, request)
         # Only rank 0 knows a dated folder.

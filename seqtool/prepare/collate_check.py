@@ -343,12 +343,10 @@ def _empty_tallies(inputs: CheckInputs) -> dict[str, Tally]:
 
 @contextmanager
 def rare_garbage_collection() -> Iterator[None]:
-    """Keep the collector from walking the libraries' objects, and each block's many times over."""
+    """Keep the collector from walking each block's objects many times over."""
     thresholds = gc.get_threshold()
-    gc.freeze()
     gc.set_threshold(50_000)
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
-        gc.unfreeze()
