@@ -6,6 +6,7 @@ import json
 import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -136,5 +137,11 @@ def _describe_data(loader: Loader, scan: Scan | None) -> dict[str, Any]:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
-        versions[library] = version(library)
+        versions[library] = _version(library)
     return versions
+
+
+@cache
+def _version(library: str) -> str:
+    """Look a version up once. A sweep's later jobs run the code that its first has imported."""
+    return version(library)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import is_dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -108,7 +109,7 @@ def _check_typed(data: DataConfig) -> None:
 
 def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
     """Return `section` with the keys of `entry`, whose names and types are checked."""
-    types = get_type_hints(type(section))
+    types = _field_types(type(section))
     changes: dict[str, Any] = {}
     for key, value in entry.items():
         name = f"{prefix}.{key}" if prefix else str(key)
@@ -121,6 +122,11 @@ def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
             value = _as_type(value, types[key], name)
             changes[key] = current | value if isinstance(value, dict) else value
     return replace(section, **changes)
+
+
+@cache
+def _field_types(schema: Any) -> dict[str, Any]:
+    return get_type_hints(schema)
 
 
 def _as_type(value: Any, hint: Any, name: str) -> Any:

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -137,10 +138,10 @@ def tokenizer_fingerprint(vocabulary: TokenizerInfo) -> str | None:
     """
     if vocabulary.tokenizer is None:
         return None
-    entries = sorted(vocabulary.tokenizer.get_vocab().items())
+    entries = sorted(vocabulary.tokenizer.get_vocab().items(), key=itemgetter(0))
     if getattr(vocabulary.tokenizer, "rebuilt_from_gguf", False):
         entries.append(("gguf", -1))
-    tokens = xxhash.xxh3_64_hexdigest(json.dumps(entries).encode())
+    tokens = xxhash.xxh3_64_hexdigest(json.dumps(entries, check_circular=False).encode())
     return f"{tokens}-{rules_digest(vocabulary.tokenizer)}"
 
 
