@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 
 # Before the libraries load: tests run side by side, and nothing may leave the machine.
@@ -15,6 +16,7 @@ import pytest
 from tests import models
 
 QUICK_FOLDERS = {"audit", "batching", "collate", "data", "metrics", "report"}
+QUICK_TOKENS = 4096
 
 gc.set_threshold(20_000, 10, 200)  # as the command line does
 hypothesis.settings.register_profile(
@@ -30,6 +32,23 @@ def tiny_model(tmp_path_factory):
     tokenizer = models.tokenizer(models.SMOL_INSTRUCT)
     models.tiny("llama", vocab_size=len(tokenizer), hidden_size=16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick_model(tmp_path_factory):
+    """Like `tiny_model`, but with only the first tokens, so that a command takes half the time.
+
+    They keep their ids. Common words are whole, and rarer ones come in more pieces.
+    """
+    folder = tmp_path_factory.mktemp("quick-model")
+    models.tiny("llama", vocab_size=QUICK_TOKENS, hidden_size=16).save_pretrained(folder)
+    models.tokenizer(models.SMOL_INSTRUCT).save_pretrained(folder)
+    rules = json.loads((folder / "tokenizer.json").read_bytes())
+    bpe = rules["model"]
+    bpe["vocab"] = {token: index for token, index in bpe["vocab"].items() if index < QUICK_TOKENS}
+    bpe["merges"] = [pair for pair in bpe["merges"] if "".join(pair) in bpe["vocab"]]
+    (folder / "tokenizer.json").write_text(json.dumps(rules))
     return folder
 
 

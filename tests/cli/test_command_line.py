@@ -222,10 +222,10 @@ def test_null_means_no_reference_and_no_logger():
     assert config["reference"]["path"] is None and not config["logger"]["wandb"]
 
 
-def test_a_sweep_keeps_each_items_spelling(tiny_model, monkeypatch):
-    monkeypatch.setenv("HOME", str(tiny_model.parent))
+def test_a_sweep_keeps_each_items_spelling(quick_model, monkeypatch):
+    monkeypatch.setenv("HOME", str(quick_model.parent))
     outcome = command_line(
-        "eval-ppl", "-m", "+data=sample", "data.limit=1", f"model.path=~/{tiny_model.name}",
+        "eval-ppl", "-m", "+data=sample", "data.limit=1", f"model.path=~/{quick_model.name}",
         "data.name=1.10,1e-4", "output.dir=sweep",
     )  # fmt: skip
     assert outcome.code == 0, outcome.stderr
@@ -233,16 +233,16 @@ def test_a_sweep_keeps_each_items_spelling(tiny_model, monkeypatch):
     assert [list(result["datasets"]) for result in results] == [["1.10"], ["1e-4"]]
 
 
-def test_progress_ends_whole_when_rows_are_joined(tiny_model):
+def test_progress_ends_whole_when_rows_are_joined(quick_model):
     write_jsonl(Path("short.jsonl"), [{"text": "Hello there."}] * 9)
     outcome = command_line(
-        "eval-ppl", "+data=short.jsonl", f"model={tiny_model}", "protocol=hf_guide"
+        "eval-ppl", "+data=short.jsonl", f"model={quick_model}", "protocol=hf_guide"
     )
     assert "short: 100%" in outcome.stderr
 
 
-def test_score_logprobs_says_that_it_ignores_a_logger(tiny_model):
-    settings = ["+data=sample", "data.limit=1", f"model={tiny_model}", "logger=tensorboard"]
+def test_score_logprobs_says_that_it_ignores_a_logger(quick_model):
+    settings = ["+data=sample", "data.limit=1", f"model={quick_model}", "logger=tensorboard"]
     outcome = command_line("score-logprobs", *settings)
     assert outcome.code == 0 and "sends nothing to trackers" in outcome.stderr
 
@@ -264,10 +264,10 @@ def test_a_config_dir_adds_options_and_wins_over_the_packaged_ones():
     assert outcome.code == 2 and "Did you mean 'model.path'?" in outcome.stderr
 
 
-def test_a_sweep_mixes_presets_and_paths_and_outlives_a_failed_job(tiny_model):
+def test_a_sweep_mixes_presets_and_paths_and_outlives_a_failed_job(quick_model):
     write_jsonl(Path("mine.jsonl"), [{"text": "Hello there."}])
     outcome = command_line(
-        "eval-ppl", "+data=sample,missing.jsonl,mine.jsonl", "-m", f"model={tiny_model}",
+        "eval-ppl", "+data=sample,missing.jsonl,mine.jsonl", "-m", f"model={quick_model}",
         "data.limit=2", "output.dir=sweep",
     )  # fmt: skip
     assert outcome.code == 2 and "missing.jsonl" in outcome.stderr
@@ -278,7 +278,7 @@ def test_a_sweep_mixes_presets_and_paths_and_outlives_a_failed_job(tiny_model):
         "0": ["sample"],
         "2": ["mine"],
     }
-    heading = f"Job #2: data=mine.jsonl model={tiny_model} data.limit=2 output.dir=sweep"
+    heading = f"Job #2: data=mine.jsonl model={quick_model} data.limit=2 output.dir=sweep"
     assert heading in outcome.stdout.splitlines()
 
 
@@ -302,8 +302,8 @@ def test_hydras_record_is_of_the_run_in_the_folder(flags, folder):
     assert "data.limit=1" in replaced[overrides]
 
 
-def test_a_run_prints_no_clutter_and_lands_in_hydras_folder(tiny_model):
-    done, _ = in_a_process("eval-ppl", "+data=sample", f"model={tiny_model}", "data.limit=3")
+def test_a_run_prints_no_clutter_and_lands_in_hydras_folder(quick_model):
+    done, _ = in_a_process("eval-ppl", "+data=sample", f"model={quick_model}", "data.limit=3")
     assert done.returncode == 0 and "perplexity" in done.stdout.lower()
     labels = [line.split()[0] for line in done.stderr.splitlines()]
     assert labels[:4] == ["model", "precision", "window", "data"] and set(labels[4:]) == {"sample:"}
@@ -319,14 +319,14 @@ def test_offline_a_missing_model_is_refused_before_torch_is_imported():
     assert len(done.stderr.splitlines()) == 1 and not imported_torch
 
 
-def test_models_that_cannot_give_right_numbers_are_refused(tiny_model):
+def test_models_that_cannot_give_right_numbers_are_refused(quick_model):
     model = models.tiny("llama")
     model.save_pretrained("small")
     model.model.save_pretrained("headless")
     write_jsonl(Path("ids.jsonl"), [{"input_ids": [4, 5]}])
     for settings, message in [
         (["model=small", "+data=sample"], "model.tokenizer"),
-        (["model=small", "+data=sample", f"model.tokenizer={tiny_model}"], "knows 97"),
+        (["model=small", "+data=sample", f"model.tokenizer={quick_model}"], "knows 97"),
         (["model=headless", "+data=ids.jsonl"], "lm_head.weight"),
     ]:
         outcome = command_line("eval-ppl", *settings)

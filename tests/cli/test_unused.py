@@ -48,10 +48,10 @@ def test_settings_in_use_get_no_warning(warnings, command, settings):
     assert warnings(command, *settings.split()) == []
 
 
-def test_it_is_a_warning_and_no_error(tiny_model, tmp_path):
+def test_it_is_a_warning_and_no_error(quick_model, tmp_path):
     own = ["data.sets.a.path=seqtool:sample.jsonl", "data.sets.a.limit=1", "data.sets.a.config=x"]
     outcome = command_line(
-        "eval-ppl", f"model={tiny_model}", f"output.dir={tmp_path}", "train.lr=1", *own
+        "eval-ppl", f"model={quick_model}", f"output.dir={tmp_path}", "train.lr=1", *own
     )
     assert outcome.code == 0 and outcome.stderr.count("Warning: ") == 2
     assert "eval-ppl does not use train.lr." in outcome.stderr

@@ -33,11 +33,16 @@ PAIRS = [
 
 
 @pytest.fixture
-def check(tmp_path, tiny_model):
+def model(quick_model):
+    return quick_model
+
+
+@pytest.fixture
+def check(tmp_path, model):
     def run(records, *more, cli=False):
         data = write_jsonl(tmp_path / "data.jsonl", records) if type(records) is list else records
         folder = tmp_path / f"out-{len(list(tmp_path.iterdir()))}"
-        arguments = [f"data={data}"] * bool(data) + [f"model={tiny_model}", f"output.dir={folder}"]
+        arguments = [f"data={data}"] * bool(data) + [f"model={model}", f"output.dir={folder}"]
         outcome = (partial(seqtool, "collate-check") if cli else collate_check)(*arguments, *more)
         result = folder / "check.json"
         return outcome, json.loads(result.read_text()) if result.exists() else None
@@ -164,9 +169,9 @@ def test_a_collator_that_does_not_fit_is_refused(check):
     assert "line 1: collator=preference takes pairs" in outcome.stderr
 
 
-def test_the_purpose_decides_the_batches(check):
+def test_the_purpose_decides_the_batches(check, model):
     text = "The sky is blue"
-    length = len(models.tokenizer(models.SMOL_INSTRUCT)(text)["input_ids"])
+    length = len(models.tokenizer(model)(text)["input_ids"])
     assert check([{"text": text}])[1]["stats"]["target_tokens"] == length + 1
     assert check([{"text": text}], "check.purpose=eval")[1]["stats"]["target_tokens"] == length
 
@@ -249,12 +254,12 @@ def test_a_function_that_cannot_be_found_is_a_usage_error(check):
     assert "no_such_function" in outcome.stderr
 
 
-def test_two_ranks_give_one_processs_result(check, tmp_path, tiny_model):
+def test_two_ranks_give_one_processs_result(check, tmp_path, quick_model):
     # Three blocks, with duplicates and faults in each rank's share and across them.
     records = [ids(3 + index % 1500, 2) if index % 700 else {"other": 1} for index in range(2100)]
     alone, expected = check(records)
     folder = tmp_path / "ranks"
-    settings = [f"data={tmp_path / 'data.jsonl'}", f"model={tiny_model}", f"output.dir={folder}"]
+    settings = [f"data={tmp_path / 'data.jsonl'}", f"model={quick_model}", f"output.dir={folder}"]
     main, other = forked(2, "collate-check", *settings, env={"COLUMNS": "200"})
     assert "Failed: 1 error" in main.stdout, main.stderr
     assert main.code == other.code == alone.code == 1
@@ -264,11 +269,11 @@ def test_two_ranks_give_one_processs_result(check, tmp_path, tiny_model):
     assert main.stdout.splitlines()[:-1] == alone.stdout.splitlines()[:-1] and not other.stdout
 
 
-def test_another_commands_report_is_left_alone(tmp_path, tiny_model):
+def test_another_commands_report_is_left_alone(tmp_path, quick_model):
     for name in ("results.json", "report.html"):
         (tmp_path / name).write_text("{}")
     data = write_jsonl(tmp_path / "data.jsonl", CHATS)
-    collate_check(f"data={data}", f"model={tiny_model}", f"output.dir={tmp_path}")
+    collate_check(f"data={data}", f"model={quick_model}", f"output.dir={tmp_path}")
     assert (tmp_path / "report.html").read_text() == "{}"
     assert "Passed" in (tmp_path / "check.html").read_text()
 

@@ -16,10 +16,10 @@ from tests.cli import write_jsonl
 
 
 @pytest.fixture
-def check(tmp_path, tiny_model):
+def check(tmp_path, quick_model):
     def run(data, *more):
         folder = tmp_path / f"out-{len(list(tmp_path.iterdir()))}"
-        settings = [f"data={data}", f"model={tiny_model}", f"output.dir={folder}"]
+        settings = [f"data={data}", f"model={quick_model}", f"output.dir={folder}"]
         outcome = collate_check(*settings, *more)
         assert outcome.code < 2, outcome.stderr
         result = json.loads((folder / "check.json").read_text())

@@ -20,6 +20,12 @@ JOINED = {key: INSTRUCTED[0][key] + INSTRUCTED[1][key] for key in ("input_ids", 
 SHIFTED = {"input_ids": SOUND[1]["input_ids"][:-1], "labels": SOUND[1]["labels"][1:]}
 
 
+@pytest.fixture
+def model(tiny_model):
+    """What `check` runs on. The rows hold ids of the whole vocabulary."""
+    return tiny_model
+
+
 def dumped(batch):
     return {key: values.tolist() for key, values in batch.items()}
 

@@ -16,7 +16,7 @@ RECORDS = [
 
 
 @pytest.fixture(scope="module")
-def runs(tiny_model, tmp_path_factory):
+def runs(quick_model, tmp_path_factory):
     """Finished runs, by their data.columns.id. The one named "longer" has one more record."""
     home = tmp_path_factory.mktemp("compare")
     for name in ("null", "uid", "key", "longer"):
@@ -25,7 +25,7 @@ def runs(tiny_model, tmp_path_factory):
         settings = [f"data.columns.id={column}", "data.group_by=kind", "protocol.window=6"]
         outcome = seqtool(
             "eval-ppl",
-            f"model={tiny_model}",
+            f"model={quick_model}",
             f"+data={data}",
             f"output.dir={home / name}",
             *settings,

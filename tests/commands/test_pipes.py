@@ -56,9 +56,9 @@ def stdin(monkeypatch):
 
 
 @pytest.fixture
-def run(tiny_model, tmp_path):
+def run(quick_model, tmp_path):
     def run(command, *settings, out="out"):
-        return seqtool(command, *settings, f"model={tiny_model}", f"output.dir={tmp_path / out}")
+        return seqtool(command, *settings, f"model={quick_model}", f"output.dir={tmp_path / out}")
 
     return run
 
@@ -229,8 +229,8 @@ def give_stdin(content):
     sys.stdin = pipe_of(content)
 
 
-def test_every_rank_gets_what_rank_0_reads(tiny_model, tmp_path):
+def test_every_rank_gets_what_rank_0_reads(quick_model, tmp_path):
     faults = {0: partial(give_stdin, JSONL), 1: partial(give_stdin, b"not this")}
-    settings = "+data=-", f"model={tiny_model}", f"output.dir={tmp_path}"
+    settings = "+data=-", f"model={quick_model}", f"output.dir={tmp_path}"
     succeeds(2, "collate-check", *settings, faults=faults)
     assert stored(tmp_path, "check.json")["stats"]["records"] == 2

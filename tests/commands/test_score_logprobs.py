@@ -27,7 +27,7 @@ def saved(folder, model):
     return folder
 
 
-def test_each_shape_has_its_line_and_the_run_its_provenance(tmp_path, tiny_model):
+def test_each_shape_has_its_line_and_the_run_its_provenance(tmp_path, quick_model):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
     records = [
         {"text": "A cat sat.", "id": 7, "source": "x"},
@@ -38,7 +38,7 @@ def test_each_shape_has_its_line_and_the_run_its_provenance(tmp_path, tiny_model
         {"text": 5},
     ]
     settings = ("output.keep=[source]", "data.on_error=skip", "score.temperature=0.6")
-    lines, run = score(tmp_path, tiny_model, records, *settings)
+    lines, run = score(tmp_path, quick_model, records, *settings)
     text, completion, pair, group, reply, skipped = lines
     assert [line["index"] for line in lines] == list(range(6))
     assert (text["id"], text["source"], text["num_tokens"]) == (7, "x", 4)
@@ -66,19 +66,19 @@ def test_the_summary_follows_from_the_lines(tmp_path, tiny_model):
     assert summary["accuracy_normalised"] == (per_byte.argmax(1) == 1).mean() != 1 / 3
 
 
-def test_an_empty_side_does_not_win_by_default(tmp_path, tiny_model):
-    _, run = score(tmp_path, tiny_model, [{"prompt": "Q:", "chosen": "", "rejected": " No."}])
+def test_an_empty_side_does_not_win_by_default(tmp_path, quick_model):
+    _, run = score(tmp_path, quick_model, [{"prompt": "Q:", "chosen": "", "rejected": " No."}])
     assert run["summary"]["unranked"] == 1 and "chosen_win_rate" not in run["summary"]
 
 
-def test_every_collator_gives_the_same_scores(tmp_path, tiny_model):
+def test_every_collator_gives_the_same_scores(tmp_path, quick_model):
     records = [
         {"prompt": "Is it?" * n, "chosen": " Yes.", "rejected": " No, never."} for n in (1, 5)
     ]
     found = [
         [
             value
-            for line in score(tmp_path, tiny_model, records, f"collator={name}", name=name)[0]
+            for line in score(tmp_path, quick_model, records, f"collator={name}", name=name)[0]
             for side in ("chosen", "rejected")
             for value in line[side]["token_logprobs"]
         ]
@@ -98,11 +98,11 @@ def test_every_collator_gives_the_same_scores(tmp_path, tiny_model):
         (b'{"text": "ok"}\n', "score.hidden_states=true", "three different layers"),
     ],
 )
-def test_refusals(tmp_path, tiny_model, content, setting, message):
+def test_refusals(tmp_path, quick_model, content, setting, message):
     data = tmp_path / "rows.jsonl.gz"
     data.write_bytes(gzip.compress(content))
     outcome = seqtool(
-        "score-logprobs", f"+data={data}", f"model={tiny_model}", f"output.dir={tmp_path}", setting
+        "score-logprobs", f"+data={data}", f"model={quick_model}", f"output.dir={tmp_path}", setting
     )
     assert (outcome.code, outcome.stdout) == (2, "")
     assert message in outcome.stderr
@@ -196,13 +196,13 @@ def test_a_reference_gives_the_kl_of_full_logits(tmp_path, architecture):
     assert ("packed" in run["provenance"]["fast_paths"]) == (architecture != "bloom")
 
 
-def test_a_model_against_itself_and_against_its_bf16_copy(tmp_path, tiny_model):
+def test_a_model_against_itself_and_against_its_bf16_copy(tmp_path, quick_model):
     records = [{"prompt": "A cat", "chosen": " sat down.", "rejected": " flew off."}]
-    (line,), run = score(tmp_path, tiny_model, records, f"reference={tiny_model}")
+    (line,), run = score(tmp_path, quick_model, records, f"reference={quick_model}")
     assert (run["summary"]["kl"], run["summary"]["top1_agreement"], line["dpo_margin"]) == (0, 1, 0)
 
-    settings = (f"reference={tiny_model}", "reference.precision=bf16")
-    (line,), run = score(tmp_path, tiny_model, records, *settings, name="half")
+    settings = (f"reference={quick_model}", "reference.precision=bf16")
+    (line,), run = score(tmp_path, quick_model, records, *settings, name="half")
     chosen, rejected = (
         line[s]["logprob"] - line[s]["reference_logprob"] for s in records[0] if s != "prompt"
     )
@@ -210,26 +210,26 @@ def test_a_model_against_itself_and_against_its_bf16_copy(tmp_path, tiny_model):
     assert 0 < run["summary"]["kl"] < 1e-2
 
 
-def test_a_reference_with_another_vocabulary_is_refused(tmp_path, tiny_model):
+def test_a_reference_with_another_vocabulary_is_refused(tmp_path, quick_model):
     other = saved(tmp_path / "other", models.tiny("llama"))
     outcome = seqtool(
         "eval-ppl",
         "+data=sample",
-        f"model={tiny_model}",
+        f"model={quick_model}",
         f"reference={other}",
         f"output.dir={tmp_path}",
     )
     assert outcome.code == 2 and "another vocabulary" in outcome.stderr
 
 
-def test_an_adapter_by_key_or_as_the_model(tmp_path, tiny_model):
+def test_an_adapter_by_key_or_as_the_model(tmp_path, quick_model):
     from peft import LoraConfig, get_peft_model
 
     lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), lora).eval()
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(quick_model), lora).eval()
     adapter, row = saved(tmp_path / "adapter", adapted), list(range(3, 20))
     for name, model, setting in [
-        ("a", tiny_model, f"model.adapter={adapter}"),
+        ("a", quick_model, f"model.adapter={adapter}"),
         ("b", adapter, "seed=0"),
     ]:
         (line,), run = score(tmp_path, model, [{"input_ids": row}], setting, name=name)

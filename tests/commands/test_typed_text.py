@@ -15,18 +15,18 @@ SENTENCE = " The sketch of those trucks hasn't arrived. "
 
 
 @pytest.fixture
-def run(tiny_model, tmp_path):
+def run(quick_model, tmp_path):
     def run(command, text, *settings):
         typed = f"data.text={text}"
-        return seqtool(command, typed, f"model={tiny_model}", f"output.dir={tmp_path}", *settings)
+        return seqtool(command, typed, f"model={quick_model}", f"output.dir={tmp_path}", *settings)
 
     return run
 
 
-def test_the_perplexity_is_that_of_the_text_alone(run, tiny_model, tmp_path):
-    ids = AutoTokenizer.from_pretrained(tiny_model)(SENTENCE, return_tensors="pt").input_ids
+def test_the_perplexity_is_that_of_the_text_alone(run, quick_model, tmp_path):
+    ids = AutoTokenizer.from_pretrained(quick_model)(SENTENCE, return_tensors="pt").input_ids
     with torch.no_grad():
-        loss = AutoModelForCausalLM.from_pretrained(tiny_model)(ids, labels=ids).loss
+        loss = AutoModelForCausalLM.from_pretrained(quick_model)(ids, labels=ids).loss
 
     assert run("eval-ppl", SENTENCE, "protocol.bos=never").code == 0
     results = json.loads((tmp_path / "results.json").read_text())

@@ -29,12 +29,12 @@ FATAL = "check.fatal=[duplicate]"
 
 
 @pytest.fixture
-def check(tiny_model, tmp_path, monkeypatch):
+def check(quick_model, tmp_path, monkeypatch):
     """The command runs in `tmp_path`."""
     monkeypatch.chdir(tmp_path)
 
     def run(*settings, out="out", write=True):
-        own = f"model={tiny_model}", f"output.dir={out}", f"check.write_clean={write}"
+        own = f"model={quick_model}", f"output.dir={out}", f"check.write_clean={write}"
         return collate_check(*settings, *own)
 
     return run
@@ -73,11 +73,11 @@ def test_a_warning_stays_and_an_unreadable_row_goes_even_if_ignored(check, messy
     assert [entry["row"] for entry in read_jsonl(tmp_path / "out/left-out.jsonl")] == [1, 3]
 
 
-def test_ranks_write_what_one_process_does(check, tiny_model, tmp_path):
+def test_ranks_write_what_one_process_does(check, quick_model, tmp_path):
     rows = [{"text": f"Row {n % 1040}." if n % 100 else None} for n in range(1050)]  # two blocks
     settings = f"data={write_jsonl(tmp_path / 'a.jsonl', rows)}", FATAL, "check.purpose=eval"
     check(*settings)
-    own = f"model={tiny_model}", f"output.dir={tmp_path / 'ranks'}", "check.write_clean=true"
+    own = f"model={quick_model}", f"output.dir={tmp_path / 'ranks'}", "check.write_clean=true"
     assert [rank.code for rank in forked(2, "collate-check", *settings, *own)] == [1, 1]
     for name, count in (("clean.jsonl", 1030), ("left-out.jsonl", 20)):
         alone, together = (read_jsonl(tmp_path / out / name) for out in ("out", "ranks"))

@@ -55,9 +55,13 @@ def llama_style(adds_eos=False):
     )
 
 
+@cache
+def _preset(name):
+    return yaml.safe_load(files("seqtool.conf").joinpath("protocol", f"{name}.yaml").read_text())
+
+
 def protocol(name="default", **changes):
-    preset = files("seqtool.conf").joinpath("protocol", f"{name}.yaml").read_text()
-    return ProtocolConfig(**{**yaml.safe_load(preset), **changes})
+    return ProtocolConfig(**{**_preset(name), **changes})
 
 
 def encoder(tokenizer=gpt2, purpose="score", rule=None, context=1024, offsets=False, **data):

@@ -14,10 +14,10 @@ from tests.report.pages.browser import MARKUP, Page, in_chromium
 
 
 @pytest.fixture
-def score(tmp_path, tiny_model):
+def score(tmp_path, quick_model):
     def run(records, *settings, command="score-logprobs"):
         data = write_jsonl(tmp_path / "rows.jsonl", records)
-        given = f"+data={data}", f"model={tiny_model}", f"output.dir={tmp_path / 'out'}"
+        given = f"+data={data}", f"model={quick_model}", f"output.dir={tmp_path / 'out'}"
         outcome = seqtool(command, *given, *settings)
         assert outcome.code == 0, outcome.stderr
         return outcome.stdout
@@ -55,12 +55,12 @@ def test_five_alternatives_take_one_line_at_80_columns():
     assert re.findall('"(.*?)" 0.67%', alternatives) == list(dict(top))
 
 
-def test_the_page_leads_with_what_the_run_was_for(tmp_path, score, tiny_model):
+def test_the_page_leads_with_what_the_run_was_for(tmp_path, score, quick_model):
     def leading(records, *settings):
         shown = score(records, "output.overwrite=true", *settings)
         return shown, *next(iter(tiles(Page((tmp_path / "out/report.html").read_text())).items()))
 
-    reference = f"reference={tiny_model}"
+    reference = f"reference={quick_model}"
     rollout = {"prompt_ids": [5, 6], "completion_ids": [7, 8], "logprobs": [-1.0, -2.0]}
     assert leading([rollout])[1] == "Mean gap to the sampler"
     assert leading([{"text": "Hi there"}], reference)[1] == "KL, mean"

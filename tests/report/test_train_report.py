@@ -136,7 +136,7 @@ def test_a_trained_model_that_wins_no_pair_scores_0():
     assert re.search("reward accuracy on held +0.0%", shown) and "tied" not in shown
 
 
-def test_a_model_that_started_at_random_says_so_with_its_size(tiny_model, tmp_path):
+def test_a_model_that_started_at_random_says_so_with_its_size(quick_model, tmp_path):
     def heading(random_weights):
         return " ".join(report_of([step(1)], random_weights=random_weights).heading)
 
@@ -144,7 +144,7 @@ def test_a_model_that_started_at_random_says_so_with_its_size(tiny_model, tmp_pa
     assert heading(124_439_808) == "gpt2 (124M weights) trained from a random start on web"
 
     settings = ["model.init=random", "data.text=Hello there."]
-    outcome = seqtool("train", f"model={tiny_model}", *settings, f"output.dir={tmp_path}")
+    outcome = seqtool("train", f"model={quick_model}", *settings, f"output.dir={tmp_path}")
     assert outcome.code == 0, outcome.stderr
     text = Page((tmp_path / "report.html").read_text()).text
     assert re.search(r" \([\d.]+[kM] weights\) trained from a random start on text", text)
@@ -152,6 +152,6 @@ def test_a_model_that_started_at_random_says_so_with_its_size(tiny_model, tmp_pa
 
     # compare must not take the two starts for one folder whose content has changed.
     pretrained = tmp_path / "pretrained"
-    seqtool("train", f"model={tiny_model}", settings[1], f"output.dir={pretrained}")
+    seqtool("train", f"model={quick_model}", settings[1], f"output.dir={pretrained}")
     compared = seqtool("compare", tmp_path, pretrained, "--no-page").stdout
     assert "at random (seed 0), fp32" in compared and "version" not in compared

@@ -24,7 +24,7 @@ PLACES = 50
 FEW_PLACES = 12
 # One example a batch, so that no score depends on which others were restored.
 ALONE = "collator.max_tokens=1"
-DPO = ["objective=dpo", "train.steps=3", "train.batch_size=3", "train.save_every=1", ALONE]
+DPO = ["objective=dpo", "train.steps=3", "train.batch_size=3", ALONE]
 
 
 def damaged_copies(content, places=PLACES):
@@ -105,7 +105,7 @@ class Runs:
 
 @pytest.fixture(scope="module")
 def training(inputs, tmp_path_factory):
-    runs = Runs(tmp_path_factory.mktemp("train"), "train", inputs, *DPO)
+    runs = Runs(tmp_path_factory.mktemp("train"), "train", inputs, *DPO, "train.save_every=1")
     return runs, runs.stopped(Schedule, "lr", 2)
 
 

@@ -56,9 +56,9 @@ def test_memory_does_not_grow_with_the_windows_length(small, monkeypatch):
 
 
 @pytest.fixture
-def settings(tiny_model, tmp_path):
+def settings(quick_model, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [{"text": TEXT}, GROUP])
-    return [f"data={data}", f"model={tiny_model}", "protocol.window=16", "protocol.stride=1"]
+    return [f"data={data}", f"model={quick_model}", "protocol.window=16", "protocol.stride=1"]
 
 
 def test_two_ranks_and_a_resumed_run_score_as_one_process_does(settings, tmp_path, monkeypatch):

@@ -243,7 +243,7 @@ def test_what_is_no_language_model_is_refused():
         seqtool.Scorer(models.tiny("llama").model)
 
 
-def test_paths_as_objects_and_one_kept_column(tiny_model):
-    scorer = seqtool.Scorer.from_pretrained(tiny_model, tokenizer=tiny_model)
+def test_paths_as_objects_and_one_kept_column(quick_model):
+    scorer = seqtool.Scorer.from_pretrained(quick_model, tokenizer=quick_model)
     (line,) = scorer.score([{"text": "Hello.", "source": "web"}], keep="source")
     assert line["source"] == "web" and "s" not in line

@@ -192,11 +192,11 @@ def test_a_packed_rows_documents_stay_apart(plain, tmp_path):
     np.testing.assert_allclose(column(rows, "surprisal"), expected, atol=1e-4, rtol=0)
 
 
-def test_a_chats_words_are_those_of_its_replies(tmp_path, tiny_model):
+def test_a_chats_words_are_those_of_its_replies(tmp_path, quick_model):
     turns = ["Hi", "Hello there.", "Sky?", "Blue"]
     chat = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(turns)]
     data = write_jsonl(tmp_path / "chat.jsonl", [{"messages": chat}])
-    settings = f"model={tiny_model}", "output.table=parquet", "output.unit=word"
+    settings = f"model={quick_model}", "output.table=parquet", "output.unit=word"
     outcome = seqtool("score-logprobs", f"+data={data}", *settings, f"output.dir={tmp_path}/out")
     assert outcome.code == 0, outcome.stderr
     table = pq.read_table(tmp_path / "out/scores.parquet").to_pydict()
