@@ -113,7 +113,9 @@ class CpuKernels:
             return onednn_product(_row_major(left), right, bias)
         if bias is not None:
             bias = F.pad(bias, (0, _PANEL))
-        return onednn_product(_row_major(left), F.pad(right, (0, _PANEL)), bias)[:, :-_PANEL]
+        # Any columns will do. F.pad would fill the whole copy with zeros first.
+        wider = torch.cat([right, right[:, :_PANEL]], 1)
+        return onednn_product(_row_major(left), wider, bias)[:, :-_PANEL]
 
 
 DEFAULT_KERNELS = CpuKernels()
