@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from seqtool.engine.model_info import ModelInfo
+from seqtool.engine.task_sharing import Offers, offering
 from seqtool.private_api.torch import has_forward_hooks, has_global_forward_hooks
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ _KNOWN_CODE = (
     "peft.utils.other.ModulesToSaveWrapper",
 )
 
-_lane: ContextVar[Lane | None] = ContextVar("lane", default=None)
+_lane: ContextVar[Offers | None] = ContextVar("lane", default=None)
 
 
 def suit_model(model_info: ModelInfo) -> bool:
@@ -75,32 +75,15 @@ def are_open(model: nn.Module) -> bool:
     return True
 
 
-class Lane:
-    """A lane runs one batch. It offers tasks to the other lane, for when that has finished."""
-
-    def __init__(self) -> None:
-        # Each offer is some tasks, and their results so far by index. None ends the offers.
-        self.offers: SimpleQueue[tuple[Sequence[Callable[[], Any]], dict[int, Any]] | None]
-        self.offers = SimpleQueue()
-
-    def take_offers(self) -> None:
-        """Do this lane's tasks from the last back, until it has ended. The other calls this."""
-        for tasks, results in iter(self.offers.get, None):
-            for index in reversed(range(len(tasks))):
-                if index in results:
-                    break
-                results[index] = tasks[index]()
-
-
 @contextmanager
-def new_lane() -> Iterator[Lane]:
-    """Within this block, `in_this_lane` and `share` belong to a new lane."""
-    lane = Lane()
-    token = _lane.set(lane)
-    try:
-        yield lane
-    finally:
-        _lane.reset(token)
+def new_lane() -> Iterator[Offers]:
+    """Within this block, hooks and shared tasks belong to a new lane. Its offers identify it."""
+    with offering() as lane:
+        token = _lane.set(lane)
+        try:
+            yield lane
+        finally:
+            _lane.reset(token)
 
 
 def in_this_lane(hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,23 +98,7 @@ def in_this_lane(hook: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def share(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """Return the tasks' results. The other lane does some of them, if it has finished its batch.
-
-    A task must change nothing, as both lanes may do the one at which they meet. They have equally
-    many threads, so no result depends on which lane gave it.
-    """
-    results: dict[int, T] = {}
-    lane = _lane.get()
-    if lane is not None:
-        lane.offers.put((tasks, results))
-    for index, task in enumerate(tasks):
-        if index not in results:
-            results[index] = task()
-    return [results[index] for index in range(len(tasks))]
-
-
-def run_together(lanes: Sequence[Lane], jobs: Sequence[Callable[[], T]]) -> list[T]:
+def run_together(lanes: Sequence[Offers], jobs: Sequence[Callable[[], T]]) -> list[T]:
     """Run two lanes' jobs at once without gradients. Both have ended on return."""
     threads = torch.get_num_threads()
 
@@ -142,8 +109,8 @@ def run_together(lanes: Sequence[Lane], jobs: Sequence[Callable[[], T]]) -> list
             try:
                 result = jobs[index]()
             finally:
-                lanes[index].offers.put(None)
-            lanes[1 - index].take_offers()
+                lanes[index].close()
+            lanes[1 - index].take_until_closed()
         return result
 
     try:
@@ -152,6 +119,6 @@ def run_together(lanes: Sequence[Lane], jobs: Sequence[Callable[[], T]]) -> list
                 running = pool.submit(run, 1)
                 return [run(0), running.result()]
             finally:  # After Ctrl-C at any point, the second lane must not wait for the first.
-                lanes[0].offers.put(None)
+                lanes[0].close()
     finally:
         torch.set_num_threads(threads)

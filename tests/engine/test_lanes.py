@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 import seqtool
 from seqtool.engine import lanes, matmul
+from seqtool.engine.task_sharing import Offers, share
 from tests import cli, models
 from tests.engine.test_prefixes import assert_plain, ids, positions_fed, rows, tree_size
 
@@ -61,8 +62,8 @@ def test_a_lane_that_has_finished_takes_the_last_tasks_of_the_other():
         return "last"
 
     with lanes.new_lane() as busy:
-        job = partial(copy_context().run, lanes.share, [wait, lambda: "middle", last])
-    results = lanes.run_together([busy, lanes.Lane()], [job, lambda: "idle"])
+        job = partial(copy_context().run, share, [wait, lambda: "middle", last])
+    results = lanes.run_together([busy, Offers()], [job, lambda: "idle"])
     assert results == [["first", "middle", "last"], "idle"]
 
 

@@ -15,9 +15,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seqtool.engine import lanes
 from seqtool.engine.head import Request
 from seqtool.engine.head.logits import LinearLogits
+from seqtool.engine.task_sharing import share
 from seqtool.private_api.torch import onednn_linear, onednn_packed
 from seqtool.types import SCORE_COLUMNS
 
@@ -49,7 +49,7 @@ def score_by_odds(
     tasks = []
     for start in range(0, len(logits.weight), width):
         tasks.append(partial(band.reduce_tile, start, start + width))
-    maxima, sums = zip(*lanes.share(tasks), strict=True)
+    maxima, sums = zip(*share(tasks), strict=True)
     lead = torch.stack(maxima).amax(0)  # of the best other token over the target
     odds = torch.stack(sums).sum(0, dtype=torch.float64)
     is_settled = odds.isfinite() & (lead.abs() > _TIE * (1 + band.shift.abs()))
