@@ -22,10 +22,6 @@ _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,9}(\.0)?")
 _TRUTHS = {"true": ["yes"], "false": ["no"]}
 _NEARLY_ALL = 0.9
-# Answers that vary and are never 0 may well count from 1. So may equal ones, of this many
-# items with choices of their own, or of many items of any kind.
-_ENOUGH_FOR_A_ZERO = 5
-_MANY_ANSWERS = 20
 
 
 class _Index(int):
@@ -64,10 +60,6 @@ class Answer(NamedTuple):
         if not 0 <= index < len(self.choices):
             return None
         return index
-
-    def could_count_from_one(self) -> bool:
-        index, number = self.read_as("index"), self.read_as("number")
-        return None not in (index, number) and index != number
 
     def gold(self, reading: str) -> int:
         index = self.read_as(reading)
@@ -133,12 +125,8 @@ def reading_of(answers: list[tuple[str, Answer]], is_fixed: bool = False) -> str
     fewest = max(max(fits.values()) * _NEARLY_ALL, 1)
     likely = [name for name in READINGS if fits[name] >= fewest]
 
-    varied = len(set(golds["index"]) - {None}) > 1
-    items = {tuple(answer.choices) for _, answer in answers}
-    enough = len(items) >= _ENOUGH_FOR_A_ZERO or len(answers) >= _MANY_ANSWERS
-    misses_zero = varied or (enough and not is_fixed)
-    # Numbers count from 0 unless the file speaks against that, and then the user must say.
-    doubtful = fits["number"] > fits["index"] or (fits["number"] == fits["index"] and misses_zero)
+    # Only a 0 shows that a file counts from 0. Without one, the user must say.
+    doubtful = fits["number"] > fits["index"] or (fits["number"] == fits["index"] and not is_fixed)
     if "number" in likely and not doubtful:
         likely.remove("number")
     if likely == ["number"]:

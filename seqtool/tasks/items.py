@@ -148,14 +148,7 @@ class ItemReader:
             with suppress(BadRecord):
                 answers.append((row.place, self._answer_of(row.fields)))
         # An answer that the task itself fixes, such as {{ 1 }}, is no file's way of counting.
-        reading = reading_of(answers, is_fixed=not self._answer.columns)
-        lacks_zero = answers and all(answer.could_count_from_one() for _, answer in answers)
-        if reading == "index" and lacks_zero and self._answer.columns:
-            self.notes.append(
-                f"No answer of {data.source} is 0, and they are read as indices from 0. "
-                "If they count from 1, add task.answer_is=number."
-            )
-        return reading
+        return reading_of(answers, is_fixed=not self._answer.columns)
 
     def _first_rows(self, data: DataConfig) -> Iterator[Row]:
         """Yield the rows that settle how a file is read. `data.limit` must not change that."""

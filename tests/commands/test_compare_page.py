@@ -16,7 +16,7 @@ from tests.report.pages.browser import MARKUP, Page, in_chromium
 from tests.training import plain
 
 RELEASED = Path(__file__).parents[1] / "released/v1/finished"
-TASK = ["task.prompt=q", "task.choices=options", "task.answer=answer"]
+TASK = ["task.prompt=q", "task.choices=options", "task.answer=answer", "task.answer_is=index"]
 
 
 def succeed(*arguments):

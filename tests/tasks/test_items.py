@@ -161,13 +161,14 @@ def test_a_letter_names_the_column_of_that_letter(saved):
     assert items(saved(rows), choices=["B", "A"]) == [("Q: ?", ("y", "x"), 0)]
 
 
-def test_shots_have_their_own_reading_and_doubts_are_told(saved, caplog):
+def test_shots_have_their_own_reading_and_doubts_are_refused(saved, caplog):
     lettered = [row | {"answer": "ABC"[row["answer"]]} for row in QUIZ]
     shots = saved([{}, *lettered], "shots")
-    task, found = opened(saved(QUIZ[1:2]), on_error="skip", shots=2, shot_data=str(shots))
-    assert [shot.gold for shot in task.shots.draw(*found[0], seeded_generators())] == [0, 2]
-    said = caplog.text
-    assert "shots.jsonl, line 1" in said and "quiz.jsonl is 0" in said
+    task, found = opened(saved(QUIZ), on_error="skip", shots=2, shot_data=str(shots))
+    assert [shot.gold for shot in task.shots.draw(*found[1], seeded_generators())] == [0, 2]
+    assert "shots.jsonl, line 1" in caplog.text
+    with pytest.raises(DataError, match=r"quiz.jsonl, line 1: .* a number from 1"):
+        opened(saved(QUIZ[1:2]))  # Even one answer could count from 1.
     with pytest.raises(DataError, match=r"shots.jsonl, line \d: .* a number from 1"):
         counted = saved([row | {"answer": row["answer"] + 1} for row in QUIZ], "shots")
         opened(saved(QUIZ), shots=1, shot_data=str(counted))
