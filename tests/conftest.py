@@ -4,6 +4,8 @@ import os
 
 # Before the libraries load: tests run side by side, and nothing may leave the machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Where a test asks for more threads, an idle one would spin on a core that another test needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 # On busy cores, gloo's thread wakes, pushes aside the thread whose lock it needs, and spins.
 # Under this policy, which all ranks inherit, a thread that wakes waits for its turn.
