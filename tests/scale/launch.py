@@ -12,7 +12,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from tests.cli import TORCHRUN, Outcome
+from seqtool.cli.main import main
+from seqtool.cli.process import prepare_process
+from seqtool.runtime.world import leave_world
+from tests.cli import TORCHRUN, Outcome, seqtool
 from tests.ranks import exit_codes
 
 PATIENCE = 600  # seconds until a test calls it a hang
@@ -35,16 +38,17 @@ def torchrun(ranks, *arguments, **options):
     return Outcome(process.returncode, stdout, stderr)
 
 
-def forked(size, *arguments, faults=None, env=None):
+def forked(size, *arguments, faults=None, env=None, program=main):
     """Each rank's Outcome of one command line. `faults` maps a rank to a function to run first."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {**os.environ, **(env or {}), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared["WORLD_SIZE"] = str(size)
     with tempfile.TemporaryDirectory() as name:
         logs = [Path(name, str(rank)) for rank in range(size)]
         argv, faults = list(map(str, arguments)), faults or {}
         calls = [
-            ({**shared, "RANK": str(rank), "WORLD_SIZE": str(size)}, argv, faults.get(rank), log)
+            (program, shared | {"RANK": str(rank)}, argv, faults.get(rank), log)
             for rank, log in enumerate(logs)
         ]
         codes = exit_codes(_rank, calls, PATIENCE)
@@ -63,22 +67,20 @@ def succeeds(size, *arguments, **options):
 
 
 def all_succeed(size, commands):
-    """Run several command lines, one after the other, on the same ranks."""
-    *others, last = commands
-    succeeds(size, *last, faults=dict.fromkeys(range(size), partial(_run_all, others)))
+    """Run commands in turn on the same ranks. As in `tests.cli.seqtool`, plain ones skip Hydra."""
+    succeeds(size, program=partial(_run_all, commands))
 
 
 def _run_all(commands):
-    from seqtool.cli.main import run
-
+    prepare_process()
     for command in commands:
-        assert run(list(map(str, command))) == 0, command
+        outcome = seqtool(*command)
+        assert outcome.code == 0, f"{command}\n{outcome.stderr}"
+    leave_world()
 
 
-def _rank(env, arguments, fault, log):
+def _rank(program, env, arguments, fault, log):
     import torch
-
-    from seqtool.cli.main import main
 
     # After a fork, torch makes its thread pool anew, and fails if two threads ask for it at once.
     torch.set_num_threads(torch.get_num_threads())
@@ -88,7 +90,7 @@ def _rank(env, arguments, fault, log):
     if fault is not None:
         fault()
     sys.argv = ["seqtool", *arguments]
-    main()
+    program()
 
 
 def before_batch(number, action):

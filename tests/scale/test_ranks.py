@@ -10,7 +10,7 @@ from tests.ranks import in_ranks
 from tests.scale import cases
 from tests.scale.cases import assert_close, assert_plain_scores, assert_same_scores, read_json
 from tests.scale.conftest import SETTINGS
-from tests.scale.launch import forked, succeeds
+from tests.scale.launch import all_succeed, forked, succeeds
 
 SPLITS = {
     "3 ranks": (3, "parallel=data"),
@@ -41,7 +41,8 @@ def test_prefixes_windows_and_sinks(saved, tmp_path, model_type, ranks, parallel
     model, folder = saved(model_type)
     data = write_jsonl(tmp_path / "groups.jsonl", cases.families())
     settings = [f"data={data}", f"model={folder}", f"output.dir={tmp_path}"]
-    succeeds(ranks, "score-logprobs", *settings, f"parallel={parallel}", "collator.max_tokens=256")
+    settings += [f"parallel={parallel}", "collator.max_tokens=256"]
+    all_succeed(ranks, [["score-logprobs", *settings]])
     assert_plain_scores(tmp_path, model, cases.families())
     assert "shared_prefixes" in read_json(tmp_path / "run.json")["provenance"]["fast_paths"]
 
@@ -82,7 +83,7 @@ def test_reference_top_k_and_hidden_states(saved, tmp_path, split):
     command += ["score.hidden_states=true", "score.layers=[0,1,2]"]
     one, many = tmp_path / "one", tmp_path / "many"
     alone(*command, f"output.dir={one}")
-    succeeds(ranks, *command, *parallel, f"output.dir={many}")
+    all_succeed(ranks, [[*command, *parallel, f"output.dir={many}"]])
     assert_same_scores(many, one)
     files = [sorted(folder.glob("features/*/*")) for folder in (one, many)]
     assert len(files[0]) == 7
@@ -91,10 +92,10 @@ def test_reference_top_k_and_hidden_states(saved, tmp_path, split):
 
 
 @pytest.mark.parametrize("split", ["3 ranks", "2 x sp2"])
-def test_eval_ppl_on_text_and_chats(tiny_model, tmp_path, split):
+def test_eval_ppl_on_text_and_chats(quick_model, tmp_path, split):
     ranks, *parallel = SPLITS[split]
     sets = "data.sets={text:'seqtool:sample.jsonl',chat:'seqtool:sample-chat.jsonl'}"
-    command = ["eval-ppl", sets, "data.limit=7", "protocol.window=32", f"model={tiny_model}"]
+    command = ["eval-ppl", sets, "data.limit=7", "protocol.window=32", f"model={quick_model}"]
     one, many = tmp_path / "one", tmp_path / "many"
     alone(*command, f"output.dir={one}")
     succeeds(ranks, *command, *parallel, f"output.dir={many}")

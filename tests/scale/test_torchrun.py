@@ -30,13 +30,16 @@ def scored_alone(model, folder):
 
 
 @pytest.fixture(scope="module")
-def smol(tmp_path_factory):
-    """Its first four layers, as the other 26 would be divided among the ranks in the same way."""
-    from transformers import AutoModelForCausalLM
+def smol(tmp_path_factory, quick_model):
+    """Its first four layers and its first tokens. The ranks would treat the rest alike."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     folder = tmp_path_factory.mktemp("smol")
-    AutoModelForCausalLM.from_pretrained(models.SMOL, num_hidden_layers=4).save_pretrained(folder)
-    models.tokenizer(models.SMOL).save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(quick_model)
+    model = AutoModelForCausalLM.from_pretrained(models.SMOL, num_hidden_layers=4)
+    model.resize_token_embeddings(len(tokenizer))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return scored_alone(folder, tmp_path_factory.mktemp("alone"))
 
 

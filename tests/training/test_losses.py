@@ -1,5 +1,7 @@
 """Every objective's loss and gradient equal a plain loop's, however the step is divided."""
 
+from functools import cache
+
 import pytest
 import torch
 from peft import PeftModel
@@ -35,14 +37,26 @@ def case(tmp_path_factory, other):
     return of
 
 
-def assert_one_gradient(run, name, model, other, trained=None):
+@cache
+def plain_step(name, start, other, lora):
+    """The loss, and the weights that learn, with their gradients. Six runs share most of these."""
     records, _, loss_of = CASES[name]
+    model = plain.with_lora(start) if lora else plain.load(start)
     loss = loss_of(model, plain.load(other), records())
     loss.backward()
-    (line,) = plain.metrics(run)
-    assert line["loss"] == pytest.approx(loss.item(), abs=1e-5)
-    after = dict((trained or plain.load(run / "model")).named_parameters())
     learning = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
+    return loss.item(), learning
+
+
+def assert_one_gradient(run, name, start, other, lora=False):
+    loss, learning = plain_step(name, start, other, lora)
+    (line,) = plain.metrics(run)
+    assert line["loss"] == pytest.approx(loss, abs=1e-5)
+    if lora:
+        trained = PeftModel.from_pretrained(plain.load(start), run / "model")
+    else:
+        trained = plain.load(run / "model")
+    after = dict(trained.named_parameters())
     found = {key: weight - after[key] for key, weight in learning.items()}
     torch.testing.assert_close(found, {k: w.grad for k, w in learning.items()}, atol=1e-5, rtol=0)
     assert max(each.abs().max() for each in found.values()) > 3e-3
@@ -53,7 +67,7 @@ def assert_one_gradient(run, name, model, other, trained=None):
 def test_on_one_rank(case, llama, other, tmp_path, name, division):
     data, *settings = case(name)
     plain.train(llama, data, tmp_path, *ONE_GRADIENT, *settings, division)
-    assert_one_gradient(tmp_path, name, plain.load(llama), other)
+    assert_one_gradient(tmp_path, name, llama, other)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -61,15 +75,14 @@ def test_with_lora_and_activation_checkpointing(case, llama, other, tmp_path, na
     data, *settings = case(name)
     more = ["train.lora.rank=2", "train.activation_checkpointing=true"]
     plain.train(llama, data, tmp_path, *ONE_GRADIENT, *settings, *more)
-    trained = PeftModel.from_pretrained(plain.load(llama), tmp_path / "model")
-    assert_one_gradient(tmp_path, name, plain.with_lora(llama), other, trained)
+    assert_one_gradient(tmp_path, name, llama, other, lora=True)
 
 
 @pytest.mark.parametrize("name", ["ipo", "dr_grpo", "reverse", "top-k"])
 def test_a_model_whose_examples_run_alone(case, longrope, other, tmp_path, name):
     data, *settings = case(name)
     plain.train(longrope, data, tmp_path, *ONE_GRADIENT, *settings)
-    assert_one_gradient(tmp_path, name, plain.load(longrope), other)
+    assert_one_gradient(tmp_path, name, longrope, other)
 
 
 @pytest.mark.parametrize("name", ["simpo", "grpo", "reverse", "top-k", "own"])
@@ -104,4 +117,4 @@ def on_two_ranks(tmp_path_factory, case, llama):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("parallel", PARALLEL)
 def test_on_two_ranks(on_two_ranks, llama, other, name, parallel):
-    assert_one_gradient(on_two_ranks / f"{name}-{parallel}", name, plain.load(llama), other)
+    assert_one_gradient(on_two_ranks / f"{name}-{parallel}", name, llama, other)
