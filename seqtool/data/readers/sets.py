@@ -109,7 +109,8 @@ def _check_typed(data: DataConfig) -> None:
 
 def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
     """Return `section` with the keys of `entry`, whose names and types are checked."""
-    types = _field_types(type(section))
+    schema: type = type(section)
+    types = _field_types(schema)
     changes: dict[str, Any] = {}
     for key, value in entry.items():
         name = f"{prefix}.{key}" if prefix else str(key)
@@ -125,7 +126,7 @@ def overlay(section: Section, entry: Mapping[Any, Any], prefix: str) -> Section:
 
 
 @cache
-def _field_types(schema: Any) -> dict[str, Any]:
+def _field_types(schema: type) -> dict[str, Any]:
     return get_type_hints(schema)
 
 
