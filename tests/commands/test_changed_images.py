@@ -1,10 +1,13 @@
 """No stored result stands for other images, whatever their files are called."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from seqtool.errors import RunError
+from seqtool.runs.journal import Journal
 from seqtool.training.examples import TrainingSet
 from tests import vision_models
 from tests.cli import read_jsonl, seqtool, write_jsonl
@@ -74,6 +77,26 @@ def test_scores_of_swapped_images_are_refused_and_a_releases_are_computed_again(
     assert "another hash of the images" in run(*SCORE)
     assert logprobs() == pytest.approx(before[::-1], abs=1e-4)
     assert "had finished" in run(*SCORE)
+
+
+def test_a_releases_saved_scores_are_not_resumed(run, monkeypatch):
+    def fail(*arguments):
+        raise RunError("The disk is gone.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("seqtool.prepare.scoring.describe_run", fail)
+        run(*SCORE, code=1)
+    before = logprobs()
+    path = Path("scored/progress-score.sqlite")
+    with closing(Journal(path)) as journal:
+        settings = journal.settings()
+    for key in ("data", "model.tokenizer"):
+        settings[key] = settings[key].partition("-")[0]
+    Journal(path, settings).close()
+
+    save_images(90, 0)
+    assert "saved scores had another hash of the images" in run(*SCORE)
+    assert logprobs() == pytest.approx(before[::-1], abs=1e-4)
 
 
 def test_a_releases_training_resumes(run):

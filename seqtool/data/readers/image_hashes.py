@@ -46,7 +46,7 @@ class ImageHashes:
     def add(self, rows: Sequence[Row], records: bytes) -> None:
         """`records` is `rows` serialised, in which it is quick to see that they name no image."""
         has_suffixes = _HAS_A_SUFFIX.search(records) is not None
-        has_images = may_name_images(records, self._columns)
+        has_images = may_name_images(rows, records, self._columns)
         if not has_suffixes and not has_images:
             return
         for row in rows:

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from seqtool.config import Columns
-from seqtool.data.columns import lookup, opened
+from seqtool.data.columns import fold, lookup, opened
 from seqtool.data.image_sources import IMAGE_PARTS, IMAGE_SOURCES, genome_paths, image_source
+from seqtool.types import Row
 
 LONGEST_PATH = 4096
 
+# Prose has the word too. In a content part's type or key it follows "_", JSON's quote, or pickle's
+# length of "image" or "image_url". It comes first in the pattern, as that makes the search fast.
+_NAMES_AN_IMAGE_PART = re.compile(rb'image(?<=[_"\x05\x09]image)')
 
-def may_name_images(records: bytes, columns: Columns) -> bool:
-    """Tell quickly whether rows are worth searching. `records` are those rows, serialised."""
-    lowered = records.lower()
-    return columns.images is not None or b"image" in lowered or b"regions" in lowered
+
+def may_name_images(rows: Sequence[Row], records: bytes, columns: Columns) -> bool:
+    """Tell quickly whether `rows` are worth searching. `records` are those rows, serialised."""
+    if columns.images is not None:
+        return True
+    keys = set(chain.from_iterable(row.fields for row in rows))
+    if any(fold(key) in ("images", "image", "regions") for key in keys):
+        return True
+    return _NAMES_AN_IMAGE_PART.search(records.lower()) is not None
 
 
 def image_paths(fields: Mapping[str, Any], columns: Columns, folder: Path) -> list[str]:
