@@ -54,8 +54,7 @@ def scan_rows(data: DataConfig, rows: Iterable[Row], columns: Iterable[str] = ()
     images = ImageHashes(data.columns)
     for block in in_blocks(with_unread_cells(rows, data)):
         # The list is hashed without its brackets, so that it does not matter where blocks end.
-        contents = encode([row.words or (None if row.error else row.fields) for row in block])
-        records = contents.encode()
+        records = encode([_content(row) for row in block]).encode()
         for digest in digests:
             digest.update(b", ")
             digest.update(memoryview(records)[1:-1])
@@ -88,6 +87,13 @@ def absent_columns(rows: Iterable[Row], columns: Iterable[str]) -> set[str]:
         if not absent:
             break
     return absent
+
+
+def _content(row: Row) -> object:
+    """Return what is hashed of a row. Of a joined text, that is each row's word and cells."""
+    if row.words:
+        return [(word_row.word, word_row.cells) for word_row in row.words]
+    return None if row.error else row.fields
 
 
 def _first_keys(block: list[Row]) -> list[str]:

@@ -11,7 +11,10 @@ import pytest
 from seqtool.config import Columns, DataConfig
 from seqtool.data.readers import CheckedRows, fingerprint, read_rows
 from seqtool.data.readers.fingerprints import scan_rows
+from seqtool.data.readers.image_paths import may_name_images
+from seqtool.data.token_store import bytes_to_hash
 from seqtool.errors import DataError
+from seqtool.types import Row
 from tests.cli import write_jsonl
 
 RECORDS = [{"text": f"é {n}", "uid": n, "notes": {"raw": "x" * n}} for n in range(3000)]
@@ -73,6 +76,7 @@ NAMING_AN_IMAGE = {
     "named column": lambda path: {"meta": {"photo": path}},
     "part": lambda path: {"chosen": asking({"Image": path})},
     "url": lambda path: {"messages": asking({"type": "image_url", "image_url": {"url": path}})},
+    "input": lambda path: {"messages": asking({"type": "input_image", "url": path})},
     "as text": lambda path: {
         "messages": " " + json.dumps(asking({"type": "image", "value": path}))
     },
@@ -138,6 +142,20 @@ def test_images_that_the_release_covered_keep_its_fingerprint(tmp_path):
     ]
     path = write_jsonl(tmp_path / "a.jsonl", records)
     assert fingerprint(DataConfig(str(path))) == "9645e9b96cf2bc19"
+
+
+def test_prose_about_images_is_not_searched_for_their_files():
+    text = "See an image of these regions, at example.com/images.\nImages!"
+    fields = {"messages": [{"role": "user", "content": text}]}
+    for records in (json.dumps(fields).encode(), bytes_to_hash(fields)):
+        assert not may_name_images([Row(0, "line 1", fields)], records, Columns())
+
+
+def test_joined_words_keep_their_fingerprint(tmp_path):
+    texts = enumerate(["The cat sat down.", "A dog ran off."])
+    rows = [f"{item},{word}\n" for item, text in texts for word in text.split()]
+    (tmp_path / "a.csv").write_text("item,word\n" + "".join(rows))
+    assert fingerprint(DataConfig(str(tmp_path / "a.csv"), join_by=["item"])) == "05f369c77a1b972d"
 
 
 def test_another_rank_is_held_to_the_rows_of_the_first(tmp_path):
