@@ -159,11 +159,9 @@ def test_a_collator_class_takes_keywords_and_the_masks_are_said_to_be_ours(check
 
 
 def test_a_rollout_without_an_end_token_was_cut_unless_it_says_otherwise():
-    def flags(row):
-        also_read = ("reward", "action_log_probs")
-        return list(
-            encode(row | {"reward": 1}, family("chatml"), "train", also_read=also_read).flags
-        )
+    def flags(row, **settings):
+        settings["also_read"] = ("reward", "action_log_probs")
+        return list(encode(row | {"reward": 1}, family("chatml"), "train", **settings).flags)
 
     start = CUT["labels"].count(-100)
     chat = {"prompt_ids": CUT["input_ids"][:start], "completion_ids": CUT["input_ids"][start:]}
@@ -173,3 +171,7 @@ def test_a_rollout_without_an_end_token_was_cut_unless_it_says_otherwise():
         assert flags(rollout | {"finish_reason": "stop"}) == ["missing-eos"]
     masked = {"completion_ids": [502, family("chatml").eos_token_id], "completion_mask": [1, 0]}
     assert flags(text | masked) == ["missing-eos"]
+    columns = {"completion": "choices.0.ids"}
+    for reason, rules in {"length": [], "stop": ["missing-eos"]}.items():
+        nested = {"prompt": [500, 501], "choices": [{"ids": [502, 503], "finish_reason": reason}]}
+        assert flags(nested, columns=columns) == rules

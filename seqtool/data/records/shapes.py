@@ -136,7 +136,8 @@ class RecordReader:
         if self._weighs and (has_more or columns.weight):
             read_weight(record, key_map, row.fields, columns)
         if self._needs_sampler and isinstance(record, TokenRecord):
-            record.may_be_cut = not says_why_it_ended(fields)
+            reasons = {**nested_reasons(row.fields, columns), **fields}
+            record.may_be_cut = not says_why_it_ended(reasons)
         if has_more and row.words is None:  # A joined text has only columns that settings name.
             _mark_cut(record, {**nested_reasons(row.fields, columns), **fields})
             flag_undesirable(record, key_map, cells, columns, self._also_read)
