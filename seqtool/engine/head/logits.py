@@ -70,7 +70,7 @@ class LinearLogits:
     weight: Tensor  # [V, H]
     bias: Tensor | None = None  # [V]
     transform: LogitTransform = LogitTransform()
-    # Taken when the logits are made, as they may be read inside a reference model's block.
+    # These are taken when the logits are made, as a reference's are read in the model's block.
     kernels: CpuKernels = field(default_factory=current_kernels)
 
     @property
