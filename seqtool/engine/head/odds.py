@@ -33,7 +33,8 @@ def serves(logits: LinearLogits, request: Request) -> bool:
     if asks_more or any(column.compute for column in SCORE_COLUMNS.values()):
         return False
     is_plain = logits.bias is None and logits.transform.cap is None
-    return is_plain and logits.kernels.takes_onednn(*logits.hidden.shape, len(logits.weight))
+    rows, width = logits.hidden.shape
+    return is_plain and logits.kernels.takes_onednn(rows, width, len(logits.weight))
 
 
 def score_by_odds(

@@ -54,12 +54,16 @@ class TiledHead:
         for rows in Tiling.of(logits, self.chunk_size).rows():
             band, unsettled = odds.score_by_odds(logits, rows, targets[rows])
             band = to_fp32(band)
-            if logits.kernels.every_size:  # The self-check must prove both ways.
-                unsettled[::2] = True
-            if unsettled.any():
-                few = replace(logits, hidden=logits.hidden[rows][unsettled])
-                for name, values in self._summarise(few, targets[rows][unsettled], request).items():
-                    band[name][unsettled] = values
+            redone = unsettled
+            if logits.kernels.every_size:
+                # The self-check must prove both ways. Its probe for leaks allows no rounding, so a
+                # neighbour must change neither a row's way nor how many rows are summarised.
+                unsettled |= targets[rows] % 2 == 0
+                redone = torch.ones_like(unsettled)
+            if redone.any():
+                few = replace(logits, hidden=logits.hidden[rows][redone])
+                for name, values in self._summarise(few, targets[rows][redone], request).items():
+                    band[name][unsettled] = values[unsettled[redone]]
             bands.append(band)
         return join_bands(bands)
 

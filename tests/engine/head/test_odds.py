@@ -63,3 +63,16 @@ def test_nan_stays_in_its_row():
     hidden[5, 0] = torch.nan
     scores = TiledHead().score(LinearLogits(hidden, weight, kernels=ONEDNN), targets, Request())
     assert scores["logprobs"].isnan().nonzero().tolist() == [[5]]
+
+
+def test_in_the_self_check_a_row_keeps_its_score_in_another_place():
+    """Two targets after one prefix are sorted by id, so the probe for leaks may swap them."""
+    hidden, weight, targets = head()
+    probing = CpuKernels(onednn=True, every_size=True)
+
+    def scores(order):
+        logits = LinearLogits(hidden[order], weight, kernels=probing)
+        return TiledHead().score(logits, targets[order], Request())["logprobs"]
+
+    swapped = torch.arange(16) ^ 1
+    assert torch.equal(scores(torch.arange(16))[swapped], scores(swapped))
