@@ -32,6 +32,7 @@ from seqtool.engine.fused_layers import FusedLayers
 from seqtool.engine.head import HeadBackend, LossInputs
 from seqtool.engine.head.fused import FusedHead
 from seqtool.engine.head.logits import LinearLogits, Logits, LogitTransform, ReadyLogits
+from seqtool.engine.lean_layers import LeanLayers
 from seqtool.engine.linear_layers import cpu_kernels
 from seqtool.engine.matmul import DEFAULT_KERNELS, CpuKernels, choose_kernels
 from seqtool.engine.model_info import ModelInfo, outputs_router_logits
@@ -64,6 +65,7 @@ class FastPaths:
     fused_activations: bool = False
     trimmed_last_layer: bool = False
     cpu_kernels: bool = False
+    lean_layers: bool = False
     paired_batches: bool = False
 
     def names(self) -> list[str]:
@@ -103,6 +105,7 @@ class Backbone:
         self.fusion = Fusion()
         self.fused_head = FusedHead(chunk_size)
         self.fused_layers = FusedLayers(self.model_info)
+        self.lean_layers = LeanLayers(self.model_info)
         self.workload = Workload(self.model_info, device)
         self.transform = LogitTransform()
         self.group: ProcessGroup | None = None  # the ranks that share each packed row
@@ -196,6 +199,8 @@ class Backbone:
             stack.enter_context(cpu_kernels(self.model, self.kernels_in_use))
             if work.fuses_layers:
                 stack.enter_context(self.fused_layers.swapped_in())
+            elif self.paths.lean_layers:
+                stack.enter_context(self.lean_layers.swapped_in())
             if work.layout is not None:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
             if work.recurrence is not None:

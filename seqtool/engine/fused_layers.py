@@ -10,73 +10,36 @@ therefore give way to the plain code at any time, even in a layer that checkpoin
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from functools import cached_property, partial
-from types import ModuleType
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from seqtool.engine.diversion import defining_modules, diverted
 from seqtool.engine.failures import Failure
+from seqtool.engine.layer_parts import Forward, LayerParts, is_gated_mlp
 from seqtool.engine.model_info import ModelInfo
 from seqtool.engine.row_kernels import compiled_by_rows, raise_if_out_of_memory
-
-_ROPE = "apply_rotary_pos_emb"
 
 # A formula takes a piece of the model's code and some tensors, and returns a tuple of tensors.
 Formula = Callable[..., tuple[Tensor, ...]]
 
-# An attention module sets this in whichever thread runs it, so that no other model is diverted.
-_running: ContextVar[FusedLayers | None] = ContextVar("fused_layers", default=None)
 
-
-class FusedLayers:
+class FusedLayers(LayerParts):
     """One model's fused parts. If a kernel fails, `failure` says why, and plain code runs."""
 
     def __init__(self, model_info: ModelInfo) -> None:
-        self._model_info = model_info
+        super().__init__(model_info)
         self.failure: str | None = None
 
-    @cached_property
-    def _forwards(self) -> dict[nn.Module, Callable[..., Any]]:
-        """Map each module that has something to fuse to the forward that stands in for its own."""
-        forwards: dict[nn.Module, Callable[..., Any]] = {}
-        for layer in self._model_info.layers:
-            for module in layer.modules():
-                if _is_spelled_out_norm(module):
-                    forwards[module] = partial(self._normalise, module, _bare_copy(module))
-                elif _is_gated_mlp(module):
-                    forwards[module] = partial(self._run_mlp, module)
-                elif _calls_rope(module):
-                    forwards[module] = partial(self._run_attention, module)
-        return forwards
-
-    @cached_property
-    def _rope_modules(self) -> list[ModuleType]:
-        callers = filter(_calls_rope, self._forwards)
-        return [module for module in defining_modules(callers) if hasattr(module, _ROPE)]
-
-    def has_parts(self) -> bool:
-        """Say whether the model has anything to fuse."""
-        return bool(self._forwards)
-
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        """Within this block the model runs the fused parts. It keeps no trace afterwards."""
-        with ExitStack() as stack:
-            for python_module in self._rope_modules:
-                stack.enter_context(diverted(python_module, _ROPE, _route_rope))
-            for module, forward in self._forwards.items():
-                attributes = vars(module)
-                if "forward" not in attributes:  # One that a library has wrapped is left alone.
-                    attributes["forward"] = forward
-                    stack.callback(attributes.pop, "forward", None)
-            yield
+    def stand_in(self, module: nn.Module) -> Forward | None:
+        if _is_spelled_out_norm(module):
+            return partial(self._normalise, module, _bare_copy(module))
+        if is_gated_mlp(module):
+            return partial(self._run_mlp, module)
+        return None
 
     def _normalise(self, norm: Any, bare_norm: nn.Module, states: Tensor) -> Tensor:
         # The weight is read only now, since FSDP gathers another tensor for each forward.
@@ -92,17 +55,9 @@ class FusedLayers:
         del gate, up  # Without gradients, their memory is free for the last projection.
         return mlp.down_proj(product.view(shape))
 
-    def _run_attention(self, attention: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        token = _running.set(self)
-        try:
-            return type(attention).forward(attention, *arguments, **keywords)
-        finally:
-            _running.reset(token)
-
     def rotate(
-        self, rope: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+        self, rope: Forward, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
     ) -> tuple[Tensor, ...]:
-        """Apply `rope` to queries and keys [B, heads, T, D], by `cos` and `sin` [B or 1, T, d]."""
         batch_size, _, length, _ = query.shape
         by_row = [states.transpose(1, 2).flatten(0, 1) for states in (query, key)]
         by_row += [table.expand(batch_size, -1, -1).flatten(0, 1) for table in (cos, sin)]
@@ -228,22 +183,6 @@ def _rotation(
 # What can be fused
 
 
-def _route_rope(rope: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Fuse the usual call of RoPE. Any other call, or another model's, runs as it is."""
-    layers = _running.get()
-    dimensions = [getattr(argument, "ndim", None) for argument in arguments]
-    if layers is not None and not keywords and dimensions == [4, 4, 3, 3]:
-        query, key, cos, _ = arguments
-        if query.shape[2] == key.shape[2] == cos.shape[1]:
-            return layers.rotate(rope, *arguments)
-    return rope(*arguments, **keywords)
-
-
-def _calls_rope(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and _ROPE in code.co_names
-
-
 def _is_spelled_out_norm(module: nn.Module) -> bool:
     """Say whether this is an RMS norm in several operations, with one input and one weight."""
     if not type(module).__name__.endswith("RMSNorm") or isinstance(module, nn.RMSNorm):
@@ -253,21 +192,6 @@ def _is_spelled_out_norm(module: nn.Module) -> bool:
     dimensions = {name: weight.ndim for name, weight in module.named_parameters()}
     arguments = inspect.signature(type(module).forward).parameters
     return dimensions == {"weight": 1} and len(arguments) == 2
-
-
-def _is_gated_mlp(module: nn.Module) -> bool:
-    """Say whether the module's forward is Llama's MLP, instruction for instruction.
-
-    Its parts' names would not do: some MLPs also clamp large values, which no probe might reach.
-    """
-    from transformers.models.llama.modeling_llama import LlamaMLP
-
-    code = getattr(type(module).forward, "__code__", None)
-    usual = LlamaMLP.forward.__code__
-    if code is None or (code.co_code, code.co_names) != (usual.co_code, usual.co_names):
-        return False
-    activation = getattr(module, "act_fn", None)  # Liger puts a class without one in Llama's place.
-    return isinstance(activation, nn.Module) and not activation.state_dict()
 
 
 def _bare_copy(norm: nn.Module) -> nn.Module:

@@ -153,6 +153,11 @@ class SelfCheck:
         # Ranks on other kinds of CPU must still run the same probes.
         if any(self.world.gather(backbone.kernels.names())):
             names.append("cpu_kernels")
+        is_fp32_on_cpu = (
+            backbone.device.type == "cpu" and backbone.precision.compute == torch.float32
+        )
+        if is_fp32_on_cpu and backbone.lean_layers.suit_model():
+            names.append("lean_layers")
         # Several ranks share the cores in the same way already, and would wait for each pair.
         is_alone_on_cpu = backbone.device.type == "cpu" and self.world.size == 1
         if is_alone_on_cpu and layout == "packed" and lanes.suit_model(backbone.model_info):
