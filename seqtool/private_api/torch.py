@@ -106,6 +106,12 @@ def cpu_flash_attention(
     return output, log_total
 
 
+def softmax_backward(upstream: Tensor, weights: Tensor) -> Tensor:
+    """Overwrite the gradient of `weights`, a softmax over the last axis, by that of its scores."""
+    _function("_softmax_backward_data")(upstream, weights, -1, weights.dtype, grad_input=upstream)
+    return upstream
+
+
 # Autograd
 
 

@@ -27,6 +27,7 @@ from seqtool.engine.attention.kernels import (
     SpanKernel,
 )
 from seqtool.engine.attention.stacked import StackedKernel
+from seqtool.engine.attention.stacked_backward import attend_with_gradients
 from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.ulysses import attend_across
 from seqtool.engine.attention.visibility import Visibility
@@ -152,7 +153,9 @@ class PackedLayout:
             fusion.succeeded()
             return output
         self.levels[module] = None
-        if StackedKernel.serves(query, key, value, softmax):
+        if self._stacked.serves(query, key, value, softmax):
+            if torch.is_grad_enabled():
+                return attend_with_gradients(self._stacked, query, key, value, softmax)
             return self._stacked(query, key, value, softmax)
         if StemKernel.serves(query, value, softmax) and self._stem is not None:
             return self._stem(query, key, value, softmax)

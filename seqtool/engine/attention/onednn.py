@@ -1,19 +1,18 @@
-"""Attention on the CPU with its products in oneDNN, where SDPA's kernel would call MKL.
+"""Attention over one span on the CPU, without gradients, in oneDNN where SDPA would call MKL.
 
 oneDNN multiplies one pair of matrices at a time, so the query heads that share a key head are
-stacked into one. Scores exist for a block of queries at a time, and backward recomputes them.
+stacked into one. Scores exist for a block of queries at a time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from seqtool.batching.layout import ceil_div, round_up
 from seqtool.engine.matmul import current_kernels, onednn_product
@@ -34,9 +33,9 @@ class PlainSoftmax(Protocol):
     def dropout(self) -> float: ...
 
 
-def takes(key: Tensor) -> bool:
-    """Say whether oneDNN may get attention over the keys [1, kv heads, m, D]."""
-    return current_kernels().onednn and key.shape[2] <= _MOST_KEYS
+def takes(num_keys: int) -> bool:
+    """Say whether oneDNN may get attention over so many keys."""
+    return current_kernels().onednn and num_keys <= _MOST_KEYS
 
 
 def attend(
@@ -54,7 +53,7 @@ def attend(
         scores //= 2
     is_large = kernels.every_size or scores >= _LEAST_SCORES * torch.get_num_threads()
     is_fp32 = {query.dtype, key.dtype, value.dtype} == {torch.float32}
-    suits_onednn = takes(key) and is_large and is_fp32
+    suits_onednn = takes(key.shape[2]) and is_large and is_fp32 and not torch.is_grad_enabled()
     if not suits_onednn or softmax.dropout or torch.is_autocast_enabled("cpu"):
         return F.scaled_dot_product_attention(
             query,
@@ -70,8 +69,7 @@ def attend(
         scale = query.shape[-1] ** -0.5
     else:
         scale = softmax.scale
-    output: Tensor = _Attention.apply(query, key, value, mask, scale)  # type: ignore[no-untyped-call]
-    return output
+    return _attend_by_blocks(query, key, value, mask, scale)
 
 
 @dataclass(frozen=True)
@@ -135,52 +133,20 @@ def _by_key_head(states: Tensor, key: Tensor) -> Tensor:
     return torch.unflatten(states[0], 0, (key.shape[1], -1))
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
-    ) -> Tensor:
-        _, heads, count, _ = query.shape
-        group = heads // key.shape[1]
-        # Positions come before heads in memory, as the layer wants them next.
-        output = query.new_empty(1, count, heads, value.shape[-1]).transpose(1, 2)
-        blocks = list(_blocks(count, key.shape[2], group, mask))
-        scaled = _by_key_head(query * scale, key)
-        outputs = _by_key_head(output, key)
-        for head in range(key.shape[1]):
-            keys, values = key[0, head].contiguous(), value[0, head].contiguous()
-            for block in blocks:
-                weights = block.weights(block.stacked(scaled[head]), keys[block.keys])
-                mixed = onednn_product(weights, values[block.keys])
-                outputs[head, :, block.queries] = mixed.unflatten(0, (group, -1))
-        ctx.save_for_backward(query, key, value, mask)
-        ctx.scale = scale
-        return output.detach()  # autograd forbids changing a Function's view in place
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, mask = ctx.saved_tensors
-        group = query.shape[1] // key.shape[1]
-        blocks = list(_blocks(query.shape[2], key.shape[2], group, mask))
-        scaled = _by_key_head(query * ctx.scale, key)
-        upstreams = _by_key_head(upstream, key)
-        grad_query = torch.empty_like(scaled)
-        # These two are [kv heads, D, m], so that no matrix of scores has to be transposed.
-        grad_key = key.new_zeros(key[0].mT.shape)
-        grad_value = value.new_zeros(value[0].mT.shape)
-        for head in range(key.shape[1]):
-            keys, values = key[0, head].contiguous(), value[0, head].contiguous()
-            for block in blocks:
-                queries = block.stacked(scaled[head])
-                grad_mixed = block.stacked(upstreams[head])
-                weights = block.weights(queries, keys[block.keys])
-                grad_value[head, :, block.keys] += onednn_product(grad_mixed.T, weights)
-                # The softmax's backward is w g - w sum(w g), with g the gradient of the weights w.
-                grad_scores = onednn_product(grad_mixed, values[block.keys].T).mul_(weights)
-                grad_scores.addcmul_(weights, grad_scores.sum(1, keepdim=True), value=-1)
-                grad_key[head, :, block.keys] += onednn_product(queries.T, grad_scores)
-                grad_queries = onednn_product(grad_scores, keys[block.keys])
-                grad_query[head, :, block.queries] = grad_queries.unflatten(0, (group, -1))
-        grad_query = grad_query.mul_(ctx.scale).flatten(0, 1)
-        return grad_query[None], grad_key.mT[None], grad_value.mT[None], None, None
+def _attend_by_blocks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    _, heads, count, _ = query.shape
+    group = heads // key.shape[1]
+    # Positions come before heads in memory, as the layer wants them next.
+    output = query.new_empty(1, count, heads, value.shape[-1]).transpose(1, 2)
+    blocks = list(_blocks(count, key.shape[2], group, mask))
+    scaled = _by_key_head(query * scale, key)
+    outputs = _by_key_head(output, key)
+    for head in range(key.shape[1]):
+        keys, values = key[0, head].contiguous(), value[0, head].contiguous()
+        for block in blocks:
+            weights = block.weights(block.stacked(scaled[head]), keys[block.keys])
+            mixed = onednn_product(weights, values[block.keys])
+            outputs[head, :, block.queries] = mixed.unflatten(0, (group, -1))
+    return output

@@ -1,7 +1,8 @@
-"""Attention through oneDNN without gradients, with the query heads that share a key head stacked.
+"""Attention through oneDNN, with the query heads that share a key head stacked.
 
 oneDNN is fast only on tall products, so spans are taller here than SpanKernel's. The states are
 laid out once for each layer, and a span then takes its queries, and often its keys, without a copy.
+stacked_backward.py has the gradients.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _LEAST_SCORES = 2**15
 
 
 @dataclass(frozen=True)
-class _Span:
+class StackedSpan:
     queries: slice
     keys: Tensor | slice
     is_large: bool
@@ -40,32 +41,39 @@ class _Span:
 
 
 class StackedKernel:
-    """This kernel takes and returns what SpanKernel does."""
+    """This kernel takes and returns what SpanKernel does, without gradients."""
 
     def __init__(self, visibility: Visibility) -> None:
         self._visibility = visibility
-        self._spans: dict[int, list[_Span]] = {}  # by the number of heads in a group
+        self._spans: dict[int, list[StackedSpan]] = {}  # by the number of heads in a group
+        deepest = int(visibility.positions.max()) + 1
+        self._most_seen = min(deepest, visibility.window or deepest)  # keys, by any one query
 
-    @staticmethod
-    def serves(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> bool:
-        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not onednn.takes(key):
+    def serves(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> bool:
+        # In scoring, a long row is left to the kernel that can take its stem apart.
+        num_keys = self._most_seen if torch.is_grad_enabled() else key.shape[2]
+        if torch.is_autocast_enabled("cpu") or not onednn.takes(num_keys):
             return False
         is_fp32 = query.dtype == key.dtype == value.dtype == torch.float32
         return query.is_cpu and is_fp32 and softmax.is_plain and not softmax.dropout
+
+    def spans(self, group: int) -> list[StackedSpan]:
+        """Return the row's spans, for `group` query heads to each key head."""
+        if group not in self._spans:
+            self._spans[group] = _plan_spans(self._visibility, group)
+        return self._spans[group]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         _, heads, count, size = query.shape
         key_heads = key.shape[1]
         group = heads // key_heads
-        if group not in self._spans:
-            self._spans[group] = _plan_spans(self._visibility, group)
         scale = size**-0.5 if softmax.scale is None else softmax.scale
         scaled = query.new_empty(key_heads, count, group, size)
         torch.mul(torch.unflatten(query[0], 0, (-1, group)).transpose(1, 2), scale, out=scaled)
         all_keys = key[0].contiguous()
         all_values = value[0].contiguous()
         output = query.new_empty(count, key_heads, group, value.shape[-1])
-        for span in self._spans[group]:
+        for span in self.spans(group):
             queries = scaled[:, span.queries].flatten(1, 2)
             keys = span.take_keys(all_keys)
             values = span.take_keys(all_values)
@@ -89,10 +97,10 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, out: Te
     out.copy_(onednn_product(weights, values).view(out.shape))
 
 
-def _plan_spans(visibility: Visibility, group: int) -> list[_Span]:
+def _plan_spans(visibility: Visibility, group: int) -> list[StackedSpan]:
     least_scores = _LEAST_SCORES * torch.get_num_threads()
     tallest = max(1, min(_MOST_QUERIES, _MOST_ROWS // group))
-    spans: list[_Span] = []
+    spans: list[StackedSpan] = []
     for start, end, indices in visibility.tall_spans(tallest):
         visible = visibility.mask(start, end, indices)
         is_large = current_kernels().every_size or visible.size * group >= least_scores
@@ -107,5 +115,5 @@ def _plan_spans(visibility: Visibility, group: int) -> list[_Span]:
         if len(indices) != end - indices[0]:
             keys = torch.from_numpy(indices)
         queries = slice(start - visibility.carried, end - visibility.carried)
-        spans.append(_Span(queries, keys, is_large, mask))
+        spans.append(StackedSpan(queries, keys, is_large, mask))
     return spans

@@ -35,7 +35,7 @@ class StemKernel:
     def serves(query: Tensor, value: Tensor, softmax: Softmax) -> bool:
         plain = softmax.is_plain and not softmax.dropout and query.shape[-1] == value.shape[-1]
         is_fp32 = query.dtype == value.dtype == torch.float32
-        return plain and is_fp32 and query.is_cpu and not onednn.takes(value)
+        return plain and is_fp32 and query.is_cpu and not onednn.takes(value.shape[2])
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         stem_key, stem_value = key[:, :, : self._stem], value[:, :, : self._stem]

@@ -1,5 +1,7 @@
 """Both kernels, on any prefix tree, equal attention over each sequence alone."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from seqtool.batching.layout import pack
 from seqtool.engine.attention.kernels import FlexKernel, GpuSpanKernel, Softmax, SpanKernel
 from seqtool.engine.attention.stacked import StackedKernel
+from seqtool.engine.attention.stacked_backward import attend_with_gradients
 from seqtool.engine.attention.stem import StemKernel
 from seqtool.engine.attention.visibility import Visibility
 from seqtool.engine.matmul import CpuKernels, using_kernels
@@ -69,6 +72,30 @@ def test_span_kernel(seed, softmax, window, gradients):
 def test_stacked_kernel(seed, scale, window, every_size):
     with using_kernels(CpuKernels(onednn=True, every_size=every_size)):
         check(StackedKernel, seed, Softmax(scale), window)
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 9999), st.sampled_from([None, 0.5]), windows, st.booleans())
+def test_stacked_gradients_are_about_as_close_to_fp64_as_sdpas(seed, scale, window, every_size):
+    row = prefix_tree(seed)
+    length = len(row.tokens)
+    assume(length > 8 and window != 1)  # With one key, queries and keys have no gradient.
+    visibility = Visibility(row.visible_until, row.positions, window)
+    torch.manual_seed(seed)
+    shapes = [(HEADS, WIDTH), (KV_HEADS, WIDTH), (KV_HEADS, WIDTH // 2)]
+    states = [torch.randn(1, length, *shape).transpose(1, 2) for shape in shapes]
+    upstream = torch.randn(1, length, HEADS, WIDTH // 2)
+
+    def gradients(kernel, dtype=torch.float32):
+        inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in states]
+        return torch.autograd.grad(kernel(*inputs, Softmax(scale)), inputs, upstream.to(dtype))
+
+    exact = gradients(SpanKernel(visibility), torch.float64)
+    plain = gradients(SpanKernel(visibility))
+    with using_kernels(CpuKernels(onednn=True, every_size=every_size)):
+        found = gradients(partial(attend_with_gradients, StackedKernel(visibility)))
+    for ours, theirs, truth in zip(found, plain, exact, strict=True):
+        assert (ours - truth).norm() < 3 * (theirs - truth).norm()
 
 
 @settings(max_examples=12)

@@ -10,7 +10,7 @@ ONEDNN = CpuKernels(onednn=True, every_size=True)
 
 def span(heads, kv_heads, count, length, mask, size=16):
     torch.manual_seed(0)
-    shapes = [(count, heads), (length, kv_heads), (length, kv_heads), (count, heads)]
+    shapes = [(count, heads), (length, kv_heads), (length, kv_heads)]
     states = [torch.randn(1, *shape, size).transpose(1, 2) for shape in shapes]
     later = torch.full((count, length), -torch.inf).triu(length - count + 1)
     if mask == "holes":
@@ -26,10 +26,10 @@ def by_hand(query, key, value, mask, how):
     return (scores + mask).softmax(-1) @ value
 
 
-def with_gradients(attend, states, mask, how, dtype=torch.float32):
-    *inputs, upstream = (s.to(dtype).detach().requires_grad_() for s in states)
-    output = attend(*inputs, mask, how)
-    return output.detach(), *torch.autograd.grad(output, inputs, upstream)
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.mark.parametrize("scale", [None, 0.7])
@@ -45,18 +45,17 @@ def with_gradients(attend, states, mask, how, dtype=torch.float32):
     ],
 )
 def test_it_is_about_as_close_to_fp64_as_plain_fp32(shape, scale):
-    arguments = (*span(*shape), Softmax(scale))
-    exact = with_gradients(by_hand, *arguments, torch.float64)
-    plain = with_gradients(by_hand, *arguments)
+    states, mask = span(*shape)
+    how = Softmax(scale)
+    exact = by_hand(*(s.double() for s in states), mask, how)
     with using_kernels(ONEDNN):
-        found, again = (with_gradients(onednn.attend, *arguments) for _ in range(2))
-    for ours, repeated, theirs, truth in zip(found, again, plain, exact, strict=True):
-        assert (ours - truth).norm() < 2 * (theirs - truth).norm()
-        assert torch.equal(ours, repeated)
+        found, again = (onednn.attend(*states, mask, how) for _ in range(2))
+    assert (found - exact).norm() < 2 * (by_hand(*states, mask, how) - exact).norm()
+    assert torch.equal(found, again)
 
 
 def test_one_query_with_values_of_another_size():
-    (query, key, value, _), mask = span(4, 2, 1, 7, "prefix")
+    (query, key, value), mask = span(4, 2, 1, 7, "prefix")
     arguments = (query, key, value[..., :5], mask, Softmax())
     with using_kernels(ONEDNN):
         torch.testing.assert_close(onednn.attend(*arguments), by_hand(*arguments))
@@ -79,10 +78,10 @@ def products(monkeypatch):
 def test_a_long_span_takes_small_blocks_of_few_shapes(products):
     states, _ = span(3, 1, 4096, 4096, "causal", size=4)
     with using_kernels(CpuKernels(onednn=True)):
-        with_gradients(onednn.attend, states, None, Softmax())
+        onednn.attend(*states, None, Softmax())
     assert max(max(m * k, k * n, m * n) for m, k, n in products) <= 2**20
     assert len(set(products)) < 96  # what oneDNN keeps compiled
-    assert sum(m * k * n for m, k, n in products) < 1.1 * 7 * 3 * 4 * 4096**2 / 2
+    assert sum(m * k * n for m, k, n in products) < 1.1 * 2 * 3 * 4 * 4096**2 / 2
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,7 @@ def test_a_long_span_takes_small_blocks_of_few_shapes(products):
 )
 def test_the_rest_is_left_to_sdpa(products, kernels, dropout, dtype):
     states, mask = span(4, 2, 20, 30, "prefix")
-    arguments = (*(s.to(dtype) for s in (*states[:3], mask)), Softmax(dropout=dropout))
+    arguments = (*(s.to(dtype) for s in (*states, mask)), Softmax(dropout=dropout))
     with using_kernels(kernels):
         found = onednn.attend(*arguments)
     assert not products
