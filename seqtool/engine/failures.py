@@ -45,7 +45,7 @@ _CRASHES = {
     "fused_activations": "the model fails when its activation function is replaced",
     "trimmed_last_layer": "the model fails when its last layer skips positions",
     "cpu_kernels": "the faster matmul fails on this model's layers",
-    "lean_layers": "the model fails when its norms, RoPE or gated activations are replaced",
+    "lean_layers": "the model fails when its norms and activations are replaced",
     "paired_batches": "the model fails on two batches at once",
     "sequence_parallel": "the model fails on a slice of a row",
 }

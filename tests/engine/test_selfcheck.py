@@ -163,6 +163,8 @@ def test_a_path_that_crashes_is_off_for_a_reason_in_words(path, monkeypatch, cap
     if path == "paired_batches":
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
         model = models.tiny("gpt2", hidden_size=512)
+    elif path == "lean_layers":
+        model = models.tiny("llama", hidden_size=256)
     scorer = seqtool.Scorer(model, collator=collator)
     assert path not in scorer.fast_paths
     assert re.search(rf"{path} is off for this model: [a-z' ]{{20,}}\.", caplog.text)

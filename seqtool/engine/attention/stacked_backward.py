@@ -39,7 +39,6 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
         key_heads = key.shape[1]
@@ -88,10 +87,11 @@ def _of_all_heads(
     queries: Tensor, keys: Tensor, values: Tensor, upstream: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Do the same for a small span. All but the mask have a leading axis of key heads."""
-    scores = torch.bmm(queries, keys.mT).add_(mask)
-    weights = torch.softmax(scores, 2, out=scores)
-    grad_scores = softmax_backward(torch.bmm(upstream, values.mT), weights)
-    return grad_scores @ keys, grad_scores.mT @ queries, weights.mT @ upstream
+    with torch.autocast("cpu", enabled=False):  # A caller may run backward under autocast.
+        scores = (queries @ keys.mT).add_(mask)
+        weights = torch.softmax(scores, 2, out=scores)
+        grad_scores = softmax_backward(upstream @ values.mT, weights)
+        return grad_scores @ keys, grad_scores.mT @ queries, weights.mT @ upstream
 
 
 def _add_at_keys(total: Tensor, span: StackedSpan, part: Tensor) -> None:
