@@ -13,6 +13,8 @@ The check runs at start-up, and again before a compiled path's first use. Its te
 - Leaks. Other tokens in a neighbour move a score by at most 1e-6. A mixture of experts gets the
   agreement's tolerance instead, and in 16 bits must also meet 1e-6 with its experts muted.
 - Trimmed last layer. NaN at the skipped positions reaches no score.
+- CPU kernels. They take the probes' small products too. A row gets a spare position if the model's
+  rows may, and the head scores odd targets by their odds (head/odds.py) and even ones as usual.
 - Paired batches, carried prefixes and fused attention. Each leaves the scores within the
   agreement's tolerance of those without it. Fused attention is tried on rows of 300 tokens.
 - Fused head. On the same hidden states it gives the tiled head's `greedy` exactly, and its other

@@ -24,6 +24,7 @@ from seqtool.types import SCORE_COLUMNS
 # This many ids for each thread fill oneDNN's blocks of six rows, and stay near a core's own cache.
 _TILE_IDS = 252
 _LEAST_TILE_CELLS = 2**17  # With fewer, the time would go to Python.
+_MOST_TILE_IDS = 16 * _TILE_IDS  # A tile copies its rows of the weight, however many threads run.
 _TIE = 1e-5  # of a logit's size; two nearer logits may differ only by rounding
 
 
@@ -47,6 +48,7 @@ def score_by_odds(
     band = _Band(logits, rows, targets)
     width = _TILE_IDS * torch.get_num_threads()
     width *= min(max(_LEAST_TILE_CELLS // (_TILE_IDS * len(targets)), 1), 8)
+    width = min(width, _MOST_TILE_IDS)
     tasks = []
     for start in range(0, len(logits.weight), width):
         tasks.append(partial(band.reduce_tile, start, start + width))

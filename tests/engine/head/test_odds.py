@@ -42,6 +42,15 @@ def test_odds_settle_ordinary_rows(dtype, scale, temperature, chunk_size):
     assert_exact(scores, exact, targets)
 
 
+def test_many_threads_do_not_copy_the_whole_weight(monkeypatch):
+    hidden, weight, targets = head()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        scores = TiledHead().score(LinearLogits(hidden, weight, kernels=ONEDNN), targets, Request())
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < weight.nbytes
+    assert_exact(scores, hidden.double() @ weight.double().T, targets)
+
+
 def test_a_tie_goes_to_the_lower_id():
     hidden, weight, targets = head()
     weight[0] = weight[targets[0]]  # a lower twin of the first row's best token
