@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+from contextlib import suppress
 
 # Before the libraries load: tests run side by side, and nothing may leave the machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -10,7 +11,8 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCK
 # On busy cores, gloo's thread wakes, pushes aside the thread whose lock it needs, and spins.
 # Under this policy, which all ranks inherit, a thread that wakes waits for its turn.
 if hasattr(os, "SCHED_BATCH"):
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):  # A sandbox may refuse, which only costs time.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import hypothesis
 import pytest
