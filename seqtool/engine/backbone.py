@@ -199,7 +199,7 @@ class Backbone:
             stack.enter_context(cpu_kernels(self.model, self.kernels_in_use))
             if work.fuses_layers:
                 stack.enter_context(self.fused_layers.swapped_in())
-            elif self.paths.lean_layers:
+            elif work.has_lean_layers:
                 stack.enter_context(self.lean_layers.swapped_in())
             if work.layout is not None:
                 stack.enter_context(packed_attention(self.model_info.config, work.layout))
@@ -282,9 +282,12 @@ class BatchForward:
         self.trim = None if whole else self._choose_trim()
         self.layout = self._packed_layout(carried)
         self.recurrence = self._recurrent_layout()
-        # This is fixed for the batch, as a layer that runs again must save the same tensors.
+        # These are fixed for the batch, as a layer that runs again must save the same tensors.
         is_large = not backbone.proven or backbone.workload.suits_fused_layers(self.size)
         self.fuses_layers = backbone.paths.fused_layers and is_large
+        self.has_lean_layers = (
+            backbone.paths.lean_layers and not backbone.lean_layers.would_skip_a_hook()
+        )
 
     def _spare_positions(self) -> int:
         """Count the positions that bring a packed row to a height that suits the CPU's kernels."""
@@ -404,6 +407,7 @@ class BatchForward:
             carried_prefixes=bool(self.carry and self.carry.length),
             fused_attention=any(level is not None for level in levels),
             fused_layers=self.fuses_layers,
+            lean_layers=self.has_lean_layers and not self.fuses_layers,
             trimmed_last_layer=self.trim is not None,
             paired_batches=False,  # only `side_by_side` knows
         )

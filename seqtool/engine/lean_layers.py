@@ -7,7 +7,7 @@ are written here, and stand in only for parts that are exactly Llama's, in fp32.
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,11 @@ from torch.autograd.function import once_differentiable
 from transformers.activations import SiLUActivation
 
 from seqtool.engine.layer_parts import Forward, LayerParts, has_same_code, is_gated_mlp
-from seqtool.private_api.torch import has_forward_hooks
+from seqtool.private_api.torch import (
+    has_backward_hooks,
+    has_forward_hooks,
+    has_global_forward_hooks,
+)
 
 _LEAST_WIDTH = 256  # A narrower model has too little to save to repay proving them.
 
@@ -27,7 +31,21 @@ class LeanLayers(LayerParts):
 
     def suit_model(self) -> bool:
         """Say whether the lean parts are worth proving for this model."""
-        return self._model_info.width >= _LEAST_WIDTH and self.has_parts()
+        is_wide = self._model_info.width >= _LEAST_WIDTH
+        return is_wide and self.has_parts() and not self.would_skip_a_hook()
+
+    def would_skip_a_hook(self) -> bool:
+        """Say whether a hook would miss its call, as a lean MLP never calls its activation."""
+        if has_global_forward_hooks():
+            return True
+        for activation in self._activations:
+            if has_forward_hooks(activation) or has_backward_hooks(activation):
+                return True
+        return False
+
+    @cached_property
+    def _activations(self) -> list[nn.Module]:
+        return [mlp.get_submodule("act_fn") for mlp in filter(is_gated_mlp, self._forwards)]
 
     def stand_in(self, module: nn.Module) -> Forward | None:
         from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -64,7 +82,7 @@ def _run_mlp(mlp: Any, x: Tensor) -> Any:
     """Run a gated MLP. Its projections are called as they are, with any adapter."""
     activation = mlp.act_fn
     is_silu = type(activation) in (nn.SiLU, SiLUActivation) and "forward" not in vars(activation)
-    if not is_silu or has_forward_hooks(activation) or not _are_fp32(x):
+    if not is_silu or not _are_fp32(x):
         return type(mlp).forward(mlp, x)
     return mlp.down_proj(_Gating.apply(mlp.gate_proj(x), mlp.up_proj(x)))  # type: ignore[no-untyped-call]
 

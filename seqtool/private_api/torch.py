@@ -55,6 +55,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(before or read(_LIBRARY, module, "_forward_hooks"))
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Say whether a hook runs before or after this module's backward."""
+    before = read(_LIBRARY, module, "_backward_pre_hooks")
+    return bool(before or read(_LIBRARY, module, "_backward_hooks"))
+
+
 def has_global_forward_hooks() -> bool:
     """Say whether a hook runs before or after every module's forward."""
     before = read(_LIBRARY, nn.modules.module, "_global_forward_pre_hooks")

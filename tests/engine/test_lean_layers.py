@@ -47,11 +47,7 @@ def assert_lean_equals_plain(model, steps):
     [
         ("llama", {}, ALL_STEPS),
         ("qwen3", {"head_dim": 8}, ALL_STEPS),  # It also normalises each head.
-        (
-            "gemma3_text",
-            {"head_dim": 8},
-            {"_Rotation"},
-        ),  # It has GELU, and adds 1 to norms' weights.
+        ("gemma3_text", {"head_dim": 8}, {"_Rotation"}),  # It has GELU, and another norm.
         ("cohere", {}, {"_Gating"}),  # Its RoPE is interleaved.
         ("phi3", {"partial_rotary_factor": 0.5}, {"_Norm"}),
     ],
@@ -69,13 +65,6 @@ def test_an_adapter_learns_through_layers_that_run_again():
         )
     model.config.use_cache = False
     assert_lean_equals_plain(model, ALL_STEPS)
-
-
-def test_a_hook_on_the_activation_still_runs():
-    model = tiny("llama")
-    for layer in model.model.layers:
-        layer.mlp.act_fn.register_forward_hook(lambda module, given, output: 2 * output)
-    assert_lean_equals_plain(model, {"_Norm", "_Rotation"})
 
 
 def test_16_bits_keep_their_own_rounding():
@@ -119,6 +108,28 @@ def test_a_wide_model_takes_the_path_and_a_narrow_one_does_not(wide):
     assert "lean_layers" in scorer._engine.paths_taken
     narrow = seqtool.Scorer(tiny("llama"))
     assert "lean_layers" not in [*narrow.fast_paths, *narrow._engine.switched_off]
+
+
+def test_a_users_loop_may_checkpoint_the_layers(wide):
+    expected = with_gradients(wide, plain_log_probs(wide, IDS))
+    wide.train().gradient_checkpointing_enable()
+    log_probs = seqtool.Scorer(wide).log_probs(IDS)[:, 1:]
+    assert set(lean_steps(log_probs)) == ALL_STEPS
+    torch.testing.assert_close(with_gradients(wide, log_probs), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_hook_on_the_activation_runs_and_may_be_gone_before_backward(wide):
+    wide.train().gradient_checkpointing_enable()
+    scorer = seqtool.Scorer(wide)
+    scorer.log_probs(IDS)  # This proves the gradients, whose probes would call the hooks too.
+    activation = wide.model.layers[0].mlp.act_fn
+    calls = []
+    with activation.register_forward_hook(lambda *_: calls.append("forward")):
+        log_probs = scorer.log_probs(IDS)
+    log_probs.sum().backward()
+    with activation.register_full_backward_hook(lambda *_: calls.append("backward")):
+        scorer.log_probs(IDS).sum().backward()
+    assert calls == ["forward", "backward"]
 
 
 def test_the_self_check_notices_a_wrong_gradient(wide, monkeypatch):
