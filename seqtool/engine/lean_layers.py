@@ -3,6 +3,9 @@
 Spelled out, each is up to a dozen operations forward and backward, and each fills a new tensor.
 These steps work in place and save little but their inputs. Nothing is compiled, so their formulas
 are written here, and stand in only for parts that are exactly Llama's, in fp32.
+
+Training gains from them, and scoring hardly does. They save passes over memory and change no
+matmul, so every kind of CPU takes them, though they have been timed only on AMD.
 """
 
 from __future__ import annotations

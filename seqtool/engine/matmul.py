@@ -5,7 +5,7 @@ times slower than fp32 on a CPU without instructions for it. The choice follows 
 and the operands' shapes, never from timing, so that a run repeats bit for bit.
 
 - `onednn` takes large fp32 products, forward and backward: those of linear layers, the head and
-  attention (attention/onednn.py). Experts' 3-D weights stay with torch.
+  attention (attention/stacked.py). Experts' 3-D weights stay with torch.
 - `bf16_head` gives the head the CPU's bf16 instructions, with a second product that takes back the
   rounding. Beside `onednn`, only the head's gradients use them. It has not been timed on Intel.
 - `upcast` multiplies 16-bit linear layers in fp32, and rounds the result.
