@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from seqtool.engine.attention import kernels
+from seqtool.engine.attention import kernels, stacked_backward
 from seqtool.engine.head import gradients
 from seqtool.training.trainer import Trainer
 from tests import fusing, models, vision_models
@@ -69,6 +69,7 @@ def test_a_wrong_gradient_in_the_head(trained, monkeypatch, which):
 
 
 def test_a_wrong_gradient_in_packed_attention(trained, monkeypatch):
+    monkeypatch.setenv("SEQTOOL_CPU_KERNELS", "default")  # oneDNN would not call SDPA.
     sdpa = kernels._sdpa
     monkeypatch.setattr(
         kernels, "_sdpa", lambda query, key, *rest: sdpa(query, key.detach(), *rest)
@@ -76,6 +77,21 @@ def test_a_wrong_gradient_in_packed_attention(trained, monkeypatch):
     found = trained()
     assert list(found["switched_off"]) == ["packed"]
     assert "right_padding" in found["fast_paths"]
+
+
+def test_a_wrong_gradient_in_onednns_attention(trained, monkeypatch):
+    monkeypatch.setenv("SEQTOOL_CPU_KERNELS", "onednn")
+    usual = stacked_backward._of_one_head
+
+    def wrong(*given):
+        of_queries, of_keys, of_values = usual(*given)
+        return of_queries, of_keys * 1.02, of_values
+
+    monkeypatch.setattr(stacked_backward, "_of_one_head", wrong)
+    found = trained()
+    assert list(found["switched_off"]) == ["cpu_kernels"]
+    assert "the gradient of" in found["switched_off"]["cpu_kernels"]
+    assert "packed" in found["fast_paths"]
 
 
 @pytest.mark.parametrize("first", [0, 128], ids=["everywhere", "past the first block"])
