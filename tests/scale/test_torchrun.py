@@ -1,7 +1,10 @@
 """On several ranks, SmolLM2-135M (9 heads, 3 KV heads) gets the scores of one process.
 
 The real torchrun starts the ranks where the launch is under test. The others are forked.
+Scoring on two ranks under torchrun shares the launch in training/test_ranks.py.
 """
+
+from contextlib import chdir
 
 import pytest
 
@@ -9,7 +12,7 @@ from tests import models
 from tests.cli import seqtool, write_jsonl
 from tests.scale import cases
 from tests.scale.cases import assert_plain_scores, assert_same_scores, read_json
-from tests.scale.launch import all_succeed, succeeds, torchrun
+from tests.scale.launch import all_succeed, forked, succeeds, torchrun
 
 HEADER = "Answer in one word. "
 GROUPS = [
@@ -49,15 +52,25 @@ def test_sequence_parallel_rounding_stays_small_through_all_layers(tmp_path):
     assert_same_scores(tmp_path / "sp", alone)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_data_parallel_makes_one_folder_and_one_report(smol, tmp_path, ranks):
-    command, alone = smol
-    outcome = torchrun(ranks, *command, cwd=tmp_path)
-    assert outcome.code == 0, outcome.stderr
-    (folder,) = tmp_path.glob("outputs/*/*")
+def assert_one_folder_and_one_report(cwd, alone, outcomes):
+    assert all(outcome.code == 0 for outcome in outcomes), outcomes
+    (folder,) = cwd.glob("outputs/*/*")
     assert_same_scores(folder, alone)
-    assert read_json(folder / "run.json")["provenance"]["ranks"] == ranks
-    assert outcome.stdout.count("Scores are in") == outcome.stderr.count("groups: 100%") == 1
+    assert read_json(folder / "run.json")["provenance"]["ranks"] == len(outcomes)
+    assert sum(outcome.stdout.count("Scores are in") for outcome in outcomes) == 1
+    assert sum(outcome.stderr.count("groups: 100%") for outcome in outcomes) == 1
+
+
+def test_torchrun_may_start_a_single_rank(smol, tmp_path):
+    command, alone = smol
+    assert_one_folder_and_one_report(tmp_path, alone, [torchrun(1, *command, cwd=tmp_path)])
+
+
+def test_data_parallel_makes_one_folder_and_one_report(smol, tmp_path):
+    command, alone = smol
+    with chdir(tmp_path):
+        outcomes = forked(3, *command)
+    assert_one_folder_and_one_report(tmp_path, alone, outcomes)
 
 
 def test_two_ranks_sweep_over_data_sp2_and_fsdp(smol, saved, tmp_path):

@@ -1,6 +1,7 @@
 """Run several command lines in one launch of torchrun, to import torch only once.
 
-The argument is a JSON list of {"argv", "code", "fault"}. A fault strikes the last rank alone.
+The first argument is a JSON list of {"argv", "code", "fault"}. A fault strikes the last rank alone.
+Then come a working folder and one more command line, with which the program itself ends the launch.
 """
 
 import gc
@@ -9,16 +10,18 @@ import os
 import signal
 import sys
 from contextlib import nullcontext
+from importlib import import_module
 from unittest.mock import patch
 
-from seqtool.cli.main import run
+from seqtool.cli.main import main
 from seqtool.cli.process import prepare_process
-from seqtool.runtime.world import launched_rank, launched_size, leave_world
-from seqtool.training.optimizer import Optimizer
-from seqtool.training.schedule import Schedule
+from seqtool.runtime.world import launched_rank, launched_size
+from tests.cli import command_line, seqtool
 
 
 def sigterm_in_step_2():
+    from seqtool.training.schedule import Schedule
+
     lr = Schedule.lr
 
     def signalling(self, step):
@@ -30,6 +33,8 @@ def sigterm_in_step_2():
 
 
 def nan_gradient():
+    from seqtool.training.optimizer import Optimizer
+
     gradient_norm = Optimizer.gradient_norm
 
     def spoiling(self):
@@ -39,12 +44,23 @@ def nan_gradient():
     return patch.object(Optimizer, "gradient_norm", spoiling)
 
 
+def run_case(case):
+    """A failure goes through the whole program. Other plain commands skip Hydra."""
+    run = command_line if case.get("fault") else seqtool
+    struck = case.get("fault") and launched_rank() == launched_size() - 1
+    with globals()[case["fault"]]() if struck else nullcontext():
+        outcome = run(*case["argv"])
+    sys.stderr.write(outcome.stderr)
+    assert outcome.code == case.get("code", 0), (outcome.code, case)
+
+
 if __name__ == "__main__":
+    _, cases, folder, *last = sys.argv
     prepare_process()
+    import_module("seqtool.training.trainer")
     gc.freeze()
-    for case in json.loads(sys.argv[1]):
-        struck = case.get("fault") and launched_rank() == launched_size() - 1
-        with globals()[case["fault"]]() if struck else nullcontext():
-            code = run(case["argv"])
-        assert code == case.get("code", 0), (code, case)
-    leave_world()
+    for case in json.loads(cases):
+        run_case(case)
+    os.chdir(folder)
+    sys.argv = ["seqtool", *last]
+    main()

@@ -10,6 +10,7 @@ import torch
 
 from tests import vision_models
 from tests.cli import TORCHRUN, write_jsonl
+from tests.scale.cases import assert_plain_scores
 from tests.training import plain
 from tests.training.plain import FOUR_STEPS, assert_equals_plain, assert_same_run, metrics, train
 
@@ -62,14 +63,16 @@ def runs(tmp_path_factory, llama, dropping, longrope, pairs):
         shutil.rmtree(root / "from-one" / finished)
     (root / "one-rank.json").write_text(json.dumps(metrics(root / "from-one")))
     launch = [*TORCHRUN, "--nproc-per-node=2", "-m", "tests.training.driver"]
+    scoring = ["score-logprobs", f"model={llama}", f"data={uneven}"]
     done = subprocess.run(
-        [*launch, json.dumps(cases)],
+        [*launch, json.dumps(cases), root, *scoring],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
         timeout=600,
     )
     assert done.returncode == 0, done.stderr[-9000:]
+    (root / "stdout").write_text(done.stdout)
     (root / "stderr").write_text(done.stderr)
     return root
 
@@ -89,6 +92,8 @@ def test_two_ranks(runs, llama, longrope, pairs, tmp_path, subtests):
         check_another_rank_count_goes_on_with_the_same_batches(runs, llama, pairs)
     with subtests.test("NaN"):
         check_a_nan_gradient_on_one_rank_stops_both(runs)
+    with subtests.test("scores"):
+        check_scoring_makes_one_folder_and_one_report(runs, llama)
 
 
 def check_updates_equal_the_plain_loop(runs, llama, longrope, subtests):
@@ -144,3 +149,10 @@ def check_a_nan_gradient_on_one_rank_stops_both(runs):
     # The driver has seen to it that both ranks left with code 1.
     assert "Step 1 has a NaN or infinite gradient" in (runs / "stderr").read_text()
     assert not (runs / "nan" / "model").exists()
+
+
+def check_scoring_makes_one_folder_and_one_report(runs, llama):
+    (folder,) = runs.glob("outputs/*/*")
+    assert_plain_scores(folder, plain.load(llama), [{"input_ids": row} for row in UNEVEN])
+    assert plain.record(folder, "run.json")["provenance"]["ranks"] == 2
+    assert (runs / "stdout").read_text().count("Scores are in") == 1
