@@ -1,8 +1,6 @@
 """The presets and the model for lm-eval, against the real lm-eval and its own task files."""
 
 import os
-import subprocess
-import sys
 from contextlib import chdir
 from pathlib import Path
 from unittest.mock import patch
@@ -29,7 +27,8 @@ from seqtool.tasks.templates import Field
 from tests import field, models
 from tests.cli import write_jsonl
 from tests.ranks import in_ranks
-from tests.tasks import evaluated
+from tests.scale.launch import succeeds
+from tests.tasks import evaluated, lm_eval_program
 
 METRICS = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
 PEER_TASKS = Path(lm_eval.tasks.__file__).parent
@@ -267,16 +266,10 @@ def test_the_back_end_from_lm_evals_command_line(model, tmp_path):
     task = {"include": str(PEER_TASKS / "piqa/piqa.yaml"), "task": "own", "dataset_path": "json"}
     task["dataset_kwargs"] = {"data_files": {"train": str(data), "validation": str(data)}}
     (tmp_path / "own.yaml").write_text(yaml.safe_dump(task))
-    command = [sys.executable, "-m", "seqtool.lm_eval", "--model", "seqtool", "--tasks"]
-    command += [
-        tmp_path / "own.yaml",
-        "--model_args",
-        f"pretrained={model},dtype=float32",
-        "--device",
-        "cpu",
-    ]
-    shown = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert shown.returncode == 0, shown.stderr
+    options = ["--model", "seqtool", "--tasks", tmp_path / "own.yaml", "--device", "cpu"]
+    options += ["--model_args", f"pretrained={model},dtype=float32"]
+    with chdir(tmp_path):
+        shown = succeeds(1, *options, program=lm_eval_program.run)
     tasks, _ = evaluated(model, tmp_path / "run", "task=piqa", f"+data={data}")
     row = next(line for line in shown.stdout.splitlines() if "|acc " in line)
     assert float(row.split("|")[7]) == tasks["piqa"]["acc"]
