@@ -1,5 +1,6 @@
 """What the server of `tests.ranks` does once, so that no rank which it forks has to."""
 
+# ruff: noqa: E402
 import gc
 import os
 from importlib import import_module
@@ -7,6 +8,8 @@ from pathlib import Path
 from pkgutil import walk_packages
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
+
+gc.disable()  # Collections among the imports would take a second, and find almost nothing.
 
 import torch
 import transformers
@@ -32,12 +35,14 @@ def run_each_command(folder):
     for name in ("score-logprobs", "eval-ppl", "train"):
         cli.command_line(name, f"model={model}", f"data={data}", f"output.dir={folder / name}")
     # An adapter makes peft import bitsandbytes, which takes longer than a run.
-    cli.command_line(*plain.arguments(model, data, folder / "lora", "train.lora.rank=2"))
+    cli.seqtool(*plain.arguments(model, data, folder / "lora", "train.lora.rank=2"))
 
 
 own = [module.name for module in walk_packages(seqtool.__path__, "seqtool.")]
 for name in [*LIBRARIES, *(name for name in own if name not in PROGRAMS)]:
     import_module(name)
+gc.freeze()
+gc.enable()
 # As the command line would, had it come before the import.
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
