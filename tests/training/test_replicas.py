@@ -1,14 +1,17 @@
 """Data-parallel ranks sum their gradients during backward, whatever each of them has to do."""
 
+import os
 import shutil
 from functools import partial
 
 import pytest
 import torch
 
+from seqtool.cli.process import prepare_process
 from tests import fusing
+from tests.cli import seqtool
 from tests.ranks import in_ranks
-from tests.scale.launch import forked, succeeds
+from tests.scale.launch import PATIENCE, forked, succeeds
 from tests.training import plain
 from tests.training.plain import FOUR_STEPS, arguments, assert_equals_plain
 
@@ -73,23 +76,34 @@ def test_one_rank_runs_out_of_memory_in_mid_reduction(llama, pairs, tmp_path):
     assert_equals_plain(tmp_path, llama, "sft")
 
 
-def _fuse(planted=None):
-    patch = pytest.MonkeyPatch()
-    fusing.offer(patch)
-    if planted == "gradient":
-        fusing.on_query_gradient(patch, lambda gradient, options: gradient * 1.05)
-    elif planted == "compiler":
-        fusing.compile_with(patch, fusing.too_large)
+def _train_fused(rank, runs):
+    """Plant each fault on rank 1 alone. The runs share a launch, as Dynamo starts slowly."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    prepare_process()
+    outcomes = []
+    for planted, command in runs:
+        with pytest.MonkeyPatch.context() as patch:
+            fusing.offer(patch)
+            if rank == 1 and planted == "gradient":
+                fusing.on_query_gradient(patch, lambda gradient, options: gradient * 1.05)
+            elif rank == 1 and planted == "compiler":
+                fusing.compile_with(patch, fusing.too_large)
+            outcomes.append(seqtool(*command))
+        assert outcomes[-1].code == 0, outcomes[-1].stderr
+    return outcomes
 
 
 def test_a_fault_on_one_rank_switches_the_path_off_on_all(llama, pairs, tmp_path, subtests):
-    for planted, parallel in [("compiler", "fsdp"), ("gradient", "fsdp"), ("gradient", "sp2")]:
+    cases = [("compiler", "fsdp"), ("gradient", "fsdp"), ("gradient", "sp2")]
+    runs = []
+    for planted, parallel in cases:
+        folder = tmp_path / planted / parallel
+        runs.append((planted, arguments(llama, pairs, folder, *FOUR_STEPS, f"parallel={parallel}")))
+    outcomes, _ = in_ranks(2, _train_fused, runs, timeout=PATIENCE)
+    for (planted, parallel), (_, _, stderr) in zip(cases, outcomes, strict=True):
         with subtests.test(planted=planted, parallel=parallel):
-            folder = tmp_path / planted / parallel
-            command = arguments(llama, pairs, folder, *FOUR_STEPS, f"parallel={parallel}")
-            stderr = succeeds(2, *command, faults={0: _fuse, 1: partial(_fuse, planted)}).stderr
             assert stderr.count(" is off") == stderr.count("fused_attention is off") == 1
-            assert_equals_plain(folder, llama, "sft")
+            assert_equals_plain(tmp_path / planted / parallel, llama, "sft")
 
 
 def _fail_in_the_heads_backward():
