@@ -89,6 +89,15 @@ def test_the_command_line_wins_over_each_way_to_choose(config):
     assert config("-cd", ".", *typed, "experiment=a") == expected
 
 
+def test_no_command_line_leaves_a_trace_in_the_next(config):
+    packaged = config("model=gpt2")
+    for path in ("my/first", "my/second"):
+        write("mine/model/gpt2.yaml", f"path: {path}")
+        found = config("-cd", "mine", "model=gpt2", "seed=7", "data.sets.a=a.jsonl")
+        assert found.model.path == path
+    assert config("model=gpt2") == packaged
+
+
 def test_a_typed_text_replaces_a_files_data(config):
     for text in ["data: wikitext2", "data: {path: a.jsonl}", "data: {text: theirs}"]:
         write("experiment/a.yaml", GLOBAL + text)

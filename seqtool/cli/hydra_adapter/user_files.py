@@ -8,6 +8,7 @@ setting came from. cli/user_yaml.py has the rules for both.
 from __future__ import annotations
 
 import copy
+import pickle
 import re
 import zlib
 from collections.abc import Sequence
@@ -44,6 +45,12 @@ _GLOBAL = "_global_"
 _SECTION_OF = {override_key(section): section for section in DECIDING_KEYS}
 _DEFAULT_VALUES = dict(settings_in(DEFAULTS))
 
+# These never change, yet every job of a sweep would build them again. Hydra alters what it loads,
+# so each use needs a copy, and unpickling makes one far sooner than parsing or `deepcopy` does.
+_BUILT_IN_PACKAGES = ("pkg://hydra.conf", "pkg://seqtool.conf")
+_BUILT_IN_SCHEMAS = ("hydra/config", "schema", PACKAGED)
+_PICKLED_BUILT_INS: dict[tuple[str, str], bytes] = {}  # by source and config path
+
 
 @dataclass
 class _UserFile(ConfigResult):
@@ -71,7 +78,11 @@ class _Repository(ConfigRepository):
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         source = self._find_object_source(config_path, ObjectType.CONFIG)
-        if source is None or source.scheme() != "file":
+        if source is None:
+            return None
+        if _is_built_in(source, config_path):
+            return self._load_built_in(source, config_path)
+        if source.scheme() != "file":
             return super().load_config(config_path)
         path = Path(source.path, ConfigSource._normalize_file_name(config_path))
         if path.is_relative_to(Path.cwd()):
@@ -88,6 +99,13 @@ class _Repository(ConfigRepository):
             is_option = not is_primary and folder.partition("/")[0] in DECIDING_KEYS
             if is_global and not is_option and self.translates:
                 self._translate(loaded, config_path, is_primary)
+        return loaded
+
+    def _load_built_in(self, source: ConfigSource, config_path: str) -> ConfigResult:
+        key = (source.full_path(), config_path)
+        if key not in _PICKLED_BUILT_INS:
+            _PICKLED_BUILT_INS[key] = pickle.dumps(super().load_config(config_path))
+        loaded: ConfigResult = pickle.loads(_PICKLED_BUILT_INS[key])
         return loaded
 
     def _read(self, path: Path, config_path: str) -> _UserFile:
@@ -209,6 +227,13 @@ class _Repository(ConfigRepository):
         source = self._find_object_source(name, ObjectType.CONFIG)
         is_users = source is not None and source.scheme() == "file"
         return name in ("config", "schema") and (not is_users or name == config_path)
+
+
+def _is_built_in(source: ConfigSource, config_path: str) -> bool:
+    """Tell whether a config comes with Hydra or seqtool, and so is nothing of the user's."""
+    if source.scheme() == "structured":
+        return config_path in _BUILT_IN_SCHEMAS
+    return source.full_path() in _BUILT_IN_PACKAGES
 
 
 def _choice(section: str, option: Any) -> ConfigDefault:
