@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from seqtool.cli.main import main
 from tests.cli import write_jsonl
 from tests.released import surface
 from tests.scale.launch import forked, signal_at_batch, succeeds
@@ -135,7 +136,7 @@ def write_inputs():
 
 def write_runs():
     for name, command in COMMANDS.items():
-        succeeds(1, *command.split(), f"output.dir=finished/{name}")
+        succeeds(1, *command.split(), f"output.dir=finished/{name}", program=main)
         # An adapter names its base by an absolute path, which is the one thing edited here.
         for file in Path("finished", name).glob("model/adapter_config.json"):
             file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))

@@ -59,15 +59,29 @@ def forked(size, *arguments, faults=None, env=None, program=main):
         ]
 
 
-def succeeds(size, *arguments, **options):
-    """Rank 0's Outcome of a command that every rank finishes."""
-    outcomes = forked(size, *arguments, **options)
+def _without_hydra():
+    """Do what `main` does, through `tests.cli.seqtool`."""
+    prepare_process()
+    outcome = seqtool(*sys.argv[1:])
+    sys.stdout.write(outcome.stdout)
+    sys.stderr.write(outcome.stderr)
+    if outcome.code == 0:
+        leave_world()
+    sys.exit(outcome.code)
+
+
+def succeeds(size, *arguments, program=_without_hydra, **options):
+    """Rank 0's Outcome of a command that every rank finishes.
+
+    As in `tests.cli.seqtool`, a plain command skips Hydra. `program=main` is the whole program.
+    """
+    outcomes = forked(size, *arguments, program=program, **options)
     assert [o.code for o in outcomes] == [0] * size, "\n".join(o.stderr for o in outcomes)
     return outcomes[0]
 
 
 def all_succeed(size, commands):
-    """Run commands in turn on the same ranks. As in `tests.cli.seqtool`, plain ones skip Hydra."""
+    """Run commands in turn on the same ranks. Here too, plain ones skip Hydra."""
     succeeds(size, program=partial(_run_all, commands))
 
 

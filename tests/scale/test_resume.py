@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from seqtool.cli.main import main
 from seqtool.figures import FIGURES, Figure
 from seqtool.types import SCORE_COLUMNS, ScoreColumn
 from tests.cli import read_jsonl, seqtool, write_jsonl
@@ -69,7 +70,7 @@ def test_kills_at_seeded_moments_on_changing_ranks(saved, score, out, seed):
         for rank, outcome in enumerate(forked(ranks, *score, faults={victim: fault})):
             assert outcome.code == (-signal.SIGKILL if rank == victim else 1), outcome.stderr
         assert not (out / "scores.jsonl").exists()
-    assert 0 < restored(succeeds(counts[2], *score)) < TOKENS
+    assert 0 < restored(succeeds(counts[2], *score, program=main)) < TOKENS
     assert_plain_scores(out, saved()[0], RECORDS)
     results = {"report.html", "run.json", "scores.jsonl"}
     assert {path.name for path in out.iterdir()} == {".hydra", ".lock", *results}
@@ -220,7 +221,7 @@ def _hold(folder):
 
 def test_a_folder_in_use_is_refused(saved, score, tmp_path, out):
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(succeeds, 1, *score, faults={0: partial(_hold, tmp_path)})
+        first = pool.submit(succeeds, 1, *score, faults={0: partial(_hold, tmp_path)}, program=main)
         try:
             wait_for(lambda: (tmp_path / "holding").exists() or first.done())
             config = (out / ".hydra/config.yaml").read_text()
