@@ -22,10 +22,10 @@ guides: setup
 
 # Three workers keep two cores busy, as some tests wait out a timeout.
 # Rewriting asserts would have each compile every test anew, and all of Hydra and Hypothesis too.
-# To see the values in a failed assert, run `pytest --last-failed`.
+# A failure shows its local variables instead, and `pytest --last-failed` explains the assert.
 test: setup
 	$(BIN)/python -m compileall -q -j 0 seqtool scripts tests
-	$(BIN)/pytest -q --assert=plain -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q --assert=plain --showlocals -n 3 --dist loadfile --no-loadscope-reorder
 
 test-install: setup
 	scripts/check_install.sh $(BIN)/python
