@@ -6,6 +6,7 @@ by span would multiply in MKL, and give each span a copy of its keys and a gradi
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,8 +59,14 @@ class _Attention(torch.autograd.Function):
             values = span.take_keys(all_values)
             out = _by_key_head(grad_query, key_heads)[:, span.queries]
             # oneDNN takes the key heads one at a time, and torch all at once.
-            gradients = _of_one_head if span.is_large else _of_all_heads
-            for heads in range(key_heads) if span.is_large else [slice(None)]:
+            selections: Sequence[int | slice]
+            if span.is_large:
+                gradients = _of_one_head
+                selections = range(key_heads)
+            else:
+                gradients = _of_all_heads
+                selections = [slice(None)]
+            for heads in selections:
                 of_queries, of_keys, of_values = gradients(
                     queries[heads], keys[heads], values[heads], upstreams[heads], span.mask
                 )
